@@ -1,0 +1,9 @@
+"""Errors of foveal's own."""
+
+
+class UnsupportedError(ValueError):
+    """The backend named in a call cannot serve it. The message says why."""
+
+
+class CompileError(RuntimeError):
+    """The installed Triton could not build or load a kernel. Callers try the next backend."""

@@ -1,0 +1,91 @@
+"""Choosing a backend and running it. Private."""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import warnings
+from collections.abc import Callable
+from typing import NamedTuple, TypeVar
+
+import torch
+
+from .._errors import CompileError, UnsupportedError
+from ..planning.problem import Problem, lse_dtype
+from .contract import Backend, Gradients, Incoming, Inputs, Outputs, Wanted
+from .support import OBJECTIONS
+
+NAMES = tuple(OBJECTIONS)
+
+_broken: dict[str, str] = {}
+_T = TypeVar("_T")
+
+
+class Choice(NamedTuple):
+    name: str
+    backend: Backend
+    declined: dict[str, str]
+    """Why each faster backend was passed over."""
+
+
+@functools.lru_cache(maxsize=1024)
+def choose(problem: Problem, named: str | None) -> Choice:
+    declined = {}
+    for name in NAMES if named is None else (named,):
+        reason = OBJECTIONS[name](problem) or _broken.get(name)
+        if reason is None and named is None and name != "eager" and problem.hardware is None:
+            reason = "runs in Triton's interpreter only when named"
+        if reason is None:
+            try:
+                return Choice(name, importlib.import_module(f".{name}", __name__), declined)
+            except (ImportError, AttributeError) as error:  # No Triton, or one whose names have moved.
+                reason = f"cannot be imported ({error})"
+                if named is None:
+                    _give_up(name, reason)
+        declined[name] = reason
+    raise UnsupportedError("; ".join(f"backend {name!r} {reason}" for name, reason in declined.items()))
+
+
+def _give_up(name: str, reason: str) -> None:
+    is_news = name not in _broken
+    _broken[name] = reason
+    choose.cache_clear()
+    if is_news:
+        warnings.warn(f"foveal: backend {name!r} {reason}; a slower one takes over", RuntimeWarning, stacklevel=2)
+
+
+def _serve(problem: Problem, named: str | None, run: Callable[[Backend], _T]) -> _T:
+    while True:
+        choice = choose(problem, named)
+        try:
+            if problem.hardware is None or problem.device.index == torch.cuda.current_device():
+                return run(choice.backend)
+            with torch.cuda.device(problem.device):
+                return run(choice.backend)
+        except CompileError as error:
+            if named is not None:
+                raise UnsupportedError(f"backend {named!r} {error}") from error
+            _give_up(choice.name, str(error))
+
+
+def empty_outputs(query: torch.Tensor, value: torch.Tensor) -> Outputs:
+    rows = query.shape[:-1]
+    return Outputs(query.new_empty((*rows, value.shape[-1])), query.new_empty(rows, dtype=lse_dtype(query.dtype)))
+
+
+def forward(problem: Problem, named: str | None, inputs: Inputs) -> Outputs:
+    outputs = empty_outputs(inputs.query, inputs.value)
+    if problem.is_empty:
+        choose(problem, named)
+        return Outputs(outputs.out.zero_(), outputs.lse.fill_(-torch.inf))
+    _serve(problem, named, lambda backend: backend.forward(problem, inputs, outputs))
+    return outputs
+
+
+def backward(
+    problem: Problem, named: str | None, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted
+) -> Gradients:
+    if problem.is_empty:
+        return Gradients(*(tensor.new_zeros(tensor.shape) for tensor in inputs))
+    outputs = Outputs(outputs.out.contiguous(), outputs.lse.contiguous())
+    return _serve(problem, named, lambda backend: backend.backward(problem, inputs, outputs, incoming, wanted))

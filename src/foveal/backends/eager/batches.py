@@ -1,0 +1,123 @@
+"""A plan as batches of equal tiles: token numbers to gather, and a mask."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...patterns.geometry import RANK, Indices, Triple
+from ...planning.cuts import ragged
+from ...planning.plan import Plan, Run, Tile, Tiling
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """The same number of tokens for each of several tiles. Padding repeats a real token."""
+
+    tiles: int
+    numbers: Tensor | slice
+    real: Tensor | None = None
+    """Places of the tokens that are not padding, if there is any padding."""
+
+    def gather(self, source: Tensor, dtype: torch.dtype) -> Tensor:
+        """`[batch, tokens, heads, dim]` to `[batch * tiles, heads, tokens of a tile, dim]`."""
+        taken = source[:, self.numbers] if isinstance(self.numbers, slice) else source.index_select(1, self.numbers)
+        batch, tokens, heads, dim = taken.shape
+        return taken.to(dtype).reshape(batch * self.tiles, tokens // self.tiles, heads, dim).transpose(1, 2)
+
+    def write(self, target: Tensor, values: Tensor) -> None:
+        values = self._untiled(values).to(target.dtype)
+        if isinstance(self.numbers, slice):
+            target[:, self.numbers] = values
+        elif self.real is None:
+            target.index_copy_(1, self.numbers, values)
+        else:
+            target.index_copy_(1, self.numbers[self.real], values.index_select(1, self.real))
+
+    def add(self, target: Tensor, values: Tensor) -> None:
+        """The values of padding must be 0."""
+        if isinstance(self.numbers, slice):
+            target[:, self.numbers] += self._untiled(values)
+        else:
+            # One batch entry at a time: PyTorch is several times faster along the first axis.
+            for entry, part in zip(target, self._untiled(values), strict=True):
+                entry.index_add_(0, self.numbers, part)
+
+    def _untiled(self, values: Tensor) -> Tensor:
+        stacked, heads, tokens, dim = values.shape
+        return values.transpose(1, 2).reshape(stacked // self.tiles, self.tiles * tokens, heads, dim)
+
+
+@dataclass(frozen=True)
+class Batch:
+    rows: Tokens
+    columns: Tokens
+    visible: Tensor | None
+    """`[tiles, 1, rows, columns]`, unless every pair counts."""
+    cost: int
+    """Elements in flight per batch entry and head."""
+
+
+def batches(plan: Plan, tiling: Tiling, dims: int, budget: int, device: torch.device) -> Iterator[Batch]:
+    """Each batch holds about `budget` elements, or one tile. `dims` is the elements gathered per key."""
+    rows, columns = math.prod(tiling.row_box), math.prod(tiling.column_box)
+    for boxes in np.unique(plan.tiles[:, Tile.BOXES]).tolist():
+        tiles = plan.tiles[plan.tiles[:, Tile.BOXES] == boxes]
+        cost = boxes * columns * (rows + dims)
+        step = max(budget // cost, 1)
+        for at in range(0, len(tiles), step):
+            yield _batch(plan, tiling, tiles[at : at + step], cost, device)
+
+
+def _batch(plan: Plan, tiling: Tiling, tiles: Indices, cost: int, device: torch.device) -> Batch:
+    geometry, count = tiling.geometry, len(tiles)
+    origins, mask_ids = _boxes(plan, tiles, tiling.column_box[-1])
+    residues = tiles[:, None, Tile.RESIDUE : Tile.RESIDUE + RANK]
+
+    def number(origins: Indices, box: Triple, extent: Triple, shape: Triple) -> tuple[Indices, np.ndarray]:
+        positions = (origins[:, :, None] + np.indices(box).reshape(RANK, -1).T).reshape(count, -1, RANK)
+        coordinates = np.minimum(positions, np.array(extent) - 1) * geometry.dilation + residues
+        return coordinates @ np.array([shape[1] * shape[2], shape[2], 1]), (positions < extent).all(-1)
+
+    rows, real_rows = number(tiles[:, None, :RANK], tiling.row_box, plan.part.rows, geometry.row_shape)
+    columns, real_columns = number(origins, tiling.column_box, plan.part.columns, geometry.column_shape)
+    visible = None
+    if mask_ids.any():
+        distinct, which = np.unique(mask_ids.ravel(), return_inverse=True)
+        visible = plan.masks.take(distinct)[which.reshape(mask_ids.shape)].transpose(0, 2, 1, 3)
+        visible = visible.reshape(count, rows.shape[1], columns.shape[1])
+    if count == 1 and visible is not None and real_columns.any():
+        # A lone tile needs no padding, and without it is often a slice of the input that hides nothing.
+        visible = visible.compress(real_rows[0], 1).compress(real_columns[0], 2)
+        visible = None if visible.all() else visible
+        rows, columns, real_rows = rows[real_rows][None], columns[real_columns][None], real_rows[real_rows][None]
+    return Batch(
+        _tokens(rows, real_rows, device),
+        _tokens(columns, None, device),
+        None if visible is None else torch.from_numpy(visible[:, None]).to(device),
+        cost * count,
+    )
+
+
+def _boxes(plan: Plan, tiles: Indices, box_length: int) -> tuple[Indices, Indices]:
+    """`[tiles, boxes, axes]` origins and `[tiles, boxes]` mask ids, in the order of the tokens."""
+    tile, place = ragged(tiles[:, Tile.RUNS])
+    runs = plan.runs[tiles[tile, Tile.FIRST_RUN] + place]
+    run, place = ragged(runs[:, Run.LENGTH])
+    boxes = runs[run].astype(np.int64)
+    boxes[:, RANK - 1] += place * box_length
+    boxes = boxes[np.lexsort((*boxes[:, :RANK].T[::-1], tile[run]))].reshape(len(tiles), -1, Run.WIDTH)
+    return boxes[:, :, :RANK], boxes[:, :, Run.MASK]
+
+
+def _tokens(numbers: Indices, real: np.ndarray | None, device: torch.device) -> Tokens:
+    flat = numbers.ravel()
+    if (real is None or real.all()) and (np.diff(flat) == 1).all():
+        return Tokens(len(numbers), slice(int(flat[0]), int(flat[-1]) + 1))
+    places = None if real is None or real.all() else torch.from_numpy(np.flatnonzero(real)).to(device)
+    return Tokens(len(numbers), torch.from_numpy(flat).to(device), places)

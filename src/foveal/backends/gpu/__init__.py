@@ -1,0 +1,1 @@
+"""What the two Triton backends share."""

@@ -1,0 +1,92 @@
+"""Compiling a kernel once per blueprint, and launching it directly.
+
+Triton would compile again whenever an integer argument became 1 or a multiple of 16, and spends tens of microseconds
+per launch finding that out. Here a kernel is compiled for stand-in arguments that promise nothing, so its blueprint
+alone must settle every argument's type.
+"""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import torch
+import triton.language as tl
+
+from ..._errors import CompileError
+from ..support import interpreting
+from .operands import Strides
+
+
+class Blueprint(Protocol):
+    """The compile-time choices of a kernel, which receives them as its last argument."""
+
+    @property
+    def aligned(self) -> bool:
+        """Whether every tensor argument starts on a multiple of 16 bytes."""
+
+    @property
+    def options(self) -> dict[str, int]:
+        """For Triton's compiler."""
+
+
+@dataclass(frozen=True)
+class _Constants:
+    """A blueprint whose fields are `constexpr`, as Triton needs them to be inside shapes."""
+
+    blueprint: Blueprint
+
+    def __getattr__(self, name: str) -> tl.constexpr:
+        return tl.constexpr(getattr(self.blueprint, name))
+
+
+@dataclass
+class _Pointer:
+    dtype: torch.dtype
+    address: int
+
+    def data_ptr(self) -> int:
+        return self.address
+
+
+def _stand_in(argument: Any, aligned: bool) -> Any:
+    if isinstance(argument, Strides):
+        return Strides(*[2**32 + 1] * len(argument))
+    if isinstance(argument, tuple):
+        items = [_stand_in(item, aligned) for item in argument]
+        return type(argument)(*items) if hasattr(argument, "_fields") else tuple(items)
+    if isinstance(argument, torch.Tensor):
+        return _Pointer(argument.dtype, 16 if aligned else 17)
+    return 3 if isinstance(argument, int) else argument
+
+
+class Kernel:
+    def __init__(self, function: Any) -> None:
+        self._function = function
+        self._loaded: dict[tuple[int, Blueprint], Any] = {}
+
+    def compile(self, blueprint: Blueprint, arguments: tuple[Any, ...]) -> Any:
+        # Fusing is off because the softmax relies on which products are rounded; kernels ask for each FMA they want.
+        stand_ins = *_stand_in(arguments, blueprint.aligned), _Constants(blueprint)
+        return self._function.warmup(*stand_ins, grid=(1,), enable_fp_fusion=False, **blueprint.options)
+
+    def launch(self, device: torch.device, programs: int, blueprint: Blueprint, *arguments: Any) -> None:
+        """On the current stream of `device`, which must be the current device."""
+        compiled = self._loaded.get((device.index, blueprint))
+        if compiled is None:
+            if interpreting():
+                self._function[(programs,)](*arguments, blueprint)
+                return
+            compiled = self._loaded[device.index, blueprint] = self._load(blueprint, arguments)
+        compiled[programs, 1, 1](*arguments, blueprint, stream=torch._C._cuda_getCurrentRawStream(device.index))
+
+    def _load(self, blueprint: Blueprint, arguments: tuple[Any, ...]) -> Any:
+        try:
+            compiled = self.compile(blueprint, arguments)
+            compiled[1, 1, 1]  # Loads it, without a launch.
+        except Exception as error:  # Triton has no common base class for what can go wrong here.
+            if isinstance(error, MemoryError) or "out of memory" in str(error):
+                raise
+            cause = str(error).strip().rpartition("\n")[2]
+            raise CompileError(f"cannot compile under this Triton ({type(error).__name__}: {cause})") from error
+        return compiled

@@ -1,0 +1,142 @@
+"""Plans that live on a GPU, safe across streams and CUDA graphs."""
+
+from __future__ import annotations
+
+import functools
+import math
+import threading
+from collections.abc import Callable
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from ...patterns.geometry import Triple
+from ...planning.cache import PlanCache
+from ...planning.plan import Plan, Run, Tile, Tiling, make_plans
+
+Encoder = Callable[[NDArray[np.bool_]], NDArray[np.int32]]
+"""Turns `[masks, rows, columns]` into the words that a backend's kernels read."""
+
+_MASKS_AT_ONCE = 256
+_LOOKAHEAD = 2  # Kernels fetch a run before they know that they need it.
+_ALIGNMENT = 4  # In int32.
+
+
+class Walk(NamedTuple):
+    """A plan as a kernel argument. A work item is a tile in a slab, which is one batch entry and head."""
+
+    tiles: Tensor
+    runs: Tensor
+    masks: Tensor
+    rows: Triple
+    columns: Triple
+    dilation: Triple
+    tile_count: int
+    heads: int
+    items: int
+    tail_slabs: int
+    """Work goes slab by slab, which keeps keys cached. These last slabs go together, so that short tiles end it."""
+
+
+class _Part(NamedTuple):
+    fixed: tuple
+    """The leading fields of its `Walk`."""
+    tile_count: int
+    unevenness: float
+    """The longest tile's share of a slab's work, or 0 if the order of work does not matter."""
+
+
+class _Resident(NamedTuple):
+    memory: Tensor
+    parts: tuple[_Part, ...]
+    streams: set[int]
+
+
+_cache: PlanCache[_Resident] = PlanCache()
+
+
+def walks(tiling: Tiling, encode: Encoder, device: torch.device, batch: int, heads: int, programs: int) -> list[Walk]:
+    """One walk per part, ready for the current stream. `programs` is how many run at a time."""
+    key = tiling, encode, device
+    resident = _cache.get(key)
+    capturing = is_capturing(device)
+    if resident is None:
+        resident = _make_resident(tiling, encode, device, capturing)
+        if not capturing:  # A captured upload happens only when its graph is replayed.
+            _cache.put(key, resident, resident.memory.nbytes)
+    if capturing:
+        _cache.pin(resident)
+    elif device.type == "cuda" and (stream := torch._C._cuda_getCurrentRawStream(device.index)) not in resident.streams:
+        resident.memory.record_stream(torch.cuda.current_stream(device))
+        resident.streams.add(stream)
+    slabs = batch * heads
+    return [
+        Walk._make((*fixed, tiles, heads, tiles * slabs, min(math.ceil(1.5 * programs * unevenness), slabs)))
+        for fixed, tiles, unevenness in resident.parts
+    ]
+
+
+def is_capturing(device: torch.device) -> bool:
+    return device.type == "cuda" and torch._C._cuda_isCurrentStreamCapturing()
+
+
+def _make_resident(tiling: Tiling, encode: Encoder, device: torch.device, capturing: bool) -> _Resident:
+    plans = make_plans(tiling)
+    tables = [table.ravel() for plan in plans for table in _tables(plan, encode)]
+    starts = np.cumsum([0, *(-(-len(table) // _ALIGNMENT) * _ALIGNMENT for table in tables)]).tolist()
+    words = np.zeros(starts[-1], np.int32)
+    for table, start in zip(tables, starts, strict=False):
+        words[start : start + len(table)] = table
+    if capturing:
+        staged = torch.from_numpy(words).pin_memory()
+        _cache.pin(staged)
+        memory = staged.to(device, non_blocking=True)
+    else:
+        memory = upload(words, device)
+    views = iter(memory.tensor_split(starts[1:-1]))
+    parts = []
+    for plan in plans:
+        boxes = plan.tiles[:, Tile.BOXES]
+        uneven = tiling.geometry.is_sequence and boxes.max() > 1.1 * boxes.min()
+        fixed = next(views), next(views), next(views), plan.part.rows, plan.part.columns, tiling.geometry.dilation
+        parts.append(_Part(fixed, len(plan.tiles), float(boxes.max() / boxes.sum()) if uneven else 0.0))
+    return _Resident(memory, tuple(parts), set())
+
+
+def _tables(plan: Plan, encode: Encoder) -> tuple[np.ndarray, ...]:
+    ids = np.arange(len(plan.masks))
+    masks = [encode(plan.masks.take(ids[at : at + _MASKS_AT_ONCE])) for at in range(0, len(ids), _MASKS_AT_ONCE)]
+    return plan.tiles, np.concatenate([plan.runs, np.zeros((_LOOKAHEAD, Run.WIDTH), np.int32)]), np.concatenate(masks)
+
+
+@functools.cache
+def _upload_stream(device: torch.device) -> torch.cuda.Stream:
+    return torch.cuda.Stream(device, priority=-1)
+
+
+def upload(words: NDArray[np.int32], device: torch.device) -> Tensor:
+    """Copy to memory that outlives this call and is ready for every stream.
+
+    A stream of its own spares the wait for queued work. A thread of its own keeps the memory out of the pool that
+    `torch.compile`'s CUDA graphs put the calling thread's allocations in, where anything kept is reported as a leak.
+    """
+    if device.type != "cuda":
+        return torch.from_numpy(words)
+    results: list[Tensor | Exception] = []
+
+    def copy() -> None:
+        try:
+            with torch.cuda.device(device), torch.cuda.stream(_upload_stream(device)):
+                results.append(torch.from_numpy(words).to(device))
+        except Exception as error:
+            results.append(error)
+
+    thread = threading.Thread(target=copy, name="foveal-upload")
+    thread.start()
+    thread.join()
+    if isinstance(results[0], Exception):
+        raise results.pop()
+    return results[0]

@@ -1,0 +1,100 @@
+"""The score stage and the running softmax. These functions inline into Triton and Gluon kernels alike.
+
+Scores take one of two forms, chosen at compile time:
+
+* Folded: scores stay raw products, and the scale joins the exponent's FMA. It needs a positive scale.
+* Explicit: scores become logits first, rounded alike in forward and backward. It costs two more instructions a pair,
+  takes any scale, and keeps float32 gradients as exact as PyTorch's.
+"""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+LOG2_E = tl.constexpr(math.log2(math.e))
+_LN_2 = tl.constexpr(math.log(2))
+_NOTHING = tl.constexpr(-math.inf)
+
+
+class Scale(NamedTuple):
+    factor: float
+    rate: float
+    """`factor` in base 2."""
+    limit: float
+    coarse_rate: float
+    """The rate of rows whose peak is beyond `limit`: a power of two.
+
+    The folded form computes `score * rate - round(peak * rate)`. That rounding is common to a row and cancels, but
+    past 2**24 it grows until the exponential overflows. Neighbouring float32 scores are then over a unit of the
+    exponent apart, so the exact rate no longer matters, and a power of two leaves nothing to round.
+    """
+
+
+def can_fold(scale: float) -> bool:
+    return 1e-20 < scale < 1e20
+
+
+def scale_argument(scale: float) -> Scale:
+    rate = scale * math.log2(math.e)
+    if not can_fold(scale):
+        return Scale(scale, rate, 0.0, 0.0)
+    return Scale(scale, rate, 2.0**24 / rate, 2.0 ** (math.frexp(scale)[1] - 1))
+
+
+@triton.jit
+def score(products: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tl.tensor:
+    """Comes before the mask."""
+    if EXPLICIT:
+        products *= scale.factor
+    return products
+
+
+@triton.jit
+def _folded_rate(peak: tl.tensor, scale: tl.tuple) -> tl.tensor:
+    return tl.where(tl.abs(peak) < scale.limit, scale.rate, scale.coarse_rate)
+
+
+@triton.jit
+def advance(scores: tl.tensor, peak: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tuple:
+    """A box's weights, the rows' new peaks, and the factor by which everything summed so far shrinks."""
+    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    base = tl.where(new_peak == _NOTHING, 0.0, new_peak)
+    if EXPLICIT:
+        weights = tl.exp2((scores - base[:, None]) * LOG2_E)
+        shrink = tl.exp2((peak - base) * LOG2_E)
+    else:
+        rate = _folded_rate(new_peak, scale)
+        shift = base * rate
+        weights = tl.exp2(tl.fma(scores, rate[:, None], (shift * -1.0)[:, None]))
+        shrink = tl.exp2(peak * rate - shift)
+    return weights, new_peak, shrink
+
+
+@triton.jit
+def finish(peak: tl.tensor, total: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tuple:
+    """The factor that normalises each row, and its lse: 0 and -inf for a row that saw nothing."""
+    safe_total = tl.where(total == 0.0, 1.0, total)
+    if EXPLICIT:
+        lse = peak + tl.log(safe_total)
+    else:
+        exact = (peak * _folded_rate(peak, scale) + tl.log2(safe_total)) * _LN_2
+        lse = tl.where(tl.abs(peak) < scale.limit, exact, peak * scale.factor + tl.log(safe_total))
+    return tl.where(total == 0.0, 0.0, 1.0 / safe_total), lse
+
+
+@triton.jit
+def exponent_offset(lse: tl.tensor, EXPLICIT: tl.constexpr) -> tl.tensor:
+    """What `exponents` takes for a row."""
+    return lse * (-1.0 if EXPLICIT else -LOG2_E)
+
+
+@triton.jit
+def exponents(products: tl.tensor, offsets: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tl.tensor:
+    """The base-2 logs of the probabilities, for backward. The mask comes after, so both forms take any scale."""
+    if EXPLICIT:
+        result = (score(products, scale, EXPLICIT) + offsets) * LOG2_E
+    else:
+        result = tl.fma(products, scale.rate, offsets)
+    return result

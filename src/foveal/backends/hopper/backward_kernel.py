@@ -1,0 +1,386 @@
+"""The backward kernel: persistent programs of a loader warp and two warpgroups of 64 rows each.
+
+Each side has a *scorer* (query or key), whose products are the scores, and a *carrier* (output gradient or value),
+whose products are the gradients of the probabilities. A tile's own gradients are summed in registers. With keys as
+rows, the queries' gradient can be computed in the same pass: the warpgroups swap their score gradients through
+shared memory, each multiplies out a share, and a writer warp adds that share to a float32 tensor.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from ..gpu.resident import Walk
+from ..gpu.softmax import Scale, exponents
+from ..gpu.statistics import Statistics
+from ..gpu.walk import (
+    box_offsets,
+    class_offset,
+    is_inside,
+    row_places,
+    run_length,
+    run_mask,
+    run_origin,
+    tile_origin,
+    tile_residue,
+    tile_runs,
+)
+from .masks import apply_mask, load_mask, product_layout
+from .names import tma_add, tma_load
+from .rings import (
+    Ring,
+    as_matrix,
+    barriers,
+    boxes_for,
+    fetch,
+    make_ring,
+    matrix_at,
+    publish,
+    release,
+    release_both,
+    slot_of,
+    stepped,
+    store_box,
+    wait_free,
+    wait_full,
+)
+from .schedule import announce, draw, make_queue, receive
+
+
+class _Tensors(NamedTuple):
+    """One thing for each tensor."""
+
+    row_scorer: gl.base_value
+    row_carrier: gl.base_value
+    scorer: gl.base_value
+    carrier: gl.base_value
+    scorer_grad: gl.base_value
+    carrier_grad: gl.base_value
+    column_grad: gl.base_value
+
+
+class _Memory(NamedTuple):
+    """Shared memory. What a pass does not use stands for another field."""
+
+    rows: Ring
+    """One slot, whose buffers are both warpgroups' scorers and carriers."""
+    scorers: Ring
+    carriers: Ring
+    stats: gl.shared_memory_descriptor
+    """Offsets and deltas, which travel with the scorers."""
+    out: gl.shared_memory_descriptor
+    score_grads: Ring
+    """Two slots of a buffer per warpgroup. A slot is free again once both have filled the other slot."""
+    shares: Ring
+    """A slot per warpgroup."""
+
+
+class _Program(NamedTuple):
+    descriptors: _Tensors
+    placements: _Tensors
+    memory: _Memory
+    queue: Ring
+    walk: Walk
+    stats: Statistics
+    group: gl.tensor
+    scale: Scale
+
+
+@gluon.jit
+def _column_heads(program: _Program, head: gl.tensor, B: gl.constexpr) -> tuple:
+    """The range of heads that the rows of `head` meet."""
+    if B.rows_are_keys:
+        first, count = head * program.group, program.group
+    else:
+        first, count = head // program.group, 1
+    return first, first + count
+
+
+@gluon.jit
+def _load_statistics(program: _Program, slab: gl.tuple, origin: gl.tuple, offsets: gl.tuple, extent: gl.tuple) -> tuple:
+    stats = program.stats
+    at, inside = row_places(stats, program.walk, slab, origin, offsets), is_inside(origin, offsets, extent)
+    return gl.load(stats.offset + at, inside, 0.0), gl.load(stats.delta + at, inside, 0.0)
+
+
+@gluon.jit
+def _load_rows(program: _Program, turn: gl.tensor, slab: gl.tuple, origin: gl.tuple, B: gl.constexpr) -> None:
+    descriptors, placements, rows = program.descriptors, program.placements, program.memory.rows
+    full = rows.full.index(0)
+    wait_free(rows, turn)
+    mbarrier.expect(full, (4 if B.scorer_grad else 2) * descriptors.row_scorer.block_type.nbytes)
+    for side in gl.static_range(2 if B.scorer_grad else 1):
+        at = class_offset(placements[side], slab[0], slab[1], slab[2])
+        for me in gl.static_range(2):
+            x, y, z = stepped(origin, B.row_step, me)
+            tma_load(descriptors[side], [at, x, y, z, 0], full, rows.buffers.index(2 * side + me))
+
+
+@gluon.jit
+def _load_columns(program: _Program, position: gl.tensor, slab: gl.tuple, origin: gl.tuple, B: gl.constexpr) -> None:
+    descriptors, placements, memory = program.descriptors, program.placements, program.memory
+    if B.rows_are_keys:
+        offsets = box_offsets(gl.arange(0, B.columns, gl.BlockedLayout([1], [32], [1], [0])), B.column_box)
+        offset, delta = _load_statistics(program, slab, origin, offsets, program.walk.columns)
+    at = class_offset(placements.scorer, slab[0], slab[1], slab[2])
+    fetch(memory.scorers, position, descriptors.scorer, at, origin)
+    if B.rows_are_keys:
+        memory.stats.index(2 * slot_of(memory.scorers, position)).store(offset)
+        memory.stats.index(2 * slot_of(memory.scorers, position) + 1).store(delta)
+        publish(memory.scorers, position)
+    at = class_offset(placements.carrier, slab[0], slab[1], slab[2])
+    fetch(memory.carriers, position, descriptors.carrier, at, origin)
+
+
+@gluon.jit
+def _load(program: _Program, counter: gl.tensor, B: gl.constexpr) -> None:
+    walk = program.walk
+    turn, position = gl.to_tensor(0), gl.to_tensor(0)
+    tile, batch, head = announce(program.queue, turn, walk, gl.program_id(0))
+    while tile >= 0:
+        residue = tile_residue(walk, tile)
+        first, _first_full, end, _boxes = tile_runs(walk, tile)
+        _load_rows(program, turn, (batch, head, residue), tile_origin(walk, tile), B)
+        first_head, end_head = _column_heads(program, head, B)
+        for column_head in range(first_head, end_head):
+            for run in range(first, end):
+                x, y, z = run_origin(walk, run)
+                for _box in range(run_length(walk, run)):
+                    _load_columns(program, position, (batch, column_head, residue), (x, y, z), B)
+                    z += B.column_box[2]
+                    position += 1
+        turn += 1
+        tile, batch, head = announce(program.queue, turn, walk, draw(counter, walk))
+
+
+@gluon.jit
+def _write_shares(program: _Program, ME: gl.constexpr, B: gl.constexpr) -> None:
+    walk, shares = program.walk, program.memory.shares
+    FIRST_DIM: gl.constexpr = ME * (B.width - B.share_width)
+    turn, position = gl.to_tensor(0), gl.to_tensor(ME)
+    tile, batch, head = receive(program.queue, turn)
+    while tile >= 0:
+        first, _first_full, end, _boxes = tile_runs(walk, tile)
+        first_head, end_head = _column_heads(program, head, B)
+        for column_head in range(first_head, end_head):
+            at = class_offset(program.placements.column_grad, batch, column_head, tile_residue(walk, tile))
+            for run in range(first, end):
+                x, y, z = stepped(run_origin(walk, run), B.share_step, ME)
+                for _box in range(run_length(walk, run)):
+                    wait_full(shares, position)
+                    tma_add(program.descriptors.column_grad, [at, x, y, z, FIRST_DIM], shares.buffers.index(ME))
+                    tma.store_wait(0)
+                    release(shares, position)
+                    z += B.column_box[2]
+                    position += 2
+        turn += 1
+        tile, batch, head = receive(program.queue, turn)
+
+
+@gluon.jit
+def _start_products(
+    rows: gl.shared_memory_descriptor, columns: Ring, position: gl.tensor, B: gl.constexpr
+) -> gl.base_value:
+    wait_full(columns, position)
+    unused = gl.zeros([64, B.columns], gl.float32, product_layout(B.columns))
+    transposed = matrix_at(columns, position).permute((1, 0))
+    return warpgroup_mma(as_matrix(rows), transposed, unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def _start_share(memory: _Memory, position: gl.tensor, ME: gl.constexpr, B: gl.constexpr) -> gl.base_value:
+    """This warpgroup's share of the columns' gradient, over the rows of both. Two products are left in flight."""
+    wait_full(memory.score_grads, position)
+    share = gl.zeros([64, B.share_width], gl.float32, product_layout(B.share_width))
+    for owner in gl.static_range(2):
+        grads = memory.score_grads.buffers.index(2 * slot_of(memory.score_grads, position) + owner)
+        scorers = as_matrix(memory.rows.buffers.index(owner))
+        if B.share_width == B.width:
+            grads = grads.slice(ME * 64, 64, 1)
+        else:
+            scorers = scorers.slice(ME * B.share_width, B.share_width, 1)
+        share = warpgroup_mma(grads.permute((1, 0)), scorers, share, use_acc=owner > 0, is_async=True)
+    return share
+
+
+@gluon.jit
+def _statistic(
+    memory: _Memory, row_stats: gl.tuple, position: gl.tensor, WHICH: gl.constexpr, B: gl.constexpr
+) -> gl.tensor:
+    if B.rows_are_keys:
+        buffer = memory.stats.index(2 * slot_of(memory.scorers, position) + WHICH)
+        result = buffer.load(gl.SliceLayout(0, product_layout(B.columns)))[None, :]
+    else:
+        result = row_stats[WHICH][:, None]
+    return result
+
+
+@gluon.jit
+def _step(
+    state: gl.tuple, program: _Program, row_stats: gl.tuple, mask: gl.tensor, ME: gl.constexpr, B: gl.constexpr
+) -> tuple:
+    scorer_grad, carrier_grad, position = state
+    memory = program.memory
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, product_layout(B.width), 2)
+    HALF: gl.constexpr = memory.out.dtype
+    if mask is not None:
+        words = load_mask(program.walk, mask, ME, B)
+    scores = _start_products(memory.rows.buffers.index(ME), memory.scorers, position, B)
+    if B.scorer_grad:
+        weight_grads = _start_products(memory.rows.buffers.index(2 + ME), memory.carriers, position, B)
+    offsets = _statistic(memory, row_stats, position, 0, B)
+    logs = exponents(warpgroup_mma_wait(1 if B.scorer_grad else 0, deps=(scores,)), offsets, program.scale, False)
+    if mask is not None:
+        logs = apply_mask(logs, words)
+    weights = gl.exp2(logs)
+
+    if B.scorer_grad:
+        deltas = _statistic(memory, row_stats, position, 1, B)
+        weight_grads = warpgroup_mma_wait(0, deps=(weight_grads,))
+        if not B.carrier_grad:
+            release(memory.carriers, position)
+        score_grads = (weights * (weight_grads - deltas)).to(HALF)
+    else:
+        wait_full(memory.carriers, position)
+    if B.carrier_grad:
+        weights = gl.convert_layout(weights.to(HALF), OPERAND)
+        carrier_grad = warpgroup_mma(weights, matrix_at(memory.carriers, position), carrier_grad, is_async=True)
+    if B.column_grad:
+        memory.score_grads.buffers.index(2 * slot_of(memory.score_grads, position) + ME).store(score_grads)
+        fence_async_shared()
+        publish(memory.score_grads, position)
+    if B.scorer_grad:
+        score_grads = gl.convert_layout(score_grads, OPERAND)
+        scorer_grad = warpgroup_mma(score_grads, matrix_at(memory.scorers, position), scorer_grad, is_async=True)
+    if B.column_grad:
+        share = _start_share(memory, position, ME, B)
+
+    IN_FLIGHT: gl.constexpr = 2 if B.column_grad else 0
+    if B.scorer_grad:
+        scorer_grad, score_grads = warpgroup_mma_wait(IN_FLIGHT, deps=(scorer_grad, score_grads))
+    if B.carrier_grad:
+        carrier_grad, weights = warpgroup_mma_wait(IN_FLIGHT, deps=(carrier_grad, weights))
+        release_both(memory.scorers, memory.carriers, position)
+    else:
+        release(memory.scorers, position)
+    if B.column_grad:
+        wait_free(memory.shares, 2 * position + ME)
+        as_matrix(memory.shares.buffers.index(ME)).store(warpgroup_mma_wait(0, deps=(share,)))
+        fence_async_shared()
+        publish(memory.shares, 2 * position + ME)
+    return scorer_grad, carrier_grad, position + 1
+
+
+@gluon.jit
+def _differentiate(program: _Program, ME: gl.constexpr, B: gl.constexpr) -> None:
+    descriptors, placements, memory, queue, walk, _stats, group, scale = program
+    turn, position = gl.to_tensor(0), gl.to_tensor(0)
+    tile, batch, head = receive(queue, turn)
+    while tile >= 0:
+        first, first_full, _end, boxes = tile_runs(walk, tile)
+        if B.rows_are_keys:
+            row_stats = ()
+        else:
+            offsets = box_offsets(gl.arange(0, 64, gl.SliceLayout(1, product_layout(B.columns))), B.row_box)
+            start = stepped(tile_origin(walk, tile), B.row_step, ME)
+            row_stats = _load_statistics(program, (batch, head, tile_residue(walk, tile)), start, offsets, walk.rows)
+        zeros = gl.zeros([64, B.width], gl.float32, product_layout(B.width))
+        state = (zeros, zeros, position)
+        wait_full(memory.rows, turn)
+        for _member in range(group if B.rows_are_keys else 1):
+            mask = run_mask(walk, first)
+            for run in range(first, first_full):
+                next_mask = run_mask(walk, run + 1)
+                state = _step(state, program, row_stats, mask, ME, B)
+                mask = next_mask
+            for _box in range(first_full - first, boxes):
+                state = _step(state, program, row_stats, None, ME, B)
+        scorer_grad, carrier_grad, position = state
+
+        if not B.out_over_rows:
+            release(memory.rows, turn)
+        origin, residue = stepped(tile_origin(walk, tile), B.row_step, ME), tile_residue(walk, tile)
+        if B.carrier_grad:
+            at = class_offset(placements.carrier_grad, batch, head, residue)
+            store_box(carrier_grad, memory.out.index(ME), descriptors.carrier_grad, at, origin)
+        if B.scorer_grad:
+            at = class_offset(placements.scorer_grad, batch, head, residue)
+            store_box(scorer_grad * scale.factor, memory.out.index(ME), descriptors.scorer_grad, at, origin)
+        if B.out_over_rows:
+            tma.store_wait(0)
+            release(memory.rows, turn)
+        turn += 1
+        tile, batch, head = receive(queue, turn)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def _allocate(descriptors: _Tensors, B: gl.constexpr) -> _Memory:
+    rows = Ring(boxes_for(descriptors.row_scorer, 4 if B.scorer_grad else 2), barriers(1, 1), barriers(1, 2))
+    scorers = make_ring(boxes_for(descriptors.scorer, B.scorer_stages), 2 if B.rows_are_keys else 1, 2)
+    carriers = make_ring(boxes_for(descriptors.carrier, B.carrier_stages), 1, 2)
+    FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    stats = gl.allocate_shared_memory(gl.float32, [2 * B.scorer_stages, B.columns], FLAT)
+    out = rows.buffers if B.out_over_rows else boxes_for(descriptors.scorer_grad, 2)
+    if B.column_grad:
+        filled = barriers(2, 2)
+        halves = gl.allocate_shared_memory(out.dtype, [4, 64, B.columns], gl.NVMMASharedLayout(128, 16))
+        score_grads, shares = Ring(halves, filled, filled), make_ring(boxes_for(descriptors.column_grad, 2), 1, 1)
+    else:
+        score_grads, shares = rows, rows
+    return _Memory(rows, scorers, carriers, stats, out, score_grads, shares)
+
+
+@gluon.jit
+def backward_kernel(
+    row_scorer: gl.base_value,
+    row_carrier: gl.base_value,
+    scorer: gl.base_value,
+    carrier: gl.base_value,
+    scorer_grad: gl.base_value,
+    carrier_grad: gl.base_value,
+    column_grad: gl.base_value,
+    at: gl.tuple,
+    stats: Statistics,
+    walk: Walk,
+    counter: gl.tensor,
+    group: gl.tensor,
+    scale: Scale,
+    B: gl.constexpr,
+) -> None:
+    """Takes a descriptor and a placement for every tensor, also for those that the pass leaves alone."""
+    descriptors = _Tensors(row_scorer, row_carrier, scorer, carrier, scorer_grad, carrier_grad, column_grad)
+    placements = _Tensors(at[0], at[1], at[2], at[3], at[4], at[5], at[6])
+    queue = make_queue(4 if B.column_grad else 2)
+    program = _Program(descriptors, placements, _allocate(descriptors, B), queue, walk, stats, group, scale)
+    fence_async_shared()
+    if B.column_grad:
+        gl.warp_specialize(
+            [
+                (_differentiate, (program, gl.constexpr(0), B)),
+                (_differentiate, (program, gl.constexpr(1), B)),
+                (_load, (program, counter, B)),
+                (_write_shares, (program, gl.constexpr(0), B)),
+                (_write_shares, (program, gl.constexpr(1), B)),
+            ],
+            [4, 1, 1, 1],
+            [232, 40, 40, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_differentiate, (program, gl.constexpr(0), B)),
+                (_differentiate, (program, gl.constexpr(1), B)),
+                (_load, (program, counter, B)),
+            ],
+            [4, 1],
+            [232, 40],
+        )

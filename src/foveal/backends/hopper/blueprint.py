@@ -1,0 +1,136 @@
+"""The compile-time choices of the Hopper kernels.
+
+A warpgroup multiplies 64 rows. Registers (64K per multiprocessor) and shared memory (227 KB) set everything else.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+
+from ...patterns.geometry import Triple
+from ...planning.boxes import fixed_boxes
+from ...planning.plan import Tiling
+from ...planning.problem import Problem
+from ..gpu.softmax import can_fold
+from ..gpu.statistics import width_of
+
+_ROWS = 64
+_NARROWEST = 32
+
+
+def _split(box: Triple, pieces: int) -> tuple[Triple, Triple]:
+    """One of the equal pieces that hold a box's tokens in order, and the step from each to the next."""
+    axis = next(a for a, size in enumerate(box) if size > 1)
+    piece = tuple(size // pieces if a == axis else size for a, size in enumerate(box))
+    return piece, tuple(size if a == axis else 0 for a, size in enumerate(piece))
+
+
+@dataclass(frozen=True)
+class _Shared:
+    dtype: torch.dtype
+    warpgroups: int
+    row_box: Triple
+    """Of one warpgroup."""
+    row_step: Triple
+    column_box: Triple
+    columns: int
+    width: int
+
+    @property
+    def aligned(self) -> bool:
+        return True
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": 4, "maxnreg": 512 // (self.warpgroups + 1) // 8 * 8}
+
+
+@dataclass(frozen=True)
+class Forward(_Shared):
+    value_width: int
+    stages: int
+    explicit: bool
+    query_in_registers: bool
+    out_over_query: bool
+    """The output leaves through the query's buffer, for lack of room."""
+
+
+@functools.lru_cache(maxsize=1024)
+def forward_for(problem: Problem) -> tuple[Forward, Tiling]:
+    width, value_width = width_of(problem.dim, _NARROWEST), width_of(problem.value_dim, _NARROWEST)
+    widest = max(width, value_width)
+    columns = 64 if widest == 256 else 128
+    # Narrow heads are bound by the exponentials, which a third warpgroup keeps busy.
+    warpgroups = 3 if widest <= 64 and problem.geometry.is_sequence else 2
+    row_box, column_box = fixed_boxes(problem.geometry, _ROWS * warpgroups, columns)
+    blueprint = Forward(
+        problem.dtype,
+        warpgroups,
+        *_split(row_box, warpgroups),
+        column_box,
+        columns,
+        width,
+        value_width,
+        stages=4 if widest <= 64 else 2,
+        explicit=not can_fold(problem.scale),
+        query_in_registers=False,
+        out_over_query=width == value_width == 256,
+    )
+    return blueprint, Tiling(problem.geometry, row_box, column_box)
+
+
+Pass = Literal["all", "key and value", "key", "value", "query"]
+"""The gradients that one launch of the backward kernel computes."""
+
+
+@dataclass(frozen=True)
+class Backward(_Shared):
+    rows_are_keys: bool
+    scorer_grad: bool
+    carrier_grad: bool
+    column_grad: bool
+    scorer_stages: int
+    carrier_stages: int
+    out_over_rows: bool
+    """Gradients leave through the row scorer's buffer, for lack of room."""
+    share_box: Triple
+    """Each warpgroup computes a share of the columns' gradient: half of the tokens or half of the head dim."""
+    share_step: Triple
+    share_width: int
+
+
+def backward_width(problem: Problem) -> int:
+    return width_of(max(problem.dim, problem.value_dim), _NARROWEST)
+
+
+@functools.lru_cache(maxsize=1024)
+def backward_for(problem: Problem, which: Pass) -> tuple[Backward, Tiling]:
+    width = backward_width(problem)
+    columns = 128 if width <= 64 else 64
+    geometry = problem.geometry if which == "query" else problem.geometry.transposed()
+    row_box, column_box = fixed_boxes(geometry, 2 * _ROWS, columns)
+    share_box, share_step = _split(column_box, 2) if columns == 128 else (column_box, (0, 0, 0))
+    blueprint = Backward(
+        problem.dtype,
+        2,
+        *_split(row_box, 2),
+        column_box,
+        columns,
+        width,
+        rows_are_keys=which != "query",
+        scorer_grad=which != "value",
+        carrier_grad=which in ("all", "key and value", "value"),
+        column_grad=which == "all",
+        scorer_stages=2,
+        carrier_stages=1 if width == 256 and which != "value" else 2,
+        out_over_rows=width == 256,
+        share_box=share_box,
+        share_step=share_step,
+        share_width=width if columns == 128 else width // 2,
+    )
+    # Padded keys must see nothing: their scores of 0 would overflow against a very negative lse.
+    return blueprint, Tiling(geometry, row_box, column_box, hide_padding=blueprint.rows_are_keys)

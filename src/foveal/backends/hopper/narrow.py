@@ -1,0 +1,45 @@
+"""Scaling the float32 sum of the query's gradient, and rounding it to the input's dtype."""
+
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ..gpu.launch import Kernel
+
+_VECTOR = 8  # Head dims are multiples of this.
+_VECTORS = 512  # Per program.
+
+
+@dataclass(frozen=True)
+class _Blueprint:
+    dtype: torch.dtype
+    vector: int = _VECTOR
+    vectors: int = _VECTORS
+    aligned: bool = True
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": 8}
+
+
+def narrow(total: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
+    result = torch.empty_like(total, dtype=dtype)
+    whole, rest = divmod(total.numel() // _VECTOR, _VECTORS)  # Each fits an int32, where their sum may not.
+    _kernel.launch(total.device, whole + (rest > 0), _Blueprint(dtype), total, result, scale, whole, rest)
+    return result
+
+
+@triton.jit
+def _narrow(
+    total: tl.tensor, result: tl.tensor, scale: tl.tensor, whole: tl.tensor, rest: tl.tensor, B: tl.constexpr
+) -> None:
+    within = tl.arange(0, B.vectors * B.vector)
+    inside = within < tl.where(tl.program_id(0) < whole, B.vectors, rest) * B.vector
+    at = tl.program_id(0).to(tl.int64) * (B.vectors * B.vector) + within
+    tl.store(result + at, (tl.load(total + at, inside) * scale).to(result.dtype.element_ty), inside)
+
+
+_kernel = Kernel(_narrow)

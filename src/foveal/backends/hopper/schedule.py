@@ -1,0 +1,68 @@
+"""Dealing work to persistent programs.
+
+A program starts on the item of its own number. Its loader draws each further one from a counter in device memory,
+and passes it to the program's other warps. Whoever draws the last ticket resets the counter for the next launch.
+"""
+
+import numpy as np
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..gpu.resident import Walk, is_capturing, upload
+from ..gpu.walk import locate
+from .rings import Ring, make_ring, publish, release, slot_of, wait_free, wait_full
+
+_counters: dict[tuple[torch.device, int], torch.Tensor] = {}
+
+
+def counter_for(device: torch.device) -> torch.Tensor:
+    """A zero that no concurrent launch uses: one per stream, and one per captured launch, as graphs change streams."""
+    if device.type != "cuda" or is_capturing(device):
+        return torch.zeros(1, dtype=torch.int32, device=device)
+    key = device, torch._C._cuda_getCurrentRawStream(device.index)
+    counter = _counters.get(key)
+    return _counters.setdefault(key, upload(np.zeros(1, np.int32), device)) if counter is None else counter
+
+
+@gluon.jit
+def make_queue(READERS: gl.constexpr) -> Ring:
+    return make_ring(gl.allocate_shared_memory(gl.int32, [2, 4], gl.SwizzledSharedLayout(1, 1, 1, [0])), 1, READERS)
+
+
+@gluon.jit
+def draw(counter: gl.tensor, walk: Walk) -> gl.tensor:
+    """The next item. Each program draws once after every item, so there are as many draws as items."""
+    ticket = gl.atomic_add(counter, 1, sem="relaxed")
+    gl.store(counter, 0, ticket == walk.items - 1)
+    return ticket + gl.num_programs(0)
+
+
+@gluon.jit
+def _fields() -> gl.tensor:
+    return gl.arange(0, 4, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
+def announce(queue: Ring, turn: gl.tensor, walk: Walk, item: gl.tensor) -> tuple:
+    """Pass on an item's tile, batch entry and head, and return them. Past the last item, the tile is negative."""
+    tile, batch, head = locate(walk, gl.minimum(item, walk.items - 1))
+    tile = gl.where(item < walk.items, tile, -1)
+    wait_free(queue, turn)
+    field = _fields()
+    queue.buffers.index(slot_of(queue, turn)).store(gl.where(field == 0, tile, gl.where(field == 1, batch, head)))
+    publish(queue, turn)
+    return tile, batch, head
+
+
+@gluon.jit
+def receive(queue: Ring, turn: gl.tensor) -> tuple:
+    wait_full(queue, turn)
+    field = _fields()
+    work = queue.buffers.index(slot_of(queue, turn)).load(field.type.layout)
+    release(queue, turn)
+    return (
+        gl.sum(gl.where(field == 0, work, 0), 0),
+        gl.sum(gl.where(field == 1, work, 0), 0),
+        gl.sum(gl.where(field == 2, work, 0), 0),
+    )

@@ -1,0 +1,1 @@
+"""Public functions, their operators and autograd. Private: import the functions from `foveal`."""

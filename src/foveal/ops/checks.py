@@ -1,0 +1,78 @@
+"""Validation of a call's arguments. Sizes may be symbolic."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..backends import NAMES
+from ..patterns import Everything, Pattern
+
+_DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_EVERYTHING = Everything()
+_LARGEST_SCALE = 1e38  # Kernels take it as a float32, times log2(e).
+
+
+def check_tensor(name: str, tensor: Any) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got a {'nested' if tensor.is_nested else tensor.layout} one")
+    if tensor.dtype not in _DTYPES:
+        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
+
+
+def check_together(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> None:
+    dtype, device = query.dtype, query.device
+    for name, tensor in (("key", key), ("value", value)):
+        if tensor.dtype != dtype:
+            raise TypeError(f"{name} must have query's dtype {dtype}, got {tensor.dtype}")
+        if tensor.device != device:
+            raise ValueError(f"{name} must be on query's device {device}, got {tensor.device}")
+    q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)
+    for name, shape in (("query", q), ("key", k), ("value", v)):
+        if not 4 <= len(shape) <= 6:
+            raise ValueError(f"{name} must be [batch, *tokens, heads, dim] with 1 to 3 token axes, got shape {shape}")
+    if k[0] != q[0]:
+        raise ValueError(f"key must have query's batch size {q[0]}, got shape {k}")
+    if k[-1] != q[-1]:
+        raise ValueError(f"key must have query's head dim {q[-1]}, got shape {k}")
+    if len(v) != len(k) or v[:-1] != k[:-1]:
+        raise ValueError(f"value must have key's batch, tokens and heads {k[:-1]}, got shape {v}")
+    if q[-2] != 0 and (k[-2] == 0 or q[-2] % k[-2] != 0):
+        raise ValueError(
+            f"key's heads must divide query's heads, got {k[-2]} and {q[-2]}; tensors are [batch, *tokens, heads, dim]"
+        )
+    pattern._check(q[1:-2], k[1:-2])
+
+
+def checked_pattern(pattern: Any) -> Pattern:
+    if pattern is None:
+        return _EVERYTHING
+    if not isinstance(pattern, Pattern):
+        found = f"the class {pattern.__name__}" if isinstance(pattern, type) else type(pattern).__name__
+        raise TypeError(f"pattern must be None or a pattern such as Causal(), got {found}")
+    return pattern
+
+
+def checked_scale(scale: Any) -> float | None:
+    if scale is None or isinstance(scale, torch.SymFloat):
+        return scale  # type: ignore[return-value]
+    if isinstance(scale, bool) or not isinstance(scale, (float, int, numbers.Real)):
+        raise TypeError(f"scale must be a number or None, got {type(scale).__name__}")
+    if not torch.compiler.is_compiling() and not (math.isfinite(scale) and abs(scale) <= _LARGEST_SCALE):
+        raise ValueError(f"scale must be finite and within ±{_LARGEST_SCALE}, got {scale}")
+    return float(scale)
+
+
+def check_options(return_lse: Any, backend: Any) -> None:
+    if not isinstance(return_lse, bool):
+        raise TypeError(f"return_lse must be a bool, got {return_lse!r}")
+    if backend is not None and not isinstance(backend, str):
+        raise TypeError(f"backend must be None or one of {NAMES}, got {backend!r}")
+    if backend is not None and backend not in NAMES:
+        raise ValueError(f"backend must be None or one of {NAMES}, got {backend!r}")

@@ -1,0 +1,101 @@
+"""Patterns over token numbers."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Literal
+
+from .base import Pattern, Shape, register
+from .checks import integer
+from .geometry import Band, Geometry
+
+Align = Literal["start", "end"] | None
+_ALIGNS: tuple[Align, ...] = (None, "start", "end")
+_UNBOUNDED = -1
+_FARTHEST = 2**62  # Wider than any sequence, and still an int64 for the operator's schema.
+
+
+def _check_align(align: Align) -> None:
+    if align is not None and not isinstance(align, str):
+        raise TypeError(f"align must be 'start', 'end' or None, got {align!r}")
+    if align not in _ALIGNS:
+        raise ValueError(f"align must be 'start', 'end' or None, got {align!r}")
+
+
+def _check_lengths(align: Align, queries: Shape, keys: Shape) -> None:
+    if align is None and math.prod(queries) != math.prod(keys):
+        raise ValueError(
+            f"align must be given when the lengths differ ({math.prod(queries)} queries, {math.prod(keys)} keys): "
+            "'start' lines up the first tokens, 'end' the last ones, as a KV cache needs"
+        )
+
+
+def _band(left: int | None, right: int | None, align: Align, queries: Shape, keys: Shape) -> Geometry:
+    rows, columns = math.prod(queries), math.prod(keys)
+    shift = columns - rows if align == "end" else 0
+    first = -rows if left is None else max(shift - left, -rows)
+    last = columns if right is None else min(shift + right, columns)
+    return Geometry.sequence(Band(rows, columns, first, last))
+
+
+@register
+@dataclass(frozen=True)
+class Causal(Pattern):
+    """Query `i` sees keys `j <= i`.
+
+    When the lengths differ, `align` must say which tokens line up: the first (`"start"`) or the last (`"end"`).
+    """
+
+    align: Align = None
+
+    def __post_init__(self) -> None:
+        _check_align(self.align)
+
+    def _check(self, queries: Shape, keys: Shape) -> None:
+        _check_lengths(self.align, queries, keys)
+
+    def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
+        return _band(None, 0, self.align, queries, keys)
+
+    def _numbers(self) -> list[int]:
+        return [_ALIGNS.index(self.align)]
+
+    @classmethod
+    def _from_numbers(cls, numbers: Sequence[int]) -> Pattern:
+        return cls(_ALIGNS[numbers[0]])
+
+
+@register
+@dataclass(frozen=True)
+class Window(Pattern):
+    """Query `i` sees keys `i - left <= j <= i + right`, cut off at the edges. `None` leaves a side unbounded.
+
+    `align` is as for `Causal`.
+    """
+
+    left: int | None
+    right: int | None
+    align: Align = None
+
+    def __post_init__(self) -> None:
+        for name, reach in (("left", self.left), ("right", self.right)):
+            if reach is not None:
+                object.__setattr__(self, name, integer(name, reach, 0, "; use None for an unbounded side"))
+        _check_align(self.align)
+
+    def _check(self, queries: Shape, keys: Shape) -> None:
+        _check_lengths(self.align, queries, keys)
+
+    def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
+        return _band(self.left, self.right, self.align, queries, keys)
+
+    def _numbers(self) -> list[int]:
+        reaches = [_UNBOUNDED if reach is None else min(reach, _FARTHEST) for reach in (self.left, self.right)]
+        return [*reaches, _ALIGNS.index(self.align)]
+
+    @classmethod
+    def _from_numbers(cls, numbers: Sequence[int]) -> Pattern:
+        left, right = (None if reach == _UNBOUNDED else reach for reach in numbers[:2])
+        return cls(left, right, _ALIGNS[numbers[2]])

@@ -1,0 +1,78 @@
+"""Choosing box shapes by cost."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+
+import numpy as np
+
+from ..patterns.geometry import RANK, Geometry, Triple
+from .cuts import Reach
+
+# Costs of a GPU kernel, in full boxes.
+_MASK_COST = 0.12
+_TILE_COST = 1.5
+# A box shape is a kernel variant. Leaving the usual one must gain this much, so that similar maps share a kernel.
+_WORTH_A_VARIANT = 1.03
+
+_GATHER_COST = 24  # Of copying one key, in query rows that could have been multiplied with it instead.
+
+
+@functools.cache
+def _shapes(tokens: int) -> list[Triple]:
+    """All boxes of this many tokens, a power of two. Those long on the later axes come first."""
+    powers = [1 << n for n in range(tokens.bit_length())]
+    return [box for box in itertools.product(powers, repeat=RANK) if math.prod(box) == tokens]
+
+
+def _usual(tokens: int, geometry: Geometry) -> Triple:
+    """The squarest box over the axes that the geometry uses."""
+    unused = [a for a in range(RANK - 1) if geometry.row_shape[a] == 1]
+    return min((box for box in _shapes(tokens) if all(box[a] == 1 for a in unused)), key=max)
+
+
+@functools.lru_cache(maxsize=256)
+def fixed_boxes(geometry: Geometry, rows: int, columns: int) -> tuple[Triple, Triple]:
+    """The cheapest shapes for a kernel that takes `rows` by `columns` tokens in a step."""
+    if geometry.is_sequence:
+        return (1, 1, rows), (1, 1, columns)
+    row_boxes, column_boxes = _shapes(rows), _shapes(columns)
+    visited, full = np.ones((2, len(row_boxes), len(column_boxes)))
+    tiles = np.ones((len(row_boxes), 1))
+    for a, axis in enumerate(geometry.parts[0].axes):
+        widths = np.array(column_boxes)[:, a, None]
+        for height in {box[a] for box in row_boxes}:
+            count, _, unmasked = Reach.of(axis, height, hide_padding=False).boxes(widths)
+            chosen = np.array(row_boxes)[:, a] == height
+            visited[chosen] *= count.sum(1)
+            full[chosen] *= unmasked.sum(1)
+            tiles[chosen] *= count.shape[1]
+    cost = visited + _MASK_COST * (visited - full) + _TILE_COST * tiles
+    cost[row_boxes.index(_usual(rows, geometry)), column_boxes.index(_usual(columns, geometry))] /= _WORTH_A_VARIANT
+    row, column = divmod(int(cost.argmin()), len(column_boxes))
+    return row_boxes[row], column_boxes[column]
+
+
+@functools.lru_cache(maxsize=256)
+def gathered_boxes(geometry: Geometry, most_pairs: int) -> tuple[Triple, Triple]:
+    """The cheapest shapes for a backend that copies out each tile's keys, and so takes boxes of any size."""
+    options = []
+    for axis in geometry.parts[0].axes:
+        choices = []
+        for height in sorted({min(1 << n, axis.rows) for n in range(11)}):
+            reach = Reach.of(axis, height, hide_padding=True)
+            span = max(int((reach.some[1] - reach.some[0]).max()), 1)
+            # One box holds a whole short window. Long ones are cut, as they may differ in length from tile to tile.
+            width = span if span <= 256 else 128
+            counts = reach.boxes(width)[0]
+            choices.append((height, width, int(counts.sum()) * width, span))
+        options.append(choices)
+
+    def cost(choice: tuple[tuple[int, int, int, int], ...]) -> tuple[int, int]:
+        rows, _, keys, span = (math.prod(values) for values in zip(*choice, strict=True))
+        return max(rows * span, most_pairs), keys * (rows + _GATHER_COST)
+
+    row_box, column_box, _, _ = zip(*min(itertools.product(*options), key=cost), strict=True)
+    return row_box, column_box

@@ -1,0 +1,83 @@
+"""Cutting one axis into boxes."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..patterns.geometry import Axis, Indices, clamp
+
+_BOUNDS_AT_ONCE = 1 << 16  # Keeps the planner's own memory flat on long axes.
+
+
+def ragged(counts: Indices) -> tuple[Indices, Indices]:
+    """For groups of these sizes laid end to end, each item's group and its place in that group."""
+    group = np.repeat(np.arange(len(counts)), counts)
+    return group, np.arange(len(group)) - (np.cumsum(counts) - counts)[group]
+
+
+class Reach(NamedTuple):
+    """Per row box, the columns that some of its rows see and those that all of them see."""
+
+    origin: Indices
+    some: tuple[Indices, Indices]
+    every: tuple[Indices, Indices]
+
+    @staticmethod
+    def of(axis: Axis, row_box: int, hide_padding: bool) -> Reach:
+        origin = np.arange(0, axis.rows, row_box)
+        low, high = axis.bounds(np.stack([origin, np.minimum(origin + row_box, axis.rows) - 1]))
+        shared_end = np.where(origin + row_box > axis.rows, 0, high[0]) if hide_padding else high[0]
+        return Reach(origin, (low[0], high[1]), (low[1], shared_end))
+
+    def boxes(self, column_box: int | Indices) -> tuple[Indices, Indices, Indices]:
+        """Per row box: how many column boxes it visits, the first full one, and how many are full."""
+        start, end = self.some
+        count = np.maximum(-((start - end) // column_box), 1)
+        first_full = np.minimum(-((start - self.every[0]) // column_box), count)
+        return count, first_full, np.maximum((self.every[1] - start) // column_box - first_full, 0)
+
+
+@dataclass(frozen=True)
+class Cut:
+    """An axis as runs of column boxes, grouped by row box."""
+
+    origins: Indices
+    """Of the row boxes."""
+    runs_per_row_box: Indices
+    run_origin: Indices
+    run_length: Indices
+    run_mask: Indices
+    masks: Indices
+    """`[distinct masks, 2, rows]`: each row's interval within the box. Mask 0 hides nothing."""
+
+
+def cut(axis: Axis, row_box: int, column_box: int, *, hide_padding: bool, join: bool) -> Cut:
+    """Column boxes start where the window starts, not on a grid. With `join`, consecutive full ones form one run."""
+    reach = Reach.of(axis, row_box, hide_padding)
+    count, first_full, full = reach.boxes(column_box)
+    saved = np.maximum(full - 1, 0) * join
+    owner, place = ragged(count - saved)
+    box = place + saved[owner] * (place > first_full[owner])
+    is_full = (box >= first_full[owner]) & (box < (first_full + full)[owner])
+    start, end = reach.some
+    # A row box that sees nothing still gets one box, past the last column, so that no kernel has an empty loop.
+    origin = np.where(start < end, start, axis.columns)[owner] + box * column_box
+
+    mask = np.zeros_like(origin)
+    partial = np.flatnonzero(~is_full)
+    rows = np.arange(row_box, dtype=np.int32 if axis.rows + axis.columns < 2**30 else np.int64)
+    distinct = {np.repeat(np.array([0, column_box], np.int32), row_box).tobytes(): 0}
+    step = max(_BOUNDS_AT_ONCE // row_box, 1)
+    for at in range(0, len(partial), step):
+        chosen = partial[at : at + step]
+        row = reach.origin[owner[chosen], None].astype(rows.dtype) + rows
+        bounds = np.stack(axis.bounds(np.minimum(row, axis.rows - 1)), 1)
+        bounds = clamp(bounds - origin[chosen, None, None].astype(rows.dtype), 0, column_box).astype(np.int32)
+        if hide_padding:
+            bounds *= (row < axis.rows)[:, None]
+        mask[chosen] = [distinct.setdefault(item.tobytes(), len(distinct)) for item in bounds]
+    masks = np.frombuffer(b"".join(distinct), np.int32).reshape(-1, 2, row_box)
+    return Cut(reach.origin, count - saved, origin, 1 + saved[owner] * is_full, mask, masks)

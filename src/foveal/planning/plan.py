@@ -1,0 +1,155 @@
+"""Plans: for each box of rows, the boxes of columns to visit and their masks."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+from enum import IntEnum
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..patterns.geometry import RANK, Geometry, Indices, Part, Triple
+from .cuts import Cut, cut, ragged
+
+
+class Tile(IntEnum):
+    """Columns of the table of tiles. A tile is one box of rows in one residue class."""
+
+    ORIGIN = 0  # Three columns: positions within the class.
+    RESIDUE = 3  # Three columns.
+    FIRST_RUN = 6
+    MASKED_RUNS = 7  # They come first, and each is one box long.
+    RUNS = 8
+    BOXES = 9  # At least 1.
+    WIDTH = 10
+
+
+class Run(IntEnum):
+    """Columns of the table of runs. A run is consecutive boxes of columns along the last axis."""
+
+    ORIGIN = 0  # Three columns.
+    LENGTH = 3
+    MASK = 4
+    WIDTH = 5
+
+
+@dataclass(frozen=True)
+class Tiling:
+    """How a backend wants a geometry cut."""
+
+    geometry: Geometry
+    row_box: Triple
+    column_box: Triple
+    hide_padding: bool = False
+    """Whether rows past an axis's end see nothing. Otherwise they repeat the last row, which needs fewer masks."""
+    shortest_run: int = 1
+    """Full boxes in shorter runs are listed with the masked ones, for kernels that pay for starting a loop."""
+
+    def __hash__(self) -> int:
+        return self._hash
+
+    @functools.cached_property
+    def _hash(self) -> int:
+        return hash((self.geometry, self.row_box, self.column_box, self.hide_padding, self.shortest_run))
+
+
+@dataclass(frozen=True)
+class Masks:
+    """The distinct masks of a plan, each a product of one mask per axis. Mask 0 hides nothing."""
+
+    factors: tuple[Indices, ...]
+    column_box: Triple
+
+    def __len__(self) -> int:
+        return math.prod(len(factor) for factor in self.factors)
+
+    def take(self, ids: Indices) -> NDArray[np.bool_]:
+        """`[ids, rows, columns]`, with a box's tokens numbered row-major."""
+        mask = np.ones((len(ids), 1, 1), bool)
+        places = np.unravel_index(ids, [len(factor) for factor in self.factors])
+        for factor, place, size in reversed(list(zip(self.factors, places, self.column_box, strict=True))):
+            bounds, columns = factor[place][..., None], np.arange(size, dtype=np.int32)
+            visible = (bounds[:, 0] <= columns) & (columns < bounds[:, 1])
+            mask = visible[:, :, None, :, None] & mask[:, None, :, None, :]
+            mask = mask.reshape(len(ids), mask.shape[1] * mask.shape[2], mask.shape[3] * mask.shape[4])
+        return mask
+
+
+@dataclass(frozen=True)
+class Plan:
+    """The plan of one part of a geometry. Its residue classes share their runs."""
+
+    part: Part
+    tiles: Indices
+    runs: Indices
+    masks: Masks
+
+    @property
+    def nbytes(self) -> int:
+        return self.tiles.nbytes + self.runs.nbytes + sum(factor.nbytes for factor in self.masks.factors)
+
+    def total(self, column: Tile) -> int:
+        return int(self.tiles[:, column].sum(dtype=np.int64))
+
+
+def make_plans(tiling: Tiling) -> tuple[Plan, ...]:
+    return tuple(_plan(part, tiling) for part in tiling.geometry.parts)
+
+
+def _plan(part: Part, tiling: Tiling) -> Plan:
+    cuts = [
+        cut(axis, tiling.row_box[a], tiling.column_box[a], hide_padding=tiling.hide_padding, join=a == RANK - 1)
+        for a, axis in enumerate(part.axes)
+    ]
+    row_boxes = np.indices([len(c.origins) for c in cuts]).reshape(RANK, -1)
+    owner, runs = _product(cuts, row_boxes)
+    owner, runs, masked = _masked_first(owner, runs, tiling)
+
+    tiles = np.zeros((row_boxes.shape[1], Tile.WIDTH), np.int32)
+    for a, c in enumerate(cuts):
+        tiles[:, Tile.ORIGIN + a] = c.origins[row_boxes[a]]
+    tiles[:, Tile.RUNS] = counts = np.bincount(owner)
+    tiles[:, Tile.FIRST_RUN] = np.cumsum(counts) - counts
+    tiles[:, Tile.MASKED_RUNS] = np.bincount(owner, masked)
+    tiles[:, Tile.BOXES] = np.bincount(owner, runs[:, Run.LENGTH])
+    if tiling.geometry.is_sequence:
+        # Longest first. Maps keep their raster order instead, in which neighbouring tiles share cached keys.
+        tiles = tiles[np.argsort(-tiles[:, Tile.BOXES], kind="stable")]
+
+    residues = np.array(list(itertools.product(*part.residues)), np.int32)
+    every_class = np.repeat(tiles[None], len(residues), 0)
+    every_class[:, :, Tile.RESIDUE : Tile.RESIDUE + RANK] = residues[:, None]
+    masks = Masks(tuple(c.masks for c in cuts), tiling.column_box)
+    return Plan(part, every_class.reshape(-1, Tile.WIDTH), runs, masks)
+
+
+def _product(cuts: list[Cut], row_boxes: Indices) -> tuple[Indices, Indices]:
+    """Every combination of one run per axis, and the tile that each belongs to."""
+    counts = [c.runs_per_row_box[boxes] for c, boxes in zip(cuts, row_boxes, strict=True)]
+    owner, place = ragged(np.prod(counts, 0))
+    runs = np.zeros((len(owner), Run.WIDTH), np.int32)
+    runs[:, Run.LENGTH] = 1
+    masks_after = 1
+    for a, c in reversed(list(enumerate(cuts))):
+        place, digit = np.divmod(place, counts[a][owner])
+        run = (np.cumsum(c.runs_per_row_box) - c.runs_per_row_box)[row_boxes[a]][owner] + digit
+        runs[:, Run.ORIGIN + a] = c.run_origin[run]
+        runs[:, Run.LENGTH] *= c.run_length[run]
+        runs[:, Run.MASK] += c.run_mask[run] * masks_after
+        masks_after *= len(c.masks)
+    return owner, runs
+
+
+def _masked_first(owner: Indices, runs: Indices, tiling: Tiling) -> tuple[Indices, Indices, NDArray[np.bool_]]:
+    """Split masked runs into single boxes, and move them to the front of their tile."""
+    masked = (runs[:, Run.MASK] != 0) | (runs[:, Run.LENGTH] < tiling.shortest_run)
+    order = np.argsort(2 * owner + ~masked, kind="stable")
+    source, place = ragged(np.where(masked, runs[:, Run.LENGTH], 1)[order])
+    source = order[source]
+    runs, masked = runs[source], masked[source]
+    runs[:, Run.ORIGIN + RANK - 1] += place * tiling.column_box[-1]
+    runs[masked, Run.LENGTH] = 1
+    return owner[source], runs, masked

@@ -1,0 +1,96 @@
+"""A validated call without its data."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+
+from ..patterns import Pattern
+from ..patterns.geometry import Geometry
+
+
+@dataclass(frozen=True)
+class Hardware:
+    """What blueprints need to know of a GPU."""
+
+    architecture: str
+    """Such as `sm_90` or `gfx942`."""
+    multiprocessors: int
+    shared_memory: int
+    """The most bytes that one program may use."""
+
+    @staticmethod
+    @functools.cache
+    def of(device: torch.device) -> Hardware | None:
+        if device.type != "cuda":
+            return None
+        gpu = torch.cuda.get_device_properties(device)
+        if torch.version.hip:
+            return Hardware(gpu.gcnArchName.split(":")[0], gpu.multi_processor_count, gpu.shared_memory_per_block)
+        return Hardware(f"sm_{gpu.major}{gpu.minor}", gpu.multi_processor_count, gpu.shared_memory_per_block_optin)
+
+
+@dataclass(frozen=True, eq=False)
+class Problem:
+    """Compared by identity, which makes it a cheap cache key: `describe` returns one object for equal calls."""
+
+    batch: int
+    heads: int
+    kv_heads: int
+    dim: int
+    value_dim: int
+    geometry: Geometry
+    scale: float
+    dtype: torch.dtype
+    device: torch.device
+    hardware: Hardware | None
+
+    @property
+    def queries(self) -> int:
+        return math.prod(self.geometry.row_shape)
+
+    @property
+    def keys(self) -> int:
+        return math.prod(self.geometry.column_shape)
+
+    @property
+    def group(self) -> int:
+        """Query heads per key head."""
+        return self.heads // self.kv_heads
+
+    @functools.cached_property
+    def is_empty(self) -> bool:
+        return 0 in (self.batch, self.heads, self.queries, self.keys)
+
+
+def lse_dtype(dtype: torch.dtype) -> torch.dtype:
+    """The dtype of sums, and so of `lse`."""
+    return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+@functools.lru_cache(maxsize=1024)
+def describe(
+    query: tuple[int, ...],
+    value: tuple[int, ...],
+    dtype: torch.dtype,
+    device: torch.device,
+    pattern: Pattern,
+    scale: float | None,
+) -> Problem:
+    """The problem of a validated call, from the concrete shapes of its query and value."""
+    dim = query[-1]
+    return Problem(
+        batch=query[0],
+        heads=query[-2],
+        kv_heads=value[-2],
+        dim=dim,
+        value_dim=value[-1],
+        geometry=pattern._geometry(tuple(query[1:-2]), tuple(value[1:-2])),
+        scale=max(dim, 1) ** -0.5 if scale is None else scale,
+        dtype=dtype,
+        device=device,
+        hardware=Hardware.of(device),
+    )

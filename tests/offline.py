@@ -1,0 +1,106 @@
+"""Compile foveal's kernels for a GPU that is not there, and read what the compiler made of them.
+
+Run `python tests/offline.py BACKEND ARCHITECTURE DTYPE DIM [VALUE_DIM] [FLAG...]` for a report. Each kernel's line is
+JSON, which `test_compilation.py` reads. Flags: `deterministic`, `map`, `misaligned`, `negative`, `tf32`, `loops`.
+"""
+
+import dataclasses
+import importlib
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import foveal
+from foveal import backends
+from foveal.backends.contract import Incoming, Inputs, Wanted
+from foveal.backends.gpu.launch import Kernel
+from foveal.planning.problem import Hardware, describe
+
+SHARED_MEMORY = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}  # KB
+
+
+class Driver:
+    def __init__(self, architecture):
+        nvidia = architecture.startswith("sm_")
+        self.target = GPUTarget("cuda", int(architecture[3:]), 32) if nvidia else GPUTarget("hip", architecture, 64)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return self.target
+
+
+def dump(compiled, flag):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, cubin.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def hot_loops(sass):
+    """The instruction mix of each innermost loop that holds a matrix product."""
+    code = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
+    ends = []
+    for end, text in code:
+        jump = re.search(r"BRA.* 0x([0-9a-f]+)", text)
+        if jump and (start := int(jump[1], 16)) < end and not any(start <= inner for inner in ends):
+            mix = Counter(re.sub(r"^@!?U?P\d+ ", "", t).split()[0].split(".")[0] for a, t in code if start <= a <= end)
+            if mix["HGMMA"] or mix["HMMA"]:
+                ends.append(end)
+                yield mix
+
+
+def summary(compiled, seconds, with_loops):
+    facts = {"kernel": compiled.name, "shared": compiled.metadata.shared, "seconds": round(seconds, 1)}
+    if with_loops:
+        facts["stack"] = int(re.search(r"STACK:(\d+)", dump(compiled, "-res-usage"))[1])
+        facts["loops"] = [{"all": mix.total(), **dict(mix.most_common())} for mix in hot_loops(dump(compiled, "-sass"))]
+    return facts
+
+
+def compile_call(backend, architecture, dtype, dim, value_dim, flags):
+    """Every kernel that a forward and backward call would launch, with the seconds it took to compile."""
+    triton.runtime.driver.set_active(Driver(architecture))
+    torch.use_deterministic_algorithms("deterministic" in flags)
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if "tf32" in flags else "ieee"
+    kernels = []
+
+    def compile_only(kernel, device, programs, blueprint, *arguments):
+        start = time.perf_counter()
+        kernels.append((kernel.compile(blueprint, arguments), time.perf_counter() - start))
+
+    Kernel.launch = compile_only
+    tokens, pattern = ((8, 24, 24), foveal.Neighborhood((4, 9, 9))) if "map" in flags else ((1000,), foveal.Causal())
+    skip = int("misaligned" in flags)
+    inputs = Inputs(*(torch.zeros(2, *tokens, 2, d + skip, dtype=dtype)[..., skip:] for d in (dim, dim, value_dim)))
+    scale = -1.0 if "negative" in flags else None
+    problem = describe(inputs.query.shape, inputs.value.shape, dtype, inputs.query.device, pattern, scale)
+    problem = dataclasses.replace(problem, hardware=Hardware(architecture, 100, SHARED_MEMORY[architecture] << 10))
+    module = importlib.import_module(f"foveal.backends.{backend}")
+    outputs = backends.empty_outputs(inputs.query, inputs.value)
+    module.forward(problem, inputs, outputs)
+    module.backward(problem, inputs, outputs, Incoming(inputs.value, outputs.lse), Wanted(True, True, True))
+    return kernels
+
+
+def main(backend, architecture, dtype, *rest):
+    dims = [int(word) for word in rest if word.isdigit()]
+    for compiled, seconds in compile_call(backend, architecture, getattr(torch, dtype), dims[0], dims[-1], rest):
+        print(json.dumps(summary(compiled, seconds, "loops" in rest)))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])
