@@ -77,11 +77,10 @@ def finish(peak: tl.tensor, total: tl.tensor, scale: tl.tuple, EXPLICIT: tl.cons
     """The factor that normalises each row, and its lse: 0 and -inf for a row that saw nothing."""
     safe_total = tl.where(total == 0.0, 1.0, total)
     if EXPLICIT:
-        lse = peak + tl.log(safe_total)
+        base = peak
     else:
-        exact = (peak * _folded_rate(peak, scale) + tl.log2(safe_total)) * _LN_2
-        lse = tl.where(tl.abs(peak) < scale.limit, exact, peak * scale.factor + tl.log(safe_total))
-    return tl.where(total == 0.0, 0.0, 1.0 / safe_total), lse
+        base = tl.where(tl.abs(peak) < scale.limit, peak * scale.rate * _LN_2, peak * scale.factor)
+    return tl.where(total == 0.0, 0.0, 1.0 / safe_total), base + tl.log(safe_total)
 
 
 @triton.jit

@@ -24,7 +24,7 @@ class Statistics(NamedTuple):
     offset: Tensor
     """Turns a query's scores into the logs of its probabilities."""
     delta: Tensor
-    """`out · grad_out - grad_lse`."""
+    """`grad_lse - out · grad_out`: added to the gradients of a query's probabilities."""
     strides: Strides
 
 
@@ -116,9 +116,9 @@ def _statistics(
     grad_dims = dims if B.unit > 1 else dims * grad.strides.dim
     grads = tl.load(grad.data + (class_offset(grad.strides, batch, head, place) * B.unit)[:, None] + grad_dims, wanted, 0)
     outs = tl.load(out + row[:, None] * B.value_dim + dims, wanted, 0)
-    delta = tl.sum(outs.to(tl.float32) * grads.to(tl.float32), 1)
+    delta = -tl.sum(outs.to(tl.float32) * grads.to(tl.float32), 1)
     if B.has_grad_lse:
-        delta -= tl.load(grad_lse.data + class_offset(grad_lse.strides, batch, head, place), inside, 0)
+        delta += tl.load(grad_lse.data + class_offset(grad_lse.strides, batch, head, place), inside, 0)
     row_lse = tl.load(lse + row, inside, 0)
     blind = row_lse == _NOTHING
     at = class_offset(result.strides, batch, head, place)

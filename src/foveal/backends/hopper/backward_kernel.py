@@ -35,6 +35,7 @@ from ..gpu.walk import (
 )
 from .masks import apply_mask, load_mask, product_layout
 from .names import tma_add, tma_load
+from .pins import pinned
 from .rings import (
     Ring,
     as_matrix,
@@ -186,13 +187,22 @@ def _write_shares(program: _Program, ME: gl.constexpr, B: gl.constexpr) -> None:
 
 
 @gluon.jit
+def _row_buffer(memory: _Memory, INDEX: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Its wgmma descriptors are worked out at every use: hoisted out of the loop, they would spill."""
+    return memory.rows.buffers.index(pinned(gl.to_tensor(INDEX)))
+
+
+@gluon.jit
 def _start_products(
-    rows: gl.shared_memory_descriptor, columns: Ring, position: gl.tensor, B: gl.constexpr
+    rows: gl.shared_memory_descriptor, columns: Ring, position: gl.tensor, start: gl.tensor, B: gl.constexpr
 ) -> gl.base_value:
+    """Start the products of rows and columns, added to `start` unless that is None."""
+    sums = gl.zeros([64, B.columns], gl.float32, product_layout(B.columns))
+    if start is not None:
+        sums = start.broadcast_to(sums.shape)
     wait_full(columns, position)
-    unused = gl.zeros([64, B.columns], gl.float32, product_layout(B.columns))
     transposed = matrix_at(columns, position).permute((1, 0))
-    return warpgroup_mma(as_matrix(rows), transposed, unused, use_acc=False, is_async=True)
+    return warpgroup_mma(as_matrix(rows), transposed, sums, use_acc=start is not None, is_async=True)
 
 
 @gluon.jit
@@ -202,7 +212,7 @@ def _start_share(memory: _Memory, position: gl.tensor, ME: gl.constexpr, B: gl.c
     share = gl.zeros([64, B.share_width], gl.float32, product_layout(B.share_width))
     for owner in gl.static_range(2):
         grads = memory.score_grads.buffers.index(2 * slot_of(memory.score_grads, position) + owner)
-        scorers = as_matrix(memory.rows.buffers.index(owner))
+        scorers = as_matrix(_row_buffer(memory, owner))
         if B.share_width == B.width:
             grads = grads.slice(ME * 64, 64, 1)
         else:
@@ -233,23 +243,29 @@ def _step(
     HALF: gl.constexpr = memory.out.dtype
     if mask is not None:
         words = load_mask(program.walk, mask, ME, B)
-    scores = _start_products(memory.rows.buffers.index(ME), memory.scorers, position, B)
-    if B.scorer_grad:
-        weight_grads = _start_products(memory.rows.buffers.index(2 + ME), memory.carriers, position, B)
+    scores = _start_products(_row_buffer(memory, ME), memory.scorers, position, None, B)
+    EARLY: gl.constexpr = B.scorer_grad and B.products_together
+    if EARLY:
+        deltas = _statistic(memory, row_stats, position, 1, B)
+        weight_grads = _start_products(_row_buffer(memory, 2 + ME), memory.carriers, position, deltas, B)
     offsets = _statistic(memory, row_stats, position, 0, B)
-    logs = exponents(warpgroup_mma_wait(1 if B.scorer_grad else 0, deps=(scores,)), offsets, program.scale, False)
+    logs = exponents(warpgroup_mma_wait(1 if EARLY else 0, deps=(scores,)), offsets, program.scale, False)
+    if B.scorer_grad and not EARLY:
+        logs = pinned(logs)
+        deltas = _statistic(memory, row_stats, position, 1, B)
+        weight_grads = _start_products(_row_buffer(memory, 2 + ME), memory.carriers, position, deltas, B)
     if mask is not None:
         logs = apply_mask(logs, words)
-    weights = gl.exp2(logs)
+    # ptxas hoists the next wait for a product above the exponentials, unless a branch stands between.
+    weights = pinned(gl.exp2(logs))
+    if B.pin or not B.scorer_grad:
+        wait_full(memory.carriers, position)
 
     if B.scorer_grad:
-        deltas = _statistic(memory, row_stats, position, 1, B)
         weight_grads = warpgroup_mma_wait(0, deps=(weight_grads,))
         if not B.carrier_grad:
             release(memory.carriers, position)
-        score_grads = (weights * (weight_grads - deltas)).to(HALF)
-    else:
-        wait_full(memory.carriers, position)
+        score_grads = (weights * weight_grads).to(HALF)
     if B.carrier_grad:
         weights = gl.convert_layout(weights.to(HALF), OPERAND)
         carrier_grad = warpgroup_mma(weights, matrix_at(memory.carriers, position), carrier_grad, is_async=True)

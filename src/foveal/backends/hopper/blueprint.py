@@ -93,6 +93,8 @@ class Backward(_Shared):
     scorer_grad: bool
     carrier_grad: bool
     column_grad: bool
+    products_together: bool
+    pin: bool
     scorer_stages: int
     carrier_stages: int
     out_over_rows: bool
@@ -125,6 +127,8 @@ def backward_for(problem: Problem, which: Pass) -> tuple[Backward, Tiling]:
         scorer_grad=which != "value",
         carrier_grad=which in ("all", "key and value", "value"),
         column_grad=which == "all",
+        products_together=columns == 64,
+        pin=True,
         scorer_stages=2,
         carrier_stages=1 if width == 256 and which != "value" else 2,
         out_over_rows=width == 256,

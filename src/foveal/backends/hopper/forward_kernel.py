@@ -23,6 +23,7 @@ from ..gpu.walk import (
     tile_runs,
 )
 from .masks import apply_mask, by_thread, load_mask, product_layout
+from .pins import pack, pinned, unpack
 from .rings import Ring, boxes_for, fetch, make_ring, matrix_at, release, stepped, store_box, wait_full
 from .schedule import announce, draw, make_queue, receive
 
@@ -95,11 +96,11 @@ def _step(
     state: gl.tuple, queries: gl.base_value, program: _Program, mask: gl.tensor, ME: gl.constexpr, B: gl.constexpr
 ) -> tuple:
     """Start this box's scores and the previous box's sums together, and run the softmax under the sums."""
-    sums, weights, peak, totals, position = state  # Weights are carried as float32: halves would be repacked.
+    sums, weights, peak, totals, position = state
     keys, values = program.rings.key, program.rings.value
     if mask is not None:
         words = load_mask(program.walk, mask, ME, B)
-    previous = gl.convert_layout(weights.to(queries.dtype), gl.DotOperandLayout(0, sums.type.layout, 2))
+    previous = unpack(weights, queries.dtype, product_layout(B.value_width))
     wait_full(keys, position)
     wait_full(values, position - 1)
     scores = _start_scores(queries, keys, position, B)
@@ -111,11 +112,11 @@ def _step(
     weights, peak, shrink = advance(scores, peak, program.scale, B.explicit)
     totals = gl.fma(totals, _per_row(shrink, totals), _thread_sums(weights))
     # ptxas hoists the wait for the sums above the exponentials, unless a branch that needs them stands between.
-    totals = gl.inline_asm_elementwise("mov.b32 $0, $1;", "=f,f", [totals], gl.float32, is_pure=False, pack=1)
+    totals = pinned(totals)
     wait_full(values, position - 1)
     sums, previous = warpgroup_mma_wait(0, deps=(sums, previous))
     release(values, position - 1)
-    return sums * _per_row(shrink, sums), weights, peak, totals, position + 1
+    return sums * _per_row(shrink, sums), pack(weights, queries.dtype), peak, totals, position + 1
 
 
 @gluon.jit
@@ -141,7 +142,8 @@ def _attend_tile(
     scores = apply_mask(score(scores, program.scale, B.explicit), words)
     peak = gl.full([64], _NOTHING, gl.float32, gl.SliceLayout(1, scores.type.layout))
     weights, peak, _shrink = advance(scores, peak, program.scale, B.explicit)
-    state = (gl.zeros([64, B.value_width], gl.float32, SUMS), weights, peak, _thread_sums(weights), position + 1)
+    zeros = gl.zeros([64, B.value_width], gl.float32, SUMS)
+    state = (zeros, pack(weights, queries.dtype), peak, _thread_sums(weights), position + 1)
 
     for run in range(first + 1, first_full):
         next_mask = run_mask(walk, run + 1)
@@ -153,7 +155,7 @@ def _attend_tile(
         release(rings.query, own)
 
     sums, weights, peak, totals, position = state
-    last = gl.convert_layout(weights.to(queries.dtype), gl.DotOperandLayout(0, SUMS, 2))
+    last = unpack(weights, queries.dtype, SUMS)
     wait_full(rings.value, position - 1)
     sums = warpgroup_mma(last, matrix_at(rings.value, position - 1), sums)
     release(rings.value, position - 1)

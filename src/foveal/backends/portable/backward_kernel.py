@@ -59,7 +59,7 @@ def _step(
     weights = tl.exp2(logs)
     if B.rows_are_keys:
         carrier_grad = tl.dot(weights.to(carriers.dtype), carriers, carrier_grad, input_precision=B.precision)
-    score_grads = weights * (tl.dot(rows[1], carriers.T, input_precision=B.precision) - delta)
+    score_grads = weights * (tl.dot(rows[1], carriers.T, input_precision=B.precision) + delta)
     return tl.dot(score_grads.to(scorers.dtype), scorers, scorer_grad, input_precision=B.precision), carrier_grad
 
 
