@@ -1,0 +1,53 @@
+# Every target creates .venv if it has to. `make demo PYTHON=python3.12` picks the interpreter for a new one.
+PYTHON ?= python3
+
+# `make demo IMAGE="my photo.jpg"`. It reaches the shell through the environment, so that it needs no quoting here.
+IMAGE :=
+export IMAGE
+
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install
+ENVIRONMENT := .venv/.installed
+OLDEST_TRITON := .venv/oldest-triton
+TRITONS := .venv/.tritons-installed
+
+.PHONY: demo test lint bench
+
+demo: $(ENVIRONMENT)
+	$(BIN)/python -m foveal demo $${IMAGE:+-- "$$IMAGE"}
+
+bench: $(ENVIRONMENT)
+	$(BIN)/python -m foveal bench
+
+# Each worker holds a copy of PyTorch, and on a GPU a CUDA context.
+test: $(ENVIRONMENT)
+	$(BIN)/python -m pytest -n auto --maxprocesses 8
+
+lint: $(ENVIRONMENT)
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy src
+	$(BIN)/lint-imports
+
+# A stamp goes first and comes back last, so an install that fails is tried again.
+# Triton 3.6's interpreter fails with NumPy 2.5.
+$(ENVIRONMENT): pyproject.toml
+	@rm -f $@
+	@test -x $(BIN)/pip || $(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
+		"foveal needs Python 3.11 or newer; name one with PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(INSTALL) --editable '.[dev]' 'numpy<2.5'
+	@touch $@
+
+# The tests compile every kernel under the current Triton and the oldest one supported. Triton is built for Linux only.
+ifeq ($(shell uname -s),Linux)
+test: $(TRITONS)
+test: export FOVEAL_TEST_TRITON := $(CURDIR)/$(OLDEST_TRITON)
+endif
+
+# PyTorch's GPU builds bring their own Triton; its CPU builds bring none.
+$(TRITONS): $(ENVIRONMENT)
+	@rm -rf $@ $(OLDEST_TRITON)
+	$(BIN)/python -c 'import triton' 2>/dev/null || $(INSTALL) triton
+	$(INSTALL) --no-deps --target $(OLDEST_TRITON) 'triton==3.6.*'
+	@touch $@
