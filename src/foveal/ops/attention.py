@@ -87,7 +87,9 @@ def checked_call(
     check_options(return_lse, backend)
     pattern, scale = checked_pattern(pattern), checked_scale(scale)
     kind = "cuda" if query.is_cuda else query.device.type
-    if torch.amp.is_autocast_available(kind) and torch.is_autocast_enabled(kind):
+    # Dynamo cannot trace `is_autocast_available`.
+    has_autocast = kind != "meta" if torch.compiler.is_compiling() else torch.amp.is_autocast_available(kind)
+    if has_autocast and torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
         query, key, value = (t if t.dtype == torch.float64 else t.to(dtype) for t in (query, key, value))
     check_together(query, key, value, pattern)

@@ -7,7 +7,6 @@ whose products are the gradients of the probabilities.
 import triton
 import triton.language as tl
 
-from ..gpu.operands import Operand
 from ..gpu.resident import Walk
 from ..gpu.softmax import Scale, exponents
 from ..gpu.statistics import Statistics
@@ -78,9 +77,9 @@ def _walk_columns(state: tl.tuple, fixed: tl.tuple, slab: tl.tuple, tile: tl.ten
 
 @triton.jit
 def backward_kernel(
-    rows: tuple[Operand, Operand],
-    columns: tuple[Operand, Operand],
-    grads: tuple[Operand, Operand],
+    rows: tl.tuple,
+    columns: tl.tuple,
+    grads: tl.tuple,
     stats: Statistics,
     walk: Walk,
     group: tl.tensor,

@@ -1,0 +1,103 @@
+"""Where tests run. Without a GPU, the portable kernels run in Triton's interpreter."""
+
+import importlib.util
+import os
+from typing import NamedTuple
+
+import pytest
+import torch
+
+HAS_GPU = torch.cuda.is_available()
+HAS_HOPPER = HAS_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
+HAS_TRITON = importlib.util.find_spec("triton") is not None
+if not HAS_GPU:
+    os.environ["TRITON_INTERPRET"] = "1"
+if "PYTEST_XDIST_WORKER" in os.environ:
+    torch.set_num_threads(1)
+
+
+class Target(NamedTuple):
+    backend: str
+    device: str
+    dtype: torch.dtype
+
+    @property
+    def is_interpreted(self):
+        return self.backend != "eager" and self.device == "cpu"
+
+    def randn(self, *shape):
+        return torch.randn(shape, device=self.device).to(self.dtype)
+
+    def inputs(self, queries, keys=None, *, batch=2, heads=2, kv_heads=None, dim=32, value_dim=None):
+        """The interpreter is slow, so it gets one batch entry where the default is asked for."""
+        batch = 1 if self.is_interpreted and batch == 2 else batch
+        keys = (batch, *(queries if keys is None else keys), heads if kv_heads is None else kv_heads)
+        shapes = (batch, *queries, heads, dim), (*keys, dim), (*keys, dim if value_dim is None else value_dim)
+        return [self.randn(*shape) for shape in shapes]
+
+
+def _on(backend, device, dtype):
+    marks = [pytest.mark.hopper if backend == "hopper" else pytest.mark.gpu] if device == "cuda" else []
+    if backend == "portable" and device == "cpu":
+        marks.append(pytest.mark.interpreter)
+    return pytest.param(Target(backend, device, getattr(torch, dtype)), id=f"{backend}-{device}-{dtype}", marks=marks)
+
+
+_USUAL = [
+    _on("eager", "cpu", "float32"),
+    _on("portable", "cpu", "float32"),
+    _on("portable", "cuda", "bfloat16"),
+    _on("hopper", "cuda", "bfloat16"),
+]
+_OTHERS = [
+    *(_on("eager", "cpu", dtype) for dtype in ("float16", "bfloat16", "float64")),
+    *(_on("eager", "cuda", dtype) for dtype in ("bfloat16", "float32", "float64")),
+    *(_on("portable", "cuda", dtype) for dtype in ("float16", "float32")),
+    _on("portable", "cpu", "float16"),
+    _on("hopper", "cuda", "float16"),
+]
+
+
+@pytest.fixture(params=_USUAL)
+def target(request):
+    """Every backend, in one dtype."""
+    return request.param
+
+
+@pytest.fixture(params=_USUAL + _OTHERS)
+def any_target(request):
+    """Every backend, device and dtype."""
+    return request.param
+
+
+@pytest.fixture(params=[_USUAL[0], _USUAL[3]])
+def native(request):
+    """The first choice on each device, for what does not depend on the backend."""
+    return request.param
+
+
+@pytest.fixture(params=_USUAL[2:])
+def gpu(request):
+    return request.param
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+@pytest.fixture
+def deterministic():
+    """Also fills new tensors with NaN, which shows any element that is left unwritten."""
+    torch.use_deterministic_algorithms(True)
+    yield
+    torch.use_deterministic_algorithms(False)
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("hopper") and not HAS_HOPPER:
+        pytest.skip("needs a Hopper GPU")
+    if item.get_closest_marker("gpu") and not HAS_GPU:
+        pytest.skip("needs a GPU")
+    if item.get_closest_marker("interpreter") and (HAS_GPU or not HAS_TRITON):
+        pytest.skip("the kernels run on the GPU instead" if HAS_GPU else "needs Triton")

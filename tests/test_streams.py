@@ -1,0 +1,84 @@
+"""Streams, CUDA graphs and devices."""
+
+import pytest
+import torch
+from reference import compare
+
+import foveal
+from foveal import Causal, Neighborhood, Window
+
+
+def _step(leaves, pattern, backend):
+    out = foveal.attention(*leaves, pattern, backend=backend)
+    return out.detach(), *torch.autograd.grad(out, leaves, out.detach())
+
+
+def test_work_is_ordered_on_the_current_stream(gpu):
+    inputs = gpu.inputs((700,))
+    want = foveal.attention(*inputs, Causal(), backend=gpu.backend)
+    late = torch.zeros_like(inputs[2])
+    torch.cuda.synchronize()
+    with torch.cuda.stream(torch.cuda.Stream()):
+        torch.cuda._sleep(50_000_000)
+        got = foveal.attention(*inputs[:2], late.copy_(inputs[2]), Causal(), backend=gpu.backend)
+    torch.cuda.synchronize()
+    assert torch.equal(got, want)
+
+
+def test_concurrent_streams(gpu):
+    inputs = gpu.inputs((3000,), heads=8)
+    want = foveal.attention(*inputs, Causal(), backend=gpu.backend)
+    torch.cuda.synchronize()
+    results = []
+    for stream in [torch.cuda.Stream() for _ in range(4)] * 8:
+        with torch.cuda.stream(stream):
+            results.append(foveal.attention(*inputs, Causal(), backend=gpu.backend))
+    torch.cuda.synchronize()
+    assert all(torch.equal(result, want) for result in results)
+
+
+def test_a_new_length_does_not_wait_for_queued_work(gpu):
+    first, second = gpu.inputs((900,)), gpu.inputs((899,))
+    foveal.attention(*first, Window(77, 0), backend=gpu.backend)
+    torch.cuda._sleep(2_000_000_000)
+    foveal.attention(*second, Window(77, 0), backend=gpu.backend)
+    assert not torch.cuda.current_stream().query()
+
+
+@pytest.mark.parametrize("planned", [True, False], ids=["planned-before", "planned-while-capturing"])
+def test_a_graph_outlives_the_plan_cache(gpu, planned):
+    pattern = Window(50 + planned, 7)
+    stream = torch.cuda.Stream()
+    with torch.cuda.stream(stream):
+        leaves = [tensor.requires_grad_() for tensor in gpu.inputs((2000,), heads=8)]
+        _step(leaves, pattern if planned else Causal(), gpu.backend)
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph, stream=stream):
+        results = _step(leaves, pattern, gpu.backend)
+    for length in range(1, 600):
+        foveal.attention(*(leaf.detach()[:, :length] for leaf in leaves), Causal(), backend=gpu.backend)
+    for _ in range(2):
+        for leaf in leaves:
+            leaf.detach().normal_()
+        graph.replay()
+        torch.testing.assert_close(results, _step(leaves, pattern, gpu.backend), atol=1e-3, rtol=0.016)
+
+
+def test_compiled_cuda_graphs(gpu):
+    torch.compiler.reset()
+    pattern = Neighborhood((5, 6))
+
+    @torch.compile(fullgraph=True, mode="reduce-overhead")
+    def call(*tensors):
+        return foveal.attention(*tensors, pattern, return_lse=True, backend=gpu.backend)
+
+    for _ in range(4):
+        torch.compiler.cudagraph_mark_step_begin()
+        compare(gpu.inputs((21, 23)), pattern, call=call)
+
+
+def test_tensors_on_another_device(gpu):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two GPUs")
+    for device in ("cuda:0", "cuda:1"):
+        compare(gpu._replace(device=device).inputs((300,)), Causal(), backend=gpu.backend)
