@@ -160,7 +160,7 @@ def test_tiny_images(capsys, size):
     assert gain(report) > (-0.1 if size == (1, 1) else 5)
 
 
-@pytest.mark.parametrize(("size", "scaled"), [((4800, 80), "1200x20"), ((1, 9000), "1x1200")])
+@pytest.mark.parametrize(("size", "scaled"), [((4096, 80), "1024x20"), ((1, 9000), "1x1024")])
 def test_large_image_is_scaled_down(capsys, size, scaled):
     Image.new("L", size, 128).save("large.png")
     report = run_demo(capsys, "large.png")

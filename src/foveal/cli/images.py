@@ -12,7 +12,7 @@ from PIL import Image, ImageOps, UnidentifiedImageError
 
 from .errors import CommandError
 
-LONGEST_SIDE = 1200
+LONGEST_SIDE = 1024
 """Larger pictures are scaled down, which keeps the demo to seconds on a CPU."""
 
 
