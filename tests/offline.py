@@ -78,7 +78,7 @@ def compile_call(backend, architecture, dtype, dim, value_dim, flags):
     torch.backends.cuda.matmul.fp32_precision = "tf32" if "tf32" in flags else "ieee"
     kernels = []
 
-    def compile_only(kernel, device, programs, blueprint, *arguments):
+    def compile_only(kernel, stream, programs, blueprint, *arguments):
         start = time.perf_counter()
         kernels.append((kernel.compile(blueprint, arguments), time.perf_counter() - start))
 
@@ -90,7 +90,7 @@ def compile_call(backend, architecture, dtype, dim, value_dim, flags):
     problem = describe(inputs.query.shape, inputs.value.shape, dtype, inputs.query.device, pattern, scale)
     problem = dataclasses.replace(problem, hardware=Hardware(architecture, 100, SHARED_MEMORY[architecture] << 10))
     module = importlib.import_module(f"foveal.backends.{backend}")
-    outputs = backends.empty_outputs(inputs.query, inputs.value)
+    outputs = backends.empty_outputs(problem, inputs.query)
     module.forward(problem, inputs, outputs)
     module.backward(problem, inputs, outputs, Incoming(inputs.value, outputs.lse), Wanted(True, True, True))
     return kernels

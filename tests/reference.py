@@ -38,7 +38,9 @@ def visible_pairs(pattern, queries, keys):
     left, right = (None, 0) if isinstance(pattern, foveal.Causal) else (pattern.left, pattern.right)
     position = torch.arange(rows, dtype=torch.float64) + (columns - rows if pattern.align == "end" else 0)
     ahead = torch.arange(columns) - position[:, None]
-    return (ahead >= (-math.inf if left is None else -float(left))) & (ahead <= float(math.inf if right is None else right))
+    return (ahead >= (-math.inf if left is None else -float(left))) & (
+        ahead <= float(math.inf if right is None else right)
+    )
 
 
 def dense_attention(query, key, value, pattern=None, scale=None):

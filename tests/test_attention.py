@@ -37,7 +37,10 @@ MAPS = {
     "2d-one-row": (Neighborhood((1, 5)), (1, 40)),
     "2d-one-column": (Neighborhood((5, 1)), (40, 1)),
     "3d": (Neighborhood((3, 4, 5)), (5, 6, 9)),
-    "3d-everything": (Neighborhood((2, 3, 4), stride=(1, 2, 3), dilation=(2, 1, 1), causal=(True, False, False)), (5, 5, 7)),
+    "3d-everything": (
+        Neighborhood((2, 3, 4), stride=(1, 2, 3), dilation=(2, 1, 1), causal=(True, False, False)),
+        (5, 5, 7),
+    ),
 }
 LARGE = {
     "dense": (None, (1500,), 128),
@@ -125,7 +128,9 @@ def test_any_subset_of_gradients(target, wanted, dim):
     foveal.attention(*leaves, Causal(), backend=target.backend).backward(grad)
     for leaf, name in zip(leaves, "qkv", strict=True):
         if name in wanted:
-            torch.testing.assert_close(leaf.grad, everything[f"d{name}"], atol=4 * torch.finfo(leaf.dtype).eps, rtol=0.02)
+            torch.testing.assert_close(
+                leaf.grad, everything[f"d{name}"], atol=4 * torch.finfo(leaf.dtype).eps, rtol=0.02
+            )
         else:
             assert leaf.grad is None
 

@@ -33,4 +33,6 @@ def test_case(target, path):
         if theirs in arrays:
             want = torch.from_numpy(arrays[theirs])
             slack = 2e-5 if dtype == torch.float32 else 2 * torch.finfo(dtype).eps * want.abs().max().item()
-            torch.testing.assert_close(got[ours].cpu().float(), want, atol=slack, rtol=1e-5, msg=lambda m, n=ours: f"{n}: {m}")
+            torch.testing.assert_close(
+                got[ours].cpu().float(), want, atol=slack, rtol=1e-5, msg=lambda m, n=ours: f"{n}: {m}"
+            )

@@ -5,8 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 import warnings
-from collections.abc import Callable
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import torch
 
@@ -18,7 +17,6 @@ from .support import OBJECTIONS
 NAMES = tuple(OBJECTIONS)
 
 _broken: dict[str, str] = {}
-_T = TypeVar("_T")
 
 
 class Choice(NamedTuple):
@@ -54,31 +52,31 @@ def _give_up(name: str, reason: str) -> None:
         warnings.warn(f"foveal: backend {name!r} {reason}; a slower one takes over", RuntimeWarning, stacklevel=2)
 
 
-def _serve(problem: Problem, named: str | None, run: Callable[[Backend], _T]) -> _T:
+def _serve(problem: Problem, named: str | None, method: str, *arguments: Any) -> Any:
+    if problem.hardware is not None and problem.device.index != torch._C._cuda_getDevice():
+        with torch.cuda.device(problem.device):
+            return _serve(problem, named, method, *arguments)
     while True:
         choice = choose(problem, named)
         try:
-            if problem.hardware is None or problem.device.index == torch.cuda.current_device():
-                return run(choice.backend)
-            with torch.cuda.device(problem.device):
-                return run(choice.backend)
+            return getattr(choice.backend, method)(problem, *arguments)
         except CompileError as error:
             if named is not None:
                 raise UnsupportedError(f"backend {named!r} {error}") from error
             _give_up(choice.name, str(error))
 
 
-def empty_outputs(query: torch.Tensor, value: torch.Tensor) -> Outputs:
-    rows = query.shape[:-1]
-    return Outputs(query.new_empty((*rows, value.shape[-1])), query.new_empty(rows, dtype=lse_dtype(query.dtype)))
+def empty_outputs(problem: Problem, query: torch.Tensor) -> Outputs:
+    out_shape, lse_shape = problem.output_shapes
+    return Outputs(query.new_empty(out_shape), query.new_empty(lse_shape, dtype=lse_dtype(problem.dtype)))
 
 
 def forward(problem: Problem, named: str | None, inputs: Inputs) -> Outputs:
-    outputs = empty_outputs(inputs.query, inputs.value)
+    outputs = empty_outputs(problem, inputs.query)
     if problem.is_empty:
         choose(problem, named)
         return Outputs(outputs.out.zero_(), outputs.lse.fill_(-torch.inf))
-    _serve(problem, named, lambda backend: backend.forward(problem, inputs, outputs))
+    _serve(problem, named, "forward", inputs, outputs)
     return outputs
 
 
@@ -88,4 +86,4 @@ def backward(
     if problem.is_empty:
         return Gradients(*(tensor.new_zeros(tensor.shape) for tensor in inputs))
     outputs = Outputs(outputs.out.contiguous(), outputs.lse.contiguous())
-    return _serve(problem, named, lambda backend: backend.backward(problem, inputs, outputs, incoming, wanted))
+    return _serve(problem, named, "backward", inputs, outputs, incoming, wanted)

@@ -15,7 +15,7 @@ from torch import Tensor
 from .. import backends
 from ..backends.contract import Incoming, Inputs, Outputs, Wanted
 from ..patterns import decode
-from ..planning.problem import Problem, describe
+from ..planning.problem import Problem, describe, lse_dtype
 from .checks import check_options, check_tensor, check_together, checked_scale
 
 NAMESPACE = re.sub(r"\W", "_", __name__.rsplit(".", 2)[0])
@@ -51,7 +51,8 @@ def attention(
 
 @attention.register_fake
 def _(query: Tensor, key: Tensor, value: Tensor, *_options: Any) -> tuple[Tensor, ...]:
-    return tuple(backends.empty_outputs(query, value))
+    rows = query.shape[:-1]
+    return query.new_empty((*rows, value.shape[-1])), query.new_empty(rows, dtype=lse_dtype(query.dtype))
 
 
 @torch.library.custom_op(f"{NAMESPACE}::attention_backward", mutates_args=())
@@ -73,7 +74,9 @@ def attention_backward(
     """A gradient that is not wanted comes back without elements."""
     inputs = Inputs(query, key, value)
     problem = _problem(inputs, (kind, numbers, tensors), scale, backend)
-    grads = backends.backward(problem, backend, inputs, Outputs(out, lse), Incoming(grad_out, grad_lse), Wanted(*wanted))
+    grads = backends.backward(
+        problem, backend, inputs, Outputs(out, lse), Incoming(grad_out, grad_lse), Wanted(*wanted)
+    )
     dq, dk, dv = (g if want and g is not None else query.new_empty(0) for g, want in zip(grads, wanted, strict=True))
     return dq, dk, dv
 

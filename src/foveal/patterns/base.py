@@ -62,7 +62,9 @@ def _dense(geometry: Geometry) -> np.ndarray:
             low, high = axis.bounds(np.arange(axis.rows)[:, None])
             factor = np.zeros((geometry.row_shape[a], geometry.column_shape[a]), bool)
             for residue in part.residues[a]:
-                factor[residue::step, residue::step] = (low <= np.arange(axis.columns)) & (np.arange(axis.columns) < high)
+                factor[residue::step, residue::step] = (low <= np.arange(axis.columns)) & (
+                    np.arange(axis.columns) < high
+                )
             factors.append(factor)
         mask |= np.einsum("ip,jq,kr->ijkpqr", *factors)
     return mask.reshape(math.prod(geometry.row_shape), math.prod(geometry.column_shape))

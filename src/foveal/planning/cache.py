@@ -32,7 +32,9 @@ class PlanCache(Generic[_V]):
         with self._lock:
             self._bytes += nbytes - self._entries.pop(key, (value, 0))[1]
             self._entries[key] = value, nbytes
-            while len(self._entries) > 1 and (len(self._entries) > self._most_entries or self._bytes > self._most_bytes):
+            while len(self._entries) > 1 and (
+                len(self._entries) > self._most_entries or self._bytes > self._most_bytes
+            ):
                 self._bytes -= self._entries.popitem(last=False)[1][1]
 
     def pin(self, value: object) -> None:

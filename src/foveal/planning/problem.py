@@ -37,6 +37,8 @@ class Hardware:
 class Problem:
     """Compared by identity, which makes it a cheap cache key: `describe` returns one object for equal calls."""
 
+    shapes: tuple[tuple[int, ...], ...]
+    """Of query, key and value."""
     batch: int
     heads: int
     kv_heads: int
@@ -56,7 +58,12 @@ class Problem:
     def keys(self) -> int:
         return math.prod(self.geometry.column_shape)
 
-    @property
+    @functools.cached_property
+    def output_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """Of the output and lse."""
+        return (*self.shapes[0][:-1], self.value_dim), self.shapes[0][:-1]
+
+    @functools.cached_property
     def group(self) -> int:
         """Query heads per key head."""
         return self.heads // self.kv_heads
@@ -83,6 +90,7 @@ def describe(
     """The problem of a validated call, from the concrete shapes of its query and value."""
     dim = query[-1]
     return Problem(
+        shapes=(tuple(query), (*value[:-1], dim), tuple(value)),
         batch=query[0],
         heads=query[-2],
         kv_heads=value[-2],

@@ -12,10 +12,12 @@ from typing import Any, Protocol
 
 import torch
 import triton.language as tl
+from triton import knobs
 
 from ..._errors import CompileError
 from ..support import interpreting
 from .operands import Strides
+from .streams import Stream
 
 
 class Blueprint(Protocol):
@@ -63,22 +65,26 @@ def _stand_in(argument: Any, aligned: bool) -> Any:
 class Kernel:
     def __init__(self, function: Any) -> None:
         self._function = function
-        self._loaded: dict[tuple[int, Blueprint], Any] = {}
+        self._loaded: dict[tuple[torch.device, Blueprint], Any] = {}
 
     def compile(self, blueprint: Blueprint, arguments: tuple[Any, ...]) -> Any:
         # Fusing is off because the softmax relies on which products are rounded; kernels ask for each FMA they want.
         stand_ins = *_stand_in(arguments, blueprint.aligned), _Constants(blueprint)
         return self._function.warmup(*stand_ins, grid=(1,), enable_fp_fusion=False, **blueprint.options)
 
-    def launch(self, device: torch.device, programs: int, blueprint: Blueprint, *arguments: Any) -> None:
-        """On the current stream of `device`, which must be the current device."""
-        compiled = self._loaded.get((device.index, blueprint))
+    def launch(self, stream: Stream, programs: int, blueprint: Blueprint, *arguments: Any) -> None:
+        key = stream.device, blueprint
+        compiled = self._loaded.get(key)
         if compiled is None:
             if interpreting():
                 self._function[(programs,)](*arguments, blueprint)
                 return
-            compiled = self._loaded[device.index, blueprint] = self._load(blueprint, arguments)
-        compiled[programs, 1, 1](*arguments, blueprint, stream=torch._C._cuda_getCurrentRawStream(device.index))
+            compiled = self._loaded[key] = self._load(blueprint, arguments)
+        if getattr(knobs.runtime.launch_enter_hook, "calls", True):  # A profiler is listening.
+            compiled[programs, 1, 1](*arguments, blueprint, stream=stream.handle)
+        else:
+            metadata = compiled.function, compiled.packed_metadata, None, None, None
+            compiled.run(programs, 1, 1, stream.handle, *metadata, *arguments, blueprint)
 
     def _load(self, blueprint: Blueprint, arguments: tuple[Any, ...]) -> Any:
         try:

@@ -31,7 +31,7 @@ class Operand(NamedTuple):
     @property
     def is_aligned(self) -> bool:
         """Whether every token's vector is contiguous and starts on a multiple of 16 bytes."""
-        return self.data.data_ptr() % VECTOR_BYTES == 0 and _are_aligned(self.strides, self.data.itemsize)
+        return self.data.data_ptr() % VECTOR_BYTES == 0 and are_aligned(self.strides, self.data.itemsize)
 
     def in_units(self, unit: int) -> Operand:
         """With its outer strides divided by `unit`. Multiplying them back tells the compiler their alignment."""
@@ -40,18 +40,19 @@ class Operand(NamedTuple):
 
 def operand(tensor: Tensor, tokens: Triple) -> Operand:
     """`tensor` is `[batch, *tokens, heads, dim]`. It is copied only to number tokens that no single stride can."""
-    strides = _strides(tensor.shape, tensor.stride(), tokens)
+    strides = strides_of(tensor.shape, tensor.stride(), tokens)
     return operand(tensor.contiguous(), tokens) if strides is None else Operand(tensor, strides)
 
 
 def per_row(tensor: Tensor, tokens: Triple) -> Operand:
     """As `operand`, for a `[batch, *tokens, heads]` tensor."""
-    strides = _strides((*tensor.shape, 1), (*tensor.stride(), 0), tokens)
+    strides = strides_of((*tensor.shape, 1), (*tensor.stride(), 0), tokens)
     return per_row(tensor.contiguous(), tokens) if strides is None else Operand(tensor, strides)
 
 
 @functools.lru_cache(maxsize=4096)
-def _strides(shape: tuple[int, ...], strides: tuple[int, ...], tokens: Triple) -> Strides | None:
+def strides_of(shape: tuple[int, ...], strides: tuple[int, ...], tokens: Triple) -> Strides | None:
+    """None if the tokens are to be numbered, and no single stride does that."""
     batch, *steps, head, dim = (0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
     sizes = tuple(shape[1:-2])
     if padded(sizes, 1) != tokens:
@@ -64,7 +65,7 @@ def _strides(shape: tuple[int, ...], strides: tuple[int, ...], tokens: Triple) -
 
 
 @functools.lru_cache(maxsize=4096)
-def _are_aligned(strides: Strides, itemsize: int) -> bool:
+def are_aligned(strides: Strides, itemsize: int) -> bool:
     return strides.dim == 1 and math.gcd(*strides[:-1]) * itemsize % VECTOR_BYTES == 0
 
 

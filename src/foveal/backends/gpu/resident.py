@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import functools
 import math
-import threading
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -16,6 +14,7 @@ from torch import Tensor
 from ...patterns.geometry import Triple
 from ...planning.cache import PlanCache
 from ...planning.plan import Plan, Run, Tile, Tiling, make_plans
+from .streams import Stream, upload
 
 Encoder = Callable[[NDArray[np.bool_]], NDArray[np.int32]]
 """Turns `[masks, rows, columns]` into the words that a backend's kernels read."""
@@ -58,29 +57,25 @@ class _Resident(NamedTuple):
 _cache: PlanCache[_Resident] = PlanCache()
 
 
-def walks(tiling: Tiling, encode: Encoder, device: torch.device, batch: int, heads: int, programs: int) -> list[Walk]:
-    """One walk per part, ready for the current stream. `programs` is how many run at a time."""
+def walks(tiling: Tiling, encode: Encoder, stream: Stream, batch: int, heads: int, programs: int) -> list[Walk]:
+    """One walk per part, ready for `stream`. `programs` is how many run at a time."""
+    device, handle, capturing = stream
     key = tiling, encode, device
     resident = _cache.get(key)
-    capturing = is_capturing(device)
     if resident is None:
         resident = _make_resident(tiling, encode, device, capturing)
         if not capturing:  # A captured upload happens only when its graph is replayed.
             _cache.put(key, resident, resident.memory.nbytes)
     if capturing:
         _cache.pin(resident)
-    elif device.type == "cuda" and (stream := torch._C._cuda_getCurrentRawStream(device.index)) not in resident.streams:
+    elif handle not in resident.streams and handle is not None:
         resident.memory.record_stream(torch.cuda.current_stream(device))
-        resident.streams.add(stream)
+        resident.streams.add(handle)
     slabs = batch * heads
     return [
         Walk._make((*fixed, tiles, heads, tiles * slabs, min(math.ceil(1.5 * programs * unevenness), slabs)))
         for fixed, tiles, unevenness in resident.parts
     ]
-
-
-def is_capturing(device: torch.device) -> bool:
-    return device.type == "cuda" and torch._C._cuda_isCurrentStreamCapturing()
 
 
 def _make_resident(tiling: Tiling, encode: Encoder, device: torch.device, capturing: bool) -> _Resident:
@@ -110,33 +105,3 @@ def _tables(plan: Plan, encode: Encoder) -> tuple[np.ndarray, ...]:
     ids = np.arange(len(plan.masks))
     masks = [encode(plan.masks.take(ids[at : at + _MASKS_AT_ONCE])) for at in range(0, len(ids), _MASKS_AT_ONCE)]
     return plan.tiles, np.concatenate([plan.runs, np.zeros((_LOOKAHEAD, Run.WIDTH), np.int32)]), np.concatenate(masks)
-
-
-@functools.cache
-def _upload_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)
-
-
-def upload(words: NDArray[np.int32], device: torch.device) -> Tensor:
-    """Copy to memory that outlives this call and is ready for every stream.
-
-    A stream of its own spares the wait for queued work. A thread of its own keeps the memory out of the pool that
-    `torch.compile`'s CUDA graphs put the calling thread's allocations in, where anything kept is reported as a leak.
-    """
-    if device.type != "cuda":
-        return torch.from_numpy(words)
-    results: list[Tensor | Exception] = []
-
-    def copy() -> None:
-        try:
-            with torch.cuda.device(device), torch.cuda.stream(_upload_stream(device)):
-                results.append(torch.from_numpy(words).to(device))
-        except Exception as error:
-            results.append(error)
-
-    thread = threading.Thread(target=copy, name="foveal-upload")
-    thread.start()
-    thread.join()
-    if isinstance(results[0], Exception):
-        raise results.pop()
-    return results[0]

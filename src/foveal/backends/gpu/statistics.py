@@ -1,4 +1,4 @@
-"""The two numbers per query that backward needs, laid out so that a box of them is contiguous."""
+"""The two numbers per query that backward needs, laid out so that a run of them is contiguous."""
 
 import math
 from dataclasses import dataclass
@@ -13,19 +13,25 @@ from ...planning.problem import Problem
 from ..contract import Incoming, Outputs
 from .launch import Kernel
 from .operands import VECTOR_BYTES, Operand, Strides, operand, per_row
+from .resident import Walk
 from .softmax import exponent_offset
-from .walk import class_offset
+from .streams import current_stream
+from .walk import class_offset, class_steps, dot3, is_inside
 
 _ELEMENTS = 4096  # Per program.
 _NOTHING = tl.constexpr(-math.inf)
 
 
 class Statistics(NamedTuple):
-    offset: Tensor
-    """Turns a query's scores into the logs of its probabilities."""
-    delta: Tensor
-    """`grad_lse - out · grad_out`: added to the gradients of a query's probabilities."""
+    """`[batch, head, x, y, residue of z, z within its class, 2]`.
+
+    A query's *offset* turns its scores into the logs of its probabilities. Its *delta*, `grad_lse - out · grad_out`,
+    is added to the gradients of its probabilities.
+    """
+
+    data: Tensor
     strides: Strides
+    """That of `z` is the residue's."""
 
 
 @dataclass(frozen=True)
@@ -73,10 +79,12 @@ def statistics(
         cleared_dim=cleared,
         cleared_width=width_of(cleared),
     )
-    offset, delta = outputs.lse.new_empty((2, problem.batch * problem.heads * -(-queries // 4) * 4))
-    result = Statistics(offset, delta, Strides(problem.heads * queries, math.prod(tokens[1:]), tokens[2], 1, queries, 0))
+    spacing = problem.geometry.dilation[-1]
+    data = outputs.lse.new_empty((problem.batch, problem.heads, *tokens[:2], spacing, -(-tokens[2] // spacing), 2))
+    batch, head, x, y, z = data.stride()[:5]
+    result = Statistics(data, Strides(batch, x, y, z, head, 1))
     _kernel.launch(
-        problem.device,
+        current_stream(problem.device),
         problem.batch * problem.heads * -(-queries // blueprint.rows),
         blueprint,
         outputs.out,
@@ -86,6 +94,7 @@ def statistics(
         result,
         outputs.lse if clear is None else clear,
         tokens,
+        spacing,
         problem.heads,
     )
     return result
@@ -100,6 +109,7 @@ def _statistics(
     result: Statistics,
     clear: tl.tensor,
     shape: tl.tuple,
+    spacing: tl.tensor,
     heads: tl.tensor,
     B: tl.constexpr,
 ) -> None:
@@ -114,19 +124,38 @@ def _statistics(
     dims = tl.arange(0, B.value_width)[None, :]
     wanted = inside[:, None] & (dims < B.value_dim)
     grad_dims = dims if B.unit > 1 else dims * grad.strides.dim
-    grads = tl.load(grad.data + (class_offset(grad.strides, batch, head, place) * B.unit)[:, None] + grad_dims, wanted, 0)
+    grads = tl.load(
+        grad.data + (class_offset(grad.strides, batch, head, place) * B.unit)[:, None] + grad_dims, wanted, 0
+    )
     outs = tl.load(out + row[:, None] * B.value_dim + dims, wanted, 0)
     delta = -tl.sum(outs.to(tl.float32) * grads.to(tl.float32), 1)
     if B.has_grad_lse:
         delta += tl.load(grad_lse.data + class_offset(grad_lse.strides, batch, head, place), inside, 0)
     row_lse = tl.load(lse + row, inside, 0)
     blind = row_lse == _NOTHING
-    at = class_offset(result.strides, batch, head, place)
-    tl.store(result.offset + at, tl.where(blind, 0.0, exponent_offset(row_lse, B.explicit)), inside)
-    tl.store(result.delta + at, tl.where(blind, 0.0, delta), inside)
+    residue = (place[0], place[1], place[2] % spacing)
+    at = result.data + class_offset(result.strides, batch, head, residue) + place[2] // spacing * 2
+    tl.store(at, tl.where(blind, 0.0, exponent_offset(row_lse, B.explicit)), inside)
+    tl.store(at + 1, tl.where(blind, 0.0, delta), inside)
     if B.cleared_dim > 0:
         cleared = tl.arange(0, B.cleared_width)[None, :]
         tl.store(clear + row[:, None] * B.cleared_dim + cleared, 0.0, inside[:, None] & (cleared < B.cleared_dim))
+
+
+@triton.jit
+def load_statistics(
+    stats: Statistics, walk: Walk, slab: tl.tuple, origin: tl.tuple, offsets: tl.tuple, extent: tl.tuple
+) -> tuple:
+    """The offsets and deltas of a box, with 0 for padding. `extent` is None for a box that has none."""
+    x, y, _z = class_steps(stats.strides, walk)
+    start = class_offset(stats.strides, slab[0], slab[1], slab[2]) + dot3(origin, (x, y, 2))
+    at = stats.data + start + (offsets[0] * x + offsets[1] * y) + offsets[2] * 2
+    if extent is None:
+        result = tl.load(at), tl.load(at + 1)
+    else:
+        inside = is_inside(origin, offsets, extent)
+        result = tl.load(at, inside, 0.0), tl.load(at + 1, inside, 0.0)
+    return result
 
 
 _kernel = Kernel(_statistics)

@@ -82,7 +82,9 @@ def run_mask(walk: tl.tuple, run: tl.tensor) -> tl.tensor:
 @triton.jit
 def box_offsets(tokens: tl.tensor, BOX: tl.constexpr) -> tuple:
     """Where tokens lie within a box, given their row-major numbers."""
-    return tokens // (BOX[1] * BOX[2]), tokens // BOX[2] % BOX[1], tokens % BOX[2]
+    x = tokens // (BOX[1] * BOX[2]) if BOX[0] > 1 else tokens * 0
+    y = tokens // BOX[2] & (BOX[1] - 1)
+    return x, y, tokens & (BOX[2] - 1)
 
 
 @triton.jit

@@ -2,21 +2,24 @@
 
 from __future__ import annotations
 
+import functools
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
 
-from ...patterns.geometry import Triple
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
 from ..gpu.launch import Kernel
-from ..gpu.operands import Operand, operand, per_row
-from ..gpu.resident import Walk, walks
-from ..gpu.softmax import scale_argument
+from ..gpu.operands import Operand, Strides, per_row
+from ..gpu.resident import walks
+from ..gpu.softmax import Scale, scale_argument
 from ..gpu.statistics import Statistics, statistics
+from ..gpu.streams import current_stream
 from .backward_kernel import backward_kernel
 from .blueprint import Pass, backward_for, backward_width, forward_for
-from .descriptors import addressable, describe
+from .descriptors import Layout, Placement, Template, addressable, describe, template
 from .forward_kernel import forward_kernel
 from .masks import encode_masks
 from .narrow import narrow
@@ -29,32 +32,49 @@ def tiling(problem: Problem) -> Tiling:
     return forward_for(problem)[1]
 
 
-def _walks(problem: Problem, cut: Tiling, heads: int) -> list[tuple[Walk, int]]:
-    """Each part's walk, and how many programs share it."""
+class _Launch(NamedTuple):
+    """What the launch for one part of a geometry needs that stays the same from call to call."""
+
+    templates: tuple[Template, ...]
+    placements: tuple[Placement, ...]
+
+
+@functools.lru_cache(maxsize=1024)
+def _forward_launches(problem: Problem, *input_strides: tuple[int, ...]) -> tuple[list[_Launch], Strides, Scale]:
+    geometry, blueprint = problem.geometry, forward_for(problem)[0]
+    queries, keys, dilation = geometry.row_shape, geometry.column_shape, geometry.dilation
+    query, key, value = (Layout(*each, problem.dtype) for each in zip(problem.shapes, input_strides, strict=True))
+    out, lse = (torch.empty(shape, dtype=problem.dtype, device="meta") for shape in problem.output_shapes)
+    launches = []
+    for part in geometry.parts:
+        described = (
+            template(query, queries, part.rows, dilation, blueprint.row_box, blueprint.width),
+            template(key, keys, part.columns, dilation, blueprint.column_box, blueprint.width),
+            template(value, keys, part.columns, dilation, blueprint.column_box, blueprint.value_width),
+            template(Layout.of(out), queries, part.rows, dilation, blueprint.row_box, blueprint.value_width),
+        )
+        launches.append(_Launch(*zip(*described, strict=True)))
+    return launches, per_row(lse, queries).strides, scale_argument(problem.scale)
+
+
+def _programs(problem: Problem) -> int:
     assert problem.hardware is not None
-    most = problem.hardware.multiprocessors
-    parts = walks(cut, encode_masks, problem.device, problem.batch, heads, most)
-    return [(walk, min(walk.items, most)) for walk in parts]
+    return problem.hardware.multiprocessors
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
-    geometry, device = problem.geometry, problem.device
-    queries, keys, dilation = geometry.row_shape, geometry.column_shape, geometry.dilation
+    geometry, device, most = problem.geometry, problem.device, _programs(problem)
     blueprint, cut = forward_for(problem)
-    query, out = addressable(inputs.query, queries, dilation), operand(outputs.out, queries)
-    key, value = addressable(inputs.key, keys, dilation), addressable(inputs.value, keys, dilation)
-    lse, scale = per_row(outputs.lse, queries), scale_argument(problem.scale)
-    for walk, programs in _walks(problem, cut, problem.heads):
-        descriptors, placements = zip(
-            describe(query, walk.rows, dilation, blueprint.row_box, blueprint.width),
-            describe(key, walk.columns, dilation, blueprint.column_box, blueprint.width),
-            describe(value, walk.columns, dilation, blueprint.column_box, blueprint.value_width),
-            describe(out, walk.rows, dilation, blueprint.row_box, blueprint.value_width),
-            strict=True,
-        )
-        _forward.launch(
-            device, programs, blueprint, *descriptors, placements, lse, walk, counter_for(device), problem.group, scale
-        )
+    query = addressable(inputs.query, geometry.row_shape, geometry.dilation)
+    key = addressable(inputs.key, geometry.column_shape, geometry.dilation)
+    value = addressable(inputs.value, geometry.column_shape, geometry.dilation)
+    launches, lse_strides, scale = _forward_launches(problem, query.stride(), key.stride(), value.stride())
+    lse, stream = Operand(outputs.lse, lse_strides), current_stream(device)
+    parts = walks(cut, encode_masks, stream, problem.batch, problem.heads, most)
+    for walk, (templates, placements) in zip(parts, launches, strict=True):
+        descriptors = map(describe, templates, (query, key, value, outputs.out))
+        rest = placements, lse, walk, counter_for(stream), problem.group, scale
+        _forward.launch(stream, min(walk.items, most), blueprint, *descriptors, *rest)
 
 
 def _passes(problem: Problem, wanted: Wanted) -> list[Pass]:
@@ -70,48 +90,47 @@ def _passes(problem: Problem, wanted: Wanted) -> list[Pass]:
 
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
     queries, keys, dilation = problem.geometry.row_shape, problem.geometry.column_shape, problem.geometry.dilation
-    query_side = addressable(inputs.query, queries, dilation), addressable(incoming.out, queries, dilation)
-    key_side = addressable(inputs.key, keys, dilation), addressable(inputs.value, keys, dilation)
+    query, grad = addressable(inputs.query, queries, dilation), addressable(incoming.out, queries, dilation)
+    key, value = addressable(inputs.key, keys, dilation), addressable(inputs.value, keys, dilation)
     passes = _passes(problem, wanted)
-
-    def new(like: Tensor, tokens: Triple, dtype: torch.dtype = problem.dtype) -> Operand:
-        return operand(like.new_empty(like.shape, dtype=dtype), tokens)
-
-    total = new(inputs.query, queries, torch.float32) if "all" in passes else None
-    incoming = Incoming(query_side[1].data, incoming.lse)
-    stats = statistics(problem, outputs, incoming, explicit=False, clear=total and total.data)
-    dq = new(inputs.query, queries) if "query" in passes else None
-    dk = new(inputs.key, keys) if {"all", "key and value", "key"} & set(passes) else None
-    dv = new(inputs.value, keys) if {"all", "key and value", "value"} & set(passes) else None
+    total = query.new_empty(query.shape, dtype=torch.float32) if "all" in passes else None
+    stats = statistics(problem, outputs, Incoming(grad, incoming.lse), explicit=False, clear=total)
+    dq = query.new_empty(query.shape) if "query" in passes else None
+    dk = key.new_empty(key.shape) if {"all", "key and value", "key"} & set(passes) else None
+    dv = value.new_empty(value.shape) if {"all", "key and value", "value"} & set(passes) else None
     for which in passes:
         if which == "query":
-            _run_pass(problem, which, query_side, key_side, (dq, None, None), stats)
+            _run_pass(problem, which, (query, grad, key, value), (dq, None, None), stats)
         else:
-            _run_pass(problem, which, key_side, query_side, (dk, dv, total), stats)
-    grad_query = narrow(total.data, problem.scale, problem.dtype) if total else dq and dq.data
-    return Gradients(grad_query, dk and dk.data, dv and dv.data)
+            _run_pass(problem, which, (key, value, query, grad), (dk, dv, total), stats)
+    return Gradients(dq if total is None else narrow(total, problem.scale, problem.dtype), dk, dv)
+
+
+@functools.lru_cache(maxsize=1024)
+def _backward_launches(problem: Problem, which: Pass, *layouts: Layout) -> list[_Launch]:
+    blueprint, cut = backward_for(problem, which)
+    geometry, width = cut.geometry, blueprint.width
+    share = (blueprint.share_box, blueprint.share_width) if blueprint.column_grad else (blueprint.column_box, width)
+    launches = []
+    for part in geometry.parts:
+        rows = geometry.row_shape, part.rows, geometry.dilation, blueprint.row_box, width
+        columns = geometry.column_shape, part.columns, geometry.dilation, blueprint.column_box, width
+        sides = rows, rows, columns, columns, rows, rows, (*columns[:3], *share)
+        described = (template(layout, *side) for layout, side in zip(layouts, sides, strict=True))
+        launches.append(_Launch(*zip(*described, strict=True)))
+    return launches
 
 
 def _run_pass(
-    problem: Problem,
-    which: Pass,
-    rows: tuple[Operand, Operand],
-    columns: tuple[Operand, Operand],
-    grads: tuple[Operand | None, Operand | None, Operand | None],
-    stats: Statistics,
+    problem: Problem, which: Pass, inputs: tuple[Tensor, ...], grads: tuple[Tensor | None, ...], stats: Statistics
 ) -> None:
-    """`grads` are those of the rows' scorer and carrier and of the columns' scorer; inputs stand in for unused ones."""
+    """`inputs` are the scorers and carriers of the rows and then the columns; each stands in for an unused gradient."""
     blueprint, cut = backward_for(problem, which)
-    row_views = *rows, grads[0] or rows[0], grads[1] or rows[1]
-    share = (blueprint.share_box, blueprint.share_width) if grads[2] else (blueprint.column_box, blueprint.width)
-    for walk, programs in _walks(problem, cut, problem.kv_heads if blueprint.rows_are_keys else problem.heads):
-        by_row = [describe(view, walk.rows, walk.dilation, blueprint.row_box, blueprint.width) for view in row_views]
-        descriptors, placements = zip(
-            *by_row[:2],
-            *(describe(view, walk.columns, walk.dilation, blueprint.column_box, blueprint.width) for view in columns),
-            *by_row[2:],
-            describe(grads[2] or columns[0], walk.columns, walk.dilation, *share),
-            strict=True,
-        )
-        rest = stats, walk, counter_for(problem.device), problem.group, scale_argument(problem.scale)
-        _backward.launch(problem.device, programs, blueprint, *descriptors, placements, *rest)
+    tensors = *inputs, *(tensor if grad is None else grad for tensor, grad in zip(inputs, grads, strict=False))
+    heads = problem.kv_heads if blueprint.rows_are_keys else problem.heads
+    stream, most, scale = current_stream(problem.device), _programs(problem), scale_argument(problem.scale)
+    parts = walks(cut, encode_masks, stream, problem.batch, heads, most)
+    launches = _backward_launches(problem, which, *map(Layout.of, tensors))
+    for walk, (templates, placements) in zip(parts, launches, strict=True):
+        rest = placements, stats, walk, counter_for(stream), problem.group, scale
+        _backward.launch(stream, min(walk.items, most), blueprint, *map(describe, templates, tensors), *rest)

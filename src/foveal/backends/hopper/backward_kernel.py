@@ -3,7 +3,8 @@
 Each side has a *scorer* (query or key), whose products are the scores, and a *carrier* (output gradient or value),
 whose products are the gradients of the probabilities. A tile's own gradients are summed in registers. With keys as
 rows, the queries' gradient can be computed in the same pass: the warpgroups swap their score gradients through
-shared memory, each multiplies out a share, and a writer warp adds that share to a float32 tensor.
+shared memory, each multiplies out a share, and a writer warp adds that share to a float32 tensor. Shares lag one
+step behind, so that the warpgroups need not move in step, and one's products run under the other's exponentials.
 """
 
 from typing import NamedTuple
@@ -20,12 +21,10 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 
 from ..gpu.resident import Walk
 from ..gpu.softmax import Scale, exponents
-from ..gpu.statistics import Statistics
+from ..gpu.statistics import Statistics, load_statistics
 from ..gpu.walk import (
     box_offsets,
     class_offset,
-    is_inside,
-    row_places,
     run_length,
     run_mask,
     run_origin,
@@ -79,7 +78,8 @@ class _Memory(NamedTuple):
     """Offsets and deltas, which travel with the scorers."""
     out: gl.shared_memory_descriptor
     score_grads: Ring
-    """Two slots of a buffer per warpgroup. A slot is free again once both have filled the other slot."""
+    """Two slots of a buffer per warpgroup. A slot is free again once both have filled the other slot, which each
+    does after reading this one."""
     shares: Ring
     """A slot per warpgroup."""
 
@@ -106,13 +106,6 @@ def _column_heads(program: _Program, head: gl.tensor, B: gl.constexpr) -> tuple:
 
 
 @gluon.jit
-def _load_statistics(program: _Program, slab: gl.tuple, origin: gl.tuple, offsets: gl.tuple, extent: gl.tuple) -> tuple:
-    stats = program.stats
-    at, inside = row_places(stats, program.walk, slab, origin, offsets), is_inside(origin, offsets, extent)
-    return gl.load(stats.offset + at, inside, 0.0), gl.load(stats.delta + at, inside, 0.0)
-
-
-@gluon.jit
 def _load_rows(program: _Program, turn: gl.tensor, slab: gl.tuple, origin: gl.tuple, B: gl.constexpr) -> None:
     descriptors, placements, rows = program.descriptors, program.placements, program.memory.rows
     full = rows.full.index(0)
@@ -130,7 +123,7 @@ def _load_columns(program: _Program, position: gl.tensor, slab: gl.tuple, origin
     descriptors, placements, memory = program.descriptors, program.placements, program.memory
     if B.rows_are_keys:
         offsets = box_offsets(gl.arange(0, B.columns, gl.BlockedLayout([1], [32], [1], [0])), B.column_box)
-        offset, delta = _load_statistics(program, slab, origin, offsets, program.walk.columns)
+        offset, delta = load_statistics(program.stats, program.walk, slab, origin, offsets, program.walk.columns)
     at = class_offset(placements.scorer, slab[0], slab[1], slab[2])
     fetch(memory.scorers, position, descriptors.scorer, at, origin)
     if B.rows_are_keys:
@@ -222,6 +215,12 @@ def _start_share(memory: _Memory, position: gl.tensor, ME: gl.constexpr, B: gl.c
 
 
 @gluon.jit
+def _put_share(memory: _Memory, position: gl.tensor, share: gl.tensor, ME: gl.constexpr) -> None:
+    wait_free(memory.shares, 2 * position + ME)
+    as_matrix(memory.shares.buffers.index(ME)).store(share)
+
+
+@gluon.jit
 def _statistic(
     memory: _Memory, row_stats: gl.tuple, position: gl.tensor, WHICH: gl.constexpr, B: gl.constexpr
 ) -> gl.tensor:
@@ -235,16 +234,17 @@ def _statistic(
 
 @gluon.jit
 def _step(
-    state: gl.tuple, program: _Program, row_stats: gl.tuple, mask: gl.tensor, ME: gl.constexpr, B: gl.constexpr
+    state: gl.tuple, program: _Program, fixed: gl.tuple, mask: gl.tensor, ME: gl.constexpr, B: gl.constexpr
 ) -> tuple:
     scorer_grad, carrier_grad, position = state
+    row_stats, first_position = fixed
     memory = program.memory
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, product_layout(B.width), 2)
     HALF: gl.constexpr = memory.out.dtype
     if mask is not None:
         words = load_mask(program.walk, mask, ME, B)
     scores = _start_products(_row_buffer(memory, ME), memory.scorers, position, None, B)
-    EARLY: gl.constexpr = B.scorer_grad and B.products_together
+    EARLY: gl.constexpr = B.scorer_grad and B.columns == 64  # Registers cannot hold two wider products and offsets.
     if EARLY:
         deltas = _statistic(memory, row_stats, position, 1, B)
         weight_grads = _start_products(_row_buffer(memory, 2 + ME), memory.carriers, position, deltas, B)
@@ -258,46 +258,44 @@ def _step(
         logs = apply_mask(logs, words)
     # ptxas hoists the next wait for a product above the exponentials, unless a branch stands between.
     weights = pinned(gl.exp2(logs))
-    if B.pin or not B.scorer_grad:
-        wait_full(memory.carriers, position)
+    wait_full(memory.carriers, position)
 
     if B.scorer_grad:
         weight_grads = warpgroup_mma_wait(0, deps=(weight_grads,))
         if not B.carrier_grad:
             release(memory.carriers, position)
         score_grads = (weights * weight_grads).to(HALF)
+    if B.column_grad:
+        # A tile's first step has no share behind it. Computing a stale one is cheaper than a branch round a product.
+        share = _start_share(memory, position - 1, ME, B)
     if B.carrier_grad:
         weights = gl.convert_layout(weights.to(HALF), OPERAND)
         carrier_grad = warpgroup_mma(weights, matrix_at(memory.carriers, position), carrier_grad, is_async=True)
+    if B.scorer_grad:
+        operand = gl.convert_layout(score_grads, OPERAND)
+        scorer_grad = warpgroup_mma(operand, matrix_at(memory.scorers, position), scorer_grad, is_async=True)
     if B.column_grad:
+        share = warpgroup_mma_wait(2, deps=(share,))
+        if position != first_position:
+            _put_share(memory, position - 1, share, ME)
         memory.score_grads.buffers.index(2 * slot_of(memory.score_grads, position) + ME).store(score_grads)
         fence_async_shared()
         publish(memory.score_grads, position)
-    if B.scorer_grad:
-        score_grads = gl.convert_layout(score_grads, OPERAND)
-        scorer_grad = warpgroup_mma(score_grads, matrix_at(memory.scorers, position), scorer_grad, is_async=True)
-    if B.column_grad:
-        share = _start_share(memory, position, ME, B)
+        mbarrier.arrive(memory.shares.full.index(ME), pred=position != first_position)
 
-    IN_FLIGHT: gl.constexpr = 2 if B.column_grad else 0
     if B.scorer_grad:
-        scorer_grad, score_grads = warpgroup_mma_wait(IN_FLIGHT, deps=(scorer_grad, score_grads))
+        scorer_grad, operand = warpgroup_mma_wait(0, deps=(scorer_grad, operand))
     if B.carrier_grad:
-        carrier_grad, weights = warpgroup_mma_wait(IN_FLIGHT, deps=(carrier_grad, weights))
+        carrier_grad, weights = warpgroup_mma_wait(0, deps=(carrier_grad, weights))
         release_both(memory.scorers, memory.carriers, position)
     else:
         release(memory.scorers, position)
-    if B.column_grad:
-        wait_free(memory.shares, 2 * position + ME)
-        as_matrix(memory.shares.buffers.index(ME)).store(warpgroup_mma_wait(0, deps=(share,)))
-        fence_async_shared()
-        publish(memory.shares, 2 * position + ME)
     return scorer_grad, carrier_grad, position + 1
 
 
 @gluon.jit
 def _differentiate(program: _Program, ME: gl.constexpr, B: gl.constexpr) -> None:
-    descriptors, placements, memory, queue, walk, _stats, group, scale = program
+    descriptors, placements, memory, queue, walk, stats, group, scale = program
     turn, position = gl.to_tensor(0), gl.to_tensor(0)
     tile, batch, head = receive(queue, turn)
     while tile >= 0:
@@ -307,26 +305,32 @@ def _differentiate(program: _Program, ME: gl.constexpr, B: gl.constexpr) -> None
         else:
             offsets = box_offsets(gl.arange(0, 64, gl.SliceLayout(1, product_layout(B.columns))), B.row_box)
             start = stepped(tile_origin(walk, tile), B.row_step, ME)
-            row_stats = _load_statistics(program, (batch, head, tile_residue(walk, tile)), start, offsets, walk.rows)
+            row_stats = load_statistics(stats, walk, (batch, head, tile_residue(walk, tile)), start, offsets, walk.rows)
         zeros = gl.zeros([64, B.width], gl.float32, product_layout(B.width))
-        state = (zeros, zeros, position)
+        state, fixed = (zeros, zeros, position), (row_stats, position)
         wait_full(memory.rows, turn)
         for _member in range(group if B.rows_are_keys else 1):
             mask = run_mask(walk, first)
             for run in range(first, first_full):
                 next_mask = run_mask(walk, run + 1)
-                state = _step(state, program, row_stats, mask, ME, B)
+                state = _step(state, program, fixed, mask, ME, B)
                 mask = next_mask
             for _box in range(first_full - first, boxes):
-                state = _step(state, program, row_stats, None, ME, B)
+                state = _step(state, program, fixed, None, ME, B)
         scorer_grad, carrier_grad, position = state
 
+        if B.column_grad:
+            share = warpgroup_mma_wait(0, deps=(_start_share(memory, position - 1, ME, B),))
         if not B.out_over_rows:
             release(memory.rows, turn)
         origin, residue = stepped(tile_origin(walk, tile), B.row_step, ME), tile_residue(walk, tile)
         if B.carrier_grad:
             at = class_offset(placements.carrier_grad, batch, head, residue)
             store_box(carrier_grad, memory.out.index(ME), descriptors.carrier_grad, at, origin)
+        if B.column_grad:
+            _put_share(memory, position - 1, share, ME)
+            fence_async_shared()
+            publish(memory.shares, 2 * (position - 1) + ME)
         if B.scorer_grad:
             at = class_offset(placements.scorer_grad, batch, head, residue)
             store_box(scorer_grad * scale.factor, memory.out.index(ME), descriptors.scorer_grad, at, origin)

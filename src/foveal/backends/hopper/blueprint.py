@@ -55,6 +55,7 @@ class Forward(_Shared):
     stages: int
     explicit: bool
     query_in_registers: bool
+    """Saves reading it from shared memory at every step, where registers allow."""
     out_over_query: bool
     """The output leaves through the query's buffer, for lack of room."""
 
@@ -77,7 +78,7 @@ def forward_for(problem: Problem) -> tuple[Forward, Tiling]:
         value_width,
         stages=4 if widest <= 64 else 2,
         explicit=not can_fold(problem.scale),
-        query_in_registers=False,
+        query_in_registers=warpgroups == 2 and widest <= 128,
         out_over_query=width == value_width == 256,
     )
     return blueprint, Tiling(problem.geometry, row_box, column_box)
@@ -93,8 +94,6 @@ class Backward(_Shared):
     scorer_grad: bool
     carrier_grad: bool
     column_grad: bool
-    products_together: bool
-    pin: bool
     scorer_stages: int
     carrier_stages: int
     out_over_rows: bool
@@ -127,8 +126,6 @@ def backward_for(problem: Problem, which: Pass) -> tuple[Backward, Tiling]:
         scorer_grad=which != "value",
         carrier_grad=which in ("all", "key and value", "value"),
         column_grad=which == "all",
-        products_together=columns == 64,
-        pin=True,
         scorer_stages=2,
         carrier_stages=1 if width == 256 and which != "value" else 2,
         out_over_rows=width == 256,

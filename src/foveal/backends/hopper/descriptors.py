@@ -17,7 +17,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...patterns.geometry import Triple
-from ..gpu.operands import VECTOR_BYTES, Operand, Strides, operand
+from ..gpu.operands import VECTOR_BYTES, Strides, are_aligned, strides_of
 
 
 class Placement(NamedTuple):
@@ -39,7 +39,22 @@ class _Nowhere(NamedTuple):
         return 0
 
 
-@functools.lru_cache(maxsize=4096)
+class Layout(NamedTuple):
+    """A tensor without its data."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: Tensor) -> Layout:
+        return Layout(tensor.shape, tensor.stride(), tensor.dtype)
+
+
+Template = dict[str, Any]
+"""The fields of a descriptor."""
+
+
 def _slab_axis(strides: Strides, batch: int, heads: int, dilation: Triple) -> tuple[int, int, Placement] | None:
     """The first axis's length and stride, and the steps along it, unless the hardware's fields are too narrow."""
     counts = (batch, *dilation, heads)
@@ -51,39 +66,36 @@ def _slab_axis(strides: Strides, batch: int, heads: int, dilation: Triple) -> tu
     return (length, stride, placement) if length < 2**31 and widest < 2**38 else None
 
 
-def addressable(tensor: Tensor, tokens: Triple, dilation: Triple) -> Operand:
-    """The tensor itself if TMA can address it, otherwise a copy."""
-    view = operand(tensor, tokens)
-    if view.is_aligned and _slab_axis(view.strides, tensor.shape[0], tensor.shape[-2], dilation):
-        return view
-    return operand(view.data.clone(memory_format=torch.contiguous_format), tokens)
-
-
 @functools.lru_cache(maxsize=4096)
-def _template(
-    shape: torch.Size, dtype: torch.dtype, strides: Strides, extent: Triple, dilation: Triple, box: Triple, width: int
-) -> tuple[dict[str, Any], Placement]:
+def _can_address(shape: tuple[int, ...], steps: tuple[int, ...], tokens: Triple, dilation: Triple) -> bool:
+    strides = strides_of(shape, steps, tokens)
+    return bool(strides and are_aligned(strides, 2) and _slab_axis(strides, shape[0], shape[-2], dilation))
+
+
+def addressable(tensor: Tensor, tokens: Triple, dilation: Triple) -> Tensor:
+    """A half-precision tensor itself if TMA can address it, otherwise a copy."""
+    if tensor.data_ptr() % VECTOR_BYTES == 0 and _can_address(tensor.shape, tensor.stride(), tokens, dilation):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
+
+
+def template(
+    layout: Layout, tokens: Triple, extent: Triple, dilation: Triple, box: Triple, width: int
+) -> tuple[Template, Placement]:
+    """For the residue classes that have `extent` members."""
+    shape, dtype = layout.shape, layout.dtype
+    strides = strides_of(shape, layout.strides, tokens)
+    assert strides is not None, "`addressable` copies such views"
     slabs = _slab_axis(strides, shape[0], shape[-2], dilation)
     assert slabs is not None, "`addressable` copies such views"
     length, stride, placement = slabs
     steps = [step * spacing for step, spacing in zip(strides[1:], dilation, strict=False)]
-    block = [1, *box, width]
-    descriptor = TensorDescriptor(
-        _Nowhere(dtype), [length, *extent, shape[-1]], [stride, *steps, 1], block, _layout(dtype, width)
-    )
-    return vars(descriptor), placement
+    shared = gl.NVMMASharedLayout(min(width * dtype.itemsize, 128), 8 * dtype.itemsize, rank=5)
+    sizes = [length, *extent, shape[-1]]
+    return vars(TensorDescriptor(_Nowhere(dtype), sizes, [stride, *steps, 1], [1, *box, width], shared)), placement
 
 
-@functools.cache
-def _layout(dtype: torch.dtype, width: int) -> Any:
-    return gl.NVMMASharedLayout(min(width * dtype.itemsize, 128), 8 * dtype.itemsize, rank=5)
-
-
-def describe(view: Operand, extent: Triple, dilation: Triple, box: Triple, width: int) -> tuple[Any, Placement]:
-    """A descriptor of the residue classes that have `extent` members, and its placement."""
-    data = view.data
-    fields, placement = _template(data.shape, data.dtype, view.strides, extent, dilation, box, width)
+def describe(fields: Template, tensor: Tensor) -> Any:
     descriptor = object.__new__(TensorDescriptor)  # The constructor would repeat the checks that the template passed.
-    descriptor.__dict__.update(fields)
-    descriptor.base = data
-    return descriptor, placement
+    descriptor.__dict__ = {**fields, "base": tensor}
+    return descriptor

@@ -8,6 +8,7 @@ import triton.language as tl
 from torch import Tensor
 
 from ..gpu.launch import Kernel
+from ..gpu.streams import current_stream
 
 _VECTOR = 8  # Head dims are multiples of this.
 _VECTORS = 512  # Per program.
@@ -28,7 +29,7 @@ class _Blueprint:
 def narrow(total: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
     result = torch.empty_like(total, dtype=dtype)
     whole, rest = divmod(total.numel() // _VECTOR, _VECTORS)  # Each fits an int32, where their sum may not.
-    _kernel.launch(total.device, whole + (rest > 0), _Blueprint(dtype), total, result, scale, whole, rest)
+    _kernel.launch(current_stream(total.device), whole + (rest > 0), _Blueprint(dtype), total, result, scale, whole, rest)
     return result
 
 

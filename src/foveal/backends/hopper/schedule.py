@@ -9,20 +9,20 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..gpu.resident import Walk, is_capturing, upload
+from ..gpu.resident import Walk
+from ..gpu.streams import Stream, upload
 from ..gpu.walk import locate
 from .rings import Ring, make_ring, publish, release, slot_of, wait_free, wait_full
 
-_counters: dict[tuple[torch.device, int], torch.Tensor] = {}
+_counters: dict[Stream, torch.Tensor] = {}
 
 
-def counter_for(device: torch.device) -> torch.Tensor:
+def counter_for(stream: Stream) -> torch.Tensor:
     """A zero that no concurrent launch uses: one per stream, and one per captured launch, as graphs change streams."""
-    if device.type != "cuda" or is_capturing(device):
-        return torch.zeros(1, dtype=torch.int32, device=device)
-    key = device, torch._C._cuda_getCurrentRawStream(device.index)
-    counter = _counters.get(key)
-    return _counters.setdefault(key, upload(np.zeros(1, np.int32), device)) if counter is None else counter
+    if stream.is_capturing:
+        return torch.zeros(1, dtype=torch.int32, device=stream.device)
+    counter = _counters.get(stream)
+    return _counters.setdefault(stream, upload(np.zeros(1, np.int32), stream.device)) if counter is None else counter
 
 
 @gluon.jit

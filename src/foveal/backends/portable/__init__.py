@@ -14,6 +14,7 @@ from ..gpu.operands import VECTOR_BYTES, Operand, operand, per_row
 from ..gpu.resident import Walk, walks
 from ..gpu.softmax import scale_argument
 from ..gpu.statistics import statistics
+from ..gpu.streams import current_stream
 from .backward_kernel import backward_kernel
 from .blueprint import INTERPRETER, Blueprint, Pass, blueprint_for, tiling_for
 from .boxes import encode_masks
@@ -34,9 +35,13 @@ def _prepare(
     aligned = problem.dim % vector == problem.value_dim % vector == 0 and all(each.is_aligned for each in operands)
     tf32 = problem.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     hardware = problem.hardware or INTERPRETER
-    blueprint = blueprint_for(problem, which, vector if aligned else 1, tf32 and hardware.architecture.startswith("sm_"))
+    blueprint = blueprint_for(
+        problem, which, vector if aligned else 1, tf32 and hardware.architecture.startswith("sm_")
+    )
     heads = problem.kv_heads if which == "keys" else problem.heads
-    parts = walks(tiling_for(problem, which), encode_masks, problem.device, problem.batch, heads, hardware.multiprocessors)
+    parts = walks(
+        tiling_for(problem, which), encode_masks, current_stream(problem.device), problem.batch, heads, hardware.multiprocessors
+    )
     return blueprint, parts, [each.in_units(blueprint.unit) for each in operands]
 
 
@@ -47,7 +52,7 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     )
     lse, scale = per_row(outputs.lse, queries), scale_argument(problem.scale)
     for walk in parts:
-        _forward.launch(problem.device, walk.items, blueprint, *operands, lse, walk, problem.group, scale)
+        _forward.launch(current_stream(problem.device), walk.items, blueprint, *operands, lse, walk, problem.group, scale)
 
 
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
@@ -61,7 +66,7 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
         pairs = tuple(operands[:2]), tuple(operands[2:4]), tuple(operands[4:])
         for walk in parts:
             arguments = *pairs, stats, walk, problem.group, scale_argument(problem.scale)
-            _backward.launch(problem.device, walk.items, blueprint, *arguments)
+            _backward.launch(current_stream(problem.device), walk.items, blueprint, *arguments)
 
     dq = dk = dv = None
     if wanted.key or wanted.value:

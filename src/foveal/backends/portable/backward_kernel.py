@@ -9,12 +9,10 @@ import triton.language as tl
 
 from ..gpu.resident import Walk
 from ..gpu.softmax import Scale, exponents
-from ..gpu.statistics import Statistics
+from ..gpu.statistics import Statistics, load_statistics
 from ..gpu.walk import (
     box_offsets,
-    is_inside,
     locate,
-    row_places,
     run_length,
     run_origin,
     tile_origin,
@@ -22,15 +20,6 @@ from ..gpu.walk import (
     tile_runs,
 )
 from .boxes import apply_mask, load_columns, load_rows, store_rows
-
-
-@triton.jit
-def _load_statistics(
-    stats: Statistics, walk: Walk, slab: tl.tuple, origin: tl.tuple, extent: tl.tuple, BOX: tl.constexpr
-) -> tuple:
-    offsets = box_offsets(tl.arange(0, BOX[0] * BOX[1] * BOX[2]), BOX)
-    at, inside = row_places(stats, walk, slab, origin, offsets), is_inside(origin, offsets, extent)
-    return tl.load(stats.offset + at, inside, 0.0), tl.load(stats.delta + at, inside, 0.0)
 
 
 @triton.jit
@@ -48,7 +37,8 @@ def _step(
     scorers = load_columns(columns[0], walk, slab, origin, B, False, MASKED)
     carriers = load_columns(columns[1], walk, slab, origin, B, True, MASKED)
     if B.rows_are_keys:
-        offset, delta = _load_statistics(stats, walk, slab, origin, walk.columns, B.column_box)
+        offsets = box_offsets(tl.arange(0, B.columns), B.column_box)
+        offset, delta = load_statistics(stats, walk, slab, origin, offsets, walk.columns if MASKED else None)
         offset, delta = offset[None, :], delta[None, :]
     else:
         offset, delta = stats[0][:, None], stats[1][:, None]
@@ -98,6 +88,6 @@ def backward_kernel(
             state = _walk_columns(state, (boxes, columns, stats, walk, scale), reader, tile, B)
         store_rows(state[1], grads[1], walk, slab, origin, B, True)
     else:
-        row_stats = _load_statistics(stats, walk, slab, origin, walk.rows, B.row_box)
+        row_stats = load_statistics(stats, walk, slab, origin, box_offsets(tl.arange(0, B.rows), B.row_box), walk.rows)
         state = _walk_columns(state, (boxes, columns, row_stats, walk, scale), (batch, head // group, residue), tile, B)
     store_rows(state[0] * scale.factor, grads[0], walk, slab, origin, B, False)

@@ -65,7 +65,9 @@ def run(args: argparse.Namespace) -> int:
         print(json.dumps(measured, indent=1))
         return 0
     devices = dict.fromkeys(result["setting"]["device"] for result in measured.values())
-    table = Table(*results.COLUMNS, title="; ".join(devices), caption="Ratio is the first peer's time over ours.", box=None)
+    table = Table(
+        *results.COLUMNS, title="; ".join(devices), caption="Ratio is the first peer's time over ours.", box=None
+    )
     for line in results.cells(measured):
         table.add_row(*line)
     Console(width=None if Console().is_terminal else 140).print(table)

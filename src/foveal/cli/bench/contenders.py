@@ -51,7 +51,9 @@ def _cudnn(row: Row) -> Attend:
 def _block_mask(row: Row) -> BlockMask:
     """Built a strip at a time: `create_block_mask` would hold every pair."""
     rule, tokens = is_visible(row), torch.arange(math.prod(row.tokens), device=row.device)
-    strips = (rule(strip[:, None], tokens).view(-1, _BLOCK, len(tokens) // _BLOCK, _BLOCK) for strip in tokens.split(1024))
+    strips = (
+        rule(strip[:, None], tokens).view(-1, _BLOCK, len(tokens) // _BLOCK, _BLOCK) for strip in tokens.split(1024)
+    )
     some, every = map(torch.cat, zip(*((strip.any((1, 3)), strip.all((1, 3))) for strip in strips), strict=True))
 
     def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
