@@ -4,6 +4,7 @@ import importlib.util
 import os
 from typing import NamedTuple
 
+import numpy as np
 import pytest
 import torch
 
@@ -82,8 +83,19 @@ def gpu(request):
 
 
 @pytest.fixture(autouse=True)
-def _seed():
+def _isolate():
     torch.manual_seed(0)
+    yield
+    if HAS_GPU and torch.cuda.memory_reserved() > 1 << 30:  # Workers share the GPU.
+        torch.cuda.empty_cache()
+
+
+@pytest.fixture(autouse=True)
+def _symmetric_products(request, monkeypatch):
+    """A GPU rounds `a @ b.T` and `(b @ a.T).T` alike, which float32 backward relies on. NumPy's BLAS does not."""
+    if request.node.get_closest_marker("interpreter"):
+        matmul = np.matmul
+        monkeypatch.setattr(np, "matmul", lambda a, b, dtype: matmul(a, b, dtype=np.float64).astype(dtype))
 
 
 @pytest.fixture

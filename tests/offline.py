@@ -1,7 +1,7 @@
 """Compile foveal's kernels for a GPU that is not there, and read what the compiler made of them.
 
-Run `python tests/offline.py BACKEND ARCHITECTURE DTYPE DIM [VALUE_DIM] [FLAG...]` for a report. Each kernel's line is
-JSON, which `test_compilation.py` reads. Flags: `deterministic`, `map`, `misaligned`, `negative`, `tf32`, `loops`.
+Run `python tests/offline.py BACKEND ARCHITECTURE "DTYPE DIM [VALUE_DIM] [FLAG...]"...` for a line of JSON per kernel.
+Flags: `deterministic`, `map`, `misaligned`, `negative`, `tf32`, and `loops` for spills and each loop's instructions.
 """
 
 import dataclasses
@@ -96,10 +96,12 @@ def compile_call(backend, architecture, dtype, dim, value_dim, flags):
     return kernels
 
 
-def main(backend, architecture, dtype, *rest):
-    dims = [int(word) for word in rest if word.isdigit()]
-    for compiled, seconds in compile_call(backend, architecture, getattr(torch, dtype), dims[0], dims[-1], rest):
-        print(json.dumps(summary(compiled, seconds, "loops" in rest)))
+def main(backend, architecture, *calls):
+    for call in calls:
+        dtype, *rest = call.split()
+        dims = [int(word) for word in rest if word.isdigit()]
+        for compiled, seconds in compile_call(backend, architecture, getattr(torch, dtype), dims[0], dims[-1], rest):
+            print(json.dumps({"call": call, **summary(compiled, seconds, "loops" in rest)}))
 
 
 if __name__ == "__main__":

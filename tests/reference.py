@@ -26,6 +26,7 @@ def _neighbors(length, size, stride, dilation, causal):
     return visible
 
 
+@functools.lru_cache(maxsize=1)
 def visible_pairs(pattern, queries, keys):
     """A `[queries, keys]` mask from the pattern's public attributes."""
     rows, columns = math.prod(queries), math.prod(keys)
@@ -67,6 +68,15 @@ def _results(function, inputs, grads):
     return results
 
 
+def _dense_results(function, inputs, grads):
+    """One batch entry at a time where the logits are many."""
+    if inputs[0][..., 0, :1].numel() < 2048 or len(inputs[0]) > 8:
+        return _results(function, inputs, grads)
+    entries = zip(*(tensor.split(1) for tensor in (*inputs, *grads)), strict=True)
+    parts = [_results(function, entry[:3], entry[3:]) for entry in entries]
+    return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
+
+
 def _largest(tensor):
     return tensor.abs().max().item() if tensor.numel() else 0.0
 
@@ -84,8 +94,8 @@ def compare(inputs, pattern=None, *, backend=None, scale=None, grad=None, throug
     call = call or functools.partial(foveal.attention, pattern=pattern, scale=scale, return_lse=True, backend=backend)
     dense = functools.partial(dense_attention, pattern=pattern, scale=scale)
     got = _results(call, inputs, grads)
-    plain = _results(dense, inputs, grads)
-    exact = _results(dense, [tensor.double() for tensor in inputs], grads)
+    plain = _dense_results(dense, inputs, grads)
+    exact = _dense_results(dense, [tensor.double() for tensor in inputs], grads)
 
     sums = torch.promote_types(query.dtype, torch.float32)
     for name, want in exact.items():

@@ -72,14 +72,10 @@ def test_neighborhoods(target, case):
 @pytest.mark.parametrize("repeatable", [False, True])
 def test_more_tiles_than_multiprocessors(gpu, case, repeatable, request):
     pattern, tokens, dim = LARGE[case]
-    inputs = gpu.inputs(tokens, batch=3, heads=8, kv_heads=4, dim=dim)
-
-    def call(*tensors):
-        return foveal.attention(*tensors, pattern, return_lse=True, backend=gpu.backend)
-
+    inputs = gpu.inputs(tokens, batch=5, heads=4, kv_heads=2, dim=dim)
     if repeatable:
         request.getfixturevalue("deterministic")
-    compare(inputs, pattern, call=call, through_lse=True)
+    compare(inputs, pattern, backend=gpu.backend, through_lse=True)
 
 
 @pytest.mark.parametrize("case", ["causal", "image"])
@@ -97,7 +93,8 @@ def test_dtypes(any_target, pattern):
 
 @pytest.mark.parametrize(
     ("dim", "value_dim"),
-    [(1, 1), (7, 3), (8, 8), (40, 40), (64, 64), (72, 24), (100, 100), (128, 128), (32, 128), (192, 128), (64, 256), (256, 256), (16, 304)],
+    [(1, 1), (7, 3), (8, 8), (40, 40), (64, 64), (72, 24), (100, 100),
+     (128, 128), (32, 128), (192, 128), (64, 256), (256, 256), (16, 304)],
 )  # fmt: skip
 def test_head_dims(target, dim, value_dim):
     inputs = target.inputs((40,) if target.is_interpreted else (300,), dim=dim, value_dim=value_dim)

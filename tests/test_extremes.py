@@ -25,22 +25,24 @@ def test_keys_that_nobody_sees_get_no_gradient(target):
 
 
 @pytest.mark.parametrize("scale", [0.0, -0.3, 1e-30, 2.0])
-def test_scales(target, scale):
-    compare(target.inputs((140,), heads=1), Window(70, 0), backend=target.backend, scale=scale, through_lse=True)
+def test_scales(any_target, scale):
+    compare(
+        any_target.inputs((140,), heads=1), Window(70, 0), backend=any_target.backend, scale=scale, through_lse=True
+    )
 
 
 @pytest.mark.parametrize("logit", [1e4, -1e4])
 @pytest.mark.parametrize("pattern", [None, Neighborhood(5)], ids=["dense", "neighborhood"])
-def test_uniformly_large_logits(target, logit, pattern):
+def test_uniformly_large_logits(any_target, logit, pattern):
     """The boxes are ragged, and their padding, whose logit is 0, must not count."""
-    query, key, value = target.inputs((7, 11), heads=1)
+    query, key, value = any_target.inputs((7, 11), heads=1)
     query[..., 0], key[..., 0] = 200, logit / 50
-    compare([query, key, value], pattern, backend=target.backend, scale=0.25)
+    compare([query, key, value], pattern, backend=any_target.backend, scale=0.25)
 
 
-def test_widely_spread_logits(target):
-    query, key, value = target.inputs((150,), heads=1)
-    compare([query * 48, key * 48, value], Causal(), backend=target.backend)
+def test_widely_spread_logits(any_target):
+    query, key, value = any_target.inputs((150,), heads=1)
+    compare([query * 48, key * 48, value], Causal(), backend=any_target.backend)
 
 
 @pytest.mark.parametrize("size", [1e3, 1e5, 1e9, 3e17])

@@ -43,6 +43,11 @@ def test_around_the_size_of_a_box(target, queries, keys, pattern):
     compare(target.inputs((queries,), (keys,), heads=1), pattern, backend=target.backend)
 
 
+def test_one_key_takes_no_gradient(any_target):
+    """The terms of the query's and the key's gradients cancel."""
+    compare(any_target.inputs((129,), (1,), heads=1), backend=any_target.backend)
+
+
 @pytest.mark.parametrize("pattern", [Window(3, 0, "end"), Window(0, 3, "start")], ids=str)
 def test_dirty_memory_has_no_effect(gpu, pattern):
     for queries, keys in [(20, 500), (500, 20)]:

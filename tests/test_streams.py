@@ -1,5 +1,7 @@
 """Streams, CUDA graphs and devices."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import pytest
 import torch
 from reference import compare
@@ -62,6 +64,27 @@ def test_a_graph_outlives_the_plan_cache(gpu, planned):
             leaf.detach().normal_()
         graph.replay()
         torch.testing.assert_close(results, _step(leaves, pattern, gpu.backend), atol=1e-3, rtol=0.016)
+
+
+@pytest.mark.gpu
+def test_eager_in_a_graph():
+    pattern, stream, graph = Neighborhood(5), torch.cuda.Stream(), torch.cuda.CUDAGraph()
+    with torch.cuda.stream(stream):
+        leaves = [torch.randn(2, 9, 13, 2, 8, device="cuda", dtype=torch.float64, requires_grad=True) for _ in range(3)]
+        _step(leaves, pattern, "eager")
+    with torch.cuda.graph(graph, stream=stream):
+        results = _step(leaves, pattern, "eager")
+    leaves[0].detach().normal_()
+    graph.replay()
+    torch.testing.assert_close(results, _step(leaves, pattern, "eager"))
+
+
+def test_a_new_thread_whose_first_gpu_work_is_attention(gpu):
+    """Such a thread has no CUDA context yet, as the allocator serves it from its cache."""
+    inputs = gpu.inputs((300,))
+    want = [foveal.attention(*inputs, backend=gpu.backend) for _ in range(3)][0]  # noqa: RUF015
+    with ThreadPoolExecutor(1) as thread:
+        assert torch.equal(thread.submit(foveal.attention, *inputs, backend=gpu.backend).result(), want)
 
 
 def test_compiled_cuda_graphs(gpu):

@@ -28,7 +28,7 @@ class Choice(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def choose(problem: Problem, named: str | None) -> Choice:
-    declined = {}
+    declined: dict[str, str] = {}
     for name in NAMES if named is None else (named,):
         reason = OBJECTIONS[name](problem) or _broken.get(name)
         if reason is None and named is None and name != "eager" and problem.hardware is None:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 import numbers
 from typing import Any
 
@@ -13,6 +12,7 @@ from ..backends import NAMES
 from ..patterns import Everything, Pattern
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+_NUMBERS: Any = (float, int, numbers.Real)
 _EVERYTHING = Everything()
 _LARGEST_SCALE = 1e38  # Kernels take it as a float32, times log2(e).
 
@@ -53,7 +53,7 @@ def check_together(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) 
 def checked_pattern(pattern: Any) -> Pattern:
     if pattern is None:
         return _EVERYTHING
-    if not isinstance(pattern, Pattern):
+    if not isinstance(pattern, Pattern) or type(pattern) is Pattern:
         found = f"the class {pattern.__name__}" if isinstance(pattern, type) else type(pattern).__name__
         raise TypeError(f"pattern must be None or a pattern such as Causal(), got {found}")
     return pattern
@@ -62,9 +62,9 @@ def checked_pattern(pattern: Any) -> Pattern:
 def checked_scale(scale: Any) -> float | None:
     if scale is None or isinstance(scale, torch.SymFloat):
         return scale  # type: ignore[return-value]
-    if isinstance(scale, bool) or not isinstance(scale, (float, int, numbers.Real)):
+    if isinstance(scale, bool) or not isinstance(scale, _NUMBERS):
         raise TypeError(f"scale must be a number or None, got {type(scale).__name__}")
-    if not torch.compiler.is_compiling() and not (math.isfinite(scale) and abs(scale) <= _LARGEST_SCALE):
+    if not torch.compiler.is_compiling() and not -_LARGEST_SCALE <= scale <= _LARGEST_SCALE:
         raise ValueError(f"scale must be finite and within ±{_LARGEST_SCALE}, got {scale}")
     return float(scale)
 

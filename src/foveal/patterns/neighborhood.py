@@ -101,15 +101,17 @@ class Neighborhood(Pattern):
         for axis, (size, _stride, dilation, _causal) in enumerate(self._per_axis(len(queries))):
             if size * dilation > queries[axis]:
                 raise ValueError(
-                    f"kernel_size * dilation must fit the token axis, got {size} * {dilation} on axis {axis} of {queries}"
+                    f"kernel_size * dilation must fit the token axis, got {size} * {dilation} "
+                    f"on axis {axis} of {queries}"
                 )
 
     def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
         rules = self._per_axis(len(queries))
         classes = tuple(_classes(length, *rule) for length, rule in zip(queries, rules, strict=True))
+        unused: list[tuple[Axis, range]] = [(Band.whole(1, 1), range(1))]
         parts = tuple(
             Part(tuple(axis for axis, _ in choice), tuple(residues for _, residues in choice))
-            for choice in itertools.product(*padded(classes, [(Band.whole(1, 1), range(1))]))
+            for choice in itertools.product(*padded(classes, unused))
         )
         return Geometry(padded(queries, 1), padded(keys, 1), parts, padded(tuple(rule[2] for rule in rules), 1))
 

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 
@@ -27,7 +28,7 @@ class Hardware:
     def of(device: torch.device) -> Hardware | None:
         if device.type != "cuda":
             return None
-        gpu = torch.cuda.get_device_properties(device)
+        gpu: Any = torch.cuda.get_device_properties(device)
         if torch.version.hip:
             return Hardware(gpu.gcnArchName.split(":")[0], gpu.multi_processor_count, gpu.shared_memory_per_block)
         return Hardware(f"sm_{gpu.major}{gpu.minor}", gpu.multi_processor_count, gpu.shared_memory_per_block_optin)

@@ -17,7 +17,6 @@ from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
 from .arithmetic import attend, differentiate
 from .batches import Batch, batches
 
-_MOST_PAIRS = 1 << 23  # Of one tile.
 _plans: PlanCache[tuple[Plan, ...]] = PlanCache()
 
 
@@ -33,7 +32,9 @@ class _Step(NamedTuple):
 
 
 def tiling(problem: Problem) -> Tiling:
-    return Tiling(problem.geometry, *gathered_boxes(problem.geometry, _MOST_PAIRS), hide_padding=True)
+    # A CPU's tiles stay near the size of its caches, until that would leave too few rows for a fast product.
+    most_pairs = min(max(128 * problem.keys, 1 << 21), 1 << 23) if problem.device.type == "cpu" else 1 << 23
+    return Tiling(problem.geometry, *gathered_boxes(problem.geometry, most_pairs), hide_padding=True)
 
 
 def _budget(device: torch.device) -> int:
@@ -111,9 +112,7 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
     dtype = outputs.lse.dtype
     sources = [_flat(tensor) for tensor in inputs]
-    per_query = [_flat(tensor) for tensor in (outputs.out, outputs.lse[..., None], incoming.out)]
-    if incoming.lse is not None:
-        per_query.append(_flat(incoming.lse[..., None]))
+    per_query = [_flat(incoming.out), *([] if incoming.lse is None else [_flat(incoming.lse[..., None])])]
     grad_query = inputs.query.new_empty(inputs.query.shape) if wanted.query else None
     sums = [t.new_zeros(t.shape, dtype=dtype) if want else None for t, want in zip(inputs[1:], wanted[1:], strict=True)]
     with _without_autocast(problem.device):
@@ -121,10 +120,8 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
             rows = [step.batch.rows.gather(tensor[step.queries], dtype) for tensor in per_query]
             if step.blind is not None:
                 rows = [tensor.masked_fill(step.blind, 0) for tensor in rows]
-            out, lse, grad, *grad_lse = rows
-            parts = differentiate(
-                _gather(step, sources, dtype), (out, lse), grad, next(iter(grad_lse), None), step.mask, problem.scale
-            )
+            grad, grad_lse = rows[0], None if incoming.lse is None else rows[1]
+            parts = differentiate(_gather(step, sources, dtype), grad, grad_lse, step.mask, step.blind, problem.scale)
             if grad_query is not None:
                 step.batch.rows.write(_flat(grad_query)[step.queries], parts[0])
             for total, part in zip(sums, parts[1:], strict=True):

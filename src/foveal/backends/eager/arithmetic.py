@@ -45,23 +45,24 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
 
 def differentiate(
     inputs: tuple[Tensor, ...],
-    outputs: tuple[Tensor, ...],
     grad: Tensor,
     grad_lse: Tensor | None,
     mask: Tensor | None,
+    blind: Tensor | None,
     scale: float,
 ) -> tuple[Tensor, ...]:
-    """The gradients of query, key and value. Rows that see nothing must come with a finite lse."""
-    (query, key, value), (out, lse) = inputs, outputs
-    if grad_lse is None and _can_fuse(query, key, value):
-        return torch.ops.aten._scaled_dot_product_flash_attention_for_cpu_backward(
-            grad, query, key, value, out, lse[..., 0], 0.0, False, attn_mask=mask, scale=scale
-        )
+    """The gradients of query, key and value.
+
+    A tile holds whole rows, so the softmax is taken again. Working from the saved output and lse would let their
+    rounding through wherever the terms of a gradient cancel.
+    """
+    query, key, value = inputs
     kv_heads = key.shape[1]
-    weights = _grouped(_logits(query, key, mask, scale).sub_(lse).exp_(), kv_heads)
-    delta = (grad * out).sum(-1, keepdim=True)
-    if grad_lse is not None:
-        delta -= grad_lse
+    weights = _logits(query, key, mask, scale).softmax(-1)
+    weights = _grouped(weights if blind is None else weights.masked_fill_(blind, 0), kv_heads)
     grad = _grouped(grad, kv_heads)
-    grad_logits = (grad @ value.mT).sub_(_grouped(delta, kv_heads)).mul_(weights).mul_(scale)
-    return (grad_logits @ key).view(query.shape), grad_logits.mT @ _grouped(query, kv_heads), weights.mT @ grad
+    grad_logits = torch._softmax_backward_data(grad @ value.mT, weights, -1, weights.dtype)
+    if grad_lse is not None:
+        grad_logits.addcmul_(weights, _grouped(grad_lse, kv_heads))
+    grad_query, grad_key = grad_logits @ key, grad_logits.mT @ _grouped(query, kv_heads)
+    return grad_query.view(query.shape).mul_(scale), grad_key.mul_(scale), weights.mT @ grad

@@ -5,6 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,6 +14,7 @@ from torch import Tensor
 from ...patterns.geometry import RANK, Indices, Triple
 from ...planning.cuts import ragged
 from ...planning.plan import Plan, Run, Tile, Tiling
+from ..transfer import to_device
 
 
 @dataclass(frozen=True)
@@ -26,7 +28,10 @@ class Tokens:
 
     def gather(self, source: Tensor, dtype: torch.dtype) -> Tensor:
         """`[batch, tokens, heads, dim]` to `[batch * tiles, heads, tokens of a tile, dim]`."""
-        taken = source[:, self.numbers] if isinstance(self.numbers, slice) else source.index_select(1, self.numbers)
+        if isinstance(self.numbers, Tensor) and source.is_contiguous():  # Otherwise it would copy all of `source`.
+            taken = source.index_select(1, self.numbers)
+        else:
+            taken = source[:, self.numbers]
         batch, tokens, heads, dim = taken.shape
         return taken.to(dtype).reshape(batch * self.tiles, tokens // self.tiles, heads, dim).transpose(1, 2)
 
@@ -79,7 +84,7 @@ def _batch(plan: Plan, tiling: Tiling, tiles: Indices, cost: int, device: torch.
     origins, mask_ids = _boxes(plan, tiles, tiling.column_box[-1])
     residues = tiles[:, None, Tile.RESIDUE : Tile.RESIDUE + RANK]
 
-    def number(origins: Indices, box: Triple, extent: Triple, shape: Triple) -> tuple[Indices, np.ndarray]:
+    def number(origins: Indices, box: Triple, extent: Triple, shape: Triple) -> tuple[Indices, Any]:
         positions = (origins[:, :, None] + np.indices(box).reshape(RANK, -1).T).reshape(count, -1, RANK)
         coordinates = np.minimum(positions, np.array(extent) - 1) * geometry.dilation + residues
         return coordinates @ np.array([shape[1] * shape[2], shape[2], 1]), (positions < extent).all(-1)
@@ -99,7 +104,7 @@ def _batch(plan: Plan, tiling: Tiling, tiles: Indices, cost: int, device: torch.
     return Batch(
         _tokens(rows, real_rows, device),
         _tokens(columns, None, device),
-        None if visible is None else torch.from_numpy(visible[:, None]).to(device),
+        None if visible is None else to_device(visible[:, None], device),
         cost * count,
     )
 
@@ -119,5 +124,5 @@ def _tokens(numbers: Indices, real: np.ndarray | None, device: torch.device) -> 
     flat = numbers.ravel()
     if (real is None or real.all()) and (np.diff(flat) == 1).all():
         return Tokens(len(numbers), slice(int(flat[0]), int(flat[-1]) + 1))
-    places = None if real is None or real.all() else torch.from_numpy(np.flatnonzero(real)).to(device)
-    return Tokens(len(numbers), torch.from_numpy(flat).to(device), places)
+    places = None if real is None or real.all() else to_device(np.flatnonzero(real), device)
+    return Tokens(len(numbers), to_device(flat, device), places)

@@ -14,6 +14,7 @@ from torch import Tensor
 from ...patterns.geometry import Triple
 from ...planning.cache import PlanCache
 from ...planning.plan import Plan, Run, Tile, Tiling, make_plans
+from ..transfer import to_device
 from .streams import Stream, upload
 
 Encoder = Callable[[NDArray[np.bool_]], NDArray[np.int32]]
@@ -85,12 +86,7 @@ def _make_resident(tiling: Tiling, encode: Encoder, device: torch.device, captur
     words = np.zeros(starts[-1], np.int32)
     for table, start in zip(tables, starts, strict=False):
         words[start : start + len(table)] = table
-    if capturing:
-        staged = torch.from_numpy(words).pin_memory()
-        _cache.pin(staged)
-        memory = staged.to(device, non_blocking=True)
-    else:
-        memory = upload(words, device)
+    memory = to_device(words, device) if capturing else upload(words, device)
     views = iter(memory.tensor_split(starts[1:-1]))
     parts = []
     for plan in plans:

@@ -42,6 +42,7 @@ class _Blueprint:
     rows: int
     unit: int
     explicit: bool
+    uses_out: bool
     has_grad_lse: bool
     cleared_dim: int
     cleared_width: int
@@ -60,9 +61,18 @@ def width_of(dim: int, least: int = 1) -> int:
 
 
 def statistics(
-    problem: Problem, outputs: Outputs, incoming: Incoming, *, explicit: bool, clear: Tensor | None = None
+    problem: Problem,
+    outputs: Outputs,
+    incoming: Incoming,
+    *,
+    explicit: bool,
+    uses_out: bool = True,
+    clear: Tensor | None = None,
 ) -> Statistics:
-    """Also zeroes `clear`, a new float32 tensor of the query's shape, which saves a launch."""
+    """Without `uses_out`, deltas hold the lse's gradient alone.
+
+    Also zeroes `clear`, a new float32 tensor of the query's shape, which saves a launch.
+    """
     tokens, queries = problem.geometry.row_shape, problem.queries
     out, grad = operand(outputs.out, tokens), operand(incoming.out, tokens)
     vector = VECTOR_BYTES // problem.dtype.itemsize
@@ -75,6 +85,7 @@ def statistics(
         rows=_ELEMENTS // width_of(max(problem.value_dim, cleared), 32),
         unit=unit,
         explicit=explicit,
+        uses_out=uses_out,
         has_grad_lse=incoming.lse is not None,
         cleared_dim=cleared,
         cleared_width=width_of(cleared),
@@ -121,14 +132,14 @@ def _statistics(
     place = (token // shape[2] // shape[1], token // shape[2] % shape[1], token % shape[2])
     row = (batch.to(tl.int64) * queries + token) * heads + head
 
-    dims = tl.arange(0, B.value_width)[None, :]
-    wanted = inside[:, None] & (dims < B.value_dim)
-    grad_dims = dims if B.unit > 1 else dims * grad.strides.dim
-    grads = tl.load(
-        grad.data + (class_offset(grad.strides, batch, head, place) * B.unit)[:, None] + grad_dims, wanted, 0
-    )
-    outs = tl.load(out + row[:, None] * B.value_dim + dims, wanted, 0)
-    delta = -tl.sum(outs.to(tl.float32) * grads.to(tl.float32), 1)
+    delta = tl.zeros([B.rows], tl.float32)
+    if B.uses_out:
+        dims = tl.arange(0, B.value_width)[None, :]
+        wanted = inside[:, None] & (dims < B.value_dim)
+        starts = grad.data + (class_offset(grad.strides, batch, head, place) * B.unit)[:, None]
+        grads = tl.load(starts + (dims if B.unit > 1 else dims * grad.strides.dim), wanted, 0)
+        outs = tl.load(out + row[:, None] * B.value_dim + dims, wanted, 0)
+        delta -= tl.sum(outs.to(tl.float32) * grads.to(tl.float32), 1)
     if B.has_grad_lse:
         delta += tl.load(grad_lse.data + class_offset(grad_lse.strides, batch, head, place), inside, 0)
     row_lse = tl.load(lse + row, inside, 0)
@@ -143,13 +154,18 @@ def _statistics(
 
 
 @triton.jit
+def statistics_at(stats: Statistics, walk: Walk, slab: tl.tuple, origin: tl.tuple, offsets: tl.tuple) -> tl.tensor:
+    x, y, _z = class_steps(stats.strides, walk)
+    start = class_offset(stats.strides, slab[0], slab[1], slab[2]) + dot3(origin, (x, y, 2))
+    return stats.data + start + (offsets[0] * x + offsets[1] * y) + offsets[2] * 2
+
+
+@triton.jit
 def load_statistics(
     stats: Statistics, walk: Walk, slab: tl.tuple, origin: tl.tuple, offsets: tl.tuple, extent: tl.tuple
 ) -> tuple:
     """The offsets and deltas of a box, with 0 for padding. `extent` is None for a box that has none."""
-    x, y, _z = class_steps(stats.strides, walk)
-    start = class_offset(stats.strides, slab[0], slab[1], slab[2]) + dot3(origin, (x, y, 2))
-    at = stats.data + start + (offsets[0] * x + offsets[1] * y) + offsets[2] * 2
+    at = statistics_at(stats, walk, slab, origin, offsets)
     if extent is None:
         result = tl.load(at), tl.load(at + 1)
     else:

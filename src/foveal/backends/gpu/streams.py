@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-import threading
+from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 import numpy as np
@@ -39,18 +39,10 @@ def upload(words: NDArray[np.int32], device: torch.device) -> Tensor:
     """
     if device.type != "cuda":
         return torch.from_numpy(words)
-    results: list[Tensor | Exception] = []
 
-    def copy() -> None:
-        try:
-            with torch.cuda.device(device), torch.cuda.stream(_upload_stream(device)):
-                results.append(torch.from_numpy(words).to(device))
-        except Exception as error:
-            results.append(error)
+    def copy() -> Tensor:
+        with torch.cuda.device(device), torch.cuda.stream(_upload_stream(device)):
+            return torch.from_numpy(words).to(device)
 
-    thread = threading.Thread(target=copy, name="foveal-upload")
-    thread.start()
-    thread.join()
-    if isinstance(results[0], Exception):
-        raise results.pop()
-    return results[0]
+    with ThreadPoolExecutor(1, "foveal-upload") as thread:
+        return thread.submit(copy).result()

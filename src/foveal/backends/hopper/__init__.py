@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
@@ -38,6 +39,10 @@ class _Launch(NamedTuple):
     templates: tuple[Template, ...]
     placements: tuple[Placement, ...]
 
+    @staticmethod
+    def of(described: Sequence[tuple[Template, Placement]]) -> _Launch:
+        return _Launch(tuple(fields for fields, _ in described), tuple(placement for _, placement in described))
+
 
 @functools.lru_cache(maxsize=1024)
 def _forward_launches(problem: Problem, *input_strides: tuple[int, ...]) -> tuple[list[_Launch], Strides, Scale]:
@@ -53,7 +58,7 @@ def _forward_launches(problem: Problem, *input_strides: tuple[int, ...]) -> tupl
             template(value, keys, part.columns, dilation, blueprint.column_box, blueprint.value_width),
             template(Layout.of(out), queries, part.rows, dilation, blueprint.row_box, blueprint.value_width),
         )
-        launches.append(_Launch(*zip(*described, strict=True)))
+        launches.append(_Launch.of(described))
     return launches, per_row(lse, queries).strides, scale_argument(problem.scale)
 
 
@@ -116,8 +121,8 @@ def _backward_launches(problem: Problem, which: Pass, *layouts: Layout) -> list[
         rows = geometry.row_shape, part.rows, geometry.dilation, blueprint.row_box, width
         columns = geometry.column_shape, part.columns, geometry.dilation, blueprint.column_box, width
         sides = rows, rows, columns, columns, rows, rows, (*columns[:3], *share)
-        described = (template(layout, *side) for layout, side in zip(layouts, sides, strict=True))
-        launches.append(_Launch(*zip(*described, strict=True)))
+        described = [template(layout, *side) for layout, side in zip(layouts, sides, strict=True)]
+        launches.append(_Launch.of(described))
     return launches
 
 

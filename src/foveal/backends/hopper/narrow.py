@@ -29,7 +29,9 @@ class _Blueprint:
 def narrow(total: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
     result = torch.empty_like(total, dtype=dtype)
     whole, rest = divmod(total.numel() // _VECTOR, _VECTORS)  # Each fits an int32, where their sum may not.
-    _kernel.launch(current_stream(total.device), whole + (rest > 0), _Blueprint(dtype), total, result, scale, whole, rest)
+    _kernel.launch(
+        current_stream(total.device), whole + (rest > 0), _Blueprint(dtype), total, result, scale, whole, rest
+    )
     return result
 
 

@@ -19,8 +19,9 @@ from .backward_kernel import backward_kernel
 from .blueprint import INTERPRETER, Blueprint, Pass, blueprint_for, tiling_for
 from .boxes import encode_masks
 from .forward_kernel import forward_kernel
+from .refine_kernel import refine_kernel
 
-_forward, _backward = Kernel(forward_kernel), Kernel(backward_kernel)
+_forward, _refine, _backward = Kernel(forward_kernel), Kernel(refine_kernel), Kernel(backward_kernel)
 
 
 def tiling(problem: Problem) -> Tiling:
@@ -40,7 +41,12 @@ def _prepare(
     )
     heads = problem.kv_heads if which == "keys" else problem.heads
     parts = walks(
-        tiling_for(problem, which), encode_masks, current_stream(problem.device), problem.batch, heads, hardware.multiprocessors
+        tiling_for(problem, which),
+        encode_masks,
+        current_stream(problem.device),
+        problem.batch,
+        heads,
+        hardware.multiprocessors,
     )
     return blueprint, parts, [each.in_units(blueprint.unit) for each in operands]
 
@@ -52,21 +58,31 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     )
     lse, scale = per_row(outputs.lse, queries), scale_argument(problem.scale)
     for walk in parts:
-        _forward.launch(current_stream(problem.device), walk.items, blueprint, *operands, lse, walk, problem.group, scale)
+        _forward.launch(
+            current_stream(problem.device), walk.items, blueprint, *operands, lse, walk, problem.group, scale
+        )
 
 
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
     queries, keys = problem.geometry.row_shape, problem.geometry.column_shape
     query_side = (inputs.query, queries), (incoming.out, queries)
     key_side = (inputs.key, keys), (inputs.value, keys)
-    stats = statistics(problem, outputs, incoming, explicit=blueprint_for(problem, "keys", 1, False).explicit)
+    blueprint, parts, operands = _prepare(problem, "queries", *query_side, *key_side)
+    stats = refined = statistics(
+        problem, outputs, incoming, explicit=blueprint.explicit, uses_out=not blueprint.refined
+    )
+    stream, rest = current_stream(problem.device), (problem.group, scale_argument(problem.scale))
+    if blueprint.refined:
+        refined = stats._replace(data=torch.empty_like(stats.data))
+        for walk in parts:
+            sides = tuple(operands[:2]), tuple(operands[2:])
+            _refine.launch(stream, walk.items, blueprint, *sides, stats, refined, walk, *rest)
 
     def run(which: Pass, *tensors: tuple[Tensor, Triple]) -> None:
         blueprint, parts, operands = _prepare(problem, which, *tensors)
         pairs = tuple(operands[:2]), tuple(operands[2:4]), tuple(operands[4:])
         for walk in parts:
-            arguments = *pairs, stats, walk, problem.group, scale_argument(problem.scale)
-            _backward.launch(current_stream(problem.device), walk.items, blueprint, *arguments)
+            _backward.launch(stream, walk.items, blueprint, *pairs, (stats, refined), walk, *rest)
 
     dq = dk = dv = None
     if wanted.key or wanted.value:

@@ -63,6 +63,8 @@ class Blueprint:
     unit: int
     """Elements in 16 bytes if every operand is aligned to that and contiguous in `dim`; otherwise 1."""
     explicit: bool
+    refined: bool
+    """Whether backward starts with the pass of `refine_kernel`."""
     precision: str
     warps: int
     stages: int
@@ -110,6 +112,7 @@ def blueprint_for(problem: Problem, which: Pass, unit: int, tf32: bool) -> Bluep
         value_width=width_of(problem.value_dim, 16),
         unit=unit,
         explicit=problem.dtype == torch.float32 or not can_fold(problem.scale),
+        refined=problem.dtype == torch.float32 and not tf32,
         precision="tf32" if tf32 else "ieee",
         warps=step.warps,
         stages=step.stages,

@@ -9,7 +9,17 @@ from numpy.typing import NDArray
 
 from ..gpu.operands import Operand
 from ..gpu.resident import Walk
-from ..gpu.walk import box_offsets, class_offset, class_steps, dot3, is_inside, run_mask
+from ..gpu.walk import (
+    box_offsets,
+    class_offset,
+    class_steps,
+    dot3,
+    is_inside,
+    run_length,
+    run_mask,
+    run_origin,
+    tile_runs,
+)
 
 _NOTHING = tl.constexpr(-math.inf)
 
@@ -67,7 +77,7 @@ def store_rows(
     offsets = box_offsets(tl.arange(0, B.rows), B.row_box)
     dims = tl.arange(0, B.value_width if IS_VALUE else B.width)[None, :]
     wanted = is_inside(origin, offsets, walk.rows)[:, None] & (dims < (B.value_dim if IS_VALUE else B.dim))
-    tl.store(_pointers(tensor, walk, slab, origin, offsets, dims, B), values.to(tensor.data.dtype.element_ty), wanted)
+    tl.store(_pointers(tensor, walk, slab, origin, offsets, dims, B), values, wanted)
 
 
 @triton.jit
@@ -93,3 +103,18 @@ def load_columns(
     else:
         box = tl.load(pointers)
     return box
+
+
+@triton.jit
+def walk_columns(
+    STEP: tl.constexpr, state: tl.tuple, fixed: tl.tuple, walk: Walk, slab: tl.tuple, tile: tl.tensor, B: tl.constexpr
+) -> tuple:
+    """Fold `STEP` over a tile's boxes of columns."""
+    first, first_full, end, _boxes = tile_runs(walk, tile)
+    for run in range(first, first_full):
+        state = STEP(state, fixed, slab, run, run_origin(walk, run), B, True)
+    for run in range(first_full, end):
+        x, y, z = run_origin(walk, run)
+        for box in range(run_length(walk, run)):
+            state = STEP(state, fixed, slab, run, (x, y, z + box * B.column_box[2]), B, False)
+    return state

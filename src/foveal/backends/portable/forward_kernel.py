@@ -13,23 +13,26 @@ from ..gpu.walk import (
     is_inside,
     locate,
     row_places,
-    run_length,
-    run_origin,
     tile_origin,
     tile_residue,
-    tile_runs,
 )
-from .boxes import apply_mask, load_columns, load_rows, store_rows
+from .boxes import apply_mask, load_columns, load_rows, store_rows, walk_columns
 
 _NOTHING = tl.constexpr(-math.inf)
 
 
 @triton.jit
 def _step(
-    state: tl.tuple, fixed: tl.tuple, run: tl.tensor, origin: tl.tuple, B: tl.constexpr, MASKED: tl.constexpr
+    state: tl.tuple,
+    fixed: tl.tuple,
+    slab: tl.tuple,
+    run: tl.tensor,
+    origin: tl.tuple,
+    B: tl.constexpr,
+    MASKED: tl.constexpr,
 ) -> tuple:
     sums, peak, total = state
-    queries, key, value, walk, slab, scale = fixed
+    queries, key, value, walk, scale = fixed
     keys = load_columns(key, walk, slab, origin, B, False, MASKED)
     scores = score(tl.dot(queries, keys.T, input_precision=B.precision), scale, B.explicit)
     if MASKED:
@@ -55,21 +58,13 @@ def forward_kernel(
     tile, batch, head = locate(walk, tl.program_id(0))
     origin, residue = tile_origin(walk, tile), tile_residue(walk, tile)
     slab = (batch, head, residue)
-    fixed = (load_rows(query, walk, slab, origin, B, False), key, value, walk, (batch, head // group, residue), scale)
+    fixed = (load_rows(query, walk, slab, origin, B, False), key, value, walk, scale)
     state = (
         tl.zeros([B.rows, B.value_width], tl.float32),
         tl.full([B.rows], _NOTHING, tl.float32),
         tl.zeros([B.rows], tl.float32),
     )
-    first, first_full, end, _boxes = tile_runs(walk, tile)
-    for run in range(first, first_full):
-        state = _step(state, fixed, run, run_origin(walk, run), B, True)
-    for run in range(first_full, end):
-        x, y, z = run_origin(walk, run)
-        for box in range(run_length(walk, run)):
-            state = _step(state, fixed, first, (x, y, z + box * B.column_box[2]), B, False)
-
-    sums, peak, total = state
+    sums, peak, total = walk_columns(_step, state, fixed, walk, (batch, head // group, residue), tile, B)
     normaliser, row_lse = finish(peak, total, scale, B.explicit)
     store_rows(sums * normaliser[:, None], out, walk, slab, origin, B, True)
     offsets = box_offsets(tl.arange(0, B.rows), B.row_box)

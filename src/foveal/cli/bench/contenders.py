@@ -6,6 +6,7 @@ import functools
 import importlib.util
 import math
 from collections.abc import Callable
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -35,7 +36,8 @@ def pytorch_call(row: Row) -> Attend:
     if row.pattern is None or isinstance(row.pattern, Causal):
         return functools.partial(scaled_dot_product_attention, is_causal=row.pattern is not None)
     tokens = torch.arange(math.prod(row.tokens), device=row.device)
-    return functools.partial(scaled_dot_product_attention, attn_mask=is_visible(row)(tokens[:, None], tokens))
+    mask = torch.where(is_visible(row)(tokens[:, None], tokens), 0, -math.inf)  # A bool one is converted on every call.
+    return functools.partial(scaled_dot_product_attention, attn_mask=mask.to(row.dtype))
 
 
 def _cudnn(row: Row) -> Attend:
@@ -65,7 +67,7 @@ def _block_mask(row: Row) -> BlockMask:
 
 def _flex(row: Row) -> Attend:
     torch.compiler.reset()  # Past a few recompiles it would fall back on an unfused form.
-    compiled = torch.compile(flex_attention, dynamic=False)
+    compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
     return _heads_first(functools.partial(compiled, block_mask=None if row.pattern is None else _block_mask(row)))
 
 

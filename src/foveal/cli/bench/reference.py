@@ -20,7 +20,7 @@ def is_visible(row: Row) -> Callable[[Tensor, Tensor], Tensor]:
     if isinstance(pattern, Causal):
         return lambda i, j: j <= i
     if isinstance(pattern, Window):
-        left, right = pattern.left, pattern.right
+        left, right = (math.prod(row.tokens) if reach is None else reach for reach in (pattern.left, pattern.right))
         return lambda i, j: (j >= i - left) & (j <= i + right)
     if not isinstance(pattern, Neighborhood):
         return lambda i, j: (i >= 0) & (j >= 0)

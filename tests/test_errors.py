@@ -1,0 +1,91 @@
+"""Bad input raises before any launch, naming the argument, its value and the rule."""
+
+import dataclasses
+import math
+
+import pytest
+import torch
+
+import foveal
+from foveal import Causal, Neighborhood, Window, backends
+
+X, MAP = torch.zeros(2, 6, 4, 8), torch.zeros(2, 6, 5, 4, 8)
+
+CALLS = [
+    ({"query": X.numpy()}, TypeError, "query must be a tensor, got ndarray"),
+    ({"value": None}, TypeError, "value must be a tensor, got NoneType"),
+    ({"key": X.long()}, TypeError, "key must be float16, .* got torch.int64"),
+    ({"key": X.to_sparse()}, TypeError, "key must be a dense tensor"),
+    ({"value": X.half()}, TypeError, "value must have query's dtype torch.float32, got torch.float16"),
+    ({"key": X.to("meta")}, ValueError, "key must be on query's device cpu, got meta"),
+    ({"query": X[0]}, ValueError, r"query must be \[batch, .* got shape \(6, 4, 8\)"),
+    ({"query": X[:, None, None, None]}, ValueError, "1 to 3 token axes"),
+    ({"key": X[:1]}, ValueError, "key must have query's batch size 2"),
+    ({"key": X[..., :4]}, ValueError, "key must have query's head dim 8"),
+    ({"value": X[:, :5]}, ValueError, r"value must have key's batch, tokens and heads \(2, 6, 4\)"),
+    ({"key": X[:, :, :3], "value": X[:, :, :3]}, ValueError, "heads must divide query's heads, got 3 and 4"),
+    ({"key": X[:, :, :0], "value": X[:, :, :0]}, ValueError, "heads must divide query's heads, got 0 and 4"),
+    ({"pattern": Causal}, TypeError, "pattern must be .* got the class Causal"),
+    ({"pattern": torch.ones(6, 6).bool()}, TypeError, "pattern must be .* got Tensor"),
+    ({"pattern": foveal.Pattern()}, TypeError, "pattern must be .* got Pattern"),
+    ({"query": X[:, :2], "pattern": Causal()}, ValueError, r"align must be given .*2 queries, 6 keys"),
+    ({"query": X[:, :2], "pattern": Window(1, 1)}, ValueError, "align must be given"),
+    ({"query": MAP, "pattern": Neighborhood(3)}, ValueError, r"one token shape, got \(6, 5\) and \(6,\)"),
+    ({"pattern": Neighborhood((3, 3))}, ValueError, r"kernel_size=\(3, 3\) has 2 axes, but the token shape is \(6,\)"),
+    ({"pattern": Neighborhood(7)}, ValueError, r"must fit the token axis, got 7 \* 1 on axis 0"),
+    ({"pattern": Neighborhood(3, dilation=3)}, ValueError, r"must fit the token axis, got 3 \* 3"),
+    ({"scale": "1"}, TypeError, "scale must be a number or None, got str"),
+    ({"scale": torch.tensor(1.0)}, TypeError, "scale must be a number or None, got Tensor"),
+    *(({"scale": scale}, ValueError, "scale must be finite") for scale in (math.nan, -math.inf, 1e39, 10**400)),
+    ({"return_lse": 1}, TypeError, "return_lse must be a bool, got 1"),
+    ({"backend": "cuda"}, ValueError, "backend must be None or one of .* got 'cuda'"),
+    ({"backend": 1}, TypeError, "backend must be None or one of .* got 1"),
+]
+PATTERNS = [
+    (lambda: Causal("left"), ValueError, "align must be 'start', 'end' or None, got 'left'"),
+    (lambda: Causal(True), TypeError, "align must be"),
+    (lambda: Window(-1, 0), ValueError, "left must be at least 0, got -1; use None"),
+    (lambda: Window(1, 2.0), TypeError, "right must be an integer, got 2.0"),
+    (lambda: Neighborhood(0), ValueError, "kernel_size must be at least 1, got 0"),
+    (lambda: Neighborhood(True), TypeError, "kernel_size must be an integer, got True"),
+    (lambda: Neighborhood(()), ValueError, "kernel_size must be one value, or one for each of 1 to 3 axes"),
+    (lambda: Neighborhood(3, stride=4), ValueError, "stride must not exceed kernel_size, got 4 and 3"),
+    (lambda: Neighborhood(3, dilation=(1, 0)), ValueError, "dilation must be at least 1, got 0"),
+    (lambda: Neighborhood(3, causal=1), TypeError, "causal must be a bool"),
+    (lambda: Neighborhood((3, 3), stride=(1, 1, 1)), ValueError, "stride=.* has 3 axes, but kernel_size has 2"),
+    (lambda: Causal().to_dense((1, 2, 3, 4)), ValueError, "query_shape must have 1 to 3 token axes"),
+    (lambda: Causal().to_dense(4, -1), ValueError, "key_shape must be at least 0, got -1"),
+    (lambda: Causal().to_dense(4, 5), ValueError, "align must be given"),
+    (lambda: setattr(Causal(), "align", "end"), dataclasses.FrozenInstanceError, "align"),
+]
+
+
+@pytest.mark.parametrize("function", [foveal.attention, foveal.explain])
+@pytest.mark.parametrize(("changes", "error", "message"), CALLS, ids=[str(n) for n in range(len(CALLS))])
+def test_calls(function, changes, error, message, monkeypatch):
+    foveal.attention(X, X, X)
+    monkeypatch.setattr(backends, "forward", lambda *_: pytest.fail("launched"))
+    with pytest.raises(error, match=message):
+        function(**{"query": X, "key": X, "value": X} | changes)
+
+
+@pytest.mark.parametrize(("make", "error", "message"), PATTERNS, ids=[message for _, _, message in PATTERNS])
+def test_patterns(make, error, message):
+    with pytest.raises(error, match=message):
+        make()
+
+
+@pytest.mark.parametrize("tokens", [6, 0])
+def test_a_named_backend_serves_or_says_why(tokens):
+    x = X[:, :tokens]
+    with pytest.raises(foveal.UnsupportedError, match=r"'hopper' needs a Hopper GPU \(sm_90\), got cpu"):
+        foveal.attention(x, x, x, backend="hopper")
+    with pytest.raises(foveal.UnsupportedError, match="'portable' needs"):
+        foveal.attention(x.double(), x.double(), x.double(), backend="portable")
+
+
+def test_the_operator_validates_too():
+    with pytest.raises(ValueError, match="value must have key's batch"):
+        torch.ops.foveal.attention(X, X, X[:1], "Causal", [0], [], None, None)
+    with pytest.raises(ValueError, match="may come from a newer foveal"):
+        torch.ops.foveal.attention(X, X, X, "Spiral", [], [], None, None)

@@ -1,0 +1,44 @@
+import pytest
+import torch
+
+import foveal
+from foveal import Causal, Neighborhood
+
+
+def test_counts(target):
+    inputs = target.inputs((40, 50))
+    explanation = foveal.explain(*inputs, Neighborhood((7, 9)), backend=target.backend)
+    assert explanation.backend == target.backend
+    assert explanation.pairs_wanted == 40 * 50 * 7 * 9
+    assert len(explanation.query_box) == len(explanation.key_box) == 2
+    assert 0 < explanation.masked_boxes <= explanation.boxes
+    assert 1 < explanation.computed_per_wanted < 10
+    assert f"{explanation.computed_per_wanted:.2f} computed per pair wanted" in str(explanation)
+
+
+def test_says_why_faster_backends_declined():
+    x = torch.zeros(1, 10, 1, 8)
+    explanation = foveal.explain(x, x, x, Causal())
+    assert (explanation.backend, list(explanation.declined)) == ("eager", ["hopper", "portable"])
+    assert "not hopper: needs a Hopper GPU (sm_90), got cpu" in str(explanation)
+
+
+def test_nothing_to_do():
+    x = torch.zeros(1, 0, 1, 8)
+    explanation = foveal.explain(x, x, x)
+    assert (explanation.boxes, explanation.computed_per_wanted) == (0, 1)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("dtype", "dim", "backend"),
+    [
+        (torch.bfloat16, 64, "hopper"),
+        (torch.float16, 20, "portable"),
+        (torch.float32, 64, "portable"),
+        (torch.float64, 64, "eager"),
+    ],
+)
+def test_the_fastest_backend_is_chosen(dtype, dim, backend):
+    x = torch.zeros(1, 10, 1, dim, device="cuda", dtype=dtype)
+    assert foveal.explain(x, x, x).backend == backend

@@ -1,0 +1,119 @@
+"""A plan covers each visible pair exactly once, and so does its transpose."""
+
+import itertools
+import math
+
+import numpy as np
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from reference import visible_pairs
+
+from foveal import Causal, Neighborhood, Window
+from foveal.patterns import Everything, decode, encode
+from foveal.planning.boxes import fixed_boxes, gathered_boxes
+from foveal.planning.cache import PlanCache
+from foveal.planning.plan import Run, Tile, Tiling, make_plans
+
+seeded = settings(max_examples=150, derandomize=True, database=None, deadline=None)
+
+
+@st.composite
+def sequences(draw):
+    reach, align = st.none() | st.integers(0, 50), st.sampled_from(["start", "end"])
+    pattern = draw(st.none() | st.builds(Causal, align) | st.builds(Window, reach, reach, align))
+    return pattern, (draw(st.integers(1, 90)),), (draw(st.integers(1, 90)),)
+
+
+@st.composite
+def neighborhoods(draw):
+    rank, axes = draw(st.integers(1, 3)), []
+    for _ in range(rank):
+        length = draw(st.integers(1, [70, 17, 7][rank - 1]))
+        dilation = draw(st.integers(1, min(length, 4)))
+        size = draw(st.integers(1, length // dilation))
+        axes.append((length, size, draw(st.integers(1, size)), dilation, draw(st.booleans())))
+    shape, size, stride, dilation, causal = zip(*axes, strict=True)
+    return Neighborhood(size, stride=stride, dilation=dilation, causal=causal), shape, shape
+
+
+cases = sequences() | neighborhoods()
+boxes = st.tuples(st.integers(1, 3), st.integers(1, 5), st.integers(1, 16))
+
+
+def _numbers(origin, box, residue, extent, geometry, shape):
+    """Each token's number, or -1 for padding."""
+    places = np.array(list(itertools.product(*map(range, box)))) + origin
+    numbers = np.ravel_multi_index((places * geometry.dilation + residue).T, shape, mode="clip")
+    return np.where((places < extent).all(1), numbers, -1)
+
+
+def _walk(tiling):
+    """How often a kernel that walks the plan would count each pair, and write each row."""
+    geometry = tiling.geometry
+    counted = np.zeros((math.prod(geometry.row_shape), math.prod(geometry.column_shape)), int)
+    written = np.zeros(len(counted), int)
+    for plan in make_plans(tiling):
+        masks = plan.masks.take(np.arange(len(plan.masks)))
+        assert masks[0].all()
+        for tile in plan.tiles:
+            residue = tile[Tile.RESIDUE :][:3]
+            rows = _numbers(tile[:3], tiling.row_box, residue, plan.part.rows, geometry, geometry.row_shape)
+            written[rows[rows >= 0]] += 1
+            runs = plan.runs[tile[Tile.FIRST_RUN] :][: tile[Tile.RUNS]]
+            assert runs[:, Run.LENGTH].sum() == tile[Tile.BOXES] >= 1
+            assert (runs[: tile[Tile.MASKED_RUNS], Run.LENGTH] == 1).all()
+            assert (runs[tile[Tile.MASKED_RUNS] :, Run.MASK] == 0).all()
+            for run in runs:
+                mask = masks[run[Run.MASK]]
+                for box in range(run[Run.LENGTH]):
+                    origin = run[:3] + np.array([0, 0, box * tiling.column_box[2]])
+                    columns = _numbers(
+                        origin, tiling.column_box, residue, plan.part.columns, geometry, geometry.column_shape
+                    )
+                    assert not mask[:, columns < 0].any()
+                    assert not (tiling.hide_padding and mask[rows < 0].any())
+                    counted[np.ix_(rows[rows >= 0], columns[columns >= 0])] += mask[rows >= 0][:, columns >= 0]
+    return counted, written
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@seeded
+@given(cases, boxes, boxes, st.booleans(), st.integers(1, 4))
+def test_each_visible_pair_counts_once(transposed, case, row_box, column_box, hide_padding, shortest_run):
+    pattern, queries, keys = case
+    geometry, want = (pattern or Everything())._geometry(queries, keys), visible_pairs(*case).numpy()
+    if transposed:
+        geometry, want = geometry.transposed(), want.T
+    counted, written = _walk(Tiling(geometry, row_box, column_box, hide_padding, shortest_run))
+    assert np.array_equal(counted, want)
+    assert (written == 1).all()
+    assert geometry.pairs() == want.sum()
+
+
+@seeded
+@given(cases)
+def test_chosen_boxes_fit_their_backends(case):
+    geometry = (case[0] or Everything())._geometry(*case[1:])
+    assert [math.prod(box) for box in fixed_boxes(geometry, 128, 64)] == [128, 64]
+    counted, _ = _walk(Tiling(geometry, *gathered_boxes(geometry, 1000), hide_padding=True))
+    assert np.array_equal(counted, visible_pairs(*case))
+
+
+@seeded
+@given(cases.filter(lambda case: case[0] is not None))
+def test_to_dense_and_encoding(case):
+    pattern, queries, keys = case
+    assert np.array_equal(pattern.to_dense(queries, keys)[0, 0], visible_pairs(*case))
+    assert decode(*encode(pattern)) == pattern
+
+
+def test_the_cache_is_bounded_and_keeps_what_was_used_last():
+    cache = PlanCache(most_entries=3, most_bytes=100)
+    for key in "abc":
+        cache.put(key, key.upper(), 10)
+    cache.get("a")
+    cache.put("d", "D", 10)
+    assert [cache.get(key) for key in "abcd"] == ["A", None, "C", "D"]
+    cache.put("e", "E", 500)
+    assert [cache.get(key) for key in "acde"] == [None, None, None, "E"]
