@@ -32,7 +32,7 @@ class _Step(NamedTuple):
 
 # By pass and the widest head dim served.
 _HALF_ROOMY: dict[Pass, dict[int, _Step]] = {
-    "forward": {64: _Step(128, 64, 4, 3), 128: _Step(64, 64, 4, 3), 256: _Step(64, 32, 4, 3)},
+    "forward": {64: _Step(64, 64, 4, 3), 128: _Step(64, 64, 4, 3), 256: _Step(128, 32, 8, 3)},
     "keys": {64: _Step(64, 64, 4, 3), 128: _Step(64, 32, 4, 3), 256: _Step(64, 32, 8, 2)},
     "queries": {64: _Step(64, 64, 4, 3), 128: _Step(64, 64, 4, 2), 256: _Step(64, 32, 4, 2)},
 }

@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch._functorch import config as compiler_config
 
 from ...ops.explain import explain
 from ..errors import CommandError
@@ -40,6 +41,7 @@ def _run(row: Row, which: str, name: str, attend: Attend, inputs: list[Tensor], 
     return functools.partial(torch.autograd.grad, attend(*leaves), leaves, grad, retain_graph=True)
 
 
+@compiler_config.patch(donated_buffer=False)  # Or a compiled peer could run its backward only once.
 def measure(row: Row, report: Callable[[str], None]) -> dict[str, Any]:
     """A peer that cannot run is left out with its reason; a failure of ours ends the benchmark."""
     torch.manual_seed(0)
