@@ -17,7 +17,9 @@ demo: $(ENVIRONMENT)
 	$(BIN)/python -m foveal demo $${IMAGE:+-- "$$IMAGE"}
 
 bench: $(ENVIRONMENT)
-	$(BIN)/python -m foveal bench
+	$(BIN)/python -m foveal bench --save benchmarks/results
+	$(BIN)/python benchmarks/costs.py benchmarks/results
+	$(BIN)/python benchmarks/render.py
 
 # Each worker holds a copy of PyTorch, and on a GPU a CUDA context.
 test: $(ENVIRONMENT)

@@ -39,6 +39,13 @@ class Axis(ABC):
     def bounds(self, rows: Indices) -> tuple[Indices, Indices]:
         """The half-open interval that each of `rows` sees. Neither end ever falls as the row grows."""
 
+    def likeness(self, starts: Indices, length: int) -> Indices:
+        """A number for each stretch of `length` rows. Equal numbers promise one mask, shifted along the diagonal.
+
+        The ends of the rows and of the columns may cut it off. The planner works out each mask only once.
+        """
+        return starts
+
     def transposed(self) -> Axis:
         return _Inverse(self.columns, self.rows, self)
 
@@ -60,6 +67,9 @@ class Band(Axis):
 
     def bounds(self, rows: Indices) -> tuple[Indices, Indices]:
         return clamp(rows + self.first, 0, self.columns), clamp(rows + (self.last + 1), 0, self.columns)
+
+    def likeness(self, starts: Indices, length: int) -> Indices:
+        return np.zeros_like(starts)
 
     def transposed(self) -> Axis:
         return Band(self.columns, self.rows, -self.last, -self.first)

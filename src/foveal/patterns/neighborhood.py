@@ -32,6 +32,11 @@ class _Neighbors(Axis):
         start = clamp(anchor - self.size // 2, 0, self.rows - self.size)
         return start, start + self.size
 
+    def likeness(self, starts: Indices, length: int) -> Indices:
+        margin = self.stride + (self.size if self.causal else self.size // 2 + 1)
+        inside = (starts >= margin) & (starts + length + margin <= self.rows)
+        return np.where(inside, -1 - starts % self.stride, starts)
+
 
 def _classes(length: int, size: int, stride: int, dilation: int, causal: bool) -> list[tuple[Axis, range]]:
     """An axis's residue classes by size: the first `length % dilation` of them have one more member."""

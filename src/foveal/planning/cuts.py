@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..patterns.geometry import Axis, Indices, clamp
+from ..patterns.geometry import Axis, Band, Indices, clamp
 
 _BOUNDS_AT_ONCE = 1 << 16  # Keeps the planner's own memory flat on long axes.
 
@@ -54,8 +54,15 @@ class Cut:
     """`[distinct masks, 2, rows]`: each row's interval within the box. Mask 0 hides nothing."""
 
 
+_ZERO, _ONE = np.zeros(1, np.int64), np.ones(1, np.int64)
+UNUSED = Cut(_ZERO, _ONE, _ZERO, _ONE, _ZERO, np.array([[[0], [1]]], np.int32))
+"""Of an axis that only pads the rank."""
+
+
 def cut(axis: Axis, row_box: int, column_box: int, *, hide_padding: bool, join: bool) -> Cut:
     """Column boxes start where the window starts, not on a grid. With `join`, consecutive full ones form one run."""
+    if row_box == column_box == 1 and axis == Band.whole(1, 1):
+        return UNUSED
     reach = Reach.of(axis, row_box, hide_padding)
     count, first_full, full = reach.boxes(column_box)
     saved = np.maximum(full - 1, 0) * join
@@ -68,16 +75,29 @@ def cut(axis: Axis, row_box: int, column_box: int, *, hide_padding: bool, join: 
 
     mask = np.zeros_like(origin)
     partial = np.flatnonzero(~is_full)
+    mask[partial], masks = _masks(
+        axis, reach.origin[owner[partial]], origin[partial], row_box, column_box, hide_padding
+    )
+    return Cut(reach.origin, count - saved, origin, 1 + saved[owner] * is_full, mask, masks)
+
+
+def _masks(
+    axis: Axis, row_origin: Indices, column_origin: Indices, row_box: int, column_box: int, hide_padding: bool
+) -> tuple[Indices, Indices]:
+    """The mask of each of these boxes, and the distinct masks."""
+    is_cut_off = (row_origin + row_box > axis.rows) | (column_origin + column_box > axis.columns)
+    kind = np.where(is_cut_off, axis.rows + row_origin, axis.likeness(row_origin, row_box))
+    _, samples, sample = np.unique(kind << 32 | (column_origin - row_origin) % 2**32, True, True)
+    ids = np.zeros(len(samples), np.int64)
     rows = np.arange(row_box, dtype=np.int32 if axis.rows + axis.columns < 2**30 else np.int64)
     distinct = {np.repeat(np.array([0, column_box], np.int32), row_box).tobytes(): 0}
     step = max(_BOUNDS_AT_ONCE // row_box, 1)
-    for at in range(0, len(partial), step):
-        chosen = partial[at : at + step]
-        row = reach.origin[owner[chosen], None].astype(rows.dtype) + rows
+    for at in range(0, len(samples), step):
+        chosen = samples[at : at + step]
+        row = row_origin[chosen, None].astype(rows.dtype) + rows
         bounds = np.stack(axis.bounds(np.minimum(row, axis.rows - 1)), 1)
-        bounds = clamp(bounds - origin[chosen, None, None].astype(rows.dtype), 0, column_box).astype(np.int32)
+        bounds = clamp(bounds - column_origin[chosen, None, None].astype(rows.dtype), 0, column_box).astype(np.int32)
         if hide_padding:
             bounds *= (row < axis.rows)[:, None]
-        mask[chosen] = [distinct.setdefault(item.tobytes(), len(distinct)) for item in bounds]
-    masks = np.frombuffer(b"".join(distinct), np.int32).reshape(-1, 2, row_box)
-    return Cut(reach.origin, count - saved, origin, 1 + saved[owner] * is_full, mask, masks)
+        ids[at : at + step] = [distinct.setdefault(item.tobytes(), len(distinct)) for item in bounds]
+    return ids[sample], np.frombuffer(b"".join(distinct), np.int32).reshape(-1, 2, row_box)

@@ -12,7 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..patterns.geometry import RANK, Geometry, Indices, Part, Triple
-from .cuts import Cut, cut, ragged
+from .cuts import UNUSED, Cut, cut, ragged
 
 
 class Tile(IntEnum):
@@ -68,13 +68,18 @@ class Masks:
 
     def take(self, ids: Indices) -> NDArray[np.bool_]:
         """`[ids, rows, columns]`, with a box's tokens numbered row-major."""
-        mask = np.ones((len(ids), 1, 1), bool)
+        mask: NDArray[np.bool_] | None = None
         places = np.unravel_index(ids, [len(factor) for factor in self.factors])
         for factor, place, size in reversed(list(zip(self.factors, places, self.column_box, strict=True))):
+            if factor is UNUSED.masks and mask is not None:
+                continue
             bounds, columns = factor[place][..., None], np.arange(size, dtype=np.int32)
             visible = (bounds[:, 0] <= columns) & (columns < bounds[:, 1])
-            mask = visible[:, :, None, :, None] & mask[:, None, :, None, :]
-            mask = mask.reshape(len(ids), mask.shape[1] * mask.shape[2], mask.shape[3] * mask.shape[4])
+            if mask is not None:
+                shape = len(ids), visible.shape[1] * mask.shape[1], size * mask.shape[2]
+                visible = (visible[:, :, None, :, None] & mask[:, None, :, None, :]).reshape(shape)
+            mask = visible
+        assert mask is not None
         return mask
 
 
@@ -134,6 +139,8 @@ def _product(cuts: list[Cut], row_boxes: Indices) -> tuple[Indices, Indices]:
     runs[:, Run.LENGTH] = 1
     masks_after = 1
     for a, c in reversed(list(enumerate(cuts))):
+        if c is UNUSED:
+            continue
         place, digit = np.divmod(place, counts[a][owner])
         run = (np.cumsum(c.runs_per_row_box) - c.runs_per_row_box)[row_boxes[a]][owner] + digit
         runs[:, Run.ORIGIN + a] = c.run_origin[run]

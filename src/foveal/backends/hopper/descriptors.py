@@ -90,12 +90,18 @@ def template(
     assert slabs is not None, "`addressable` copies such views"
     length, stride, placement = slabs
     steps = [step * spacing for step, spacing in zip(strides[1:], dilation, strict=False)]
+    fields = {"shape": [length, *extent, shape[-1]], "strides": [stride, *steps, 1]}
+    return _box_fields(dtype, box, width) | fields, placement
+
+
+@functools.cache
+def _box_fields(dtype: torch.dtype, box: Triple, width: int) -> Template:
     shared = gl.NVMMASharedLayout(min(width * dtype.itemsize, 128), 8 * dtype.itemsize, rank=5)
-    sizes = [length, *extent, shape[-1]]
-    return vars(TensorDescriptor(_Nowhere(dtype), sizes, [stride, *steps, 1], [1, *box, width], shared)), placement
+    block = [1, *box, width]
+    return vars(TensorDescriptor(_Nowhere(dtype), block, [VECTOR_BYTES] * 4 + [1], block, shared))
 
 
 def describe(fields: Template, tensor: Tensor) -> Any:
-    descriptor = object.__new__(TensorDescriptor)  # The constructor would repeat the checks that the template passed.
+    descriptor = object.__new__(TensorDescriptor)  # The constructor would repeat what `addressable` has checked.
     descriptor.__dict__ = {**fields, "base": tensor}
     return descriptor

@@ -1,0 +1,67 @@
+"""Measure what calls cost besides their kernels: `python benchmarks/costs.py FOLDER`.
+
+It measures the GPU's costs if there is one, and otherwise the CPU's. Run it in a new process, as it needs cold caches.
+"""
+
+import json
+import os
+import resource
+import statistics
+import sys
+import tempfile
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+import foveal
+from foveal.cli.bench import results
+
+Cost = tuple[str, float, str]
+
+
+def _seconds(run: Callable[[], object]) -> float:
+    torch.cuda.synchronize()
+    start = time.perf_counter()
+    run()
+    return time.perf_counter() - start
+
+
+def gpu_costs() -> list[Cost]:
+    x = torch.randn(1, 32768, 1, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
+    costs = [("First forward call, with an empty Triton cache", _seconds(lambda: foveal.attention(x, x, x)), "s")]
+    out = foveal.attention(x, x, x)
+    costs.append(("First backward call", _seconds(lambda: out.backward(out.detach())), "s"))
+    views = [x[:, :length] for length in range(32700, 32768)]
+    for pattern in foveal.Causal(), foveal.Window(4095, 0):
+        times = [_seconds(lambda y=y, p=pattern: foveal.attention(y, y, y, p)) for y in views]
+        name = type(pattern).__name__
+        costs.append((f"Host time of a `{name}` call at a new length near 32k", 1e3 * statistics.median(times), "ms"))
+    million = x[:, :1].expand(1, 2**20, 1, 128)
+    plan = foveal.explain(million, million, million, foveal.Causal()).plan_bytes
+    return [*costs, ("Plan of causal attention over 1,048,576 tokens", plan / 1e6, "MB")]
+
+
+def cpu_costs() -> list[Cost]:
+    leaves = [torch.randn(1, 384, 384, 4, 32, requires_grad=True) for _ in range(3)]
+    foveal.attention(*leaves, foveal.Neighborhood(13)).sum().backward()
+    peak = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * (1 if sys.platform == "darwin" else 1024)
+    problem = "384×384, 4 heads, dim 32, window 13×13, float32"
+    return [(f"Peak memory of the whole process, forward and backward of {problem}", peak / 1e9, "GB")]
+
+
+def main(folder: Path) -> None:
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    setting = results.setting(device)
+    (folder / "costs").mkdir(parents=True, exist_ok=True)
+    with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
+        costs = gpu_costs() if device == "cuda" else cpu_costs()
+    record = {"setting": setting, "costs": {name: f"{value:.2g} {unit}" for name, value, unit in costs}}
+    text = json.dumps(record, indent=1, ensure_ascii=False)
+    results.file_for(folder / "costs", setting["device"]).write_text(text + "\n", encoding="utf-8")
+    print(text)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))

@@ -1,0 +1,74 @@
+"""Write the figures in docs/performance.md, and the README's chart, from benchmarks/results."""
+
+import json
+from collections.abc import Iterable, Sequence
+from pathlib import Path
+
+from foveal.cli.bench import results
+from foveal.cli.bench.rows import ROWS
+
+ROOT = Path(__file__).resolve().parent.parent
+RESULTS, PAGE, CHART = ROOT / "benchmarks" / "results", ROOT / "docs" / "performance.md", ROOT / "docs" / "speed.svg"
+START, END = "<!-- From here, benchmarks/render.py writes. -->\n", "<!-- To here. -->\n"
+
+_PACKAGES = {"torch": "PyTorch", "triton": "Triton", "cudnn": "cuDNN", "natten": "NATTEN"}
+_COLOURS = {"foveal": "#d1495b", "cudnn": "#30638e", "flex": "#9db4c0", "natten": "#edae49"}
+
+
+def _recorded() -> list[results.Results]:
+    """Per device, those with more rows first."""
+    files = [results.load(path) for path in sorted(RESULTS.glob("*.json"))]
+    return sorted(({name: rows[name] for name in ROWS if name in rows} for rows in files), key=len, reverse=True)
+
+
+def _table(header: Sequence[str], lines: Iterable[Sequence[str]]) -> str:
+    return "".join(f"| {' | '.join(line)} |\n" for line in [header, ["---"] * len(header), *lines])
+
+
+def _versions(setting: dict[str, str]) -> str:
+    return ", ".join(f"{label} {setting[name]}" for name, label in _PACKAGES.items() if name in setting)
+
+
+def figures() -> str:
+    sections = ["## Rows\n\n" + _table(("Row", "Batch × tokens, heads, dim"), ((n, str(r)) for n, r in ROWS.items()))]
+    for rows in _recorded():
+        settings = [row["setting"] for row in rows.values()]
+        versions = "; ".join(dict.fromkeys(map(_versions, settings)))
+        sections.append(f"## {settings[0]['device']}\n\n{versions}.\n\n{_table(results.COLUMNS, results.cells(rows))}")
+    records = [json.loads(path.read_text(encoding="utf-8")) for path in sorted(RESULTS.glob("costs/*.json"))]
+    costs = ((name, value, each["setting"]["device"]) for each in records for name, value in each["costs"].items())
+    return "\n".join([*sections, "## Other costs\n\n" + _table(("Cost", "Measured", "On"), costs)])
+
+
+def page() -> str:
+    before, rest = PAGE.read_text(encoding="utf-8").split(START)
+    return f"{before}{START}\n{figures()}\n{END}{rest.split(END)[1]}"
+
+
+def draw_chart() -> None:
+    import matplotlib
+    from matplotlib.figure import Figure
+
+    rows = {name: row for name, row in _recorded()[0].items() if ROWS[name].clock == "gpu"}
+    figure = Figure(figsize=(9, 4.6), layout="constrained")
+    for axes, which in zip(figure.subplots(1, 2, sharex=True, sharey=True), ("forward", "backward"), strict=True):
+        for place, row in enumerate(rows.values()):
+            ms = row[which]["ms"]
+            names = [name for name in _COLOURS if name in ms]
+            for rank, name in enumerate(names):
+                rate = row[which]["useful_tflops"] * ms["foveal"] / ms[name]
+                offset = (rank - (len(names) - 1) / 2) * 0.27
+                axes.barh(place + offset, rate, 0.27, color=_COLOURS[name], label=results.LABELS.get(name, name))
+        axes.set(title=which.capitalize(), xlabel="useful TFLOP/s", yticks=range(len(rows)), yticklabels=list(rows))
+        axes.set_ylim(len(rows) - 0.4, -0.6)
+        axes.spines[["top", "right"]].set_visible(False)
+    legend = {label: bar for bar, label in zip(*axes.get_legend_handles_labels(), strict=True)}
+    figure.legend(legend.values(), legend, loc="outside lower center", ncols=len(legend), frameon=False)
+    figure.suptitle(f"{next(iter(rows.values()))['setting']['device']}, bfloat16")
+    with matplotlib.rc_context({"svg.hashsalt": "foveal", "svg.fonttype": "none"}):
+        figure.savefig(CHART, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page(), encoding="utf-8")
+    draw_chart()
