@@ -18,6 +18,9 @@ NAMES = tuple(OBJECTIONS)
 
 _broken: dict[str, str] = {}
 
+# Inductor's way to the current GPU's allocator, at a fraction of the host time of `torch.empty`.
+_allocate_on_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
+
 
 class Choice(NamedTuple):
     name: str
@@ -53,9 +56,6 @@ def _give_up(name: str, reason: str) -> None:
 
 
 def _serve(problem: Problem, named: str | None, method: str, *arguments: Any) -> Any:
-    if problem.hardware is not None and problem.device.index != torch._C._cuda_getDevice():
-        with torch.cuda.device(problem.device):
-            return _serve(problem, named, method, *arguments)
     while True:
         choice = choose(problem, named)
         try:
@@ -66,12 +66,22 @@ def _serve(problem: Problem, named: str | None, method: str, *arguments: Any) ->
             _give_up(choice.name, str(error))
 
 
+def _is_elsewhere(problem: Problem) -> bool:
+    """Whether it is on a GPU other than the current one."""
+    return problem.hardware is not None and problem.device.index != torch._C._cuda_getDevice()
+
+
 def empty_outputs(problem: Problem, query: torch.Tensor) -> Outputs:
-    out_shape, lse_shape = problem.output_shapes
-    return Outputs(query.new_empty(out_shape), query.new_empty(lse_shape, dtype=lse_dtype(problem.dtype)))
+    out, lse = problem.output_layouts
+    if _allocate_on_gpu and query.is_cuda and not torch._C._get_deterministic_algorithms():
+        return Outputs(_allocate_on_gpu(*out, problem.dtype), _allocate_on_gpu(*lse, lse_dtype(problem.dtype)))
+    return Outputs(query.new_empty(out[0]), query.new_empty(lse[0], dtype=lse_dtype(problem.dtype)))
 
 
 def forward(problem: Problem, named: str | None, inputs: Inputs) -> Outputs:
+    if _is_elsewhere(problem):
+        with torch.cuda.device(problem.device):
+            return forward(problem, named, inputs)
     outputs = empty_outputs(problem, inputs.query)
     if problem.is_empty:
         choose(problem, named)
@@ -83,6 +93,9 @@ def forward(problem: Problem, named: str | None, inputs: Inputs) -> Outputs:
 def backward(
     problem: Problem, named: str | None, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted
 ) -> Gradients:
+    if _is_elsewhere(problem):
+        with torch.cuda.device(problem.device):
+            return backward(problem, named, inputs, outputs, incoming, wanted)
     if problem.is_empty:
         return Gradients(*(tensor.new_zeros(tensor.shape) for tensor in inputs))
     outputs = Outputs(outputs.out.contiguous(), outputs.lse.contiguous())

@@ -56,6 +56,12 @@ class Tiling:
         return hash((self.geometry, self.row_box, self.column_box, self.hide_padding, self.shortest_run))
 
 
+@functools.lru_cache(maxsize=64)
+def _before(size: int) -> NDArray[np.bool_]:
+    """Row `n` is true in its first `n` columns."""
+    return np.tri(size + 1, size, -1, bool)
+
+
 @dataclass(frozen=True)
 class Masks:
     """The distinct masks of a plan, each a product of one mask per axis. Mask 0 hides nothing."""
@@ -73,8 +79,8 @@ class Masks:
         for factor, place, size in reversed(list(zip(self.factors, places, self.column_box, strict=True))):
             if factor is UNUSED.masks and mask is not None:
                 continue
-            bounds, columns = factor[place][..., None], np.arange(size, dtype=np.int32)
-            visible = (bounds[:, 0] <= columns) & (columns < bounds[:, 1])
+            bounds, before = factor[place], _before(size)
+            visible = before[bounds[:, 1]] > before[bounds[:, 0]]
             if mask is not None:
                 shape = len(ids), visible.shape[1] * mask.shape[1], size * mask.shape[2]
                 visible = (visible[:, :, None, :, None] & mask[:, None, :, None, :]).reshape(shape)

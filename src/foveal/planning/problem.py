@@ -60,9 +60,10 @@ class Problem:
         return math.prod(self.geometry.column_shape)
 
     @functools.cached_property
-    def output_shapes(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
-        """Of the output and lse."""
-        return (*self.shapes[0][:-1], self.value_dim), self.shapes[0][:-1]
+    def output_layouts(self) -> tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]:
+        """The shapes and contiguous strides of the output and lse."""
+        shapes = (*self.shapes[0][:-1], self.value_dim), self.shapes[0][:-1]
+        return tuple((s, tuple(math.prod(max(n, 1) for n in s[a + 1 :]) for a in range(len(s)))) for s in shapes)
 
     @functools.cached_property
     def group(self) -> int:

@@ -17,11 +17,11 @@ from triton import knobs
 from ..._errors import CompileError
 from ..support import interpreting
 from .operands import Strides
-from .streams import Stream
+from .streams import Address, Stream
 
 
 class Blueprint(Protocol):
-    """The compile-time choices of a kernel, which receives them as its last argument."""
+    """The compile-time choices of a kernel, which receives them as its last argument. Frozen and hashable."""
 
     @property
     def aligned(self) -> bool:
@@ -59,6 +59,8 @@ def _stand_in(argument: Any, aligned: bool) -> Any:
         return type(argument)(*items) if hasattr(argument, "_fields") else tuple(items)
     if isinstance(argument, torch.Tensor):
         return _Pointer(argument.dtype, 16 if aligned else 17)
+    if isinstance(argument, Address):
+        return _Pointer(torch.int32, 16 if aligned else 17)
     return 3 if isinstance(argument, int) else argument
 
 

@@ -15,12 +15,13 @@ from ...patterns.geometry import Triple
 from ...planning.cache import PlanCache
 from ...planning.plan import Plan, Run, Tile, Tiling, make_plans
 from ..transfer import to_device
-from .streams import Stream, upload
+from .streams import Address, Stream, address, upload
 
 Encoder = Callable[[NDArray[np.bool_]], NDArray[np.int32]]
 """Turns `[masks, rows, columns]` into the words that a backend's kernels read."""
 
 _MASKS_AT_ONCE = 256
+_MOST_READY = 16
 _LOOKAHEAD = 2  # Kernels fetch a run before they know that they need it.
 _ALIGNMENT = 4  # In int32.
 
@@ -28,9 +29,9 @@ _ALIGNMENT = 4  # In int32.
 class Walk(NamedTuple):
     """A plan as a kernel argument. A work item is a tile in a slab, which is one batch entry and head."""
 
-    tiles: Tensor
-    runs: Tensor
-    masks: Tensor
+    tiles: Address | Tensor
+    runs: Address | Tensor
+    masks: Address | Tensor
     rows: Triple
     columns: Triple
     dilation: Triple
@@ -52,7 +53,8 @@ class _Part(NamedTuple):
 class _Resident(NamedTuple):
     memory: Tensor
     parts: tuple[_Part, ...]
-    streams: set[int]
+    ready: dict[tuple[Stream, int, int], list[Walk]]
+    """Walks that were handed out, by stream, batch and heads."""
 
 
 _cache: PlanCache[_Resident] = PlanCache()
@@ -69,14 +71,18 @@ def walks(tiling: Tiling, encode: Encoder, stream: Stream, batch: int, heads: in
             _cache.put(key, resident, resident.memory.nbytes)
     if capturing:
         _cache.pin(resident)
-    elif handle not in resident.streams and handle is not None:
-        resident.memory.record_stream(torch.cuda.current_stream(device))
-        resident.streams.add(handle)
-    slabs = batch * heads
-    return [
-        Walk._make((*fixed, tiles, heads, tiles * slabs, min(math.ceil(1.5 * programs * unevenness), slabs)))
-        for fixed, tiles, unevenness in resident.parts
-    ]
+    ready = resident.ready.get((stream, batch, heads))
+    if ready is None:
+        if handle is not None and not capturing:
+            resident.memory.record_stream(torch.cuda.current_stream(device))
+        if len(resident.ready) >= _MOST_READY:
+            resident.ready.clear()
+        slabs = batch * heads
+        ready = resident.ready[stream, batch, heads] = [
+            Walk._make((*fixed, tiles, heads, tiles * slabs, min(math.ceil(1.5 * programs * unevenness), slabs)))
+            for fixed, tiles, unevenness in resident.parts
+        ]
+    return ready
 
 
 def _make_resident(tiling: Tiling, encode: Encoder, device: torch.device, capturing: bool) -> _Resident:
@@ -87,14 +93,14 @@ def _make_resident(tiling: Tiling, encode: Encoder, device: torch.device, captur
     for table, start in zip(tables, starts, strict=False):
         words[start : start + len(table)] = table
     memory = to_device(words, device) if capturing else upload(words, device)
-    views = iter(memory.tensor_split(starts[1:-1]))
+    views = (address(memory, start) for start in starts)
     parts = []
     for plan in plans:
         boxes = plan.tiles[:, Tile.BOXES]
         uneven = tiling.geometry.is_sequence and boxes.max() > 1.1 * boxes.min()
         fixed = next(views), next(views), next(views), plan.part.rows, plan.part.columns, tiling.geometry.dilation
         parts.append(_Part(fixed, len(plan.tiles), float(boxes.max() / boxes.sum()) if uneven else 0.0))
-    return _Resident(memory, tuple(parts), set())
+    return _Resident(memory, tuple(parts), {})
 
 
 def _tables(plan: Plan, encode: Encoder) -> tuple[np.ndarray, ...]:

@@ -26,9 +26,27 @@ def current_stream(device: torch.device) -> Stream:
     return Stream(device, torch._C._cuda_getCurrentRawStream(device.index), torch._C._cuda_isCurrentStreamCapturing())
 
 
+class Address(int):
+    """Of int32 memory, which it keeps alive. Triton launches with it sooner than with a tensor, which it looks up."""
+
+    memory: Tensor
+
+
+def address(memory: Tensor, start: int = 0) -> Address | Tensor:
+    if not memory.is_cuda:  # Triton's interpreter takes only tensors.
+        return memory[start:]
+    result = Address(memory.data_ptr() + 4 * start)
+    result.memory = memory
+    return result
+
+
 @functools.cache
-def _upload_stream(device: torch.device) -> torch.cuda.Stream:
-    return torch.cuda.Stream(device, priority=-1)
+def _uploader(device: torch.device) -> ThreadPoolExecutor:
+    def settle() -> None:
+        torch.cuda.set_device(device)
+        torch.cuda.set_stream(torch.cuda.Stream(device, priority=-1))
+
+    return ThreadPoolExecutor(1, "foveal-upload", settle)
 
 
 def upload(words: NDArray[np.int32], device: torch.device) -> Tensor:
@@ -37,12 +55,11 @@ def upload(words: NDArray[np.int32], device: torch.device) -> Tensor:
     A stream of its own spares the wait for queued work. A thread of its own keeps the memory out of the pool that
     `torch.compile`'s CUDA graphs put the calling thread's allocations in, where anything kept is reported as a leak.
     """
+    source = torch.from_numpy(words)
     if device.type != "cuda":
-        return torch.from_numpy(words)
-
-    def copy() -> Tensor:
-        with torch.cuda.device(device), torch.cuda.stream(_upload_stream(device)):
-            return torch.from_numpy(words).to(device)
-
-    with ThreadPoolExecutor(1, "foveal-upload") as thread:
-        return thread.submit(copy).result()
+        return source
+    try:
+        copy = _uploader(device).submit(source.to, device)
+    except RuntimeError:  # The main thread has ended, and Python starts no more work in others.
+        return source.to(device)
+    return copy.result()

@@ -13,14 +13,14 @@ from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
 from ..gpu.launch import Kernel
-from ..gpu.operands import Operand, Strides, per_row
+from ..gpu.operands import VECTOR_BYTES, Operand, Strides, strides_of
 from ..gpu.resident import walks
 from ..gpu.softmax import Scale, scale_argument
 from ..gpu.statistics import Statistics, statistics
 from ..gpu.streams import current_stream
 from .backward_kernel import backward_kernel
-from .blueprint import Pass, backward_for, backward_width, forward_for
-from .descriptors import Layout, Placement, Template, addressable, describe, template
+from .blueprint import Forward, Pass, backward_for, backward_width, forward_for
+from .descriptors import Layout, Placement, Template, addressable, can_address, describe, template
 from .forward_kernel import forward_kernel
 from .masks import encode_masks
 from .narrow import narrow
@@ -44,22 +44,36 @@ class _Launch(NamedTuple):
         return _Launch(tuple(fields for fields, _ in described), tuple(placement for _, placement in described))
 
 
+class _Forward(NamedTuple):
+    blueprint: Forward
+    tiling: Tiling
+    launches: list[_Launch]
+    lse_strides: Strides
+    scale: Scale
+
+
 @functools.lru_cache(maxsize=1024)
-def _forward_launches(problem: Problem, *input_strides: tuple[int, ...]) -> tuple[list[_Launch], Strides, Scale]:
-    geometry, blueprint = problem.geometry, forward_for(problem)[0]
+def _prepare_forward(problem: Problem, *input_strides: tuple[int, ...]) -> _Forward | None:
+    """None if TMA cannot address one of the inputs."""
+    geometry, (blueprint, cut) = problem.geometry, forward_for(problem)
     queries, keys, dilation = geometry.row_shape, geometry.column_shape, geometry.dilation
+    if not all(map(can_address, problem.shapes, input_strides, (queries, keys, keys), (dilation,) * 3)):
+        return None
     query, key, value = (Layout(*each, problem.dtype) for each in zip(problem.shapes, input_strides, strict=True))
-    out, lse = (torch.empty(shape, dtype=problem.dtype, device="meta") for shape in problem.output_shapes)
+    (out_shape, out_strides), (lse_shape, lse_strides) = problem.output_layouts
+    out = Layout(out_shape, out_strides, problem.dtype)
     launches = []
     for part in geometry.parts:
         described = (
             template(query, queries, part.rows, dilation, blueprint.row_box, blueprint.width),
             template(key, keys, part.columns, dilation, blueprint.column_box, blueprint.width),
             template(value, keys, part.columns, dilation, blueprint.column_box, blueprint.value_width),
-            template(Layout.of(out), queries, part.rows, dilation, blueprint.row_box, blueprint.value_width),
+            template(out, queries, part.rows, dilation, blueprint.row_box, blueprint.value_width),
         )
         launches.append(_Launch.of(described))
-    return launches, per_row(lse, queries).strides, scale_argument(problem.scale)
+    per_row = strides_of((*lse_shape, 1), (*lse_strides, 0), queries)
+    assert per_row is not None
+    return _Forward(blueprint, cut, launches, per_row, scale_argument(problem.scale))
 
 
 def _programs(problem: Problem) -> int:
@@ -68,18 +82,24 @@ def _programs(problem: Problem) -> int:
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
-    geometry, device, most = problem.geometry, problem.device, _programs(problem)
-    blueprint, cut = forward_for(problem)
-    query = addressable(inputs.query, geometry.row_shape, geometry.dilation)
-    key = addressable(inputs.key, geometry.column_shape, geometry.dilation)
-    value = addressable(inputs.value, geometry.column_shape, geometry.dilation)
-    launches, lse_strides, scale = _forward_launches(problem, query.stride(), key.stride(), value.stride())
-    lse, stream = Operand(outputs.lse, lse_strides), current_stream(device)
+    query, key, value = inputs
+    prepared = _prepare_forward(problem, query.stride(), key.stride(), value.stride())
+    if prepared is None or (query.data_ptr() | key.data_ptr() | value.data_ptr()) % VECTOR_BYTES:
+        query, key, value = _addressable(problem, inputs)
+        prepared = _prepare_forward(problem, query.stride(), key.stride(), value.stride())
+        assert prepared is not None
+    blueprint, cut, launches, lse_strides, scale = prepared
+    lse, stream, most = Operand(outputs.lse, lse_strides), current_stream(problem.device), _programs(problem)
     parts = walks(cut, encode_masks, stream, problem.batch, problem.heads, most)
     for walk, (templates, placements) in zip(parts, launches, strict=True):
         descriptors = map(describe, templates, (query, key, value, outputs.out))
         rest = placements, lse, walk, counter_for(stream), problem.group, scale
         _forward.launch(stream, min(walk.items, most), blueprint, *descriptors, *rest)
+
+
+def _addressable(problem: Problem, inputs: Inputs) -> Inputs:
+    queries, keys, dilation = problem.geometry.row_shape, problem.geometry.column_shape, problem.geometry.dilation
+    return Inputs(*map(addressable, inputs, (queries, keys, keys), (dilation,) * 3))
 
 
 def _passes(problem: Problem, wanted: Wanted) -> list[Pass]:
@@ -94,9 +114,8 @@ def _passes(problem: Problem, wanted: Wanted) -> list[Pass]:
 
 
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
-    queries, keys, dilation = problem.geometry.row_shape, problem.geometry.column_shape, problem.geometry.dilation
-    query, grad = addressable(inputs.query, queries, dilation), addressable(incoming.out, queries, dilation)
-    key, value = addressable(inputs.key, keys, dilation), addressable(inputs.value, keys, dilation)
+    query, key, value = _addressable(problem, inputs)
+    grad = addressable(incoming.out, problem.geometry.row_shape, problem.geometry.dilation)
     passes = _passes(problem, wanted)
     total = query.new_empty(query.shape, dtype=torch.float32) if "all" in passes else None
     stats = statistics(problem, outputs, Incoming(grad, incoming.lse), explicit=False, clear=total)

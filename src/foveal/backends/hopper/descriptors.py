@@ -67,14 +67,14 @@ def _slab_axis(strides: Strides, batch: int, heads: int, dilation: Triple) -> tu
 
 
 @functools.lru_cache(maxsize=4096)
-def _can_address(shape: tuple[int, ...], steps: tuple[int, ...], tokens: Triple, dilation: Triple) -> bool:
+def can_address(shape: tuple[int, ...], steps: tuple[int, ...], tokens: Triple, dilation: Triple) -> bool:
     strides = strides_of(shape, steps, tokens)
     return bool(strides and are_aligned(strides, 2) and _slab_axis(strides, shape[0], shape[-2], dilation))
 
 
 def addressable(tensor: Tensor, tokens: Triple, dilation: Triple) -> Tensor:
     """A half-precision tensor itself if TMA can address it, otherwise a copy."""
-    if tensor.data_ptr() % VECTOR_BYTES == 0 and _can_address(tensor.shape, tensor.stride(), tokens, dilation):
+    if tensor.data_ptr() % VECTOR_BYTES == 0 and can_address(tensor.shape, tensor.stride(), tokens, dilation):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 

@@ -10,19 +10,21 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
 from ..gpu.resident import Walk
-from ..gpu.streams import Stream, upload
+from ..gpu.streams import Address, Stream, address, upload
 from ..gpu.walk import locate
 from .rings import Ring, make_ring, publish, release, slot_of, wait_free, wait_full
 
-_counters: dict[Stream, torch.Tensor] = {}
+_counters: dict[Stream, Address | torch.Tensor] = {}
 
 
-def counter_for(stream: Stream) -> torch.Tensor:
+def counter_for(stream: Stream) -> Address | torch.Tensor:
     """A zero that no concurrent launch uses: one per stream, and one per captured launch, as graphs change streams."""
     if stream.is_capturing:
         return torch.zeros(1, dtype=torch.int32, device=stream.device)
     counter = _counters.get(stream)
-    return _counters.setdefault(stream, upload(np.zeros(1, np.int32), stream.device)) if counter is None else counter
+    if counter is None:
+        counter = _counters.setdefault(stream, address(upload(np.zeros(1, np.int32), stream.device)))
+    return counter
 
 
 @gluon.jit
