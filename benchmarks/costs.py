@@ -3,6 +3,7 @@
 It measures the GPU's costs if there is one, and otherwise the CPU's. Run it in a new process, as it needs cold caches.
 """
 
+import functools
 import json
 import os
 import resource
@@ -35,9 +36,10 @@ def gpu_costs() -> list[Cost]:
     costs.append(("First backward call", _seconds(lambda: out.backward(out.detach())), "s"))
     views = [x[:, :length] for length in range(32700, 32768)]
     for pattern in foveal.Causal(), foveal.Window(4095, 0):
-        times = [_seconds(lambda y=y, p=pattern: foveal.attention(y, y, y, p)) for y in views]
-        name = type(pattern).__name__
-        costs.append((f"Host time of a `{name}` call at a new length near 32k", 1e3 * statistics.median(times), "ms"))
+        calls = [functools.partial(foveal.attention, view, view, view, pattern) for view in views]
+        extra = statistics.median(_seconds(call) - _seconds(call) for call in calls)
+        name = f"Planning `{type(pattern).__name__}` at a new length near 32k: a first call's host time over a second's"
+        costs.append((name, 1e3 * extra, "ms"))
     million = x[:, :1].expand(1, 2**20, 1, 128)
     plan = foveal.explain(million, million, million, foveal.Causal()).plan_bytes
     return [*costs, ("Plan of causal attention over 1,048,576 tokens", plan / 1e6, "MB")]

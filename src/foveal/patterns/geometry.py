@@ -69,7 +69,7 @@ class Band(Axis):
         return clamp(rows + self.first, 0, self.columns), clamp(rows + (self.last + 1), 0, self.columns)
 
     def likeness(self, starts: Indices, length: int) -> Indices:
-        return np.zeros_like(starts)
+        return starts * 0
 
     def transposed(self) -> Axis:
         return Band(self.columns, self.rows, -self.last, -self.first)

@@ -14,8 +14,8 @@ _BOUNDS_AT_ONCE = 1 << 16  # Keeps the planner's own memory flat on long axes.
 
 def ragged(counts: Indices) -> tuple[Indices, Indices]:
     """For groups of these sizes laid end to end, each item's group and its place in that group."""
-    group = np.repeat(np.arange(len(counts)), counts)
-    return group, np.arange(len(group)) - (np.cumsum(counts) - counts)[group]
+    group = np.arange(len(counts)).repeat(counts)
+    return group, np.arange(len(group)) - (counts.cumsum() - counts)[group]
 
 
 class Reach(NamedTuple):
@@ -28,7 +28,7 @@ class Reach(NamedTuple):
     @staticmethod
     def of(axis: Axis, row_box: int, hide_padding: bool) -> Reach:
         origin = np.arange(0, axis.rows, row_box)
-        low, high = axis.bounds(np.stack([origin, np.minimum(origin + row_box, axis.rows) - 1]))
+        low, high = axis.bounds(np.array([origin, np.minimum(origin + row_box, axis.rows) - 1]))
         shared_end = np.where(origin + row_box > axis.rows, 0, high[0]) if hide_padding else high[0]
         return Reach(origin, (low[0], high[1]), (low[1], shared_end))
 
@@ -73,8 +73,7 @@ def cut(axis: Axis, row_box: int, column_box: int, *, hide_padding: bool, join: 
     # A row box that sees nothing still gets one box, past the last column, so that no kernel has an empty loop.
     origin = np.where(start < end, start, axis.columns)[owner] + box * column_box
 
-    mask = np.zeros_like(origin)
-    partial = np.flatnonzero(~is_full)
+    mask, (partial,) = np.zeros(len(origin), np.int64), (~is_full).nonzero()
     mask[partial], masks = _masks(
         axis, reach.origin[owner[partial]], origin[partial], row_box, column_box, hide_padding
     )
@@ -87,17 +86,22 @@ def _masks(
     """The mask of each of these boxes, and the distinct masks."""
     is_cut_off = (row_origin + row_box > axis.rows) | (column_origin + column_box > axis.columns)
     kind = np.where(is_cut_off, axis.rows + row_origin, axis.likeness(row_origin, row_box))
-    _, samples, sample = np.unique(kind << 32 | (column_origin - row_origin) % 2**32, True, True)
+    kind = kind << 32 | (column_origin - row_origin) & 0xFFFFFFFF
+    sample_of = dict(zip(kind.tolist(), range(len(kind)), strict=True))
+    kinds = sorted(sample_of)
+    samples = np.array([sample_of[each] for each in kinds], np.int64)
     ids = np.zeros(len(samples), np.int64)
     rows = np.arange(row_box, dtype=np.int32 if axis.rows + axis.columns < 2**30 else np.int64)
-    distinct = {np.repeat(np.array([0, column_box], np.int32), row_box).tobytes(): 0}
+    distinct = {np.array([0, column_box], np.int32).repeat(row_box).tobytes(): 0}
     step = max(_BOUNDS_AT_ONCE // row_box, 1)
     for at in range(0, len(samples), step):
         chosen = samples[at : at + step]
         row = row_origin[chosen, None].astype(rows.dtype) + rows
-        bounds = np.stack(axis.bounds(np.minimum(row, axis.rows - 1)), 1)
+        bounds = np.array(axis.bounds(np.minimum(row, axis.rows - 1))).swapaxes(0, 1)
         bounds = clamp(bounds - column_origin[chosen, None, None].astype(rows.dtype), 0, column_box).astype(np.int32)
         if hide_padding:
             bounds *= (row < axis.rows)[:, None]
         ids[at : at + step] = [distinct.setdefault(item.tobytes(), len(distinct)) for item in bounds]
-    return ids[sample], np.frombuffer(b"".join(distinct), np.int32).reshape(-1, 2, row_box)
+    return ids[np.array(kinds, np.int64).searchsorted(kind)], np.frombuffer(b"".join(distinct), np.int32).reshape(
+        -1, 2, row_box
+    )

@@ -115,32 +115,33 @@ def _plan(part: Part, tiling: Tiling) -> Plan:
         cut(axis, tiling.row_box[a], tiling.column_box[a], hide_padding=tiling.hide_padding, join=a == RANK - 1)
         for a, axis in enumerate(part.axes)
     ]
-    row_boxes = np.indices([len(c.origins) for c in cuts]).reshape(RANK, -1)
+    shape = [len(c.origins) for c in cuts]
+    row_boxes = np.unravel_index(np.arange(math.prod(shape)), shape)
     owner, runs = _product(cuts, row_boxes)
     owner, runs, masked = _masked_first(owner, runs, tiling)
 
-    tiles = np.zeros((row_boxes.shape[1], Tile.WIDTH), np.int32)
+    tiles = np.zeros((math.prod(shape), Tile.WIDTH), np.int32)
     for a, c in enumerate(cuts):
         tiles[:, Tile.ORIGIN + a] = c.origins[row_boxes[a]]
     tiles[:, Tile.RUNS] = counts = np.bincount(owner)
-    tiles[:, Tile.FIRST_RUN] = np.cumsum(counts) - counts
+    tiles[:, Tile.FIRST_RUN] = counts.cumsum() - counts
     tiles[:, Tile.MASKED_RUNS] = np.bincount(owner, masked)
     tiles[:, Tile.BOXES] = np.bincount(owner, runs[:, Run.LENGTH])
     if tiling.geometry.is_sequence:
         # Longest first. Maps keep their raster order instead, in which neighbouring tiles share cached keys.
-        tiles = tiles[np.argsort(-tiles[:, Tile.BOXES], kind="stable")]
+        tiles = tiles[(-tiles[:, Tile.BOXES]).argsort(kind="stable")]
 
     residues = np.array(list(itertools.product(*part.residues)), np.int32)
-    every_class = np.repeat(tiles[None], len(residues), 0)
+    every_class = tiles[None].repeat(len(residues), 0)
     every_class[:, :, Tile.RESIDUE : Tile.RESIDUE + RANK] = residues[:, None]
     masks = Masks(tuple(c.masks for c in cuts), tiling.column_box)
     return Plan(part, every_class.reshape(-1, Tile.WIDTH), runs, masks)
 
 
-def _product(cuts: list[Cut], row_boxes: Indices) -> tuple[Indices, Indices]:
+def _product(cuts: list[Cut], row_boxes: tuple[Indices, ...]) -> tuple[Indices, Indices]:
     """Every combination of one run per axis, and the tile that each belongs to."""
     counts = [c.runs_per_row_box[boxes] for c, boxes in zip(cuts, row_boxes, strict=True)]
-    owner, place = ragged(np.prod(counts, 0))
+    owner, place = ragged(counts[0] * counts[1] * counts[2])
     runs = np.zeros((len(owner), Run.WIDTH), np.int32)
     runs[:, Run.LENGTH] = 1
     masks_after = 1
@@ -148,7 +149,7 @@ def _product(cuts: list[Cut], row_boxes: Indices) -> tuple[Indices, Indices]:
         if c is UNUSED:
             continue
         place, digit = np.divmod(place, counts[a][owner])
-        run = (np.cumsum(c.runs_per_row_box) - c.runs_per_row_box)[row_boxes[a]][owner] + digit
+        run = (c.runs_per_row_box.cumsum() - c.runs_per_row_box)[row_boxes[a]][owner] + digit
         runs[:, Run.ORIGIN + a] = c.run_origin[run]
         runs[:, Run.LENGTH] *= c.run_length[run]
         runs[:, Run.MASK] += c.run_mask[run] * masks_after
@@ -159,7 +160,7 @@ def _product(cuts: list[Cut], row_boxes: Indices) -> tuple[Indices, Indices]:
 def _masked_first(owner: Indices, runs: Indices, tiling: Tiling) -> tuple[Indices, Indices, NDArray[np.bool_]]:
     """Split masked runs into single boxes, and move them to the front of their tile."""
     masked = (runs[:, Run.MASK] != 0) | (runs[:, Run.LENGTH] < tiling.shortest_run)
-    order = np.argsort(2 * owner + ~masked, kind="stable")
+    order = (2 * owner + ~masked).argsort(kind="stable")
     source, place = ragged(np.where(masked, runs[:, Run.LENGTH], 1)[order])
     source = order[source]
     runs, masked = runs[source], masked[source]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 from collections.abc import Callable
 from typing import NamedTuple
@@ -88,7 +89,7 @@ def walks(tiling: Tiling, encode: Encoder, stream: Stream, batch: int, heads: in
 def _make_resident(tiling: Tiling, encode: Encoder, device: torch.device, capturing: bool) -> _Resident:
     plans = make_plans(tiling)
     tables = [table.ravel() for plan in plans for table in _tables(plan, encode)]
-    starts = np.cumsum([0, *(-(-len(table) // _ALIGNMENT) * _ALIGNMENT for table in tables)]).tolist()
+    starts = [0, *itertools.accumulate(-(-len(table) // _ALIGNMENT) * _ALIGNMENT for table in tables)]
     words = np.zeros(starts[-1], np.int32)
     for table, start in zip(tables, starts, strict=False):
         words[start : start + len(table)] = table
@@ -97,9 +98,9 @@ def _make_resident(tiling: Tiling, encode: Encoder, device: torch.device, captur
     parts = []
     for plan in plans:
         boxes = plan.tiles[:, Tile.BOXES]
-        uneven = tiling.geometry.is_sequence and boxes.max() > 1.1 * boxes.min()
+        uneven = tiling.geometry.is_sequence and boxes[0] > 1.1 * boxes[-1]  # A sequence's tiles go longest first.
         fixed = next(views), next(views), next(views), plan.part.rows, plan.part.columns, tiling.geometry.dilation
-        parts.append(_Part(fixed, len(plan.tiles), float(boxes.max() / boxes.sum()) if uneven else 0.0))
+        parts.append(_Part(fixed, len(plan.tiles), float(boxes[0] / boxes.sum()) if uneven else 0.0))
     return _Resident(memory, tuple(parts), {})
 
 

@@ -55,6 +55,7 @@ Template = dict[str, Any]
 """The fields of a descriptor."""
 
 
+@functools.lru_cache(maxsize=4096)
 def _slab_axis(strides: Strides, batch: int, heads: int, dilation: Triple) -> tuple[int, int, Placement] | None:
     """The first axis's length and stride, and the steps along it, unless the hardware's fields are too narrow."""
     counts = (batch, *dilation, heads)
