@@ -13,8 +13,9 @@ from foveal.planning.plan import Tiling, make_plans
 
 
 @pytest.mark.parametrize("transposed", [False, True])
-def test_the_plan_of_a_million_causal_tokens_is_small(transposed):
-    geometry = Causal()._geometry((2**20,), (2**20,))
+@pytest.mark.parametrize("pattern", [Causal(), Neighborhood(255)], ids=["causal", "neighborhood"])
+def test_a_million_tokens_plan_in_little_memory(transposed, pattern):
+    geometry = pattern._geometry((2**20,), (2**20,))
     tracemalloc.start()
     make_plans(Tiling(geometry.transposed() if transposed else geometry, (1, 1, 128), (1, 1, 64), transposed))
     peak = tracemalloc.get_traced_memory()[1]
@@ -47,17 +48,25 @@ def test_gpu_memory(gpu):
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
-def test_cpu_memory_of_a_large_map():
-    """The whole process, PyTorch's libraries aside. A dense mask alone would take 21 GB."""
+@pytest.mark.parametrize(
+    ("query", "kv_heads", "pattern", "megabytes"),
+    [((1, 384, 384, 4, 32), 4, Neighborhood(13), 900), ((1, 2048, 64, 16), 1, None, 300)],
+    ids=["large-map", "grouped-heads"],
+)
+def test_cpu_memory(query, kv_heads, pattern, megabytes):
+    """Of the whole process, PyTorch's libraries aside. The logits of all pairs would take 348 GB and 1 GB."""
+    key = (*query[:-2], kv_heads, query[-1])
     code = f"""
 import re, sys
 sys.path = {sys.path}
-import foveal, torch
+import torch
+from foveal import *
+torch.set_num_threads(2)
 kilobytes = lambda field: int(re.search(field + r":\\s*(\\d+)", open("/proc/self/status").read())[1])
 before = kilobytes("VmRSS")
-leaves = [torch.randn(1, 384, 384, 4, 32, requires_grad=True) for _ in range(3)]
-foveal.attention(*leaves, foveal.Neighborhood(13)).sum().backward()
+leaves = [torch.randn(shape, requires_grad=True) for shape in {query, key, key}]
+attention(*leaves, {pattern}).sum().backward()
 print(kilobytes("VmHWM") - before)
 """
     result = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, check=True)
-    assert int(result.stdout) < 900 << 10
+    assert int(result.stdout) < megabytes << 10

@@ -56,6 +56,7 @@ PATTERNS = [
     (lambda: Causal().to_dense((1, 2, 3, 4)), ValueError, "query_shape must have 1 to 3 token axes"),
     (lambda: Causal().to_dense(4, -1), ValueError, "key_shape must be at least 0, got -1"),
     (lambda: Causal().to_dense(4, 5), ValueError, "align must be given"),
+    (lambda: type("Mine", (Causal,), {}), TypeError, "Mine cannot subclass a pattern"),
     (lambda: setattr(Causal(), "align", "end"), dataclasses.FrozenInstanceError, "align"),
 ]
 

@@ -22,7 +22,8 @@ from foveal.backends.gpu import launch
 
 @pytest.fixture(autouse=True)
 def _forget_failures(monkeypatch):
-    monkeypatch.setattr(backends, "_broken", {})
+    monkeypatch.setattr(backends, "_failures", {})
+    monkeypatch.setattr(backends, "_warned", set())
     backends.choose.cache_clear()
     yield
     backends.choose.cache_clear()
@@ -33,6 +34,7 @@ def _break(monkeypatch, kernel):
         raise AttributeError("module 'gluon' has no attribute 'warp_specialize'")
 
     monkeypatch.setattr(kernel, "_loaded", {})
+    monkeypatch.setattr(kernel, "_failed", {})
     monkeypatch.setattr(kernel, "compile", fail)
 
 
@@ -56,7 +58,8 @@ def test_on_a_hopper_gpu(monkeypatch, kernel):
     _break(monkeypatch, getattr(hopper, kernel))
     inputs = [torch.randn(2, 200, 2, 32, device="cuda", dtype=torch.bfloat16) for _ in range(3)]
     _falls_back_with_one_warning(inputs)
-    assert foveal.explain(*inputs).backend == "portable"
+    assert foveal.explain(*inputs, Causal()).backend == "portable"
+    assert foveal.explain(*(tensor.half() for tensor in inputs), Causal()).backend == "hopper"
 
 
 @pytest.mark.interpreter
@@ -68,7 +71,9 @@ def test_on_a_pretended_hopper_gpu(monkeypatch):
     monkeypatch.setattr(autograd, "describe", lambda *call: dataclasses.replace(describe(*call), hardware=hardware))
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: None, raising=False)
     monkeypatch.setitem(support.OBJECTIONS, "hopper", lambda problem: None)
-    monkeypatch.setattr(hopper._forward, "launch", lambda *call: launch.Kernel._load(hopper._forward, call[2], ()))
+    monkeypatch.setattr(
+        hopper._forward, "launch", lambda *call: launch.Kernel._load(hopper._forward, None, call[2], ())
+    )
     _break(monkeypatch, hopper._forward)
     _falls_back_with_one_warning([torch.randn(1, 20, 1, 32).half() for _ in range(3)])
 

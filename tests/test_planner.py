@@ -109,11 +109,11 @@ def test_to_dense_and_encoding(case):
 
 
 def test_the_cache_is_bounded_and_keeps_what_was_used_last():
-    cache = PlanCache(most_entries=3, most_bytes=100)
+    cache = PlanCache(most_entries=3, most_bytes=100, least_entries=2)
     for key in "abc":
         cache.put(key, key.upper(), 10)
     cache.get("a")
     cache.put("d", "D", 10)
     assert [cache.get(key) for key in "abcd"] == ["A", None, "C", "D"]
     cache.put("e", "E", 500)
-    assert [cache.get(key) for key in "acde"] == [None, None, None, "E"]
+    assert [cache.get(key) for key in "acde"] == [None, None, "D", "E"]

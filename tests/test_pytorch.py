@@ -2,7 +2,10 @@
 
 import concurrent.futures
 import io
+import pickle
+from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from reference import compare, dense_attention
@@ -162,6 +165,69 @@ def test_a_compiled_forward_derivative_is_not_silently_zero():
 
     with pytest.raises((NotImplementedError, RuntimeError), match="forward-mode"):
         tangent(query)
+
+
+def test_transforms_of_an_exported_program(native):
+    class Model(torch.nn.Module):
+        def forward(self, x):
+            return foveal.attention(x, x, x, Causal()).float().square().sum()
+
+    x = native.inputs((9,))[0]
+    exported = torch.export.export(Model(), (x,)).module()
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.jvp(exported, (x,), (x,))
+    (want,) = torch.autograd.grad(Model()(x.requires_grad_()), x)
+    torch.testing.assert_close(torch.func.grad(exported)(x.detach()), want)
+
+
+def test_nested_transforms_raise_for_missing_derivatives():
+    x = torch.randn(1, 4, 1, 3)
+
+    def loss(x):
+        return foveal.attention(x, x, x).square().sum()
+
+    with pytest.raises(NotImplementedError, match="second derivative"):
+        torch.func.jacrev(torch.func.grad(loss))(x)
+    with pytest.raises(NotImplementedError, match="forward-mode"):
+        torch.func.hessian(loss)(x)
+    with pytest.raises(NotImplementedError, match="forward-mode"):  # Only the outer level depends on attention.
+        torch.func.jvp(lambda x: torch.func.grad(lambda y: y * loss(x))(torch.ones(())), (x,), (x,))
+    outer = torch.func.grad(lambda x: torch.func.grad(lambda y: y * loss(x))(torch.ones(())))
+    torch.testing.assert_close(outer(x), torch.func.grad(loss)(x))
+
+
+def test_compiled_transforms_and_compiled_autograd(native):
+    def loss(x):
+        return foveal.attention(x, x, x, Window(3, 1)).float().square().sum()
+
+    x = native.inputs((9,))[0].requires_grad_()
+    (want,) = torch.autograd.grad(loss(x), x)
+    compiled = torch.compile(torch.func.grad(loss), fullgraph=True, backend="aot_eager")
+    torch.testing.assert_close(compiled(x.detach()), want)
+    assert torch.equal(torch.func.functionalize(loss)(x), loss(x))
+    with torch._dynamo.config.patch(compiled_autograd=True):
+        torch.compile(lambda total: total.backward(), backend="aot_eager")(loss(x))
+    torch.testing.assert_close(x.grad, want)
+
+
+def test_numpy_scalars():
+    x, pattern, scale = torch.randn(1, 9, 2, 8), Window(np.int64(3), 0), 1 / np.sqrt(5)
+
+    def call(x):
+        return foveal.attention(x, x, x, pattern, scale=scale)
+
+    want = foveal.attention(x, x, x, Window(3, 0), scale=float(scale))
+    assert torch.equal(call(x), want)
+    assert torch.equal(torch.compile(call, fullgraph=True, backend="aot_eager")(x), want)
+
+
+def test_saved_patterns_load():
+    file = io.BytesIO()
+    torch.save(PATTERNS, file)
+    file.seek(0)
+    assert torch.load(file, weights_only=True) == PATTERNS
+    assert b"patterns" not in pickle.dumps(PATTERNS)
+    assert torch.load(Path(__file__).parent / "vectors" / "patterns-0.1.pt", weights_only=True) == PATTERNS
 
 
 def test_changing_an_input_before_backward_raises(native):

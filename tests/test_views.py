@@ -29,6 +29,8 @@ VIEWS = {
     "every-other": lambda t: _within_nan(t, [2 * n for n in t.shape], (slice(None, None, 2),) * 5),
     "misaligned-start": lambda t: t.new_empty(t.numel() + 1)[1:].view(t.shape).copy_(t),
     "misaligned-rows": lambda t: _within_nan(t, (*t.shape[:-1], t.shape[-1] + 1), (..., slice(-1))),
+    "overlapping-heads": lambda t: t.as_strided(t.shape, (*t.stride()[:-2], 1, 1)),
+    "overlapping-batch": lambda t: t.as_strided(t.shape, (1, *t.stride()[1:])),
     "expanded-batch": lambda t: t[:1].expand(t.shape),
     "expanded-heads": lambda t: t[..., :1, :].expand(t.shape),
     "expanded-rows": lambda t: t[:, :1].expand(t.shape),
@@ -47,6 +49,11 @@ def test_views(target, view, pattern):
     compare(inputs, pattern, backend=target.backend, grad=grad)
 
 
+@pytest.mark.parametrize("view", ["overlapping-heads", "overlapping-batch", "expanded-dim"])
+def test_a_dense_call_reads_views_in_place(view):
+    compare([VIEWS[view](torch.randn(2, 3, 4, 2, 8)) for _ in range(3)])
+
+
 def test_each_tensor_in_a_layout_of_its_own(target):
     names = "heads-first", "misaligned-start", "cropped", "tokens-swapped"
     *inputs, grad = (VIEWS[name](target.randn(2, 5, 6, 2, 32)) for name in names)
@@ -60,6 +67,13 @@ def test_gradients_of_a_sum(target):
     expanded = torch.autograd.grad(out.sum() + lse.sum(), leaves, retain_graph=True)
     full = torch.autograd.grad((out, lse), leaves, (torch.ones_like(out), torch.ones_like(lse)))
     torch.testing.assert_close(expanded, full)
+
+
+def test_a_gradient_without_memory(target):
+    """The derivative of `sgn` is a tensor of zeros that has no storage."""
+    leaves = [tensor.requires_grad_() for tensor in target.inputs((9,), heads=1)]
+    grads = torch.autograd.grad(foveal.attention(*leaves, backend=target.backend).sgn().sum(), leaves)
+    assert all((grad == 0).all() for grad in grads)
 
 
 def test_inputs_are_left_alone(target):

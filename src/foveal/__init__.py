@@ -3,6 +3,8 @@
 The names in `__all__` are the public API. Every submodule is private.
 """
 
+from torch.serialization import add_safe_globals as _add_safe_globals
+
 from ._errors import UnsupportedError
 from .ops.attention import attention
 from .ops.explain import explain
@@ -10,3 +12,8 @@ from .patterns import Causal, Neighborhood, Pattern, Window
 
 __version__ = "0.1.0"
 __all__ = ["Causal", "Neighborhood", "Pattern", "UnsupportedError", "Window", "attention", "explain"]
+
+# Pickles name a class by its module, and must not depend on the private ones.
+for _class in Causal, Neighborhood, Pattern, UnsupportedError, Window:
+    _class.__module__ = __name__
+_add_safe_globals([Causal, Neighborhood, Window])

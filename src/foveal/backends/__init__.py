@@ -6,6 +6,7 @@ import functools
 import importlib
 import warnings
 from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
 
 import torch
 
@@ -16,7 +17,9 @@ from .support import OBJECTIONS
 
 NAMES = tuple(OBJECTIONS)
 
-_broken: dict[str, str] = {}
+_failures: WeakKeyDictionary[Problem, dict[str, str]] = WeakKeyDictionary()
+"""Why backends that support a problem could not serve it."""
+_warned: set[str] = set()
 
 # Inductor's way to the current GPU's allocator, at a fraction of the host time of `torch.empty`.
 _allocate_on_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
@@ -33,7 +36,7 @@ class Choice(NamedTuple):
 def choose(problem: Problem, named: str | None) -> Choice:
     declined: dict[str, str] = {}
     for name in NAMES if named is None else (named,):
-        reason = OBJECTIONS[name](problem) or _broken.get(name)
+        reason = OBJECTIONS[name](problem) or _failures.get(problem, {}).get(name)
         if reason is None and named is None and name != "eager" and problem.hardware is None:
             reason = "runs in Triton's interpreter only when named"
         if reason is None:
@@ -42,16 +45,14 @@ def choose(problem: Problem, named: str | None) -> Choice:
             except (ImportError, AttributeError) as error:  # No Triton, or one whose names have moved.
                 reason = f"cannot be imported ({error})"
                 if named is None:
-                    _give_up(name, reason)
+                    _warn_once(name, reason)
         declined[name] = reason
     raise UnsupportedError("; ".join(f"backend {name!r} {reason}" for name, reason in declined.items()))
 
 
-def _give_up(name: str, reason: str) -> None:
-    is_news = name not in _broken
-    _broken[name] = reason
-    choose.cache_clear()
-    if is_news:
+def _warn_once(name: str, reason: str) -> None:
+    if name not in _warned:
+        _warned.add(name)
         warnings.warn(f"foveal: backend {name!r} {reason}; a slower one takes over", RuntimeWarning, stacklevel=2)
 
 
@@ -63,7 +64,9 @@ def _serve(problem: Problem, named: str | None, method: str, *arguments: Any) ->
         except CompileError as error:
             if named is not None:
                 raise UnsupportedError(f"backend {named!r} {error}") from error
-            _give_up(choice.name, str(error))
+            _failures.setdefault(problem, {})[choice.name] = str(error)
+            choose.cache_clear()
+            _warn_once(choice.name, str(error))
 
 
 def _is_elsewhere(problem: Problem) -> bool:

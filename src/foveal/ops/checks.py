@@ -5,6 +5,7 @@ from __future__ import annotations
 import numbers
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -62,6 +63,8 @@ def checked_pattern(pattern: Any) -> Pattern:
 def checked_scale(scale: Any) -> float | None:
     if scale is None or isinstance(scale, torch.SymFloat):
         return scale  # type: ignore[return-value]
+    if torch.compiler.is_compiling() and isinstance(scale, np.ndarray):  # Dynamo's form of a NumPy scalar.
+        return float(scale)
     if isinstance(scale, bool) or not isinstance(scale, _NUMBERS):
         raise TypeError(f"scale must be a number or None, got {type(scale).__name__}")
     if not torch.compiler.is_compiling() and not -_LARGEST_SCALE <= scale <= _LARGEST_SCALE:

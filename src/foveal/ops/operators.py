@@ -21,6 +21,16 @@ from .checks import check_options, check_tensor, check_together, checked_scale
 NAMESPACE = re.sub(r"\W", "_", __name__.rsplit(".", 2)[0])
 """The package's own name, so that a copy loaded under another name does not clash with this one."""
 
+LIBRARY = torch.library.Library(NAMESPACE, "DEF")
+
+
+def _operator(function: Callable[..., Any]) -> Any:
+    """Define an operator for every device, with the function's name and signature. `autograd` adds its derivative."""
+    name = function.__name__
+    LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
+    LIBRARY.impl(name, torch._disable_dynamo(function), "CompositeExplicitAutograd")
+    return getattr(getattr(torch.ops, NAMESPACE), name).default
+
 
 def _problem(inputs: Inputs, pattern: tuple[Any, ...], scale: float | None, backend: str | None) -> Problem:
     """Validates again, since an exported program reaches the operator without the public function."""
@@ -33,7 +43,7 @@ def _problem(inputs: Inputs, pattern: tuple[Any, ...], scale: float | None, back
     return describe(query.shape, inputs.value.shape, query.dtype, query.device, decoded, checked_scale(scale))
 
 
-@torch.library.custom_op(f"{NAMESPACE}::attention", mutates_args=())
+@_operator
 def attention(
     query: Tensor,
     key: Tensor,
@@ -49,13 +59,13 @@ def attention(
     return out, lse
 
 
-@attention.register_fake
+@torch.library.register_fake(attention, lib=LIBRARY)
 def _(query: Tensor, key: Tensor, value: Tensor, *_options: Any) -> tuple[Tensor, ...]:
     rows = query.shape[:-1]
     return query.new_empty((*rows, value.shape[-1])), query.new_empty(rows, dtype=lse_dtype(query.dtype))
 
 
-@torch.library.custom_op(f"{NAMESPACE}::attention_backward", mutates_args=())
+@_operator
 def attention_backward(
     query: Tensor,
     key: Tensor,
@@ -81,7 +91,7 @@ def attention_backward(
     return dq, dk, dv
 
 
-@attention_backward.register_fake
+@torch.library.register_fake(attention_backward, lib=LIBRARY)
 def _(*arguments: Any) -> tuple[Tensor, ...]:
     inputs, wanted = arguments[:3], arguments[7]
     return tuple(t.new_empty(t.shape if want else 0) for t, want in zip(inputs, wanted, strict=True))
@@ -102,5 +112,5 @@ def _fold_into_batch(operator: Callable[..., tuple[Tensor, ...]]) -> Callable[..
     return rule
 
 
-attention.register_vmap(_fold_into_batch(attention))
-attention_backward.register_vmap(_fold_into_batch(attention_backward))
+torch.library.register_vmap(attention, _fold_into_batch(attention), lib=LIBRARY)
+torch.library.register_vmap(attention_backward, _fold_into_batch(attention_backward), lib=LIBRARY)

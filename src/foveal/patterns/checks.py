@@ -6,6 +6,7 @@ import operator
 from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import torch
 
 from .geometry import RANK
@@ -21,7 +22,9 @@ def integer(name: str, value: Any, least: int, hint: str = "") -> int:
 
 
 def _indexes(value: Any) -> bool:
-    return hasattr(value, "__index__") and getattr(value, "ndim", 0) == 0
+    if isinstance(value, np.ndarray):
+        return value.ndim == 0 and value.dtype.kind in "iu"
+    return hasattr(value, "__index__") and not isinstance(value, np.bool_)
 
 
 def token_shape(name: str, shape: int | Sequence[int]) -> tuple[int, ...]:

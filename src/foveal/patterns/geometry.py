@@ -39,15 +39,16 @@ class Axis(ABC):
     def bounds(self, rows: Indices) -> tuple[Indices, Indices]:
         """The half-open interval that each of `rows` sees. Neither end ever falls as the row grows."""
 
+    @abstractmethod
     def likeness(self, starts: Indices, length: int) -> Indices:
         """A number for each stretch of `length` rows. Equal numbers promise one mask, shifted along the diagonal.
 
         The ends of the rows and of the columns may cut it off. The planner works out each mask only once.
         """
-        return starts
 
+    @abstractmethod
     def transposed(self) -> Axis:
-        return _Inverse(self.columns, self.rows, self)
+        """The same pairs, with rows and columns swapped."""
 
     def pairs(self) -> int:
         low, high = self.bounds(np.arange(self.rows))
@@ -73,18 +74,6 @@ class Band(Axis):
 
     def transposed(self) -> Axis:
         return Band(self.columns, self.rows, -self.last, -self.first)
-
-
-@dataclass(frozen=True)
-class _Inverse(Axis):
-    source: Axis
-
-    def bounds(self, rows: Indices) -> tuple[Indices, Indices]:
-        low, high = self.source.bounds(np.arange(self.source.rows))
-        return np.searchsorted(high, rows, "right"), np.searchsorted(low, rows, "right")
-
-    def transposed(self) -> Axis:
-        return self.source
 
 
 @dataclass(frozen=True)

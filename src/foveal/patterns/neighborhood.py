@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import itertools
 from collections.abc import Callable, Sequence
-from dataclasses import KW_ONLY, dataclass
+from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -23,8 +23,11 @@ class _Neighbors(Axis):
     size: int
     stride: int
     causal: bool
+    rows_are_keys: bool = False
 
     def bounds(self, rows: Indices) -> tuple[Indices, Indices]:
+        if self.rows_are_keys:
+            return rows if self.causal else self._starting_by(rows - self.size), self._starting_by(rows)
         leader = self.stride - 1 if self.causal else self.stride // 2
         anchor = np.minimum(rows // self.stride * self.stride + leader, self.rows - 1)
         if self.causal:
@@ -32,8 +35,17 @@ class _Neighbors(Axis):
         start = clamp(anchor - self.size // 2, 0, self.rows - self.size)
         return start, start + self.size
 
+    def _starting_by(self, keys: Indices) -> Indices:
+        """How many queries' windows start at or before each of `keys`."""
+        lead = self.size - self.stride if self.causal else self.size // 2 - self.stride // 2
+        queries = np.minimum(((keys + lead) // self.stride + 1) * self.stride, self.rows)
+        return np.where(keys < 0, 0, np.where(keys >= self.rows - self.size, self.rows, queries))
+
+    def transposed(self) -> Axis:
+        return replace(self, rows_are_keys=not self.rows_are_keys)
+
     def likeness(self, starts: Indices, length: int) -> Indices:
-        margin = self.stride + (self.size if self.causal else self.size // 2 + 1)
+        margin = self.stride + (self.size if self.causal or self.rows_are_keys else self.size // 2 + 1)
         inside = (starts >= margin) & (starts + length + margin <= self.rows)
         return np.where(inside, -1 - starts % self.stride, starts)
 

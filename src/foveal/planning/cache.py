@@ -11,10 +11,14 @@ _V = TypeVar("_V")
 
 
 class PlanCache(Generic[_V]):
-    """Drops the least recently used entries, but never the newest and never a pinned one. Safe across threads."""
+    """Drops the least recently used entries, but never a pinned one. Safe across threads.
 
-    def __init__(self, most_entries: int = 512, most_bytes: int = 128 << 20) -> None:
+    The newest few stay whatever their size, or the plans of one training step could drive each other out.
+    """
+
+    def __init__(self, most_entries: int = 512, most_bytes: int = 128 << 20, least_entries: int = 16) -> None:
         self._most_entries, self._most_bytes = most_entries, most_bytes
+        self._least_entries = least_entries
         self._entries: OrderedDict[Hashable, tuple[_V, int]] = OrderedDict()
         self._pinned: dict[int, object] = {}
         self._bytes = 0
@@ -32,7 +36,7 @@ class PlanCache(Generic[_V]):
         with self._lock:
             self._bytes += nbytes - self._entries.pop(key, (value, 0))[1]
             self._entries[key] = value, nbytes
-            while len(self._entries) > 1 and (
+            while len(self._entries) > self._least_entries and (
                 len(self._entries) > self._most_entries or self._bytes > self._most_bytes
             ):
                 self._bytes -= self._entries.popitem(last=False)[1][1]

@@ -34,7 +34,7 @@ class _Step(NamedTuple):
 def tiling(problem: Problem) -> Tiling:
     # A CPU's tiles stay near the size of its caches, until that would leave too few rows for a fast product.
     most_pairs = min(max(128 * problem.keys, 1 << 21), 1 << 23) if problem.device.type == "cpu" else 1 << 23
-    return Tiling(problem.geometry, *gathered_boxes(problem.geometry, most_pairs), hide_padding=True)
+    return Tiling(problem.geometry, *gathered_boxes(problem.geometry, most_pairs // problem.group), hide_padding=True)
 
 
 def _budget(device: torch.device) -> int:
@@ -52,8 +52,6 @@ def _steps(problem: Problem) -> Iterator[_Step]:
     for plan in plans:
         for batch in batches(plan, cut, problem.dim + problem.value_dim, budget // problem.heads, problem.device):
             heads = max(budget // (batch.cost * group), 1)
-            if problem.device.type == "cpu":
-                heads = max(heads, torch.get_num_threads())  # PyTorch's backward spreads heads over threads.
             entries = min(max(heads // problem.kv_heads, 1), problem.batch)
             mask, blind = _masks(batch.visible, entries, lse_dtype(problem.dtype))
             for b in range(0, problem.batch, entries):

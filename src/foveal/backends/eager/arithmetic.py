@@ -6,14 +6,16 @@ import torch
 from torch import Tensor
 
 
-def _can_fuse(query: Tensor, key: Tensor, value: Tensor) -> bool:
-    """PyTorch's CPU kernel takes one head dim, and checks neither that it is contiguous nor that rows lie apart."""
-    dim = query.shape[-1]
-    return (
-        query.device.type == "cpu"
-        and value.shape[-1] == dim > 0
-        and all(tensor.stride(-1) == 1 and tensor.stride(-2) >= dim for tensor in (query, key, value))
-    )
+def _can_fuse(query: Tensor, value: Tensor) -> bool:
+    return query.device.type == "cpu" and value.shape[-1] == query.shape[-1] > 0
+
+
+def _apart(tensor: Tensor) -> Tensor:
+    """PyTorch's CPU kernel assumes, unchecked, that vectors are contiguous and that no axis steps within them."""
+    dim = tensor.shape[-1]
+    if tensor.stride(-1) == 1 and all(stride >= dim for stride in tensor.stride()[:-1]):
+        return tensor
+    return tensor.clone(memory_format=torch.contiguous_format)
 
 
 def _grouped(rows: Tensor, kv_heads: int) -> Tensor:
@@ -29,9 +31,9 @@ def _logits(query: Tensor, key: Tensor, mask: Tensor | None, scale: float) -> Te
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
     """The output and `[tiles, heads, tokens, 1]` lse. A row that sees nothing gives 0 and any lse."""
-    if _can_fuse(query, key, value):
+    if _can_fuse(query, value):
         out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            query, key, value, attn_mask=mask, scale=scale
+            *map(_apart, (query, key, value)), attn_mask=mask, scale=scale
         )
         return out, lse[..., None]
     logits = _logits(query, key, mask, scale)

@@ -68,6 +68,7 @@ class Kernel:
     def __init__(self, function: Any) -> None:
         self._function = function
         self._loaded: dict[tuple[torch.device, Blueprint], Any] = {}
+        self._failed: dict[tuple[torch.device, Blueprint], str] = {}
 
     def compile(self, blueprint: Blueprint, arguments: tuple[Any, ...]) -> Any:
         # Fusing is off because the softmax relies on which products are rounded; kernels ask for each FMA they want.
@@ -81,14 +82,16 @@ class Kernel:
             if interpreting():
                 self._function[(programs,)](*arguments, blueprint)
                 return
-            compiled = self._loaded[key] = self._load(blueprint, arguments)
+            compiled = self._loaded[key] = self._load(stream.device, blueprint, arguments)
         if getattr(knobs.runtime.launch_enter_hook, "calls", True):  # A profiler is listening.
             compiled[programs, 1, 1](*arguments, blueprint, stream=stream.handle)
         else:
             metadata = compiled.function, compiled.packed_metadata, None, None, None
             compiled.run(programs, 1, 1, stream.handle, *metadata, *arguments, blueprint)
 
-    def _load(self, blueprint: Blueprint, arguments: tuple[Any, ...]) -> Any:
+    def _load(self, device: torch.device, blueprint: Blueprint, arguments: tuple[Any, ...]) -> Any:
+        if (device, blueprint) in self._failed:
+            raise CompileError(self._failed[device, blueprint])
         try:
             compiled = self.compile(blueprint, arguments)
             compiled[1, 1, 1]  # Loads it, without a launch.
@@ -96,5 +99,6 @@ class Kernel:
             if isinstance(error, MemoryError) or "out of memory" in str(error):
                 raise
             cause = str(error).strip().rpartition("\n")[2]
-            raise CompileError(f"cannot compile under this Triton ({type(error).__name__}: {cause})") from error
+            self._failed[device, blueprint] = f"cannot compile under this Triton ({type(error).__name__}: {cause})"
+            raise CompileError(self._failed[device, blueprint]) from error
         return compiled
