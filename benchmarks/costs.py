@@ -31,9 +31,13 @@ def _seconds(run: Callable[[], object]) -> float:
 
 def gpu_costs() -> list[Cost]:
     x = torch.randn(1, 32768, 1, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
-    costs = [("First forward call, with an empty Triton cache", _seconds(lambda: foveal.attention(x, x, x)), "s")]
-    out = foveal.attention(x, x, x)
-    costs.append(("First backward call", _seconds(lambda: out.backward(out.detach())), "s"))
+    costs = [
+        ("First forward call, dim 128, with an empty Triton cache", _seconds(lambda: foveal.attention(x, x, x)), "s")
+    ]
+    for dim in 128, 256:
+        y = x.repeat(1, 1, 1, dim // 128)
+        loss = foveal.attention(y, y, y).sum()
+        costs.append((f"First backward call, dim {dim}", _seconds(loss.backward), "s"))
     views = [x[:, :length] for length in range(32700, 32768)]
     for pattern in foveal.Causal(), foveal.Window(4095, 0):
         calls = [functools.partial(foveal.attention, view, view, view, pattern) for view in views]

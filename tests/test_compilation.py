@@ -17,15 +17,13 @@ pytest.importorskip("triton")
 from offline import SHARED_MEMORY
 
 HOPPER = ["float16 32", "bfloat16 64 negative", "bfloat16 128 map", "float16 128 deterministic", "bfloat16 256"]
-PORTABLE = [
-    "bfloat16 64 map",
-    "float16 128",
-    "bfloat16 256",
-    "float32 64",
-    "float32 128 tf32",
-    "float32 250 misaligned",
+PORTABLE = ["bfloat16 64 map", "float16 128", "bfloat16 256", "float32 250 misaligned"]
+# Narrow float32 boxes are the same on every target, so those with the least shared memory stand for all.
+TIGHTEST = {"sm_89": ["float32 64", "float32 128 tf32"], "gfx942": ["float32 64", "float32 128"]}
+JOBS = [
+    ("hopper", "sm_90", HOPPER),
+    *(("portable", architecture, PORTABLE + TIGHTEST.get(architecture, [])) for architecture in SHARED_MEMORY),
 ]
-JOBS = [("hopper", "sm_90", HOPPER), *(("portable", architecture, PORTABLE) for architecture in SHARED_MEMORY)]
 
 
 @pytest.mark.parametrize("triton", ["installed", "oldest"])

@@ -91,7 +91,7 @@ def _masks(
     kinds = sorted(sample_of)
     samples = np.array([sample_of[each] for each in kinds], np.int64)
     ids = np.zeros(len(samples), np.int64)
-    rows = np.arange(row_box, dtype=np.int32 if axis.rows + axis.columns < 2**30 else np.int64)
+    rows: Indices = np.arange(row_box, dtype=np.int32 if axis.rows + axis.columns < 2**30 else np.int64)
     distinct = {np.array([0, column_box], np.int32).repeat(row_box).tobytes(): 0}
     step = max(_BOUNDS_AT_ONCE // row_box, 1)
     for at in range(0, len(samples), step):
