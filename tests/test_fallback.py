@@ -47,7 +47,7 @@ def _falls_back_with_one_warning(inputs):
     assert "'hopper' cannot compile" in message
     assert "warp_specialize" in message
     with pytest.raises(foveal.UnsupportedError, match="cannot compile"):
-        foveal.attention(*inputs, backend="hopper")
+        foveal.attention(*inputs, Causal(), backend="hopper")
 
 
 @pytest.mark.hopper

@@ -7,8 +7,11 @@ alone must settle every argument's type.
 
 from __future__ import annotations
 
+import contextlib
+import threading
+from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, NamedTuple, Protocol
 
 import torch
 import triton.language as tl
@@ -64,6 +67,12 @@ def _stand_in(argument: Any, aligned: bool) -> Any:
     return 3 if isinstance(argument, int) else argument
 
 
+class Call(NamedTuple):
+    programs: int
+    blueprint: Blueprint
+    arguments: tuple[Any, ...]
+
+
 class Kernel:
     def __init__(self, function: Any) -> None:
         self._function = function
@@ -88,6 +97,24 @@ class Kernel:
         else:
             metadata = compiled.function, compiled.packed_metadata, None, None, None
             compiled.run(programs, 1, 1, stream.handle, *metadata, *arguments, blueprint)
+
+    def launch_all(self, stream: Stream, calls: Sequence[Call]) -> None:
+        """In order. Blueprints that are new compile side by side, as most of that time is spent outside Python."""
+        keyed = (((stream.device, call.blueprint), call) for call in calls)
+        new = {key: call for key, call in keyed if key not in self._loaded and key not in self._failed}
+        if len(new) > 1 and stream.handle is not None:
+            threads = [threading.Thread(target=self._warm, args=(stream.device, call)) for call in new.values()]
+            for thread in threads:
+                thread.start()
+            for thread in threads:
+                thread.join()
+        for programs, blueprint, arguments in calls:
+            self.launch(stream, programs, blueprint, *arguments)
+
+    def _warm(self, device: torch.device, call: Call) -> None:
+        """Fill Triton's cache. A failure recurs in `_load`, which reports it."""
+        with contextlib.suppress(Exception), torch.cuda.device(device):
+            self.compile(call.blueprint, call.arguments)
 
     def _load(self, device: torch.device, blueprint: Blueprint, arguments: tuple[Any, ...]) -> Any:
         if (device, blueprint) in self._failed:

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple
 
 import torch
@@ -12,7 +12,7 @@ from torch import Tensor
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
-from ..gpu.launch import Kernel
+from ..gpu.launch import Call, Kernel
 from ..gpu.operands import VECTOR_BYTES, Operand, Strides, strides_of
 from ..gpu.resident import walks
 from ..gpu.softmax import Scale, scale_argument
@@ -122,11 +122,13 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
     dq = query.new_empty(query.shape) if "query" in passes else None
     dk = key.new_empty(key.shape) if {"all", "key and value", "key"} & set(passes) else None
     dv = value.new_empty(value.shape) if {"all", "key and value", "value"} & set(passes) else None
+    calls: list[Call] = []
     for which in passes:
         if which == "query":
-            _run_pass(problem, which, (query, grad, key, value), (dq, None, None), stats)
+            calls += _calls(problem, which, (query, grad, key, value), (dq, None, None), stats)
         else:
-            _run_pass(problem, which, (key, value, query, grad), (dk, dv, total), stats)
+            calls += _calls(problem, which, (key, value, query, grad), (dk, dv, total), stats)
+    _backward.launch_all(current_stream(problem.device), calls)
     return Gradients(dq if total is None else narrow(total, problem.scale, problem.dtype), dk, dv)
 
 
@@ -145,9 +147,9 @@ def _backward_launches(problem: Problem, which: Pass, *layouts: Layout) -> list[
     return launches
 
 
-def _run_pass(
+def _calls(
     problem: Problem, which: Pass, inputs: tuple[Tensor, ...], grads: tuple[Tensor | None, ...], stats: Statistics
-) -> None:
+) -> Iterator[Call]:
     """`inputs` are the scorers and carriers of the rows and then the columns; each stands in for an unused gradient."""
     blueprint, cut = backward_for(problem, which)
     tensors = *inputs, *(tensor if grad is None else grad for tensor, grad in zip(inputs, grads, strict=False))
@@ -157,4 +159,4 @@ def _run_pass(
     launches = _backward_launches(problem, which, *map(Layout.of, tensors))
     for walk, (templates, placements) in zip(parts, launches, strict=True):
         rest = placements, stats, walk, counter_for(stream), problem.group, scale
-        _backward.launch(stream, min(walk.items, most), blueprint, *map(describe, templates, tensors), *rest)
+        yield Call(min(walk.items, most), blueprint, (*map(describe, templates, tensors), *rest))

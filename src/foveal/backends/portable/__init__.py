@@ -9,7 +9,7 @@ from ...patterns.geometry import Triple
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
-from ..gpu.launch import Kernel
+from ..gpu.launch import Call, Kernel
 from ..gpu.operands import VECTOR_BYTES, Operand, operand, per_row
 from ..gpu.resident import Walk, walks
 from ..gpu.softmax import scale_argument
@@ -78,17 +78,19 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
             sides = tuple(operands[:2]), tuple(operands[2:])
             _refine.launch(stream, walk.items, blueprint, *sides, stats, refined, walk, *rest)
 
-    def run(which: Pass, *tensors: tuple[Tensor, Triple]) -> None:
+    calls: list[Call] = []
+
+    def add_pass(which: Pass, *tensors: tuple[Tensor, Triple]) -> None:
         blueprint, parts, operands = _prepare(problem, which, *tensors)
         pairs = tuple(operands[:2]), tuple(operands[2:4]), tuple(operands[4:])
-        for walk in parts:
-            _backward.launch(stream, walk.items, blueprint, *pairs, (stats, refined), walk, *rest)
+        calls.extend(Call(walk.items, blueprint, (*pairs, (stats, refined), walk, *rest)) for walk in parts)
 
     dq = dk = dv = None
     if wanted.key or wanted.value:
         dk, dv = inputs.key.new_empty(inputs.key.shape), inputs.value.new_empty(inputs.value.shape)
-        run("keys", *key_side, *query_side, (dk, keys), (dv, keys))
+        add_pass("keys", *key_side, *query_side, (dk, keys), (dv, keys))
     if wanted.query:
         dq = inputs.query.new_empty(inputs.query.shape)
-        run("queries", *query_side, *key_side, (dq, queries), (dq, queries))
+        add_pass("queries", *query_side, *key_side, (dq, queries), (dq, queries))
+    _backward.launch_all(stream, calls)
     return Gradients(dq, dk, dv)
