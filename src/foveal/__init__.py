@@ -8,12 +8,22 @@ from torch.serialization import add_safe_globals as _add_safe_globals
 from ._errors import UnsupportedError
 from .ops.attention import attention
 from .ops.explain import explain
-from .patterns import Causal, Neighborhood, Pattern, Window
+from .patterns import Alibi, Causal, Neighborhood, Pattern, RelativeBias, Window
 
 __version__ = "0.1.0"
-__all__ = ["Causal", "Neighborhood", "Pattern", "UnsupportedError", "Window", "attention", "explain"]
+__all__ = [
+    "Alibi",
+    "Causal",
+    "Neighborhood",
+    "Pattern",
+    "RelativeBias",
+    "UnsupportedError",
+    "Window",
+    "attention",
+    "explain",
+]
 
 # Pickles name a class by its module, and must not depend on the private ones.
-for _class in Causal, Neighborhood, Pattern, UnsupportedError, Window:
+for _class in Alibi, Causal, Neighborhood, Pattern, RelativeBias, UnsupportedError, Window:
     _class.__module__ = __name__
-_add_safe_globals([Causal, Neighborhood, Window])
+_add_safe_globals([Alibi, Causal, Neighborhood, RelativeBias, Window])

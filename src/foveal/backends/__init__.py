@@ -14,6 +14,7 @@ from .._errors import CompileError, UnsupportedError
 from ..planning.problem import Problem, lse_dtype
 from .contract import Backend, Gradients, Incoming, Inputs, Outputs, Wanted
 from .support import OBJECTIONS
+from .terms import prepared, restored
 
 NAMES = tuple(OBJECTIONS)
 
@@ -86,9 +87,14 @@ def forward(problem: Problem, named: str | None, inputs: Inputs) -> Outputs:
         with torch.cuda.device(problem.device):
             return forward(problem, named, inputs)
     outputs = empty_outputs(problem, inputs.query)
+    if inputs.terms:
+        inputs = inputs._replace(terms=prepared(problem, inputs.terms))
+        if problem.scoring.biases:
+            outputs = outputs._replace(normaliser=torch.empty_like(outputs.lse))
     if problem.is_empty:
         choose(problem, named)
-        return Outputs(outputs.out.zero_(), outputs.lse.fill_(-torch.inf))
+        normaliser = None if outputs.normaliser is None else outputs.normaliser.fill_(1)
+        return Outputs(outputs.out.zero_(), outputs.lse.fill_(-torch.inf), normaliser)
     _serve(problem, named, "forward", inputs, outputs)
     return outputs
 
@@ -99,7 +105,14 @@ def backward(
     if _is_elsewhere(problem):
         with torch.cuda.device(problem.device):
             return backward(problem, named, inputs, outputs, incoming, wanted)
+    terms = inputs.terms
     if problem.is_empty:
-        return Gradients(*(tensor.new_zeros(tensor.shape) for tensor in inputs))
-    outputs = Outputs(outputs.out.contiguous(), outputs.lse.contiguous())
-    return _serve(problem, named, "backward", inputs, outputs, incoming, wanted)
+        dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in inputs[:3])
+        return Gradients(dq, dk, dv, restored(terms, [None] * len(terms), wanted.terms))
+    normaliser = None if outputs.normaliser is None else outputs.normaliser.contiguous()
+    outputs = Outputs(outputs.out.contiguous(), outputs.lse.contiguous(), normaliser)
+    if not terms:
+        return _serve(problem, named, "backward", inputs, outputs, incoming, wanted)
+    inputs = inputs._replace(terms=prepared(problem, terms))
+    grads = _serve(problem, named, "backward", inputs, outputs, incoming, wanted)
+    return grads._replace(terms=restored(terms, grads.terms, wanted.terms))

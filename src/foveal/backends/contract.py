@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -16,6 +17,9 @@ class Inputs(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
+    terms: Sequence[Tensor] = ()
+    """Those of the problem's scoring. A backend gets a tensor bias with four axes, and extra tokens as zeros where
+    they are hidden. The others are contiguous, in lse's dtype if they are floats; slopes are `[batch or 1, heads]`."""
 
 
 class Outputs(NamedTuple):
@@ -23,6 +27,9 @@ class Outputs(NamedTuple):
 
     out: Tensor
     lse: Tensor
+    normaliser: Tensor | None = None
+    """With a bias only, and shaped like `lse`: a probability is `exp(logit - lse) * normaliser`. It is 1 but for the
+    rounding of `lse`, which under a huge bias swallows the whole log of the sum."""
 
 
 class Incoming(NamedTuple):
@@ -36,6 +43,7 @@ class Wanted(NamedTuple):
     query: bool
     key: bool
     value: bool
+    terms: Sequence[bool] = ()
 
 
 class Gradients(NamedTuple):
@@ -44,12 +52,15 @@ class Gradients(NamedTuple):
     query: Tensor | None
     key: Tensor | None
     value: Tensor | None
+    terms: Sequence[Tensor | None] = ()
+    """One for each term. A backend may give them in any float dtype."""
 
 
 class Backend(Protocol):
     """`forward` and `backward` only see problems that the backend supports and that are not empty.
 
-    `lse` means the same in every backend, so any of them can run the backward of another's forward.
+    `lse`, the normaliser and dropout are the same in every backend,
+    so any of them can run the backward of another's forward.
     """
 
     def tiling(self, problem: Problem) -> Tiling:

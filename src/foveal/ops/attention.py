@@ -2,15 +2,29 @@
 
 from __future__ import annotations
 
-from typing import Any, Literal, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
 
 from ..backends.support import WIDEST
-from ..patterns import Pattern
-from .autograd import attend
-from .checks import check_options, check_tensor, check_together, checked_pattern, checked_scale
+from ..patterns import Bias, Everything, Pattern
+from ..planning import scoring as roles
+from .autograd import attend, attend_scored
+from .checks import autocast, check_options, check_tensor, check_together, checked_pattern, checked_scale
+from .terms import Scored, bias_terms, check_terms, checked_dropout, checked_softcap
+
+
+class _Options(TypedDict, total=False):
+    scale: float | None
+    bias: Bias | tuple[Bias, ...] | None
+    softcap: float | None
+    sink: Tensor | None
+    extra_key: Tensor | None
+    extra_value: Tensor | None
+    extra_mask: Tensor | None
+    dropout_p: float
+    backend: str | None
 
 
 @overload
@@ -20,9 +34,8 @@ def attention(
     value: Tensor,
     pattern: Pattern | None = None,
     *,
-    scale: float | None = None,
     return_lse: Literal[False] = False,
-    backend: str | None = None,
+    **options: Unpack[_Options],
 ) -> Tensor: ...
 
 
@@ -33,9 +46,8 @@ def attention(
     value: Tensor,
     pattern: Pattern | None = None,
     *,
-    scale: float | None = None,
     return_lse: Literal[True],
-    backend: str | None = None,
+    **options: Unpack[_Options],
 ) -> tuple[Tensor, Tensor]: ...
 
 
@@ -46,9 +58,8 @@ def attention(
     value: Tensor,
     pattern: Pattern | None = None,
     *,
-    scale: float | None = None,
     return_lse: bool,
-    backend: str | None = None,
+    **options: Unpack[_Options],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 
 
@@ -59,10 +70,19 @@ def attention(
     pattern: Pattern | None = None,
     *,
     scale: float | None = None,
+    bias: Bias | tuple[Bias, ...] | None = None,
+    softcap: float | None = None,
+    sink: Tensor | None = None,
+    extra_key: Tensor | None = None,
+    extra_value: Tensor | None = None,
+    extra_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
     """Softmax attention over the pairs that `pattern` keeps.
+
+    A logit is `s = scale * q·k`, then `softcap * tanh(s / softcap)`, then `+ bias`.
 
     Args:
         query: `[batch, *tokens, heads, dim]`, with one to three token axes and any strides.
@@ -70,6 +90,14 @@ def attention(
         value: `[batch, *key tokens, kv_heads, value_dim]`.
         pattern: which keys each query sees. `None` means all of them.
         scale: multiplies `q·k`. Defaults to `dim ** -0.5`.
+        bias: a tensor that broadcasts to `[batch, heads, queries, keys]`, a `RelativeBias`, an `Alibi`, or a tuple of
+            these, which are added up.
+        softcap: bounds the logits before the bias.
+        sink: `[heads]` logits that join the softmax and the lse, and have no value.
+        extra_key: `[batch, E, kv_heads, dim]`, tokens that every query sees. They get the softcap but no bias.
+        extra_value: `[batch, E, kv_heads, value_dim]`.
+        extra_mask: `[batch, E]` bools, true for the extra tokens that count.
+        dropout_p: the chance that a weight is dropped after the softmax. It follows PyTorch's generator.
         return_lse: also return the natural log of each query's summed `exp(logit)`, which is differentiable.
         backend: `"hopper"`, `"portable"` or `"eager"`. Left out, the fastest that can serve the call is used.
 
@@ -82,12 +110,60 @@ def attention(
         UnsupportedError: the named backend cannot serve the call.
     """
     query, key, value, pattern, scale = checked_call(query, key, value, pattern, scale, return_lse, backend)
-    if value.shape[-1] <= WIDEST:
+    scored = checked_scores(
+        query, key, value, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p
+    )
+    if scored is not None:
+        if scored.dropout_p > 0:
+            seed = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=query.device)
+            scored = scored.with_term(roles.SEED, seed)
+        if 0 in key.shape[1:-2] and (sink is not None or extra_key is not None):
+            key, value, pattern, scored = _with_a_hidden_key(key, value, scored)
+    if value.shape[-1] > WIDEST:
+        out, lse = _in_slices(query, key, value, pattern, scale, backend, scored)
+    elif scored is None:
         out, lse = attend(query, key, value, pattern, scale, backend)
     else:
-        slices = [attend(query, key, part, pattern, scale, backend) for part in value.split(WIDEST, -1)]
-        out, lse = torch.cat([out for out, _ in slices], -1), slices[0][1]
+        out, lse = attend_scored(query, key, value, pattern, scale, backend, scored)
     return (out, lse) if return_lse else out
+
+
+def _in_slices(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pattern: Pattern,
+    scale: float | None,
+    backend: str | None,
+    scored: Scored | None,
+) -> tuple[Tensor, Tensor]:
+    results = []
+    for index, part in enumerate(value.split(WIDEST, -1)):
+        if scored is None:
+            results.append(attend(query, key, part, pattern, scale, backend))
+        else:
+            results.append(attend_scored(query, key, part, pattern, scale, backend, value_slice(scored, index)))
+    return torch.cat([out for out, _ in results], -1), results[0][1]
+
+
+def value_slice(scored: Scored, index: int) -> Scored:
+    """For one of the slices in which wide values run."""
+    terms = [
+        term.split(WIDEST, -1)[index] if role == roles.EXTRA_VALUE else term
+        for role, term in zip(scored.roles.split(), scored.terms, strict=True)
+    ]
+    return Scored(scored.roles, terms, scored.softcap, scored.dropout_p)
+
+
+def _with_a_hidden_key(key: Tensor, value: Tensor, scored: Scored) -> tuple[Tensor, Tensor, Pattern, Scored]:
+    """Backends need a key, but a sink or extra tokens give results without any. Empty sums keep the graph whole."""
+    key, value = (tensor.flatten(1, -3).sum(1, keepdim=True) for tensor in (key, value))
+    terms = [
+        term.sum(-1, keepdim=True) if role == roles.TENSOR else term
+        for role, term in zip(scored.roles.split(), scored.terms, strict=True)
+    ]
+    scored = Scored(scored.roles, terms, scored.softcap, scored.dropout_p)
+    return key, value, Everything(), scored.with_term(roles.TENSOR, key.new_full((1,), -torch.inf))
 
 
 def checked_call(
@@ -99,11 +175,36 @@ def checked_call(
     check_tensor("value", value)
     check_options(return_lse, backend)
     pattern, scale = checked_pattern(pattern), checked_scale(scale)
-    kind = "cuda" if query.is_cuda else query.device.type
-    # Dynamo cannot trace `is_autocast_available`.
-    has_autocast = kind != "meta" if torch.compiler.is_compiling() else torch.amp.is_autocast_available(kind)
-    if has_autocast and torch.is_autocast_enabled(kind):
-        dtype = torch.get_autocast_dtype(kind)
-        query, key, value = (t if t.dtype == torch.float64 else t.to(dtype) for t in (query, key, value))
+    query, key, value = autocast(query, key, value)
     check_together(query, key, value, pattern)
     return query, key, value, pattern, scale
+
+
+def checked_scores(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pattern: Pattern,
+    bias: Any,
+    softcap: Any,
+    sink: Any,
+    extra_key: Any,
+    extra_value: Any,
+    extra_mask: Any,
+    dropout_p: Any,
+) -> Scored | None:
+    """The same for the options that change scores. None if none is in use."""
+    has_extras = extra_key is not None or extra_value is not None or extra_mask is not None
+    if bias is None and softcap is None and sink is None and not has_extras and type(dropout_p) is float:  # noqa: SIM102
+        if dropout_p == 0.0:
+            return None
+    softcap, dropout_p, terms = checked_softcap(softcap), checked_dropout(dropout_p), bias_terms(bias, query, key)
+    for role, term in ((roles.EXTRA_KEY, extra_key), (roles.EXTRA_VALUE, extra_value)):
+        if term is not None:
+            check_tensor(role, term)
+            terms.append((role, autocast(term)[0]))
+    terms += [(role, term) for role, term in ((roles.EXTRA_MASK, extra_mask), (roles.SINK, sink)) if term is not None]
+    check_terms(terms, query, key, value, pattern)
+    if not terms and softcap is None and dropout_p == 0:
+        return None
+    return Scored(" ".join([role for role, _ in terms]), [term for _, term in terms], softcap, dropout_p)

@@ -7,6 +7,7 @@ code, `torch.func`, modes, subclasses) calls the operator. Its autograd kernels 
 
 from __future__ import annotations
 
+import functools
 from typing import Any, NoReturn
 
 import torch
@@ -14,12 +15,14 @@ from torch import Tensor
 from torch._functorch.utils import enable_single_level_autograd_function
 from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
+from torch.utils import _pytree as pytree
 
 from .. import backends
 from ..backends.contract import Incoming, Inputs, Outputs, Wanted
 from ..patterns import Pattern, encode
 from ..planning.problem import Problem, describe
 from . import operators
+from .terms import Scored
 
 _PLAIN = (Tensor, torch.nn.Parameter)
 
@@ -28,15 +31,35 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, scale: float | None, backend: str | None
 ) -> tuple[Tensor, Tensor]:
     """The output and lse of a validated call."""
-    if not _is_plain(query, key, value):
+    if not is_plain(query, key, value):
         return operators.attention(query, key, value, *encode(pattern), scale, backend)
     problem = describe(query.shape, value.shape, query.dtype, query.device, pattern, scale)
     if torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad):
         return _Direct.apply(query, key, value, problem, (*encode(pattern), scale, backend))
-    return backends.forward(problem, backend, Inputs(query, key, value))
+    return backends.forward(problem, backend, Inputs(query, key, value))[:2]
 
 
-def _is_plain(*tensors: Tensor | None) -> bool:
+def attend_scored(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pattern: Pattern,
+    scale: float | None,
+    backend: str | None,
+    scored: Scored,
+) -> tuple[Tensor, Tensor]:
+    """The same for a call that changes its scores."""
+    roles, terms, softcap, dropout_p = scored
+    if not is_plain(query, key, value, *terms):
+        return operators.scored_attention(query, key, value, *encode(pattern), scale, backend, *scored)[:2]
+    problem = describe(query.shape, value.shape, query.dtype, query.device, pattern, scale, scored.describe())
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value, *terms)):
+        options = *encode(pattern), scale, backend, roles, softcap, dropout_p
+        return _DirectScored.apply(problem, options, query, key, value, *terms)
+    return backends.forward(problem, backend, Inputs(query, key, value, terms))[:2]
+
+
+def is_plain(*tensors: Tensor | None) -> bool:
     """Whether these tensors hold real data and nothing is watching or transforming PyTorch's calls."""
     if (
         torch.compiler.is_compiling()
@@ -54,7 +77,7 @@ def _is_plain(*tensors: Tensor | None) -> bool:
     return True
 
 
-def _save(ctx: Any, tensors: tuple[Tensor, ...], options: tuple[Any, ...]) -> None:
+def _save(ctx: Any, tensors: tuple[Tensor | None, ...], options: tuple[Any, ...]) -> None:
     """`options` are the operators' trailing arguments."""
     ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
@@ -75,21 +98,53 @@ class _Direct(torch.autograd.Function):
     def forward(
         ctx: Any, query: Tensor, key: Tensor, value: Tensor, problem: Problem, options: tuple[Any, ...]
     ) -> tuple[Tensor, Tensor]:
-        out, lse = backends.forward(problem, options[-1], Inputs(query, key, value))
+        out, lse, _ = backends.forward(problem, options[-1], Inputs(query, key, value))
         _save(ctx, (query, key, value, out, lse), options)
         ctx.problem = problem
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None or torch.is_grad_enabled() or not _is_plain(grad, grad_lse):
+        if grad is None or torch.is_grad_enabled() or not is_plain(grad, grad_lse):
             return _through_operator(ctx, grad, grad_lse)
         saved, wanted, incoming = ctx.saved_tensors, Wanted(*ctx.needs_input_grad[:3]), Incoming(grad, grad_lse)
         inputs, outputs = Inputs(*saved[:3]), Outputs(*saved[3:])
-        return *backends.backward(ctx.problem, ctx.options[-1], inputs, outputs, incoming, wanted), None, None
+        return *backends.backward(ctx.problem, ctx.options[-1], inputs, outputs, incoming, wanted)[:3], None, None
 
 
-def _below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
+def _scored_through_operator(
+    ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, *_: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """Scored functions take their options without the terms, which follow the value as tensors of their own."""
+    query, key, value, out, lse, normaliser, *terms = ctx.saved_tensors
+    wanted, options = list(ctx.needs_input_grad[2:]), (*ctx.options[:6], terms, *ctx.options[6:])
+    saved = query, key, value, out, lse, lse.new_empty(0) if normaliser is None else normaliser
+    grad = torch.zeros_like(out) if grad is None else grad
+    grads = operators.scored_attention_backward(*saved, grad, grad_lse, wanted, *options)
+    return None, None, *(g if want else None for g, want in zip(grads, wanted, strict=True))
+
+
+class _DirectScored(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, problem: Problem, options: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, Tensor]:
+        query, key, value, *terms = tensors
+        outputs = backends.forward(problem, options[4], Inputs(query, key, value, terms))
+        _save(ctx, (query, key, value, *outputs, *terms), options)
+        ctx.problem = problem
+        return outputs[:2]
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
+        if grad is None or torch.is_grad_enabled() or not is_plain(grad, grad_lse):
+            return _scored_through_operator(ctx, grad, grad_lse)
+        query, key, value, out, lse, normaliser, *terms = ctx.saved_tensors
+        inputs, outputs, needs = Inputs(query, key, value, terms), Outputs(out, lse, normaliser), ctx.needs_input_grad
+        wanted = Wanted(needs[2], needs[3], needs[4], needs[5:])
+        grads = backends.backward(ctx.problem, ctx.options[4], inputs, outputs, Incoming(grad, grad_lse), wanted)
+        return None, None, *grads[:3], *grads.terms
+
+
+def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
     # An autograd function turns both modes off, but the outer levels of `torch.func` have yet to see the call.
     with torch.enable_grad(), forward_ad._set_fwd_grad_enabled(True), torch._C._AutoDispatchBelowAutograd():
         return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)  # type: ignore[attr-defined]
@@ -105,8 +160,21 @@ class _Attention(_SingleLevelFunction):
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, keys: Any, options: tuple[Any, ...]) -> Any:
-        outputs = _below_autograd(operators.attention, keys, query, key, value, *options)
+        outputs = below_autograd(operators.attention, keys, query, key, value, *options)
         _save(ctx, (query, key, value, *outputs), options)
+        return outputs
+
+
+class _ScoredAttention(_SingleLevelFunction):
+    jvp = staticmethod(_no_forward_mode)
+    backward = staticmethod(_scored_through_operator)
+
+    @staticmethod
+    def forward(ctx: Any, keys: Any, options: tuple[Any, ...], *tensors: Tensor) -> Any:
+        inputs, terms = tensors[:3], list(tensors[3:])
+        outputs = below_autograd(operators.scored_attention, keys, *inputs, *options[:6], terms, *options[6:])
+        _save(ctx, (*inputs, *outputs, *terms), options)
+        ctx.mark_non_differentiable(outputs[2])
         return outputs
 
 
@@ -114,8 +182,8 @@ class _AttentionBackward(_SingleLevelFunction):
     jvp = staticmethod(_no_forward_mode)
 
     @staticmethod
-    def forward(ctx: Any, keys: Any, *arguments: Any) -> Any:
-        return _below_autograd(operators.attention_backward, keys, *arguments)
+    def forward(ctx: Any, operator: Any, keys: Any, arguments: tuple[Any, ...], *_watched: Tensor) -> Any:
+        return tuple(below_autograd(operator, keys, *arguments))
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> NoReturn:
@@ -127,10 +195,22 @@ def _attention_kernel(keys: Any, query: Tensor, key: Tensor, value: Tensor, *opt
         return _Attention.apply(query, key, value, keys, options)  # type: ignore[attr-defined]
 
 
-def _attention_backward_kernel(keys: Any, *arguments: Any) -> Any:
+def _scored_attention_kernel(keys: Any, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Any:
     with enable_single_level_autograd_function():
-        return _AttentionBackward.apply(keys, *arguments)  # type: ignore[attr-defined]
+        others = *options[:6], *options[7:]
+        return _ScoredAttention.apply(keys, others, query, key, value, *options[6])  # type: ignore[attr-defined]
 
 
-operators.LIBRARY.impl("attention", _attention_kernel, "Autograd", with_keyset=True)
-operators.LIBRARY.impl("attention_backward", _attention_backward_kernel, "Autograd", with_keyset=True)
+def _backward_kernel(operator: Any, keys: Any, *arguments: Any) -> Any:
+    watched = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
+    with enable_single_level_autograd_function():
+        return _AttentionBackward.apply(operator, keys, arguments, *watched)  # type: ignore[attr-defined]
+
+
+for _name, _kernel in {
+    "attention": _attention_kernel,
+    "scored_attention": _scored_attention_kernel,
+    "attention_backward": functools.partial(_backward_kernel, operators.attention_backward),
+    "scored_attention_backward": functools.partial(_backward_kernel, operators.scored_attention_backward),
+}.items():
+    operators.LIBRARY.impl(_name, _kernel, "Autograd", with_keyset=True)

@@ -18,13 +18,25 @@ _EVERYTHING = Everything()
 _LARGEST_SCALE = 1e38  # Kernels take it as a float32, times log2(e).
 
 
-def check_tensor(name: str, tensor: Any) -> None:
+def check_tensor(name: str, tensor: Any, dtype: torch.dtype | None = None) -> None:
+    """It must have `dtype`, or else any of the float dtypes."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.is_nested or tensor.layout != torch.strided:
         raise TypeError(f"{name} must be a dense tensor, got a {'nested' if tensor.is_nested else tensor.layout} one")
-    if tensor.dtype not in _DTYPES:
-        raise TypeError(f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
+    if tensor.dtype not in _DTYPES if dtype is None else tensor.dtype != dtype:
+        raise TypeError(f"{name} must be {dtype or 'float16, bfloat16, float32 or float64'}, got {tensor.dtype}")
+
+
+def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """Cast as the autocast state of the first tensor's device asks."""
+    kind = "cuda" if tensors[0].is_cuda else tensors[0].device.type
+    # Dynamo cannot trace `is_autocast_available`.
+    has_autocast = kind != "meta" if torch.compiler.is_compiling() else torch.amp.is_autocast_available(kind)
+    if has_autocast and torch.is_autocast_enabled(kind):
+        dtype = torch.get_autocast_dtype(kind)
+        return tuple(t if t.dtype == torch.float64 else t.to(dtype) for t in tensors)
+    return tensors
 
 
 def check_together(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> None:
@@ -60,16 +72,26 @@ def checked_pattern(pattern: Any) -> Pattern:
     return pattern
 
 
+def checked_number(name: str, number: Any, alternative: str = "") -> float:
+    if isinstance(number, torch.SymFloat):
+        return number  # type: ignore[return-value]
+    if torch.compiler.is_compiling() and isinstance(number, np.ndarray):  # Dynamo's form of a NumPy scalar.
+        return float(number)
+    if isinstance(number, bool) or not isinstance(number, _NUMBERS):
+        raise TypeError(f"{name} must be a number{alternative}, got {type(number).__name__}")
+    try:
+        return float(number)
+    except OverflowError:
+        raise ValueError(f"{name} must be finite, got an integer beyond any float") from None
+
+
 def checked_scale(scale: Any) -> float | None:
     if scale is None or isinstance(scale, torch.SymFloat):
         return scale  # type: ignore[return-value]
-    if torch.compiler.is_compiling() and isinstance(scale, np.ndarray):  # Dynamo's form of a NumPy scalar.
-        return float(scale)
-    if isinstance(scale, bool) or not isinstance(scale, _NUMBERS):
-        raise TypeError(f"scale must be a number or None, got {type(scale).__name__}")
-    if not torch.compiler.is_compiling() and not -_LARGEST_SCALE <= scale <= _LARGEST_SCALE:
+    number = checked_number("scale", scale, " or None")
+    if not torch.compiler.is_compiling() and not -_LARGEST_SCALE <= number <= _LARGEST_SCALE:
         raise ValueError(f"scale must be finite and within ±{_LARGEST_SCALE}, got {scale}")
-    return float(scale)
+    return number
 
 
 def check_options(return_lse: Any, backend: Any) -> None:

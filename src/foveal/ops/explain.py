@@ -9,15 +9,15 @@ from torch import Tensor
 
 from .. import backends
 from ..backends.support import WIDEST
-from ..patterns import Pattern
+from ..patterns import Bias, Pattern
 from ..planning.plan import Tile, make_plans
-from ..planning.problem import describe
-from .attention import checked_call
+from ..planning.problem import PLAIN, describe
+from .attention import checked_call, checked_scores, value_slice
 
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
-    """How the forward pass of a call would run. Counts are per batch entry and head."""
+    """How the forward pass of a call would run. Counts are per batch entry and head, without extra tokens."""
 
     backend: str
     declined: dict[str, str]
@@ -58,12 +58,23 @@ def explain(
     pattern: Pattern | None = None,
     *,
     scale: float | None = None,
+    bias: Bias | tuple[Bias, ...] | None = None,
+    softcap: float | None = None,
+    sink: Tensor | None = None,
+    extra_key: Tensor | None = None,
+    extra_value: Tensor | None = None,
+    extra_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Explanation:
     """Say how `attention` would run with these arguments, without compiling or launching anything."""
     query, key, value, pattern, scale = checked_call(query, key, value, pattern, scale, return_lse, backend)
-    problem = describe(query.shape, value[..., :WIDEST].shape, query.dtype, query.device, pattern, scale)
+    scored = checked_scores(
+        query, key, value, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p
+    )
+    scoring = PLAIN if scored is None else value_slice(scored, 0).describe()
+    problem = describe(query.shape, value[..., :WIDEST].shape, query.dtype, query.device, pattern, scale, scoring)
     choice = backends.choose(problem, backend)
     tiling = None if problem.is_empty else choice.backend.tiling(problem)
     plans = make_plans(tiling) if tiling else ()

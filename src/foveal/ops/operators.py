@@ -15,8 +15,10 @@ from torch import Tensor
 from .. import backends
 from ..backends.contract import Incoming, Inputs, Outputs, Wanted
 from ..patterns import decode
+from ..planning import scoring
 from ..planning.problem import Problem, describe, lse_dtype
 from .checks import check_options, check_tensor, check_together, checked_scale
+from .terms import Scored, check_terms, checked_dropout, checked_softcap
 
 NAMESPACE = re.sub(r"\W", "_", __name__.rsplit(".", 2)[0])
 """The package's own name, so that a copy loaded under another name does not clash with this one."""
@@ -24,7 +26,7 @@ NAMESPACE = re.sub(r"\W", "_", __name__.rsplit(".", 2)[0])
 LIBRARY = torch.library.Library(NAMESPACE, "DEF")
 
 
-def _operator(function: Callable[..., Any]) -> Any:
+def define(function: Callable[..., Any]) -> Any:
     """Define an operator for every device, with the function's name and signature. `autograd` adds its derivative."""
     name = function.__name__
     LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
@@ -32,18 +34,28 @@ def _operator(function: Callable[..., Any]) -> Any:
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
-def _problem(inputs: Inputs, pattern: tuple[Any, ...], scale: float | None, backend: str | None) -> Problem:
+def _problem(
+    inputs: Inputs, pattern: tuple[Any, ...], scale: float | None, backend: str | None, scored: Scored | None = None
+) -> Problem:
     """Validates again, since an exported program reaches the operator without the public function."""
-    for name, tensor in zip(inputs._fields, inputs, strict=True):
+    query, key, value, _ = inputs
+    for name, tensor in zip(inputs._fields, (query, key, value), strict=False):
         check_tensor(name, tensor)
     decoded = decode(*pattern)
-    check_together(*inputs, decoded)
+    check_together(query, key, value, decoded)
     check_options(False, backend)
-    query = inputs.query
-    return describe(query.shape, inputs.value.shape, query.dtype, query.device, decoded, checked_scale(scale))
+    call = query.shape, value.shape, query.dtype, query.device, decoded, checked_scale(scale)
+    if scored is None:
+        return describe(*call)
+    roles = scored.roles.split()
+    check_terms(list(zip(roles, scored.terms, strict=True)), query, key, value, decoded)
+    checked_softcap(scored.softcap)
+    if (checked_dropout(scored.dropout_p) > 0) != (scoring.SEED in roles):
+        raise ValueError(f"dropout_p and a seed come together, got {scored.dropout_p} and roles {scored.roles!r}")
+    return describe(*call, scored.describe())
 
 
-@_operator
+@define
 def attention(
     query: Tensor,
     key: Tensor,
@@ -55,8 +67,7 @@ def attention(
     backend: str | None,
 ) -> tuple[Tensor, Tensor]:
     inputs = Inputs(query, key, value)
-    out, lse = backends.forward(_problem(inputs, (kind, numbers, tensors), scale, backend), backend, inputs)
-    return out, lse
+    return backends.forward(_problem(inputs, (kind, numbers, tensors), scale, backend), backend, inputs)[:2]
 
 
 @torch.library.register_fake(attention, lib=LIBRARY)
@@ -65,7 +76,7 @@ def _(query: Tensor, key: Tensor, value: Tensor, *_options: Any) -> tuple[Tensor
     return query.new_empty((*rows, value.shape[-1])), query.new_empty(rows, dtype=lse_dtype(query.dtype))
 
 
-@_operator
+@define
 def attention_backward(
     query: Tensor,
     key: Tensor,
@@ -85,16 +96,108 @@ def attention_backward(
     inputs = Inputs(query, key, value)
     problem = _problem(inputs, (kind, numbers, tensors), scale, backend)
     grads = backends.backward(
-        problem, backend, inputs, Outputs(out, lse), Incoming(grad_out, grad_lse), Wanted(*wanted)
+        problem,
+        backend,
+        inputs,
+        Outputs(out, lse),
+        Incoming(grad_out, grad_lse),
+        Wanted(wanted[0], wanted[1], wanted[2]),
     )
-    dq, dk, dv = (g if want and g is not None else query.new_empty(0) for g, want in zip(grads, wanted, strict=True))
+    dq, dk, dv = _or_empty(grads[:3], inputs[:3], wanted)
     return dq, dk, dv
+
+
+def _or_empty(grads: Sequence[Tensor | None], inputs: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
+    return [g if want and g is not None else t.new_empty(0) for g, t, want in zip(grads, inputs, wanted, strict=True)]
 
 
 @torch.library.register_fake(attention_backward, lib=LIBRARY)
 def _(*arguments: Any) -> tuple[Tensor, ...]:
     inputs, wanted = arguments[:3], arguments[7]
     return tuple(t.new_empty(t.shape if want else 0) for t, want in zip(inputs, wanted, strict=True))
+
+
+@define
+def scored_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    kind: str,
+    numbers: Sequence[int],
+    tensors: Sequence[Tensor],
+    scale: float | None,
+    backend: str | None,
+    roles: str,
+    terms: Sequence[Tensor],
+    softcap: float | None,
+    dropout_p: float,
+) -> tuple[Tensor, Tensor, Tensor]:
+    """Also returns the normaliser, which has no elements unless there is a bias."""
+    inputs = Inputs(query, key, value, terms)
+    problem = _problem(inputs, (kind, numbers, tensors), scale, backend, Scored(roles, terms, softcap, dropout_p))
+    out, lse, normaliser = backends.forward(problem, backend, inputs)
+    return out, lse, lse.new_empty(0) if normaliser is None else normaliser
+
+
+@torch.library.register_fake(scored_attention, lib=LIBRARY)
+def _(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> tuple[Tensor, ...]:
+    lse = query.new_empty(query.shape[:-1], dtype=lse_dtype(query.dtype))
+    biased = any(role in scoring.BIASES for role in options[5].split())
+    return query.new_empty((*lse.shape, value.shape[-1])), lse, lse.new_empty(lse.shape if biased else 0)
+
+
+@define
+def scored_attention_backward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    normaliser: Tensor,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    wanted: Sequence[bool],
+    kind: str,
+    numbers: Sequence[int],
+    tensors: Sequence[Tensor],
+    scale: float | None,
+    backend: str | None,
+    roles: str,
+    terms: Sequence[Tensor],
+    softcap: float | None,
+    dropout_p: float,
+) -> list[Tensor]:
+    """`wanted` and the result list query, key, value and then the terms."""
+    inputs = Inputs(query, key, value, terms)
+    problem = _problem(inputs, (kind, numbers, tensors), scale, backend, Scored(roles, terms, softcap, dropout_p))
+    outputs, incoming = Outputs(out, lse, normaliser if problem.scoring.biases else None), Incoming(grad_out, grad_lse)
+    grads = backends.backward(
+        problem, backend, inputs, outputs, incoming, Wanted(wanted[0], wanted[1], wanted[2], wanted[3:])
+    )
+    return _or_empty([*grads[:3], *grads.terms], [query, key, value, *terms], wanted)
+
+
+@torch.library.register_fake(scored_attention_backward, lib=LIBRARY)
+def _(*arguments: Any) -> list[Tensor]:
+    inputs, wanted = (*arguments[:3], *arguments[15]), arguments[8]
+    return [t.new_empty(t.shape if want else 0) for t, want in zip(inputs, wanted, strict=True)]
+
+
+def _one_by_one(operator: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
+    """A `vmap` rule that calls the operator for each entry: terms have gradients and dropout masks of their own."""
+
+    def rule(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
+        def entry(argument: Any, dim: Any, index: int) -> Any:
+            if isinstance(dim, (list, tuple)):
+                return [entry(item, each, index) for item, each in zip(argument, dim, strict=True)]
+            return argument if dim is None else argument.select(dim, index)
+
+        calls = [operator(*entry(arguments, dims, index)) for index in range(info.batch_size)]
+        kind = type(calls[0])
+        stacked = kind(torch.stack(results) for results in zip(*calls, strict=True))  # type: ignore[call-arg]
+        return stacked, kind(0 for _ in stacked)  # type: ignore[call-arg]
+
+    return rule
 
 
 def _fold_into_batch(operator: Callable[..., tuple[Tensor, ...]]) -> Callable[..., Any]:
@@ -114,3 +217,5 @@ def _fold_into_batch(operator: Callable[..., tuple[Tensor, ...]]) -> Callable[..
 
 torch.library.register_vmap(attention, _fold_into_batch(attention), lib=LIBRARY)
 torch.library.register_vmap(attention_backward, _fold_into_batch(attention_backward), lib=LIBRARY)
+torch.library.register_vmap(scored_attention, _one_by_one(scored_attention), lib=LIBRARY)
+torch.library.register_vmap(scored_attention_backward, _one_by_one(scored_attention_backward), lib=LIBRARY)

@@ -17,14 +17,14 @@ from .checks import integer, token_shape
 from .geometry import Band, Geometry
 
 Shape = tuple[int, ...]
-_PACKAGE = __name__.rsplit(".", 2)[0]
+PACKAGE = __name__.rsplit(".", 2)[0]
 
 
 class Pattern:
     """Says which keys each query sees. Patterns are immutable; subclassing them is private."""
 
     def __init_subclass__(cls) -> None:
-        if not cls.__module__.startswith(f"{_PACKAGE}."):
+        if not cls.__module__.startswith(f"{PACKAGE}."):
             raise TypeError(f"{cls.__name__} cannot subclass a pattern: only foveal's own patterns can be planned")
 
     def to_dense(
@@ -102,7 +102,7 @@ def register(cls: type[_P]) -> type[_P]:
         cls,
         lambda pattern: ([], tuple(pattern._numbers())),
         lambda _, numbers: cls._from_numbers(numbers),
-        serialized_type_name=f"{_PACKAGE}.{cls.__name__}",
+        serialized_type_name=f"{PACKAGE}.{cls.__name__}",
         to_dumpable_context=json.dumps,
         from_dumpable_context=lambda text: tuple(json.loads(text)),
         flatten_with_keys_fn=lambda pattern: ([], tuple(pattern._numbers())),

@@ -98,11 +98,14 @@ class Geometry:
     column_shape: Triple
     parts: tuple[Part, ...]
     dilation: Triple = (1,) * RANK
+    window: Triple | None = None
+    """The most keys that a query sees on each axis, if the pattern bounds that whatever the lengths."""
 
     @staticmethod
-    def sequence(axis: Axis) -> Geometry:
+    def sequence(axis: Axis, window: int | None = None) -> Geometry:
         """A rule over token numbers, whatever the tokens' shape."""
-        return Geometry((1, 1, axis.rows), (1, 1, axis.columns), (Part(padded((axis,), Band.whole(1, 1))),))
+        parts = (Part(padded((axis,), Band.whole(1, 1))),)
+        return Geometry((1, 1, axis.rows), (1, 1, axis.columns), parts, window=(1, 1, window) if window else None)
 
     @property
     def is_sequence(self) -> bool:
@@ -110,7 +113,7 @@ class Geometry:
 
     def transposed(self) -> Geometry:
         parts = tuple(replace(part, axes=tuple(axis.transposed() for axis in part.axes)) for part in self.parts)
-        return Geometry(self.column_shape, self.row_shape, parts, self.dilation)
+        return replace(self, row_shape=self.column_shape, column_shape=self.row_shape, parts=parts)
 
     def pairs(self) -> int:
         return sum(

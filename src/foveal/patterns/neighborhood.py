@@ -130,7 +130,8 @@ class Neighborhood(Pattern):
             Part(tuple(axis for axis, _ in choice), tuple(residues for _, residues in choice))
             for choice in itertools.product(*padded(classes, unused))
         )
-        return Geometry(padded(queries, 1), padded(keys, 1), parts, padded(tuple(rule[2] for rule in rules), 1))
+        sizes, _, dilation, _ = zip(*rules, strict=True)
+        return Geometry(padded(queries, 1), padded(keys, 1), parts, padded(dilation, 1), padded(sizes, 1))
 
     def _numbers(self) -> list[int]:
         """Per argument, how many axes it names (0 for a single value), then its values."""

@@ -17,14 +17,14 @@ _UNBOUNDED = -1
 _FARTHEST = 2**62  # Wider than any sequence, and still an int64 for the operator's schema.
 
 
-def _check_align(align: Align) -> None:
+def check_align(align: Align) -> None:
     if align is not None and not isinstance(align, str):
         raise TypeError(f"align must be 'start', 'end' or None, got {align!r}")
     if align not in _ALIGNS:
         raise ValueError(f"align must be 'start', 'end' or None, got {align!r}")
 
 
-def _check_lengths(align: Align, queries: Shape, keys: Shape) -> None:
+def check_lengths(align: Align, queries: Shape, keys: Shape) -> None:
     if align is None and math.prod(queries) != math.prod(keys):
         raise ValueError(
             f"align must be given when the lengths differ ({math.prod(queries)} queries, {math.prod(keys)} keys): "
@@ -37,7 +37,8 @@ def _band(left: int | None, right: int | None, align: Align, queries: Shape, key
     shift = columns - rows if align == "end" else 0
     first = -rows if left is None else max(shift - left, -rows)
     last = columns if right is None else min(shift + right, columns)
-    return Geometry.sequence(Band(rows, columns, first, last))
+    window = None if left is None or right is None else left + right + 1
+    return Geometry.sequence(Band(rows, columns, first, last), window)
 
 
 @register
@@ -51,10 +52,10 @@ class Causal(Pattern):
     align: Align = None
 
     def __post_init__(self) -> None:
-        _check_align(self.align)
+        check_align(self.align)
 
     def _check(self, queries: Shape, keys: Shape) -> None:
-        _check_lengths(self.align, queries, keys)
+        check_lengths(self.align, queries, keys)
 
     def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
         return _band(None, 0, self.align, queries, keys)
@@ -83,10 +84,10 @@ class Window(Pattern):
         for name, reach in (("left", self.left), ("right", self.right)):
             if reach is not None:
                 object.__setattr__(self, name, integer(name, reach, 0, "; use None for an unbounded side"))
-        _check_align(self.align)
+        check_align(self.align)
 
     def _check(self, queries: Shape, keys: Shape) -> None:
-        _check_lengths(self.align, queries, keys)
+        check_lengths(self.align, queries, keys)
 
     def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
         return _band(self.left, self.right, self.align, queries, keys)

@@ -11,6 +11,9 @@ import torch
 
 from ..patterns import Pattern
 from ..patterns.geometry import Geometry
+from .scoring import Scoring
+
+PLAIN = Scoring()
 
 
 @dataclass(frozen=True)
@@ -47,6 +50,8 @@ class Problem:
     value_dim: int
     geometry: Geometry
     scale: float
+    scoring: Scoring
+    """`PLAIN` itself for a call that leaves its scores alone."""
     dtype: torch.dtype
     device: torch.device
     hardware: Hardware | None
@@ -88,6 +93,7 @@ def describe(
     device: torch.device,
     pattern: Pattern,
     scale: float | None,
+    scoring: Scoring = PLAIN,
 ) -> Problem:
     """The problem of a validated call, from the concrete shapes of its query and value."""
     dim = query[-1]
@@ -100,6 +106,7 @@ def describe(
         value_dim=value[-1],
         geometry=pattern._geometry(tuple(query[1:-2]), tuple(value[1:-2])),
         scale=max(dim, 1) ** -0.5 if scale is None else scale,
+        scoring=scoring,
         dtype=dtype,
         device=device,
         hardware=Hardware.of(device),

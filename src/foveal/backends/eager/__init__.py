@@ -96,7 +96,7 @@ def _gather(step: _Step, inputs: list[Tensor], dtype: torch.dtype) -> tuple[Tens
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
-    sources = [_flat(tensor) for tensor in inputs]
+    sources = [_flat(tensor) for tensor in inputs[:3]]
     outs, lses = _flat(outputs.out), _flat(outputs.lse[..., None])
     with _without_autocast(problem.device):
         for step in _steps(problem):
@@ -109,10 +109,12 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
 
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
     dtype = outputs.lse.dtype
-    sources = [_flat(tensor) for tensor in inputs]
+    sources = [_flat(tensor) for tensor in inputs[:3]]
     per_query = [_flat(incoming.out), *([] if incoming.lse is None else [_flat(incoming.lse[..., None])])]
     grad_query = inputs.query.new_empty(inputs.query.shape) if wanted.query else None
-    sums = [t.new_zeros(t.shape, dtype=dtype) if want else None for t, want in zip(inputs[1:], wanted[1:], strict=True)]
+    sums = [
+        t.new_zeros(t.shape, dtype=dtype) if want else None for t, want in zip(inputs[1:3], wanted[1:3], strict=True)
+    ]
     with _without_autocast(problem.device):
         for step in _steps(problem):
             rows = [step.batch.rows.gather(tensor[step.queries], dtype) for tensor in per_query]

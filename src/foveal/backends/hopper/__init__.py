@@ -82,10 +82,10 @@ def _programs(problem: Problem) -> int:
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
-    query, key, value = inputs
+    query, key, value, _ = inputs
     prepared = _prepare_forward(problem, query.stride(), key.stride(), value.stride())
     if prepared is None or (query.data_ptr() | key.data_ptr() | value.data_ptr()) % VECTOR_BYTES:
-        query, key, value = _addressable(problem, inputs)
+        query, key, value, _ = _addressable(problem, inputs)
         prepared = _prepare_forward(problem, query.stride(), key.stride(), value.stride())
         assert prepared is not None
     blueprint, cut, launches, lse_strides, scale = prepared
@@ -114,7 +114,7 @@ def _passes(problem: Problem, wanted: Wanted) -> list[Pass]:
 
 
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
-    query, key, value = _addressable(problem, inputs)
+    query, key, value, _ = _addressable(problem, inputs)
     grad = addressable(incoming.out, problem.geometry.row_shape, problem.geometry.dilation)
     passes = _passes(problem, wanted)
     total = query.new_empty(query.shape, dtype=torch.float32) if "all" in passes else None

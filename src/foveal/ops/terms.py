@@ -1,0 +1,140 @@
+"""The options that change scores, as validated terms. Sizes may be symbolic."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..patterns import Alibi, Neighborhood, Pattern, RelativeBias
+from ..patterns.sequence import check_lengths
+from ..planning import scoring as roles
+from ..planning.scoring import Scoring, Term
+from .checks import check_tensor, checked_number
+
+_NAMES = {roles.TABLE: "RelativeBias's table", roles.SLOPES: "Alibi's slopes", roles.END_SLOPES: "Alibi's slopes"}
+_SOFTCAPS = 1e-18, 1e18  # Kernels divide by it and multiply with it in float32.
+
+
+class Scored(NamedTuple):
+    """The trailing arguments of the scored operators."""
+
+    roles: str
+    """One for each term, with spaces between."""
+    terms: Sequence[Tensor]
+    softcap: float | None
+    dropout_p: float
+
+    def with_term(self, role: str, term: Tensor) -> Scored:
+        return Scored(f"{self.roles} {role}".strip(), [*self.terms, term], self.softcap, self.dropout_p)
+
+    def describe(self) -> Scoring:
+        terms = (Term(role, t.shape, t.dtype) for role, t in zip(self.roles.split(), self.terms, strict=True))
+        return Scoring(self.softcap, self.dropout_p, tuple(terms))
+
+
+def bias_terms(bias: Any, query: Tensor, key: Tensor) -> list[tuple[str, Tensor]]:
+    """The `bias` argument, with a role for each of its parts."""
+    terms = []
+    for part in () if bias is None else bias if isinstance(bias, (tuple, list)) else (bias,):
+        if isinstance(part, Tensor):
+            terms.append((roles.TENSOR, part))
+        elif isinstance(part, RelativeBias):
+            terms.append((roles.TABLE, part.table))
+        elif isinstance(part, Alibi):
+            check_lengths(part.align, tuple(query.shape[1:-2]), tuple(key.shape[1:-2]))
+            terms.append((roles.END_SLOPES if part.align == "end" else roles.SLOPES, part.slopes))
+        else:
+            raise TypeError(
+                f"bias must be a tensor, a RelativeBias, an Alibi or a tuple of these, got {type(part).__name__}"
+            )
+    return terms
+
+
+def checked_softcap(softcap: Any) -> float | None:
+    if softcap is None:
+        return None
+    number = checked_number("softcap", softcap, " or None")
+    if not _SOFTCAPS[0] <= number <= _SOFTCAPS[1]:
+        raise ValueError(f"softcap must be positive, from {_SOFTCAPS[0]} to {_SOFTCAPS[1]}, or None, got {softcap}")
+    return number
+
+
+def checked_dropout(dropout_p: Any, name: str = "dropout_p") -> float:
+    number = checked_number(name, dropout_p)
+    if not 0 <= number <= 1:
+        raise ValueError(f"{name} must be from 0 to 1, got {dropout_p}")
+    return number
+
+
+def check_terms(terms: Sequence[tuple[str, Any]], query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> None:
+    """Query, key, value and pattern have been checked."""
+    singles = {}
+    for role, term in terms:
+        if role not in roles.BIASES and (role not in roles.SINGLES or role in singles):
+            raise ValueError(f"a term's role {role!r} is unknown or repeated; it may come from a newer foveal")
+        name = _NAMES.get(role, role)
+        only = torch.bool if role == roles.EXTRA_MASK else torch.int32 if role == roles.SEED else None
+        check_tensor(name, term, only)
+        if term.device != query.device:
+            raise ValueError(f"{name} must be on query's device {query.device}, got {term.device}")
+        if role in roles.BIASES:
+            _check_bias(role, tuple(term.shape), query, key, pattern)
+        else:
+            singles[role] = term
+    if roles.SINK in singles:
+        _expect("sink", singles[roles.SINK], "[heads]", (query.shape[-2],))
+    if roles.SEED in singles:
+        _expect("seed", singles[roles.SEED], "two words", (2,))
+    _check_extras(singles, key, value)
+
+
+def _expect(name: str, tensor: Tensor, meaning: str, shape: tuple[int, ...]) -> None:
+    if tensor.ndim != len(shape) or tuple(tensor.shape) != shape:
+        raise ValueError(f"{name} must be {meaning}, here {shape}, got shape {tuple(tensor.shape)}")
+
+
+def _check_bias(role: str, shape: tuple[int, ...], query: Tensor, key: Tensor, pattern: Pattern) -> None:
+    batch, heads, tokens = query.shape[0], query.shape[-2], tuple(query.shape[1:-2])
+    if role == roles.TENSOR:
+        full = batch, heads, math.prod(tokens), math.prod(key.shape[1:-2])
+        if len(shape) > 4 or any(n != size and n != 1 for n, size in zip(shape[::-1], full[::-1], strict=False)):
+            raise ValueError(f"bias must broadcast to [batch, heads, queries, keys], here {full}, got shape {shape}")
+    elif role == roles.TABLE:
+        if not isinstance(pattern, Neighborhood):
+            found = "None" if type(pattern).__name__ == "Everything" else type(pattern).__name__
+            raise ValueError(f"bias is a RelativeBias, which needs a Neighborhood as the pattern, got {found}")
+        wanted = (heads, *(2 * rule[0] - 1 for rule in pattern._per_axis(len(tokens))))
+        if len(shape) != len(wanted) or shape != wanted:
+            raise ValueError(
+                f"bias: RelativeBias's table must be [heads, 2 * kernel_size - 1 per axis], here {wanted}, "
+                f"got shape {shape}"
+            )
+    elif not (1 <= len(shape) <= 2 and shape[-1] == heads and (len(shape) == 1 or shape[0] == batch or shape[0] == 1)):
+        raise ValueError(
+            f"bias: Alibi's slopes must be [heads] or [batch, heads], here {(heads,)} or {(batch, heads)}, "
+            f"got shape {shape}"
+        )
+
+
+def _check_extras(singles: dict[str, Tensor], key: Tensor, value: Tensor) -> None:
+    given = [role for role in (roles.EXTRA_KEY, roles.EXTRA_VALUE, roles.EXTRA_MASK) if role in singles]
+    if not given:
+        return
+    first = singles[given[0]]
+    count = first.shape[1] if first.ndim == (2 if given[0] == roles.EXTRA_MASK else 4) else None
+    for role, like, last in ((roles.EXTRA_KEY, key, "dim"), (roles.EXTRA_VALUE, value, "value_dim")):
+        meaning = f"[batch, extra tokens, kv_heads, {last}]"
+        if role not in singles or count is None:
+            shape = f"({like.shape[0]}, {'E' if count is None else count}, {like.shape[-2]}, {like.shape[-1]})"
+            if role in singles:
+                raise ValueError(f"{role} must be {meaning}, here {shape}, got shape {tuple(singles[role].shape)}")
+            raise ValueError(f"{given[0]} needs {role} as well, which must be {meaning}, here {shape}")
+        if singles[role].dtype != like.dtype:
+            raise TypeError(f"{role} must have query's dtype {like.dtype}, got {singles[role].dtype}")
+        _expect(role, singles[role], meaning, (like.shape[0], count, like.shape[-2], like.shape[-1]))
+    if roles.EXTRA_MASK in singles and count is not None:
+        _expect(roles.EXTRA_MASK, singles[roles.EXTRA_MASK], "[batch, extra tokens]", (key.shape[0], count))

@@ -1,0 +1,80 @@
+"""Biases that follow from where a query and a key lie."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from .base import PACKAGE
+from .sequence import Align, check_align
+
+
+def _check_floats(name: str, tensor: Any) -> None:
+    if not isinstance(tensor, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if not tensor.is_floating_point():
+        raise TypeError(f"{name} must have a floating-point dtype, got {tensor.dtype}")
+
+
+@dataclass(frozen=True, eq=False)
+class RelativeBias:
+    """A learned bias for each head and each offset of a key from its query, for a `Neighborhood`.
+
+    `table` is `[heads, 2 * kernel_size - 1, ...]`, with one axis per token axis. On each it is indexed by the key's
+    position minus the query's, in steps of the dilation, plus `kernel_size - 1`.
+    """
+
+    table: Tensor
+
+    def __post_init__(self) -> None:
+        _check_floats("table", self.table)
+
+
+@dataclass(frozen=True, eq=False)
+class Alibi:
+    """Adds `-slope * |i - j|` over token numbers. `slopes` is `[heads]` or `[batch, heads]`.
+
+    `align` is as for `Causal`.
+    """
+
+    slopes: Tensor
+    align: Align = None
+
+    def __post_init__(self) -> None:
+        _check_floats("slopes", self.slopes)
+        check_align(self.align)
+
+
+Bias = Tensor | RelativeBias | Alibi
+
+
+def _register(cls: type, leaf: str, *options: str) -> None:
+    def flatten(bias: Any) -> tuple[list[Any], tuple[Any, ...]]:
+        return [getattr(bias, leaf)], tuple(getattr(bias, name) for name in options)
+
+    def unflatten(leaves: Any, context: tuple[Any, ...]) -> Any:
+        bias: Any = object.__new__(cls)  # PyTorch also fills a tree with leaves that are not tensors.
+        for name, value in zip((leaf, *options), (*leaves, *context), strict=True):
+            object.__setattr__(bias, name, value)
+        return bias
+
+    def flatten_with_keys(bias: Any) -> tuple[list[Any], Any]:
+        return [(pytree.GetAttrKey(leaf), getattr(bias, leaf))], flatten(bias)[1]
+
+    pytree.register_pytree_node(
+        cls,
+        flatten,
+        unflatten,
+        serialized_type_name=f"{PACKAGE}.{cls.__name__}",
+        to_dumpable_context=json.dumps,
+        from_dumpable_context=lambda text: tuple(json.loads(text)),
+        flatten_with_keys_fn=flatten_with_keys,
+    )
+
+
+_register(RelativeBias, "table")
+_register(Alibi, "slopes", "align")

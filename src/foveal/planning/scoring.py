@@ -1,0 +1,54 @@
+"""What a call does to its scores beyond scaling and masking them, without the data.
+
+The tensors that this takes are the call's *terms*, each with a role. Exported programs store the roles by name.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+
+TENSOR = "bias"
+TABLE = "table"
+SLOPES = "slopes"
+END_SLOPES = "end_slopes"  # With align="end".
+SINK = "sink"
+EXTRA_KEY = "extra_key"
+EXTRA_VALUE = "extra_value"
+EXTRA_MASK = "extra_mask"
+SEED = "seed"  # Of dropout: two int32.
+
+BIASES = (TENSOR, TABLE, SLOPES, END_SLOPES)
+"""The roles that a call may have several of."""
+SINGLES = (SINK, EXTRA_KEY, EXTRA_VALUE, EXTRA_MASK, SEED)
+
+
+class Term(NamedTuple):
+    role: str
+    shape: tuple[int, ...]
+    dtype: torch.dtype
+
+
+@dataclass(frozen=True)
+class Scoring:
+    softcap: float | None = None
+    dropout: float = 0.0
+    terms: tuple[Term, ...] = ()
+
+    @functools.cached_property
+    def biases(self) -> tuple[int, ...]:
+        """The places of the biases among the terms."""
+        return tuple(place for place, term in enumerate(self.terms) if term.role in BIASES)
+
+    @functools.cached_property
+    def places(self) -> dict[str, int]:
+        """Those of the other terms, by role."""
+        return {term.role: place for place, term in enumerate(self.terms) if term.role in SINGLES}
+
+    @functools.cached_property
+    def extras(self) -> int:
+        """How many extra tokens there are."""
+        return self.terms[self.places[EXTRA_KEY]].shape[1] if EXTRA_KEY in self.places else 0
