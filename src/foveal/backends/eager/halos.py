@@ -1,0 +1,150 @@
+"""A neighborhood as boxes of queries, each with the halo of keys that its windows cover."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...patterns.geometry import RANK, Geometry, Indices, Triple
+from ..transfer import to_device
+from .batches import Tokens
+
+_LARGEST_BOX = 128
+_GATHER_COST = 24  # Fetching a key costs as much as multiplying it with this many queries.
+
+
+class _Cut(NamedTuple):
+    """One axis in boxes. Arrays are `[boxes, queries of a box]`, but for `columns`. Padding repeats a real token."""
+
+    rows: Indices
+    columns: Indices
+    """`[boxes, keys of a halo]`."""
+    first: Indices
+    """Where in the halo the window starts."""
+    own: Indices
+    """The slot of the key at the query's own place."""
+    seen: Indices
+    """How many slots are not masked. Padding has none."""
+
+
+@dataclass(frozen=True)
+class Halos:
+    """Some boxes. Tensors are `[boxes, 1, queries of a box, slots]`, which broadcasts over heads."""
+
+    rows: Tokens
+    columns: Tokens
+    width: int
+    """Keys per halo."""
+    places: Tensor
+    """Where in the halo each slot's key is."""
+    masked: Tensor | None
+    """Includes the slots of padding."""
+    entries: Tensor | None
+    """Where in one head's flattened table each slot's bias is."""
+    cost: int
+    """Elements in flight per batch entry and head."""
+
+
+def halos(geometry: Geometry, dim: int, budget: int, device: torch.device, with_entries: bool) -> Iterator[Halos]:
+    """Each holds about `budget` elements, or one box."""
+    assert geometry.window is not None
+    cuts, sizes = _cuts(geometry), geometry.window
+    counts, widths = [len(cut.rows) for cut in cuts], [cut.columns.shape[1] for cut in cuts]
+    rows, width = math.prod(cut.rows.shape[1] for cut in cuts), math.prod(widths)
+    cost = width * (rows + dim) + rows * (math.prod(sizes) + dim)
+    step = max(budget // cost, 1)
+    for at in range(0, math.prod(counts), step):
+        boxes = np.unravel_index(np.arange(at, min(at + step, math.prod(counts))), counts)
+        some = [_Cut(*(array[box] for array in cut)) for cut, box in zip(cuts, boxes, strict=True)]
+        queries, keys, firsts, owns, seens = zip(*some, strict=True)
+        count = len(boxes[0])
+        real = _numbered([seen == 0 for seen in seens], (1,) * RANK).ravel() == 0
+        masked = entries = None
+        if any((seen < size).any() for seen, size in zip(seens, sizes, strict=True)):
+            past = _per_slot([-seen for seen in seens], sizes, device)
+            masked = _joined((past[0] >= 0) | (past[1] >= 0) | (past[2] >= 0))
+        if with_entries:
+            starts = [size - 1 - own for size, own in zip(sizes, owns, strict=True)]
+            entries = _slot_numbers(starts, sizes, [2 * size - 1 for size in sizes], device)
+        yield Halos(
+            Tokens(
+                count,
+                to_device(_numbered(queries, geometry.row_shape).ravel(), device),
+                None if real.all() else to_device(np.flatnonzero(real), device),
+            ),
+            Tokens(count, to_device(_numbered(keys, geometry.column_shape).ravel(), device)),
+            width,
+            _slot_numbers(firsts, sizes, widths, device),
+            masked,
+            entries,
+            cost * count,
+        )
+
+
+def _numbered(coordinates: Sequence[Indices], shape: Triple) -> Indices:
+    """Row-major numbers for each box's tokens, from `[boxes, tokens]` coordinates per axis."""
+    x, y, z = coordinates
+    return (x[:, :, None, None] * shape[1] + y[:, None, :, None]) * shape[2] + z[:, None, None, :]
+
+
+def _per_slot(starts: Sequence[Indices], sizes: Triple, device: torch.device) -> list[Tensor]:
+    """Each axis's start plus its slot, broadcasting to `[boxes, *queries per axis, *slots per axis]`."""
+    results = []
+    for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
+        shape = [len(start)] + [1] * (2 * RANK)
+        shape[1 + axis], shape[1 + RANK + axis] = start.shape[1], size
+        results.append((to_device(start, device)[..., None] + torch.arange(size, device=device)).view(shape))
+    return results
+
+
+def _joined(tensor: Tensor) -> Tensor:
+    return tensor.flatten(1 + RANK).flatten(1, RANK)[:, None]
+
+
+def _slot_numbers(starts: Sequence[Indices], sizes: Triple, shape: Sequence[int], device: torch.device) -> Tensor:
+    x, y, z = _per_slot(starts, sizes, device)
+    return _joined((x * shape[1] + y) * shape[2] + z)
+
+
+@functools.lru_cache(maxsize=16)
+def _cuts(geometry: Geometry) -> tuple[_Cut, ...]:
+    return tuple(_cut(geometry, axis, length) for axis, length in enumerate(_box(geometry)))
+
+
+def _box(geometry: Geometry) -> Triple:
+    """Small boxes multiply few pairs in vain, and large ones fetch few keys twice."""
+    assert geometry.window is not None
+    sizes, members = geometry.window, geometry.parts[0].rows
+
+    def cost(box: Triple) -> int:
+        halo = math.prod(-(-n // b) * min(b + k - 1, n) for b, k, n in zip(box, sizes, members, strict=True))
+        return halo * (math.prod(box) + _GATHER_COST)
+
+    boxes = itertools.product(*({min(1 << power, n) for power in range(8)} for n in members))
+    return min(sorted(box for box in boxes if math.prod(box) <= _LARGEST_BOX), key=cost)
+
+
+def _cut(geometry: Geometry, axis: int, length: int) -> _Cut:
+    assert geometry.window is not None
+    classes = []
+    for rule, residues in dict.fromkeys((part.axes[axis], part.residues[axis]) for part in geometry.parts):
+        padded = np.arange(-(-rule.rows // length) * length).reshape(-1, length)
+        places = np.minimum(padded, rule.rows - 1)
+        low, high = rule.bounds(places)
+        classes.append((rule, residues, places, low, np.where(padded < rule.rows, high - low, 0)))
+    width = max(int((low[:, -1] - low[:, 0]).max()) for *_, low, _ in classes) + geometry.window[axis]
+    cuts, dilation = [], geometry.dilation[axis]
+    for rule, residues, places, low, seen in classes:
+        halo = np.minimum(low[:, :1] + np.arange(width), rule.columns - 1)
+        cuts += [
+            _Cut(places * dilation + r, halo * dilation + r, low - low[:, :1], places - low, seen) for r in residues
+        ]
+    return _Cut(*map(np.concatenate, zip(*cuts, strict=True)))

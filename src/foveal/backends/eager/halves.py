@@ -1,0 +1,96 @@
+"""The unfused halves as batched matrix products of boxes of queries with their halos of keys."""
+
+from __future__ import annotations
+
+import contextlib
+import math
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ...planning.problem import Problem, lse_dtype
+from .halos import Halos, halos
+
+
+def scores(problem: Problem, query: Tensor, key: Tensor, table: Tensor | None, hidden: float) -> Tensor:
+    assert problem.geometry.window is not None
+    result = query.new_empty((*query.shape[:-1], math.prod(problem.geometry.window)))
+    query, key, target, dtype = _flat(query), _flat(key), _flat(result), lse_dtype(problem.dtype)
+    with _without_autocast(problem.device):
+        for boxes, batches in _steps(problem, with_entries=table is not None):
+            bias = None
+            if table is not None and boxes.entries is not None:
+                bias = table.flatten(1)[:, boxes.entries[:, 0]].transpose(0, 1)
+            for batch in batches:
+                rows = _grouped(problem, boxes.rows.gather(query[batch], dtype))
+                products = _by_box(problem, boxes, rows @ boxes.columns.gather(key[batch], dtype).mT)
+                slots = products.gather(-1, boxes.places.expand(*products.shape[:-1], -1))
+                if bias is not None:
+                    slots += bias
+                if boxes.masked is not None:
+                    slots.masked_fill_(boxes.masked, hidden)
+                boxes.rows.write(target[batch], slots.flatten(0, 1))
+    return result
+
+
+def apply(problem: Problem, weights: Tensor, value: Tensor) -> Tensor:
+    result = value.new_empty(problem.shapes[0])
+    weights, value, target = _flat(weights), _flat(value), _flat(result)
+    with _without_autocast(problem.device):
+        for boxes, batches in _steps(problem):
+            for batch in batches:
+                matrix = _matrix(problem, boxes, weights[batch])
+                sums = matrix @ boxes.columns.gather(value[batch], matrix.dtype)
+                boxes.rows.write(target[batch], _by_box(problem, boxes, sums).flatten(0, 1))
+    return result
+
+
+def spread(problem: Problem, weights: Tensor, query: Tensor) -> Tensor:
+    result = query.new_zeros(problem.shapes[1], dtype=lse_dtype(problem.dtype))
+    weights, query, target = _flat(weights), _flat(query), _flat(result)
+    with _without_autocast(problem.device):
+        for boxes, batches in _steps(problem):
+            for batch in batches:
+                rows = _grouped(problem, boxes.rows.gather(query[batch], result.dtype))
+                boxes.columns.add(target[batch], _matrix(problem, boxes, weights[batch]).mT @ rows)
+    return result.to(problem.dtype)
+
+
+def _steps(problem: Problem, with_entries: bool = False) -> Iterator[tuple[Halos, list[slice]]]:
+    """Some boxes, and the batch in slices: what a CPU's caches hold, or enough to hide an accelerator's launches."""
+    budget = ((1 << 20) * torch.get_num_threads() if problem.device.type == "cpu" else 1 << 24) // problem.heads
+    share = budget // min(problem.batch, 8)  # Batch entries share the work of numbering the slots.
+    for boxes in halos(problem.geometry, problem.dim, share, problem.device, with_entries):
+        step = max(budget // boxes.cost, 1)
+        yield boxes, [slice(at, at + step) for at in range(0, problem.batch, step)]
+
+
+def _matrix(problem: Problem, boxes: Halos, weights: Tensor) -> Tensor:
+    """`[batch * boxes, kv_heads, the group's queries, halo]`, with each weight at its key and 0 elsewhere."""
+    slots = boxes.rows.gather(weights, lse_dtype(problem.dtype)).unflatten(0, (-1, boxes.rows.tiles))
+    if boxes.masked is not None:
+        slots = slots.masked_fill(boxes.masked, 0)
+    matrix = slots.new_zeros((*slots.shape[:-1], boxes.width)).scatter_(-1, boxes.places.expand(slots.shape), slots)
+    return _grouped(problem, matrix.flatten(0, 1))
+
+
+def _grouped(problem: Problem, rows: Tensor) -> Tensor:
+    """The heads that share a key head become more rows."""
+    stacked, _, count, last = rows.shape
+    return rows.reshape(stacked, problem.kv_heads, problem.group * count, last)
+
+
+def _by_box(problem: Problem, boxes: Halos, grouped: Tensor) -> Tensor:
+    """`[batch, boxes, heads, queries of a box, last]`."""
+    return grouped.reshape(-1, boxes.rows.tiles, problem.heads, boxes.places.shape[2], grouped.shape[-1])
+
+
+def _flat(tensor: Tensor) -> Tensor:
+    return tensor.flatten(1, -3)
+
+
+def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+    if torch.amp.is_autocast_available(device.type):
+        return torch.autocast(device.type, enabled=False)
+    return contextlib.nullcontext()

@@ -1,0 +1,150 @@
+"""`merge`."""
+
+import math
+import re
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from reference import compare
+from unfused_reference import hold, results
+
+from foveal import attention
+from foveal.ops.merge import merge
+
+DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+
+
+def _merge(*tensors):
+    return merge(tensors[: len(tensors) // 2], tensors[len(tensors) // 2 :])
+
+
+def _plain(*tensors):
+    outs, lses = torch.stack(tensors[: len(tensors) // 2]), torch.stack(tensors[len(tensors) // 2 :])
+    return (lses.softmax(0).to(outs.dtype)[..., None] * outs).sum(0), lses.logsumexp(0)
+
+
+def _branches(count, shape=(2, 5, 3, 4), dtype=torch.float64, device="cpu"):
+    """Outputs and lses, and gradients for the two results."""
+    outs = [torch.randn(shape, device=device).to(dtype) for _ in range(count + 1)]
+    lses = [torch.randn(shape[:-1], device=device).to(torch.promote_types(dtype, torch.float32)) * 3 for _ in outs]
+    return [*outs[1:], *lses[1:]], [outs[0], lses[0]]
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
+@pytest.mark.parametrize(
+    ("count", "shape"), [(1, (2, 5, 3, 4)), (2, (0, 5, 6, 3, 4)), (5, (2, 3, 4, 5, 3, 7))], ids=str
+)
+def test_results_and_gradients(count, shape, dtype, device):
+    hold(_merge, _plain, *_branches(count, shape, dtype, device))
+
+
+def test_views():
+    inputs, grads = _branches(3, dtype=torch.float32)
+    inputs = [tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in inputs]
+    inputs[1], inputs[4] = (inputs[place][:1].expand_as(inputs[place]) for place in (1, 4))
+    hold(_merge, _plain, inputs, grads)
+
+
+def test_branches_make_up_one_attention(native):
+    def in_branches(query, key, value):
+        parts = zip(key.split([40, 0, 30], 1), value.split([40, 0, 30], 1), strict=True)
+        return merge(*zip(*(attention(query, k, v, return_lse=True) for k, v in parts), strict=True))
+
+    compare(native.inputs((50,), (70,)), call=in_branches, through_lse=True)
+
+
+def test_what_saw_nothing_has_no_effect():
+    (*outs, first, second), grads = _branches(2)
+    first[:, :2], outs[0][:, :2] = -math.inf, math.nan
+    second[:, 0], outs[1][:, 0], grads[1][:, 0] = -math.inf, math.inf, math.nan
+    out, lse, *gradients = results(_merge, [*outs, first, second], grads)
+    assert not out[:, 0].any()
+    assert lse[:, 0].isneginf().all()
+    assert torch.equal(out[:, 1], outs[1][:, 1])
+    assert torch.equal(lse[:, 1], second[:, 1])
+    for gradient, unseen in zip(gradients, (2, 1, 2, 1), strict=True):
+        assert gradient.isfinite().all()
+        assert not gradient[:, :unseen].any()
+
+
+@pytest.mark.parametrize("level", [1e4, -1e4, 1e30, torch.finfo(torch.float32).max, torch.finfo(torch.float32).min])
+def test_huge_lses(level):
+    (*outs, first, second), grads = _branches(2, dtype=torch.float32)
+    hold(_merge, _plain, [*outs, first + level, second + level], [grads[0], grads[1] * (abs(level) <= 1e4)])
+    out, lse = merge(outs, [first * 0 + abs(level), second * 0 - abs(level)])
+    assert torch.equal(out, outs[0])
+    assert (lse == abs(level)).all()
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_nattens_results(device):
+    arrays = np.load(Path(__file__).parent / "vectors/natten/v021_merge_attentions_three_way.npz", allow_pickle=False)
+    names = [f"{kind}.{index}" for kind in ("outputs", "lse_tensors") for index in range(3)]
+
+    def load(names):
+        return [torch.from_numpy(arrays[name]).to(device, torch.float32) for name in names]
+
+    got = results(_merge, load(names), [*load(["grad_out"]), torch.zeros(arrays["lse"].shape, device=device)])
+    torch.testing.assert_close(got, load(["out", "lse", *(f"grad_{name}" for name in names)]), atol=2e-5, rtol=1e-5)
+
+
+def test_gradcheck():
+    inputs = [tensor.requires_grad_() for tensor in _branches(3, (1, 2, 2, 2))[0]]
+    assert torch.autograd.gradcheck(_merge, inputs, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(_merge, inputs, check_fwd_over_rev=True, fast_mode=True)
+
+
+def test_vmap_over_one_branch():
+    (first, second, *lses), (other, _) = _branches(2)
+    mapped = torch.vmap(lambda out: merge([first, out], lses)[0])(torch.stack([second, other]))
+    torch.testing.assert_close(mapped[1], merge([first, other], lses)[0])
+
+
+def test_backward_keeps_no_copy_of_an_output():
+    inputs = [tensor.requires_grad_() for tensor in _branches(3, (2, 5, 3, 64), torch.bfloat16)[0]]
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
+        _merge(*inputs)
+    assert {t.data_ptr() for t in saved if t.numel() >= inputs[0].numel()} == {t.data_ptr() for t in inputs[:3]}
+
+
+def test_autocast():
+    inputs, _ = _branches(2, dtype=torch.float32)
+    with torch.autocast("cpu", torch.bfloat16):
+        got = _merge(inputs[0].bfloat16(), *inputs[1:])
+    torch.testing.assert_close(got, _merge(inputs[0].bfloat16(), inputs[1].bfloat16(), *inputs[2:]), atol=0, rtol=0)
+
+
+def test_one_compiled_graph_serves_every_size():
+    torch.compiler.reset()
+    compiled = torch.compile(_merge, fullgraph=True, dynamic=True, backend="aot_eager")
+    for shape, stance in ((2, 5, 3, 4), "default"), ((3, 7, 4, 6), "fail_on_recompile"):
+        inputs, grads = _branches(2, shape)
+        inputs[2][0] = inputs[3][0, 0] = -math.inf
+        with torch.compiler.set_stance(stance):
+            torch.testing.assert_close(results(compiled, inputs, grads), results(_merge, inputs, grads))
+
+
+OUT, LSE = torch.zeros(2, 5, 3, 4), torch.zeros(2, 5, 3)
+
+
+@pytest.mark.parametrize(
+    ("outs", "lses", "error", "message"),
+    [
+        (OUT, [LSE], TypeError, "outs must be a list or tuple"),
+        ([OUT], [None], TypeError, "lses[0] must be a tensor"),
+        ([], [], ValueError, "at least one, got 0 and 0"),
+        ([OUT, OUT], [LSE], ValueError, "got 2 and 1"),
+        ([LSE], [LSE[0]], ValueError, "outs[0] must be [batch, *tokens, heads, dim]"),
+        ([OUT, OUT.half()], [LSE, LSE], TypeError, "outs[1] must have outs[0]'s dtype"),
+        ([OUT, OUT[:1]], [LSE, LSE], ValueError, "outs[1] must have outs[0]'s shape (2, 5, 3, 4)"),
+        ([OUT, OUT], [LSE, LSE.mT], ValueError, "lses[1] must be [batch, *tokens, heads], here (2, 5, 3)"),
+        ([OUT], [LSE.to("meta")], ValueError, "lses[0] must be on outs[0]'s device"),
+    ],
+)
+def test_bad_input(outs, lses, error, message):
+    with pytest.raises(error, match=re.escape(message)):
+        merge(outs, lses)
