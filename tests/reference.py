@@ -44,36 +44,163 @@ def visible_pairs(pattern, queries, keys):
     )
 
 
-def dense_attention(query, key, value, pattern=None, scale=None):
-    """Plain PyTorch in the inputs' dtype. Returns the output and lse."""
-    visible = visible_pairs(pattern, query.shape[1:-2], key.shape[1:-2]).to(query.device)
-    q, k, v = (tensor.flatten(1, -3).transpose(1, 2) for tensor in (query, key, value))
+def _table_bias(table, pattern, tokens):
+    """`[heads, queries, keys]`. Pairs that are too far apart for the table get its edge; the pattern hides them."""
+    dilations = pattern.dilation if isinstance(pattern.dilation, tuple) else (pattern.dilation,) * len(tokens)
+    coordinates = torch.unravel_index(torch.arange(math.prod(tokens), device=table.device), tuple(tokens))
+    places = [
+        ((at - at[:, None]) // dilation + size // 2).clamp(0, size - 1)
+        for at, dilation, size in zip(coordinates, dilations, table.shape[1:], strict=True)
+    ]
+    return table[:, *places]
+
+
+def dense_bias(bias, pattern, queries, keys):
+    """One part of a `bias` as a tensor that broadcasts to `[batch, heads, queries, keys]`, given the token shapes."""
+    if isinstance(bias, foveal.RelativeBias):
+        return _table_bias(bias.table, pattern, queries)
+    if isinstance(bias, foveal.Alibi):
+        i, j = (torch.arange(math.prod(tokens), device=bias.slopes.device) for tokens in (queries, keys))
+        shift = len(j) - len(i) if bias.align == "end" else 0
+        return -bias.slopes[..., None, None] * (i[:, None] + shift - j).abs()
+    return bias
+
+
+def _parts(bias):
+    return () if bias is None else bias if isinstance(bias, tuple) else (bias,)
+
+
+def _narrowed(bias, dtype):
+    """A finite bias stays finite."""
+    limits = torch.finfo(dtype)
+    if torch.finfo(bias.dtype).max > limits.max:
+        bias = torch.where(bias.isinf(), bias, bias.clamp(limits.min, limits.max))
+    return bias.to(dtype)
+
+
+def dense_attention(
+    query,
+    key,
+    value,
+    pattern=None,
+    scale=None,
+    *,
+    bias=None,
+    softcap=None,
+    sink=None,
+    extra_key=None,
+    extra_value=None,
+    extra_mask=None,
+    dropout_p=0.0,
+    kept=None,
+):
+    """Plain PyTorch in the query's dtype. Returns the output and lse. Dropout needs `kept`, from `kept_pairs`."""
+    tokens = query.shape[1:-2], key.shape[1:-2]
+    visible = visible_pairs(pattern, *tokens).to(query.device)
+    q, k, v = (tensor.flatten(1, -3) for tensor in (query, key, value))
+    if extra_key is not None:
+        seen = extra_key.new_ones(extra_key.shape[:2], dtype=torch.bool) if extra_mask is None else extra_mask
+        k, v = (
+            torch.cat([own, extra.masked_fill(~seen[:, :, None, None], 0)], 1)
+            for own, extra in ((k, extra_key), (v, extra_value))
+        )
+        parts = visible.expand(len(q), 1, -1, -1), seen[:, None, None].expand(-1, 1, len(visible), -1)
+        visible = torch.cat(parts, -1)
+    q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
     k, v = (tensor.repeat_interleave(q.shape[1] // max(tensor.shape[1], 1), 1) for tensor in (k, v))
     logits = q @ k.mT * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
-    blind = ~visible.any(-1, keepdim=True)
-    logits = logits.masked_fill(~visible & ~blind, -math.inf)
-    out = logits.softmax(-1).masked_fill(blind, 0) @ v
-    lse = logits.to(torch.promote_types(q.dtype, torch.float32)).logsumexp(-1).masked_fill(blind[:, 0], -math.inf)
+    if softcap is not None:
+        logits = softcap * torch.tanh(logits / softcap)
+    keys = math.prod(tokens[1])
+    for part in _parts(bias):
+        biased = logits[..., :keys] + _narrowed(dense_bias(part, pattern, *tokens), q.dtype)
+        logits = torch.cat([biased, logits[..., keys:]], -1)
+    logits = logits.masked_fill(~visible, -math.inf)
+    if sink is not None:
+        logits = torch.cat([logits, _narrowed(sink, q.dtype)[:, None, None].expand(*q.shape[:3], 1)], -1)
+    blind = (logits == -math.inf).all(-1, keepdim=True)
+    logits = logits.masked_fill(blind, 0)
+    weights = logits.softmax(-1).masked_fill(blind, 0)[..., : v.shape[2]]
+    if dropout_p:
+        weights = weights * kept * (1 / (1 - dropout_p) if dropout_p < 1 else 0)
+    out = weights @ v
+    lse = _logsumexp(logits.to(torch.promote_types(q.dtype, torch.float32))).masked_fill(blind[..., 0], -math.inf)
     return out.transpose(1, 2).reshape(*query.shape[:-1], v.shape[-1]), lse.transpose(1, 2).reshape(query.shape[:-1])
 
 
-def _results(function, inputs, grads):
-    leaves = [tensor.detach().requires_grad_(bool(grads)) for tensor in inputs]
-    out, lse = function(*leaves)
+def _logsumexp(logits):
+    """PyTorch's own takes its gradient from the rounded result, which is wrong under a huge bias."""
+    if not logits.shape[-1]:
+        return logits.logsumexp(-1)
+    peak = logits.detach().amax(-1, keepdim=True)
+    return (logits - peak).logsumexp(-1) + peak[..., 0]
+
+
+def _generator_state(device):
+    """A function that puts the device's generator back to where it is now."""
+    if device.type == "cuda":
+        return functools.partial(torch.cuda.set_rng_state, torch.cuda.get_rng_state(device), device)
+    return functools.partial(torch.set_rng_state, torch.get_rng_state())
+
+
+def kept_pairs(batch, heads, queries, keys, dropout_p, device, *, backend="eager", dtype=torch.float32, dim=256):
+    """The `[batch, heads, queries, keys]` bools that the next call's dropout keeps, `keys` counting extra tokens too.
+
+    They are read off a call with zero queries and one-hot values, `dim` keys at a time. The generator stays put.
+    """
+    query, key = (torch.zeros(batch, n, heads, min(dim, 32), device=device, dtype=dtype) for n in (queries, keys))
+    rewind, parts = _generator_state(query.device), [query.new_zeros(batch, queries, heads, 0, dtype=torch.bool)]
+    for first in range(0, keys, dim):
+        one_hot = torch.arange(keys, device=device)[:, None] == torch.arange(first, first + dim, device=device)
+        value = one_hot.to(dtype)[None, :, None].expand(batch, -1, heads, -1)
+        parts.append(foveal.attention(query, key, value, dropout_p=dropout_p, backend=backend) != 0)
+        rewind()
+    return torch.cat(parts, -1)[..., :keys].transpose(1, 2)
+
+
+def differentiable(inputs, options):
+    """A call's floating-point tensors, by the names of their gradients. A tuple's parts are `dbias`, `dbias1`, ..."""
+    tensors = dict(zip(("dq", "dk", "dv"), inputs, strict=True))
+    for n, part in enumerate(_parts(options.get("bias"))):
+        tensors[f"dbias{n or ''}"] = getattr(part, "table", getattr(part, "slopes", part))
+    names = "sink", "extra_key", "extra_value"
+    return tensors | {f"d{name}": options[name] for name in names if options.get(name) is not None}
+
+
+def substituted(options, tensors):
+    """The reverse: inputs and options that hold these tensors instead."""
+    parts = []
+    for n, part in enumerate(_parts(options.get("bias"))):
+        tensor = tensors[f"dbias{n or ''}"]
+        if isinstance(part, foveal.Alibi):
+            parts.append(foveal.Alibi(tensor, part.align))
+        else:
+            parts.append(foveal.RelativeBias(tensor) if isinstance(part, foveal.RelativeBias) else tensor)
+    options = {name: tensors.get(f"d{name}", option) for name, option in options.items()}
+    if parts:
+        options["bias"] = tuple(parts) if isinstance(options["bias"], tuple) or len(parts) > 1 else parts[0]
+    return [tensors[name] for name in ("dq", "dk", "dv")], options
+
+
+def _results(function, tensors, options, grads, wanted):
+    leaves = {name: tensor.detach().requires_grad_(name in wanted) for name, tensor in tensors.items()}
+    inputs, options = substituted(options, leaves)
+    out, lse = function(*inputs, **options)
     results = {"out": out.detach(), "lse": lse.detach()}
-    if grads:
-        outputs = (out, lse)[: len(grads)]
-        incoming = [grad if grad.dtype == o.dtype else grad.to(o.dtype) for grad, o in zip(grads, outputs, strict=True)]
-        results |= zip(("dq", "dk", "dv"), torch.autograd.grad(outputs, leaves, incoming), strict=True)
+    if wanted:
+        pairs = [(o, grad.to(o.dtype)) for grad, o in zip(grads, (out, lse), strict=False) if o.requires_grad]
+        outputs, incoming = zip(*pairs, strict=True)
+        results |= zip(wanted, torch.autograd.grad(outputs, [leaves[name] for name in wanted], incoming), strict=True)
     return results
 
 
-def _dense_results(function, inputs, grads):
-    """One batch entry at a time where the logits are many."""
-    if inputs[0][..., 0, :1].numel() < 2048 or len(inputs[0]) > 8:
-        return _results(function, inputs, grads)
-    entries = zip(*(tensor.split(1) for tensor in (*inputs, *grads)), strict=True)
-    parts = [_results(function, entry[:3], entry[3:]) for entry in entries]
+def _dense_results(function, tensors, options, grads, wanted):
+    """One batch entry at a time where the logits are many, and there are no options to split."""
+    query = tensors["dq"]
+    if query[..., 0, :1].numel() < 2048 or len(query) > 8 or options:
+        return _results(function, tensors, options, grads, wanted)
+    entries = zip(*(tensor.split(1) for tensor in (*tensors.values(), *grads)), strict=True)
+    parts = [_results(function, dict(zip(tensors, entry, strict=False)), {}, entry[3:], wanted) for entry in entries]
     return {name: torch.cat([part[name] for part in parts]) for name in parts[0]}
 
 
@@ -81,31 +208,57 @@ def _largest(tensor):
     return tensor.abs().max().item() if tensor.numel() else 0.0
 
 
-def compare(inputs, pattern=None, *, backend=None, scale=None, grad=None, through_lse=False, backward=True, call=None):
+def compare(
+    inputs,
+    pattern=None,
+    *,
+    backend=None,
+    scale=None,
+    grad=None,
+    through_lse=False,
+    backward=True,
+    wanted=None,
+    call=None,
+    **options,
+):
     """Hold foveal to twice plain PyTorch's error against float64, plus rounding. Returns foveal's results.
 
     Rounding is one unit in the last place of the dtype, and 16 of the dtype that sums are kept in, at the size of the
-    largest result (at least 1, as results are sums of terms of that size).
+    largest result (at least 1, as results are sums of terms of that size). A gradient's dtype is here the coarser of
+    its own and the query's, in which plain PyTorch would hold it.
+
+    `options` are those that change scores, which `call` gets as keywords. `wanted` names the gradients to take, as
+    `differentiable` does; left out, it is all of them.
     """
-    query, _, value = inputs
+    query, key, value = inputs
     if grad is None:
         grad = torch.randn(*query.shape[:-1], value.shape[-1]).to(query)
     grads = [grad, torch.randn(query.shape[:-1]).to(query.device)][: backward * (1 + through_lse)]
+    tensors = differentiable(inputs, options)
+    wanted = list(tensors if wanted is None else wanted) if backward else []
     call = call or functools.partial(foveal.attention, pattern=pattern, scale=scale, return_lse=True, backend=backend)
     dense = functools.partial(dense_attention, pattern=pattern, scale=scale)
-    got = _results(call, inputs, grads)
-    plain = _dense_results(dense, inputs, grads)
-    exact = _dense_results(dense, [tensor.double() for tensor in inputs], grads)
+    if options.get("dropout_p"):
+        keys = math.prod(key.shape[1:-2]) + (tensors["dextra_key"].shape[1] if "dextra_key" in tensors else 0)
+        sizes = len(query), query.shape[-2], math.prod(query.shape[1:-2]), keys
+        dense = functools.partial(dense, kept=kept_pairs(*sizes, options["dropout_p"], query.device))
+    got = _results(call, tensors, options, grads, wanted)
+    plain = _dense_results(dense, tensors, options, grads, wanted)
+    exact = _dense_results(dense, {name: tensor.double() for name, tensor in tensors.items()}, options, grads, wanted)
 
     sums = torch.promote_types(query.dtype, torch.float32)
     for name, want in exact.items():
         result = got[name]
-        assert (result.shape, result.dtype) == (want.shape, sums if name == "lse" else query.dtype), name
+        assert (result.shape, result.dtype) == (
+            want.shape,
+            sums if name == "lse" else tensors.get(name, query).dtype,
+        ), name
         assert result.is_contiguous(), name
         finite = want.isfinite()
         assert torch.equal(result[~finite].double(), want[~finite]), name
+        unit = max(torch.finfo(result.dtype).eps, torch.finfo(sums if name == "lse" else query.dtype).eps)
         error = _largest((result - want)[finite])
         plain_error = _largest((plain[name] - want)[finite].nan_to_num(0, 0, 0))
-        rounding = (torch.finfo(result.dtype).eps + 16 * torch.finfo(sums).eps) * max(_largest(want[finite]), 1)
+        rounding = (unit + 16 * torch.finfo(sums).eps) * max(_largest(want[finite]), 1)
         assert error <= 2 * plain_error + rounding, f"{name}: {error:.3g}, against {plain_error:.3g} for plain PyTorch"
     return got

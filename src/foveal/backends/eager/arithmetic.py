@@ -1,4 +1,4 @@
-"""Attention over gathered tiles, `[tiles, heads, tokens, dim]`, with an additive mask of 0 and -inf."""
+"""Attention over gathered tiles, `[tiles, heads, tokens, dim]`, with an additive mask."""
 
 from __future__ import annotations
 
@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 
-def _can_fuse(query: Tensor, value: Tensor) -> bool:
+def can_fuse(query: Tensor, value: Tensor) -> bool:
     return query.device.type == "cpu" and value.shape[-1] == query.shape[-1] > 0
 
 
@@ -18,30 +18,30 @@ def _apart(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def _grouped(rows: Tensor, kv_heads: int) -> Tensor:
+def grouped(rows: Tensor, kv_heads: int) -> Tensor:
     """Stack the rows of the query heads that share a key head."""
     tiles, heads, tokens, dim = rows.shape
     return rows.reshape(tiles, kv_heads, heads // kv_heads * tokens, dim)
 
 
-def _logits(query: Tensor, key: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    logits = (_grouped(query, key.shape[1]) @ key.mT).view(*query.shape[:3], key.shape[2]).mul_(scale)
+def scaled_logits(query: Tensor, key: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    logits = (grouped(query, key.shape[1]) @ key.mT).view(*query.shape[:3], key.shape[2]).mul_(scale)
     return logits if mask is None else logits.add_(mask)
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
     """The output and `[tiles, heads, tokens, 1]` lse. A row that sees nothing gives 0 and any lse."""
-    if _can_fuse(query, value):
+    if can_fuse(query, value):
         out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
             *map(_apart, (query, key, value)), attn_mask=mask, scale=scale
         )
         return out, lse[..., None]
-    logits = _logits(query, key, mask, scale)
+    logits = scaled_logits(query, key, mask, scale)
     peak = logits.amax(-1, keepdim=True)
     peak.masked_fill_(peak == -torch.inf, 0)
     weights = logits.sub_(peak).exp_()
     total = weights.sum(-1, keepdim=True).clamp_min_(1)  # The peak alone weighs 1, so only empty rows change.
-    out = (_grouped(weights, key.shape[1]) @ value).view(*query.shape[:3], value.shape[-1])
+    out = (grouped(weights, key.shape[1]) @ value).view(*query.shape[:3], value.shape[-1])
     return out.div_(total), peak + total.log()
 
 
@@ -60,11 +60,16 @@ def differentiate(
     """
     query, key, value = inputs
     kv_heads = key.shape[1]
-    weights = _logits(query, key, mask, scale).softmax(-1)
-    weights = _grouped(weights if blind is None else weights.masked_fill_(blind, 0), kv_heads)
-    grad = _grouped(grad, kv_heads)
+    weights = scaled_logits(query, key, mask, scale).softmax(-1)
+    weights = grouped(weights if blind is None else weights.masked_fill_(blind, 0), kv_heads)
+    grad = grouped(grad, kv_heads)
     grad_logits = torch._softmax_backward_data(grad @ value.mT, weights, -1, weights.dtype)
     if grad_lse is not None:
-        grad_logits.addcmul_(weights, _grouped(grad_lse, kv_heads))
-    grad_query, grad_key = grad_logits @ key, grad_logits.mT @ _grouped(query, kv_heads)
-    return grad_query.view(query.shape).mul_(scale), grad_key.mul_(scale), weights.mT @ grad
+        grad_logits.addcmul_(weights, grouped(grad_lse, kv_heads))
+    return *through_logits(query, key, grad_logits, scale), weights.mT @ grad
+
+
+def through_logits(query: Tensor, key: Tensor, grad_logits: Tensor, scale: float) -> tuple[Tensor, Tensor]:
+    """The gradients of query and key. `grad_logits` is grouped."""
+    grad_query, grad_key = grad_logits @ key, grad_logits.mT @ grouped(query, key.shape[1])
+    return grad_query.view(query.shape).mul_(scale), grad_key.mul_(scale)

@@ -26,6 +26,26 @@ class Tokens:
     real: Tensor | None = None
     """Places of the tokens that are not padding, if there is any padding."""
 
+    @property
+    def length(self) -> int:
+        """Tokens per tile."""
+        numbers = self.numbers
+        return (numbers.stop - numbers.start if isinstance(numbers, slice) else len(numbers)) // self.tiles
+
+    def listed(self, device: torch.device) -> Tensor:
+        """`[tiles, tokens of a tile]` numbers."""
+        numbers = self.numbers
+        if isinstance(numbers, slice):
+            numbers = torch.arange(numbers.start, numbers.stop, device=device)
+        return numbers.view(self.tiles, -1)
+
+    def padding(self) -> Tensor | None:
+        """`[tiles, tokens of a tile]` bools, if there is any."""
+        if self.real is None:
+            return None
+        everything = self.real.new_ones(self.tiles * self.length, dtype=torch.bool)
+        return everything.index_fill_(0, self.real, False).view(self.tiles, -1)
+
     def gather(self, source: Tensor, dtype: torch.dtype) -> Tensor:
         """`[batch, tokens, heads, dim]` to `[batch * tiles, heads, tokens of a tile, dim]`."""
         if isinstance(self.numbers, Tensor) and source.is_contiguous():  # Otherwise it would copy all of `source`.
@@ -68,12 +88,15 @@ class Batch:
     """Elements in flight per batch entry and head."""
 
 
-def batches(plan: Plan, tiling: Tiling, dims: int, budget: int, device: torch.device) -> Iterator[Batch]:
-    """Each batch holds about `budget` elements, or one tile. `dims` is the elements gathered per key."""
+def batches(plan: Plan, tiling: Tiling, dims: int, extras: int, budget: int, device: torch.device) -> Iterator[Batch]:
+    """Each batch holds about `budget` elements, or one tile.
+
+    `dims` is the elements gathered per key, and `extras` the keys that every tile gets beyond those of the plan.
+    """
     rows, columns = math.prod(tiling.row_box), math.prod(tiling.column_box)
     for boxes in np.unique(plan.tiles[:, Tile.BOXES]).tolist():
         tiles = plan.tiles[plan.tiles[:, Tile.BOXES] == boxes]
-        cost = boxes * columns * (rows + dims)
+        cost = (boxes * columns + extras) * (rows + dims)
         step = max(budget // cost, 1)
         for at in range(0, len(tiles), step):
             yield _batch(plan, tiling, tiles[at : at + step], cost, device)

@@ -1,0 +1,127 @@
+"""Each kind of bias at the pairs of a step, as `[entries, tiles, heads, rows, columns]` or what broadcasts to it."""
+
+from __future__ import annotations
+
+import math
+from abc import ABC, abstractmethod
+
+import torch
+from torch import Tensor
+
+from ...planning import scoring as roles
+from ...planning.problem import Problem, lse_dtype
+from .steps import Step
+
+
+class Bias(ABC):
+    def __init__(self, problem: Problem, role: str, term: Tensor, wanted: bool) -> None:
+        self.problem, self.role, self.term = problem, role, term
+        self.dtype = lse_dtype(problem.dtype)
+        self.total = term.new_zeros(term.shape, dtype=self.dtype) if wanted else None
+        """The gradient so far."""
+
+    @property
+    def is_batched(self) -> bool:
+        """Whether it differs between batch entries."""
+        return len(self.term) > 1
+
+    @abstractmethod
+    def at(self, step: Step) -> Tensor:
+        """It may be a view of the term, and hold anything at hidden pairs."""
+
+    @abstractmethod
+    def add_gradient(self, total: Tensor, step: Step, grad: Tensor) -> None:
+        """`grad` is that of the logits, and 0 at hidden pairs. It may have been summed over entries."""
+
+    def _numbers(self, step: Step) -> tuple[Tensor, Tensor]:
+        """`[tiles, rows, 1]` and `[tiles, 1, columns]`."""
+        device = self.term.device
+        return step.batch.rows.listed(device)[:, :, None], step.batch.columns.listed(device)[:, None]
+
+
+def _part(tensor: Tensor, *slices: slice) -> Tensor:
+    """Slice the leading axes, except those that broadcast."""
+    return tensor[tuple(slice(None) if size == 1 else part for size, part in zip(tensor.shape, slices, strict=False))]
+
+
+class _Dense(Bias):
+    def _rectangle(self, tensor: Tensor, step: Step) -> Tensor | None:
+        """A view, if the step's pairs allow one."""
+        rows, columns = step.batch.rows, step.batch.columns
+        if rows.tiles > 1 or not isinstance(rows.numbers, slice) or not isinstance(columns.numbers, slice):
+            return None
+        return _part(tensor, step.entries, step.heads, rows.numbers, columns.numbers)[:, None]
+
+    def _places(self, step: Step) -> list[Tensor]:
+        axes = zip(self._numbers(step), self.term.shape[2:], strict=True)
+        return [numbers if size > 1 else numbers.new_zeros(1, 1, 1) for numbers, size in axes]
+
+    def at(self, step: Step) -> Tensor:
+        values = self._rectangle(self.term, step)
+        if values is None:
+            rows, columns = self._places(step)
+            values = _part(self.term, step.entries, step.heads)[:, :, rows, columns].transpose(1, 2)
+        return values.to(self.dtype)
+
+    def add_gradient(self, total: Tensor, step: Step, grad: Tensor) -> None:
+        if (target := self._rectangle(total, step)) is not None:
+            target += grad.sum_to_size(target.shape)
+            return
+        rows, columns = self._places(step)
+        target, places = _part(total.flatten(2), step.entries, step.heads), rows * total.shape[3] + columns
+        grad = grad.transpose(1, 2).sum_to_size(*target.shape[:2], *places.shape).flatten(2)
+        target.scatter_add_(2, places.flatten().expand_as(grad), grad)
+
+
+class _Table(Bias):
+    @property
+    def is_batched(self) -> bool:
+        return False
+
+    def _places(self, step: Step) -> Tensor:
+        """`[tiles, heads, pairs]` places in a head's flattened table."""
+        geometry = self.problem.geometry
+        assert geometry.window is not None
+        sizes = [2 * size - 1 for size in geometry.window]
+
+        def offset(numbers: Tensor) -> Tensor:
+            result = torch.zeros_like(numbers)
+            for axis, (length, dilation) in enumerate(zip(geometry.row_shape, geometry.dilation, strict=True)):
+                if length > 1:
+                    position = numbers // math.prod(geometry.row_shape[axis + 1 :]) % length // dilation
+                    result.add_(position, alpha=math.prod(sizes[axis + 1 :]))
+            return result
+
+        rows, columns = map(offset, self._numbers(step))
+        slots = math.prod(sizes)
+        places = (columns + slots // 2 - rows).clamp_(0, slots - 1)  # Only hidden pairs lie outside the table.
+        return places.flatten(1)[:, None].expand(*step.shape[1:], -1)
+
+    def at(self, step: Step) -> Tensor:
+        table = self.term.flatten(1)[step.heads].expand(*step.shape[1:], -1)
+        return table.gather(2, self._places(step)).view(1, *step.shape[1:], step.batch.rows.length, -1)
+
+    def add_gradient(self, total: Tensor, step: Step, grad: Tensor) -> None:
+        target = total.flatten(1)[step.heads]
+        grad = (grad.sum(0) if len(grad) > 1 else grad[0]).flatten(2)
+        # Tile by tile: one running sum over all queries would lose digits.
+        target += target.new_zeros(len(grad), *target.shape).scatter_add_(2, self._places(step), grad).sum(0)
+
+
+class _Slopes(Bias):
+    def _distances(self, step: Step) -> Tensor:
+        rows, columns = self._numbers(step)
+        shift = self.problem.keys - self.problem.queries if self.role == roles.END_SLOPES else 0
+        return (rows + shift - columns).abs_().to(self.dtype)[:, None]
+
+    def at(self, step: Step) -> Tensor:
+        return -_part(self.term, step.entries, step.heads)[:, None, :, None, None] * self._distances(step)
+
+    def add_gradient(self, total: Tensor, step: Step, grad: Tensor) -> None:
+        target = _part(total, step.entries, step.heads)
+        target -= (grad * self._distances(step)).sum((1, 3, 4)).sum_to_size(target.shape)
+
+
+def make_bias(problem: Problem, role: str, term: Tensor, wanted: bool) -> Bias:
+    kind = _Dense if role == roles.TENSOR else _Table if role == roles.TABLE else _Slopes
+    return kind(problem, role, term, wanted)

@@ -1,0 +1,58 @@
+"""Calls that leave their scores alone."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+
+import torch
+from torch import Tensor
+
+from ...planning.problem import Problem, lse_dtype
+from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
+from .arithmetic import attend, differentiate
+from .steps import Step, flat, steps
+from .totals import Totals
+
+
+def _masked_steps(problem: Problem) -> Iterator[tuple[Step, Tensor | None, Tensor | None]]:
+    """Each step with its additive mask, and the rows that see nothing if there are any."""
+    for alike in steps(problem):
+        mask, blind = _masks(alike[0].batch.visible, alike[0].shape[0], lse_dtype(problem.dtype))
+        for step in alike:
+            entries, tiles, _ = step.shape
+            stacked = slice(entries * tiles)
+            yield step, None if mask is None else mask[stacked], None if blind is None else blind[stacked]
+
+
+def _masks(visible: Tensor | None, entries: int, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
+    if visible is None:
+        return None, None
+    mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+    blind = ~visible.any(-1, keepdim=True)
+    mask, blind = (tensor.expand(entries, *tensor.shape).flatten(0, 1) for tensor in (mask, blind))
+    return mask, blind if blind.device.type != "cpu" or blind.any() else None
+
+
+def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
+    sources = [flat(tensor) for tensor in inputs[:3]]
+    outs, lses = flat(outputs.out), flat(outputs.lse[..., None])
+    for step, mask, blind in _masked_steps(problem):
+        out, lse = attend(*step.gather(sources, lses.dtype), mask, problem.scale)
+        if blind is not None:
+            out, lse = out.masked_fill(blind, 0), lse.masked_fill(blind, -torch.inf)
+        step.batch.rows.write(outs[step.queries], out)
+        step.batch.rows.write(lses[step.queries], lse)
+
+
+def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
+    dtype = outputs.lse.dtype
+    sources = [flat(tensor) for tensor in inputs[:3]]
+    per_query = [flat(incoming.out), *([] if incoming.lse is None else [flat(incoming.lse[..., None])])]
+    totals = Totals(inputs, wanted)
+    for step, mask, blind in _masked_steps(problem):
+        rows = [step.batch.rows.gather(tensor[step.queries], dtype) for tensor in per_query]
+        if blind is not None:
+            rows = [tensor.masked_fill(blind, 0) for tensor in rows]
+        grad, grad_lse = rows[0], None if incoming.lse is None else rows[1]
+        totals.add(step, *differentiate(step.gather(sources, dtype), grad, grad_lse, mask, blind, problem.scale))
+    return totals.result()

@@ -1,0 +1,147 @@
+"""Calls that change their scores."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...planning import scoring as roles
+from ...planning.problem import Problem, lse_dtype
+from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
+from ..dropout import boost
+from .arithmetic import attend, can_fuse, grouped, scaled_logits, through_logits
+from .steps import Step, flat
+from .terms import Terms
+from .totals import Totals
+
+# Up to here lse is rounded by at most eight units in the last place of 1, so the normaliser may be taken for 1.
+_MODEST_LSE = 32
+
+
+class _Tiles(NamedTuple):
+    """A step's operands, each `[entries * tiles, heads, tokens, ·]` except for the offsets."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    offsets: Tensor | None
+    dropped: Tensor | None
+
+
+def _gather(step: Step, sources: Sequence[Tensor], terms: Terms, offsets: Tensor | None) -> _Tiles:
+    query, key, value = step.gather(sources, lse_dtype(sources[0].dtype))
+    key, value = terms.extended(step, roles.EXTRA_KEY, key), terms.extended(step, roles.EXTRA_VALUE, value)
+    return _Tiles(query, key, value, offsets, terms.dropped(step))
+
+
+def _logits(problem: Problem, step: Step, tiles: _Tiles) -> tuple[Tensor, Tensor | None]:
+    """And the tanh that they came from, under a softcap."""
+    logits, tanh = scaled_logits(tiles.query, tiles.key, None, problem.scale), None
+    if (softcap := problem.scoring.softcap) is not None:
+        tanh = logits.div_(softcap).tanh_()
+        logits = tanh * softcap
+    if tiles.offsets is not None:
+        logits.unflatten(0, step.shape[:2]).add_(tiles.offsets)
+    return logits, tanh
+
+
+def _zero_rows(rows: Tensor, *tensors: Tensor) -> list[Tensor]:
+    """Only a CPU can look whether there are any without waiting."""
+    if rows.device.type == "cpu" and not rows.any():
+        return list(tensors)
+    return [tensor.masked_fill(rows, 0) for tensor in tensors]
+
+
+def _drop(problem: Problem, weights: Tensor, dropped: Tensor | None) -> Tensor:
+    """In place."""
+    if dropped is None:
+        return weights
+    return weights.masked_fill_(dropped.view(weights.shape), 0).mul_(boost(problem.scoring.dropout))
+
+
+def _fused(problem: Problem, step: Step, tiles: _Tiles) -> tuple[Tensor, ...] | None:
+    """As `_unfused`, where PyTorch's CPU kernel can serve."""
+    query, key, value, offsets, dropped = tiles
+    if problem.scoring.softcap is not None or dropped is not None or not can_fuse(query, value):
+        return None
+    mask = None
+    if offsets is not None:
+        mask = offsets if offsets.stride(-1) == 1 else offsets.contiguous()
+        mask = mask.expand(*step.shape[:2], -1, -1, -1).flatten(0, 1)
+    out, lse = attend(query, key, value, mask, problem.scale)
+    if offsets is not None:
+        blind = (offsets.amax(-1, keepdim=True) == -torch.inf).expand(*step.shape, -1, -1).flatten(0, 1)
+        (out,), lse = _zero_rows(blind, out), lse.masked_fill(blind, -torch.inf)
+        if problem.scoring.biases and lse.masked_fill(blind, 0).abs_().gt_(_MODEST_LSE).any():
+            return None
+    return out, lse, torch.ones_like(lse)
+
+
+def _unfused(problem: Problem, step: Step, tiles: _Tiles) -> tuple[Tensor, ...]:
+    """The output, lse and normaliser."""
+    logits, _ = _logits(problem, step, tiles)
+    # `softmax` is several times faster than `exp` on -inf, and its largest weight is 1 over the sum.
+    peak, weights = logits.amax(-1, keepdim=True), logits.softmax(-1)
+    share, blind = weights.amax(-1, keepdim=True), peak == -torch.inf
+    lse = peak - share.masked_fill_(blind, 1).log()
+    out = grouped(_drop(problem, weights, tiles.dropped), tiles.key.shape[1]) @ tiles.value
+    out = out.view(*weights.shape[:3], problem.value_dim).masked_fill_(blind, 0)
+    return out, lse, (lse - peak).exp_().mul_(share).masked_fill_(blind, 1)
+
+
+def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
+    sources, terms = [flat(tensor) for tensor in inputs[:3]], Terms(problem, inputs.terms, [False] * len(inputs.terms))
+    targets = [flat(outputs.out), *(flat(tensor[..., None]) for tensor in outputs[1:] if tensor is not None)]
+    for alike in terms.sharing_offsets():
+        offsets = terms.offsets(alike[0])
+        for step in alike:
+            tiles = _gather(step, sources, terms, offsets)
+            results = _fused(problem, step, tiles) or _unfused(problem, step, tiles)
+            for target, result in zip(targets, results, strict=False):
+                step.batch.rows.write(target[step.queries], result)
+
+
+def _differentiate(
+    problem: Problem, step: Step, tiles: _Tiles, lse: Tensor, *incoming: Tensor
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """The gradients of query, key, value and offsets. The softmax is taken again, as for plain calls."""
+    idle = lse == -torch.inf
+    if (padding := step.batch.rows.padding()) is not None:
+        idle = idle | padding.repeat(step.shape[0], 1)[:, None, :, None]
+    logits, tanh = _logits(problem, step, tiles)
+    kv_heads = tiles.key.shape[1]
+    weights, grad, *grad_lse = (grouped(t, kv_heads) for t in _zero_rows(idle, logits.softmax(-1), *incoming))
+    grad_weights = _drop(problem, grad @ tiles.value.mT, tiles.dropped)
+    grad_offsets = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+    if grad_lse:
+        grad_offsets.addcmul_(weights, grad_lse[0])
+    grad_logits = grad_offsets if tanh is None else torch.ops.aten.tanh_backward(grad_offsets, grouped(tanh, kv_heads))
+    return (
+        *through_logits(tiles.query, tiles.key, grad_logits, problem.scale),
+        _drop(problem, weights, tiles.dropped).mT @ grad,
+        grad_offsets.view(*step.shape, *logits.shape[2:]),
+    )
+
+
+def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
+    sources, terms = [flat(tensor) for tensor in inputs[:3]], Terms(problem, inputs.terms, wanted.terms)
+    per_query = [outputs.lse[..., None], incoming.out, *([] if incoming.lse is None else [incoming.lse[..., None]])]
+    per_query, totals = [flat(tensor) for tensor in per_query], Totals(inputs, wanted)
+    for alike in terms.sharing_offsets():
+        offsets, shared = terms.offsets(alike[0]), None
+        for step in alike:
+            rows = [step.batch.rows.gather(tensor[step.queries], outputs.lse.dtype) for tensor in per_query]
+            dq, dk, dv, grad_offsets = _differentiate(problem, step, _gather(step, sources, terms, offsets), *rows)
+            totals.add(step, dq, *terms.take_token_gradients(step, dk, dv))
+            if not terms.wants_offsets:
+                continue
+            if shared is None:
+                shared = grad_offsets
+            else:  # Summing over batch entries is much cheaper than scattering for each.
+                shared[: len(grad_offsets)] += grad_offsets
+        if shared is not None:
+            terms.add_offset_gradients(alike[0], shared)
+    return totals.result()._replace(terms=terms.gradients())

@@ -1,0 +1,114 @@
+"""A call's terms at the pairs of a step, and the sums of their gradients.
+
+Extra tokens and the sink are further columns of every tile. The sink is a token whose key and value are 0, and whose
+logit comes in as an offset.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+
+import torch
+from torch import Tensor
+
+from ...planning import scoring as roles
+from ...planning.problem import Problem, lse_dtype
+from .. import dropout
+from .biases import make_bias
+from .steps import Step, steps
+
+_TOKENS = roles.EXTRA_KEY, roles.EXTRA_VALUE
+
+
+class Terms:
+    def __init__(self, problem: Problem, terms: Sequence[Tensor], wanted: Sequence[bool]) -> None:
+        scoring = problem.scoring
+        self._problem, self._dtype = problem, lse_dtype(problem.dtype)
+        self._biases = {at: make_bias(problem, scoring.terms[at].role, terms[at], wanted[at]) for at in scoring.biases}
+        self._singles = {role: terms[at] for role, at in scoring.places.items()}
+        self._totals = {
+            role: terms[at].new_zeros(terms[at].shape, dtype=self._dtype)
+            for role, at in scoring.places.items()
+            if wanted[at]
+        }
+        self._further = scoring.extras + (roles.SINK in self._singles)
+        self.wants_offsets = roles.SINK in self._totals or any(wanted[at] for at in scoring.biases)
+
+    def sharing_offsets(self) -> Iterator[list[Step]]:
+        """All steps, in lists that have the same offsets."""
+        is_batched = roles.EXTRA_MASK in self._singles or any(bias.is_batched for bias in self._biases.values())
+        for alike in steps(self._problem):
+            count = 1 if is_batched else sum(step.heads == alike[0].heads for step in alike)
+            yield from (alike[at : at + count] for at in range(0, len(alike), count))
+
+    def offsets(self, step: Step) -> Tensor | None:
+        """What is added to the capped logits: `[entries or 1, tiles or 1, heads or 1, rows, columns]`."""
+        batch, singles = step.batch, self._singles
+        biases = [bias.at(step) for bias in self._biases.values()]
+        if not biases and batch.visible is None and not singles.keys() & {roles.EXTRA_MASK, roles.SINK}:
+            return None
+        zero = torch.zeros((1,) * 5, dtype=self._dtype, device=self._problem.device)
+        offsets = functools.reduce(torch.add, biases) if biases else zero
+        if batch.visible is not None:
+            offsets = torch.where(batch.visible, offsets, -torch.inf)
+        parts = [(offsets, batch.columns.length)]
+        if roles.EXTRA_KEY in singles:
+            mask = singles.get(roles.EXTRA_MASK)
+            hiding = zero if mask is None else torch.where(mask[step.entries, None, None, None], zero, -torch.inf)
+            parts.append((hiding, self._problem.scoring.extras))
+        if roles.SINK in singles:
+            parts.append((singles[roles.SINK][None, None, step.heads, None, None], 1))
+        leading = [max(part.shape[axis] for part, _ in parts) for axis in range(3)]
+        expanded = [part.expand(*leading, batch.rows.length, columns) for part, columns in parts]
+        return torch.cat(expanded, -1) if self._further else expanded[0]
+
+    def extended(self, step: Step, role: str, tokens: Tensor) -> Tensor:
+        """Gathered keys or values, with the further columns."""
+        if not self._further:
+            return tokens
+        parts = [tokens.unflatten(0, step.shape[:2])]
+        if role in self._singles:
+            extra = self._singles[role][step.keys].to(self._dtype).transpose(1, 2)
+            parts.append(extra[:, None].expand(*step.shape[:2], *extra.shape[1:]))
+        if roles.SINK in self._singles:
+            parts.append(tokens.new_zeros(*parts[0].shape[:3], 1, tokens.shape[-1]))
+        return torch.cat(parts, 3).flatten(0, 1)
+
+    def dropped(self, step: Step) -> Tensor | None:
+        """`[entries * tiles, heads, rows, columns]` bools, if there is dropout."""
+        if roles.SEED not in self._singles:
+            return None
+        problem, device = self._problem, self._problem.device
+        entries, heads, further = (
+            torch.arange(part.start, part.stop, device=device)
+            for part in (step.entries, step.heads, slice(problem.keys, problem.keys + self._further))
+        )
+        slabs = (entries[:, None] * problem.heads + heads)[:, None, :, None, None]
+        rows = step.batch.rows.listed(device)[:, None, :, None]
+        columns = torch.cat([step.batch.columns.listed(device), further.expand(len(rows), -1)], 1)[:, None, None]
+        kept = dropout.kept(self._singles[roles.SEED], slabs.int(), rows.int(), columns.int(), problem.scoring.dropout)
+        return kept.logical_not_().flatten(0, 1)
+
+    def take_token_gradients(self, step: Step, *grads: Tensor) -> list[Tensor]:
+        """From those of the extended keys and values. Returns what is left for the step's own."""
+        columns = step.batch.columns.length
+        for role, grad in zip(_TOKENS, grads, strict=True):
+            if role in self._totals:
+                extra = grad[:, :, columns : columns + self._problem.scoring.extras]
+                self._totals[role][step.keys] += extra.unflatten(0, step.shape[:2]).sum(1).transpose(1, 2)
+        return [grad[:, :, :columns] for grad in grads]
+
+    def add_offset_gradients(self, step: Step, grad: Tensor) -> None:
+        """`grad` is `[entries or 1, tiles, heads, rows, columns]`."""
+        for bias in self._biases.values():
+            if bias.total is not None:
+                bias.add_gradient(bias.total, step, grad[..., : step.batch.columns.length])
+        if roles.SINK in self._totals:
+            self._totals[roles.SINK][step.heads] += grad[..., -1].sum((0, 1, 3))
+
+    def gradients(self) -> list[Tensor | None]:
+        return [
+            self._biases[at].total if at in self._biases else self._totals.get(term.role)
+            for at, term in enumerate(self._problem.scoring.terms)
+        ]

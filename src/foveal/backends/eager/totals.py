@@ -1,0 +1,30 @@
+"""The gradients of query, key and value, put together from those of steps."""
+
+from __future__ import annotations
+
+from torch import Tensor
+
+from ...planning.problem import lse_dtype
+from ..contract import Gradients, Inputs, Wanted
+from .steps import Step, flat
+
+
+class Totals:
+    def __init__(self, inputs: Inputs, wanted: Wanted) -> None:
+        self._dtype = inputs.query.dtype
+        self._query = inputs.query.new_empty(inputs.query.shape) if wanted.query else None
+        self._sums = [
+            tensor.new_zeros(tensor.shape, dtype=lse_dtype(self._dtype)) if want else None
+            for tensor, want in zip(inputs[1:3], wanted[1:3], strict=True)
+        ]
+
+    def add(self, step: Step, query: Tensor, key: Tensor, value: Tensor) -> None:
+        if self._query is not None:
+            step.batch.rows.write(flat(self._query)[step.queries], query)
+        for total, part in zip(self._sums, (key, value), strict=True):
+            if total is not None:
+                step.batch.columns.add(flat(total)[step.keys], part)
+
+    def result(self) -> Gradients:
+        key, value = (None if total is None else total.to(self._dtype) for total in self._sums)
+        return Gradients(self._query, key, value)
