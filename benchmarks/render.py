@@ -30,8 +30,10 @@ def _versions(setting: dict[str, str]) -> str:
 
 
 def figures() -> str:
-    sections = ["## Rows\n\n" + _table(("Row", "Batch × tokens, heads, dim"), ((n, str(r)) for n, r in ROWS.items()))]
-    for rows in _recorded():
+    recorded = _recorded()
+    problems = ((name, str(row)) for name, row in ROWS.items() if any(name in rows for rows in recorded))
+    sections = ["## Rows\n\n" + _table(("Row", "Batch × tokens, heads, dim"), problems)]
+    for rows in recorded:
         settings = [row["setting"] for row in rows.values()]
         versions = "; ".join(dict.fromkeys(map(_versions, settings)))
         sections.append(f"## {settings[0]['device']}\n\n{versions}.\n\n{_table(results.COLUMNS, results.cells(rows))}")
@@ -49,8 +51,10 @@ def draw_chart() -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    rows = {name: row for name, row in _recorded()[0].items() if ROWS[name].clock == "gpu"}
-    figure = Figure(figsize=(9, 4.6), layout="constrained")
+    # Rows that are set against a copy are bound by memory, so an arithmetic rate says little of them.
+    charted = {name for name, row in ROWS.items() if row.clock == "gpu" and "copy" not in row.peers}
+    rows = {name: row for name, row in _recorded()[0].items() if name in charted}
+    figure = Figure(figsize=(9, 1.1 + 0.35 * len(rows)), layout="constrained")
     for axes, which in zip(figure.subplots(1, 2, sharex=True, sharey=True), ("forward", "backward"), strict=True):
         for place, row in enumerate(rows.values()):
             ms = row[which]["ms"]

@@ -7,10 +7,11 @@ import math
 import pytest
 import torch
 from reference import visible_pairs
+from torch.nn.attention.flex_attention import create_block_mask
 
 from foveal import Causal, Neighborhood, Window
 from foveal.cli import main
-from foveal.cli.bench import contenders, timing
+from foveal.cli.bench import contenders, flex, measure, operands, timing
 from foveal.cli.bench.reference import is_visible
 from foveal.cli.bench.rows import ROWS
 
@@ -23,11 +24,80 @@ def _small(monkeypatch):
     monkeypatch.setitem(ROWS, "cpu", dataclasses.replace(ROWS["cpu"], batch=1, tokens=(12, 12)))
 
 
-@pytest.mark.parametrize("pattern", [None, Causal(), Window(9, 2), Neighborhood((4, 5, 6), stride=(3, 1, 2))], ids=str)
+SHRUNKEN = {
+    "causal-softcap": {"tokens": (150,), "softcap": 2},
+    "dense-bias": {"tokens": (150,)},
+    "video-extra": {"tokens": (4, 6, 8), "pattern": Neighborhood((2, 3, 4), stride=2), "extras": 70},
+    "small": {"tokens": (15, 14)},
+    "small-bias": {"tokens": (15, 14), "pattern": Neighborhood((7, 5), dilation=2)},
+    "unfused": {"tokens": (9, 8)},
+}
+
+
+def _shrunken(name, **changes):
+    return dataclasses.replace(ROWS[name], batch=2, heads=2, **SHRUNKEN[name], **changes)
+
+
+@pytest.mark.parametrize(
+    "pattern",
+    [
+        None,
+        Causal(),
+        Window(9, 2),
+        Neighborhood((4, 5, 6), stride=(3, 1, 2)),
+        Neighborhood((3, 2, 4), stride=(1, 2, 3), dilation=(2, 3, 2)),
+    ],
+    ids=str,
+)
 def test_peers_get_the_same_pairs(pattern):
     row = dataclasses.replace(ROWS["cpu"], tokens=(7, 6, 9), pattern=pattern)
     tokens = torch.arange(math.prod(row.tokens))
     assert torch.equal(is_visible(row)(tokens[:, None], tokens), visible_pairs(pattern, row.tokens, row.tokens))
+
+
+@pytest.mark.parametrize("name", SHRUNKEN)
+def test_rows_with_options(name, capsys, monkeypatch):
+    """Flex has no backward on a CPU."""
+    monkeypatch.setitem(ROWS, name, _shrunken(name, clock="cpu", peers=("copy",)))
+    monkeypatch.setattr(timing, "_ROUNDS", 1)
+    assert main(["bench", name]) == 0
+    lines = [line for line in capsys.readouterr().out.splitlines() if "copy" in line]
+    assert len(lines) == 2 * len(ROWS[name].parts)
+    if name == "unfused":
+        assert [(*line.split()[1:3], line.split()[-2]) for line in lines] == [
+            (half, *rest) for half in ("scores", "apply") for rest in (("forward", "0.33×"), ("backward", "-"))
+        ]
+
+
+@pytest.mark.filterwarnings("ignore:flex_attention called without")
+@pytest.mark.parametrize("name", ["causal-softcap", "dense-bias", "video-extra", "small-bias"])
+def test_flex_gets_the_same_problem(name, monkeypatch):
+    row = _shrunken(name, clock="cpu")
+    inputs = operands.random_inputs(row)
+    with monkeypatch.context() as patch:
+        patch.setattr(torch, "compile", lambda function, **_: function)
+        attend = contenders.MAKERS["flex"](row)
+    got = attend(*contenders.arranged(row, "flex", inputs))
+    torch.testing.assert_close(got, contenders.MAKERS["foveal"](row)(*inputs))
+
+
+def test_flex_gets_the_blocks_it_would_find_itself():
+    row = dataclasses.replace(ROWS["cpu"], tokens=(1100,), pattern=Window(300, 0), extras=200)
+    ours = flex.block_mask(row)
+    theirs = create_block_mask(ours.mask_mod, None, None, 1100, 1300, "cpu")
+    assert ours.shape == theirs.shape
+    for table in "kv_num_blocks", "kv_indices", "full_kv_num_blocks", "full_kv_indices":
+        assert torch.equal(getattr(ours, table), getattr(theirs, table)), table
+
+
+@pytest.mark.parametrize(
+    ("call", "which", "elements"),
+    [("attention", "forward", 4 * 32), ("attention", "backward", 7 * 32), ("scores", "backward", 4 * 32 + 49)],
+)
+def test_a_copy_moves_the_bytes_of_the_pass(call, which, elements):
+    row = _shrunken("unfused", clock="cpu", call=call)
+    copied = measure._copy(which, operands.random_inputs(row), operands.random_grad(row))()
+    assert 2 * copied.numel() == 2 * 72 * 2 * elements
 
 
 def test_table(capsys):

@@ -26,7 +26,7 @@ from .eager import halves as eager
 from .eager.tally import tally
 from .support import OBJECTIONS
 
-__all__ = ["apply", "scores", "spread", "tally"]
+__all__ = ["apply", "backend_name", "scores", "spread", "tally"]
 
 _named: str | None = None
 """Tests set it to a backend's name. `portable` then also takes CPU tensors, and raises where it would give way."""
@@ -56,6 +56,11 @@ def spread(weights: Tensor, query: Tensor, pattern: Neighborhood, key_shape: Seq
     if problem.is_empty or problem.dim == 0:
         return query.new_zeros(shape)
     return _serve(problem, "spread", weights, query)
+
+
+def backend_name(query: Tensor, key: Tensor, pattern: Neighborhood) -> str:
+    problem = describe(query.shape, key.shape, query.dtype, query.device, pattern, 1.0)
+    return "eager" if _choose(problem, _named) is eager else "portable"
 
 
 @functools.lru_cache(maxsize=1024)

@@ -1,31 +1,32 @@
-"""foveal and its peers, each as a function of heads-last query, key and value."""
+"""foveal and its peers, each as a function of a row's inputs."""
 
 from __future__ import annotations
 
 import functools
 import importlib.util
 import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import scaled_dot_product_attention
 
 from ...ops.attention import attention
+from ...ops.halves import neighborhood_apply, neighborhood_scores
 from ...patterns import Causal, Neighborhood
+from . import flex
+from .operands import options
 from .reference import is_visible
 from .rows import Row
 
 Attend = Callable[..., Tensor]
-_BLOCK = 128  # FlexAttention's.
+_HALVES: dict[str, Attend] = {"scores": neighborhood_scores, "apply": neighborhood_apply}
 
 
 def _heads_first(function: Attend) -> Attend:
     def attend(*inputs: Tensor) -> Tensor:
-        out = function(*(tensor.flatten(1, -3).transpose(1, 2) for tensor in inputs))
+        out = function(*(tensor.flatten(1, -3).transpose(1, 2) for tensor in inputs[:3]), *inputs[3:])
         return out.transpose(1, 2).unflatten(1, inputs[0].shape[1:-2])
 
     return attend
@@ -50,37 +51,24 @@ def _cudnn(row: Row) -> Attend:
     return _heads_first(attend)
 
 
-def _block_mask(row: Row) -> BlockMask:
-    """Built a strip at a time: `create_block_mask` would hold every pair."""
-    rule, tokens = is_visible(row), torch.arange(math.prod(row.tokens), device=row.device)
-    strips = (
-        rule(strip[:, None], tokens).view(-1, _BLOCK, len(tokens) // _BLOCK, _BLOCK) for strip in tokens.split(1024)
-    )
-    some, every = map(torch.cat, zip(*((strip.any((1, 3)), strip.all((1, 3))) for strip in strips), strict=True))
-
-    def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-        blocks = blocks[None, None].int()
-        return blocks.sum(-1).int(), blocks.argsort(dim=-1, descending=True, stable=True).int()
-
-    return BlockMask.from_kv_blocks(*listed(some & ~every), *listed(every), mask_mod=lambda b, h, i, j: rule(i, j))
-
-
-def _flex(row: Row) -> Attend:
-    torch.compiler.reset()  # Past a few recompiles it would fall back on an unfused form.
-    compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
-    return _heads_first(functools.partial(compiled, block_mask=None if row.pattern is None else _block_mask(row)))
-
-
 def _natten(row: Row) -> Attend:
     import natten
 
     assert isinstance(row.pattern, Neighborhood)
     function = getattr(natten, f"na{len(row.tokens)}d")
-    return functools.partial(function, kernel_size=row.pattern.kernel_size, stride=row.pattern.stride)
+    pattern = row.pattern
+    return functools.partial(
+        function, kernel_size=pattern.kernel_size, stride=pattern.stride, dilation=pattern.dilation
+    )
 
 
 def _foveal(row: Row, backend: str | None = None) -> Attend:
-    return functools.partial(attention, pattern=row.pattern, backend=backend)
+    if row.call != "attention":
+        return functools.partial(_HALVES[row.call], pattern=row.pattern)
+    call = functools.partial(attention, pattern=row.pattern, backend=backend)
+    if row.softcap is None and not row.bias and not row.extras:
+        return call
+    return lambda query, key, value, *terms: call(query, key, value, **options(row, terms))
 
 
 MAKERS: dict[str, Callable[[Row], Attend]] = {
@@ -88,11 +76,17 @@ MAKERS: dict[str, Callable[[Row], Attend]] = {
     "portable": functools.partial(_foveal, backend="portable"),
     "pytorch": lambda row: _heads_first(pytorch_call(row)),
     "cudnn": _cudnn,
-    "flex": _flex,
+    "flex": lambda row: _heads_first(flex.call(row)),
     "natten": _natten,
 }
 
 
 def names_for(row: Row) -> list[str]:
-    peers = [peer for peer in row.peers if peer != "natten" or importlib.util.find_spec("natten")]
-    return ["foveal", *(["portable"] if row.clock == "gpu" else []), *peers]
+    """Those that compute the row, which a copy does not."""
+    peers = [peer for peer in row.peers if peer in MAKERS and (peer != "natten" or importlib.util.find_spec("natten"))]
+    return ["foveal", *(["portable"] if row.clock == "gpu" and row.call == "attention" else []), *peers]
+
+
+def arranged(row: Row, name: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
+    """The inputs as a contender takes them. Arranging them is not timed."""
+    return flex.joined(row, inputs) if name == "flex" else inputs

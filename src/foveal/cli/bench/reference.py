@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -13,9 +14,23 @@ from .rows import Row
 
 _SAMPLES = 96
 
+Rule = Callable[[Tensor, Tensor], Tensor]
+"""Over the numbers of queries and keys. Extra tokens follow the keys."""
 
-def is_visible(row: Row) -> Callable[[Tensor, Tensor], Tensor]:
-    """A rule over the numbers of queries and keys."""
+
+def is_visible(row: Row) -> Rule:
+    rule, count = _in_pattern(row), math.prod(row.tokens)
+    return (lambda i, j: rule(i, j) | (j >= count)) if row.extras else rule
+
+
+def _axes(row: Row) -> list[tuple[int, ...]]:
+    """Of a neighborhood: each axis's length, its step in token numbers, and its kernel size, stride and dilation."""
+    assert isinstance(row.pattern, Neighborhood)
+    rules = row.pattern._per_axis(len(row.tokens))
+    return [(n, math.prod(row.tokens[a + 1 :]), *rules[a][:3]) for a, n in enumerate(row.tokens)]
+
+
+def _in_pattern(row: Row) -> Rule:
     pattern = row.pattern
     if isinstance(pattern, Causal):
         return lambda i, j: j <= i
@@ -24,33 +39,74 @@ def is_visible(row: Row) -> Callable[[Tensor, Tensor], Tensor]:
         return lambda i, j: (j >= i - left) & (j <= i + right)
     if not isinstance(pattern, Neighborhood):
         return lambda i, j: (i >= 0) & (j >= 0)
-    rules = pattern._per_axis(len(row.tokens))
-    axes = [(n, math.prod(row.tokens[a + 1 :]), *rules[a][:2]) for a, n in enumerate(row.tokens)]
+    axes = _axes(row)
 
     def in_window(i: Tensor, j: Tensor) -> Tensor:
         visible = i >= 0
-        for length, step, size, stride in axes:
-            centre = (i // step % length // stride * stride + stride // 2).clamp(max=length - 1)
-            start, position = (centre - size // 2).clamp(0, length - size), j // step % length
-            visible = visible & (position >= start) & (position < start + size)
+        for length, step, size, stride, dilation in axes:
+            query, key = i // step % length, j // step % length
+            last: Any = length - 1
+            if dilation > 1:
+                visible = visible & (query % dilation == key % dilation)
+                query, key, last = query // dilation, key // dilation, (last - query % dilation) // dilation
+            centre = (query // stride * stride + stride // 2).clamp(max=last)
+            start = (centre - size // 2).clamp(min=0).clamp(max=last + 1 - size)
+            visible = visible & (key >= start) & (key < start + size)
         return visible
 
     return in_window
 
 
+def table_entry(row: Row) -> Rule:
+    """Where one head's flattened table holds a pair's bias. A hidden pair gets some entry too."""
+    axes = _axes(row)
+
+    def entry(i: Tensor, j: Tensor) -> Tensor:
+        place = i * 0
+        for length, step, size, _, dilation in axes:
+            ahead = j // step % length // dilation - i // step % length // dilation
+            # Wrapped, since clamping would pile the hidden pairs' atomic adds onto a few entries in Flex's backward.
+            place = place * (2 * size - 1) + (ahead + size - 1) % (2 * size - 1)
+        return place
+
+    return entry
+
+
+def _exact(row: Row, chosen: Tensor, inputs: Sequence[Tensor]) -> Tensor:
+    """The result for the chosen queries, from one batch entry and head of each input."""
+    keys = torch.arange(math.prod(row.tokens) + row.extras, device=row.device)
+    visible = is_visible(row)(chosen[:, None], keys)
+    if row.call == "scores":
+        return (inputs[0][chosen] @ inputs[1].T)[visible].view(len(chosen), -1)
+    if row.call == "apply":
+        return inputs[0].new_zeros(visible.shape).masked_scatter(visible, inputs[0][chosen]) @ inputs[1]
+    query, key, value = inputs[:3]
+    if row.extras:
+        key, value = torch.cat([key, inputs[-2]]), torch.cat([value, inputs[-1]])
+    logits = query[chosen] @ key.T * row.dim**-0.5
+    if row.softcap is not None:
+        logits = row.softcap * torch.tanh(logits / row.softcap)
+    if row.bias == "table":
+        logits = logits + inputs[3].flatten()[table_entry(row)(chosen[:, None], keys)]
+    if row.bias == "tensor":
+        logits = logits + inputs[3][chosen]
+    return logits.masked_fill(~visible, -math.inf).softmax(-1) @ value
+
+
 def error_on_a_slice(row: Row, attend: Callable[..., Tensor], inputs: Sequence[Tensor]) -> float:
     """The worst relative error against float64 of the output and gradients, for some queries of the last head."""
-    tokens = torch.arange(math.prod(row.tokens), device=row.device)
-    chosen = torch.linspace(0, len(tokens) - 1, _SAMPLES, device=row.device).long()
+    chosen = torch.linspace(0, math.prod(row.tokens) - 1, _SAMPLES, device=row.device).long()
 
     def last_head(tensor: Tensor) -> Tensor:
         return tensor.flatten(1, -3)[-1, :, -1]
 
+    def sliced(tensors: Sequence[Tensor]) -> list[Tensor]:
+        return [t[-1] if row.bias and place == 3 else last_head(t) for place, t in enumerate(tensors)]
+
     leaves = [tensor.detach().requires_grad_() for tensor in inputs]
-    query, key, value = exact = [last_head(tensor).double().requires_grad_() for tensor in inputs]
-    grad = torch.randn(_SAMPLES, row.dim, device=row.device).to(row.dtype)
-    logits = (query[chosen] @ key.T * row.dim**-0.5).masked_fill(~is_visible(row)(chosen[:, None], tokens), -math.inf)
-    want, got = [logits.softmax(-1) @ value], [last_head(attend(*leaves))[chosen]]
+    exact = [tensor.double().requires_grad_() for tensor in sliced(inputs)]
+    want, got = [_exact(row, chosen, exact)], [last_head(attend(*leaves))[chosen]]
+    grad = torch.randn_like(got[0])
     want += torch.autograd.grad(want[0], exact, grad.double())
-    got += map(last_head, torch.autograd.grad(got[0], leaves, grad))
+    got += sliced(torch.autograd.grad(got[0], leaves, grad))
     return torch.stack([(a - b).norm() / b.norm() for a, b in zip(got, want, strict=True)]).max().item()

@@ -18,7 +18,7 @@ from ..errors import CommandError
 Results = dict[str, dict[str, Any]]
 """By row."""
 
-LABELS = {"cudnn": "cuDNN", "flex": "Flex", "natten": "NATTEN", "pytorch": "PyTorch"}
+LABELS = {"copy": "copy", "cudnn": "cuDNN", "flex": "Flex", "natten": "NATTEN", "pytorch": "PyTorch"}
 COLUMNS = ("Row", "Pass", "foveal, ms", "TFLOP/s", "portable, ms", "Peers, ms", "Ratio", "Target", "Met")
 
 
@@ -67,14 +67,16 @@ def cells(results: Results) -> list[tuple[str, ...]]:
     return [
         (name, which, *_figures(result[which]))
         for name, result in results.items()
-        for which in ("forward", "backward")
-        if which in result
+        for which in result
+        if which.endswith(("forward", "backward"))
     ]
 
 
 def _figures(timed: dict[str, Any]) -> tuple[str, ...]:
     ms, ratio, target = timed["ms"], timed["ratio"], timed["target"]
-    if "ms" in target:
+    if not target:
+        goal, met = "-", None
+    elif "ms" in target:
         goal, met = f"{target['ms']:g} ms", ms["foveal"] <= target["ms"]
     else:
         goal, met = f"{target['ratio']:.2f}×", ratio and ratio >= target["ratio"]

@@ -2,12 +2,13 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
 
 from ...patterns import Causal, Neighborhood, Pattern, Window
+from ...patterns.slots import window
 
 
 @dataclass(frozen=True)
@@ -19,10 +20,24 @@ class Row:
     dim: int
     pattern: Pattern | None
     peers: tuple[str, ...]
-    target: tuple[float, ...]
+    target: tuple[float | None, ...]
     """Forward and backward: the least ratio of the first peer's time to ours, or the most milliseconds on Hopper."""
     unit: Literal["ratio", "ms"] = "ratio"
     clock: Literal["gpu", "host", "cpu"] = "gpu"
+    softcap: float | None = None
+    bias: Literal["table", "tensor"] | None = None
+    extras: int = 0
+    call: Literal["attention", "halves", "scores", "apply"] = "attention"
+
+    @property
+    def parts(self) -> tuple[Row, ...]:
+        """What is timed: the row itself, or each of the halves."""
+        return (replace(self, call="scores"), replace(self, call="apply")) if self.call == "halves" else (self,)
+
+    @property
+    def window(self) -> list[int]:
+        assert isinstance(self.pattern, Neighborhood)
+        return window(self.pattern, len(self.tokens))
 
     @property
     def device(self) -> str:
@@ -37,13 +52,22 @@ class Row:
         return ("forward", "backward")[: len(self.target)]
 
     def __str__(self) -> str:
-        shape = f"{self.batch} × {_by(self.tokens)}, {self.heads} heads, dim {self.dim}"
+        facts = [f"{self.batch} × {_by(self.tokens)}, {self.heads} heads, dim {self.dim}"]
         if isinstance(self.pattern, Neighborhood):
-            stride = "" if self.pattern.stride == 1 else f", stride {_by(self.pattern.stride)}"
-            return f"{shape}, window {_by(self.pattern.kernel_size)}{stride}"
-        if isinstance(self.pattern, Window):
-            return f"{shape}, Window({self.pattern.left}, {self.pattern.right})"
-        return shape if self.pattern is None else f"{shape}, causal"
+            steps = {"stride": self.pattern.stride, "dilation": self.pattern.dilation}
+            facts += [f"window {_by(self.pattern.kernel_size)}", *(f"{n} {_by(s)}" for n, s in steps.items() if s != 1)]
+        elif isinstance(self.pattern, Window):
+            facts.append(f"Window({self.pattern.left}, {self.pattern.right})")
+        elif self.pattern is not None:
+            facts.append("causal")
+        options = {
+            f"softcap {self.softcap}": self.softcap is not None,
+            "a learned RelativeBias": self.bias == "table",
+            "a learned bias per head and pair": self.bias == "tensor",
+            f"{self.extras} extra tokens": self.extras > 0,
+            "scores and apply": self.call == "halves",
+        }
+        return ", ".join(facts + [fact for fact, holds in options.items() if holds])
 
 
 def _by(sizes: object) -> str:
@@ -52,6 +76,7 @@ def _by(sizes: object) -> str:
 
 _DENSE, _LOCAL = ("cudnn", "flex"), ("flex", "natten")
 _IMAGE, _VIDEO = (1, (256, 256), 24, 128), (1, (30, 48, 80), 24, 128)
+_SMALL, _STRIDED = (128, (56, 56), 4, 32), Neighborhood((18, 24, 24), stride=(16, 8, 8))
 
 ROWS = {
     row.name: row
@@ -65,7 +90,13 @@ ROWS = {
         Row("image", *_IMAGE, Neighborhood((80, 80)), _LOCAL, (10.8, 29.5), "ms"),
         Row("image-strided", *_IMAGE, Neighborhood((80, 80), stride=(16, 16)), _LOCAL, (8.2, 25), "ms"),
         Row("video", *_VIDEO, Neighborhood((18, 24, 24)), _LOCAL, (49, 140), "ms"),
-        Row("video-strided", *_VIDEO, Neighborhood((18, 24, 24), stride=(16, 8, 8)), _LOCAL, (24, 75), "ms"),
+        Row("video-strided", *_VIDEO, _STRIDED, _LOCAL, (24, 75), "ms"),
+        Row("causal-softcap", 4, (8192,), 16, 128, Causal(), ("flex",), (1.0, 1.0), softcap=50),
+        Row("dense-bias", 4, (2048,), 16, 128, None, ("flex",), (1.0, 1.0), bias="tensor"),
+        Row("video-extra", *_VIDEO, _STRIDED, ("flex",), (1.0, 1.0), extras=256),
+        Row("small", *_SMALL, Neighborhood((7, 7)), ("copy", *_LOCAL), (0.27, 0.95), "ms"),
+        Row("small-bias", *_SMALL, Neighborhood((7, 7), dilation=4), ("copy", "flex"), (0.35, 1.3), "ms", bias="table"),
+        Row("unfused", *_SMALL, Neighborhood((7, 7)), ("copy",), (1 / 3, None), call="halves"),
         Row("host", 1, (256,), 4, 64, Causal(), ("pytorch",), (1 / 3,), clock="host"),
         Row("cpu", 8, (56, 56), 4, 32, Neighborhood((7, 7)), ("pytorch",), (7, 4), clock="cpu"),
     ]
