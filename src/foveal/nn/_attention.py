@@ -1,0 +1,150 @@
+"""`foveal.nn.Attention`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from ..ops.attention import attention
+from ..ops.checks import check_tensor, checked_pattern, checked_scale
+from ..ops.terms import checked_dropout
+from ..patterns import Neighborhood, Pattern, RelativeBias
+from ..patterns.checks import integer
+
+
+class Attention(nn.Module):
+    """Multi-head self-attention over `[batch, *tokens, dim]`, with one to three token axes.
+
+    Its parameters have the names and layout of NATTEN's modules, whose checkpoints it loads.
+
+    Args:
+        dim: channels of the input and the output.
+        num_heads: query heads. They divide `dim`.
+        pattern: which keys each query sees. `None` means all of them.
+        kv_heads: key and value heads, which divide `num_heads`. Defaults to `num_heads`.
+        qkv_bias: whether `qkv` has a bias.
+        relative_bias: learn a `RelativeBias`. `pattern` must be a `Neighborhood` that says how many token axes there
+            are, such as `Neighborhood((7, 7))`.
+        scale: multiplies `q·k`. Defaults to `head_dim ** -0.5`.
+        dropout: the chance that an attention weight is dropped, in training mode.
+
+    Attributes:
+        qkv: the linear map to all query heads, then all key heads, then all value heads.
+        proj: the linear map from the heads to the output.
+        rpb: the `[num_heads, 2 * kernel_size - 1, ...]` table of the relative bias, or `None`.
+    """
+
+    rpb: nn.Parameter | None
+
+    def __init__(
+        self,
+        dim: int,
+        num_heads: int,
+        pattern: Pattern | None = None,
+        *,
+        kv_heads: int | None = None,
+        qkv_bias: bool = True,
+        relative_bias: bool = False,
+        scale: float | None = None,
+        dropout: float = 0.0,
+        device: torch.device | str | None = None,
+        dtype: torch.dtype | None = None,
+    ) -> None:
+        super().__init__()
+        self.dim, self.num_heads = integer("dim", dim, 1), integer("num_heads", num_heads, 1)
+        self.kv_heads = self.num_heads if kv_heads is None else integer("kv_heads", kv_heads, 1)
+        if self.dim % self.num_heads:
+            raise ValueError(f"num_heads must divide dim, got {num_heads} and {dim}")
+        if self.num_heads % self.kv_heads:
+            raise ValueError(f"kv_heads must divide num_heads, got {kv_heads} and {num_heads}")
+        for name, flag in (("qkv_bias", qkv_bias), ("relative_bias", relative_bias)):
+            if not isinstance(flag, bool):
+                raise TypeError(f"{name} must be a bool, got {flag!r}")
+        checked_pattern(pattern)
+        self.head_dim = self.dim // self.num_heads
+        self.pattern = pattern
+        self.scale = checked_scale(scale)
+        self.dropout = checked_dropout(dropout, "dropout")
+        offsets = _offsets(pattern) if relative_bias else None
+
+        factory: dict[str, Any] = {"device": device, "dtype": dtype}
+        self.qkv = nn.Linear(self.dim, (self.num_heads + 2 * self.kv_heads) * self.head_dim, qkv_bias, **factory)
+        self.proj = nn.Linear(self.dim, self.dim, **factory)
+        table = None if offsets is None else nn.Parameter(torch.empty(self.num_heads, *offsets, **factory))
+        self.register_parameter("rpb", table)
+        self._reset_table()
+
+    def reset_parameters(self) -> None:
+        """Draw every parameter anew, as the constructor does."""
+        self.qkv.reset_parameters()
+        self.proj.reset_parameters()
+        self._reset_table()
+
+    def _reset_table(self) -> None:
+        if self.rpb is not None:
+            # Drawn in half precision, the normal's tails round to the bounds, a hundred deviations out.
+            drawn = torch.empty_like(self.rpb, dtype=torch.promote_types(self.rpb.dtype, torch.float32))
+            with torch.no_grad():
+                self.rpb.copy_(nn.init.trunc_normal_(drawn, std=0.02, a=-2.0, b=2.0))
+
+    def forward(self, x: Tensor, pattern: Pattern | None = None) -> Tensor:
+        """Returns a tensor of the shape of `x`. A `pattern` serves a module that has none, or equals the module's."""
+        check_tensor("x", x)
+        if not 3 <= x.ndim <= 5 or x.shape[-1] != self.dim:
+            raise ValueError(
+                f"x must be [batch, *tokens, {self.dim}] with 1 to 3 token axes, got shape {tuple(x.shape)}"
+            )
+        heads = self.qkv(x).unflatten(-1, (self.num_heads + 2 * self.kv_heads, self.head_dim))
+        query, key, value = heads.split([self.num_heads, self.kv_heads, self.kv_heads], -2)
+        out = attention(
+            query,
+            key,
+            value,
+            _joined(self.pattern, pattern),
+            scale=self.scale,
+            bias=None if self.rpb is None else RelativeBias(self.rpb),
+            dropout_p=self.dropout if self.training else 0.0,
+        )
+        return self.proj(out.flatten(-2))
+
+    def extra_repr(self) -> str:
+        options = [
+            ("pattern", self.pattern, None),
+            ("kv_heads", self.kv_heads, self.num_heads),
+            ("relative_bias", self.rpb is not None, False),
+            ("scale", self.scale, None),
+            ("dropout", self.dropout, 0.0),
+        ]
+        given = [f"{name}={value}" for name, value, default in options if value != default]
+        return ", ".join([f"dim={self.dim}", f"num_heads={self.num_heads}", *given])
+
+
+def _offsets(pattern: Pattern | None) -> list[int]:
+    """The table's size on each token axis.
+
+    A table shaped by the first input would be missed by whatever wraps, shards, counts or copies parameters before it.
+    """
+    if not isinstance(pattern, Neighborhood):
+        raise ValueError(f"relative_bias=True needs a Neighborhood as the pattern, got {pattern}")
+    arguments = pattern.kernel_size, pattern.stride, pattern.dilation, pattern.causal
+    rank = max(len(argument) if isinstance(argument, tuple) else 0 for argument in arguments)
+    if rank == 0:
+        size = pattern.kernel_size
+        raise ValueError(
+            f"relative_bias=True needs the number of token axes to shape its table, but pattern has kernel_size={size}: "
+            f"write {(size,)} for a sequence, {(size,) * 2} for an image or {(size,) * 3} for a video"
+        )
+    return [2 * rule[0] - 1 for rule in pattern._per_axis(rank)]
+
+
+def _joined(own: Pattern | None, given: Pattern | None) -> Pattern | None:
+    if own is None or given is None:
+        return given if own is None else own
+    if checked_pattern(given) != own:
+        raise ValueError(
+            f"pattern must be None or equal the module's pattern, as two patterns cannot be joined: "
+            f"got {given}, and the module has {own}"
+        )
+    return own

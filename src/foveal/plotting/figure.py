@@ -1,0 +1,240 @@
+"""The figure: what each panel shows, and where. Lengths are in inches."""
+
+from __future__ import annotations
+
+import dataclasses
+import io
+import math
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure
+from matplotlib.lines import Line2D
+from matplotlib.patches import Patch
+from numpy.typing import NDArray
+
+from ..patterns import Pattern
+from . import panels
+from .panels import INK, MUTED
+from .scene import GPU_BOX, Scene
+from .shares import mask_shares, pooled
+
+_SIDE, _STRIP, _THINNEST, _BETWEEN_SLICES = 3.2, 0.3, 0.4, 0.15
+_GUTTER, _RIGHT, _HEADING, _CAPTION, _NUMBERS, _LEGEND = 1.0, 0.35, 0.5, 0.68, 0.5, 0.4
+_CELLS = 256  # Fewer than a panel has pixels, so that none is dropped.
+_LONGEST_WHOLE, _SHORTEST_CROP = 96, 32  # Tokens of an axis.
+_BOXES_ACROSS = 16, 48  # In the close-up of a sequence: usually, and at most to take in the query's keys.
+_AXES = "frame", "row", "column"
+
+
+class _Picture(Figure):
+    def _repr_png_(self) -> bytes:
+        """IPython displays a plain `Figure` only once pyplot has chosen a backend."""
+        encoded = io.BytesIO()
+        self.savefig(encoded, format="png")
+        return encoded.getvalue()
+
+    def panel(self, left: float, top: float, width: float, height: float) -> Axes:
+        across, down = self.get_size_inches()
+        return self.add_axes((left / across, 1 - (top + height) / down, width / across, height / down))
+
+    def write(self, left: float, top: float, text: str, **style: Any) -> None:
+        across, down = self.get_size_inches()
+        self.text(left / across, 1 - top / down, text, va="top", **style)
+
+    def caption(self, left: float, top: float, title: str, *lines: str) -> None:
+        """Above a panel with this corner."""
+        self.write(left, top - 0.25 - 0.17 * len(lines), title, color=INK, fontsize=10.5, fontweight="bold")
+        for index, line in enumerate(lines):
+            self.write(left, top - 0.04 - 0.17 * (len(lines) - index), line, color=MUTED, fontsize=8.5)
+
+
+def draw(scene: Scene, pattern: Pattern | None) -> Figure:
+    is_flat, top = len(scene.shape) == 1, _HEADING + _CAPTION
+    lefts = [_GUTTER + index * (_SIDE + _GUTTER) for index in range(2 if is_flat else 3)]
+    strip_top = top + _SIDE + _NUMBERS + _CAPTION - 0.1
+    bottom = strip_top + _STRIP if is_flat else top + _SIDE
+    size = lefts[-1] + _SIDE + _RIGHT, bottom + _NUMBERS + _LEGEND
+    figure = _Picture(figsize=size, dpi=100, facecolor=panels.PAPER, layout="none")
+    heading = f"{_name(pattern)} on {_times(scene.shape)} tokens"
+    figure.write(_GUTTER, 0.15, heading, color=INK, fontsize=min(13, 115 * (size[0] - _GUTTER) / len(heading)))
+
+    keys = scene.keys()
+    _mask(figure, lefts[0], top, scene)
+    if scene.geometry.is_sequence:
+        _sequence_boxes(figure, lefts[1], top, scene, keys)
+        view = _view(scene, keys)
+    else:
+        view = _map_boxes(figure, lefts[1], top, scene)
+    if is_flat:
+        _strip(figure, lefts[0], strip_top, scene, keys, view[0])
+    else:
+        _map_keys(figure, lefts[2], top, scene, keys, view)
+    _legend(figure, has_query_box=not scene.geometry.is_sequence)
+    return figure
+
+
+def _mask(figure: _Picture, left: float, top: float, scene: Scene) -> None:
+    tokens, cell, share = range(scene.tokens), _cell(scene.shape), scene.pairs_wanted / scene.tokens**2
+    percent = np.format_float_positional(100 * share, 3, fractional=False, trim="-")
+    grain = "One cell per pair" if cell == 1 else f"Cells of {_times((cell, cell))} pairs; darker ones hold more"
+    figure.caption(left, top, "Mask", f"{percent}% of all pairs are visible", grain)
+    axes = figure.panel(left, top, _SIDE, _SIDE)
+    panels.frame(axes, tokens, tokens, "query number", "key number")
+    panels.shade(axes, mask_shares(scene.geometry, tokens, cell))
+    panels.rule(axes, tokens, tokens)
+    panels.query_row(axes, scene.number)
+
+
+def _cell(shape: tuple[int, ...]) -> int:
+    """Tokens along a cell of the mask. Cells that straddle a map's rows or frames would draw a moiré."""
+    least = -(-math.prod(shape) // _CELLS)
+    periods = [math.prod(shape[a:]) for a in range(1, len(shape))]
+    fitting = (n for n in range(least, 2 * least) if all(period % n == 0 or n % period == 0 for period in periods))
+    return next(fitting, least)
+
+
+def _boxes_caption(figure: _Picture, left: float, top: float, scene: Scene, title: str) -> None:
+    rank = 1 if scene.geometry.is_sequence else len(scene.shape)
+    sizes = f"{_times(scene.query_box[-rank:])} queries by {_times(scene.key_box[-rank:])} keys"
+    if scene.box_tokens < GPU_BOX:
+        sizes += f" (on a GPU, {GPU_BOX} each)"
+    cost = f"{scene.pairs_computed / scene.pairs_wanted:.2f} computed per pair wanted"
+    if (classes := math.prod(scene.geometry.dilation)) > 1:
+        cost += f"; one of {classes:,} classes"
+    figure.caption(left, top, title, sizes, cost)
+
+
+def _sequence_boxes(figure: _Picture, left: float, top: float, scene: Scene, keys: NDArray[np.bool_]) -> None:
+    step = scene.geometry.dilation[-1]
+    box, (low, high) = scene.box_tokens * step, _extent(keys.ravel())
+    if high - low + 4 * box > _BOXES_ACROSS[1] * box:
+        low = high = scene.number
+    tokens = _around(low, high, max(high - low + 4 * box, _BOXES_ACROSS[0] * box), scene.tokens)
+    _boxes_caption(figure, left, top, scene, "Boxes visited" + ", near the query" * (len(tokens) < scene.tokens))
+    axes, boxes = figure.panel(left, top, _SIDE, _SIDE), scene.boxes(tokens)
+    panels.frame(axes, tokens, tokens, "query number", "key number")
+    corners = np.stack([boxes.query_corner[:, -1], boxes.key_corner[:, -1]], 1)
+    panels.boxes(axes, corners - step / 2, np.array([box, box]), boxes.is_masked)
+    panels.pale(axes, mask_shares(scene.geometry, tokens, -(-len(tokens) // _CELLS)) > 0)
+    panels.query_row(axes, scene.number)
+
+
+def _map_boxes(figure: _Picture, left: float, top: float, scene: Scene) -> list[range]:
+    """Returns the part of the map that it shows."""
+    _boxes_caption(figure, left, top, scene, "Boxes visited by the query's box")
+    boxes, wanted, rank = scene.boxes(), scene.keys(scene.query_box), len(scene.shape)
+    step = np.array(scene.geometry.dilation[-rank:])
+    corners, size = boxes.key_corner[:, -rank:], scene.key_box[-rank:] * step
+    query_corner, query_size = boxes.query_corner[0, -rank:], scene.query_box[-rank:] * step
+    view = list(map(_crop, corners.min(0), corners.max(0) + size, scene.shape))
+    is_cut = (corners <= scene.query) & (scene.query < corners + size)
+    for axes, plane in _slices(figure, left, top, scene, view):
+        rows, columns = (view[a] for a in plane)
+        shown = np.delete(is_cut, plane, 1).all(1)
+        panels.boxes(axes, (corners - step / 2)[shown][:, plane], size[plane], boxes.is_masked[shown])
+        panels.pale(axes, pooled(wanted[_through(scene.query, view, plane)], _CELLS) > 0)
+        if step[plane].max() > 1 and max(len(rows), len(columns)) <= _CELLS:
+            in_class = [(np.array(view[a]) - scene.query[a]) % step[a] == 0 for a in plane]
+            panels.shade(axes, 1.0 - np.outer(*in_class), panels.HIDDEN)
+        panels.query_box(axes, (query_corner - step / 2)[plane], query_size[plane])
+    return view
+
+
+def _keys_caption(figure: _Picture, left: float, top: float, scene: Scene, keys: NDArray[np.bool_]) -> None:
+    lines = [f"It sees {np.count_nonzero(keys):,} of {scene.tokens:,} keys"]
+    if len(scene.shape) == 2:
+        lines.append(f"Its number is {scene.number:,}")
+    elif len(scene.shape) == 3:
+        lines.append(f"Above: frame {scene.query[0]}. Below: row {scene.query[1]} of each frame")
+    figure.caption(left, top, f"Keys of query {scene.query if len(scene.shape) > 1 else f'{scene.number:,}'}", *lines)
+
+
+def _strip(figure: _Picture, left: float, top: float, scene: Scene, keys: NDArray[np.bool_], tokens: range) -> None:
+    _keys_caption(figure, left, top, scene, keys)
+    axes = figure.panel(left, top, 2 * _SIDE + _GUTTER, _STRIP)
+    panels.frame(axes, range(1), tokens, "", "key number")
+    panels.shade(axes, pooled(keys[None, tokens.start : tokens.stop], 2 * _CELLS))
+    panels.rule(axes, range(1), tokens)
+    panels.query_dot(axes, 0, scene.number)
+
+
+def _map_keys(
+    figure: _Picture, left: float, top: float, scene: Scene, keys: NDArray[np.bool_], view: list[range]
+) -> None:
+    _keys_caption(figure, left, top, scene, keys)
+    for axes, plane in _slices(figure, left, top, scene, view):
+        panels.shade(axes, pooled(keys[_through(scene.query, view, plane)], _CELLS))
+
+
+def _through(query: tuple[int, ...], view: list[range], plane: list[int]) -> tuple[slice | int, ...]:
+    return tuple(slice(view[a].start, view[a].stop) if a in plane else at for a, at in enumerate(query))
+
+
+def _slices(
+    figure: _Picture, left: float, top: float, scene: Scene, view: list[range]
+) -> Iterator[tuple[Axes, list[int]]]:
+    """Panels for the planes through the query, each with its two token axes. Tokens are square unless too thin."""
+    last, names = len(view) - 1, _AXES[-len(view) :]
+    room = _SIDE - _BETWEEN_SLICES * (last - 1)
+    unit = min(_SIDE / len(view[last]), room / sum(map(len, view[:last])))
+    heights = np.maximum([unit * len(span) for span in view[:last]], _THINNEST)
+    heights *= min(room / heights.sum(), 1)
+    for a in reversed(range(last)):
+        axes = figure.panel(left, top, max(unit * len(view[last]), _THINNEST), heights[a])
+        panels.frame(axes, view[a], view[last], names[a], "" if a else names[last])
+        panels.rule(axes, view[a], view[last])
+        panels.query_dot(axes, scene.query[a], scene.query[last])
+        yield axes, [a, last]
+        top += heights[a] + _BETWEEN_SLICES
+
+
+def _view(scene: Scene, keys: NDArray[np.bool_]) -> list[range]:
+    others = [tuple(b for b in range(keys.ndim) if b != a) for a in range(keys.ndim)]
+    return [_crop(*_extent(keys.any(axes)), size) for axes, size in zip(others, scene.shape, strict=True)]
+
+
+def _extent(visible: NDArray[np.bool_]) -> tuple[int, int]:
+    return int(visible.argmax()), len(visible) - int(visible[::-1].argmax())
+
+
+def _crop(low: int, high: int, size: int) -> range:
+    """All of a short axis; of a long one, this stretch and a margin."""
+    return range(size) if size <= _LONGEST_WHOLE else _around(low, high, max(2 * (high - low), _SHORTEST_CROP), size)
+
+
+def _around(low: int, high: int, length: int, size: int) -> range:
+    start = max(min((low + high - length) // 2, size - length), 0)
+    return range(start, min(start + length, size))
+
+
+def _legend(figure: _Picture, has_query_box: bool) -> None:
+    handles = [
+        Line2D([], [], color=panels.QUERY, marker="o", markeredgecolor=panels.PAPER, markersize=7, label="query"),
+        Patch(facecolor=panels.VISIBLE, linewidth=0, label="visible"),
+        Patch(facecolor=panels.FULL, edgecolor=INK, linewidth=0.8, label="full box"),
+        Patch(facecolor=panels.MASKED, edgecolor=INK, linewidth=0.8, label="masked box"),
+        Patch(facecolor=panels.IN_VAIN, linewidth=0, label="computed in vain"),
+    ]
+    if has_query_box:
+        handles.append(Patch(facecolor="none", edgecolor=panels.QUERY, linewidth=2, label="the query's box"))
+    figure.legend(handles=handles, loc="lower center", ncols=len(handles), frameon=False, fontsize=9, labelcolor=INK)
+
+
+def _name(pattern: Pattern | None) -> str:
+    """The call that makes the pattern, without the arguments that have their defaults."""
+    if not dataclasses.is_dataclass(pattern):
+        return "Every key" if pattern is None else repr(pattern)
+    given = [(field, getattr(pattern, field.name)) for field in dataclasses.fields(pattern)]
+    arguments = [
+        repr(value) if field.default is dataclasses.MISSING else f"{field.name}={value!r}"
+        for field, value in given
+        if value != field.default
+    ]
+    return f"{type(pattern).__name__}({', '.join(arguments)})"
+
+
+def _times(sizes: Sequence[int]) -> str:
+    return "×".join(f"{size:,}" for size in sizes)
