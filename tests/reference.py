@@ -197,7 +197,7 @@ def _results(function, tensors, options, grads, wanted):
 def _dense_results(function, tensors, options, grads, wanted):
     """One batch entry at a time where the logits are many, and there are no options to split."""
     query = tensors["dq"]
-    if query[..., 0, :1].numel() < 2048 or len(query) > 8 or options:
+    if options or query[..., 0, :1].numel() < 2048 or len(query) > 8:
         return _results(function, tensors, options, grads, wanted)
     entries = zip(*(tensor.split(1) for tensor in (*tensors.values(), *grads)), strict=True)
     parts = [_results(function, dict(zip(tensors, entry, strict=False)), {}, entry[3:], wanted) for entry in entries]
@@ -239,9 +239,11 @@ def compare(
     call = call or functools.partial(foveal.attention, pattern=pattern, scale=scale, return_lse=True, backend=backend)
     dense = functools.partial(dense_attention, pattern=pattern, scale=scale)
     if options.get("dropout_p"):
-        keys = math.prod(key.shape[1:-2]) + (tensors["dextra_key"].shape[1] if "dextra_key" in tensors else 0)
-        sizes = len(query), query.shape[-2], math.prod(query.shape[1:-2]), keys
-        dense = functools.partial(dense, kept=kept_pairs(*sizes, options["dropout_p"], query.device))
+        keys = math.prod(key.shape[1:-2])
+        unused = int(keys == 0)  # Without keys, extra tokens are numbered from 1.
+        columns = unused + keys + (tensors["dextra_key"].shape[1] if "dextra_key" in tensors else 0)
+        sizes = len(query), query.shape[-2], math.prod(query.shape[1:-2]), columns
+        dense = functools.partial(dense, kept=kept_pairs(*sizes, options["dropout_p"], query.device)[..., unused:])
     got = _results(call, tensors, options, grads, wanted)
     plain = _dense_results(dense, tensors, options, grads, wanted)
     exact = _dense_results(dense, {name: tensor.double() for name, tensor in tensors.items()}, options, grads, wanted)

@@ -9,6 +9,9 @@ All arithmetic is on 32-bit words and wraps. With `mix` as below:
 
 A pair is kept if its word, read as signed, is at least `threshold(p)`. Extra tokens are numbered after the keys. No
 counter runs over all pairs, so nothing wraps round at 2**32 of them: within a slab all rows differ, as do all columns.
+
+Columns are not mixed, since kernels work them out in their inner loop. The price is a faint correlation between keys
+that lie a multiple of 2**17 apart: about 0.01 up to 2**26, and below 0.1 beyond.
 """
 
 from __future__ import annotations

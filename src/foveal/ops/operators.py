@@ -190,11 +190,14 @@ def _one_by_one(operator: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]
         def entry(argument: Any, dim: Any, index: int) -> Any:
             if isinstance(dim, (list, tuple)):
                 return [entry(item, each, index) for item, each in zip(argument, dim, strict=True)]
-            return argument if dim is None else argument.select(dim, index)
+            if dim is None:
+                return argument
+            # Without entries, a call on zeros gives the shapes of the results.
+            return argument.select(dim, index) if info.batch_size else argument.sum(dim, dtype=argument.dtype)
 
-        calls = [operator(*entry(arguments, dims, index)) for index in range(info.batch_size)]
+        calls = [operator(*entry(arguments, dims, index)) for index in range(max(info.batch_size, 1))]
         kind = type(calls[0])
-        stacked = kind(torch.stack(results) for results in zip(*calls, strict=True))  # type: ignore[call-arg]
+        stacked = kind(torch.stack(each)[: info.batch_size] for each in zip(*calls, strict=True))  # type: ignore[call-arg]
         return stacked, kind(0 for _ in stacked)  # type: ignore[call-arg]
 
     return rule
