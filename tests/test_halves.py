@@ -15,12 +15,20 @@ import pytest
 import torch
 from unfused_reference import hold, kernel_sizes, plain_apply, plain_scores, results, slots
 
-from foveal import Alibi, Causal, Neighborhood, RelativeBias, attention, backends
+from foveal import (
+    Alibi,
+    Causal,
+    Neighborhood,
+    RelativeBias,
+    attention,
+    backends,
+    neighborhood_apply,
+    neighborhood_scores,
+)
 from foveal._errors import CompileError
 from foveal.backends import halves
 from foveal.backends.eager import halves as eager
 from foveal.backends.eager import tally
-from foveal.ops.halves import neighborhood_apply, neighborhood_scores
 from foveal.planning.problem import Hardware
 
 VECTORS = Path(__file__).parent / "vectors" / "natten"
@@ -195,8 +203,7 @@ def test_the_cases_are_present():
     assert len(CASES) == 13
 
 
-@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
-def test_nattens_results(target, path):
+def _check_case(target, path):
     arrays = np.load(path, allow_pickle=False)
     params = json.loads(str(arrays["params"]))
     options = params["kwargs"]
@@ -223,6 +230,18 @@ def test_nattens_results(target, path):
 
     got = results(call, load(params["inputs"]), load(["grad_out"]))
     torch.testing.assert_close(got, load(["out", *(f"grad_{n}" for n in params["inputs"])]), atol=2e-5, rtol=1e-5)
+
+
+@pytest.mark.parametrize("path", CASES, ids=lambda path: path.stem)
+def test_nattens_results(fast_target, path):
+    _check_case(fast_target, path)
+
+
+@pytest.mark.interpreter
+@pytest.mark.parametrize("name", ["v014_natten1dqkrpb_rpb", "v017_na2d_qk_mixed_causal", "v017_na2d_av_mixed_causal"])
+def test_nattens_smallest_results_in_the_interpreter(name, monkeypatch):
+    monkeypatch.setattr(halves, "_named", "portable")
+    _check_case(conftest.Target("portable", "cpu", torch.float32), VECTORS / f"{name}.npz")
 
 
 def test_autocast_and_the_weights_dtype(fast_target):

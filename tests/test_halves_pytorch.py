@@ -8,9 +8,8 @@ from torch.autograd import forward_ad
 from torch.func import grad, jacfwd, jacrev, jvp, vmap
 from unfused_reference import plain_apply, plain_scores, results
 
-from foveal import Alibi, Neighborhood, RelativeBias
+from foveal import Alibi, Neighborhood, RelativeBias, neighborhood_apply, neighborhood_scores
 from foveal.ops import halves_operators as operators
-from foveal.ops.halves import neighborhood_apply, neighborhood_scores
 from foveal.patterns import encode
 
 PATTERN = Neighborhood((2, 2), stride=(2, 1), dilation=(1, 2), causal=(True, False))

@@ -10,8 +10,7 @@ import torch
 from reference import compare
 from unfused_reference import hold, results
 
-from foveal import attention
-from foveal.ops.merge import merge
+from foveal import attention, merge
 
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
 

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Iterator
 
@@ -10,13 +9,15 @@ import torch
 from torch import Tensor
 
 from ...planning.problem import Problem, lse_dtype
+from . import _without_autocast
 from .halos import Halos, halos
+from .steps import flat
 
 
 def scores(problem: Problem, query: Tensor, key: Tensor, table: Tensor | None, hidden: float) -> Tensor:
     assert problem.geometry.window is not None
     result = query.new_empty((*query.shape[:-1], math.prod(problem.geometry.window)))
-    query, key, target, dtype = _flat(query), _flat(key), _flat(result), lse_dtype(problem.dtype)
+    query, key, target, dtype = flat(query), flat(key), flat(result), lse_dtype(problem.dtype)
     with _without_autocast(problem.device):
         for boxes, batches in _steps(problem, with_entries=table is not None):
             bias = None
@@ -36,7 +37,7 @@ def scores(problem: Problem, query: Tensor, key: Tensor, table: Tensor | None, h
 
 def apply(problem: Problem, weights: Tensor, value: Tensor) -> Tensor:
     result = value.new_empty(problem.shapes[0])
-    weights, value, target = _flat(weights), _flat(value), _flat(result)
+    weights, value, target = flat(weights), flat(value), flat(result)
     with _without_autocast(problem.device):
         for boxes, batches in _steps(problem):
             for batch in batches:
@@ -48,7 +49,7 @@ def apply(problem: Problem, weights: Tensor, value: Tensor) -> Tensor:
 
 def spread(problem: Problem, weights: Tensor, query: Tensor) -> Tensor:
     result = query.new_zeros(problem.shapes[1], dtype=lse_dtype(problem.dtype))
-    weights, query, target = _flat(weights), _flat(query), _flat(result)
+    weights, query, target = flat(weights), flat(query), flat(result)
     with _without_autocast(problem.device):
         for boxes, batches in _steps(problem):
             for batch in batches:
@@ -84,13 +85,3 @@ def _grouped(problem: Problem, rows: Tensor) -> Tensor:
 def _by_box(problem: Problem, boxes: Halos, grouped: Tensor) -> Tensor:
     """`[batch, boxes, heads, queries of a box, last]`."""
     return grouped.reshape(-1, boxes.rows.tiles, problem.heads, boxes.places.shape[2], grouped.shape[-1])
-
-
-def _flat(tensor: Tensor) -> Tensor:
-    return tensor.flatten(1, -3)
-
-
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
-    if torch.amp.is_autocast_available(device.type):
-        return torch.autocast(device.type, enabled=False)
-    return contextlib.nullcontext()

@@ -45,15 +45,13 @@ def _score_mod(row: Row) -> Callable[..., Callable[..., Tensor] | None]:
     def given(bias: Tensor | None = None) -> Callable[..., Tensor] | None:
         if softcap is None and bias is None:
             return None
-        if bias is not None and entry is not None:
-            bias = bias.flatten(1)
 
         def change(score: Tensor, b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
             if softcap is not None:
                 score = softcap * torch.tanh(score * (1 / softcap))
             if bias is None:
                 return score
-            return score + (bias[h, i, j] if entry is None else bias[h, entry(i, j)])
+            return score + (bias[h, i, j] if entry is None else bias[h, *entry(i, j)])
 
         return change
 

@@ -57,17 +57,17 @@ def _in_pattern(row: Row) -> Rule:
     return in_window
 
 
-def table_entry(row: Row) -> Rule:
-    """Where one head's flattened table holds a pair's bias. A hidden pair gets some entry too."""
+def table_entry(row: Row) -> Callable[[Tensor, Tensor], list[Tensor]]:
+    """Where one head's table holds a pair's bias. A hidden pair gets some entry too."""
     axes = _axes(row)
 
-    def entry(i: Tensor, j: Tensor) -> Tensor:
-        place = i * 0
+    def entry(i: Tensor, j: Tensor) -> list[Tensor]:
+        places = []
         for length, step, size, _, dilation in axes:
             ahead = j // step % length // dilation - i // step % length // dilation
             # Wrapped, since clamping would pile the hidden pairs' atomic adds onto a few entries in Flex's backward.
-            place = place * (2 * size - 1) + (ahead + size - 1) % (2 * size - 1)
-        return place
+            places.append((ahead + size - 1) % (2 * size - 1))
+        return places
 
     return entry
 
@@ -87,7 +87,7 @@ def _exact(row: Row, chosen: Tensor, inputs: Sequence[Tensor]) -> Tensor:
     if row.softcap is not None:
         logits = row.softcap * torch.tanh(logits / row.softcap)
     if row.bias == "table":
-        logits = logits + inputs[3].flatten()[table_entry(row)(chosen[:, None], keys)]
+        logits = logits + inputs[3][*table_entry(row)(chosen[:, None], keys)]
     if row.bias == "tensor":
         logits = logits + inputs[3][chosen]
     return logits.masked_fill(~visible, -math.inf).softmax(-1) @ value
