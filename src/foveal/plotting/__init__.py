@@ -17,7 +17,7 @@ from .scene import Scene
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
-_MOST_TOKENS = 1 << 24  # The plan and one query's keys grow with the tokens.
+_MOST_TOKENS = 1 << 24  # One query's keys take a byte for each token.
 
 
 def plot(pattern: Pattern | None, shape: int | Sequence[int], query: int | Sequence[int] | None = None) -> Figure:

@@ -57,7 +57,8 @@ def draw(scene: Scene, pattern: Pattern | None) -> Figure:
     strip_top = top + _SIDE + _NUMBERS + _CAPTION - 0.1
     bottom = strip_top + _STRIP if is_flat else top + _SIDE
     size = lefts[-1] + _SIDE + _RIGHT, bottom + _NUMBERS + _LEGEND
-    figure = _Picture(figsize=size, dpi=100, facecolor=panels.PAPER, layout="none")
+    figure = _Picture(figsize=size, dpi=100, facecolor=panels.PAPER)
+    figure.set_layout_engine("none")
     heading = f"{_name(pattern)} on {_times(scene.shape)} tokens"
     figure.write(_GUTTER, 0.15, heading, color=INK, fontsize=min(13, 115 * (size[0] - _GUTTER) / len(heading)))
 
@@ -100,7 +101,7 @@ def _boxes_caption(figure: _Picture, left: float, top: float, scene: Scene, titl
     rank = 1 if scene.geometry.is_sequence else len(scene.shape)
     sizes = f"{_times(scene.query_box[-rank:])} queries by {_times(scene.key_box[-rank:])} keys"
     if scene.box_tokens < GPU_BOX:
-        sizes += f" (on a GPU, {GPU_BOX} each)"
+        sizes += f" (scaled down from {GPU_BOX})"
     cost = f"{scene.pairs_computed / scene.pairs_wanted:.2f} computed per pair wanted"
     if (classes := math.prod(scene.geometry.dilation)) > 1:
         cost += f"; one of {classes:,} classes"
@@ -127,8 +128,8 @@ def _map_boxes(figure: _Picture, left: float, top: float, scene: Scene) -> list[
     _boxes_caption(figure, left, top, scene, "Boxes visited by the query's box")
     boxes, wanted, rank = scene.boxes(), scene.keys(scene.query_box), len(scene.shape)
     step = np.array(scene.geometry.dilation[-rank:])
-    corners, size = boxes.key_corner[:, -rank:], scene.key_box[-rank:] * step
-    query_corner, query_size = boxes.query_corner[0, -rank:], scene.query_box[-rank:] * step
+    corners, size = boxes.key_corner[:, -rank:], step * scene.key_box[-rank:]
+    query_corner, query_size = boxes.query_corner[0, -rank:], step * scene.query_box[-rank:]
     view = list(map(_crop, corners.min(0), corners.max(0) + size, scene.shape))
     is_cut = (corners <= scene.query) & (scene.query < corners + size)
     for axes, plane in _slices(figure, left, top, scene, view):
@@ -193,7 +194,7 @@ def _slices(
 
 def _view(scene: Scene, keys: NDArray[np.bool_]) -> list[range]:
     others = [tuple(b for b in range(keys.ndim) if b != a) for a in range(keys.ndim)]
-    return [_crop(*_extent(keys.any(axes)), size) for axes, size in zip(others, scene.shape, strict=True)]
+    return [_crop(*_extent(np.asarray(keys.any(axes))), size) for axes, size in zip(others, scene.shape, strict=True)]
 
 
 def _extent(visible: NDArray[np.bool_]) -> tuple[int, int]:

@@ -27,7 +27,7 @@ def frame(axes: Axes, rows: range, columns: range, row_name: str, column_name: s
     axes.grid(False)
     axes.spines[:].set_visible(False)
     axes.tick_params(colors=MUTED, labelsize=8, length=2, width=0.6, pad=2)
-    sizes = axes.bbox.size / axes.figure.dpi
+    sizes = np.array(axes.bbox.size) / axes.figure.dpi
     for axis, name, span, inches in zip(
         (axes.xaxis, axes.yaxis), (column_name, row_name), (columns, rows), sizes, strict=True
     ):

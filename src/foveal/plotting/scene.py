@@ -1,21 +1,22 @@
-"""What a figure shows: a geometry's plan, and one query in it."""
+"""What a figure shows: one query, and the plan around it."""
 
 from __future__ import annotations
 
 import math
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..patterns.geometry import RANK, Geometry, Indices, Triple
+from ..patterns.geometry import RANK, Axis, Geometry, Indices, Part, Triple
 from ..planning.boxes import fixed_boxes
-from ..planning.cuts import ragged
-from ..planning.plan import Run, Tile, Tiling, make_plans
+from ..planning.cuts import Reach, ragged
+from ..planning.plan import Plan, Run, Tile, Tiling, make_plans
 from .shares import key_ranges
 
 GPU_BOX = 128
-_FEWEST_BOXES = 8, 16  # That a sequence and a map are cut into, if need be by boxes smaller than a GPU's.
+_FEWEST_BOXES = 8, 32  # That a sequence and a map are cut into, if need be by boxes smaller than a GPU's.
 
 
 class Boxes(NamedTuple):
@@ -26,6 +27,23 @@ class Boxes(NamedTuple):
     is_masked: NDArray[np.bool_]
 
 
+@dataclass(frozen=True)
+class _Excerpt(Axis):
+    """The rows of an axis from `start` on. The whole plan of a wide window on a large video takes gigabytes."""
+
+    whole: Axis
+    start: int
+
+    def bounds(self, rows: Indices) -> tuple[Indices, Indices]:
+        return self.whole.bounds(rows + self.start)
+
+    def likeness(self, starts: Indices, length: int) -> Indices:
+        return starts
+
+    def transposed(self) -> Axis:
+        raise NotImplementedError("only the forward pass is drawn")
+
+
 class Scene:
     def __init__(self, geometry: Geometry, shape: tuple[int, ...], query: tuple[int, ...]) -> None:
         self.geometry, self.shape, self.query = geometry, shape, query
@@ -34,44 +52,53 @@ class Scene:
         most = max(self.tokens // _FEWEST_BOXES[not geometry.is_sequence], 2)
         self.box_tokens = min(1 << most.bit_length() - 1, GPU_BOX)
         self.query_box, self.key_box = fixed_boxes(geometry, self.box_tokens, self.box_tokens)
-        self.plans = make_plans(Tiling(geometry, self.query_box, self.key_box))
         self.pairs_wanted = geometry.pairs()
-        self.pairs_computed = sum(plan.total(Tile.BOXES) for plan in self.plans) * self.box_tokens**2
+        self.pairs_computed = sum(map(self._boxes_visited, geometry.parts)) * self.box_tokens**2
+        self._step = np.array(geometry.dilation)
+        self._position, self._residue = np.divmod(np.unravel_index(self.number, geometry.row_shape), self._step)
+        (self._part,) = (p for p in geometry.parts if all(map(range.__contains__, p.residues, self._residue.tolist())))
+
+    def _boxes_visited(self, part: Part) -> int:
+        return math.prod(
+            int(Reach.of(axis, height, hide_padding=False).boxes(width)[0].sum()) * len(residues)
+            for axis, residues, height, width in zip(
+                part.axes, part.residues, self.query_box, self.key_box, strict=True
+            )
+        )
 
     def keys(self, box: Triple = (1,) * RANK) -> NDArray[np.bool_]:
         """In the tokens' shape, whether the query sees each, or any query of its box of this shape does."""
-        step, shape = np.array(self.geometry.dilation), np.array(self.geometry.row_shape)
-        position, residue = np.divmod(np.unravel_index(self.number, self.geometry.row_shape), step)
-        low = position - position % box
-        high = np.minimum(low + box - 1, (shape - 1 - residue) // step)
-        corners = np.ravel_multi_index(tuple((np.array([low, high]) * step + residue).T), self.geometry.row_shape)
-        first, count = key_ranges(self.geometry, np.asarray(corners))
+        low = self._position - self._position % box
+        corners = np.array([low, np.minimum(low + box, self._part.rows) - 1]) * self._step + self._residue
+        numbers = np.asarray(np.ravel_multi_index(tuple(corners.T), self.geometry.row_shape))
+        first, count = key_ranges(self.geometry, numbers)
         visible = np.zeros(self.geometry.column_shape, bool)
-        visible[tuple(map(slice, first[:, 0], first[:, 1] + count[:, 1] * step, step))] = True
+        visible[tuple(map(slice, first[:, 0], first[:, 1] + count[:, 1] * self._step, self._step))] = True
         return visible.reshape(self.shape)
 
     def boxes(self, among: range | None = None) -> Boxes:
         """Those of the query's own box, or in a sequence all of its dilation class that meet `among` squared."""
-        dilation = np.array(self.geometry.dilation)
-        position, residue = np.divmod(np.unravel_index(self.number, self.geometry.row_shape), dilation)
-        (plan,) = (p for p in self.plans if all(int(r) in rs for r, rs in zip(residue, p.part.residues, strict=True)))
-        tiles = plan.tiles[(plan.tiles[:, Tile.RESIDUE : Tile.RESIDUE + RANK] == residue).all(1)]
-        origins = tiles[:, Tile.ORIGIN : Tile.ORIGIN + RANK]
-        if among is None:
-            low, high = 0, self.tokens
-            tiles = tiles[(origins == position - position % self.query_box).all(1)]
-        else:
-            low, high = among.start // dilation[-1], -(-among.stop // dilation[-1])
-            tiles = tiles[(origins[:, -1] + self.query_box[-1] > low) & (origins[:, -1] < high)]
+        start, stop, low, high = self._position.copy(), self._position + 1, 0, self.tokens
+        if among is not None:
+            start[-1], stop[-1] = low, high = among.start // self._step[-1], -(-among.stop // self._step[-1])
+        start -= start % self.query_box
+        plan = self._plan(start, np.minimum(stop + -stop % self.query_box, self._part.rows))
 
-        tile, place = ragged(tiles[:, Tile.RUNS])
-        runs, width = plan.runs[tiles[tile, Tile.FIRST_RUN] + place], self.key_box[-1]
-        start = runs[:, Run.ORIGIN + RANK - 1]
-        first, end = (
-            edge.clip(0, runs[:, Run.LENGTH]) for edge in ((low - start) // width, -((start - high) // width))
-        )
+        tile, place = ragged(plan.tiles[:, Tile.RUNS])
+        runs, width = plan.runs[plan.tiles[tile, Tile.FIRST_RUN] + place], self.key_box[-1]
+        origin, length = runs[:, Run.ORIGIN + RANK - 1], runs[:, Run.LENGTH]
+        first, end = ((low - origin) // width).clip(0, length), (-((origin - high) // width)).clip(0, length)
         run, place = ragged(end - first)
         keys = runs[run, Run.ORIGIN : Run.ORIGIN + RANK]
         keys[:, -1] += (first[run] + place) * width
-        queries = tiles[tile[run], Tile.ORIGIN : Tile.ORIGIN + RANK]
-        return Boxes(queries * dilation + residue, keys * dilation + residue, runs[run, Run.MASK] != 0)
+        queries = start + plan.tiles[tile[run], Tile.ORIGIN : Tile.ORIGIN + RANK]
+        return Boxes(queries * self._step + self._residue, keys * self._step + self._residue, runs[run, Run.MASK] != 0)
+
+    def _plan(self, start: Indices, stop: Indices) -> Plan:
+        """Of the queries between these positions in the query's class."""
+        axes = tuple(
+            _Excerpt(high - low, axis.columns, axis, low)
+            for axis, low, high in zip(self._part.axes, start.tolist(), stop.tolist(), strict=True)
+        )
+        (plan,) = make_plans(Tiling(replace(self.geometry, parts=(Part(axes),)), self.query_box, self.key_box))
+        return plan
