@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from ..ops.attention import attention
 from ..ops.checks import check_tensor, checked_pattern, checked_scale
 from ..ops.terms import checked_dropout
-from ..patterns import Neighborhood, Pattern, RelativeBias
+from ..patterns import Neighborhood, Pattern, RelativeBias, encode
 from ..patterns.checks import integer
 
 
@@ -133,7 +133,7 @@ def _offsets(pattern: Pattern | None) -> list[int]:
     if rank == 0:
         size = pattern.kernel_size
         raise ValueError(
-            f"relative_bias=True needs the number of token axes to shape its table, but pattern has kernel_size={size}: "
+            f"relative_bias=True needs the number of token axes for its table, but pattern has kernel_size={size}: "
             f"write {(size,)} for a sequence, {(size,) * 2} for an image or {(size,) * 3} for a video"
         )
     return [2 * rule[0] - 1 for rule in pattern._per_axis(rank)]
@@ -142,7 +142,8 @@ def _offsets(pattern: Pattern | None) -> list[int]:
 def _joined(own: Pattern | None, given: Pattern | None) -> Pattern | None:
     if own is None or given is None:
         return given if own is None else own
-    if checked_pattern(given) != own:
+    # Dynamo cannot trace `==` of patterns with symbolic sizes.
+    if encode(checked_pattern(given)) != encode(own):
         raise ValueError(
             f"pattern must be None or equal the module's pattern, as two patterns cannot be joined: "
             f"got {given}, and the module has {own}"
