@@ -1,5 +1,7 @@
 """The docs' examples run, and their figures are the recorded ones."""
 
+import inspect
+import operator
 import re
 import runpy
 from pathlib import Path
@@ -9,14 +11,36 @@ import pytest
 import foveal
 
 ROOT = Path(__file__).parent.parent
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
-@pytest.mark.parametrize("page", ["README.md", "docs/patterns.md"])
-def test_examples_run(page):
-    examples = re.findall(r"```python\n(.*?)```", (ROOT / page).read_text(encoding="utf-8"), re.DOTALL)
-    assert examples
-    for example in examples:
-        exec(example, {})
+def check_signature(name, parameters):
+    namespace = {}
+    exec(f"def documented({parameters}): pass", namespace)
+    actual = inspect.signature(operator.attrgetter(name)(foveal)).parameters
+    for parameter in inspect.signature(namespace["documented"]).parameters.values():
+        if parameter.kind != parameter.VAR_KEYWORD:
+            assert parameter == actual[parameter.name].replace(annotation=parameter.empty), name
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_examples_run(page, tmp_path, monkeypatch):
+    """A block that starts with `foveal.` lists signatures. Any other is a program of its own."""
+    monkeypatch.chdir(tmp_path)
+    for block in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+        if block.startswith("foveal."):
+            signatures = re.findall(r"^foveal\.([\w.]+)\((.*?)\)", block, re.DOTALL | re.MULTILINE)
+            assert signatures
+            for name, parameters in signatures:
+                check_signature(name, parameters)
+        else:
+            exec(block, {})
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_linked_files_exist(page):
+    for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text(encoding="utf-8")):
+        assert (page.parent / link).exists(), link
 
 
 def test_drawn_masks():
