@@ -1,7 +1,9 @@
 """Compile foveal's kernels for a GPU that is not there, and read what the compiler made of them.
 
 Run `python tests/offline.py BACKEND ARCHITECTURE "DTYPE DIM [VALUE_DIM] [FLAG...]"...` for a line of JSON per kernel.
-Flags: `deterministic`, `map`, `misaligned`, `negative`, `tf32`, and `loops` for spills and each loop's instructions.
+Flags: `deterministic`, `misaligned`, `negative`, `tf32`; the patterns `map`, `small` and `dilated`; the options `bias`,
+`padding`, `table`, `alibi`, `softcap`, `sink`, `dropout` and `extras`; `halves` for the unfused kernels; `forward` to
+stop after it; and `loops` for spills and each loop's instructions.
 """
 
 import dataclasses
@@ -22,9 +24,17 @@ import foveal
 from foveal import backends
 from foveal.backends.contract import Incoming, Inputs, Wanted
 from foveal.backends.gpu.launch import Kernel
+from foveal.backends.portable import halves
+from foveal.backends.terms import prepared
+from foveal.ops.attention import checked_scores
 from foveal.planning.problem import Hardware, describe
 
 SHARED_MEMORY = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}  # KB
+PATTERNS = {
+    "map": ((8, 32, 32), foveal.Neighborhood((8, 17, 17))),
+    "small": ((56, 56), foveal.Neighborhood((7, 7))),
+    "dilated": ((56, 56), foveal.Neighborhood((7, 7), dilation=4)),
+}
 
 
 class Driver:
@@ -66,9 +76,27 @@ def hot_loops(sass):
 def summary(compiled, seconds, with_loops):
     facts = {"kernel": compiled.name, "shared": compiled.metadata.shared, "seconds": round(seconds, 1)}
     if with_loops:
-        facts["stack"] = int(re.search(r"STACK:(\d+)", dump(compiled, "-res-usage"))[1])
+        facts["registers"], facts["stack"] = map(
+            int, re.search(r"REG:(\d+) STACK:(\d+)", dump(compiled, "-res-usage")).groups()
+        )
         facts["loops"] = [{"all": mix.total(), **dict(mix.most_common())} for mix in hot_loops(dump(compiled, "-sass"))]
     return facts
+
+
+def scores_for(flags, query, value, pattern):
+    tokens, floats = query.shape[1:-2].numel(), torch.ones(2)
+    biases = {
+        "bias": lambda: query.new_zeros(2, tokens, tokens),
+        "padding": lambda: torch.zeros(2, 1, 1, tokens),
+        "table": lambda: foveal.RelativeBias(torch.zeros(2, *(2 * size - 1 for size in pattern.kernel_size))),
+        "alibi": lambda: foveal.Alibi(floats),
+    }
+    bias = tuple(make() for flag, make in biases.items() if flag in flags)
+    extras = [tensor.flatten(1, -3)[:, :77] for tensor in (query, value)] + [torch.ones(2, 77, dtype=torch.bool)]
+    options = 30.0 if "softcap" in flags else None, floats if "sink" in flags else None
+    extras = extras if "extras" in flags else [None] * 3
+    scored = checked_scores(query, query, value, pattern, bias, *options, *extras, 0.1 * ("dropout" in flags))
+    return scored.with_term("seed", floats.int()) if "dropout" in flags else scored
 
 
 def compile_call(backend, architecture, dtype, dim, value_dim, flags):
@@ -83,16 +111,26 @@ def compile_call(backend, architecture, dtype, dim, value_dim, flags):
         kernels.append((kernel.compile(blueprint, arguments), time.perf_counter() - start))
 
     Kernel.launch = compile_only
-    tokens, pattern = ((8, 24, 24), foveal.Neighborhood((4, 9, 9))) if "map" in flags else ((1000,), foveal.Causal())
+    tokens, pattern = next((PATTERNS[flag] for flag in flags if flag in PATTERNS), ((1000,), foveal.Causal()))
     skip = int("misaligned" in flags)
-    inputs = Inputs(*(torch.zeros(2, *tokens, 2, d + skip, dtype=dtype)[..., skip:] for d in (dim, dim, value_dim)))
-    scale = -1.0 if "negative" in flags else None
-    problem = describe(inputs.query.shape, inputs.value.shape, dtype, inputs.query.device, pattern, scale)
+    query, key, value = (torch.zeros(2, *tokens, 2, d + skip, dtype=dtype)[..., skip:] for d in (dim, dim, value_dim))
+    scored, scale = scores_for(flags, query, value, pattern), -1.0 if "negative" in flags else None
+    scoring = () if scored is None else (scored.describe(),)
+    problem = describe(query.shape, value.shape, dtype, query.device, pattern, scale, *scoring)
     problem = dataclasses.replace(problem, hardware=Hardware(architecture, 100, SHARED_MEMORY[architecture] << 10))
+    inputs = Inputs(query, key, value, () if scored is None else prepared(problem, scored.terms))
+    if "halves" in flags:
+        slots = halves.scores(problem, query, key, None, 0.0)
+        halves.apply(problem, slots, value)
+        halves.spread(problem, slots, query)
+        return kernels
     module = importlib.import_module(f"foveal.backends.{backend}")
-    outputs = backends.empty_outputs(problem, inputs.query)
+    outputs = backends.empty_outputs(problem, query)
+    outputs = outputs._replace(normaliser=outputs.lse if problem.scoring.biases else None)
     module.forward(problem, inputs, outputs)
-    module.backward(problem, inputs, outputs, Incoming(inputs.value, outputs.lse), Wanted(True, True, True))
+    if "forward" not in flags:
+        wanted = Wanted(True, True, True, [term.is_floating_point() for term in inputs.terms])
+        module.backward(problem, inputs, outputs, Incoming(value, outputs.lse), wanted)
     return kernels
 
 

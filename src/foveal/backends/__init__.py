@@ -11,6 +11,7 @@ from weakref import WeakKeyDictionary
 import torch
 
 from .._errors import CompileError, UnsupportedError
+from ..planning.halos import halos_pay
 from ..planning.problem import Problem, lse_dtype
 from .contract import Backend, Gradients, Incoming, Inputs, Outputs, Wanted
 from .support import OBJECTIONS
@@ -40,6 +41,8 @@ def choose(problem: Problem, named: str | None) -> Choice:
         reason = OBJECTIONS[name](problem) or _failures.get(problem, {}).get(name)
         if reason is None and named is None and name != "eager" and problem.hardware is None:
             reason = "runs in Triton's interpreter only when named"
+        if reason is None and named is None and name == "hopper" and _is_small(problem):
+            reason = "is slower than portable's kernel for small windows"
         if reason is None:
             try:
                 return Choice(name, importlib.import_module(f".{name}", __name__), declined)
@@ -49,6 +52,11 @@ def choose(problem: Problem, named: str | None) -> Choice:
                     _warn_once(name, reason)
         declined[name] = reason
     raise UnsupportedError("; ".join(f"backend {name!r} {reason}" for name, reason in declined.items()))
+
+
+def _is_small(problem: Problem) -> bool:
+    failed = "portable" in _failures.get(problem, {})
+    return not failed and halos_pay(problem, "hopper") and halos_pay(problem, "portable")
 
 
 def _warn_once(name: str, reason: str) -> None:

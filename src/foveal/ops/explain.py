@@ -88,7 +88,7 @@ def explain(
         key_box=key_box,
         boxes=boxes,
         masked_boxes=sum(plan.total(Tile.MASKED_RUNS) for plan in plans),
-        pairs_computed=boxes * math.prod(query_box) * math.prod(key_box),
+        pairs_computed=boxes * tiling.pairs_per_step if tiling else 0,
         pairs_wanted=problem.geometry.pairs(),
         plan_bytes=sum(plan.nbytes for plan in plans),
     )

@@ -100,6 +100,8 @@ class Geometry:
     dilation: Triple = (1,) * RANK
     window: Triple | None = None
     """The most keys that a query sees on each axis, if the pattern bounds that whatever the lengths."""
+    is_dealt: bool = False
+    """Whether the classes of the first axis are copies of one sequence, among which each tile's boxes are dealt out."""
 
     @staticmethod
     def sequence(axis: Axis, window: int | None = None) -> Geometry:
@@ -109,7 +111,7 @@ class Geometry:
 
     @property
     def is_sequence(self) -> bool:
-        return self.row_shape[:-1] == self.column_shape[:-1] == (1, 1)
+        return self.is_dealt or self.row_shape[:-1] == self.column_shape[:-1] == (1, 1)
 
     def transposed(self) -> Geometry:
         parts = tuple(replace(part, axes=tuple(axis.transposed() for axis in part.axes)) for part in self.parts)

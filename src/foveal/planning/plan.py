@@ -47,13 +47,23 @@ class Tiling:
     """Whether rows past an axis's end see nothing. Otherwise they repeat the last row, which needs fewer masks."""
     shortest_run: int = 1
     """Full boxes in shorter runs are listed with the masked ones, for kernels that pay for starting a loop."""
+    step: tuple[int, int] | None = None
+    """The rows and columns that a kernel computes for a pair of boxes, if the boxes may not fill them."""
 
     def __hash__(self) -> int:
         return self._hash
 
     @functools.cached_property
     def _hash(self) -> int:
-        return hash((self.geometry, self.row_box, self.column_box, self.hide_padding, self.shortest_run))
+        return hash((self.geometry, self.row_box, self.column_box, self.hide_padding, self.shortest_run, self.step))
+
+    @property
+    def pairs_per_step(self) -> int:
+        return math.prod(self.step or (*self.row_box, *self.column_box))
+
+
+EACH_ALONE = 2**31 - 1
+"""As the shortest run, it lists every box by itself."""
 
 
 @functools.lru_cache(maxsize=64)
@@ -134,8 +144,17 @@ def _plan(part: Part, tiling: Tiling) -> Plan:
     residues = np.array(list(itertools.product(*part.residues)), np.int32)
     every_class = tiles[None].repeat(len(residues), 0)
     every_class[:, :, Tile.RESIDUE : Tile.RESIDUE + RANK] = residues[:, None]
+    if tiling.geometry.is_dealt:
+        _deal(every_class)
     masks = Masks(tuple(c.masks for c in cuts), tiling.column_box)
     return Plan(part, every_class.reshape(-1, Tile.WIDTH), runs, masks)
+
+
+def _deal(copies: Indices) -> None:
+    """Give each copy of a tile a share of its boxes, which are listed each alone."""
+    cuts = np.arange(len(copies) + 1)[:, None] * copies[0, :, Tile.RUNS].astype(np.int64) // len(copies)
+    copies[:, :, Tile.FIRST_RUN] += cuts[:-1]
+    copies[:, :, [Tile.MASKED_RUNS, Tile.RUNS, Tile.BOXES]] = np.diff(cuts, axis=0)[:, :, None]
 
 
 def _product(cuts: list[Cut], row_boxes: tuple[Indices, ...]) -> tuple[Indices, Indices]:
@@ -159,7 +178,7 @@ def _product(cuts: list[Cut], row_boxes: tuple[Indices, ...]) -> tuple[Indices, 
 
 def _masked_first(owner: Indices, runs: Indices, tiling: Tiling) -> tuple[Indices, Indices, NDArray[np.bool_]]:
     """Split masked runs into single boxes, and move them to the front of their tile."""
-    masked = (runs[:, Run.MASK] != 0) | (runs[:, Run.LENGTH] < tiling.shortest_run)
+    masked = (runs[:, Run.MASK] != 0) | (runs[:, Run.LENGTH] < tiling.shortest_run) | tiling.geometry.is_dealt
     order = (2 * owner + ~masked).argsort(kind="stable")
     source, place = ragged(np.where(masked, runs[:, Run.LENGTH], 1)[order])
     source = order[source]

@@ -80,6 +80,11 @@ class Problem:
         return 0 in (self.batch, self.heads, self.queries, self.keys)
 
 
+def width_of(dim: int, least: int = 1) -> int:
+    """A head dim as kernels pad it."""
+    return max(1 << (dim - 1).bit_length(), least)
+
+
 def lse_dtype(dtype: torch.dtype) -> torch.dtype:
     """The dtype of sums, and so of `lse`."""
     return torch.float64 if dtype == torch.float64 else torch.float32

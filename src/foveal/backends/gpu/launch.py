@@ -19,7 +19,7 @@ from triton import knobs
 
 from ..._errors import CompileError
 from ..support import interpreting
-from .operands import Strides
+from .operands import PairStrides, Strides
 from .streams import Address, Stream
 
 
@@ -28,7 +28,7 @@ class Blueprint(Protocol):
 
     @property
     def aligned(self) -> bool:
-        """Whether every tensor argument starts on a multiple of 16 bytes."""
+        """Whether every tensor argument starts on a multiple of 16 bytes, outside tuples that say otherwise."""
 
     @property
     def options(self) -> dict[str, int]:
@@ -55,9 +55,10 @@ class _Pointer:
 
 
 def _stand_in(argument: Any, aligned: bool) -> Any:
-    if isinstance(argument, Strides):
-        return Strides(*[2**32 + 1] * len(argument))
+    if isinstance(argument, (Strides, PairStrides)):
+        return argument._make([2**32 + 1] * len(argument))
     if isinstance(argument, tuple):
+        aligned = aligned and not hasattr(argument, "may_be_misaligned")
         items = [_stand_in(item, aligned) for item in argument]
         return type(argument)(*items) if hasattr(argument, "_fields") else tuple(items)
     if isinstance(argument, torch.Tensor):

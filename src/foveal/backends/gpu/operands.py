@@ -24,6 +24,15 @@ class Strides(NamedTuple):
     dim: int
 
 
+class PairStrides(NamedTuple):
+    """The same for a tensor with a number for every pair."""
+
+    batch: int
+    head: int
+    query: int
+    key: int
+
+
 class Operand(NamedTuple):
     data: Tensor
     strides: Strides

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import itertools
 import math
-from collections.abc import Callable
-from typing import NamedTuple
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
@@ -20,6 +20,8 @@ from .streams import Address, Stream, address, upload
 
 Encoder = Callable[[NDArray[np.bool_]], NDArray[np.int32]]
 """Turns `[masks, rows, columns]` into the words that a backend's kernels read."""
+Maker = Callable[..., list[np.ndarray]]
+_V = TypeVar("_V")
 
 _MASKS_AT_ONCE = 256
 _MOST_READY = 16
@@ -51,60 +53,95 @@ class _Part(NamedTuple):
     """The longest tile's share of a slab's work, or 0 if the order of work does not matter."""
 
 
+class Table(NamedTuple):
+    address: Address | Tensor
+    rows: int
+
+
 class _Resident(NamedTuple):
     memory: Tensor
-    parts: tuple[_Part, ...]
-    ready: dict[tuple[Stream, int, int], list[Walk]]
-    """Walks that were handed out, by stream, batch and heads."""
+    contents: tuple[Any, ...]
+    ready: dict[Hashable, Any]
+    """What was handed out, by stream and whatever else it depends on."""
 
 
 _cache: PlanCache[_Resident] = PlanCache()
 
 
-def walks(tiling: Tiling, encode: Encoder, stream: Stream, batch: int, heads: int, programs: int) -> list[Walk]:
-    """One walk per part, ready for `stream`. `programs` is how many run at a time."""
-    device, handle, capturing = stream
-    key = tiling, encode, device
+def _resident(make: Callable[..., _Resident], arguments: tuple[Any, ...], stream: Stream) -> _Resident:
+    device, _, capturing = stream
+    key = arguments, device
     resident = _cache.get(key)
     if resident is None:
-        resident = _make_resident(tiling, encode, device, capturing)
+        resident = make(*arguments, stream)
         if not capturing:  # A captured upload happens only when its graph is replayed.
             _cache.put(key, resident, resident.memory.nbytes)
     if capturing:
         _cache.pin(resident)
+    return resident
+
+
+def _hand_out(resident: _Resident, stream: Stream, key: Hashable, value: _V) -> _V:
+    if stream.handle is not None and not stream.is_capturing:
+        resident.memory.record_stream(torch.cuda.current_stream(stream.device))
+    if len(resident.ready) >= _MOST_READY:
+        resident.ready.clear()
+    resident.ready[key] = value
+    return value
+
+
+def walks(tiling: Tiling, encode: Encoder, stream: Stream, batch: int, heads: int, programs: int) -> list[Walk]:
+    """One walk per part, ready for `stream`. `programs` is how many run at a time."""
+    resident = _resident(_upload_plans, (tiling, encode), stream)
     ready = resident.ready.get((stream, batch, heads))
-    if ready is None:
-        if handle is not None and not capturing:
-            resident.memory.record_stream(torch.cuda.current_stream(device))
-        if len(resident.ready) >= _MOST_READY:
-            resident.ready.clear()
-        slabs = batch * heads
-        ready = resident.ready[stream, batch, heads] = [
-            Walk._make((*fixed, tiles, heads, tiles * slabs, min(math.ceil(1.5 * programs * unevenness), slabs)))
-            for fixed, tiles, unevenness in resident.parts
-        ]
-    return ready
+    if ready is not None:
+        return ready
+    slabs = batch * heads
+    ready = [
+        Walk._make((*fixed, tiles, heads, tiles * slabs, min(math.ceil(1.5 * programs * unevenness), slabs)))
+        for fixed, tiles, unevenness in resident.contents
+    ]
+    return _hand_out(resident, stream, (stream, batch, heads), ready)
 
 
-def _make_resident(tiling: Tiling, encode: Encoder, device: torch.device, capturing: bool) -> _Resident:
-    plans = make_plans(tiling)
-    tables = [table.ravel() for plan in plans for table in _tables(plan, encode)]
-    starts = [0, *itertools.accumulate(-(-len(table) // _ALIGNMENT) * _ALIGNMENT for table in tables)]
+def resident_tables(make: Maker, arguments: tuple[Hashable, ...], stream: Stream) -> tuple[Table, ...]:
+    """The integer arrays that `make` returns for these arguments, ready for `stream`."""
+    resident = _resident(_upload_made, (make, arguments), stream)
+    return resident.ready.get(stream) or _hand_out(resident, stream, stream, resident.contents)
+
+
+def _upload(tables: list[np.ndarray], stream: Stream) -> _Resident:
+    starts = [0, *itertools.accumulate(-(-table.size // _ALIGNMENT) * _ALIGNMENT for table in tables)]
     words = np.zeros(starts[-1], np.int32)
     for table, start in zip(tables, starts, strict=False):
-        words[start : start + len(table)] = table
-    memory = to_device(words, device) if capturing else upload(words, device)
-    views = (address(memory, start) for start in starts)
+        words[start : start + table.size] = table.ravel()
+    memory = to_device(words, stream.device) if stream.is_capturing else upload(words, stream.device)
+    placed = (Table(address(memory, start), len(table)) for table, start in zip(tables, starts, strict=False))
+    return _Resident(memory, tuple(placed), {})
+
+
+def _upload_made(make: Maker, arguments: tuple[Hashable, ...], stream: Stream) -> _Resident:
+    return _upload(make(*arguments), stream)
+
+
+def _upload_plans(tiling: Tiling, encode: Encoder, stream: Stream) -> _Resident:
+    plans = make_plans(tiling)
+    resident = _upload([table for plan in plans for table in _tables(plan, tiling, encode)], stream)
+    views = (table.address for table in resident.contents)
     parts = []
     for plan in plans:
         boxes = plan.tiles[:, Tile.BOXES]
         uneven = tiling.geometry.is_sequence and boxes[0] > 1.1 * boxes[-1]  # A sequence's tiles go longest first.
         fixed = next(views), next(views), next(views), plan.part.rows, plan.part.columns, tiling.geometry.dilation
         parts.append(_Part(fixed, len(plan.tiles), float(boxes[0] / boxes.sum()) if uneven else 0.0))
-    return _Resident(memory, tuple(parts), {})
+    return resident._replace(contents=tuple(parts))
 
 
-def _tables(plan: Plan, encode: Encoder) -> tuple[np.ndarray, ...]:
-    ids = np.arange(len(plan.masks))
-    masks = [encode(plan.masks.take(ids[at : at + _MASKS_AT_ONCE])) for at in range(0, len(ids), _MASKS_AT_ONCE)]
+def _tables(plan: Plan, tiling: Tiling, encode: Encoder) -> tuple[np.ndarray, ...]:
+    masks = []
+    for at in range(0, len(plan.masks), _MASKS_AT_ONCE):
+        some = plan.masks.take(np.arange(at, min(at + _MASKS_AT_ONCE, len(plan.masks))))
+        if tiling.step is not None:
+            some = np.pad(some, [(0, 0), (0, tiling.step[0] - some.shape[1]), (0, tiling.step[1] - some.shape[2])])
+        masks.append(encode(some))
     return plan.tiles, np.concatenate([plan.runs, np.zeros((_LOOKAHEAD, Run.WIDTH), np.int32)]), np.concatenate(masks)

@@ -1,10 +1,10 @@
-"""The score stage and the running softmax. These functions inline into Triton and Gluon kernels alike.
+"""Scaling and the running softmax. These functions inline into Triton and Gluon kernels alike.
 
 Scores take one of two forms, chosen at compile time:
 
 * Folded: scores stay raw products, and the scale joins the exponent's FMA. It needs a positive scale.
 * Explicit: scores become logits first, rounded alike in forward and backward. It costs two more instructions a pair,
-  takes any scale, and keeps float32 gradients as exact as PyTorch's.
+  takes any scale and biases, and keeps float32 gradients as exact as PyTorch's.
 """
 
 import math
@@ -44,11 +44,13 @@ def scale_argument(scale: float) -> Scale:
 
 
 @triton.jit
-def score(products: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tl.tensor:
-    """Comes before the mask."""
-    if EXPLICIT:
-        products *= scale.factor
-    return products
+def score(products: tl.tensor, bias: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tl.tensor:
+    """Comes before the mask. `bias` may be None; in the folded form it holds only 0 and -inf."""
+    if bias is None:
+        scores = products * scale.factor if EXPLICIT else products
+    else:
+        scores = tl.fma(products, scale.factor, bias) if EXPLICIT else products + bias
+    return scores
 
 
 @triton.jit
@@ -73,14 +75,23 @@ def advance(scores: tl.tensor, peak: tl.tensor, scale: tl.tuple, EXPLICIT: tl.co
 
 
 @triton.jit
-def finish(peak: tl.tensor, total: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tuple:
-    """The factor that normalises each row, and its lse: 0 and -inf for a row that saw nothing."""
-    safe_total = tl.where(total == 0.0, 1.0, total)
+def finish(peak: tl.tensor, total: tl.tensor, sink: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tuple:
+    """The factor of each row's sums, its lse and its normaliser: 0, -inf and 1 for a row that saw nothing."""
     if EXPLICIT:
         base = peak
     else:
         base = tl.where(tl.abs(peak) < scale.limit, peak * scale.rate * _LN_2, peak * scale.factor)
-    return tl.where(total == 0.0, 0.0, 1.0 / safe_total), base + tl.log(safe_total)
+    share = 1.0
+    if sink is not None:
+        top = tl.maximum(base, sink)
+        finite = tl.where(top == _NOTHING, 0.0, top)
+        share = tl.exp(base - finite)
+        base, total = top, tl.fma(total, share, tl.exp(sink - finite))
+    blind = total == 0.0
+    total = tl.where(blind, 1.0, total)
+    lse = base + tl.log(total)
+    rounded_total = tl.exp(tl.where(blind, 0.0, lse) - tl.where(blind, 0.0, base))
+    return tl.where(blind, 0.0, share / total), lse, rounded_total / total
 
 
 @triton.jit
@@ -90,10 +101,10 @@ def exponent_offset(lse: tl.tensor, EXPLICIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def exponents(products: tl.tensor, offsets: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tl.tensor:
-    """The base-2 logs of the probabilities, for backward. The mask comes after, so both forms take any scale."""
+def exponents(scores: tl.tensor, offsets: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tl.tensor:
+    """The base-2 logs of the probabilities, for backward. If the mask comes after, both forms take any scale."""
     if EXPLICIT:
-        result = (score(products, scale, EXPLICIT) + offsets) * LOG2_E
+        result = (scores + offsets) * LOG2_E
     else:
-        result = tl.fma(products, scale.rate, offsets)
+        result = tl.fma(scores, scale.rate, offsets)
     return result

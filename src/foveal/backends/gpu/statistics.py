@@ -1,4 +1,4 @@
-"""The two numbers per query that backward needs, laid out so that a run of them is contiguous."""
+"""The numbers per query that backward needs, laid out so that a run of them is contiguous."""
 
 import math
 from dataclasses import dataclass
@@ -9,24 +9,28 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ...planning.problem import Problem
+from ...planning.problem import Problem, width_of
 from ..contract import Incoming, Outputs
 from .launch import Kernel
 from .operands import VECTOR_BYTES, Operand, Strides, operand, per_row
 from .resident import Walk
 from .softmax import exponent_offset
 from .streams import current_stream
-from .walk import class_offset, class_steps, dot3, is_inside
+from .walk import class_offset, class_steps, is_inside
 
 _ELEMENTS = 4096  # Per program.
 _NOTHING = tl.constexpr(-math.inf)
 
 
+OFFSET, DELTA, NORMALISER, UNREFINED = (tl.constexpr(slot) for slot in range(4))
+
+
 class Statistics(NamedTuple):
-    """`[batch, head, x, y, residue of z, z within its class, 2]`.
+    """`[batch, head, x, y, residue of z, z within its class, 2 or 4]`.
 
     A query's *offset* turns its scores into the logs of its probabilities. Its *delta*, `grad_lse - out · grad_out`,
-    is added to the gradients of its probabilities.
+    is added to the gradients of its probabilities. Normalised statistics have two more slots: for the normaliser, and
+    for the lse's gradient while the delta awaits refining.
     """
 
     data: Tensor
@@ -42,7 +46,8 @@ class _Blueprint:
     rows: int
     unit: int
     explicit: bool
-    uses_out: bool
+    refined: bool
+    normalised: bool
     has_grad_lse: bool
     cleared_dim: int
     cleared_width: int
@@ -56,20 +61,16 @@ class _Blueprint:
         return {"num_warps": 4}
 
 
-def width_of(dim: int, least: int = 1) -> int:
-    return max(1 << (dim - 1).bit_length(), least)
-
-
 def statistics(
     problem: Problem,
     outputs: Outputs,
     incoming: Incoming,
     *,
     explicit: bool,
-    uses_out: bool = True,
+    refined: bool = False,
     clear: Tensor | None = None,
 ) -> Statistics:
-    """Without `uses_out`, deltas hold the lse's gradient alone.
+    """With `refined`, deltas and normalisers are left to a later pass.
 
     Also zeroes `clear`, a new float32 tensor of the query's shape, which saves a launch.
     """
@@ -85,13 +86,15 @@ def statistics(
         rows=_ELEMENTS // width_of(max(problem.value_dim, cleared), 32),
         unit=unit,
         explicit=explicit,
-        uses_out=uses_out,
+        refined=refined,
+        normalised=refined or outputs.normaliser is not None,
         has_grad_lse=incoming.lse is not None,
         cleared_dim=cleared,
         cleared_width=width_of(cleared),
     )
     spacing = problem.geometry.dilation[-1]
-    data = outputs.lse.new_empty((problem.batch, problem.heads, *tokens[:2], spacing, -(-tokens[2] // spacing), 2))
+    places = *tokens[:2], spacing, -(-tokens[2] // spacing)
+    data = outputs.lse.new_empty((problem.batch, problem.heads, *places, 4 if blueprint.normalised else 2))
     batch, head, x, y, z = data.stride()[:5]
     result = Statistics(data, Strides(batch, x, y, z, head, 1))
     _kernel.launch(
@@ -100,6 +103,7 @@ def statistics(
         blueprint,
         outputs.out,
         outputs.lse,
+        outputs.lse if outputs.normaliser is None else outputs.normaliser,
         grad.in_units(unit),
         per_row(outputs.lse if incoming.lse is None else incoming.lse, tokens),
         result,
@@ -111,10 +115,24 @@ def statistics(
     return result
 
 
+def in_token_order(stats: Statistics, problem: Problem) -> Statistics:
+    """As those of an undilated sequence: `[batch, head, token, slots]`."""
+    data = stats.data.transpose(4, 5).flatten(4, 5)[..., : problem.geometry.row_shape[2], :].flatten(2, 4).contiguous()
+    return Statistics(data, Strides(data.stride(0), 0, 0, 0, data.stride(1), 1))
+
+
+def sink_gradient(stats: Statistics, problem: Problem, sink: Tensor, explicit: bool) -> Tensor:
+    """A sink's probability has no gradient but the delta."""
+    slots = in_token_order(stats, problem).data.unbind(-1)
+    terms = (sink[:, None] + (slots[0] if explicit else slots[0] * math.log(2))).exp_().mul_(slots[1])
+    return (terms.mul_(slots[2]) if len(slots) > 2 else terms).sum((0, 2))
+
+
 @triton.jit
 def _statistics(
     out: tl.tensor,
     lse: tl.tensor,
+    normaliser: tl.tensor,
     grad: Operand,
     grad_lse: Operand,
     result: Statistics,
@@ -133,7 +151,7 @@ def _statistics(
     row = (batch.to(tl.int64) * queries + token) * heads + head
 
     delta = tl.zeros([B.rows], tl.float32)
-    if B.uses_out:
+    if not B.refined:
         dims = tl.arange(0, B.value_width)[None, :]
         wanted = inside[:, None] & (dims < B.value_dim)
         starts = grad.data + (class_offset(grad.strides, batch, head, place) * B.unit)[:, None]
@@ -145,32 +163,50 @@ def _statistics(
     row_lse = tl.load(lse + row, inside, 0)
     blind = row_lse == _NOTHING
     residue = (place[0], place[1], place[2] % spacing)
-    at = result.data + class_offset(result.strides, batch, head, residue) + place[2] // spacing * 2
-    tl.store(at, tl.where(blind, 0.0, exponent_offset(row_lse, B.explicit)), inside)
-    tl.store(at + 1, tl.where(blind, 0.0, delta), inside)
+    at = (
+        result.data
+        + class_offset(result.strides, batch, head, residue)
+        + (place[2] // spacing).to(tl.int64) * (4 if B.normalised else 2)
+    )
+    tl.store(at + OFFSET, tl.where(blind, 0.0, exponent_offset(row_lse, B.explicit)), inside)
+    tl.store(at + (UNREFINED if B.refined else DELTA), tl.where(blind, 0.0, delta), inside)
+    if B.normalised and not B.refined:
+        tl.store(at + NORMALISER, tl.load(normaliser + row, inside), inside)
     if B.cleared_dim > 0:
         cleared = tl.arange(0, B.cleared_width)[None, :]
         tl.store(clear + row[:, None] * B.cleared_dim + cleared, 0.0, inside[:, None] & (cleared < B.cleared_dim))
 
 
 @triton.jit
-def statistics_at(stats: Statistics, walk: Walk, slab: tl.tuple, origin: tl.tuple, offsets: tl.tuple) -> tl.tensor:
+def statistics_at(
+    stats: Statistics, walk: Walk, slab: tl.tuple, origin: tl.tuple, offsets: tl.tuple, B: tl.constexpr
+) -> tl.tensor:
+    SLOTS: tl.constexpr = 4 if B.normalised else 2
     x, y, _z = class_steps(stats.strides, walk)
-    start = class_offset(stats.strides, slab[0], slab[1], slab[2]) + dot3(origin, (x, y, 2))
-    return stats.data + start + (offsets[0] * x + offsets[1] * y) + offsets[2] * 2
+    start = class_offset(stats.strides, slab[0], slab[1], slab[2]) + origin[0] * x + origin[1] * y
+    return (
+        stats.data + (start + origin[2].to(tl.int64) * SLOTS) + (offsets[0] * x + offsets[1] * y) + offsets[2] * SLOTS
+    )
 
 
 @triton.jit
 def load_statistics(
-    stats: Statistics, walk: Walk, slab: tl.tuple, origin: tl.tuple, offsets: tl.tuple, extent: tl.tuple
+    stats: Statistics,
+    walk: Walk,
+    slab: tl.tuple,
+    origin: tl.tuple,
+    offsets: tl.tuple,
+    extent: tl.tuple,
+    B: tl.constexpr,
 ) -> tuple:
-    """The offsets and deltas of a box, with 0 for padding. `extent` is None for a box that has none."""
-    at = statistics_at(stats, walk, slab, origin, offsets)
+    """The offsets, deltas and any normalisers of a box, with 0 for padding. `extent` is None if it has none."""
+    at = statistics_at(stats, walk, slab, origin, offsets, B)
+    third = at + (NORMALISER if B.normalised else OFFSET)
     if extent is None:
-        result = tl.load(at), tl.load(at + 1)
+        result = tl.load(at + OFFSET), tl.load(at + DELTA), tl.load(third)
     else:
         inside = is_inside(origin, offsets, extent)
-        result = tl.load(at, inside, 0.0), tl.load(at + 1, inside, 0.0)
+        result = tl.load(at + OFFSET, inside, 0.0), tl.load(at + DELTA, inside, 0.0), tl.load(third, inside, 0.0)
     return result
 
 

@@ -12,19 +12,23 @@ from torch import Tensor
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
+from ..gpu.extras import ExtraPass, are_wanted, extra_tensors
 from ..gpu.launch import Call, Kernel
 from ..gpu.operands import VECTOR_BYTES, Operand, Strides, strides_of
-from ..gpu.resident import walks
-from ..gpu.softmax import Scale, scale_argument
+from ..gpu.resident import Walk, walks
+from ..gpu.softmax import Scale
+from ..gpu.stage import Stage, scale_of, stage_for
 from ..gpu.statistics import Statistics, statistics
-from ..gpu.streams import current_stream
+from ..gpu.streams import Stream, current_stream
+from ..portable.term_gradients import term_gradients
 from .backward_kernel import backward_kernel
-from .blueprint import Forward, Pass, backward_for, backward_width, forward_for
+from .blueprint import NOT_STREAMED, Forward, Pass, Streaming, backward_for, backward_width, forward_for
 from .descriptors import Layout, Placement, Template, addressable, can_address, describe, template
 from .forward_kernel import forward_kernel
 from .masks import encode_masks
 from .narrow import narrow
 from .schedule import counter_for
+from .terms import NOTHING, described, streaming
 
 _forward, _backward = Kernel(forward_kernel), Kernel(backward_kernel)
 
@@ -40,8 +44,8 @@ class _Launch(NamedTuple):
     placements: tuple[Placement, ...]
 
     @staticmethod
-    def of(described: Sequence[tuple[Template, Placement]]) -> _Launch:
-        return _Launch(tuple(fields for fields, _ in described), tuple(placement for _, placement in described))
+    def of(pairs: Sequence[tuple[Template, Placement]]) -> _Launch:
+        return _Launch(tuple(fields for fields, _ in pairs), tuple(placement for _, placement in pairs))
 
 
 class _Forward(NamedTuple):
@@ -53,9 +57,9 @@ class _Forward(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _prepare_forward(problem: Problem, *input_strides: tuple[int, ...]) -> _Forward | None:
+def _prepare_forward(problem: Problem, streamed: Streaming, *input_strides: tuple[int, ...]) -> _Forward | None:
     """None if TMA cannot address one of the inputs."""
-    geometry, (blueprint, cut) = problem.geometry, forward_for(problem)
+    geometry, (blueprint, cut) = problem.geometry, forward_for(problem, streamed)
     queries, keys, dilation = geometry.row_shape, geometry.column_shape, geometry.dilation
     if not all(map(can_address, problem.shapes, input_strides, (queries, keys, keys), (dilation,) * 3)):
         return None
@@ -64,16 +68,16 @@ def _prepare_forward(problem: Problem, *input_strides: tuple[int, ...]) -> _Forw
     out = Layout(out_shape, out_strides, problem.dtype)
     launches = []
     for part in geometry.parts:
-        described = (
+        templates = (
             template(query, queries, part.rows, dilation, blueprint.row_box, blueprint.width),
             template(key, keys, part.columns, dilation, blueprint.column_box, blueprint.width),
             template(value, keys, part.columns, dilation, blueprint.column_box, blueprint.value_width),
             template(out, queries, part.rows, dilation, blueprint.row_box, blueprint.value_width),
         )
-        launches.append(_Launch.of(described))
+        launches.append(_Launch.of(templates))
     per_row = strides_of((*lse_shape, 1), (*lse_strides, 0), queries)
     assert per_row is not None
-    return _Forward(blueprint, cut, launches, per_row, scale_argument(problem.scale))
+    return _Forward(blueprint, cut, launches, per_row, scale_of(problem))
 
 
 def _programs(problem: Problem) -> int:
@@ -81,25 +85,36 @@ def _programs(problem: Problem) -> int:
     return problem.hardware.multiprocessors
 
 
+def _walks(problem: Problem, cut: Tiling, stream: Stream, heads: int, by_head: bool) -> list[Walk]:
+    outer, inner = (heads, problem.batch) if by_head else (problem.batch, heads)
+    return walks(cut, encode_masks, stream, outer, inner, _programs(problem))
+
+
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
-    query, key, value, _ = inputs
-    prepared = _prepare_forward(problem, query.stride(), key.stride(), value.stride())
+    query, key, value, terms = inputs
+    streamed = streaming(problem, terms) if terms else NOT_STREAMED
+    prepared = _prepare_forward(problem, streamed, query.stride(), key.stride(), value.stride())
     if prepared is None or (query.data_ptr() | key.data_ptr() | value.data_ptr()) % VECTOR_BYTES:
-        query, key, value, _ = _addressable(problem, inputs)
-        prepared = _prepare_forward(problem, query.stride(), key.stride(), value.stride())
+        query, key, value = _addressable(problem, inputs)
+        prepared = _prepare_forward(problem, streamed, query.stride(), key.stride(), value.stride())
         assert prepared is not None
     blueprint, cut, launches, lse_strides, scale = prepared
-    lse, stream, most = Operand(outputs.lse, lse_strides), current_stream(problem.device), _programs(problem)
-    parts = walks(cut, encode_masks, stream, problem.batch, problem.heads, most)
+    out, lse, normaliser = outputs
+    per_row: tuple[Operand, ...] = (Operand(lse, lse_strides),)
+    if normaliser is not None:
+        per_row += (Operand(normaliser, lse_strides),)
+    stream, most, stage = current_stream(problem.device), _programs(problem), stage_for(problem, terms)
+    more = described(problem, terms, blueprint) if terms else NOTHING
+    parts = _walks(problem, cut, stream, problem.heads, streamed.by_head)
     for walk, (templates, placements) in zip(parts, launches, strict=True):
-        descriptors = map(describe, templates, (query, key, value, outputs.out))
-        rest = placements, lse, walk, counter_for(stream), problem.group, scale
-        _forward.launch(stream, min(walk.items, most), blueprint, *descriptors, *rest)
+        descriptors = map(describe, templates, (query, key, value, out))
+        rest = placements, per_row, walk, counter_for(stream), problem.group, scale, stage
+        _forward.launch(stream, min(walk.items, most), blueprint, *descriptors, *rest, *more)
 
 
-def _addressable(problem: Problem, inputs: Inputs) -> Inputs:
+def _addressable(problem: Problem, inputs: Inputs) -> tuple[Tensor, ...]:
     queries, keys, dilation = problem.geometry.row_shape, problem.geometry.column_shape, problem.geometry.dilation
-    return Inputs(*map(addressable, inputs, (queries, keys, keys), (dilation,) * 3))
+    return tuple(map(addressable, inputs[:3], (queries, keys, keys), (dilation,) * 3))
 
 
 def _passes(problem: Problem, wanted: Wanted) -> list[Pass]:
@@ -113,28 +128,55 @@ def _passes(problem: Problem, wanted: Wanted) -> list[Pass]:
     return ["all"] if query and not torch.are_deterministic_algorithms_enabled() else [*query, "key and value"]
 
 
+class _Shared(NamedTuple):
+    """By the passes over one problem."""
+
+    problem: Problem
+    terms: Sequence[Tensor]
+    streamed: Streaming
+    stage: Stage | tuple[()]
+    stats: Statistics
+
+
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
-    query, key, value, _ = _addressable(problem, inputs)
+    (query, key, value), terms = _addressable(problem, inputs), inputs.terms
     grad = addressable(incoming.out, problem.geometry.row_shape, problem.geometry.dilation)
-    passes = _passes(problem, wanted)
+    passes, explicit = _passes(problem, wanted), bool(problem.scoring.biases)
     total = query.new_empty(query.shape, dtype=torch.float32) if "all" in passes else None
-    stats = statistics(problem, outputs, Incoming(grad, incoming.lse), explicit=False, clear=total)
+    stats = statistics(problem, outputs, Incoming(grad, incoming.lse), explicit=explicit, clear=total)
+    shared = _Shared(problem, terms, streaming(problem, terms), stage_for(problem, terms), stats)
     dq = query.new_empty(query.shape) if "query" in passes else None
     dk = key.new_empty(key.shape) if {"all", "key and value", "key"} & set(passes) else None
     dv = value.new_empty(value.shape) if {"all", "key and value", "value"} & set(passes) else None
     calls: list[Call] = []
     for which in passes:
         if which == "query":
-            calls += _calls(problem, which, (query, grad, key, value), (dq, None, None), stats)
+            calls += _calls(shared, which, (query, grad, key, value), (dq, None, None))
         else:
-            calls += _calls(problem, which, (key, value, query, grad), (dk, dv, total), stats)
+            calls += _calls(shared, which, (key, value, query, grad), (dk, dv, total))
+    extra = None
+    if are_wanted(problem, wanted) or (problem.scoring.extras and total is not None):
+        extra = ExtraPass.of(problem, extra_tensors(problem, terms), shared.stage, stats)
+        calls += _extra_calls(extra, query, grad, total)
     _backward.launch_all(current_stream(problem.device), calls)
-    return Gradients(dq if total is None else narrow(total, problem.scale, problem.dtype), dk, dv)
+    grads = term_gradients(problem, inputs, grad, stats, shared.stage, wanted, explicit)
+    if extra is not None:
+        extra.collect(grads)
+    return Gradients(dq if total is None else narrow(total, problem.scale, problem.dtype), dk, dv, grads)
+
+
+def _extra_calls(extra: ExtraPass, query: Tensor, grad: Tensor, total: Tensor | None) -> Iterator[Call]:
+    problem, shared = extra.problem, _Shared(extra.problem, (), NOT_STREAMED, extra.stage, extra.stats)
+    query, key, value = _addressable(problem, Inputs(query, extra.key, extra.value))
+    grad = addressable(grad, problem.geometry.row_shape, problem.geometry.dilation)
+    passes: list[Pass] = _passes(problem, Wanted(False, True, True)) if total is None else ["all"]
+    for which in passes:
+        yield from _calls(shared, which, (key, value, query, grad), (extra.key_grad, extra.value_grad, total))
 
 
 @functools.lru_cache(maxsize=1024)
-def _backward_launches(problem: Problem, which: Pass, *layouts: Layout) -> list[_Launch]:
-    blueprint, cut = backward_for(problem, which)
+def _backward_launches(problem: Problem, which: Pass, streamed: Streaming, *layouts: Layout) -> list[_Launch]:
+    blueprint, cut = backward_for(problem, which, streamed)
     geometry, width = cut.geometry, blueprint.width
     share = (blueprint.share_box, blueprint.share_width) if blueprint.column_grad else (blueprint.column_box, width)
     launches = []
@@ -142,21 +184,22 @@ def _backward_launches(problem: Problem, which: Pass, *layouts: Layout) -> list[
         rows = geometry.row_shape, part.rows, geometry.dilation, blueprint.row_box, width
         columns = geometry.column_shape, part.columns, geometry.dilation, blueprint.column_box, width
         sides = rows, rows, columns, columns, rows, rows, (*columns[:3], *share)
-        described = [template(layout, *side) for layout, side in zip(layouts, sides, strict=True)]
-        launches.append(_Launch.of(described))
+        templates = [template(layout, *side) for layout, side in zip(layouts, sides, strict=True)]
+        launches.append(_Launch.of(templates))
     return launches
 
 
 def _calls(
-    problem: Problem, which: Pass, inputs: tuple[Tensor, ...], grads: tuple[Tensor | None, ...], stats: Statistics
+    shared: _Shared, which: Pass, inputs: tuple[Tensor, ...], grads: tuple[Tensor | None, ...]
 ) -> Iterator[Call]:
     """`inputs` are the scorers and carriers of the rows and then the columns; each stands in for an unused gradient."""
-    blueprint, cut = backward_for(problem, which)
+    problem, terms, streamed, stage, stats = shared
+    blueprint, cut = backward_for(problem, which, streamed)
     tensors = *inputs, *(tensor if grad is None else grad for tensor, grad in zip(inputs, grads, strict=False))
     heads = problem.kv_heads if blueprint.rows_are_keys else problem.heads
-    stream, most, scale = current_stream(problem.device), _programs(problem), scale_argument(problem.scale)
-    parts = walks(cut, encode_masks, stream, problem.batch, heads, most)
-    launches = _backward_launches(problem, which, *map(Layout.of, tensors))
+    stream, most, more = current_stream(problem.device), _programs(problem), described(problem, terms, blueprint)
+    parts = _walks(problem, cut, stream, heads, streamed.by_head)
+    launches = _backward_launches(problem, which, streamed, *map(Layout.of, tensors))
     for walk, (templates, placements) in zip(parts, launches, strict=True):
-        rest = placements, stats, walk, counter_for(stream), problem.group, scale
-        yield Call(min(walk.items, most), blueprint, (*map(describe, templates, tensors), *rest))
+        rest = placements, stats, walk, counter_for(stream), problem.group, scale_of(problem), stage
+        yield Call(min(walk.items, most), blueprint, (*map(describe, templates, tensors), *rest, *more))

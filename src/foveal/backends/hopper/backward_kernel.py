@@ -20,8 +20,9 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ..gpu.resident import Walk
+from ..gpu.scores import boosted, cap, hide_extras, kept, product_scale, through_cap
 from ..gpu.softmax import Scale, exponents
-from ..gpu.statistics import Statistics, load_statistics
+from ..gpu.statistics import DELTA, NORMALISER, OFFSET, Statistics, load_statistics
 from ..gpu.walk import (
     box_offsets,
     class_offset,
@@ -53,6 +54,7 @@ from .rings import (
     wait_full,
 )
 from .schedule import announce, draw, make_queue, receive
+from .staging import Extras, Stream, Where, box_pairs, box_scores, fetch_bias, fetch_extras, make_stream, release_bias
 
 
 class _Tensors(NamedTuple):
@@ -75,7 +77,7 @@ class _Memory(NamedTuple):
     scorers: Ring
     carriers: Ring
     stats: gl.shared_memory_descriptor
-    """Offsets and deltas, which travel with the scorers."""
+    """The statistics, which travel with the scorers."""
     out: gl.shared_memory_descriptor
     score_grads: Ring
     """Two slots of a buffer per warpgroup. A slot is free again once both have filled the other slot, which each
@@ -93,6 +95,9 @@ class _Program(NamedTuple):
     stats: Statistics
     group: gl.tensor
     scale: Scale
+    stage: gl.tuple
+    extras: Extras
+    stream: Stream
 
 
 @gluon.jit
@@ -123,12 +128,12 @@ def _load_columns(program: _Program, position: gl.tensor, slab: gl.tuple, origin
     descriptors, placements, memory = program.descriptors, program.placements, program.memory
     if B.rows_are_keys:
         offsets = box_offsets(gl.arange(0, B.columns, gl.BlockedLayout([1], [32], [1], [0])), B.column_box)
-        offset, delta = load_statistics(program.stats, program.walk, slab, origin, offsets, program.walk.columns)
+        numbers = load_statistics(program.stats, program.walk, slab, origin, offsets, program.walk.columns, B)
     at = class_offset(placements.scorer, slab[0], slab[1], slab[2])
     fetch(memory.scorers, position, descriptors.scorer, at, origin)
     if B.rows_are_keys:
-        memory.stats.index(2 * slot_of(memory.scorers, position)).store(offset)
-        memory.stats.index(2 * slot_of(memory.scorers, position) + 1).store(delta)
+        for which in gl.static_range(B.statistics):
+            memory.stats.index(B.statistics * slot_of(memory.scorers, position) + which).store(numbers[which])
         publish(memory.scorers, position)
     at = class_offset(placements.carrier, slab[0], slab[1], slab[2])
     fetch(memory.carriers, position, descriptors.carrier, at, origin)
@@ -138,21 +143,29 @@ def _load_columns(program: _Program, position: gl.tensor, slab: gl.tuple, origin
 def _load(program: _Program, counter: gl.tensor, B: gl.constexpr) -> None:
     walk = program.walk
     turn, position = gl.to_tensor(0), gl.to_tensor(0)
-    tile, batch, head = announce(program.queue, turn, walk, gl.program_id(0))
+    tile, batch, head = announce(program.queue, turn, walk, gl.program_id(0), B)
     while tile >= 0:
-        residue = tile_residue(walk, tile)
+        origin, residue = tile_origin(walk, tile), tile_residue(walk, tile)
         first, _first_full, end, _boxes = tile_runs(walk, tile)
-        _load_rows(program, turn, (batch, head, residue), tile_origin(walk, tile), B)
+        _load_rows(program, turn, (batch, head, residue), origin, B)
         first_head, end_head = _column_heads(program, head, B)
         for column_head in range(first_head, end_head):
             for run in range(first, end):
                 x, y, z = run_origin(walk, run)
                 for _box in range(run_length(walk, run)):
                     _load_columns(program, position, (batch, column_head, residue), (x, y, z), B)
+                    if B.streamed >= 0:
+                        slab = (batch, column_head if B.rows_are_keys else head, residue)
+                        fetch_bias(program.stream, position, Where(slab, origin, (x, y, z)), B)
                     z += B.column_box[2]
                     position += 1
+        if B.extras:
+            for start in range(0, program.stage.extras, B.columns):
+                fetch_extras(program.memory.scorers, position, program.extras, batch, first_head, start, 0)
+                fetch_extras(program.memory.carriers, position, program.extras, batch, first_head, start, 1)
+                position += 1
         turn += 1
-        tile, batch, head = announce(program.queue, turn, walk, draw(counter, walk))
+        tile, batch, head = announce(program.queue, turn, walk, draw(counter, walk), B)
 
 
 @gluon.jit
@@ -225,7 +238,7 @@ def _statistic(
     memory: _Memory, row_stats: gl.tuple, position: gl.tensor, WHICH: gl.constexpr, B: gl.constexpr
 ) -> gl.tensor:
     if B.rows_are_keys:
-        buffer = memory.stats.index(2 * slot_of(memory.scorers, position) + WHICH)
+        buffer = memory.stats.index(B.statistics * slot_of(memory.scorers, position) + WHICH)
         result = buffer.load(gl.SliceLayout(0, product_layout(B.columns)))[None, :]
     else:
         result = row_stats[WHICH][:, None]
@@ -233,38 +246,72 @@ def _statistic(
 
 
 @gluon.jit
+def _start_weight_grads(
+    memory: _Memory, row_stats: gl.tuple, position: gl.tensor, ME: gl.constexpr, B: gl.constexpr
+) -> gl.base_value:
+    """With the deltas added, unless dropout must come first."""
+    deltas = None if B.dropout else _statistic(memory, row_stats, position, DELTA, B)
+    return _start_products(_row_buffer(memory, 2 + ME), memory.carriers, position, deltas, B)
+
+
+@gluon.jit
 def _step(
-    state: gl.tuple, program: _Program, fixed: gl.tuple, mask: gl.tensor, ME: gl.constexpr, B: gl.constexpr
+    state: gl.tuple,
+    program: _Program,
+    fixed: gl.tuple,
+    where: Where,
+    mask: gl.tensor,
+    ME: gl.constexpr,
+    B: gl.constexpr,
+    EXTRA: gl.constexpr,
 ) -> tuple:
     scorer_grad, carrier_grad, position = state
     row_stats, first_position = fixed
-    memory = program.memory
+    memory, stage = program.memory, program.stage
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, product_layout(B.width), 2)
     HALF: gl.constexpr = memory.out.dtype
     if mask is not None:
         words = load_mask(program.walk, mask, ME, B)
     scores = _start_products(_row_buffer(memory, ME), memory.scorers, position, None, B)
-    EARLY: gl.constexpr = B.scorer_grad and B.columns == 64  # Registers cannot hold two wider products and offsets.
+    # Registers cannot hold two wider products and offsets, or two products and a bias.
+    EARLY: gl.constexpr = B.scorer_grad and (B.columns == 64 and len(B.biases) == 0)
     if EARLY:
-        deltas = _statistic(memory, row_stats, position, 1, B)
-        weight_grads = _start_products(_row_buffer(memory, 2 + ME), memory.carriers, position, deltas, B)
-    offsets = _statistic(memory, row_stats, position, 0, B)
-    logs = exponents(warpgroup_mma_wait(1 if EARLY else 0, deps=(scores,)), offsets, program.scale, False)
+        weight_grads = _start_weight_grads(memory, row_stats, position, ME, B)
+    offsets = _statistic(memory, row_stats, position, OFFSET, B)
+    pairs = box_pairs(stage, program.walk, where, B, EXTRA)
+    capped = cap(warpgroup_mma_wait(1 if EARLY else 0, deps=(scores,)), stage, B)
+    scores = box_scores(capped, stage, program.scale, pairs, program.stream, position, ME, B, EXTRA)
+    logs = exponents(scores, offsets, program.scale, B.explicit)
     if B.scorer_grad and not EARLY:
         logs = pinned(logs)
-        deltas = _statistic(memory, row_stats, position, 1, B)
-        weight_grads = _start_products(_row_buffer(memory, 2 + ME), memory.carriers, position, deltas, B)
+        weight_grads = _start_weight_grads(memory, row_stats, position, ME, B)
+    release_bias(program.stream, position, ME, B)
     if mask is not None:
         logs = apply_mask(logs, words)
+    if EXTRA or B.extra_rows:
+        logs = hide_extras(logs, stage, pairs, B)
+    weights = gl.exp2(logs)
+    if B.normalised:
+        weights *= _statistic(memory, row_stats, position, NORMALISER, B)
     # ptxas hoists the next wait for a product above the exponentials, unless a branch stands between.
-    weights = pinned(gl.exp2(logs))
+    if B.capped:
+        factors, weights = pinned(through_cap(weights, capped, B)), pinned(weights.to(HALF))
+    else:
+        factors = pinned(weights)
+        weights = factors
     wait_full(memory.carriers, position)
 
+    if B.dropout:
+        survives = kept(stage, pairs)
+        weights = gl.where(survives, weights, gl.zeros_like(weights))
     if B.scorer_grad:
         weight_grads = warpgroup_mma_wait(0, deps=(weight_grads,))
         if not B.carrier_grad:
             release(memory.carriers, position)
-        score_grads = (weights * weight_grads).to(HALF)
+        if B.dropout:
+            deltas = _statistic(memory, row_stats, position, DELTA, B)
+            weight_grads = gl.where(survives, gl.fma(weight_grads, stage.boost, deltas), deltas)
+        score_grads = (factors * weight_grads).to(HALF)
     if B.column_grad:
         # A tile's first step has no share behind it. Computing a stale one is cheaper than a branch round a product.
         share = _start_share(memory, position - 1, ME, B)
@@ -295,28 +342,38 @@ def _step(
 
 @gluon.jit
 def _differentiate(program: _Program, ME: gl.constexpr, B: gl.constexpr) -> None:
-    descriptors, placements, memory, queue, walk, stats, group, scale = program
+    descriptors, placements, memory, queue, walk, stats, group, scale, stage, _extras, _stream = program
     turn, position = gl.to_tensor(0), gl.to_tensor(0)
     tile, batch, head = receive(queue, turn)
     while tile >= 0:
-        first, first_full, _end, boxes = tile_runs(walk, tile)
+        first, first_full, end, boxes = tile_runs(walk, tile)
+        rows, own = stepped(tile_origin(walk, tile), B.row_step, ME), (batch, head, tile_residue(walk, tile))
         if B.rows_are_keys:
             row_stats = ()
         else:
             offsets = box_offsets(gl.arange(0, 64, gl.SliceLayout(1, product_layout(B.columns))), B.row_box)
-            start = stepped(tile_origin(walk, tile), B.row_step, ME)
-            row_stats = load_statistics(stats, walk, (batch, head, tile_residue(walk, tile)), start, offsets, walk.rows)
+            row_stats = load_statistics(stats, walk, own, rows, offsets, walk.rows, B)
         zeros = gl.zeros([64, B.width], gl.float32, product_layout(B.width))
         state, fixed = (zeros, zeros, position), (row_stats, position)
         wait_full(memory.rows, turn)
-        for _member in range(group if B.rows_are_keys else 1):
-            mask = run_mask(walk, first)
+        for member in range(group if B.rows_are_keys else 1):
+            slab, mask = (batch, head * group + member, own[2]) if B.rows_are_keys else own, run_mask(walk, first)
             for run in range(first, first_full):
                 next_mask = run_mask(walk, run + 1)
-                state = _step(state, program, fixed, mask, ME, B)
+                state = _step(state, program, fixed, Where(slab, rows, run_origin(walk, run)), mask, ME, B, False)
                 mask = next_mask
-            for _box in range(first_full - first, boxes):
-                state = _step(state, program, fixed, None, ME, B)
+            if B.positional:
+                for run in range(first_full, end):
+                    x, y, z = run_origin(walk, run)
+                    for box in range(run_length(walk, run)):
+                        where = Where(slab, rows, (x, y, z + box * B.column_box[2]))
+                        state = _step(state, program, fixed, where, None, ME, B, False)
+            else:
+                for _box in range(first_full - first, boxes):
+                    state = _step(state, program, fixed, Where(slab, rows, rows), None, ME, B, False)
+        if B.extras:
+            for extra in range(0, stage.extras, B.columns):
+                state = _step(state, program, fixed, Where(own, rows, (extra, extra, extra)), None, ME, B, True)
         scorer_grad, carrier_grad, position = state
 
         if B.column_grad:
@@ -326,14 +383,16 @@ def _differentiate(program: _Program, ME: gl.constexpr, B: gl.constexpr) -> None
         origin, residue = stepped(tile_origin(walk, tile), B.row_step, ME), tile_residue(walk, tile)
         if B.carrier_grad:
             at = class_offset(placements.carrier_grad, batch, head, residue)
-            store_box(carrier_grad, memory.out.index(ME), descriptors.carrier_grad, at, origin)
+            store_box(boosted(carrier_grad, stage, B), memory.out.index(ME), descriptors.carrier_grad, at, origin)
         if B.column_grad:
             _put_share(memory, position - 1, share, ME)
             fence_async_shared()
             publish(memory.shares, 2 * (position - 1) + ME)
         if B.scorer_grad:
             at = class_offset(placements.scorer_grad, batch, head, residue)
-            store_box(scorer_grad * scale.factor, memory.out.index(ME), descriptors.scorer_grad, at, origin)
+            store_box(
+                scorer_grad * product_scale(stage, scale, B), memory.out.index(ME), descriptors.scorer_grad, at, origin
+            )
         if B.out_over_rows:
             tma.store_wait(0)
             release(memory.rows, turn)
@@ -348,7 +407,7 @@ def _allocate(descriptors: _Tensors, B: gl.constexpr) -> _Memory:
     scorers = make_ring(boxes_for(descriptors.scorer, B.scorer_stages), 2 if B.rows_are_keys else 1, 2)
     carriers = make_ring(boxes_for(descriptors.carrier, B.carrier_stages), 1, 2)
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    stats = gl.allocate_shared_memory(gl.float32, [2 * B.scorer_stages, B.columns], FLAT)
+    stats = gl.allocate_shared_memory(gl.float32, [B.statistics * B.scorer_stages, B.columns], FLAT)
     out = rows.buffers if B.out_over_rows else boxes_for(descriptors.scorer_grad, 2)
     if B.column_grad:
         filled = barriers(2, 2)
@@ -374,13 +433,22 @@ def backward_kernel(
     counter: gl.tensor,
     group: gl.tensor,
     scale: Scale,
+    stage: gl.tuple,
+    extra_key: gl.base_value,
+    extra_value: gl.base_value,
+    bias: gl.base_value,
+    extra_placements: gl.tuple,
+    bias_placement: gl.tuple,
     B: gl.constexpr,
 ) -> None:
     """Takes a descriptor and a placement for every tensor, also for those that the pass leaves alone."""
     descriptors = _Tensors(row_scorer, row_carrier, scorer, carrier, scorer_grad, carrier_grad, column_grad)
     placements = _Tensors(at[0], at[1], at[2], at[3], at[4], at[5], at[6])
     queue = make_queue(4 if B.column_grad else 2)
-    program = _Program(descriptors, placements, _allocate(descriptors, B), queue, walk, stats, group, scale)
+    extras = Extras((extra_key, extra_value), extra_placements) if B.extras else ()
+    stream = make_stream(bias, bias_placement, B) if B.streamed >= 0 else ()
+    memory = _allocate(descriptors, B)
+    program = _Program(descriptors, placements, memory, queue, walk, stats, group, scale, stage, extras, stream)
     fence_async_shared()
     if B.column_grad:
         gl.warp_specialize(

@@ -7,16 +7,15 @@ from __future__ import annotations
 
 import functools
 from dataclasses import dataclass
-from typing import Literal
+from typing import Literal, NamedTuple
 
 import torch
 
 from ...patterns.geometry import Triple
 from ...planning.boxes import fixed_boxes
 from ...planning.plan import Tiling
-from ...planning.problem import Problem
-from ..gpu.softmax import can_fold
-from ..gpu.statistics import width_of
+from ...planning.problem import Problem, width_of
+from ..gpu.stage import Staged, must_be_explicit, staged
 
 _ROWS = 64
 _NARROWEST = 32
@@ -29,8 +28,18 @@ def _split(box: Triple, pieces: int) -> tuple[Triple, Triple]:
     return piece, tuple(size if a == axis else 0 for a, size in enumerate(piece))
 
 
+class Streaming(NamedTuple):
+    bias: int
+    """The number of the bias that TMA brings, or -1."""
+    by_head: bool
+    """Whether the batch shares it. Work then goes head by head, which keeps it cached."""
+
+
+NOT_STREAMED = Streaming(-1, False)
+
+
 @dataclass(frozen=True)
-class _Shared:
+class _Shared(Staged):
     dtype: torch.dtype
     warpgroups: int
     row_box: Triple
@@ -39,6 +48,15 @@ class _Shared:
     column_box: Triple
     columns: int
     width: int
+    rows_are_keys: bool
+    explicit: bool
+    streamed: int
+    by_head: bool
+
+    @property
+    def positional(self) -> bool:
+        """Whether the stage needs to know where every box lies."""
+        return self.dropout or len(self.biases) > (self.streamed >= 0)
 
     @property
     def aligned(self) -> bool:
@@ -53,7 +71,6 @@ class _Shared:
 class Forward(_Shared):
     value_width: int
     stages: int
-    explicit: bool
     query_in_registers: bool
     """Saves reading it from shared memory at every step, where registers allow."""
     out_over_query: bool
@@ -61,12 +78,13 @@ class Forward(_Shared):
 
 
 @functools.lru_cache(maxsize=1024)
-def forward_for(problem: Problem) -> tuple[Forward, Tiling]:
+def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED) -> tuple[Forward, Tiling]:
     width, value_width = width_of(problem.dim, _NARROWEST), width_of(problem.value_dim, _NARROWEST)
     widest = max(width, value_width)
     columns = 64 if widest == 256 else 128
     # Narrow heads are bound by the exponentials, which a third warpgroup keeps busy.
-    warpgroups = 3 if widest <= 64 and problem.geometry.is_sequence else 2
+    is_lean = not problem.scoring.biases and problem.scoring.dropout == 0
+    warpgroups = 3 if widest <= 64 and problem.geometry.is_sequence and is_lean else 2
     row_box, column_box = fixed_boxes(problem.geometry, _ROWS * warpgroups, columns)
     blueprint = Forward(
         problem.dtype,
@@ -75,11 +93,15 @@ def forward_for(problem: Problem) -> tuple[Forward, Tiling]:
         column_box,
         columns,
         width,
-        value_width,
-        stages=4 if widest <= 64 else 2,
-        explicit=not can_fold(problem.scale),
-        query_in_registers=warpgroups == 2 and widest <= 128,
-        out_over_query=width == value_width == 256,
+        rows_are_keys=False,
+        explicit=must_be_explicit(problem),
+        streamed=streaming.bias,
+        by_head=streaming.by_head,
+        value_width=value_width,
+        stages=4 if widest <= 64 and streaming.bias < 0 else 2,
+        query_in_registers=warpgroups == 2 and widest <= 128 and is_lean,
+        out_over_query=width == value_width >= (256 if streaming.bias < 0 else 128),
+        **staged(problem),
     )
     return blueprint, Tiling(problem.geometry, row_box, column_box)
 
@@ -90,7 +112,6 @@ Pass = Literal["all", "key and value", "key", "value", "query"]
 
 @dataclass(frozen=True)
 class Backward(_Shared):
-    rows_are_keys: bool
     scorer_grad: bool
     carrier_grad: bool
     column_grad: bool
@@ -103,15 +124,26 @@ class Backward(_Shared):
     share_step: Triple
     share_width: int
 
+    @property
+    def statistics(self) -> int:
+        """Per query."""
+        return 3 if self.normalised else 2
+
+
+def _is_heavy(problem: Problem) -> bool:
+    """Whether the stage needs so many registers that boxes must be narrow. Shares then split the head dim."""
+    scoring = problem.scoring
+    return bool(scoring.biases) or scoring.dropout > 0 or scoring.softcap is not None
+
 
 def backward_width(problem: Problem) -> int:
-    return width_of(max(problem.dim, problem.value_dim), _NARROWEST)
+    return width_of(max(problem.dim, problem.value_dim), 64 if _is_heavy(problem) else _NARROWEST)
 
 
 @functools.lru_cache(maxsize=1024)
-def backward_for(problem: Problem, which: Pass) -> tuple[Backward, Tiling]:
+def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[Backward, Tiling]:
     width = backward_width(problem)
-    columns = 128 if width <= 64 else 64
+    columns = 128 if width <= 64 and not _is_heavy(problem) else 64
     geometry = problem.geometry if which == "query" else problem.geometry.transposed()
     row_box, column_box = fixed_boxes(geometry, 2 * _ROWS, columns)
     share_box, share_step = _split(column_box, 2) if columns == 128 else (column_box, (0, 0, 0))
@@ -123,15 +155,19 @@ def backward_for(problem: Problem, which: Pass) -> tuple[Backward, Tiling]:
         columns,
         width,
         rows_are_keys=which != "query",
+        explicit=bool(problem.scoring.biases),
+        streamed=streaming.bias,
+        by_head=streaming.by_head,
         scorer_grad=which != "value",
         carrier_grad=which in ("all", "key and value", "value"),
         column_grad=which == "all",
         scorer_stages=2,
         carrier_stages=1 if width == 256 and which != "value" else 2,
-        out_over_rows=width == 256,
+        out_over_rows=width >= (256 if streaming.bias < 0 else 128),
         share_box=share_box,
         share_step=share_step,
         share_width=width if columns == 128 else width // 2,
+        **staged(problem, rows_are_keys=which != "query"),
     )
     # Padded keys must see nothing: their scores of 0 would overflow against a very negative lse.
     return blueprint, Tiling(geometry, row_box, column_box, hide_padding=blueprint.rows_are_keys)

@@ -46,9 +46,11 @@ def _fields() -> gl.tensor:
 
 
 @gluon.jit
-def announce(queue: Ring, turn: gl.tensor, walk: Walk, item: gl.tensor) -> tuple:
+def announce(queue: Ring, turn: gl.tensor, walk: Walk, item: gl.tensor, B: gl.constexpr) -> tuple:
     """Pass on an item's tile, batch entry and head, and return them. Past the last item, the tile is negative."""
     tile, batch, head = locate(walk, gl.minimum(item, walk.items - 1))
+    if B.by_head:  # The walk was made with the two swapped.
+        batch, head = head, batch
     tile = gl.where(item < walk.items, tile, -1)
     wait_free(queue, turn)
     field = _fields()

@@ -10,13 +10,21 @@ import torch
 
 from ...patterns.geometry import Triple
 from ...planning.boxes import fixed_boxes
-from ...planning.plan import Tiling
-from ...planning.problem import Hardware, Problem
-from ..gpu.softmax import can_fold
-from ..gpu.statistics import width_of
+from ...planning.halos import halo_for, halos_pay, problem_width
+from ...planning.plan import EACH_ALONE, Tiling
+from ...planning.problem import Hardware, Problem, width_of
+from ...planning.scoring import TABLE
+from ..gpu.stage import Staged, must_be_explicit, staged
 
-Pass = Literal["forward", "keys", "queries"]
-"""Backward is two passes, named after their rows, so that neither needs atomics."""
+Pass = Literal["forward", "keys", "queries", "key sums", "query sums", "tensor", "table", "scores", "apply", "spread"]
+"""Backward is two passes, named after their rows, so that neither needs atomics. The next four are for the gradients
+of biases, and the last three are the unfused halves."""
+
+KEY_PASSES = ("keys", "spread")
+"""Those whose slabs are key heads."""
+_TRANSPOSED = (*KEY_PASSES, "key sums")
+_HALVES = ("scores", "apply", "spread")
+_BOX_SUMS = ("tensor", "table")
 
 INTERPRETER = Hardware("interpreter", 4, 228 << 10)
 _ROOMY = 160 << 10  # Bytes of shared memory: data-centre NVIDIA GPUs have more, others 64 to 100 KB.
@@ -31,29 +39,41 @@ class _Step(NamedTuple):
 
 
 # By pass and the widest head dim served.
-_HALF_ROOMY: dict[Pass, dict[int, _Step]] = {
+_HALF_ROOMY: dict[str, dict[int, _Step]] = {
     "forward": {64: _Step(64, 64, 4, 3), 128: _Step(64, 64, 4, 3), 256: _Step(128, 32, 8, 3)},
     "keys": {64: _Step(64, 64, 4, 3), 128: _Step(64, 32, 4, 3), 256: _Step(64, 32, 8, 2)},
     "queries": {64: _Step(64, 64, 4, 3), 128: _Step(64, 64, 4, 2), 256: _Step(64, 32, 4, 2)},
+    "tensor": {64: _Step(64, 64, 4, 2), 128: _Step(64, 64, 4, 1), 256: _Step(64, 32, 4, 1)},
 }
-_HALF_TIGHT: dict[Pass, dict[int, _Step]] = {
+_HALF_TIGHT: dict[str, dict[int, _Step]] = {
     "forward": {64: _Step(128, 64, 4, 2), 128: _Step(64, 32, 4, 2), 256: _Step(64, 16, 4, 2)},
     "keys": {64: _Step(64, 64, 4, 2), 128: _Step(64, 32, 4, 2), 256: _Step(32, 16, 4, 1)},
     "queries": {64: _Step(64, 64, 4, 2), 128: _Step(64, 32, 4, 2), 256: _Step(32, 16, 4, 1)},
+    "tensor": {64: _Step(64, 64, 4, 1), 128: _Step(64, 32, 4, 1), 256: _Step(32, 16, 4, 1)},
 }
-_SINGLE: dict[Pass, dict[int, _Step]] = {
+_SINGLE: dict[str, dict[int, _Step]] = {
     "forward": {64: _Step(64, 32, 4, 2), 128: _Step(32, 32, 4, 1), 256: _Step(16, 16, 4, 1)},
     "keys": {64: _Step(32, 32, 4, 1), 128: _Step(32, 16, 4, 1), 256: _Step(16, 16, 8, 1)},
     "queries": {64: _Step(32, 32, 4, 1), 128: _Step(32, 16, 4, 1), 256: _Step(16, 16, 8, 1)},
+    "tensor": {64: _Step(32, 32, 4, 1), 128: _Step(32, 16, 4, 1), 256: _Step(16, 16, 8, 1)},
 }
+_LIKE = {"key sums": "keys", "query sums": "queries", "table": "tensor"}
 
 
 @dataclass(frozen=True)
-class Blueprint:
+class Blueprint(Staged):
     dtype: torch.dtype
     rows_are_keys: bool
+    gathered: bool
+    """Whether boxes are shaped at run time, all are masked, and a program takes several slabs."""
+    lone: bool
+    """Whether every tile has one box, whose mask and biases are the same in all of a program's slabs."""
+    flat: bool
+    """Whether one stride steps through the tokens of every operand, and offsets within a slab fit an int32."""
     row_box: Triple
     column_box: Triple
+    """Empty if gathered."""
+    extra_columns: int
     rows: int
     columns: int
     dim: int
@@ -68,6 +88,10 @@ class Blueprint:
     precision: str
     warps: int
     stages: int
+    writes_slots: bool
+    for_table: bool
+    slopes: int = -1
+    """The bias whose distances weigh a sum along rows, if any."""
 
     @property
     def aligned(self) -> bool:
@@ -78,32 +102,62 @@ class Blueprint:
         return {"num_warps": self.warps, "num_stages": self.stages}
 
 
-def _step(problem: Problem, which: Pass) -> _Step:
+class Cut(NamedTuple):
+    tiling: Tiling
+    step: _Step
+    gathered: bool
+    lone: bool
+
+
+def _halo_step(problem: Problem, rows: int, columns: int) -> _Step:
+    if problem.dtype == torch.float32:
+        return _Step(rows, columns, 4, 1)
+    return _Step(rows, columns, rows // 16, 2)
+
+
+@functools.lru_cache(maxsize=1024)
+def cut_for(problem: Problem, which: Pass) -> Cut:
+    geometry = problem.geometry.transposed() if which in _TRANSPOSED else problem.geometry
+    if which in _HALVES or halos_pay(problem, "portable"):
+        # Registers cannot hold a sum for each of 128 columns as well.
+        halo = halo_for(geometry, problem_width(problem), problem.dtype, 64 if which in _BOX_SUMS else 128)
+        tiling = Tiling(geometry, halo.row_box, halo.column_box, True, EACH_ALONE, (halo.rows, halo.columns))
+        same_biases = all(problem.scoring.terms[place].role == TABLE for place in problem.scoring.biases)
+        lone = (
+            halo.is_lone and same_biases and which not in _BOX_SUMS and (which not in KEY_PASSES or problem.group == 1)
+        )
+        return Cut(tiling, _halo_step(problem, halo.rows, halo.columns), True, lone)
     roomy = (problem.hardware or INTERPRETER).shared_memory >= _ROOMY
     table = _SINGLE if problem.dtype == torch.float32 else _HALF_ROOMY if roomy else _HALF_TIGHT
-    return table[which][width_of(max(problem.dim, problem.value_dim), 64)]
-
-
-@functools.lru_cache(maxsize=1024)
-def tiling_for(problem: Problem, which: Pass) -> Tiling:
-    step = _step(problem, which)
-    geometry = problem.geometry.transposed() if which == "keys" else problem.geometry
-    return Tiling(
+    step, sums_boxes = table[_LIKE.get(which, which)][max(problem_width(problem), 64)], which in _BOX_SUMS
+    tiling = Tiling(
         geometry,
         *fixed_boxes(geometry, step.rows, step.columns),
-        hide_padding=which == "keys",
-        shortest_run=1 if geometry.is_sequence else _SHORTEST_RUN,
+        hide_padding=which in _TRANSPOSED or sums_boxes,
+        shortest_run=EACH_ALONE if sums_boxes else 1 if geometry.is_sequence else _SHORTEST_RUN,
     )
+    return Cut(tiling, step, sums_boxes, False)
 
 
 @functools.lru_cache(maxsize=1024)
-def blueprint_for(problem: Problem, which: Pass, unit: int, tf32: bool) -> Blueprint:
-    step, tiling = _step(problem, which), tiling_for(problem, which)
+def blueprint_for(problem: Problem, which: Pass, unit: int, flat: bool, tf32: bool) -> Blueprint:
+    tiling, step, gathered, lone = cut_for(problem, which)
+    stage = staged(problem, rows_are_keys=which in _TRANSPOSED)
+    refined = problem.dtype == torch.float32 and not tf32
+    if which not in ("forward", "queries"):
+        stage |= {"extras": False, "sink": False}
+    if refined:
+        stage["normalised"] = True
     return Blueprint(
+        **stage,
         dtype=problem.dtype,
-        rows_are_keys=which == "keys",
-        row_box=tiling.row_box,
-        column_box=tiling.column_box,
+        rows_are_keys=which in _TRANSPOSED,
+        gathered=gathered,
+        lone=lone,
+        flat=flat,
+        row_box=() if gathered else tiling.row_box,
+        column_box=() if gathered else tiling.column_box,
+        extra_columns=16 if problem.scoring.extras <= 16 else min(step.columns, 64),
         rows=step.rows,
         columns=step.columns,
         dim=problem.dim,
@@ -111,9 +165,11 @@ def blueprint_for(problem: Problem, which: Pass, unit: int, tf32: bool) -> Bluep
         width=width_of(problem.dim, 16),
         value_width=width_of(problem.value_dim, 16),
         unit=unit,
-        explicit=problem.dtype == torch.float32 or not can_fold(problem.scale),
-        refined=problem.dtype == torch.float32 and not tf32,
+        explicit=problem.dtype == torch.float32 or must_be_explicit(problem),
+        refined=refined,
         precision="tf32" if tf32 else "ieee",
         warps=step.warps,
         stages=step.stages,
+        writes_slots=which == "scores",
+        for_table=which == "table",
     )

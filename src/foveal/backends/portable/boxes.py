@@ -1,6 +1,7 @@
 """Reading and writing boxes of tokens, and their masks, through pointers."""
 
 import math
+from typing import NamedTuple
 
 import numpy as np
 import triton
@@ -9,19 +10,41 @@ from numpy.typing import NDArray
 
 from ..gpu.operands import Operand
 from ..gpu.resident import Walk
-from ..gpu.walk import (
-    box_offsets,
-    class_offset,
-    class_steps,
-    dot3,
-    is_inside,
-    run_length,
-    run_mask,
-    run_origin,
-    tile_runs,
-)
+from ..gpu.softmax import Scale
+from ..gpu.walk import class_offset, class_steps, dot3, is_inside, row_places, run_mask
 
 _NOTHING = tl.constexpr(-math.inf)
+
+# The kinds of box. A lone one is masked and its tile's only box; its mask and biases are worked out once per program.
+FULL, MASKED, LONE, EXTRA = (tl.constexpr(kind) for kind in range(4))
+
+
+class Frame(NamedTuple):
+    """What stays the same while a program works on one tile."""
+
+    walk: Walk
+    stage: tl.tuple
+    scale: Scale
+    origin: tl.tuple
+    residue: tl.tuple
+    row_offsets: tl.tuple
+    column_offsets: tl.tuple
+    runs: tl.tuple
+    """As `tile_runs` gives them."""
+    first_origin: tl.tuple
+    numberings: tl.tuple
+    """Of the rows and of the columns, if the blueprint is flat."""
+
+
+class Box(NamedTuple):
+    """Of columns."""
+
+    batch: tl.tensor
+    head: tl.tensor
+    query_head: tl.tensor
+    run: tl.tensor
+    origin: tl.tuple
+    offsets: tl.tuple
 
 
 def encode_masks(masks: NDArray[np.bool_]) -> NDArray[np.int32]:
@@ -33,14 +56,14 @@ def encode_masks(masks: NDArray[np.bool_]) -> NDArray[np.int32]:
 
 
 @triton.jit
-def apply_mask(scores: tl.tensor, walk: Walk, run: tl.tensor, B: tl.constexpr) -> tl.tensor:
+def visible(walk: Walk, run: tl.tensor, B: tl.constexpr) -> tl.tensor:
     WORDS: tl.constexpr = (B.columns + 31) // 32
     at = walk.masks + run_mask(walk, run).to(tl.int64) * (WORDS * B.rows) + tl.arange(0, B.rows)
     columns = tl.arange(0, B.columns)[None, :]
     words = tl.load(at)[:, None]
     for word in tl.static_range(1, WORDS):
         words = tl.where(columns < 32 * word, words, tl.load(at + word * B.rows)[:, None])
-    return tl.where((words & (1 << columns % 32)) != 0, scores, _NOTHING)
+    return (words & (1 << columns % 32)) != 0
 
 
 @triton.jit
@@ -54,67 +77,94 @@ def _pointers(
 
 
 @triton.jit
+def _numbered_pointers(
+    tensor: Operand, numbering: tl.tuple, slab: tl.tuple, origin: tl.tuple, dims: tl.tensor, B: tl.constexpr
+) -> tl.tensor:
+    """For tokens that one stride steps through. Padding reads some other token, and so needs no predicate.
+
+    All tensors share the tokens' numbers, and an address is two multiply-adds away from them.
+    """
+    steps, first, within, last = numbering
+    # The batch is never negative, but the compiler cannot know. It would keep every address in registers otherwise.
+    numbers = tl.minimum(within + (first + dot3(origin, steps) + (slab[0] >> 31)), last)
+    start = tensor.data + (slab[0] * tensor.strides.batch + slab[1] * tensor.strides.head) * B.unit
+    along = tensor.strides.z.to(tl.int32) * B.unit
+    return start + ((numbers * along)[:, None] + (dims if B.unit > 1 else dims * tensor.strides.dim.to(tl.int32)))
+
+
+@triton.jit
+def rows_inside(frame: Frame) -> tl.tensor:
+    return is_inside(frame.origin, frame.row_offsets, frame.walk.rows)
+
+
+@triton.jit
+def _rows(
+    tensor: Operand, frame: Frame, batch: tl.tensor, head: tl.tensor, B: tl.constexpr, IS_VALUE: tl.constexpr
+) -> tuple:
+    dims = tl.arange(0, B.value_width if IS_VALUE else B.width)[None, :]
+    wanted, slab = rows_inside(frame)[:, None] & (dims < (B.value_dim if IS_VALUE else B.dim)), (batch, head, frame.residue)
+    if B.flat:
+        pointers = _numbered_pointers(tensor, frame.numberings[0], slab, frame.origin, dims, B)
+    else:
+        pointers = _pointers(tensor, frame.walk, slab, frame.origin, frame.row_offsets, dims, B)
+    return pointers, wanted
+
+
+@triton.jit
 def load_rows(
-    tensor: Operand, walk: Walk, slab: tl.tuple, origin: tl.tuple, B: tl.constexpr, IS_VALUE: tl.constexpr
+    tensor: Operand, frame: Frame, batch: tl.tensor, head: tl.tensor, B: tl.constexpr, IS_VALUE: tl.constexpr
 ) -> tl.tensor:
     """Padding reads as 0."""
-    offsets = box_offsets(tl.arange(0, B.rows), B.row_box)
-    dims = tl.arange(0, B.value_width if IS_VALUE else B.width)[None, :]
-    wanted = is_inside(origin, offsets, walk.rows)[:, None] & (dims < (B.value_dim if IS_VALUE else B.dim))
-    return tl.load(_pointers(tensor, walk, slab, origin, offsets, dims, B), wanted, 0.0)
+    pointers, wanted = _rows(tensor, frame, batch, head, B, IS_VALUE)
+    return tl.load(pointers, wanted, 0.0)
 
 
 @triton.jit
 def store_rows(
     values: tl.tensor,
     tensor: Operand,
-    walk: Walk,
-    slab: tl.tuple,
-    origin: tl.tuple,
+    frame: Frame,
+    batch: tl.tensor,
+    head: tl.tensor,
     B: tl.constexpr,
     IS_VALUE: tl.constexpr,
 ) -> None:
-    offsets = box_offsets(tl.arange(0, B.rows), B.row_box)
-    dims = tl.arange(0, B.value_width if IS_VALUE else B.width)[None, :]
-    wanted = is_inside(origin, offsets, walk.rows)[:, None] & (dims < (B.value_dim if IS_VALUE else B.dim))
-    tl.store(_pointers(tensor, walk, slab, origin, offsets, dims, B), values, wanted)
+    pointers, wanted = _rows(tensor, frame, batch, head, B, IS_VALUE)
+    tl.store(pointers, values, wanted)
+
+
+@triton.jit
+def store_per_row(values: tl.tensor, tensor: Operand, frame: Frame, batch: tl.tensor, head: tl.tensor) -> None:
+    at = row_places(tensor, frame.walk, (batch, head, frame.residue), frame.origin, frame.row_offsets)
+    tl.store(tensor.data + at, values, rows_inside(frame))
 
 
 @triton.jit
 def load_columns(
-    tensor: Operand,
-    walk: Walk,
-    slab: tl.tuple,
-    origin: tl.tuple,
-    B: tl.constexpr,
-    IS_VALUE: tl.constexpr,
-    MASKED: tl.constexpr,
+    tensors: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, IS_VALUE: tl.constexpr, KIND: tl.constexpr
 ) -> tl.tensor:
-    """Only a masked box can reach past the end of an axis."""
+    """`tensors` are a scorer and a carrier, then those of any extra tokens. Only a full box cannot hold padding."""
     DIM: tl.constexpr = B.value_dim if IS_VALUE else B.dim
     WIDTH: tl.constexpr = B.value_width if IS_VALUE else B.width
-    offsets = box_offsets(tl.arange(0, B.columns), B.column_box)
+    tensor = tensors[(1 if IS_VALUE else 0) + (2 if KIND == EXTRA else 0)]
     dims = tl.arange(0, WIDTH)[None, :]
-    pointers = _pointers(tensor, walk, slab, origin, offsets, dims, B)
-    if MASKED:
-        box = tl.load(pointers, is_inside(origin, offsets, walk.columns)[:, None] & (dims < DIM), 0.0)
-    elif DIM < WIDTH:
-        box = tl.load(pointers, dims < DIM, 0.0)
+    if KIND == EXTRA:
+        extra = box.origin[2] + box.offsets[2]
+        starts = (box.batch * tensor.strides.batch + box.head * tensor.strides.head + extra * tensor.strides.z) * B.unit
+        pointers = tensor.data + starts[:, None] + (dims if B.unit > 1 else dims * tensor.strides.dim)
+        values = tl.load(pointers, (extra < frame.stage.extras)[:, None] & (dims < DIM), 0.0)
     else:
-        box = tl.load(pointers)
-    return box
-
-
-@triton.jit
-def walk_columns(
-    STEP: tl.constexpr, state: tl.tuple, fixed: tl.tuple, walk: Walk, slab: tl.tuple, tile: tl.tensor, B: tl.constexpr
-) -> tuple:
-    """Fold `STEP` over a tile's boxes of columns."""
-    first, first_full, end, _boxes = tile_runs(walk, tile)
-    for run in range(first, first_full):
-        state = STEP(state, fixed, slab, run, run_origin(walk, run), B, True)
-    for run in range(first_full, end):
-        x, y, z = run_origin(walk, run)
-        for box in range(run_length(walk, run)):
-            state = STEP(state, fixed, slab, run, (x, y, z + box * B.column_box[2]), B, False)
-    return state
+        slab = (box.batch, box.head, frame.residue)
+        if B.flat:
+            pointers = _numbered_pointers(tensor, frame.numberings[1], slab, box.origin, dims, B)
+        else:
+            pointers = _pointers(tensor, frame.walk, slab, box.origin, box.offsets, dims, B)
+        if KIND != FULL and not B.flat:
+            values = tl.load(
+                pointers, is_inside(box.origin, box.offsets, frame.walk.columns)[:, None] & (dims < DIM), 0.0
+            )
+        elif DIM < WIDTH:
+            values = tl.load(pointers, dims < DIM, 0.0)
+        else:
+            values = tl.load(pointers)
+    return values

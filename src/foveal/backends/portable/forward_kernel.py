@@ -1,71 +1,64 @@
-"""The forward kernel: one program per box of queries, batch entry and head."""
+"""The forward kernel."""
 
 import math
 
 import triton
 import triton.language as tl
 
-from ..gpu.operands import Operand
 from ..gpu.resident import Walk
-from ..gpu.softmax import Scale, advance, finish, score
-from ..gpu.walk import (
-    box_offsets,
-    is_inside,
-    locate,
-    row_places,
-    tile_origin,
-    tile_residue,
-)
-from .boxes import apply_mask, load_columns, load_rows, store_rows, walk_columns
+from ..gpu.scores import boosted, kept, sink_of
+from ..gpu.softmax import Scale, advance, finish
+from .boxes import Box, Frame, load_columns, load_rows, store_per_row, store_rows
+from .pairs import box_scores, hoist_shift, pairs_in
+from .walking import Gather, walk_columns, walk_slabs
 
 _NOTHING = tl.constexpr(-math.inf)
 
 
 @triton.jit
-def _step(
-    state: tl.tuple,
-    fixed: tl.tuple,
-    slab: tl.tuple,
-    run: tl.tensor,
-    origin: tl.tuple,
-    B: tl.constexpr,
-    MASKED: tl.constexpr,
-) -> tuple:
+def _step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
     sums, peak, total = state
-    queries, key, value, walk, scale = fixed
-    keys = load_columns(key, walk, slab, origin, B, False, MASKED)
-    scores = score(tl.dot(queries, keys.T, input_precision=B.precision), scale, B.explicit)
-    if MASKED:
-        scores = apply_mask(scores, walk, run, B)
-    weights, peak, shrink = advance(scores, peak, scale, B.explicit)
-    values = load_columns(value, walk, slab, origin, B, True, MASKED)
-    sums = tl.dot(weights.to(values.dtype), values, sums * shrink[:, None], input_precision=B.precision)
+    queries, columns, shift = fixed
+    keys, pairs = load_columns(columns, frame, box, B, False, KIND), pairs_in(frame, box, B, KIND)
+    scores = box_scores(tl.dot(queries, keys.T, input_precision=B.precision), frame, box, pairs, shift, B, KIND)
+    weights, peak, shrink = advance(scores, peak, frame.scale, B.explicit)
+    values = load_columns(columns, frame, box, B, True, KIND)
+    used = tl.where(kept(frame.stage, pairs), weights, 0.0) if B.dropout else weights
+    sums = tl.dot(used.to(values.dtype), values, sums * shrink[:, None], input_precision=B.precision)
     return sums, peak, tl.fma(total, shrink, tl.sum(weights, 1))
 
 
 @triton.jit
-def forward_kernel(
-    query: Operand,
-    key: Operand,
-    value: Operand,
-    out: Operand,
-    lse: Operand,
-    walk: Walk,
-    group: tl.tensor,
-    scale: Scale,
-    B: tl.constexpr,
+def _attend(
+    operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, shift: tl.tensor, B: tl.constexpr
 ) -> None:
-    tile, batch, head = locate(walk, tl.program_id(0))
-    origin, residue = tile_origin(walk, tile), tile_residue(walk, tile)
-    slab = (batch, head, residue)
-    fixed = (load_rows(query, walk, slab, origin, B, False), key, value, walk, scale)
+    rows, columns, per_row, group = operands
+    fixed = (load_rows(rows[0], frame, batch, head, B, False), columns, shift)
     state = (
         tl.zeros([B.rows, B.value_width], tl.float32),
         tl.full([B.rows], _NOTHING, tl.float32),
         tl.zeros([B.rows], tl.float32),
     )
-    sums, peak, total = walk_columns(_step, state, fixed, walk, (batch, head // group, residue), tile, B)
-    normaliser, row_lse = finish(peak, total, scale, B.explicit)
-    store_rows(sums * normaliser[:, None], out, walk, slab, origin, B, True)
-    offsets = box_offsets(tl.arange(0, B.rows), B.row_box)
-    tl.store(lse.data + row_places(lse, walk, slab, origin, offsets), row_lse, is_inside(origin, offsets, walk.rows))
+    sums, peak, total = walk_columns(_step, state, fixed, frame, batch, head // group, head, B)
+    sink = sink_of(frame.stage, head) if B.sink else None
+    factor, lse, normaliser = finish(peak, total, sink, frame.scale, B.explicit)
+    store_rows(sums * boosted(factor, frame.stage, B)[:, None], rows[1], frame, batch, head, B, True)
+    store_per_row(lse, per_row[0], frame, batch, head)
+    if len(B.biases) > 0:
+        store_per_row(normaliser, per_row[1], frame, batch, head)
+
+
+@triton.jit
+def forward_kernel(
+    rows: tl.tuple,
+    columns: tl.tuple,
+    per_row: tl.tuple,
+    group: tl.tensor,
+    walk: Walk,
+    gather: Gather,
+    stage: tl.tuple,
+    scale: Scale,
+    B: tl.constexpr,
+) -> None:
+    """`rows` are the query and the output; `per_row` the lse and, with a bias, the normaliser."""
+    walk_slabs(_attend, hoist_shift, (rows, columns, per_row, group), walk, gather, stage, scale, B)

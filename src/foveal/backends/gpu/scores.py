@@ -1,0 +1,189 @@
+"""The score stage on the device. These functions inline into Triton and Gluon kernels alike.
+
+`B` is a blueprint with the fields of `Staged`, and `stage` a `Stage`.
+"""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from .. import dropout
+from .softmax import LOG2_E
+from .stage import Kind
+from .walk import dot3
+
+_NOTHING = tl.constexpr(-math.inf)
+_BY_QUERY, _BY_KEY, _TABLE = (tl.constexpr(int(kind)) for kind in (Kind.BY_QUERY, Kind.BY_KEY, Kind.TABLE))
+_FIRST, _SECOND, _SPREAD = (tl.constexpr(word % 2**32) for word in (dropout.FIRST, dropout.SECOND, dropout.SPREAD))
+
+
+class Pairs(NamedTuple):
+    """Which pairs a box holds. Numbers and places broadcast to its shape; padding repeats the last token."""
+
+    batch: tl.tensor
+    head: tl.tensor
+    """The query's."""
+    query: tl.tensor
+    key: tl.tensor
+    """Token numbers. Extra tokens follow the keys, and their padding follows them."""
+    query_place: tl.tensor
+    key_place: tl.tensor
+    """Their difference is the pair's distance from the centre of a relative bias's table."""
+
+
+@triton.jit
+def _numbered(
+    stage: tl.tuple, walk: tl.tuple, residue: tl.tuple, box: tl.tuple, extent: tl.tuple, steps: tl.tuple
+) -> tuple:
+    origin, offsets = box
+    x = tl.minimum(origin[0] + offsets[0], extent[0] - 1)
+    y = tl.minimum(origin[1] + offsets[1], extent[1] - 1)
+    z = tl.minimum(origin[2] + offsets[2], extent[2] - 1)
+    spaced = (steps[0] * walk.dilation[0], steps[1] * walk.dilation[1], steps[2] * walk.dilation[2])
+    return dot3((x, y, z), spaced) + dot3(residue, steps), dot3((x, y, z), stage.table_steps)
+
+
+@triton.jit
+def pairs_of(
+    stage: tl.tuple,
+    walk: tl.tuple,
+    slab: tl.tuple,
+    rows: tl.tuple,
+    columns: tl.tuple,
+    B: tl.constexpr,
+    ROWS_ARE_KEYS: tl.constexpr,
+    EXTRA_COLUMNS: tl.constexpr,
+) -> tuple:
+    """`rows` and `columns` are each a box's origin and offsets. `slab` has the query's head."""
+    batch, head, residue = slab
+    if len(B.biases) > 0 or (B.dropout or (B.extra_rows or EXTRA_COLUMNS)):
+        if ROWS_ARE_KEYS:
+            query, query_place = _numbered(stage, walk, residue, columns, walk.columns, stage.query_steps)
+            key, key_place = _numbered(stage, walk, residue, rows, walk.rows, stage.key_steps)
+            if B.extra_rows:
+                key = stage.keys + rows[0][2] + rows[1][2]
+            pairs = Pairs(batch, head, query[None, :], key[:, None], query_place[None, :], key_place[:, None])
+        else:
+            query, query_place = _numbered(stage, walk, residue, rows, walk.rows, stage.query_steps)
+            key, key_place = _numbered(stage, walk, residue, columns, walk.columns, stage.key_steps)
+            if EXTRA_COLUMNS:
+                key = stage.keys + columns[0][2] + columns[1][2]
+            pairs = Pairs(batch, head, query[:, None], key[None, :], query_place[:, None], key_place[None, :])
+    else:
+        pairs = ()
+    return pairs
+
+
+@triton.jit
+def _tanh(x: tl.tensor) -> tl.tensor:
+    """To a few units of float32's last place: a series near 0, where the quotient would cancel."""
+    square = x * x
+    series = tl.fma(tl.fma(tl.fma(square, 62 / 2835, -17 / 315), square, 2 / 15), square, -1 / 3)
+    decay = tl.exp2(tl.abs(x) * (-2 * LOG2_E))
+    quotient = (1.0 - decay) / (1.0 + decay)
+    return tl.where(square < 0.08, tl.fma(series * square, x, x), tl.where(x < 0, -quotient, quotient))
+
+
+@triton.jit
+def cap(products: tl.tensor, stage: tl.tuple, B: tl.constexpr) -> tl.tensor:
+    """With a softcap, the products' tanh. The kernel's `Scale` is then that of the cap."""
+    if B.capped:
+        products *= stage.squeeze
+        if B.rough:
+            products = tl.inline_asm_elementwise("tanh.approx.f32 $0, $1;", "=f,f", [products], tl.float32, True, 1)
+        else:
+            products = _tanh(products)
+    return products
+
+
+@triton.jit
+def through_cap(grads: tl.tensor, capped: tl.tensor, B: tl.constexpr) -> tl.tensor:
+    """From gradients of logits to those of products, short of `product_scale`."""
+    if B.capped:
+        grads *= tl.fma(capped, capped * -1.0, 1.0)
+    return grads
+
+
+@triton.jit
+def product_scale(stage: tl.tuple, scale: tl.tuple, B: tl.constexpr) -> tl.tensor:
+    return stage.scale if B.capped else scale.factor
+
+
+@triton.jit
+def distances(bias: tl.tuple, pairs: Pairs) -> tl.tensor:
+    return tl.abs(pairs.query + bias.shift - pairs.key).to(tl.float32)
+
+
+@triton.jit
+def _bias(stage: tl.tuple, pairs: Pairs, B: tl.constexpr, WHICH: tl.constexpr) -> tl.tensor:
+    bias = stage.biases[WHICH]
+    at = bias.data + (pairs.batch * bias.strides.batch + pairs.head * bias.strides.head)
+    KIND: tl.constexpr = B.biases[WHICH]
+    if KIND < _TABLE:
+        if _BY_QUERY & KIND:
+            at += pairs.query * bias.strides.query
+        if _BY_KEY & KIND:
+            at += pairs.key * bias.strides.key
+        values = tl.load(at).to(tl.float32)
+    elif KIND == _TABLE:
+        # A hidden pair may lie outside the table, and reads its last entry.
+        entry = (pairs.key_place + stage.table_size // 2 - pairs.query_place).to(tl.uint32)
+        at += tl.minimum(entry, (stage.table_size - 1).to(tl.uint32)).to(tl.int32)
+        if B.ptx:  # Triton would load in a layout of its own, and pass the result through shared memory.
+            values = tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [at], tl.float32, True, 1)
+        else:
+            values = tl.load(at)
+    else:
+        values = distances(bias, pairs) * (tl.load(at) * -1.0)
+    return values
+
+
+@triton.jit
+def sum_biases(stage: tl.tuple, pairs: Pairs, loaded: tl.tensor, B: tl.constexpr, LOADED: tl.constexpr) -> tl.tensor:
+    """There must be a bias. The caller has `loaded` the one numbered `LOADED`, unless that is negative."""
+    total = loaded if LOADED == 0 else _bias(stage, pairs, B, 0)
+    for which in tl.static_range(1, len(B.biases)):
+        total = total + (loaded if which == LOADED else _bias(stage, pairs, B, which))
+    return total
+
+
+@triton.jit
+def hide_extras(scores: tl.tensor, stage: tl.tuple, pairs: Pairs, B: tl.constexpr) -> tl.tensor:
+    """For a box whose keys are extra tokens."""
+    extra = pairs.key - stage.keys
+    visible = extra < stage.extras
+    if B.extra_mask:
+        visible = tl.load(stage.extra_mask + pairs.batch.to(tl.int64) * stage.extras + extra, visible, 0) != 0
+    return tl.where(visible, scores, _NOTHING)
+
+
+@triton.jit
+def sink_of(stage: tl.tuple, head: tl.tensor) -> tl.tensor:
+    return tl.load(stage.sink + head)
+
+
+@triton.jit
+def _mix(words: tl.tensor) -> tl.tensor:
+    words = (words ^ words >> 16) * _FIRST
+    words = (words ^ words >> 13) * _SECOND
+    return words ^ words >> 16
+
+
+@triton.jit
+def kept(stage: tl.tuple, pairs: Pairs) -> tl.tensor:
+    """The hash of `backends.dropout`."""
+    first, second = tl.load(stage.seed).to(tl.uint32), tl.load(stage.seed + 1).to(tl.uint32)
+    slab = _mix((pairs.batch * stage.heads + pairs.head).to(tl.uint32) + first)
+    row = _mix(_mix(pairs.query.to(tl.uint32) ^ slab) + second)
+    words = (row ^ (pairs.key.to(tl.uint32) * _SPREAD + _mix(slab + second))) * _FIRST
+    return ((words ^ words >> 16) * _SECOND).to(tl.int32) >= stage.threshold
+
+
+@triton.jit
+def boosted(values: tl.tensor, stage: tl.tuple, B: tl.constexpr) -> tl.tensor:
+    """Makes up for the weights that were dropped."""
+    if B.dropout:
+        values *= stage.boost
+    return values

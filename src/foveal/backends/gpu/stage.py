@@ -1,0 +1,184 @@
+"""The score stage as kernels take it: its compile-time choices, and one argument with its tensors and numbers."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from enum import IntFlag
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...patterns.geometry import RANK, Triple
+from ...planning import scoring as roles
+from ...planning.problem import PLAIN, Problem
+from ...planning.scoring import Term
+from .. import dropout
+from ..support import interpreting
+from .operands import PairStrides
+from .softmax import Scale, can_fold, scale_argument
+
+_LARGEST = torch.finfo(torch.float32).max
+
+
+class Kind(IntFlag):
+    """Of a bias. A tensor has a flag for each side that it varies along."""
+
+    BY_QUERY = 1
+    BY_KEY = 2
+    TABLE = 4
+    SLOPES = 8
+
+
+@dataclass(frozen=True, kw_only=True)
+class Staged:
+    """What every attention blueprint says of the stage."""
+
+    capped: bool = False
+    biases: tuple[int, ...] = ()
+    """A `Kind` each."""
+    bias_dtypes: str = ""
+    normalised: bool = False
+    """Whether probabilities come with a normaliser."""
+    sink: bool = False
+    dropout: bool = False
+    extras: bool = False
+    """Whether extra tokens follow every tile's columns."""
+    extra_rows: bool = False
+    """Whether the rows are extra tokens instead."""
+    extra_mask: bool = False
+    ptx: bool = False
+    """Whether the stage may use NVIDIA's assembly."""
+    rough: bool = False
+    """Whether a tanh as exact as half precision will do."""
+
+
+class Bias(NamedTuple):
+    data: Tensor
+    strides: PairStrides
+    shift: int
+    """Of Alibi's queries."""
+
+
+class Stage(NamedTuple):
+    """What a call does not use is an empty tuple."""
+
+    biases: tuple[Bias, ...]
+    sink: Tensor | tuple[()]
+    seed: Tensor | tuple[()]
+    extra_mask: Tensor | tuple[()]
+    query_steps: Triple
+    key_steps: Triple
+    """Between the numbers of neighbouring tokens."""
+    table_steps: Triple
+    table_size: int
+    heads: int
+    keys: int
+    extras: int
+    threshold: int
+    boost: float
+    squeeze: float
+    """From a product to the argument of the softcap's tanh."""
+    scale: float
+
+    may_be_misaligned = True  # type: ignore[misc]
+
+
+def _kind(term: Term) -> Kind:
+    if term.role != roles.TENSOR:
+        return Kind.TABLE if term.role == roles.TABLE else Kind.SLOPES
+    *_, queries, keys = 1, 1, *term.shape
+    return Kind(Kind.BY_QUERY * (queries != 1) | Kind.BY_KEY * (keys != 1))
+
+
+def staged(problem: Problem, *, rows_are_keys: bool = False) -> dict[str, Any]:
+    """The fields of `Staged`."""
+    scoring, extra_rows = problem.scoring, problem.geometry.is_dealt
+    if scoring is PLAIN:
+        return {}
+    biases = [] if extra_rows else [scoring.terms[place] for place in scoring.biases]
+    extras = scoring.extras > 0 and not rows_are_keys
+    ptx = not interpreting() and problem.hardware is not None and problem.hardware.architecture.startswith("sm_")
+    return {
+        "capped": scoring.softcap is not None,
+        "biases": tuple(int(_kind(term)) for term in biases),
+        "bias_dtypes": " ".join(str(term.dtype) for term in biases if term.role == roles.TENSOR),
+        "normalised": bool(scoring.biases),
+        "sink": roles.SINK in scoring.places,
+        "dropout": scoring.dropout > 0,
+        "extras": extras,
+        "extra_rows": extra_rows,
+        "extra_mask": roles.EXTRA_MASK in scoring.places and (extras or extra_rows),
+        "ptx": ptx,
+        "rough": ptx and problem.dtype != torch.float32,
+    }
+
+
+def _factor(problem: Problem) -> float:
+    """Of a product, or of its tanh."""
+    return problem.scale if problem.scoring.softcap is None else problem.scoring.softcap
+
+
+def must_be_explicit(problem: Problem) -> bool:
+    return bool(problem.scoring.biases) or not can_fold(_factor(problem))
+
+
+@functools.lru_cache(maxsize=1024)
+def scale_of(problem: Problem) -> Scale:
+    return scale_argument(_factor(problem))
+
+
+def steps_of(shape: Triple) -> Triple:
+    """Row-major, and 0 on an axis of length 1."""
+    return tuple(math.prod(shape[a + 1 :]) if shape[a] > 1 else 0 for a in range(RANK))
+
+
+def table_shape(problem: Problem) -> Triple:
+    has_table = any(term.role == roles.TABLE for term in problem.scoring.terms)
+    return tuple(2 * size - 1 for size in problem.geometry.window or ()) if has_table else (1,) * RANK
+
+
+@functools.lru_cache(maxsize=1024)
+def _numbers(problem: Problem) -> tuple[Any, ...]:
+    scoring, geometry, table = problem.scoring, problem.geometry, table_shape(problem)
+    return (
+        steps_of(geometry.row_shape),
+        steps_of(geometry.column_shape),
+        steps_of(table),
+        math.prod(table),
+        problem.heads,
+        problem.keys,
+        scoring.extras,
+        dropout.threshold(scoring.dropout),
+        dropout.boost(scoring.dropout),
+        min(max(problem.scale / (scoring.softcap or 1), -_LARGEST), _LARGEST),
+        problem.scale,
+    )
+
+
+def pair_strides(tensor: Tensor) -> PairStrides:
+    """Of a tensor whose first axes are batch and head."""
+    strides = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
+    return PairStrides(*[*strides, 0, 0][:4])
+
+
+def stage_for(problem: Problem, terms: Sequence[Tensor]) -> Stage | tuple[()]:
+    scoring = problem.scoring
+    if scoring is PLAIN:
+        return ()
+    biases = []
+    for place in scoring.biases:
+        role, data = scoring.terms[place].role, terms[place]
+        strides = PairStrides(0, data.numel() // len(data), 0, 0) if role == roles.TABLE else pair_strides(data)
+        biases.append(Bias(data, strides, problem.keys - problem.queries if role == roles.END_SLOPES else 0))
+    places = scoring.places
+    return Stage(
+        tuple(biases),
+        terms[places[roles.SINK]] if roles.SINK in places else (),
+        terms[places[roles.SEED]] if roles.SEED in places else (),
+        terms[places[roles.EXTRA_MASK]].view(torch.uint8) if roles.EXTRA_MASK in places and scoring.extras else (),
+        *_numbers(problem),
+    )

@@ -1,0 +1,80 @@
+"""The unfused halves of neighborhood attention on a GPU, over the small-window kernel's plans."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+import operator
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...patterns.geometry import RANK, Geometry, Triple
+from ...planning.problem import Problem
+from ...planning.scoring import TABLE, Scoring, Term
+from ..gpu.launch import Kernel
+from ..gpu.operands import operand
+from ..gpu.resident import resident_tables
+from ..gpu.stage import stage_for, steps_of
+from .blueprint import Pass
+from .halves_kernels import halves_kernel
+from .launches import prepare
+
+_kernel = Kernel(halves_kernel)
+
+
+def _window(problem: Problem) -> Triple:
+    assert problem.geometry.window is not None
+    return problem.geometry.window
+
+
+def _starts(geometry: Geometry) -> list[np.ndarray]:
+    return [axis.bounds(np.arange(axis.rows))[0] for part in geometry.parts for axis in part.axes]
+
+
+def _run(
+    problem: Problem, which: Pass, rows: Tensor, columns: Tensor, slots: Tensor, terms: tuple[Tensor, ...] = ()
+) -> None:
+    tokens = problem.geometry.row_shape
+    slotted = operand(slots, tokens)
+    span = sum(map(operator.mul, (*slotted.strides[1:4], slotted.strides.dim), (*tokens, slots.shape[-1])))
+    launches = prepare(problem, which, (rows,), (columns,), allow_flat=span < 2**31)  # Slots then take int32 offsets.
+    starts = [table.address for table in resident_tables(_starts, (problem.geometry,), launches.stream)]
+    calls = launches.calls((slotted, steps_of(_window(problem)), problem.group), stage_for(problem, terms))
+    for part, (programs, blueprint, arguments) in enumerate(calls):
+        own = tuple(starts[RANK * part : RANK * (part + 1)])
+        _kernel.launch(launches.stream, programs, blueprint, *arguments[:5], own, *arguments[5:])
+
+
+@functools.lru_cache(maxsize=1024)
+def _with_table(problem: Problem, shape: tuple[int, ...]) -> Problem:
+    return dataclasses.replace(problem, scoring=Scoring(terms=(Term(TABLE, shape, torch.float32),)))
+
+
+@functools.lru_cache(maxsize=1024)
+def _has_hidden_slots(problem: Problem) -> bool:
+    return problem.geometry.pairs() < problem.queries * math.prod(_window(problem))
+
+
+def scores(problem: Problem, query: Tensor, key: Tensor, table: Tensor | None, hidden: float) -> Tensor:
+    shape = (*query.shape[:-1], math.prod(_window(problem)))
+    slots = query.new_full(shape, hidden) if _has_hidden_slots(problem) else query.new_empty(shape)
+    if table is None:
+        _run(problem, "scores", query, key, slots)
+    else:
+        _run(_with_table(problem, table.shape), "scores", query, key, slots, (table,))
+    return slots
+
+
+def apply(problem: Problem, weights: Tensor, value: Tensor) -> Tensor:
+    out = value.new_empty(problem.shapes[0])
+    _run(problem, "apply", out, value, weights)
+    return out
+
+
+def spread(problem: Problem, weights: Tensor, query: Tensor) -> Tensor:
+    out = query.new_empty(problem.shapes[1])
+    _run(problem, "spread", out, query, weights)
+    return out

@@ -1,0 +1,141 @@
+"""A box's pairs: their scores in forward, and their probabilities and gradients in backward.
+
+Each side has a *scorer* (query or key), whose products are the scores, and a *carrier* (output gradient or value),
+whose products are the gradients of the probabilities.
+"""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..gpu.scores import Pairs, cap, hide_extras, kept, pairs_of, sum_biases
+from ..gpu.softmax import exponents, score
+from ..gpu.statistics import Statistics, load_statistics
+from .boxes import EXTRA, FULL, LONE, MASKED, Box, Frame, load_columns, load_rows, visible
+
+_NOTHING = tl.constexpr(-math.inf)
+
+
+@triton.jit
+def pairs_in(frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> Pairs:
+    slab, rows = (box.batch, box.query_head, frame.residue), (frame.origin, frame.row_offsets)
+    return pairs_of(frame.stage, frame.walk, slab, rows, (box.origin, box.offsets), B, B.rows_are_keys, KIND == EXTRA)
+
+
+@triton.jit
+def hoist_shift(operands: tl.tuple, frame: Frame, box: Box, B: tl.constexpr) -> tl.tensor:
+    """A box's biases and mask, as one thing to add to its scores."""
+    bias = sum_biases(frame.stage, pairs_in(frame, box, B, LONE), None, B, -1) if len(B.biases) > 0 else 0.0
+    return tl.where(visible(frame.walk, box.run, B), bias, _NOTHING)
+
+
+@triton.jit
+def _hide(scores: tl.tensor, frame: Frame, box: Box, pairs: Pairs, B: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == MASKED:
+        scores = tl.where(visible(frame.walk, box.run, B), scores, _NOTHING)
+    if KIND == EXTRA or B.extra_rows:
+        scores = hide_extras(scores, frame.stage, pairs, B)
+    return scores
+
+
+@triton.jit
+def _scored(
+    capped: tl.tensor, frame: Frame, pairs: Pairs, shift: tl.tensor, B: tl.constexpr, KIND: tl.constexpr
+) -> tl.tensor:
+    if KIND == LONE:
+        scores = score(capped, shift, frame.scale, B.explicit)
+    elif KIND != EXTRA and len(B.biases) > 0:
+        scores = score(capped, sum_biases(frame.stage, pairs, None, B, -1), frame.scale, B.explicit)
+    else:
+        scores = score(capped, None, frame.scale, B.explicit)
+    return scores
+
+
+@triton.jit
+def box_scores(
+    products: tl.tensor, frame: Frame, box: Box, pairs: Pairs, shift: tl.tensor, B: tl.constexpr, KIND: tl.constexpr
+) -> tl.tensor:
+    return _hide(_scored(cap(products, frame.stage, B), frame, pairs, shift, B, KIND), frame, box, pairs, B, KIND)
+
+
+class Rows(NamedTuple):
+    """What backward holds of a tile's rows."""
+
+    scorers: tl.tensor
+    carriers: tl.tensor
+    numbers: tl.tuple
+    """The statistics of the rows if they are queries; otherwise where to find those of the columns."""
+
+
+@triton.jit
+def hold_rows(
+    tensors: tl.tuple, stats: Statistics, frame: Frame, batch: tl.tensor, head: tl.tensor, B: tl.constexpr
+) -> Rows:
+    scorers, carriers = (
+        load_rows(tensors[0], frame, batch, head, B, False),
+        load_rows(tensors[1], frame, batch, head, B, True),
+    )
+    if B.rows_are_keys:
+        numbers = stats
+    else:
+        slab = (batch, head, frame.residue)
+        numbers = load_statistics(stats, frame.walk, slab, frame.origin, frame.row_offsets, frame.walk.rows, B)
+    return Rows(scorers, carriers, numbers)
+
+
+class Recomputed(NamedTuple):
+    scorers: tl.tensor
+    carriers: tl.tensor
+    """The columns'."""
+    pairs: Pairs
+    capped: tl.tensor
+    weights: tl.tensor
+    """The probabilities, without their normalisers."""
+    delta: tl.tensor
+    normaliser: tl.tensor
+
+
+@triton.jit
+def recompute(
+    rows: Rows, columns: tl.tuple, shift: tl.tensor, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr
+) -> Recomputed:
+    scorers, carriers = (
+        load_columns(columns, frame, box, B, False, KIND),
+        load_columns(columns, frame, box, B, True, KIND),
+    )
+    if B.rows_are_keys:
+        slab, walk = (box.batch, box.head, frame.residue), frame.walk
+        numbers = load_statistics(
+            rows.numbers, walk, slab, box.origin, box.offsets, None if KIND == FULL else walk.columns, B
+        )
+        offset, delta, normaliser = numbers[0][None, :], numbers[1][None, :], numbers[2][None, :]
+    else:
+        offset, delta, normaliser = rows.numbers[0][:, None], rows.numbers[1][:, None], rows.numbers[2][:, None]
+    pairs = pairs_in(frame, box, B, KIND)
+    capped = cap(tl.dot(rows.scorers, scorers.T, input_precision=B.precision), frame.stage, B)
+    logs = exponents(_scored(capped, frame, pairs, shift, B, KIND), offset, frame.scale, B.explicit)
+    return Recomputed(
+        scorers, carriers, pairs, capped, tl.exp2(_hide(logs, frame, box, pairs, B, KIND)), delta, normaliser
+    )
+
+
+@triton.jit
+def probabilities(box: Recomputed, B: tl.constexpr) -> tl.tensor:
+    return box.weights * box.normaliser if B.normalised else box.weights
+
+
+@triton.jit
+def weight_gradients(rows: Rows, box: Recomputed, frame: Frame, B: tl.constexpr) -> tl.tensor:
+    grads = tl.dot(rows.carriers, box.carriers.T, input_precision=B.precision)
+    if B.dropout:
+        grads = tl.where(kept(frame.stage, box.pairs), grads * frame.stage.boost, 0.0)
+    return grads
+
+
+@triton.jit
+def logit_gradients(rows: Rows, box: Recomputed, frame: Frame, B: tl.constexpr) -> tl.tensor:
+    grads = weight_gradients(rows, box, frame, B)
+    # Triton would start the product's sum from a delta that is added, and it would then round unlike the refined one.
+    return probabilities(box, B) * (tl.fma(grads, 1.0, box.delta) if B.refined else grads + box.delta)

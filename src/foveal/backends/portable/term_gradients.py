@@ -1,0 +1,162 @@
+"""The gradients of biases and sinks, from backward's statistics. `hopper` uses them too."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...patterns.geometry import RANK
+from ...planning import scoring as roles
+from ...planning.cuts import ragged
+from ...planning.plan import Run, Tile, Tiling, make_plans
+from ...planning.problem import Problem
+from ..contract import Inputs, Wanted
+from ..gpu.launch import Kernel
+from ..gpu.operands import per_row
+from ..gpu.resident import resident_tables
+from ..gpu.stage import Bias, Stage, pair_strides, scale_of, table_shape
+from ..gpu.statistics import Statistics, sink_gradient
+from .bias_kernels import box_sums_kernel, row_sums_kernel, table_kernel
+from .blueprint import INTERPRETER, Pass
+from .launches import Launches, prepare
+
+_row_sums, _box_sums, _table = Kernel(row_sums_kernel), Kernel(box_sums_kernel), Kernel(table_kernel)
+_WARPS = 32  # Per multiprocessor, among which a table's work is divided. More would add sums and gain no speed.
+
+
+@dataclass(frozen=True)
+class _TableBlueprint:
+    rows: int
+    columns: int
+    aligned: bool = True
+
+    @property
+    def jobs(self) -> int:
+        return 2048 // self.rows
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": 4}
+
+
+class _Call(NamedTuple):
+    problem: Problem
+    inputs: Inputs
+    grad: Tensor
+    stats: Statistics
+    stage: Stage
+
+    def prepare(self, which: Pass) -> Launches:
+        query_side, key_side = (self.inputs.query, self.grad), self.inputs[1:3]
+        sides = (key_side, query_side) if which == "key sums" else (query_side, key_side)
+        return prepare(self.problem, which, *sides)
+
+
+def term_gradients(
+    problem: Problem,
+    inputs: Inputs,
+    grad: Tensor,
+    stats: Statistics,
+    stage: Stage | tuple[()],
+    wanted: Wanted,
+    explicit: bool,
+) -> list[Tensor | None]:
+    """One for each term, but none for extra tokens. `explicit` is the form of the statistics, always so with a bias."""
+    grads: list[Tensor | None] = [None] * len(inputs.terms)
+    if not isinstance(stage, Stage):
+        return grads
+    call, scoring = _Call(problem, inputs, grad, stats, stage), problem.scoring
+    for number, place in enumerate(scoring.biases):
+        role, bias = scoring.terms[place].role, inputs.terms[place]
+        if not wanted.terms[place]:
+            continue
+        if role == roles.TABLE:
+            grads[place] = _of_table(call, bias)
+        elif role != roles.TENSOR:
+            grads[place] = _along_rows(call, "query sums", number).sum(-1).sum_to_size(bias.shape)
+        elif bias.shape[3] == 1:
+            grads[place] = _along_rows(call, "query sums")[..., None].sum_to_size(bias.shape).contiguous()
+        elif bias.shape[2] == 1:
+            grads[place] = _along_rows(call, "key sums")[:, :, None].sum_to_size(bias.shape).contiguous()
+        else:
+            grads[place] = _of_tensor(call, bias)
+    sink = scoring.places.get(roles.SINK)
+    if sink is not None and wanted.terms[sink]:
+        grads[sink] = sink_gradient(stats, problem, inputs.terms[sink], explicit)
+    return grads
+
+
+def _along_rows(call: _Call, which: Pass, slopes: int = -1) -> Tensor:
+    """`[batch, heads, rows]`, which is no larger than the statistics."""
+    problem, launches = call.problem, call.prepare(which)
+    tokens = launches.tiling.geometry.row_shape
+    sums = call.stats.data.new_empty((problem.batch, problem.heads, *tokens))
+    blueprint = dataclasses.replace(launches.blueprint, slopes=slopes)
+    arguments = call.stats, problem.group, per_row(sums.movedim(1, -1), tokens)
+    _row_sums.launch_all(launches.stream, launches._replace(blueprint=blueprint).calls(arguments, call.stage))
+    return sums.flatten(2)
+
+
+def _jobs(tiling: Tiling, most_visits: int) -> list[np.ndarray]:
+    """Jobs and visits, for each part. A job's visits have their columns equally far from their rows."""
+    tables = []
+    for plan in make_plans(tiling):
+        tile, place = ragged(plan.tiles[:, Tile.RUNS])
+        run = plan.tiles[tile, Tile.FIRST_RUN] + place
+        apart = plan.runs[run, Run.ORIGIN : Run.ORIGIN + RANK] - plan.tiles[tile, Tile.ORIGIN : Tile.ORIGIN + RANK]
+        order = starts = np.arange(len(run))
+        if most_visits > 1:
+            order = np.lexsort(apart.T)
+            (changes,) = np.diff(apart[order], axis=0).any(1).nonzero()
+            starts = (ragged(np.diff([0, *changes + 1, len(run)]))[1] % most_visits == 0).nonzero()[0]
+        jobs = np.column_stack([starts, np.diff(starts, append=len(run)), apart[order[starts]]])
+        # In the order of their first visits, so that jobs which run together read the same tokens.
+        tables += [jobs[order[starts].argsort()], np.column_stack([tile, run])[order]]
+    return tables
+
+
+def _of_tensor(call: _Call, bias: Tensor) -> Tensor:
+    """Written once, in the bias's dtype."""
+    problem, launches = call.problem, call.prepare("tensor")
+    is_covered = problem.geometry.pairs() == problem.queries * problem.keys
+    grad = bias.new_empty(bias.shape) if is_covered else bias.new_zeros(bias.shape)
+    batch, heads = bias.shape[:2]
+    slabs, step = (problem.batch // batch) * (problem.heads // heads), heads if batch == 1 else 1
+    tables, sums = resident_tables(_jobs, (launches.tiling, 1), launches.stream), Bias(grad, pair_strides(grad), 0)
+    for (walk, _), jobs, visits in zip(launches.parts, tables[::2], tables[1::2], strict=True):
+        arguments = call.stats, problem.group, (jobs.address, visits.address, jobs.rows), sums
+        rest = walk, launches.gather(slabs, step), call.stage, scale_of(problem)
+        programs = jobs.rows * batch * heads
+        _box_sums.launch(launches.stream, programs, launches.blueprint, *launches.operands, *arguments, *rest)
+    return grad
+
+
+def _of_table(call: _Call, table: Tensor) -> Tensor:
+    problem, launches = call.problem, call.prepare("table")
+    blueprint, stream, heads = launches.blueprint, launches.stream, problem.heads
+    programs = (problem.hardware or INTERPRETER).multiprocessors * _WARPS // blueprint.warps
+    boxes = problem.batch * heads * problem.geometry.pairs() * 2 // (blueprint.rows * blueprint.columns)
+    per_program = 1 << (boxes // programs).bit_length()
+    slabs = min(per_program, problem.batch)
+    chunks, gather = math.ceil(problem.batch / slabs), launches.gather(slabs, heads)
+    tables = resident_tables(_jobs, (launches.tiling, max(per_program // slabs, 1)), stream)
+    grad, shape = torch.zeros_like(table), table_shape(problem)
+    for (walk, _), jobs, visits in zip(launches.parts, tables[::2], tables[1::2], strict=True):
+        sums = table.new_empty((chunks * heads * jobs.rows, blueprint.rows, blueprint.columns))
+        arguments = (
+            call.stats,
+            problem.group,
+            (jobs.address, visits.address, jobs.rows),
+            Bias(sums, pair_strides(sums), 0),
+        )
+        rest = walk, gather, call.stage, scale_of(problem)
+        _box_sums.launch(stream, len(sums), blueprint, *launches.operands, *arguments, *rest)
+        reduction = sums, grad, jobs.address, jobs.rows, chunks, heads, shape, gather
+        _table.launch(stream, grad.numel(), _TableBlueprint(blueprint.rows, blueprint.columns), *reduction)
+    return grad
