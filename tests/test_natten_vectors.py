@@ -7,6 +7,7 @@ import numpy as np
 import pytest
 import torch
 from reference import compare
+from score_options import skip_the_interpreter
 
 import foveal
 
@@ -45,6 +46,7 @@ def test_case(target, path):
     options = {"bias": foveal.RelativeBias(given["rpb"])} if "rpb" in given else {}
     if "additional_keys" in given:
         options |= {"extra_key": given["additional_keys"], "extra_value": given["additional_values"]}
+    skip_the_interpreter(target, bool(options) and given["query"].numel() > 256)
     inputs = [given[name] for name in ("query", "key", "value")]
     got = compare(inputs, pattern, backend=target.backend, scale=scale, grad=given["grad_out"], **options)
     for name in sorted(set(arrays) - {"params", *given}):

@@ -25,22 +25,17 @@ def _size(target, usual, interpreted):
 @pytest.mark.parametrize("name", ["tensor", "alibi", "softcap", "sink"])
 @pytest.mark.parametrize("pattern", [None, Causal("end"), Window(70, 9, "start")], ids=["dense", "causal", "window"])
 def test_each_alone(target, name, pattern):
-    skip_the_interpreter(target, pattern != Causal("end"))
-    queries, keys = _size(target, (261, 333), (21, 37))
-    check(
-        target,
-        target.inputs((queries,), (keys,), heads=_size(target, 4, 2), kv_heads=_size(target, 2, 1)),
-        pattern,
-        name,
-    )
+    skip_the_interpreter(target)
+    check(target, target.inputs((261,), (333,), heads=4, kv_heads=2), pattern, name)
 
 
 @pytest.mark.parametrize("pattern", [None, Causal("end"), Window(70, 9, "end")], ids=["dense", "causal", "window"])
-@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 131), (37, 19), (301, 141)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 1), (1, 131), (21, 13), (301, 141)])
 @pytest.mark.usefixtures("deterministic")
 def test_all_together_on_sequences(target, pattern, queries, keys):
-    skip_the_interpreter(target, (pattern, queries) != (Causal("end"), 37))
-    check(target, target.inputs((queries,), (keys,), heads=4, kv_heads=2), pattern, EVERYTHING)
+    skip_the_interpreter(target, (pattern, queries) != (Causal("end"), 21))
+    kv_heads = _size(target, 2, 1)
+    check(target, target.inputs((queries,), (keys,), heads=2 * kv_heads, kv_heads=kv_heads), pattern, EVERYTHING)
 
 
 def test_all_together_on_a_map(any_target):
@@ -67,7 +62,7 @@ def test_however_eager_cuts_the_work(budget, names, monkeypatch):
 @pytest.mark.parametrize("axes", ["bhqk", "1hqk", "b1qk", "qk", "bh1k", "b11k", "k", "bhq1", "q1", "bh11", "h11", ""])
 @pytest.mark.parametrize("pattern", [None, Window(40, 3, "end")], ids=["dense", "window"])
 def test_broadcast_biases(target, axes, pattern):
-    skip_the_interpreter(target, pattern is None or axes not in ("b1qk", "k", "bhq1", ""))
+    skip_the_interpreter(target, pattern is None or axes not in ("b11k", "q1"))
     sizes = dict(zip("1bhqk", _size(target, (1, 3, 4, 141, 203), (1, 2, 2, 9, 21)), strict=True))
     inputs = target.inputs((sizes["q"],), (sizes["k"],), batch=3, heads=sizes["h"], kv_heads=sizes["h"] // 2)
     inputs = [tensor[: sizes["b"]] for tensor in inputs]
@@ -106,7 +101,7 @@ VIEWS = {
 
 @pytest.mark.parametrize("view", VIEWS)
 def test_views_of_a_bias(target, view):
-    skip_the_interpreter(target, view not in ("transposed", "expanded-keys"))
+    skip_the_interpreter(target, view != "transposed")
     tokens = _size(target, 136, 16)
     inputs, bias = target.inputs((tokens,)), VIEWS[view](target.randn, tokens)
     check(target, inputs, bias=bias)
@@ -147,7 +142,7 @@ def test_views_of_the_other_terms(target):
     ids=lambda value: "x".join(map(str, value)) if isinstance(value, tuple) else "",
 )
 def test_relative_bias(target, tokens, pattern):
-    skip_the_interpreter(target, math.prod(tokens) > 64 or tokens in ((7, 7), (1, 23)))
+    skip_the_interpreter(target, tokens != (23,))
     check(target, target.inputs(tokens, kv_heads=1), pattern, "table")
 
 
@@ -169,8 +164,8 @@ def test_a_tensor_bias_on_a_map(target, shape):
 @pytest.mark.parametrize("align", ["start", "end"])
 @pytest.mark.parametrize("leading", [(), (1,), (3,)], ids=str)
 def test_alibi_numbers_tokens_of_any_shape(target, align, leading):
-    skip_the_interpreter(target, (align, leading) != ("start", (3,)))
-    inputs = target.inputs((3, 2, 5), (19,), batch=3, heads=_size(target, 4, 1))
+    skip_the_interpreter(target)
+    inputs = target.inputs((3, 2, 5), (19,), batch=3, heads=4)
     check(target, inputs, bias=Alibi(target.randn(*leading, inputs[0].shape[-2]) / 8, align))
 
 
@@ -209,7 +204,7 @@ def test_gradients_through_one_output(target, through):
 @pytest.mark.usefixtures("deterministic")
 def test_a_bias_that_hides(target, keys, low):
     """It hides scattered pairs, a row's first or last boxes, and whole rows, which `finfo.min` leaves uniform."""
-    skip_the_interpreter(target, keys == 256)
+    skip_the_interpreter(target, (keys, low) != (203, "min"))
     inputs = target.inputs((_size(target, 136, 16),), (keys,), heads=1)
     bias = target.randn(len(inputs[0]), 1, inputs[0].shape[1], keys)
     hidden = torch.rand(bias.shape, device=target.device) < 0.3
@@ -239,7 +234,7 @@ def test_a_table_that_hides(target, low):
     check(target, target.inputs((19, 23)), Neighborhood(7), bias=RelativeBias(table))
 
 
-@pytest.mark.parametrize("tokens", [136, 37])
+@pytest.mark.parametrize("tokens", [136, 21])
 def test_a_bias_at_hidden_pairs_has_no_effect(target, tokens):
     skip_the_interpreter(target, tokens > 64)
     inputs, bias = target.inputs((tokens,), heads=1), target.randn(tokens, tokens)

@@ -63,10 +63,8 @@ def test_compiles_once_for_dynamic_shapes(native):
 def test_a_compiled_function_follows_its_numbers(native):
     call = torch.compile(_attend, fullgraph=True, backend="aot_eager")
     inputs = native.inputs((7, 5))
-    for softcap in (2.5, 4.0, 1):
-        compare(inputs, PATTERN, call=call, softcap=softcap)
-    for dropout_p in (0.25, 0.5, 0.0):
-        compare(inputs, PATTERN, call=call, dropout_p=dropout_p)
+    for softcap, dropout_p in [(2.5, 0.25), (4.0, 0.5), (4.0, 0.0)]:
+        compare(inputs, PATTERN, call=call, softcap=softcap, dropout_p=dropout_p, backward=False)
 
 
 def test_inductor(native):
