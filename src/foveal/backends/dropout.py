@@ -4,14 +4,11 @@ All arithmetic is on 32-bit words and wraps. With `mix` as below:
 
     slab = mix(seed[0] + batch * heads + head)
     row = mix(mix(slab ^ query) + seed[1])
-    column = key * SPREAD + mix(slab + seed[1])
+    column = mix(key * SPREAD + mix(slab + seed[1]))
     word = (row ^ column) * FIRST;  word = (word ^ word >> 16) * SECOND
 
 A pair is kept if its word, read as signed, is at least `threshold(p)`. Extra tokens are numbered after the keys. No
 counter runs over all pairs, so nothing wraps round at 2**32 of them: within a slab all rows differ, as do all columns.
-
-Columns are not mixed, since kernels work them out in their inner loop. The price is a faint correlation between keys
-that lie a multiple of 2**17 apart: about 0.01 up to 2**26, and below 0.1 beyond.
 """
 
 from __future__ import annotations
@@ -42,5 +39,5 @@ def _mix(words: Tensor) -> Tensor:
 def kept(seed: Tensor, slabs: Tensor, queries: Tensor, keys: Tensor, p: float) -> Tensor:
     """All are int32, and the last three broadcast against each other. A slab is `batch * heads + head`."""
     slab = _mix(slabs + seed[0])
-    row, column = _mix(_mix(slab ^ queries) + seed[1]), keys * SPREAD + _mix(slab + seed[1])
+    row, column = _mix(_mix(slab ^ queries) + seed[1]), _mix(keys * SPREAD + _mix(slab + seed[1]))
     return _fold((row ^ column).mul_(FIRST), 16).mul_(SECOND) >= threshold(p)

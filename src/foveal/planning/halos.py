@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -15,25 +16,38 @@ import torch
 
 from ..patterns.geometry import RANK, Axis, Geometry, Indices, Triple
 from .boxes import fixed_boxes
-from .cuts import Reach
 from .problem import Problem, width_of
+from .scoring import TABLE
 
-# Nanoseconds of an H200, fitted to forward passes in half precision. Each is a constant and a rate per head dim.
-_HALO_PAIR, _HALO_TOKEN, _HALO_ROW = (0.35e-3, 0.005e-3), (0.0, 0.33e-3), (0.0, 0.5e-3)
-_LOOP = 0.015, 0.2e-3  # Per row and per pair, where a tile has several boxes, whose masks are then read in turn.
-_TILED_PAIR = {"hopper": (0.4e-3, 0.004e-3), "portable": (0.55e-3, 0.006e-3)}
-_TILED_STEP = {"hopper": (128, 128), "portable": (64, 64)}
-_TILED_START = 1.5  # Of a tile, in boxes.
-_LARGEST_WINDOW = 1024  # No halo beyond it has been seen to pay, so larger windows skip the search.
 
-# Rows and columns of a step, by the widest head dim served. Registers and shared memory set the largest.
-_HALF_STEPS = {
-    32: ((16, 32), (16, 64), (16, 128)),
-    64: ((16, 32), (16, 64), (32, 128)),
-    128: ((16, 32), (32, 64)),
-    256: ((32, 32),),
+class _Rates(NamedTuple):
+    """Picoseconds of an H200 in half precision, forward and backward together."""
+
+    row: float
+    pair: float
+
+
+# By the widest head dim served. A lone box is a tile's only one; its mask and biases are then worked out once.
+_LONE = {32: _Rates(320, 2.1), 64: _Rates(500, 2.5), 128: _Rates(1100, 3.5), 256: _Rates(2400, 8)}
+_LOOPED = {32: _Rates(320, 3.6), 64: _Rates(500, 7.5), 128: _Rates(1100, 14), 256: _Rates(2400, 30)}
+_TILED = {
+    "hopper": {32: _Rates(310, 1.5), 64: _Rates(500, 1.7), 128: _Rates(750, 2.6), 256: _Rates(1500, 6)},
+    "portable": {32: _Rates(340, 3.4), 64: _Rates(750, 3.7), 128: _Rates(1200, 6.2), 256: _Rates(2400, 13)},
 }
-_SINGLE_STEPS = {32: ((16, 32), (16, 64)), 64: ((16, 32),), 128: ((16, 32),), 256: ((16, 16),)}
+_TILED_STEP = {"hopper": (128, 128), "portable": (64, 64)}
+_BIAS_COST = 1.4  # Of a pair, unless its bias is worked out once.
+_TOKEN_COST = 4  # Of reading a column, in pairs. Between boxes that fit one step, it prefers the smaller.
+_LARGEST_WINDOW = 512  # No halo beyond it pays, so larger windows skip the search.
+
+# Rows and columns of a step. Registers and shared memory set the largest.
+_LONE_STEPS: dict[int, dict[int, Sequence[int]]] = {
+    32: {16: (32, 64, 96, 128, 160, 192)},
+    64: {16: (32, 64)},
+    128: {16: (32,), 32: (64,)},
+    256: {},
+}
+_LOOPED_STEPS = {32: (16, 64), 64: (16, 32), 128: (32, 64), 256: (32, 32)}
+_SINGLE_STEPS = {32: (16, 64), 64: (16, 32), 128: (16, 32), 256: (16, 16)}  # For float32, lone or not.
 
 
 class Halo(NamedTuple):
@@ -47,21 +61,13 @@ class Halo(NamedTuple):
     cost: float
 
 
-def _rate(cost: tuple[float, float], width: int) -> float:
-    return cost[0] + cost[1] * width
-
-
-def _spans(axis: Axis, height: int) -> Indices:
-    start, end = Reach.of(axis, height, hide_padding=False).some
-    return np.maximum(end - start, 1)
-
-
-@functools.lru_cache(maxsize=1024)
-def _counts(axis: Axis, height: int, widest: int) -> Indices:
-    """Per width of a box, from 0: how many boxes the axis has. Width 0 counts its tiles."""
-    spans, repeats = np.unique(_spans(axis, height), return_counts=True)
-    boxes = -(-spans // np.arange(1, widest + 1)[:, None]) @ repeats
-    return np.concatenate([[repeats.sum()], boxes])
+@functools.lru_cache(maxsize=256)
+def _spans(axis: Axis, heights: tuple[int, ...]) -> Indices:
+    """`[heights, tiles]`: how many columns each tile sees if the axis is cut that way, or 0 past the last tile."""
+    height = np.array(heights)[:, None]
+    first = np.arange(-(-axis.rows // min(heights))) * height
+    low, high = axis.bounds(np.minimum([first, first + height - 1], axis.rows - 1))
+    return np.maximum(high[1] - low[0], 1) * (first < axis.rows)
 
 
 @functools.lru_cache(maxsize=256)
@@ -71,39 +77,83 @@ def _shapes(tokens: int, limits: Triple) -> Indices:
     return sides[sides.prod(1) <= tokens]
 
 
-def _best(geometry: Geometry, rows: int, columns: int, width: int) -> Halo:
-    axes, window = geometry.parts[0].axes, geometry.window
-    assert window is not None
-    limits = tuple(min(axis.rows, rows) for axis in axes)
-    row_boxes = _shapes(rows, limits)
-    tokens = row_boxes.prod(1)
-    row_boxes = row_boxes[tokens > tokens.max() * (0.99 if geometry.is_sequence else 0.7)]
+def _row_boxes(geometry: Geometry, rows: int) -> Indices:
+    """Those that fill most of a step."""
+    boxes = _shapes(rows, tuple(min(axis.rows, rows) for axis in geometry.parts[0].axes))
+    return boxes[-1:] if geometry.is_sequence else boxes[boxes.prod(1) > 0.7 * boxes.prod(1).max()]
+
+
+def _per_box(axis: Axis, heights: Indices, measure: Callable[[Indices], Indices]) -> Indices:
+    """`measure` turns the spans for each distinct height into something, which this gives for each of `heights`."""
+    least = int(heights.min())
+    return measure(_spans(axis, tuple(range(least, int(heights.max()) + 1))))[heights - least]
+
+
+def _summary(spans: Indices) -> Indices:
+    return np.array([np.count_nonzero(spans, 1), spans.sum(1), spans.max(1)]).T
+
+
+def _lone(geometry: Geometry, rows: int, widths: Sequence[int], rates: _Rates) -> Halo | None:
+    """The cheapest cut with one box for each tile, in a step of one of `widths` columns."""
+    row_boxes = _row_boxes(geometry, rows)
+    summaries = np.array(
+        [[_per_box(axis, row_boxes[:, a], _summary) for a, axis in enumerate(part.axes)] for part in geometry.parts]
+    )
+    tiles, seen, _ = summaries[0].prod(0).T
+    column_boxes = summaries[..., 2].max(0).T
+    steps = np.searchsorted(widths, column_boxes.prod(1))
+    cost = tiles * rows * (rates.row + np.array([*widths, math.inf])[steps] * rates.pair)
+    best = int((cost + seen * _TOKEN_COST * rates.pair).argmin())
+    if cost[best] == math.inf:
+        return None
+    boxes = tuple(row_boxes[best].tolist()), tuple(column_boxes[best].tolist())
+    return Halo(rows, widths[steps[best]], *boxes, True, float(cost[best]))
+
+
+def _looped(geometry: Geometry, rows: int, columns: int, rates: _Rates) -> Halo:
+    axes, window, row_boxes = geometry.parts[0].axes, geometry.window or (), _row_boxes(geometry, rows)
     reach = tuple(min(axis.columns, columns, 2 * size + rows) for axis, size in zip(axes, window, strict=True))
     column_boxes = _shapes(columns, reach)
     tiles, boxes = np.ones((len(row_boxes), 1)), np.ones((len(row_boxes), len(column_boxes)))
     for a, axis in enumerate(axes):
-        counts = np.array([_counts(axis, height, reach[a]) for height in row_boxes[:, a].tolist()])
+        counts = _per_box(axis, row_boxes[:, a], functools.partial(_counts, widths=np.arange(1, reach[a] + 1)))
         tiles, boxes = tiles * counts[:, :1], boxes * counts[:, column_boxes[:, a]]
-    per_box = rows * columns * _rate(_HALO_PAIR, width) + column_boxes.prod(1) * _rate(_HALO_TOKEN, width)
-    cost = boxes * (per_box + (boxes > tiles) * rows * (_LOOP[0] + columns * _LOOP[1])) + tiles * rows * _rate(_HALO_ROW, width)
-    row, column = divmod(int(cost.argmin()), len(column_boxes))
+    cost = tiles * rows * rates.row + boxes * rows * columns * rates.pair
+    reading = boxes * column_boxes.prod(1) * _TOKEN_COST * rates.pair
+    row, column = divmod(int((cost + reading).argmin()), len(column_boxes))
     row_box, column_box = tuple(row_boxes[row].tolist()), tuple(column_boxes[column].tolist())
-    is_lone = all(
-        _spans(axis, row_box[a]).max() <= column_box[a] for part in geometry.parts for a, axis in enumerate(part.axes)
-    )
-    return Halo(rows, columns, row_box, column_box, is_lone, float(cost[row, column]))
+    return Halo(rows, columns, row_box, column_box, False, float(cost[row, column]))
+
+
+def _counts(spans: Indices, widths: Indices) -> Indices:
+    """Per height: how many tiles there are, and then how many boxes of each width."""
+    lengths = np.arange(spans.max() + 1)
+    repeats = np.array([np.bincount(each, minlength=len(lengths)) for each in spans])
+    return repeats @ np.column_stack([lengths > 0, -(-lengths[:, None] // widths)])
+
+
+def lone_reach(geometry: Geometry, row_box: Triple, column_box: Triple) -> Indices:
+    """For each tile of the first part, how far into its only box the columns that it sees go."""
+    x, y, z = np.ix_(*(_spans(axis, (height,))[0] for axis, height in zip(geometry.parts[0].axes, row_box, strict=True)))
+    return (((x - 1) * column_box[1] + y - 1) * column_box[2] + z).ravel()
 
 
 def problem_width(problem: Problem) -> int:
     return width_of(max(problem.dim, problem.value_dim), 32)
 
 
+def may_hoist(problem: Problem) -> bool:
+    """Whether a box's biases are the same for every batch entry and cheap to keep."""
+    return all(problem.scoring.terms[place].role == TABLE for place in problem.scoring.biases)
+
+
 @functools.lru_cache(maxsize=1024)
-def halo_for(geometry: Geometry, width: int, dtype: torch.dtype, most_columns: int = 128) -> Halo:
+def halo_for(geometry: Geometry, width: int, dtype: torch.dtype, may_be_lone: bool) -> Halo:
     """The cheapest cut of a geometry that has a window."""
-    steps = (_SINGLE_STEPS if dtype == torch.float32 else _HALF_STEPS)[width]
-    options = {(rows, min(columns, most_columns)): None for rows, columns in steps}
-    return min((_best(geometry, *step, width) for step in options), key=lambda halo: halo.cost)
+    rows, columns = (_SINGLE_STEPS if dtype == torch.float32 else _LOOPED_STEPS)[width]
+    steps = {rows: (columns,)} if dtype == torch.float32 else _LONE_STEPS[width]
+    lone = [halo for step in steps.items() if may_be_lone and (halo := _lone(geometry, *step, _LONE[width]))]
+    return min(lone, key=lambda halo: halo.cost) if lone else _looped(geometry, rows, columns, _LOOPED[width])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -112,13 +162,13 @@ def halos_pay(problem: Problem, rival: str) -> bool:
     geometry, width = problem.geometry, problem_width(problem)
     if problem.is_empty or geometry.window is None or math.prod(geometry.window) > _LARGEST_WINDOW:
         return False
-    rows, columns = _TILED_STEP[rival]
+    (rows, columns), rates = _TILED_STEP[rival], _TILED[rival][width]
     row_box, column_box = fixed_boxes(geometry, rows, columns)
-    counts = [_counts(axis, row_box[a], column_box[a]) for a, axis in enumerate(geometry.parts[0].axes)]
-    tiles, boxes = (math.prod(int(each[at]) for each in counts) for at in (0, -1))
-    halo = halo_for(geometry, width, problem.dtype)
-    # Extra tokens cost both kernels their pairs, but the small one reads them again for every few rows.
-    tokens, extras = math.prod(geometry.parts[0].rows), problem.scoring.extras
-    tiled = (boxes + tiles * (_TILED_START - (-extras // columns))) * rows * columns * _rate(_TILED_PAIR[rival], width)
-    per_extra = _rate(_HALO_PAIR, width) + _rate(_HALO_TOKEN, width) / halo.rows
-    return halo.cost + tokens * extras * per_extra < tiled
+    spans = [_spans(axis, (row_box[a],)) for a, axis in enumerate(geometry.parts[0].axes)]
+    tiles = math.prod(each.size for each in spans)
+    boxes = math.prod(int(-(-each // side).sum()) for each, side in zip(spans, column_box, strict=True))
+    extras, bias = problem.scoring.extras, _BIAS_COST if problem.scoring.biases else 1
+    tiled = tiles * rows * rates.row + (boxes * bias + tiles * -(-extras // columns)) * rows * columns * rates.pair
+    halo = halo_for(geometry, width, problem.dtype, may_hoist(problem))
+    for_extras = math.prod(geometry.parts[0].rows) * extras * _LOOPED[width].pair
+    return halo.cost * (1 if halo.is_lone else bias) + for_extras < tiled

@@ -28,6 +28,8 @@ class Pairs(NamedTuple):
     query: tl.tensor
     key: tl.tensor
     """Token numbers. Extra tokens follow the keys, and their padding follows them."""
+    keys_along: tl.tuple
+    """The origin and offsets of the keys on the last axis, whose sum is an undilated sequence's unclamped numbers."""
     query_place: tl.tensor
     key_place: tl.tensor
     """Their difference is the pair's distance from the centre of a relative bias's table."""
@@ -64,13 +66,29 @@ def pairs_of(
             key, key_place = _numbered(stage, walk, residue, rows, walk.rows, stage.key_steps)
             if B.extra_rows:
                 key = stage.keys + rows[0][2] + rows[1][2]
-            pairs = Pairs(batch, head, query[None, :], key[:, None], query_place[None, :], key_place[:, None])
+            pairs = Pairs(
+                batch,
+                head,
+                query[None, :],
+                key[:, None],
+                (rows[0][2], rows[1][2][:, None]),
+                query_place[None, :],
+                key_place[:, None],
+            )
         else:
             query, query_place = _numbered(stage, walk, residue, rows, walk.rows, stage.query_steps)
             key, key_place = _numbered(stage, walk, residue, columns, walk.columns, stage.key_steps)
             if EXTRA_COLUMNS:
                 key = stage.keys + columns[0][2] + columns[1][2]
-            pairs = Pairs(batch, head, query[:, None], key[None, :], query_place[:, None], key_place[None, :])
+            pairs = Pairs(
+                batch,
+                head,
+                query[:, None],
+                key[None, :],
+                (columns[0][2], columns[1][2][None, :]),
+                query_place[:, None],
+                key_place[None, :],
+            )
     else:
         pairs = ()
     return pairs
@@ -117,11 +135,40 @@ def distances(bias: tl.tuple, pairs: Pairs) -> tl.tensor:
 
 
 @triton.jit
+def along_keys(start: tl.tensor, query_stride: tl.tensor, stage: tl.tuple, pairs: Pairs, B: tl.constexpr) -> tuple:
+    """Pointers into a tensor that has `B.pair_unit`, written so that the compiler sees it, and which keys exist."""
+    UNIT: tl.constexpr = B.pair_unit
+    keys = pairs.keys_along[0] // UNIT * UNIT + pairs.keys_along[1]
+    return start + pairs.query * (query_stride // UNIT * UNIT) + keys, keys < stage.keys // UNIT * UNIT
+
+
+@triton.jit
+def _scattered(at: tl.tensor, B: tl.constexpr) -> tl.tensor:
+    """Each thread loads what it needs. Triton would choose a layout of its own, and go through shared memory."""
+    ELEMENT: tl.constexpr = at.dtype.element_ty
+    if B.ptx and ELEMENT.primitive_bitwidth == 32:
+        values = tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [at], tl.float32, True, 1)
+    elif B.ptx and ELEMENT.primitive_bitwidth == 16:
+        bits = tl.inline_asm_elementwise("ld.global.nc.u16 $0, [$1];", "=r,l", [at], tl.int32, True, 1)
+        values = bits.to(tl.int16).to(ELEMENT, bitcast=True)
+    else:
+        values = tl.load(at)
+    return values.to(tl.float32)
+
+
+@triton.jit
 def _bias(stage: tl.tuple, pairs: Pairs, B: tl.constexpr, WHICH: tl.constexpr) -> tl.tensor:
+    KIND: tl.constexpr = B.biases[WHICH]
     bias = stage.biases[WHICH]
     at = bias.data + (pairs.batch * bias.strides.batch + pairs.head * bias.strides.head)
-    KIND: tl.constexpr = B.biases[WHICH]
-    if KIND < _TABLE:
+    if KIND == _BY_QUERY + _BY_KEY and B.pair_unit >= B.least_pair_unit:
+        if B.pair_unit > 1:
+            at = tl.multiple_of(at, 16)
+        pointers, exists = along_keys(at, bias.strides.query, stage, pairs, B)
+        values = tl.load(pointers, exists, 0.0).to(tl.float32)
+    elif KIND == _BY_QUERY + _BY_KEY:
+        values = _scattered(at + pairs.query * bias.strides.query + pairs.key * bias.strides.key, B)
+    elif KIND < _TABLE:
         if _BY_QUERY & KIND:
             at += pairs.query * bias.strides.query
         if _BY_KEY & KIND:
@@ -130,11 +177,7 @@ def _bias(stage: tl.tuple, pairs: Pairs, B: tl.constexpr, WHICH: tl.constexpr) -
     elif KIND == _TABLE:
         # A hidden pair may lie outside the table, and reads its last entry.
         entry = (pairs.key_place + stage.table_size // 2 - pairs.query_place).to(tl.uint32)
-        at += tl.minimum(entry, (stage.table_size - 1).to(tl.uint32)).to(tl.int32)
-        if B.ptx:  # Triton would load in a layout of its own, and pass the result through shared memory.
-            values = tl.inline_asm_elementwise("ld.global.nc.f32 $0, [$1];", "=f,l", [at], tl.float32, True, 1)
-        else:
-            values = tl.load(at)
+        values = _scattered(at + tl.minimum(entry, (stage.table_size - 1).to(tl.uint32)).to(tl.int32), B)
     else:
         values = distances(bias, pairs) * (tl.load(at) * -1.0)
     return values
@@ -177,7 +220,7 @@ def kept(stage: tl.tuple, pairs: Pairs) -> tl.tensor:
     first, second = tl.load(stage.seed).to(tl.uint32), tl.load(stage.seed + 1).to(tl.uint32)
     slab = _mix((pairs.batch * stage.heads + pairs.head).to(tl.uint32) + first)
     row = _mix(_mix(pairs.query.to(tl.uint32) ^ slab) + second)
-    words = (row ^ (pairs.key.to(tl.uint32) * _SPREAD + _mix(slab + second))) * _FIRST
+    words = (row ^ _mix(pairs.key.to(tl.uint32) * _SPREAD + _mix(slab + second))) * _FIRST
     return ((words ^ words >> 16) * _SECOND).to(tl.int32) >= stage.threshold
 
 

@@ -101,10 +101,17 @@ def exponent_offset(lse: tl.tensor, EXPLICIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def exponents(scores: tl.tensor, offsets: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tl.tensor:
-    """The base-2 logs of the probabilities, for backward. If the mask comes after, both forms take any scale."""
-    if EXPLICIT:
+def exponents(
+    scores: tl.tensor, offsets: tl.tensor, rest: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr
+) -> tl.tensor:
+    """The base-2 logs of the probabilities, for backward. If the mask comes after, both forms take any scale.
+
+    `rest` is None, or in the explicit form the base-2 log of the normaliser.
+    """
+    if not EXPLICIT:
+        result = tl.fma(scores, scale.rate, offsets)
+    elif rest is None:
         result = (scores + offsets) * LOG2_E
     else:
-        result = tl.fma(scores, scale.rate, offsets)
+        result = tl.fma(scores + offsets, LOG2_E, rest)
     return result

@@ -7,8 +7,9 @@ import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from enum import IntFlag
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -18,10 +19,12 @@ from ...planning.problem import PLAIN, Problem
 from ...planning.scoring import Term
 from .. import dropout
 from ..support import interpreting
-from .operands import PairStrides
+from .operands import VECTOR_BYTES, PairStrides
 from .softmax import Scale, can_fold, scale_argument
 
 _LARGEST = torch.finfo(torch.float32).max
+_PAIR_VECTOR = 8
+_SHORTEST_TILE = 16
 
 
 class Kind(IntFlag):
@@ -54,6 +57,10 @@ class Staged:
     """Whether the stage may use NVIDIA's assembly."""
     rough: bool = False
     """Whether a tanh as exact as half precision will do."""
+    pair_unit: int = 0
+    """As the function of that name gives it."""
+    least_pair_unit: ClassVar[int]
+    """From which a plain load of such a bias beats a scattered one."""
 
 
 class Bias(NamedTuple):
@@ -163,6 +170,29 @@ def pair_strides(tensor: Tensor) -> PairStrides:
     """Of a tensor whose first axes are batch and head."""
     strides = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     return PairStrides(*[*strides, 0, 0][:4])
+
+
+@functools.lru_cache(maxsize=1024)
+def _keys_unit(problem: Problem) -> int:
+    geometry = problem.geometry
+    if not geometry.is_sequence or geometry.dilation != (1,) * RANK:
+        return 0
+    starts = geometry.parts[0].axes[-1].bounds(np.arange(0, problem.queries, _SHORTEST_TILE))[0]
+    return 1 if problem.keys % _PAIR_VECTOR or (starts % _PAIR_VECTOR).any() else _PAIR_VECTOR
+
+
+def pair_unit(problem: Problem, terms: Sequence[Tensor]) -> int:
+    """For the biases with a number for every pair: 0 unless the keys of a tiled box lie side by side in all of them.
+
+    Otherwise 8 if every row of every box starts on a multiple of 16 bytes, and 1 if not.
+    """
+    scoring = problem.scoring
+    tensors = [terms[place] for place in scoring.biases if scoring.terms[place].role == roles.TENSOR]
+    full = [(tensor.data_ptr(), pair_strides(tensor)) for tensor in tensors if 1 not in tensor.shape[2:]]
+    if not full or any(strides.key != 1 for _, strides in full):
+        return 0
+    aligned = all(start % VECTOR_BYTES == math.gcd(*strides[:3]) % _PAIR_VECTOR == 0 for start, strides in full)
+    return _keys_unit(problem) if aligned else min(_keys_unit(problem), 1)
 
 
 def stage_for(problem: Problem, terms: Sequence[Tensor]) -> Stage | tuple[()]:

@@ -30,12 +30,19 @@ class Statistics(NamedTuple):
 
     A query's *offset* turns its scores into the logs of its probabilities. Its *delta*, `grad_lse - out · grad_out`,
     is added to the gradients of its probabilities. Normalised statistics have two more slots: for the normaliser, and
-    for the lse's gradient while the delta awaits refining.
+    for the lse's gradient while the delta awaits refining. A normaliser that is not refined is a base-2 log.
     """
 
     data: Tensor
     strides: Strides
     """That of `z` is the residue's."""
+
+
+class Form(NamedTuple):
+    """Of statistics."""
+
+    explicit: bool
+    refined: bool = False
 
 
 @dataclass(frozen=True)
@@ -65,12 +72,10 @@ def statistics(
     problem: Problem,
     outputs: Outputs,
     incoming: Incoming,
-    *,
-    explicit: bool,
-    refined: bool = False,
+    form: Form,
     clear: Tensor | None = None,
 ) -> Statistics:
-    """With `refined`, deltas and normalisers are left to a later pass.
+    """In the refined form, deltas and normalisers are left to a later pass.
 
     Also zeroes `clear`, a new float32 tensor of the query's shape, which saves a launch.
     """
@@ -85,9 +90,9 @@ def statistics(
         value_width=width_of(problem.value_dim),
         rows=_ELEMENTS // width_of(max(problem.value_dim, cleared), 32),
         unit=unit,
-        explicit=explicit,
-        refined=refined,
-        normalised=refined or outputs.normaliser is not None,
+        explicit=form.explicit,
+        refined=form.refined,
+        normalised=form.refined or outputs.normaliser is not None,
         has_grad_lse=incoming.lse is not None,
         cleared_dim=cleared,
         cleared_width=width_of(cleared),
@@ -121,11 +126,13 @@ def in_token_order(stats: Statistics, problem: Problem) -> Statistics:
     return Statistics(data, Strides(data.stride(0), 0, 0, 0, data.stride(1), 1))
 
 
-def sink_gradient(stats: Statistics, problem: Problem, sink: Tensor, explicit: bool) -> Tensor:
+def sink_gradient(stats: Statistics, problem: Problem, sink: Tensor, form: Form) -> Tensor:
     """A sink's probability has no gradient but the delta."""
-    slots = in_token_order(stats, problem).data.unbind(-1)
-    terms = (sink[:, None] + (slots[0] if explicit else slots[0] * math.log(2))).exp_().mul_(slots[1])
-    return (terms.mul_(slots[2]) if len(slots) > 2 else terms).sum((0, 2))
+    offsets, deltas, *others = in_token_order(stats, problem).data.unbind(-1)
+    terms = (sink[:, None] + (offsets if form.explicit else offsets * math.log(2))).exp_().mul_(deltas)
+    if others:
+        terms *= others[0] if form.refined else others[0].exp2()
+    return terms.sum((0, 2))
 
 
 @triton.jit
@@ -171,7 +178,7 @@ def _statistics(
     tl.store(at + OFFSET, tl.where(blind, 0.0, exponent_offset(row_lse, B.explicit)), inside)
     tl.store(at + (UNREFINED if B.refined else DELTA), tl.where(blind, 0.0, delta), inside)
     if B.normalised and not B.refined:
-        tl.store(at + NORMALISER, tl.load(normaliser + row, inside), inside)
+        tl.store(at + NORMALISER, tl.log2(tl.load(normaliser + row, inside, 1.0)), inside)
     if B.cleared_dim > 0:
         cleared = tl.arange(0, B.cleared_width)[None, :]
         tl.store(clear + row[:, None] * B.cleared_dim + cleared, 0.0, inside[:, None] & (cleared < B.cleared_dim))

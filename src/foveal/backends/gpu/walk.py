@@ -84,7 +84,11 @@ def box_offsets(tokens: tl.tensor, BOX: tl.constexpr) -> tuple:
     """Where tokens lie within a box, given their row-major numbers."""
     x = tokens // (BOX[1] * BOX[2]) if BOX[0] > 1 else tokens * 0
     y = tokens // BOX[2] & (BOX[1] - 1)
-    return x, y, tokens & (BOX[2] - 1)
+    return (
+        x,
+        y,
+        tokens & (BOX[2] - 1) if BOX[0] * BOX[1] > 1 else tokens,
+    )  # A mask would hide that they are consecutive.
 
 
 @triton.jit

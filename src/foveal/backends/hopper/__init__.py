@@ -18,9 +18,9 @@ from ..gpu.operands import VECTOR_BYTES, Operand, Strides, strides_of
 from ..gpu.resident import Walk, walks
 from ..gpu.softmax import Scale
 from ..gpu.stage import Stage, scale_of, stage_for
-from ..gpu.statistics import Statistics, statistics
+from ..gpu.statistics import Form, Statistics, statistics
 from ..gpu.streams import Stream, current_stream
-from ..portable.term_gradients import term_gradients
+from ..portable.terms import Backward, term_gradients
 from .backward_kernel import backward_kernel
 from .blueprint import NOT_STREAMED, Forward, Pass, Streaming, backward_for, backward_width, forward_for
 from .descriptors import Layout, Placement, Template, addressable, can_address, describe, template
@@ -141,9 +141,9 @@ class _Shared(NamedTuple):
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
     (query, key, value), terms = _addressable(problem, inputs), inputs.terms
     grad = addressable(incoming.out, problem.geometry.row_shape, problem.geometry.dilation)
-    passes, explicit = _passes(problem, wanted), bool(problem.scoring.biases)
+    passes, form = _passes(problem, wanted), Form(explicit=bool(problem.scoring.biases))
     total = query.new_empty(query.shape, dtype=torch.float32) if "all" in passes else None
-    stats = statistics(problem, outputs, Incoming(grad, incoming.lse), explicit=explicit, clear=total)
+    stats = statistics(problem, outputs, Incoming(grad, incoming.lse), form, clear=total)
     shared = _Shared(problem, terms, streaming(problem, terms), stage_for(problem, terms), stats)
     dq = query.new_empty(query.shape) if "query" in passes else None
     dk = key.new_empty(key.shape) if {"all", "key and value", "key"} & set(passes) else None
@@ -159,7 +159,7 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
         extra = ExtraPass.of(problem, extra_tensors(problem, terms), shared.stage, stats)
         calls += _extra_calls(extra, query, grad, total)
     _backward.launch_all(current_stream(problem.device), calls)
-    grads = term_gradients(problem, inputs, grad, stats, shared.stage, wanted, explicit)
+    grads = term_gradients(Backward(problem, inputs, grad, stats, form, shared.stage), wanted)
     if extra is not None:
         extra.collect(grads)
     return Gradients(dq if total is None else narrow(total, problem.scale, problem.dtype), dk, dv, grads)

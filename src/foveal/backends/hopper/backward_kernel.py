@@ -281,7 +281,8 @@ def _step(
     pairs = box_pairs(stage, program.walk, where, B, EXTRA)
     capped = cap(warpgroup_mma_wait(1 if EARLY else 0, deps=(scores,)), stage, B)
     scores = box_scores(capped, stage, program.scale, pairs, program.stream, position, ME, B, EXTRA)
-    logs = exponents(scores, offsets, program.scale, B.explicit)
+    rest = _statistic(memory, row_stats, position, NORMALISER, B) if B.normalised else None
+    logs = exponents(scores, offsets, rest, program.scale, B.explicit)
     if B.scorer_grad and not EARLY:
         logs = pinned(logs)
         weight_grads = _start_weight_grads(memory, row_stats, position, ME, B)
@@ -291,8 +292,6 @@ def _step(
     if EXTRA or B.extra_rows:
         logs = hide_extras(logs, stage, pairs, B)
     weights = gl.exp2(logs)
-    if B.normalised:
-        weights *= _statistic(memory, row_stats, position, NORMALISER, B)
     # ptxas hoists the next wait for a product above the exponentials, unless a branch stands between.
     if B.capped:
         factors, weights = pinned(through_cap(weights, capped, B)), pinned(weights.to(HALF))
@@ -381,18 +380,18 @@ def _differentiate(program: _Program, ME: gl.constexpr, B: gl.constexpr) -> None
         if not B.out_over_rows:
             release(memory.rows, turn)
         origin, residue = stepped(tile_origin(walk, tile), B.row_step, ME), tile_residue(walk, tile)
+        # Over the rows it takes this warpgroup's carriers, as the other may still be reading its scorers for a share.
+        out = memory.out.index(2 + ME if B.out_over_rows and B.scorer_grad else ME)
         if B.carrier_grad:
             at = class_offset(placements.carrier_grad, batch, head, residue)
-            store_box(boosted(carrier_grad, stage, B), memory.out.index(ME), descriptors.carrier_grad, at, origin)
+            store_box(boosted(carrier_grad, stage, B), out, descriptors.carrier_grad, at, origin)
         if B.column_grad:
             _put_share(memory, position - 1, share, ME)
             fence_async_shared()
             publish(memory.shares, 2 * (position - 1) + ME)
         if B.scorer_grad:
             at = class_offset(placements.scorer_grad, batch, head, residue)
-            store_box(
-                scorer_grad * product_scale(stage, scale, B), memory.out.index(ME), descriptors.scorer_grad, at, origin
-            )
+            store_box(scorer_grad * product_scale(stage, scale, B), out, descriptors.scorer_grad, at, origin)
         if B.out_over_rows:
             tma.store_wait(0)
             release(memory.rows, turn)

@@ -33,6 +33,7 @@ class Streaming(NamedTuple):
     """The number of the bias that TMA brings, or -1."""
     by_head: bool
     """Whether the batch shares it. Work then goes head by head, which keeps it cached."""
+    pair_unit: int = 0
 
 
 NOT_STREAMED = Streaming(-1, False)
@@ -40,6 +41,8 @@ NOT_STREAMED = Streaming(-1, False)
 
 @dataclass(frozen=True)
 class _Shared(Staged):
+    least_pair_unit = 1
+
     dtype: torch.dtype
     warpgroups: int
     row_box: Triple
@@ -97,6 +100,7 @@ def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED) -> tuple[
         explicit=must_be_explicit(problem),
         streamed=streaming.bias,
         by_head=streaming.by_head,
+        pair_unit=streaming.pair_unit,
         value_width=value_width,
         stages=4 if widest <= 64 and streaming.bias < 0 else 2,
         query_in_registers=warpgroups == 2 and widest <= 128 and is_lean,
@@ -118,7 +122,7 @@ class Backward(_Shared):
     scorer_stages: int
     carrier_stages: int
     out_over_rows: bool
-    """Gradients leave through the row scorer's buffer, for lack of room."""
+    """Gradients leave through the rows' buffers, for lack of room."""
     share_box: Triple
     """Each warpgroup computes a share of the columns' gradient: half of the tokens or half of the head dim."""
     share_step: Triple
@@ -158,6 +162,7 @@ def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[B
         explicit=bool(problem.scoring.biases),
         streamed=streaming.bias,
         by_head=streaming.by_head,
+        pair_unit=streaming.pair_unit,
         scorer_grad=which != "value",
         carrier_grad=which in ("all", "key and value", "value"),
         column_grad=which == "all",

@@ -6,21 +6,17 @@ import functools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 from torch import Tensor
 
 from ...planning.halos import problem_width
 from ...planning.problem import Problem
 from ...planning.scoring import TENSOR
 from ..gpu.extras import extra_tensors
-from ..gpu.operands import VECTOR_BYTES
-from ..gpu.stage import pair_strides
-from .blueprint import NOT_STREAMED, Backward, Forward, Streaming
+from ..gpu.stage import pair_strides, pair_unit
+from .blueprint import Backward, Forward, Streaming
 from .descriptors import Layout, Placement, addressable, can_address, describe, template
 
 _UNDILATED = (1, 1, 1)
-_TILE = 128  # Queries, in every pass that streams.
-_VECTOR = VECTOR_BYTES // 2
 
 
 class Described(NamedTuple):
@@ -42,26 +38,16 @@ def _as_tokens(problem: Problem, bias: Tensor) -> Layout:
     return Layout((problem.batch, problem.queries, problem.heads, problem.keys), (batch, query, head, key), bias.dtype)
 
 
-@functools.lru_cache(maxsize=1024)
-def _can_stream(problem: Problem) -> bool:
-    """Shared memory must have room, and every box must start on a multiple of 16 bytes."""
-    geometry = problem.geometry
-    if not geometry.is_sequence or geometry.dilation != _UNDILATED or problem.scoring.extras:
-        return False
-    starts = geometry.parts[0].axes[-1].bounds(np.arange(0, problem.queries, _TILE))[0]
-    return problem_width(problem) <= 128 and problem.keys % _VECTOR == 0 and not (starts % _VECTOR).any()
-
-
 def streaming(problem: Problem, terms: Sequence[Tensor]) -> Streaming:
-    for number, place in enumerate(problem.scoring.biases):
+    unit = pair_unit(problem, terms)
+    has_room = problem_width(problem) <= 128 and not problem.scoring.extras  # Extra tokens would put rings out of step.
+    for number, place in enumerate(problem.scoring.biases if unit > 1 and has_room else ()):
         bias = terms[place]
-        if problem.scoring.terms[place].role != TENSOR or bias.itemsize != 2 or 1 in bias.shape[2:]:
-            continue
-        layout = _as_tokens(problem, bias)
-        is_addressable = can_address(layout.shape, layout.strides, problem.geometry.row_shape, _UNDILATED)
-        if is_addressable and bias.data_ptr() % VECTOR_BYTES == 0 and _can_stream(problem):
-            return Streaming(number, by_head=layout.strides[0] == 0)
-    return NOT_STREAMED
+        if problem.scoring.terms[place].role == TENSOR and bias.itemsize == 2 and 1 not in bias.shape[2:]:
+            layout = _as_tokens(problem, bias)
+            if can_address(layout.shape, layout.strides, problem.geometry.row_shape, _UNDILATED):
+                return Streaming(number, layout.strides[0] == 0, unit)
+    return Streaming(-1, False, unit)
 
 
 _template = functools.lru_cache(maxsize=1024)(template)

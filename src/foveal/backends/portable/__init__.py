@@ -11,14 +11,14 @@ from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
 from ..gpu.extras import ExtraPass, are_wanted, extra_tensors
 from ..gpu.launch import Call, Kernel
 from ..gpu.operands import per_row
-from ..gpu.stage import stage_for
-from ..gpu.statistics import statistics
+from ..gpu.stage import pair_unit, stage_for
+from ..gpu.statistics import Form, statistics
 from .backward_kernel import backward_kernel
 from .blueprint import cut_for
 from .forward_kernel import forward_kernel
 from .launches import prepare
 from .refine_kernel import refine_kernel
-from .term_gradients import term_gradients
+from .terms import Backward, table_gives_queries, term_gradients
 
 _forward, _refine, _backward = Kernel(forward_kernel), Kernel(refine_kernel), Kernel(backward_kernel)
 
@@ -29,7 +29,8 @@ def tiling(problem: Problem) -> Tiling:
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     query, key, value, terms = inputs
-    launches = prepare(problem, "forward", (query, outputs.out), (key, value), extra_tensors(problem, terms))
+    extras, unit = extra_tensors(problem, terms), pair_unit(problem, terms)
+    launches = prepare(problem, "forward", (query, outputs.out), (key, value), extras, unit_of_pairs=unit)
     numbers = tuple(per_row(tensor, problem.geometry.row_shape) for tensor in outputs[1:] if tensor is not None)
     for programs, blueprint, arguments in launches.calls((numbers, problem.group), stage_for(problem, terms)):
         _forward.launch(launches.stream, programs, blueprint, *arguments)
@@ -38,25 +39,29 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
     query, key, value, terms = inputs
     query_side, key_side, extras = (query, incoming.out), (key, value), extra_tensors(problem, terms)
-    dq = query.new_empty(query.shape) if wanted.query else None
-    by_query = prepare(problem, "queries", (*query_side, query if dq is None else dq), key_side, extras)
-    blueprint, stream, stage = by_query.blueprint, by_query.stream, stage_for(problem, terms)
-    stats = statistics(problem, outputs, incoming, explicit=blueprint.explicit, refined=blueprint.refined)
-    if blueprint.refined:
-        _refine.launch_all(stream, by_query.calls((stats, problem.group), stage))
+    dq, unit = query.new_empty(query.shape) if wanted.query else None, pair_unit(problem, terms)
+    rows = *query_side, query if dq is None else dq
+    by_query = prepare(problem, "queries", rows, key_side, extras, unit_of_pairs=unit)
+    form, stage = Form(by_query.blueprint.explicit, by_query.blueprint.refined), stage_for(problem, terms)
+    stats = statistics(problem, outputs, incoming, form)
+    if form.refined:
+        _refine.launch_all(by_query.stream, by_query.calls((stats, problem.group), stage))
 
     calls: list[Call] = []
     dk = dv = extra = None
     if wanted.key or wanted.value:
         dk, dv = key.new_empty(key.shape), value.new_empty(value.shape)
-        calls += prepare(problem, "keys", (*key_side, dk, dv), query_side).calls((stats, problem.group), stage)
+        by_key = prepare(problem, "keys", (*key_side, dk, dv), query_side, unit_of_pairs=unit)
+        calls += by_key.calls((stats, problem.group), stage)
     if are_wanted(problem, wanted):
         extra = ExtraPass.of(problem, extras, stage, stats)
         calls += prepare(extra.problem, "keys", extra[3:], query_side).calls((extra.stats, problem.group), extra.stage)
-    if wanted.query:
+    with_table = table_gives_queries(problem, wanted)
+    if wanted.query and not with_table:
         calls += by_query.calls((stats, problem.group), stage)
-    _backward.launch_all(stream, calls)
-    grads = term_gradients(problem, inputs, incoming.out, stats, stage, wanted, blueprint.explicit)
+    _backward.launch_all(by_query.stream, calls)
+    done = Backward(problem, inputs, incoming.out, stats, form, stage)
+    grads = term_gradients(done, wanted, dq if with_table else None)
     if extra is not None:
         extra.collect(grads)
     return Gradients(dq, dk, dv, grads)

@@ -5,13 +5,13 @@ import triton.language as tl
 
 from ..gpu.operands import Operand
 from ..gpu.resident import Walk
-from ..gpu.scores import distances
+from ..gpu.scores import along_keys, distances, product_scale
 from ..gpu.softmax import Scale
 from ..gpu.statistics import Statistics
 from ..gpu.walk import is_inside, run_origin
-from .boxes import LONE, MASKED, Box, Frame, rows_inside, store_per_row
-from .pairs import hoist_shift, hold_rows, logit_gradients, pairs_in, recompute
-from .walking import Gather, frame_of, slab_range, walk_columns, walk_slabs
+from .boxes import LONE, MASKED, Box, Frame, rows_inside, store_per_row, store_rows
+from .pairs import add_scorer_gradient, hoist_shift, hold_rows, logit_gradients, pairs_in, recompute
+from .walking import Gather, box_at, frame_of, hoist_all, last_seen, pieces_of, slab_range, walk_tiles
 
 JOB_WIDTH = tl.constexpr(5)
 """A job is its first visit, how many it has, and how far their columns' origin lies from their rows'."""
@@ -20,9 +20,13 @@ VISIT_WIDTH = tl.constexpr(2)
 
 
 @triton.jit
+def _zero(B: tl.constexpr) -> tuple:
+    return (tl.zeros([B.rows], tl.float32),)
+
+
+@triton.jit
 def _row_step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
-    rows, columns, shift = fixed
-    pairs = recompute(rows, columns, shift, frame, box, B, KIND)
+    rows, pairs = fixed[1], recompute(fixed, frame, box, B, KIND)
     grads = logit_gradients(rows, pairs, frame, B)
     if B.slopes >= 0:
         grads *= distances(frame.stage.biases[B.slopes], pairs.pairs) * -1.0
@@ -30,14 +34,16 @@ def _row_step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.co
 
 
 @triton.jit
-def _sum_rows(
-    operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, shift: tl.tensor, B: tl.constexpr
+def _finish(
+    state: tl.tuple,
+    operands: tl.tuple,
+    rows: tl.tuple,
+    frame: Frame,
+    batch: tl.tensor,
+    head: tl.tensor,
+    B: tl.constexpr,
 ) -> None:
-    tensors, columns, stats, group, sums = operands
-    rows = hold_rows(tensors, stats, frame, batch, head // group if B.rows_are_keys else head, B)
-    state, column_head = (tl.zeros([B.rows], tl.float32),), head if B.rows_are_keys else head // group
-    state = walk_columns(_row_step, state, (rows, columns, shift), frame, batch, column_head, head, B)
-    store_per_row(state[0], sums, frame, batch, head)
+    store_per_row(state[0], operands[3], frame, batch, head)
 
 
 @triton.jit
@@ -54,7 +60,8 @@ def row_sums_kernel(
     B: tl.constexpr,
 ) -> None:
     """The logits' gradients summed along each row, for every query head: for slopes, times minus the distance."""
-    walk_slabs(_sum_rows, hoist_shift, (rows, columns, stats, group, sums), walk, gather, stage, scale, B)
+    operands = (rows, columns, stats, sums)
+    walk_tiles(hoist_shift, _zero, hold_rows, _row_step, _finish, operands, group, walk, gather, stage, scale, B)
 
 
 @triton.jit
@@ -62,7 +69,26 @@ def _visited(
     visit: tl.tensor, slab: tl.tensor, walk: Walk, gather: Gather, stage: tl.tuple, scale: Scale, B: tl.constexpr
 ) -> tuple:
     frame, run, head = frame_of(tl.load(visit), walk, gather, stage, scale, B), tl.load(visit + 1), slab % walk.heads
-    return frame, Box(slab // walk.heads, head, head, run, run_origin(walk, run), frame.column_offsets)
+    pieces = pieces_of(frame, gather, last_seen(frame, run, B) if B.flat else None, B, len(B.pieces) - 1)
+    return frame, (slab // walk.heads, head, head, run, run_origin(walk, run)), pieces
+
+
+@triton.jit
+def _store_sums(total: tl.tensor, sums: tl.tuple, frame: Frame, box: Box, B: tl.constexpr) -> None:
+    if B.for_table:
+        within = tl.arange(0, B.rows)[:, None] * B.columns + box.indices[None, :]
+        tl.store(sums.data + tl.program_id(0).to(tl.int64) * (B.rows * B.columns) + within, total)
+    else:
+        pairs, strides = pairs_in(frame, box, B, MASKED), sums.strides
+        at = sums.data + (pairs.batch * strides.batch + pairs.head * strides.head)
+        if B.pair_unit > 1:
+            at = tl.multiple_of(at, 16)
+        if B.pair_unit > 0:
+            at, inside = along_keys(at, strides.query, frame.stage, pairs, B)
+        else:
+            at += pairs.query * strides.query + pairs.key
+            inside = is_inside(box.origin, box.offsets, frame.walk.columns)[None, :]
+        tl.store(at, total, rows_inside(frame)[:, None] & inside)
 
 
 @triton.jit
@@ -81,34 +107,44 @@ def box_sums_kernel(
 ) -> None:
     """The logits' gradients of a box, summed over a job's visits and over the slabs that share a bias.
 
-    For a table, `sums` is `[chunks of slabs, heads, jobs, rows, columns]`; otherwise it is the bias's gradient.
+    For a table, `sums` is `[chunks of slabs, jobs, heads, rows, columns]`; otherwise it is the bias's gradient.
+    Lone boxes can give the query's gradient too, as a third operand of the rows.
     """
     table, visits, job_count = jobs
-    program = tl.program_id(0)
-    job = table + (program % job_count).to(tl.int64) * JOB_WIDTH
-    first, count = slab_range(walk, gather, program // job_count % gather.step, program // job_count // gather.step)
+    program, operands = tl.program_id(0), (rows, columns, stats)
+    if B.for_table:  # Neighbouring heads share lines of the cache; the tiles of a dense pattern share whole keys.
+        lane, number = program % gather.step, program // gather.step % job_count
+    else:
+        lane, number = program // job_count % gather.step, program % job_count
+    job = table + number.to(tl.int64) * JOB_WIDTH
+    first, count = slab_range(walk, gather, lane, program // job_count // gather.step)
     visits += tl.load(job).to(tl.int64) * VISIT_WIDTH
-    total = tl.zeros([B.rows, B.columns], tl.float32)
+    totals = ()
+    for which in tl.static_range(len(B.pieces) - 1):
+        totals = totals + (tl.zeros([B.rows, B.pieces[which + 1] - B.pieces[which]], tl.float32),)
     KIND: tl.constexpr = LONE if len(B.biases) == 1 else MASKED
     for visit in range(tl.load(job + 1) if B.for_table else 1):
-        frame, place = _visited(visits + visit * VISIT_WIDTH, first, walk, gather, stage, scale, B)
-        shift = hoist_shift((), frame, place, B) if KIND == LONE else ()
+        frame, place, pieces = _visited(visits + visit * VISIT_WIDTH, first, walk, gather, stage, scale, B)
+        shifts = hoist_all(hoist_shift, operands, frame, place, pieces, B) if KIND == LONE else pieces
         for member in range(count):
             slab = first + member * gather.step
             batch, head = slab // walk.heads, slab % walk.heads
-            held = hold_rows(rows, stats, frame, batch, head, B)
-            box = Box(batch, head // group, head, place.run, place.origin, place.offsets)
-            total += logit_gradients(held, recompute(held, columns, shift, frame, box, B, KIND), frame, B)
+            held, added = hold_rows(operands, frame, batch, head, B), ()
+            query_grad = tl.zeros([B.rows, B.width], tl.float32)
+            for which in tl.static_range(len(pieces)):
+                box = box_at((batch, head // group, head, place[3], place[4]), pieces[which])
+                pairs = recompute((operands, held, shifts[which]), frame, box, B, KIND)
+                grads = logit_gradients(held, pairs, frame, B)
+                added = added + (totals[which] + grads,)
+                if B.with_queries:
+                    query_grad = add_scorer_gradient(query_grad, grads, pairs, B)
+            if B.with_queries:
+                store_rows(query_grad * product_scale(stage, scale, B), rows[2], frame, batch, head, B, False)
+            totals = added
 
-    if B.for_table:
-        within = tl.arange(0, B.rows)[:, None] * B.columns + tl.arange(0, B.columns)[None, :]
-        tl.store(sums.data + program.to(tl.int64) * (B.rows * B.columns) + within, total)
-    else:
-        frame, place = _visited(visits, first, walk, gather, stage, scale, B)
-        pairs, strides = pairs_in(frame, place, B, MASKED), sums.strides
-        at = sums.data + (pairs.batch * strides.batch + pairs.head * strides.head)
-        inside = rows_inside(frame)[:, None] & is_inside(place.origin, place.offsets, walk.columns)[None, :]
-        tl.store(at + pairs.query * strides.query + pairs.key * strides.key, total, inside)
+    frame, place, pieces = _visited(visits, first, walk, gather, stage, scale, B)
+    for which in tl.static_range(len(pieces)):
+        _store_sums(totals[which], sums, frame, box_at(place, pieces[which]), B)
 
 
 @triton.jit
@@ -137,9 +173,10 @@ def table_kernel(
         cx, cy, cz = x - tl.load(at + 2, real, 0), y - tl.load(at + 3, real, 0), z - tl.load(at + 4, real, 0)
         inside = (cx >= 0) & (cx < column_box[0]) & (cy >= 0) & (cy < column_box[1]) & (cz >= 0) & (cz < column_box[2])
         inside &= real & (rows < row_box[0] * row_box[1] * row_box[2])
-        within = (job.to(tl.int64) * B.rows + rows) * B.columns + (cx * column_box[1] + cy) * column_box[2] + cz
+        within = ((job.to(tl.int64) * heads + head) * B.rows + rows) * B.columns
+        within += (cx * column_box[1] + cy) * column_box[2] + cz
         for chunk in range(chunks):
             total += tl.load(
-                sums + (chunk * heads + head).to(tl.int64) * job_count * (B.rows * B.columns) + within, inside, 0.0
+                sums + (chunk * job_count).to(tl.int64) * heads * (B.rows * B.columns) + within, inside, 0.0
             )
     tl.store(grad + tl.program_id(0), tl.load(grad + tl.program_id(0)) + tl.sum(total))

@@ -10,24 +10,38 @@ import torch
 
 from ...patterns.geometry import Triple
 from ...planning.boxes import fixed_boxes
-from ...planning.halos import halo_for, halos_pay, problem_width
+from ...planning.halos import halo_for, halos_pay, lone_reach, may_hoist, problem_width
 from ...planning.plan import EACH_ALONE, Tiling
 from ...planning.problem import Hardware, Problem, width_of
-from ...planning.scoring import TABLE
 from ..gpu.stage import Staged, must_be_explicit, staged
 
-Pass = Literal["forward", "keys", "queries", "key sums", "query sums", "tensor", "table", "scores", "apply", "spread"]
-"""Backward is two passes, named after their rows, so that neither needs atomics. The next four are for the gradients
+Pass = Literal[
+    "forward",
+    "keys",
+    "queries",
+    "key sums",
+    "query sums",
+    "tensor",
+    "table",
+    "table and queries",
+    "scores",
+    "apply",
+    "spread",
+]
+"""Backward is two passes, named after their rows, so that neither needs atomics. The next five are for the gradients
 of biases, and the last three are the unfused halves."""
 
 KEY_PASSES = ("keys", "spread")
 """Those whose slabs are key heads."""
 _TRANSPOSED = (*KEY_PASSES, "key sums")
 _HALVES = ("scores", "apply", "spread")
-_BOX_SUMS = ("tensor", "table")
+_TABLES = ("table", "table and queries")
+_BOX_SUMS = ("tensor", *_TABLES)
 
+PIECE = 128, 32
 INTERPRETER = Hardware("interpreter", 4, 228 << 10)
 _ROOMY = 160 << 10  # Bytes of shared memory: data-centre NVIDIA GPUs have more, others 64 to 100 KB.
+_WORTH_A_LOOP = 0.15  # Of the work.
 _SHORTEST_RUN = 4  # Each run starts a pipelined loop of its own.
 
 
@@ -62,8 +76,12 @@ _LIKE = {"key sums": "keys", "query sums": "queries", "table": "tensor"}
 
 @dataclass(frozen=True)
 class Blueprint(Staged):
+    least_pair_unit = 8
+
     dtype: torch.dtype
     rows_are_keys: bool
+    sums_groups: bool
+    """Whether a slab is a key head, whose rows meet the columns of each query head that reads it."""
     gathered: bool
     """Whether boxes are shaped at run time, all are masked, and a program takes several slabs."""
     lone: bool
@@ -73,6 +91,10 @@ class Blueprint(Staged):
     row_box: Triple
     column_box: Triple
     """Empty if gathered."""
+    pieces: tuple[int, ...]
+    """Where each piece of a box starts, and where the last one ends."""
+    usual_pieces: int
+    """Tiles that see no more than these get a loop of their own: keys near an edge have far more queries than most."""
     extra_columns: int
     rows: int
     columns: int
@@ -90,8 +112,14 @@ class Blueprint(Staged):
     stages: int
     writes_slots: bool
     for_table: bool
+    with_queries: bool
+    """Whether the pass for a table also gives the query's gradient."""
     slopes: int = -1
     """The bias whose distances weigh a sum along rows, if any."""
+
+    @property
+    def padded_columns(self) -> int:
+        return width_of(self.columns)
 
     @property
     def aligned(self) -> bool:
@@ -119,14 +147,10 @@ def _halo_step(problem: Problem, rows: int, columns: int) -> _Step:
 def cut_for(problem: Problem, which: Pass) -> Cut:
     geometry = problem.geometry.transposed() if which in _TRANSPOSED else problem.geometry
     if which in _HALVES or halos_pay(problem, "portable"):
-        # Registers cannot hold a sum for each of 128 columns as well.
-        halo = halo_for(geometry, problem_width(problem), problem.dtype, 64 if which in _BOX_SUMS else 128)
+        hoist = may_hoist(problem) and (which not in KEY_PASSES or problem.group == 1)
+        halo = halo_for(geometry, problem_width(problem), problem.dtype, hoist)
         tiling = Tiling(geometry, halo.row_box, halo.column_box, True, EACH_ALONE, (halo.rows, halo.columns))
-        same_biases = all(problem.scoring.terms[place].role == TABLE for place in problem.scoring.biases)
-        lone = (
-            halo.is_lone and same_biases and which not in _BOX_SUMS and (which not in KEY_PASSES or problem.group == 1)
-        )
-        return Cut(tiling, _halo_step(problem, halo.rows, halo.columns), True, lone)
+        return Cut(tiling, _halo_step(problem, halo.rows, halo.columns), True, halo.is_lone)
     roomy = (problem.hardware or INTERPRETER).shared_memory >= _ROOMY
     table = _SINGLE if problem.dtype == torch.float32 else _HALF_ROOMY if roomy else _HALF_TIGHT
     step, sums_boxes = table[_LIKE.get(which, which)][max(problem_width(problem), 64)], which in _BOX_SUMS
@@ -136,14 +160,30 @@ def cut_for(problem: Problem, which: Pass) -> Cut:
         hide_padding=which in _TRANSPOSED or sums_boxes,
         shortest_run=EACH_ALONE if sums_boxes else 1 if geometry.is_sequence else _SHORTEST_RUN,
     )
-    return Cut(tiling, step, sums_boxes, False)
+    return Cut(tiling, step, False, False)
+
+
+def _pieces(columns: int, widest: int) -> tuple[int, ...]:
+    """Powers of two, the widest first."""
+    ends = [0]
+    while ends[-1] < columns:
+        ends.append(ends[-1] + min(widest, 1 << (columns - ends[-1]).bit_length() - 1))
+    return tuple(ends)
+
+
+def _usual_pieces(tiling: Tiling, pieces: tuple[int, ...]) -> int:
+    reach = lone_reach(tiling.geometry, tiling.row_box, tiling.column_box)
+    savings = [(reach <= end).mean() * (1 - end / pieces[-1]) for end in pieces[1:]]
+    return savings.index(max(savings)) + 1 if max(savings) > _WORTH_A_LOOP else len(savings)
 
 
 @functools.lru_cache(maxsize=1024)
-def blueprint_for(problem: Problem, which: Pass, unit: int, flat: bool, tf32: bool) -> Blueprint:
+def blueprint_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_unit: int, tf32: bool) -> Blueprint:
     tiling, step, gathered, lone = cut_for(problem, which)
     stage = staged(problem, rows_are_keys=which in _TRANSPOSED)
     refined = problem.dtype == torch.float32 and not tf32
+    widest = PIECE[0] if which in ("forward", *_HALVES) or tiling.step is None else PIECE[1]
+    pieces = _pieces(step.columns, widest)
     if which not in ("forward", "queries"):
         stage |= {"extras": False, "sink": False}
     if refined:
@@ -152,6 +192,11 @@ def blueprint_for(problem: Problem, which: Pass, unit: int, flat: bool, tf32: bo
         **stage,
         dtype=problem.dtype,
         rows_are_keys=which in _TRANSPOSED,
+        sums_groups=which in KEY_PASSES,
+        pieces=pieces,
+        usual_pieces=_usual_pieces(tiling, pieces) if lone and which in _TRANSPOSED else len(pieces) - 1,
+        with_queries=which == "table and queries",
+        pair_unit=0 if gathered else pair_unit,
         gathered=gathered,
         lone=lone,
         flat=flat,
@@ -169,7 +214,7 @@ def blueprint_for(problem: Problem, which: Pass, unit: int, flat: bool, tf32: bo
         refined=refined,
         precision="tf32" if tf32 else "ieee",
         warps=step.warps,
-        stages=step.stages,
+        stages=step.stages if pair_unit <= 1 or which in _BOX_SUMS else max(step.stages - 1, 1),  # Room for the bias.
         writes_slots=which == "scores",
-        for_table=which == "table",
+        for_table=which in _TABLES,
     )

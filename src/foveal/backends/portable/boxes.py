@@ -28,23 +28,27 @@ class Frame(NamedTuple):
     origin: tl.tuple
     residue: tl.tuple
     row_offsets: tl.tuple
-    column_offsets: tl.tuple
+    row_numbers: tl.tensor
+    """Relative to the first row's, if the blueprint is flat."""
     runs: tl.tuple
     """As `tile_runs` gives them."""
-    first_origin: tl.tuple
     numberings: tl.tuple
     """Of the rows and of the columns, if the blueprint is flat."""
 
 
 class Box(NamedTuple):
-    """Of columns."""
+    """Of columns, or a piece of one."""
 
     batch: tl.tensor
     head: tl.tensor
     query_head: tl.tensor
     run: tl.tensor
     origin: tl.tuple
+    indices: tl.tensor
+    """Of the piece's columns within the box."""
     offsets: tl.tuple
+    numbers: tl.tensor
+    """Relative to that of the box's first column, if the blueprint is flat."""
 
 
 def encode_masks(masks: NDArray[np.bool_]) -> NDArray[np.int32]:
@@ -56,10 +60,10 @@ def encode_masks(masks: NDArray[np.bool_]) -> NDArray[np.int32]:
 
 
 @triton.jit
-def visible(walk: Walk, run: tl.tensor, B: tl.constexpr) -> tl.tensor:
+def visible(walk: Walk, run: tl.tensor, indices: tl.tensor, B: tl.constexpr) -> tl.tensor:
     WORDS: tl.constexpr = (B.columns + 31) // 32
     at = walk.masks + run_mask(walk, run).to(tl.int64) * (WORDS * B.rows) + tl.arange(0, B.rows)
-    columns = tl.arange(0, B.columns)[None, :]
+    columns = indices[None, :]
     words = tl.load(at)[:, None]
     for word in tl.static_range(1, WORDS):
         words = tl.where(columns < 32 * word, words, tl.load(at + word * B.rows)[:, None])
@@ -78,13 +82,19 @@ def _pointers(
 
 @triton.jit
 def _numbered_pointers(
-    tensor: Operand, numbering: tl.tuple, slab: tl.tuple, origin: tl.tuple, dims: tl.tensor, B: tl.constexpr
+    tensor: Operand,
+    numbering: tl.tuple,
+    slab: tl.tuple,
+    origin: tl.tuple,
+    within: tl.tensor,
+    dims: tl.tensor,
+    B: tl.constexpr,
 ) -> tl.tensor:
     """For tokens that one stride steps through. Padding reads some other token, and so needs no predicate.
 
     All tensors share the tokens' numbers, and an address is two multiply-adds away from them.
     """
-    steps, first, within, last = numbering
+    steps, first, last = numbering
     # The batch is never negative, but the compiler cannot know. It would keep every address in registers otherwise.
     numbers = tl.minimum(within + (first + dot3(origin, steps) + (slab[0] >> 31)), last)
     start = tensor.data + (slab[0] * tensor.strides.batch + slab[1] * tensor.strides.head) * B.unit
@@ -102,9 +112,12 @@ def _rows(
     tensor: Operand, frame: Frame, batch: tl.tensor, head: tl.tensor, B: tl.constexpr, IS_VALUE: tl.constexpr
 ) -> tuple:
     dims = tl.arange(0, B.value_width if IS_VALUE else B.width)[None, :]
-    wanted, slab = rows_inside(frame)[:, None] & (dims < (B.value_dim if IS_VALUE else B.dim)), (batch, head, frame.residue)
+    wanted, slab = (
+        rows_inside(frame)[:, None] & (dims < (B.value_dim if IS_VALUE else B.dim)),
+        (batch, head, frame.residue),
+    )
     if B.flat:
-        pointers = _numbered_pointers(tensor, frame.numberings[0], slab, frame.origin, dims, B)
+        pointers = _numbered_pointers(tensor, frame.numberings[0], slab, frame.origin, frame.row_numbers, dims, B)
     else:
         pointers = _pointers(tensor, frame.walk, slab, frame.origin, frame.row_offsets, dims, B)
     return pointers, wanted
@@ -156,7 +169,7 @@ def load_columns(
     else:
         slab = (box.batch, box.head, frame.residue)
         if B.flat:
-            pointers = _numbered_pointers(tensor, frame.numberings[1], slab, box.origin, dims, B)
+            pointers = _numbered_pointers(tensor, frame.numberings[1], slab, box.origin, box.numbers, dims, B)
         else:
             pointers = _pointers(tensor, frame.walk, slab, box.origin, box.offsets, dims, B)
         if KIND != FULL and not B.flat:

@@ -10,7 +10,7 @@ from ..gpu.softmax import Scale
 from ..gpu.walk import class_offset, class_steps, dot3
 from .boxes import LONE, Box, Frame, load_columns, load_rows, store_rows, visible
 from .pairs import pairs_in
-from .walking import Gather, walk_columns, walk_slabs
+from .walking import Gather, walk_tiles
 
 
 @triton.jit
@@ -22,11 +22,11 @@ def _window_start(starts: tl.tuple, origin: tl.tuple, offsets: tl.tuple, extent:
 
 @triton.jit
 def _slots(operands: tl.tuple, frame: Frame, box: Box, B: tl.constexpr) -> tuple:
-    """Where each pair's slot lies from the first query's first one, or -1 if the pair is hidden; and its bias.
+    """What each query and each key add to the address of a pair's slot, which pairs count, and their biases.
 
     `starts` are, per axis, the first key of each query's window, and `steps` those between a window's slots.
     """
-    _rows, _columns, slotted, starts, steps, _group = operands
+    _rows, _columns, slotted, starts, steps = operands
     if B.rows_are_keys:
         query_origin, query_offsets, key_origin, key_offsets = box.origin, box.offsets, frame.origin, frame.row_offsets
     else:
@@ -38,9 +38,9 @@ def _slots(operands: tl.tuple, frame: Frame, box: Box, B: tl.constexpr) -> tuple
     first = dot3(_window_start(starts, query_origin, query_offsets, frame.walk.rows), steps)
     queries = dot3(query_offsets, (x, y, z)) + (dot3(key_origin, steps) - first) * along
     keys = dot3(key_offsets, steps) * along
-    places = keys[:, None] + queries[None, :] if B.rows_are_keys else queries[:, None] + keys[None, :]
     bias = sum_biases(frame.stage, pairs_in(frame, box, B, LONE), None, B, -1) if len(B.biases) > 0 else ()
-    return tl.where(visible(frame.walk, box.run, B), places, -1), bias
+    seen = visible(frame.walk, box.run, box.indices, B)
+    return queries, keys, seen if B.rows_are_keys else tl.trans(seen), bias
 
 
 @triton.jit
@@ -51,47 +51,45 @@ def _first_slot(slotted: Operand, frame: Frame, box: Box, B: tl.constexpr) -> tl
 
 
 @triton.jit
-def _score_step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
-    operands, queries, hoisted = fixed
-    places, bias = hoisted if KIND == LONE else _slots(operands, frame, box, B)
-    scores = tl.dot(queries, load_columns(operands[1], frame, box, B, False, KIND).T, input_precision=B.precision)
-    if len(B.biases) > 0:
-        scores = tl.fma(scores, 1.0, bias)  # As a plain sum, Triton would add each term of the product to the bias.
-    tl.store(_first_slot(operands[2], frame, box, B) + places, scores, places >= 0)
+def _zero(B: tl.constexpr) -> tuple:
+    return () if B.writes_slots else (tl.zeros([B.rows, B.width], tl.float32),)
+
+
+@triton.jit
+def _hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, B: tl.constexpr) -> tuple:
+    return (load_rows(operands[0][0], frame, batch, head, B, False),) if B.writes_slots else ()
+
+
+@triton.jit
+def _step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
+    operands, rows, hoisted = fixed
+    queries, keys, seen, bias = hoisted if KIND == LONE else _slots(operands, frame, box, B)
+    columns = load_columns(operands[1], frame, box, B, False, KIND)
+    # Keys by queries, because Triton lays a warp's lanes along the first axis, and a query's slots are neighbours.
+    at = (_first_slot(operands[2], frame, box, B) + queries)[None, :] + keys[:, None]
+    if B.writes_slots:
+        scores = tl.dot(rows[0], columns.T, input_precision=B.precision)
+        if len(B.biases) > 0:
+            scores = tl.fma(scores, 1.0, bias)  # As a plain sum, Triton would add each term of the product to the bias.
+        tl.store(at, tl.trans(scores), seen)
+    else:
+        weights = tl.load(at, seen, 0.0)
+        state = (tl.dot(weights if B.rows_are_keys else weights.T, columns, state[0], input_precision=B.precision),)
     return state
 
 
 @triton.jit
-def _score(
-    operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, hoisted: tl.tuple, B: tl.constexpr
+def _finish(
+    state: tl.tuple,
+    operands: tl.tuple,
+    rows: tl.tuple,
+    frame: Frame,
+    batch: tl.tensor,
+    head: tl.tensor,
+    B: tl.constexpr,
 ) -> None:
-    fixed = (operands, load_rows(operands[0][0], frame, batch, head, B, False), hoisted)
-    walk_columns(_score_step, (head,), fixed, frame, batch, head // operands[5], head, B)
-
-
-@triton.jit
-def _apply_step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
-    operands, hoisted = fixed
-    places, _bias = hoisted if KIND == LONE else _slots(operands, frame, box, B)
-    weights = tl.load(_first_slot(operands[2], frame, box, B) + places, places >= 0, 0.0)
-    return (
-        tl.dot(weights, load_columns(operands[1], frame, box, B, False, KIND), state[0], input_precision=B.precision),
-    )
-
-
-@triton.jit
-def _apply(
-    operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, hoisted: tl.tuple, B: tl.constexpr
-) -> None:
-    state, fixed, group = (tl.zeros([B.rows, B.width], tl.float32),), (operands, hoisted), operands[5]
-    if not B.rows_are_keys:
-        state = walk_columns(_apply_step, state, fixed, frame, batch, head // group, head, B)
-    elif B.lone:  # Heads are not grouped.
-        state = walk_columns(_apply_step, state, fixed, frame, batch, head, head, B)
-    else:
-        for reader in range(head * group, (head + 1) * group):
-            state = walk_columns(_apply_step, state, fixed, frame, batch, reader, reader, B)
-    store_rows(state[0], operands[0][0], frame, batch, head, B, False)
+    if not B.writes_slots:
+        store_rows(state[0], operands[0][0], frame, batch, head, B, False)
 
 
 @triton.jit
@@ -109,8 +107,5 @@ def halves_kernel(
     B: tl.constexpr,
 ) -> None:
     """Writes the slots from rows and columns, or the rows from slots and columns."""
-    operands = (rows, columns, slotted, starts, steps, group)
-    if B.writes_slots:
-        walk_slabs(_score, _slots, operands, walk, gather, stage, scale, B)
-    else:
-        walk_slabs(_apply, _slots, operands, walk, gather, stage, scale, B)
+    operands = (rows, columns, slotted, starts, steps)
+    walk_tiles(_slots, _zero, _hold, _step, _finish, operands, group, walk, gather, stage, scale, B)

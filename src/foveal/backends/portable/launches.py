@@ -77,6 +77,7 @@ def prepare(
     extras: Sequence[Tensor] = (),
     *,
     allow_flat: bool = True,
+    unit_of_pairs: int = 0,
 ) -> Launches:
     cut, hardware = cut_for(problem, which), problem.hardware or INTERPRETER
     geometry, tensors = cut.tiling.geometry, (*rows, *columns)
@@ -90,7 +91,7 @@ def prepare(
     vector = VECTOR_BYTES // problem.dtype.itemsize
     aligned = problem.dim % vector == problem.value_dim % vector == 0
     aligned = aligned and all(each.is_aligned for each in operands)
-    blueprint = blueprint_for(problem, which, vector if aligned else 1, flat, uses_tf32(problem))
+    blueprint = blueprint_for(problem, which, vector if aligned else 1, flat, unit_of_pairs, uses_tf32(problem))
 
     stream, heads = current_stream(problem.device), problem.kv_heads if which in KEY_PASSES else problem.heads
     parts = walks(cut.tiling, encode_masks, stream, problem.batch, heads, hardware.multiprocessors)

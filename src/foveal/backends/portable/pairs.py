@@ -10,9 +10,9 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..gpu.scores import Pairs, cap, hide_extras, kept, pairs_of, sum_biases
+from ..gpu.scores import Pairs, cap, hide_extras, kept, pairs_of, sum_biases, through_cap
 from ..gpu.softmax import exponents, score
-from ..gpu.statistics import Statistics, load_statistics
+from ..gpu.statistics import load_statistics
 from .boxes import EXTRA, FULL, LONE, MASKED, Box, Frame, load_columns, load_rows, visible
 
 _NOTHING = tl.constexpr(-math.inf)
@@ -28,13 +28,13 @@ def pairs_in(frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> Pai
 def hoist_shift(operands: tl.tuple, frame: Frame, box: Box, B: tl.constexpr) -> tl.tensor:
     """A box's biases and mask, as one thing to add to its scores."""
     bias = sum_biases(frame.stage, pairs_in(frame, box, B, LONE), None, B, -1) if len(B.biases) > 0 else 0.0
-    return tl.where(visible(frame.walk, box.run, B), bias, _NOTHING)
+    return tl.where(visible(frame.walk, box.run, box.indices, B), bias, _NOTHING)
 
 
 @triton.jit
 def _hide(scores: tl.tensor, frame: Frame, box: Box, pairs: Pairs, B: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
     if KIND == MASKED:
-        scores = tl.where(visible(frame.walk, box.run, B), scores, _NOTHING)
+        scores = tl.where(visible(frame.walk, box.run, box.indices, B), scores, _NOTHING)
     if KIND == EXTRA or B.extra_rows:
         scores = hide_extras(scores, frame.stage, pairs, B)
     return scores
@@ -66,22 +66,19 @@ class Rows(NamedTuple):
     scorers: tl.tensor
     carriers: tl.tensor
     numbers: tl.tuple
-    """The statistics of the rows if they are queries; otherwise where to find those of the columns."""
+    """Their statistics, if they are queries."""
 
 
 @triton.jit
-def hold_rows(
-    tensors: tl.tuple, stats: Statistics, frame: Frame, batch: tl.tensor, head: tl.tensor, B: tl.constexpr
-) -> Rows:
-    scorers, carriers = (
-        load_rows(tensors[0], frame, batch, head, B, False),
-        load_rows(tensors[1], frame, batch, head, B, True),
-    )
+def hold_rows(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, B: tl.constexpr) -> Rows:
+    """Backward's operands start with those of the rows, those of the columns, and the statistics."""
+    scorers = load_rows(operands[0][0], frame, batch, head, B, False)
+    carriers = load_rows(operands[0][1], frame, batch, head, B, True)
     if B.rows_are_keys:
-        numbers = stats
+        numbers = ()
     else:
         slab = (batch, head, frame.residue)
-        numbers = load_statistics(stats, frame.walk, slab, frame.origin, frame.row_offsets, frame.walk.rows, B)
+        numbers = load_statistics(operands[2], frame.walk, slab, frame.origin, frame.row_offsets, frame.walk.rows, B)
     return Rows(scorers, carriers, numbers)
 
 
@@ -92,15 +89,15 @@ class Recomputed(NamedTuple):
     pairs: Pairs
     capped: tl.tensor
     weights: tl.tensor
-    """The probabilities, without their normalisers."""
+    """The probabilities, without their normalisers if those are refined."""
     delta: tl.tensor
     normaliser: tl.tensor
 
 
 @triton.jit
-def recompute(
-    rows: Rows, columns: tl.tuple, shift: tl.tensor, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr
-) -> Recomputed:
+def recompute(fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> Recomputed:
+    operands, rows, shift = fixed
+    columns = operands[1]
     scorers, carriers = (
         load_columns(columns, frame, box, B, False, KIND),
         load_columns(columns, frame, box, B, True, KIND),
@@ -108,14 +105,15 @@ def recompute(
     if B.rows_are_keys:
         slab, walk = (box.batch, box.head, frame.residue), frame.walk
         numbers = load_statistics(
-            rows.numbers, walk, slab, box.origin, box.offsets, None if KIND == FULL else walk.columns, B
+            operands[2], walk, slab, box.origin, box.offsets, None if KIND == FULL else walk.columns, B
         )
         offset, delta, normaliser = numbers[0][None, :], numbers[1][None, :], numbers[2][None, :]
     else:
         offset, delta, normaliser = rows.numbers[0][:, None], rows.numbers[1][:, None], rows.numbers[2][:, None]
     pairs = pairs_in(frame, box, B, KIND)
     capped = cap(tl.dot(rows.scorers, scorers.T, input_precision=B.precision), frame.stage, B)
-    logs = exponents(_scored(capped, frame, pairs, shift, B, KIND), offset, frame.scale, B.explicit)
+    rest = normaliser if B.normalised and not B.refined else None
+    logs = exponents(_scored(capped, frame, pairs, shift, B, KIND), offset, rest, frame.scale, B.explicit)
     return Recomputed(
         scorers, carriers, pairs, capped, tl.exp2(_hide(logs, frame, box, pairs, B, KIND)), delta, normaliser
     )
@@ -123,7 +121,7 @@ def recompute(
 
 @triton.jit
 def probabilities(box: Recomputed, B: tl.constexpr) -> tl.tensor:
-    return box.weights * box.normaliser if B.normalised else box.weights
+    return box.weights * box.normaliser if B.refined else box.weights
 
 
 @triton.jit
@@ -139,3 +137,10 @@ def logit_gradients(rows: Rows, box: Recomputed, frame: Frame, B: tl.constexpr) 
     grads = weight_gradients(rows, box, frame, B)
     # Triton would start the product's sum from a delta that is added, and it would then round unlike the refined one.
     return probabilities(box, B) * (tl.fma(grads, 1.0, box.delta) if B.refined else grads + box.delta)
+
+
+@triton.jit
+def add_scorer_gradient(total: tl.tensor, grads: tl.tensor, box: Recomputed, B: tl.constexpr) -> tl.tensor:
+    """Of the rows, from the gradients of the logits, and short of `product_scale`."""
+    grads = through_cap(grads, box.capped, B).to(box.scorers.dtype)
+    return tl.dot(grads, box.scorers, total, input_precision=B.precision)

@@ -14,29 +14,37 @@ from ..gpu.softmax import Scale
 from ..gpu.statistics import DELTA, NORMALISER, UNREFINED, Statistics, statistics_at
 from .boxes import Box, Frame, rows_inside
 from .pairs import hoist_shift, hold_rows, recompute, weight_gradients
-from .walking import Gather, walk_columns, walk_slabs
+from .walking import Gather, walk_tiles
+
+
+@triton.jit
+def _zero(B: tl.constexpr) -> tuple:
+    return tl.zeros([B.rows], tl.float32), tl.zeros([B.rows], tl.float32)
 
 
 @triton.jit
 def _step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
-    rows, columns, shift = fixed
-    pairs = recompute(rows, columns, shift, frame, box, B, KIND)
+    rows, pairs = fixed[1], recompute(fixed, frame, box, B, KIND)
     return state[0] + tl.sum(pairs.weights, 1), state[1] + tl.sum(
         pairs.weights * weight_gradients(rows, pairs, frame, B), 1
     )
 
 
 @triton.jit
-def _refine(
-    operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, shift: tl.tensor, B: tl.constexpr
+def _finish(
+    state: tl.tuple,
+    operands: tl.tuple,
+    rows: tl.tuple,
+    frame: Frame,
+    batch: tl.tensor,
+    head: tl.tensor,
+    B: tl.constexpr,
 ) -> None:
-    tensors, columns, stats, group = operands
-    rows, zeros = hold_rows(tensors, stats, frame, batch, head, B), tl.zeros([B.rows], tl.float32)
-    mass, moment = walk_columns(_step, (zeros, zeros), (rows, columns, shift), frame, batch, head // group, head, B)
+    mass, moment = state
     if B.sink:
         mass += tl.exp(sink_of(frame.stage, head) + rows.numbers[0])
     mass, inside = tl.where(mass == 0.0, 1.0, mass), rows_inside(frame)
-    at = statistics_at(stats, frame.walk, (batch, head, frame.residue), frame.origin, frame.row_offsets, B)
+    at = statistics_at(operands[2], frame.walk, (batch, head, frame.residue), frame.origin, frame.row_offsets, B)
     tl.store(at + NORMALISER, tl.div_rn(tl.full([B.rows], 1.0, tl.float32), mass), inside)
     tl.store(at + DELTA, tl.load(at + UNREFINED, inside) - tl.div_rn(moment, mass), inside)
 
@@ -54,4 +62,6 @@ def refine_kernel(
     B: tl.constexpr,
 ) -> None:
     """Fills in each query's normaliser and delta."""
-    walk_slabs(_refine, hoist_shift, (rows, columns, stats, group), walk, gather, stage, scale, B)
+    walk_tiles(
+        hoist_shift, _zero, hold_rows, _step, _finish, (rows, columns, stats), group, walk, gather, stage, scale, B
+    )

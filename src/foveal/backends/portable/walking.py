@@ -13,7 +13,7 @@ from ...patterns.geometry import Triple
 from ..gpu.resident import Walk
 from ..gpu.softmax import Scale
 from ..gpu.walk import box_offsets, dot3, locate, run_length, run_origin, tile_origin, tile_residue, tile_runs
-from .boxes import EXTRA, FULL, LONE, MASKED, Box, Frame
+from .boxes import EXTRA, FULL, LONE, MASKED, Box, Frame, visible
 
 _OUTSIDE = tl.constexpr(2**30)  # Past any axis, and still an int32 with an origin added.
 
@@ -38,30 +38,75 @@ def _halo_offsets(tokens: tl.tensor, box: tl.tuple) -> tuple:
 
 
 @triton.jit
-def _numbering(shape: tl.tuple, box: tl.tuple, walk: Walk, residue: tl.tuple, SIZE: tl.constexpr) -> tuple:
-    """The steps between the numbers of a class's tokens, its first number, those within a box, and the last of all."""
-    dilation, tokens = walk.dilation, tl.minimum(tl.arange(0, SIZE), box[0] * box[1] * box[2] - 1)
-    steps = (shape[1] * shape[2] * dilation[0], shape[2] * dilation[1], dilation[2])
-    within = dot3((tokens // (box[1] * box[2]), tokens // box[2] % box[1], tokens % box[2]), steps)
-    return steps, dot3(residue, (shape[1] * shape[2], shape[2], 1)), within, shape[0] * shape[1] * shape[2] - 1
+def _numbering(shape: tl.tuple, walk: Walk, residue: tl.tuple) -> tuple:
+    """The steps between the numbers of a class's tokens, its first number, and the last of all."""
+    steps = (shape[1] * shape[2] * walk.dilation[0], shape[2] * walk.dilation[1], walk.dilation[2])
+    return steps, dot3(residue, (shape[1] * shape[2], shape[2], 1)), shape[0] * shape[1] * shape[2] - 1
+
+
+@triton.jit
+def _numbers(indices: tl.tensor, last: tl.tensor, box: tl.tuple, numbering: tl.tuple) -> tl.tensor:
+    """Tokens past the `last` repeat it, and so cost no traffic."""
+    return dot3(_halo_offsets(tl.minimum(indices, last), box), numbering[0])
+
+
+@triton.jit
+def _last_of(box: tl.tuple) -> tl.tensor:
+    return box[0] * box[1] * box[2] - 1
 
 
 @triton.jit
 def frame_of(tile: tl.tensor, walk: Walk, gather: Gather, stage: tl.tuple, scale: Scale, B: tl.constexpr) -> Frame:
-    if B.gathered:
-        rows = _halo_offsets(tl.arange(0, B.rows), gather.row_box)
-        columns = _halo_offsets(tl.arange(0, B.columns), gather.column_box)
-    else:
-        rows, columns = box_offsets(tl.arange(0, B.rows), B.row_box), box_offsets(tl.arange(0, B.columns), B.column_box)
-    runs, origin, residue = tile_runs(walk, tile), tile_origin(walk, tile), tile_residue(walk, tile)
+    indices, residue = tl.arange(0, B.rows), tile_residue(walk, tile)
+    offsets = _halo_offsets(indices, gather.row_box) if B.gathered else box_offsets(indices, B.row_box)
     if B.flat:
-        numberings = (
-            _numbering(gather.row_shape, gather.row_box, walk, residue, B.rows),
-            _numbering(gather.column_shape, gather.column_box, walk, residue, B.columns),
-        )
+        numberings = (_numbering(gather.row_shape, walk, residue), _numbering(gather.column_shape, walk, residue))
+        numbers = _numbers(indices, _last_of(gather.row_box), gather.row_box, numberings[0])
     else:
-        numberings = ()
-    return Frame(walk, stage, scale, origin, residue, rows, columns, runs, run_origin(walk, runs[0]), numberings)
+        numberings, numbers = (), ()
+    return Frame(
+        walk, stage, scale, tile_origin(walk, tile), residue, offsets, numbers, tile_runs(walk, tile), numberings
+    )
+
+
+@triton.jit
+def _piece(indices: tl.tensor, last: tl.tensor, frame: Frame, gather: Gather, B: tl.constexpr) -> tuple:
+    """The trailing fields of a `Box`."""
+    offsets = _halo_offsets(indices, gather.column_box) if B.gathered else box_offsets(indices, B.column_box)
+    return (indices, offsets, _numbers(indices, last, gather.column_box, frame.numberings[1]) if B.flat else ())
+
+
+@triton.jit
+def last_seen(frame: Frame, run: tl.tensor, B: tl.constexpr) -> tl.tensor:
+    """The last column of a box that any row sees."""
+    everything = tl.arange(0, B.padded_columns)
+    seen = visible(frame.walk, run, everything, B) & (everything < B.columns)[None, :]
+    return tl.max(tl.where(seen, everything[None, :], 0))
+
+
+@triton.jit
+def pieces_of(frame: Frame, gather: Gather, last: tl.tensor, B: tl.constexpr, COUNT: tl.constexpr) -> tuple:
+    """A box's first pieces. Narrow ones leave registers for what is hoisted, and need not add up to a power of two."""
+    pieces = ()
+    for which in tl.static_range(COUNT):
+        pieces = pieces + (_piece(tl.arange(B.pieces[which], B.pieces[which + 1]), last, frame, gather, B),)
+    return pieces
+
+
+@triton.jit
+def hoist_all(
+    HOIST: tl.constexpr, operands: tl.tuple, frame: Frame, place: tl.tuple, pieces: tl.tuple, B: tl.constexpr
+) -> tuple:
+    """`place` has the leading fields of a `Box`."""
+    hoisted = ()
+    for which in tl.static_range(len(pieces)):
+        hoisted = hoisted + (HOIST(operands, frame, box_at(place, pieces[which]), B),)
+    return hoisted
+
+
+@triton.jit
+def box_at(place: tl.tuple, piece: tl.tuple) -> Box:
+    return Box(place[0], place[1], place[2], place[3], place[4], piece[0], piece[1], piece[2])
 
 
 @triton.jit
@@ -72,66 +117,134 @@ def slab_range(walk: Walk, gather: Gather, lane: tl.tensor, chunk: tl.tensor) ->
 
 
 @triton.jit
-def first_box(frame: Frame, batch: tl.tensor, head: tl.tensor, query_head: tl.tensor) -> Box:
-    return Box(batch, head, query_head, frame.runs[0], frame.first_origin, frame.column_offsets)
+def _heads(head: tl.tensor, reader: tl.tensor, group: tl.tensor, B: tl.constexpr) -> tuple:
+    """The head of a slab's rows, and those of the columns and the queries for one of its readers."""
+    if B.sums_groups:
+        heads = head, head * group + reader, head * group + reader
+    elif B.rows_are_keys:
+        heads = head // group, head, head
+    else:
+        heads = head, head // group, head
+    return heads
 
 
 @triton.jit
-def walk_slabs(
-    BODY: tl.constexpr,
+def _over_extras(
+    STEP: tl.constexpr,
+    state: tl.tuple,
+    fixed: tl.tuple,
+    frame: Frame,
+    batch: tl.tensor,
+    heads: tl.tuple,
+    B: tl.constexpr,
+) -> tuple:
+    if B.extras:
+        along = tl.arange(0, B.extra_columns)
+        for start in range(0, frame.stage.extras, B.extra_columns):
+            box = Box(batch, heads[1], heads[2], start, (start, start, start), along, (along, along, along), along)
+            state = STEP(state, fixed, frame, box, B, EXTRA)
+    return state
+
+
+@triton.jit
+def _over_runs(
+    STEP: tl.constexpr,
+    state: tl.tuple,
+    fixed: tl.tuple,
+    frame: Frame,
+    batch: tl.tensor,
+    heads: tl.tuple,
+    B: tl.constexpr,
+) -> tuple:
+    walk, whole = frame.walk, _piece(tl.arange(0, B.columns), None, frame, (), B)
+    first, first_full, end, _boxes = frame.runs
+    for run in range(first, first_full):
+        state = STEP(
+            state, fixed, frame, box_at((batch, heads[1], heads[2], run, run_origin(walk, run)), whole), B, MASKED
+        )
+    for run in range(first_full, end):
+        x, y, z = run_origin(walk, run)
+        for box in range(run_length(walk, run)):
+            origin = (x, y, z + box * B.column_box[2])
+            state = STEP(state, fixed, frame, box_at((batch, heads[1], heads[2], run, origin), whole), B, FULL)
+    return state
+
+
+@triton.jit
+def _over_slabs(
     HOIST: tl.constexpr,
+    ZERO: tl.constexpr,
+    HOLD: tl.constexpr,
+    STEP: tl.constexpr,
+    FINISH: tl.constexpr,
     operands: tl.tuple,
+    group: tl.tensor,
+    frame: Frame,
+    gather: Gather,
+    pieces: tl.tuple,
+    B: tl.constexpr,
+) -> None:
+    walk, program = frame.walk, tl.program_id(0)
+    first, count = slab_range(walk, gather, program % gather.step, program // gather.step // walk.tile_count)
+    if B.lone:
+        only, firsts = frame.runs[0], _heads(first % walk.heads, 0, group, B)
+        origin = run_origin(walk, only)
+        hoisted = hoist_all(
+            HOIST, operands, frame, (first // walk.heads, firsts[1], firsts[2], only, origin), pieces, B
+        )
+    for member in range(count):
+        slab = first + member * gather.step
+        batch, head = slab // walk.heads, slab % walk.heads
+        heads = _heads(head, 0, group, B)
+        rows, state = HOLD(operands, frame, batch, heads[0], B), ZERO(B)
+        if B.lone:
+            for which in tl.static_range(len(pieces)):
+                box = box_at((batch, heads[1], heads[2], only, origin), pieces[which])
+                state = STEP(state, (operands, rows, hoisted[which]), frame, box, B, LONE)
+        else:
+            for reader in range(group if B.sums_groups else 1):
+                read = _heads(head, reader, group, B)
+                for run in range(frame.runs[0], frame.runs[2]):
+                    place = (batch, read[1], read[2], run, run_origin(walk, run))
+                    for which in tl.static_range(len(pieces)):
+                        state = STEP(state, (operands, rows, ()), frame, box_at(place, pieces[which]), B, MASKED)
+        state = _over_extras(STEP, state, (operands, rows, ()), frame, batch, heads, B)
+        FINISH(state, operands, rows, frame, batch, head, B)
+
+
+@triton.jit
+def walk_tiles(
+    HOIST: tl.constexpr,
+    ZERO: tl.constexpr,
+    HOLD: tl.constexpr,
+    STEP: tl.constexpr,
+    FINISH: tl.constexpr,
+    operands: tl.tuple,
+    group: tl.tensor,
     walk: Walk,
     gather: Gather,
     stage: tl.tuple,
     scale: Scale,
     B: tl.constexpr,
 ) -> None:
-    """Run `BODY` on each slab. It gets what `HOIST` made of a lone box, in the first slab."""
-    program = tl.program_id(0)
+    """For each of a program's slabs, `HOLD` the rows, fold `STEP` over the boxes from `ZERO`, and `FINISH`.
+
+    A step's fixed part is the operands, the rows, and what `HOIST` made of a lone box in the first slab.
+    """
     if B.gathered:
-        frame = frame_of(program // gather.step % walk.tile_count, walk, gather, stage, scale, B)
-        first, count = slab_range(walk, gather, program % gather.step, program // gather.step // walk.tile_count)
-        head = first % walk.heads
-        hoisted = HOIST(operands, frame, first_box(frame, first // walk.heads, head, head), B) if B.lone else ()
-        for member in range(count):
-            slab = first + member * gather.step
-            BODY(operands, frame, slab // walk.heads, slab % walk.heads, hoisted, B)
+        frame = frame_of(tl.program_id(0) // gather.step % walk.tile_count, walk, gather, stage, scale, B)
+        last = last_seen(frame, frame.runs[0], B) if B.lone else _last_of(gather.column_box)
+        if B.usual_pieces == len(B.pieces) - 1 or last < B.pieces[B.usual_pieces]:
+            usual = pieces_of(frame, gather, last, B, B.usual_pieces)
+            _over_slabs(HOIST, ZERO, HOLD, STEP, FINISH, operands, group, frame, gather, usual, B)
+        else:
+            pieces = pieces_of(frame, gather, last, B, len(B.pieces) - 1)
+            _over_slabs(HOIST, ZERO, HOLD, STEP, FINISH, operands, group, frame, gather, pieces, B)
     else:
-        tile, batch, head = locate(walk, program)
-        BODY(operands, frame_of(tile, walk, gather, stage, scale, B), batch, head, (), B)
-
-
-@triton.jit
-def walk_columns(
-    STEP: tl.constexpr,
-    state: tl.tuple,
-    fixed: tl.tuple,
-    frame: Frame,
-    batch: tl.tensor,
-    head: tl.tensor,
-    query_head: tl.tensor,
-    B: tl.constexpr,
-) -> tuple:
-    """Fold `STEP` over a tile's boxes of columns, which are those of `head`, and then over the extra tokens."""
-    walk, offsets = frame.walk, frame.column_offsets
-    first, first_full, end, _boxes = frame.runs
-    if B.lone:
-        state = STEP(state, fixed, frame, first_box(frame, batch, head, query_head), B, LONE)
-    else:
-        for run in range(first, first_full):
-            state = STEP(
-                state, fixed, frame, Box(batch, head, query_head, run, run_origin(walk, run), offsets), B, MASKED
-            )
-    if not B.gathered:
-        for run in range(first_full, end):
-            x, y, z = run_origin(walk, run)
-            for box in range(run_length(walk, run)):
-                origin = (x, y, z + box * B.column_box[2])
-                state = STEP(state, fixed, frame, Box(batch, head, query_head, run, origin, offsets), B, FULL)
-    if B.extras:
-        along = tl.arange(0, B.extra_columns)
-        for start in range(0, frame.stage.extras, B.extra_columns):
-            extras = Box(batch, head, query_head, first, (start, start, start), (along, along, along))
-            state = STEP(state, fixed, frame, extras, B, EXTRA)
-    return state
+        tile, batch, head = locate(walk, tl.program_id(0))
+        frame, heads = frame_of(tile, walk, gather, stage, scale, B), _heads(head, 0, group, B)
+        rows, state = HOLD(operands, frame, batch, heads[0], B), ZERO(B)
+        for reader in range(group if B.sums_groups else 1):
+            state = _over_runs(STEP, state, (operands, rows, ()), frame, batch, _heads(head, reader, group, B), B)
+        state = _over_extras(STEP, state, (operands, rows, ()), frame, batch, heads, B)
+        FINISH(state, operands, rows, frame, batch, head, B)

@@ -20,10 +20,10 @@ from ..contract import Inputs, Wanted
 from ..gpu.launch import Kernel
 from ..gpu.operands import per_row
 from ..gpu.resident import resident_tables
-from ..gpu.stage import Bias, Stage, pair_strides, scale_of, table_shape
-from ..gpu.statistics import Statistics, sink_gradient
+from ..gpu.stage import Bias, Stage, pair_strides, pair_unit, scale_of, table_shape
+from ..gpu.statistics import Form, Statistics, sink_gradient
 from .bias_kernels import box_sums_kernel, row_sums_kernel, table_kernel
-from .blueprint import INTERPRETER, Pass
+from .blueprint import INTERPRETER, Pass, cut_for
 from .launches import Launches, prepare
 
 _row_sums, _box_sums, _table = Kernel(row_sums_kernel), Kernel(box_sums_kernel), Kernel(table_kernel)
@@ -45,39 +45,41 @@ class _TableBlueprint:
         return {"num_warps": 4}
 
 
-class _Call(NamedTuple):
+class Backward(NamedTuple):
+    """What a backward pass has worked out before it comes to the terms."""
+
     problem: Problem
     inputs: Inputs
     grad: Tensor
     stats: Statistics
-    stage: Stage
+    form: Form
+    """Explicit if there is a bias."""
+    stage: Stage | tuple[()]
 
-    def prepare(self, which: Pass) -> Launches:
-        query_side, key_side = (self.inputs.query, self.grad), self.inputs[1:3]
+    def prepare(self, which: Pass, *written: Tensor) -> Launches:
+        query_side, key_side = (self.inputs.query, self.grad, *written), self.inputs[1:3]
         sides = (key_side, query_side) if which == "key sums" else (query_side, key_side)
-        return prepare(self.problem, which, *sides)
+        return prepare(self.problem, which, *sides, unit_of_pairs=pair_unit(self.problem, self.inputs.terms))
 
 
-def term_gradients(
-    problem: Problem,
-    inputs: Inputs,
-    grad: Tensor,
-    stats: Statistics,
-    stage: Stage | tuple[()],
-    wanted: Wanted,
-    explicit: bool,
-) -> list[Tensor | None]:
-    """One for each term, but none for extra tokens. `explicit` is the form of the statistics, always so with a bias."""
+def table_gives_queries(problem: Problem, wanted: Wanted) -> bool:
+    """Whether the pass for a table's gradient can give the query's as well."""
+    scoring = problem.scoring
+    if len(scoring.biases) != 1 or scoring.extras or not (wanted.query and wanted.terms[scoring.biases[0]]):
+        return False
+    return cut_for(problem, "table").lone
+
+
+def term_gradients(call: Backward, wanted: Wanted, query_grad: Tensor | None = None) -> list[Tensor | None]:
+    """One for each term, but none for extra tokens. It fills in `query_grad`, which needs `table_gives_queries`."""
+    problem, inputs, scoring = call.problem, call.inputs, call.problem.scoring
     grads: list[Tensor | None] = [None] * len(inputs.terms)
-    if not isinstance(stage, Stage):
-        return grads
-    call, scoring = _Call(problem, inputs, grad, stats, stage), problem.scoring
     for number, place in enumerate(scoring.biases):
         role, bias = scoring.terms[place].role, inputs.terms[place]
         if not wanted.terms[place]:
             continue
         if role == roles.TABLE:
-            grads[place] = _of_table(call, bias)
+            grads[place] = _of_table(call, bias, query_grad)
         elif role != roles.TENSOR:
             grads[place] = _along_rows(call, "query sums", number).sum(-1).sum_to_size(bias.shape)
         elif bias.shape[3] == 1:
@@ -88,11 +90,11 @@ def term_gradients(
             grads[place] = _of_tensor(call, bias)
     sink = scoring.places.get(roles.SINK)
     if sink is not None and wanted.terms[sink]:
-        grads[sink] = sink_gradient(stats, problem, inputs.terms[sink], explicit)
+        grads[sink] = sink_gradient(call.stats, problem, inputs.terms[sink], call.form)
     return grads
 
 
-def _along_rows(call: _Call, which: Pass, slopes: int = -1) -> Tensor:
+def _along_rows(call: Backward, which: Pass, slopes: int = -1) -> Tensor:
     """`[batch, heads, rows]`, which is no larger than the statistics."""
     problem, launches = call.problem, call.prepare(which)
     tokens = launches.tiling.geometry.row_shape
@@ -121,7 +123,7 @@ def _jobs(tiling: Tiling, most_visits: int) -> list[np.ndarray]:
     return tables
 
 
-def _of_tensor(call: _Call, bias: Tensor) -> Tensor:
+def _of_tensor(call: Backward, bias: Tensor) -> Tensor:
     """Written once, in the bias's dtype."""
     problem, launches = call.problem, call.prepare("tensor")
     is_covered = problem.geometry.pairs() == problem.queries * problem.keys
@@ -137,8 +139,9 @@ def _of_tensor(call: _Call, bias: Tensor) -> Tensor:
     return grad
 
 
-def _of_table(call: _Call, table: Tensor) -> Tensor:
-    problem, launches = call.problem, call.prepare("table")
+def _of_table(call: Backward, table: Tensor, query_grad: Tensor | None) -> Tensor:
+    problem = call.problem
+    launches = call.prepare("table") if query_grad is None else call.prepare("table and queries", query_grad)
     blueprint, stream, heads = launches.blueprint, launches.stream, problem.heads
     programs = (problem.hardware or INTERPRETER).multiprocessors * _WARPS // blueprint.warps
     boxes = problem.batch * heads * problem.geometry.pairs() * 2 // (blueprint.rows * blueprint.columns)
