@@ -77,6 +77,11 @@ def native(request):
     return request.param
 
 
+@pytest.fixture(params=_USUAL[1:3])
+def portable(request):
+    return request.param
+
+
 @pytest.fixture(params=_USUAL[2:])
 def gpu(request):
     return request.param

@@ -1,9 +1,13 @@
 """Compile foveal's kernels for a GPU that is not there, and read what the compiler made of them.
 
 Run `python tests/offline.py BACKEND ARCHITECTURE "DTYPE DIM [VALUE_DIM] [FLAG...]"...` for a line of JSON per kernel.
-Flags: `deterministic`, `misaligned`, `negative`, `odd`, `tf32`; the patterns `map`, `small` and `dilated`; the options `bias`,
-`padding`, `table`, `alibi`, `softcap`, `sink`, `dropout` and `extras`; `halves` for the unfused kernels; `forward` to
-stop after it; and `loops` for spills and each loop's instructions.
+Flags:
+
+- `deterministic`, `misaligned`, `negative` (scale), `odd` (length) and `tf32`
+- the patterns `map`, `small` and `dilated`; otherwise it is causal
+- the options `bias`, `padding`, `table`, `alibi`, `softcap`, `sink`, `dropout` and `extras`
+- `halves` for the unfused kernels, and `forward` to stop after that pass
+- `loops` for registers, spills and each loop's instructions
 """
 
 import dataclasses
@@ -111,7 +115,9 @@ def compile_call(backend, architecture, dtype, dim, value_dim, flags):
         kernels.append((kernel.compile(blueprint, arguments), time.perf_counter() - start))
 
     Kernel.launch = compile_only
-    tokens, pattern = next((PATTERNS[flag] for flag in flags if flag in PATTERNS), ((1001 if "odd" in flags else 1000,), foveal.Causal()))
+    tokens, pattern = next(
+        (PATTERNS[flag] for flag in flags if flag in PATTERNS), ((1001 if "odd" in flags else 1000,), foveal.Causal())
+    )
     skip = int("misaligned" in flags)
     query, key, value = (torch.zeros(2, *tokens, 2, d + skip, dtype=dtype)[..., skip:] for d in (dim, dim, value_dim))
     scored, scale = scores_for(flags, query, value, pattern), -1.0 if "negative" in flags else None

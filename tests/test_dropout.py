@@ -119,10 +119,7 @@ def test_the_hash_does_not_repeat_far_away():
     for far in (1 << n for n in range(7, 31)):
         for slab, query, key in [(far >> 7, 0, 0), (0, far, 0), (0, 0, far), (0, far, far)]:
             changed = first ^ kept(seed, _words(slab), numbers[:, None] + query, numbers + key, 0.5)
-            if query == 0 and key >= 2**17:  # The hash allows these a correlation below 0.1.
-                assert abs(1 - 2 * changed.double().mean()) < 0.1
-            else:
-                _assert_fair(changed)
+            _assert_fair(changed)
 
 
 def test_kernels_do_not_repeat_past_four_billion_pairs(gpu):

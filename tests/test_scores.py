@@ -77,6 +77,14 @@ def test_biases_with_aligned_rows(target, queries, keys, pattern, leading):
     check(target, target.inputs((queries,), (keys,)), pattern, bias=target.randn(*leading, queries, keys))
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_wide_bias_over_more_tiles_than_multiprocessors(gpu, dim):
+    """At dim 128 gradients leave `hopper` through buffers that it also reads, and a race there strikes rarely."""
+    inputs = gpu.inputs((1024,), batch=3, heads=16, dim=dim)
+    for _ in range(3):
+        check(gpu, inputs, None, "tensor")
+
+
 @pytest.mark.parametrize("keys", [256, 131])
 def test_float32_terms_whatever_the_query(target, keys):
     skip_the_interpreter(target)

@@ -32,6 +32,6 @@ def prepared(problem: Problem, terms: Sequence[Tensor]) -> tuple[Tensor, ...]:
 def restored(terms: Sequence[Tensor], grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
     """A backend may leave out the gradient of a term that cannot reach the results."""
     return [
-        None if not want else term.new_zeros(term.shape) if grad is None else grad.to(term.dtype).reshape(term.shape)
+        None if not want else term.new_zeros(term.shape) if grad is None else grad.to(term.dtype).view_as(term)
         for term, grad, want in zip(terms, grads, wanted, strict=True)
     ]

@@ -35,7 +35,7 @@ def attend(
         return operators.attention(query, key, value, *encode(pattern), scale, backend)
     problem = describe(query.shape, value.shape, query.dtype, query.device, pattern, scale)
     if torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad):
-        return _Direct.apply(query, key, value, problem, (*encode(pattern), scale, backend))
+        return _Direct.apply(query, key, value, problem, (pattern, scale, backend))
     return backends.forward(problem, backend, Inputs(query, key, value))[:2]
 
 
@@ -54,7 +54,7 @@ def attend_scored(
         return operators.scored_attention(query, key, value, *encode(pattern), scale, backend, *scored)[:2]
     problem = describe(query.shape, value.shape, query.dtype, query.device, pattern, scale, scored.describe())
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value, *terms)):
-        options = *encode(pattern), scale, backend, roles, softcap, dropout_p
+        options = pattern, scale, backend, roles, softcap, dropout_p
         return _DirectScored.apply(problem, options, query, key, value, *terms)
     return backends.forward(problem, backend, Inputs(query, key, value, terms))[:2]
 
@@ -78,16 +78,20 @@ def is_plain(*tensors: Tensor | None) -> bool:
 
 
 def _save(ctx: Any, tensors: tuple[Tensor | None, ...], options: tuple[Any, ...]) -> None:
-    """`options` are the operators' trailing arguments."""
+    """`options` are the operators' trailing arguments, in which a pattern may stand for its three."""
     ctx.save_for_backward(*tensors)
     ctx.set_materialize_grads(False)
     ctx.options = options
 
 
+def _encoded(options: tuple[Any, ...]) -> tuple[Any, ...]:
+    return (*encode(options[0]), *options[1:]) if isinstance(options[0], Pattern) else options
+
+
 def _through_operator(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
     wanted, saved = list(ctx.needs_input_grad[:3]), ctx.saved_tensors
     grad = torch.zeros_like(saved[3]) if grad is None else grad
-    grads = operators.attention_backward(*saved, grad, grad_lse, wanted, *ctx.options)
+    grads = operators.attention_backward(*saved, grad, grad_lse, wanted, *_encoded(ctx.options))
     return *(g if want else None for g, want in zip(grads, wanted, strict=True)), None, None
 
 
@@ -117,10 +121,10 @@ def _scored_through_operator(
 ) -> tuple[Tensor | None, ...]:
     """Scored functions take their options without the terms, which follow the value as tensors of their own."""
     query, key, value, out, lse, normaliser, *terms = ctx.saved_tensors
-    wanted, options = list(ctx.needs_input_grad[2:]), (*ctx.options[:6], terms, *ctx.options[6:])
+    wanted, options = list(ctx.needs_input_grad[2:]), _encoded(ctx.options)
     saved = query, key, value, out, lse, lse.new_empty(0) if normaliser is None else normaliser
     grad = torch.zeros_like(out) if grad is None else grad
-    grads = operators.scored_attention_backward(*saved, grad, grad_lse, wanted, *options)
+    grads = operators.scored_attention_backward(*saved, grad, grad_lse, wanted, *options[:6], terms, *options[6:])
     return None, None, *(g if want else None for g, want in zip(grads, wanted, strict=True))
 
 
@@ -128,7 +132,7 @@ class _DirectScored(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, problem: Problem, options: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, Tensor]:
         query, key, value, *terms = tensors
-        outputs = backends.forward(problem, options[4], Inputs(query, key, value, terms))
+        outputs = backends.forward(problem, options[2], Inputs(query, key, value, terms))
         _save(ctx, (query, key, value, *outputs, *terms), options)
         ctx.problem = problem
         return outputs[:2]
@@ -140,7 +144,7 @@ class _DirectScored(torch.autograd.Function):
         query, key, value, out, lse, normaliser, *terms = ctx.saved_tensors
         inputs, outputs, needs = Inputs(query, key, value, terms), Outputs(out, lse, normaliser), ctx.needs_input_grad
         wanted = Wanted(needs[2], needs[3], needs[4], needs[5:])
-        grads = backends.backward(ctx.problem, ctx.options[4], inputs, outputs, Incoming(grad, grad_lse), wanted)
+        grads = backends.backward(ctx.problem, ctx.options[2], inputs, outputs, Incoming(grad, grad_lse), wanted)
         return None, None, *grads[:3], *grads.terms
 
 

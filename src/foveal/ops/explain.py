@@ -89,6 +89,6 @@ def explain(
         boxes=boxes,
         masked_boxes=sum(plan.total(Tile.MASKED_RUNS) for plan in plans),
         pairs_computed=boxes * tiling.pairs_per_step if tiling else 0,
-        pairs_wanted=problem.geometry.pairs(),
+        pairs_wanted=problem.pairs,
         plan_bytes=sum(plan.nbytes for plan in plans),
     )

@@ -105,8 +105,8 @@ class Neighborhood(Pattern):
                 raise ValueError(f"stride must not exceed kernel_size, got {self.stride} and {self.kernel_size}")
 
     def _per_axis(self, rank: int) -> list[tuple[Any, ...]]:
-        values = [getattr(self, name) for name in _FIELDS]
-        return [tuple(value[axis] if isinstance(value, tuple) else value for value in values) for axis in range(rank)]
+        values = self.kernel_size, self.stride, self.dilation, self.causal
+        return list(zip(*[value if isinstance(value, tuple) else (value,) * rank for value in values], strict=True))
 
     def _check(self, queries: Shape, keys: Shape) -> None:
         if len(queries) != len(keys) or queries != keys:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import NamedTuple
 
 import numpy as np
@@ -27,27 +27,28 @@ class _Rates(NamedTuple):
     pair: float
 
 
-# By the widest head dim served. A lone box is a tile's only one; its mask and biases are then worked out once.
-_LONE = {32: _Rates(320, 2.1), 64: _Rates(500, 2.5), 128: _Rates(1100, 3.5), 256: _Rates(2400, 8)}
-_LOOPED = {32: _Rates(320, 3.6), 64: _Rates(500, 7.5), 128: _Rates(1100, 14), 256: _Rates(2400, 30)}
+# By the widest head dim served.
+_LOOPED = {32: _Rates(320, 4.5), 64: _Rates(500, 7.5), 128: _Rates(1100, 14), 256: _Rates(2400, 30)}
 _TILED = {
     "hopper": {32: _Rates(310, 1.5), 64: _Rates(500, 1.7), 128: _Rates(750, 2.6), 256: _Rates(1500, 6)},
     "portable": {32: _Rates(340, 3.4), 64: _Rates(750, 3.7), 128: _Rates(1200, 6.2), 256: _Rates(2400, 13)},
 }
 _TILED_STEP = {"hopper": (128, 128), "portable": (64, 64)}
 _BIAS_COST = 1.4  # Of a pair, unless its bias is worked out once.
-_TOKEN_COST = 4  # Of reading a column, in pairs. Between boxes that fit one step, it prefers the smaller.
+_TOKEN_COST = 8  # Of reading a column, in picoseconds. Between boxes that fit one step, it prefers the smaller.
+_PREFERENCE = {"hopper": 1.2, "portable": 1}  # Unlike hopper's, its backward repeats and has no float32 sum to hold.
 _LARGEST_WINDOW = 512  # No halo beyond it pays, so larger windows skip the search.
 
 # Rows and columns of a step. Registers and shared memory set the largest.
-_LONE_STEPS: dict[int, dict[int, Sequence[int]]] = {
-    32: {16: (32, 64, 96, 128, 160, 192)},
-    64: {16: (32, 64)},
-    128: {16: (32,), 32: (64,)},
-    256: {},
-}
 _LOOPED_STEPS = {32: (16, 64), 64: (16, 32), 128: (32, 64), 256: (32, 32)}
 _SINGLE_STEPS = {32: (16, 64), 64: (16, 32), 128: (16, 32), 256: (16, 16)}  # For float32, lone or not.
+_LONE_STEPS: dict[int, dict[int, dict[int, float]]] = {
+    32: {16: {32: 400, 64: 420, 96: 500, 128: 590, 160: 760, 192: 900}},
+    64: {16: {32: 570, 64: 655, 96: 1000, 128: 1330}},
+    128: {16: {32: 1220}, 32: {64: 1330}},
+    256: {},
+}
+"""The same where a tile has a *lone* box, whose mask and biases are worked out once; and the picoseconds of a row."""
 
 
 class Halo(NamedTuple):
@@ -93,17 +94,17 @@ def _summary(spans: Indices) -> Indices:
     return np.array([np.count_nonzero(spans, 1), spans.sum(1), spans.max(1)]).T
 
 
-def _lone(geometry: Geometry, rows: int, widths: Sequence[int], rates: _Rates) -> Halo | None:
-    """The cheapest cut with one box for each tile, in a step of one of `widths` columns."""
-    row_boxes = _row_boxes(geometry, rows)
+def _lone(geometry: Geometry, rows: int, costs: dict[int, float]) -> Halo | None:
+    """The cheapest cut with one box for each tile, given the cost of a row for each number of columns."""
+    row_boxes, widths = _row_boxes(geometry, rows), list(costs)
     summaries = np.array(
         [[_per_box(axis, row_boxes[:, a], _summary) for a, axis in enumerate(part.axes)] for part in geometry.parts]
     )
     tiles, seen, _ = summaries[0].prod(0).T
     column_boxes = summaries[..., 2].max(0).T
     steps = np.searchsorted(widths, column_boxes.prod(1))
-    cost = tiles * rows * (rates.row + np.array([*widths, math.inf])[steps] * rates.pair)
-    best = int((cost + seen * _TOKEN_COST * rates.pair).argmin())
+    cost = tiles * rows * np.array([*costs.values(), math.inf])[steps]
+    best = int((cost + seen * _TOKEN_COST).argmin())
     if cost[best] == math.inf:
         return None
     boxes = tuple(row_boxes[best].tolist()), tuple(column_boxes[best].tolist())
@@ -119,7 +120,7 @@ def _looped(geometry: Geometry, rows: int, columns: int, rates: _Rates) -> Halo:
         counts = _per_box(axis, row_boxes[:, a], functools.partial(_counts, widths=np.arange(1, reach[a] + 1)))
         tiles, boxes = tiles * counts[:, :1], boxes * counts[:, column_boxes[:, a]]
     cost = tiles * rows * rates.row + boxes * rows * columns * rates.pair
-    reading = boxes * column_boxes.prod(1) * _TOKEN_COST * rates.pair
+    reading = boxes * column_boxes.prod(1) * _TOKEN_COST
     row, column = divmod(int((cost + reading).argmin()), len(column_boxes))
     row_box, column_box = tuple(row_boxes[row].tolist()), tuple(column_boxes[column].tolist())
     return Halo(rows, columns, row_box, column_box, False, float(cost[row, column]))
@@ -134,7 +135,9 @@ def _counts(spans: Indices, widths: Indices) -> Indices:
 
 def lone_reach(geometry: Geometry, row_box: Triple, column_box: Triple) -> Indices:
     """For each tile of the first part, how far into its only box the columns that it sees go."""
-    x, y, z = np.ix_(*(_spans(axis, (height,))[0] for axis, height in zip(geometry.parts[0].axes, row_box, strict=True)))
+    x, y, z = np.ix_(
+        *(_spans(axis, (height,))[0] for axis, height in zip(geometry.parts[0].axes, row_box, strict=True))
+    )
     return (((x - 1) * column_box[1] + y - 1) * column_box[2] + z).ravel()
 
 
@@ -151,9 +154,10 @@ def may_hoist(problem: Problem) -> bool:
 def halo_for(geometry: Geometry, width: int, dtype: torch.dtype, may_be_lone: bool) -> Halo:
     """The cheapest cut of a geometry that has a window."""
     rows, columns = (_SINGLE_STEPS if dtype == torch.float32 else _LOOPED_STEPS)[width]
-    steps = {rows: (columns,)} if dtype == torch.float32 else _LONE_STEPS[width]
-    lone = [halo for step in steps.items() if may_be_lone and (halo := _lone(geometry, *step, _LONE[width]))]
-    return min(lone, key=lambda halo: halo.cost) if lone else _looped(geometry, rows, columns, _LOOPED[width])
+    rates = _LOOPED[width]
+    steps = {rows: {columns: rates.row + columns * rates.pair}} if dtype == torch.float32 else _LONE_STEPS[width]
+    lone = [halo for step in steps.items() if may_be_lone and (halo := _lone(geometry, *step))]
+    return min(lone, key=lambda halo: halo.cost) if lone else _looped(geometry, rows, columns, rates)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -171,4 +175,4 @@ def halos_pay(problem: Problem, rival: str) -> bool:
     tiled = tiles * rows * rates.row + (boxes * bias + tiles * -(-extras // columns)) * rows * columns * rates.pair
     halo = halo_for(geometry, width, problem.dtype, may_hoist(problem))
     for_extras = math.prod(geometry.parts[0].rows) * extras * _LOOPED[width].pair
-    return halo.cost * (1 if halo.is_lone else bias) + for_extras < tiled
+    return halo.cost * (1 if halo.is_lone else bias) + for_extras < tiled * _PREFERENCE[rival]

@@ -56,11 +56,11 @@ class Problem:
     device: torch.device
     hardware: Hardware | None
 
-    @property
+    @functools.cached_property
     def queries(self) -> int:
         return math.prod(self.geometry.row_shape)
 
-    @property
+    @functools.cached_property
     def keys(self) -> int:
         return math.prod(self.geometry.column_shape)
 
@@ -69,6 +69,11 @@ class Problem:
         """The shapes and contiguous strides of the output and lse."""
         shapes = (*self.shapes[0][:-1], self.value_dim), self.shapes[0][:-1]
         return tuple((s, tuple(math.prod(max(n, 1) for n in s[a + 1 :]) for a in range(len(s)))) for s in shapes)
+
+    @functools.cached_property
+    def pairs(self) -> int:
+        """The visible ones, per batch entry and head."""
+        return self.geometry.pairs()
 
     @functools.cached_property
     def group(self) -> int:

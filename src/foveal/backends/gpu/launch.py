@@ -56,7 +56,7 @@ class _Pointer:
 
 def _stand_in(argument: Any, aligned: bool) -> Any:
     if isinstance(argument, (Strides, PairStrides)):
-        return argument._make([2**32 + 1] * len(argument))
+        return type(argument)(*[2**32 + 1] * len(argument))
     if isinstance(argument, tuple):
         aligned = aligned and not hasattr(argument, "may_be_misaligned")
         items = [_stand_in(item, aligned) for item in argument]

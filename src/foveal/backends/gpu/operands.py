@@ -44,7 +44,7 @@ class Operand(NamedTuple):
 
     def in_units(self, unit: int) -> Operand:
         """With its outer strides divided by `unit`. Multiplying them back tells the compiler their alignment."""
-        return Operand(self.data, _divided(self.strides, unit))
+        return Operand(self.data, divided(self.strides, unit))
 
 
 def operand(tensor: Tensor, tokens: Triple) -> Operand:
@@ -79,5 +79,5 @@ def are_aligned(strides: Strides, itemsize: int) -> bool:
 
 
 @functools.lru_cache(maxsize=4096)
-def _divided(strides: Strides, unit: int) -> Strides:
+def divided(strides: Strides, unit: int) -> Strides:
     return Strides._make([*(stride // unit for stride in strides[:-1]), strides.dim])

@@ -138,6 +138,7 @@ def scale_of(problem: Problem) -> Scale:
     return scale_argument(_factor(problem))
 
 
+@functools.lru_cache(maxsize=1024)
 def steps_of(shape: Triple) -> Triple:
     """Row-major, and 0 on an axis of length 1."""
     return tuple(math.prod(shape[a + 1 :]) if shape[a] > 1 else 0 for a in range(RANK))
@@ -188,6 +189,8 @@ def pair_unit(problem: Problem, terms: Sequence[Tensor]) -> int:
     """
     scoring = problem.scoring
     tensors = [terms[place] for place in scoring.biases if scoring.terms[place].role == roles.TENSOR]
+    if not tensors:
+        return 0
     full = [(tensor.data_ptr(), pair_strides(tensor)) for tensor in tensors if 1 not in tensor.shape[2:]]
     if not full or any(strides.key != 1 for _, strides in full):
         return 0

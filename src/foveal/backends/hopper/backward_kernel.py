@@ -54,7 +54,7 @@ from .rings import (
     wait_full,
 )
 from .schedule import announce, draw, make_queue, receive
-from .staging import Extras, Stream, Where, box_pairs, box_scores, fetch_bias, fetch_extras, make_stream, release_bias
+from .staging import Extras, Where, box_pairs, box_scores, fetch_bias, fetch_extras, make_stream, release_bias
 
 
 class _Tensors(NamedTuple):
@@ -96,8 +96,9 @@ class _Program(NamedTuple):
     group: gl.tensor
     scale: Scale
     stage: gl.tuple
-    extras: Extras
-    stream: Stream
+    extras: gl.tuple
+    stream: gl.tuple
+    """An `Extras` and a `Stream`, each empty if the pass has none."""
 
 
 @gluon.jit

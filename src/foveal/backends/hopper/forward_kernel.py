@@ -26,7 +26,7 @@ from .masks import apply_mask, by_thread, load_mask, product_layout
 from .pins import pack, pinned, unpack
 from .rings import Ring, boxes_for, fetch, make_ring, matrix_at, release, stepped, store_box, wait_full
 from .schedule import announce, draw, make_queue, receive
-from .staging import Extras, Stream, Where, box_pairs, box_scores, fetch_bias, fetch_extras, make_stream, release_bias
+from .staging import Extras, Where, box_pairs, box_scores, fetch_bias, fetch_extras, make_stream, release_bias
 
 _NOTHING = gl.constexpr(-math.inf)
 
@@ -51,8 +51,9 @@ class _Program(NamedTuple):
     """The lse and, with a bias, the normaliser."""
     scale: Scale
     stage: gl.tuple
-    extras: Extras
-    stream: Stream
+    extras: gl.tuple
+    stream: gl.tuple
+    """An `Extras` and a `Stream`, each empty if the pass has none."""
 
 
 @gluon.jit

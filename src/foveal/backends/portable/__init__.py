@@ -12,9 +12,10 @@ from ..gpu.extras import ExtraPass, are_wanted, extra_tensors
 from ..gpu.launch import Call, Kernel
 from ..gpu.operands import per_row
 from ..gpu.stage import pair_unit, stage_for
-from ..gpu.statistics import Form, statistics
+from ..gpu.statistics import statistics
+from ..gpu.streams import current_stream
 from .backward_kernel import backward_kernel
-from .blueprint import cut_for
+from .blueprint import allows_tf32, cut_for, form_for
 from .forward_kernel import forward_kernel
 from .launches import prepare
 from .refine_kernel import refine_kernel
@@ -40,13 +41,20 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
     query, key, value, terms = inputs
     query_side, key_side, extras = (query, incoming.out), (key, value), extra_tensors(problem, terms)
     dq, unit = query.new_empty(query.shape) if wanted.query else None, pair_unit(problem, terms)
-    rows = *query_side, query if dq is None else dq
-    by_query = prepare(problem, "queries", rows, key_side, extras, unit_of_pairs=unit)
-    form, stage = Form(by_query.blueprint.explicit, by_query.blueprint.refined), stage_for(problem, terms)
-    stats = statistics(problem, outputs, incoming, form)
-    if form.refined:
-        _refine.launch_all(by_query.stream, by_query.calls((stats, problem.group), stage))
+    form, stage, stream = (
+        form_for(problem, allows_tf32(problem)),
+        stage_for(problem, terms),
+        current_stream(problem.device),
+    )
+    stats, with_table = statistics(problem, outputs, incoming, form), table_gives_queries(problem, wanted)
 
+    def by_query() -> list[Call]:
+        rows = *query_side, query if dq is None else dq
+        launches = prepare(problem, "queries", rows, key_side, extras, unit_of_pairs=unit)
+        return launches.calls((stats, problem.group), stage)
+
+    if form.refined:
+        _refine.launch_all(stream, by_query())
     calls: list[Call] = []
     dk = dv = extra = None
     if wanted.key or wanted.value:
@@ -56,10 +64,9 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
     if are_wanted(problem, wanted):
         extra = ExtraPass.of(problem, extras, stage, stats)
         calls += prepare(extra.problem, "keys", extra[3:], query_side).calls((extra.stats, problem.group), extra.stage)
-    with_table = table_gives_queries(problem, wanted)
     if wanted.query and not with_table:
-        calls += by_query.calls((stats, problem.group), stage)
-    _backward.launch_all(by_query.stream, calls)
+        calls += by_query()
+    _backward.launch_all(stream, calls)
     done = Backward(problem, inputs, incoming.out, stats, form, stage)
     grads = term_gradients(done, wanted, dq if with_table else None)
     if extra is not None:

@@ -155,11 +155,12 @@ def table_kernel(
     job_count: tl.tensor,
     chunks: tl.tensor,
     heads: tl.tensor,
+    adds: tl.tensor,
     shape: tl.tuple,
     gather: Gather,
     B: tl.constexpr,
 ) -> None:
-    """Add to one entry of a table's gradient the diagonal that it has in each of the boxes' sums."""
+    """One entry of a table's gradient: the diagonal that it has in each of the boxes' sums. Later parts add to it."""
     size = shape[0] * shape[1] * shape[2]
     head, entry = tl.program_id(0) // size, tl.program_id(0) % size
     rows, row_box, column_box = tl.arange(0, B.rows)[None, :], gather.row_box, gather.column_box
@@ -179,4 +180,4 @@ def table_kernel(
             total += tl.load(
                 sums + (chunk * job_count).to(tl.int64) * heads * (B.rows * B.columns) + within, inside, 0.0
             )
-    tl.store(grad + tl.program_id(0), tl.load(grad + tl.program_id(0)) + tl.sum(total))
+    tl.store(grad + tl.program_id(0), tl.load(grad + tl.program_id(0), adds != 0, 0.0) + tl.sum(total))

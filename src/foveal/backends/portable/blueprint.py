@@ -14,6 +14,7 @@ from ...planning.halos import halo_for, halos_pay, lone_reach, may_hoist, proble
 from ...planning.plan import EACH_ALONE, Tiling
 from ...planning.problem import Hardware, Problem, width_of
 from ..gpu.stage import Staged, must_be_explicit, staged
+from ..gpu.statistics import Form
 
 Pass = Literal[
     "forward",
@@ -41,6 +42,7 @@ _BOX_SUMS = ("tensor", *_TABLES)
 PIECE = 128, 32
 INTERPRETER = Hardware("interpreter", 4, 228 << 10)
 _ROOMY = 160 << 10  # Bytes of shared memory: data-centre NVIDIA GPUs have more, others 64 to 100 KB.
+_VAST = 200 << 10
 _WORTH_A_LOOP = 0.15  # Of the work.
 _SHORTEST_RUN = 4  # Each run starts a pipelined loop of its own.
 
@@ -71,6 +73,7 @@ _SINGLE: dict[str, dict[int, _Step]] = {
     "queries": {64: _Step(32, 32, 4, 1), 128: _Step(32, 16, 4, 1), 256: _Step(16, 16, 8, 1)},
     "tensor": {64: _Step(32, 32, 4, 1), 128: _Step(32, 16, 4, 1), 256: _Step(16, 16, 8, 1)},
 }
+_HALF_VAST = _Step(128, 64, 8, 2)  # For a tensor's gradient, up to dim 128.
 _LIKE = {"key sums": "keys", "query sums": "queries", "table": "tensor"}
 
 
@@ -137,10 +140,24 @@ class Cut(NamedTuple):
     lone: bool
 
 
-def _halo_step(problem: Problem, rows: int, columns: int) -> _Step:
+def _tiled_step(problem: Problem, which: Pass) -> _Step:
+    room, width = (problem.hardware or INTERPRETER).shared_memory, max(problem_width(problem), 64)
+    table = _SINGLE if problem.dtype == torch.float32 else _HALF_ROOMY if room >= _ROOMY else _HALF_TIGHT
+    if (
+        which == "tensor"
+        and table is _HALF_ROOMY
+        and room >= _VAST
+        and width <= 128
+        and len(problem.scoring.biases) == 1
+    ):
+        return _HALF_VAST
+    return table[_LIKE.get(which, which)][width]
+
+
+def _halo_step(problem: Problem, rows: int, columns: int, which: Pass) -> _Step:
     if problem.dtype == torch.float32:
         return _Step(rows, columns, 4, 1)
-    return _Step(rows, columns, rows // 16, 2)
+    return _Step(rows, columns, rows // 16, 3 if which in _HALVES else 2)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -150,10 +167,8 @@ def cut_for(problem: Problem, which: Pass) -> Cut:
         hoist = may_hoist(problem) and (which not in KEY_PASSES or problem.group == 1)
         halo = halo_for(geometry, problem_width(problem), problem.dtype, hoist)
         tiling = Tiling(geometry, halo.row_box, halo.column_box, True, EACH_ALONE, (halo.rows, halo.columns))
-        return Cut(tiling, _halo_step(problem, halo.rows, halo.columns), True, halo.is_lone)
-    roomy = (problem.hardware or INTERPRETER).shared_memory >= _ROOMY
-    table = _SINGLE if problem.dtype == torch.float32 else _HALF_ROOMY if roomy else _HALF_TIGHT
-    step, sums_boxes = table[_LIKE.get(which, which)][max(problem_width(problem), 64)], which in _BOX_SUMS
+        return Cut(tiling, _halo_step(problem, halo.rows, halo.columns, which), True, halo.is_lone)
+    step, sums_boxes = _tiled_step(problem, which), which in _BOX_SUMS
     tiling = Tiling(
         geometry,
         *fixed_boxes(geometry, step.rows, step.columns),
@@ -161,6 +176,19 @@ def cut_for(problem: Problem, which: Pass) -> Cut:
         shortest_run=EACH_ALONE if sums_boxes else 1 if geometry.is_sequence else _SHORTEST_RUN,
     )
     return Cut(tiling, step, False, False)
+
+
+def allows_tf32(problem: Problem) -> bool:
+    return (
+        problem.dtype == torch.float32
+        and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        and (problem.hardware or INTERPRETER).architecture.startswith("sm_")
+    )
+
+
+def form_for(problem: Problem, tf32: bool) -> Form:
+    single = problem.dtype == torch.float32
+    return Form(explicit=single or must_be_explicit(problem), refined=single and not tf32)
 
 
 def _pieces(columns: int, widest: int) -> tuple[int, ...]:
@@ -181,7 +209,7 @@ def _usual_pieces(tiling: Tiling, pieces: tuple[int, ...]) -> int:
 def blueprint_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_unit: int, tf32: bool) -> Blueprint:
     tiling, step, gathered, lone = cut_for(problem, which)
     stage = staged(problem, rows_are_keys=which in _TRANSPOSED)
-    refined = problem.dtype == torch.float32 and not tf32
+    explicit, refined = form_for(problem, tf32)
     widest = PIECE[0] if which in ("forward", *_HALVES) or tiling.step is None else PIECE[1]
     pieces = _pieces(step.columns, widest)
     if which not in ("forward", "queries"):
@@ -210,7 +238,7 @@ def blueprint_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_uni
         width=width_of(problem.dim, 16),
         value_width=width_of(problem.value_dim, 16),
         unit=unit,
-        explicit=problem.dtype == torch.float32 or must_be_explicit(problem),
+        explicit=explicit,
         refined=refined,
         precision="tf32" if tf32 else "ieee",
         warps=step.warps,

@@ -81,6 +81,13 @@ def _pointers(
 
 
 @triton.jit
+def unhoisted(values: tl.tensor, batch: tl.tensor) -> tl.tensor:
+    """`values` itself, as a batch is never negative. The compiler cannot know, and so does not fill the registers
+    with all that follows from them before the loop over slabs."""
+    return values + (batch >> 31)
+
+
+@triton.jit
 def _numbered_pointers(
     tensor: Operand,
     numbering: tl.tuple,
@@ -95,11 +102,10 @@ def _numbered_pointers(
     All tensors share the tokens' numbers, and an address is two multiply-adds away from them.
     """
     steps, first, last = numbering
-    # The batch is never negative, but the compiler cannot know. It would keep every address in registers otherwise.
-    numbers = tl.minimum(within + (first + dot3(origin, steps) + (slab[0] >> 31)), last)
+    numbers = tl.minimum(within + unhoisted(first + dot3(origin, steps), slab[0]), last)
     start = tensor.data + (slab[0] * tensor.strides.batch + slab[1] * tensor.strides.head) * B.unit
-    along = tensor.strides.z.to(tl.int32) * B.unit
-    return start + ((numbers * along)[:, None] + (dims if B.unit > 1 else dims * tensor.strides.dim.to(tl.int32)))
+    along = tl.cast(tensor.strides.z, tl.int32) * B.unit
+    return start + ((numbers * along)[:, None] + (dims if B.unit > 1 else dims * tl.cast(tensor.strides.dim, tl.int32)))
 
 
 @triton.jit

@@ -11,7 +11,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ...patterns.geometry import RANK, Geometry, Triple
+from ...patterns.geometry import RANK, Triple
+from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ...planning.scoring import TABLE, Scoring, Term
 from ..gpu.launch import Kernel
@@ -30,7 +31,8 @@ def _window(problem: Problem) -> Triple:
     return problem.geometry.window
 
 
-def _starts(geometry: Geometry) -> list[np.ndarray]:
+def _starts(tiling: Tiling, are_rows_keys: bool) -> list[np.ndarray]:
+    geometry = tiling.geometry.transposed() if are_rows_keys else tiling.geometry
     return [axis.bounds(np.arange(axis.rows))[0] for part in geometry.parts for axis in part.axes]
 
 
@@ -41,7 +43,8 @@ def _run(
     slotted = operand(slots, tokens)
     span = sum(map(operator.mul, (*slotted.strides[1:4], slotted.strides.dim), (*tokens, slots.shape[-1])))
     launches = prepare(problem, which, (rows,), (columns,), allow_flat=span < 2**31)  # Slots then take int32 offsets.
-    starts = [table.address for table in resident_tables(_starts, (problem.geometry,), launches.stream)]
+    tables = resident_tables(_starts, (launches.settled.tiling, which == "spread"), launches.stream)
+    starts = [table.address for table in tables]
     calls = launches.calls((slotted, steps_of(_window(problem)), problem.group), stage_for(problem, terms))
     for part, (programs, blueprint, arguments) in enumerate(calls):
         own = tuple(starts[RANK * part : RANK * (part + 1)])
@@ -53,14 +56,9 @@ def _with_table(problem: Problem, shape: tuple[int, ...]) -> Problem:
     return dataclasses.replace(problem, scoring=Scoring(terms=(Term(TABLE, shape, torch.float32),)))
 
 
-@functools.lru_cache(maxsize=1024)
-def _has_hidden_slots(problem: Problem) -> bool:
-    return problem.geometry.pairs() < problem.queries * math.prod(_window(problem))
-
-
 def scores(problem: Problem, query: Tensor, key: Tensor, table: Tensor | None, hidden: float) -> Tensor:
     shape = (*query.shape[:-1], math.prod(_window(problem)))
-    slots = query.new_full(shape, hidden) if _has_hidden_slots(problem) else query.new_empty(shape)
+    slots = query.new_full(shape, hidden) if problem.pairs < problem.queries * shape[-1] else query.new_empty(shape)
     if table is None:
         _run(problem, "scores", query, key, slots)
     else:

@@ -8,7 +8,7 @@ from ..gpu.resident import Walk
 from ..gpu.scores import sum_biases
 from ..gpu.softmax import Scale
 from ..gpu.walk import class_offset, class_steps, dot3
-from .boxes import LONE, Box, Frame, load_columns, load_rows, store_rows, visible
+from .boxes import LONE, Box, Frame, load_columns, load_rows, store_rows, unhoisted, visible
 from .pairs import pairs_in
 from .walking import Gather, walk_tiles
 
@@ -66,7 +66,7 @@ def _step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.conste
     queries, keys, seen, bias = hoisted if KIND == LONE else _slots(operands, frame, box, B)
     columns = load_columns(operands[1], frame, box, B, False, KIND)
     # Keys by queries, because Triton lays a warp's lanes along the first axis, and a query's slots are neighbours.
-    at = (_first_slot(operands[2], frame, box, B) + queries)[None, :] + keys[:, None]
+    at = _first_slot(operands[2], frame, box, B) + (unhoisted(queries, box.batch)[None, :] + keys[:, None])
     if B.writes_slots:
         scores = tl.dot(rows[0], columns.T, input_precision=B.precision)
         if len(B.biases) > 0:

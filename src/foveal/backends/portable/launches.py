@@ -7,66 +7,108 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor
 
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ..gpu.launch import Call
-from ..gpu.operands import VECTOR_BYTES, Operand, Strides, operand, strides_of
+from ..gpu.operands import VECTOR_BYTES, Operand, Strides, are_aligned, divided, strides_of
 from ..gpu.resident import Walk, walks
 from ..gpu.softmax import Scale
 from ..gpu.stage import Kind, scale_of
 from ..gpu.streams import Stream, current_stream
-from .blueprint import INTERPRETER, KEY_PASSES, Blueprint, Pass, blueprint_for, cut_for
+from .blueprint import INTERPRETER, KEY_PASSES, Blueprint, Pass, allows_tf32, blueprint_for, cut_for
 from .boxes import encode_masks
 from .walking import Gather
 
-_MOST_SLABS = (
-    16  # Per program. Beyond it, the tokens that neighbouring tiles share leave the cache between their reads.
-)
+_MOST_SLABS = 16  # Per program. With more, tokens that neighbouring tiles share leave the cache between their reads.
 _MOST_NUMBERED = 2**28  # A box may reach as far again past the end of each axis.
 _WARPS = 32  # Per multiprocessor, that a launch should have before its programs take several slabs.
 
 
-class Launches(NamedTuple):
+class _Settled(NamedTuple):
+    """What stays the same from call to call."""
+
     blueprint: Blueprint
     tiling: Tiling
+    strides: tuple[Strides, ...]
+    """Of each operand, in the blueprint's units."""
+    heads: int
+    multiprocessors: int
+    gathers: tuple[Gather, ...]
+    """By the slabs that a program takes, from 1."""
+    scale: Scale
+
+
+class Launches(NamedTuple):
+    blueprint: Blueprint
+    settled: _Settled
     stream: Stream
     operands: tuple[tuple[Operand, ...], tuple[Operand, ...]]
     """Of the rows and of the columns."""
-    parts: list[tuple[Walk, int]]
-    """Each with the slabs that one of its programs takes."""
-    step: int
-    scale: Scale
+    walks: list[Walk]
 
     def gather(self, slabs: int, step: int) -> Gather:
-        cut = self.tiling
-        return Gather(cut.row_box, cut.column_box, cut.geometry.row_shape, cut.geometry.column_shape, slabs, step)
+        return Gather(*self.settled.gathers[0][:4], slabs, step)
 
     def calls(self, arguments: tuple[Any, ...], stage: tuple[Any, ...]) -> list[Call]:
-        """`arguments` are those between the operands and the walk."""
+        """One for each part. `arguments` are those between the operands and the walk."""
+        blueprint, settled, _, operands, parts = self
+        if not blueprint.gathered:
+            return [Call(w.items, blueprint, (*operands, *arguments, w, (), stage, settled.scale)) for w in parts]
         calls = []
-        for walk, slabs in self.parts:
-            gather, programs = (), walk.items
-            if self.blueprint.gathered:
-                lane = walk.tile_count * self.step
-                gather, programs = self.gather(slabs, self.step), lane * -(-(walk.items // lane) // slabs)  # type: ignore[assignment]
-            calls.append(Call(programs, self.blueprint, (*self.operands, *arguments, walk, gather, stage, self.scale)))
+        for walk in parts:
+            slabs = min(max(walk.items * blueprint.warps // (settled.multiprocessors * _WARPS), 1), _MOST_SLABS)
+            gather = settled.gathers[slabs - 1]
+            lanes = walk.tile_count * gather.step
+            programs = lanes * -(-(walk.items // lanes) // slabs)
+            calls.append(Call(programs, blueprint, (*operands, *arguments, walk, gather, stage, settled.scale)))
         return calls
 
 
-def flat_strides(tensor: Tensor) -> Strides | None:
-    """As those of a sequence, if one stride steps through its tokens and an int32 holds every offset within a slab."""
-    return _flat_strides(tensor.shape, tensor.stride())
-
-
-@functools.lru_cache(maxsize=4096)
 def _flat_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> Strides | None:
+    """As those of a sequence, if one stride steps through the tokens and an int32 holds every offset within a slab."""
     tokens = math.prod(shape[1:-2])
     flat = strides_of(shape, strides, (1, 1, tokens))
     fits = flat is not None and flat.z * tokens + flat.dim * shape[-1] < 2**31 and tokens < _MOST_NUMBERED
     return flat if fits else None
+
+
+@functools.lru_cache(maxsize=1024)
+def _settle(
+    problem: Problem,
+    which: Pass,
+    layouts: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...],
+    counts: tuple[int, int],
+    starts_aligned: bool,
+    allow_flat: bool,
+    unit_of_pairs: int,
+    tf32: bool,
+) -> _Settled | int:
+    """Or the place of a tensor whose tokens no stride can number. `counts` are of the rows' and columns' tensors."""
+    cut, hardware = cut_for(problem, which), problem.hardware or INTERPRETER
+    geometry, boxed = cut.tiling.geometry, sum(counts)
+    flat = cut.gathered and allow_flat and all(_flat_strides(*layout) for layout in layouts[:boxed])
+    strides = []
+    for place, (shape, steps) in enumerate(layouts):
+        tokens = geometry.row_shape if place < counts[0] else geometry.column_shape
+        each = strides_of(shape, steps, (1, 1, math.prod(shape[1:-2])) if flat or place >= boxed else tokens)
+        if each is None:
+            return place
+        strides.append(each)
+    itemsize, vector = problem.dtype.itemsize, VECTOR_BYTES // problem.dtype.itemsize
+    aligned = starts_aligned and problem.dim % vector == problem.value_dim % vector == 0
+    unit = vector if aligned and all(are_aligned(each, itemsize) for each in strides) else 1
+    blueprint = blueprint_for(problem, which, unit, flat, unit_of_pairs, tf32)
+
+    heads = problem.kv_heads if which in KEY_PASSES else problem.heads
+    step = heads if Kind.TABLE in blueprint.biases else 1  # A program's slabs then share a head, and so their biases.
+    boxes = cut.tiling.row_box, cut.tiling.column_box, geometry.row_shape, geometry.column_shape
+    gathers = tuple(Gather(*boxes, slabs + 1, step) for slabs in range(_MOST_SLABS))
+    strides_in_units = tuple(divided(each, unit) for each in strides)
+    return _Settled(
+        blueprint, cut.tiling, strides_in_units, heads, hardware.multiprocessors, gathers, scale_of(problem)
+    )
 
 
 def prepare(
@@ -79,39 +121,15 @@ def prepare(
     allow_flat: bool = True,
     unit_of_pairs: int = 0,
 ) -> Launches:
-    cut, hardware = cut_for(problem, which), problem.hardware or INTERPRETER
-    geometry, tensors = cut.tiling.geometry, (*rows, *columns)
-    strides = [each for each in map(flat_strides, tensors if cut.gathered and allow_flat else ()) if each is not None]
-    flat = len(strides) == len(tensors)
-    if flat:
-        operands = list(map(Operand, tensors, strides))
-    else:
-        operands = [operand(t, geometry.row_shape) for t in rows] + [operand(t, geometry.column_shape) for t in columns]
-    operands += [operand(tensor, (1, 1, tensor.shape[1])) for tensor in extras]
-    vector = VECTOR_BYTES // problem.dtype.itemsize
-    aligned = problem.dim % vector == problem.value_dim % vector == 0
-    aligned = aligned and all(each.is_aligned for each in operands)
-    blueprint = blueprint_for(problem, which, vector if aligned else 1, flat, unit_of_pairs, uses_tf32(problem))
-
-    stream, heads = current_stream(problem.device), problem.kv_heads if which in KEY_PASSES else problem.heads
-    parts = walks(cut.tiling, encode_masks, stream, problem.batch, heads, hardware.multiprocessors)
-    programs = hardware.multiprocessors * _WARPS // blueprint.warps
-    keeps_head = Kind.TABLE in blueprint.biases  # Its biases are then those of every slab.
-    operands = [each.in_units(blueprint.unit) for each in operands]
-    return Launches(
-        blueprint,
-        cut.tiling,
-        stream,
-        (tuple(operands[: len(rows)]), tuple(operands[len(rows) :])),
-        [(walk, min(max(walk.items // programs, 1), _MOST_SLABS)) for walk in parts],
-        heads if keeps_head else 1,
-        scale_of(problem),
-    )
-
-
-def uses_tf32(problem: Problem) -> bool:
-    return (
-        problem.dtype == torch.float32
-        and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        and (problem.hardware or INTERPRETER).architecture.startswith("sm_")
-    )
+    """A tensor that the kernel writes must be contiguous."""
+    tensors, counts = [*rows, *columns, *extras], (len(rows), len(columns))
+    while True:
+        layouts = tuple([(tensor.shape, tensor.stride()) for tensor in tensors])
+        aligned = math.gcd(*map(Tensor.data_ptr, tensors)) % VECTOR_BYTES == 0
+        settled = _settle(problem, which, layouts, counts, aligned, allow_flat, unit_of_pairs, allows_tf32(problem))
+        if not isinstance(settled, int):
+            break
+        tensors[settled] = tensors[settled].contiguous()
+    operands, stream = tuple(map(Operand, tensors, settled.strides)), current_stream(problem.device)
+    parts = walks(settled.tiling, encode_masks, stream, problem.batch, settled.heads, settled.multiprocessors)
+    return Launches(settled.blueprint, settled, stream, (operands[: counts[0]], operands[counts[0] :]), parts)

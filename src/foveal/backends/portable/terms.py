@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import dataclasses
+import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
@@ -23,7 +24,7 @@ from ..gpu.resident import resident_tables
 from ..gpu.stage import Bias, Stage, pair_strides, pair_unit, scale_of, table_shape
 from ..gpu.statistics import Form, Statistics, sink_gradient
 from .bias_kernels import box_sums_kernel, row_sums_kernel, table_kernel
-from .blueprint import INTERPRETER, Pass, cut_for
+from .blueprint import INTERPRETER, Blueprint, Pass, cut_for
 from .launches import Launches, prepare
 
 _row_sums, _box_sums, _table = Kernel(row_sums_kernel), Kernel(box_sums_kernel), Kernel(table_kernel)
@@ -97,7 +98,7 @@ def term_gradients(call: Backward, wanted: Wanted, query_grad: Tensor | None = N
 def _along_rows(call: Backward, which: Pass, slopes: int = -1) -> Tensor:
     """`[batch, heads, rows]`, which is no larger than the statistics."""
     problem, launches = call.problem, call.prepare(which)
-    tokens = launches.tiling.geometry.row_shape
+    tokens = launches.settled.tiling.geometry.row_shape
     sums = call.stats.data.new_empty((problem.batch, problem.heads, *tokens))
     blueprint = dataclasses.replace(launches.blueprint, slopes=slopes)
     arguments = call.stats, problem.group, per_row(sums.movedim(1, -1), tokens)
@@ -115,7 +116,7 @@ def _jobs(tiling: Tiling, most_visits: int) -> list[np.ndarray]:
         order = starts = np.arange(len(run))
         if most_visits > 1:
             order = np.lexsort(apart.T)
-            (changes,) = np.diff(apart[order], axis=0).any(1).nonzero()
+            changes = np.flatnonzero(np.diff(apart[order], axis=0).any(1))
             starts = (ragged(np.diff([0, *changes + 1, len(run)]))[1] % most_visits == 0).nonzero()[0]
         jobs = np.column_stack([starts, np.diff(starts, append=len(run)), apart[order[starts]]])
         # In the order of their first visits, so that jobs which run together read the same tokens.
@@ -126,12 +127,15 @@ def _jobs(tiling: Tiling, most_visits: int) -> list[np.ndarray]:
 def _of_tensor(call: Backward, bias: Tensor) -> Tensor:
     """Written once, in the bias's dtype."""
     problem, launches = call.problem, call.prepare("tensor")
-    is_covered = problem.geometry.pairs() == problem.queries * problem.keys
+    is_covered = problem.pairs == problem.queries * problem.keys
     grad = bias.new_empty(bias.shape) if is_covered else bias.new_zeros(bias.shape)
     batch, heads = bias.shape[:2]
     slabs, step = (problem.batch // batch) * (problem.heads // heads), heads if batch == 1 else 1
-    tables, sums = resident_tables(_jobs, (launches.tiling, 1), launches.stream), Bias(grad, pair_strides(grad), 0)
-    for (walk, _), jobs, visits in zip(launches.parts, tables[::2], tables[1::2], strict=True):
+    tables, sums = (
+        resident_tables(_jobs, (launches.settled.tiling, 1), launches.stream),
+        Bias(grad, pair_strides(grad), 0),
+    )
+    for walk, jobs, visits in zip(launches.walks, tables[::2], tables[1::2], strict=True):
         arguments = call.stats, problem.group, (jobs.address, visits.address, jobs.rows), sums
         rest = walk, launches.gather(slabs, step), call.stage, scale_of(problem)
         programs = jobs.rows * batch * heads
@@ -139,18 +143,25 @@ def _of_tensor(call: Backward, bias: Tensor) -> Tensor:
     return grad
 
 
+@functools.lru_cache(maxsize=1024)
+def _table_job(problem: Problem, blueprint: Blueprint) -> tuple[int, int]:
+    """The most slabs and visits."""
+    programs = (problem.hardware or INTERPRETER).multiprocessors * _WARPS // blueprint.warps
+    boxes = problem.batch * problem.heads * problem.pairs * 2 // (blueprint.rows * blueprint.columns)
+    per_program = 1 << (boxes // programs).bit_length()
+    slabs = min(per_program, problem.batch)
+    return slabs, per_program // slabs
+
+
 def _of_table(call: Backward, table: Tensor, query_grad: Tensor | None) -> Tensor:
     problem = call.problem
     launches = call.prepare("table") if query_grad is None else call.prepare("table and queries", query_grad)
     blueprint, stream, heads = launches.blueprint, launches.stream, problem.heads
-    programs = (problem.hardware or INTERPRETER).multiprocessors * _WARPS // blueprint.warps
-    boxes = problem.batch * heads * problem.geometry.pairs() * 2 // (blueprint.rows * blueprint.columns)
-    per_program = 1 << (boxes // programs).bit_length()
-    slabs = min(per_program, problem.batch)
+    slabs, most_visits = _table_job(problem, blueprint)
     chunks, gather = math.ceil(problem.batch / slabs), launches.gather(slabs, heads)
-    tables = resident_tables(_jobs, (launches.tiling, max(per_program // slabs, 1)), stream)
-    grad, shape = torch.zeros_like(table), table_shape(problem)
-    for (walk, _), jobs, visits in zip(launches.parts, tables[::2], tables[1::2], strict=True):
+    tables = resident_tables(_jobs, (launches.settled.tiling, most_visits), stream)
+    grad, shape = torch.empty_like(table), table_shape(problem)
+    for walk, jobs, visits in zip(launches.walks, tables[::2], tables[1::2], strict=True):
         sums = table.new_empty((chunks * heads * jobs.rows, blueprint.rows, blueprint.columns))
         arguments = (
             call.stats,
@@ -160,6 +171,16 @@ def _of_table(call: Backward, table: Tensor, query_grad: Tensor | None) -> Tenso
         )
         rest = walk, gather, call.stage, scale_of(problem)
         _box_sums.launch(stream, len(sums), blueprint, *launches.operands, *arguments, *rest)
-        reduction = sums, grad, jobs.address, jobs.rows, chunks, heads, shape, gather
+        reduction = (
+            sums,
+            grad,
+            jobs.address,
+            jobs.rows,
+            chunks,
+            heads,
+            int(walk is not launches.walks[0]),
+            shape,
+            gather,
+        )
         _table.launch(stream, grad.numel(), _TableBlueprint(blueprint.rows, blueprint.columns), *reduction)
     return grad

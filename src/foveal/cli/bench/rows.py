@@ -95,7 +95,7 @@ ROWS = {
         Row("dense-bias", 4, (2048,), 16, 128, None, ("flex",), (1.0, 1.0), bias="tensor"),
         Row("video-extra", *_VIDEO, _STRIDED, ("flex",), (1.0, 1.0), extras=256),
         Row("small", *_SMALL, Neighborhood((7, 7)), ("copy", *_LOCAL), (0.27, 0.95), "ms"),
-        Row("small-bias", *_SMALL, Neighborhood((7, 7), dilation=4), ("copy", "flex"), (0.35, 1.3), "ms", bias="table"),
+        Row("small-bias", *_SMALL, Neighborhood((7, 7), dilation=4), ("copy",), (0.35, 1.3), "ms", bias="table"),
         Row("unfused", *_SMALL, Neighborhood((7, 7)), ("copy",), (1 / 3, None), call="halves"),
         Row("host", 1, (256,), 4, 64, Causal(), ("pytorch",), (1 / 3,), clock="host"),
         Row("cpu", 8, (56, 56), 4, 32, Neighborhood((7, 7)), ("pytorch",), (7, 4), clock="cpu"),
