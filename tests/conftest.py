@@ -103,6 +103,34 @@ def _symmetric_products(request, monkeypatch):
         monkeypatch.setattr(np, "matmul", lambda a, b, dtype: matmul(a, b, dtype=np.float64).astype(dtype))
 
 
+def _types(argument):
+    if isinstance(argument, tuple):
+        return tuple(map(_types, argument))
+    if getattr(argument, "dtype", None) == torch.int32:  # Or the address of such a tensor.
+        return False
+    return getattr(argument, "dtype", None) or getattr(argument, "block_shape", None) or type(argument) is float
+
+
+@pytest.fixture(autouse=True, scope="session")
+def _blueprints_settle_types():
+    """A kernel is compiled once per blueprint, and would misread a later argument of another type."""
+    if not HAS_TRITON:
+        yield
+        return
+    from foveal.backends.gpu.launch import Kernel
+
+    launch, seen = Kernel.launch, {}
+
+    def checked(kernel, stream, programs, blueprint, *arguments):
+        types = _types(arguments)
+        assert seen.setdefault((kernel, blueprint, stream.device), types) == types, blueprint
+        launch(kernel, stream, programs, blueprint, *arguments)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Kernel, "launch", checked)
+        yield
+
+
 @pytest.fixture
 def deterministic():
     """Also fills new tensors with NaN, which shows any element that is left unwritten."""

@@ -79,6 +79,8 @@ def hot_loops(sass):
 
 def summary(compiled, seconds, with_loops):
     facts = {"kernel": compiled.name, "shared": compiled.metadata.shared, "seconds": round(seconds, 1)}
+    # See `opaque` in foveal.backends.gpu.walk.
+    facts["packed_shifts"] = len(re.findall(r"shl n[su]w[ a-z]* <\d+ x i32> \S+ <i32", compiled.asm["llir"]))
     if with_loops:
         facts["registers"], facts["stack"] = map(
             int, re.search(r"REG:(\d+) STACK:(\d+)", dump(compiled, "-res-usage")).groups()

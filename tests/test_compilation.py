@@ -16,18 +16,32 @@ pytest.importorskip("triton")
 
 from offline import SHARED_MEMORY
 
-HOPPER = ["float16 32", "bfloat16 64 negative", "bfloat16 128 map", "float16 128 deterministic", "bfloat16 256"]
-PORTABLE = ["bfloat16 64 map", "float16 128", "bfloat16 256", "float32 250 misaligned"]
-# Narrow float32 boxes are the same on every target, so those with the least shared memory stand for all.
-TIGHTEST = {"sm_89": ["float32 64", "float32 128 tf32"], "gfx942": ["float32 64", "float32 128"]}
-JOBS = [
-    ("hopper", "sm_90", HOPPER),
-    *(("portable", architecture, PORTABLE + TIGHTEST.get(architecture, [])) for architecture in SHARED_MEMORY),
-]
+OPTIONS = "bias padding table alibi softcap sink dropout extras"
+HOPPER = ["bfloat16 64 negative", "bfloat16 128 map", "float16 128 deterministic bias", "bfloat16 256"]
+PORTABLE = ["float16 128 bias", "bfloat16 256", "float32 250 misaligned"]
+NARROW = ["bfloat16 64 map", "float32 128 tf32", "bfloat16 32 dilated table", "float16 32 small halves"]
+# Most boxes are the same on every target, so those with the least shared memory stand for all.
+JOBS = {
+    "oldest": [
+        ("hopper", "sm_90", HOPPER),
+        ("hopper", "sm_90", ["float16 32 softcap sink dropout extras"]),
+        ("portable", "sm_80", PORTABLE[:2]),
+        ("portable", "sm_89", PORTABLE + NARROW),
+        ("portable", "sm_90", ["bfloat16 128 bias", "bfloat16 32 small " + OPTIONS]),
+        ("portable", "gfx942", PORTABLE + NARROW),
+    ],
+    "installed": [
+        ("hopper", "sm_90", HOPPER[1:]),
+        ("hopper", "sm_90", ["float16 32 alibi softcap extras"]),
+        ("portable", "sm_100", PORTABLE[:2]),
+        ("portable", "sm_120", PORTABLE + NARROW),
+        ("portable", "gfx942", [*PORTABLE[:2], "bfloat16 32 small table softcap dropout"]),
+    ],
+}
+CASES = [(triton, *job) for triton, jobs in JOBS.items() for job in jobs]
 
 
-@pytest.mark.parametrize("triton", ["installed", "oldest"])
-@pytest.mark.parametrize(("backend", "architecture", "calls"), JOBS, ids=[f"{job[0]}-{job[1]}" for job in JOBS])
+@pytest.mark.parametrize(("triton", "backend", "architecture", "calls"), CASES, ids=["-".join(c[:3]) for c in CASES])
 def test_kernels_compile(triton, backend, architecture, calls):
     paths = list(sys.path)
     if triton == "oldest":
@@ -41,5 +55,7 @@ def test_kernels_compile(triton, backend, architecture, calls):
     assert result.returncode == 0, result.stderr[-4000:]
     kernels = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
     for call in calls:
-        assert {"forward_kernel", "backward_kernel"} <= {each["kernel"] for each in kernels if each["call"] == call}
+        wanted = {"halves_kernel"} if "halves" in call else {"forward_kernel", "backward_kernel"}
+        assert wanted <= {each["kernel"] for each in kernels if each["call"] == call}
     assert [each for each in kernels if each["shared"] > SHARED_MEMORY[architecture] << 10] == []
+    assert [each for each in kernels if each["packed_shifts"] and triton == "oldest" and architecture != "gfx942"] == []

@@ -183,6 +183,11 @@ def test_biases_of_one_kind_add_up(target):
     check(target, target.inputs((9, 10)), Neighborhood(7), bias=(*tables, target.randn(90, 90), target.randn(2, 1, 90)))
 
 
+def test_tensor_biases_of_two_dtypes(target):
+    skip_the_interpreter(target)
+    check(target, target.inputs((72,)), bias=(target.randn(72, 72), target.randn(2, 72, 72).float()))
+
+
 @pytest.mark.parametrize(
     "wanted", ["dq", "dk", "dv", "dbias", "dbias1", "dbias2", "dsink", "dextra_key", "dextra_value", "dv dbias1 dsink"]
 )

@@ -11,7 +11,7 @@ from .. import backends
 from ..backends.support import WIDEST
 from ..patterns import Bias, Pattern
 from ..planning.plan import Tile, make_plans
-from ..planning.problem import PLAIN, describe
+from ..planning.problem import describe
 from .attention import checked_call, checked_scores, value_slice
 
 
@@ -73,8 +73,9 @@ def explain(
     scored = checked_scores(
         query, key, value, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p
     )
-    scoring = PLAIN if scored is None else value_slice(scored, 0).describe()
-    problem = describe(query.shape, value[..., :WIDEST].shape, query.dtype, query.device, pattern, scale, scoring)
+    # Exactly as `attention` calls it, or the cache would hold a second Problem.
+    scoring = () if scored is None else (value_slice(scored, 0).describe(),)
+    problem = describe(query.shape, value[..., :WIDEST].shape, query.dtype, query.device, pattern, scale, *scoring)
     choice = backends.choose(problem, backend)
     tiling = None if problem.is_empty else choice.backend.tiling(problem)
     plans = make_plans(tiling) if tiling else ()

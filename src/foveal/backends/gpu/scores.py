@@ -12,7 +12,7 @@ import triton.language as tl
 from .. import dropout
 from .softmax import LOG2_E
 from .stage import Kind
-from .walk import dot3
+from .walk import dot3, opaque
 
 _NOTHING = tl.constexpr(-math.inf)
 _BY_QUERY, _BY_KEY, _TABLE = (tl.constexpr(int(kind)) for kind in (Kind.BY_QUERY, Kind.BY_KEY, Kind.TABLE))
@@ -37,12 +37,18 @@ class Pairs(NamedTuple):
 
 @triton.jit
 def _numbered(
-    stage: tl.tuple, walk: tl.tuple, residue: tl.tuple, box: tl.tuple, extent: tl.tuple, steps: tl.tuple
+    stage: tl.tuple,
+    walk: tl.tuple,
+    residue: tl.tuple,
+    box: tl.tuple,
+    extent: tl.tuple,
+    steps: tl.tuple,
+    B: tl.constexpr,
 ) -> tuple:
     origin, offsets = box
-    x = tl.minimum(origin[0] + offsets[0], extent[0] - 1)
-    y = tl.minimum(origin[1] + offsets[1], extent[1] - 1)
-    z = tl.minimum(origin[2] + offsets[2], extent[2] - 1)
+    x = tl.minimum(origin[0] + opaque(offsets[0], B.ptx), extent[0] - 1)
+    y = tl.minimum(origin[1] + opaque(offsets[1], B.ptx), extent[1] - 1)
+    z = tl.minimum(origin[2] + opaque(offsets[2], B.ptx), extent[2] - 1)
     spaced = (steps[0] * walk.dilation[0], steps[1] * walk.dilation[1], steps[2] * walk.dilation[2])
     return dot3((x, y, z), spaced) + dot3(residue, steps), dot3((x, y, z), stage.table_steps)
 
@@ -62,8 +68,8 @@ def pairs_of(
     batch, head, residue = slab
     if len(B.biases) > 0 or (B.dropout or (B.extra_rows or EXTRA_COLUMNS)):
         if ROWS_ARE_KEYS:
-            query, query_place = _numbered(stage, walk, residue, columns, walk.columns, stage.query_steps)
-            key, key_place = _numbered(stage, walk, residue, rows, walk.rows, stage.key_steps)
+            query, query_place = _numbered(stage, walk, residue, columns, walk.columns, stage.query_steps, B)
+            key, key_place = _numbered(stage, walk, residue, rows, walk.rows, stage.key_steps, B)
             if B.extra_rows:
                 key = stage.keys + rows[0][2] + rows[1][2]
             pairs = Pairs(
@@ -76,8 +82,8 @@ def pairs_of(
                 key_place[:, None],
             )
         else:
-            query, query_place = _numbered(stage, walk, residue, rows, walk.rows, stage.query_steps)
-            key, key_place = _numbered(stage, walk, residue, columns, walk.columns, stage.key_steps)
+            query, query_place = _numbered(stage, walk, residue, rows, walk.rows, stage.query_steps, B)
+            key, key_place = _numbered(stage, walk, residue, columns, walk.columns, stage.key_steps, B)
             if EXTRA_COLUMNS:
                 key = stage.keys + columns[0][2] + columns[1][2]
             pairs = Pairs(

@@ -16,7 +16,7 @@ from torch import Tensor
 from ...patterns.geometry import RANK, Triple
 from ...planning import scoring as roles
 from ...planning.problem import PLAIN, Problem
-from ...planning.scoring import Term
+from ...planning.scoring import Scoring, Term
 from .. import dropout
 from ..support import interpreting
 from .operands import VECTOR_BYTES, PairStrides
@@ -43,7 +43,8 @@ class Staged:
     capped: bool = False
     biases: tuple[int, ...] = ()
     """A `Kind` each."""
-    bias_dtypes: str = ""
+    terms: str | None = None
+    """Settles the type of the `Stage`, whether the pass uses all of it or not. None if there is no stage."""
     normalised: bool = False
     """Whether probabilities come with a normaliser."""
     sink: bool = False
@@ -54,7 +55,7 @@ class Staged:
     """Whether the rows are extra tokens instead."""
     extra_mask: bool = False
     ptx: bool = False
-    """Whether the stage may use NVIDIA's assembly."""
+    """Whether kernels may use NVIDIA's assembly."""
     rough: bool = False
     """Whether a tanh as exact as half precision will do."""
     pair_unit: int = 0
@@ -101,18 +102,24 @@ def _kind(term: Term) -> Kind:
     return Kind(Kind.BY_QUERY * (queries != 1) | Kind.BY_KEY * (keys != 1))
 
 
+def _carried(scoring: Scoring) -> list[str]:
+    """The roles of the `Stage`'s tensors, other than biases."""
+    carried = (roles.SINK, roles.SEED, roles.EXTRA_MASK) if scoring.extras else (roles.SINK, roles.SEED)
+    return [role for role in carried if role in scoring.places]
+
+
 def staged(problem: Problem, *, rows_are_keys: bool = False) -> dict[str, Any]:
     """The fields of `Staged`."""
     scoring, extra_rows = problem.scoring, problem.geometry.is_dealt
+    ptx = not interpreting() and problem.hardware is not None and problem.hardware.architecture.startswith("sm_")
     if scoring is PLAIN:
-        return {}
+        return {"ptx": ptx}
     biases = [] if extra_rows else [scoring.terms[place] for place in scoring.biases]
     extras = scoring.extras > 0 and not rows_are_keys
-    ptx = not interpreting() and problem.hardware is not None and problem.hardware.architecture.startswith("sm_")
     return {
         "capped": scoring.softcap is not None,
         "biases": tuple(int(_kind(term)) for term in biases),
-        "bias_dtypes": " ".join(str(term.dtype) for term in biases if term.role == roles.TENSOR),
+        "terms": " ".join([*(str(term.dtype) for term in biases if term.role == roles.TENSOR), *_carried(scoring)]),
         "normalised": bool(scoring.biases),
         "sink": roles.SINK in scoring.places,
         "dropout": scoring.dropout > 0,

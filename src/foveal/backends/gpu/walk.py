@@ -92,6 +92,18 @@ def box_offsets(tokens: tl.tensor, BOX: tl.constexpr) -> tuple:
 
 
 @triton.jit
+def opaque(indices: tl.tensor, PTX: tl.constexpr) -> tl.tensor:
+    """`indices` themselves, at no cost, but no longer known to come from a thread's number.
+
+    Triton 3.6's LLVM vectorises index arithmetic back to that number, and can then pack a lane that overflows into one
+    register with a lane that is used, which corrupts it. `tests/offline.py` watches for the sign of this.
+    """
+    if PTX:
+        indices = tl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [indices], tl.int32, True, 1)
+    return indices
+
+
+@triton.jit
 def is_inside(origin: tl.tuple, offsets: tl.tuple, extent: tl.tuple) -> tl.tensor:
     x, y, z = offsets
     return (x < extent[0] - origin[0]) & (y < extent[1] - origin[1]) & (z < extent[2] - origin[2])

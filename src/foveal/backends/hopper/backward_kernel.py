@@ -7,8 +7,6 @@ shared memory, each multiplies out a share, and a writer warp adds that share to
 step behind, so that the warpgroups need not move in step, and one's products run under the other's exponentials.
 """
 
-from typing import NamedTuple
-
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import (
@@ -33,16 +31,13 @@ from ..gpu.walk import (
     tile_residue,
     tile_runs,
 )
+from .backward_state import Memory, Program, Tensors, allocate
+from .backward_traffic import load, write_shares
 from .masks import apply_mask, load_mask, product_layout
-from .names import tma_add, tma_load
 from .pins import pinned
 from .rings import (
     Ring,
     as_matrix,
-    barriers,
-    boxes_for,
-    fetch,
-    make_ring,
     matrix_at,
     publish,
     release,
@@ -53,148 +48,12 @@ from .rings import (
     wait_free,
     wait_full,
 )
-from .schedule import announce, draw, make_queue, receive
-from .staging import Extras, Where, box_pairs, box_scores, fetch_bias, fetch_extras, make_stream, release_bias
-
-
-class _Tensors(NamedTuple):
-    """One thing for each tensor."""
-
-    row_scorer: gl.base_value
-    row_carrier: gl.base_value
-    scorer: gl.base_value
-    carrier: gl.base_value
-    scorer_grad: gl.base_value
-    carrier_grad: gl.base_value
-    column_grad: gl.base_value
-
-
-class _Memory(NamedTuple):
-    """Shared memory. What a pass does not use stands for another field."""
-
-    rows: Ring
-    """One slot, whose buffers are both warpgroups' scorers and carriers."""
-    scorers: Ring
-    carriers: Ring
-    stats: gl.shared_memory_descriptor
-    """The statistics, which travel with the scorers."""
-    out: gl.shared_memory_descriptor
-    score_grads: Ring
-    """Two slots of a buffer per warpgroup. A slot is free again once both have filled the other slot, which each
-    does after reading this one."""
-    shares: Ring
-    """A slot per warpgroup."""
-
-
-class _Program(NamedTuple):
-    descriptors: _Tensors
-    placements: _Tensors
-    memory: _Memory
-    queue: Ring
-    walk: Walk
-    stats: Statistics
-    group: gl.tensor
-    scale: Scale
-    stage: gl.tuple
-    extras: gl.tuple
-    stream: gl.tuple
-    """An `Extras` and a `Stream`, each empty if the pass has none."""
+from .schedule import make_queue, receive
+from .staging import Extras, Where, box_pairs, box_scores, make_stream, release_bias
 
 
 @gluon.jit
-def _column_heads(program: _Program, head: gl.tensor, B: gl.constexpr) -> tuple:
-    """The range of heads that the rows of `head` meet."""
-    if B.rows_are_keys:
-        first, count = head * program.group, program.group
-    else:
-        first, count = head // program.group, 1
-    return first, first + count
-
-
-@gluon.jit
-def _load_rows(program: _Program, turn: gl.tensor, slab: gl.tuple, origin: gl.tuple, B: gl.constexpr) -> None:
-    descriptors, placements, rows = program.descriptors, program.placements, program.memory.rows
-    full = rows.full.index(0)
-    wait_free(rows, turn)
-    mbarrier.expect(full, (4 if B.scorer_grad else 2) * descriptors.row_scorer.block_type.nbytes)
-    for side in gl.static_range(2 if B.scorer_grad else 1):
-        at = class_offset(placements[side], slab[0], slab[1], slab[2])
-        for me in gl.static_range(2):
-            x, y, z = stepped(origin, B.row_step, me)
-            tma_load(descriptors[side], [at, x, y, z, 0], full, rows.buffers.index(2 * side + me))
-
-
-@gluon.jit
-def _load_columns(program: _Program, position: gl.tensor, slab: gl.tuple, origin: gl.tuple, B: gl.constexpr) -> None:
-    descriptors, placements, memory = program.descriptors, program.placements, program.memory
-    if B.rows_are_keys:
-        offsets = box_offsets(gl.arange(0, B.columns, gl.BlockedLayout([1], [32], [1], [0])), B.column_box)
-        numbers = load_statistics(program.stats, program.walk, slab, origin, offsets, program.walk.columns, B)
-    at = class_offset(placements.scorer, slab[0], slab[1], slab[2])
-    fetch(memory.scorers, position, descriptors.scorer, at, origin)
-    if B.rows_are_keys:
-        for which in gl.static_range(B.statistics):
-            memory.stats.index(B.statistics * slot_of(memory.scorers, position) + which).store(numbers[which])
-        publish(memory.scorers, position)
-    at = class_offset(placements.carrier, slab[0], slab[1], slab[2])
-    fetch(memory.carriers, position, descriptors.carrier, at, origin)
-
-
-@gluon.jit
-def _load(program: _Program, counter: gl.tensor, B: gl.constexpr) -> None:
-    walk = program.walk
-    turn, position = gl.to_tensor(0), gl.to_tensor(0)
-    tile, batch, head = announce(program.queue, turn, walk, gl.program_id(0), B)
-    while tile >= 0:
-        origin, residue = tile_origin(walk, tile), tile_residue(walk, tile)
-        first, _first_full, end, _boxes = tile_runs(walk, tile)
-        _load_rows(program, turn, (batch, head, residue), origin, B)
-        first_head, end_head = _column_heads(program, head, B)
-        for column_head in range(first_head, end_head):
-            for run in range(first, end):
-                x, y, z = run_origin(walk, run)
-                for _box in range(run_length(walk, run)):
-                    _load_columns(program, position, (batch, column_head, residue), (x, y, z), B)
-                    if B.streamed >= 0:
-                        slab = (batch, column_head if B.rows_are_keys else head, residue)
-                        fetch_bias(program.stream, position, Where(slab, origin, (x, y, z)), B)
-                    z += B.column_box[2]
-                    position += 1
-        if B.extras:
-            for start in range(0, program.stage.extras, B.columns):
-                fetch_extras(program.memory.scorers, position, program.extras, batch, first_head, start, 0)
-                fetch_extras(program.memory.carriers, position, program.extras, batch, first_head, start, 1)
-                position += 1
-        turn += 1
-        tile, batch, head = announce(program.queue, turn, walk, draw(counter, walk), B)
-
-
-@gluon.jit
-def _write_shares(program: _Program, ME: gl.constexpr, B: gl.constexpr) -> None:
-    walk, shares = program.walk, program.memory.shares
-    FIRST_DIM: gl.constexpr = ME * (B.width - B.share_width)
-    turn, position = gl.to_tensor(0), gl.to_tensor(ME)
-    tile, batch, head = receive(program.queue, turn)
-    while tile >= 0:
-        first, _first_full, end, _boxes = tile_runs(walk, tile)
-        first_head, end_head = _column_heads(program, head, B)
-        for column_head in range(first_head, end_head):
-            at = class_offset(program.placements.column_grad, batch, column_head, tile_residue(walk, tile))
-            for run in range(first, end):
-                x, y, z = stepped(run_origin(walk, run), B.share_step, ME)
-                for _box in range(run_length(walk, run)):
-                    wait_full(shares, position)
-                    tma_add(program.descriptors.column_grad, [at, x, y, z, FIRST_DIM], shares.buffers.index(ME))
-                    tma.store_wait(0)
-                    release(shares, position)
-                    z += B.column_box[2]
-                    position += 2
-        turn += 1
-        tile, batch, head = receive(program.queue, turn)
-
-
-@gluon.jit
-def _row_buffer(memory: _Memory, INDEX: gl.constexpr) -> gl.shared_memory_descriptor:
+def _row_buffer(memory: Memory, INDEX: gl.constexpr) -> gl.shared_memory_descriptor:
     """Its wgmma descriptors are worked out at every use: hoisted out of the loop, they would spill."""
     return memory.rows.buffers.index(pinned(gl.to_tensor(INDEX)))
 
@@ -213,7 +72,7 @@ def _start_products(
 
 
 @gluon.jit
-def _start_share(memory: _Memory, position: gl.tensor, ME: gl.constexpr, B: gl.constexpr) -> gl.base_value:
+def _start_share(memory: Memory, position: gl.tensor, ME: gl.constexpr, B: gl.constexpr) -> gl.base_value:
     """This warpgroup's share of the columns' gradient, over the rows of both. Two products are left in flight."""
     wait_full(memory.score_grads, position)
     share = gl.zeros([64, B.share_width], gl.float32, product_layout(B.share_width))
@@ -229,14 +88,14 @@ def _start_share(memory: _Memory, position: gl.tensor, ME: gl.constexpr, B: gl.c
 
 
 @gluon.jit
-def _put_share(memory: _Memory, position: gl.tensor, share: gl.tensor, ME: gl.constexpr) -> None:
+def _put_share(memory: Memory, position: gl.tensor, share: gl.tensor, ME: gl.constexpr) -> None:
     wait_free(memory.shares, 2 * position + ME)
     as_matrix(memory.shares.buffers.index(ME)).store(share)
 
 
 @gluon.jit
 def _statistic(
-    memory: _Memory, row_stats: gl.tuple, position: gl.tensor, WHICH: gl.constexpr, B: gl.constexpr
+    memory: Memory, row_stats: gl.tuple, position: gl.tensor, WHICH: gl.constexpr, B: gl.constexpr
 ) -> gl.tensor:
     if B.rows_are_keys:
         buffer = memory.stats.index(B.statistics * slot_of(memory.scorers, position) + WHICH)
@@ -248,7 +107,7 @@ def _statistic(
 
 @gluon.jit
 def _start_weight_grads(
-    memory: _Memory, row_stats: gl.tuple, position: gl.tensor, ME: gl.constexpr, B: gl.constexpr
+    memory: Memory, row_stats: gl.tuple, position: gl.tensor, ME: gl.constexpr, B: gl.constexpr
 ) -> gl.base_value:
     """With the deltas added, unless dropout must come first."""
     deltas = None if B.dropout else _statistic(memory, row_stats, position, DELTA, B)
@@ -258,7 +117,7 @@ def _start_weight_grads(
 @gluon.jit
 def _step(
     state: gl.tuple,
-    program: _Program,
+    program: Program,
     fixed: gl.tuple,
     where: Where,
     mask: gl.tensor,
@@ -341,7 +200,7 @@ def _step(
 
 
 @gluon.jit
-def _differentiate(program: _Program, ME: gl.constexpr, B: gl.constexpr) -> None:
+def _differentiate(program: Program, ME: gl.constexpr, B: gl.constexpr) -> None:
     descriptors, placements, memory, queue, walk, stats, group, scale, stage, _extras, _stream = program
     turn, position = gl.to_tensor(0), gl.to_tensor(0)
     tile, batch, head = receive(queue, turn)
@@ -402,23 +261,6 @@ def _differentiate(program: _Program, ME: gl.constexpr, B: gl.constexpr) -> None
 
 
 @gluon.jit
-def _allocate(descriptors: _Tensors, B: gl.constexpr) -> _Memory:
-    rows = Ring(boxes_for(descriptors.row_scorer, 4 if B.scorer_grad else 2), barriers(1, 1), barriers(1, 2))
-    scorers = make_ring(boxes_for(descriptors.scorer, B.scorer_stages), 2 if B.rows_are_keys else 1, 2)
-    carriers = make_ring(boxes_for(descriptors.carrier, B.carrier_stages), 1, 2)
-    FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    stats = gl.allocate_shared_memory(gl.float32, [B.statistics * B.scorer_stages, B.columns], FLAT)
-    out = rows.buffers if B.out_over_rows else boxes_for(descriptors.scorer_grad, 2)
-    if B.column_grad:
-        filled = barriers(2, 2)
-        halves = gl.allocate_shared_memory(out.dtype, [4, 64, B.columns], gl.NVMMASharedLayout(128, 16))
-        score_grads, shares = Ring(halves, filled, filled), make_ring(boxes_for(descriptors.column_grad, 2), 1, 1)
-    else:
-        score_grads, shares = rows, rows
-    return _Memory(rows, scorers, carriers, stats, out, score_grads, shares)
-
-
-@gluon.jit
 def backward_kernel(
     row_scorer: gl.base_value,
     row_carrier: gl.base_value,
@@ -442,22 +284,22 @@ def backward_kernel(
     B: gl.constexpr,
 ) -> None:
     """Takes a descriptor and a placement for every tensor, also for those that the pass leaves alone."""
-    descriptors = _Tensors(row_scorer, row_carrier, scorer, carrier, scorer_grad, carrier_grad, column_grad)
-    placements = _Tensors(at[0], at[1], at[2], at[3], at[4], at[5], at[6])
+    descriptors = Tensors(row_scorer, row_carrier, scorer, carrier, scorer_grad, carrier_grad, column_grad)
+    placements = Tensors(at[0], at[1], at[2], at[3], at[4], at[5], at[6])
     queue = make_queue(4 if B.column_grad else 2)
     extras = Extras((extra_key, extra_value), extra_placements) if B.extras else ()
     stream = make_stream(bias, bias_placement, B) if B.streamed >= 0 else ()
-    memory = _allocate(descriptors, B)
-    program = _Program(descriptors, placements, memory, queue, walk, stats, group, scale, stage, extras, stream)
+    memory = allocate(descriptors, B)
+    program = Program(descriptors, placements, memory, queue, walk, stats, group, scale, stage, extras, stream)
     fence_async_shared()
     if B.column_grad:
         gl.warp_specialize(
             [
                 (_differentiate, (program, gl.constexpr(0), B)),
                 (_differentiate, (program, gl.constexpr(1), B)),
-                (_load, (program, counter, B)),
-                (_write_shares, (program, gl.constexpr(0), B)),
-                (_write_shares, (program, gl.constexpr(1), B)),
+                (load, (program, counter, B)),
+                (write_shares, (program, gl.constexpr(0), B)),
+                (write_shares, (program, gl.constexpr(1), B)),
             ],
             [4, 1, 1, 1],
             [232, 40, 40, 40],
@@ -467,7 +309,7 @@ def backward_kernel(
             [
                 (_differentiate, (program, gl.constexpr(0), B)),
                 (_differentiate, (program, gl.constexpr(1), B)),
-                (_load, (program, counter, B)),
+                (load, (program, counter, B)),
             ],
             [4, 1],
             [232, 40],

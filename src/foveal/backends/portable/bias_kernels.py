@@ -28,8 +28,8 @@ def _zero(B: tl.constexpr) -> tuple:
 def _row_step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
     rows, pairs = fixed[1], recompute(fixed, frame, box, B, KIND)
     grads = logit_gradients(rows, pairs, frame, B)
-    if B.slopes >= 0:
-        grads *= distances(frame.stage.biases[B.slopes], pairs.pairs) * -1.0
+    if B.bias >= 0:
+        grads *= distances(frame.stage.biases[B.bias], pairs.pairs) * -1.0
     return (state[0] + tl.sum(grads, 1),)
 
 
@@ -77,7 +77,7 @@ def _visited(
 def _store_sums(total: tl.tensor, sums: tl.tuple, frame: Frame, box: Box, B: tl.constexpr) -> None:
     if B.for_table:
         within = tl.arange(0, B.rows)[:, None] * B.columns + box.indices[None, :]
-        tl.store(sums.data + tl.program_id(0).to(tl.int64) * (B.rows * B.columns) + within, total)
+        tl.store(sums[0] + tl.program_id(0).to(tl.int64) * (B.rows * B.columns) + within, total)
     else:
         pairs, strides = pairs_in(frame, box, B, MASKED), sums.strides
         at = sums.data + (pairs.batch * strides.batch + pairs.head * strides.head)
@@ -155,7 +155,7 @@ def table_kernel(
     job_count: tl.tensor,
     chunks: tl.tensor,
     heads: tl.tensor,
-    adds: tl.tensor,
+    part: tl.tensor,
     shape: tl.tuple,
     gather: Gather,
     B: tl.constexpr,
@@ -180,4 +180,4 @@ def table_kernel(
             total += tl.load(
                 sums + (chunk * job_count).to(tl.int64) * heads * (B.rows * B.columns) + within, inside, 0.0
             )
-    tl.store(grad + tl.program_id(0), tl.load(grad + tl.program_id(0), adds != 0, 0.0) + tl.sum(total))
+    tl.store(grad + tl.program_id(0), tl.load(grad + tl.program_id(0), part != 0, 0.0) + tl.sum(total))

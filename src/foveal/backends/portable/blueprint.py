@@ -39,10 +39,10 @@ _HALVES = ("scores", "apply", "spread")
 _TABLES = ("table", "table and queries")
 _BOX_SUMS = ("tensor", *_TABLES)
 
-PIECE = 128, 32
 INTERPRETER = Hardware("interpreter", 4, 228 << 10)
 _ROOMY = 160 << 10  # Bytes of shared memory: data-centre NVIDIA GPUs have more, others 64 to 100 KB.
 _VAST = 200 << 10
+_BACKWARD_PIECE = 32  # Columns.
 _WORTH_A_LOOP = 0.15  # Of the work.
 _SHORTEST_RUN = 4  # Each run starts a pipelined loop of its own.
 
@@ -52,6 +52,8 @@ class _Step(NamedTuple):
     columns: int
     warps: int
     stages: int
+    registers: int | None = None
+    """The most per thread, where more warps at a time gain more than the spills cost."""
 
 
 # By pass and the widest head dim served.
@@ -113,12 +115,14 @@ class Blueprint(Staged):
     precision: str
     warps: int
     stages: int
+    registers: int | None
     writes_slots: bool
     for_table: bool
     with_queries: bool
     """Whether the pass for a table also gives the query's gradient."""
-    slopes: int = -1
-    """The bias whose distances weigh a sum along rows, if any."""
+    bias: int = -1
+    """The number of the bias that a pass is for, where that matters: slopes weigh their sums, and a tensor's
+    gradient has its dtype."""
 
     @property
     def padded_columns(self) -> int:
@@ -130,7 +134,8 @@ class Blueprint(Staged):
 
     @property
     def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": self.stages}
+        limit = {"maxnreg": self.registers} if self.registers and self.ptx else {}
+        return {"num_warps": self.warps, "num_stages": self.stages, **limit}
 
 
 class Cut(NamedTuple):
@@ -157,7 +162,11 @@ def _tiled_step(problem: Problem, which: Pass) -> _Step:
 def _halo_step(problem: Problem, rows: int, columns: int, which: Pass) -> _Step:
     if problem.dtype == torch.float32:
         return _Step(rows, columns, 4, 1)
-    return _Step(rows, columns, rows // 16, 3 if which in _HALVES else 2)
+    if which in ("apply", "spread") and problem_width(problem) == 32:
+        return _Step(
+            rows, columns, rows // 16, 2, 168
+        )  # Weights are too narrow to load ahead, so warps must take turns.
+    return _Step(rows, columns, rows // 16, 3 if which == "scores" else 2)
 
 
 @functools.lru_cache(maxsize=1024)
@@ -210,7 +219,7 @@ def blueprint_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_uni
     tiling, step, gathered, lone = cut_for(problem, which)
     stage = staged(problem, rows_are_keys=which in _TRANSPOSED)
     explicit, refined = form_for(problem, tf32)
-    widest = PIECE[0] if which in ("forward", *_HALVES) or tiling.step is None else PIECE[1]
+    widest = 128 if which in ("forward", *_HALVES) or not gathered else _BACKWARD_PIECE
     pieces = _pieces(step.columns, widest)
     if which not in ("forward", "queries"):
         stage |= {"extras": False, "sink": False}
@@ -243,6 +252,7 @@ def blueprint_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_uni
         precision="tf32" if tf32 else "ieee",
         warps=step.warps,
         stages=step.stages if pair_unit <= 1 or which in _BOX_SUMS else max(step.stages - 1, 1),  # Room for the bias.
+        registers=step.registers,
         writes_slots=which == "scores",
         for_table=which in _TABLES,
     )

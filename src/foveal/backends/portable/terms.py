@@ -88,11 +88,16 @@ def term_gradients(call: Backward, wanted: Wanted, query_grad: Tensor | None = N
         elif bias.shape[2] == 1:
             grads[place] = _along_rows(call, "key sums")[:, :, None].sum_to_size(bias.shape).contiguous()
         else:
-            grads[place] = _of_tensor(call, bias)
+            grads[place] = _of_tensor(call, bias, number)
     sink = scoring.places.get(roles.SINK)
     if sink is not None and wanted.terms[sink]:
         grads[sink] = sink_gradient(call.stats, problem, inputs.terms[sink], call.form)
     return grads
+
+
+@functools.lru_cache(maxsize=1024)
+def _for_bias(blueprint: Blueprint, number: int) -> Blueprint:
+    return dataclasses.replace(blueprint, bias=number)
 
 
 def _along_rows(call: Backward, which: Pass, slopes: int = -1) -> Tensor:
@@ -100,7 +105,7 @@ def _along_rows(call: Backward, which: Pass, slopes: int = -1) -> Tensor:
     problem, launches = call.problem, call.prepare(which)
     tokens = launches.settled.tiling.geometry.row_shape
     sums = call.stats.data.new_empty((problem.batch, problem.heads, *tokens))
-    blueprint = dataclasses.replace(launches.blueprint, slopes=slopes)
+    blueprint = _for_bias(launches.blueprint, slopes)
     arguments = call.stats, problem.group, per_row(sums.movedim(1, -1), tokens)
     _row_sums.launch_all(launches.stream, launches._replace(blueprint=blueprint).calls(arguments, call.stage))
     return sums.flatten(2)
@@ -124,22 +129,19 @@ def _jobs(tiling: Tiling, most_visits: int) -> list[np.ndarray]:
     return tables
 
 
-def _of_tensor(call: Backward, bias: Tensor) -> Tensor:
+def _of_tensor(call: Backward, bias: Tensor, number: int) -> Tensor:
     """Written once, in the bias's dtype."""
     problem, launches = call.problem, call.prepare("tensor")
     is_covered = problem.pairs == problem.queries * problem.keys
     grad = bias.new_empty(bias.shape) if is_covered else bias.new_zeros(bias.shape)
     batch, heads = bias.shape[:2]
     slabs, step = (problem.batch // batch) * (problem.heads // heads), heads if batch == 1 else 1
-    tables, sums = (
-        resident_tables(_jobs, (launches.settled.tiling, 1), launches.stream),
-        Bias(grad, pair_strides(grad), 0),
-    )
+    blueprint, stream = _for_bias(launches.blueprint, number), launches.stream
+    tables, sums = resident_tables(_jobs, (launches.settled.tiling, 1), stream), Bias(grad, pair_strides(grad), 0)
     for walk, jobs, visits in zip(launches.walks, tables[::2], tables[1::2], strict=True):
         arguments = call.stats, problem.group, (jobs.address, visits.address, jobs.rows), sums
         rest = walk, launches.gather(slabs, step), call.stage, scale_of(problem)
-        programs = jobs.rows * batch * heads
-        _box_sums.launch(launches.stream, programs, launches.blueprint, *launches.operands, *arguments, *rest)
+        _box_sums.launch(stream, jobs.rows * batch * heads, blueprint, *launches.operands, *arguments, *rest)
     return grad
 
 
@@ -161,26 +163,12 @@ def _of_table(call: Backward, table: Tensor, query_grad: Tensor | None) -> Tenso
     chunks, gather = math.ceil(problem.batch / slabs), launches.gather(slabs, heads)
     tables = resident_tables(_jobs, (launches.settled.tiling, most_visits), stream)
     grad, shape = torch.empty_like(table), table_shape(problem)
-    for walk, jobs, visits in zip(launches.walks, tables[::2], tables[1::2], strict=True):
-        sums = table.new_empty((chunks * heads * jobs.rows, blueprint.rows, blueprint.columns))
-        arguments = (
-            call.stats,
-            problem.group,
-            (jobs.address, visits.address, jobs.rows),
-            Bias(sums, pair_strides(sums), 0),
-        )
+    reducer = _TableBlueprint(blueprint.rows, blueprint.columns)
+    for part, (walk, jobs, visits) in enumerate(zip(launches.walks, tables[::2], tables[1::2], strict=True)):
+        sums = table.new_empty((chunks * jobs.rows * heads, blueprint.rows, blueprint.columns))
+        arguments = call.stats, problem.group, (jobs.address, visits.address, jobs.rows), (sums,)
         rest = walk, gather, call.stage, scale_of(problem)
         _box_sums.launch(stream, len(sums), blueprint, *launches.operands, *arguments, *rest)
-        reduction = (
-            sums,
-            grad,
-            jobs.address,
-            jobs.rows,
-            chunks,
-            heads,
-            int(walk is not launches.walks[0]),
-            shape,
-            gather,
-        )
-        _table.launch(stream, grad.numel(), _TableBlueprint(blueprint.rows, blueprint.columns), *reduction)
+        counts = jobs.rows, chunks, heads, part
+        _table.launch(stream, grad.numel(), reducer, sums, grad, jobs.address, *counts, shape, gather)
     return grad

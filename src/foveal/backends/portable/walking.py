@@ -12,7 +12,7 @@ import triton.language as tl
 from ...patterns.geometry import Triple
 from ..gpu.resident import Walk
 from ..gpu.softmax import Scale
-from ..gpu.walk import box_offsets, dot3, locate, run_length, run_origin, tile_origin, tile_residue, tile_runs
+from ..gpu.walk import box_offsets, dot3, locate, opaque, run_length, run_origin, tile_origin, tile_residue, tile_runs
 from .boxes import EXTRA, FULL, LONE, MASKED, Box, Frame, visible
 
 _OUTSIDE = tl.constexpr(2**30)  # Past any axis, and still an int32 with an origin added.
@@ -32,7 +32,8 @@ class Gather(NamedTuple):
 
 
 @triton.jit
-def _halo_offsets(tokens: tl.tensor, box: tl.tuple) -> tuple:
+def _halo_offsets(indices: tl.tensor, box: tl.tuple, B: tl.constexpr) -> tuple:
+    tokens = opaque(indices, B.ptx)
     x = tokens // (box[1] * box[2])
     return tl.where(x < box[0], x, _OUTSIDE), tokens // box[2] % box[1], tokens % box[2]
 
@@ -45,9 +46,9 @@ def _numbering(shape: tl.tuple, walk: Walk, residue: tl.tuple) -> tuple:
 
 
 @triton.jit
-def _numbers(indices: tl.tensor, last: tl.tensor, box: tl.tuple, numbering: tl.tuple) -> tl.tensor:
+def _numbers(indices: tl.tensor, last: tl.tensor, box: tl.tuple, numbering: tl.tuple, B: tl.constexpr) -> tl.tensor:
     """Tokens past the `last` repeat it, and so cost no traffic."""
-    return dot3(_halo_offsets(tl.minimum(indices, last), box), numbering[0])
+    return dot3(_halo_offsets(tl.minimum(opaque(indices, B.ptx), last), box, B), numbering[0])
 
 
 @triton.jit
@@ -58,10 +59,10 @@ def _last_of(box: tl.tuple) -> tl.tensor:
 @triton.jit
 def frame_of(tile: tl.tensor, walk: Walk, gather: Gather, stage: tl.tuple, scale: Scale, B: tl.constexpr) -> Frame:
     indices, residue = tl.arange(0, B.rows), tile_residue(walk, tile)
-    offsets = _halo_offsets(indices, gather.row_box) if B.gathered else box_offsets(indices, B.row_box)
+    offsets = _halo_offsets(indices, gather.row_box, B) if B.gathered else box_offsets(indices, B.row_box)
     if B.flat:
         numberings = (_numbering(gather.row_shape, walk, residue), _numbering(gather.column_shape, walk, residue))
-        numbers = _numbers(indices, _last_of(gather.row_box), gather.row_box, numberings[0])
+        numbers = _numbers(indices, _last_of(gather.row_box), gather.row_box, numberings[0], B)
     else:
         numberings, numbers = (), ()
     return Frame(
@@ -72,8 +73,8 @@ def frame_of(tile: tl.tensor, walk: Walk, gather: Gather, stage: tl.tuple, scale
 @triton.jit
 def _piece(indices: tl.tensor, last: tl.tensor, frame: Frame, gather: Gather, B: tl.constexpr) -> tuple:
     """The trailing fields of a `Box`."""
-    offsets = _halo_offsets(indices, gather.column_box) if B.gathered else box_offsets(indices, B.column_box)
-    return (indices, offsets, _numbers(indices, last, gather.column_box, frame.numberings[1]) if B.flat else ())
+    offsets = _halo_offsets(indices, gather.column_box, B) if B.gathered else box_offsets(indices, B.column_box)
+    return (indices, offsets, _numbers(indices, last, gather.column_box, frame.numberings[1], B) if B.flat else ())
 
 
 @triton.jit

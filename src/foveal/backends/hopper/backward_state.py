@@ -1,0 +1,77 @@
+"""What the warps of the backward kernel share."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..gpu.resident import Walk
+from ..gpu.softmax import Scale
+from ..gpu.statistics import Statistics
+from .rings import (
+    Ring,
+    barriers,
+    boxes_for,
+    make_ring,
+)
+
+
+class Tensors(NamedTuple):
+    """One thing for each tensor."""
+
+    row_scorer: gl.base_value
+    row_carrier: gl.base_value
+    scorer: gl.base_value
+    carrier: gl.base_value
+    scorer_grad: gl.base_value
+    carrier_grad: gl.base_value
+    column_grad: gl.base_value
+
+
+class Memory(NamedTuple):
+    """Shared memory. What a pass does not use stands for another field."""
+
+    rows: Ring
+    """One slot, whose buffers are both warpgroups' scorers and carriers."""
+    scorers: Ring
+    carriers: Ring
+    stats: gl.shared_memory_descriptor
+    """The statistics, which travel with the scorers."""
+    out: gl.shared_memory_descriptor
+    score_grads: Ring
+    """Two slots of a buffer per warpgroup. A slot is free again once both have filled the other slot, which each
+    does after reading this one."""
+    shares: Ring
+    """A slot per warpgroup."""
+
+
+class Program(NamedTuple):
+    descriptors: Tensors
+    placements: Tensors
+    memory: Memory
+    queue: Ring
+    walk: Walk
+    stats: Statistics
+    group: gl.tensor
+    scale: Scale
+    stage: gl.tuple
+    extras: gl.tuple
+    stream: gl.tuple
+    """An `Extras` and a `Stream`, each empty if the pass has none."""
+
+
+@gluon.jit
+def allocate(descriptors: Tensors, B: gl.constexpr) -> Memory:
+    rows = Ring(boxes_for(descriptors.row_scorer, 4 if B.scorer_grad else 2), barriers(1, 1), barriers(1, 2))
+    scorers = make_ring(boxes_for(descriptors.scorer, B.scorer_stages), 2 if B.rows_are_keys else 1, 2)
+    carriers = make_ring(boxes_for(descriptors.carrier, B.carrier_stages), 1, 2)
+    FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
+    stats = gl.allocate_shared_memory(gl.float32, [B.statistics * B.scorer_stages, B.columns], FLAT)
+    out = rows.buffers if B.out_over_rows else boxes_for(descriptors.scorer_grad, 2)
+    if B.column_grad:
+        filled = barriers(2, 2)
+        halves = gl.allocate_shared_memory(out.dtype, [4, 64, B.columns], gl.NVMMASharedLayout(128, 16))
+        score_grads, shares = Ring(halves, filled, filled), make_ring(boxes_for(descriptors.column_grad, 2), 1, 1)
+    else:
+        score_grads, shares = rows, rows
+    return Memory(rows, scorers, carriers, stats, out, score_grads, shares)
