@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import numbers
 from typing import Any
 
@@ -46,7 +47,16 @@ def check_together(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) 
             raise TypeError(f"{name} must have query's dtype {dtype}, got {tensor.dtype}")
         if tensor.device != device:
             raise ValueError(f"{name} must be on query's device {device}, got {tensor.device}")
-    q, k, v = tuple(query.shape), tuple(key.shape), tuple(value.shape)
+    if not torch.compiler.is_compiling():
+        try:
+            return _check_known_shapes(query.shape, key.shape, value.shape, pattern)
+        except TypeError:  # Symbolic sizes have no hash.
+            pass
+    _check_shapes(query.shape, key.shape, value.shape, pattern)
+
+
+def _check_shapes(query: torch.Size, key: torch.Size, value: torch.Size, pattern: Pattern) -> None:
+    q, k, v = tuple(query), tuple(key), tuple(value)
     for name, shape in (("query", q), ("key", k), ("value", v)):
         if not 4 <= len(shape) <= 6:
             raise ValueError(f"{name} must be [batch, *tokens, heads, dim] with 1 to 3 token axes, got shape {shape}")
@@ -61,6 +71,9 @@ def check_together(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) 
             f"key's heads must divide query's heads, got {k[-2]} and {q[-2]}; tensors are [batch, *tokens, heads, dim]"
         )
     pattern._check(q[1:-2], k[1:-2])
+
+
+_check_known_shapes = functools.lru_cache(maxsize=1024)(_check_shapes)
 
 
 def checked_pattern(pattern: Any) -> Pattern:
