@@ -27,7 +27,7 @@ JOBS = {
         ("hopper", "sm_90", ["float16 32 softcap sink dropout extras"]),
         ("portable", "sm_80", PORTABLE[:2]),
         ("portable", "sm_89", PORTABLE + NARROW),
-        ("portable", "sm_90", ["bfloat16 128 bias", "bfloat16 32 small " + OPTIONS]),
+        ("portable", "sm_90", ["bfloat16 128 bias", "bfloat16 32 small", "bfloat16 32 small " + OPTIONS]),
         ("portable", "gfx942", PORTABLE + NARROW),
     ],
     "installed": [

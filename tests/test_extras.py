@@ -93,3 +93,15 @@ def test_tokens_that_the_batch_shares(target):
     skip_the_interpreter(target)
     key, value = target.randn(2, 1, 4, 2, 32).expand(-1, 2, -1, -1, -1)
     check(target, target.inputs((90,)), Window(5, 5), extra_key=key, extra_value=value)
+
+
+def test_an_exported_program_without_keys():
+    class Model(torch.nn.Module):
+        def forward(self, query, key, extra):
+            return foveal.attention(query, key, key, extra_key=extra, extra_value=extra)
+
+    query, key, extra = (torch.randn(2, tokens, 2, 8) for tokens in (5, 7, 3))
+    program = torch.export.export(
+        Model(), (query, key, extra), dynamic_shapes=({}, {1: torch.export.Dim("keys", min=0)}, {})
+    )
+    torch.testing.assert_close(program.module()(query, key[:, :0], extra), foveal.attention(query, extra, extra))

@@ -192,3 +192,8 @@ def test_bad_options(options, error, message):
 def test_bad_input(x, error, message):
     with pytest.raises(error, match=message):
         biased()(x)
+
+
+def test_an_integer_dtype():
+    with pytest.raises(TypeError, match=r"dtype must be .* got torch\.int32"):
+        foveal.nn.Attention(16, 2, dtype=torch.int32)

@@ -287,6 +287,20 @@ def test_extreme_sinks(target):
     assert got["dsink"][0] == 0
 
 
+@pytest.mark.parametrize("pattern", [Causal("end"), Window(2, 0, "end")], ids=str)
+def test_a_sink_of_the_least_float32(any_target, pattern):
+    """It is the whole lse of the first rows."""
+    sink = torch.full((1,), torch.finfo(torch.float32).min, device=any_target.device)
+    check(any_target, any_target.inputs((24,), (16,), heads=1), pattern, sink=sink)
+
+
+def test_a_finite_float64_bias_stays_finite(target):
+    query, key, value = target.inputs((9,), heads=1)
+    bias = torch.full((9, 9), torch.finfo(torch.float64).min, dtype=torch.float64, device=target.device)
+    out = foveal.attention(query, key, value, bias=bias, backend=target.backend)
+    torch.testing.assert_close(out, value.mean(1, keepdim=True).expand_as(out))
+
+
 @pytest.mark.parametrize("shapes", [{"queries": (0,), "keys": (5,)}, {"batch": 0}, {"heads": 0}], ids=str)
 @pytest.mark.usefixtures("deterministic")
 def test_empty_axes(target, shapes):

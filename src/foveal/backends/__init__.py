@@ -14,6 +14,7 @@ from .._errors import CompileError, UnsupportedError
 from ..planning.halos import halos_pay
 from ..planning.problem import Problem, lse_dtype
 from .contract import Backend, Gradients, Incoming, Inputs, Outputs, Wanted
+from .keyless import is_keyless, with_a_hidden_key
 from .support import OBJECTIONS
 from .terms import prepared, restored
 
@@ -94,6 +95,8 @@ def forward(problem: Problem, named: str | None, inputs: Inputs) -> Outputs:
     if _is_elsewhere(problem):
         with torch.cuda.device(problem.device):
             return forward(problem, named, inputs)
+    if problem.is_empty and is_keyless(problem):
+        problem, inputs = with_a_hidden_key(problem, inputs)
     outputs = empty_outputs(problem, inputs.query)
     if inputs.terms:
         inputs = inputs._replace(terms=prepared(problem, inputs.terms))
@@ -116,7 +119,12 @@ def backward(
     terms = inputs.terms
     if problem.is_empty:
         dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in inputs[:3])
-        return Gradients(dq, dk, dv, restored(terms, [None] * len(terms), wanted.terms))
+        if not is_keyless(problem):
+            return Gradients(dq, dk, dv, restored(terms, [None] * len(terms), wanted.terms))
+        reach = [want and place not in problem.scoring.biases for place, want in enumerate(wanted.terms)]
+        problem, inputs = with_a_hidden_key(problem, inputs)
+        grads = backward(problem, named, inputs, outputs, incoming, Wanted(wanted.query, False, False, reach))
+        return Gradients(grads.query, dk, dv, restored(terms, grads.terms, wanted.terms))
     normaliser = None if outputs.normaliser is None else outputs.normaliser.contiguous()
     outputs = Outputs(outputs.out.contiguous(), outputs.lse.contiguous(), normaliser)
     if not terms:

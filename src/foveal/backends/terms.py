@@ -10,12 +10,16 @@ from torch import Tensor
 from ..planning import scoring as roles
 from ..planning.problem import Problem, lse_dtype
 
+_LARGEST = torch.finfo(torch.float32).max
+
 
 def prepared(problem: Problem, terms: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """See `contract.Inputs`."""
     places, sums = problem.scoring.places, lse_dtype(problem.dtype)
     result = []
     for (role, _, _), term in zip(problem.scoring.terms, terms, strict=True):
+        if term.dtype == torch.float64 != sums:  # What is finite stays so.
+            term = torch.where(term.isinf(), term, term.clamp(-_LARGEST, _LARGEST)).to(sums)
         if role == roles.TENSOR:
             term = term[(None,) * (4 - term.ndim)]
         elif role in (roles.EXTRA_KEY, roles.EXTRA_VALUE):

@@ -69,6 +69,8 @@ class Attention(nn.Module):
         self.dropout = checked_dropout(dropout, "dropout")
         offsets = _offsets(pattern) if relative_bias else None
 
+        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
+            raise TypeError(f"dtype must be None or a floating-point dtype, got {dtype!r}")
         factory: dict[str, Any] = {"device": device, "dtype": dtype}
         self.qkv = nn.Linear(self.dim, (self.num_heads + 2 * self.kv_heads) * self.head_dim, qkv_bias, **factory)
         self.proj = nn.Linear(self.dim, self.dim, **factory)

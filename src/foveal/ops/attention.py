@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from ..backends.support import WIDEST
-from ..patterns import Bias, Everything, Pattern
+from ..patterns import Bias, Pattern
 from ..planning import scoring as roles
 from .autograd import attend, attend_scored
 from .checks import autocast, check_options, check_tensor, check_together, checked_pattern, checked_scale
@@ -113,12 +113,9 @@ def attention(
     scored = checked_scores(
         query, key, value, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p
     )
-    if scored is not None:
-        if scored.dropout_p > 0:
-            seed = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=query.device)
-            scored = scored.with_term(roles.SEED, seed)
-        if 0 in key.shape[1:-2] and (sink is not None or extra_key is not None):
-            key, value, pattern, scored = _with_a_hidden_key(key, value, scored)
+    if scored is not None and scored.dropout_p > 0:
+        seed = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=query.device)
+        scored = scored.with_term(roles.SEED, seed)
     if value.shape[-1] > WIDEST:
         out, lse = _in_slices(query, key, value, pattern, scale, backend, scored)
     elif scored is None:
@@ -153,17 +150,6 @@ def value_slice(scored: Scored, index: int) -> Scored:
         for role, term in zip(scored.roles.split(), scored.terms, strict=True)
     ]
     return Scored(scored.roles, terms, scored.softcap, scored.dropout_p)
-
-
-def _with_a_hidden_key(key: Tensor, value: Tensor, scored: Scored) -> tuple[Tensor, Tensor, Pattern, Scored]:
-    """Backends need a key, but a sink or extra tokens give results without any. Empty sums keep the graph whole."""
-    key, value = (tensor.flatten(1, -3).sum(1, keepdim=True) for tensor in (key, value))
-    terms = [
-        term.sum(-1, keepdim=True) if role == roles.TENSOR else term
-        for role, term in zip(scored.roles.split(), scored.terms, strict=True)
-    ]
-    scored = Scored(scored.roles, terms, scored.softcap, scored.dropout_p)
-    return key, value, Everything(), scored.with_term(roles.TENSOR, key.new_full((1,), -torch.inf))
 
 
 def checked_call(

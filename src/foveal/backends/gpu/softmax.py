@@ -15,6 +15,7 @@ import triton.language as tl
 
 LOG2_E = tl.constexpr(math.log2(math.e))
 _LN_2 = tl.constexpr(math.log(2))
+_LARGEST = tl.constexpr(3.4e38)
 _NOTHING = tl.constexpr(-math.inf)
 
 
@@ -96,8 +97,8 @@ def finish(peak: tl.tensor, total: tl.tensor, sink: tl.tensor, scale: tl.tuple, 
 
 @triton.jit
 def exponent_offset(lse: tl.tensor, EXPLICIT: tl.constexpr) -> tl.tensor:
-    """What `exponents` takes for a row."""
-    return lse * (-1.0 if EXPLICIT else -LOG2_E)
+    """What `exponents` takes for a row. It is finite even if the row's only logit is a sink of `finfo.min`."""
+    return lse * -1.0 if EXPLICIT else tl.minimum(lse * -LOG2_E, _LARGEST, tl.PropagateNan.ALL)
 
 
 @triton.jit

@@ -126,10 +126,11 @@ def in_token_order(stats: Statistics, problem: Problem) -> Statistics:
     return Statistics(data, Strides(data.stride(0), 0, 0, 0, data.stride(1), 1))
 
 
-def sink_gradient(stats: Statistics, problem: Problem, sink: Tensor, form: Form) -> Tensor:
+def sink_gradient(stats: Statistics, problem: Problem, sink: Tensor, lse: Tensor, form: Form) -> Tensor:
     """A sink's probability has no gradient but the delta."""
-    offsets, deltas, *others = in_token_order(stats, problem).data.unbind(-1)
-    terms = (sink[:, None] + (offsets if form.explicit else offsets * math.log(2))).exp_().mul_(deltas)
+    _, deltas, *others = in_token_order(stats, problem).data.unbind(-1)
+    # Where both are -inf, the delta is 0.
+    terms = (sink - lse.flatten(1, -2)).nan_to_num_(0).exp_().mT * deltas
     if others:
         terms *= others[0] if form.refined else others[0].exp2()
     return terms.sum((0, 2))

@@ -159,7 +159,7 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
         extra = ExtraPass.of(problem, extra_tensors(problem, terms), shared.stage, stats)
         calls += _extra_calls(extra, query, grad, total)
     _backward.launch_all(current_stream(problem.device), calls)
-    grads = term_gradients(Backward(problem, inputs, grad, stats, form, shared.stage), wanted)
+    grads = term_gradients(Backward(problem, inputs, outputs.lse, grad, stats, form, shared.stage), wanted)
     if extra is not None:
         extra.collect(grads)
     return Gradients(dq if total is None else narrow(total, problem.scale, problem.dtype), dk, dv, grads)

@@ -67,7 +67,7 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
     if wanted.query and not with_table:
         calls += by_query()
     _backward.launch_all(stream, calls)
-    done = Backward(problem, inputs, incoming.out, stats, form, stage)
+    done = Backward(problem, inputs, outputs.lse, incoming.out, stats, form, stage)
     grads = term_gradients(done, wanted, dq if with_table else None)
     if extra is not None:
         extra.collect(grads)

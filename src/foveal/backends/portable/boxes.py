@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from ..gpu.operands import Operand
 from ..gpu.resident import Walk
 from ..gpu.softmax import Scale
-from ..gpu.walk import class_offset, class_steps, dot3, is_inside, row_places, run_mask
+from ..gpu.walk import class_offset, class_steps, dot3, is_inside, opaque, row_places, run_mask
 
 _NOTHING = tl.constexpr(-math.inf)
 
@@ -67,7 +67,7 @@ def visible(walk: Walk, run: tl.tensor, indices: tl.tensor, B: tl.constexpr) -> 
     words = tl.load(at)[:, None]
     for word in tl.static_range(1, WORDS):
         words = tl.where(columns < 32 * word, words, tl.load(at + word * B.rows)[:, None])
-    return (words & (1 << columns % 32)) != 0
+    return (words & (1 << opaque(indices % 32, B.ptx and B.gathered)[None, :])) != 0
 
 
 @triton.jit

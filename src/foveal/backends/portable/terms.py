@@ -51,6 +51,7 @@ class Backward(NamedTuple):
 
     problem: Problem
     inputs: Inputs
+    lse: Tensor
     grad: Tensor
     stats: Statistics
     form: Form
@@ -91,7 +92,7 @@ def term_gradients(call: Backward, wanted: Wanted, query_grad: Tensor | None = N
             grads[place] = _of_tensor(call, bias, number)
     sink = scoring.places.get(roles.SINK)
     if sink is not None and wanted.terms[sink]:
-        grads[sink] = sink_gradient(call.stats, problem, inputs.terms[sink], call.form)
+        grads[sink] = sink_gradient(call.stats, problem, inputs.terms[sink], call.lse, call.form)
     return grads
 
 
