@@ -31,7 +31,7 @@ def force(monkeypatch):
     """Problems key every cache, so forgetting them forgets every choice."""
 
     def force(gathered):
-        monkeypatch.setattr(blueprint, "halos_pay", lambda *_: gathered)
+        monkeypatch.setattr(blueprint, "halos_pay", lambda problem, _: gathered and problem.geometry.window is not None)
         problems.describe.cache_clear()
 
     yield force

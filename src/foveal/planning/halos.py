@@ -27,7 +27,7 @@ class _Rates(NamedTuple):
     pair: float
 
 
-# By the widest head dim served.
+# By the widest head dim served. The rates for 256 are extrapolated.
 _LOOPED = {32: _Rates(320, 4.5), 64: _Rates(500, 7.5), 128: _Rates(1100, 14), 256: _Rates(2400, 30)}
 _TILED = {
     "hopper": {32: _Rates(310, 1.5), 64: _Rates(500, 1.7), 128: _Rates(750, 2.6), 256: _Rates(1500, 6)},

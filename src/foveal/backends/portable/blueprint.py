@@ -148,13 +148,8 @@ class Cut(NamedTuple):
 def _tiled_step(problem: Problem, which: Pass) -> _Step:
     room, width = (problem.hardware or INTERPRETER).shared_memory, max(problem_width(problem), 64)
     table = _SINGLE if problem.dtype == torch.float32 else _HALF_ROOMY if room >= _ROOMY else _HALF_TIGHT
-    if (
-        which == "tensor"
-        and table is _HALF_ROOMY
-        and room >= _VAST
-        and width <= 128
-        and len(problem.scoring.biases) == 1
-    ):
+    is_vast = table is _HALF_ROOMY and room >= _VAST and width <= 128
+    if which == "tensor" and is_vast and len(problem.scoring.biases) == 1:
         return _HALF_VAST
     return table[_LIKE.get(which, which)][width]
 
@@ -163,9 +158,8 @@ def _halo_step(problem: Problem, rows: int, columns: int, which: Pass) -> _Step:
     if problem.dtype == torch.float32:
         return _Step(rows, columns, 4, 1)
     if which in ("apply", "spread") and problem_width(problem) == 32:
-        return _Step(
-            rows, columns, rows // 16, 2, 168
-        )  # Weights are too narrow to load ahead, so warps must take turns.
+        # Weights are too narrow to load ahead, so more warps must take turns.
+        return _Step(rows, columns, rows // 16, 2, 168)
     return _Step(rows, columns, rows // 16, 3 if which == "scores" else 2)
 
 
