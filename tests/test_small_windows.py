@@ -84,15 +84,16 @@ def test_tokens_that_no_single_stride_steps_through(portable, force):
 
 
 @pytest.mark.parametrize("case", ["7x7", "7x7-dilated", "13x13", "3x7x7"])
-def test_backward_repeats_without_being_asked(portable, case):
+def test_backward_repeats_without_being_asked(portable, force, case):
     skip_the_interpreter(portable)
+    force(True)
     pattern, tokens = WINDOWS[case]
     inputs = portable.inputs(tokens, batch=40)
     bias, grad = make_options(portable, inputs, pattern, "table")["bias"], torch.randn_like(inputs[0])
     leaves = [tensor.requires_grad_() for tensor in (*inputs, bias.table)]
-    assert foveal.explain(*inputs, pattern, bias=bias).backend == "portable"
+    options = {"bias": bias, "backend": "portable"}
     first, *others = (
-        torch.autograd.grad(foveal.attention(*inputs, pattern, bias=bias), leaves, grad) for _ in range(4)
+        torch.autograd.grad(foveal.attention(*inputs, pattern, **options), leaves, grad) for _ in range(4)
     )
     assert all(torch.equal(a, b) for again in others for a, b in zip(first, again, strict=True))
 

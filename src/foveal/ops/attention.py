@@ -76,7 +76,7 @@ def attention(
     extra_key: Tensor | None = None,
     extra_value: Tensor | None = None,
     extra_mask: Tensor | None = None,
-    dropout_p: float = 0.0,
+    dropout_p: float = 0,  # Dynamo would trace a float as a symbol, and start again once it is compared.
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Tensor | tuple[Tensor, Tensor]:
@@ -181,9 +181,9 @@ def checked_scores(
 ) -> Scored | None:
     """The same for the options that change scores. None if none is in use."""
     has_extras = extra_key is not None or extra_value is not None or extra_mask is not None
-    if bias is None and softcap is None and sink is None and not has_extras and type(dropout_p) is float:  # noqa: SIM102
-        if dropout_p == 0.0:
-            return None
+    is_undropped = type(dropout_p) in (int, float) and dropout_p == 0
+    if bias is None and softcap is None and sink is None and not has_extras and is_undropped:
+        return None
     softcap, dropout_p, terms = checked_softcap(softcap), checked_dropout(dropout_p), bias_terms(bias, query, key)
     for role, term in ((roles.EXTRA_KEY, extra_key), (roles.EXTRA_VALUE, extra_value)):
         if term is not None:
