@@ -11,7 +11,7 @@ from reference import compare
 
 import foveal
 from foveal import Causal, backends
-from foveal.ops import autograd
+from foveal.ops import operators
 from foveal.planning.problem import Hardware
 
 pytest.importorskip("triton")
@@ -67,8 +67,8 @@ def test_on_a_pretended_hopper_gpu(monkeypatch):
     """The interpreter stands in for the GPU on which `portable` takes over."""
     from foveal.backends import hopper
 
-    describe, hardware = autograd.describe, Hardware("sm_90", 4, 227 << 10)
-    monkeypatch.setattr(autograd, "describe", lambda *call: dataclasses.replace(describe(*call), hardware=hardware))
+    describe, hardware = operators.describe, Hardware("sm_90", 4, 227 << 10)
+    monkeypatch.setattr(operators, "describe", lambda *call: dataclasses.replace(describe(*call), hardware=hardware))
     monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: None, raising=False)
     monkeypatch.setitem(support.OBJECTIONS, "hopper", lambda problem: None)
     monkeypatch.setattr(

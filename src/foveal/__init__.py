@@ -11,15 +11,40 @@ from .ops.attention import attention
 from .ops.explain import explain
 from .ops.halves import neighborhood_apply, neighborhood_scores
 from .ops.merge import merge
-from .patterns import Alibi, Causal, Neighborhood, Pattern, RelativeBias, Window
+from .ops.prepare import prepare
+from .patterns import (
+    Alibi,
+    Blocks,
+    Causal,
+    Lengths,
+    Mask,
+    Neighborhood,
+    Packed,
+    Pattern,
+    Predicate,
+    Prefix,
+    RelativeBias,
+    Window,
+)
+from .patterns.base import Everything as _Everything
+from .patterns.cells import Cells as _Cells
+from .patterns.joins import Intersection as _Intersection
+from .patterns.joins import Union as _Union
+from .patterns.prepared import Prepared as _Prepared
 from .plotting import plot
 
 __version__ = "0.1.0"
 __all__ = [
     "Alibi",
+    "Blocks",
     "Causal",
+    "Lengths",
+    "Mask",
     "Neighborhood",
+    "Packed",
     "Pattern",
+    "Predicate",
+    "Prefix",
     "RelativeBias",
     "UnsupportedError",
     "Window",
@@ -30,9 +55,14 @@ __all__ = [
     "neighborhood_scores",
     "nn",
     "plot",
+    "prepare",
 ]
 
 # Pickles name a class by its module, and must not depend on the private ones.
-for _class in Alibi, Causal, Neighborhood, Pattern, RelativeBias, UnsupportedError, Window:
+_DATA: list[type] = [Alibi, Blocks, Causal, Lengths, Mask, Neighborhood, Packed, Prefix, RelativeBias, Window]
+_UNNAMED: list[type] = [_Cells, _Everything, _Intersection, _Prepared, _Union]
+for _class in _UNNAMED:
+    _class.__qualname__ = f"_{_class.__name__}"
+for _class in *_DATA, *_UNNAMED, Pattern, Predicate, UnsupportedError:
     _class.__module__ = __name__
-_add_safe_globals([Alibi, Causal, Neighborhood, RelativeBias, Window])
+_add_safe_globals([*_DATA, *_UNNAMED])

@@ -127,6 +127,9 @@ def backward(
         return Gradients(grads.query, dk, dv, restored(terms, grads.terms, wanted.terms))
     normaliser = None if outputs.normaliser is None else outputs.normaliser.contiguous()
     outputs = Outputs(outputs.out.contiguous(), outputs.lse.contiguous(), normaliser)
+    if inputs.selection is not None and inputs.selection.rule.has_padding:
+        query, grad = (inputs.selection.cleared(tensor, of_keys=False) for tensor in (inputs.query, incoming.out))
+        inputs, incoming = inputs.cleared()._replace(query=query), incoming._replace(out=grad)
     if not terms:
         return _serve(problem, named, "backward", inputs, outputs, incoming, wanted)
     inputs = inputs._replace(terms=prepared(problem, terms))

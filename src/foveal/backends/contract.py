@@ -7,6 +7,7 @@ from typing import NamedTuple, Protocol
 
 from torch import Tensor
 
+from ..patterns.selection import Selection
 from ..planning.plan import Tiling
 from ..planning.problem import Problem
 
@@ -20,6 +21,15 @@ class Inputs(NamedTuple):
     terms: Sequence[Tensor] = ()
     """Those of the problem's scoring. A backend gets a tensor bias with four axes, and extra tokens as zeros where
     they are hidden. The others are contiguous, in lse's dtype if they are floats; slopes are `[batch or 1, heads]`."""
+    selection: Selection | None = None
+    """Of the problem's rule. Forward gets its padding as it came, and backward as zeros."""
+
+    def cleared(self) -> Inputs:
+        """With zeros for padded keys and values."""
+        if self.selection is None or not self.selection.rule.has_padding:
+            return self
+        key, value = (self.selection.cleared(tensor, of_keys=True) for tensor in (self.key, self.value))
+        return self._replace(key=key, value=value)
 
 
 class Outputs(NamedTuple):

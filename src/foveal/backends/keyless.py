@@ -25,6 +25,7 @@ def _with_a_key(problem: Problem) -> Problem:
         shapes=(query, (key[0], 1, *key[-2:]), (value[0], 1, *value[-2:])),
         geometry=Geometry.sequence(Band(problem.queries, 1, 1, 0)),
         scoring=dataclasses.replace(problem.scoring, terms=terms),
+        rule=None,
     )
 
 

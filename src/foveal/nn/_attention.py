@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from ..ops.attention import attention
 from ..ops.checks import check_tensor, checked_pattern, checked_scale
-from ..ops.terms import checked_dropout
-from ..patterns import Neighborhood, Pattern, RelativeBias, encode
+from ..ops.terms import checked_dropout, only_neighborhood
+from ..patterns import Pattern, RelativeBias
 from ..patterns.checks import integer
 
 
@@ -25,8 +25,8 @@ class Attention(nn.Module):
         pattern: which keys each query sees. `None` means all of them.
         kv_heads: key and value heads, which divide `num_heads`. Defaults to `num_heads`.
         qkv_bias: whether `qkv` has a bias.
-        relative_bias: learn a `RelativeBias`. `pattern` must be a `Neighborhood` that says how many token axes there
-            are, such as `Neighborhood((7, 7))`.
+        relative_bias: learn a `RelativeBias`. `pattern` must be, or join by `&`, one `Neighborhood` that says how many
+            token axes there are, such as `Neighborhood((7, 7))`.
         scale: multiplies `q·k`. Defaults to `head_dim ** -0.5`.
         dropout: the chance that an attention weight is dropped, in training mode.
 
@@ -92,7 +92,7 @@ class Attention(nn.Module):
                 self.rpb.copy_(nn.init.trunc_normal_(drawn, std=0.02, a=-2.0, b=2.0))
 
     def forward(self, x: Tensor, pattern: Pattern | None = None) -> Tensor:
-        """Returns a tensor of the shape of `x`. A `pattern` serves a module that has none, or equals the module's."""
+        """Returns a tensor of the shape of `x`. `pattern` is joined to the module's own by `&`."""
         check_tensor("x", x)
         if not 3 <= x.ndim <= 5 or x.shape[-1] != self.dim:
             raise ValueError(
@@ -123,13 +123,12 @@ class Attention(nn.Module):
         return ", ".join([f"dim={self.dim}", f"num_heads={self.num_heads}", *given])
 
 
-def _offsets(pattern: Pattern | None) -> list[int]:
+def _offsets(given: Pattern | None) -> list[int]:
     """The table's size on each token axis.
 
     A table shaped by the first input would be missed by whatever wraps, shards, counts or copies parameters before it.
     """
-    if not isinstance(pattern, Neighborhood):
-        raise ValueError(f"relative_bias=True needs a Neighborhood as the pattern, got {pattern}")
+    pattern = only_neighborhood(checked_pattern(given), "relative_bias=True")
     arguments = pattern.kernel_size, pattern.stride, pattern.dilation, pattern.causal
     rank = max(len(argument) if isinstance(argument, tuple) else 0 for argument in arguments)
     if rank == 0:
@@ -144,10 +143,4 @@ def _offsets(pattern: Pattern | None) -> list[int]:
 def _joined(own: Pattern | None, given: Pattern | None) -> Pattern | None:
     if own is None or given is None:
         return given if own is None else own
-    # Dynamo cannot trace `==` of patterns with symbolic sizes.
-    if encode(checked_pattern(given)) != encode(own):
-        raise ValueError(
-            f"pattern must be None or equal the module's pattern, as two patterns cannot be joined: "
-            f"got {given}, and the module has {own}"
-        )
-    return own
+    return own & checked_pattern(given)

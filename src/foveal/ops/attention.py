@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from ..backends.support import WIDEST
 from ..patterns import Bias, Pattern
+from ..patterns.joins import sequences_in
+from ..patterns.prepared import Prepared
 from ..planning import scoring as roles
 from .autograd import attend, attend_scored
-from .checks import autocast, check_options, check_tensor, check_together, checked_pattern, checked_scale
+from .checks import autocast, call_of, check_options, check_tensor, check_together, checked_pattern, checked_scale
 from .terms import Scored, bias_terms, check_terms, checked_dropout, checked_softcap
 
 
@@ -116,13 +119,26 @@ def attention(
     if scored is not None and scored.dropout_p > 0:
         seed = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=query.device)
         scored = scored.with_term(roles.SEED, seed)
+    unpadded = None if extra_key is None else _unpadded(query, pattern)
+    if unpadded is not None:
+        query = torch.where(unpadded[..., None], query, 0)
     if value.shape[-1] > WIDEST:
         out, lse = _in_slices(query, key, value, pattern, scale, backend, scored)
     elif scored is None:
         out, lse = attend(query, key, value, pattern, scale, backend)
     else:
         out, lse = attend_scored(query, key, value, pattern, scale, backend, scored)
+    if unpadded is not None:
+        out = torch.where(unpadded[..., None], out, 0)
+        lse = torch.where(unpadded, lse, -torch.inf if sink is None else sink.to(lse.dtype))
     return (out, lse) if return_lse else out
+
+
+def _unpadded(query: Tensor, pattern: Pattern) -> Tensor | None:
+    """`[batch, *tokens, 1]` bools, if some queries may be padding. Kernels would show those the extra tokens."""
+    sequences = sequences_in(pattern)
+    unpadded = None if sequences is None else sequences._unpadded(math.prod(query.shape[1:-2]))
+    return None if unpadded is None else unpadded.view(*query.shape[:-2], 1)
 
 
 def _in_slices(
@@ -163,6 +179,10 @@ def checked_call(
     pattern, scale = checked_pattern(pattern), checked_scale(scale)
     query, key, value = autocast(query, key, value)
     check_together(query, key, value, pattern)
+    if not pattern._has_geometry:
+        pattern = pattern._evaluated(call_of(query, key))
+    elif isinstance(pattern, Prepared):
+        pattern = pattern.pattern
     return query, key, value, pattern, scale
 
 
@@ -184,7 +204,11 @@ def checked_scores(
     is_undropped = type(dropout_p) in (int, float) and dropout_p == 0
     if bias is None and softcap is None and sink is None and not has_extras and is_undropped:
         return None
-    softcap, dropout_p, terms = checked_softcap(softcap), checked_dropout(dropout_p), bias_terms(bias, query, key)
+    softcap, dropout_p, terms = (
+        checked_softcap(softcap),
+        checked_dropout(dropout_p),
+        bias_terms(bias, query, key, pattern),
+    )
     for role, term in ((roles.EXTRA_KEY, extra_key), (roles.EXTRA_VALUE, extra_value)):
         if term is not None:
             check_tensor(role, term)

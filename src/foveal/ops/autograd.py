@@ -20,10 +20,13 @@ from torch.utils import _pytree as pytree
 from .. import backends
 from ..backends.contract import Incoming, Inputs, Outputs, Wanted
 from ..patterns import Pattern, encode
-from ..planning.problem import Problem, describe
+from ..patterns.selection import Selection
+from ..planning.problem import Problem
 from . import operators
+from .prepare import remembered
 from .terms import Scored
 
+_Posed = tuple[Problem, Selection | None]
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
@@ -31,12 +34,14 @@ def attend(
     query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, scale: float | None, backend: str | None
 ) -> tuple[Tensor, Tensor]:
     """The output and lse of a validated call."""
-    if not is_plain(query, key, value):
+    if not is_plain(query, key, value, *pattern._tensors()):
         return operators.attention(query, key, value, *encode(pattern), scale, backend)
-    problem = describe(query.shape, value.shape, query.dtype, query.device, pattern, scale)
+    if not pattern._has_geometry:
+        pattern = remembered(pattern, query, key)
+    problem, inputs = operators.posed(Inputs(query, key, value), pattern, scale)
     if torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad):
-        return _Direct.apply(query, key, value, problem, (pattern, scale, backend))
-    return backends.forward(problem, backend, Inputs(query, key, value))[:2]
+        return _Direct.apply(query, key, value, (problem, inputs.selection), (pattern, scale, backend))
+    return backends.forward(problem, backend, inputs)[:2]
 
 
 def attend_scored(
@@ -50,13 +55,15 @@ def attend_scored(
 ) -> tuple[Tensor, Tensor]:
     """The same for a call that changes its scores."""
     roles, terms, softcap, dropout_p = scored
-    if not is_plain(query, key, value, *terms):
+    if not is_plain(query, key, value, *terms, *pattern._tensors()):
         return operators.scored_attention(query, key, value, *encode(pattern), scale, backend, *scored)[:2]
-    problem = describe(query.shape, value.shape, query.dtype, query.device, pattern, scale, scored.describe())
+    if not pattern._has_geometry:
+        pattern = remembered(pattern, query, key)
+    problem, inputs = operators.posed(Inputs(query, key, value, terms), pattern, scale, scored.describe())
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value, *terms)):
         options = pattern, scale, backend, roles, softcap, dropout_p
-        return _DirectScored.apply(problem, options, query, key, value, *terms)
-    return backends.forward(problem, backend, Inputs(query, key, value, terms))[:2]
+        return _DirectScored.apply((problem, inputs.selection), options, query, key, value, *terms)
+    return backends.forward(problem, backend, inputs)[:2]
 
 
 def is_plain(*tensors: Tensor | None) -> bool:
@@ -79,9 +86,14 @@ def is_plain(*tensors: Tensor | None) -> bool:
 
 def _save(ctx: Any, tensors: tuple[Tensor | None, ...], options: tuple[Any, ...]) -> None:
     """`options` are the operators' trailing arguments, in which a pattern may stand for its three."""
-    ctx.save_for_backward(*tensors)
+    held = options[0]._tensors() if isinstance(options[0], Pattern) else options[2]
+    ctx.save_for_backward(*tensors, *held)  # So that backward refuses a pattern that has changed in place.
     ctx.set_materialize_grads(False)
-    ctx.options = options
+    ctx.options, ctx.count = options, len(tensors)
+
+
+def _saved(ctx: Any) -> tuple[Any, ...]:
+    return ctx.saved_tensors[: ctx.count]
 
 
 def _encoded(options: tuple[Any, ...]) -> tuple[Any, ...]:
@@ -89,7 +101,7 @@ def _encoded(options: tuple[Any, ...]) -> tuple[Any, ...]:
 
 
 def _through_operator(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    wanted, saved = list(ctx.needs_input_grad[:3]), ctx.saved_tensors
+    wanted, saved = list(ctx.needs_input_grad[:3]), _saved(ctx)
     grad = torch.zeros_like(saved[3]) if grad is None else grad
     grads = operators.attention_backward(*saved, grad, grad_lse, wanted, *_encoded(ctx.options))
     return *(g if want else None for g, want in zip(grads, wanted, strict=True)), None, None
@@ -100,19 +112,19 @@ class _Direct(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, problem: Problem, options: tuple[Any, ...]
+        ctx: Any, query: Tensor, key: Tensor, value: Tensor, posed: _Posed, options: tuple[Any, ...]
     ) -> tuple[Tensor, Tensor]:
-        out, lse, _ = backends.forward(problem, options[-1], Inputs(query, key, value))
+        ctx.problem, ctx.selection = posed
+        out, lse, _ = backends.forward(ctx.problem, options[-1], Inputs(query, key, value, (), ctx.selection))
         _save(ctx, (query, key, value, out, lse), options)
-        ctx.problem = problem
         return out, lse
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None or torch.is_grad_enabled() or not is_plain(grad, grad_lse):
             return _through_operator(ctx, grad, grad_lse)
-        saved, wanted, incoming = ctx.saved_tensors, Wanted(*ctx.needs_input_grad[:3]), Incoming(grad, grad_lse)
-        inputs, outputs = Inputs(*saved[:3]), Outputs(*saved[3:])
+        saved, wanted, incoming = _saved(ctx), Wanted(*ctx.needs_input_grad[:3]), Incoming(grad, grad_lse)
+        inputs, outputs = Inputs(saved[0], saved[1], saved[2], (), ctx.selection), Outputs(*saved[3:])
         return *backends.backward(ctx.problem, ctx.options[-1], inputs, outputs, incoming, wanted)[:3], None, None
 
 
@@ -120,7 +132,7 @@ def _scored_through_operator(
     ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, *_: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     """Scored functions take their options without the terms, which follow the value as tensors of their own."""
-    query, key, value, out, lse, normaliser, *terms = ctx.saved_tensors
+    query, key, value, out, lse, normaliser, *terms = _saved(ctx)
     wanted, options = list(ctx.needs_input_grad[2:]), _encoded(ctx.options)
     saved = query, key, value, out, lse, lse.new_empty(0) if normaliser is None else normaliser
     grad = torch.zeros_like(out) if grad is None else grad
@@ -130,19 +142,20 @@ def _scored_through_operator(
 
 class _DirectScored(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, problem: Problem, options: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, posed: _Posed, options: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, Tensor]:
         query, key, value, *terms = tensors
-        outputs = backends.forward(problem, options[2], Inputs(query, key, value, terms))
+        ctx.problem, ctx.selection = posed
+        outputs = backends.forward(ctx.problem, options[2], Inputs(query, key, value, terms, ctx.selection))
         _save(ctx, (query, key, value, *outputs, *terms), options)
-        ctx.problem = problem
         return outputs[:2]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None or torch.is_grad_enabled() or not is_plain(grad, grad_lse):
             return _scored_through_operator(ctx, grad, grad_lse)
-        query, key, value, out, lse, normaliser, *terms = ctx.saved_tensors
-        inputs, outputs, needs = Inputs(query, key, value, terms), Outputs(out, lse, normaliser), ctx.needs_input_grad
+        query, key, value, out, lse, normaliser, *terms = _saved(ctx)
+        inputs, outputs = Inputs(query, key, value, terms, ctx.selection), Outputs(out, lse, normaliser)
+        needs = ctx.needs_input_grad
         wanted = Wanted(needs[2], needs[3], needs[4], needs[5:])
         grads = backends.backward(ctx.problem, ctx.options[2], inputs, outputs, Incoming(grad, grad_lse), wanted)
         return None, None, *grads[:3], *grads.terms

@@ -11,7 +11,8 @@ import torch
 from torch import Tensor
 
 from ..backends import NAMES
-from ..patterns import Everything, Pattern
+from ..patterns import Call, Everything, Pattern
+from ..patterns.prepared import Prepared
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _NUMBERS: Any = (float, int, numbers.Real)
@@ -47,12 +48,19 @@ def check_together(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) 
             raise TypeError(f"{name} must have query's dtype {dtype}, got {tensor.dtype}")
         if tensor.device != device:
             raise ValueError(f"{name} must be on query's device {device}, got {tensor.device}")
+    if not pattern._has_geometry or isinstance(pattern, Prepared):  # The cache would keep it alive.
+        _check_shapes(query.shape, key.shape, value.shape, pattern)
+        return pattern._check_tensors(call_of(query, key))
     if not torch.compiler.is_compiling():
         try:
             return _check_known_shapes(query.shape, key.shape, value.shape, pattern)
         except TypeError:  # Symbolic sizes have no hash.
             pass
     _check_shapes(query.shape, key.shape, value.shape, pattern)
+
+
+def call_of(query: Tensor, key: Tensor) -> Call:
+    return Call(query.shape[0], query.shape[-2], tuple(query.shape[1:-2]), tuple(key.shape[1:-2]), query.device)
 
 
 def _check_shapes(query: torch.Size, key: torch.Size, value: torch.Size, pattern: Pattern) -> None:
@@ -81,7 +89,8 @@ def checked_pattern(pattern: Any) -> Pattern:
         return _EVERYTHING
     if not isinstance(pattern, Pattern) or type(pattern) is Pattern:
         found = f"the class {pattern.__name__}" if isinstance(pattern, type) else type(pattern).__name__
-        raise TypeError(f"pattern must be None or a pattern such as Causal(), got {found}")
+        hint = "; wrap a bool tensor in Mask" if isinstance(pattern, Tensor) else ""
+        raise TypeError(f"pattern must be None or a pattern such as Causal(), got {found}{hint}")
     return pattern
 
 

@@ -8,16 +8,22 @@ from dataclasses import dataclass
 from torch import Tensor
 
 from .. import backends
+from ..backends.contract import Inputs
 from ..backends.support import WIDEST
 from ..patterns import Bias, Pattern
+from ..planning.listing import layout_for
 from ..planning.plan import Tile, make_plans
-from ..planning.problem import describe
+from ..planning.selected import census
 from .attention import checked_call, checked_scores, value_slice
+from .operators import posed
 
 
 @dataclass(frozen=True, kw_only=True)
 class Explanation:
-    """How the forward pass of a call would run. Counts are per batch entry and head, without extra tokens."""
+    """How the forward pass of a call would run. Counts are per batch entry and head, without extra tokens.
+
+    Where a pattern differs between those, they are rounded averages.
+    """
 
     backend: str
     declined: dict[str, str]
@@ -68,28 +74,39 @@ def explain(
     return_lse: bool = False,
     backend: str | None = None,
 ) -> Explanation:
-    """Say how `attention` would run with these arguments, without compiling or launching anything."""
+    """Say how `attention` would run with these arguments, without compiling or launching a kernel of its own.
+
+    It reads the pattern's tensors, and so waits for their device.
+    """
     query, key, value, pattern, scale = checked_call(query, key, value, pattern, scale, return_lse, backend)
     scored = checked_scores(
         query, key, value, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p
     )
     # Exactly as `attention` calls it, or the cache would hold a second Problem.
     scoring = () if scored is None else (value_slice(scored, 0).describe(),)
-    problem = describe(query.shape, value[..., :WIDEST].shape, query.dtype, query.device, pattern, scale, *scoring)
-    choice = backends.choose(problem, backend)
+    problem, inputs = posed(Inputs(query, key, value[..., :WIDEST]), pattern, scale, *scoring)
+    choice, geometry = backends.choose(problem, backend), problem.geometry
     tiling = None if problem.is_empty else choice.backend.tiling(problem)
-    plans = make_plans(tiling) if tiling else ()
-    rank = 1 if problem.geometry.is_sequence else query.ndim - 3
-    query_box, key_box = (tiling.row_box[-rank:], tiling.column_box[-rank:]) if tiling else ((0,), (0,))
-    boxes = sum(plan.total(Tile.BOXES) for plan in plans)
+    query_box: tuple[int, ...] = (0,)
+    key_box, boxes, masked, pairs, nbytes = query_box, 0.0, 0.0, float(problem.pairs), 0
+    if tiling is not None:
+        query_box = tiling.row_box[-1 if geometry.row_shape[:-1] == (1, 1) else 3 - query.ndim :]
+        key_box = tiling.column_box[-1 if geometry.column_shape[:-1] == (1, 1) else 3 - key.ndim :]
+        if inputs.selection is None:
+            plans = make_plans(tiling)
+            boxes, masked = (sum(plan.total(column) for plan in plans) for column in (Tile.BOXES, Tile.MASKED_RUNS))
+            nbytes = sum(plan.nbytes for plan in plans)
+        else:
+            boxes, masked, pairs = census(inputs.selection, problem.batch, problem.heads, *tiling.boxes)
+            nbytes = 0 if choice.name == "eager" else layout_for(problem, tiling, False).nbytes
     return Explanation(
         backend=choice.name,
         declined=dict(choice.declined),
         query_box=query_box,
         key_box=key_box,
-        boxes=boxes,
-        masked_boxes=sum(plan.total(Tile.MASKED_RUNS) for plan in plans),
-        pairs_computed=boxes * tiling.pairs_per_step if tiling else 0,
-        pairs_wanted=problem.pairs,
-        plan_bytes=sum(plan.nbytes for plan in plans),
+        boxes=round(boxes),
+        masked_boxes=round(masked),
+        pairs_computed=round(boxes * tiling.pairs_per_step) if tiling else 0,
+        pairs_wanted=round(pairs),
+        plan_bytes=nbytes,
     )

@@ -14,10 +14,11 @@ from torch import Tensor
 
 from .. import backends
 from ..backends.contract import Incoming, Inputs, Outputs, Wanted
-from ..patterns import decode
+from ..patterns import Pattern, decode
 from ..planning import scoring
 from ..planning.problem import Problem, describe, lse_dtype
-from .checks import check_options, check_tensor, check_together, checked_scale
+from ..planning.scoring import Scoring
+from .checks import call_of, check_options, check_tensor, check_together, checked_scale
 from .terms import Scored, check_terms, checked_dropout, checked_softcap
 
 NAMESPACE = re.sub(r"\W", "_", __name__.rsplit(".", 2)[0])
@@ -34,25 +35,35 @@ def define(function: Callable[..., Any]) -> Any:
     return getattr(getattr(torch.ops, NAMESPACE), name).default
 
 
+def posed(inputs: Inputs, pattern: Pattern, scale: float | None, *scoring: Scoring) -> tuple[Problem, Inputs]:
+    """The problem of a validated call, and its inputs with their selection if they need one."""
+    query, value = inputs.query, inputs.value
+    if pattern._has_geometry:
+        return describe(query.shape, value.shape, query.dtype, query.device, pattern, scale, *scoring), inputs
+    selection = pattern._selection(call_of(query, value))
+    problem = describe(query.shape, value.shape, query.dtype, query.device, selection.rule, scale, *scoring)
+    return problem, inputs._replace(selection=selection)
+
+
 def _problem(
     inputs: Inputs, pattern: tuple[Any, ...], scale: float | None, backend: str | None, scored: Scored | None = None
-) -> Problem:
+) -> tuple[Problem, Inputs]:
     """Validates again, since an exported program reaches the operator without the public function."""
-    query, key, value, _ = inputs
+    query, key, value = inputs[:3]
     for name, tensor in zip(inputs._fields, (query, key, value), strict=False):
         check_tensor(name, tensor)
     decoded = decode(*pattern)
     check_together(query, key, value, decoded)
     check_options(False, backend)
-    call = query.shape, value.shape, query.dtype, query.device, decoded, checked_scale(scale)
+    call = inputs, decoded, checked_scale(scale)
     if scored is None:
-        return describe(*call)
+        return posed(*call)
     roles = scored.roles.split()
     check_terms(list(zip(roles, scored.terms, strict=True)), query, key, value, decoded)
     checked_softcap(scored.softcap)
     if (checked_dropout(scored.dropout_p) > 0) != (scoring.SEED in roles):
         raise ValueError(f"dropout_p and a seed come together, got {scored.dropout_p} and roles {scored.roles!r}")
-    return describe(*call, scored.describe())
+    return posed(*call, scored.describe())
 
 
 @define
@@ -66,8 +77,8 @@ def attention(
     scale: float | None,
     backend: str | None,
 ) -> tuple[Tensor, Tensor]:
-    inputs = Inputs(query, key, value)
-    return backends.forward(_problem(inputs, (kind, numbers, tensors), scale, backend), backend, inputs)[:2]
+    problem, inputs = _problem(Inputs(query, key, value), (kind, numbers, tensors), scale, backend)
+    return backends.forward(problem, backend, inputs)[:2]
 
 
 @torch.library.register_fake(attention, lib=LIBRARY)
@@ -93,8 +104,7 @@ def attention_backward(
     backend: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A gradient that is not wanted comes back without elements."""
-    inputs = Inputs(query, key, value)
-    problem = _problem(inputs, (kind, numbers, tensors), scale, backend)
+    problem, inputs = _problem(Inputs(query, key, value), (kind, numbers, tensors), scale, backend)
     grads = backends.backward(
         problem,
         backend,
@@ -133,8 +143,8 @@ def scored_attention(
     dropout_p: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Also returns the normaliser, which has no elements unless there is a bias."""
-    inputs = Inputs(query, key, value, terms)
-    problem = _problem(inputs, (kind, numbers, tensors), scale, backend, Scored(roles, terms, softcap, dropout_p))
+    scored = Scored(roles, terms, softcap, dropout_p)
+    problem, inputs = _problem(Inputs(query, key, value, terms), (kind, numbers, tensors), scale, backend, scored)
     out, lse, normaliser = backends.forward(problem, backend, inputs)
     return out, lse, lse.new_empty(0) if normaliser is None else normaliser
 
@@ -168,8 +178,8 @@ def scored_attention_backward(
     dropout_p: float,
 ) -> list[Tensor]:
     """`wanted` and the result list query, key, value and then the terms."""
-    inputs = Inputs(query, key, value, terms)
-    problem = _problem(inputs, (kind, numbers, tensors), scale, backend, Scored(roles, terms, softcap, dropout_p))
+    scored = Scored(roles, terms, softcap, dropout_p)
+    problem, inputs = _problem(Inputs(query, key, value, terms), (kind, numbers, tensors), scale, backend, scored)
     outputs, incoming = Outputs(out, lse, normaliser if problem.scoring.biases else None), Incoming(grad_out, grad_lse)
     grads = backends.backward(
         problem, backend, inputs, outputs, incoming, Wanted(wanted[0], wanted[1], wanted[2], wanted[3:])
@@ -204,9 +214,12 @@ def _one_by_one(operator: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]
 
 
 def _fold_into_batch(operator: Callable[..., tuple[Tensor, ...]]) -> Callable[..., Any]:
-    """A `vmap` rule for an operator whose tensors all start with the batch axis."""
+    """A `vmap` rule for an operator whose tensors all start with the batch axis, unless the pattern holds some."""
 
     def rule(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[tuple[Tensor, ...], tuple[int | None, ...]]:
+        if arguments[-3]:
+            return _one_by_one(operator)(info, dims, *arguments)
+
         def in_front(tensor: Tensor, dim: int | None) -> Tensor:
             return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
 

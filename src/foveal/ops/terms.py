@@ -9,7 +9,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..patterns import Alibi, Neighborhood, Pattern, RelativeBias
+from ..patterns import Alibi, Neighborhood, Packed, Pattern, RelativeBias
+from ..patterns.checks import check_broadcast, check_device
+from ..patterns.joins import sequences_in
 from ..patterns.sequence import check_lengths
 from ..planning import scoring as roles
 from ..planning.scoring import Scoring, Term
@@ -36,7 +38,7 @@ class Scored(NamedTuple):
         return Scoring(self.softcap, self.dropout_p, tuple(terms))
 
 
-def bias_terms(bias: Any, query: Tensor, key: Tensor) -> list[tuple[str, Tensor]]:
+def bias_terms(bias: Any, query: Tensor, key: Tensor, pattern: Pattern | None = None) -> list[tuple[str, Tensor]]:
     """The `bias` argument, with a role for each of its parts."""
     terms = []
     for part in () if bias is None else bias if isinstance(bias, (tuple, list)) else (bias,):
@@ -46,6 +48,8 @@ def bias_terms(bias: Any, query: Tensor, key: Tensor) -> list[tuple[str, Tensor]
             terms.append((roles.TABLE, part.table))
         elif isinstance(part, Alibi):
             check_lengths(part.align, tuple(query.shape[1:-2]), tuple(key.shape[1:-2]))
+            if pattern is not None and isinstance(packed := sequences_in(pattern), Packed):
+                packed._check_align(part.align)
             terms.append((roles.END_SLOPES if part.align == "end" else roles.SLOPES, part.slopes))
         else:
             raise TypeError(
@@ -79,8 +83,7 @@ def check_terms(terms: Sequence[tuple[str, Any]], query: Tensor, key: Tensor, va
         name = _NAMES.get(role, role)
         only = torch.bool if role == roles.EXTRA_MASK else torch.int32 if role == roles.SEED else None
         check_tensor(name, term, only)
-        if term.device != query.device:
-            raise ValueError(f"{name} must be on query's device {query.device}, got {term.device}")
+        check_device(name, term, query.device)
         if role in roles.BIASES:
             _check_bias(role, tuple(term.shape), query, key, pattern)
         else:
@@ -97,17 +100,23 @@ def _expect(name: str, tensor: Tensor, meaning: str, shape: tuple[int, ...]) -> 
         raise ValueError(f"{name} must be {meaning}, here {shape}, got shape {tuple(tensor.shape)}")
 
 
+def only_neighborhood(pattern: Pattern, subject: str) -> Neighborhood:
+    found = [part for part in pattern._conjuncts() if isinstance(part, Neighborhood)]
+    if len(found) != 1:
+        name = {"Everything": "None", "Union": "a union"}.get(type(pattern).__name__, type(pattern).__name__)
+        got = name if len(pattern._conjuncts()) == 1 else f"{len(found)} of them"
+        raise ValueError(f"{subject} needs a Neighborhood as the pattern, or exactly one joined to it by &, got {got}")
+    return found[0]
+
+
 def _check_bias(role: str, shape: tuple[int, ...], query: Tensor, key: Tensor, pattern: Pattern) -> None:
     batch, heads, tokens = query.shape[0], query.shape[-2], tuple(query.shape[1:-2])
     if role == roles.TENSOR:
         full = batch, heads, math.prod(tokens), math.prod(key.shape[1:-2])
-        if len(shape) > 4 or any(n != size and n != 1 for n, size in zip(shape[::-1], full[::-1], strict=False)):
-            raise ValueError(f"bias must broadcast to [batch, heads, queries, keys], here {full}, got shape {shape}")
+        check_broadcast("bias", shape, "[batch, heads, queries, keys]", full)
     elif role == roles.TABLE:
-        if not isinstance(pattern, Neighborhood):
-            found = "None" if type(pattern).__name__ == "Everything" else type(pattern).__name__
-            raise ValueError(f"bias is a RelativeBias, which needs a Neighborhood as the pattern, got {found}")
-        wanted = (heads, *(2 * rule[0] - 1 for rule in pattern._per_axis(len(tokens))))
+        neighborhood = only_neighborhood(pattern, "bias is a RelativeBias, which")
+        wanted = (heads, *(2 * rule[0] - 1 for rule in neighborhood._per_axis(len(tokens))))
         if len(shape) != len(wanted) or shape != wanted:
             raise ValueError(
                 f"bias: RelativeBias's table must be [heads, 2 * kernel_size - 1 per axis], here {wanted}, "

@@ -1,17 +1,28 @@
 """Which pairs count, and biases by position. Private: import them from `foveal`."""
 
-from .base import Everything, Pattern, decode, encode
+from .base import Call, Everything, Pattern
 from .biases import Alibi, Bias, RelativeBias
+from .blocks import Blocks, Mask
+from .cells import Predicate
+from .encoding import decode, encode
 from .neighborhood import Neighborhood
-from .sequence import Causal, Window
+from .sequence import Causal, Prefix, Window
+from .sequences import Lengths, Packed
 
 __all__ = [
     "Alibi",
     "Bias",
+    "Blocks",
+    "Call",
     "Causal",
     "Everything",
+    "Lengths",
+    "Mask",
     "Neighborhood",
+    "Packed",
     "Pattern",
+    "Predicate",
+    "Prefix",
     "RelativeBias",
     "Window",
     "decode",

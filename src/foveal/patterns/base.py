@@ -1,31 +1,68 @@
-"""The pattern base class, and how patterns cross the operator boundary."""
+"""The pattern base class."""
 
 from __future__ import annotations
 
-import functools
-import json
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
-from typing import TypeVar
+from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch.utils import _pytree as pytree
+from torch import Tensor
 
 from .checks import integer, token_shape
-from .geometry import Band, Geometry
+from .geometry import Band, Geometry, padded
+from .rules import Grid, Join, Neighbors, Node, Rule, Sequences, Stretch, leaves
+from .selection import Selection
 
 Shape = tuple[int, ...]
 PACKAGE = __name__.rsplit(".", 2)[0]
 
 
+class Call(NamedTuple):
+    """What a pattern is applied to. Sizes may be symbolic."""
+
+    batch: int
+    heads: int
+    queries: Shape
+    keys: Shape
+    device: torch.device
+
+
+@dataclass
+class Lowering:
+    """What turning a pattern into a rule has found so far."""
+
+    call: Call
+    tensors: list[Tensor] = field(default_factory=list)
+
+    def add(self, tensor: Tensor) -> int:
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+
 class Pattern:
-    """Says which keys each query sees. Patterns are immutable; subclassing them is private."""
+    """Says which keys each query sees. Patterns are immutable, and combine with `&` and `|`. Subclassing is private."""
+
+    _has_geometry = False
+    """Whether it is an interval per axis that follows from the shapes. Any other pattern becomes a `Rule`."""
 
     def __init_subclass__(cls) -> None:
         if not cls.__module__.startswith(f"{PACKAGE}."):
             raise TypeError(f"{cls.__name__} cannot subclass a pattern: only foveal's own patterns can be planned")
+
+    def __and__(self, other: Pattern | None) -> Pattern:
+        return joins.Intersection._of(self, other)
+
+    def __rand__(self, other: Pattern | None) -> Pattern:
+        return joins.Intersection._of(other, self)
+
+    def __or__(self, other: Pattern | None) -> Pattern:
+        return joins.Union._of(self, other)
+
+    def __ror__(self, other: Pattern | None) -> Pattern:
+        return joins.Union._of(other, self)
 
     def to_dense(
         self,
@@ -35,28 +72,87 @@ class Pattern:
         batch: int = 1,
         heads: int = 1,
         device: torch.device | str | None = None,
-    ) -> torch.Tensor:
-        """Return a bool mask that broadcasts to `[batch, heads, queries, keys]`, given the shapes of the token axes."""
+    ) -> Tensor:
+        """Return a bool mask that broadcasts to `[batch, heads, queries, keys]`, given the shapes of the token axes.
+
+        Left out, `device` is that of the pattern's tensors.
+        """
         queries = token_shape("query_shape", query_shape)
         keys = queries if key_shape is None else token_shape("key_shape", key_shape)
-        integer("batch", batch, 0)
-        integer("heads", heads, 0)
+        batch, heads = integer("batch", batch, 0), integer("heads", heads, 0)
         self._check(queries, keys)
-        return torch.as_tensor(_dense(self._geometry(queries, keys)), device=device)[None, None]
+        if self._has_geometry:
+            return torch.as_tensor(_dense(self._geometry(queries, keys)), device=device)[None, None]
+        home = (self._tensors() or [torch.empty(0, device=device)])[0].device
+        call = Call(batch, heads, queries, keys, home)
+        self._check_tensors(call)
+        if 0 in (batch, heads, *queries, *keys):
+            return torch.zeros(1, 1, math.prod(queries), math.prod(keys), dtype=torch.bool, device=device or home)
+        numbers = (torch.arange(math.prod(shape), device=home) for shape in (queries, keys))
+        return self._evaluated(call)._selection(call).visible((slice(None), slice(None)), *numbers).to(device)
 
     def _check(self, queries: Shape, keys: Shape) -> None:
         """Raise if the pattern cannot apply to these token shapes, whose sizes may be symbolic."""
 
+    def _check_tensors(self, call: Call) -> None:
+        """The same for the shapes and devices of its tensors."""
+
+    def _check_values(self, call: Call) -> None:
+        """The same for what they hold. It waits for their device."""
+
     def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
         raise NotImplementedError
 
-    def _numbers(self) -> list[int]:
-        """The pattern's arguments as integers, which may be symbolic."""
+    def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
+        """Its tests, with tokens numbered within `sequences`."""
         raise NotImplementedError
 
+    def _selection(self, call: Call) -> Selection:
+        """For a checked call with concrete sizes."""
+        if call.device.type == "cpu":
+            self._check_values(call)
+        lowering = Lowering(call)
+        return Selection(_rule(self._node(lowering, None), call), lowering.tensors, call.device)
+
+    def _evaluated(self, call: Call) -> Pattern:
+        """Without predicates."""
+        return self
+
+    def _snapshot(self, call: Call) -> Pattern:
+        """Without predicates, and with tensors of its own."""
+        return self
+
+    def _conjuncts(self) -> tuple[Pattern, ...]:
+        """The patterns that it joins by `&`, or else itself."""
+        return (self,)
+
+    def _numbers(self) -> list[int]:
+        """The pattern's arguments as integers, which may be symbolic."""
+        return []
+
+    def _tensors(self) -> list[Tensor]:
+        return []
+
     @classmethod
-    def _from_numbers(cls, numbers: Sequence[int]) -> Pattern:
+    def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
         raise NotImplementedError
+
+
+def _rule(root: Node, call: Call) -> Rule:
+    uses_axes = [False, False]
+    for leaf in leaves(root):
+        if isinstance(leaf, Grid):
+            uses_axes = [uses_axes[0] or any(leaf.query_block[:-1]), uses_axes[1] or any(leaf.key_block[:-1])]
+        elif isinstance(leaf, Neighbors):
+            uses_axes = [True, True]
+    queries, keys = (
+        padded(shape if used else (math.prod(shape),), 1)
+        for shape, used in zip((call.queries, call.keys), uses_axes, strict=True)
+    )
+    outermost = root.parts if isinstance(root, Join) and not root.is_union else (root,)
+    sequences = next((part.sequences for part in outermost if isinstance(part, Stretch)), None)
+    neighbors = tuple(part for part in outermost if isinstance(part, Neighbors))[: len(call.queries)]
+    return Rule(root, queries, keys, sequences, neighbors)
 
 
 def _dense(geometry: Geometry) -> np.ndarray:
@@ -75,52 +171,21 @@ def _dense(geometry: Geometry) -> np.ndarray:
     return mask.reshape(math.prod(geometry.row_shape), math.prod(geometry.column_shape))
 
 
-_KINDS: dict[str, type[Pattern]] = {}
-_P = TypeVar("_P", bound=Pattern)
-
-
-def encode(pattern: Pattern) -> tuple[str, list[int], list[torch.Tensor]]:
-    """A pattern in the types that an operator's schema allows. Exported programs store this form."""
-    return type(pattern).__name__, pattern._numbers(), []
-
-
-def decode(kind: str, numbers: Sequence[int], tensors: Sequence[torch.Tensor] = ()) -> Pattern:
-    return _decode(kind, tuple(numbers))
-
-
-@functools.lru_cache(maxsize=256)
-def _decode(kind: str, numbers: tuple[int, ...]) -> Pattern:
-    if kind not in _KINDS:
-        raise ValueError(f"pattern kind {kind!r} is not one of {sorted(_KINDS)}; it may come from a newer foveal")
-    return _KINDS[kind]._from_numbers(numbers)
-
-
-def register(cls: type[_P]) -> type[_P]:
-    """Make a pattern class decodable, and a pytree whose leaves are its tensors."""
-    _KINDS[cls.__name__] = cls
-    pytree.register_pytree_node(
-        cls,
-        lambda pattern: ([], tuple(pattern._numbers())),
-        lambda _, numbers: cls._from_numbers(numbers),
-        serialized_type_name=f"{PACKAGE}.{cls.__name__}",
-        to_dumpable_context=json.dumps,
-        from_dumpable_context=lambda text: tuple(json.loads(text)),
-        flatten_with_keys_fn=lambda pattern: ([], tuple(pattern._numbers())),
-    )
-    return cls
-
-
-@register
 @dataclass(frozen=True)
 class Everything(Pattern):
     """What `pattern=None` means."""
 
+    _has_geometry = True
+
     def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
         return Geometry.sequence(Band.whole(math.prod(queries), math.prod(keys)))
 
-    def _numbers(self) -> list[int]:
-        return []
+    def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
+        return Stretch(sequences)
 
     @classmethod
-    def _from_numbers(cls, numbers: Sequence[int]) -> Pattern:
+    def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
         return cls()
+
+
+from . import joins  # noqa: E402  Its classes derive from `Pattern`, whose operators make them.

@@ -32,3 +32,28 @@ def token_shape(name: str, shape: int | Sequence[int]) -> tuple[int, ...]:
     if not 1 <= len(sizes) <= RANK:
         raise ValueError(f"{name} must have 1 to {RANK} token axes, got {shape!r}")
     return tuple(integer(name, size, 0) for size in sizes)
+
+
+def check_held(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...], hint: str = "") -> None:
+    """Of a tensor in a pattern."""
+    if not isinstance(tensor, torch.Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.is_nested or tensor.layout != torch.strided:
+        raise TypeError(f"{name} must be a dense tensor, got a {'nested' if tensor.is_nested else tensor.layout} one")
+    if tensor.dtype not in dtypes:
+        raise TypeError(f"{name} must be {' or '.join([str(dtype) for dtype in dtypes])}, got {tensor.dtype}{hint}")
+
+
+def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:
+    if tensor.device != device:
+        raise ValueError(f"{name} must be on query's device {device}, got {tensor.device}")
+
+
+def check_broadcast(name: str, shape: tuple[int, ...], meaning: str, full: tuple[int, ...]) -> None:
+    if len(shape) > len(full) or any(n != size and n != 1 for n, size in zip(shape[::-1], full[::-1], strict=False)):
+        raise ValueError(f"{name} must broadcast to {meaning}, here {full}, got shape {shape}")
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being recorded, so that nothing may wait for the device."""
+    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()

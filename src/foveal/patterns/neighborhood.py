@@ -8,10 +8,12 @@ from dataclasses import KW_ONLY, dataclass, replace
 from typing import Any
 
 import numpy as np
+from torch import Tensor
 
-from .base import Pattern, Shape, register
+from .base import Lowering, Pattern, Shape
 from .checks import integer
 from .geometry import RANK, Axis, Band, Geometry, Indices, Part, clamp, padded
+from .rules import Join, Neighbors, Node, Sequences
 
 _FIELDS = ("kernel_size", "stride", "dilation", "causal")
 
@@ -75,7 +77,6 @@ def _one_or_each(name: str, value: Any, check: Callable[[str, Any], Any]) -> Any
     return tuple(check(name, item) for item in value)
 
 
-@register
 @dataclass(frozen=True)
 class Neighborhood(Pattern):
     """Each query sees a window of `kernel_size` keys per axis, which shifts inward at the edges.
@@ -90,6 +91,7 @@ class Neighborhood(Pattern):
     stride: int | Sequence[int] = 1
     dilation: int | Sequence[int] = 1
     causal: bool | Sequence[bool] = False
+    _has_geometry = True
 
     def __post_init__(self) -> None:
         rank, first = 1, None
@@ -133,6 +135,10 @@ class Neighborhood(Pattern):
         sizes, _, dilation, _ = zip(*rules, strict=True)
         return Geometry(padded(queries, 1), padded(keys, 1), parts, padded(dilation, 1), padded(sizes, 1))
 
+    def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
+        rules = self._per_axis(len(lowering.call.queries))
+        return Join(False, tuple(Neighbors(axis, *rule) for axis, rule in enumerate(rules, RANK - len(rules))))
+
     def _numbers(self) -> list[int]:
         """Per argument, how many axes it names (0 for a single value), then its values."""
         numbers = []
@@ -144,7 +150,7 @@ class Neighborhood(Pattern):
         return numbers
 
     @classmethod
-    def _from_numbers(cls, numbers: Sequence[int]) -> Pattern:
+    def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
         arguments: dict[str, Any] = {}
         at = 0
         for name in _FIELDS:

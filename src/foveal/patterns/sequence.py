@@ -7,9 +7,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Literal
 
-from .base import Pattern, Shape, register
+from torch import Tensor
+
+from .base import Lowering, Pattern, Shape
 from .checks import integer
 from .geometry import Band, Geometry
+from .rules import Node, Reach, Sequences, Stretch
 
 Align = Literal["start", "end"] | None
 _ALIGNS: tuple[Align, ...] = (None, "start", "end")
@@ -41,7 +44,6 @@ def _band(left: int | None, right: int | None, align: Align, queries: Shape, key
     return Geometry.sequence(Band(rows, columns, first, last), window)
 
 
-@register
 @dataclass(frozen=True)
 class Causal(Pattern):
     """Query `i` sees keys `j <= i`.
@@ -50,6 +52,7 @@ class Causal(Pattern):
     """
 
     align: Align = None
+    _has_geometry = True
 
     def __post_init__(self) -> None:
         check_align(self.align)
@@ -60,15 +63,17 @@ class Causal(Pattern):
     def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
         return _band(None, 0, self.align, queries, keys)
 
+    def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
+        return Stretch(sequences, (Reach(None, 0, self.align == "end"),))
+
     def _numbers(self) -> list[int]:
         return [_ALIGNS.index(self.align)]
 
     @classmethod
-    def _from_numbers(cls, numbers: Sequence[int]) -> Pattern:
+    def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
         return cls(_ALIGNS[numbers[0]])
 
 
-@register
 @dataclass(frozen=True)
 class Window(Pattern):
     """Query `i` sees keys `i - left <= j <= i + right`, cut off at the edges. `None` leaves a side unbounded.
@@ -79,6 +84,7 @@ class Window(Pattern):
     left: int | None
     right: int | None
     align: Align = None
+    _has_geometry = True
 
     def __post_init__(self) -> None:
         for name, reach in (("left", self.left), ("right", self.right)):
@@ -92,11 +98,34 @@ class Window(Pattern):
     def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
         return _band(self.left, self.right, self.align, queries, keys)
 
+    def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
+        return Stretch(sequences, (Reach(self.left, self.right, self.align == "end"),))
+
     def _numbers(self) -> list[int]:
         reaches = [_UNBOUNDED if reach is None else min(reach, _FARTHEST) for reach in (self.left, self.right)]
         return [*reaches, _ALIGNS.index(self.align)]
 
     @classmethod
-    def _from_numbers(cls, numbers: Sequence[int]) -> Pattern:
+    def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
         left, right = (None if reach == _UNBOUNDED else reach for reach in numbers[:2])
         return cls(left, right, _ALIGNS[numbers[2]])
+
+
+@dataclass(frozen=True)
+class Prefix(Pattern):
+    """Every query sees the keys `j < n`."""
+
+    n: int
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "n", integer("n", self.n, 0))
+
+    def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
+        return Stretch(sequences, prefix=self.n)
+
+    def _numbers(self) -> list[int]:
+        return [min(self.n, _FARTHEST)]
+
+    @classmethod
+    def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
+        return cls(numbers[0])

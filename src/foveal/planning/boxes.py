@@ -21,7 +21,7 @@ _GATHER_COST = 24  # Of copying one key, in query rows that could have been mult
 
 
 @functools.cache
-def _shapes(tokens: int) -> list[Triple]:
+def box_shapes(tokens: int) -> list[Triple]:
     """All boxes of this many tokens, a power of two. Those long on the later axes come first."""
     powers = [1 << n for n in range(tokens.bit_length())]
     return [box for box in itertools.product(powers, repeat=RANK) if math.prod(box) == tokens]
@@ -30,7 +30,7 @@ def _shapes(tokens: int) -> list[Triple]:
 def _usual(tokens: int, geometry: Geometry) -> Triple:
     """The squarest box over the axes that the geometry uses."""
     unused = [a for a in range(RANK - 1) if geometry.row_shape[a] == 1]
-    return min((box for box in _shapes(tokens) if all(box[a] == 1 for a in unused)), key=max)
+    return min((box for box in box_shapes(tokens) if all(box[a] == 1 for a in unused)), key=max)
 
 
 @functools.lru_cache(maxsize=256)
@@ -38,7 +38,7 @@ def fixed_boxes(geometry: Geometry, rows: int, columns: int) -> tuple[Triple, Tr
     """The cheapest shapes for a kernel that takes `rows` by `columns` tokens in a step."""
     if geometry.is_sequence:
         return (1, 1, rows), (1, 1, columns)
-    row_boxes, column_boxes = _shapes(rows), _shapes(columns)
+    row_boxes, column_boxes = box_shapes(rows), box_shapes(columns)
     visited, full = np.ones((2, len(row_boxes), len(column_boxes)))
     tiles = np.ones((len(row_boxes), 1))
     for a, axis in enumerate(geometry.parts[0].axes):

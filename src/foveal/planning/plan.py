@@ -58,6 +58,10 @@ class Tiling:
         return hash((self.geometry, self.row_box, self.column_box, self.hide_padding, self.shortest_run, self.step))
 
     @property
+    def boxes(self) -> tuple[Triple, Triple]:
+        return self.row_box, self.column_box
+
+    @property
     def pairs_per_step(self) -> int:
         return math.prod(self.step or (*self.row_box, *self.column_box))
 

@@ -10,7 +10,8 @@ from typing import Any
 import torch
 
 from ..patterns import Pattern
-from ..patterns.geometry import Geometry
+from ..patterns.geometry import Geometry, Triple, padded
+from ..patterns.rules import Rule
 from .scoring import Scoring
 
 PLAIN = Scoring()
@@ -55,6 +56,8 @@ class Problem:
     dtype: torch.dtype
     device: torch.device
     hardware: Hardware | None
+    rule: Rule | None = None
+    """If there is one, the geometry is that of all pairs, and a call comes with the rule's `Selection`."""
 
     @functools.cached_property
     def queries(self) -> int:
@@ -72,8 +75,16 @@ class Problem:
 
     @functools.cached_property
     def pairs(self) -> int:
-        """The visible ones, per batch entry and head."""
+        """Those of the geometry, per batch entry and head."""
         return self.geometry.pairs()
+
+    @functools.cached_property
+    def neighborhood(self) -> tuple[Triple, Triple]:
+        """The window and dilation that a relative bias goes by."""
+        if self.rule is None:
+            return self.geometry.window or (), self.geometry.dilation
+        axes = self.rule.neighbors
+        return padded(tuple(axis.size for axis in axes), 1), padded(tuple(axis.dilation for axis in axes), 1)
 
     @functools.cached_property
     def group(self) -> int:
@@ -101,12 +112,12 @@ def describe(
     value: tuple[int, ...],
     dtype: torch.dtype,
     device: torch.device,
-    pattern: Pattern,
+    pattern: Pattern | Rule,
     scale: float | None,
     scoring: Scoring = PLAIN,
 ) -> Problem:
     """The problem of a validated call, from the concrete shapes of its query and value."""
-    dim = query[-1]
+    dim, tokens = query[-1], (tuple(query[1:-2]), tuple(value[1:-2]))
     return Problem(
         shapes=(tuple(query), (*value[:-1], dim), tuple(value)),
         batch=query[0],
@@ -114,10 +125,11 @@ def describe(
         kv_heads=value[-2],
         dim=dim,
         value_dim=value[-1],
-        geometry=pattern._geometry(tuple(query[1:-2]), tuple(value[1:-2])),
+        geometry=pattern.geometry if isinstance(pattern, Rule) else pattern._geometry(*tokens),
         scale=max(dim, 1) ** -0.5 if scale is None else scale,
         scoring=scoring,
         dtype=dtype,
         device=device,
         hardware=Hardware.of(device),
+        rule=pattern if isinstance(pattern, Rule) else None,
     )

@@ -9,7 +9,7 @@ import torch
 from ...planning.problem import PLAIN, Problem
 from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
 from . import plain, scored
-from .steps import tiling
+from .steps import skips_keys, tiling
 
 __all__ = ["backward", "forward", "tiling"]
 
@@ -21,6 +21,11 @@ def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
+    selection = inputs.selection
+    if selection is not None and selection.rule.has_padding:
+        inputs = inputs._replace(query=selection.cleared(inputs.query, of_keys=False))
+        if not (skips_keys(problem.device) and selection.key_lengths.all()):
+            inputs = inputs.cleared()
     with _without_autocast(problem.device):
         (plain if problem.scoring is PLAIN else scored).forward(problem, inputs, outputs)
 

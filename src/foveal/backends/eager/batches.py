@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 
 from ...patterns.geometry import RANK, Indices, Triple
+from ...patterns.selection import Planes, Selection
 from ...planning.cuts import ragged
 from ...planning.plan import Plan, Run, Tile, Tiling
 from ..transfer import to_device
@@ -100,6 +101,24 @@ def batches(plan: Plan, tiling: Tiling, dims: int, extras: int, budget: int, dev
         step = max(budget // cost, 1)
         for at in range(0, len(tiles), step):
             yield _batch(plan, tiling, tiles[at : at + step], cost, device)
+
+
+def selected_batch(selection: Selection, planes: Planes, queries: Tensor, dims: int, skip: bool) -> Batch:
+    """One tile of one plane. With `skip` it takes only the keys that it sees, or else the first key."""
+    if skip:
+        keys, visible = selection.seen(planes, queries)
+        if not len(keys):
+            keys, visible = queries.new_zeros(1), visible.new_zeros(1, 1, len(queries), 1)
+        rows, columns, is_full = _ascending(queries), _ascending(keys), bool(visible.all())
+    else:
+        visible = selection.visible(planes, queries, torch.arange(selection.keys, device=queries.device))
+        rows, columns, is_full = Tokens(1, queries), Tokens(1, slice(0, selection.keys)), False
+    return Batch(rows, columns, None if is_full else visible, columns.length * (len(queries) + dims))
+
+
+def _ascending(numbers: Tensor) -> Tokens:
+    first, last = int(numbers[0]), int(numbers[-1])
+    return Tokens(1, slice(first, last + 1) if last + 1 - first == len(numbers) else numbers)
 
 
 def _batch(plan: Plan, tiling: Tiling, tiles: Indices, cost: int, device: torch.device) -> Batch:

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from abc import ABC, abstractmethod
 
@@ -10,12 +11,14 @@ from torch import Tensor
 
 from ...planning import scoring as roles
 from ...planning.problem import Problem, lse_dtype
+from ..contract import Inputs
 from .steps import Step
 
 
 class Bias(ABC):
-    def __init__(self, problem: Problem, role: str, term: Tensor, wanted: bool) -> None:
-        self.problem, self.role, self.term = problem, role, term
+    def __init__(self, problem: Problem, inputs: Inputs, place: int, wanted: bool) -> None:
+        term, self.selection = inputs.terms[place], inputs.selection
+        self.problem, self.role, self.term = problem, problem.scoring.terms[place].role, term
         self.dtype = lse_dtype(problem.dtype)
         self.total = term.new_zeros(term.shape, dtype=self.dtype) if wanted else None
         """The gradient so far."""
@@ -80,13 +83,12 @@ class _Table(Bias):
 
     def _places(self, step: Step) -> Tensor:
         """`[tiles, heads, pairs]` places in a head's flattened table."""
-        geometry = self.problem.geometry
-        assert geometry.window is not None
-        sizes = [2 * size - 1 for size in geometry.window]
+        geometry, (window, dilations) = self.problem.geometry, self.problem.neighborhood
+        sizes = [2 * size - 1 for size in window]
 
         def offset(numbers: Tensor) -> Tensor:
             result = torch.zeros_like(numbers)
-            for axis, (length, dilation) in enumerate(zip(geometry.row_shape, geometry.dilation, strict=True)):
+            for axis, (length, dilation) in enumerate(zip(geometry.row_shape, dilations, strict=True)):
                 if length > 1:
                     position = numbers // math.prod(geometry.row_shape[axis + 1 :]) % length // dilation
                     result.add_(position, alpha=math.prod(sizes[axis + 1 :]))
@@ -109,10 +111,20 @@ class _Table(Bias):
 
 
 class _Slopes(Bias):
+    @functools.cached_property
+    def _shifts(self) -> Tensor | None:
+        """`[batch or 1, queries]`"""
+        if self.selection is None:
+            return None
+        return self.selection.shifts(self.role == roles.END_SLOPES).expand(-1, self.problem.queries)
+
     def _distances(self, step: Step) -> Tensor:
         rows, columns = self._numbers(step)
-        shift = self.problem.keys - self.problem.queries if self.role == roles.END_SLOPES else 0
-        return (rows + shift - columns).abs_().to(self.dtype)[:, None]
+        if self._shifts is None:
+            shifted = rows + (self.problem.keys - self.problem.queries if self.role == roles.END_SLOPES else 0)
+        else:  # They differ only between batch entries that have steps of their own.
+            shifted = rows + _part(self._shifts, step.entries)[0, rows]
+        return (shifted - columns).abs_().to(self.dtype)[:, None]
 
     def at(self, step: Step) -> Tensor:
         return -_part(self.term, step.entries, step.heads)[:, None, :, None, None] * self._distances(step)
@@ -122,6 +134,7 @@ class _Slopes(Bias):
         target -= (grad * self._distances(step)).sum((1, 3, 4)).sum_to_size(target.shape)
 
 
-def make_bias(problem: Problem, role: str, term: Tensor, wanted: bool) -> Bias:
+def make_bias(problem: Problem, inputs: Inputs, place: int, wanted: bool) -> Bias:
+    role = problem.scoring.terms[place].role
     kind = _Dense if role == roles.TENSOR else _Table if role == roles.TABLE else _Slopes
-    return kind(problem, role, term, wanted)
+    return kind(problem, inputs, place, wanted)

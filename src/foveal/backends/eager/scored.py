@@ -93,7 +93,7 @@ def _unfused(problem: Problem, step: Step, tiles: _Tiles) -> tuple[Tensor, ...]:
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
-    sources, terms = [flat(tensor) for tensor in inputs[:3]], Terms(problem, inputs.terms, [False] * len(inputs.terms))
+    sources, terms = [flat(tensor) for tensor in inputs[:3]], Terms(problem, inputs, [False] * len(inputs.terms))
     targets = [flat(outputs.out), *(flat(tensor[..., None]) for tensor in outputs[1:] if tensor is not None)]
     for alike in terms.sharing_offsets():
         offsets = terms.offsets(alike[0])
@@ -127,7 +127,7 @@ def _differentiate(
 
 
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
-    sources, terms = [flat(tensor) for tensor in inputs[:3]], Terms(problem, inputs.terms, wanted.terms)
+    sources, terms = [flat(tensor) for tensor in inputs[:3]], Terms(problem, inputs, wanted.terms)
     per_query = [outputs.lse[..., None], incoming.out, *([] if incoming.lse is None else [incoming.lse[..., None]])]
     per_query, totals = [flat(tensor) for tensor in per_query], Totals(inputs, wanted)
     for alike in terms.sharing_offsets():

@@ -15,6 +15,7 @@ from torch import Tensor
 from ...planning import scoring as roles
 from ...planning.problem import Problem, lse_dtype
 from .. import dropout
+from ..contract import Inputs
 from .biases import make_bias
 from .steps import Step, steps
 
@@ -22,10 +23,10 @@ _TOKENS = roles.EXTRA_KEY, roles.EXTRA_VALUE
 
 
 class Terms:
-    def __init__(self, problem: Problem, terms: Sequence[Tensor], wanted: Sequence[bool]) -> None:
-        scoring = problem.scoring
+    def __init__(self, problem: Problem, inputs: Inputs, wanted: Sequence[bool]) -> None:
+        scoring, terms, self._selection = problem.scoring, inputs.terms, inputs.selection
         self._problem, self._dtype = problem, lse_dtype(problem.dtype)
-        self._biases = {at: make_bias(problem, scoring.terms[at].role, terms[at], wanted[at]) for at in scoring.biases}
+        self._biases = {at: make_bias(problem, inputs, at, wanted[at]) for at in scoring.biases}
         self._singles = {role: terms[at] for role, at in scoring.places.items()}
         self._totals = {
             role: terms[at].new_zeros(terms[at].shape, dtype=self._dtype)
@@ -38,7 +39,7 @@ class Terms:
     def sharing_offsets(self) -> Iterator[list[Step]]:
         """All steps, in lists that have the same offsets."""
         is_batched = roles.EXTRA_MASK in self._singles or any(bias.is_batched for bias in self._biases.values())
-        for alike in steps(self._problem):
+        for alike in steps(self._problem, self._selection):
             count = 1 if is_batched else sum(step.heads == alike[0].heads for step in alike)
             yield from (alike[at : at + count] for at in range(0, len(alike), count))
 

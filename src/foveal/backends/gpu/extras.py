@@ -44,7 +44,7 @@ def _over_copies(problem: Problem) -> Problem:
     copies = max(min(-(-programs // tiles), queries // _LEAST_SHARE), 1)
     part = Part((Band.whole(1, 1), Band.whole(1, 1), Band.whole(queries, extras)), (range(copies), range(1), range(1)))
     geometry = Geometry((1, 1, queries), (copies, 1, extras), (part,), (copies, 1, 1), is_dealt=True)
-    return dataclasses.replace(problem, geometry=geometry)
+    return dataclasses.replace(problem, geometry=geometry, rule=None)
 
 
 class ExtraPass(NamedTuple):

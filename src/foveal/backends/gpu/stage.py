@@ -153,7 +153,7 @@ def steps_of(shape: Triple) -> Triple:
 
 def table_shape(problem: Problem) -> Triple:
     has_table = any(term.role == roles.TABLE for term in problem.scoring.terms)
-    return tuple(2 * size - 1 for size in problem.geometry.window or ()) if has_table else (1,) * RANK
+    return tuple(2 * size - 1 for size in problem.neighborhood[0]) if has_table else (1,) * RANK
 
 
 @functools.lru_cache(maxsize=1024)

@@ -91,7 +91,7 @@ def _walks(problem: Problem, cut: Tiling, stream: Stream, heads: int, by_head: b
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
-    query, key, value, terms = inputs
+    query, key, value, terms, _ = inputs
     streamed = streaming(problem, terms) if terms else NOT_STREAMED
     prepared = _prepare_forward(problem, streamed, query.stride(), key.stride(), value.stride())
     if prepared is None or (query.data_ptr() | key.data_ptr() | value.data_ptr()) % VECTOR_BYTES:

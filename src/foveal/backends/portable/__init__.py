@@ -29,7 +29,7 @@ def tiling(problem: Problem) -> Tiling:
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
-    query, key, value, terms = inputs
+    query, key, value, terms, _ = inputs
     extras, unit = extra_tensors(problem, terms), pair_unit(problem, terms)
     launches = prepare(problem, "forward", (query, outputs.out), (key, value), extras, unit_of_pairs=unit)
     numbers = tuple(per_row(tensor, problem.geometry.row_shape) for tensor in outputs[1:] if tensor is not None)
@@ -38,7 +38,7 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
 
 
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
-    query, key, value, terms = inputs
+    query, key, value, terms, _ = inputs
     query_side, key_side, extras = (query, incoming.out), (key, value), extra_tensors(problem, terms)
     dq, unit = query.new_empty(query.shape) if wanted.query else None, pair_unit(problem, terms)
     form, stage, stream = (

@@ -1,0 +1,190 @@
+"""Patterns that look pairs up in a tensor."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .base import Call, Lowering, Pattern, Shape
+from .cells import Cells
+from .checks import check_broadcast, check_device, check_held, integer
+from .geometry import RANK, padded
+from .rules import Block, Grid, Node, Sequences
+
+BlockShape = int | Sequence[int]
+_WHOLE: Block = (0,) * (RANK + 1)
+
+
+def _block_shape(name: str, value: Any) -> int | tuple[int, ...]:
+    if not isinstance(value, (tuple, list)):
+        return integer(name, value, 1)
+    if not 1 <= len(value) <= RANK:
+        raise ValueError(f"{name} must be a number of tokens, or a size for each of 1 to {RANK} axes, got {value!r}")
+    return tuple([integer(name, size, 1) for size in value])
+
+
+def _count(name: str, block: Any, tokens: Shape) -> int:
+    if not isinstance(block, tuple):
+        return (math.prod(tokens) + block - 1) // block
+    if len(block) != len(tokens):
+        raise ValueError(f"{name}={block} has {len(block)} axes, but the token shape is {tokens}")
+    return math.prod([(length + size - 1) // size for length, size in zip(tokens, block, strict=True)])
+
+
+def _block(block: Any, tokens: Shape, count: int) -> Block:
+    """`count` is the table's length on this side."""
+    if count == 1:
+        return _WHOLE
+    if isinstance(block, tuple) and len(block) > 1:
+        return *padded(tuple(map(min, block, tokens)), 0), 0
+    return *_WHOLE[1:], min(block[0] if isinstance(block, tuple) else block, math.prod(tokens))
+
+
+def _unexpanded(tensor: Tensor) -> Tensor:
+    """With four axes, of length 1 wherever it only repeats itself."""
+    if tensor.ndim < 4:
+        tensor = tensor[(None,) * (4 - tensor.ndim)]
+    if 0 in tensor.stride():
+        tensor = tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())]
+    return tensor
+
+
+@dataclass(frozen=True, eq=False, init=False)
+class Blocks(Pattern):
+    """Queries see the blocks of keys that a bool `layout` sets for their own block.
+
+    `layout` broadcasts to `[batch, heads, query blocks, key blocks]`. A block is a run of that many numbered tokens, or
+    for a tuple a box over the token axes. Blocks are numbered row-major, and may be cut off at the edges.
+    `key_block_shape` defaults to `block_shape`.
+    """
+
+    layout: Tensor | None
+    indices: Tensor | None
+    """One of the two is None."""
+    block_shape: BlockShape
+    key_block_shape: BlockShape | None
+
+    def __init__(self, layout: Tensor, block_shape: BlockShape, *, key_block_shape: BlockShape | None = None) -> None:
+        listed = isinstance(layout, _Listed)
+        table: Any = layout.indices if isinstance(layout, _Listed) else layout
+        name = "indices" if listed else "layout"
+        check_held(name, table, (torch.int32, torch.int64) if listed else (torch.bool,))
+        if table.ndim > 4 or (listed and table.ndim == 0):
+            last = "k" if listed else "key blocks"
+            raise ValueError(
+                f"{name} must broadcast to [batch, heads, query blocks, {last}], got shape {tuple(table.shape)}"
+            )
+        keys = None if key_block_shape is None else _block_shape("key_block_shape", key_block_shape)
+        object.__setattr__(self, "layout", None if listed else table)
+        object.__setattr__(self, "indices", table if listed else None)
+        object.__setattr__(self, "block_shape", _block_shape("block_shape", block_shape))
+        object.__setattr__(self, "key_block_shape", keys)
+
+    @classmethod
+    def from_indices(
+        cls, indices: Tensor, block_shape: BlockShape, *, key_block_shape: BlockShape | None = None
+    ) -> Blocks:
+        """The key blocks listed in `[batch, heads, query blocks, k]`, as `topk` gives them.
+
+        The leading axes broadcast. Repeats and entries that are out of range, such as -1, are ignored.
+        """
+        return cls(_Listed(indices), block_shape, key_block_shape=key_block_shape)  # type: ignore[arg-type]
+
+    @property
+    def _key_block(self) -> BlockShape:
+        return self.block_shape if self.key_block_shape is None else self.key_block_shape
+
+    def _counts(self, queries: Shape, keys: Shape) -> tuple[int, int]:
+        name = "block_shape" if self.key_block_shape is None else "key_block_shape"
+        return _count("block_shape", self.block_shape, queries), _count(name, self._key_block, keys)
+
+    def _check(self, queries: Shape, keys: Shape) -> None:
+        self._counts(queries, keys)
+
+    def _check_tensors(self, call: Call) -> None:
+        (table,), (rows, columns) = self._tensors(), self._counts(call.queries, call.keys)
+        name, last = ("layout", "key blocks") if self.indices is None else ("indices", "k")
+        full = call.batch, call.heads, rows, columns if self.indices is None else table.shape[-1]
+        check_broadcast(name, tuple(table.shape), f"[batch, heads, query blocks, {last}]", full)
+        check_device(name, table, call.device)
+
+    def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
+        table, call = _unexpanded(self._tensors()[0]), lowering.call
+        batch, heads, rows, columns = table.shape
+        listed = None if self.indices is None else columns
+        key_block = _block(self._key_block, call.keys, columns if listed is None else self._counts(*call[2:4])[1])
+        return Grid(
+            lowering.add(table), (batch, heads), _block(self.block_shape, call.queries, rows), key_block, listed
+        )
+
+    def _snapshot(self, call: Call) -> Pattern:
+        return self._from_numbers(self._numbers(), _unexpanded(self._tensors()[0]).clone())
+
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for tensor in (self.layout, self.indices) if tensor is not None]
+
+    def _numbers(self) -> list[int]:
+        """Whether it lists indices. Then per block shape that it has, its axes (0 for a run) and its sizes."""
+        numbers = [0 if self.indices is None else 1]
+        for block in (self.block_shape, self.key_block_shape):
+            if block is not None:
+                numbers += [len(block), *block] if isinstance(block, tuple) else [0, block]  # type: ignore[list-item]
+        return numbers
+
+    @classmethod
+    def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
+        shapes: list[Any] = []
+        at = 1
+        while at < len(numbers):
+            axes = numbers[at]
+            shapes.append(tuple(numbers[at + 1 : at + 1 + axes]) if axes else numbers[at + 1])
+            at += 1 + max(axes, 1)
+        make = cls.from_indices if numbers[0] else cls
+        return make(*tensors, shapes[0], key_block_shape=shapes[1] if len(shapes) > 1 else None)  # type: ignore[call-arg, arg-type]
+
+
+class _Listed:
+    def __init__(self, indices: Tensor) -> None:
+        self.indices = indices
+
+
+@dataclass(frozen=True, eq=False)
+class Mask(Pattern):
+    """Query `i` sees key `j` where a bool tensor that broadcasts to `[batch, heads, queries, keys]` is true."""
+
+    visible: Tensor
+
+    def __post_init__(self) -> None:
+        check_held("visible", self.visible, (torch.bool,), "; pass an additive mask as bias")
+        if self.visible.ndim > 4:
+            raise ValueError(
+                f"visible must broadcast to [batch, heads, queries, keys], got shape {tuple(self.visible.shape)}"
+            )
+
+    def _check_tensors(self, call: Call) -> None:
+        full = call.batch, call.heads, math.prod(call.queries), math.prod(call.keys)
+        check_broadcast("Mask's visible", tuple(self.visible.shape), "[batch, heads, queries, keys]", full)
+        check_device("Mask's visible", self.visible, call.device)
+
+    def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
+        table, call = _unexpanded(self.visible), lowering.call
+        batch, heads, rows, columns = table.shape
+        return Grid(lowering.add(table), (batch, heads), _block(1, call.queries, rows), _block(1, call.keys, columns))
+
+    def _snapshot(self, call: Call) -> Pattern:
+        table = _unexpanded(self.visible)
+        if min(table.shape[2:]) <= 1:
+            return Mask(table.clone())
+        return Cells._of(lambda rows, columns: table[:, :, rows[:, None], columns], call)
+
+    def _tensors(self) -> list[Tensor]:
+        return [self.visible]
+
+    @classmethod
+    def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
+        return cls(*tensors)

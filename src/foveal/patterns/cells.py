@@ -1,0 +1,131 @@
+"""Predicates, and the compressed masks that they become."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .base import Call, Lowering, Pattern, Shape
+from .checks import check_broadcast, check_device, check_held, is_capturing
+from .geometry import RANK
+from .rules import CELL, Grid, Node, Sequences
+
+_PAIRS_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 25}
+
+
+def _packed(cells: Tensor) -> Tensor:
+    weights = 1 << torch.arange(8, dtype=torch.uint8, device=cells.device)
+    return (cells.unflatten(-1, (CELL // 8, 8)) * weights).sum(-1, dtype=torch.uint8)
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Cells(Pattern):
+    """A mask that keeps bits only for the cells which are neither empty nor full."""
+
+    ids: Tensor
+    """`[batch or 1, heads or 1, query cells, key cells]`"""
+    bits: Tensor
+    """`[cells, CELL, CELL // 8]`, with key `j` in bit `j % 8`. The first cell is empty, and the second full."""
+    queries: int
+    keys: int
+
+    def __repr__(self) -> str:
+        return f"<mask of {self.queries} by {self.keys} tokens>"
+
+    @classmethod
+    def _of(cls, piece: Callable[[Tensor, Tensor], Tensor], call: Call) -> Cells:
+        """`piece` gives the mask of some query and key numbers, with four axes."""
+        queries, keys, device = math.prod(call.queries), math.prod(call.keys), call.device
+        first = torch.arange(min(queries, keys, 1), device=device)
+        planes = tuple(piece(first, first).shape[:2])
+        ids = torch.zeros((*planes, -(-queries // CELL), -(-keys // CELL)), dtype=torch.int32, device=device)
+        found, count = [torch.arange(2, dtype=torch.uint8, device=device).mul_(255)[:, None, None]], 2
+        found[0] = found[0].expand(2, CELL, CELL // 8)
+        at_once = max(_PAIRS_AT_ONCE.get(device.type, 1 << 23) // (CELL * CELL * max(math.prod(planes), 1)), 1)
+        width = max(min(at_once, ids.shape[3]), 1)
+        for row in range(0, ids.shape[2] if ids.numel() else 0, at_once // width):
+            for column in range(0, ids.shape[3], width):
+                target = ids[:, :, row : row + at_once // width, column : column + width]
+                rows, columns = (  # Padding repeats the last token.
+                    torch.arange(start * CELL, (start + cells) * CELL, device=device).clamp_max_(end - 1)
+                    for start, cells, end in zip((row, column), target.shape[2:], (queries, keys), strict=True)
+                )
+                mask = piece(rows, columns).expand(*planes, len(rows), len(columns)).contiguous().view(torch.uint8)
+                cells = mask.unflatten(3, (-1, CELL)).unflatten(2, (-1, CELL)).transpose(3, 4)
+                every = cells.amin(-1).amin(-1)
+                is_mixed = cells.amax(-1).amax(-1) != every
+                # A CUDA graph cannot look which cells are mixed, and keeps them all.
+                kept = torch.ones_like(is_mixed) if is_capturing(device) else is_mixed
+                found.append(_packed(cells.flatten(0, 3) if kept is not is_mixed else cells[kept]))
+                target.copy_(torch.where(is_mixed, kept.flatten().cumsum(0).view_as(kept) + (count - 1), every))
+                count += len(found[-1])
+        return cls(ids, torch.cat(found), queries, keys)
+
+    def _check(self, queries: Shape, keys: Shape) -> None:
+        if math.prod(queries) != self.queries or math.prod(keys) != self.keys:
+            raise ValueError(
+                f"pattern was prepared for {self.queries} queries and {self.keys} keys, got {queries} and {keys}"
+            )
+
+    def _check_tensors(self, call: Call) -> None:
+        for tensor, dtype in ((self.ids, torch.int32), (self.bits, torch.uint8)):
+            check_held("a prepared pattern's tensor", tensor, (dtype,))
+            check_device("the prepared pattern", tensor, call.device)
+        cells = (self.queries + CELL - 1) // CELL, (self.keys + CELL - 1) // CELL
+        check_broadcast("the prepared pattern", tuple(self.ids.shape[:2]), "[batch, heads]", (call.batch, call.heads))
+        if tuple(self.ids.shape[2:]) != cells or tuple(self.bits.shape[1:]) != (CELL, CELL // 8) or len(self.bits) < 2:
+            raise ValueError("the prepared pattern's tensors do not have the shapes that prepare gave them")
+
+    def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
+        place, block = lowering.add(self.ids), (*(0,) * RANK, CELL)
+        lowering.add(self.bits.contiguous())
+        return Grid(place, (self.ids.shape[0], self.ids.shape[1]), block, block, cells=len(self.bits))
+
+    def _tensors(self) -> list[Tensor]:
+        return [self.ids, self.bits]
+
+    def _numbers(self) -> list[int]:
+        return [self.queries, self.keys]
+
+    @classmethod
+    def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
+        return cls(tensors[0], tensors[1], *numbers)
+
+
+@dataclass(frozen=True, eq=False)
+class Predicate(Pattern):
+    """Query `i` sees key `j` in batch entry `b` and head `h` where `fn(b, h, i, j)` is true.
+
+    `fn` is as FlexAttention's `mask_mod`. It gets int64 tensors that broadcast against each other, a piece of all pairs
+    at a time, and runs on every call unless the pattern is prepared. Compiled code needs it prepared.
+    """
+
+    fn: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise TypeError(f"fn must be a function of (b, h, i, j), got {type(self.fn).__name__}")
+
+    def _evaluated(self, call: Call) -> Pattern:
+        if torch.compiler.is_compiling():
+            raise ValueError("compiled code needs a Predicate prepared: call foveal.prepare outside it")
+        batches = torch.arange(call.batch, device=call.device)[:, None, None, None]
+        heads = torch.arange(call.heads, device=call.device)[None, :, None, None]
+
+        def piece(rows: Tensor, columns: Tensor) -> Tensor:
+            result = self.fn(batches, heads, rows[None, None, :, None], columns[None, None, None])
+            if isinstance(result, bool):
+                result = torch.full((), result, device=call.device)
+            check_held("the result of Predicate's fn", result, (torch.bool,))
+            full = call.batch, call.heads, len(rows), len(columns)
+            check_broadcast("the result of Predicate's fn", tuple(result.shape), "the shapes of (b, h, i, j)", full)
+            return result.to(call.device)[(None,) * (4 - result.ndim)]
+
+        return Cells._of(piece, call)
+
+    def _snapshot(self, call: Call) -> Pattern:
+        return self._evaluated(call)

@@ -1,0 +1,64 @@
+"""What `prepare` returns."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import Any
+
+from torch import Tensor
+
+from .base import Call, Pattern, Shape
+from .geometry import Geometry
+from .selection import Selection
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Prepared(Pattern):
+    """A snapshot of a pattern, which keeps the plans that backends make of it."""
+
+    pattern: Pattern
+    queries: Shape
+    keys: Shape
+
+    def __repr__(self) -> str:
+        return f"prepare({self.pattern!r})"
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {"pattern": self.pattern, "queries": self.queries, "keys": self.keys}
+
+    @property
+    def _has_geometry(self) -> bool:  # type: ignore[override]
+        return self.pattern._has_geometry
+
+    def _check(self, queries: Shape, keys: Shape) -> None:
+        if (
+            len(queries) != len(self.queries)
+            or len(keys) != len(self.keys)
+            or (queries, keys) != (self.queries, self.keys)
+        ):
+            raise ValueError(
+                f"pattern was prepared for the token shapes {self.queries} and {self.keys}, got {queries} and {keys}"
+            )
+
+    def _check_tensors(self, call: Call) -> None:
+        self.pattern._check_tensors(call)
+
+    def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
+        return self.pattern._geometry(queries, keys)
+
+    def _keep(self, selection: Selection) -> None:
+        selection.keep()
+        self.__dict__["_kept"] = selection
+
+    def _selection(self, call: Call) -> Selection:
+        kept = self.__dict__.get("_kept")
+        return kept if kept is not None and kept.device == call.device else self.pattern._selection(call)
+
+    def _snapshot(self, call: Call) -> Pattern:
+        return self.pattern
+
+    def _conjuncts(self) -> tuple[Pattern, ...]:
+        return self.pattern._conjuncts()
+
+    def _tensors(self) -> list[Tensor]:
+        return self.pattern._tensors()

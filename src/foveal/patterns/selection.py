@@ -1,0 +1,222 @@
+"""A rule with its data: the tables that its tests read, made on the device without waiting for it."""
+
+from __future__ import annotations
+
+import functools
+import math
+from collections.abc import Hashable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .geometry import Triple
+from .rules import CELL, NUMBER, Block, Grid, Join, Neighbors, Node, Rule, Sequences, Stretch, block_counts
+
+Planes = tuple[slice, slice]
+"""Of batch entries and heads."""
+
+
+class _Frames(NamedTuple):
+    """Where each query's sequence lies. Tensors broadcast to `[batch, queries]`."""
+
+    query_start: Tensor | int
+    query_end: Tensor | int
+    key_start: Tensor | int
+    key_end: Tensor | int
+
+    def shift(self, to_end: bool) -> Tensor | int:
+        """From a query's number to that of the key which it lines up with."""
+        query, key = (self.query_end, self.key_end) if to_end else (self.query_start, self.key_start)
+        return 0 if query is key else key - query
+
+
+def coordinate(numbers: Tensor, shape: Triple, which: int) -> Tensor:
+    return numbers if which == NUMBER else numbers // math.prod(shape[which + 1 :]) % shape[which]
+
+
+def block_of(numbers: Tensor, shape: Triple, block: Block) -> Tensor:
+    result = torch.zeros_like(numbers)
+    for which, (size, count) in enumerate(zip(block, block_counts(block, shape), strict=True)):
+        if count > 1:
+            result = result * count + coordinate(numbers, shape, which) // size
+    return result
+
+
+def _within(values: Tensor, low: Tensor | int, high: Tensor | int) -> Tensor:
+    if isinstance(low, Tensor) == isinstance(high, Tensor):
+        return values.clamp(low, high)  # type: ignore[arg-type]
+    return values.clamp_min(low).clamp_max(high)
+
+
+def _lesser(end: Tensor | int, limit: int) -> Tensor | int:
+    return end.clamp_max(limit) if isinstance(end, Tensor) else min(end, limit)
+
+
+def neighbor_ends(span: Neighbors, place: Tensor, length: int) -> tuple[Tensor, Tensor]:
+    """For queries at these places on the span's axis."""
+    step = span.dilation
+    member, residue = place // step, place % step
+    last = (length - 1 - residue) // step
+    leader = span.stride - 1 if span.causal else span.stride // 2
+    anchor = torch.minimum(member - member % span.stride + leader, last)
+    if span.causal:
+        return (anchor - (span.size - 1)).clamp_min_(0) * step + residue, place + 1
+    low = _within(anchor - span.size // 2, 0, last - (span.size - 1)) * step + residue
+    return low, low + ((span.size - 1) * step + 1)
+
+
+def _of_planes(table: Tensor, planes: Planes) -> Tensor:
+    return table[tuple(part if size > 1 else slice(None) for size, part in zip(table.shape, planes, strict=False))]
+
+
+class Selection:
+    """Offsets and lengths are forced into range, so that no value in them can mislead a kernel."""
+
+    def __init__(self, rule: Rule, tensors: Sequence[Tensor], device: torch.device) -> None:
+        self.rule, self.tensors, self.device = rule, tensors, device
+        self.queries, self.keys = math.prod(rule.query_shape), math.prod(rule.key_shape)
+        self.plans: dict[Hashable, Any] | None = None
+        """Where backends leave their plans, if it will serve other calls."""
+        self._known_frames: dict[Sequences | None, _Frames] = {}
+
+    def keep(self) -> None:
+        """Make its tables now, for calls on any stream, and let backends leave their plans."""
+        if self.queries and self.keys:
+            _ = self.spans, self.tables, self.rule.has_padding and self.key_lengths
+        self.plans = {}
+
+    @functools.cached_property
+    def _numbers(self) -> Tensor:
+        return torch.arange(self.queries, device=self.device)
+
+    def _frames(self, sequences: Sequences | None) -> _Frames:
+        if sequences not in self._known_frames:
+            self._known_frames[sequences] = self._make_frames(sequences)
+        return self._known_frames[sequences]
+
+    def _make_frames(self, sequences: Sequences | None) -> _Frames:
+        if sequences is None:
+            return _Frames(0, self.queries, 0, self.keys)
+        keys = self.tensors[sequences.key].long()
+        queries = None if sequences.query is None else self.tensors[sequences.query].long()
+        if not sequences.is_packed:
+            query_end = self.queries if queries is None else queries.clamp(0, self.queries)[:, None]
+            return _Frames(0, query_end, 0, keys.clamp(0, self.keys)[:, None])
+        keys = keys.clamp(0, self.keys if queries is not None else min(self.keys, self.queries)).cummax(0).values
+        queries = keys if queries is None else queries.clamp(0, self.queries).cummax(0).values
+        # Queries past the last offset get an empty sequence there.
+        own = torch.searchsorted(queries[1:], self._numbers, right=True)
+        following = (own + 1).clamp_max_(len(queries) - 1)
+        key_ends = keys[own], keys[following]
+        return _Frames(*(key_ends if queries is keys else (queries[own], queries[following])), *key_ends)
+
+    def _stretch(self, span: Stretch) -> tuple[Tensor | int, Tensor | int]:
+        frames, farthest = self._frames(span.sequences), self.queries + self.keys
+        low, high = frames.key_start, frames.key_end
+        if span.prefix is not None:
+            end = low + min(span.prefix, self.keys)
+            high = _within(end, low, high) if isinstance(end, Tensor) else _lesser(high, end)
+        for left, right, to_end in span.reaches:
+            shift = frames.shift(to_end)
+            if right is not None:
+                high = _within(self._numbers + (shift + min(right, farthest) + 1), frames.key_start, high)
+            if left is not None:
+                low = _within(self._numbers + (shift - min(left, farthest)), low, frames.key_end)
+        if span.sequences is not None and not span.sequences.is_packed and span.sequences.query is not None:
+            is_real = self._numbers < frames.query_end
+            low, high = (torch.where(is_real, end, frames.key_end) for end in (low, high))
+        return low, high
+
+    def _neighbors(self, span: Neighbors) -> tuple[Tensor, Tensor]:
+        shape = self.rule.query_shape
+        return neighbor_ends(span, coordinate(self._numbers, shape, span.coordinate), shape[span.coordinate])
+
+    @functools.cached_property
+    def spans(self) -> Tensor:
+        """`[spans, batch or 1, 2, queries]` int32: the ends of the half-open intervals."""
+        lengths = (s.sequences for s in self.rule.spans if isinstance(s, Stretch) and s.sequences is not None)
+        batch = max((len(self.tensors[each.key]) for each in lengths if not each.is_packed), default=1)
+        table = torch.empty((len(self.rule.spans), batch, 2, self.queries), dtype=torch.int32, device=self.device)
+        for index, span in enumerate(self.rule.spans):
+            for side, end in enumerate(self._stretch(span) if isinstance(span, Stretch) else self._neighbors(span)):
+                target = table[index, :, side]
+                target.copy_(end) if isinstance(end, Tensor) else target.fill_(end)
+        return table
+
+    @functools.cached_property
+    def tables(self) -> tuple[Tensor, ...]:
+        """One for each grid."""
+        return tuple(map(self._table, self.rule.grids))
+
+    def _table(self, grid: Grid) -> Tensor:
+        tensor = self.tensors[grid.place]
+        if grid.listed is None:
+            return tensor
+        blocks = math.prod(block_counts(grid.key_block, self.rule.key_shape))
+        table = tensor.new_zeros((*tensor.shape[:3], blocks + 2), dtype=torch.bool)  # Wild entries land on the rim.
+        return table.scatter_(3, tensor.long().clamp(-1, blocks).add_(1), True)[..., 1:-1]
+
+    @functools.cached_property
+    def key_lengths(self) -> Tensor:
+        """`[batch]` int32, if the rule has padding."""
+        ends = self._frames(self.rule.sequences).key_end
+        assert isinstance(ends, Tensor)
+        return ends[:, 0].int()
+
+    def shifts(self, to_end: bool) -> Tensor:
+        """`[batch or 1, queries or 1]` int32, from a query's number to that of the key which it lines up with."""
+        shift = self._frames(self.rule.sequences).shift(to_end)
+        if isinstance(shift, Tensor):
+            return torch.atleast_2d(shift.int())
+        return torch.full((1, 1), shift, dtype=torch.int32, device=self.device)
+
+    def cleared(self, tokens: Tensor, *, of_keys: bool) -> Tensor:
+        """`[batch, *tokens, heads, dim]` with zeros for its padding, as a weight of 0 does not hide a NaN."""
+        frames = self._frames(self.rule.sequences)
+        end = frames.key_end if of_keys else frames.query_end
+        if not self.rule.has_padding or not isinstance(end, Tensor):
+            return tokens
+        is_real = torch.arange(self.keys if of_keys else self.queries, device=self.device) < end
+        return torch.where(is_real.view(*tokens.shape[:-2], 1, 1), tokens, 0)
+
+    def visible(self, planes: Planes, queries: Tensor, keys: Tensor) -> Tensor:
+        """`[batch entries or 1, heads or 1, queries, keys]` bools, for these token numbers."""
+        return self._test(self.rule.root, planes, queries, keys, exact=True)
+
+    def seen(self, planes: Planes, queries: Tensor) -> tuple[Tensor, Tensor]:
+        """The keys that any of these queries sees, and `visible` for them. It waits for the device."""
+        keys = torch.arange(self.keys, device=self.device)
+        keys = keys[self._test(self.rule.root, planes, queries, keys, exact=False).flatten(0, 2).any(0)]
+        visible = self.visible(planes, queries, keys)
+        is_seen = visible.flatten(0, 2).view(torch.uint8).amax(0).bool()
+        return (keys, visible) if is_seen.all() else (keys[is_seen], visible[..., is_seen])
+
+    def _test(self, node: Node, planes: Planes, queries: Tensor, keys: Tensor, *, exact: bool) -> Tensor:
+        """Unless `exact`, a single row that holds at least the keys that any of the queries sees."""
+        if isinstance(node, Join):
+            parts = (self._test(part, planes, queries, keys, exact=exact) for part in node.parts)
+            return functools.reduce(torch.logical_or if node.is_union else torch.logical_and, parts)
+        if isinstance(node, Grid):
+            return self._look_up(node, planes, queries, keys, exact)
+        ends = _of_planes(self.spans[self.rule.spans.index(node)], (planes[0], slice(None)))
+        low, high = ends[:, None, :, queries, None].unbind(2)
+        place = coordinate(keys, self.rule.key_shape, node.coordinate).int()
+        if not exact:
+            return (low.amin(2, keepdim=True) <= place) & (place < high.amax(2, keepdim=True))
+        result = (low <= place) & (place < high)
+        return result if node.dilation == 1 else result & (place % node.dilation == low % node.dilation)
+
+    def _look_up(self, grid: Grid, planes: Planes, queries: Tensor, keys: Tensor, exact: bool) -> Tensor:
+        table = _of_planes(self.tables[self.rule.grids.index(grid)], planes)
+        rows = block_of(queries, self.rule.query_shape, grid.query_block)
+        columns = block_of(keys, self.rule.key_shape, grid.key_block)
+        if not exact:
+            return table[:, :, rows.unique()].ne(0).any(2, keepdim=True)[..., columns]
+        values = table[:, :, rows[:, None], columns]
+        if grid.cells is None:
+            return values
+        octets = self.tensors[grid.place + 1][
+            values.clamp(0, grid.cells - 1), queries[:, None] % CELL, keys % CELL // 8
+        ]
+        return (octets >> (keys % 8).to(torch.uint8) & 1).bool()

@@ -1,0 +1,144 @@
+"""Patterns that say where sequences start and end."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from .base import Call, Lowering, Pattern
+from .checks import check_device, check_held
+from .rules import Node, Sequences, Stretch
+from .sequence import Align
+
+
+def _check_vector(name: str, tensor: Tensor) -> None:
+    check_held(name, tensor, (torch.int32, torch.int64))
+    if tensor.ndim != 1:
+        raise ValueError(f"{name} must have one axis, got shape {tuple(tensor.shape)}")
+
+
+class _Sequenced(Pattern):
+    def _named(self) -> list[tuple[str, Tensor]]:
+        """Its tensors."""
+        raise NotImplementedError
+
+    def _sequences(self, lowering: Lowering) -> Sequences:
+        raise NotImplementedError
+
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for _, tensor in self._named()]
+
+    def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
+        return Stretch(self._sequences(lowering))
+
+    def _snapshot(self, call: Call) -> Pattern:
+        return self._from_numbers((), *(tensor.clone() for tensor in self._tensors()))
+
+    @classmethod
+    def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
+        return cls(*tensors)
+
+
+@dataclass(frozen=True, eq=False)
+class Packed(_Sequenced):
+    """Sequences laid end to end in a batch of 1. Each query sees the keys of its own.
+
+    Offsets are cumulative, with a leading 0; a repeated one is an empty sequence, and tokens past the last see nothing.
+    `key_offsets` defaults to `query_offsets`. Patterns that are joined to it by `&` count within each sequence.
+    """
+
+    query_offsets: Tensor
+    key_offsets: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        _check_vector("query_offsets", self.query_offsets)
+        count = self.query_offsets.shape[0]
+        if count == 0:
+            raise ValueError("query_offsets must hold at least its leading 0, got no elements")
+        if self.key_offsets is not None:
+            _check_vector("key_offsets", self.key_offsets)
+            if self.key_offsets.shape[0] != count:
+                raise ValueError(
+                    f"key_offsets must have the shape of query_offsets, {(count,)}, got {tuple(self.key_offsets.shape)}"
+                )
+
+    def _named(self) -> list[tuple[str, Tensor]]:
+        keys = [] if self.key_offsets is None else [("key_offsets", self.key_offsets)]
+        return [("query_offsets", self.query_offsets), *keys]
+
+    def _check_align(self, align: Align) -> None:
+        if align is None and self.key_offsets is not None:
+            raise ValueError(
+                "align must be given when Packed has key_offsets: 'start' lines up the first tokens of each sequence, "
+                "'end' the last ones"
+            )
+
+    def _check_tensors(self, call: Call) -> None:
+        if call.batch != 1:
+            raise ValueError(f"Packed needs a batch of 1, with all sequences laid end to end; got batch {call.batch}")
+        for name, tensor in self._named():
+            check_device(name, tensor, call.device)
+
+    def _check_values(self, call: Call) -> None:
+        queries, keys = math.prod(call.queries), math.prod(call.keys)
+        limits = (min(queries, keys),) if self.key_offsets is None else (queries, keys)
+        for (name, offsets), tokens in zip(self._named(), limits, strict=True):
+            if offsets[0] != 0:
+                raise ValueError(f"{name} must start with 0, got {int(offsets[0])}")
+            if len(falls := (offsets[1:] < offsets[:-1]).nonzero()):
+                at = int(falls[0])
+                raise ValueError(f"{name} must not decrease, got {offsets[at : at + 2].tolist()} at index {at}")
+            if int(offsets[-1]) > tokens:
+                raise ValueError(f"{name} must not exceed the {tokens} tokens, got {int(offsets[-1])}")
+
+    def _sequences(self, lowering: Lowering) -> Sequences:
+        places = [lowering.add(tensor) for tensor in self._tensors()]
+        return Sequences(True, None if self.key_offsets is None else places[0], places[-1])
+
+    def _unpadded(self, queries: int) -> Tensor | None:
+        """`[batch, queries]` bools, unless that is all of them."""
+        return torch.arange(queries, device=self.query_offsets.device)[None] < self.query_offsets.amax()
+
+
+@dataclass(frozen=True, eq=False)
+class Lengths(_Sequenced):
+    """Batch entry `b` has `key_lengths[b]` keys, and queries past `query_lengths[b]` see nothing.
+
+    The padding may hold anything. Patterns that are joined to it by `&` align with these lengths.
+    """
+
+    key_lengths: Tensor
+    query_lengths: Tensor | None = None
+
+    def __post_init__(self) -> None:
+        for name, tensor in self._named():
+            _check_vector(name, tensor)
+
+    def _named(self) -> list[tuple[str, Tensor]]:
+        queries = [] if self.query_lengths is None else [("query_lengths", self.query_lengths)]
+        return [("key_lengths", self.key_lengths), *queries]
+
+    def _check_tensors(self, call: Call) -> None:
+        for name, tensor in self._named():
+            check_device(name, tensor, call.device)
+            if tensor.shape[0] != call.batch:
+                raise ValueError(f"{name} must be [batch], here {(call.batch,)}, got shape {tuple(tensor.shape)}")
+
+    def _check_values(self, call: Call) -> None:
+        for (name, lengths), shape in zip(self._named(), (call.keys, call.queries), strict=False):
+            tokens = math.prod(shape)
+            if len(wrong := ((lengths < 0) | (lengths > tokens)).nonzero()):
+                at = int(wrong[0])
+                raise ValueError(f"{name} must be from 0 to the {tokens} tokens, got {int(lengths[at])} at index {at}")
+
+    def _sequences(self, lowering: Lowering) -> Sequences:
+        places = [lowering.add(tensor) for tensor in self._tensors()]
+        return Sequences(False, None if self.query_lengths is None else places[1], places[0])
+
+    def _unpadded(self, queries: int) -> Tensor | None:
+        lengths = self.query_lengths
+        return None if lengths is None else torch.arange(queries, device=lengths.device) < lengths[:, None]

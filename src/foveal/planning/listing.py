@@ -1,0 +1,228 @@
+"""What the host knows of a plan that the device will list from a rule: a program, and the most that it can need.
+
+The device first judges each pair of boxes by their corners: it may hold *some* visible pair, or surely *every* one.
+Between the two it is *unsure*, and gets a mask. The bounds here count those judgements, whatever the data.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from enum import IntEnum
+from typing import NamedTuple
+
+import numpy as np
+import torch
+
+from ..patterns.geometry import RANK, Indices, Triple
+from ..patterns.rules import NUMBER, Block, Grid, Join, Neighbors, Node, Rule, block_counts
+from ..patterns.selection import neighbor_ends
+from .cuts import ragged
+from .plan import Run, Tile, Tiling
+from .problem import Problem
+from .selected import box_counts
+
+CHUNK = 512
+"""Boxes that are judged at a time. No run is longer."""
+HIDDEN = 64
+"""The mask that shows nothing. Those before it hide only padding, by a bit for each ragged axis of rows and columns."""
+FIXED_MASKS = HIDDEN + 1
+
+_MOST_LOOKUPS = 256  # For a pair of boxes. Beyond that its mask is no dearer.
+_ENDLESS = 2**30
+
+
+class Op(IntEnum):
+    """An instruction is an operation, then a span's number, coordinate and dilation. Results are stacked bits."""
+
+    AND = 0
+    OR = 1
+    SPAN = 2
+    GRID = 3  # Plus the grid's number.
+
+
+class Side(NamedTuple):
+    """Queries or keys."""
+
+    shape: Triple
+    box: Triple
+    counts: Triple
+
+
+class Lookup(NamedTuple):
+    """From a token's coordinates to its block in a grid."""
+
+    sizes: Block
+    steps: Block
+    reach: Block
+    """The most blocks that a box touches along each."""
+    touched: int
+    """Their product, or 0 if the grid is too fine to judge boxes by."""
+
+
+class Layout(NamedTuple):
+    queries: Side
+    keys: Side
+    lookups: tuple[tuple[Lookup, Lookup], ...]
+    program: tuple[int, ...]
+    planes: tuple[int, int]
+    tiles: int
+    """Of a plane."""
+    joins: bool
+    """Whether consecutive full boxes form runs. Otherwise each run is one box."""
+    runs: int
+    masks: int
+    """The most, over all planes."""
+    mask_words: int
+
+    @property
+    def nbytes(self) -> int:
+        words = math.prod(self.planes) * self.tiles * Tile.WIDTH + self.runs * Run.WIDTH
+        return 4 * (words + (FIXED_MASKS + self.masks) * self.mask_words)
+
+
+def _depth(node: Node) -> int:
+    if not isinstance(node, Join):
+        return 1
+    deepest, second, *_ = *sorted(map(_depth, node.parts), reverse=True), 0
+    return max(deepest, second + 1)
+
+
+def _program(rule: Rule, node: Node) -> list[int]:
+    """Deep parts go first, so that the stack grows with the log of the leaves."""
+    if isinstance(node, Grid):
+        return [Op.GRID + rule.grids.index(node), 0, 0, 0]
+    if not isinstance(node, Join):
+        return [Op.SPAN, rule.spans.index(node), node.coordinate, node.dilation]
+    first, *others = (_program(rule, part) for part in sorted(node.parts, key=_depth, reverse=True))
+    return first + [word for part in others for word in (*part, Op.OR if node.is_union else Op.AND, 0, 0, 0)]
+
+
+def _most_met(length: int, step: int, size: int) -> int:
+    """How many cells of `size` a stretch of `length` can meet, if it starts on a multiple of `step`."""
+    return (size - math.gcd(step, size) + length - 1) // size + 1
+
+
+def _lookup(block: Block, side: Side) -> Lookup:
+    counts, (_, width, depth) = block_counts(block, side.shape), side.shape
+    box = tuple(map(min, side.box, side.shape))
+    numbers = ((box[0] - 1) * width + box[1] - 1) * depth + box[2]
+    steps = *side.box, side.box[2] if side.shape[:-1] == (1, 1) else 1
+    reach = tuple(
+        min(_most_met(length, step, size), count) if size else 1
+        for length, step, size, count in zip((*box, numbers), steps, block, counts, strict=True)
+    )
+    strides = tuple(math.prod(counts[a + 1 :]) for a in range(NUMBER + 1))
+    return Lookup(tuple(size or _ENDLESS for size in block), strides, reach, math.prod(reach))
+
+
+def _lookups(grid: Grid, queries: Side, keys: Side) -> tuple[Lookup, Lookup]:
+    query, key = _lookup(grid.query_block, queries), _lookup(grid.key_block, keys)
+    if query.touched * key.touched > _MOST_LOOKUPS:
+        return query._replace(touched=0), key._replace(touched=0)
+    return query, key
+
+
+def _met_boxes(span: Neighbors, queries: Side, keys: Side, slack: int) -> tuple[Indices, Indices]:
+    """On the span's axis, the first key box that each query box meets, and how many."""
+    a = span.coordinate
+    length, starts = queries.shape[a], np.arange(0, queries.shape[a], queries.box[a])
+    low, high = (end.numpy() for end in neighbor_ends(span, torch.arange(length, device="cpu"), length))
+    first = np.maximum(np.minimum.reduceat(low, starts) - slack, 0) // keys.box[a]
+    last = np.minimum(np.maximum.reduceat(high, starts) - 1 + slack, length - 1) // keys.box[a]
+    return first, last + 1 - first
+
+
+def _boxes_per_block(block: Block, side: Side) -> int:
+    if block[NUMBER] and side.shape[:-1] != (1, 1):
+        return math.prod(side.counts)
+    sizes = *block[:2], block[2] or block[NUMBER]
+    return math.prod(
+        min(_most_met(size, size, box), count) if size else count
+        for size, box, count in zip(sizes, side.box, side.counts, strict=True)
+    )
+
+
+def _bounds(node: Node, queries: Side, keys: Side) -> tuple[int, int]:
+    """The most pairs of boxes in a plane that may hold something, and that are unsure."""
+    everything = math.prod(queries.counts) * math.prod(keys.counts)
+    if isinstance(node, Join):
+        somes, unsures = zip(*(_bounds(part, queries, keys) for part in node.parts), strict=True)
+        some = min(sum(somes), everything) if node.is_union else min(somes)
+        if not node.is_union:  # Spans on different axes multiply.
+            per_axis = {p.coordinate: n for p, n in zip(node.parts, somes, strict=True) if isinstance(p, Neighbors)}
+            some = min(some, everything * math.prod(per_axis.values()) // everything ** len(per_axis))
+        return some, min(sum(unsures), some)
+    if isinstance(node, Neighbors):
+        a, met = node.coordinate, _met_boxes(node, queries, keys, 2 * node.dilation * (node.dilation > 1))[1]
+        some = everything // (queries.counts[a] * keys.counts[a]) * int(met.sum())
+        return some, some
+    if not isinstance(node, Grid):
+        # Boxes form layers with disjoint numbers. Each end of a span climbs through pairs of layers like a staircase.
+        layers = [next((n for n, size in zip(s.counts, s.shape, strict=True) if size > 1), 1) for s in (queries, keys)]
+        return everything, min(2 * sum(layers) * everything // math.prod(layers), everything)
+    query, key = _lookups(node, queries, keys)
+    some, spread = everything, _boxes_per_block(node.query_block, queries) * _boxes_per_block(node.key_block, keys)
+    if node.listed is not None and query.touched:
+        some = min(math.prod(block_counts(node.query_block, queries.shape)) * node.listed * spread, some)
+    if query.touched * key.touched != 1:
+        return some, some
+    return some, 0 if node.cells is None else min((node.cells - 2) * spread, some)
+
+
+def has_long_runs(rule: Rule) -> bool:
+    """Whether full boxes are sure to come in a few stretches."""
+    return not rule.grids and rule.geometry.is_sequence
+
+
+def sides_of(tiling: Tiling, rows_are_keys: bool) -> tuple[Side, Side]:
+    """Of queries and keys."""
+    shapes = tiling.geometry.row_shape, tiling.geometry.column_shape
+    rows, columns = (Side(shape, box, box_counts(shape, box)) for shape, box in zip(shapes, tiling.boxes, strict=True))
+    return (columns, rows) if rows_are_keys else (rows, columns)
+
+
+@functools.lru_cache(maxsize=1024)
+def layout_for(problem: Problem, tiling: Tiling, rows_are_keys: bool) -> Layout:
+    rule, (queries, keys) = problem.rule, sides_of(tiling, rows_are_keys)
+    assert rule is not None
+    planes = problem.batch if rule.by_batch else 1, problem.heads if rule.by_head else 1
+    tiles, boxes = (math.prod(side.counts) for side in ((keys, queries) if rows_are_keys else (queries, keys)))
+    runs, masks = _bounds(rule.root, queries, keys)
+    if has_long_runs(rule):  # Besides the unsure and the ragged boxes, each span and chunk can start a run.
+        runs = min(runs, masks + boxes + tiles * (1 + len(rule.spans) + -(-boxes // CHUNK)))
+    rows, columns = map(math.prod, tiling.boxes)
+    return Layout(
+        queries,
+        keys,
+        tuple(_lookups(grid, queries, keys) for grid in rule.grids),
+        tuple(map(int, _program(rule, rule.root))),
+        planes,
+        tiles,
+        has_long_runs(rule),
+        (runs + tiles) * math.prod(planes),
+        masks * math.prod(planes),
+        rows * -(-columns // 32),
+    )
+
+
+def envelope(tiling: Tiling, neighbors: tuple[Neighbors, ...]) -> tuple[Indices, Indices]:
+    """The tiles and runs of all pairs of boxes that lie within these spans, each box alone and without its mask."""
+    queries, keys = sides_of(tiling, False)
+    met = [(np.zeros(rows, np.int64), np.full(rows, n)) for rows, n in zip(queries.counts, keys.counts, strict=True)]
+    for span in neighbors:
+        met[span.coordinate] = _met_boxes(span, queries, keys, 0)
+    places = np.indices(queries.counts).reshape(RANK, -1)
+    counts = [count[place] for (_, count), place in zip(met, places, strict=True)]
+    total = counts[0] * counts[1] * counts[2]
+    tiles = np.zeros((len(total), Tile.WIDTH), np.int32)
+    tiles[:, Tile.ORIGIN : Tile.ORIGIN + RANK] = places.T * queries.box
+    tiles[:, Tile.FIRST_RUN] = total.cumsum() - total
+    tiles[:, [Tile.MASKED_RUNS, Tile.RUNS, Tile.BOXES]] = total[:, None]
+    owner, rest = ragged(total)
+    runs = np.zeros((len(owner), Run.WIDTH), np.int32)
+    runs[:, Run.LENGTH] = 1
+    for a in reversed(range(RANK)):
+        rest, digit = np.divmod(rest, counts[a][owner])
+        runs[:, Run.ORIGIN + a] = (met[a][0][places[a]][owner] + digit) * keys.box[a]
+    return tiles, runs

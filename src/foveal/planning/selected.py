@@ -1,0 +1,107 @@
+"""Cutting the pairs of a rule into boxes. Unlike those of a geometry, they lie on a grid."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..patterns.geometry import RANK, Triple
+from ..patterns.rules import NUMBER, Block, Neighbors, Rule
+from ..patterns.selection import Planes, Selection, block_of
+from .boxes import box_shapes
+
+_SMALLEST_BLOCK = 16  # Smaller ones, such as a mask's single tokens, say nothing of where whole boxes are empty.
+_WORTH_NARROW_BOXES = 1.5
+
+
+def box_counts(shape: Triple, box: Triple) -> Triple:
+    return tuple(-(-extent // size) for extent, size in zip(shape, box, strict=True))
+
+
+def _on_axes(block: Block, shape: Triple) -> Triple | None:
+    """A block as a box, if it is one and is large enough to choose boxes by."""
+    if block[NUMBER] and shape[:-1] != (1, 1):
+        return None
+    box = tuple(size or extent for size, extent in zip((*block[:2], block[2] or block[NUMBER]), shape, strict=True))
+    return box if any(block) and math.prod(box) >= _SMALLEST_BLOCK else None
+
+
+def _overlaps(shape: Triple, box: Triple, block: Triple) -> int:
+    """How many pairs of a box and a block share tokens."""
+    both = tuple(map(math.lcm, box, block))
+    return math.prod(
+        a + b - c for a, b, c in zip(*(box_counts(shape, each) for each in (box, block, both)), strict=True)
+    )
+
+
+def _box(rule: Rule, tokens: int, of_keys: bool) -> Triple:
+    shape = rule.key_shape if of_keys else rule.query_shape
+    if shape[:-1] == (1, 1):
+        return 1, 1, tokens
+    blocks = [_on_axes(grid.key_block if of_keys else grid.query_block, shape) for grid in rule.grids]
+    spans = [span for span in rule.spans if isinstance(span, Neighbors)]
+
+    def cost(box: Triple) -> tuple[float, ...]:
+        halo = math.prod(1 + box[span.coordinate] / (span.size * span.dilation) for span in spans)
+        met = sum(_overlaps(shape, box, block) for block in blocks if block) or math.prod(box_counts(shape, box))
+        return sum(box[a] > 1 == shape[a] for a in range(RANK - 1)), met * halo, max(box)
+
+    return min(box_shapes(tokens), key=cost)
+
+
+@functools.lru_cache(maxsize=256)
+def rule_boxes(rule: Rule, queries: int, keys: int) -> tuple[Triple, Triple]:
+    """The shapes of this many tokens that straddle the fewest blocks."""
+    return _box(rule, queries, False), _box(rule, keys, True)
+
+
+@functools.lru_cache(maxsize=256)
+def has_narrow_blocks(rule: Rule) -> bool:
+    """Whether boxes of 128 tokens would take in much that boxes of 64 leave out."""
+    for grid in rule.grids:
+        gain, shapes = 1.0, (rule.query_shape, rule.key_shape)
+        for side, (block, shape) in enumerate(zip((grid.query_block, grid.key_block), shapes, strict=True)):
+            if grid.cells is None and (box := _on_axes(block, shape)):
+                wide, narrow = (n * _overlaps(shape, rule_boxes(rule, n, n)[side], box) for n in (128, 64))
+                gain *= wide / narrow
+        if gain >= _WORTH_NARROW_BOXES:
+            return True
+    return False
+
+
+def planes_of(rule: Rule, batch: int, heads: int) -> list[Planes]:
+    axes = (batch, rule.by_batch), (heads, rule.by_head)
+    return list(itertools.product(*([slice(n, n + 1) for n in range(s)] if by else [slice(0, s)] for s, by in axes)))  # type: ignore[arg-type]
+
+
+def tiles_of(shape: Triple, box: Triple, device: torch.device) -> Iterator[Tensor]:
+    """The numbers of each box's tokens, in ascending order."""
+    numbers = torch.arange(math.prod(shape), device=device).view(shape)
+    for corner in itertools.product(*map(range, (0,) * RANK, shape, box)):
+        yield numbers[tuple(slice(at, at + size) for at, size in zip(corner, box, strict=True))].flatten()
+
+
+class Census(NamedTuple):
+    boxes: float
+    masked_boxes: float
+    pairs: float
+
+
+def census(selection: Selection, batch: int, heads: int, query_box: Triple, key_box: Triple) -> Census:
+    """What the plan of a selection holds, on average over its planes. It waits for the device."""
+    rule, totals = selection.rule, [0, 0, 0]
+    planes = planes_of(rule, batch, heads)
+    for queries, plane in itertools.product(tiles_of(rule.query_shape, query_box, selection.device), planes):
+        keys, visible = selection.seen(plane, queries)
+        boxes, owners = block_of(keys, rule.key_shape, (*key_box, 0)).unique(return_inverse=True)
+        pairs = torch.zeros_like(boxes).index_add_(0, owners, visible.sum((0, 1, 2)))
+        full = int((pairs == len(queries) * math.prod(key_box)).sum())
+        counts = max(len(boxes), 1), max(len(boxes), 1) - full, int(pairs.sum())
+        totals = [total + count for total, count in zip(totals, counts, strict=True)]
+    return Census(*(total / len(planes) for total in totals))
