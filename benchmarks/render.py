@@ -12,7 +12,7 @@ RESULTS, PAGE, CHART = ROOT / "benchmarks" / "results", ROOT / "docs" / "perform
 START, END = "<!-- From here, benchmarks/render.py writes. -->\n", "<!-- To here. -->\n"
 
 _PACKAGES = {"torch": "PyTorch", "triton": "Triton", "cudnn": "cuDNN", "natten": "NATTEN"}
-_COLOURS = {"foveal": "#d1495b", "cudnn": "#30638e", "flex": "#9db4c0", "natten": "#edae49"}
+_COLOURS = {"foveal": "#d1495b", "cudnn": "#30638e", "flex": "#9db4c0", "natten": "#edae49", "pytorch": "#5b8e7d"}
 
 
 def _recorded() -> list[results.Results]:
@@ -51,9 +51,9 @@ def draw_chart() -> None:
     import matplotlib
     from matplotlib.figure import Figure
 
-    # Rows that are set against a copy are bound by memory, so an arithmetic rate says little of them.
-    charted = {name for name, row in ROWS.items() if row.clock == "gpu" and "copy" not in row.peers}
-    rows = {name: row for name, row in _recorded()[0].items() if name in charted}
+    # An arithmetic rate says little of rows that are bound by memory.
+    by_memory = {name for name, row in ROWS.items() if "copy" in row.peers or row.decoding_heads}
+    rows = {name: row for name, row in _recorded()[0].items() if ROWS[name].clock == "gpu" and name not in by_memory}
     figure = Figure(figsize=(9, 1.1 + 0.35 * len(rows)), layout="constrained")
     for axes, which in zip(figure.subplots(1, 2, sharex=True, sharey=True), ("forward", "backward"), strict=True):
         for place, row in enumerate(rows.values()):

@@ -3,6 +3,8 @@
 import dataclasses
 import json
 import math
+import runpy
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,7 +13,7 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 from foveal import Causal, Neighborhood, Window
 from foveal.cli import main
-from foveal.cli.bench import contenders, flex, measure, operands, timing
+from foveal.cli.bench import contenders, flex, masks, measure, operands, results, timing
 from foveal.cli.bench.reference import is_visible
 from foveal.cli.bench.rows import ROWS
 
@@ -31,11 +33,17 @@ SHRUNKEN = {
     "small": {"tokens": (15, 14)},
     "small-bias": {"tokens": (15, 14), "pattern": Neighborhood((7, 5), dilation=2)},
     "unfused": {"tokens": (9, 8)},
+    "documents": {"batch": 1, "tokens": (400,), "mask": masks.Documents((270, 1, 129))},
+    "blocks": {"tokens": (512,)},
+    "cubes": {"tokens": (8, 4, 12)},
+    "causal-mask": {"tokens": (150,)},
+    "decode": {"tokens": (150,), "heads": 4, "decoding_heads": 2},
+    "decode-cache": {"tokens": (150,), "heads": 4, "decoding_heads": 2},
 }
 
 
 def _shrunken(name, **changes):
-    return dataclasses.replace(ROWS[name], batch=2, heads=2, **SHRUNKEN[name], **changes)
+    return dataclasses.replace(ROWS[name], **{"batch": 2, "heads": 2} | SHRUNKEN[name] | changes)
 
 
 @pytest.mark.parametrize(
@@ -58,19 +66,45 @@ def test_peers_get_the_same_pairs(pattern):
 @pytest.mark.parametrize("name", SHRUNKEN)
 def test_rows_with_options(name, capsys, monkeypatch):
     """Flex has no backward on a CPU."""
-    monkeypatch.setitem(ROWS, name, _shrunken(name, clock="cpu", peers=("copy",)))
+    peer = "pytorch" if "pytorch" in ROWS[name].peers else "copy"
+    monkeypatch.setitem(ROWS, name, _shrunken(name, clock="cpu", peers=(peer,)))
     monkeypatch.setattr(timing, "_ROUNDS", 1)
     assert main(["bench", name]) == 0
-    lines = [line for line in capsys.readouterr().out.splitlines() if "copy" in line]
-    assert len(lines) == 2 * len(ROWS[name].parts)
+    out, progress = capsys.readouterr()
+    assert "left out" not in progress
+    lines = [line for line in out.splitlines() if results.LABELS[peer] in line]
+    assert len(lines) == len(ROWS[name].passes) * len(ROWS[name].parts)
     if name == "unfused":
         assert [(*line.split()[1:3], line.split()[-2]) for line in lines] == [
             (half, *rest) for half in ("scores", "apply") for rest in (("forward", "0.33×"), ("backward", "-"))
         ]
 
 
+@pytest.mark.parametrize("name", [name for name in SHRUNKEN if ROWS[name].mask])
+def test_masks_count_their_pairs(name):
+    row = _shrunken(name, clock="cpu")
+    visible = row.make_pattern().to_dense(row.queries, row.tokens, batch=row.batch, heads=row.heads)
+    assert row.mask.pairs(row) == visible.double().sum((2, 3)).mean()
+
+
+def _by_its_blocks(query, key, value, score_mod, mask, kernel_options=None):
+    """Uncompiled, Flex goes by `mask_mod` alone, and a mask of full blocks has none."""
+    assert not mask.kv_num_blocks.any()
+    visible = mask.to_dense().bool().repeat_interleave(mask.BLOCK_SIZE[0], 2).repeat_interleave(mask.BLOCK_SIZE[1], 3)
+    assert mask.BLOCK_SIZE[0] % (kernel_options or {}).get("fwd_BLOCK_M", 128) == 0
+    return torch.nn.functional.scaled_dot_product_attention(query, key, value, visible)
+
+
+@pytest.mark.parametrize("name", ["blocks", "cubes"])
+def test_flex_gets_the_same_blocks(name, monkeypatch):
+    monkeypatch.setattr(torch, "compile", lambda function, **_: _by_its_blocks)
+    trial = measure.Trial(_shrunken(name, clock="cpu"))
+    trial.enter("flex")
+    assert not trial.missing
+
+
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("name", ["causal-softcap", "dense-bias", "video-extra", "small-bias"])
+@pytest.mark.parametrize("name", ["causal-softcap", "dense-bias", "video-extra", "small-bias", "documents"])
 def test_flex_gets_the_same_problem(name, monkeypatch):
     row = _shrunken(name, clock="cpu")
     inputs = operands.random_inputs(row)
@@ -145,6 +179,35 @@ def test_a_wrong_contender_is_not_timed(name, status, factor, capsys, monkeypatc
     out, progress = capsys.readouterr()
     assert f"{name} is wrong on row cpu" in progress
     assert "PyTorch" not in out
+
+
+def test_a_failure_of_portable_keeps_the_row_and_fails_the_command(capsys, monkeypatch):
+    monkeypatch.setattr(measure, "names_for", lambda row: ["foveal", "portable", "pytorch"])
+    monkeypatch.setitem(contenders.MAKERS, "portable", lambda row: 1 / 0)
+    assert main(["bench", "cpu", "--json"]) == 1
+    row = json.loads(capsys.readouterr().out)["cpu"]
+    assert row["missing"] == {"portable": "division by zero"}
+    assert set(row["backward"]["ms"]) == {"foveal", "pytorch"}
+
+
+def test_pytorch_decodes_in_its_faster_layout():
+    trial = measure.Trial(_shrunken("decode", clock="cpu"))
+    assert contenders.arranged(trial.row, contenders.CONTIGUOUS, trial.inputs)[1].transpose(1, 2).is_contiguous()
+    for times in (2, 3), (3, 2):
+        record = trial.record("forward", dict(zip(contenders.names_for(trial.row), (1, *times), strict=True)))
+        assert record["ms"] == {"foveal": 1, "pytorch": 2}
+
+
+def test_rows_of_any_gpu_render(tmp_path):
+    figures = runpy.run_path(str(Path(__file__).parent.parent / "benchmarks/render.py"))["figures"]
+    figures.__globals__["RESULTS"] = tmp_path
+    for name, device in ("decode-cache", "NVIDIA H100 80GB HBM3"), ("cubes", "NVIDIA H200"), ("decode", "NVIDIA H200"):
+        timed = measure.Trial(_shrunken(name, clock="cpu")).record("forward", {"foveal": 1.0, "pytorch": 2.0})
+        results.save(tmp_path, name, {"forward": timed, "setting": {"device": device}})
+    *_, h200, h100, _ = figures().split("## ")
+    assert [section.count("| forward |") for section in (h200, h100)] == [2, 1]
+    assert "| 2.00× | 0.90× | yes |" in h200
+    assert "| PyTorch 2.00 | 2.00× | - | - |" in h100
 
 
 @pytest.mark.gpu

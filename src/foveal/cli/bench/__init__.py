@@ -61,9 +61,10 @@ def run(args: argparse.Namespace) -> int:
             progress.print(f"{label}: {peer} is left out: {reason}")
         if args.save:
             results.save(args.save, row.name, measured[row.name])
+    status = int(any("portable" in result["missing"] for result in measured.values()))  # That failure is ours.
     if args.json:
         print(json.dumps(measured, indent=1))
-        return 0
+        return status
     devices = dict.fromkeys(result["setting"]["device"] for result in measured.values())
     table = Table(
         *results.COLUMNS, title="; ".join(devices), caption="Ratio is the first peer's time over ours.", box=None
@@ -71,4 +72,4 @@ def run(args: argparse.Namespace) -> int:
     for line in results.cells(measured):
         table.add_row(*line)
     Console(width=None if Console().is_terminal else 140).print(table)
-    return 0
+    return status

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import importlib.util
 import math
@@ -16,12 +17,15 @@ from ...ops.attention import attention
 from ...ops.halves import neighborhood_apply, neighborhood_scores
 from ...patterns import Causal, Neighborhood
 from . import flex
+from .masks import DenseCausal
 from .operands import options
 from .reference import is_visible
 from .rows import Row
 
 Attend = Callable[..., Tensor]
 _HALVES: dict[str, Attend] = {"scores": neighborhood_scores, "apply": neighborhood_apply}
+CONTIGUOUS = "pytorch-contiguous"
+"""PyTorch on tensors that are heads-first in memory too. It is credited with the faster of its two layouts."""
 
 
 def _heads_first(function: Attend) -> Attend:
@@ -34,7 +38,11 @@ def _heads_first(function: Attend) -> Attend:
 
 def pytorch_call(row: Row) -> Attend:
     """PyTorch's own attention on heads-first tensors, with a dense mask where it needs one."""
-    if row.pattern is None or isinstance(row.pattern, Causal):
+    if row.decoding_heads:
+        return functools.partial(scaled_dot_product_attention, enable_gqa=True)
+    if isinstance(row.mask, DenseCausal):
+        return functools.partial(scaled_dot_product_attention, attn_mask=row.mask.visible(row))
+    if not row.mask and (row.pattern is None or isinstance(row.pattern, Causal)):
         return functools.partial(scaled_dot_product_attention, is_causal=row.pattern is not None)
     tokens = torch.arange(math.prod(row.tokens), device=row.device)
     mask = torch.where(is_visible(row)(tokens[:, None], tokens), 0, -math.inf)  # A bool one is converted on every call.
@@ -65,7 +73,7 @@ def _natten(row: Row) -> Attend:
 def _foveal(row: Row, backend: str | None = None) -> Attend:
     if row.call != "attention":
         return functools.partial(_HALVES[row.call], pattern=row.pattern)
-    call = functools.partial(attention, pattern=row.pattern, backend=backend)
+    call = functools.partial(attention, pattern=row.make_pattern(), backend=backend)
     if row.softcap is None and not row.bias and not row.extras:
         return call
     return lambda query, key, value, *terms: call(query, key, value, **options(row, terms))
@@ -75,6 +83,7 @@ MAKERS: dict[str, Callable[[Row], Attend]] = {
     "foveal": _foveal,
     "portable": functools.partial(_foveal, backend="portable"),
     "pytorch": lambda row: _heads_first(pytorch_call(row)),
+    CONTIGUOUS: lambda row: _heads_first(pytorch_call(row)),
     "cudnn": _cudnn,
     "flex": lambda row: _heads_first(flex.call(row)),
     "natten": _natten,
@@ -84,9 +93,23 @@ MAKERS: dict[str, Callable[[Row], Attend]] = {
 def names_for(row: Row) -> list[str]:
     """Those that compute the row, which a copy does not."""
     peers = [peer for peer in row.peers if peer in MAKERS and (peer != "natten" or importlib.util.find_spec("natten"))]
+    if row.decoding_heads and "pytorch" in peers:
+        peers.append(CONTIGUOUS)
     return ["foveal", *(["portable"] if row.clock == "gpu" and row.call == "attention" else []), *peers]
 
 
 def arranged(row: Row, name: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """The inputs as a contender takes them. Arranging them is not timed."""
-    return flex.joined(row, inputs) if name == "flex" else inputs
+    if name == CONTIGUOUS:
+        return [tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in inputs]
+    return flex.arranged(row, inputs) if name == "flex" else inputs
+
+
+def restored(row: Row, name: str, out: Tensor) -> Tensor:
+    """A contender's output as foveal gives it. That is not timed either."""
+    return flex.restored(row, out) if name == "flex" else out
+
+
+def compiling(row: Row, name: str) -> contextlib.AbstractContextManager[object]:
+    """To hold during a contender's first forward and backward."""
+    return flex.compiling(row) if name == "flex" else contextlib.nullcontext()

@@ -2,23 +2,35 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Callable, Sequence
 from typing import Any
+from unittest import mock
 
 import torch
 from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
+from .masks import BlockSparse
 from .reference import is_visible, table_entry
 from .rows import Row
 
 _BLOCK = 128
+_SMALL_TILES = {"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64, "fwd_num_stages": 3, "fwd_num_warps": 4}
+
+
+def _listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
+    blocks = blocks.int()
+    return blocks.sum(-1).int(), blocks.argsort(dim=-1, descending=True, stable=True).int()
 
 
 def block_mask(row: Row) -> BlockMask:
     """Built a strip at a time: `create_block_mask` would hold every pair."""
+    if isinstance(row.mask, BlockSparse):  # Every listed block is full, so no pair needs a `mask_mod`.
+        layout = row.mask.layout(row)
+        return BlockMask.from_kv_blocks(*_listed(torch.zeros_like(layout)), *_listed(layout), BLOCK_SIZE=row.mask.size)
     rule, count = is_visible(row), math.prod(row.tokens)
     keys = torch.arange(count + row.extras, device=row.device)
 
@@ -28,13 +40,9 @@ def block_mask(row: Row) -> BlockMask:
 
     strips = map(in_blocks, keys[:count].split(8 * _BLOCK))
     some, every = map(torch.cat, zip(*((strip.any((1, 3)), strip.all((1, 3))) for strip in strips), strict=True))
-
-    def listed(blocks: Tensor) -> tuple[Tensor, Tensor]:
-        blocks = blocks[None, None].int()
-        return blocks.sum(-1).int(), blocks.argsort(dim=-1, descending=True, stable=True).int()
-
+    partial, full = _listed((some & ~every)[None, None]), _listed(every[None, None])
     return BlockMask.from_kv_blocks(
-        *listed(some & ~every), *listed(every), mask_mod=lambda b, h, i, j: rule(i, j), seq_lengths=(count, len(keys))
+        *partial, *full, mask_mod=lambda b, h, i, j: rule(i, j), seq_lengths=(count, len(keys))
     )
 
 
@@ -58,17 +66,50 @@ def _score_mod(row: Row) -> Callable[..., Callable[..., Tensor] | None]:
     return given
 
 
-def joined(row: Row, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Flex takes extra tokens as more keys and values."""
+def _reordered(tensor: Tensor, order: Tensor) -> Tensor:
+    return tensor.flatten(1, -3).index_select(1, order).view(tensor.shape)
+
+
+def arranged(row: Row, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Flex takes tokens block by block, and extra tokens as more keys and values."""
+    if isinstance(row.mask, BlockSparse):
+        order = row.mask.blocks(row).argsort(stable=True)
+        return [_reordered(tensor, order) for tensor in inputs]
     if not row.extras:
         return list(inputs)
     query, key, value, *bias, extra_key, extra_value = inputs
     return [query, *(torch.cat([t.flatten(1, -3), e], 1) for t, e in ((key, extra_key), (value, extra_value))), *bias]
 
 
+def restored(row: Row, out: Tensor) -> Tensor:
+    """In the row's order of tokens."""
+    if isinstance(row.mask, BlockSparse):
+        return _reordered(out, row.mask.blocks(row).argsort(stable=True).argsort())
+    return out
+
+
+def _has_small_blocks(row: Row) -> bool:
+    return isinstance(row.mask, BlockSparse) and row.mask.size < _BLOCK
+
+
+def compiling(row: Row) -> contextlib.AbstractContextManager[object]:
+    """To hold while the row's backward compiles.
+
+    Inductor drops its one backward configuration if that does not divide the blocks, before it reads `kernel_options`.
+    """
+    if not _has_small_blocks(row):
+        return contextlib.nullcontext()
+    from torch._inductor.choices import InductorChoices
+    from torch._inductor.template_heuristics.triton import FlexBwDConfig
+
+    tiles = FlexBwDConfig(64, 64, 64, 64, num_stages=2, num_warps=4)
+    return mock.patch.object(InductorChoices, "get_flex_attention_bwd_configs", return_value=[tiles])
+
+
 def call(row: Row) -> Callable[..., Tensor]:
     """Of heads-first query, key and value, and the bias if there is one."""
     torch.compiler.reset()  # Past a few recompiles it would fall back on an unfused form.
     compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
-    mask, score_mod = None if row.pattern is None else block_mask(row), _score_mod(row)
-    return lambda query, key, value, *bias: compiled(query, key, value, score_mod(*bias), mask)
+    mask, score_mod = None if row.pattern is None and row.mask is None else block_mask(row), _score_mod(row)
+    options = {"kernel_options": _SMALL_TILES} if _has_small_blocks(row) else {}
+    return lambda query, key, value, *bias: compiled(query, key, value, score_mod(*bias), mask, **options)

@@ -11,28 +11,21 @@ import torch
 from torch import Tensor
 from torch._functorch import config as compiler_config
 
-from ...backends import halves
+from ...backends import choose, halves
+from ...backends.contract import Inputs
 from ...ops.explain import explain
-from ...patterns import Neighborhood
+from ...ops.operators import posed
+from ...patterns import Everything, Neighborhood
 from ..errors import CommandError
-from .contenders import MAKERS, Attend, arranged, names_for, pytorch_call
+from .contenders import CONTIGUOUS, MAKERS, Attend, arranged, compiling, names_for, pytorch_call, restored
 from .operands import options, random_grad, random_inputs
 from .reference import error_on_a_slice
 from .rows import Row
 from .timing import Run, race
 
-_OURS = ("foveal", "portable")
 _MOST_ERROR = {torch.bfloat16: 1e-2, torch.float32: 1e-5}
 _FLOPS = {"forward": 4, "backward": 10}  # Per visible pair, head and dim.
 _HALF_FLOPS = {"forward": 2, "backward": 4}
-
-
-def _checked(row: Row, name: str, inputs: list[Tensor]) -> Attend:
-    attend = MAKERS[name](row)
-    error = error_on_a_slice(row, lambda *leaves: attend(*arranged(row, name, leaves)), inputs)
-    if not error <= _MOST_ERROR[row.dtype]:
-        raise CommandError(f"{name} is wrong on row {row.name}: relative error {error:.2g} against float64")
-    return attend
 
 
 def _run(row: Row, which: str, name: str, attend: Attend, inputs: list[Tensor], grad: Tensor) -> Run:
@@ -40,7 +33,7 @@ def _run(row: Row, which: str, name: str, attend: Attend, inputs: list[Tensor], 
         if name == "pytorch":  # Its time must not include changing the layout.
             return functools.partial(pytorch_call(row), *(tensor.transpose(1, 2) for tensor in inputs))
         return functools.partial(attend, *inputs)
-    leaves = [tensor.detach().requires_grad_() for tensor in arranged(row, name, inputs)]
+    leaves = [tensor.detach().requires_grad_("backward" in row.passes) for tensor in arranged(row, name, inputs)]
     if which == "forward":
         return functools.partial(attend, *leaves)
     return functools.partial(torch.autograd.grad, attend(*leaves), leaves, grad, retain_graph=True)
@@ -53,51 +46,102 @@ def _copy(which: str, inputs: list[Tensor], grad: Tensor) -> Run:
     return functools.partial(torch.empty_like(source).copy_, source)
 
 
-def _describe(row: Row, inputs: list[Tensor]) -> tuple[dict[str, Any], int]:
-    """Facts to record, and the visible pairs per batch entry and head."""
-    queries = math.prod(row.tokens)
-    if row.call != "attention":
-        assert isinstance(row.pattern, Neighborhood)
-        return {"backend": halves.backend_name(inputs[1], inputs[1], row.pattern)}, queries * math.prod(row.window)
-    explanation = explain(inputs[0], inputs[1], inputs[2], row.pattern, **options(row, inputs[3:]))
-    facts = {"backend": explanation.backend, "computed_per_wanted": round(explanation.computed_per_wanted, 3)}
-    return facts, explanation.pairs_wanted + queries * row.extras
+class Trial:
+    """The contenders of a row, or of one of its halves, on the same inputs."""
 
+    def __init__(self, row: Row) -> None:
+        torch.manual_seed(0)
+        self.row, self.inputs, self.grad = row, random_inputs(row), random_grad(row)
+        self.contenders: dict[str, Attend] = {}
+        self.missing: dict[str, str] = {}
 
-@compiler_config.patch(donated_buffer=False)  # Or a compiled peer could run its backward only once.
-def measure(row: Row, report: Callable[[str], None]) -> dict[str, Any]:
-    """A peer that cannot run is left out with its reason; a failure of ours ends the benchmark."""
-    result: dict[str, Any] = {"problem": str(row), "missing": {}}
-    for part in row.parts:
-        result |= _measure_part(part, report, result["missing"])
-    return result
-
-
-def _measure_part(row: Row, report: Callable[[str], None], missing: dict[str, str]) -> dict[str, Any]:
-    torch.manual_seed(0)
-    inputs, grad, contenders = random_inputs(row), random_grad(row), {}
-    for name in names_for(row):
-        report(f"checking {name}")
+    @compiler_config.patch(donated_buffer=False)  # Or a compiled peer could run its backward only once.
+    def enter(self, name: str) -> None:
+        """Check a contender, which also compiles it. Any but foveal is left out if it fails, with its reason."""
+        row = self.row
         try:
-            contenders[name] = _checked(row, name, inputs)
-        except Exception as error:
-            if name in _OURS:
-                raise
-            missing[name] = str(error).strip().partition("\n")[0] or type(error).__name__
-    result, pairs = _describe(row, inputs)
-    for which, target in zip(row.passes, row.target, strict=True):
-        label, per_pair = (which, _FLOPS) if row.call == "attention" else (f"{row.call} {which}", _HALF_FLOPS)
-        report(f"timing {label}")
-        runs = {name: _run(row, which, name, attend, inputs, grad) for name, attend in contenders.items()}
-        if "copy" in row.peers:
-            runs["copy"] = _copy(which, inputs, grad)
-        ms = race(runs, row.clock)
-        flops = per_pair[which] * row.batch * row.heads * row.dim * pairs
-        result[label] = {
-            "ms": {name: float(f"{ms[name]:.4g}") for name in (*_OURS, *row.peers) if name in ms},
+            attend = MAKERS[name](row)
+            with compiling(row, name):
+                error = error_on_a_slice(
+                    row, lambda *leaves: restored(row, name, attend(*arranged(row, name, leaves))), self.inputs
+                )
+            if not error <= _MOST_ERROR[row.dtype]:
+                raise CommandError(f"{name} is wrong on row {row.name}: relative error {error:.2g} against float64")
+        except Exception as failure:
+            self._leave_out(name, failure)
+        else:
+            self.contenders[name] = attend
+
+    def _leave_out(self, name: str, failure: Exception) -> None:
+        if name == "foveal":
+            raise failure
+        self.contenders.pop(name, None)
+        self.missing[name] = str(failure).strip().partition("\n")[0] or type(failure).__name__
+
+    def facts(self) -> dict[str, Any]:
+        """How foveal runs the row."""
+        row, (query, key, *others) = self.row, self.inputs
+        if row.call != "attention":
+            assert isinstance(row.pattern, Neighborhood)
+            return {"backend": halves.backend_name(key, key, row.pattern)}
+        if row.mask:  # `explain` would go through its boxes one by one.
+            problem, _ = posed(Inputs(query, key, others[0]), row.mask.pattern(row), None)
+            return {"backend": choose(problem, None).name}
+        explanation = explain(query, key, others[0], row.pattern, **options(row, others[1:]))
+        return {"backend": explanation.backend, "computed_per_wanted": round(explanation.computed_per_wanted, 3)}
+
+    def _pairs(self) -> float:
+        """The visible ones, per batch entry and head."""
+        row, queries = self.row, math.prod(self.row.queries)
+        if row.mask:
+            return row.mask.pairs(row)
+        pattern = Everything() if row.pattern is None else row.pattern
+        return pattern._geometry(row.queries, row.tokens).pairs() + queries * row.extras
+
+    @compiler_config.patch(donated_buffer=False)
+    def runs(self, which: str) -> dict[str, Run]:
+        """One pass of each contender, which has been run once."""
+        runs: dict[str, Run] = {}
+        for name, attend in list(self.contenders.items()):
+            try:
+                run = _run(self.row, which, name, attend, self.inputs, self.grad)
+                run()
+            except Exception as failure:
+                self._leave_out(name, failure)
+            else:
+                runs[name] = run
+        if "copy" in self.row.peers:
+            runs["copy"] = _copy(which, self.inputs, self.grad)
+        return runs
+
+    def record(self, which: str, ms: dict[str, float]) -> dict[str, Any]:
+        """A pass's entry in the results, from its times."""
+        row, peer = self.row, self.row.peers[0]
+        if CONTIGUOUS in ms:
+            ms = ms | {"pytorch": min(ms[CONTIGUOUS], ms.get("pytorch", math.inf))}
+        per_pair = _FLOPS[which] if row.call == "attention" else _HALF_FLOPS[which]
+        flops = per_pair * row.batch * row.heads * row.dim * self._pairs()
+        target = row.target[row.passes.index(which)]
+        return {
+            "ms": {name: float(f"{ms[name]:.4g}") for name in ("foveal", "portable", *row.peers) if name in ms},
             "useful_tflops": float(f"{flops / ms['foveal'] / 1e9:.3g}"),
-            "peer": row.peers[0],
-            "ratio": round(ms[row.peers[0]] / ms["foveal"], 3) if row.peers[0] in ms else None,
+            "peer": peer,
+            "ratio": round(ms[peer] / ms["foveal"], 3) if peer in ms else None,
             "target": {} if target is None else {row.unit: round(target, 3)},
         }
+
+
+def measure(row: Row, report: Callable[[str], None]) -> dict[str, Any]:
+    result: dict[str, Any] = {"problem": str(row), "missing": {}}
+    for part in row.parts:
+        trial = Trial(part)
+        for name in names_for(part):
+            report(f"checking {name}")
+            trial.enter(name)
+        result |= trial.facts()
+        for which in part.passes:
+            label = which if part.call == "attention" else f"{part.call} {which}"
+            report(f"timing {label}")
+            result[label] = trial.record(which, race(trial.runs(which), part.clock))
+        result["missing"] |= trial.missing
     return result

@@ -1,4 +1,4 @@
-"""A row's tensors. All of them get gradients."""
+"""A row's tensors. Backward computes the gradients of all of them."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ def random_inputs(row: Row) -> list[Tensor]:
     """For attention: query, key and value, then the bias if any, then the extra keys and values if any."""
     tokens, count = (row.batch, *row.tokens, row.heads, row.dim), math.prod(row.tokens)
     shapes: list[tuple[int, ...]] = [tokens] * (3 if row.call == "attention" else 2)
+    if row.decoding_heads:
+        shapes = [(row.batch, 1, row.heads, row.dim), *[(row.batch, count, row.decoding_heads, row.dim)] * 2]
     if row.call == "apply":
         shapes[0] = (*tokens[:-1], math.prod(row.window))
     if row.bias == "table":
@@ -30,7 +32,7 @@ def random_inputs(row: Row) -> list[Tensor]:
 
 def random_grad(row: Row) -> Tensor:
     last = math.prod(row.window) if row.call == "scores" else row.dim
-    return torch.randn((row.batch, *row.tokens, row.heads, last), device=row.device, dtype=row.dtype)
+    return torch.randn((row.batch, *row.queries, row.heads, last), device=row.device, dtype=row.dtype)
 
 
 def options(row: Row, terms: Sequence[Tensor]) -> dict[str, Any]:

@@ -10,12 +10,10 @@ import torch
 from torch import Tensor
 
 from ...patterns import Causal, Neighborhood, Window
+from .masks import Rule
 from .rows import Row
 
 _SAMPLES = 96
-
-Rule = Callable[[Tensor, Tensor], Tensor]
-"""Over the numbers of queries and keys. Extra tokens follow the keys."""
 
 
 def is_visible(row: Row) -> Rule:
@@ -31,6 +29,8 @@ def _axes(row: Row) -> list[tuple[int, ...]]:
 
 
 def _in_pattern(row: Row) -> Rule:
+    if row.mask:
+        return row.mask.rule(row)
     pattern = row.pattern
     if isinstance(pattern, Causal):
         return lambda i, j: j <= i
@@ -94,8 +94,8 @@ def _exact(row: Row, chosen: Tensor, inputs: Sequence[Tensor]) -> Tensor:
 
 
 def error_on_a_slice(row: Row, attend: Callable[..., Tensor], inputs: Sequence[Tensor]) -> float:
-    """The worst relative error against float64 of the output and gradients, for some queries of the last head."""
-    chosen = torch.linspace(0, math.prod(row.tokens) - 1, _SAMPLES, device=row.device).long()
+    """The worst relative error against float64 of what the row's passes give, for some queries of the last head."""
+    chosen = torch.linspace(0, math.prod(row.queries) - 1, _SAMPLES).long().unique().to(row.device)
 
     def last_head(tensor: Tensor) -> Tensor:
         return tensor.flatten(1, -3)[-1, :, -1]
@@ -103,10 +103,11 @@ def error_on_a_slice(row: Row, attend: Callable[..., Tensor], inputs: Sequence[T
     def sliced(tensors: Sequence[Tensor]) -> list[Tensor]:
         return [t[-1] if row.bias and place == 3 else last_head(t) for place, t in enumerate(tensors)]
 
-    leaves = [tensor.detach().requires_grad_() for tensor in inputs]
+    leaves = [tensor.detach().requires_grad_("backward" in row.passes) for tensor in inputs]
     exact = [tensor.double().requires_grad_() for tensor in sliced(inputs)]
     want, got = [_exact(row, chosen, exact)], [last_head(attend(*leaves))[chosen]]
-    grad = torch.randn_like(got[0])
-    want += torch.autograd.grad(want[0], exact, grad.double())
-    got += sliced(torch.autograd.grad(got[0], leaves, grad))
+    if "backward" in row.passes:
+        grad = torch.randn_like(got[0])
+        want += torch.autograd.grad(want[0], exact, grad.double())
+        got += sliced(torch.autograd.grad(got[0], leaves, grad))
     return torch.stack([(a - b).norm() / b.norm() for a, b in zip(got, want, strict=True)]).max().item()

@@ -9,6 +9,7 @@ import torch
 
 from ...patterns import Causal, Neighborhood, Pattern, Window
 from ...patterns.slots import window
+from .masks import DenseCausal, Documents, FullCache, RandomBlocks, RowMask, TopCubes
 
 
 @dataclass(frozen=True)
@@ -28,6 +29,17 @@ class Row:
     bias: Literal["table", "tensor"] | None = None
     extras: int = 0
     call: Literal["attention", "halves", "scores", "apply"] = "attention"
+    mask: RowMask | None = None
+    """In place of `pattern`."""
+    decoding_heads: int | None = None
+    """Makes the row one query over `tokens`, in so many key and value heads."""
+
+    def make_pattern(self) -> Pattern | None:
+        return self.mask.pattern(self) if self.mask else self.pattern
+
+    @property
+    def queries(self) -> tuple[int, ...]:
+        return (1,) if self.decoding_heads else self.tokens
 
     @property
     def parts(self) -> tuple[Row, ...]:
@@ -52,8 +64,13 @@ class Row:
         return ("forward", "backward")[: len(self.target)]
 
     def __str__(self) -> str:
-        facts = [f"{self.batch} × {_by(self.tokens)}, {self.heads} heads, dim {self.dim}"]
-        if isinstance(self.pattern, Neighborhood):
+        tokens, heads = _by(self.tokens), f"{self.heads} heads"
+        if self.decoding_heads:
+            tokens, heads = f"one query over {tokens} keys", f"{heads} on {self.decoding_heads}"
+        facts = [f"{self.batch} × {tokens}, {heads}, dim {self.dim}"]
+        if self.mask:
+            facts.append(str(self.mask))
+        elif isinstance(self.pattern, Neighborhood):
             steps = {"stride": self.pattern.stride, "dilation": self.pattern.dilation}
             facts += [f"window {_by(self.pattern.kernel_size)}", *(f"{n} {_by(s)}" for n, s in steps.items() if s != 1)]
         elif isinstance(self.pattern, Window):
@@ -77,6 +94,7 @@ def _by(sizes: object) -> str:
 _DENSE, _LOCAL = ("cudnn", "flex"), ("flex", "natten")
 _IMAGE, _VIDEO = (1, (256, 256), 24, 128), (1, (30, 48, 80), 24, 128)
 _SMALL, _STRIDED = (128, (56, 56), 4, 32), Neighborhood((18, 24, 24), stride=(16, 8, 8))
+_DOCUMENTS, _DECODE = Documents((5000, 300, 12000, 77, 2048, 900, 7000, 1443, 4000)), (16, (16384,), 32, 128, None)
 
 ROWS = {
     row.name: row
@@ -94,6 +112,12 @@ ROWS = {
         Row("causal-softcap", 4, (8192,), 16, 128, Causal(), ("flex",), (1.0, 1.0), softcap=50),
         Row("dense-bias", 4, (2048,), 16, 128, None, ("flex",), (1.0, 1.0), bias="tensor"),
         Row("video-extra", *_VIDEO, _STRIDED, ("flex",), (1.0, 1.0), extras=256),
+        Row("documents", 1, (32768,), 16, 128, None, ("flex",), (1.4, 1.35), mask=_DOCUMENTS),
+        Row("blocks", 1, (32768,), 8, 128, None, ("flex",), (1.35, 1.2), mask=RandomBlocks((128,))),
+        Row("cubes", 1, (32, 32, 32), 8, 128, None, ("flex",), (None, None), mask=TopCubes((4, 4, 4))),
+        Row("causal-mask", 4, (8192,), 16, 128, None, ("pytorch",), (1.5, 1.5), mask=DenseCausal()),
+        Row("decode", *_DECODE, ("pytorch",), (0.9,), decoding_heads=8),
+        Row("decode-cache", *_DECODE, ("pytorch",), (None,), mask=FullCache(), decoding_heads=8),
         Row("small", *_SMALL, Neighborhood((7, 7)), ("copy", *_LOCAL), (0.27, 0.95), "ms"),
         Row("small-bias", *_SMALL, Neighborhood((7, 7), dilation=4), ("copy",), (0.35, 1.3), "ms", bias="table"),
         Row("unfused", *_SMALL, Neighborhood((7, 7)), ("copy",), (1 / 3, None), call="halves"),
