@@ -3,9 +3,15 @@
 import io
 from pathlib import Path
 
+import torch
 from PIL import Image
 
 import foveal
+
+# Each 4×4×4 cube of a 16×32×32 video keeps 24 of the 256: at random, but rather the near ones.
+CUBES = torch.cartesian_prod(torch.arange(4.0), torch.arange(8.0), torch.arange(8.0))
+SCORES = 4 * torch.rand(256, 256, generator=torch.Generator().manual_seed(0)) - torch.cdist(CUBES, CUBES)
+DOCUMENTS = foveal.Packed(torch.tensor([0, 700, 790, 1500, 1900]))
 
 PICTURES = {
     "window": (foveal.Window(20, 0), 64),
@@ -13,6 +19,8 @@ PICTURES = {
     "dilated": (foveal.Neighborhood(5, dilation=2), (24, 24), (2, 11)),
     "video": (foveal.Neighborhood((18, 24, 24)), (30, 48, 80)),
     "video-strided": (foveal.Neighborhood((18, 24, 24), stride=(2, 8, 8)), (30, 48, 80)),
+    "documents": (DOCUMENTS & (foveal.Window(300, 0) | foveal.Prefix(40)), 2048, 1350),
+    "cubes": (foveal.Blocks.from_indices(SCORES.topk(24).indices, (4, 4, 4)), (16, 32, 32), (9, 17, 14)),
 }
 
 

@@ -12,14 +12,16 @@ from pathlib import Path
 import matplotlib
 import numpy as np
 import pytest
+import torch
 from matplotlib.colors import to_hex
 from reference import visible_pairs
 
 import foveal
-from foveal import Causal, Neighborhood, Window
+from foveal import Blocks, Causal, Lengths, Mask, Neighborhood, Packed, Predicate, Prefix, Window
 from foveal.planning.plan import Tile, Tiling, make_plans
+from foveal.plotting.geometry_scene import GeometryScene
+from foveal.plotting.names import name_of
 from foveal.plotting.panels import FULL
-from foveal.plotting.scene import Scene
 
 SEQUENCES = [
     (None, (1,), (0,)),
@@ -35,6 +37,31 @@ MAPS = [
     (Neighborhood((3, 4, 4), stride=(1, 2, 2), dilation=(1, 1, 2)), (4, 6, 9), (3, 1, 5)),
     (Neighborhood((3, 1)), (9, 1), (0, 0)),
 ]
+
+
+def _bools(*shape):
+    return torch.rand(shape, generator=torch.Generator().manual_seed(0)) < 0.4
+
+
+def diagonals(b, h, i, j):
+    return (i - j + b + h) % 5 == 0
+
+
+LISTED = Blocks.from_indices(_bools(2, 3, 12, 9).float().topk(3).indices, (4, 4))
+JOINED_SEQUENCES = {
+    "Packed(query_offsets) & (Causal() | Prefix(3))": (
+        Packed(torch.tensor([0, 20, 20, 55])) & (Causal() | Prefix(3)),
+        (61,),
+        (58,),
+    ),
+    "Lengths(key_lengths) & Mask(visible)": (Lengths(torch.tensor([25, 9])) & Mask(_bools(3, 1, 35)), (5, 7), (1, 2)),
+    "Blocks(layout, 8) | Predicate(diagonals)": (Blocks(_bools(2, 3, 9, 9), 8) | Predicate(diagonals), (70,), (33,)),
+}
+JOINED_MAPS = {
+    "Blocks.from_indices(indices, (4, 4)) | Neighborhood(3)": (LISTED | Neighborhood(3), (11, 16), (10, 5)),
+    "Blocks(layout, (4, 4), key_block_shape=24)": (Blocks(_bools(6, 4), (4, 4), key_block_shape=24), (8, 12), (1, 1)),
+}
+JOINED = [*JOINED_SEQUENCES.values(), *JOINED_MAPS.values()]
 
 
 def opacity(axes):
@@ -56,11 +83,15 @@ def inside(low, high, size, token, step):
     return [at for at in range(token % step, size, step) if low < at < high]
 
 
+def label(value):
+    return name_of(value) if isinstance(value, foveal.Pattern) else str(value)
+
+
 def words(figure):
     return "\n".join(text.get_text() for text in figure.texts)
 
 
-@pytest.mark.parametrize(("pattern", "shape", "query"), SEQUENCES + MAPS, ids=str)
+@pytest.mark.parametrize(("pattern", "shape", "query"), SEQUENCES + MAPS + JOINED, ids=label)
 def test_mask_and_keys(pattern, shape, query):
     figure, mask = foveal.plot(pattern, shape, query), visible_pairs(pattern, shape, shape).numpy()
     assert np.array_equal(opacity(figure.axes[0]), mask)
@@ -71,7 +102,7 @@ def test_mask_and_keys(pattern, shape, query):
     assert f"It sees {keys.sum()} of {keys.size} keys" in words(figure)
 
 
-@pytest.mark.parametrize(("pattern", "shape", "query"), SEQUENCES, ids=str)
+@pytest.mark.parametrize(("pattern", "shape", "query"), [*SEQUENCES, *JOINED_SEQUENCES.values()], ids=label)
 def test_boxes_cover_a_sequences_pairs_once(pattern, shape, query):
     mask, step = visible_pairs(pattern, shape, shape).numpy(), getattr(pattern, "dilation", 1)
     covered = np.zeros(mask.shape, int)
@@ -83,9 +114,9 @@ def test_boxes_cover_a_sequences_pairs_once(pattern, shape, query):
     assert (covered[rows][mask[rows]] == 1).all()
 
 
-@pytest.mark.parametrize(("pattern", "shape", "query"), MAPS[:2], ids=str)
+@pytest.mark.parametrize(("pattern", "shape", "query"), [*MAPS[:2], *JOINED_MAPS.values()], ids=label)
 def test_boxes_cover_the_keys_of_the_querys_box_once(pattern, shape, query):
-    axes, steps = foveal.plot(pattern, shape, query).axes[1], np.broadcast_to(pattern.dilation, 2)
+    axes, steps = foveal.plot(pattern, shape, query).axes[1], np.broadcast_to(getattr(pattern, "dilation", 1), 2)
     ((low, high),) = rectangles(axes.collections[-1])
     queries = list(itertools.product(*map(inside, low, high, shape, query, steps)))
     assert query in queries
@@ -101,7 +132,7 @@ def test_boxes_cover_the_keys_of_the_querys_box_once(pattern, shape, query):
 
 @pytest.mark.parametrize(("pattern", "shape", "query"), SEQUENCES[2:] + MAPS, ids=str)
 def test_boxes_are_those_of_the_whole_plan(pattern, shape, query):
-    scene = Scene(pattern._geometry(shape, shape), shape, query)
+    scene = GeometryScene(pattern._geometry(shape, shape), shape, query)
     plans = make_plans(Tiling(scene.geometry, scene.query_box, scene.key_box))
     tiles, boxes = np.concatenate([plan.tiles for plan in plans]), scene.boxes()
     assert scene.pairs_computed == tiles[:, Tile.BOXES].sum() * scene.box_tokens**2
@@ -110,8 +141,44 @@ def test_boxes_are_those_of_the_whole_plan(pattern, shape, query):
     assert (len(boxes.is_masked), boxes.is_masked.sum()) == (tile[Tile.BOXES], tile[Tile.MASKED_RUNS])
 
 
-def test_a_cell_of_many_pairs_shows_their_share():
-    pattern, shape = Neighborhood((3, 5, 3), dilation=(1, 2, 3)), (4, 16, 16)
+def test_names():
+    for name, (pattern, _, _) in (JOINED_SEQUENCES | JOINED_MAPS).items():
+        assert name_of(pattern) == name
+
+
+def test_a_prepared_pattern_shows_its_first_entry_and_head():
+    x = torch.empty(2, 40, 3, 8)
+    figure = foveal.plot(foveal.prepare(Predicate(diagonals) & Causal(), x, x), 40)
+    assert np.array_equal(opacity(figure.axes[0]), visible_pairs(Predicate(diagonals) & Causal(), (40,), (40,)))
+    assert "<prepared mask> & Causal() on 40 tokens, batch entry 0, head 0" in words(figure)
+
+
+@pytest.mark.parametrize(("pattern", "shape"), [(Prefix(0), 200), (Neighborhood(3) & Prefix(0), (3, 3, 100))], ids=str)
+def test_nothing_visible(pattern, shape):
+    figure = foveal.plot(pattern, shape)
+    assert "No pair is wanted" in words(figure)
+    assert not opacity(figure.axes[0]).any()
+
+
+def test_narrow_blocks_get_narrow_boxes():
+    figure = foveal.plot(Blocks.from_indices(torch.arange(32)[:, None].flip(0), (4, 4, 4)), (8, 16, 16))
+    assert "4×4×4 queries by 4×4×4 keys\n1.00 computed per pair wanted" in words(figure)
+
+
+def test_a_long_sequence_shows_the_boxes_near_the_query():
+    pattern = Packed(torch.tensor([0, 1000, 2100, 2560])) & Window(300, 0)
+    axes = foveal.plot(pattern, 2560, 2000).axes[1]
+    first = int(axes.get_xlim()[0] + 0.5) // 128
+    boxes = visible_pairs(pattern, (2560,), (2560,)).view(20, 128, 20, 128).sum((1, 3))[first:, first:]
+    corners, is_full = key_boxes(axes)
+    assert first > 0
+    assert ((corners[:, 0] + 0.5) / 128 - first).tolist() == boxes.nonzero().tolist()
+    assert is_full == (boxes[boxes > 0] == 128**2).tolist()
+
+
+@pytest.mark.parametrize("more", [None, Prefix(901)], ids=str)
+def test_a_cell_of_many_pairs_shows_their_share(more):
+    pattern, shape = Neighborhood((3, 5, 3), dilation=(1, 2, 3)) & more, (4, 16, 16)
     share = visible_pairs(pattern, shape, shape).numpy().reshape(256, 4, 256, 4).mean((1, 3))
     shown = opacity(foveal.plot(pattern, shape).axes[0])
     assert np.array_equal(shown > 0, share > 0)
@@ -191,6 +258,10 @@ def test_without_matplotlib(monkeypatch):
         ((None, (2, 2, 2, 2)), ValueError, "shape must have 1 to 3 token axes"),
         ((None, (4, 0)), ValueError, r"shape must hold from 1 to .* got \(4, 0\)"),
         ((None, (2**20, 2**20)), ValueError, "shape must hold from 1 to 16,777,216 tokens"),
+        ((Causal() | Prefix(4), 2**15 + 1), ValueError, r"at most 32,768 tokens for Causal\(\) \| Prefix\(4\)"),
+        ((Packed(torch.tensor([0, 9])), 8), ValueError, "query_offsets must not exceed the 8 tokens"),
+        ((Mask(_bools(7, 8)), 8), ValueError, "visible must broadcast to"),
+        ((Mask(_bools(8, 8).to("meta")), 8), ValueError, "plot needs data"),
         ((Neighborhood(7), (6, 8)), ValueError, "must fit the token axis"),
         ((Neighborhood((3, 3)), 9), ValueError, "has 2 axes"),
         ((None, (2, 4), 8), ValueError, "query must be below 8.* got 8"),

@@ -12,19 +12,22 @@ import numpy as np
 from ..ops.checks import checked_pattern
 from ..patterns import Pattern
 from ..patterns.checks import integer, token_shape
-from .scene import Scene
+from .geometry_scene import GeometryScene
+from .names import name_of
+from .rule_scene import RuleScene
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_TOKENS = 1 << 24  # One query's keys take a byte for each token.
+_MOST_TESTED_TOKENS = 1 << 15  # Where pairs are tested one by one.
 
 
 def plot(pattern: Pattern | None, shape: int | Sequence[int], query: int | Sequence[int] | None = None) -> Figure:
     """Draw a pattern's mask, the boxes that a GPU kernel visits, and the keys of one query.
 
     Args:
-        pattern: as for `attention`.
+        pattern: as for `attention`. Batch entry 0 and head 0 are drawn.
         shape: the one to three token axes, of queries and keys alike.
         query: a token's row-major number, or its coordinates. Defaults to the central token.
 
@@ -38,6 +41,11 @@ def plot(pattern: Pattern | None, shape: int | Sequence[int], query: int | Seque
     checked, sizes = checked_pattern(pattern), token_shape("shape", shape)
     if not 1 <= math.prod(sizes) <= _MOST_TOKENS:
         raise ValueError(f"shape must hold from 1 to {_MOST_TOKENS:,} tokens, got {shape!r}")
+    if not checked._has_geometry and math.prod(sizes) > _MOST_TESTED_TOKENS:
+        raise ValueError(
+            f"shape must hold at most {_MOST_TESTED_TOKENS:,} tokens for {name_of(checked)}, whose pairs are tested "
+            f"one by one, got {shape!r}"
+        )
     checked._check(sizes, sizes)
     coordinates = _coordinates(query, sizes)
     try:
@@ -46,7 +54,9 @@ def plot(pattern: Pattern | None, shape: int | Sequence[int], query: int | Seque
         raise ImportError("foveal.plot needs Matplotlib: pip install 'foveal[plot]'", name="matplotlib") from error
     from .figure import draw
 
-    return draw(Scene(checked._geometry(sizes, sizes), sizes, coordinates), pattern)
+    if checked._has_geometry:
+        return draw(GeometryScene(checked._geometry(sizes, sizes), sizes, coordinates), name_of(checked))
+    return draw(RuleScene(checked, sizes, coordinates), name_of(checked))
 
 
 def _coordinates(query: Any, shape: tuple[int, ...]) -> tuple[int, ...]:

@@ -2,9 +2,9 @@
 
 from __future__ import annotations
 
-import dataclasses
 import io
 import math
+import textwrap
 from collections.abc import Iterator, Sequence
 from typing import Any
 
@@ -15,17 +15,17 @@ from matplotlib.lines import Line2D
 from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
-from ..patterns import Pattern
 from . import panels
 from .panels import INK, MUTED
-from .scene import GPU_BOX, Scene
-from .shares import mask_shares, pooled
+from .scene import Scene
+from .shares import pooled
 
 _SIDE, _STRIP, _THINNEST, _BETWEEN_SLICES = 3.2, 0.3, 0.4, 0.15
 _GUTTER, _RIGHT, _HEADING, _CAPTION, _NUMBERS, _LEGEND = 1.0, 0.35, 0.5, 0.68, 0.5, 0.4
 _CELLS = 256  # Fewer than a panel has pixels, so that none is dropped.
 _LONGEST_WHOLE, _SHORTEST_CROP = 96, 32  # Tokens of an axis.
 _BOXES_ACROSS = 16, 48  # In the close-up of a sequence: usually, and at most to take in the query's keys.
+_LONGEST_NAME = 110
 _AXES = "frame", "row", "column"
 
 
@@ -51,7 +51,7 @@ class _Picture(Figure):
             self.write(left, top - 0.04 - 0.17 * (len(lines) - index), line, color=MUTED, fontsize=8.5)
 
 
-def draw(scene: Scene, pattern: Pattern | None) -> Figure:
+def draw(scene: Scene, name: str) -> Figure:
     is_flat, top = len(scene.shape) == 1, _HEADING + _CAPTION
     lefts = [_GUTTER + index * (_SIDE + _GUTTER) for index in range(2 if is_flat else 3)]
     strip_top = top + _SIDE + _NUMBERS + _CAPTION - 0.1
@@ -59,12 +59,13 @@ def draw(scene: Scene, pattern: Pattern | None) -> Figure:
     size = lefts[-1] + _SIDE + _RIGHT, bottom + _NUMBERS + _LEGEND
     figure = _Picture(figsize=size, dpi=100, facecolor=panels.PAPER)
     figure.set_layout_engine("none")
-    heading = f"{_name(pattern)} on {_times(scene.shape)} tokens"
+    heading = f"{textwrap.shorten(name, _LONGEST_NAME, placeholder=' …')} on {_times(scene.shape)} tokens"
+    heading += ", batch entry 0, head 0" * scene.has_planes
     figure.write(_GUTTER, 0.15, heading, color=INK, fontsize=min(13, 115 * (size[0] - _GUTTER) / len(heading)))
 
     keys = scene.keys()
     _mask(figure, lefts[0], top, scene)
-    if scene.geometry.is_sequence:
+    if scene.is_sequence:
         _sequence_boxes(figure, lefts[1], top, scene, keys)
         view = _view(scene, keys)
     else:
@@ -73,7 +74,7 @@ def draw(scene: Scene, pattern: Pattern | None) -> Figure:
         _strip(figure, lefts[0], strip_top, scene, keys, view[0])
     else:
         _map_keys(figure, lefts[2], top, scene, keys, view)
-    _legend(figure, has_query_box=not scene.geometry.is_sequence)
+    _legend(figure, has_query_box=not scene.is_sequence)
     return figure
 
 
@@ -84,7 +85,7 @@ def _mask(figure: _Picture, left: float, top: float, scene: Scene) -> None:
     figure.caption(left, top, "Mask", f"{percent}% of all pairs are visible", grain)
     axes = figure.panel(left, top, _SIDE, _SIDE)
     panels.frame(axes, tokens, tokens, "query number", "key number")
-    panels.shade(axes, mask_shares(scene.geometry, tokens, cell))
+    panels.shade(axes, scene.shares(tokens, cell))
     panels.rule(axes, tokens, tokens)
     panels.query_row(axes, scene.number)
 
@@ -98,19 +99,21 @@ def _cell(shape: tuple[int, ...]) -> int:
 
 
 def _boxes_caption(figure: _Picture, left: float, top: float, scene: Scene, title: str) -> None:
-    rank = 1 if scene.geometry.is_sequence else len(scene.shape)
+    rank = 1 if scene.is_sequence else len(scene.shape)
     sizes = f"{_times(scene.query_box[-rank:])} queries by {_times(scene.key_box[-rank:])} keys"
-    if scene.box_tokens < GPU_BOX:
-        sizes += f" (scaled down from {GPU_BOX})"
-    cost = f"{scene.pairs_computed / scene.pairs_wanted:.2f} computed per pair wanted"
-    if (classes := math.prod(scene.geometry.dilation)) > 1:
+    if scene.box_tokens < scene.gpu_box:
+        sizes += f" (scaled down from {scene.gpu_box})"
+    cost = "No pair is wanted"
+    if scene.pairs_wanted:
+        cost = f"{scene.pairs_computed / scene.pairs_wanted:.2f} computed per pair wanted"
+    if (classes := math.prod(scene.dilation)) > 1:
         cost += f"; one of {classes:,} classes"
     figure.caption(left, top, title, sizes, cost)
 
 
 def _sequence_boxes(figure: _Picture, left: float, top: float, scene: Scene, keys: NDArray[np.bool_]) -> None:
-    step = scene.geometry.dilation[-1]
-    box, (low, high) = scene.box_tokens * step, _extent(keys.ravel())
+    step = scene.dilation[-1]
+    box, (low, high) = scene.box_tokens * step, _extent(keys.ravel(), scene.number)
     if high - low + 4 * box > _BOXES_ACROSS[1] * box:
         low = high = scene.number
     tokens = _around(low, high, max(high - low + 4 * box, _BOXES_ACROSS[0] * box), scene.tokens)
@@ -119,7 +122,7 @@ def _sequence_boxes(figure: _Picture, left: float, top: float, scene: Scene, key
     panels.frame(axes, tokens, tokens, "query number", "key number")
     corners = np.stack([boxes.query_corner[:, -1], boxes.key_corner[:, -1]], 1)
     panels.boxes(axes, corners - step / 2, np.array([box, box]), boxes.is_masked)
-    panels.pale(axes, mask_shares(scene.geometry, tokens, -(-len(tokens) // _CELLS)) > 0)
+    panels.pale(axes, scene.shares(tokens, -(-len(tokens) // _CELLS)) > 0)
     panels.query_row(axes, scene.number)
 
 
@@ -127,10 +130,11 @@ def _map_boxes(figure: _Picture, left: float, top: float, scene: Scene) -> list[
     """Returns the part of the map that it shows."""
     _boxes_caption(figure, left, top, scene, "Boxes visited by the query's box")
     boxes, wanted, rank = scene.boxes(), scene.keys(scene.query_box), len(scene.shape)
-    step = np.array(scene.geometry.dilation[-rank:])
+    step = np.array(scene.dilation[-rank:])
     corners, size = boxes.key_corner[:, -rank:], step * scene.key_box[-rank:]
-    query_corner, query_size = boxes.query_corner[0, -rank:], step * scene.query_box[-rank:]
-    view = list(map(_crop, corners.min(0), corners.max(0) + size, scene.shape))
+    query_corner, query_size = scene.corner(scene.query_box)[-rank:], step * scene.query_box[-rank:]
+    lows, highs = np.vstack([corners, query_corner]), np.vstack([corners + size, np.add(scene.query, 1)])
+    view = list(map(_crop, lows.min(0), highs.max(0), scene.shape))
     is_cut = (corners <= scene.query) & (scene.query < corners + size)
     for axes, plane in _slices(figure, left, top, scene, view):
         rows, columns = (view[a] for a in plane)
@@ -194,11 +198,15 @@ def _slices(
 
 def _view(scene: Scene, keys: NDArray[np.bool_]) -> list[range]:
     others = [tuple(b for b in range(keys.ndim) if b != a) for a in range(keys.ndim)]
-    return [_crop(*_extent(np.asarray(keys.any(axes))), size) for axes, size in zip(others, scene.shape, strict=True)]
+    extents = (_extent(np.asarray(keys.any(axes)), at) for axes, at in zip(others, scene.query, strict=True))
+    return [_crop(*extent, size) for extent, size in zip(extents, scene.shape, strict=True)]
 
 
-def _extent(visible: NDArray[np.bool_]) -> tuple[int, int]:
-    return int(visible.argmax()), len(visible) - int(visible[::-1].argmax())
+def _extent(visible: NDArray[np.bool_], query: int) -> tuple[int, int]:
+    """Of the query and its keys."""
+    if not visible.any():
+        return query, query + 1
+    return min(int(visible.argmax()), query), max(len(visible) - int(visible[::-1].argmax()), query + 1)
 
 
 def _crop(low: int, high: int, size: int) -> range:
@@ -222,19 +230,6 @@ def _legend(figure: _Picture, has_query_box: bool) -> None:
     if has_query_box:
         handles.append(Patch(facecolor="none", edgecolor=panels.QUERY, linewidth=2, label="the query's box"))
     figure.legend(handles=handles, loc="lower center", ncols=len(handles), frameon=False, fontsize=9, labelcolor=INK)
-
-
-def _name(pattern: Pattern | None) -> str:
-    """The call that makes the pattern, without the arguments that have their defaults."""
-    if not dataclasses.is_dataclass(pattern):
-        return "Every key" if pattern is None else repr(pattern)
-    given = [(field, getattr(pattern, field.name)) for field in dataclasses.fields(pattern)]
-    arguments = [
-        repr(value) if field.default is dataclasses.MISSING else f"{field.name}={value!r}"
-        for field, value in given
-        if value != field.default
-    ]
-    return f"{type(pattern).__name__}({', '.join(arguments)})"
 
 
 def _times(sizes: Sequence[int]) -> str:

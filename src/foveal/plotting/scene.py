@@ -2,103 +2,60 @@
 
 from __future__ import annotations
 
+import abc
 import math
-from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from ..patterns.geometry import RANK, Axis, Geometry, Indices, Part, Triple
-from ..planning.boxes import fixed_boxes
-from ..planning.cuts import Reach, ragged
-from ..planning.plan import Plan, Run, Tile, Tiling, make_plans
-from .shares import key_ranges
+from ..patterns.geometry import RANK, Indices, Triple, padded
+from .shares import Shares
 
 GPU_BOX = 128
 _FEWEST_BOXES = 8, 32  # That a sequence and a map are cut into, if need be by boxes smaller than a GPU's.
 
 
 class Boxes(NamedTuple):
-    """Pairs of a query box and a key box. Corners are `[pairs, axes]`, in the geometry's token coordinates."""
+    """Pairs of a query box and a key box. Corners are `[pairs, axes]`; a sequence has its numbers on the last axis."""
 
     query_corner: Indices
     key_corner: Indices
     is_masked: NDArray[np.bool_]
 
 
-@dataclass(frozen=True)
-class _Excerpt(Axis):
-    """The rows of an axis from `start` on. The whole plan of a wide window on a large video takes gigabytes."""
+class Scene(abc.ABC):
+    query_box: Triple
+    key_box: Triple
+    pairs_wanted: int
+    pairs_computed: int
+    dilation: Triple = (1,) * RANK
+    """From one token of a box to the next."""
+    has_planes = False
+    """Whether other batch entries or heads may look different."""
 
-    whole: Axis
-    start: int
-
-    def bounds(self, rows: Indices) -> tuple[Indices, Indices]:
-        return self.whole.bounds(rows + self.start)
-
-    def likeness(self, starts: Indices, length: int) -> Indices:
-        return starts
-
-    def transposed(self) -> Axis:
-        raise NotImplementedError("only the forward pass is drawn")
-
-
-class Scene:
-    def __init__(self, geometry: Geometry, shape: tuple[int, ...], query: tuple[int, ...]) -> None:
-        self.geometry, self.shape, self.query = geometry, shape, query
+    def __init__(
+        self, shape: tuple[int, ...], query: tuple[int, ...], is_sequence: bool, gpu_box: int = GPU_BOX
+    ) -> None:
+        self.shape, self.query, self.is_sequence, self.gpu_box = shape, query, is_sequence, gpu_box
         self.tokens = math.prod(shape)
         self.number = int(np.ravel_multi_index(query, shape))
-        most = max(self.tokens // _FEWEST_BOXES[not geometry.is_sequence], 2)
-        self.box_tokens = min(1 << most.bit_length() - 1, GPU_BOX)
-        self.query_box, self.key_box = fixed_boxes(geometry, self.box_tokens, self.box_tokens)
-        self.pairs_wanted = geometry.pairs()
-        self.pairs_computed = sum(map(self._boxes_visited, geometry.parts)) * self.box_tokens**2
-        self._step = np.array(geometry.dilation)
-        self._position, self._residue = np.divmod(np.unravel_index(self.number, geometry.row_shape), self._step)
-        (self._part,) = (p for p in geometry.parts if all(map(range.__contains__, p.residues, self._residue.tolist())))
+        most = max(self.tokens // _FEWEST_BOXES[not is_sequence], 2)
+        self.box_tokens = min(1 << most.bit_length() - 1, gpu_box)
 
-    def _boxes_visited(self, part: Part) -> int:
-        return math.prod(
-            int(Reach.of(axis, height, hide_padding=False).boxes(width)[0].sum()) * len(residues)
-            for axis, residues, height, width in zip(
-                part.axes, part.residues, self.query_box, self.key_box, strict=True
-            )
-        )
+    def corner(self, box: Triple) -> Indices:
+        """Of the box of this shape that holds the query."""
+        place = np.array(padded((self.number,) if self.is_sequence else self.query, 0))
+        return place - place // self.dilation % box * self.dilation
 
+    @abc.abstractmethod
+    def shares(self, tokens: range, cell: int) -> Shares:
+        """The share of visible pairs among these token numbers, in squares of `cell`."""
+
+    @abc.abstractmethod
     def keys(self, box: Triple = (1,) * RANK) -> NDArray[np.bool_]:
         """In the tokens' shape, whether the query sees each, or any query of its box of this shape does."""
-        low = self._position - self._position % box
-        corners = np.array([low, np.minimum(low + box, self._part.rows) - 1]) * self._step + self._residue
-        numbers = np.asarray(np.ravel_multi_index(tuple(corners.T), self.geometry.row_shape))
-        first, count = key_ranges(self.geometry, numbers)
-        visible = np.zeros(self.geometry.column_shape, bool)
-        visible[tuple(map(slice, first[:, 0], first[:, 1] + count[:, 1] * self._step, self._step))] = True
-        return visible.reshape(self.shape)
 
+    @abc.abstractmethod
     def boxes(self, among: range | None = None) -> Boxes:
         """Those of the query's own box, or in a sequence all of its dilation class that meet `among` squared."""
-        start, stop, low, high = self._position.copy(), self._position + 1, 0, self.tokens
-        if among is not None:
-            start[-1], stop[-1] = low, high = among.start // self._step[-1], -(-among.stop // self._step[-1])
-        start -= start % self.query_box
-        plan = self._plan(start, np.minimum(stop + -stop % self.query_box, self._part.rows))
-
-        tile, place = ragged(plan.tiles[:, Tile.RUNS])
-        runs, width = plan.runs[plan.tiles[tile, Tile.FIRST_RUN] + place], self.key_box[-1]
-        origin, length = runs[:, Run.ORIGIN + RANK - 1], runs[:, Run.LENGTH]
-        first, end = ((low - origin) // width).clip(0, length), (-((origin - high) // width)).clip(0, length)
-        run, place = ragged(end - first)
-        keys = runs[run, Run.ORIGIN : Run.ORIGIN + RANK]
-        keys[:, -1] += (first[run] + place) * width
-        queries = start + plan.tiles[tile[run], Tile.ORIGIN : Tile.ORIGIN + RANK]
-        return Boxes(queries * self._step + self._residue, keys * self._step + self._residue, runs[run, Run.MASK] != 0)
-
-    def _plan(self, start: Indices, stop: Indices) -> Plan:
-        """Of the queries between these positions in the query's class."""
-        axes = tuple(
-            _Excerpt(high - low, axis.columns, axis, low)
-            for axis, low, high in zip(self._part.axes, start.tolist(), stop.tolist(), strict=True)
-        )
-        (plan,) = make_plans(Tiling(replace(self.geometry, parts=(Part(axes),)), self.query_box, self.key_box))
-        return plan
