@@ -1,5 +1,6 @@
 """The docs' examples run, and their figures are the recorded ones."""
 
+import functools
 import inspect
 import operator
 import re
@@ -7,6 +8,7 @@ import runpy
 from pathlib import Path
 
 import pytest
+import torch
 
 import foveal
 
@@ -27,6 +29,7 @@ def check_signature(name, parameters):
 def test_examples_run(page, tmp_path, monkeypatch):
     """A block that starts with `foveal.` lists signatures. Any other is a program of its own."""
     monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))  # Inductor is slow.
     for block in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
         if block.startswith("foveal."):
             signatures = re.findall(r"^foveal\.([\w.]+)\((.*?)\)", block, re.DOTALL | re.MULTILINE)
@@ -34,6 +37,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
             for name, parameters in signatures:
                 check_signature(name, parameters)
         else:
+            assert page.name != "recipes.md" or "assert" in block
             exec(block, {})
 
 
