@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 import pytest
 import torch
+from interpreter import quicken
 
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
@@ -128,6 +129,8 @@ def _blueprints_settle_types():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Kernel, "launch", checked)
+        if not HAS_GPU:
+            quicken(patch)
         yield
 
 

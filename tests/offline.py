@@ -4,7 +4,8 @@ Run `python tests/offline.py BACKEND ARCHITECTURE "DTYPE DIM [VALUE_DIM] [FLAG..
 Flags:
 
 - `deterministic`, `misaligned`, `negative` (scale), `odd` (length) and `tf32`
-- the patterns `map`, `small` and `dilated`; otherwise it is causal
+- the patterns `map`, `small` and `dilated`, and the rules `cache`, `blocks`, `cubes` and `mask`; otherwise it is causal
+- `decode` for four queries
 - the options `bias`, `padding`, `table`, `alibi`, `softcap`, `sink`, `dropout` and `extras`
 - `halves` for the unfused kernels, and `forward` to stop after that pass
 - `loops` for registers, spills and each loop's instructions
@@ -31,13 +32,19 @@ from foveal.backends.gpu.launch import Kernel
 from foveal.backends.portable import halves
 from foveal.backends.terms import prepared
 from foveal.ops.attention import checked_scores
-from foveal.planning.problem import Hardware, describe
+from foveal.ops.operators import posed
+from foveal.patterns import Call
+from foveal.planning.problem import Hardware
 
 SHARED_MEMORY = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}  # KB
 PATTERNS = {
     "map": ((8, 32, 32), foveal.Neighborhood((8, 17, 17))),
     "small": ((56, 56), foveal.Neighborhood((7, 7))),
     "dilated": ((56, 56), foveal.Neighborhood((7, 7), dilation=4)),
+    "cache": ((1000,), foveal.Causal("end") & foveal.Lengths(torch.tensor([5, 900]))),
+    "blocks": ((1024,), foveal.Blocks(torch.ones(2, 8, 8, dtype=torch.bool), 128)),
+    "cubes": ((8, 8, 16), foveal.Blocks.from_indices(torch.arange(32).view(16, 2), (4, 4, 4))),
+    "mask": ((1000,), foveal.Predicate(lambda b, h, i, j: i > j) | foveal.Mask(torch.eye(1000).bool())),
 }
 
 
@@ -90,12 +97,12 @@ def summary(compiled, seconds, with_loops):
 
 
 def scores_for(flags, query, value, pattern):
-    tokens, floats = query.shape[1:-2].numel(), torch.ones(2)
+    tokens, floats = value.shape[1:-2].numel(), torch.ones(2)
     biases = {
-        "bias": lambda: query.new_zeros(2, tokens, tokens),
+        "bias": lambda: query.new_zeros(2, query.shape[1:-2].numel(), tokens),
         "padding": lambda: torch.zeros(2, 1, 1, tokens),
         "table": lambda: foveal.RelativeBias(torch.zeros(2, *(2 * size - 1 for size in pattern.kernel_size))),
-        "alibi": lambda: foveal.Alibi(floats),
+        "alibi": lambda: foveal.Alibi(floats, "end"),
     }
     bias = tuple(make() for flag, make in biases.items() if flag in flags)
     extras = [tensor.flatten(1, -3)[:, :77] for tensor in (query, value)] + [torch.ones(2, 77, dtype=torch.bool)]
@@ -122,11 +129,14 @@ def compile_call(backend, architecture, dtype, dim, value_dim, flags):
     )
     skip = int("misaligned" in flags)
     query, key, value = (torch.zeros(2, *tokens, 2, d + skip, dtype=dtype)[..., skip:] for d in (dim, dim, value_dim))
+    if "decode" in flags:
+        query, pattern = query[:, :4], foveal.Causal("end") if isinstance(pattern, foveal.Causal) else pattern
+    pattern = pattern._evaluated(Call(2, 2, tokens, tokens, query.device))
     scored, scale = scores_for(flags, query, value, pattern), -1.0 if "negative" in flags else None
     scoring = () if scored is None else (scored.describe(),)
-    problem = describe(query.shape, value.shape, dtype, query.device, pattern, scale, *scoring)
+    problem, inputs = posed(Inputs(query, key, value), pattern, scale, *scoring)
     problem = dataclasses.replace(problem, hardware=Hardware(architecture, 100, SHARED_MEMORY[architecture] << 10))
-    inputs = Inputs(query, key, value, () if scored is None else prepared(problem, scored.terms))
+    inputs = inputs._replace(terms=() if scored is None else prepared(problem, scored.terms))
     if "halves" in flags:
         slots = halves.scores(problem, query, key, None, 0.0)
         halves.apply(problem, slots, value)

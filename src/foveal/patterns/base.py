@@ -177,6 +177,9 @@ class Everything(Pattern):
 
     _has_geometry = True
 
+    def __repr__(self) -> str:
+        return "None"
+
     def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
         return Geometry.sequence(Band.whole(math.prod(queries), math.prod(keys)))
 

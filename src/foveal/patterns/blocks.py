@@ -144,8 +144,8 @@ class Blocks(Pattern):
             axes = numbers[at]
             shapes.append(tuple(numbers[at + 1 : at + 1 + axes]) if axes else numbers[at + 1])
             at += 1 + max(axes, 1)
-        make = cls.from_indices if numbers[0] else cls
-        return make(*tensors, shapes[0], key_block_shape=shapes[1] if len(shapes) > 1 else None)  # type: ignore[call-arg, arg-type]
+        make: Any = cls.from_indices if numbers[0] else cls
+        return make(tensors[0], shapes[0], key_block_shape=shapes[1] if len(shapes) > 1 else None)
 
 
 class _Listed:

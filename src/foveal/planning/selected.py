@@ -14,7 +14,8 @@ from torch import Tensor
 from ..patterns.geometry import RANK, Triple
 from ..patterns.rules import NUMBER, Block, Neighbors, Rule
 from ..patterns.selection import Planes, Selection, block_of
-from .boxes import box_shapes
+from .boxes import box_shapes, fixed_boxes
+from .problem import Problem
 
 _SMALLEST_BLOCK = 16  # Smaller ones, such as a mask's single tokens, say nothing of where whole boxes are empty.
 _WORTH_NARROW_BOXES = 1.5
@@ -59,6 +60,13 @@ def _box(rule: Rule, tokens: int, of_keys: bool) -> Triple:
 def rule_boxes(rule: Rule, queries: int, keys: int) -> tuple[Triple, Triple]:
     """The shapes of this many tokens that straddle the fewest blocks."""
     return _box(rule, queries, False), _box(rule, keys, True)
+
+
+def fitted_boxes(problem: Problem, rows: int, columns: int, *, rows_are_keys: bool = False) -> tuple[Triple, Triple]:
+    """The shapes for a kernel that takes `rows` by `columns` tokens in a step, with a rule or without."""
+    if problem.rule is None:
+        return fixed_boxes(problem.geometry.transposed() if rows_are_keys else problem.geometry, rows, columns)
+    return _box(problem.rule, rows, rows_are_keys), _box(problem.rule, columns, not rows_are_keys)
 
 
 @functools.lru_cache(maxsize=256)

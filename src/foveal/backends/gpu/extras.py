@@ -64,7 +64,7 @@ class ExtraPass(NamedTuple):
         assert isinstance(stage, Stage)
         over = _over_copies(problem)
         key, value = (t[:, None, None].expand(-1, over.geometry.column_shape[0], -1, -1, -1, -1) for t in tensors)
-        stage = stage._replace(biases=(), query_steps=steps_of(over.geometry.row_shape))
+        stage = stage._replace(biases=(), table_dilation=(), query_steps=steps_of(over.geometry.row_shape))
         grads = key.new_empty(key.shape), value.new_empty(value.shape)
         return ExtraPass(over, stage, in_token_order(stats, problem), key, value, *grads)
 

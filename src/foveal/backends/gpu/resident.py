@@ -25,8 +25,17 @@ _V = TypeVar("_V")
 
 _MASKS_AT_ONCE = 256
 _MOST_READY = 16
-_LOOKAHEAD = 2  # Kernels fetch a run before they know that they need it.
+LOOKAHEAD = 2  # Kernels fetch a run before they know that they need it.
 _ALIGNMENT = 4  # In int32.
+
+
+class Planes(NamedTuple):
+    """Where a plan differs between slabs: the steps through its tiles."""
+
+    batch: int
+    head: int
+    member: int
+    """From one query head of a slab's group to the next."""
 
 
 class Walk(NamedTuple):
@@ -43,6 +52,8 @@ class Walk(NamedTuple):
     items: int
     tail_slabs: int
     """Work goes slab by slab, which keeps keys cached. These last slabs go together, so that short tiles end it."""
+    planes: Planes | tuple[()] = ()
+    """Of a plan that was listed from a rule."""
 
 
 class _Part(NamedTuple):
@@ -98,7 +109,7 @@ def walks(tiling: Tiling, encode: Encoder, stream: Stream, batch: int, heads: in
         return ready
     slabs = batch * heads
     ready = [
-        Walk._make((*fixed, tiles, heads, tiles * slabs, min(math.ceil(1.5 * programs * unevenness), slabs)))
+        Walk._make((*fixed, tiles, heads, tiles * slabs, min(math.ceil(1.5 * programs * unevenness), slabs), ()))
         for fixed, tiles, unevenness in resident.contents
     ]
     return _hand_out(resident, stream, (stream, batch, heads), ready)
@@ -144,4 +155,4 @@ def _tables(plan: Plan, tiling: Tiling, encode: Encoder) -> tuple[np.ndarray, ..
         if tiling.step is not None:
             some = np.pad(some, [(0, 0), (0, tiling.step[0] - some.shape[1]), (0, tiling.step[1] - some.shape[2])])
         masks.append(encode(some))
-    return plan.tiles, np.concatenate([plan.runs, np.zeros((_LOOKAHEAD, Run.WIDTH), np.int32)]), np.concatenate(masks)
+    return plan.tiles, np.concatenate([plan.runs, np.zeros((LOOKAHEAD, Run.WIDTH), np.int32)]), np.concatenate(masks)

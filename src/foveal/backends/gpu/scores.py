@@ -49,8 +49,13 @@ def _numbered(
     x = tl.minimum(origin[0] + opaque(offsets[0], B.ptx), extent[0] - 1)
     y = tl.minimum(origin[1] + opaque(offsets[1], B.ptx), extent[1] - 1)
     z = tl.minimum(origin[2] + opaque(offsets[2], B.ptx), extent[2] - 1)
+    if B.listed:
+        z = tl.maximum(z, 0)
     spaced = (steps[0] * walk.dilation[0], steps[1] * walk.dilation[1], steps[2] * walk.dilation[2])
-    return dot3((x, y, z), spaced) + dot3(residue, steps), dot3((x, y, z), stage.table_steps)
+    number = dot3((x, y, z), spaced) + dot3(residue, steps)
+    if B.listed:
+        x, y, z = x // stage.table_dilation[0], y // stage.table_dilation[1], z // stage.table_dilation[2]
+    return number, dot3((x, y, z), stage.table_steps)
 
 
 @triton.jit
@@ -136,8 +141,13 @@ def product_scale(stage: tl.tuple, scale: tl.tuple, B: tl.constexpr) -> tl.tenso
 
 
 @triton.jit
-def distances(bias: tl.tuple, pairs: Pairs) -> tl.tensor:
-    return tl.abs(pairs.query + bias.shift - pairs.key).to(tl.float32)
+def distances(bias: tl.tuple, pairs: Pairs, B: tl.constexpr) -> tl.tensor:
+    if B.listed:
+        strides = bias.shift.strides
+        shift = tl.load(bias.shift.data + (pairs.batch * strides.batch + pairs.query * strides.query))
+    else:
+        shift = bias.shift
+    return tl.abs(pairs.query + shift - pairs.key).to(tl.float32)
 
 
 @triton.jit
@@ -185,7 +195,7 @@ def _bias(stage: tl.tuple, pairs: Pairs, B: tl.constexpr, WHICH: tl.constexpr) -
         entry = (pairs.key_place + stage.table_size // 2 - pairs.query_place).to(tl.uint32)
         values = _scattered(at + tl.minimum(entry, (stage.table_size - 1).to(tl.uint32)).to(tl.int32), B)
     else:
-        values = distances(bias, pairs) * (tl.load(at) * -1.0)
+        values = distances(bias, pairs, B) * (tl.load(at) * -1.0)
     return values
 
 

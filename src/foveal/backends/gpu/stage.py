@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ...patterns.geometry import RANK, Triple
+from ...patterns.selection import Selection
 from ...planning import scoring as roles
 from ...planning.problem import PLAIN, Problem
 from ...planning.scoring import Scoring, Term
@@ -40,6 +41,8 @@ class Kind(IntFlag):
 class Staged:
     """What every attention blueprint says of the stage."""
 
+    listed: bool = False
+    """Whether the plan was listed from a rule."""
     capped: bool = False
     biases: tuple[int, ...] = ()
     """A `Kind` each."""
@@ -64,10 +67,17 @@ class Staged:
     """From which a plain load of such a bias beats a scattered one."""
 
 
+class Shifts(NamedTuple):
+    """Under a rule, each query's own."""
+
+    data: Tensor
+    strides: PairStrides
+
+
 class Bias(NamedTuple):
     data: Tensor
     strides: PairStrides
-    shift: int
+    shift: int | Shifts
     """Of Alibi's queries."""
 
 
@@ -91,6 +101,8 @@ class Stage(NamedTuple):
     squeeze: float
     """From a product to the argument of the softcap's tanh."""
     scale: float
+    table_dilation: Triple | tuple[()]
+    """Under a rule, whose plan has no residue classes."""
 
     may_be_misaligned = True  # type: ignore[misc]
 
@@ -113,7 +125,7 @@ def staged(problem: Problem, *, rows_are_keys: bool = False) -> dict[str, Any]:
     scoring, extra_rows = problem.scoring, problem.geometry.is_dealt
     ptx = not interpreting() and problem.hardware is not None and problem.hardware.architecture.startswith("sm_")
     if scoring is PLAIN:
-        return {"ptx": ptx}
+        return {"ptx": ptx, "listed": problem.rule is not None}
     biases = [] if extra_rows else [scoring.terms[place] for place in scoring.biases]
     extras = scoring.extras > 0 and not rows_are_keys
     return {
@@ -127,6 +139,7 @@ def staged(problem: Problem, *, rows_are_keys: bool = False) -> dict[str, Any]:
         "extra_rows": extra_rows,
         "extra_mask": roles.EXTRA_MASK in scoring.places and (extras or extra_rows),
         "ptx": ptx,
+        "listed": problem.rule is not None,
         "rough": ptx and problem.dtype != torch.float32,
     }
 
@@ -171,6 +184,7 @@ def _numbers(problem: Problem) -> tuple[Any, ...]:
         dropout.boost(scoring.dropout),
         min(max(problem.scale / (scoring.softcap or 1), -_LARGEST), _LARGEST),
         problem.scale,
+        () if problem.rule is None else problem.neighborhood[1],
     )
 
 
@@ -205,7 +219,7 @@ def pair_unit(problem: Problem, terms: Sequence[Tensor]) -> int:
     return _keys_unit(problem) if aligned else min(_keys_unit(problem), 1)
 
 
-def stage_for(problem: Problem, terms: Sequence[Tensor]) -> Stage | tuple[()]:
+def stage_for(problem: Problem, terms: Sequence[Tensor], selection: Selection | None) -> Stage | tuple[()]:
     scoring = problem.scoring
     if scoring is PLAIN:
         return ()
@@ -213,7 +227,11 @@ def stage_for(problem: Problem, terms: Sequence[Tensor]) -> Stage | tuple[()]:
     for place in scoring.biases:
         role, data = scoring.terms[place].role, terms[place]
         strides = PairStrides(0, data.numel() // len(data), 0, 0) if role == roles.TABLE else pair_strides(data)
-        biases.append(Bias(data, strides, problem.keys - problem.queries if role == roles.END_SLOPES else 0))
+        shift: int | Shifts = problem.keys - problem.queries if role == roles.END_SLOPES else 0
+        if selection is not None and role in (roles.SLOPES, roles.END_SLOPES):
+            shifts = selection.shifts(role == roles.END_SLOPES)
+            shift = Shifts(shifts, pair_strides(shifts[:, None]))
+        biases.append(Bias(data, strides, shift))
     places = scoring.places
     return Stage(
         tuple(biases),

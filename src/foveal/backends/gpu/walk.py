@@ -32,6 +32,14 @@ def locate(walk: tl.tuple, item: tl.tensor) -> tuple:
 
 
 @triton.jit
+def in_plane(walk: tl.tuple, tile: tl.tensor, batch: tl.tensor, head: tl.tensor, B: tl.constexpr) -> tl.tensor:
+    """A slab's own version of a tile."""
+    if B.listed:
+        tile += batch * walk.planes.batch + head * walk.planes.head
+    return tile
+
+
+@triton.jit
 def _triple(at: tl.tensor) -> tuple:
     return tl.load(at), tl.load(at + 1), tl.load(at + 2)
 
@@ -62,6 +70,14 @@ def tile_runs(walk: tl.tuple, tile: tl.tensor) -> tuple:
     at = _tile(walk, tile)
     first = tl.load(at + _TILE_FIRST_RUN)
     return first, first + tl.load(at + _TILE_MASKED_RUNS), first + tl.load(at + _TILE_RUNS), tl.load(at + _TILE_BOXES)
+
+
+@triton.jit
+def member_runs(walk: tl.tuple, tile: tl.tensor, runs: tl.tuple, member: tl.tensor, B: tl.constexpr) -> tuple:
+    """The same for one of the query heads that a tile of keys meets, given those of the first."""
+    if B.listed:
+        runs = tile_runs(walk, tile + member * walk.planes.member)
+    return runs
 
 
 @triton.jit

@@ -4,25 +4,29 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ...patterns.selection import Selection
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
 from ..gpu.extras import ExtraPass, are_wanted, extra_tensors
 from ..gpu.launch import Call, Kernel
+from ..gpu.listing import Order, can_skirt, listed_walk
 from ..gpu.operands import VECTOR_BYTES, Operand, Strides, strides_of
 from ..gpu.resident import Walk, walks
 from ..gpu.softmax import Scale
 from ..gpu.stage import Stage, scale_of, stage_for
 from ..gpu.statistics import Form, Statistics, statistics
 from ..gpu.streams import Stream, current_stream
+from ..portable.blueprint import cut_for, is_decoding
+from ..portable.decoding import decode
 from ..portable.terms import Backward, term_gradients
 from .backward_kernel import backward_kernel
-from .blueprint import NOT_STREAMED, Forward, Pass, Streaming, backward_for, backward_width, forward_for
+from .blueprint import NOT_STREAMED, Forward, Pass, Streaming, backward_for, backward_width, forward_for, is_narrow
 from .descriptors import Layout, Placement, Template, addressable, can_address, describe, template
 from .forward_kernel import forward_kernel
 from .masks import encode_masks
@@ -34,7 +38,7 @@ _forward, _backward = Kernel(forward_kernel), Kernel(backward_kernel)
 
 
 def tiling(problem: Problem) -> Tiling:
-    return forward_for(problem)[1]
+    return cut_for(problem, "decode").tiling if is_decoding(problem) else forward_for(problem)[1]
 
 
 class _Launch(NamedTuple):
@@ -80,18 +84,26 @@ def _prepare_forward(problem: Problem, streamed: Streaming, *input_strides: tupl
     return _Forward(blueprint, cut, launches, per_row, scale_of(problem))
 
 
-def _programs(problem: Problem) -> int:
+def _walks(
+    problem: Problem, selection: Selection | None, cut: Tiling, blueprint: Any, stream: Stream
+) -> tuple[list[Walk], int]:
+    """Also how many programs to start, at most."""
     assert problem.hardware is not None
-    return problem.hardware.multiprocessors
-
-
-def _walks(problem: Problem, cut: Tiling, stream: Stream, heads: int, by_head: bool) -> list[Walk]:
-    outer, inner = (heads, problem.batch) if by_head else (problem.batch, heads)
-    return walks(cut, encode_masks, stream, outer, inner, _programs(problem))
+    most, by_key = problem.hardware.multiprocessors * blueprint.programs, blueprint.rows_are_keys
+    if selection is not None:
+        order = Order(cut, by_key, True, isinstance(blueprint, Forward) and can_skirt(problem), by_key)
+        return [listed_walk(problem, selection, order, stream, most, blueprint.by_head)], most
+    heads = problem.kv_heads if by_key else problem.heads
+    outer, inner = (heads, problem.batch) if blueprint.by_head else (problem.batch, heads)
+    return walks(cut, encode_masks, stream, outer, inner, most), most
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
-    query, key, value, terms, _ = inputs
+    if is_decoding(problem):
+        return decode(problem, inputs, outputs)
+    if problem.rule is not None and not can_skirt(problem):
+        inputs = inputs.cleared()
+    query, key, value, terms, selection = inputs
     streamed = streaming(problem, terms) if terms else NOT_STREAMED
     prepared = _prepare_forward(problem, streamed, query.stride(), key.stride(), value.stride())
     if prepared is None or (query.data_ptr() | key.data_ptr() | value.data_ptr()) % VECTOR_BYTES:
@@ -103,9 +115,9 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     per_row: tuple[Operand, ...] = (Operand(lse, lse_strides),)
     if normaliser is not None:
         per_row += (Operand(normaliser, lse_strides),)
-    stream, most, stage = current_stream(problem.device), _programs(problem), stage_for(problem, terms)
+    stream, stage = current_stream(problem.device), stage_for(problem, terms, selection)
     more = described(problem, terms, blueprint) if terms else NOTHING
-    parts = _walks(problem, cut, stream, problem.heads, streamed.by_head)
+    parts, most = _walks(problem, selection, cut, blueprint, stream)
     for walk, (templates, placements) in zip(parts, launches, strict=True):
         descriptors = map(describe, templates, (query, key, value, out))
         rest = placements, per_row, walk, counter_for(stream), problem.group, scale, stage
@@ -125,7 +137,8 @@ def _passes(problem: Problem, wanted: Wanted) -> list[Pass]:
         return query + [which for which, want in singles if want]
     if not (wanted.key or wanted.value):
         return query
-    return ["all"] if query and not torch.are_deterministic_algorithms_enabled() else [*query, "key and value"]
+    is_apart = is_narrow(problem) or torch.are_deterministic_algorithms_enabled()  # Shares take two warpgroups.
+    return ["all"] if query and not is_apart else [*query, "key and value"]
 
 
 class _Shared(NamedTuple):
@@ -136,6 +149,7 @@ class _Shared(NamedTuple):
     streamed: Streaming
     stage: Stage | tuple[()]
     stats: Statistics
+    selection: Selection | None = None
 
 
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
@@ -144,7 +158,8 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
     passes, form = _passes(problem, wanted), Form(explicit=bool(problem.scoring.biases))
     total = query.new_empty(query.shape, dtype=torch.float32) if "all" in passes else None
     stats = statistics(problem, outputs, Incoming(grad, incoming.lse), form, clear=total)
-    shared = _Shared(problem, terms, streaming(problem, terms), stage_for(problem, terms), stats)
+    stage = stage_for(problem, terms, inputs.selection)
+    shared = _Shared(problem, terms, streaming(problem, terms), stage, stats, inputs.selection)
     dq = query.new_empty(query.shape) if "query" in passes else None
     dk = key.new_empty(key.shape) if {"all", "key and value", "key"} & set(passes) else None
     dv = value.new_empty(value.shape) if {"all", "key and value", "value"} & set(passes) else None
@@ -193,12 +208,11 @@ def _calls(
     shared: _Shared, which: Pass, inputs: tuple[Tensor, ...], grads: tuple[Tensor | None, ...]
 ) -> Iterator[Call]:
     """`inputs` are the scorers and carriers of the rows and then the columns; each stands in for an unused gradient."""
-    problem, terms, streamed, stage, stats = shared
+    problem, terms, streamed, stage, stats, selection = shared
     blueprint, cut = backward_for(problem, which, streamed)
     tensors = *inputs, *(tensor if grad is None else grad for tensor, grad in zip(inputs, grads, strict=False))
-    heads = problem.kv_heads if blueprint.rows_are_keys else problem.heads
-    stream, most, more = current_stream(problem.device), _programs(problem), described(problem, terms, blueprint)
-    parts = _walks(problem, cut, stream, heads, streamed.by_head)
+    stream, more = current_stream(problem.device), described(problem, terms, blueprint)
+    parts, most = _walks(problem, selection, cut, blueprint, stream)
     launches = _backward_launches(problem, which, streamed, *map(Layout.of, tensors))
     for walk, (templates, placements) in zip(parts, launches, strict=True):
         rest = placements, stats, walk, counter_for(stream), problem.group, scale_of(problem), stage

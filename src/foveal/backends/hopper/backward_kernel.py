@@ -1,4 +1,4 @@
-"""The backward kernel: persistent programs of a loader warp and two warpgroups of 64 rows each.
+"""The backward kernel: persistent programs of a loader warp and two warpgroups of 64 rows each, or one.
 
 Each side has a *scorer* (query or key), whose products are the scores, and a *carrier* (output gradient or value),
 whose products are the gradients of the probabilities. A tile's own gradients are summed in registers. With keys as
@@ -24,6 +24,7 @@ from ..gpu.statistics import DELTA, NORMALISER, OFFSET, Statistics, load_statist
 from ..gpu.walk import (
     box_offsets,
     class_offset,
+    member_runs,
     run_length,
     run_mask,
     run_origin,
@@ -111,7 +112,7 @@ def _start_weight_grads(
 ) -> gl.base_value:
     """With the deltas added, unless dropout must come first."""
     deltas = None if B.dropout else _statistic(memory, row_stats, position, DELTA, B)
-    return _start_products(_row_buffer(memory, 2 + ME), memory.carriers, position, deltas, B)
+    return _start_products(_row_buffer(memory, B.warpgroups + ME), memory.carriers, position, deltas, B)
 
 
 @gluon.jit
@@ -205,7 +206,7 @@ def _differentiate(program: Program, ME: gl.constexpr, B: gl.constexpr) -> None:
     turn, position = gl.to_tensor(0), gl.to_tensor(0)
     tile, batch, head = receive(queue, turn)
     while tile >= 0:
-        first, first_full, end, boxes = tile_runs(walk, tile)
+        runs = tile_runs(walk, tile)
         rows, own = stepped(tile_origin(walk, tile), B.row_step, ME), (batch, head, tile_residue(walk, tile))
         if B.rows_are_keys:
             row_stats = ()
@@ -216,6 +217,7 @@ def _differentiate(program: Program, ME: gl.constexpr, B: gl.constexpr) -> None:
         state, fixed = (zeros, zeros, position), (row_stats, position)
         wait_full(memory.rows, turn)
         for member in range(group if B.rows_are_keys else 1):
+            first, first_full, end, boxes = member_runs(walk, tile, runs, member, B)
             slab, mask = (batch, head * group + member, own[2]) if B.rows_are_keys else own, run_mask(walk, first)
             for run in range(first, first_full):
                 next_mask = run_mask(walk, run + 1)
@@ -241,7 +243,7 @@ def _differentiate(program: Program, ME: gl.constexpr, B: gl.constexpr) -> None:
             release(memory.rows, turn)
         origin, residue = stepped(tile_origin(walk, tile), B.row_step, ME), tile_residue(walk, tile)
         # Over the rows it takes this warpgroup's carriers, as the other may still be reading its scorers for a share.
-        out = memory.out.index(2 + ME if B.out_over_rows and B.scorer_grad else ME)
+        out = memory.out.index(B.warpgroups + ME if B.out_over_rows and B.scorer_grad else ME)
         if B.carrier_grad:
             at = class_offset(placements.carrier_grad, batch, head, residue)
             store_box(boosted(carrier_grad, stage, B), out, descriptors.carrier_grad, at, origin)
@@ -286,7 +288,7 @@ def backward_kernel(
     """Takes a descriptor and a placement for every tensor, also for those that the pass leaves alone."""
     descriptors = Tensors(row_scorer, row_carrier, scorer, carrier, scorer_grad, carrier_grad, column_grad)
     placements = Tensors(at[0], at[1], at[2], at[3], at[4], at[5], at[6])
-    queue = make_queue(4 if B.column_grad else 2)
+    queue = make_queue(4 if B.column_grad else B.warpgroups)
     extras = Extras((extra_key, extra_value), extra_placements) if B.extras else ()
     stream = make_stream(bias, bias_placement, B) if B.streamed >= 0 else ()
     memory = allocate(descriptors, B)
@@ -303,6 +305,12 @@ def backward_kernel(
             ],
             [4, 1, 1, 1],
             [232, 40, 40, 40],
+        )
+    elif B.warpgroups == 1:
+        gl.warp_specialize(
+            [(_differentiate, (program, gl.constexpr(0), B)), (load, (program, counter, B))],
+            [1],
+            [B.lone_loader_registers],
         )
     else:
         gl.warp_specialize(

@@ -32,7 +32,7 @@ class Memory(NamedTuple):
     """Shared memory. What a pass does not use stands for another field."""
 
     rows: Ring
-    """One slot, whose buffers are both warpgroups' scorers and carriers."""
+    """One slot, whose buffers are the warpgroups' scorers and then their carriers."""
     scorers: Ring
     carriers: Ring
     stats: gl.shared_memory_descriptor
@@ -62,12 +62,12 @@ class Program(NamedTuple):
 
 @gluon.jit
 def allocate(descriptors: Tensors, B: gl.constexpr) -> Memory:
-    rows = Ring(boxes_for(descriptors.row_scorer, 4 if B.scorer_grad else 2), barriers(1, 1), barriers(1, 2))
-    scorers = make_ring(boxes_for(descriptors.scorer, B.scorer_stages), 2 if B.rows_are_keys else 1, 2)
-    carriers = make_ring(boxes_for(descriptors.carrier, B.carrier_stages), 1, 2)
+    rows = Ring(boxes_for(descriptors.row_scorer, B.row_buffers), barriers(1, 1), barriers(1, B.warpgroups))
+    scorers = make_ring(boxes_for(descriptors.scorer, B.scorer_stages), 2 if B.rows_are_keys else 1, B.warpgroups)
+    carriers = make_ring(boxes_for(descriptors.carrier, B.carrier_stages), 1, B.warpgroups)
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     stats = gl.allocate_shared_memory(gl.float32, [B.statistics * B.scorer_stages, B.columns], FLAT)
-    out = rows.buffers if B.out_over_rows else boxes_for(descriptors.scorer_grad, 2)
+    out = rows.buffers if B.out_over_rows else boxes_for(descriptors.scorer_grad, B.warpgroups)
     if B.column_grad:
         filled = barriers(2, 2)
         halves = gl.allocate_shared_memory(out.dtype, [4, 64, B.columns], gl.NVMMASharedLayout(128, 16))

@@ -11,6 +11,7 @@ from ..gpu.statistics import load_statistics
 from ..gpu.walk import (
     box_offsets,
     class_offset,
+    member_runs,
     run_length,
     run_origin,
     tile_origin,
@@ -47,12 +48,12 @@ def _load_rows(program: Program, turn: gl.tensor, slab: gl.tuple, origin: gl.tup
     descriptors, placements, rows = program.descriptors, program.placements, program.memory.rows
     full = rows.full.index(0)
     wait_free(rows, turn)
-    mbarrier.expect(full, (4 if B.scorer_grad else 2) * descriptors.row_scorer.block_type.nbytes)
+    mbarrier.expect(full, B.row_buffers * descriptors.row_scorer.block_type.nbytes)
     for side in gl.static_range(2 if B.scorer_grad else 1):
         at = class_offset(placements[side], slab[0], slab[1], slab[2])
-        for me in gl.static_range(2):
+        for me in gl.static_range(B.warpgroups):
             x, y, z = stepped(origin, B.row_step, me)
-            tma_load(descriptors[side], [at, x, y, z, 0], full, rows.buffers.index(2 * side + me))
+            tma_load(descriptors[side], [at, x, y, z, 0], full, rows.buffers.index(B.warpgroups * side + me))
 
 
 @gluon.jit
@@ -78,10 +79,11 @@ def load(program: Program, counter: gl.tensor, B: gl.constexpr) -> None:
     tile, batch, head = announce(program.queue, turn, walk, gl.program_id(0), B)
     while tile >= 0:
         origin, residue = tile_origin(walk, tile), tile_residue(walk, tile)
-        first, _first_full, end, _boxes = tile_runs(walk, tile)
+        runs = tile_runs(walk, tile)
         _load_rows(program, turn, (batch, head, residue), origin, B)
         first_head, end_head = _column_heads(program, head, B)
         for column_head in range(first_head, end_head):
+            first, _first_full, end, _boxes = member_runs(walk, tile, runs, column_head - first_head, B)
             for run in range(first, end):
                 x, y, z = run_origin(walk, run)
                 for _box in range(run_length(walk, run)):
@@ -107,9 +109,10 @@ def write_shares(program: Program, ME: gl.constexpr, B: gl.constexpr) -> None:
     turn, position = gl.to_tensor(0), gl.to_tensor(ME)
     tile, batch, head = receive(program.queue, turn)
     while tile >= 0:
-        first, _first_full, end, _boxes = tile_runs(walk, tile)
+        runs = tile_runs(walk, tile)
         first_head, end_head = _column_heads(program, head, B)
         for column_head in range(first_head, end_head):
+            first, _first_full, end, _boxes = member_runs(walk, tile, runs, column_head - first_head, B)
             at = class_offset(program.placements.column_grad, batch, column_head, tile_residue(walk, tile))
             for run in range(first, end):
                 x, y, z = stepped(run_origin(walk, run), B.share_step, ME)

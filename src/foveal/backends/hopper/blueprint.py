@@ -12,9 +12,9 @@ from typing import Literal, NamedTuple
 import torch
 
 from ...patterns.geometry import Triple
-from ...planning.boxes import fixed_boxes
 from ...planning.plan import Tiling
 from ...planning.problem import Problem, width_of
+from ...planning.selected import fitted_boxes, has_narrow_blocks
 from ..gpu.stage import Staged, must_be_explicit, staged
 
 _ROWS = 64
@@ -26,6 +26,11 @@ def _split(box: Triple, pieces: int) -> tuple[Triple, Triple]:
     axis = next(a for a, size in enumerate(box) if size > 1)
     piece = tuple(size // pieces if a == axis else size for a, size in enumerate(box))
     return piece, tuple(size if a == axis else 0 for a, size in enumerate(piece))
+
+
+def is_narrow(problem: Problem) -> bool:
+    """Whether two warpgroups would see different keys. Each then has a program of its own, with boxes of 64."""
+    return problem.rule is not None and has_narrow_blocks(problem.rule)
 
 
 class Streaming(NamedTuple):
@@ -66,8 +71,22 @@ class _Shared(Staged):
         return True
 
     @property
+    def widest(self) -> int:
+        return self.width
+
+    @property
+    def programs(self) -> int:
+        """Per multiprocessor. Narrow ones pair up, so that one's products run under the other's exponentials."""
+        return 2 if self.warpgroups == 1 and self.widest < 256 else 1
+
+    @property
+    def lone_loader_registers(self) -> int:
+        """Beside a single warpgroup, which gets the rest: 232, or 248."""
+        return 24 if self.programs == 2 else 88
+
+    @property
     def options(self) -> dict[str, int]:
-        return {"num_warps": 4, "maxnreg": 512 // (self.warpgroups + 1) // 8 * 8}
+        return {"num_warps": 4, "maxnreg": 128 if self.warpgroups == 3 or self.programs == 2 else 168}
 
 
 @dataclass(frozen=True)
@@ -79,16 +98,21 @@ class Forward(_Shared):
     out_over_query: bool
     """The output leaves through the query's buffer, for lack of room."""
 
+    @property
+    def widest(self) -> int:
+        return max(self.width, self.value_width)
+
 
 @functools.lru_cache(maxsize=1024)
 def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED) -> tuple[Forward, Tiling]:
     width, value_width = width_of(problem.dim, _NARROWEST), width_of(problem.value_dim, _NARROWEST)
     widest = max(width, value_width)
-    columns = 64 if widest == 256 else 128
+    columns = 64 if widest == 256 or is_narrow(problem) else 128
     # Narrow heads are bound by the exponentials, which a third warpgroup keeps busy.
     is_lean = not problem.scoring.biases and problem.scoring.dropout == 0
-    warpgroups = 3 if widest <= 64 and problem.geometry.is_sequence and is_lean else 2
-    row_box, column_box = fixed_boxes(problem.geometry, _ROWS * warpgroups, columns)
+    has_three = widest <= 64 and problem.geometry.is_sequence and is_lean and problem.rule is None
+    warpgroups = 3 if has_three else 1 if is_narrow(problem) else 2
+    row_box, column_box = fitted_boxes(problem, _ROWS * warpgroups, columns)
     blueprint = Forward(
         problem.dtype,
         warpgroups,
@@ -103,7 +127,7 @@ def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED) -> tuple[
         pair_unit=streaming.pair_unit,
         value_width=value_width,
         stages=4 if widest <= 64 and streaming.bias < 0 else 2,
-        query_in_registers=warpgroups == 2 and widest <= 128 and is_lean,
+        query_in_registers=warpgroups < 3 and widest <= 128 and is_lean,
         out_over_query=width == value_width >= (256 if streaming.bias < 0 else 128),
         **staged(problem),
     )
@@ -129,6 +153,10 @@ class Backward(_Shared):
     share_width: int
 
     @property
+    def row_buffers(self) -> int:
+        return self.warpgroups * (2 if self.scorer_grad else 1)
+
+    @property
     def statistics(self) -> int:
         """Per query."""
         return 3 if self.normalised else 2
@@ -147,14 +175,15 @@ def backward_width(problem: Problem) -> int:
 @functools.lru_cache(maxsize=1024)
 def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[Backward, Tiling]:
     width = backward_width(problem)
-    columns = 128 if width <= 64 and not _is_heavy(problem) else 64
+    warpgroups = 1 if is_narrow(problem) else 2
+    columns = 128 if width <= 64 and not _is_heavy(problem) and warpgroups == 2 else 64
     geometry = problem.geometry if which == "query" else problem.geometry.transposed()
-    row_box, column_box = fixed_boxes(geometry, 2 * _ROWS, columns)
+    row_box, column_box = fitted_boxes(problem, warpgroups * _ROWS, columns, rows_are_keys=which != "query")
     share_box, share_step = _split(column_box, 2) if columns == 128 else (column_box, (0, 0, 0))
     blueprint = Backward(
         problem.dtype,
-        2,
-        *_split(row_box, 2),
+        warpgroups,
+        *_split(row_box, warpgroups),
         column_box,
         columns,
         width,
@@ -168,7 +197,7 @@ def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[B
         column_grad=which == "all",
         scorer_stages=2,
         carrier_stages=1 if width == 256 and which != "value" else 2,
-        out_over_rows=width >= (256 if streaming.bias < 0 else 128),
+        out_over_rows=width >= (256 if streaming.bias < 0 and warpgroups == 2 else 128),
         share_box=share_box,
         share_step=share_step,
         share_width=width if columns == 128 else width // 2,

@@ -1,4 +1,4 @@
-"""The forward kernel: persistent programs of a loader warp and two or three warpgroups of 64 queries each."""
+"""The forward kernel: persistent programs of a loader warp and one to three warpgroups of 64 queries each."""
 
 import math
 from typing import NamedTuple
@@ -284,7 +284,13 @@ def forward_kernel(
     descriptors, queue = _Four(query, key, value, out), make_queue(B.warpgroups)
     program = _Program(descriptors, places, rings, queue, walk, per_row, scale, stage, extras, stream)
     fence_async_shared()
-    if B.warpgroups == 2:
+    if B.warpgroups == 1:
+        gl.warp_specialize(
+            [(_attend, (program, gl.constexpr(0), B)), (_load, (program, counter, group, B))],
+            [1],
+            [B.lone_loader_registers],
+        )
+    elif B.warpgroups == 2:
         gl.warp_specialize(
             [
                 (_attend, (program, gl.constexpr(0), B)),

@@ -11,7 +11,7 @@ from triton.experimental.gluon import language as gl
 
 from ..gpu.resident import Walk
 from ..gpu.streams import Address, Stream, address, upload
-from ..gpu.walk import locate
+from ..gpu.walk import in_plane, locate
 from .rings import Ring, make_ring, publish, release, slot_of, wait_free, wait_full
 
 _counters: dict[Stream, Address | torch.Tensor] = {}
@@ -51,7 +51,7 @@ def announce(queue: Ring, turn: gl.tensor, walk: Walk, item: gl.tensor, B: gl.co
     tile, batch, head = locate(walk, gl.minimum(item, walk.items - 1))
     if B.by_head:  # The walk was made with the two swapped.
         batch, head = head, batch
-    tile = gl.where(item < walk.items, tile, -1)
+    tile = gl.where(item < walk.items, in_plane(walk, tile, batch, head, B), -1)
     wait_free(queue, turn)
     field = _fields()
     queue.buffers.index(slot_of(queue, turn)).store(gl.where(field == 0, tile, gl.where(field == 1, batch, head)))

@@ -10,12 +10,14 @@ from ...planning.problem import Problem
 from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
 from ..gpu.extras import ExtraPass, are_wanted, extra_tensors
 from ..gpu.launch import Call, Kernel
+from ..gpu.listing import can_skirt
 from ..gpu.operands import per_row
 from ..gpu.stage import pair_unit, stage_for
 from ..gpu.statistics import statistics
 from ..gpu.streams import current_stream
 from .backward_kernel import backward_kernel
-from .blueprint import allows_tf32, cut_for, form_for
+from .blueprint import allows_tf32, cut_for, form_for, is_decoding
+from .decoding import decode
 from .forward_kernel import forward_kernel
 from .launches import prepare
 from .refine_kernel import refine_kernel
@@ -25,32 +27,36 @@ _forward, _refine, _backward = Kernel(forward_kernel), Kernel(refine_kernel), Ke
 
 
 def tiling(problem: Problem) -> Tiling:
-    return cut_for(problem, "forward").tiling
+    return cut_for(problem, "decode" if is_decoding(problem) else "forward").tiling
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
-    query, key, value, terms, _ = inputs
-    extras, unit = extra_tensors(problem, terms), pair_unit(problem, terms)
-    launches = prepare(problem, "forward", (query, outputs.out), (key, value), extras, unit_of_pairs=unit)
+    if is_decoding(problem):
+        return decode(problem, inputs, outputs)
+    query, key, value, terms, selection = inputs if can_skirt(problem) else inputs.cleared()
+    extras, unit, rows = extra_tensors(problem, terms), pair_unit(problem, terms), (query, outputs.out)
+    launches = prepare(problem, "forward", rows, (key, value), extras, unit_of_pairs=unit, selection=selection)
     numbers = tuple(per_row(tensor, problem.geometry.row_shape) for tensor in outputs[1:] if tensor is not None)
-    for programs, blueprint, arguments in launches.calls((numbers, problem.group), stage_for(problem, terms)):
+    for programs, blueprint, arguments in launches.calls(
+        (numbers, problem.group), stage_for(problem, terms, selection)
+    ):
         _forward.launch(launches.stream, programs, blueprint, *arguments)
 
 
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
-    query, key, value, terms, _ = inputs
+    query, key, value, terms, selection = inputs
     query_side, key_side, extras = (query, incoming.out), (key, value), extra_tensors(problem, terms)
     dq, unit = query.new_empty(query.shape) if wanted.query else None, pair_unit(problem, terms)
     form, stage, stream = (
         form_for(problem, allows_tf32(problem)),
-        stage_for(problem, terms),
+        stage_for(problem, terms, selection),
         current_stream(problem.device),
     )
     stats, with_table = statistics(problem, outputs, incoming, form), table_gives_queries(problem, wanted)
 
     def by_query() -> list[Call]:
         rows = *query_side, query if dq is None else dq
-        launches = prepare(problem, "queries", rows, key_side, extras, unit_of_pairs=unit)
+        launches = prepare(problem, "queries", rows, key_side, extras, unit_of_pairs=unit, selection=selection)
         return launches.calls((stats, problem.group), stage)
 
     if form.refined:
@@ -59,7 +65,7 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
     dk = dv = extra = None
     if wanted.key or wanted.value:
         dk, dv = key.new_empty(key.shape), value.new_empty(value.shape)
-        by_key = prepare(problem, "keys", (*key_side, dk, dv), query_side, unit_of_pairs=unit)
+        by_key = prepare(problem, "keys", (*key_side, dk, dv), query_side, unit_of_pairs=unit, selection=selection)
         calls += by_key.calls((stats, problem.group), stage)
     if are_wanted(problem, wanted):
         extra = ExtraPass.of(problem, extras, stage, stats)

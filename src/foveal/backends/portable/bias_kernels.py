@@ -8,7 +8,7 @@ from ..gpu.resident import Walk
 from ..gpu.scores import along_keys, distances, product_scale
 from ..gpu.softmax import Scale
 from ..gpu.statistics import Statistics
-from ..gpu.walk import is_inside, run_origin
+from ..gpu.walk import in_plane, is_inside, run_origin
 from .boxes import LONE, MASKED, Box, Frame, rows_inside, store_per_row, store_rows
 from .pairs import add_scorer_gradient, hoist_shift, hold_rows, logit_gradients, pairs_in, recompute
 from .walking import Gather, box_at, frame_of, hoist_all, last_seen, pieces_of, slab_range, walk_tiles
@@ -29,7 +29,7 @@ def _row_step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.co
     rows, pairs = fixed[1], recompute(fixed, frame, box, B, KIND)
     grads = logit_gradients(rows, pairs, frame, B)
     if B.bias >= 0:
-        grads *= distances(frame.stage.biases[B.bias], pairs.pairs) * -1.0
+        grads *= distances(frame.stage.biases[B.bias], pairs.pairs, B) * -1.0
     return (state[0] + tl.sum(grads, 1),)
 
 
@@ -122,7 +122,7 @@ def box_sums_kernel(
     totals = ()
     for which in tl.static_range(len(B.pieces) - 1):
         totals = totals + (tl.zeros([B.rows, B.pieces[which + 1] - B.pieces[which]], tl.float32),)
-    KIND: tl.constexpr = LONE if len(B.biases) == 1 else MASKED
+    KIND: tl.constexpr = LONE if len(B.biases) == 1 and not B.listed else MASKED
     for visit in range(tl.load(job + 1) if B.for_table else 1):
         frame, place, pieces = _visited(visits + visit * VISIT_WIDTH, first, walk, gather, stage, scale, B)
         shifts = hoist_all(hoist_shift, operands, frame, place, pieces, B) if KIND == LONE else pieces
@@ -132,7 +132,9 @@ def box_sums_kernel(
             held, added = hold_rows(operands, frame, batch, head, B), ()
             query_grad = tl.zeros([B.rows, B.width], tl.float32)
             for which in tl.static_range(len(pieces)):
-                box = box_at((batch, head // group, head, place[3], place[4]), pieces[which])
+                box = box_at(
+                    (batch, head // group, head, in_plane(walk, place[3], batch, head, B), place[4]), pieces[which]
+                )
                 pairs = recompute((operands, held, shifts[which]), frame, box, B, KIND)
                 grads = logit_gradients(held, pairs, frame, B)
                 added = added + (totals[which] + grads,)
@@ -157,16 +159,20 @@ def table_kernel(
     heads: tl.tensor,
     part: tl.tensor,
     shape: tl.tuple,
+    spacing: tl.tuple,
     gather: Gather,
     B: tl.constexpr,
 ) -> None:
-    """One entry of a table's gradient: the diagonal that it has in each of the boxes' sums. Later parts add to it."""
+    """One entry of a table's gradient: the diagonal that it has in each of the boxes' sums. Later parts add to it.
+
+    `spacing` is the table's dilation, in the plan's positions.
+    """
     size = shape[0] * shape[1] * shape[2]
     head, entry = tl.program_id(0) // size, tl.program_id(0) % size
     rows, row_box, column_box = tl.arange(0, B.rows)[None, :], gather.row_box, gather.column_box
-    x = rows // (row_box[1] * row_box[2]) + (entry // (shape[1] * shape[2]) - shape[0] // 2)
-    y = rows // row_box[2] % row_box[1] + (entry // shape[2] % shape[1] - shape[1] // 2)
-    z = rows % row_box[2] + (entry % shape[2] - shape[2] // 2)
+    x = rows // (row_box[1] * row_box[2]) + (entry // (shape[1] * shape[2]) - shape[0] // 2) * spacing[0]
+    y = rows // row_box[2] % row_box[1] + (entry // shape[2] % shape[1] - shape[1] // 2) * spacing[1]
+    z = rows % row_box[2] + (entry % shape[2] - shape[2] // 2) * spacing[2]
     total = tl.zeros([B.jobs, B.rows], tl.float32)
     for start in range(0, job_count, B.jobs):
         job = start + tl.arange(0, B.jobs)[:, None]

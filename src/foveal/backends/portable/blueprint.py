@@ -9,15 +9,17 @@ from typing import Literal, NamedTuple
 import torch
 
 from ...patterns.geometry import Triple
-from ...planning.boxes import fixed_boxes
 from ...planning.halos import halo_for, halos_pay, lone_reach, may_hoist, problem_width
+from ...planning.listing import has_long_runs
 from ...planning.plan import EACH_ALONE, Tiling
 from ...planning.problem import Hardware, Problem, width_of
+from ...planning.selected import fitted_boxes
 from ..gpu.stage import Staged, must_be_explicit, staged
 from ..gpu.statistics import Form
 
 Pass = Literal[
     "forward",
+    "decode",
     "keys",
     "queries",
     "key sums",
@@ -29,15 +31,15 @@ Pass = Literal[
     "apply",
     "spread",
 ]
-"""Backward is two passes, named after their rows, so that neither needs atomics. The next five are for the gradients
-of biases, and the last three are the unfused halves."""
+"""Forward has a second form for decoding. Backward is two passes, named after their rows, so that neither needs
+atomics. The next five are for the gradients of biases, and the last three are the unfused halves."""
 
 KEY_PASSES = ("keys", "spread")
 """Those whose slabs are key heads."""
-_TRANSPOSED = (*KEY_PASSES, "key sums")
+TRANSPOSED = (*KEY_PASSES, "key sums")
 _HALVES = ("scores", "apply", "spread")
 _TABLES = ("table", "table and queries")
-_BOX_SUMS = ("tensor", *_TABLES)
+BOX_SUMS = ("tensor", *_TABLES)
 
 INTERPRETER = Hardware("interpreter", 4, 228 << 10)
 _ROOMY = 160 << 10  # Bytes of shared memory: data-centre NVIDIA GPUs have more, others 64 to 100 KB.
@@ -76,6 +78,7 @@ _SINGLE: dict[str, dict[int, _Step]] = {
     "tensor": {64: _Step(32, 32, 4, 1), 128: _Step(32, 16, 4, 1), 256: _Step(16, 16, 8, 1)},
 }
 _HALF_VAST = _Step(128, 64, 8, 2)  # For a tensor's gradient, up to dim 128.
+_FEW_QUERIES, _MANY_KEYS, _MOST_PACKED_ROWS = 16, 512, 64  # Of decoding.
 _LIKE = {"key sums": "keys", "query sums": "queries", "table": "tensor"}
 
 
@@ -93,6 +96,12 @@ class Blueprint(Staged):
     """Whether every tile has one box, whose mask and biases are the same in all of a program's slabs."""
     flat: bool
     """Whether one stride steps through the tokens of every operand, and offsets within a slab fit an int32."""
+    alone: bool
+    """Whether every run is a single box."""
+    enveloped: bool
+    """Whether the plan is a rule's envelope, whose masks follow the order of its runs."""
+    joined: int
+    """In decoding, the shares that are joined at a time; otherwise 0."""
     row_box: Triple
     column_box: Triple
     """Empty if gathered."""
@@ -154,6 +163,27 @@ def _tiled_step(problem: Problem, which: Pass) -> _Step:
     return table[_LIKE.get(which, which)][width]
 
 
+@functools.lru_cache(maxsize=1024)
+def is_decoding(problem: Problem) -> bool:
+    geometry = problem.geometry
+    is_plain = geometry.is_sequence and len(geometry.parts) == 1 and not problem.scoring.extras
+    return is_plain and problem.queries <= _FEW_QUERIES and problem.keys >= _MANY_KEYS
+
+
+@functools.lru_cache(maxsize=1024)
+def packed_heads(problem: Problem) -> int:
+    """How many query heads share a program in decoding."""
+    if problem.rule is not None and problem.rule.by_head:
+        return 1
+    most = _tiled_step(problem, "forward").rows if problem.dtype == torch.float32 else _MOST_PACKED_ROWS
+    return max(n for n in range(1, most // problem.queries + 1) if problem.group % n == 0)
+
+
+def _decoding_step(problem: Problem) -> _Step:
+    tiled = _tiled_step(problem, "forward")
+    return _Step(width_of(packed_heads(problem) * problem.queries, 16), tiled.columns, 4, tiled.stages)
+
+
 def _halo_step(problem: Problem, rows: int, columns: int, which: Pass) -> _Step:
     if problem.dtype == torch.float32:
         return _Step(rows, columns, 4, 1)
@@ -165,17 +195,18 @@ def _halo_step(problem: Problem, rows: int, columns: int, which: Pass) -> _Step:
 
 @functools.lru_cache(maxsize=1024)
 def cut_for(problem: Problem, which: Pass) -> Cut:
-    geometry = problem.geometry.transposed() if which in _TRANSPOSED else problem.geometry
-    if which in _HALVES or halos_pay(problem, "portable"):
+    geometry = problem.geometry.transposed() if which in TRANSPOSED else problem.geometry
+    if which in _HALVES or (which != "decode" and halos_pay(problem, "portable")):
         hoist = may_hoist(problem) and (which not in KEY_PASSES or problem.group == 1)
         halo = halo_for(geometry, problem_width(problem), problem.dtype, hoist)
         tiling = Tiling(geometry, halo.row_box, halo.column_box, True, EACH_ALONE, (halo.rows, halo.columns))
         return Cut(tiling, _halo_step(problem, halo.rows, halo.columns, which), True, halo.is_lone)
-    step, sums_boxes = _tiled_step(problem, which), which in _BOX_SUMS
+    step = _decoding_step(problem) if which == "decode" else _tiled_step(problem, which)
+    sums_boxes = which in BOX_SUMS
     tiling = Tiling(
         geometry,
-        *fixed_boxes(geometry, step.rows, step.columns),
-        hide_padding=which in _TRANSPOSED or sums_boxes,
+        *fitted_boxes(problem, step.rows, step.columns, rows_are_keys=which in TRANSPOSED),
+        hide_padding=which in TRANSPOSED or sums_boxes,
         shortest_run=EACH_ALONE if sums_boxes else 1 if geometry.is_sequence else _SHORTEST_RUN,
     )
     return Cut(tiling, step, False, False)
@@ -211,26 +242,29 @@ def _usual_pieces(tiling: Tiling, pieces: tuple[int, ...]) -> int:
 @functools.lru_cache(maxsize=1024)
 def blueprint_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_unit: int, tf32: bool) -> Blueprint:
     tiling, step, gathered, lone = cut_for(problem, which)
-    stage = staged(problem, rows_are_keys=which in _TRANSPOSED)
+    stage = staged(problem, rows_are_keys=which in TRANSPOSED)
     explicit, refined = form_for(problem, tf32)
     widest = 128 if which in ("forward", *_HALVES) or not gathered else _BACKWARD_PIECE
     pieces = _pieces(step.columns, widest)
-    if which not in ("forward", "queries"):
+    if which not in ("forward", "decode", "queries"):
         stage |= {"extras": False, "sink": False}
     if refined:
         stage["normalised"] = True
     return Blueprint(
         **stage,
         dtype=problem.dtype,
-        rows_are_keys=which in _TRANSPOSED,
+        rows_are_keys=which in TRANSPOSED,
         sums_groups=which in KEY_PASSES,
         pieces=pieces,
-        usual_pieces=_usual_pieces(tiling, pieces) if lone and which in _TRANSPOSED else len(pieces) - 1,
+        usual_pieces=_usual_pieces(tiling, pieces) if lone and which in TRANSPOSED else len(pieces) - 1,
         with_queries=which == "table and queries",
         pair_unit=0 if gathered else pair_unit,
         gathered=gathered,
         lone=lone,
         flat=flat,
+        alone=problem.rule is not None and not has_long_runs(problem.rule),
+        enveloped=problem.rule is not None and which in BOX_SUMS,
+        joined=16 if which == "decode" else 0,
         row_box=() if gathered else tiling.row_box,
         column_box=() if gathered else tiling.column_box,
         extra_columns=16 if problem.scoring.extras <= 16 else min(step.columns, 64),
@@ -241,11 +275,11 @@ def blueprint_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_uni
         width=width_of(problem.dim, 16),
         value_width=width_of(problem.value_dim, 16),
         unit=unit,
-        explicit=explicit,
+        explicit=explicit or which == "decode",
         refined=refined,
         precision="tf32" if tf32 else "ieee",
         warps=step.warps,
-        stages=step.stages if pair_unit <= 1 or which in _BOX_SUMS else max(step.stages - 1, 1),  # Room for the bias.
+        stages=step.stages if pair_unit <= 1 or which in BOX_SUMS else max(step.stages - 1, 1),  # Room for the bias.
         registers=step.registers,
         writes_slots=which == "scores",
         for_table=which in _TABLES,

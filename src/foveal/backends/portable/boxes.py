@@ -8,12 +8,14 @@ import triton
 import triton.language as tl
 from numpy.typing import NDArray
 
+from ...planning.listing import FIXED_MASKS
 from ..gpu.operands import Operand
 from ..gpu.resident import Walk
 from ..gpu.softmax import Scale
 from ..gpu.walk import class_offset, class_steps, dot3, is_inside, opaque, row_places, run_mask
 
 _NOTHING = tl.constexpr(-math.inf)
+_FIXED_MASKS = tl.constexpr(FIXED_MASKS)
 
 # The kinds of box. A lone one is masked and its tile's only box; its mask and biases are worked out once per program.
 FULL, MASKED, LONE, EXTRA = (tl.constexpr(kind) for kind in range(4))
@@ -60,9 +62,11 @@ def encode_masks(masks: NDArray[np.bool_]) -> NDArray[np.int32]:
 
 
 @triton.jit
-def visible(walk: Walk, run: tl.tensor, indices: tl.tensor, B: tl.constexpr) -> tl.tensor:
+def visible(frame: Frame, run: tl.tensor, indices: tl.tensor, B: tl.constexpr) -> tl.tensor:
     WORDS: tl.constexpr = (B.columns + 31) // 32
-    at = walk.masks + run_mask(walk, run).to(tl.int64) * (WORDS * B.rows) + tl.arange(0, B.rows)
+    mask = tl.cast(run, tl.int32) + _FIXED_MASKS if B.enveloped else run_mask(frame.walk, run)
+    at = frame.walk.masks + mask.to(tl.int64) * (WORDS * B.rows)
+    at += frame.row_offsets[2] if B.joined > 0 else tl.arange(0, B.rows)
     columns = indices[None, :]
     words = tl.load(at)[:, None]
     for word in tl.static_range(1, WORDS):
@@ -179,9 +183,10 @@ def load_columns(
         else:
             pointers = _pointers(tensor, frame.walk, slab, box.origin, box.offsets, dims, B)
         if KIND != FULL and not B.flat:
-            values = tl.load(
-                pointers, is_inside(box.origin, box.offsets, frame.walk.columns)[:, None] & (dims < DIM), 0.0
-            )
+            inside = is_inside(box.origin, box.offsets, frame.walk.columns)
+            if B.listed:  # A box that ends with its batch entry's keys may start before them.
+                inside &= box.origin[2] + box.offsets[2] >= 0
+            values = tl.load(pointers, inside[:, None] & (dims < DIM), 0.0)
         elif DIM < WIDTH:
             values = tl.load(pointers, dims < DIM, 0.0)
         else:

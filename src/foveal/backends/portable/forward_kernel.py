@@ -16,7 +16,7 @@ _NOTHING = tl.constexpr(-math.inf)
 
 
 @triton.jit
-def _zero(B: tl.constexpr) -> tuple:
+def no_sums(B: tl.constexpr) -> tuple:
     return (
         tl.zeros([B.rows, B.value_width], tl.float32),
         tl.full([B.rows], _NOTHING, tl.float32),
@@ -30,7 +30,7 @@ def _hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, B
 
 
 @triton.jit
-def _step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
+def attend_box(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
     sums, peak, total = state
     operands, queries, shift = fixed
     columns = operands[1]
@@ -77,5 +77,5 @@ def forward_kernel(
 ) -> None:
     """`rows` are the query and the output; `per_row` the lse and, with a bias, the normaliser."""
     walk_tiles(
-        hoist_shift, _zero, _hold, _step, _finish, (rows, columns, per_row), group, walk, gather, stage, scale, B
+        hoist_shift, no_sums, _hold, attend_box, _finish, (rows, columns, per_row), group, walk, gather, stage, scale, B
     )

@@ -45,7 +45,7 @@ def _run(
     launches = prepare(problem, which, (rows,), (columns,), allow_flat=span < 2**31)  # Slots then take int32 offsets.
     tables = resident_tables(_starts, (launches.settled.tiling, which == "spread"), launches.stream)
     starts = [table.address for table in tables]
-    calls = launches.calls((slotted, steps_of(_window(problem)), problem.group), stage_for(problem, terms))
+    calls = launches.calls((slotted, steps_of(_window(problem)), problem.group), stage_for(problem, terms, None))
     for part, (programs, blueprint, arguments) in enumerate(calls):
         own = tuple(starts[RANK * part : RANK * (part + 1)])
         _kernel.launch(launches.stream, programs, blueprint, *arguments[:5], own, *arguments[5:])

@@ -39,7 +39,7 @@ def _slots(operands: tl.tuple, frame: Frame, box: Box, B: tl.constexpr) -> tuple
     queries = dot3(query_offsets, (x, y, z)) + (dot3(key_origin, steps) - first) * along
     keys = dot3(key_offsets, steps) * along
     bias = sum_biases(frame.stage, pairs_in(frame, box, B, LONE), None, B, -1) if len(B.biases) > 0 else ()
-    seen = visible(frame.walk, box.run, box.indices, B)
+    seen = visible(frame, box.run, box.indices, B)
     return queries, keys, seen if B.rows_are_keys else tl.trans(seen), bias
 
 

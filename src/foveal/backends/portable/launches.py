@@ -9,15 +9,17 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
+from ...patterns.selection import Selection
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ..gpu.launch import Call
+from ..gpu.listing import Order, can_skirt, envelope_walk, listed_walk
 from ..gpu.operands import VECTOR_BYTES, Operand, Strides, are_aligned, divided, strides_of
 from ..gpu.resident import Walk, walks
 from ..gpu.softmax import Scale
 from ..gpu.stage import Kind, scale_of
 from ..gpu.streams import Stream, current_stream
-from .blueprint import INTERPRETER, KEY_PASSES, Blueprint, Pass, allows_tf32, blueprint_for, cut_for
+from .blueprint import INTERPRETER, KEY_PASSES, TRANSPOSED, Blueprint, Pass, allows_tf32, blueprint_for, cut_for
 from .boxes import encode_masks
 from .walking import Gather
 
@@ -120,6 +122,7 @@ def prepare(
     *,
     allow_flat: bool = True,
     unit_of_pairs: int = 0,
+    selection: Selection | None = None,
 ) -> Launches:
     """A tensor that the kernel writes must be contiguous."""
     tensors, counts = [*rows, *columns, *extras], (len(rows), len(columns))
@@ -131,5 +134,13 @@ def prepare(
             break
         tensors[settled] = tensors[settled].contiguous()
     operands, stream = tuple(map(Operand, tensors, settled.strides)), current_stream(problem.device)
-    parts = walks(settled.tiling, encode_masks, stream, problem.batch, settled.heads, settled.multiprocessors)
+    if selection is None:
+        parts = walks(settled.tiling, encode_masks, stream, problem.batch, settled.heads, settled.multiprocessors)
+    else:
+        skirts = which in ("forward", "decode") and can_skirt(problem)
+        order = Order(settled.tiling, which in TRANSPOSED, False, skirts, which in KEY_PASSES)
+        if settled.blueprint.enveloped:
+            parts = [envelope_walk(problem, selection, order, stream)]
+        else:
+            parts = [listed_walk(problem, selection, order, stream, settled.multiprocessors)]
     return Launches(settled.blueprint, settled, stream, (operands[: counts[0]], operands[counts[0] :]), parts)

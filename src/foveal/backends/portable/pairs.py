@@ -28,13 +28,13 @@ def pairs_in(frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> Pai
 def hoist_shift(operands: tl.tuple, frame: Frame, box: Box, B: tl.constexpr) -> tl.tensor:
     """A box's biases and mask, as one thing to add to its scores."""
     bias = sum_biases(frame.stage, pairs_in(frame, box, B, LONE), None, B, -1) if len(B.biases) > 0 else 0.0
-    return tl.where(visible(frame.walk, box.run, box.indices, B), bias, _NOTHING)
+    return tl.where(visible(frame, box.run, box.indices, B), bias, _NOTHING)
 
 
 @triton.jit
 def _hide(scores: tl.tensor, frame: Frame, box: Box, pairs: Pairs, B: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
     if KIND == MASKED:
-        scores = tl.where(visible(frame.walk, box.run, box.indices, B), scores, _NOTHING)
+        scores = tl.where(visible(frame, box.run, box.indices, B), scores, _NOTHING)
     if KIND == EXTRA or B.extra_rows:
         scores = hide_extras(scores, frame.stage, pairs, B)
     return scores

@@ -13,14 +13,16 @@ import torch
 from torch import Tensor
 
 from ...patterns.geometry import RANK
+from ...patterns.rules import Neighbors
 from ...planning import scoring as roles
 from ...planning.cuts import ragged
+from ...planning.listing import envelope
 from ...planning.plan import Run, Tile, Tiling, make_plans
 from ...planning.problem import Problem
 from ..contract import Inputs, Wanted
 from ..gpu.launch import Kernel
 from ..gpu.operands import per_row
-from ..gpu.resident import resident_tables
+from ..gpu.resident import Table, resident_tables
 from ..gpu.stage import Bias, Stage, pair_strides, pair_unit, scale_of, table_shape
 from ..gpu.statistics import Form, Statistics, sink_gradient
 from .bias_kernels import box_sums_kernel, row_sums_kernel, table_kernel
@@ -61,7 +63,8 @@ class Backward(NamedTuple):
     def prepare(self, which: Pass, *written: Tensor) -> Launches:
         query_side, key_side = (self.inputs.query, self.grad, *written), self.inputs[1:3]
         sides = (key_side, query_side) if which == "key sums" else (query_side, key_side)
-        return prepare(self.problem, which, *sides, unit_of_pairs=pair_unit(self.problem, self.inputs.terms))
+        unit = pair_unit(self.problem, self.inputs.terms)
+        return prepare(self.problem, which, *sides, unit_of_pairs=unit, selection=self.inputs.selection)
 
 
 def table_gives_queries(problem: Problem, wanted: Wanted) -> bool:
@@ -112,13 +115,17 @@ def _along_rows(call: Backward, which: Pass, slopes: int = -1) -> Tensor:
     return sums.flatten(2)
 
 
-def _jobs(tiling: Tiling, most_visits: int) -> list[np.ndarray]:
-    """Jobs and visits, for each part. A job's visits have their columns equally far from their rows."""
+def _jobs(tiling: Tiling, within: tuple[Neighbors, ...] | None, most_visits: int) -> list[np.ndarray]:
+    """Jobs and visits, for each part. A job's visits have their columns equally far from their rows.
+
+    Under a rule they cover its envelope, which lies `within` these spans.
+    """
     tables = []
-    for plan in make_plans(tiling):
-        tile, place = ragged(plan.tiles[:, Tile.RUNS])
-        run = plan.tiles[tile, Tile.FIRST_RUN] + place
-        apart = plan.runs[run, Run.ORIGIN : Run.ORIGIN + RANK] - plan.tiles[tile, Tile.ORIGIN : Tile.ORIGIN + RANK]
+    plans = [(plan.tiles, plan.runs) for plan in make_plans(tiling)] if within is None else [envelope(tiling, within)]
+    for tiles, runs in plans:
+        tile, place = ragged(tiles[:, Tile.RUNS])
+        run = tiles[tile, Tile.FIRST_RUN] + place
+        apart = runs[run, Run.ORIGIN : Run.ORIGIN + RANK] - tiles[tile, Tile.ORIGIN : Tile.ORIGIN + RANK]
         order = starts = np.arange(len(run))
         if most_visits > 1:
             order = np.lexsort(apart.T)
@@ -130,15 +137,20 @@ def _jobs(tiling: Tiling, most_visits: int) -> list[np.ndarray]:
     return tables
 
 
+def _job_tables(problem: Problem, launches: Launches, most_visits: int) -> tuple[Table, ...]:
+    within = None if problem.rule is None else problem.rule.neighbors
+    return resident_tables(_jobs, (launches.settled.tiling, within, most_visits), launches.stream)
+
+
 def _of_tensor(call: Backward, bias: Tensor, number: int) -> Tensor:
     """Written once, in the bias's dtype."""
     problem, launches = call.problem, call.prepare("tensor")
-    is_covered = problem.pairs == problem.queries * problem.keys
+    is_covered = problem.pairs == problem.queries * problem.keys and not (problem.rule and problem.rule.neighbors)
     grad = bias.new_empty(bias.shape) if is_covered else bias.new_zeros(bias.shape)
     batch, heads = bias.shape[:2]
     slabs, step = (problem.batch // batch) * (problem.heads // heads), heads if batch == 1 else 1
     blueprint, stream = _for_bias(launches.blueprint, number), launches.stream
-    tables, sums = resident_tables(_jobs, (launches.settled.tiling, 1), stream), Bias(grad, pair_strides(grad), 0)
+    tables, sums = _job_tables(problem, launches, 1), Bias(grad, pair_strides(grad), 0)
     for walk, jobs, visits in zip(launches.walks, tables[::2], tables[1::2], strict=True):
         arguments = call.stats, problem.group, (jobs.address, visits.address, jobs.rows), sums
         rest = walk, launches.gather(slabs, step), call.stage, scale_of(problem)
@@ -150,7 +162,8 @@ def _of_tensor(call: Backward, bias: Tensor, number: int) -> Tensor:
 def _table_job(problem: Problem, blueprint: Blueprint) -> tuple[int, int]:
     """The most slabs and visits."""
     programs = (problem.hardware or INTERPRETER).multiprocessors * _WARPS // blueprint.warps
-    boxes = problem.batch * problem.heads * problem.pairs * 2 // (blueprint.rows * blueprint.columns)
+    pairs = problem.pairs if problem.rule is None else problem.queries * math.prod(problem.neighborhood[0])
+    boxes = problem.batch * problem.heads * pairs * 2 // (blueprint.rows * blueprint.columns)
     per_program = 1 << (boxes // programs).bit_length()
     slabs = min(per_program, problem.batch)
     return slabs, per_program // slabs
@@ -162,8 +175,9 @@ def _of_table(call: Backward, table: Tensor, query_grad: Tensor | None) -> Tenso
     blueprint, stream, heads = launches.blueprint, launches.stream, problem.heads
     slabs, most_visits = _table_job(problem, blueprint)
     chunks, gather = math.ceil(problem.batch / slabs), launches.gather(slabs, heads)
-    tables = resident_tables(_jobs, (launches.settled.tiling, most_visits), stream)
+    tables = _job_tables(problem, launches, most_visits)
     grad, shape = torch.empty_like(table), table_shape(problem)
+    spacing = (1,) * RANK if problem.rule is None else problem.neighborhood[1]
     reducer = _TableBlueprint(blueprint.rows, blueprint.columns)
     for part, (walk, jobs, visits) in enumerate(zip(launches.walks, tables[::2], tables[1::2], strict=True)):
         sums = table.new_empty((chunks * jobs.rows * heads, blueprint.rows, blueprint.columns))
@@ -171,5 +185,5 @@ def _of_table(call: Backward, table: Tensor, query_grad: Tensor | None) -> Tenso
         rest = walk, gather, call.stage, scale_of(problem)
         _box_sums.launch(stream, len(sums), blueprint, *launches.operands, *arguments, *rest)
         counts = jobs.rows, chunks, heads, part
-        _table.launch(stream, grad.numel(), reducer, sums, grad, jobs.address, *counts, shape, gather)
+        _table.launch(stream, grad.numel(), reducer, sums, grad, jobs.address, *counts, shape, spacing, gather)
     return grad

@@ -12,7 +12,19 @@ import triton.language as tl
 from ...patterns.geometry import Triple
 from ..gpu.resident import Walk
 from ..gpu.softmax import Scale
-from ..gpu.walk import box_offsets, dot3, locate, opaque, run_length, run_origin, tile_origin, tile_residue, tile_runs
+from ..gpu.walk import (
+    box_offsets,
+    dot3,
+    in_plane,
+    locate,
+    member_runs,
+    opaque,
+    run_length,
+    run_origin,
+    tile_origin,
+    tile_residue,
+    tile_runs,
+)
 from .boxes import EXTRA, FULL, LONE, MASKED, Box, Frame, visible
 
 _OUTSIDE = tl.constexpr(2**30)  # Past any axis, and still an int32 with an origin added.
@@ -78,10 +90,16 @@ def _piece(indices: tl.tensor, last: tl.tensor, frame: Frame, gather: Gather, B:
 
 
 @triton.jit
+def whole_box(frame: Frame, B: tl.constexpr) -> tuple:
+    """As a single piece, in the tiled form."""
+    return _piece(tl.arange(0, B.columns), None, frame, (), B)
+
+
+@triton.jit
 def last_seen(frame: Frame, run: tl.tensor, B: tl.constexpr) -> tl.tensor:
     """The last column of a box that any row sees."""
     everything = tl.arange(0, B.padded_columns)
-    seen = visible(frame.walk, run, everything, B) & (everything < B.columns)[None, :]
+    seen = visible(frame, run, everything, B) & (everything < B.columns)[None, :]
     return tl.max(tl.where(seen, everything[None, :], 0))
 
 
@@ -155,19 +173,23 @@ def _over_runs(
     frame: Frame,
     batch: tl.tensor,
     heads: tl.tuple,
+    runs: tl.tuple,
     B: tl.constexpr,
 ) -> tuple:
-    walk, whole = frame.walk, _piece(tl.arange(0, B.columns), None, frame, (), B)
-    first, first_full, end, _boxes = frame.runs
+    walk, whole = frame.walk, whole_box(frame, B)
+    first, first_full, end, _boxes = runs
     for run in range(first, first_full):
         state = STEP(
             state, fixed, frame, box_at((batch, heads[1], heads[2], run, run_origin(walk, run)), whole), B, MASKED
         )
     for run in range(first_full, end):
         x, y, z = run_origin(walk, run)
-        for box in range(run_length(walk, run)):
-            origin = (x, y, z + box * B.column_box[2])
-            state = STEP(state, fixed, frame, box_at((batch, heads[1], heads[2], run, origin), whole), B, FULL)
+        if B.alone:  # Only an innermost loop loads ahead.
+            state = STEP(state, fixed, frame, box_at((batch, heads[1], heads[2], run, (x, y, z)), whole), B, FULL)
+        else:
+            for box in range(run_length(walk, run)):
+                origin = (x, y, z + box * B.column_box[2])
+                state = STEP(state, fixed, frame, box_at((batch, heads[1], heads[2], run, origin), whole), B, FULL)
     return state
 
 
@@ -243,9 +265,11 @@ def walk_tiles(
             _over_slabs(HOIST, ZERO, HOLD, STEP, FINISH, operands, group, frame, gather, pieces, B)
     else:
         tile, batch, head = locate(walk, tl.program_id(0))
+        tile = in_plane(walk, tile, batch, head, B)
         frame, heads = frame_of(tile, walk, gather, stage, scale, B), _heads(head, 0, group, B)
         rows, state = HOLD(operands, frame, batch, heads[0], B), ZERO(B)
         for reader in range(group if B.sums_groups else 1):
-            state = _over_runs(STEP, state, (operands, rows, ()), frame, batch, _heads(head, reader, group, B), B)
+            read, runs = _heads(head, reader, group, B), member_runs(walk, tile, frame.runs, reader, B)
+            state = _over_runs(STEP, state, (operands, rows, ()), frame, batch, read, runs, B)
         state = _over_extras(STEP, state, (operands, rows, ()), frame, batch, heads, B)
         FINISH(state, operands, rows, frame, batch, head, B)

@@ -1,0 +1,202 @@
+"""Plans that the device lists from a selection, on the call's stream and without waiting for it."""
+
+from __future__ import annotations
+
+import functools
+import itertools
+import math
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...patterns.geometry import RANK
+from ...patterns.rules import Neighbors
+from ...patterns.selection import Selection
+from ...planning.listing import FIXED_MASKS, Layout, envelope, layout_for, sides_of
+from ...planning.plan import Run, Tile, Tiling
+from ...planning.problem import Problem
+from ...planning.scoring import TENSOR
+from .launch import Kernel
+from .listing_kernels import Form, Lists, arrange_kernel, find_kernel, mask_kernel
+from .resident import LOOKAHEAD, Planes, Walk, resident_tables
+from .rule import Table, Tests
+from .stage import pair_strides, staged
+from .streams import Address, Stream, address
+
+_find, _mask, _arrange = Kernel(find_kernel), Kernel(mask_kernel), Kernel(arrange_kernel)
+
+# Bytes. Where its bound is larger, a plan is counted first and given just what it needs, which waits for the device.
+_MOST_BLIND, _MOST_BLIND_TO_KEEP = 1 << 30, 1 << 24
+_MASK_PROGRAMS = 8  # Per multiprocessor.
+_UNEVENNESS = 3  # Taken for the longest tile over the average one, which only the device knows.
+
+
+class Order(NamedTuple):
+    """What a kernel asks of its plan."""
+
+    tiling: Tiling
+    rows_are_keys: bool
+    interleaved: bool
+    """Whether masks are as `hopper` encodes them, or as `portable` does."""
+    skirts: bool = False
+    """As `Form` has it."""
+    sums_groups: bool = False
+    """Whether a slab is a key head, whose tile is walked once for each query head."""
+
+
+@dataclass(frozen=True)
+class _Blueprint:
+    rows_are_keys: bool
+    cells: tuple[bool, ...]
+    rows: int = 0
+    columns: int = 0
+    interleaved: bool = False
+    repeats: bool = False
+    ptx: bool = False
+    aligned: bool = False
+
+    @property
+    def strip(self) -> int:
+        """Rows that are evaluated at a time."""
+        return min(self.rows, 32 if self.rows_are_keys else 16)
+
+    @property
+    def words(self) -> int:
+        return self.rows * (4 if self.interleaved else -(-self.columns // 32))
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": 4, "num_stages": 1}
+
+
+def can_skirt(problem: Problem) -> bool:
+    """Whether forward can keep off padded keys without a copy. A bias for every pair wants its boxes aligned."""
+    if problem.rule is None or not problem.rule.has_padding or problem.geometry.column_shape[:-1] != (1, 1):
+        return False
+    return not any(term.role == TENSOR and 1 not in (1, 1, *term.shape)[-2:] for term in problem.scoring.terms)
+
+
+@functools.lru_cache(maxsize=1024)
+def _settle(problem: Problem, order: Order, repeats: bool) -> tuple[Layout, _Blueprint, _Blueprint]:
+    """Also the blueprints of the kernels that take boxes, and of the one that takes pairs."""
+    assert problem.rule is not None
+    common = order.rows_are_keys, tuple(grid.cells is not None for grid in problem.rule.grids)
+    rows, columns = map(math.prod, order.tiling.boxes)
+    for_pairs = _Blueprint(*common, rows, columns, order.interleaved, repeats, staged(problem)["ptx"])
+    layout = layout_for(problem, order.tiling, order.rows_are_keys)._replace(mask_words=for_pairs.words)
+    return layout, _Blueprint(*common), for_pairs
+
+
+def _as_table(words: tuple[int, ...]) -> list[np.ndarray]:
+    return [np.array(words).reshape(-1, 4)]
+
+
+def _tests(selection: Selection, layout: Layout, stream: Stream) -> Tests:
+    tables = []
+    for grid, table, lookups in zip(selection.rule.grids, selection.tables, layout.lookups, strict=True):
+        if grid.cells is None:
+            tables.append(Table(table.view(torch.uint8), pair_strides(table), *lookups, (), 0))
+        else:
+            tables.append(Table(table, pair_strides(table), *lookups, selection.tensors[grid.place + 1], grid.cells))
+    (program,), spans = resident_tables(_as_table, (layout.program,), stream), selection.spans
+    return Tests._make((*program, spans, spans.shape[1], tuple(tables), layout.queries, layout.keys, layout.planes[1]))
+
+
+def _allocate(device: torch.device, *sizes: int) -> list[Address | Tensor]:
+    """Of int32, each on a multiple of 16 bytes."""
+    *starts, total = 0, *itertools.accumulate(-(-size // 4) * 4 for size in sizes)
+    memory = torch.empty(total + 4, dtype=torch.int32, device=device)
+    return [address(memory, start) for start in starts]
+
+
+def _lists(device: torch.device, tiles: int, runs: int, masks: int) -> Lists:
+    counters = torch.zeros(2, dtype=torch.int64, device=device)
+    return Lists(counters, *_allocate(device, 3 * tiles, 2 * runs, 3 * masks, masks), runs, masks)  # type: ignore[call-arg, arg-type]
+
+
+def _check_count(boxes: int) -> None:
+    if boxes >= 2**31 - 2**20:
+        raise ValueError(f"pattern needs a plan of up to {boxes:,} boxes, over all batch entries and heads; 2**31 fit")
+
+
+def _write_masks(problem: Problem, stream: Stream, blueprint: _Blueprint, *arguments: Any) -> None:
+    most = _MASK_PROGRAMS * problem.hardware.multiprocessors if problem.hardware else 2
+    programs = min(FIXED_MASKS + arguments[2].most_unsure, most)
+    _mask.launch(stream, programs, blueprint, *arguments, programs)
+
+
+def _make(problem: Problem, selection: Selection, order: Order, sorts: bool, stream: Stream) -> tuple:
+    """The tiles, runs and masks."""
+    (layout, for_boxes, for_pairs), device = _settle(problem, order, False), problem.device
+    tests, tiles, runs, masks = _tests(selection, layout, stream), layout.tiles * math.prod(layout.planes), *layout[7:9]
+    lengths = selection.key_lengths if order.skirts else selection.spans
+    form = Form(layout.tiles, int(layout.joins), int(order.tiling.hide_padding), int(sorts), int(order.skirts), lengths)
+    if layout.nbytes > (_MOST_BLIND if selection.plans is None else _MOST_BLIND_TO_KEEP) and not stream.is_capturing:
+        counted = _lists(device, 0, 0, 0)
+        _find.launch(stream, tiles, for_boxes, tests, form, counted)
+        runs, masks = counted.counters.tolist()
+    _check_count(max(runs, masks))
+    lists = _lists(device, tiles, runs, masks)
+    plan = _allocate(
+        device, tiles * Tile.WIDTH, (runs + LOOKAHEAD) * Run.WIDTH, (FIXED_MASKS + masks) * for_pairs.words
+    )
+    _find.launch(stream, tiles, for_boxes, tests, form, lists)
+    _write_masks(problem, stream, for_pairs, tests, form, lists, plan[2])
+    _arrange.launch(stream, tiles, for_boxes, tests, form, lists, *plan[:2])
+    return tuple(plan)
+
+
+def listed_walk(
+    problem: Problem, selection: Selection | None, order: Order, stream: Stream, programs: int, by_head: bool = False
+) -> Walk:
+    """`programs` is how many run at a time. With `by_head`, work goes head by head instead of entry by entry."""
+    assert selection is not None
+    rule, geometry = selection.rule, order.tiling.geometry
+    layout, group = _settle(problem, order, False)[0], problem.group if order.sums_groups else 1
+    sorts = geometry.is_sequence and not (rule.by_head and group > 1)  # The heads of a group must agree on a tile.
+    kept = None if stream.is_capturing else selection.plans  # A captured plan is made only when its graph is replayed.
+    key = order, sorts, layout.planes, stream
+    plan = None if kept is None else kept.get(key)
+    if plan is None:
+        plan = _make(problem, selection, order, sorts, stream)
+        if kept is not None:
+            kept[key] = plan
+    tiles, heads = layout.tiles, problem.heads // group
+    member = tiles * rule.by_head
+    planes = Planes(tiles * layout.planes[1] * rule.by_batch, member * group, member)
+    slabs = problem.batch * heads
+    tail = min(math.ceil(1.5 * programs * _UNEVENNESS / tiles), slabs) if sorts and layout.masks else 0
+    shapes = geometry.row_shape, geometry.column_shape, geometry.dilation
+    return Walk(*plan, *shapes, tiles, problem.batch if by_head else heads, tiles * slabs, tail, planes)  # type: ignore[call-arg, arg-type]
+
+
+def _envelope_tables(tiling: Tiling, neighbors: tuple[Neighbors, ...]) -> list[np.ndarray]:
+    """Also its boxes as a list of unsure ones."""
+    (tiles, runs), keys = envelope(tiling, neighbors), sides_of(tiling, False)[1]
+    boxes = np.ravel_multi_index(tuple((runs[:, Run.ORIGIN : Run.ORIGIN + RANK] // keys.box).T), keys.counts)
+    return [tiles, runs, np.column_stack([0 * boxes, np.arange(len(tiles)).repeat(tiles[:, Tile.RUNS]), boxes])]
+
+
+def envelope_walk(problem: Problem, selection: Selection | None, order: Order, stream: Stream) -> Walk:
+    """For kernels that sum a box over planes: all share the rule's `envelope`, and each has its own masks of it.
+
+    A run's mask is its number plus `FIXED_MASKS`, plus the offset of the plane.
+    """
+    assert selection is not None
+    rule, geometry, (layout, _, for_pairs) = selection.rule, order.tiling.geometry, _settle(problem, order, True)
+    tiles, runs, unsure = resident_tables(_envelope_tables, (order.tiling, rule.neighbors), stream)
+    count = runs.rows * math.prod(layout.planes)
+    _check_count(count)
+    (masks,) = _allocate(problem.device, (FIXED_MASKS + count) * for_pairs.words)
+    lists = Lists(selection.spans, masks, masks, unsure.address, masks, runs.rows, count)
+    form, tests = Form(tiles.rows, 0, 1, 0, 0, selection.spans), _tests(selection, layout, stream)
+    _write_masks(problem, stream, for_pairs, tests, form, lists, masks)
+    planes = Planes(runs.rows * layout.planes[1] * rule.by_batch, runs.rows * rule.by_head, 0)
+    shapes, items = (
+        (geometry.row_shape, geometry.column_shape, geometry.dilation),
+        tiles.rows * problem.batch * problem.heads,
+    )
+    return Walk(tiles.address, runs.address, masks, *shapes, tiles.rows, problem.heads, items, 0, planes)
