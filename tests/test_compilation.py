@@ -20,21 +20,23 @@ OPTIONS = "bias padding table alibi softcap sink dropout extras"
 HOPPER = ["bfloat16 64 negative", "bfloat16 128 map", "float16 128 deterministic bias", "bfloat16 256"]
 PORTABLE = ["float16 128 bias", "bfloat16 256", "float32 250 misaligned"]
 NARROW = ["bfloat16 64 map", "float32 128 tf32", "bfloat16 32 dilated table", "float16 32 small halves"]
+RULES = ["float16 64 mask", "bfloat16 256 cache decode alibi forward"]
 # Most boxes are the same on every target, so those with the least shared memory stand for all.
 JOBS = {
     "oldest": [
         ("hopper", "sm_90", HOPPER),
         ("hopper", "sm_90", ["float16 32 softcap sink dropout extras"]),
+        ("hopper", "sm_90", ["bfloat16 128 cubes", "bfloat16 256 cubes forward", "bfloat16 128 cache decode forward"]),
         ("portable", "sm_80", PORTABLE[:2]),
         ("portable", "sm_89", PORTABLE + NARROW),
         ("portable", "sm_90", ["bfloat16 128 bias", "bfloat16 32 small", "bfloat16 32 small " + OPTIONS]),
-        ("portable", "gfx942", PORTABLE + NARROW),
+        ("portable", "gfx942", PORTABLE + NARROW + RULES),
     ],
     "installed": [
         ("hopper", "sm_90", HOPPER[1:]),
-        ("hopper", "sm_90", ["float16 32 alibi softcap extras"]),
+        ("hopper", "sm_90", ["float16 32 alibi softcap extras", "float16 64 cubes"]),
         ("portable", "sm_100", PORTABLE[:2]),
-        ("portable", "sm_120", PORTABLE + NARROW),
+        ("portable", "sm_120", PORTABLE + NARROW + RULES),
         ("portable", "gfx942", [*PORTABLE[:2], "bfloat16 32 small table softcap dropout"]),
     ],
 }
@@ -56,6 +58,8 @@ def test_kernels_compile(triton, backend, architecture, calls):
     kernels = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
     for call in calls:
         wanted = {"halves_kernel"} if "halves" in call else {"forward_kernel", "backward_kernel"}
+        if "forward" in call:
+            wanted = {"shares_kernel", "join_kernel"} if "decode" in call else {"forward_kernel"}
         assert wanted <= {each["kernel"] for each in kernels if each["call"] == call}
     assert [each for each in kernels if each["shared"] > SHARED_MEMORY[architecture] << 10] == []
     assert [each for each in kernels if each["packed_shifts"] and triton == "oldest" and architecture != "gfx942"] == []

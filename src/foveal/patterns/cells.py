@@ -15,10 +15,11 @@ from .geometry import RANK
 from .rules import CELL, Grid, Node, Sequences
 
 _PAIRS_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 25}
+_MOST_BLIND = 1 << 28  # Bytes.
 
 
 def _packed(cells: Tensor) -> Tensor:
-    weights = 1 << torch.arange(8, dtype=torch.uint8, device=cells.device)
+    weights = 2 ** torch.arange(8, dtype=torch.uint8, device=cells.device)
     return (cells.unflatten(-1, (CELL // 8, 8)) * weights).sum(-1, dtype=torch.uint8)
 
 
@@ -37,14 +38,19 @@ class Cells(Pattern):
         return f"<mask of {self.queries} by {self.keys} tokens>"
 
     @classmethod
-    def _of(cls, piece: Callable[[Tensor, Tensor], Tensor], call: Call) -> Cells:
-        """`piece` gives the mask of some query and key numbers, with four axes."""
+    def _of(cls, piece: Callable[[Tensor, Tensor], Tensor], call: Call, may_wait: bool = True) -> Cells:
+        """`piece` gives the mask of some query and key numbers, with four axes.
+
+        Finding the mixed cells waits for a GPU. Otherwise all keep their bits, unless those would be too many.
+        """
         queries, keys, device = math.prod(call.queries), math.prod(call.keys), call.device
         first = torch.arange(min(queries, keys, 1), device=device)
         planes = tuple(piece(first, first).shape[:2])
         ids = torch.zeros((*planes, -(-queries // CELL), -(-keys // CELL)), dtype=torch.int32, device=device)
-        found, count = [torch.arange(2, dtype=torch.uint8, device=device).mul_(255)[:, None, None]], 2
-        found[0] = found[0].expand(2, CELL, CELL // 8)
+        is_small = ids.numel() * CELL * CELL // 8 <= _MOST_BLIND
+        keeps_all = is_capturing(device) or (device.type == "cuda" and is_small and not may_wait)
+        empty_and_full = torch.arange(2, dtype=torch.uint8, device=device).mul_(255)[:, None, None]
+        found, count = [empty_and_full.expand(2, CELL, CELL // 8)], 2
         at_once = max(_PAIRS_AT_ONCE.get(device.type, 1 << 23) // (CELL * CELL * max(math.prod(planes), 1)), 1)
         width = max(min(at_once, ids.shape[3]), 1)
         for row in range(0, ids.shape[2] if ids.numel() else 0, at_once // width):
@@ -58,9 +64,8 @@ class Cells(Pattern):
                 cells = mask.unflatten(3, (-1, CELL)).unflatten(2, (-1, CELL)).transpose(3, 4)
                 every = cells.amin(-1).amin(-1)
                 is_mixed = cells.amax(-1).amax(-1) != every
-                # A CUDA graph cannot look which cells are mixed, and keeps them all.
-                kept = torch.ones_like(is_mixed) if is_capturing(device) else is_mixed
-                found.append(_packed(cells.flatten(0, 3) if kept is not is_mixed else cells[kept]))
+                kept = torch.ones_like(is_mixed) if keeps_all else is_mixed
+                found.append(_packed(cells).flatten(0, 3) if keeps_all else _packed(cells[kept]))
                 target.copy_(torch.where(is_mixed, kept.flatten().cumsum(0).view_as(kept) + (count - 1), every))
                 count += len(found[-1])
         return cls(ids, torch.cat(found), queries, keys)
@@ -111,6 +116,12 @@ class Predicate(Pattern):
             raise TypeError(f"fn must be a function of (b, h, i, j), got {type(self.fn).__name__}")
 
     def _evaluated(self, call: Call) -> Pattern:
+        return self._cells(call, may_wait=False)
+
+    def _snapshot(self, call: Call) -> Pattern:
+        return self._cells(call, may_wait=True)
+
+    def _cells(self, call: Call, *, may_wait: bool) -> Cells:
         if torch.compiler.is_compiling():
             raise ValueError("compiled code needs a Predicate prepared: call foveal.prepare outside it")
         batches = torch.arange(call.batch, device=call.device)[:, None, None, None]
@@ -125,7 +136,4 @@ class Predicate(Pattern):
             check_broadcast("the result of Predicate's fn", tuple(result.shape), "the shapes of (b, h, i, j)", full)
             return result.to(call.device)[(None,) * (4 - result.ndim)]
 
-        return Cells._of(piece, call)
-
-    def _snapshot(self, call: Call) -> Pattern:
-        return self._evaluated(call)
+        return Cells._of(piece, call, may_wait)
