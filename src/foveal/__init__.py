@@ -1,17 +1,18 @@
 """Fused attention for PyTorch over sequences, images and video, whose cost follows the pairs a pattern keeps.
 
-The names in `__all__` are the public API. Every submodule but `nn` is private.
+The names in `__all__` are the public API. Every submodule but `nn` and `integrations` is private.
 """
 
 from torch.serialization import add_safe_globals as _add_safe_globals
 
-from . import nn
+from . import integrations, nn
 from ._errors import UnsupportedError
 from .ops.attention import attention
 from .ops.explain import explain
 from .ops.halves import neighborhood_apply, neighborhood_scores
 from .ops.merge import merge
 from .ops.prepare import prepare
+from .ops.sdpa import scaled_dot_product_attention
 from .patterns import (
     Alibi,
     Blocks,
@@ -50,12 +51,14 @@ __all__ = [
     "Window",
     "attention",
     "explain",
+    "integrations",
     "merge",
     "neighborhood_apply",
     "neighborhood_scores",
     "nn",
     "plot",
     "prepare",
+    "scaled_dot_product_attention",
 ]
 
 # Pickles name a class by its module, and must not depend on the private ones.

@@ -1,0 +1,134 @@
+"""The attention function, which a model calls in every layer."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils import logging
+
+from ..._errors import UnsupportedError
+from ...ops.attention import attention
+from ...ops.sdpa import unexpanded
+from ...patterns import Mask
+from .deferred import dense, pairs_of
+from .pairs import Offsets, Pairs
+
+_LOGGER: Any = logging.get_logger("transformers.integrations.foveal")
+# These change the result. Models also pass on every keyword of their own forward, so unknown ones cannot be refused.
+_UNSUPPORTED = "block_indices", "cache", "head_mask"
+
+
+def attend(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: Tensor | None = None,
+    dropout: float = 0,
+    scaling: float | None = None,
+    *,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    sinks: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    indices: Tensor | None = None,
+    **kwargs: Any,
+) -> tuple[Tensor, None]:
+    """From `[batch, heads, tokens, dim]` to `[batch, tokens, heads, dim]`. There are no weights to return.
+
+    `s_aux` has a sink for each head, and `sinks` one for each query. `indices` lists the keys of each query.
+    """
+    for name in _UNSUPPORTED:
+        if kwargs.get(name) is not None:
+            raise UnsupportedError(f"foveal cannot apply {name}, which {type(module).__name__} passes to its attention")
+    if kwargs.get("output_attentions") and not torch.compiler.is_compiling():
+        _LOGGER.warning_once("foveal computes no attention weights: output_attentions needs eager attention.")
+    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    if query.shape[0] == 1 and key.shape[0] != 1:  # Learned queries.
+        query = query.expand(key.shape[0], -1, -1, -1)
+    batch, queries, keys = query.shape[0], query.shape[1], key.shape[1]
+    given = _given_offsets(kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k"))
+    biases = [] if position_bias is None else [position_bias]
+    must_keep_batch = batch > 1 and (position_bias is not None or indices is not None)
+
+    shared = None if attention_mask is None else _fitting_pairs(attention_mask, batch, queries, keys)
+    if attention_mask is None:
+        pairs = _implied_pairs(module, kwargs.get("is_causal"), kwargs.get("sliding_window"))
+    elif shared is not None and not (shared.offsets is not None and must_keep_batch):
+        pairs = shared
+    elif (mask := _custom_mask(dense(attention_mask), keys)).dtype == torch.bool:
+        pairs = Pairs(visible=mask)
+    else:
+        pairs, must_keep_batch = Pairs(), batch > 1
+        biases.append(mask)
+
+    if batch > 1 and (given is not None or pairs.offsets is not None):
+        if must_keep_batch or not pairs.can_fold() or (pairs.visible is not None and pairs.visible.shape[0] != batch):
+            raise UnsupportedError(
+                f"cu_seq_lens_q needs a batch of 1 when there is a position bias or a custom mask, got {batch}"
+            )
+        query, key, value = (tensor.flatten(0, 1)[None] for tensor in (query, key, value))
+    pattern = pairs.pattern(query, key, given, is_shared=pairs is shared and indices is None)
+    if indices is not None:
+        listed = Mask(_listed(indices, query.shape[2], keys))
+        pattern = listed if pattern is None else pattern & listed
+    out, lse = attention(
+        query,
+        key,
+        value,
+        pattern,
+        scale=scaling,
+        bias=tuple(biases) if biases else None,
+        softcap=softcap,
+        sink=None if s_aux is None else s_aux.flatten(),
+        dropout_p=dropout,
+        return_lse=True,
+    )
+    out = out.view(batch, queries, *out.shape[2:])
+    if sinks is not None:
+        out = out * torch.sigmoid(lse.view(*out.shape[:-1], 1) - sinks.transpose(1, 2)).to(out.dtype)
+    return out, None
+
+
+def _listed(indices: Tensor, heads: int, keys: int) -> Tensor:
+    """From `[batch, queries, k]` or `[batch, groups of heads, queries, k]`, in which -1 fills unused places."""
+    indices = indices[:, None] if indices.ndim == 3 else indices
+    places = torch.where((indices >= 0) & (indices < keys), indices.long(), keys)
+    visible = places.new_zeros(*places.shape[:-1], keys + 1, dtype=torch.bool).scatter(-1, places, True)[..., :keys]
+    return visible if visible.shape[1] == 1 else visible.repeat_interleave(heads // visible.shape[1], 1)
+
+
+def _given_offsets(queries: Tensor | None, keys: Tensor | None) -> Offsets | None:
+    if queries is None and keys is None:
+        return None
+    if queries is None or keys is None:
+        raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be given together, got only one of them")
+    return queries, keys
+
+
+def _fitting_pairs(mask: Any, batch: int, queries: int, keys: int) -> Pairs | None:
+    """A mask that was made for other sizes is left to broadcast."""
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"attention_mask must be a tensor or None, got {type(mask).__name__}")
+    pairs = pairs_of(mask)
+    return pairs if pairs is not None and tuple(mask.shape) == (batch, 1, queries, keys) else None
+
+
+def _implied_pairs(module: torch.nn.Module, is_causal: bool | None, window: int | tuple[int, int] | None) -> Pairs:
+    """Without a mask, the flags decide, as they do for FlashAttention."""
+    if is_causal is None:
+        is_causal = getattr(module, "is_causal", False)
+    reaches = window if isinstance(window, tuple) else (-1 if window is None else window - 1,) * 2
+    left, right = (None if reach < 0 else reach for reach in reaches)
+    return Pairs(left, 0 if is_causal else right)
+
+
+def _custom_mask(mask: Tensor, keys: int) -> Tensor:
+    if mask.ndim > 4 or not (mask.dtype == torch.bool or mask.is_floating_point()):
+        raise ValueError(
+            "attention_mask must be bools or floats that broadcast to [batch, heads, queries, keys], "
+            f"got {mask.dtype} of shape {tuple(mask.shape)}"
+        )
+    return unexpanded(mask[(None,) * (4 - mask.ndim)][..., :keys])

@@ -1,0 +1,119 @@
+"""The pairs that one of a model's masks keeps, in the parts from which each layer gets its pattern."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.utils.import_utils import is_tracing
+
+from ...ops.prepare import prepare
+from ...patterns import Causal, Lengths, Mask, Packed, Pattern, Predicate, Window
+from .rules import Rule
+
+Offsets = tuple[Tensor, Tensor]
+"""Where sequences begin among the queries and among the keys, with the batch folded into the tokens."""
+
+
+class Pairs:
+    """The intersection of whichever parts are set. Queries line up with the last keys of their sequence."""
+
+    def __init__(self, left: int | None = None, right: int | None = None, visible: Tensor | None = None) -> None:
+        self.left, self.right = left, right
+        self.visible = visible
+        """Bools that broadcast to `[batch, heads, queries, keys]`."""
+        self.filled: Tensor | None = None
+        """`[batch]`: how much of a static cache is in use."""
+        self.offsets: Offsets | None = None
+        self.predicate: Callable[..., Tensor] | None = None
+        self._prepared: dict[Any, tuple[Pattern, Offsets | None]] = {}
+
+    def can_fold(self) -> bool:
+        return self.predicate is None and (self.visible is None or tuple(self.visible.shape[1:3]) == (1, 1))
+
+    def pattern(self, query: Tensor, key: Tensor, given: Offsets | None, is_shared: bool) -> Pattern | None:
+        """For heads-last tensors, whose batch is folded if there are offsets, whether its own or `given`.
+
+        A pattern that layers share is planned once.
+        """
+        is_plain = self.visible is None and self.filled is None and self.offsets is None and self.predicate is None
+        if not is_shared or (is_plain and given is None) or is_tracing(query) or query.is_meta:
+            return self._pattern(query, key, given)
+        call = query.shape, key.shape, query.dtype, query.device, given and (id(given[0]), id(given[1]))
+        if call not in self._prepared:
+            self._prepared[call] = prepare(self._pattern(query, key, given), query, key), given  # Keeps the ids taken.
+        return self._prepared[call][0]
+
+    def _pattern(self, query: Tensor, key: Tensor, given: Offsets | None) -> Pattern | None:
+        device, offsets = query.device, _joined(self.offsets, given, query.device)
+        parts: list[Pattern] = []
+        if offsets is not None:
+            parts.append(Packed(*offsets))
+        elif self.filled is not None:
+            parts.append(Lengths(self.filled.to(device)))
+        if self.left is not None or self.right is not None:
+            is_causal = self.left is None and self.right == 0
+            parts.append(Causal("end") if is_causal else Window(self.left, self.right, "end"))
+        if self.visible is not None:
+            visible = self.visible.to(device)
+            is_folded = visible.shape[0] > query.shape[0]
+            parts.append(Mask(visible.reshape(1, 1, 1, -1) if is_folded else visible))
+        if self.predicate is not None and torch.compiler.is_compiling():
+            b, i, j = (torch.arange(n, device=device) for n in (query.shape[0], query.shape[1], key.shape[1]))
+            parts.append(Mask(self.predicate(b[:, None, None, None], b.new_zeros(()), i[:, None], j)))
+        elif self.predicate is not None:
+            parts.append(Predicate(self.predicate))
+        return functools.reduce(lambda a, b: a & b, parts) if parts else None
+
+
+def _joined(own: Offsets | None, given: Offsets | None, device: torch.device) -> Offsets | None:
+    if own is None or given is None:
+        either = given if own is None else own
+        return None if either is None else (either[0].to(device), either[1].to(device))
+    queries, keys = (torch.cat([a.to(device), b.to(device)]).sort().values for a, b in zip(own, given, strict=True))
+    return queries, keys
+
+
+def from_rule(
+    rule: Rule, shape: tuple[int, int, int], q_offset: int | Tensor, kv_offset: int, device: torch.device
+) -> Pairs | None:
+    """For `[batch, queries, keys]` that start at these positions. None if patterns cannot say it."""
+    batch, queries, keys = shape
+    pairs = Pairs(rule.left, rule.right)
+    if rule.left is None and rule.right is None and rule.chunks is None and rule.documents is None:
+        return pairs
+    # Reading a static cache's position would sync. It has room for its queries, or its update fails.
+    filled = q_offset - kv_offset + queries
+    if isinstance(filled, Tensor) or filled != keys:
+        if rule.right != 0 or rule.documents is not None or not (isinstance(filled, Tensor) or 0 <= filled < keys):
+            return None
+        pairs.filled = torch.zeros(batch, dtype=torch.int64, device=device) + filled
+    if rule.documents is not None:
+        if tuple(rule.documents.shape) != (batch, keys) or queries != keys or kv_offset != 0:
+            return None
+        pairs.offsets = _document_offsets(rule, rule.documents)
+    elif rule.chunks is not None:
+        size, first = rule.chunks[0], rule.chunks[1][:, None] - kv_offset
+        starts = first % size + torch.arange(-1, keys // size + 2, device=device) * size
+        starts = starts.clamp(min=0).clamp(max=filled)  # A cache's unused keys become a sequence without queries.
+        among_queries = (starts - (filled - queries)).clamp(min=0)
+        rows = torch.arange(batch, device=device)[:, None]
+        pairs.offsets = (among_queries + rows * queries).flatten(), (starts + rows * keys).flatten()
+    return pairs
+
+
+def _document_offsets(rule: Rule, documents: Tensor) -> Offsets:
+    """Documents are cut further where chunks end. In traced code there is an offset per token, most of them repeats."""
+    is_first = documents.diff(prepend=documents[:, :1] - 1) != 0
+    if rule.chunks is not None:
+        size, first = rule.chunks
+        places = torch.arange(documents.shape[1], device=first.device) if rule.positions is None else rule.positions
+        is_first = is_first | ((places - first[:, None]) % size == 0)
+    numbers = is_first.flatten().cumsum(0)
+    starts = torch.searchsorted(numbers, torch.arange(1, numbers.shape[0] + 2, device=numbers.device))
+    if not is_tracing(starts) and not starts.is_meta:
+        starts = starts.unique_consecutive()
+    return starts, starts

@@ -1,0 +1,30 @@
+"""`attn_implementation="foveal"` for Hugging Face transformers."""
+
+__all__ = ["register"]
+
+_NAME = "foveal"
+_OLDEST = "5.17"
+
+
+def register() -> None:
+    """Let transformers models take `attn_implementation="foveal"`. Calling it again does no harm.
+
+    Raises:
+        ImportError: transformers is missing or too old.
+    """
+    advice = f"foveal needs transformers {_OLDEST} or newer for this: pip install 'foveal[transformers]'"
+    try:
+        import transformers
+    except ImportError as error:
+        raise ImportError(advice) from error
+    if _release(transformers.__version__) < _release(_OLDEST):
+        raise ImportError(f"found transformers {transformers.__version__}, but {advice}")
+    from ._transformers.layer import attend
+    from ._transformers.masks import make_mask
+
+    transformers.AttentionInterface.register(_NAME, attend)
+    transformers.AttentionMaskInterface.register(_NAME, make_mask)
+
+
+def _release(version: str) -> list[int]:
+    return [int(part) for part in version.split(".")[:2]]

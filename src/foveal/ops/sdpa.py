@@ -1,0 +1,237 @@
+"""`foveal.scaled_dot_product_attention`: PyTorch's arguments, translated for `foveal.attention`."""
+
+from __future__ import annotations
+
+import math
+import sys
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..patterns import Causal, Mask, Packed, Pattern
+from .attention import attention
+from .checks import autocast, check_tensor
+
+
+def scaled_dot_product_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,  # Not 0.0, for the reason given in `attention`.
+    is_causal: bool = False,
+    *,
+    scale: float | None = None,
+    enable_gqa: bool = False,
+) -> Tensor:
+    """A drop-in for `torch.nn.functional.scaled_dot_product_attention`.
+
+    Args:
+        query: `[..., heads, queries, dim]`. The axes before the last two may be left out, and broadcast among the
+            arguments. Query, key and value may also all be jagged nested tensors, `[batch, heads, tokens, dim]`.
+        key: `[..., heads, keys, dim]`.
+        value: `[..., heads, keys, value_dim]`.
+        attn_mask: broadcasts to `[..., heads, queries, keys]`. Bools are true for the pairs that count, and floats are
+            added to the logits. It may also be a `causal_lower_right` or `causal_upper_left` of PyTorch's.
+        dropout_p: the chance that a weight is dropped after the softmax.
+        is_causal: query `i` sees only keys `j <= i`, whatever the lengths, and of these what `attn_mask` allows.
+        scale: multiplies `q·k`. Defaults to `dim ** -0.5`.
+        enable_gqa: let key and value have fewer heads, each shared by a group of consecutive query heads.
+
+    Returns:
+        `[..., heads, queries, value_dim]`, which may be a transposed view. A query that sees nothing gives 0.
+
+    Raises:
+        ValueError, TypeError: an argument is wrong; nothing has been launched.
+    """
+    for name, flag in (("is_causal", is_causal), ("enable_gqa", enable_gqa)):
+        if not isinstance(flag, bool):
+            raise TypeError(f"{name} must be a bool, got {flag!r}")
+    pattern: Pattern | None = Causal("start") if is_causal else None
+    if isinstance(query, Tensor) and query.layout == torch.jagged:
+        return _jagged(query, key, value, attn_mask, pattern, dropout_p, scale, enable_gqa)
+    _check_operands(query, key, value)
+    query, key, value = autocast(query, key, value)
+    if _is_causal_bias(attn_mask):
+        pattern, attn_mask = _causal_pattern(attn_mask, is_causal, query, key), None
+    elif attn_mask is not None:
+        _check_mask(attn_mask, query, key)
+
+    leading = _leading_shape(query, key, value, attn_mask, enable_gqa)
+    result_shape = (*leading, query.shape[-2], value.shape[-1])
+    leading = [1] * (2 - len(leading)) + leading
+    query, key, value = (_with_rank(tensor, len(leading) + 2) for tensor in (query, key, value))
+    mask = None if attn_mask is None else _with_rank(unexpanded(attn_mask), len(leading) + 2)
+    batch_axes, head_axes = _split_axes(leading, mask)
+    key, value = _with_equal_heads(key, value, leading[-1])
+
+    bias = None
+    if mask is not None:
+        mask = _folded(mask, batch_axes, head_axes)
+        if mask.dtype != torch.bool:
+            bias = mask
+        else:
+            pattern = Mask(mask) if pattern is None else pattern & Mask(mask)
+    query, key, value = (
+        _folded(_expanded(tensor, (*leading[:-1], heads)), batch_axes, head_axes).transpose(1, 2)
+        for tensor, heads in ((query, leading[-1]), (key, key.shape[-3]), (value, value.shape[-3]))
+    )
+    out = attention(query, key, value, pattern, scale=scale, bias=bias, dropout_p=dropout_p).transpose(1, 2)
+    if len(result_shape) == 4:
+        return out
+    order = batch_axes + head_axes
+    out = out.view(*[leading[axis] for axis in order], *result_shape[-2:])
+    return out.permute(*[order.index(axis) for axis in range(len(order))], -2, -1).view(result_shape)
+
+
+def unexpanded(mask: Tensor) -> Tensor:
+    """Undo `expand`, which shows a mask that is the same for every query, say, to be that cheap kind."""
+    # An exported program may be run on other strides, and each element of an expanded leaf has its own gradient.
+    if torch.compiler.is_compiling() or mask.requires_grad or 0 not in mask.stride():
+        return mask
+    return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
+
+
+def _check_operands(query: Any, key: Any, value: Any) -> None:
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        check_tensor(name, tensor)
+        if tensor.ndim < 2:
+            raise ValueError(f"{name} must be [..., tokens, dim], got shape {tuple(tensor.shape)}")
+    if key.shape[-1] != query.shape[-1]:
+        raise ValueError(f"key must have query's head dim {query.shape[-1]}, got shape {tuple(key.shape)}")
+    if value.shape[-2] != key.shape[-2]:
+        raise ValueError(f"value must have key's {key.shape[-2]} tokens, got shape {tuple(value.shape)}")
+
+
+def _check_mask(mask: Any, query: Tensor, key: Tensor) -> None:
+    if not isinstance(mask, Tensor):
+        raise TypeError(f"attn_mask must be a tensor or None, got {type(mask).__name__}")
+    check_tensor("attn_mask", mask, mask.dtype)
+    if mask.device != query.device:
+        raise ValueError(f"attn_mask must be on query's device {query.device}, got {mask.device}")
+    if mask.dtype not in (torch.bool, torch.float32, query.dtype) and not (
+        mask.is_floating_point() and autocast(mask.new_empty(0))[0].dtype == query.dtype
+    ):
+        raise TypeError(f"attn_mask must be bool, float32 or of query's dtype {query.dtype}, got {mask.dtype}")
+    pairs = query.shape[-2], key.shape[-2]
+    if any(n != size and n != 1 for n, size in zip(mask.shape[::-1], pairs[::-1], strict=False)):
+        raise ValueError(
+            f"attn_mask must broadcast to [..., queries, keys], here (..., {pairs[0]}, {pairs[1]}), "
+            f"got shape {tuple(mask.shape)}"
+        )
+
+
+def _is_causal_bias(mask: Any) -> bool:
+    """Importing that module takes seconds, and whoever holds such a bias has done it."""
+    if mask is None or type(mask) is Tensor:
+        return False
+    package: Any = torch.nn.attention
+    return "torch.nn.attention.bias" in sys.modules and isinstance(mask, package.bias.CausalBias)
+
+
+def _causal_pattern(bias: Any, is_causal: bool, query: Tensor, key: Tensor) -> Pattern:
+    if is_causal:
+        raise ValueError("is_causal must be False when attn_mask is a causal bias, got True")
+    made_for, lengths = (bias.seq_len_q, bias.seq_len_kv), (query.shape[-2], key.shape[-2])
+    if bias.variant.name == "UPPER_LEFT" or made_for[0] == made_for[1]:
+        return Causal("start")
+    if made_for != lengths:
+        raise ValueError(f"attn_mask must be a causal bias for the lengths {lengths}, got one for {made_for}")
+    return Causal("end")
+
+
+def _leading_shape(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> list[int]:
+    """The result's sizes before its last two."""
+    leading = list(query.shape[:-2])
+    for name, tensor in (("key", key), ("value", value), ("attn_mask", mask)):
+        if tensor is None:
+            continue
+        sizes, is_operand = list(tensor.shape[:-2]), name != "attn_mask"
+        if enable_gqa and is_operand and sizes:
+            heads = query.shape[-3] if query.ndim > 2 else 1
+            if sizes[-1] != heads and (sizes[-1] == 0 or heads % sizes[-1] != 0):
+                raise ValueError(f"{name}'s heads must divide query's {heads} heads, got shape {tuple(tensor.shape)}")
+            sizes[-1] = heads
+        so_far = tuple(leading)
+        leading = [1] * (len(sizes) - len(leading)) + leading
+        for axis in range(-len(sizes), 0):
+            if leading[axis] == 1:
+                leading[axis] = sizes[axis]
+            elif sizes[axis] != leading[axis] and sizes[axis] != 1:
+                hint = "; fewer heads need enable_gqa=True" if is_operand and axis == -1 else ""
+                raise ValueError(
+                    f"{name}'s axes before the last two must broadcast with {so_far}, "
+                    f"got shape {tuple(tensor.shape)}{hint}"
+                )
+    return leading
+
+
+def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+    return tensor if tensor.ndim == rank else tensor[(None,) * (rank - tensor.ndim)]
+
+
+def _expanded(tensor: Tensor, leading: tuple[int, ...]) -> Tensor:
+    return tensor if tuple(tensor.shape[:-2]) == leading else tensor.expand(*leading, -1, -1)
+
+
+def _with_equal_heads(key: Tensor, value: Tensor, query_heads: int) -> tuple[Tensor, Tensor]:
+    """PyTorch groups the heads of each on their own. Kernels want one number."""
+    counts = key.shape[-3], value.shape[-3]
+    if counts[0] == counts[1]:
+        return key, value
+    heads = counts[0] * counts[1] if counts[0] == 1 or counts[1] == 1 else query_heads
+    key, value = (
+        tensor.unsqueeze(-3).expand(*tensor.shape[:-2], heads // max(count, 1), -1, -1).flatten(-4, -3)
+        for tensor, count in ((key, counts[0]), (value, counts[1]))
+    )
+    return key, value
+
+
+def _split_axes(leading: list[int], mask: Tensor | None) -> tuple[list[int], list[int]]:
+    """Which leading axes make up the kernels' batch, and which their heads.
+
+    Merging an axis along which the mask varies with one along which it broadcasts would copy it for every entry.
+    Where the batch axes are of both kinds, those of the heads' kind join the heads.
+    """
+    *axes, last = range(len(leading))
+    if mask is not None and len(axes) > 1:
+        varying = [axis for axis in axes if mask.shape[axis] != 1]
+        constant = [axis for axis in axes if axis not in varying]
+        if varying and any(leading[axis] != 1 for axis in constant):
+            return (varying, [*constant, last]) if mask.shape[last] == 1 else (constant, [*varying, last])
+    return axes, [last]
+
+
+def _folded(tensor: Tensor, batch_axes: list[int], head_axes: list[int]) -> Tensor:
+    """As `[batch, heads, rows, columns]`."""
+    if tensor.ndim == 4:
+        return tensor
+    sizes = [math.prod([tensor.shape[axis] for axis in axes]) for axes in (batch_axes, head_axes)]
+    return tensor.permute(*batch_axes, *head_axes, -2, -1).reshape(*sizes, *tensor.shape[-2:])
+
+
+def _jagged(
+    query: Any, key: Any, value: Any, mask: Any, causal: Pattern | None, dropout_p: Any, scale: Any, enable_gqa: bool
+) -> Tensor:
+    """Nested tensors hold their sequences packed already."""
+    if mask is not None:
+        raise ValueError(f"attn_mask must be None for nested tensors, got {type(mask).__name__}")
+    for name, tensor in (("query", query), ("key", key), ("value", value)):
+        if not isinstance(tensor, Tensor) or tensor.layout != torch.jagged:
+            raise TypeError(f"{name} must be a jagged nested tensor, as query is, got {type(tensor).__name__}")
+        jagged: Any = tensor
+        if jagged.ndim != 4 or jagged._ragged_idx != 2 or jagged.lengths() is not None:
+            raise ValueError(
+                f"{name} must be [batch, heads, jagged tokens, dim] with no gaps between its sequences, "
+                f"got shape {tuple(tensor.shape)}"
+            )
+        if tensor.shape[0] != query.shape[0]:
+            raise ValueError(f"{name} must have query's batch size {query.shape[0]}, got shape {tuple(tensor.shape)}")
+    q, k, v = (tensor.values()[None] for tensor in (query, key, value))
+    _check_operands(q, k, v)
+    heads = _leading_shape(q, k, v, None, enable_gqa)[-1]
+    q, k, v = (tensor.transpose(1, 2) for tensor in (_expanded(q, (1, heads)), *_with_equal_heads(k, v, heads)))
+    packed = Packed(query.offsets(), key.offsets())
+    out = attention(q, k, v, packed if causal is None else packed & causal, scale=scale, dropout_p=dropout_p)
+    return torch.nested.nested_tensor_from_jagged(out[0], query.offsets()).transpose(1, 2)
