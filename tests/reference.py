@@ -1,6 +1,7 @@
 """The dense reference and the one comparison routine. Nothing here shares code with foveal's patterns or planner."""
 
 import functools
+import itertools
 import math
 
 import torch
@@ -26,22 +27,138 @@ def _neighbors(length, size, stride, dilation, causal):
     return visible
 
 
-@functools.lru_cache(maxsize=1)
-def visible_pairs(pattern, queries, keys):
-    """A `[queries, keys]` mask from the pattern's public attributes."""
-    rows, columns = math.prod(queries), math.prod(keys)
-    if pattern is None:
-        return torch.ones(rows, columns, dtype=torch.bool)
-    if isinstance(pattern, foveal.Neighborhood):
-        values = pattern.kernel_size, pattern.stride, pattern.dilation, pattern.causal
-        per_axis = [value if isinstance(value, tuple) else (value,) * len(queries) for value in values]
-        return functools.reduce(torch.kron, map(_neighbors, queries, *per_axis))
+def joined(pattern, *kinds):
+    """Those of these kinds among the patterns that the outermost `&` joins, or the pattern itself if it is one."""
+    parts = pattern.parts if type(pattern).__name__ == "Intersection" else [pattern]
+    return [part for part in parts if type(part).__name__ in kinds]
+
+
+def _holds_data(pattern):
+    if hasattr(pattern, "parts"):
+        return any(map(_holds_data, pattern.parts))
+    return type(pattern).__name__ in ("Packed", "Lengths", "Blocks", "Mask", "Predicate")
+
+
+def _sequences(pattern, entry, rows, columns):
+    """The queries and keys, as slices, of each sequence that the outermost `&` counts within. None if it sets none."""
+    for part in joined(pattern, "Packed"):
+        sides = part.query_offsets, part.query_offsets if part.key_offsets is None else part.key_offsets
+        return list(zip(*(itertools.starmap(slice, itertools.pairwise(side.tolist())) for side in sides), strict=True))
+    for part in joined(pattern, "Lengths"):
+        length = rows if part.query_lengths is None else int(part.query_lengths[entry])
+        return [(slice(0, length), slice(0, int(part.key_lengths[entry])))]
+    return None
+
+
+def _ahead(queries, keys, align):
+    """`j - i` within one sequence."""
+    rows, columns = queries.stop - queries.start, keys.stop - keys.start
+    position = torch.arange(rows, dtype=torch.float64) + (columns - rows if align == "end" else 0)
+    return torch.arange(columns) - position[:, None]
+
+
+def _within_a_sequence(pattern, queries, keys):
+    if type(pattern).__name__ == "Prefix":
+        return torch.arange(keys.stop - keys.start) < pattern.n
     left, right = (None, 0) if isinstance(pattern, foveal.Causal) else (pattern.left, pattern.right)
-    position = torch.arange(rows, dtype=torch.float64) + (columns - rows if pattern.align == "end" else 0)
-    ahead = torch.arange(columns) - position[:, None]
+    ahead = _ahead(queries, keys, pattern.align)
     return (ahead >= (-math.inf if left is None else -float(left))) & (
         ahead <= float(math.inf if right is None else right)
     )
+
+
+def _block_numbers(tokens, block_shape):
+    """The block of each token."""
+    if isinstance(block_shape, int):
+        return [token // block_shape for token in range(math.prod(tokens))]
+    places = itertools.product(*map(range, tokens))
+    blocks = [tuple(at // size for at, size in zip(place, block_shape, strict=True)) for place in places]
+    numbers = {block: number for number, block in enumerate(sorted(set(blocks)))}
+    return [numbers[block] for block in blocks]
+
+
+def _matrix(tensor, entry, head):
+    """The last two axes of a tensor that broadcasts over the batch and the heads."""
+    tensor = tensor[(None,) * (4 - tensor.ndim)]
+    return tensor[0 if tensor.shape[0] == 1 else entry, 0 if tensor.shape[1] == 1 else head].cpu()
+
+
+def _blocks(pattern, queries, keys, entry, head):
+    rows = _block_numbers(queries, pattern.block_shape)
+    columns = _block_numbers(keys, pattern.key_block_shape or pattern.block_shape)
+    counts = len(set(rows)), len(set(columns))
+    if pattern.layout is None:
+        lists = _matrix(pattern.indices, entry, head).expand(counts[0], -1).tolist()
+        layout = torch.tensor([[block in listed for block in range(counts[1])] for listed in lists], dtype=torch.bool)
+        return layout.reshape(counts)[rows][:, columns]
+    return _matrix(pattern.layout, entry, head).expand(counts)[rows][:, columns]
+
+
+def visible_pairs(pattern, queries, keys, entry=0, head=0, device="cpu", sequences=None):
+    """The `[queries, keys]` mask of one batch entry and head, on the CPU, from the pattern's public attributes.
+
+    A `Predicate` is called with indices on `device`. `sequences` are those of the nearest enclosing `&` that sets any.
+    """
+    rows, columns, kind = math.prod(queries), math.prod(keys), type(pattern).__name__
+    own = _sequences(pattern, entry, rows, columns)
+    sequences = sequences if own is None else own
+    if pattern is None:
+        return torch.ones(rows, columns, dtype=torch.bool)
+    if kind in ("Intersection", "Union"):
+        parts = [visible_pairs(part, queries, keys, entry, head, device, sequences) for part in pattern.parts]
+        return functools.reduce(torch.logical_or if kind == "Union" else torch.logical_and, parts)
+    if kind == "Neighborhood":
+        values = pattern.kernel_size, pattern.stride, pattern.dilation, pattern.causal
+        per_axis = [value if isinstance(value, tuple) else (value,) * len(queries) for value in values]
+        return functools.reduce(torch.kron, map(_neighbors, queries, *per_axis))
+    if kind == "Blocks":
+        return _blocks(pattern, queries, keys, entry, head)
+    if kind == "Mask":
+        return _matrix(pattern.visible, entry, head).expand(rows, columns)
+    if kind == "Predicate":
+        b, h = (torch.tensor(number, device=device) for number in (entry, head))
+        i, j = torch.meshgrid(torch.arange(rows, device=device), torch.arange(columns, device=device), indexing="ij")
+        return pattern.fn(b, h, i, j).cpu().expand(rows, columns)
+    visible = torch.zeros(rows, columns, dtype=torch.bool)
+    for sequence in [(slice(0, rows), slice(0, columns))] if sequences is None else sequences:
+        visible[sequence] = True if kind in ("Packed", "Lengths") else _within_a_sequence(pattern, *sequence)
+    return visible
+
+
+_same_for_all = functools.lru_cache(maxsize=1)(visible_pairs)
+
+
+def dense_mask(pattern, queries, keys, batch, heads, device="cpu"):
+    """Broadcasts to `[batch, heads, queries, keys]`. Tensors may change in place, so what holds any is not cached."""
+    if not _holds_data(pattern):
+        return _same_for_all(pattern, queries, keys)[None, None].to(device)
+    visible = torch.zeros(batch, heads, math.prod(queries), math.prod(keys), dtype=torch.bool)
+    for entry, head in itertools.product(range(batch), range(heads)):
+        visible[entry, head] = visible_pairs(pattern, queries, keys, entry, head, device)
+    return visible.to(device)
+
+
+def unpadded(pattern, query, key):
+    """`[batch, queries]` and `[batch, keys]` bools: the tokens in a sequence of the outermost `Packed` or `Lengths`."""
+    counts = [math.prod(tensor.shape[1:-2]) for tensor in (query, key)]
+    if not joined(pattern, "Packed", "Lengths"):
+        return [torch.ones(len(query), count, dtype=torch.bool, device=query.device) for count in counts]
+    rows, columns = (torch.zeros(len(query), count, dtype=torch.bool) for count in counts)
+    for entry in range(len(query)):
+        for queries, keys in _sequences(pattern, entry, *counts):
+            rows[entry, queries], columns[entry, keys] = True, True
+    return rows.to(query.device), columns.to(query.device)
+
+
+def _distances(pattern, batch, rows, columns, align):
+    """`|i - j|` within each sequence, as integers that broadcast to `[batch, heads, queries, keys]`."""
+    if not joined(pattern, "Packed", "Lengths"):
+        return _ahead(slice(0, rows), slice(0, columns), align).abs().long()
+    distances = torch.zeros(batch, 1, rows, columns, dtype=torch.long)
+    for entry in range(batch):
+        for queries, keys in _sequences(pattern, entry, rows, columns):
+            distances[entry, 0, queries, keys] = _ahead(queries, keys, align).abs().long()
+    return distances
 
 
 def _table_bias(table, pattern, tokens):
@@ -55,14 +172,14 @@ def _table_bias(table, pattern, tokens):
     return table[:, *places]
 
 
-def dense_bias(bias, pattern, queries, keys):
+def dense_bias(bias, pattern, batch, queries, keys):
     """One part of a `bias` as a tensor that broadcasts to `[batch, heads, queries, keys]`, given the token shapes."""
     if isinstance(bias, foveal.RelativeBias):
-        return _table_bias(bias.table, pattern, queries)
+        (neighborhood,) = joined(pattern, "Neighborhood")
+        return _table_bias(bias.table, neighborhood, queries)
     if isinstance(bias, foveal.Alibi):
-        i, j = (torch.arange(math.prod(tokens), device=bias.slopes.device) for tokens in (queries, keys))
-        shift = len(j) - len(i) if bias.align == "end" else 0
-        return -bias.slopes[..., None, None] * (i[:, None] + shift - j).abs()
+        distances = _distances(pattern, batch, math.prod(queries), math.prod(keys), bias.align)
+        return -bias.slopes[..., None, None] * distances.to(bias.slopes.device)
     return bias
 
 
@@ -96,16 +213,19 @@ def dense_attention(
 ):
     """Plain PyTorch in the query's dtype. Returns the output and lse. Dropout needs `kept`, from `kept_pairs`."""
     tokens = query.shape[1:-2], key.shape[1:-2]
-    visible = visible_pairs(pattern, *tokens).to(query.device)
+    visible = dense_mask(pattern, *tokens, len(query), query.shape[-2], query.device)
     q, k, v = (tensor.flatten(1, -3) for tensor in (query, key, value))
+    rows, columns = unpadded(pattern, query, key)
+    if joined(pattern, "Lengths"):  # Padding may hold NaN.
+        q, k, v = (t.masked_fill(~real[..., None, None], 0) for t, real in ((q, rows), (k, columns), (v, columns)))
     if extra_key is not None:
         seen = extra_key.new_ones(extra_key.shape[:2], dtype=torch.bool) if extra_mask is None else extra_mask
         k, v = (
             torch.cat([own, extra.masked_fill(~seen[:, :, None, None], 0)], 1)
             for own, extra in ((k, extra_key), (v, extra_value))
         )
-        parts = visible.expand(len(q), 1, -1, -1), seen[:, None, None].expand(-1, 1, len(visible), -1)
-        visible = torch.cat(parts, -1)
+        sees_extra = (rows[:, None, :, None] & seen[:, None, None]).expand(-1, visible.shape[1], -1, -1)
+        visible = torch.cat([visible.expand(len(q), -1, -1, -1), sees_extra], -1)
     q, k, v = (tensor.transpose(1, 2) for tensor in (q, k, v))
     k, v = (tensor.repeat_interleave(q.shape[1] // max(tensor.shape[1], 1), 1) for tensor in (k, v))
     logits = q @ k.mT * (max(q.shape[-1], 1) ** -0.5 if scale is None else scale)
@@ -113,7 +233,7 @@ def dense_attention(
         logits = softcap * torch.tanh(logits / softcap)
     keys = math.prod(tokens[1])
     for part in _parts(bias):
-        biased = logits[..., :keys] + _narrowed(dense_bias(part, pattern, *tokens), q.dtype)
+        biased = logits[..., :keys] + _narrowed(dense_bias(part, pattern, len(q), *tokens), q.dtype)
         logits = torch.cat([biased, logits[..., keys:]], -1)
     logits = logits.masked_fill(~visible, -math.inf)
     if sink is not None:
@@ -195,9 +315,9 @@ def _results(function, tensors, options, grads, wanted):
 
 
 def _dense_results(function, tensors, options, grads, wanted):
-    """One batch entry at a time where the logits are many, and there are no options to split."""
+    """One batch entry at a time where the logits are many, and neither options nor the pattern need splitting."""
     query = tensors["dq"]
-    if options or query[..., 0, :1].numel() < 2048 or len(query) > 8:
+    if options or _holds_data(function.keywords["pattern"]) or query[..., 0, :1].numel() < 2048 or len(query) > 8:
         return _results(function, tensors, options, grads, wanted)
     entries = zip(*(tensor.split(1) for tensor in (*tensors.values(), *grads)), strict=True)
     parts = [_results(function, dict(zip(tensors, entry, strict=False)), {}, entry[3:], wanted) for entry in entries]
@@ -219,6 +339,7 @@ def compare(
     backward=True,
     wanted=None,
     call=None,
+    got=None,
     **options,
 ):
     """Hold foveal to twice plain PyTorch's error against float64, plus rounding. Returns foveal's results.
@@ -228,7 +349,8 @@ def compare(
     its own and the query's, in which plain PyTorch would hold it.
 
     `options` are those that change scores, which `call` gets as keywords. `wanted` names the gradients to take, as
-    `differentiable` does; left out, it is all of them.
+    `differentiable` does; left out, it is all of them. `got` holds results by those names, with `out` and `lse`, that
+    were computed earlier, in place of a call.
     """
     query, key, value = inputs
     if grad is None:
@@ -244,7 +366,7 @@ def compare(
         columns = unused + keys + (tensors["dextra_key"].shape[1] if "dextra_key" in tensors else 0)
         sizes = len(query), query.shape[-2], math.prod(query.shape[1:-2]), columns
         dense = functools.partial(dense, kept=kept_pairs(*sizes, options["dropout_p"], query.device)[..., unused:])
-    got = _results(call, tensors, options, grads, wanted)
+    got = got or _results(call, tensors, options, grads, wanted)
     plain = _dense_results(dense, tensors, options, grads, wanted)
     exact = _dense_results(dense, {name: tensor.double() for name, tensor in tensors.items()}, options, grads, wanted)
 

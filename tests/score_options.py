@@ -4,22 +4,23 @@ import math
 
 import pytest
 import torch
-from reference import compare
+from reference import compare, joined
 
-from foveal import Alibi, Neighborhood, RelativeBias
+from foveal import Alibi, RelativeBias
 
 EVERYTHING = "tensor table alibi softcap sink extras dropout"
 
 
 def make_options(target, inputs, pattern, names, *, extras=5):
-    """Keywords for `attention`. The table is left out unless the pattern is a `Neighborhood`."""
+    """Keywords for `attention`. The table is left out unless the pattern is a `Neighborhood`, or joins one by `&`."""
     (query, key, value), names = inputs, names.split()
     batch, *tokens, heads, _ = query.shape
     biases, options = [], {}
     if "tensor" in names:
         biases.append(target.randn(heads, math.prod(tokens), math.prod(key.shape[1:-2])))
-    if "table" in names and isinstance(pattern, Neighborhood):
-        sizes = pattern.kernel_size if isinstance(pattern.kernel_size, tuple) else [pattern.kernel_size] * len(tokens)
+    if "table" in names and (neighborhoods := joined(pattern, "Neighborhood")):
+        kernel_size = neighborhoods[0].kernel_size
+        sizes = kernel_size if isinstance(kernel_size, tuple) else [kernel_size] * len(tokens)
         biases.append(RelativeBias(target.randn(heads, *(2 * size - 1 for size in sizes))))
     if "alibi" in names:
         biases.append(Alibi(target.randn(heads).abs() / 16, "end"))

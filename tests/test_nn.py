@@ -12,7 +12,7 @@ from reference import dense_attention
 from torch.nn import functional
 
 import foveal
-from foveal import Causal, Neighborhood, Window
+from foveal import Causal, Lengths, Neighborhood, Packed, Window
 from foveal.nn import Attention
 
 VECTORS = Path(__file__).parent / "vectors" / "natten"
@@ -89,8 +89,9 @@ def test_a_pattern_in_forward():
     assert torch.equal(plain(x, Causal()), causal(x))
     assert torch.equal(causal(x, Causal()), causal(x))
     assert not torch.equal(plain(x), causal(x))
-    with pytest.raises(ValueError, match=r"pattern must be None or equal the module's.*Window.*Causal"):
-        causal(x, Window(2, 0))
+    torch.testing.assert_close(causal(x, Window(2, 3)), plain(x, Window(2, 0)))
+    documents = causal(x, Packed(torch.tensor([0, 2, 6])))
+    torch.testing.assert_close(documents, torch.cat([causal(part) for part in x.split([2, 4], 1)], 1))
     for module in plain, causal:
         with pytest.raises(TypeError, match="pattern must be None or a pattern"):
             module(x, torch.ones(6, 6))
@@ -144,7 +145,8 @@ def test_compilation(device):
     compiled = torch.compile(module, fullgraph=True, dynamic=True, backend="aot_eager")
     for tokens in (6, 7), (9, 8):
         x = torch.randn(2, *tokens, 32, device=device, requires_grad=True)
-        outs = compiled(x, Neighborhood((3, 5))), module(x)
+        padding = Lengths(torch.tensor([40, 17], device=device))
+        outs = compiled(x, padding), module(x, padding)
         torch.testing.assert_close(*outs)
         torch.testing.assert_close(*(torch.autograd.grad(out.sum(), [x, *module.parameters()]) for out in outs))
 
