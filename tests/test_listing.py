@@ -11,10 +11,11 @@ from reference import dense_mask
 
 pytest.importorskip("triton")
 
-from foveal import Causal, Packed, Prefix
+from foveal import Causal, Mask, Packed, Prefix, Window, attention
 from foveal.backends.gpu import listing
 from foveal.backends.gpu.streams import current_stream
 from foveal.patterns import Call
+from foveal.patterns.cells import Cells
 from foveal.planning.listing import CHUNK, layout_for
 from foveal.planning.plan import Run, Tile, Tiling
 from foveal.planning.problem import describe
@@ -115,6 +116,20 @@ def test_a_plan_with_a_large_bound_is_counted_first(portable, monkeypatch):
     pattern, sizes = Data(portable.device).packed(0, 70, 150) & Causal(), Sizes((150,), (150,), 1, 1, False)
     _, lists = _check(pattern, sizes, portable.device, monkeypatch, 64, 64, False, False)
     assert lists.counters.tolist() == [lists.most_found, lists.most_unsure]
+
+
+def test_cells_that_break_their_bound_stay_inside_the_plan(portable):
+    """Two cells promise that no box needs a mask, but every id says that it does."""
+    ids, bits = torch.full((1, 1, 1, 1), 99, dtype=torch.int32), torch.zeros(2, 128, 16, dtype=torch.uint8)
+    x, cells = portable.randn(1, 70, 1, 64), Cells(ids.to(portable.device), bits.to(portable.device), 70, 70)
+    assert not attention(x, x, x, cells, backend="portable").any()
+
+
+def test_room_for_a_window_over_a_padding_mask_grows_linearly():
+    tokens = 1 << 17
+    pattern = Window(1024, 0) & Mask(torch.ones(tokens, dtype=torch.bool))
+    problem, _ = _pose(pattern, Sizes((tokens,), (tokens,), 1, 8, False), "cpu")
+    assert layout_for(problem, _order(problem, 128, 128, False, True).tiling, False).nbytes < 250 * tokens
 
 
 def test_room_for_documents_grows_linearly():

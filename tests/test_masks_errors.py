@@ -196,6 +196,18 @@ def test_a_prepared_pattern_refuses_other_shapes(query, key):
         foveal.attention(query, key, key, prepared)
 
 
+@pytest.mark.parametrize("name", ["batch size", "heads"])
+def test_a_predicate_that_was_prepared_for_one_plane_is_not_spread_over_more(name):
+    one = X[:1, :, :1]
+    more, other = (X[:, :, :1], X[:1])[:: 1 if name == "batch size" else -1]
+    pattern = Predicate(lambda b, h, i, j: j <= i + (b if name == "batch size" else h))
+    prepared = foveal.prepare(pattern, one, one)
+    for each in prepared, prepared & Causal():
+        with pytest.raises(ValueError, match=f"prepared for {name} 1"):
+            foveal.attention(more, more, more, each)
+    assert torch.equal(*(foveal.attention(other, other, other, each) for each in (pattern, prepared)))
+
+
 @pytest.mark.parametrize(
     ("arguments", "error", "message"),
     [

@@ -5,6 +5,7 @@ import copy
 import functools
 import io
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -83,6 +84,19 @@ def test_a_change_in_place_before_backward_raises(native, changed):
     tensors[changed].zero_()
     with pytest.raises(RuntimeError, match="modified by an inplace operation"):
         out.sum().backward()
+
+
+@pytest.mark.parametrize("softcap", [None, 2.5])
+def test_backward_uses_the_tensors_that_hooks_saved(softcap):
+    x, visible = torch.randn(1, 20, 2, 8, requires_grad=True), torch.rand(20, 20) < 0.3
+    (want,) = torch.autograd.grad(foveal.attention(x, x, x, Mask(visible), softcap=softcap).sum(), x)
+    with torch.autograd.graph.saved_tensors_hooks(torch.clone, lambda tensor: tensor):
+        out = foveal.attention(x, x, x, Mask(visible), softcap=softcap)
+    visible.fill_(True)
+    mask = weakref.ref(visible)
+    del visible
+    assert mask() is None
+    assert torch.equal(torch.autograd.grad(out.sum(), x)[0], want)
 
 
 def test_backward_uses_what_a_predicate_said_in_forward(native):
@@ -338,6 +352,16 @@ def test_one_cuda_graph_follows_documents_and_top_blocks(target):
             tensor.normal_()
         for inputs, pattern, grad, got in zip((text, video), patterns(), grads, replay(), strict=True):
             compare(inputs, pattern, grad=grad, got=got)
+
+
+def test_a_cuda_graph_holds_on_to_a_prepared_plan(native):
+    inputs, pattern = _inputs(native), Data(native.device).packed(0, 70, N) & Causal()
+    prepared = [foveal.prepare(pattern, *inputs[:2])]
+    replay = _captured(lambda: _attend(*inputs, prepared[0]), native.device)
+    if native.device == "cuda":
+        prepared.clear()
+        torch.cuda.empty_cache()
+    compare(inputs, pattern, backward=False, got=dict(zip(("out", "lse"), replay(), strict=True)))
 
 
 def test_one_cuda_graph_decodes_a_growing_cache(target):

@@ -94,6 +94,7 @@ def test_the_samples_of_pytorchs_operator_database():
 def test_broadcasting(query, key, value, mask):
     *tensors, bias = randn((*query, 5, 8), (*key, 7, 8), (*value, 7, 3), (*mask, 5, 7))
     check(tensors, is_causal=True, scale=0.3)
+    check(tensors, is_causal=True, scale=torch.tensor(0.3))
     check([*tensors, bias])
     check([*tensors, bias > 0])
 

@@ -2,7 +2,7 @@
 
 
 class UnsupportedError(ValueError):
-    """The backend named in a call cannot serve it. The message says why."""
+    """The backend named in a call cannot serve it, or an integration cannot honour an option. The message says why."""
 
 
 class CompileError(RuntimeError):

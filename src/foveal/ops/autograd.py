@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 from .. import backends
 from ..backends.contract import Incoming, Inputs, Outputs, Wanted
 from ..patterns import Pattern, encode
+from ..patterns.prepared import Prepared
 from ..patterns.selection import Selection
 from ..planning.problem import Problem
 from . import operators
@@ -85,25 +86,33 @@ def is_plain(*tensors: Tensor | None) -> bool:
 
 
 def _save(ctx: Any, tensors: tuple[Tensor | None, ...], options: tuple[Any, ...]) -> None:
-    """`options` are the operators' trailing arguments, in which a pattern may stand for its three."""
-    held = options[0]._tensors() if isinstance(options[0], Pattern) else options[2]
-    ctx.save_for_backward(*tensors, *held)  # So that backward refuses a pattern that has changed in place.
+    """`options` are the operators' trailing arguments, in which a pattern may stand for its three.
+
+    Unless it is a snapshot, a pattern's tensors are kept only as saved tensors, which hooks may move and copy, and
+    which refuse a change in place. Backward then goes through the operator, which takes them anew.
+    """
+    first, held = options[0], ()
+    if isinstance(first, Pattern) and not isinstance(first, Prepared) and first._tensors():
+        options, ctx.problem, ctx.selection = (*encode(first), *options[1:]), None, None
+    if not isinstance(options[0], Pattern):
+        options, held = (*options[:2], None, *options[3:]), options[2]
+    ctx.save_for_backward(*tensors, *held)
     ctx.set_materialize_grads(False)
     ctx.options, ctx.count = options, len(tensors)
 
 
-def _saved(ctx: Any) -> tuple[Any, ...]:
-    return ctx.saved_tensors[: ctx.count]
-
-
-def _encoded(options: tuple[Any, ...]) -> tuple[Any, ...]:
-    return (*encode(options[0]), *options[1:]) if isinstance(options[0], Pattern) else options
+def _restored(ctx: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+    """The call's own saved tensors, and its options as the operators take them."""
+    saved, options = ctx.saved_tensors, ctx.options
+    if isinstance(options[0], Pattern):
+        return saved, (*encode(options[0]), *options[1:])
+    return saved[: ctx.count], (*options[:2], list(saved[ctx.count :]), *options[3:])
 
 
 def _through_operator(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    wanted, saved = list(ctx.needs_input_grad[:3]), _saved(ctx)
+    wanted, (saved, options) = list(ctx.needs_input_grad[:3]), _restored(ctx)
     grad = torch.zeros_like(saved[3]) if grad is None else grad
-    grads = operators.attention_backward(*saved, grad, grad_lse, wanted, *_encoded(ctx.options))
+    grads = operators.attention_backward(*saved, grad, grad_lse, wanted, *options)
     return *(g if want else None for g, want in zip(grads, wanted, strict=True)), None, None
 
 
@@ -121,9 +130,9 @@ class _Direct(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None or torch.is_grad_enabled() or not is_plain(grad, grad_lse):
+        if grad is None or ctx.problem is None or torch.is_grad_enabled() or not is_plain(grad, grad_lse):
             return _through_operator(ctx, grad, grad_lse)
-        saved, wanted, incoming = _saved(ctx), Wanted(*ctx.needs_input_grad[:3]), Incoming(grad, grad_lse)
+        saved, wanted, incoming = ctx.saved_tensors, Wanted(*ctx.needs_input_grad[:3]), Incoming(grad, grad_lse)
         inputs, outputs = Inputs(saved[0], saved[1], saved[2], (), ctx.selection), Outputs(*saved[3:])
         return *backends.backward(ctx.problem, ctx.options[-1], inputs, outputs, incoming, wanted)[:3], None, None
 
@@ -132,8 +141,8 @@ def _scored_through_operator(
     ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, *_: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     """Scored functions take their options without the terms, which follow the value as tensors of their own."""
-    query, key, value, out, lse, normaliser, *terms = _saved(ctx)
-    wanted, options = list(ctx.needs_input_grad[2:]), _encoded(ctx.options)
+    (query, key, value, out, lse, normaliser, *terms), options = _restored(ctx)
+    wanted = list(ctx.needs_input_grad[2:])
     saved = query, key, value, out, lse, lse.new_empty(0) if normaliser is None else normaliser
     grad = torch.zeros_like(out) if grad is None else grad
     grads = operators.scored_attention_backward(*saved, grad, grad_lse, wanted, *options[:6], terms, *options[6:])
@@ -151,9 +160,9 @@ class _DirectScored(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None or torch.is_grad_enabled() or not is_plain(grad, grad_lse):
+        if grad is None or ctx.problem is None or torch.is_grad_enabled() or not is_plain(grad, grad_lse):
             return _scored_through_operator(ctx, grad, grad_lse)
-        query, key, value, out, lse, normaliser, *terms = _saved(ctx)
+        query, key, value, out, lse, normaliser, *terms = ctx.saved_tensors
         inputs, outputs = Inputs(query, key, value, terms, ctx.selection), Outputs(out, lse, normaliser)
         needs = ctx.needs_input_grad
         wanted = Wanted(needs[2], needs[3], needs[4], needs[5:])

@@ -2,15 +2,16 @@
 
 from __future__ import annotations
 
-import functools
-
 import torch
 from torch import Tensor
 
 from ..patterns import Call, Pattern
 from ..patterns.checks import is_capturing
 from ..patterns.prepared import Prepared
+from ..planning.cache import PlanCache
 from .checks import call_of, check_tensor, check_together, checked_pattern
+
+_remembered: PlanCache[Prepared] = PlanCache(most_entries=64, least_entries=4)
 
 
 def prepare(pattern: Pattern | None, query: Tensor, key: Tensor) -> Pattern:
@@ -48,11 +49,6 @@ def _prepared(pattern: Pattern, call: Call) -> Prepared:
     return prepared
 
 
-@functools.lru_cache(maxsize=32)
-def _prepared_for_stream(pattern: Pattern, call: Call, stream: int | None) -> Prepared:
-    return _prepared(pattern, call)
-
-
 def remembered(pattern: Pattern, query: Tensor, key: Tensor) -> Pattern:
     """A pattern without a geometry, prepared once if it holds no tensors.
 
@@ -61,4 +57,7 @@ def remembered(pattern: Pattern, query: Tensor, key: Tensor) -> Pattern:
     if isinstance(pattern, Prepared) or pattern._tensors() or is_capturing(query.device):
         return pattern
     stream = torch._C._cuda_getCurrentRawStream(query.device.index) if query.is_cuda else None
-    return _prepared_for_stream(pattern, call_of(query, key), stream)
+    call = call_of(query, key)
+    prepared = _remembered.get((pattern, call, stream)) or _prepared(pattern, call)
+    _remembered.put((pattern, call, stream), prepared, prepared._selection(call).nbytes)  # It grows with each plan.
+    return prepared

@@ -48,6 +48,8 @@ def scaled_dot_product_attention(
     for name, flag in (("is_causal", is_causal), ("enable_gqa", enable_gqa)):
         if not isinstance(flag, bool):
             raise TypeError(f"{name} must be a bool, got {flag!r}")
+    if isinstance(scale, Tensor) and scale.ndim == 0 and not scale.requires_grad:  # PyTorch reads it as a number.
+        scale = float(scale)
     pattern: Pattern | None = Causal("start") if is_causal else None
     if isinstance(query, Tensor) and query.layout == torch.jagged:
         return _jagged(query, key, value, attn_mask, pattern, dropout_p, scale, enable_gqa)

@@ -85,7 +85,10 @@ class Pattern:
             return torch.as_tensor(_dense(self._geometry(queries, keys)), device=device)[None, None]
         home = (self._tensors() or [torch.empty(0, device=device)])[0].device
         call = Call(batch, heads, queries, keys, home)
-        self._check_tensors(call)
+        try:
+            self._check_tensors(call)
+        except ValueError as error:
+            raise ValueError(f"{error} (to_dense was given batch={batch} and heads={heads})") from None
         if 0 in (batch, heads, *queries, *keys):
             return torch.zeros(1, 1, math.prod(queries), math.prod(keys), dtype=torch.bool, device=device or home)
         numbers = (torch.arange(math.prod(shape), device=home) for shape in (queries, keys))

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import dataclasses
+import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -33,6 +35,9 @@ class Cells(Pattern):
     """`[cells, CELL, CELL // 8]`, with key `j` in bit `j % 8`. The first cell is empty, and the second full."""
     queries: int
     keys: int
+    batch: int = 0
+    heads: int = 0
+    """What a predicate that reads them was evaluated for, and otherwise 0."""
 
     def __repr__(self) -> str:
         return f"<mask of {self.queries} by {self.keys} tokens>"
@@ -48,7 +53,9 @@ class Cells(Pattern):
         planes = tuple(piece(first, first).shape[:2])
         ids = torch.zeros((*planes, -(-queries // CELL), -(-keys // CELL)), dtype=torch.int32, device=device)
         is_small = ids.numel() * CELL * CELL // 8 <= _MOST_BLIND
-        keeps_all = is_capturing(device) or (device.type == "cuda" and is_small and not may_wait)
+        keeps_all = (
+            is_capturing(device) or device.type == "meta" or (device.type == "cuda" and is_small and not may_wait)
+        )
         empty_and_full = torch.arange(2, dtype=torch.uint8, device=device).mul_(255)[:, None, None]
         found, count = [empty_and_full.expand(2, CELL, CELL // 8)], 2
         at_once = max(_PAIRS_AT_ONCE.get(device.type, 1 << 23) // (CELL * CELL * max(math.prod(planes), 1)), 1)
@@ -60,7 +67,7 @@ class Cells(Pattern):
                     torch.arange(start * CELL, (start + cells) * CELL, device=device).clamp_max_(end - 1)
                     for start, cells, end in zip((row, column), target.shape[2:], (queries, keys), strict=True)
                 )
-                mask = piece(rows, columns).expand(*planes, len(rows), len(columns)).contiguous().view(torch.uint8)
+                mask = piece(rows, columns).expand(*planes, len(rows), len(columns)).to(torch.uint8)
                 cells = mask.unflatten(3, (-1, CELL)).unflatten(2, (-1, CELL)).transpose(3, 4)
                 every = cells.amin(-1).amin(-1)
                 is_mixed = cells.amax(-1).amax(-1) != every
@@ -80,6 +87,9 @@ class Cells(Pattern):
         for tensor, dtype in ((self.ids, torch.int32), (self.bits, torch.uint8)):
             check_held("a prepared pattern's tensor", tensor, (dtype,))
             check_device("the prepared pattern", tensor, call.device)
+        for name, own, given in (("batch size", self.batch, call.batch), ("heads", self.heads, call.heads)):
+            if own != 0 and own != given:
+                raise ValueError(f"pattern was prepared for {name} {own}, which its Predicate reads; got {given}")
         cells = (self.queries + CELL - 1) // CELL, (self.keys + CELL - 1) // CELL
         check_broadcast("the prepared pattern", tuple(self.ids.shape[:2]), "[batch, heads]", (call.batch, call.heads))
         if tuple(self.ids.shape[2:]) != cells or tuple(self.bits.shape[1:]) != (CELL, CELL // 8) or len(self.bits) < 2:
@@ -94,7 +104,7 @@ class Cells(Pattern):
         return [self.ids, self.bits]
 
     def _numbers(self) -> list[int]:
-        return [self.queries, self.keys]
+        return [self.queries, self.keys, self.batch, self.heads]
 
     @classmethod
     def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
@@ -126,14 +136,19 @@ class Predicate(Pattern):
             raise ValueError("compiled code needs a Predicate prepared: call foveal.prepare outside it")
         batches = torch.arange(call.batch, device=call.device)[:, None, None, None]
         heads = torch.arange(call.heads, device=call.device)[None, :, None, None]
+        # With two of each, the result's shape shows which it reads.
+        zeros = torch.zeros(2, dtype=torch.int64, device=call.device)
+        reads: Sequence[int] = 1, 1
+        if 0 not in (call.batch, call.heads, *call.queries, *call.keys):
+            reads = self._result(zeros.view(2, 1, 1, 1), zeros.view(1, 2, 1, 1), zeros[:1], zeros[:1]).shape[:2]
+        cells = Cells._of(functools.partial(self._result, batches, heads), call, may_wait)
+        return dataclasses.replace(cells, batch=call.batch * (reads[0] > 1), heads=call.heads * (reads[1] > 1))
 
-        def piece(rows: Tensor, columns: Tensor) -> Tensor:
-            result = self.fn(batches, heads, rows[None, None, :, None], columns[None, None, None])
-            if isinstance(result, bool):
-                result = torch.full((), result, device=call.device)
-            check_held("the result of Predicate's fn", result, (torch.bool,))
-            full = call.batch, call.heads, len(rows), len(columns)
-            check_broadcast("the result of Predicate's fn", tuple(result.shape), "the shapes of (b, h, i, j)", full)
-            return result.to(call.device)[(None,) * (4 - result.ndim)]
-
-        return Cells._of(piece, call, may_wait)
+    def _result(self, batches: Tensor, heads: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+        result = self.fn(batches, heads, rows[None, None, :, None], columns[None, None, None])
+        if isinstance(result, bool):
+            result = torch.full((), result, device=rows.device)
+        check_held("the result of Predicate's fn", result, (torch.bool,))
+        full = len(batches), heads.shape[1], len(rows), len(columns)
+        check_broadcast("the result of Predicate's fn", tuple(result.shape), "the shapes of (b, h, i, j)", full)
+        return result.to(rows.device)[(None,) * (4 - result.ndim)]

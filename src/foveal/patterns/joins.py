@@ -78,7 +78,7 @@ class Joined(Pattern):
 def _is_repeat(pattern: Pattern, other: Pattern) -> bool:
     """Dynamo cannot trace `==` of patterns with symbolic sizes."""
     is_comparable = type(pattern) is type(other) and isinstance(pattern, (Causal, Neighborhood))
-    return is_comparable and pattern._numbers() == other._numbers()
+    return pattern is other or (is_comparable and pattern._numbers() == other._numbers())
 
 
 def _members(pattern: Pattern) -> list[Pattern]:

@@ -78,12 +78,15 @@ class Selection:
         self.queries, self.keys = math.prod(rule.query_shape), math.prod(rule.key_shape)
         self.plans: dict[Hashable, Any] | None = None
         """Where backends leave their plans, if it will serve other calls."""
+        self.nbytes = 0
+        """Of its spans and those plans."""
         self._known_frames: dict[Sequences | None, _Frames] = {}
 
     def keep(self) -> None:
         """Make its tables now, for calls on any stream, and let backends leave their plans."""
         if self.queries and self.keys:
             _ = self.spans, self.tables, self.rule.has_padding and self.key_lengths
+            self.nbytes = self.spans.nbytes
         self.plans = {}
 
     @functools.cached_property

@@ -22,14 +22,15 @@ from .plan import Run, Tile, Tiling
 from .problem import Problem
 from .selected import box_counts
 
-CHUNK = 512
+CHUNK = 256
 """Boxes that are judged at a time. No run is longer."""
 HIDDEN = 64
 """The mask that shows nothing. Those before it hide only padding, by a bit for each ragged axis of rows and columns."""
 FIXED_MASKS = HIDDEN + 1
+ENDLESS = 2**30 + 1
+"""The size of a block along a coordinate that does not divide it."""
 
 _MOST_LOOKUPS = 256  # For a pair of boxes. Beyond that its mask is no dearer.
-_ENDLESS = 2**30
 
 
 class Op(IntEnum):
@@ -47,6 +48,8 @@ class Side(NamedTuple):
     shape: Triple
     box: Triple
     counts: Triple
+    bits: Triple
+    """The base-2 logs of the box's sides."""
 
 
 class Lookup(NamedTuple):
@@ -77,7 +80,8 @@ class Layout(NamedTuple):
 
     @property
     def nbytes(self) -> int:
-        words = math.prod(self.planes) * self.tiles * Tile.WIDTH + self.runs * Run.WIDTH
+        """With the lists that it is made through."""
+        words = math.prod(self.planes) * self.tiles * (Tile.WIDTH + 3) + self.runs * (Run.WIDTH + 2) + 4 * self.masks
         return 4 * (words + (FIXED_MASKS + self.masks) * self.mask_words)
 
 
@@ -113,7 +117,7 @@ def _lookup(block: Block, side: Side) -> Lookup:
         for length, step, size, count in zip((*box, numbers), steps, block, counts, strict=True)
     )
     strides = tuple(math.prod(counts[a + 1 :]) for a in range(NUMBER + 1))
-    return Lookup(tuple(size or _ENDLESS for size in block), strides, reach, math.prod(reach))
+    return Lookup(tuple(size or ENDLESS for size in block), strides, reach, math.prod(reach))
 
 
 def _lookups(grid: Grid, queries: Side, keys: Side) -> tuple[Lookup, Lookup]:
@@ -160,7 +164,12 @@ def _bounds(node: Node, queries: Side, keys: Side) -> tuple[int, int]:
     if not isinstance(node, Grid):
         # Boxes form layers with disjoint numbers. Each end of a span climbs through pairs of layers like a staircase.
         layers = [next((n for n, size in zip(s.counts, s.shape, strict=True) if size > 1), 1) for s in (queries, keys)]
-        return everything, min(2 * sum(layers) * everything // math.prod(layers), everything)
+        unsure = min(2 * sum(layers) * everything // math.prod(layers), everything)
+        widths = [reach.left + reach.right + 1 for reach in node.reaches if None not in reach[:2]]  # type: ignore[operator]
+        if keys.shape[:-1] != (1, 1) or (not widths and node.prefix is None):
+            return everything, unsure
+        widest = min(widths if node.prefix is None else [*widths, node.prefix])
+        return min(unsure + math.prod(queries.counts) * (widest // keys.box[2] + 1), everything), unsure
     query, key = _lookups(node, queries, keys)
     some, spread = everything, _boxes_per_block(node.query_block, queries) * _boxes_per_block(node.key_block, keys)
     if node.listed is not None and query.touched:
@@ -175,10 +184,14 @@ def has_long_runs(rule: Rule) -> bool:
     return not rule.grids and rule.geometry.is_sequence
 
 
+def _side(shape: Triple, box: Triple) -> Side:
+    return Side(shape, box, box_counts(shape, box), tuple(size.bit_length() - 1 for size in box))
+
+
 def sides_of(tiling: Tiling, rows_are_keys: bool) -> tuple[Side, Side]:
     """Of queries and keys."""
     shapes = tiling.geometry.row_shape, tiling.geometry.column_shape
-    rows, columns = (Side(shape, box, box_counts(shape, box)) for shape, box in zip(shapes, tiling.boxes, strict=True))
+    rows, columns = (_side(shape, box) for shape, box in zip(shapes, tiling.boxes, strict=True))
     return (columns, rows) if rows_are_keys else (rows, columns)
 
 

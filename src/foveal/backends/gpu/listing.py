@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -21,16 +22,18 @@ from ...planning.problem import Problem
 from ...planning.scoring import TENSOR
 from .launch import Kernel
 from .listing_kernels import Form, Lists, arrange_kernel, find_kernel, mask_kernel
-from .resident import LOOKAHEAD, Planes, Walk, resident_tables
+from .resident import LOOKAHEAD, Planes, Walk, pin, resident_tables
 from .rule import Table, Tests
 from .stage import pair_strides, staged
-from .streams import Address, Stream, address
+from .streams import Stream, address
 
 _find, _mask, _arrange = Kernel(find_kernel), Kernel(mask_kernel), Kernel(arrange_kernel)
 
 # Bytes. Where its bound is larger, a plan is counted first and given just what it needs, which waits for the device.
 _MOST_BLIND, _MOST_BLIND_TO_KEEP = 1 << 30, 1 << 24
 _MASK_PROGRAMS = 8  # Per multiprocessor.
+_MASK_WARPS = 4
+_STRIPS = 16, 32  # Of queries, and of keys, which lie side by side in a mask.
 _UNEVENNESS = 3  # Taken for the longest tile over the average one, which only the device knows.
 
 
@@ -56,12 +59,10 @@ class _Blueprint:
     interleaved: bool = False
     repeats: bool = False
     ptx: bool = False
+    strip: int = 0
+    """Rows that are evaluated at a time."""
+    warps: int = 4
     aligned: bool = False
-
-    @property
-    def strip(self) -> int:
-        """Rows that are evaluated at a time."""
-        return min(self.rows, 32 if self.rows_are_keys else 16)
 
     @property
     def words(self) -> int:
@@ -69,7 +70,7 @@ class _Blueprint:
 
     @property
     def options(self) -> dict[str, int]:
-        return {"num_warps": 4, "num_stages": 1}
+        return {"num_warps": self.warps, "num_stages": 1}
 
 
 def can_skirt(problem: Problem) -> bool:
@@ -85,7 +86,10 @@ def _settle(problem: Problem, order: Order, repeats: bool) -> tuple[Layout, _Blu
     assert problem.rule is not None
     common = order.rows_are_keys, tuple(grid.cells is not None for grid in problem.rule.grids)
     rows, columns = map(math.prod, order.tiling.boxes)
-    for_pairs = _Blueprint(*common, rows, columns, order.interleaved, repeats, staged(problem)["ptx"])
+    strip = min(rows, _STRIPS[order.rows_are_keys])
+    for_pairs = _Blueprint(
+        *common, rows, columns, order.interleaved, repeats, staged(problem)["ptx"], strip, _MASK_WARPS
+    )
     layout = layout_for(problem, order.tiling, order.rows_are_keys)._replace(mask_words=for_pairs.words)
     return layout, _Blueprint(*common), for_pairs
 
@@ -105,16 +109,16 @@ def _tests(selection: Selection, layout: Layout, stream: Stream) -> Tests:
     return Tests._make((*program, spans, spans.shape[1], tuple(tables), layout.queries, layout.keys, layout.planes[1]))
 
 
-def _allocate(device: torch.device, *sizes: int) -> list[Address | Tensor]:
-    """Of int32, each on a multiple of 16 bytes."""
+def _allocate(make: Callable[..., Tensor], device: torch.device, *sizes: int) -> tuple[Tensor, list[Any]]:
+    """One int32 tensor, and the addresses of its parts, each on a multiple of 16 bytes."""
     *starts, total = 0, *itertools.accumulate(-(-size // 4) * 4 for size in sizes)
-    memory = torch.empty(total + 4, dtype=torch.int32, device=device)
-    return [address(memory, start) for start in starts]
+    memory = make(total + 4, dtype=torch.int32, device=device)
+    return memory, [address(memory, start) for start in starts]
 
 
 def _lists(device: torch.device, tiles: int, runs: int, masks: int) -> Lists:
-    counters = torch.zeros(2, dtype=torch.int64, device=device)
-    return Lists(counters, *_allocate(device, 3 * tiles, 2 * runs, 3 * masks, masks), runs, masks)  # type: ignore[call-arg, arg-type]
+    memory, (_, *parts) = _allocate(torch.zeros, device, 4, 3 * tiles, 2 * runs, 3 * masks, masks)
+    return Lists._make((memory[:4].view(torch.int64), *parts, runs, masks))
 
 
 def _check_count(boxes: int) -> None:
@@ -129,24 +133,41 @@ def _write_masks(problem: Problem, stream: Stream, blueprint: _Blueprint, *argum
 
 
 def _make(problem: Problem, selection: Selection, order: Order, sorts: bool, stream: Stream) -> tuple:
-    """The tiles, runs and masks."""
+    """Its memory, and the tiles, runs and masks in that."""
     (layout, for_boxes, for_pairs), device = _settle(problem, order, False), problem.device
-    tests, tiles, runs, masks = _tests(selection, layout, stream), layout.tiles * math.prod(layout.planes), *layout[7:9]
+    tests, tiles = _tests(selection, layout, stream), layout.tiles * math.prod(layout.planes)
+    runs, masks = layout.runs, layout.masks
     lengths = selection.key_lengths if order.skirts else selection.spans
     form = Form(layout.tiles, int(layout.joins), int(order.tiling.hide_padding), int(sorts), int(order.skirts), lengths)
     if layout.nbytes > (_MOST_BLIND if selection.plans is None else _MOST_BLIND_TO_KEEP) and not stream.is_capturing:
-        counted = _lists(device, 0, 0, 0)
+        counted = _lists(device, tiles, 0, 0)
         _find.launch(stream, tiles, for_boxes, tests, form, counted)
         runs, masks = counted.counters.tolist()
     _check_count(max(runs, masks))
     lists = _lists(device, tiles, runs, masks)
-    plan = _allocate(
-        device, tiles * Tile.WIDTH, (runs + LOOKAHEAD) * Run.WIDTH, (FIXED_MASKS + masks) * for_pairs.words
-    )
+    sizes = tiles * Tile.WIDTH, (runs + 1 + LOOKAHEAD) * Run.WIDTH, (FIXED_MASKS + masks) * for_pairs.words
+    memory, plan = _allocate(torch.empty, device, *sizes)
     _find.launch(stream, tiles, for_boxes, tests, form, lists)
     _write_masks(problem, stream, for_pairs, tests, form, lists, plan[2])
     _arrange.launch(stream, tiles, for_boxes, tests, form, lists, *plan[:2])
-    return tuple(plan)
+    return memory, *plan
+
+
+def _plan(problem: Problem, selection: Selection, order: Order, sorts: bool, stream: Stream) -> tuple:
+    """As `_make`, unless the selection has kept it."""
+    kept, key = selection.plans, (order, sorts, _settle(problem, order, False)[0].planes)
+    if kept is None:
+        return _make(problem, selection, order, sorts, stream)
+    by_stream = kept.setdefault(key, {})
+    if stream.is_capturing:  # A captured plan is made only when its graph is replayed, and so is not kept.
+        for plan in list(by_stream.values()):
+            pin(plan)
+            return plan
+        return _make(problem, selection, order, sorts, stream)
+    if stream not in by_stream:
+        by_stream[stream] = _make(problem, selection, order, sorts, stream)
+        selection.nbytes += by_stream[stream][0].nbytes
+    return by_stream[stream]
 
 
 def listed_walk(
@@ -157,20 +178,14 @@ def listed_walk(
     rule, geometry = selection.rule, order.tiling.geometry
     layout, group = _settle(problem, order, False)[0], problem.group if order.sums_groups else 1
     sorts = geometry.is_sequence and not (rule.by_head and group > 1)  # The heads of a group must agree on a tile.
-    kept = None if stream.is_capturing else selection.plans  # A captured plan is made only when its graph is replayed.
-    key = order, sorts, layout.planes, stream
-    plan = None if kept is None else kept.get(key)
-    if plan is None:
-        plan = _make(problem, selection, order, sorts, stream)
-        if kept is not None:
-            kept[key] = plan
+    _, *plan = _plan(problem, selection, order, sorts, stream)
     tiles, heads = layout.tiles, problem.heads // group
     member = tiles * rule.by_head
     planes = Planes(tiles * layout.planes[1] * rule.by_batch, member * group, member)
     slabs = problem.batch * heads
     tail = min(math.ceil(1.5 * programs * _UNEVENNESS / tiles), slabs) if sorts and layout.masks else 0
     shapes = geometry.row_shape, geometry.column_shape, geometry.dilation
-    return Walk(*plan, *shapes, tiles, problem.batch if by_head else heads, tiles * slabs, tail, planes)  # type: ignore[call-arg, arg-type]
+    return Walk._make((*plan, *shapes, tiles, problem.batch if by_head else heads, tiles * slabs, tail, planes))
 
 
 def _envelope_tables(tiling: Tiling, neighbors: tuple[Neighbors, ...]) -> list[np.ndarray]:
@@ -190,7 +205,7 @@ def envelope_walk(problem: Problem, selection: Selection | None, order: Order, s
     tiles, runs, unsure = resident_tables(_envelope_tables, (order.tiling, rule.neighbors), stream)
     count = runs.rows * math.prod(layout.planes)
     _check_count(count)
-    (masks,) = _allocate(problem.device, (FIXED_MASKS + count) * for_pairs.words)
+    _, (masks,) = _allocate(torch.empty, problem.device, (FIXED_MASKS + count) * for_pairs.words)
     lists = Lists(selection.spans, masks, masks, unsure.address, masks, runs.rows, count)
     form, tests = Form(tiles.rows, 0, 1, 0, 0, selection.spans), _tests(selection, layout, stream)
     _write_masks(problem, stream, for_pairs, tests, form, lists, masks)

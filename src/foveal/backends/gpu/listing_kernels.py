@@ -27,8 +27,10 @@ _EMPTY, _MIXED, _FULL = (tl.constexpr(verdict) for verdict in range(3))
 
 
 class Lists(NamedTuple):
+    """All start as zeros."""
+
     counters: Tensor
-    """Two int64 zeros, for found runs and unsure boxes."""
+    """Two int64, for found runs and unsure boxes."""
     headers: Address | Tensor
     """Per tile: its first found run, how many it has, and their boxes."""
     found: Address | Tensor
@@ -74,6 +76,7 @@ def _ragged(side: tl.tuple, box: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _chunk(tests: Tests, form: Form, plane: tl.tensor, tile: tl.tensor, start: tl.tensor, B: tl.constexpr) -> tuple:
+    """Its boxes, which may hold something, which are unsure, their tags, and where runs start and end."""
     rows, columns = _sides(tests, B)
     within, count = tl.arange(0, _CHUNK), columns.counts[0] * columns.counts[1] * columns.counts[2]
     box = tl.minimum(start + within, count - 1)
@@ -101,30 +104,42 @@ def _places(first: tl.tensor, flags: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
+def _list(chunk: tl.tuple, lists: Lists, plane: tl.tensor, tile: tl.tensor, run: tl.tensor, slot: tl.tensor) -> None:
+    box, _some, unsure, tag, starts, ends = chunk
+    at, slots = lists.found + 2 * _places(run, starts), _places(slot, unsure)
+    tl.store(at, box, starts)
+    tl.store(at + 1, tl.where(unsure, slots.to(tl.int32) + _FIXED, tag), ends)
+    tl.store(lists.unsure + 3 * slots, plane + 0 * box, unsure)
+    tl.store(lists.unsure + 3 * slots + 1, tile + 0 * box, unsure)
+    tl.store(lists.unsure + 3 * slots + 2, box, unsure)
+
+
+@triton.jit
 def find_kernel(tests: Tests, form: Form, lists: Lists, B: tl.constexpr) -> None:
-    """With no room in the lists, it only counts."""
+    """A tile that finds no room lists nothing, so with none at all it only counts."""
     plane, tile, columns = tl.program_id(0) // form.tiles, tl.program_id(0) % form.tiles, _sides(tests, B)[1]
     count = columns.counts[0] * columns.counts[1] * columns.counts[2]
-    runs, unsures, boxes = 0 * tile, 0 * tile, 0 * tile
-    for start in range(0, count, _CHUNK):
-        _box, some, unsure, _tag, starts, _ends = _chunk(tests, form, plane, tile, start, B)
-        runs, unsures, boxes = runs + _count(starts), unsures + _count(unsure), boxes + _count(some)
+    first = _chunk(tests, form, plane, tile, 0, B)  # Often the only one, and so not judged twice.
+    first_runs, first_unsures = _count(first[4]), _count(first[2])
+    runs, unsures, boxes = first_runs, first_unsures, _count(first[1])
+    for start in range(_CHUNK, count, _CHUNK):
+        chunk = _chunk(tests, form, plane, tile, start, B)
+        runs, unsures, boxes = runs + _count(chunk[4]), unsures + _count(chunk[2]), boxes + _count(chunk[1])
     run = tl.atomic_add(lists.counters, tl.maximum(runs, 1).to(tl.int64), sem="relaxed")
     slot = tl.atomic_add(lists.counters + 1, unsures.to(tl.int64), sem="relaxed")
+    header = lists.headers + 3 * tl.program_id(0).to(tl.int64)
     if (run + tl.maximum(runs, 1) <= lists.most_found) & (slot + unsures <= lists.most_unsure):
-        header = lists.headers + 3 * tl.program_id(0).to(tl.int64)
         tl.store(header, run.to(tl.int32))
         tl.store(header + 1, runs)
         tl.store(header + 2, boxes)
-        for start in range(0, count, _CHUNK):
-            box, _some, unsure, tag, starts, ends = _chunk(tests, form, plane, tile, start, B)
-            at, slots = lists.found + 2 * _places(run, starts), _places(slot, unsure)
-            tl.store(at, box, starts)
-            tl.store(at + 1, tl.where(unsure, slots.to(tl.int32) + _FIXED, tag), ends)
-            tl.store(lists.unsure + 3 * slots, plane + 0 * box, unsure)
-            tl.store(lists.unsure + 3 * slots + 1, tile + 0 * box, unsure)
-            tl.store(lists.unsure + 3 * slots + 2, box, unsure)
-            run, slot = run + _count(starts), slot + _count(unsure)
+        _list(first, lists, plane, tile, run, slot)
+        run, slot = run + first_runs, slot + first_unsures
+        for start in range(_CHUNK, count, _CHUNK):
+            later = _chunk(tests, form, plane, tile, start, B)
+            _list(later, lists, plane, tile, run, slot)
+            run, slot = run + _count(later[4]), slot + _count(later[2])
+    else:
+        tl.store(header, lists.most_found)
 
 
 @triton.jit
@@ -145,8 +160,8 @@ def _edge_origin(side: tl.tuple, ragged: tl.tensor) -> tuple:
 def _tokens(side: tl.tuple, origin: tl.tuple, indices: tl.tensor, B: tl.constexpr) -> tuple:
     """Their places, and whether they lie before the ends of the axes."""
     indices = opaque(indices, B.ptx)
-    x = origin[0] + indices // (side.box[1] * side.box[2])
-    y, z = origin[1] + indices // side.box[2] % side.box[1], origin[2] + indices % side.box[2]
+    x = origin[0] + (indices >> side.bits[1] + side.bits[2])
+    y, z = origin[1] + (indices >> side.bits[2] & side.box[1] - 1), origin[2] + (indices & side.box[2] - 1)
     return x, y, z, (x < side.shape[0]) & (y < side.shape[1]) & (z < side.shape[2])
 
 

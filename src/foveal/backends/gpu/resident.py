@@ -77,6 +77,7 @@ class _Resident(NamedTuple):
 
 
 _cache: PlanCache[_Resident] = PlanCache()
+pin = _cache.pin
 
 
 def _resident(make: Callable[..., _Resident], arguments: tuple[Any, ...], stream: Stream) -> _Resident:

@@ -10,12 +10,12 @@ import triton.language as tl
 from torch import Tensor
 
 from ...patterns.rules import CELL
-from ...planning.listing import Lookup, Op, Side
+from ...planning.listing import ENDLESS, Lookup, Op, Side
 from .operands import PairStrides
 from .streams import Address
 
 _AND, _SPAN, _GRID = (tl.constexpr(int(op)) for op in (Op.AND, Op.SPAN, Op.GRID))
-_CELL = tl.constexpr(CELL)
+_CELL, _ENDLESS = tl.constexpr(CELL), tl.constexpr(ENDLESS)
 
 
 class Table(NamedTuple):
@@ -94,9 +94,13 @@ def _plane_of(table: Table, tests: Tests, plane: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _block(lookup: Lookup, token: tl.tuple) -> tl.tensor:
-    block = token[3] // lookup.sizes[3]
-    for which in tl.static_range(3):
-        block += token[which] // lookup.sizes[which] * lookup.steps[which]
+    """Every thread works this out for many tokens, so it is worth branching round the divisions."""
+    block = token[3]
+    if lookup.sizes[3] == _ENDLESS:
+        block = token[0] // lookup.sizes[0] * lookup.steps[0] + token[1] // lookup.sizes[1] * lookup.steps[1]
+        block += token[2] // lookup.sizes[2]
+    elif lookup.sizes[3] > 1:
+        block = token[3] // lookup.sizes[3]
     return block
 
 
@@ -172,7 +176,9 @@ def evaluate(tests: Tests, plane: tl.tensor, query: tl.tuple, key: tl.tuple, B: 
             low, high = _ends(tests, span, plane, query)
             place = _pick(key, which)
             is_within = (low[:, None] <= place[None, :]) & (place[None, :] < high[:, None])
-            stack = 2 * stack + (is_within & ((low % dilation)[:, None] == (place % dilation)[None, :])).to(tl.int32)
+            stack = 2 * stack + is_within.to(tl.int32)
+            if dilation > 1:
+                stack &= tl.where((low % dilation)[:, None] == (place % dilation)[None, :], -1, -2)
         for grid in tl.static_range(len(B.cells)):
             if op == _GRID + grid:
                 table = tests.tables[grid]

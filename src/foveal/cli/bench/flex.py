@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import contextlib
 import math
+import types
 from collections.abc import Callable, Sequence
 from typing import Any
 from unittest import mock
@@ -100,9 +101,8 @@ def compiling(row: Row) -> contextlib.AbstractContextManager[object]:
     if not _has_small_blocks(row):
         return contextlib.nullcontext()
     from torch._inductor.choices import InductorChoices
-    from torch._inductor.template_heuristics.triton import FlexBwDConfig
 
-    tiles = FlexBwDConfig(64, 64, 64, 64, num_stages=2, num_warps=4)
+    tiles = types.SimpleNamespace(block_m1=64, block_n1=64, block_m2=64, block_n2=64, num_stages=2, num_warps=4)
     return mock.patch.object(InductorChoices, "get_flex_attention_bwd_configs", return_value=[tiles])
 
 

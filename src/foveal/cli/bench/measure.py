@@ -114,6 +114,10 @@ class Trial:
             runs["copy"] = _copy(which, self.inputs, self.grad)
         return runs
 
+    @compiler_config.patch(donated_buffer=False)
+    def times(self, which: str) -> dict[str, float]:
+        return race(self.runs(which), self.row.clock)
+
     def record(self, which: str, ms: dict[str, float]) -> dict[str, Any]:
         """A pass's entry in the results, from its times."""
         row, peer = self.row, self.row.peers[0]
@@ -142,6 +146,6 @@ def measure(row: Row, report: Callable[[str], None]) -> dict[str, Any]:
         for which in part.passes:
             label = which if part.call == "attention" else f"{part.call} {which}"
             report(f"timing {label}")
-            result[label] = trial.record(which, race(trial.runs(which), part.clock))
+            result[label] = trial.record(which, trial.times(which))
         result["missing"] |= trial.missing
     return result

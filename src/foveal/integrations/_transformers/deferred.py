@@ -77,12 +77,16 @@ def defer(
 
 
 def labelled(mask: Tensor, pairs: Pairs) -> Tensor:
-    """The same for a mask that exists. Tensors derived from it do not inherit the label."""
+    """The same for a mask that exists. Tensors derived from it do not inherit the label, and an edit voids it."""
     mask._foveal_pairs = pairs  # type: ignore[attr-defined]
+    if not torch.compiler.is_compiling() and not mask.is_inference():
+        mask._foveal_version = mask._version  # type: ignore[attr-defined]
     return mask
 
 
 def pairs_of(mask: Tensor) -> Pairs | None:
+    if not torch.compiler.is_compiling() and hasattr(mask, "_foveal_version") and mask._foveal_version != mask._version:
+        return None
     return mask._foveal_pairs if hasattr(mask, "_foveal_pairs") else None
 
 
