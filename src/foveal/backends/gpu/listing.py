@@ -32,8 +32,6 @@ _find, _mask, _arrange = Kernel(find_kernel), Kernel(mask_kernel), Kernel(arrang
 # Bytes. Where its bound is larger, a plan is counted first and given just what it needs, which waits for the device.
 _MOST_BLIND, _MOST_BLIND_TO_KEEP = 1 << 30, 1 << 24
 _MASK_PROGRAMS = 8  # Per multiprocessor.
-_MASK_WARPS = 4
-_STRIPS = 16, 32  # Of queries, and of keys, which lie side by side in a mask.
 _UNEVENNESS = 3  # Taken for the longest tile over the average one, which only the device knows.
 
 
@@ -59,9 +57,8 @@ class _Blueprint:
     interleaved: bool = False
     repeats: bool = False
     ptx: bool = False
-    strip: int = 0
+    strip: int = 16
     """Rows that are evaluated at a time."""
-    warps: int = 4
     aligned: bool = False
 
     @property
@@ -70,7 +67,7 @@ class _Blueprint:
 
     @property
     def options(self) -> dict[str, int]:
-        return {"num_warps": self.warps, "num_stages": 1}
+        return {"num_warps": 4, "num_stages": 1}
 
 
 def can_skirt(problem: Problem) -> bool:
@@ -86,10 +83,7 @@ def _settle(problem: Problem, order: Order, repeats: bool) -> tuple[Layout, _Blu
     assert problem.rule is not None
     common = order.rows_are_keys, tuple(grid.cells is not None for grid in problem.rule.grids)
     rows, columns = map(math.prod, order.tiling.boxes)
-    strip = min(rows, _STRIPS[order.rows_are_keys])
-    for_pairs = _Blueprint(
-        *common, rows, columns, order.interleaved, repeats, staged(problem)["ptx"], strip, _MASK_WARPS
-    )
+    for_pairs = _Blueprint(*common, rows, columns, order.interleaved, repeats, staged(problem)["ptx"])
     layout = layout_for(problem, order.tiling, order.rows_are_keys)._replace(mask_words=for_pairs.words)
     return layout, _Blueprint(*common), for_pairs
 
