@@ -2,14 +2,11 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
-from .base import PACKAGE
 from .sequence import Align, check_align
 
 
@@ -50,31 +47,3 @@ class Alibi:
 
 
 Bias = Tensor | RelativeBias | Alibi
-
-
-def _register(cls: type, leaf: str, *options: str) -> None:
-    def flatten(bias: Any) -> tuple[list[Any], tuple[Any, ...]]:
-        return [getattr(bias, leaf)], tuple(getattr(bias, name) for name in options)
-
-    def unflatten(leaves: Any, context: tuple[Any, ...]) -> Any:
-        bias: Any = object.__new__(cls)  # PyTorch also fills a tree with leaves that are not tensors.
-        for name, value in zip((leaf, *options), (*leaves, *context), strict=True):
-            object.__setattr__(bias, name, value)
-        return bias
-
-    def flatten_with_keys(bias: Any) -> tuple[list[Any], Any]:
-        return [(pytree.GetAttrKey(leaf), getattr(bias, leaf))], flatten(bias)[1]
-
-    pytree.register_pytree_node(
-        cls,
-        flatten,
-        unflatten,
-        serialized_type_name=f"{PACKAGE}.{cls.__name__}",
-        to_dumpable_context=json.dumps,
-        from_dumpable_context=lambda text: tuple(json.loads(text)),
-        flatten_with_keys_fn=flatten_with_keys,
-    )
-
-
-_register(RelativeBias, "table")
-_register(Alibi, "slopes", "align")

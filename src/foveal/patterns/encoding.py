@@ -1,4 +1,7 @@
-"""How patterns cross the operator boundary, and their form as pytrees. Exported programs store both."""
+"""How patterns cross the operator boundary, and the form of patterns and biases as pytrees.
+
+Exported programs store both.
+"""
 
 from __future__ import annotations
 
@@ -12,6 +15,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from .base import PACKAGE, Everything, Pattern
+from .biases import Alibi, RelativeBias
 from .blocks import Blocks, Mask
 from .cells import Cells
 from .joins import MOST_PARTS, Intersection, Joined, Union
@@ -133,3 +137,5 @@ _register_by_fields(Cells, "ids", "bits")
 _register_by_fields(Intersection, "parts")
 _register_by_fields(Union, "parts")
 _register_by_fields(Prepared, "pattern")
+_register_by_fields(RelativeBias, "table")
+_register_by_fields(Alibi, "slopes")
