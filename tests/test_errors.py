@@ -50,7 +50,11 @@ CALLS = [
     ({"bias": torch.zeros(2, 6, 6)}, ValueError, r"bias must broadcast .* \(2, 4, 6, 6\), got shape \(2, 6, 6\)"),
     ({"bias": torch.zeros(1, 1, 1, 6, 6)}, ValueError, "bias must broadcast"),
     (EXTRAS | {"bias": torch.zeros(6, 9)}, ValueError, "bias must broadcast"),
-    ({"bias": RelativeBias(torch.zeros(4, 5))}, ValueError, "needs a Neighborhood as the pattern, got None"),
+    (
+        {"bias": RelativeBias(torch.zeros(4, 5))},
+        ValueError,
+        "needs a Neighborhood as the pattern, or exactly one joined to it by &, got None",
+    ),
     ({"bias": RelativeBias(torch.zeros(4, 5)), "pattern": Window(1, 1)}, ValueError, "Neighborhood .* got Window"),
     *(
         (ON_A_MAP | {"bias": RelativeBias(torch.zeros(shape))}, ValueError, r"table must be .* \(4, 5, 7\), got shape")

@@ -98,7 +98,7 @@ def _check(pattern, sizes, device, monkeypatch, *form):
 
 
 def test_random_rules(portable, monkeypatch):
-    for seed in range(4 if portable.is_interpreted else 150):
+    for seed in range(16 if portable.is_interpreted else 150):
         draw = random.Random(seed)
         pattern, sizes = random_tree(draw, portable.device)
         if not pattern._has_geometry:

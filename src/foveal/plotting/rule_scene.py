@@ -28,7 +28,7 @@ def _first_plane(pattern: Pattern) -> Pattern:
     if isinstance(pattern, Joined):
         return replace(pattern, parts=tuple(map(_first_plane, pattern.parts)))
     if isinstance(pattern, Cells):
-        return replace(pattern, ids=pattern.ids[_PLANE])
+        return replace(pattern, ids=pattern.ids[_PLANE], batch=0, heads=0)
     if isinstance(pattern, Packed) or not pattern._tensors():
         return pattern
     cut = (t[:1] if isinstance(pattern, Lengths) else t[_PLANE[: max(t.ndim - 2, 0)]] for t in pattern._tensors())
