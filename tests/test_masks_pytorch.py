@@ -9,6 +9,7 @@ import weakref
 
 import pytest
 import torch
+from graphs import captured
 from mask_cases import CUBE, WHOLE_VIDEO, Data, inputs_for
 from reference import compare, dense_attention
 from score_options import EVERYTHING, check, skip_the_interpreter
@@ -315,13 +316,7 @@ def _captured(step, device):
     """A function that replays the step's CUDA graph and returns its results. On the CPU, the step itself."""
     if device == "cpu":
         return step
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    with torch.cuda.graph(graph, stream=stream):
-        results = step()
-    torch.cuda.current_stream().wait_stream(stream)
+    graph, results = captured(step)
 
     def replay():
         graph.replay()

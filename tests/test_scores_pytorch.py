@@ -4,6 +4,7 @@ import io
 
 import pytest
 import torch
+from graphs import captured
 from reference import compare, differentiable, substituted
 from score_options import EVERYTHING, check, make_options
 from torch._dynamo.testing import CompileCounterWithBackend
@@ -235,18 +236,6 @@ def test_another_default_device_and_dtype(native):
     assert torch.equal(out, want)
 
 
-def _captured(step):
-    """A graph of the step, and the tensors that it returns."""
-    stream, graph = torch.cuda.Stream(), torch.cuda.CUDAGraph()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
-        step()
-    with torch.cuda.graph(graph, stream=stream):
-        results = step()
-    torch.cuda.current_stream().wait_stream(stream)
-    return graph, results
-
-
 def test_a_cuda_graph_reads_terms_and_draws_a_mask_at_every_replay(gpu):
     inputs, options = _case(gpu)
     leaves = {name: tensor.requires_grad_() for name, tensor in differentiable(inputs, options).items()}
@@ -256,7 +245,7 @@ def test_a_cuda_graph_reads_terms_and_draws_a_mask_at_every_replay(gpu):
         out, lse = _attend(*inputs, backend=gpu.backend, **options)
         return [out.detach(), lse.detach(), *torch.autograd.grad(out, list(leaves.values()), grad)]
 
-    graph, results = _captured(step)
+    graph, results = captured(step)
     graph.replay()
     first = results[0].clone()
     graph.replay()

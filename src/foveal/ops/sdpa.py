@@ -10,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..patterns import Causal, Mask, Packed, Pattern
+from ..patterns.blocks import unexpanded
 from .attention import attention
 from .checks import autocast, check_tensor
 
@@ -64,7 +65,7 @@ def scaled_dot_product_attention(
     result_shape = (*leading, query.shape[-2], value.shape[-1])
     leading = [1] * (2 - len(leading)) + leading
     query, key, value = (_with_rank(tensor, len(leading) + 2) for tensor in (query, key, value))
-    mask = None if attn_mask is None else _with_rank(unexpanded(attn_mask), len(leading) + 2)
+    mask = None if attn_mask is None else _with_rank(compact(attn_mask), len(leading) + 2)
     batch_axes, head_axes = _split_axes(leading, mask)
     key, value = _with_equal_heads(key, value, leading[-1])
 
@@ -87,12 +88,10 @@ def scaled_dot_product_attention(
     return out.permute(*[order.index(axis) for axis in range(len(order))], -2, -1).view(result_shape)
 
 
-def unexpanded(mask: Tensor) -> Tensor:
+def compact(mask: Tensor) -> Tensor:
     """Undo `expand`, which shows a mask that is the same for every query, say, to be that cheap kind."""
     # An exported program may be run on other strides, and each element of an expanded leaf has its own gradient.
-    if torch.compiler.is_compiling() or mask.requires_grad or 0 not in mask.stride():
-        return mask
-    return mask[tuple(slice(None) if stride else slice(1) for stride in mask.stride())]
+    return mask if torch.compiler.is_compiling() or mask.requires_grad else unexpanded(mask)
 
 
 def _check_operands(query: Any, key: Any, value: Any) -> None:

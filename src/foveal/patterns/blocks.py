@@ -45,13 +45,15 @@ def _block(block: Any, tokens: Shape, count: int) -> Block:
     return *_WHOLE[1:], min(block[0] if isinstance(block, tuple) else block, math.prod(tokens))
 
 
-def _unexpanded(tensor: Tensor) -> Tensor:
-    """With four axes, of length 1 wherever it only repeats itself."""
-    if tensor.ndim < 4:
-        tensor = tensor[(None,) * (4 - tensor.ndim)]
-    if 0 in tensor.stride():
-        tensor = tensor[tuple(slice(1 if stride == 0 else None) for stride in tensor.stride())]
-    return tensor
+def unexpanded(tensor: Tensor) -> Tensor:
+    """Undo `expand`: axes along which it only repeats itself get length 1."""
+    if 0 not in tensor.stride():
+        return tensor
+    return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
+
+
+def _as_table(tensor: Tensor) -> Tensor:
+    return unexpanded(tensor if tensor.ndim == 4 else tensor[(None,) * (4 - tensor.ndim)])
 
 
 @dataclass(frozen=True, eq=False, init=False)
@@ -70,8 +72,9 @@ class Blocks(Pattern):
     key_block_shape: BlockShape | None
 
     def __init__(self, layout: Tensor, block_shape: BlockShape, *, key_block_shape: BlockShape | None = None) -> None:
-        listed = isinstance(layout, _Listed)
-        table: Any = layout.indices if isinstance(layout, _Listed) else layout
+        self._fill(layout, False, block_shape, key_block_shape)
+
+    def _fill(self, table: Tensor, listed: bool, block_shape: BlockShape, key_block_shape: BlockShape | None) -> None:
         name = "indices" if listed else "layout"
         check_held(name, table, (torch.int32, torch.int64) if listed else (torch.bool,))
         if table.ndim > 4 or (listed and table.ndim == 0):
@@ -93,7 +96,9 @@ class Blocks(Pattern):
 
         The leading axes broadcast. Repeats and entries that are out of range, such as -1, are ignored.
         """
-        return cls(_Listed(indices), block_shape, key_block_shape=key_block_shape)  # type: ignore[arg-type]
+        blocks = object.__new__(cls)
+        blocks._fill(indices, True, block_shape, key_block_shape)
+        return blocks
 
     @property
     def _key_block(self) -> BlockShape:
@@ -114,7 +119,7 @@ class Blocks(Pattern):
         check_device(name, table, call.device)
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
-        table, call = _unexpanded(self._tensors()[0]), lowering.call
+        table, call = _as_table(self._tensors()[0]), lowering.call
         batch, heads, rows, columns = table.shape
         listed = None if self.indices is None else columns
         key_block = _block(self._key_block, call.keys, columns if listed is None else self._counts(*call[2:4])[1])
@@ -123,7 +128,7 @@ class Blocks(Pattern):
         )
 
     def _snapshot(self, call: Call) -> Pattern:
-        return self._from_numbers(self._numbers(), _unexpanded(self._tensors()[0]).clone())
+        return self._from_numbers(self._numbers(), _as_table(self._tensors()[0]).clone())
 
     def _tensors(self) -> list[Tensor]:
         return [tensor for tensor in (self.layout, self.indices) if tensor is not None]
@@ -148,11 +153,6 @@ class Blocks(Pattern):
         return make(tensors[0], shapes[0], key_block_shape=shapes[1] if len(shapes) > 1 else None)
 
 
-class _Listed:
-    def __init__(self, indices: Tensor) -> None:
-        self.indices = indices
-
-
 @dataclass(frozen=True, eq=False)
 class Mask(Pattern):
     """Query `i` sees key `j` where a bool tensor that broadcasts to `[batch, heads, queries, keys]` is true."""
@@ -172,12 +172,12 @@ class Mask(Pattern):
         check_device("Mask's visible", self.visible, call.device)
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
-        table, call = _unexpanded(self.visible), lowering.call
+        table, call = _as_table(self.visible), lowering.call
         batch, heads, rows, columns = table.shape
         return Grid(lowering.add(table), (batch, heads), _block(1, call.queries, rows), _block(1, call.keys, columns))
 
     def _snapshot(self, call: Call) -> Pattern:
-        table = _unexpanded(self.visible)
+        table = _as_table(self.visible)
         if min(table.shape[2:]) <= 1:
             return Mask(table.clone())
         return Cells._of(lambda rows, columns: table[:, :, rows[:, None], columns], call)

@@ -66,7 +66,10 @@ def fitted_boxes(problem: Problem, rows: int, columns: int, *, rows_are_keys: bo
     """The shapes for a kernel that takes `rows` by `columns` tokens in a step, with a rule or without."""
     if problem.rule is None:
         return fixed_boxes(problem.geometry.transposed() if rows_are_keys else problem.geometry, rows, columns)
-    return _box(problem.rule, rows, rows_are_keys), _box(problem.rule, columns, not rows_are_keys)
+    if not rows_are_keys:
+        return rule_boxes(problem.rule, rows, columns)
+    query_box, key_box = rule_boxes(problem.rule, columns, rows)
+    return key_box, query_box
 
 
 @functools.lru_cache(maxsize=256)

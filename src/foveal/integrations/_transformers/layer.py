@@ -10,7 +10,7 @@ from transformers.utils import logging
 
 from ..._errors import UnsupportedError
 from ...ops.attention import attention
-from ...ops.sdpa import unexpanded
+from ...ops.sdpa import compact
 from ...patterns import Mask
 from .deferred import dense, pairs_of
 from .pairs import Offsets, Pairs
@@ -131,4 +131,4 @@ def _custom_mask(mask: Tensor, keys: int) -> Tensor:
             "attention_mask must be bools or floats that broadcast to [batch, heads, queries, keys], "
             f"got {mask.dtype} of shape {tuple(mask.shape)}"
         )
-    return unexpanded(mask[(None,) * (4 - mask.ndim)][..., :keys])
+    return compact(mask[(None,) * (4 - mask.ndim)][..., :keys])
