@@ -105,3 +105,22 @@ def test_tensors_on_another_device(gpu):
         pytest.skip("needs two GPUs")
     for device in ("cuda:0", "cuda:1"):
         compare(gpu._replace(device=device).inputs((300,)), Causal(), backend=gpu.backend)
+
+
+@pytest.mark.parametrize("has_bias", [False, True], ids=["plain", "bias"])
+def test_no_box_is_overwritten_while_it_is_read(gpu, has_bias):
+    """Short tiles whose inputs are cached make the next load land soonest. Every batch entry has the same result."""
+    inputs = [tensor.expand(64, -1, -1, -1) for tensor in gpu.inputs((640,), batch=1, heads=4, dim=128)]
+    bias = gpu.randn(4, 640, 640) if has_bias else None
+    want = foveal.attention(*(tensor[:1] for tensor in inputs), Causal(), bias=bias, backend=gpu.backend)
+    wrong = sum((foveal.attention(*inputs, Causal(), bias=bias, backend=gpu.backend) != want).sum() for _ in range(500))
+    assert wrong == 0
+
+
+@pytest.mark.parametrize("has_bias", [False, True], ids=["plain", "bias"])
+def test_no_box_is_overwritten_while_backward_reads_it(gpu, has_bias):
+    query, key, value = (tensor.expand(64, -1, -1, -1) for tensor in gpu.inputs((640,), batch=1, heads=4, dim=128))
+    leaves, bias = [key.requires_grad_(), value.requires_grad_()], gpu.randn(4, 640, 640) if has_bias else None
+    out = foveal.attention(query.requires_grad_(), *leaves, Causal(), bias=bias, backend=gpu.backend)
+    grads = (torch.autograd.grad(out, [query, *leaves], query.detach(), retain_graph=True) for _ in range(100))
+    assert sum((grad != grad[:1]).sum() for each in grads for grad in each[1:]) == 0

@@ -181,13 +181,14 @@ def _attend_tile(
     wait_full(rings.query, own)
     if B.query_in_registers:
         queries = matrix_at(rings.query, own).load(gl.DotOperandLayout(0, product_layout(B.columns), 2))
-        release(rings.query, own)
     else:
         queries = matrix_at(rings.query, own)
 
     wait_full(rings.key, position)
     scores = warpgroup_mma_wait(0, deps=(_start_scores(queries, rings.key, position, B),))
     release(rings.key, position)
+    if B.query_in_registers:  # Only their first use shows that the loads are over: see `release`.
+        release(rings.query, own)
     peak = gl.full([64], _NOTHING, gl.float32, gl.SliceLayout(1, scores.type.layout))
     weights, totals, peak, _shrink = _weigh(scores, peak, program, start, position, words, ME, B, False)
     zeros = gl.zeros([64, B.value_width], gl.float32, SUMS)

@@ -70,6 +70,7 @@ def publish(ring: Ring, position: gl.tensor) -> None:
 
 @gluon.jit
 def release(ring: Ring, position: gl.tensor) -> None:
+    """A barrier does not keep TMA from overtaking a load into registers. So use what was loaded first, or fence."""
     arrive(ring.free.index(slot_of(ring, position)))
 
 

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import mbarrier
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from ..gpu.resident import Walk
 from ..gpu.scores import Pairs, pairs_of, sum_biases
@@ -119,4 +119,5 @@ def box_scores(
 @gluon.jit
 def release_bias(stream: Stream, position: gl.tensor, ME: gl.constexpr, B: gl.constexpr) -> None:
     if B.streamed >= 0:
+        fence_async_shared()
         release(stream.ring, position * B.warpgroups + ME)
