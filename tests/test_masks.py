@@ -305,10 +305,17 @@ def test_a_table_under_an_intersection(target, data, name):
     assert got["dbias"].any()
 
 
+@pytest.mark.parametrize("dim", [128, 256])
 @pytest.mark.parametrize("name", ["lengths-and-prefix-lm", "blocks-and-causal"])
-def test_wide_heads(target, data, name):
+def test_wide_heads(target, data, name, dim):
     skip_the_interpreter(target)
-    check(target, inputs_for(target, heads=2, kv_heads=1, dim=128), SEQUENCES[name](data))
+    check(target, inputs_for(target, heads=2, kv_heads=1, dim=dim), SEQUENCES[name](data))
+
+
+@pytest.mark.parametrize("name", ["mask-and-lengths", "blocks-and-causal"])
+def test_float16(gpu, name):
+    target = gpu._replace(dtype=torch.float16)
+    check(target, inputs_for(target, heads=2, kv_heads=1), SEQUENCES[name](Data(target.device)))
 
 
 def test_float32(portable):
