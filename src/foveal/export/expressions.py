@@ -1,0 +1,174 @@
+"""Integers that a launcher works out at each call.
+
+Arithmetic is Python's, in 64 bits. A result that does not fit, or a division by zero, is *undefined*, and so is all
+that is computed from it: as a condition it does not hold, and as an argument it is an error. Only `where`, `all_of` and
+`any_of` can ignore an undefined operand, as `if`, `and` and `or` would. Operations on plain ints give plain ints.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+import operator
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any, TypeAlias
+
+LARGEST = 2**63 - 1
+
+Integer: TypeAlias = "Expression | int"
+
+
+def _binary(name: str, swapped: bool = False) -> Callable[[Expression, Integer], Integer]:
+    return lambda own, other: _apply(name, other, own) if swapped else _apply(name, own, other)
+
+
+@dataclass(frozen=True, eq=False)
+class Expression:
+    """`==` is identity: use `equal`. Comparisons give 0 or 1."""
+
+    operation: str
+    operands: tuple[Any, ...] = ()
+
+    __add__, __radd__ = _binary("add"), _binary("add", True)
+    __sub__, __rsub__ = _binary("subtract"), _binary("subtract", True)
+    __mul__, __rmul__ = _binary("multiply"), _binary("multiply", True)
+    __floordiv__, __rfloordiv__ = _binary("divide"), _binary("divide", True)
+    __mod__, __rmod__ = _binary("modulo"), _binary("modulo", True)
+    __lt__, __gt__ = _binary("less"), _binary("less", True)
+    __le__, __ge__ = _binary("at_most"), _binary("at_most", True)
+
+    def __neg__(self) -> Integer:
+        return 0 - self
+
+    def __bool__(self) -> bool:
+        raise TypeError("an expression has no value until the launch; use where, all_of, minimum or maximum")
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Table:
+    """Device memory that is set up once per context, and shared by all launches there."""
+
+    contents: bytes
+    zeros: int = 0
+    """Bytes that follow the contents."""
+
+
+_FOLDS: dict[str, Callable[[int, int], int]] = {
+    "add": operator.add,
+    "subtract": operator.sub,
+    "multiply": operator.mul,
+    "divide": operator.floordiv,
+    "modulo": operator.mod,
+    "less": operator.lt,
+    "at_most": operator.le,
+    "equal": operator.eq,
+    "minimum": min,
+    "maximum": max,
+    "gcd": math.gcd,
+    "bitwise_and": operator.and_,
+}
+_NEUTRAL_RIGHT = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1}
+_NEUTRAL_LEFT = {"add": 0, "multiply": 1}
+
+
+def checked(value: Integer) -> Integer:
+    if isinstance(value, Expression):
+        return value
+    if not isinstance(value, int):
+        raise TypeError(f"a launcher computes with integers, got {value!r}")
+    if abs(value) > LARGEST:
+        raise ValueError(f"a launcher computes in 64 bits, got {value}")
+    return int(value)
+
+
+def _apply(name: str, left: Integer, right: Integer) -> Integer:
+    left, right = checked(left), checked(right)
+    if isinstance(left, int) and isinstance(right, int):
+        return checked(_FOLDS[name](left, right))
+    if right == _NEUTRAL_RIGHT.get(name):
+        return left
+    return right if left == _NEUTRAL_LEFT.get(name) else Expression(name, (left, right))
+
+
+def equal(left: Integer, right: Integer) -> Integer:
+    return _apply("equal", left, right)
+
+
+def bitwise_and(left: Integer, right: Integer) -> Integer:
+    return _apply("bitwise_and", left, right)
+
+
+def minimum(*values: Integer) -> Integer:
+    return functools.reduce(functools.partial(_apply, "minimum"), values)
+
+
+def maximum(*values: Integer) -> Integer:
+    return functools.reduce(functools.partial(_apply, "maximum"), values)
+
+
+def gcd(*values: Integer) -> Integer:
+    start: Integer = 0
+    return functools.reduce(functools.partial(_apply, "gcd"), (value for value in values if value != 0), start)
+
+
+def ceil_div(value: Integer, divisor: Integer) -> Integer:
+    return -(-value // divisor)
+
+
+def is_multiple(value: Integer, divisor: Integer) -> Integer:
+    return equal(value % divisor, 0)
+
+
+def where(condition: Integer, chosen: Integer, otherwise: Integer) -> Integer:
+    condition, chosen, otherwise = checked(condition), checked(chosen), checked(otherwise)
+    if isinstance(condition, int):
+        return chosen if condition else otherwise
+    return Expression("where", (condition, chosen, otherwise))
+
+
+def all_of(*conditions: Integer) -> Integer:
+    result: Integer = 1
+    for condition in reversed(conditions):
+        result = where(condition, result, 0)
+    return result
+
+
+def any_of(*conditions: Integer) -> Integer:
+    result: Integer = 0
+    for condition in reversed(conditions):
+        result = where(condition, 1, result)
+    return result
+
+
+def pointer(parameter: int) -> Expression:
+    """The address of a tensor's data. Parameters are numbered from 0, without the stream."""
+    return Expression("pointer", (parameter,))
+
+
+def size(parameter: int, axis: int) -> Expression:
+    return Expression("size", (parameter, axis))
+
+
+def stride(parameter: int, axis: int) -> Expression:
+    """In elements."""
+    return Expression("stride", (parameter, axis))
+
+
+def selector(number: int) -> Expression:
+    return Expression("selector", (number,))
+
+
+def multiprocessors() -> Expression:
+    """Of the device that the launch runs on."""
+    return Expression("multiprocessors")
+
+
+def address(table: Table) -> Expression:
+    """A multiple of 256."""
+    return Expression("table", (table,))
+
+
+def counter() -> Expression:
+    """The address of an int32 zero that no concurrent launch uses. Each kernel must leave it at zero."""
+    return Expression("counter")
