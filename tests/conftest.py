@@ -2,6 +2,7 @@
 
 import importlib.util
 import os
+import tempfile
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,8 @@ if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
+_CACHE = tempfile.TemporaryDirectory(prefix="foveal-tests-")  # Removed at exit.
+os.environ["FOVEAL_CACHE_DIR"] = _CACHE.name
 
 
 class Target(NamedTuple):
@@ -85,6 +88,14 @@ def portable(request):
 
 @pytest.fixture(params=_USUAL[2:])
 def gpu(request):
+    return request.param
+
+
+@pytest.fixture(
+    params=[pytest.param("cpu", marks=pytest.mark.interpreter), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def device(request):
+    """For kernels in the tile language, which Triton's interpreter runs on CPU tensors."""
     return request.param
 
 

@@ -43,8 +43,7 @@ JOBS = {
 CASES = [(triton, *job) for triton, jobs in JOBS.items() for job in jobs]
 
 
-@pytest.mark.parametrize(("triton", "backend", "architecture", "calls"), CASES, ids=["-".join(c[:3]) for c in CASES])
-def test_kernels_compile(triton, backend, architecture, calls):
+def _reports(triton, script, *arguments):
     paths = list(sys.path)
     if triton == "oldest":
         if not os.environ.get("FOVEAL_TEST_TRITON"):
@@ -52,10 +51,30 @@ def test_kernels_compile(triton, backend, architecture, calls):
         assert (Path(os.environ["FOVEAL_TEST_TRITON"]) / "triton").is_dir()
         paths.insert(0, os.environ["FOVEAL_TEST_TRITON"])
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths), "TRITON_INTERPRET": "0"}
-    command = [sys.executable, Path(__file__).with_name("offline.py"), backend, architecture, *calls]
+    command = [sys.executable, Path(__file__).with_name(script), *arguments]
     result = subprocess.run(command, env=environment, capture_output=True, text=True, check=False)
     assert result.returncode == 0, result.stderr[-4000:]
-    kernels = [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
+    return [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
+
+
+@pytest.mark.parametrize("triton", JOBS)
+def test_tile_kernels_compile_to_vectors_and_descriptors(triton):
+    descriptors = {"add": 0, "merge": 0, "conv2d": 0, "matmul-odd": 0, "matmul-transposed": 3, "attention": 4}
+    reports = {each["case"]: each for each in _reports(triton, "tile_offline.py", "sm_90", *descriptors)}
+    assert {case: each["descriptors"] for case, each in reports.items()} == descriptors
+    assert all(each["bulk"] == bool(each["descriptors"]) for each in reports.values())
+    assert all(reports[case]["vectors"] for case in ("add", "merge"))
+
+
+@pytest.mark.parametrize("architecture", ["sm_80", "gfx942"])
+def test_tile_kernels_compile_for_other_gpus(architecture):
+    reports = _reports("installed", "tile_offline.py", architecture, "matmul", "merge")
+    assert [each["descriptors"] for each in reports] == [0, 0]
+
+
+@pytest.mark.parametrize(("triton", "backend", "architecture", "calls"), CASES, ids=["-".join(c[:3]) for c in CASES])
+def test_kernels_compile(triton, backend, architecture, calls):
+    kernels = _reports(triton, "offline.py", backend, architecture, *calls)
     for call in calls:
         wanted = {"halves_kernel"} if "halves" in call else {"forward_kernel", "backward_kernel"}
         if "forward" in call:

@@ -2,7 +2,7 @@
 
 import functools
 import inspect
-import operator
+import pkgutil
 import re
 import runpy
 from pathlib import Path
@@ -19,7 +19,7 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 def check_signature(name, parameters):
     namespace = {}
     exec(f"def documented({parameters}): pass", namespace)
-    actual = inspect.signature(operator.attrgetter(name)(foveal)).parameters
+    actual = inspect.signature(pkgutil.resolve_name(f"foveal.{name}")).parameters
     for parameter in inspect.signature(namespace["documented"]).parameters.values():
         if parameter.kind != parameter.VAR_KEYWORD:
             assert parameter == actual[parameter.name].replace(annotation=parameter.empty), name
@@ -28,9 +28,11 @@ def check_signature(name, parameters):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_examples_run(page, tmp_path, monkeypatch):
     """A block that starts with `foveal.` lists signatures. Any other is a program of its own."""
+    if page.name.startswith("tile"):
+        pytest.importorskip("triton")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))  # Inductor is slow.
-    for block in re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL):
+    for number, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)):
         if block.startswith("foveal."):
             signatures = re.findall(r"^foveal\.([\w.]+)\((.*?)\)", block, re.DOTALL | re.MULTILINE)
             assert signatures
@@ -38,7 +40,9 @@ def test_examples_run(page, tmp_path, monkeypatch):
                 check_signature(name, parameters)
         else:
             assert page.name != "recipes.md" or "assert" in block
-            exec(block, {})
+            program = tmp_path / f"block_{number}.py"  # The tile language reads a kernel's source from its file.
+            program.write_text(block, encoding="utf-8")
+            exec(compile(block, program, "exec"), {})
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

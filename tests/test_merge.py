@@ -11,8 +11,7 @@ from reference import compare
 from unfused_reference import hold, results
 
 from foveal import attention, merge
-
-DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
+from foveal.backends import merging
 
 
 def _merge(*tensors):
@@ -31,7 +30,6 @@ def _branches(count, shape=(2, 5, 3, 4), dtype=torch.float64, device="cpu"):
     return [*outs[1:], *lses[1:]], [outs[0], lses[0]]
 
 
-@pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
 @pytest.mark.parametrize(
     ("count", "shape"), [(1, (2, 5, 3, 4)), (2, (0, 5, 6, 3, 4)), (5, (2, 3, 4, 5, 3, 7))], ids=str
@@ -40,8 +38,23 @@ def test_results_and_gradients(count, shape, dtype, device):
     hold(_merge, _plain, *_branches(count, shape, dtype, device))
 
 
-def test_views():
-    inputs, grads = _branches(3, dtype=torch.float32)
+@pytest.fixture(
+    params=[
+        "cpu",
+        pytest.param("interpreter", marks=pytest.mark.interpreter),
+        pytest.param("cuda", marks=pytest.mark.gpu),
+    ]
+)
+def device(request, monkeypatch):
+    """PyTorch's operations, and the kernels in the interpreter and on a GPU."""
+    if request.param == "interpreter":
+        monkeypatch.setattr(merging, "_DEVICE", "cpu")
+    yield request.param.replace("interpreter", "cpu")
+    assert not merging._failures
+
+
+def test_views(device):
+    inputs, grads = _branches(3, dtype=torch.float32, device=device)
     inputs = [tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in inputs]
     inputs[1], inputs[4] = (inputs[place][:1].expand_as(inputs[place]) for place in (1, 4))
     hold(_merge, _plain, inputs, grads)
@@ -55,8 +68,8 @@ def test_branches_make_up_one_attention(native):
     compare(native.inputs((50,), (70,)), call=in_branches, through_lse=True)
 
 
-def test_what_saw_nothing_has_no_effect():
-    (*outs, first, second), grads = _branches(2)
+def test_what_saw_nothing_has_no_effect(device):
+    (*outs, first, second), grads = _branches(2, dtype=torch.float32, device=device)
     first[:, :2], outs[0][:, :2] = -math.inf, math.nan
     second[:, 0], outs[1][:, 0], grads[1][:, 0] = -math.inf, math.inf, math.nan
     out, lse, *gradients = results(_merge, [*outs, first, second], grads)
@@ -70,15 +83,14 @@ def test_what_saw_nothing_has_no_effect():
 
 
 @pytest.mark.parametrize("level", [1e4, -1e4, 1e30, torch.finfo(torch.float32).max, torch.finfo(torch.float32).min])
-def test_huge_lses(level):
-    (*outs, first, second), grads = _branches(2, dtype=torch.float32)
+def test_huge_lses(level, device):
+    (*outs, first, second), grads = _branches(2, dtype=torch.float32, device=device)
     hold(_merge, _plain, [*outs, first + level, second + level], [grads[0], grads[1] * (abs(level) <= 1e4)])
     out, lse = merge(outs, [first * 0 + abs(level), second * 0 - abs(level)])
     assert torch.equal(out, outs[0])
     assert (lse == abs(level)).all()
 
 
-@pytest.mark.parametrize("device", DEVICES)
 def test_nattens_results(device):
     arrays = np.load(Path(__file__).parent / "vectors/natten/v021_merge_attentions_three_way.npz", allow_pickle=False)
     names = [f"{kind}.{index}" for kind in ("outputs", "lse_tensors") for index in range(3)]
@@ -102,8 +114,33 @@ def test_vmap_over_one_branch():
     torch.testing.assert_close(mapped[1], merge([first, other], lses)[0])
 
 
-def test_backward_keeps_no_copy_of_an_output():
-    inputs = [tensor.requires_grad_() for tensor in _branches(3, (2, 5, 3, 64), torch.bfloat16)[0]]
+def test_second_derivatives_and_batched_gradients(device):
+    """One tensor is two of the branches, and one lse needs no gradient."""
+    (out, other, *lses), _ = _branches(2, dtype=torch.float32, device=device)
+
+    def derivatives(function):
+        leaves = [tensor.detach().requires_grad_() for tensor in (out, lses[0])]
+        results = function(leaves[0], other, leaves[0], leaves[1], leaves[1], lses[1])
+        grads = torch.autograd.grad(sum(each.square().sum() for each in results), leaves, create_graph=True)
+        batched = torch.autograd.grad(results[0], leaves, torch.stack([out, other]), True, is_grads_batched=True)
+        return *grads, *batched, *torch.autograd.grad(sum(grad.square().sum() for grad in grads), leaves)
+
+    torch.testing.assert_close(derivatives(_merge), derivatives(_plain), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.gpu
+def test_a_gpu_takes_one_kernel_each_way():
+    inputs, grads = _branches(2, (3, 1000, 4, 64), torch.bfloat16, "cuda")
+    hold(_merge, _plain, inputs, grads)
+    with torch.profiler.profile(activities=[torch.profiler.ProfilerActivity.CUDA]) as profile:
+        results(_merge, inputs, grads)
+        torch.cuda.synchronize()
+    launched = [event.name for event in profile.events() if event.device_type == torch.autograd.DeviceType.CUDA]
+    assert launched == ["_merge", "_merge_backward"]
+
+
+def test_backward_keeps_no_copy_of_an_output(device):
+    inputs = [tensor.requires_grad_() for tensor in _branches(3, (2, 5, 3, 64), torch.bfloat16, device)[0]]
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(saved.append, lambda _: None):
         _merge(*inputs)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..backends import merging
 from ..planning.problem import lse_dtype
 from .autograd import is_plain
 from .checks import autocast, check_tensor
@@ -28,6 +29,34 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
         ValueError, TypeError: an argument is wrong.
     """
     outs = _checked(outs, lses)
+    branches = [tensor for pair in zip(outs, lses, strict=True) for tensor in pair]
+    if not (is_plain(*branches) and merging.can_serve(branches)):
+        return _composed(branches)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in branches):
+        return _Fused.apply(*branches)
+    return merging.forward(branches) or _composed(branches)
+
+
+class _Fused(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, *branches: Tensor) -> tuple[Tensor, Tensor]:
+        ctx.save_for_backward(*branches)
+        return merging.forward(branches) or _composed(branches)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        branches, is_recorded = ctx.saved_tensors, torch.is_grad_enabled()
+        if not is_recorded and is_plain(*incoming) and (grads := merging.backward(branches, *incoming)):
+            return tuple(grads)
+        with torch.enable_grad():  # Views keep a tensor that is several branches from getting their sum each time.
+            leaves = [each.view_as(each) if each.requires_grad else each.detach().requires_grad_() for each in branches]
+            results = _composed(leaves)
+        return torch.autograd.grad(results, leaves, incoming, create_graph=is_recorded)
+
+
+def _composed(branches: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """In PyTorch's operations, which every device and transform can take."""
+    outs, lses = branches[::2], branches[1::2]
     dtype = outs[0].dtype
     logs = torch.stack([lse.to(lse_dtype(dtype)) for lse in lses])
     unseen = logs == -torch.inf

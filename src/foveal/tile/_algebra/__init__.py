@@ -1,0 +1,1 @@
+"""Integer expressions, and what an arrangement does to indices. Nothing here knows Triton."""

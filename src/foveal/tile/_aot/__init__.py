@@ -1,0 +1,1 @@
+"""Exporting kernels to C: what a launch works out in Python becomes the conditions and checks of a launcher."""

@@ -1,0 +1,152 @@
+"""What attributes, subscripts and methods of a kernel's parameters mean."""
+
+from __future__ import annotations
+
+import ast
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from .._algebra.expressions import ONE, ZERO, Expr, Kind, Var, of, serials
+from .._algebra.layout import guards_of
+from .._algebra.printing import call, parsed, text
+from .context import Context
+from .interface import Parameter
+from .nodes import Offsets, Place, Use
+from .values import Code, Items, Level, Method, Source, Static, Value, View, size
+
+Tile = View | Level | Source
+
+
+class Index(NamedTuple):
+    value: Expr
+    is_from_end: bool
+    """Only a negative number in the subscript itself is. One that is computed is out of range, as at run time."""
+
+
+def is_block(view: View) -> bool:
+    return len(view.indices) == len(view.parameter.middle)
+
+
+def attribute(context: Context, owner: Tile, name: str) -> Value | None:
+    """None for an attribute of the loaded block."""
+    parameter, levels = owner.parameter, owner.parameter.layout.levels
+    depth = 0 if isinstance(owner, Source) else owner.depth if isinstance(owner, Level) else _depth(owner)
+    if name in ("shape", "ndim"):
+        shape = _shape(owner)
+        return Static(len(shape)) if name == "ndim" else Items(tuple(map(size, shape)))
+    if name == "dtype":
+        has_level = 0 < depth < len(levels) - 1
+        return Level(parameter, depth + 1) if has_level else Code(parsed(f"{parameter.variable}.dtype.element_ty"))
+    if name == "source":
+        return Source(parameter)
+    methods = {View: ("offsets", "size", "data_ptr"), Level: ("size",), Source: ("stride", "size", "data_ptr")}
+    if name in methods[type(owner)]:
+        return Method(owner, name)
+    if isinstance(owner, View):
+        return None
+    raise context.error(f"{_name(owner)} has no attribute {name!r} in an application")
+
+
+def _name(owner: Tile) -> str:
+    return owner.parameter.name + {View: "", Level: ".dtype", Source: ".source"}[type(owner)]
+
+
+def _depth(view: View) -> int:
+    """Of the level that the next index goes into."""
+    levels, depth, count = view.parameter.layout.levels, 1, len(view.indices)
+    while depth < len(levels) - 1 and count >= len(levels[depth]):
+        depth, count = depth + 1, count - len(levels[depth])
+    return depth
+
+
+def _shape(owner: Tile) -> Sequence[Expr]:
+    parameter, levels = owner.parameter, owner.parameter.layout.levels
+    if isinstance(owner, Source):
+        return parameter.shape
+    if isinstance(owner, Level):
+        return [axis.size for axis in levels[owner.depth]]
+    axes = [axis for level in levels[1 : _depth(owner) + 1] for axis in level]
+    return [axis.size for axis in axes[len(owner.indices) :]]
+
+
+def called(context: Context, method: Method, arguments: Sequence[Value]) -> Value:
+    owner, parameter = method.owner, method.owner.parameter
+    if method.name == "data_ptr" and not arguments:
+        context.use(parameter, "pointer")
+        return Code(ast.Name(parameter.variable))
+    sizes = _shape(owner) if method.name == "size" else [of(stride) for stride in parameter.strides]
+    match arguments:
+        case [] | [Static(None)]:
+            dim = None
+        case [Static(int(dim))] if method.name != "data_ptr":
+            if not -len(sizes) <= dim < len(sizes):
+                raise context.error(f"{_name(owner)}.{method.name}({dim}) needs a dim in [{-len(sizes)}, {len(sizes)})")
+            dim %= len(sizes)
+        case _:
+            takes = "no arguments" if method.name == "data_ptr" else "at most a constant integer"
+            raise context.error(f"{_name(owner)}.{method.name}() takes {takes}")
+    if isinstance(owner, View) and method.name == "offsets":
+        missing = (ZERO,) * (len(parameter.middle) - len(owner.indices))
+        return Code(Offsets(place(context, View(parameter, owner.indices + missing), "offsets"), dim))
+    return Items(tuple(map(size, sizes))) if dim is None else size(sizes[dim])
+
+
+def opaque_index(context: Context, node: ast.expr) -> Expr:
+    variable = Var("index", Kind.INDEX, next(serials), least=None)
+    context.body.opaque[variable] = context.temporary("index", call("tl.cast", node, parsed("tl.int64")))
+    return of(variable)
+
+
+def _from_the_start(context: Context, indices: Sequence[Index], sizes: Sequence[Expr]) -> tuple[Expr, ...]:
+    pairs = zip(indices, sizes, strict=False)
+    return tuple(index.value + size if index.is_from_end else _safe(context, index.value) for index, size in pairs)
+
+
+def _safe(context: Context, index: Expr) -> Expr:
+    """Arithmetic on a counter without a bound might overflow, so it has 64 bits and proves nothing."""
+    if isinstance(index.atom, Var):
+        return index
+    unbounded = [each for each, most in context.body.counters.items() if most is None and each in index.variables]
+    return index.substitute({each: opaque_index(context, ast.Name(each.name)) for each in unbounded})
+
+
+def indexed(context: Context, view: View, indices: Sequence[Index]) -> View:
+    sizes = [axis.size for axis in view.parameter.middle[len(view.indices) :]]
+    if len(indices) > len(sizes):
+        raise context.error(f"{view.parameter.name} takes {len(sizes)} indices here, got {len(indices)}")
+    return View(view.parameter, view.indices + _from_the_start(context, indices, sizes))
+
+
+def place(context: Context, view: View, use: Use) -> Place:
+    parameter, rest = view.parameter, view.parameter.middle[len(view.indices) :]
+    if any(axis.size != ONE for axis in rest):
+        shape = ", ".join(text(axis.size) for axis in rest)
+        raise context.error(f"{parameter.name} holds blocks in the shape ({shape}): index it to {use} one")
+    for axis in parameter.block:
+        if axis.size.has(Kind.SIZE, Kind.LENGTH):
+            raise context.error(
+                f"a block of {parameter.name} has the size {text(axis.size)}, which is not known at compile time: use a"
+                ' constexpr or meta symbol, or shape_options={"constexpr": True}'
+            )
+        context.body.padded[axis.size] = None
+    indices = view.indices + (ZERO,) * len(rest)
+    return _placed(context, parameter, indices, [axis.size for axis in parameter.middle], use, is_root=False)
+
+
+def root_place(context: Context, parameter: Parameter, indices: Sequence[Index], use: Use) -> Place:
+    if len(indices) != len(parameter.shape):
+        raise context.error(f"{parameter.name}.source takes {len(parameter.shape)} indices, got {len(indices)}")
+    if parameter.jagged:
+        raise context.error(f"{parameter.name} is jagged, so its source cannot be indexed: index its tiles")
+    coordinates = _from_the_start(context, indices, parameter.shape)
+    return _placed(context, parameter, coordinates, parameter.shape, use, is_root=True)
+
+
+def _placed(
+    context: Context, parameter: Parameter, indices: tuple[Expr, ...], sizes: Sequence[Expr], use: Use, is_root: bool
+) -> Place:
+    guards = (guard for pair in zip(indices, sizes, strict=True) for guard in guards_of(*pair, context.ranges))
+    result = Place(parameter, indices, tuple(guards), is_root, context.is_in_loop)
+    context.body.places.append((use, result))
+    context.use(parameter, use)
+    return result

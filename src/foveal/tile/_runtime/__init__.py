@@ -1,0 +1,1 @@
+"""Launching: arguments, compiling, the interpreter and autotuning."""

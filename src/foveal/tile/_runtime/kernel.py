@@ -1,0 +1,99 @@
+"""What `make` returns: a call looks its arguments' layouts up, and launches what was prepared for them."""
+
+from __future__ import annotations
+
+import threading
+from typing import Any
+
+import torch
+from triton import knobs
+
+from .._lowering.functions import KernelError
+from .._program import Program
+from .arguments import checked, integer_type, ordered
+from .candidates import Candidate
+from .gpu import Gpu, Launch
+from .variants import Variants
+
+_MOST_LAUNCHES = 4096
+_TENSOR, _SCALAR, _CONSTANT = range(3)
+_PLAIN = (bool, int, float)
+
+
+class Kernel:
+    """Takes an argument for each parameter of the application, and then the constexpr symbols. Returns nothing."""
+
+    def __init__(self, name: str, application: Any, program: Program, candidates: list[Candidate]) -> None:
+        self.__name__, self._application, self._program = name, application, program
+        self._variants = Variants(program, candidates)
+        roles = [
+            _CONSTANT if each.root.constexpr else _SCALAR if each.is_scalar else _TENSOR for each in program.parameters
+        ]
+        self._roles = roles + [_CONSTANT] * len(program.interface.constexprs)
+        self._count = len(roles)
+        self._launches: dict[tuple[Any, ...], Launch] = {}
+        self._gpus: dict[torch.device, Gpu] = {}
+        self._lock = threading.RLock()
+
+    @property
+    def _source(self) -> str:
+        """The path of the Triton source that was last launched. Before that, of one with every mask."""
+        return str(self._variants.latest.path)
+
+    def __repr__(self) -> str:
+        return f"<foveal.tile kernel {self.__name__}({', '.join(each.name for each in self._program.parameters)})>"
+
+    def __call__(self, /, *arguments: Any, **keywords: Any) -> None:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(self._launch)(arguments, keywords)
+        return self._launch(arguments, keywords)
+
+    def _launch(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
+        given: Any = arguments
+        if keywords or len(arguments) != len(self._roles):
+            given = ordered(self._program, self.__name__, arguments, keywords)
+        key: list[Any] = []
+        leading = []
+        try:
+            for role, argument in zip(self._roles, given):  # noqa: B905  They are as many, and checking takes time.
+                if role == _TENSOR:
+                    value = argument.data_ptr()
+                    key += argument.shape, argument.stride(), argument.dtype, argument.device, argument.is_neg()
+                    key.append(value and value & 15 | 16)
+                elif type(value := argument) not in _PLAIN:
+                    raise TypeError
+                elif role == _CONSTANT:
+                    key.append(repr(value))
+                else:
+                    key.append(None if type(value) is float else integer_type(value))
+                leading.append(value)
+            launch = self._launches.get(known := tuple(key))
+        except (AttributeError, RuntimeError, TypeError):  # Unusual or wrong, which the checks will tell.
+            return self._prepare(given, None)
+        if launch is None:
+            return self._prepare(given, known)
+        self._variants.latest = launch.loaded
+        return launch.run(leading[: self._count], given)
+
+    def _prepare(self, given: list[Any], key: tuple[Any, ...] | None) -> None:
+        arguments = checked(self._program, given)
+        if arguments.device.type == "cpu" or knobs.runtime.interpret:
+            from . import interpreting
+
+            return interpreting.run(self._variants, self._variants.fits(arguments)[0], arguments)
+        with self._lock, torch.cuda.device(arguments.device):
+            if arguments.device not in self._gpus:
+                self._gpus[arguments.device] = Gpu(self._variants, arguments.device)
+            gpu = self._gpus[arguments.device]
+            try:
+                launch, is_final = gpu.prepare(arguments)
+            except KernelError:  # A float64 scalar would change the type of a loop's float32 variable.
+                if "fp64" not in arguments.types(self._program):
+                    raise
+                launch, is_final = gpu.prepare(arguments._replace(is_double=False))
+        if key is not None and is_final and not arguments.offsets:
+            if len(self._launches) >= _MOST_LAUNCHES:
+                self._launches.clear()
+            self._launches[key] = launch
+        self._variants.latest = launch.loaded
+        return launch.run([*arguments.slots, *arguments.offsets], arguments.slots)

@@ -1,0 +1,70 @@
+"""Compile the tile examples and `merge` for a GPU that is not there, as their launches would.
+
+Run `python tests/tile_offline.py ARCHITECTURE CASE...` for a line of JSON per case.
+"""
+
+import json
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import torch
+import triton
+from offline import SHARED_MEMORY, Driver
+
+from foveal.backends.gpu import merging
+from foveal.tile._runtime.arguments import checked, ordered
+from foveal.tile._runtime.gpu import Gpu
+from foveal.tile._runtime.kernel import Kernel
+
+sys.path.insert(0, str(Path(__file__).parent.parent / "examples/tile"))
+
+
+def half(*shape):
+    return torch.empty(shape, dtype=torch.float16)
+
+
+def example(name):
+    return getattr(__import__(name), name)
+
+
+CASES = {
+    "add": lambda: example("add")(half(1 << 16), half(1 << 16)),
+    "softmax": lambda: example("softmax")(half(3, 781)),
+    "matmul": lambda: example("matmul")(half(200, 328), half(328, 136)),
+    "matmul-transposed": lambda: example("matmul")(half(328, 200).T, half(136, 328).T),
+    "matmul-odd": lambda: example("matmul")(half(200, 327), half(327, 135)),
+    "conv2d": lambda: example("conv2d")(half(2, 8, 20, 20), half(16, 8, 3, 3), 1),
+    "attention": lambda: example("attention")(*half(3, 2, 2, 300, 80), is_causal=True),
+    "merge": lambda: merging.backward(
+        [half(2, 9, 2, 64), torch.empty(2, 9, 2)] * 2, half(2, 9, 2, 64), torch.empty(2, 9, 2)
+    ),
+}
+
+
+def binaries(architecture, case, every=False):
+    """The job and the binary of the candidate that would run untuned, or of them all."""
+    triton.runtime.driver.set_active(Driver(architecture))
+    major = int(architecture[3:-1]) if architecture.startswith("sm_") else 0
+    gpu = SimpleNamespace(name="", major=major, shared_memory_per_block_optin=SHARED_MEMORY[architecture] << 10)
+    torch.cuda.get_device_properties, found = lambda device: gpu, []
+
+    def compile_only(kernel, *given, **keywords):
+        arguments = checked(kernel._program, ordered(kernel._program, "", given, keywords))
+        gpu, fits = Gpu(kernel._variants, None), kernel._variants.fits(arguments)
+        jobs = [gpu._job(fit, arguments, gpu._describers) for fit in (fits if every else fits[:1])]
+        found.extend(zip(jobs, gpu._compiler.compile_all([job[1:3] for job in jobs]), strict=True))
+
+    Kernel.__call__ = compile_only
+    case()
+    return found
+
+
+if __name__ == "__main__":
+    for name in sys.argv[2:]:
+        ((job, compiled),) = binaries(sys.argv[1], CASES[name])
+        if isinstance(compiled, Exception):
+            raise compiled
+        code = compiled.asm.get("ptx", "")
+        facts = {"descriptors": len(job.templates), "bulk": "cp.async.bulk" in code, "vectors": ".v4.b32" in code}
+        print(json.dumps({"case": name, **facts}))
