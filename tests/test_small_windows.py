@@ -68,7 +68,7 @@ def test_programs_that_take_several_slabs(portable, force, monkeypatch, names, k
     """Their last program has fewer."""
     skip_the_interpreter(portable, (names, kv_heads) not in [("table", 2), ("", 1)])
     force(True)
-    monkeypatch.setattr(launches, "_WARPS", 1)
+    monkeypatch.setattr(launches, "WARPS", 1)
     monkeypatch.setattr(terms, "_WARPS", 1)
     tokens, batch = ((5, 4), 5) if portable.is_interpreted else ((14, 14), 67)
     inputs = portable.inputs(tokens, batch=batch, kv_heads=kv_heads)

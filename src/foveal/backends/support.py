@@ -14,6 +14,8 @@ WIDEST = 256
 """The largest head dim that GPU kernels hold."""
 
 _MOST_ITEMS = 2**30  # Tokens and work items are numbered in int32, with room for a box or a grid past the end.
+MOST_ROWS = _MOST_ITEMS * 2 - _MOST_ITEMS // 16
+"""Over all batch entries and heads."""
 _HALF = (torch.float16, torch.bfloat16)
 
 
@@ -28,7 +30,7 @@ def _beyond_kernels(problem: Problem) -> str | None:
     tokens = max(problem.queries, problem.keys)
     if tokens > _MOST_ITEMS:
         return f"takes at most {_MOST_ITEMS} tokens, got {tokens}"
-    if problem.batch * problem.heads * tokens > _MOST_ITEMS * 2 - _MOST_ITEMS // 16:
+    if problem.batch * problem.heads * tokens > MOST_ROWS:
         return f"cannot number {problem.batch} * {problem.heads} * {tokens} (batch * heads * tokens) rows"
     return None
 

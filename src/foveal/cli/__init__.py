@@ -8,13 +8,14 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import bench, demo, info
+from . import bench, demo, export, info
 from .errors import CommandError
 
 _COMMANDS = {
     "demo": (demo, "denoise a photograph with one attention call"),
     "info": (info, "show versions, devices and which backends work"),
     "bench": (bench, "time foveal beside the other attention kernels that are installed"),
+    "export": (export, "write attention for one pattern and token shape as self-contained C"),
 }
 _EXTRA = {"matplotlib": "Matplotlib", "PIL": "Pillow", "rich": "rich"}
 """The modules of `foveal[cli]`, which commands import only when they run."""

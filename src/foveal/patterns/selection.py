@@ -187,10 +187,14 @@ class Selection:
         """`[batch entries or 1, heads or 1, queries, keys]` bools, for these token numbers."""
         return self._test(self.rule.root, planes, queries, keys, exact=True)
 
+    def reach(self, planes: Planes, queries: Tensor) -> Tensor:
+        """At least the keys that any of these queries sees. It waits for the device."""
+        keys = torch.arange(self.keys, device=self.device)
+        return keys[self._test(self.rule.root, planes, queries, keys, exact=False).flatten(0, 2).any(0)]
+
     def seen(self, planes: Planes, queries: Tensor) -> tuple[Tensor, Tensor]:
         """The keys that any of these queries sees, and `visible` for them. It waits for the device."""
-        keys = torch.arange(self.keys, device=self.device)
-        keys = keys[self._test(self.rule.root, planes, queries, keys, exact=False).flatten(0, 2).any(0)]
+        keys = self.reach(planes, queries)
         visible = self.visible(planes, queries, keys)
         is_seen = visible.flatten(0, 2).view(torch.uint8).amax(0).bool()
         return (keys, visible) if is_seen.all() else (keys[is_seen], visible[..., is_seen])

@@ -27,6 +27,8 @@ _MASKS_AT_ONCE = 256
 _MOST_READY = 16
 LOOKAHEAD = 2  # Kernels fetch a run before they know that they need it.
 _ALIGNMENT = 4  # In int32.
+TAIL_WAVES = 1.5
+"""The slabs that go together hold this many longest tiles' worth of work per program."""
 
 
 class Planes(NamedTuple):
@@ -110,7 +112,7 @@ def walks(tiling: Tiling, encode: Encoder, stream: Stream, batch: int, heads: in
         return ready
     slabs = batch * heads
     ready = [
-        Walk._make((*fixed, tiles, heads, tiles * slabs, min(math.ceil(1.5 * programs * unevenness), slabs), ()))
+        Walk._make((*fixed, tiles, heads, tiles * slabs, min(math.ceil(TAIL_WAVES * programs * unevenness), slabs), ()))
         for fixed, tiles, unevenness in resident.contents
     ]
     return _hand_out(resident, stream, (stream, batch, heads), ready)
@@ -138,18 +140,24 @@ def _upload_made(make: Maker, arguments: tuple[Hashable, ...], stream: Stream) -
 
 def _upload_plans(tiling: Tiling, encode: Encoder, stream: Stream) -> _Resident:
     plans = make_plans(tiling)
-    resident = _upload([table for plan in plans for table in _tables(plan, tiling, encode)], stream)
+    resident = _upload([table for plan in plans for table in tables_of(plan, tiling, encode)], stream)
     views = (table.address for table in resident.contents)
     parts = []
     for plan in plans:
-        boxes = plan.tiles[:, Tile.BOXES]
-        uneven = tiling.geometry.is_sequence and boxes[0] > 1.1 * boxes[-1]  # A sequence's tiles go longest first.
         fixed = next(views), next(views), next(views), plan.part.rows, plan.part.columns, tiling.geometry.dilation
-        parts.append(_Part(fixed, len(plan.tiles), float(boxes[0] / boxes.sum()) if uneven else 0.0))
+        parts.append(_Part(fixed, len(plan.tiles), unevenness_of(plan.tiles, tiling)))
     return resident._replace(contents=tuple(parts))
 
 
-def _tables(plan: Plan, tiling: Tiling, encode: Encoder) -> tuple[np.ndarray, ...]:
+def unevenness_of(tiles: np.ndarray, tiling: Tiling) -> float:
+    """As a `_Part` has it."""
+    boxes = tiles[:, Tile.BOXES]
+    uneven = tiling.geometry.is_sequence and boxes[0] > 1.1 * boxes[-1]  # A sequence's tiles go longest first.
+    return float(boxes[0] / boxes.sum()) if uneven else 0.0
+
+
+def tables_of(plan: Plan, tiling: Tiling, encode: Encoder) -> tuple[np.ndarray, ...]:
+    """Tiles, runs and masks, as kernels read them."""
     masks = []
     for at in range(0, len(plan.masks), _MASKS_AT_ONCE):
         some = plan.masks.take(np.arange(at, min(at + _MASKS_AT_ONCE, len(plan.masks))))

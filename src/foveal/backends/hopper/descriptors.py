@@ -92,11 +92,11 @@ def template(
     length, stride, placement = slabs
     steps = [step * spacing for step, spacing in zip(strides[1:], dilation, strict=False)]
     fields = {"shape": [length, *extent, shape[-1]], "strides": [stride, *steps, 1]}
-    return _box_fields(dtype, box, width) | fields, placement
+    return box_fields(dtype, box, width) | fields, placement
 
 
 @functools.cache
-def _box_fields(dtype: torch.dtype, box: Triple, width: int) -> Template:
+def box_fields(dtype: torch.dtype, box: Triple, width: int) -> Template:
     shared = gl.NVMMASharedLayout(min(width * dtype.itemsize, 128), 8 * dtype.itemsize, rank=5)
     block = [1, *box, width]
     return vars(TensorDescriptor(_Nowhere(dtype), block, [VECTOR_BYTES] * 4 + [1], block, shared))

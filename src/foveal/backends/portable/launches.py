@@ -23,12 +23,12 @@ from .blueprint import INTERPRETER, KEY_PASSES, TRANSPOSED, Blueprint, Pass, all
 from .boxes import encode_masks
 from .walking import Gather
 
-_MOST_SLABS = 16  # Per program. With more, tokens that neighbouring tiles share leave the cache between their reads.
-_MOST_NUMBERED = 2**28  # A box may reach as far again past the end of each axis.
-_WARPS = 32  # Per multiprocessor, that a launch should have before its programs take several slabs.
+MOST_SLABS = 16  # Per program. With more, tokens that neighbouring tiles share leave the cache between their reads.
+MOST_NUMBERED = 2**28  # A box may reach as far again past the end of each axis.
+WARPS = 32  # Per multiprocessor, that a launch should have before its programs take several slabs.
 
 
-class _Settled(NamedTuple):
+class Settled(NamedTuple):
     """What stays the same from call to call."""
 
     blueprint: Blueprint
@@ -44,7 +44,7 @@ class _Settled(NamedTuple):
 
 class Launches(NamedTuple):
     blueprint: Blueprint
-    settled: _Settled
+    settled: Settled
     stream: Stream
     operands: tuple[tuple[Operand, ...], tuple[Operand, ...]]
     """Of the rows and of the columns."""
@@ -60,7 +60,7 @@ class Launches(NamedTuple):
             return [Call(w.items, blueprint, (*operands, *arguments, w, (), stage, settled.scale)) for w in parts]
         calls = []
         for walk in parts:
-            slabs = min(max(walk.items * blueprint.warps // (settled.multiprocessors * _WARPS), 1), _MOST_SLABS)
+            slabs = min(max(walk.items * blueprint.warps // (settled.multiprocessors * WARPS), 1), MOST_SLABS)
             gather = settled.gathers[slabs - 1]
             lanes = walk.tile_count * gather.step
             programs = lanes * -(-(walk.items // lanes) // slabs)
@@ -72,12 +72,12 @@ def _flat_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> Strides |
     """As those of a sequence, if one stride steps through the tokens and an int32 holds every offset within a slab."""
     tokens = math.prod(shape[1:-2])
     flat = strides_of(shape, strides, (1, 1, tokens))
-    fits = flat is not None and flat.z * tokens + flat.dim * shape[-1] < 2**31 and tokens < _MOST_NUMBERED
+    fits = flat is not None and flat.z * tokens + flat.dim * shape[-1] < 2**31 and tokens < MOST_NUMBERED
     return flat if fits else None
 
 
 @functools.lru_cache(maxsize=1024)
-def _settle(
+def settle(
     problem: Problem,
     which: Pass,
     layouts: tuple[tuple[tuple[int, ...], tuple[int, ...]], ...],
@@ -86,7 +86,7 @@ def _settle(
     allow_flat: bool,
     unit_of_pairs: int,
     tf32: bool,
-) -> _Settled | int:
+) -> Settled | int:
     """Or the place of a tensor whose tokens no stride can number. `counts` are of the rows' and columns' tensors."""
     cut, hardware = cut_for(problem, which), problem.hardware or INTERPRETER
     geometry, boxed = cut.tiling.geometry, sum(counts)
@@ -106,11 +106,9 @@ def _settle(
     heads = problem.kv_heads if which in KEY_PASSES else problem.heads
     step = heads if Kind.TABLE in blueprint.biases else 1  # A program's slabs then share a head, and so their biases.
     boxes = cut.tiling.row_box, cut.tiling.column_box, geometry.row_shape, geometry.column_shape
-    gathers = tuple(Gather(*boxes, slabs + 1, step) for slabs in range(_MOST_SLABS))
+    gathers = tuple(Gather(*boxes, slabs + 1, step) for slabs in range(MOST_SLABS))
     strides_in_units = tuple(divided(each, unit) for each in strides)
-    return _Settled(
-        blueprint, cut.tiling, strides_in_units, heads, hardware.multiprocessors, gathers, scale_of(problem)
-    )
+    return Settled(blueprint, cut.tiling, strides_in_units, heads, hardware.multiprocessors, gathers, scale_of(problem))
 
 
 def prepare(
@@ -129,7 +127,7 @@ def prepare(
     while True:
         layouts = tuple([(tensor.shape, tensor.stride()) for tensor in tensors])
         aligned = math.gcd(*map(Tensor.data_ptr, tensors)) % VECTOR_BYTES == 0
-        settled = _settle(problem, which, layouts, counts, aligned, allow_flat, unit_of_pairs, allows_tf32(problem))
+        settled = settle(problem, which, layouts, counts, aligned, allow_flat, unit_of_pairs, allows_tf32(problem))
         if not isinstance(settled, int):
             break
         tensors[settled] = tensors[settled].contiguous()

@@ -1,0 +1,59 @@
+"""The launches of `hopper`'s forward kernel."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from ... import export
+from ...backends.gpu.operands import VECTOR_BYTES
+from ...backends.gpu.stage import scale_of
+from ...backends.gpu.streams import Address
+from ...backends.hopper.blueprint import forward_for
+from ...backends.hopper.descriptors import Placement, box_fields, describe
+from ...backends.hopper.forward_kernel import forward_kernel
+from ...backends.hopper.masks import encode_masks
+from ...backends.hopper.terms import NOTHING
+from ...export import expressions as ex
+from ...patterns.geometry import Triple
+from ...patterns.selection import Selection
+from ...planning.problem import Problem
+from .compiling import example, launches_of
+from .operands import BATCH, View, lse_operand, views
+from .walks import walks
+
+
+def _described(view: View, extent: Triple, dilation: Triple) -> tuple[export.Descriptor, Placement]:
+    """As `descriptors.template`. The launcher checks that each field fits the hardware's."""
+    counts: Any = BATCH, *dilation, view.shape[-2]
+    used = [ex.where(count > 1, stride, 0) for stride, count in zip(view.strides, counts, strict=False)]
+    common = ex.gcd(*used)
+    stride = ex.where(common, common, VECTOR_BYTES)
+    placement: Any = [0 if each == 0 else each // stride for each in used]
+    length = 1 + sum(step * (count - 1) for step, count in zip(placement, counts, strict=True) if step != 0)
+    steps = [step * spacing for step, spacing in zip(view.strides[1:], dilation, strict=False)]
+    return export.Descriptor(view.data, (length, *extent, view.shape[-1]), (stride, *steps, 1)), Placement(*placement)
+
+
+def variants(
+    problem: Problem, selection: Selection | None, architecture: export.Architecture
+) -> tuple[str, list[export.Variant]]:
+    """With the kernel's name, and without the kinds and checks that all backends share."""
+    blueprint, tiling = forward_for(problem)
+    operands, lse = views(problem, problem.geometry.row_shape), (lse_operand(problem),)
+    most, fixed = ex.multiprocessors() * blueprint.programs, (problem.group, scale_of(problem), (), *NOTHING)
+    calls = []
+    for walk in walks(tiling, selection, encode_masks, problem.heads, most):
+        sides = zip(operands, (walk.rows, walk.columns, walk.columns, walk.rows), strict=True)
+        descriptors, placements = zip(*(_described(*side, walk.dilation) for side in sides), strict=True)
+        calls.append((ex.minimum(walk.items, most), (*descriptors, placements, lse, walk, ex.counter(), *fixed)))
+
+    boxes = blueprint.row_box, blueprint.column_box, blueprint.column_box, blueprint.row_box
+    widths = blueprint.width, blueprint.width, blueprint.value_width, blueprint.value_width
+    nothing = torch.empty(0, dtype=problem.dtype, device="cpu")
+    described = (describe(box_fields(problem.dtype, *each), nothing) for each in zip(boxes, widths, strict=True))
+    examples = *described, *example((placements, lse, walk), torch.float32), Address(), *fixed
+    launches = launches_of(forward_kernel, blueprint, architecture, examples, calls)
+    conditions = tuple(ex.all_of(view.is_usable, view.is_aligned(problem.dtype.itemsize)) for view in operands)
+    return "hopper", [export.Variant((), launches, conditions)]
