@@ -5,7 +5,7 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from foveal.cli.bench import results
-from foveal.cli.bench.rows import ROWS
+from foveal.cli.bench.rows import ROWS, Row
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS, PAGE, CHART = ROOT / "benchmarks" / "results", ROOT / "docs" / "performance.md", ROOT / "docs" / "speed.svg"
@@ -32,7 +32,7 @@ def _versions(setting: dict[str, str]) -> str:
 def figures() -> str:
     recorded = _recorded()
     problems = ((name, str(row)) for name, row in ROWS.items() if any(name in rows for rows in recorded))
-    sections = ["## Rows\n\n" + _table(("Row", "Batch × tokens, heads, dim"), problems)]
+    sections = ["## Rows\n\n" + _table(("Row", "Problem; for attention, batch × tokens, heads, dim"), problems)]
     for rows in recorded:
         settings = [row["setting"] for row in rows.values()]
         versions = "; ".join(dict.fromkeys(map(_versions, settings)))
@@ -52,8 +52,9 @@ def draw_chart() -> None:
     from matplotlib.figure import Figure
 
     # An arithmetic rate says little of rows that are bound by memory.
-    by_memory = {name for name, row in ROWS.items() if "copy" in row.peers or row.decoding_heads}
-    rows = {name: row for name, row in _recorded()[0].items() if ROWS[name].clock == "gpu" and name not in by_memory}
+    attention = (row for row in ROWS.values() if isinstance(row, Row) and row.clock == "gpu")
+    drawn = {row.name for row in attention if "copy" not in row.peers and not row.decoding_heads}
+    rows = {name: row for name, row in _recorded()[0].items() if name in drawn}
     figure = Figure(figsize=(9, 1.1 + 0.35 * len(rows)), layout="constrained")
     for axes, which in zip(figure.subplots(1, 2, sharex=True, sharey=True), ("forward", "backward"), strict=True):
         for place, row in enumerate(rows.values()):

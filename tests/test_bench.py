@@ -4,6 +4,7 @@ import dataclasses
 import json
 import math
 import runpy
+import tomllib
 from pathlib import Path
 
 import pytest
@@ -13,11 +14,14 @@ from torch.nn.attention.flex_attention import create_block_mask
 
 from foveal import Causal, Neighborhood, Window
 from foveal.cli import main
-from foveal.cli.bench import contenders, flex, masks, measure, operands, results, timing
+from foveal.cli.bench import contenders, examples, flex, masks, measure, operands, operations, results, timing
 from foveal.cli.bench.reference import is_visible
 from foveal.cli.bench.rows import ROWS
+from foveal.cli.errors import CommandError
 
 pytest.importorskip("rich")
+
+ROOT = Path(__file__).resolve().parent.parent
 
 
 @pytest.fixture(autouse=True)
@@ -199,7 +203,7 @@ def test_pytorch_decodes_in_its_faster_layout():
 
 
 def test_rows_of_any_gpu_render(tmp_path):
-    figures = runpy.run_path(str(Path(__file__).parent.parent / "benchmarks/render.py"))["figures"]
+    figures = runpy.run_path(str(ROOT / "benchmarks/render.py"))["figures"]
     figures.__globals__["RESULTS"] = tmp_path
     for name, device in ("decode-cache", "NVIDIA H100 80GB HBM3"), ("cubes", "NVIDIA H200"), ("decode", "NVIDIA H200"):
         timed = measure.Trial(_shrunken(name, clock="cpu")).record("forward", {"foveal": 1.0, "pytorch": 2.0})
@@ -208,6 +212,81 @@ def test_rows_of_any_gpu_render(tmp_path):
     assert [section.count("| forward |") for section in (h200, h100)] == [2, 1]
     assert "| 2.00× | 0.90× | yes |" in h200
     assert "| PyTorch 2.00 | 2.00× | - | - |" in h100
+
+
+TILE_SIZES = {"tile-matmul": (70, 40, 50), "tile-attention": (1, 2, 70, 16), "tile-add": (3000,)}
+
+
+def _shrink_operation(name, monkeypatch, clock="cpu"):
+    monkeypatch.setitem(ROWS, name, dataclasses.replace(ROWS[name], sizes=TILE_SIZES[name], clock=clock))
+    monkeypatch.setattr(timing, "_ROUNDS", 1)
+
+
+@pytest.mark.parametrize("name", TILE_SIZES)
+@pytest.mark.parametrize(
+    "clock", [pytest.param("cpu", marks=pytest.mark.interpreter), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def test_tile_rows_time_the_examples(name, clock, capsys, monkeypatch):
+    _shrink_operation(name, monkeypatch, clock)
+    assert main(["bench", name, "--json"]) == 0
+    row = json.loads(capsys.readouterr().out)[name]
+    assert not row["missing"]
+    assert set(row["forward"]["ms"]) == {"foveal", ROWS[name].peer}
+
+
+_PEERS = {"add": torch.add, "matmul": torch.matmul, "attention": torch.nn.functional.scaled_dot_product_attention}
+
+
+@pytest.mark.parametrize("name", TILE_SIZES)
+@pytest.mark.parametrize("factor", [1.01, math.nan])
+def test_a_wrong_example_is_not_timed(name, factor, capsys, monkeypatch):
+    _shrink_operation(name, monkeypatch)
+    monkeypatch.setattr(operations, "tile_example", lambda name: lambda *inputs: _PEERS[name](*inputs) * factor)
+    assert main(["bench", name]) == 1
+    progress = capsys.readouterr().err
+    assert f"foveal is wrong on row {name}" in progress
+    assert "timing" not in progress
+
+
+def test_an_operation_outlives_its_peer(capsys, monkeypatch):
+    _shrink_operation("tile-add", monkeypatch)
+    monkeypatch.setattr(operations.TileAdd, "contenders", lambda _: {"foveal": torch.add, "pytorch": torch.sub})
+    assert main(["bench", "tile-add", "--json"]) == 0
+    row = json.loads(capsys.readouterr().out)["tile-add"]
+    assert "pytorch is wrong on row tile-add" in row["missing"]["pytorch"]
+    assert row["forward"]["ratio"] is None
+
+
+def test_operations_render_and_stay_off_the_chart(tmp_path, monkeypatch):
+    pytest.importorskip("matplotlib")
+    render = runpy.run_path(str(ROOT / "benchmarks/render.py"))["figures"].__globals__
+    render.update(RESULTS=tmp_path, CHART=tmp_path / "chart.svg")
+    monkeypatch.setattr(operations, "tile_example", _PEERS.get)
+    monkeypatch.setattr(measure, "race", lambda runs, clock: dict(zip(runs, (1e-3, 9e-4), strict=True)))
+    setting = {"setting": {"device": "GPU"}}
+    for name in TILE_SIZES:
+        _shrink_operation(name, monkeypatch)
+        results.save(tmp_path, name, measure.measure(ROWS[name], print) | setting)
+    timed = results.entry({"foveal": 1, "cudnn": 2}, 1e9, "cudnn", "ratio", 1)
+    results.save(tmp_path, "dense", {"forward": timed, "backward": timed} | setting)
+    figures = render["figures"]()
+    assert "| tile-matmul | a 70×50 by 50×40 matrix product in foveal.tile, float16 |" in figures
+    assert "| tile-matmul | forward | 0.00100 | 0.280 | - | cuBLAS 0.000900 | 0.90× | 0.95× | no |" in figures
+    assert "| tile-attention | forward | 0.00100 | 0.627 | - | PyTorch 0.000900 | 0.90× | 0.75× | yes |" in figures
+    assert "| tile-add | forward | 0.00100 | - | - | PyTorch 0.000900 | 0.90× | 0.97× | no |" in figures
+    render["draw_chart"]()
+    assert [name in render["CHART"].read_text() for name in ("dense", "tile-")] == [True, False]
+
+
+def test_a_wheel_carries_the_examples(tmp_path, monkeypatch):
+    wheel = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["hatch"]["build"]["targets"]["wheel"]
+    carried, checkout = examples._FOLDERS
+    assert {ROOT / source: ROOT / "src" / place for source, place in wheel["force-include"].items()} == {
+        checkout / f"{name}.py": carried / f"{name}.py" for name in _PEERS
+    }
+    monkeypatch.setattr(examples, "_FOLDERS", (tmp_path, tmp_path))
+    with pytest.raises(CommandError, match=r"the example add\.py is in neither"):
+        examples.tile_example("add")
 
 
 @pytest.mark.gpu

@@ -11,6 +11,7 @@ import torch
 
 from ..errors import CommandError
 from . import results
+from .operations import Operation
 from .rows import ROWS, Row
 
 
@@ -20,7 +21,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="also record the rows there, one file per device")
 
 
-def _chosen(names: list[str]) -> list[Row]:
+def _chosen(names: list[str]) -> list[Row | Operation]:
     for name in names:
         if name not in ROWS:
             raise CommandError(f"there is no row {name!r}; the rows are {', '.join(ROWS)}")
@@ -30,7 +31,7 @@ def _chosen(names: list[str]) -> list[Row]:
     return [ROWS[name] for name in dict.fromkeys(names or runnable)]
 
 
-def _check_folder(folder: Path, rows: list[Row]) -> None:
+def _check_folder(folder: Path, rows: list[Row | Operation]) -> None:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         tempfile.TemporaryFile(dir=folder).close()

@@ -19,11 +19,13 @@ from ...patterns import Everything, Neighborhood
 from ..errors import CommandError
 from .contenders import CONTIGUOUS, MAKERS, Attend, arranged, compiling, names_for, pytorch_call, restored
 from .operands import options, random_grad, random_inputs
+from .operations import Operation
 from .reference import error_on_a_slice
+from .results import entry
 from .rows import Row
 from .timing import Run, race
 
-_MOST_ERROR = {torch.bfloat16: 1e-2, torch.float32: 1e-5}
+_MOST_ERROR = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
 _FLOPS = {"forward": 4, "backward": 10}  # Per visible pair, head and dim.
 _HALF_FLOPS = {"forward": 2, "backward": 4}
 
@@ -46,6 +48,18 @@ def _copy(which: str, inputs: list[Tensor], grad: Tensor) -> Run:
     return functools.partial(torch.empty_like(source).copy_, source)
 
 
+def _require_accuracy(row: Row | Operation, name: str, error: float) -> None:
+    if not error <= _MOST_ERROR[row.dtype]:
+        raise CommandError(f"{name} is wrong on row {row.name}: relative error {error:.2g} against float64")
+
+
+def _reason(name: str, failure: Exception) -> str:
+    """Why a contender is left out. foveal never is."""
+    if name == "foveal":
+        raise failure
+    return str(failure).strip().partition("\n")[0] or type(failure).__name__
+
+
 class Trial:
     """The contenders of a row, or of one of its halves, on the same inputs."""
 
@@ -65,18 +79,15 @@ class Trial:
                 error = error_on_a_slice(
                     row, lambda *leaves: restored(row, name, attend(*arranged(row, name, leaves))), self.inputs
                 )
-            if not error <= _MOST_ERROR[row.dtype]:
-                raise CommandError(f"{name} is wrong on row {row.name}: relative error {error:.2g} against float64")
+            _require_accuracy(row, name, error)
         except Exception as failure:
             self._leave_out(name, failure)
         else:
             self.contenders[name] = attend
 
     def _leave_out(self, name: str, failure: Exception) -> None:
-        if name == "foveal":
-            raise failure
+        self.missing[name] = _reason(name, failure)
         self.contenders.pop(name, None)
-        self.missing[name] = str(failure).strip().partition("\n")[0] or type(failure).__name__
 
     def facts(self) -> dict[str, Any]:
         """How foveal runs the row."""
@@ -125,17 +136,34 @@ class Trial:
             ms = ms | {"pytorch": min(ms[CONTIGUOUS], ms.get("pytorch", math.inf))}
         per_pair = _FLOPS[which] if row.call == "attention" else _HALF_FLOPS[which]
         flops = per_pair * row.batch * row.heads * row.dim * self._pairs()
-        target = row.target[row.passes.index(which)]
-        return {
-            "ms": {name: float(f"{ms[name]:.4g}") for name in ("foveal", "portable", *row.peers) if name in ms},
-            "useful_tflops": float(f"{flops / ms['foveal'] / 1e9:.3g}"),
-            "peer": peer,
-            "ratio": round(ms[peer] / ms["foveal"], 3) if peer in ms else None,
-            "target": {} if target is None else {row.unit: round(target, 3)},
-        }
+        shown = {name: ms[name] for name in ("foveal", "portable", *row.peers) if name in ms}
+        return entry(shown, flops, peer, row.unit, row.target[row.passes.index(which)])
 
 
-def measure(row: Row, report: Callable[[str], None]) -> dict[str, Any]:
+def _measure_operation(row: Operation, report: Callable[[str], None]) -> dict[str, Any]:
+    torch.manual_seed(0)
+    inputs = row.inputs()
+    runs: dict[str, Run] = {}
+    missing: dict[str, str] = {}
+    for name, function in row.contenders().items():
+        report(f"checking {name}")
+        try:
+            out = function(*inputs)
+            if name != "copy":
+                got, want = row.on_a_slice(out, *inputs)
+                _require_accuracy(row, name, ((got - want).norm() / want.norm()).item())
+        except Exception as failure:
+            missing[name] = _reason(name, failure)
+        else:
+            runs[name] = functools.partial(function, *inputs)
+    report("timing forward")
+    timed = entry(race(runs, row.clock), row.flops, row.peer, row.unit, row.target)
+    return {"problem": str(row), "missing": missing, "forward": timed}
+
+
+def measure(row: Row | Operation, report: Callable[[str], None]) -> dict[str, Any]:
+    if isinstance(row, Operation):
+        return _measure_operation(row, report)
     result: dict[str, Any] = {"problem": str(row), "missing": {}}
     for part in row.parts:
         trial = Trial(part)

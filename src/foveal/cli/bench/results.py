@@ -18,7 +18,14 @@ from ..errors import CommandError
 Results = dict[str, dict[str, Any]]
 """By row."""
 
-LABELS = {"copy": "copy", "cudnn": "cuDNN", "flex": "Flex", "natten": "NATTEN", "pytorch": "PyTorch"}
+LABELS = {
+    "copy": "copy",
+    "cublas": "cuBLAS",
+    "cudnn": "cuDNN",
+    "flex": "Flex",
+    "natten": "NATTEN",
+    "pytorch": "PyTorch",
+}
 COLUMNS = ("Row", "Pass", "foveal, ms", "TFLOP/s", "portable, ms", "Peers, ms", "Ratio", "Target", "Met")
 
 
@@ -60,6 +67,17 @@ def save(folder: Path, name: str, result: dict[str, Any]) -> None:
     draft = path.with_suffix(".partial")
     draft.write_text(json.dumps(load(path) | {name: result}, indent=1, ensure_ascii=False) + "\n", encoding="utf-8")
     draft.replace(path)
+
+
+def entry(ms: dict[str, float], flops: float | None, peer: str, unit: str, target: float | None) -> dict[str, Any]:
+    """One pass of a row, from its times."""
+    return {
+        "ms": {name: float(f"{time:.4g}") for name, time in ms.items()},
+        "useful_tflops": None if flops is None else float(f"{flops / ms['foveal'] / 1e9:.3g}"),
+        "peer": peer,
+        "ratio": round(ms[peer] / ms["foveal"], 3) if peer in ms else None,
+        "target": {} if target is None else {unit: round(target, 3)},
+    }
 
 
 def cells(results: Results) -> list[tuple[str, ...]]:

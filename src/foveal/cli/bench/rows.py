@@ -10,6 +10,7 @@ import torch
 from ...patterns import Causal, Neighborhood, Pattern, Window
 from ...patterns.slots import window
 from .masks import DenseCausal, Documents, FullCache, RandomBlocks, RowMask, TopCubes
+from .operations import Operation, TileAdd, TileAttention, TileMatmul
 
 
 @dataclass(frozen=True)
@@ -96,32 +97,33 @@ _IMAGE, _VIDEO = (1, (256, 256), 24, 128), (1, (30, 48, 80), 24, 128)
 _SMALL, _STRIDED = (128, (56, 56), 4, 32), Neighborhood((18, 24, 24), stride=(16, 8, 8))
 _DOCUMENTS, _DECODE = Documents((5000, 300, 12000, 77, 2048, 900, 7000, 1443, 4000)), (16, (16384,), 32, 128, None)
 
-ROWS = {
-    row.name: row
-    for row in [
-        Row("dense", 4, (8192,), 16, 128, None, _DENSE, (1.0, 0.98)),
-        Row("causal", 4, (8192,), 16, 128, Causal(), _DENSE, (1.0, 1.03)),
-        Row("short", 32, (1024,), 16, 128, None, _DENSE, (1.0, 0.95)),
-        Row("dim64", 4, (8192,), 32, 64, None, _DENSE, (1.0, 0.93)),
-        Row("dim256", 4, (8192,), 8, 256, None, _DENSE, (0.85, 0.75)),
-        Row("window", 1, (32768,), 16, 128, Window(4095, 0), ("flex",), (1.5, 1.4)),
-        Row("image", *_IMAGE, Neighborhood((80, 80)), _LOCAL, (10.8, 29.5), "ms"),
-        Row("image-strided", *_IMAGE, Neighborhood((80, 80), stride=(16, 16)), _LOCAL, (8.2, 25), "ms"),
-        Row("video", *_VIDEO, Neighborhood((18, 24, 24)), _LOCAL, (49, 140), "ms"),
-        Row("video-strided", *_VIDEO, _STRIDED, _LOCAL, (24, 75), "ms"),
-        Row("causal-softcap", 4, (8192,), 16, 128, Causal(), ("flex",), (1.0, 1.0), softcap=50),
-        Row("dense-bias", 4, (2048,), 16, 128, None, ("flex",), (1.0, 1.0), bias="tensor"),
-        Row("video-extra", *_VIDEO, _STRIDED, ("flex",), (1.0, 1.0), extras=256),
-        Row("documents", 1, (32768,), 16, 128, None, ("flex",), (1.4, 1.35), mask=_DOCUMENTS),
-        Row("blocks", 1, (32768,), 8, 128, None, ("flex",), (1.35, 1.2), mask=RandomBlocks((128,))),
-        Row("cubes", 1, (32, 32, 32), 8, 128, None, ("flex",), (None, None), mask=TopCubes((4, 4, 4))),
-        Row("causal-mask", 4, (8192,), 16, 128, None, ("pytorch",), (1.5, 1.5), mask=DenseCausal()),
-        Row("decode", *_DECODE, ("pytorch",), (0.9,), decoding_heads=8),
-        Row("decode-cache", *_DECODE, ("pytorch",), (None,), mask=FullCache(), decoding_heads=8),
-        Row("small", *_SMALL, Neighborhood((7, 7)), ("copy", *_LOCAL), (0.27, 0.95), "ms"),
-        Row("small-bias", *_SMALL, Neighborhood((7, 7), dilation=4), ("copy",), (0.35, 1.3), "ms", bias="table"),
-        Row("unfused", *_SMALL, Neighborhood((7, 7)), ("copy",), (1 / 3, None), call="halves"),
-        Row("host", 1, (256,), 4, 64, Causal(), ("pytorch",), (1 / 3,), clock="host"),
-        Row("cpu", 8, (56, 56), 4, 32, Neighborhood((7, 7)), ("pytorch",), (7, 4), clock="cpu"),
-    ]
-}
+_ROWS: list[Row | Operation] = [
+    Row("dense", 4, (8192,), 16, 128, None, _DENSE, (1.0, 0.98)),
+    Row("causal", 4, (8192,), 16, 128, Causal(), _DENSE, (1.0, 1.03)),
+    Row("short", 32, (1024,), 16, 128, None, _DENSE, (1.0, 0.95)),
+    Row("dim64", 4, (8192,), 32, 64, None, _DENSE, (1.0, 0.93)),
+    Row("dim256", 4, (8192,), 8, 256, None, _DENSE, (0.85, 0.75)),
+    Row("window", 1, (32768,), 16, 128, Window(4095, 0), ("flex",), (1.5, 1.4)),
+    Row("image", *_IMAGE, Neighborhood((80, 80)), _LOCAL, (10.8, 29.5), "ms"),
+    Row("image-strided", *_IMAGE, Neighborhood((80, 80), stride=(16, 16)), _LOCAL, (8.2, 25), "ms"),
+    Row("video", *_VIDEO, Neighborhood((18, 24, 24)), _LOCAL, (49, 140), "ms"),
+    Row("video-strided", *_VIDEO, _STRIDED, _LOCAL, (24, 75), "ms"),
+    Row("causal-softcap", 4, (8192,), 16, 128, Causal(), ("flex",), (1.0, 1.0), softcap=50),
+    Row("dense-bias", 4, (2048,), 16, 128, None, ("flex",), (1.0, 1.0), bias="tensor"),
+    Row("video-extra", *_VIDEO, _STRIDED, ("flex",), (1.0, 1.0), extras=256),
+    Row("documents", 1, (32768,), 16, 128, None, ("flex",), (1.4, 1.35), mask=_DOCUMENTS),
+    Row("blocks", 1, (32768,), 8, 128, None, ("flex",), (1.35, 1.2), mask=RandomBlocks((128,))),
+    Row("cubes", 1, (32, 32, 32), 8, 128, None, ("flex",), (None, None), mask=TopCubes((4, 4, 4))),
+    Row("causal-mask", 4, (8192,), 16, 128, None, ("pytorch",), (1.5, 1.5), mask=DenseCausal()),
+    Row("decode", *_DECODE, ("pytorch",), (0.9,), decoding_heads=8),
+    Row("decode-cache", *_DECODE, ("pytorch",), (None,), mask=FullCache(), decoding_heads=8),
+    Row("small", *_SMALL, Neighborhood((7, 7)), ("copy", *_LOCAL), (0.27, 0.95), "ms"),
+    Row("small-bias", *_SMALL, Neighborhood((7, 7), dilation=4), ("copy",), (0.35, 1.3), "ms", bias="table"),
+    Row("unfused", *_SMALL, Neighborhood((7, 7)), ("copy",), (1 / 3, None), call="halves"),
+    TileMatmul("tile-matmul", (4096, 4096, 4096), torch.float16, "cublas", 0.95),
+    TileAttention("tile-attention", (4, 16, 8192, 128), torch.float16, "pytorch", 0.75),
+    TileAdd("tile-add", (1 << 28,), torch.float32, "pytorch", 1 / 1.03),
+    Row("host", 1, (256,), 4, 64, Causal(), ("pytorch",), (1 / 3,), clock="host"),
+    Row("cpu", 8, (56, 56), 4, 32, Neighborhood((7, 7)), ("pytorch",), (7, 4), clock="cpu"),
+]
+ROWS = {row.name: row for row in _ROWS}
