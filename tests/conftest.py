@@ -9,6 +9,9 @@ import numpy as np
 import pytest
 import torch
 from interpreter import quicken
+from sparse_cases import on
+
+from foveal.backends import sparse as sparse_backends
 
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
@@ -96,6 +99,38 @@ def gpu(request):
 )
 def device(request):
     """For kernels in the tile language, which Triton's interpreter runs on CPU tensors."""
+    return request.param
+
+
+_SPARSE = [on("eager", "cpu", "float32"), on("portable", "cpu", "float32"), on("portable", "cuda", "bfloat16")]
+_OTHER_SPARSE = [
+    *(on("eager", "cpu", dtype) for dtype in ("float16", "bfloat16", "float64")),
+    *(on("portable", "cuda", dtype) for dtype in ("float16", "float32")),
+    on("portable", "cpu", "float16"),
+    on("eager", "cuda", "float64"),
+]
+
+
+def _sparse_maker(request, monkeypatch):
+    monkeypatch.setattr(sparse_backends, "_named", request.param.backend)
+    return request.param
+
+
+@pytest.fixture(params=_SPARSE)
+def make(request, monkeypatch):
+    """Makes operands for `foveal.sparse`, and has each of its backends serve them, in one dtype."""
+    return _sparse_maker(request, monkeypatch)
+
+
+@pytest.fixture(params=_SPARSE + _OTHER_SPARSE)
+def make_any(request, monkeypatch):
+    """The same in every dtype."""
+    return _sparse_maker(request, monkeypatch)
+
+
+@pytest.fixture(params=_SPARSE[::2])
+def make_native(request):
+    """The same for the first choice on each device."""
     return request.param
 
 

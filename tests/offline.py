@@ -6,7 +6,7 @@ Flags:
 - `deterministic`, `misaligned`, `negative` (scale), `odd` (length) and `tf32`
 - the patterns `map`, `small` and `dilated`, and the rules `cache`, `blocks`, `cubes` and `mask`; otherwise it is causal
 - `decode` for four queries
-- the options `bias`, `padding`, `table`, `alibi`, `softcap`, `sink`, `dropout` and `extras`
+- the options `bias`, `compressed` (a bias, with `blocks`), `padding`, `table`, `alibi`, `softcap`, `sink`, `dropout` and `extras`
 - `halves` for the unfused kernels, and `forward` to stop after that pass
 - `loops` for registers, spills and each loop's instructions
 """
@@ -33,6 +33,7 @@ from foveal.backends.portable import halves
 from foveal.backends.terms import prepared
 from foveal.ops.attention import checked_scores
 from foveal.ops.operators import posed
+from foveal.ops.terms import Scored
 from foveal.patterns import Call
 from foveal.planning.problem import Hardware
 
@@ -109,6 +110,9 @@ def scores_for(flags, query, value, pattern):
     options = 30.0 if "softcap" in flags else None, floats if "sink" in flags else None
     extras = extras if "extras" in flags else [None] * 3
     scored = checked_scores(query, query, value, pattern, bias, *options, *extras, 0.1 * ("dropout" in flags))
+    if "compressed" in flags:
+        slots = torch.zeros(1, 2, tokens // 64, tokens // 64, dtype=torch.int32)
+        return Scored("block_bias block_slots", [query.new_zeros(1, 64, 64), slots], None, 0.0)
     return scored.with_term("seed", floats.int()) if "dropout" in flags else scored
 
 

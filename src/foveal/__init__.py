@@ -1,11 +1,11 @@
 """Fused attention for PyTorch over sequences, images and video, whose cost follows the pairs a pattern keeps.
 
-The names in `__all__` are the public API. Every submodule but `nn`, `integrations` and `tile` is private.
+The names in `__all__` are the public API. Every submodule but `nn`, `sparse`, `integrations` and `tile` is private.
 """
 
 from torch.serialization import add_safe_globals as _add_safe_globals
 
-from . import integrations, nn, tile
+from . import integrations, nn, sparse, tile
 from ._errors import UnsupportedError
 from .ops.attention import attention
 from .ops.explain import explain
@@ -59,6 +59,7 @@ __all__ = [
     "plot",
     "prepare",
     "scaled_dot_product_attention",
+    "sparse",
     "tile",
 ]
 

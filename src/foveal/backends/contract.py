@@ -20,7 +20,8 @@ class Inputs(NamedTuple):
     value: Tensor
     terms: Sequence[Tensor] = ()
     """Those of the problem's scoring. A backend gets a tensor bias with four axes, and extra tokens as zeros where
-    they are hidden. The others are contiguous, in lse's dtype if they are floats; slopes are `[batch or 1, heads]`."""
+    they are hidden. The others are contiguous, and but for a compressed bias in lse's dtype if they are floats. Slopes
+    are `[batch or 1, heads]`."""
     selection: Selection | None = None
     """Of the problem's rule. Forward gets its padding as it came, and backward as zeros."""
 

@@ -8,7 +8,7 @@ from collections.abc import Callable
 
 import torch
 
-from ..planning.problem import Problem
+from ..planning.problem import Hardware, Problem
 
 WIDEST = 256
 """The largest head dim that GPU kernels hold."""
@@ -48,12 +48,19 @@ def _hopper(problem: Problem) -> str | None:
     return _beyond_kernels(problem)
 
 
+def cannot_run_portable(device: torch.device, hardware: Hardware | None) -> str | None:
+    """Why no portable kernel runs on this device, if none does."""
+    if hardware is None:
+        if not (interpreting() and device.type == "cpu"):
+            return f"needs an NVIDIA or AMD GPU, got {device.type}"
+    elif re.fullmatch(r"sm_[1-7]\d", hardware.architecture):
+        return f"needs sm_80 or newer, got {hardware.architecture}"
+    return None
+
+
 def _portable(problem: Problem) -> str | None:
-    if problem.hardware is None:
-        if not (interpreting() and problem.device.type == "cpu"):
-            return f"needs an NVIDIA or AMD GPU, got {problem.device.type}"
-    elif re.fullmatch(r"sm_[1-7]\d", problem.hardware.architecture):
-        return f"needs sm_80 or newer, got {problem.hardware.architecture}"
+    if reason := cannot_run_portable(problem.device, problem.hardware):
+        return reason
     if problem.dtype not in (*_HALF, torch.float32):
         return f"needs float16, bfloat16 or float32, got {problem.dtype}"
     if interpreting() and problem.dtype == torch.bfloat16:

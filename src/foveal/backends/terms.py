@@ -22,6 +22,8 @@ def prepared(problem: Problem, terms: Sequence[Tensor]) -> tuple[Tensor, ...]:
             term = torch.where(term.isinf(), term, term.clamp(-_LARGEST, _LARGEST)).to(sums)
         if role == roles.TENSOR:
             term = term[(None,) * (4 - term.ndim)]
+        elif role == roles.BLOCKS:
+            term = term.contiguous()
         elif role in (roles.EXTRA_KEY, roles.EXTRA_VALUE):
             if roles.EXTRA_MASK in places:  # Padding may hold anything, and a weight of 0 does not hide a NaN.
                 term = torch.where(terms[places[roles.EXTRA_MASK]][:, :, None, None], term, 0)

@@ -122,12 +122,7 @@ def attention(
     unpadded = None if extra_key is None else _unpadded(query, pattern)
     if unpadded is not None:
         query = torch.where(unpadded[..., None], query, 0)
-    if value.shape[-1] > WIDEST:
-        out, lse = _in_slices(query, key, value, pattern, scale, backend, scored)
-    elif scored is None:
-        out, lse = attend(query, key, value, pattern, scale, backend)
-    else:
-        out, lse = attend_scored(query, key, value, pattern, scale, backend, scored)
+    out, lse = attend_checked(query, key, value, pattern, scale, backend, scored)
     if unpadded is not None:
         out = torch.where(unpadded[..., None], out, 0)
         lse = torch.where(unpadded, lse, -torch.inf if sink is None else sink.to(lse.dtype))
@@ -141,7 +136,7 @@ def _unpadded(query: Tensor, pattern: Pattern) -> Tensor | None:
     return None if unpadded is None else unpadded.view(*query.shape[:-2], 1)
 
 
-def _in_slices(
+def attend_checked(
     query: Tensor,
     key: Tensor,
     value: Tensor,
@@ -150,6 +145,11 @@ def _in_slices(
     backend: str | None,
     scored: Scored | None,
 ) -> tuple[Tensor, Tensor]:
+    """The output and lse of a validated call. Wide values run in slices."""
+    if value.shape[-1] <= WIDEST:
+        if scored is None:
+            return attend(query, key, value, pattern, scale, backend)
+        return attend_scored(query, key, value, pattern, scale, backend, scored)
     results = []
     for index, part in enumerate(value.split(WIDEST, -1)):
         if scored is None:

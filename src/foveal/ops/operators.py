@@ -193,7 +193,7 @@ def _(*arguments: Any) -> list[Tensor]:
     return [t.new_empty(t.shape if want else 0) for t, want in zip(inputs, wanted, strict=True)]
 
 
-def _one_by_one(operator: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
+def one_by_one(operator: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
     """A `vmap` rule that calls the operator for each entry: terms have gradients and dropout masks of their own."""
 
     def rule(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
@@ -218,7 +218,7 @@ def _fold_into_batch(operator: Callable[..., tuple[Tensor, ...]]) -> Callable[..
 
     def rule(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[tuple[Tensor, ...], tuple[int | None, ...]]:
         if arguments[-3]:
-            return _one_by_one(operator)(info, dims, *arguments)
+            return one_by_one(operator)(info, dims, *arguments)
 
         def in_front(tensor: Tensor, dim: int | None) -> Tensor:
             return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
@@ -233,5 +233,5 @@ def _fold_into_batch(operator: Callable[..., tuple[Tensor, ...]]) -> Callable[..
 
 torch.library.register_vmap(attention, _fold_into_batch(attention), lib=LIBRARY)
 torch.library.register_vmap(attention_backward, _fold_into_batch(attention_backward), lib=LIBRARY)
-torch.library.register_vmap(scored_attention, _one_by_one(scored_attention), lib=LIBRARY)
-torch.library.register_vmap(scored_attention_backward, _one_by_one(scored_attention_backward), lib=LIBRARY)
+torch.library.register_vmap(scored_attention, one_by_one(scored_attention), lib=LIBRARY)
+torch.library.register_vmap(scored_attention_backward, one_by_one(scored_attention_backward), lib=LIBRARY)

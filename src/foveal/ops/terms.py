@@ -18,6 +18,7 @@ from ..planning.scoring import Scoring, Term
 from .checks import check_tensor, checked_number
 
 _NAMES = {roles.TABLE: "RelativeBias's table", roles.SLOPES: "Alibi's slopes", roles.END_SLOPES: "Alibi's slopes"}
+_OF_INTEGERS = roles.SEED, roles.BLOCK_SLOTS
 _SOFTCAPS = 1e-18, 1e18  # Kernels divide by it and multiply with it in float32.
 
 
@@ -76,15 +77,17 @@ def checked_dropout(dropout_p: Any, name: str = "dropout_p") -> float:
 
 def check_terms(terms: Sequence[tuple[str, Any]], query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> None:
     """Query, key, value and pattern have been checked."""
-    singles = {}
+    singles, blocks = {}, []
     for role, term in terms:
         if role not in roles.BIASES and (role not in roles.SINGLES or role in singles):
             raise ValueError(f"a term's role {role!r} is unknown or repeated; it may come from a newer foveal")
         name = _NAMES.get(role, role)
-        only = torch.bool if role == roles.EXTRA_MASK else torch.int32 if role == roles.SEED else None
+        only = torch.bool if role == roles.EXTRA_MASK else torch.int32 if role in _OF_INTEGERS else None
         check_tensor(name, term, only)
         check_device(name, term, query.device)
-        if role in roles.BIASES:
+        if role == roles.BLOCKS:
+            blocks.append(term)
+        elif role in roles.BIASES:
             _check_bias(role, tuple(term.shape), query, key, pattern)
         else:
             singles[role] = term
@@ -92,6 +95,8 @@ def check_terms(terms: Sequence[tuple[str, Any]], query: Tensor, key: Tensor, va
         _expect("sink", singles[roles.SINK], "[heads]", (query.shape[-2],))
     if roles.SEED in singles:
         _expect("seed", singles[roles.SEED], "two words", (2,))
+    if blocks or roles.BLOCK_SLOTS in singles:
+        _check_blocks(blocks, singles.get(roles.BLOCK_SLOTS), query, key)
     _check_extras(singles, key, value)
 
 
@@ -127,6 +132,15 @@ def _check_bias(role: str, shape: tuple[int, ...], query: Tensor, key: Tensor, p
             f"bias: Alibi's slopes must be [heads] or [batch, heads], here {(heads,)} or {(batch, heads)}, "
             f"got shape {shape}"
         )
+
+
+def _check_blocks(blocks: Sequence[Tensor], slots: Tensor | None, query: Tensor, key: Tensor) -> None:
+    if len(blocks) != 1 or slots is None or blocks[0].ndim != 3 or slots.ndim != 4:
+        raise ValueError("a compressed bias is one tensor of blocks and one table of their places")
+    (count, height, size), pairs = blocks[0].shape, (math.prod(query.shape[1:-2]), math.prod(key.shape[1:-2]))
+    check_broadcast("bias", tuple(slots.shape[:2]), "[batch, heads]", (query.shape[0], query.shape[-2]))
+    if count == 0 or height != size or size & (size - 1) or (slots.shape[2] * size, slots.shape[3] * size) != pairs:
+        raise ValueError(f"bias: {tuple(slots.shape)} blocks of {(height, size)} do not cover {pairs} pairs")
 
 
 def _check_extras(singles: dict[str, Tensor], key: Tensor, value: Tensor) -> None:

@@ -20,9 +20,10 @@ _PAIRS_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 25}
 _MOST_BLIND = 1 << 28  # Bytes.
 
 
-def _packed(cells: Tensor) -> Tensor:
+def packed(cells: Tensor) -> Tensor:
+    """Eight keys to a byte."""
     weights = 2 ** torch.arange(8, dtype=torch.uint8, device=cells.device)
-    return (cells.unflatten(-1, (CELL // 8, 8)) * weights).sum(-1, dtype=torch.uint8)
+    return (cells.unflatten(-1, (cells.shape[-1] // 8, 8)) * weights).sum(-1, dtype=torch.uint8)
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -72,7 +73,7 @@ class Cells(Pattern):
                 every = cells.amin(-1).amin(-1)
                 is_mixed = cells.amax(-1).amax(-1) != every
                 kept = torch.ones_like(is_mixed) if keeps_all else is_mixed
-                found.append(_packed(cells).flatten(0, 3) if keeps_all else _packed(cells[kept]))
+                found.append(packed(cells).flatten(0, 3) if keeps_all else packed(cells[kept]))
                 target.copy_(torch.where(is_mixed, kept.flatten().cumsum(0).view_as(kept) + (count - 1), every))
                 count += len(found[-1])
         return cls(ids, torch.cat(found), queries, keys)

@@ -15,15 +15,17 @@ TENSOR = "bias"
 TABLE = "table"
 SLOPES = "slopes"
 END_SLOPES = "end_slopes"  # With align="end".
+BLOCKS = "block_bias"  # `[blocks, size, size]`, at least one.
+BLOCK_SLOTS = "block_slots"  # Its `[batch or 1, heads or 1, query blocks, key blocks]` int32 places, or -1 for zeros.
 SINK = "sink"
 EXTRA_KEY = "extra_key"
 EXTRA_VALUE = "extra_value"
 EXTRA_MASK = "extra_mask"
 SEED = "seed"  # Of dropout: two int32.
 
-BIASES = (TENSOR, TABLE, SLOPES, END_SLOPES)
+BIASES = (TENSOR, TABLE, SLOPES, END_SLOPES, BLOCKS)
 """The roles that a call may have several of."""
-SINGLES = (SINK, EXTRA_KEY, EXTRA_VALUE, EXTRA_MASK, SEED)
+SINGLES = (SINK, EXTRA_KEY, EXTRA_VALUE, EXTRA_MASK, SEED, BLOCK_SLOTS)
 
 
 class Term(NamedTuple):

@@ -14,7 +14,7 @@ from .steps import skips_keys, tiling
 __all__ = ["backward", "forward", "tiling"]
 
 
-def _without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
+def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
     if torch.amp.is_autocast_available(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
@@ -26,10 +26,10 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
         inputs = inputs._replace(query=selection.cleared(inputs.query, of_keys=False))
         if not (skips_keys(problem.device) and selection.key_lengths.all()):
             inputs = inputs.cleared()
-    with _without_autocast(problem.device):
+    with without_autocast(problem.device):
         (plain if problem.scoring is PLAIN else scored).forward(problem, inputs, outputs)
 
 
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
-    with _without_autocast(problem.device):
+    with without_autocast(problem.device):
         return (plain if problem.scoring is PLAIN else scored).backward(problem, inputs, outputs, incoming, wanted)

@@ -134,7 +134,33 @@ class _Slopes(Bias):
         target -= (grad * self._distances(step)).sum((1, 3, 4)).sum_to_size(target.shape)
 
 
+class _Blocks(Bias):
+    def __init__(self, problem: Problem, inputs: Inputs, place: int, wanted: bool) -> None:
+        super().__init__(problem, inputs, place, wanted)
+        self.slots = inputs.terms[problem.scoring.places[roles.BLOCK_SLOTS]]
+
+    @property
+    def is_batched(self) -> bool:
+        return len(self.slots) > 1
+
+    def _places(self, step: Step) -> tuple[Tensor, Tensor]:
+        """Among the flattened blocks, and where there is no block."""
+        (rows, columns), size = self._numbers(step), self.term.shape[-1]
+        blocks = _part(self.slots, step.entries, step.heads)[:, :, rows // size, columns // size].transpose(1, 2).long()
+        absent = (blocks < 0) | (blocks >= len(self.term))
+        return blocks.masked_fill_(absent, 0) * size**2 + (rows % size * size + columns % size)[:, None], absent
+
+    def at(self, step: Step) -> Tensor:
+        places, absent = self._places(step)
+        return self.term.flatten()[places].to(self.dtype).masked_fill_(absent, 0)
+
+    def add_gradient(self, total: Tensor, step: Step, grad: Tensor) -> None:
+        places, absent = self._places(step)
+        total.view(-1).index_add_(0, places.flatten(), grad.sum_to_size(places.shape).masked_fill(absent, 0).flatten())
+
+
+_KINDS: dict[str, type[Bias]] = {roles.TENSOR: _Dense, roles.TABLE: _Table, roles.BLOCKS: _Blocks}
+
+
 def make_bias(problem: Problem, inputs: Inputs, place: int, wanted: bool) -> Bias:
-    role = problem.scoring.terms[place].role
-    kind = _Dense if role == roles.TENSOR else _Table if role == roles.TABLE else _Slopes
-    return kind(problem, inputs, place, wanted)
+    return _KINDS.get(problem.scoring.terms[place].role, _Slopes)(problem, inputs, place, wanted)

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ...planning.problem import Problem, lse_dtype
-from . import _without_autocast
+from . import without_autocast
 from .halos import Halos, halos
 from .steps import flat
 
@@ -18,7 +18,7 @@ def scores(problem: Problem, query: Tensor, key: Tensor, table: Tensor | None, h
     assert problem.geometry.window is not None
     result = query.new_empty((*query.shape[:-1], math.prod(problem.geometry.window)))
     query, key, target, dtype = flat(query), flat(key), flat(result), lse_dtype(problem.dtype)
-    with _without_autocast(problem.device):
+    with without_autocast(problem.device):
         for boxes, batches in _steps(problem, with_entries=table is not None):
             bias = None
             if table is not None and boxes.entries is not None:
@@ -38,7 +38,7 @@ def scores(problem: Problem, query: Tensor, key: Tensor, table: Tensor | None, h
 def apply(problem: Problem, weights: Tensor, value: Tensor) -> Tensor:
     result = value.new_empty(problem.shapes[0])
     weights, value, target = flat(weights), flat(value), flat(result)
-    with _without_autocast(problem.device):
+    with without_autocast(problem.device):
         for boxes, batches in _steps(problem):
             for batch in batches:
                 matrix = _matrix(problem, boxes, weights[batch])
@@ -50,7 +50,7 @@ def apply(problem: Problem, weights: Tensor, value: Tensor) -> Tensor:
 def spread(problem: Problem, weights: Tensor, query: Tensor) -> Tensor:
     result = query.new_zeros(problem.shapes[1], dtype=lse_dtype(problem.dtype))
     weights, query, target = flat(weights), flat(query), flat(result)
-    with _without_autocast(problem.device):
+    with without_autocast(problem.device):
         for boxes, batches in _steps(problem):
             for batch in batches:
                 rows = _grouped(problem, boxes.rows.gather(query[batch], result.dtype))

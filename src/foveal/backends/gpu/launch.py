@@ -19,7 +19,7 @@ from triton import knobs
 
 from ..._errors import CompileError
 from ..support import interpreting
-from .operands import PairStrides, Strides
+from .operands import Bits, MatrixStrides, PairStrides, Strides
 from .streams import Address, Stream
 
 
@@ -55,7 +55,7 @@ class _Pointer:
 
 
 def _stand_in(argument: Any, aligned: bool) -> Any:
-    if isinstance(argument, (Strides, PairStrides)):
+    if isinstance(argument, (Strides, PairStrides, MatrixStrides, Bits)):
         return type(argument)(*[2**32 + 1] * len(argument))
     if isinstance(argument, tuple):
         aligned = aligned and not hasattr(argument, "may_be_misaligned")

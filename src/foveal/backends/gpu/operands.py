@@ -33,6 +33,20 @@ class PairStrides(NamedTuple):
     key: int
 
 
+class MatrixStrides(NamedTuple):
+    """The same for a batch of matrices."""
+
+    outer: int
+    row: int
+    column: int
+
+
+class Bits(NamedTuple):
+    """An element of any dtype, which kernels take as an int64."""
+
+    value: int
+
+
 class Operand(NamedTuple):
     data: Tensor
     strides: Strides

@@ -16,6 +16,7 @@ from .walk import dot3, opaque
 
 _NOTHING = tl.constexpr(-math.inf)
 _BY_QUERY, _BY_KEY, _TABLE = (tl.constexpr(int(kind)) for kind in (Kind.BY_QUERY, Kind.BY_KEY, Kind.TABLE))
+_BLOCKS = tl.constexpr(int(Kind.BLOCKS))
 _FIRST, _SECOND, _SPREAD = (tl.constexpr(word % 2**32) for word in (dropout.FIRST, dropout.SECOND, dropout.SPREAD))
 
 
@@ -173,6 +174,21 @@ def _scattered(at: tl.tensor, B: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def in_blocks(bias: tl.tuple, pairs: Pairs, B: tl.constexpr) -> tuple:
+    """Where the pairs lie among a compressed bias's values, and which have a block. The others lie in the first."""
+    strides, blocks = bias.strides, bias.shift
+    slots = bias.data + (pairs.batch * strides.batch + pairs.head * strides.head)
+    slots = slots + (pairs.query >> blocks.bits) * strides.query + (pairs.key >> blocks.bits)
+    if B.ptx:  # As in `_scattered`.
+        place = tl.inline_asm_elementwise("ld.global.nc.s32 $0, [$1];", "=r,l", [slots], tl.int32, True, 1)
+    else:
+        place = tl.load(slots)
+    present, last = (place >= 0) & (place < blocks.length), (1 << blocks.bits) - 1
+    within = ((pairs.query & last) << blocks.bits) + (pairs.key & last)
+    return tl.where(present, place, 0).to(tl.int64) * (1 << 2 * blocks.bits) + within, present
+
+
+@triton.jit
 def _bias(stage: tl.tuple, pairs: Pairs, B: tl.constexpr, WHICH: tl.constexpr) -> tl.tensor:
     KIND: tl.constexpr = B.biases[WHICH]
     bias = stage.biases[WHICH]
@@ -194,6 +210,9 @@ def _bias(stage: tl.tuple, pairs: Pairs, B: tl.constexpr, WHICH: tl.constexpr) -
         # A hidden pair may lie outside the table, and reads its last entry.
         entry = (pairs.key_place + stage.table_size // 2 - pairs.query_place).to(tl.uint32)
         values = _scattered(at + tl.minimum(entry, (stage.table_size - 1).to(tl.uint32)).to(tl.int32), B)
+    elif KIND == _BLOCKS:
+        offsets, present = in_blocks(bias, pairs, B)
+        values = tl.where(present, _scattered(bias.shift.values + offsets, B), 0.0)
     else:
         values = distances(bias, pairs, B) * (tl.load(at) * -1.0)
     return values

@@ -24,6 +24,7 @@ from .operands import VECTOR_BYTES, PairStrides
 from .softmax import Scale, can_fold, scale_argument
 
 _LARGEST = torch.finfo(torch.float32).max
+_AS_GIVEN = roles.TENSOR, roles.BLOCKS  # The biases that keep their dtype.
 _PAIR_VECTOR = 8
 _SHORTEST_TILE = 16
 
@@ -35,6 +36,7 @@ class Kind(IntFlag):
     BY_KEY = 2
     TABLE = 4
     SLOPES = 8
+    BLOCKS = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,11 +76,21 @@ class Shifts(NamedTuple):
     strides: PairStrides
 
 
+class Blocks(NamedTuple):
+    """Of a compressed bias."""
+
+    values: Tensor
+    length: int
+    bits: int
+    """The logarithm of their size."""
+
+
 class Bias(NamedTuple):
     data: Tensor
+    """For a compressed bias, the table of its blocks' places."""
     strides: PairStrides
-    shift: int | Shifts
-    """Of Alibi's queries."""
+    shift: int | Shifts | Blocks
+    """Of Alibi's queries, or a compressed bias's blocks."""
 
 
 class Stage(NamedTuple):
@@ -109,7 +121,7 @@ class Stage(NamedTuple):
 
 def _kind(term: Term) -> Kind:
     if term.role != roles.TENSOR:
-        return Kind.TABLE if term.role == roles.TABLE else Kind.SLOPES
+        return {roles.TABLE: Kind.TABLE, roles.BLOCKS: Kind.BLOCKS}.get(term.role, Kind.SLOPES)
     *_, queries, keys = 1, 1, *term.shape
     return Kind(Kind.BY_QUERY * (queries != 1) | Kind.BY_KEY * (keys != 1))
 
@@ -131,7 +143,7 @@ def staged(problem: Problem, *, rows_are_keys: bool = False) -> dict[str, Any]:
     return {
         "capped": scoring.softcap is not None,
         "biases": tuple(int(_kind(term)) for term in biases),
-        "terms": " ".join([*(str(term.dtype) for term in biases if term.role == roles.TENSOR), *_carried(scoring)]),
+        "terms": " ".join([*(str(term.dtype) for term in biases if term.role in _AS_GIVEN), *_carried(scoring)]),
         "normalised": bool(scoring.biases),
         "sink": roles.SINK in scoring.places,
         "dropout": scoring.dropout > 0,
@@ -226,6 +238,13 @@ def stage_for(problem: Problem, terms: Sequence[Tensor], selection: Selection | 
     biases = []
     for place in scoring.biases:
         role, data = scoring.terms[place].role, terms[place]
+        if role == roles.BLOCKS:
+            slots, blocks = (
+                terms[scoring.places[roles.BLOCK_SLOTS]],
+                Blocks(data, len(data), data.shape[-1].bit_length() - 1),
+            )
+            biases.append(Bias(slots, pair_strides(slots), blocks))
+            continue
         strides = PairStrides(0, data.numel() // len(data), 0, 0) if role == roles.TABLE else pair_strides(data)
         shift: int | Shifts = problem.keys - problem.queries if role == roles.END_SLOPES else 0
         if selection is not None and role in (roles.SLOPES, roles.END_SLOPES):

@@ -5,11 +5,11 @@ import triton.language as tl
 
 from ..gpu.operands import Operand
 from ..gpu.resident import Walk
-from ..gpu.scores import along_keys, distances, product_scale
+from ..gpu.scores import along_keys, distances, in_blocks, product_scale
 from ..gpu.softmax import Scale
 from ..gpu.statistics import Statistics
 from ..gpu.walk import in_plane, is_inside, run_origin
-from .boxes import LONE, MASKED, Box, Frame, rows_inside, store_per_row, store_rows
+from .boxes import EXTRA, LONE, MASKED, Box, Frame, rows_inside, store_per_row, store_rows
 from .pairs import add_scorer_gradient, hoist_shift, hold_rows, logit_gradients, pairs_in, recompute
 from .walking import Gather, box_at, frame_of, hoist_all, last_seen, pieces_of, slab_range, walk_tiles
 
@@ -62,6 +62,49 @@ def row_sums_kernel(
     """The logits' gradients summed along each row, for every query head: for slopes, times minus the distance."""
     operands = (rows, columns, stats, sums)
     walk_tiles(hoist_shift, _zero, hold_rows, _row_step, _finish, operands, group, walk, gather, stage, scale, B)
+
+
+@triton.jit
+def _block_step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
+    if KIND != EXTRA:
+        recomputed, copies = recompute(fixed, frame, box, B, KIND), fixed[0][3]
+        grads, pairs = logit_gradients(fixed[1], recomputed, frame, B), recomputed.pairs
+        offsets, present = in_blocks(frame.stage.biases[B.bias], pairs, B)
+        at = copies.data + (pairs.batch * copies.strides.batch + pairs.head * copies.strides.head)
+        # Padding repeats a pair with a gradient of 0, which must not replace the pair's own.
+        tl.store(at + offsets, grads, present & (grads != 0) & rows_inside(frame)[:, None])
+    return state
+
+
+@triton.jit
+def _no_finish(
+    state: tl.tuple,
+    operands: tl.tuple,
+    rows: tl.tuple,
+    frame: Frame,
+    batch: tl.tensor,
+    head: tl.tensor,
+    B: tl.constexpr,
+) -> None:
+    pass
+
+
+@triton.jit
+def block_gradients_kernel(
+    rows: tl.tuple,
+    columns: tl.tuple,
+    stats: Statistics,
+    group: tl.tensor,
+    copies: tl.tuple,
+    walk: Walk,
+    gather: Gather,
+    stage: tl.tuple,
+    scale: Scale,
+    B: tl.constexpr,
+) -> None:
+    """The logits' gradients at a compressed bias's blocks, into zeros. Slabs that share a block have a copy each."""
+    operands = (rows, columns, stats, copies)
+    walk_tiles(hoist_shift, _zero, hold_rows, _block_step, _no_finish, operands, group, walk, gather, stage, scale, B)
 
 
 @triton.jit

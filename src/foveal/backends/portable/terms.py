@@ -25,11 +25,12 @@ from ..gpu.operands import per_row
 from ..gpu.resident import Table, resident_tables
 from ..gpu.stage import Bias, Stage, pair_strides, pair_unit, scale_of, table_shape
 from ..gpu.statistics import Form, Statistics, sink_gradient
-from .bias_kernels import box_sums_kernel, row_sums_kernel, table_kernel
+from .bias_kernels import block_gradients_kernel, box_sums_kernel, row_sums_kernel, table_kernel
 from .blueprint import INTERPRETER, Blueprint, Pass, cut_for
 from .launches import Launches, prepare
 
 _row_sums, _box_sums, _table = Kernel(row_sums_kernel), Kernel(box_sums_kernel), Kernel(table_kernel)
+_block_gradients = Kernel(block_gradients_kernel)
 _WARPS = 32  # Per multiprocessor, among which a table's work is divided. More would add sums and gain no speed.
 
 
@@ -85,6 +86,8 @@ def term_gradients(call: Backward, wanted: Wanted, query_grad: Tensor | None = N
             continue
         if role == roles.TABLE:
             grads[place] = _of_table(call, bias, query_grad)
+        elif role == roles.BLOCKS:
+            grads[place] = _of_blocks(call, bias, number)
         elif role != roles.TENSOR:
             grads[place] = _along_rows(call, "query sums", number).sum(-1).sum_to_size(bias.shape)
         elif bias.shape[3] == 1:
@@ -113,6 +116,16 @@ def _along_rows(call: Backward, which: Pass, slopes: int = -1) -> Tensor:
     arguments = call.stats, problem.group, per_row(sums.movedim(1, -1), tokens)
     _row_sums.launch_all(launches.stream, launches._replace(blueprint=blueprint).calls(arguments, call.stage))
     return sums.flatten(2)
+
+
+def _of_blocks(call: Backward, blocks: Tensor, number: int) -> Tensor:
+    problem, launches = call.problem, call.prepare("query sums")
+    batch, heads = problem.scoring.terms[problem.scoring.places[roles.BLOCK_SLOTS]].shape[:2]
+    copies = blocks.new_zeros((problem.batch // batch, problem.heads // heads, blocks.numel(), 1))
+    arguments = call.stats, problem.group, Bias(copies, pair_strides(copies), 0)
+    calls = launches._replace(blueprint=_for_bias(launches.blueprint, number)).calls(arguments, call.stage)
+    _block_gradients.launch_all(launches.stream, calls)
+    return (copies if copies.numel() == blocks.numel() else copies.sum((0, 1))).view(blocks.shape)
 
 
 def _jobs(tiling: Tiling, within: tuple[Neighbors, ...] | None, most_visits: int) -> list[np.ndarray]:

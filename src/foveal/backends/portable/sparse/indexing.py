@@ -1,0 +1,110 @@
+"""Gather and scatter-sum. The matrix that the indices point into is the *far* one."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ....planning.sparse import Matrix, Reach
+from ...gpu.launch import Kernel
+from ...gpu.operands import MatrixStrides
+from ...gpu.streams import current_stream
+from .addressing import (
+    Lines,
+    Slots,
+    SparseBlueprint,
+    Strided,
+    lines_of,
+    piece_of,
+    pieces_of,
+    pointers,
+    slot_at,
+    slots_of,
+    strided,
+)
+
+_SIDE = 32
+
+
+@dataclass(frozen=True)
+class _Blueprint(SparseBlueprint):
+    index_dtype: torch.dtype
+    side: int
+    group: int
+    block: int
+    axis: int
+    scatters: bool
+
+
+_blueprint = functools.cache(_Blueprint)
+
+
+@triton.jit
+def indexing_kernel(
+    own: Strided,
+    indices: Strided,
+    far: Strided,
+    lines: Lines,
+    slots: Slots,
+    grid: tl.tuple,
+    count: tl.tensor,
+    sizes: tl.tuple,
+    B: tl.constexpr,
+) -> None:
+    numbers, exists = pieces_of(count, B.group)
+    place, position = piece_of(lines, numbers, grid, B.side, B.block)
+    size, own_size, inner = sizes
+    given = tl.load(pointers(indices, place, B.side, B.side, B.orders[1]))
+    hits = exists & (given >= 0) & (given < size)
+    index = tl.where(hits, given, 0).to(tl.int32)
+    batch, row, column = position
+    row, column = row + tl.arange(0, B.side)[:, None], column + tl.arange(0, B.side)[None, :]
+    if B.axis == 0:
+        batch = (batch // inner // own_size * size + index) * inner + batch % inner
+    elif B.axis == 1:
+        row = index
+    else:
+        column = index
+    found = tl.load(slot_at(slots, batch, row // B.block, column // B.block), hits, -1)
+    strides = far.strides
+    there = far.data + (found * strides.outer + row % B.block * strides.row + column % B.block * strides.column)
+    here = pointers(own, place, B.side, B.side, B.orders[0])
+    if B.scatters:
+        tl.atomic_add(there, tl.load(here).to(tl.float32), found >= 0, sem="relaxed")
+    else:
+        tl.store(here, tl.load(there, found >= 0, 0.0), exists)
+
+
+_kernel = Kernel(indexing_kernel)
+
+
+def _launch(own: Matrix, indices: Matrix, far: Tensor, reach: Reach, scatters: bool) -> None:
+    (matrices, orders, aligned), block = strided(own.data, indices.data), own.block
+    aligned_too = aligned and far.data_ptr() % 16 == 0
+    side = min(block, _SIDE)
+    group, count, dtypes = (_SIDE // side) ** 2, own.data.numel() // side**2, (own.data.dtype, indices.data.dtype)
+    blueprint = _blueprint(dtypes[0], orders, aligned_too, 4, dtypes[1], side, group, block, reach.axis, scatters)
+    matrices.append(Strided(far, MatrixStrides(*far.stride())))
+    rest = lines_of(own), slots_of(reach.slots), tuple(own.tables.slots.shape[-2:]), count, reach[2:]
+    _kernel.launch(current_stream(far.device), -(-count // group), blueprint, *matrices, *rest)
+
+
+def gather(out: Matrix, source: Matrix, indices: Matrix, reach: Reach) -> None:
+    if source.data.numel() == 0:
+        out.data.zero_()
+    else:
+        _launch(out, indices, source.data, reach, False)
+
+
+def scatter_sum(out: Matrix, source: Matrix, indices: Matrix, reach: Reach) -> None:
+    """Through float32 atomics, so not in deterministic mode."""
+    sums = out.data.zero_() if out.data.dtype == torch.float32 else torch.zeros_like(out.data, dtype=torch.float32)
+    if source.data.numel():
+        _launch(source, indices, sums, reach, True)
+    if sums is not out.data:
+        out.data.copy_(sums)

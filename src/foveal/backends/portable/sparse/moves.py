@@ -1,0 +1,129 @@
+"""Kernels that only move blocks, and the one that sums them back."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+from torch.types import Number
+
+from ....planning.sparse import Matrix, Route
+from ...gpu.launch import Kernel
+from ...gpu.operands import Bits
+from ...gpu.streams import current_stream
+from .addressing import (
+    SparseBlueprint,
+    Strided,
+    lines_of,
+    piece_of,
+    pieces_of,
+    pointers,
+    slot_at,
+    slots_of,
+    strided,
+    warps_for,
+)
+
+_RAW = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SIDE = 64
+
+
+@dataclass(frozen=True)
+class _Blueprint(SparseBlueprint):
+    side: int
+    group: int
+    """Squares per program."""
+    block: int
+    source_block: int
+    """0 for a dense matrix."""
+    pools: bool = False
+
+
+_blueprint = functools.cache(_Blueprint)
+
+
+@triton.jit
+def move_kernel(
+    out: Strided,
+    source: Strided,
+    lines: tl.tuple,
+    slots: tl.tuple,
+    grid: tl.tuple,
+    count: tl.tensor,
+    fill: Bits,
+    B: tl.constexpr,
+) -> None:
+    numbers, exists = pieces_of(count, B.group)
+    place, position = piece_of(lines, numbers, grid, B.side, B.block)
+    if B.source_block == 0:
+        values = tl.load(pointers(source, position, B.side, B.side, B.orders[1]))
+    else:
+        batch, row, column = position
+        found = tl.load(slot_at(slots, batch, row // B.source_block, column // B.source_block))
+        at = pointers(source, (found, row % B.source_block, column % B.source_block), B.side, B.side, B.orders[1])
+        values = tl.where(found >= 0, tl.load(at, found >= 0), fill.value.to(out.data.dtype.element_ty))
+    tl.store(pointers(out, place, B.side, B.side, B.orders[0]), values, exists)
+
+
+@triton.jit
+def collect_kernel(out: Strided, source: Strided, route: tl.tuple, B: tl.constexpr) -> None:
+    CUTS: tl.constexpr = B.block // B.side
+    sources, takers, starts = route
+    piece = tl.program_id(0)
+    block, row, column = piece // (CUTS * CUTS), piece // CUTS % CUTS * B.side, piece % CUTS * B.side
+    if B.pools:
+        values = tl.zeros([B.side, B.side], tl.float32)
+        for taker in range(tl.load(starts + block), tl.load(starts + block + 1)):
+            at = pointers(source, (tl.load(takers + taker), row, column), B.side, B.side, B.orders[1])
+            values += tl.load(at).to(tl.float32)
+    else:
+        found = tl.load(sources + block)
+        values = tl.load(pointers(source, (found, row, column), B.side, B.side, B.orders[1]), found >= 0, 0.0)
+    tl.store(pointers(out, (block, row, column), B.side, B.side, B.orders[0]), values)
+
+
+_move, _collect = Kernel(move_kernel), Kernel(collect_kernel)
+
+
+def _bits(fill: Number, dtype: torch.dtype) -> Bits:
+    if type(fill) is int and fill == 0:
+        return Bits(0)
+    return Bits(int(torch.full((), fill, dtype=dtype, device="cpu").view(_RAW[dtype.itemsize])))
+
+
+def move(out: Matrix, source: Matrix, fill: Number) -> None:
+    """Elements move as integers of their size, so four kernels serve every dtype."""
+    if source.data.numel() == 0:
+        out.data.fill_(fill)
+        return
+    raw, block, source_block = _RAW[out.data.itemsize], out.block, source.block
+    matrices, orders, aligned = strided(out.data.view(raw), source.data.view(raw))
+    side = min(block or _SIDE, source_block or _SIDE, _SIDE)
+    group, count, step = (_SIDE // side) ** 2, out.data.numel() // side**2, block or side
+    blueprint = _blueprint(raw, orders, aligned, warps_for(_SIDE**2), side, group, block, source_block)
+    tables = lines_of(out), () if source.index is None else slots_of(source.index.slots)
+    _, rows, columns = out.shape
+    rest = (rows // step, columns // step), count, _bits(fill, out.data.dtype)
+    _move.launch(current_stream(out.data.device), -(-count // group), blueprint, *matrices, *tables, *rest)
+
+
+def _along(out: Matrix, source: Matrix, route: Route, pools: bool) -> None:
+    if source.data.numel() == 0:
+        out.data.zero_()
+        return
+    block = out.data.shape[-1]
+    (matrices, orders, aligned), side = strided(out.data, source.data), min(block, _SIDE)
+    blueprint = _blueprint(out.data.dtype, orders, aligned, warps_for(side**2), side, 1, block, block, pools)
+    tables = tuple(table.contiguous() for table in route)
+    _collect.launch(current_stream(out.data.device), out.data.numel() // side**2, blueprint, *matrices, tables)
+
+
+def take(out: Matrix, source: Matrix, route: Route) -> None:
+    _along(out, source, route, False)
+
+
+def pool(out: Matrix, taken: Matrix, route: Route) -> None:
+    _along(out, taken, route, True)

@@ -1,0 +1,174 @@
+"""Kernels along the rows of a sparse matrix.
+
+A program takes a few rows of one line, in *chunks* of `[pieces, rows, width]`, where a piece is as wide as a block or
+a part of one. The softmax keeps its first chunk in registers, and chunks are cut so that most lines have no second: those
+are then read once. Longer ones are read twice.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+
+import torch
+import triton
+import triton.language as tl
+
+from ....planning.problem import width_of
+from ....planning.sparse import Matrix
+from ...gpu.launch import Kernel
+from ...gpu.streams import current_stream
+from .addressing import BY_COLUMNS, Lines, SparseBlueprint, Strided, entry_at, lines_of, pointers, strided, warps_for
+
+_NOTHING = tl.constexpr(-math.inf)
+_WIDEST, _USUAL, _MOST = 128, 4096, 8192  # Elements of a piece's row, and of a chunk.
+_ROOM = 1.5  # A chunk's length over the mean line's.
+
+
+@dataclass(frozen=True)
+class _Blueprint(SparseBlueprint):
+    block: int
+    pieces: int
+    rows: int
+    width: int
+    is_max: bool
+
+
+@functools.cache
+def _blueprint(
+    dtype: torch.dtype, orders: tuple[int, ...], aligned: bool, block: int, blocks: int, is_max: bool
+) -> _Blueprint:
+    """`blocks` is how many a chunk should hold."""
+    width, least_rows = min(block, _WIDEST), 16 if BY_COLUMNS in orders else 1
+    pieces = min(blocks * block, _MOST // least_rows) // width
+    rows = min(max(_USUAL // (pieces * width), least_rows), block)
+    return _Blueprint(dtype, orders, aligned, warps_for(pieces * rows * width), block, pieces, rows, width, is_max)
+
+
+@triton.jit
+def _span(lines: Lines, B: tl.constexpr) -> tl.tuple:
+    """This program's first entry, its number of pieces, and its first row in the blocks."""
+    line, first_row = tl.program_id(0) // (B.block // B.rows), tl.program_id(0) % (B.block // B.rows) * B.rows
+    first = tl.load(lines.starts + line)
+    return first, (tl.load(lines.starts + line + 1) - first) * (B.block // B.width), first_row
+
+
+@triton.jit
+def _chunk(lines: Lines, span: tl.tuple, start: tl.tensor, B: tl.constexpr) -> tl.tuple:
+    """The places of its pieces, and which exist."""
+    CUTS: tl.constexpr = B.block // B.width
+    pieces = start + tl.arange(0, B.pieces)[:, None, None]
+    exists = pieces < span[1]
+    return (tl.load(entry_at(lines, span[0] + pieces // CUTS) + 1, exists, 0), span[2], pieces % CUTS * B.width), exists
+
+
+@triton.jit
+def _read(matrix: Strided, chunk: tl.tuple, other: tl.constexpr, B: tl.constexpr, WHICH: tl.constexpr) -> tl.tensor:
+    values = tl.load(pointers(matrix, chunk[0], B.rows, B.width, B.orders[WHICH]), chunk[1])
+    return tl.where(chunk[1], values.to(tl.float32), other)
+
+
+@triton.jit
+def _write(out: Strided, chunk: tl.tuple, values: tl.tensor, B: tl.constexpr) -> None:
+    tl.store(pointers(out, chunk[0], B.rows, B.width, B.orders[0]), values, chunk[1])
+
+
+@triton.jit
+def _sums(values: tl.tensor) -> tl.tensor:
+    return tl.sum(tl.sum(values, 0), 1)[:, None]
+
+
+@triton.jit
+def _maxima(values: tl.tensor) -> tl.tensor:
+    return tl.max(tl.max(values, 0), 1)[:, None]
+
+
+@triton.jit
+def _finite(peaks: tl.tensor) -> tl.tensor:
+    return tl.where(peaks == _NOTHING, 0.0, peaks)
+
+
+@triton.jit
+def softmax_kernel(out: Strided, source: Strided, lines: Lines, B: tl.constexpr) -> None:
+    span = _span(lines, B)
+    first = _chunk(lines, span, 0, B)
+    held = _read(source, first, _NOTHING, B, 1)
+    own = _maxima(held)
+    held = tl.exp(held - _finite(own))
+    peaks, sums = own, _sums(held)
+    for start in range(B.pieces, span[1], B.pieces):
+        logits = _read(source, _chunk(lines, span, start, B), _NOTHING, B, 1)
+        higher = tl.maximum(peaks, _maxima(logits))
+        sums = sums * tl.exp(peaks - _finite(higher)) + _sums(tl.exp(logits - _finite(higher)))
+        peaks = higher
+    shift, share = _finite(peaks), 1.0 / tl.where(sums == 0, 1.0, sums)
+    _write(out, first, held * (tl.exp(own - shift) * share), B)
+    for start in range(B.pieces, span[1], B.pieces):
+        chunk = _chunk(lines, span, start, B)
+        _write(out, chunk, tl.exp(_read(source, chunk, _NOTHING, B, 1) - shift) * share, B)
+
+
+@triton.jit
+def softmax_backward_kernel(out: Strided, grad: Strided, weights: Strided, lines: Lines, B: tl.constexpr) -> None:
+    span = _span(lines, B)
+    first = _chunk(lines, span, 0, B)
+    held_grad, held_weights = _read(grad, first, 0.0, B, 1), _read(weights, first, 0.0, B, 2)
+    means = _sums(held_grad * held_weights)
+    for start in range(B.pieces, span[1], B.pieces):
+        chunk = _chunk(lines, span, start, B)
+        means += _sums(_read(grad, chunk, 0.0, B, 1) * _read(weights, chunk, 0.0, B, 2))
+    _write(out, first, held_weights * (held_grad - means), B)
+    for start in range(B.pieces, span[1], B.pieces):
+        chunk = _chunk(lines, span, start, B)
+        _write(out, chunk, _read(weights, chunk, 0.0, B, 2) * (_read(grad, chunk, 0.0, B, 1) - means), B)
+
+
+@triton.jit
+def reduce_kernel(out: tl.tensor, source: Strided, lines: Lines, B: tl.constexpr) -> None:
+    NEUTRAL: tl.constexpr = _NOTHING if B.is_max else 0.0
+    span, total = _span(lines, B), tl.full([B.pieces, B.rows, B.width], NEUTRAL, tl.float32)
+    for start in range(0, span[1], B.pieces):
+        values = _read(source, _chunk(lines, span, start, B), NEUTRAL, B, 0)
+        total = tl.maximum(total, values, tl.PropagateNan.ALL) if B.is_max else total + values
+    if B.is_max:  # `tl.max` passes over NaN.
+        result = _maxima(total) + _sums(tl.where(total != total, total, 0.0))
+    else:
+        result = _sums(total)
+    tl.store(out + tl.program_id(0).to(tl.int64) * B.rows + tl.arange(0, B.rows)[:, None], result)
+
+
+_softmax, _softmax_backward, _reduce = Kernel(softmax_kernel), Kernel(softmax_backward_kernel), Kernel(reduce_kernel)
+
+
+def _launch(kernel: Kernel, *matrices: Matrix, leading: tuple[torch.Tensor, ...] = (), is_max: bool = False) -> None:
+    data, block, starts = matrices[0].data, matrices[0].block, matrices[0].tables.starts
+    operands, orders, aligned = strided(*[matrix.data for matrix in matrices])
+    lines = starts.shape[0] - 1
+    blocks = min(width_of(math.ceil(_ROOM * data.shape[0] / lines)), width_of(matrices[0].tables.slots.shape[-1]))
+    blueprint = _blueprint(data.dtype, orders, aligned, block, min(blocks, _MOST), is_max)
+    programs = lines * (block // blueprint.rows)
+    kernel.launch(current_stream(data.device), programs, blueprint, *leading, *operands, lines_of(matrices[0]))
+
+
+def softmax(out: Matrix, source: Matrix) -> None:
+    _launch(_softmax, out, source)
+
+
+def softmax_backward(out: Matrix, grad: Matrix, weights: Matrix) -> None:
+    _launch(_softmax_backward, out, grad, weights)
+
+
+def _reduced(out: Matrix, source: Matrix, is_max: bool) -> None:
+    if source.data.numel() == 0:
+        out.data.fill_(-math.inf if is_max else 0)
+    else:
+        _launch(_reduce, source, leading=(out.data,), is_max=is_max)
+
+
+def row_sum(out: Matrix, source: Matrix) -> None:
+    _reduced(out, source, False)
+
+
+def row_max(out: Matrix, source: Matrix) -> None:
+    _reduced(out, source, True)

@@ -1,0 +1,63 @@
+"""Choosing a backend for an operation on block-sparse matrices, and running it. Calls have been validated.
+
+A backend has a function for each operation, whose first argument is the result: a `Matrix` with new memory and at
+least one element, all of which it writes. `portable` leaves out those that are one broadcasting call of PyTorch's.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+from types import ModuleType
+from typing import Any
+
+import torch
+from torch._subclasses import FakeTensor
+
+from .._errors import CompileError
+from ..planning.problem import Hardware
+from ..planning.sparse import Matrix
+from . import _warn_once
+from .eager import sparse as eager
+from .support import cannot_run_portable
+
+_named: str | None = None
+"""Tests set it to a backend's name. `portable` then also takes CPU tensors, and raises where it would give way."""
+_SUMMED = (torch.float16, torch.bfloat16, torch.float32)
+
+
+@functools.lru_cache(maxsize=1024)
+def choose(operation: str, device: torch.device, dtype: torch.dtype, named: str | None) -> ModuleType:
+    hardware = Hardware.of(device)
+    if named == "eager" or (named is None and hardware is None) or cannot_run_portable(device, hardware):
+        return eager
+    if dtype.is_complex or (dtype not in _SUMMED and operation != "move"):
+        return eager
+    try:
+        portable = importlib.import_module(".portable.sparse", __package__)
+    except (ImportError, AttributeError) as error:  # No Triton, or one whose names have moved.
+        if named is not None:
+            raise
+        _warn_once("portable", f"cannot be imported ({error})")
+        return eager
+    return portable if operation in portable.__all__ else eager
+
+
+def run(operation: str, out: Matrix, *arguments: Any) -> torch.Tensor:
+    """Fill `out`, unless it is fake, and return its data."""
+    data = out.data
+    if type(data) is FakeTensor or data.is_meta or data.numel() == 0:
+        return data
+    device = data.device
+    if data.is_cuda and device.index != torch._C._cuda_getDevice():
+        with torch.cuda.device(device):
+            return run(operation, out, *arguments)
+    must_repeat = operation == "scatter_sum" and torch.are_deterministic_algorithms_enabled()
+    try:
+        getattr(eager if must_repeat else choose(operation, device, data.dtype, _named), operation)(out, *arguments)
+    except CompileError as error:
+        if _named is not None:
+            raise
+        _warn_once("portable", str(error))
+        getattr(eager, operation)(out, *arguments)
+    return data

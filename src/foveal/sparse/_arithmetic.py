@@ -1,0 +1,63 @@
+"""The elementwise methods and operators of a `BlockSparse`."""
+
+from __future__ import annotations
+
+import operator
+from collections.abc import Callable
+from typing import Any, NoReturn, Self
+
+import torch
+from torch import Tensor
+
+from ._checks import check_dense, check_same
+from ._elementwise import Binary, binary, is_operand
+from ._stored import Stored
+
+
+def _operator(function: Binary, reflected: bool = False) -> Callable[[Any, Any], Any]:
+    def method(self: Any, other: Any) -> Any:
+        return binary(function, self, other, reflected) if is_operand(other) else NotImplemented
+
+    return method
+
+
+def _unary(function: Callable[[Tensor], Tensor]) -> Callable[[Any], Any]:
+    def method(self: Any) -> Any:
+        """Of the stored elements. Absent blocks stay absent."""
+        return self._of(function(self._values), self._layout)
+
+    return method
+
+
+class Arithmetic(Stored):
+    __array_ufunc__ = None  # Or a NumPy scalar on the left would make an array of objects.
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> Self:
+        """With `function(values)` for its values, which may have another dtype. Absent blocks stay absent."""
+        values = function(self._values)
+        check_dense("the function's result", values)
+        check_same("shape", "values", tuple(self._values.shape), "the function's result", tuple(values.shape))
+        check_same("device", "values", self.device, "the function's result", values.device)
+        return self._of(values, self._layout)
+
+    abs = __abs__ = _unary(torch.abs)
+    exp = _unary(torch.exp)
+    log = _unary(torch.log)
+    relu = _unary(torch.relu)
+    sigmoid = _unary(torch.sigmoid)
+    sqrt = _unary(torch.sqrt)
+    tanh = _unary(torch.tanh)
+    __neg__ = _unary(torch.neg)
+
+    __add__, __radd__ = _operator(operator.add), _operator(operator.add, True)
+    __sub__, __rsub__ = _operator(operator.sub), _operator(operator.sub, True)
+    __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, True)
+    __truediv__, __rtruediv__ = _operator(operator.truediv), _operator(operator.truediv, True)
+    __pow__, __rpow__ = _operator(operator.pow), _operator(operator.pow, True)
+    __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
+    __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
+    __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
+    __hash__ = object.__hash__
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a BlockSparse has no truth value; test its values")

@@ -1,0 +1,52 @@
+"""What a layout remembers of the layouts and tables derived from it."""
+
+from __future__ import annotations
+
+import weakref
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from ..ops.autograd import is_plain
+from ..patterns.checks import is_capturing
+from ._checks import Shape, is_same
+
+T = TypeVar("T")
+
+
+class Memory:
+    """Compiled code reads it and adds nothing. Nor does a CUDA graph, whose memory holds nothing until it runs."""
+
+    def __init__(self) -> None:
+        self._known: dict[str, list[tuple[Shape, Any, Any]]] = {}
+        self._unfinished: list[Any] = []
+
+    def recall(self, key: str, sizes: Shape, partner: object | None, device: torch.device, make: Callable[[], T]) -> T:
+        """`make()`, once for a key, sizes and partner. Partners are held weakly, and no result may hold its own."""
+        for own_sizes, reference, known in self._known.get(key, ()):
+            is_partner = partner is None if reference is None else partner is not None and reference() is partner
+            if is_partner and is_same(own_sizes, sizes):
+                if not torch.compiler.is_compiling() and self._unfinished:
+                    self._wait(device)
+                return known
+        if not is_plain() or is_capturing(device):
+            return make()
+        with torch.inference_mode(False):
+            made = make()
+        if device.type == "cuda":
+            self._unfinished = [*self._running(), torch.cuda.current_stream(device).record_event()]
+        alive = [entry for entry in self._known.get(key, ()) if entry[1] is None or entry[1]() is not None]
+        # Nothing is dropped while it can be asked for: a CUDA graph may read it.
+        self._known[key] = [*alive, (sizes, None if partner is None else weakref.ref(partner), made)]
+        return made
+
+    def _running(self) -> list[Any]:
+        return [event for event in self._unfinished if not event.query()]
+
+    def _wait(self, device: torch.device) -> None:
+        """For tables that another stream may still be writing. Starting a capture has waited for all streams."""
+        if not is_capturing(device):
+            self._unfinished = self._running()
+            for event in self._unfinished:
+                torch.cuda.current_stream(device).wait_event(event)
