@@ -3,6 +3,7 @@
 It measures the GPU's costs if there is one, and otherwise the CPU's. Run it in a new process, as it needs cold caches.
 """
 
+import dataclasses
 import functools
 import json
 import os
@@ -18,6 +19,9 @@ import torch
 
 import foveal
 from foveal.cli.bench import results
+from foveal.cli.bench.measure import measure
+from foveal.cli.bench.operations import Operation
+from foveal.cli.bench.rows import ROWS
 
 Cost = tuple[str, float, str]
 
@@ -27,6 +31,16 @@ def _seconds(run: Callable[[], object]) -> float:
     start = time.perf_counter()
     run()
     return time.perf_counter() - start
+
+
+def break_even(row: Operation) -> float:
+    """By bisection, to within a hundredth."""
+    low, high = 0.0, 1.0
+    while high - low > 0.02:
+        middle = (low + high) / 2
+        is_faster = measure(dataclasses.replace(row, density=middle), lambda _: None)["forward"]["ratio"] > 1
+        low, high = (middle, high) if is_faster else (low, middle)
+    return (low + high) / 2
 
 
 def gpu_costs() -> list[Cost]:
@@ -46,7 +60,13 @@ def gpu_costs() -> list[Cost]:
         costs.append((name, 1e3 * extra, "ms"))
     million = x[:, :1].expand(1, 2**20, 1, 128)
     plan = foveal.explain(million, million, million, foveal.Causal()).plan_bytes
-    return [*costs, ("Plan of causal attention over 1,048,576 tokens", plan / 1e6, "MB")]
+    costs.append(("Plan of causal attention over 1,048,576 tokens", plan / 1e6, "MB"))
+    for block in 32, 64, 128:
+        density = break_even(dataclasses.replace(ROWS["sparse-matmul"], sizes=(8192, block)))
+        costs.append(
+            (f"Density at which `sparse-matmul` in blocks of {block} takes as long as cuBLAS", 100 * density, "%")
+        )
+    return costs
 
 
 def cpu_costs() -> list[Cost]:

@@ -6,7 +6,7 @@ Flags:
 - `deterministic`, `misaligned`, `negative` (scale), `odd` (length) and `tf32`
 - the patterns `map`, `small` and `dilated`, and the rules `cache`, `blocks`, `cubes` and `mask`; otherwise it is causal
 - `decode` for four queries
-- the options `bias`, `compressed` (a bias, with `blocks`), `padding`, `table`, `alibi`, `softcap`, `sink`, `dropout` and `extras`
+- the options `bias`, `compressed` (a bias), `padding`, `table`, `alibi`, `softcap`, `sink`, `dropout` and `extras`
 - `halves` for the unfused kernels, and `forward` to stop after that pass
 - `loops` for registers, spills and each loop's instructions
 """

@@ -1,7 +1,7 @@
 """Compile the block-sparse kernels for a GPU that is not there, as `offline` does those of attention.
 
-Run `python tests/sparse_offline.py ARCHITECTURE "OPERATION DTYPE BLOCK_SIZE [FLAG...]"...` for a line of JSON per kernel
-of forward and backward. Flags are `misaligned`, `odd` (a dense length), `tf32`, `forward` and `loops`.
+Run `python tests/sparse_offline.py ARCHITECTURE "OPERATION DTYPE BLOCK_SIZE [FLAG...]"...` for a line of JSON per
+kernel of forward and backward. Flags are `misaligned`, `odd` (a dense length), `tf32`, `forward` and `loops`.
 """
 
 import json

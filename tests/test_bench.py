@@ -248,6 +248,23 @@ def test_a_wrong_example_is_not_timed(name, factor, capsys, monkeypatch):
     assert "timing" not in progress
 
 
+@pytest.mark.parametrize("name", [name for name in ROWS if name.startswith("sparse-")])
+@pytest.mark.parametrize("clock", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_sparse_rows(name, clock, capsys, monkeypatch):
+    monkeypatch.setitem(ROWS, name, dataclasses.replace(ROWS[name], sizes=(128, 16), clock=clock))
+    monkeypatch.setattr(timing, "_ROUNDS", 1)
+    assert main(["bench", name, "--json"]) == 0
+    row = json.loads(capsys.readouterr().out)[name]
+    assert set(row["forward"]["ms"]) == {"foveal", ROWS[name].peer}
+    assert "128×128 matrix with a random 10% of its 16-blocks" in row["problem"]
+
+
+def test_break_even_finds_the_density_of_equal_times():
+    costs = runpy.run_path(str(ROOT / "benchmarks/costs.py"))["break_even"].__globals__
+    costs["measure"] = lambda row, _: {"forward": {"ratio": 0.37 / row.density}}
+    assert costs["break_even"](ROWS["sparse-matmul"]) == pytest.approx(0.37, abs=0.01)
+
+
 def test_an_operation_outlives_its_peer(capsys, monkeypatch):
     _shrink_operation("tile-add", monkeypatch)
     monkeypatch.setattr(operations.TileAdd, "contenders", lambda _: {"foveal": torch.add, "pytorch": torch.sub})

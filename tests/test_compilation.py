@@ -20,6 +20,8 @@ OPTIONS = "bias padding table alibi softcap sink dropout extras"
 HOPPER = ["bfloat16 64 negative", "bfloat16 128 map", "float16 128 deterministic bias", "bfloat16 256"]
 PORTABLE = ["float16 128 bias", "bfloat16 256", "float32 250 misaligned"]
 NARROW = ["bfloat16 64 map", "float32 128 tf32", "bfloat16 32 dilated table", "float16 32 small halves"]
+SPARSE = ["product bfloat16 64", "product float32 128 odd", "pairs float16 256 forward", "reversed float16 16 forward"]
+SPARSE += ["softmax float32 64", "columns float32 16", "sums float16 32", "moves float32 16", "indexing bfloat16 64"]
 RULES = ["float16 64 mask", "bfloat16 256 cache decode alibi forward"]
 # Most boxes are the same on every target, so those with the least shared memory stand for all.
 JOBS = {
@@ -34,7 +36,7 @@ JOBS = {
     ],
     "installed": [
         ("hopper", "sm_90", HOPPER[1:]),
-        ("hopper", "sm_90", ["float16 32 alibi softcap extras", "float16 64 cubes"]),
+        ("hopper", "sm_90", ["float16 32 alibi softcap extras", "float16 64 cubes compressed"]),
         ("portable", "sm_100", PORTABLE[:2]),
         ("portable", "sm_120", PORTABLE + NARROW + RULES),
         ("portable", "gfx942", [*PORTABLE[:2], "bfloat16 32 small table softcap dropout"]),
@@ -70,6 +72,24 @@ def test_tile_kernels_compile_to_vectors_and_descriptors(triton):
 def test_tile_kernels_compile_for_other_gpus(architecture):
     reports = _reports("installed", "tile_offline.py", architecture, "matmul", "merge")
     assert [each["descriptors"] for each in reports] == [0, 0]
+
+
+@pytest.mark.parametrize(("triton", "architecture"), [("oldest", "sm_89"), ("installed", "gfx942")])
+def test_sparse_kernels_compile(triton, architecture):
+    kernels = _reports(triton, "sparse_offline.py", architecture, *SPARSE)
+    assert {each["call"] for each in kernels} == set(SPARSE)
+    assert [each for each in kernels if each["shared"] > SHARED_MEMORY[architecture] << 10] == []
+    assert [each for each in kernels if each["packed_shifts"] and triton == "oldest"] == []
+
+
+@pytest.mark.parametrize("triton", JOBS)
+def test_sparse_kernels_move_whole_vectors_on_hopper(triton):
+    """Triton silently falls back to single elements, and out of its pipeline, where it cannot prove alignment."""
+    calls = "product bfloat16 64 loops", "pairs bfloat16 128 forward loops", "moves bfloat16 64 forward loops"
+    for kernel in _reports(triton, "sparse_offline.py", "sm_90", *calls):
+        assert not [name for name in kernel["accesses"] if "U16" in name], kernel
+        if kernel["kernel"] == "product_kernel":
+            assert kernel["loops"][0].keys() >= {"HGMMA", "LDGSTS"}, kernel
 
 
 @pytest.mark.parametrize(("triton", "backend", "architecture", "calls"), CASES, ids=["-".join(c[:3]) for c in CASES])

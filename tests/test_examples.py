@@ -28,6 +28,10 @@ def test_the_video_program(capsys):
     assert float(padding.split()[-1]) == 0
 
 
+def test_composed_sparse_attention_is_the_fused_call():
+    assert load("sparse_attention")["main"]() < 1e-4
+
+
 @pytest.fixture
 def call():
     """A small block, and its video, text and mask. The last prompt is empty."""

@@ -3,6 +3,7 @@
 import copy
 import gc
 import io
+import operator
 import pickle
 import weakref
 from pathlib import Path
@@ -39,8 +40,9 @@ def test_a_layout_is_a_snapshot_of_its_mask(make_native, dtype):
 
 def test_derived_layouts_are_made_once_and_hold_no_partner(make_native):
     first, second = make_native.layout(4, 4), make_native.layout(2, 4, 4)
-    for derive in lambda: first.mT, lambda: first | second, lambda: first & second, lambda: first @ second:
-        assert derive() is derive()
+    for derive in operator.or_, operator.and_, operator.matmul:
+        assert derive(first, second) is derive(first, second)
+    assert first.mT is first.mT
     assert torch.equal(first | second, first.mask | second.mask)
     assert torch.equal(first & second.mask, first.mask & second.mask)
     everything = make_native.layout(4, 4, kind="all")
@@ -49,7 +51,7 @@ def test_derived_layouts_are_made_once_and_hold_no_partner(make_native):
     gc.disable()
     try:
         references = weakref.ref(second), weakref.ref(everything)
-        del second, everything, derive
+        del second, everything
         assert [reference() for reference in references] == [None, None]
     finally:
         gc.enable()

@@ -110,32 +110,34 @@ def _second_jvp(tangents: Derivatives, grad: Tensor, weights: Tensor, index: Ind
     return added(None if by_grad is None else softmax_backward(by_grad, weights, index), by_weights)
 
 
-product = _primitive(operators.sparse_product, 2, _product_backward, _product_jvp, (0, 1))
-move = _primitive(operators.sparse_move, 1, _move_backward, _move_jvp)
-collect = _primitive(
+product: Primitive = _primitive(operators.sparse_product, 2, _product_backward, _product_jvp, (0, 1))
+move: Primitive = _primitive(operators.sparse_move, 1, _move_backward, _move_jvp)
+collect: Primitive = _primitive(
     operators.sparse_collect, 1, _collect_backward, lambda tangents, *options: collect(*tangents, *options)
 )
-row_sum = _primitive(
+row_sum: Primitive = _primitive(
     operators.sparse_row_sum, 1, _row_sum_backward, lambda tangents, *options: row_sum(*tangents, *options)
 )
-row_max = _primitive(operators.sparse_row_max, 1, _row_max_backward, _row_max_jvp, (0, -1))
-outer = _primitive(operators.sparse_outer, 3, _outer_backward, lambda tangents, *options: outer(*tangents, *options))
-softmax = _primitive(
+row_max: Primitive = _primitive(operators.sparse_row_max, 1, _row_max_backward, _row_max_jvp, (0, -1))
+outer: Primitive = _primitive(
+    operators.sparse_outer, 3, _outer_backward, lambda tangents, *options: outer(*tangents, *options)
+)
+softmax: Primitive = _primitive(
     operators.sparse_softmax,
     1,
     lambda grad, _, weights, index: (softmax_backward(grad, weights, index),),
     lambda tangents, weights, index: softmax_backward(tangents[0], weights, index),
     (-1,),
 )
-softmax_backward = _primitive(operators.sparse_softmax_backward, 2, _second_backward, _second_jvp, (0, 1))
-gather = _primitive(
+softmax_backward: Primitive = _primitive(operators.sparse_softmax_backward, 2, _second_backward, _second_jvp, (0, 1))
+gather: Primitive = _primitive(
     operators.sparse_gather,
     2,
     lambda grad, _, *rest: (scatter_sum(grad, *rest), None),
     lambda tangents, *rest: gather(tangents[0], *rest),
     (1,),
 )
-scatter_sum = _primitive(
+scatter_sum: Primitive = _primitive(
     operators.sparse_scatter_sum,
     2,
     lambda grad, _, *rest: (gather(grad, *rest), None),

@@ -75,7 +75,7 @@ class Matrix(NamedTuple):
     """A batch of matrices with any strides: `[batch, rows, columns]` if dense, and else `[blocks, size, size]`."""
 
     data: Tensor
-    index: Index | None = None
+    index: Index | None = None  # type: ignore[assignment]
 
     @staticmethod
     def of(data: Tensor, index: Sequence[Tensor]) -> Matrix:

@@ -34,9 +34,8 @@ def from_bsr(kind: type[S], tensor: Any) -> S:
         raise TypeError(f"tensor must have the layout torch.sparse_bsr, got {found}")
     values, starts, columns = tensor.values(), tensor.crow_indices().long(), tensor.col_indices().long()
     if tensor.dense_dim() or values.shape[-1] != values.shape[-2]:
-        raise ValueError(
-            f"tensor must have square blocks and no dense dimensions, got blocks of {tuple(values.shape[columns.ndim :])}"
-        )
+        sides = tuple(values.shape[columns.ndim :])
+        raise ValueError(f"tensor must have square blocks and no dense dimensions, got blocks of {sides}")
     block, (*batch, height, width) = checked_block_size(values.shape[-1], "the block size"), tensor.shape
     grid, entries, each = (*batch, height // block, width // block), math.prod(batch), columns.shape[-1]
     lengths = starts.diff()

@@ -51,8 +51,8 @@ def product_layout(
 ) -> Layout:
     """Blocks for a product of matrices with these layouts.
 
-    `"exact"` is `left @ right`. `"both"` keeps block `(i, j)` if row `i` of `left` and column `j` of `right` both hold a
-    block, and `"either"` if one of them does.
+    `"exact"` is `left @ right`. `"both"` keeps block `(i, j)` if row `i` of `left` and column `j` of `right` both hold
+    a block, and `"either"` if one of them does.
     """
     if rule not in ("exact", "both", "either"):
         raise ValueError(f"rule must be 'exact', 'both' or 'either', got {rule!r}")

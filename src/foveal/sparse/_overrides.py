@@ -14,9 +14,9 @@ from ._elementwise import Binary, binary
 from ._products import linear, matmul
 from ._stored import Stored
 
-_ELEMENTWISE = """abs ceil clamp clip cos cosh erf exp exp2 expm1 floor isfinite isinf isnan log log10 log1p log2 logical_not
-    nan_to_num neg reciprocal relu round rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc clone detach ones_like
-    zeros_like"""
+_ELEMENTWISE = """abs ceil clamp clip cos cosh erf exp exp2 expm1 floor isfinite isinf isnan log log10 log1p log2
+    logical_not nan_to_num neg reciprocal relu round rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc clone detach
+    ones_like zeros_like"""
 _ACTIVATIONS = (
     "dropout elu gelu hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 selu silu softplus"
 )

@@ -5,7 +5,6 @@ from __future__ import annotations
 from collections.abc import Callable
 from typing import Any, Self
 
-import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
@@ -71,7 +70,8 @@ class BlockSparse(Arithmetic, Multiplies):
 
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """As `Tensor.to`. The layout moves with the values."""
-        values = self._values.to(*[other._values if isinstance(other, Stored) else other for other in args], **kwargs)
+        given: list[Any] = [other._values if isinstance(other, Stored) else other for other in args]
+        values = self._values.to(*given, **kwargs)
         layout = self._layout if values.device == self.device else self._layout.to(values.device)
         return self if values is self._values else self._of(values, layout)
 
@@ -158,7 +158,7 @@ class BlockSparse(Arithmetic, Multiplies):
         return _rearranging.repeat_interleave(self, repeats, dim, at)
 
     def split(self, partitions: int) -> Self:
-        """From `[..., b, m, n]` to `[..., b * partitions, m, n / partitions]`: slabs of columns become batch entries."""
+        """From `[..., b, m, n]` to `[..., b * partitions, m, n / partitions]`: slabs of columns join the batch."""
         return _rearranging.split(self, partitions)
 
     def merge(self, partitions: int) -> Self:

@@ -1,8 +1,8 @@
 """`@` under `torch.compile`.
 
-In PyTorch 2.11, Dynamo has no rule for `@` between two objects, and it hands `object @ tensor` to `__torch_function__` as
-`tensor.matmul(object)`, with the operands swapped. This module sends `@` to the methods of the classes that ask for it,
-and leaves all other operands alone. Should that stop working, `BlockSparse` refuses the ambiguous call.
+In PyTorch 2.11, Dynamo has no rule for `@` between two objects, and it hands `object @ tensor` to `__torch_function__`
+as `tensor.matmul(object)`, with the operands swapped. This module sends `@` to the methods of the classes that ask for
+it, and leaves all other operands alone. Should that stop working, `BlockSparse` refuses the ambiguous call.
 """
 
 from __future__ import annotations

@@ -212,7 +212,7 @@ def _bias(stage: tl.tuple, pairs: Pairs, B: tl.constexpr, WHICH: tl.constexpr) -
         values = _scattered(at + tl.minimum(entry, (stage.table_size - 1).to(tl.uint32)).to(tl.int32), B)
     elif KIND == _BLOCKS:
         offsets, present = in_blocks(bias, pairs, B)
-        values = tl.where(present, _scattered(bias.shift.values + offsets, B), 0.0)
+        values = tl.where(present, _scattered(bias.shift.data + offsets, B), 0.0)
     else:
         values = distances(bias, pairs, B) * (tl.load(at) * -1.0)
     return values

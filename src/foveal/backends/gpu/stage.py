@@ -79,7 +79,7 @@ class Shifts(NamedTuple):
 class Blocks(NamedTuple):
     """Of a compressed bias."""
 
-    values: Tensor
+    data: Tensor
     length: int
     bits: int
     """The logarithm of their size."""

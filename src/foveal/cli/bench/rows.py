@@ -11,6 +11,7 @@ from ...patterns import Causal, Neighborhood, Pattern, Window
 from ...patterns.slots import window
 from .masks import DenseCausal, Documents, FullCache, RandomBlocks, RowMask, TopCubes
 from .operations import Operation, TileAdd, TileAttention, TileMatmul
+from .sparse import SparseMatmul, SparseMove, SparseSoftmax
 
 
 @dataclass(frozen=True)
@@ -123,6 +124,12 @@ _ROWS: list[Row | Operation] = [
     TileMatmul("tile-matmul", (4096, 4096, 4096), torch.float16, "cublas", 0.95),
     TileAttention("tile-attention", (4, 16, 8192, 128), torch.float16, "pytorch", 0.75),
     TileAdd("tile-add", (1 << 28,), torch.float32, "pytorch", 1 / 1.03),
+    SparseMatmul("sparse-matmul", (8192, 64), torch.bfloat16, "cublas", 0.42, "ms"),
+    SparseSoftmax("sparse-softmax", (8192, 64), torch.float32, "copy", 1 / 2),
+    # Large enough for the kernel, and not its launch, to set the time.
+    SparseMove("sparse-to-dense", (32768, 64), torch.bfloat16, "copy", 1 / 1.5, move="to_dense"),
+    SparseMove("sparse-from-dense", (32768, 64), torch.bfloat16, "copy", 1 / 1.5, move="from_dense"),
+    SparseMove("sparse-transpose", (32768, 64), torch.bfloat16, "copy", 1 / 1.5, move="mT"),
     Row("host", 1, (256,), 4, 64, Causal(), ("pytorch",), (1 / 3,), clock="host"),
     Row("cpu", 8, (56, 56), 4, 32, Neighborhood((7, 7)), ("pytorch",), (7, 4), clock="cpu"),
 ]

@@ -33,7 +33,7 @@ class SparseBlueprint:
 
 
 class Strided(NamedTuple):
-    data: Tensor
+    data: tl.tensor
     strides: MatrixStrides
     """Unless the order is `ANY`, those that are not 1 count vectors."""
 
@@ -60,7 +60,8 @@ class Slots(NamedTuple):
 
 
 def lines_of(matrix: Matrix) -> Lines | tuple[()]:
-    return () if matrix.index is None else Lines(matrix.index.starts.contiguous(), matrix.index.entries.contiguous())
+    index = matrix.index
+    return () if index is None else Lines._make((index.starts.contiguous(), index.entries.contiguous()))
 
 
 def slots_of(table: Tensor) -> Slots:

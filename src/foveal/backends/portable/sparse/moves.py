@@ -29,6 +29,7 @@ from .addressing import (
 
 _RAW = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SIDE = 64
+_MOST_SQUARES = 4  # Transposing more shows the sign of the compiler fault that `walk.opaque` describes.
 
 
 @dataclass(frozen=True)
@@ -53,7 +54,7 @@ def move_kernel(
     slots: tl.tuple,
     grid: tl.tuple,
     count: tl.tensor,
-    fill: Bits,
+    fill: tl.tuple,
     B: tl.constexpr,
 ) -> None:
     numbers, exists = pieces_of(count, B.group)
@@ -102,8 +103,8 @@ def move(out: Matrix, source: Matrix, fill: Number) -> None:
     raw, block, source_block = _RAW[out.data.itemsize], out.block, source.block
     matrices, orders, aligned = strided(out.data.view(raw), source.data.view(raw))
     side = min(block or _SIDE, source_block or _SIDE, _SIDE)
-    group, count, step = (_SIDE // side) ** 2, out.data.numel() // side**2, block or side
-    blueprint = _blueprint(raw, orders, aligned, warps_for(_SIDE**2), side, group, block, source_block)
+    group, count, step = min((_SIDE // side) ** 2, _MOST_SQUARES), out.data.numel() // side**2, block or side
+    blueprint = _blueprint(raw, orders, aligned, warps_for(group * side**2), side, group, block, source_block)
     tables = lines_of(out), () if source.index is None else slots_of(source.index.slots)
     _, rows, columns = out.shape
     rest = (rows // step, columns // step), count, _bits(fill, out.data.dtype)

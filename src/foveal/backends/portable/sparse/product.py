@@ -53,7 +53,7 @@ class _Blueprint(SparseBlueprint):
 
 @functools.cache
 def cut_for(block: int, widest: int, is_sampled: bool, is_fast: bool, itemsize: int, hardware: Hardware) -> Cut:
-    """`widest` is the most columns that a tile can use, or 0 if it is square. `is_fast` means half precision in vectors.
+    """`widest` is the most columns that a tile can use, or 0 for a square. `is_fast` means half precision in vectors.
 
     Lines share few blocks, so a tile is one block high, and only its width lowers the traffic from the cache.
     """

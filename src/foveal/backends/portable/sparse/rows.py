@@ -1,8 +1,8 @@
 """Kernels along the rows of a sparse matrix.
 
 A program takes a few rows of one line, in *chunks* of `[pieces, rows, width]`, where a piece is as wide as a block or
-a part of one. The softmax keeps its first chunk in registers, and chunks are cut so that most lines have no second: those
-are then read once. Longer ones are read twice.
+a part of one. The softmax keeps its first chunk in registers, and chunks are cut so that most lines have no second:
+those are then read once. Longer ones are read twice.
 """
 
 from __future__ import annotations
@@ -151,12 +151,17 @@ def _launch(kernel: Kernel, *matrices: Matrix, leading: tuple[torch.Tensor, ...]
     kernel.launch(current_stream(data.device), programs, blueprint, *leading, *operands, lines_of(matrices[0]))
 
 
+def _along_rows(matrix: Matrix) -> Matrix:
+    """Transposing a chunk in the kernel shows the sign of the compiler fault that `walk.opaque` describes."""
+    return matrix._replace(data=matrix.data.contiguous()) if matrix.data.stride(1) == 1 else matrix
+
+
 def softmax(out: Matrix, source: Matrix) -> None:
-    _launch(_softmax, out, source)
+    _launch(_softmax, out, _along_rows(source))
 
 
 def softmax_backward(out: Matrix, grad: Matrix, weights: Matrix) -> None:
-    _launch(_softmax_backward, out, grad, weights)
+    _launch(_softmax_backward, out, _along_rows(grad), _along_rows(weights))
 
 
 def _reduced(out: Matrix, source: Matrix, is_max: bool) -> None:
