@@ -96,7 +96,7 @@ def test_compiled_operators_keep_their_operands_in_order():
 
     def step(x, dense):
         results = [function(*pair) for pair in ((x, dense), (dense, x), (x, x.mT)) for function in functions]
-        results += [function(*pair) for pair in ((x, 2.0), (2.0, x)) for function in functions[1:6]]
+        results += [function(*pair) for pair in ((x, 2.0), (2.0, x)) for function in functions[1:10]]
         return data([*results, *[function(x, dense) for function in in_place]])
 
     given = CPU.sparse(2, 2, kind="all").abs(), CPU.dense(32, 32).abs()

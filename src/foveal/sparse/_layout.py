@@ -25,12 +25,12 @@ from ._checks import (
     is_same,
 )
 from ._memory import Memory
-from ._tracing import Multiplies, teach_dynamo
+from ._tracing import Operand, teach_dynamo
 
 T = TypeVar("T")
 
 
-class Layout(Multiplies):
+class Layout(Operand):
     """Which blocks of a matrix are present, with the index tables that operations read. It never changes.
 
     Making one from a mask waits for the device once, to count its blocks. So does the first `&`, `|` or `@` of two

@@ -17,10 +17,10 @@ from ._checks import FORMAT, check_dense, check_format, check_room, check_same, 
 from ._layout import Layout, as_layout
 from ._overrides import OVERRIDES
 from ._stored import Stored
-from ._tracing import Multiplies
+from ._tracing import Operand
 
 
-class BlockSparse(Arithmetic, Multiplies):
+class BlockSparse(Arithmetic, Operand):
     """A `[*batch, rows, columns]` tensor that stores only some of its square blocks. The others hold 0.
 
     Every operation is differentiable in the values. Wherever a layout is taken, a mask will do, but it is counted anew

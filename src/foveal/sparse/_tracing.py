@@ -1,8 +1,10 @@
-"""`@` under `torch.compile`.
+"""Binary operators under `torch.compile`.
 
-In PyTorch 2.11, Dynamo has no rule for `@` between two objects, and it hands `object @ tensor` to `__torch_function__`
-as `tensor.matmul(object)`, with the operands swapped. This module sends `@` to the methods of the classes that ask for
-it, and leaves all other operands alone. Should that stop working, `BlockSparse` refuses the ambiguous call.
+Dynamo does not follow Python's rules for an operator between a tensor and an object. PyTorch 2.11 has no rule for `@`
+between two objects, and hands `object @ tensor` to `__torch_function__` as `tensor.matmul(object)`, with the operands
+swapped. PyTorch 2.14 turns `object - tensor` into a private function of its own. This module sends operators to the
+methods of the classes that ask for it, and leaves all other operands alone. Should that stop working, `BlockSparse`
+refuses the ambiguous call.
 """
 
 from __future__ import annotations
@@ -11,9 +13,16 @@ import functools
 import operator
 from typing import Any
 
+_ARITHMETIC = ("matmul", "add", "sub", "mul", "truediv", "pow")
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
+_METHODS = {  # The method of the left operand, and that of the right.
+    **{getattr(operator, f"{i}{name}"): (f"__{name}__", f"__r{name}__") for name in _ARITHMETIC for i in ("", "i")},
+    **{getattr(operator, name): (f"__{name}__", f"__{mirrored}__") for name, mirrored in _MIRRORED.items()},
+}
 
-class Multiplies:
-    """A class with `__matmul__`."""
+
+class Operand:
+    """A class whose operators are traced through its methods."""
 
 
 def teach_dynamo() -> None:
@@ -30,17 +39,20 @@ def _wrap_builtins() -> None:
 
     original = variables.BuiltinVariable.call_function
 
-    def is_ours(variable: Any) -> bool:
-        return isinstance(variable, variables.UserDefinedObjectVariable) and isinstance(variable.value, Multiplies)
+    def defines(variable: Any, method: str) -> bool:
+        if not (isinstance(variable, variables.UserDefinedObjectVariable) and isinstance(variable.value, Operand)):
+            return False
+        return getattr(type(variable.value), method, None) is not getattr(object, method, None)
 
     @functools.wraps(original)
     def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        if self.fn in (operator.matmul, operator.imatmul) and len(args) == 2:
-            left, right = (argument.realize() for argument in args)
-            if is_ours(left):
-                return left.call_method(tx, "__matmul__", [right], {})
-            if is_ours(right) and hasattr(right.value, "__rmatmul__"):
-                return right.call_method(tx, "__rmatmul__", [left], {})
+        if self.fn in _METHODS and len(args) == 2:
+            left, right = args
+            for one, method, other in zip((left, right), _METHODS[self.fn], (right, left), strict=True):
+                if defines(one, method):
+                    result = one.call_method(tx, method, [other], {})
+                    if not (isinstance(result, variables.ConstantVariable) and result.value is NotImplemented):
+                        return result
         return original(self, tx, args, kwargs)
 
     variables.BuiltinVariable.call_function = call_function  # type: ignore[method-assign]
