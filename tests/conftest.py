@@ -11,6 +11,7 @@ import torch
 from interpreter import quicken
 from sparse_cases import on
 
+from foveal.backends import dilation
 from foveal.backends import sparse as sparse_backends
 
 HAS_GPU = torch.cuda.is_available()
@@ -100,6 +101,23 @@ def gpu(request):
 def device(request):
     """For kernels in the tile language, which Triton's interpreter runs on CPU tensors."""
     return request.param
+
+
+def _dilating(request, monkeypatch):
+    monkeypatch.setattr(dilation.family, "named", request.param.backend)
+    return request.param
+
+
+@pytest.fixture(params=_USUAL[:3])
+def dilating(request, monkeypatch):
+    """Has each of dilation's backends serve it, in one dtype."""
+    return _dilating(request, monkeypatch)
+
+
+@pytest.fixture(params=_USUAL[:3] + _OTHERS[:-1])
+def any_dilating(request, monkeypatch):
+    """The same in every dtype."""
+    return _dilating(request, monkeypatch)
 
 
 _SPARSE = [on("eager", "cpu", "float32"), on("portable", "cpu", "float32"), on("portable", "cuda", "bfloat16")]

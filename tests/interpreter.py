@@ -1,10 +1,14 @@
-"""Spares Triton's interpreter work that changes no result and takes most of its time."""
+"""Changes to Triton's interpreter."""
 
 import dataclasses
 import functools
 
+import numpy as np
+import torch
+
 
 def quicken(patch):
+    """Spares it work that changes no result and takes most of its time."""
     from triton.runtime import interpreter
 
     # It tests every integer sum and product for overflow, and then ignores the answer outside debug mode.
@@ -26,3 +30,25 @@ def quicken(patch):
 
     patch.setattr(interpreter, "_patch_lang", once_per_module)
     patch.setattr(interpreter.GridExecutor, "__call__", afresh)
+
+
+def teach_bfloat16(patch):
+    """Enough for kernels that only load, store, cast and multiply it. The interpreter holds its bits as integers."""
+    from triton.runtime import interpreter
+
+    builder, tl = interpreter.InterpreterBuilder, interpreter.tl
+    cast, dot = builder.cast_impl, builder.create_dot
+
+    def widened(handle):
+        if handle.dtype.scalar != tl.bfloat16:
+            return handle
+        return interpreter.TensorHandle((handle.data.astype(np.uint32) << 16).view(np.float32), tl.float32)
+
+    def rounding_cast(self, source, to):
+        if to.scalar != tl.bfloat16:
+            return cast(self, widened(source), to)
+        bits = torch.tensor(widened(source).data).bfloat16().view(torch.uint16).numpy()
+        return interpreter.TensorHandle(bits, tl.bfloat16)
+
+    patch.setattr(builder, "cast_impl", rounding_cast)
+    patch.setattr(builder, "create_dot", lambda self, a, b, *rest: dot(self, widened(a), widened(b), *rest))

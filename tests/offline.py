@@ -7,7 +7,7 @@ Flags:
 - the patterns `map`, `small` and `dilated`, and the rules `cache`, `blocks`, `cubes` and `mask`; otherwise it is causal
 - `decode` for four queries
 - the options `bias`, `compressed` (a bias), `padding`, `table`, `alibi`, `softcap`, `sink`, `dropout` and `extras`
-- `halves` for the unfused kernels, and `forward` to stop after that pass
+- `halves` for the unfused kernels, `dilation` for that operation's, and `forward` to stop after that pass
 - `loops` for registers, spills and each loop's instructions
 """
 
@@ -28,13 +28,15 @@ from triton.backends.compiler import GPUTarget
 import foveal
 from foveal import backends
 from foveal.backends.contract import Incoming, Inputs, Wanted
+from foveal.backends.dilation import empty_outputs
 from foveal.backends.gpu.launch import Kernel
-from foveal.backends.portable import halves
+from foveal.backends.portable import dilation, halves
 from foveal.backends.terms import prepared
 from foveal.ops.attention import checked_scores
 from foveal.ops.operators import posed
 from foveal.ops.terms import Scored
 from foveal.patterns import Call
+from foveal.planning.dilation import Heat
 from foveal.planning.problem import Hardware
 
 SHARED_MEMORY = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}  # KB
@@ -116,6 +118,16 @@ def scores_for(flags, query, value, pattern):
     return scored.with_term("seed", floats.int()) if "dropout" in flags else scored
 
 
+def _compile_dilation(problem, inputs, flags):
+    """`tile_offline` compiles the kernel for the powers."""
+    tau, outputs = torch.ones(problem.heads), empty_outputs(inputs.query, inputs.value)
+    dtype = torch.bfloat16 if problem.dtype == torch.bfloat16 else torch.float32
+    dilation.powers_of = lambda value, *_: (torch.empty(value.shape, dtype=dtype), tau)
+    dilation.forward(problem, inputs, tau, Heat(tau, 1.0), outputs)
+    if "forward" not in flags:
+        dilation.backward(problem, inputs, Heat(tau, 1.0), *outputs[1:], inputs.value)
+
+
 def compile_call(backend, architecture, dtype, dim, value_dim, flags):
     """Every kernel that a forward and backward call would launch, with the seconds it took to compile."""
     triton.runtime.driver.set_active(Driver(architecture))
@@ -141,6 +153,9 @@ def compile_call(backend, architecture, dtype, dim, value_dim, flags):
     problem, inputs = posed(Inputs(query, key, value), pattern, scale, *scoring)
     problem = dataclasses.replace(problem, hardware=Hardware(architecture, 100, SHARED_MEMORY[architecture] << 10))
     inputs = inputs._replace(terms=() if scored is None else prepared(problem, scored.terms))
+    if "dilation" in flags:
+        _compile_dilation(problem, inputs, flags)
+        return kernels
     if "halves" in flags:
         slots = halves.scores(problem, query, key, None, 0.0)
         halves.apply(problem, slots, value)

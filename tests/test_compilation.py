@@ -31,6 +31,7 @@ JOBS = {
         ("hopper", "sm_90", ["bfloat16 128 cubes", "bfloat16 256 cubes forward", "bfloat16 128 cache decode forward"]),
         ("portable", "sm_80", PORTABLE[:2]),
         ("portable", "sm_89", PORTABLE + NARROW),
+        ("portable", "sm_89", ["bfloat16 32 dilated dilation"]),
         ("portable", "sm_90", ["bfloat16 128 bias", "bfloat16 32 small", "bfloat16 32 small " + OPTIONS]),
         ("portable", "gfx942", PORTABLE + NARROW + RULES),
     ],
@@ -38,6 +39,7 @@ JOBS = {
         ("hopper", "sm_90", HOPPER[1:]),
         ("hopper", "sm_90", ["float16 32 alibi softcap extras", "float16 64 cubes compressed"]),
         ("portable", "sm_100", PORTABLE[:2]),
+        ("portable", "gfx942", ["float16 256 cache dilation"]),
         ("portable", "sm_120", PORTABLE + NARROW + RULES),
         ("portable", "gfx942", [*PORTABLE[:2], "bfloat16 32 small table softcap dropout"]),
     ],
@@ -61,17 +63,19 @@ def _reports(triton, script, *arguments):
 
 @pytest.mark.parametrize("triton", JOBS)
 def test_tile_kernels_compile_to_vectors_and_descriptors(triton):
-    descriptors = {"add": 0, "merge": 0, "conv2d": 0, "matmul-odd": 0, "matmul-transposed": 3, "attention": 4}
+    descriptors = {"add": 0, "conv2d": 0, "matmul-odd": 0, "matmul-transposed": 3, "attention": 4}
+    helpers = "merge", "embed", "embed-backward", "powers"
+    descriptors |= dict.fromkeys(helpers, 0)
     reports = {each["case"]: each for each in _reports(triton, "tile_offline.py", "sm_90", *descriptors)}
     assert {case: each["descriptors"] for case, each in reports.items()} == descriptors
     assert all(each["bulk"] == bool(each["descriptors"]) for each in reports.values())
-    assert all(reports[case]["vectors"] for case in ("add", "merge"))
+    assert all(reports[case]["vectors"] for case in ("add", *helpers))
 
 
 @pytest.mark.parametrize("architecture", ["sm_80", "gfx942"])
 def test_tile_kernels_compile_for_other_gpus(architecture):
-    reports = _reports("installed", "tile_offline.py", architecture, "matmul", "merge")
-    assert [each["descriptors"] for each in reports] == [0, 0]
+    reports = _reports("installed", "tile_offline.py", architecture, "matmul", "merge", "embed", "powers")
+    assert [each["descriptors"] for each in reports] == [0] * 4
 
 
 @pytest.mark.parametrize(("triton", "architecture"), [("oldest", "sm_89"), ("installed", "gfx942")])
@@ -97,7 +101,9 @@ def test_kernels_compile(triton, backend, architecture, calls):
     kernels = _reports(triton, "offline.py", backend, architecture, *calls)
     for call in calls:
         wanted = {"halves_kernel"} if "halves" in call else {"forward_kernel", "backward_kernel"}
-        if "forward" in call:
+        if "dilation" in call:
+            wanted = {"dilation_kernel", "dilation_query_kernel", "dilation_key_kernel"}
+        elif "forward" in call:
             wanted = {"shares_kernel", "join_kernel"} if "decode" in call else {"forward_kernel"}
         assert wanted <= {each["kernel"] for each in kernels if each["call"] == call}
     assert [each for each in kernels if each["shared"] > SHARED_MEMORY[architecture] << 10] == []

@@ -42,7 +42,7 @@ def _targets(params, interpreted=True):
 
     @pytest.fixture(params=[param for param in kept if interpreted or not param.values[0].is_interpreted])
     def fixture(request, monkeypatch):
-        monkeypatch.setattr(halves, "_named", request.param.backend)
+        monkeypatch.setattr(halves.family, "named", request.param.backend)
         return request.param
 
     return fixture
@@ -128,7 +128,7 @@ def test_dims(fast_target, dim):
     "sizes", [{"batch": 0}, {"heads": 0}, {"heads": 0, "kv_heads": 2}, {"dim": 0}, {"dim": 300}], ids=str
 )
 def test_sizes_beyond_the_kernels(fast_target, sizes, deterministic, monkeypatch):
-    monkeypatch.setattr(halves, "_named", None)
+    monkeypatch.setattr(halves.family, "named", None)
     _compare(fast_target, *MIXED, **sizes)
 
 
@@ -240,7 +240,7 @@ def test_nattens_results(fast_target, path):
 @pytest.mark.interpreter
 @pytest.mark.parametrize("name", ["v014_natten1dqkrpb_rpb", "v017_na2d_qk_mixed_causal", "v017_na2d_av_mixed_causal"])
 def test_nattens_smallest_results_in_the_interpreter(name, monkeypatch):
-    monkeypatch.setattr(halves, "_named", "portable")
+    monkeypatch.setattr(halves.family, "named", "portable")
     _check_case(conftest.Target("portable", "cpu", torch.float32), VECTORS / f"{name}.npz")
 
 
@@ -302,7 +302,7 @@ def _cannot_compile(*_):
 def test_eager_takes_over_with_one_warning(monkeypatch, module, reason):
     describe, hardware = halves.describe, Hardware("sm_90", 4, 227 << 10)
     monkeypatch.setattr(halves, "describe", lambda *call: dataclasses.replace(describe(*call), hardware=hardware))
-    monkeypatch.setattr(halves, "_is_elsewhere", lambda problem: False)
+    monkeypatch.setattr("foveal.backends.family._is_elsewhere", lambda problem: False)
     monkeypatch.setattr(backends, "_warned", set())
     monkeypatch.setitem(sys.modules, "foveal.backends.portable.halves", module)
     with warnings.catch_warnings(record=True) as caught:

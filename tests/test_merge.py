@@ -11,7 +11,7 @@ from reference import compare
 from unfused_reference import hold, results
 
 from foveal import attention, merge
-from foveal.backends import merging
+from foveal.backends import helpers
 
 
 def _merge(*tensors):
@@ -48,9 +48,9 @@ def test_results_and_gradients(count, shape, dtype, device):
 def device(request, monkeypatch):
     """PyTorch's operations, and the kernels in the interpreter and on a GPU."""
     if request.param == "interpreter":
-        monkeypatch.setattr(merging, "_DEVICE", "cpu")
+        monkeypatch.setattr(helpers, "_DEVICE", "cpu")
     yield request.param.replace("interpreter", "cpu")
-    assert not merging._failures
+    assert not helpers._failures
 
 
 def test_views(device):

@@ -126,7 +126,11 @@ def test_without_biases():
 
 
 def test_names_and_copies():
-    assert [name for name in vars(foveal.nn) if not name.startswith("_")] == foveal.nn.__all__ == ["Attention"]
+    assert (
+        [name for name in vars(foveal.nn) if not name.startswith("_")]
+        == foveal.nn.__all__
+        == ["Attention", "MorphologicalAttention"]
+    )
     module, x = biased(kv_heads=2, scale=0.5, dropout=0.1).eval(), torch.randn(1, 4, 6, 32)
     assert Attention(8, 2).extra_repr() == "dim=8, num_heads=2"
     assert module.extra_repr() == (

@@ -1,4 +1,4 @@
-"""Compile the tile examples and `merge` for a GPU that is not there, as their launches would.
+"""Compile the tile examples and foveal's own tile kernels for a GPU that is not there, as their launches would.
 
 Run `python tests/tile_offline.py ARCHITECTURE CASE...` for a line of JSON per case.
 """
@@ -12,7 +12,9 @@ import torch
 import triton
 from offline import SHARED_MEMORY, Driver
 
-from foveal.backends.gpu import merging
+from foveal.backends.gpu import embedding, merging
+from foveal.backends.portable.dilation.powers import powers_of
+from foveal.planning.dilation import Heat
 from foveal.tile._runtime.arguments import checked, ordered
 from foveal.tile._runtime.gpu import Gpu
 from foveal.tile._runtime.kernel import Kernel
@@ -36,6 +38,11 @@ CASES = {
     "matmul-odd": lambda: example("matmul")(half(200, 327), half(327, 135)),
     "conv2d": lambda: example("conv2d")(half(2, 8, 20, 20), half(16, 8, 3, 3), 1),
     "attention": lambda: example("attention")(*half(3, 2, 2, 300, 80), is_causal=True),
+    "embed": lambda: embedding.forward(half(2, 9, 4, 64), torch.empty(4, 64), "sigmoid"),
+    "embed-backward": lambda: embedding.backward(
+        half(2, 9, 4, 64), torch.empty(4, 64), "hardtanh", *half(2, 2, 9, 4, 64)
+    ),
+    "powers": lambda: powers_of(half(2, 9, 4, 32), Heat(torch.ones(4), 1.0), True),
     "merge": lambda: merging.backward(
         [half(2, 9, 2, 64), torch.empty(2, 9, 2)] * 2, half(2, 9, 2, 64), torch.empty(2, 9, 2)
     ),

@@ -11,6 +11,7 @@ from .ops.attention import attention
 from .ops.explain import explain
 from .ops.halves import neighborhood_apply, neighborhood_scores
 from .ops.merge import merge
+from .ops.morphology import morphological_attention
 from .ops.prepare import prepare
 from .ops.sdpa import scaled_dot_product_attention
 from .patterns import (
@@ -53,6 +54,7 @@ __all__ = [
     "explain",
     "integrations",
     "merge",
+    "morphological_attention",
     "neighborhood_apply",
     "neighborhood_scores",
     "nn",

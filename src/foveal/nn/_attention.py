@@ -2,16 +2,15 @@
 
 from __future__ import annotations
 
-from typing import Any
-
 import torch
 from torch import Tensor, nn
 
 from ..ops.attention import attention
-from ..ops.checks import check_tensor, checked_pattern, checked_scale
+from ..ops.checks import checked_pattern, checked_scale
 from ..ops.terms import checked_dropout, only_neighborhood
 from ..patterns import Pattern, RelativeBias
 from ..patterns.checks import integer
+from ._shared import check_tokens, checked_heads, described, factory, joined
 
 
 class Attention(nn.Module):
@@ -53,10 +52,8 @@ class Attention(nn.Module):
         dtype: torch.dtype | None = None,
     ) -> None:
         super().__init__()
-        self.dim, self.num_heads = integer("dim", dim, 1), integer("num_heads", num_heads, 1)
+        self.dim, self.num_heads = checked_heads(dim, num_heads)
         self.kv_heads = self.num_heads if kv_heads is None else integer("kv_heads", kv_heads, 1)
-        if self.dim % self.num_heads:
-            raise ValueError(f"num_heads must divide dim, got {num_heads} and {dim}")
         if self.num_heads % self.kv_heads:
             raise ValueError(f"kv_heads must divide num_heads, got {kv_heads} and {num_heads}")
         for name, flag in (("qkv_bias", qkv_bias), ("relative_bias", relative_bias)):
@@ -69,12 +66,10 @@ class Attention(nn.Module):
         self.dropout = checked_dropout(dropout, "dropout")
         offsets = _offsets(pattern) if relative_bias else None
 
-        if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
-            raise TypeError(f"dtype must be None or a floating-point dtype, got {dtype!r}")
-        factory: dict[str, Any] = {"device": device, "dtype": dtype}
-        self.qkv = nn.Linear(self.dim, (self.num_heads + 2 * self.kv_heads) * self.head_dim, qkv_bias, **factory)
-        self.proj = nn.Linear(self.dim, self.dim, **factory)
-        table = None if offsets is None else nn.Parameter(torch.empty(self.num_heads, *offsets, **factory))
+        options = factory(device, dtype)
+        self.qkv = nn.Linear(self.dim, (self.num_heads + 2 * self.kv_heads) * self.head_dim, qkv_bias, **options)
+        self.proj = nn.Linear(self.dim, self.dim, **options)
+        table = None if offsets is None else nn.Parameter(torch.empty(self.num_heads, *offsets, **options))
         self.register_parameter("rpb", table)
         self._reset_table()
 
@@ -93,18 +88,14 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, pattern: Pattern | None = None) -> Tensor:
         """Returns a tensor of the shape of `x`. `pattern` is joined to the module's own by `&`."""
-        check_tensor("x", x)
-        if not 3 <= x.ndim <= 5 or x.shape[-1] != self.dim:
-            raise ValueError(
-                f"x must be [batch, *tokens, {self.dim}] with 1 to 3 token axes, got shape {tuple(x.shape)}"
-            )
+        check_tokens(x, self.dim)
         heads = self.qkv(x).unflatten(-1, (self.num_heads + 2 * self.kv_heads, self.head_dim))
         query, key, value = heads.split([self.num_heads, self.kv_heads, self.kv_heads], -2)
         out = attention(
             query,
             key,
             value,
-            _joined(self.pattern, pattern),
+            joined(self.pattern, pattern),
             scale=self.scale,
             bias=None if self.rpb is None else RelativeBias(self.rpb),
             dropout_p=self.dropout if self.training else 0.0,
@@ -112,15 +103,15 @@ class Attention(nn.Module):
         return self.proj(out.flatten(-2))
 
     def extra_repr(self) -> str:
-        options = [
+        return described(
+            ("dim", self.dim, None),
+            ("num_heads", self.num_heads, None),
             ("pattern", self.pattern, None),
             ("kv_heads", self.kv_heads, self.num_heads),
             ("relative_bias", self.rpb is not None, False),
             ("scale", self.scale, None),
             ("dropout", self.dropout, 0.0),
-        ]
-        given = [f"{name}={value}" for name, value, default in options if value != default]
-        return ", ".join([f"dim={self.dim}", f"num_heads={self.num_heads}", *given])
+        )
 
 
 def _offsets(given: Pattern | None) -> list[int]:
@@ -138,9 +129,3 @@ def _offsets(given: Pattern | None) -> list[int]:
             f"write {(size,)} for a sequence, {(size,) * 2} for an image or {(size,) * 3} for a video"
         )
     return [2 * rule[0] - 1 for rule in pattern._per_axis(rank)]
-
-
-def _joined(own: Pattern | None, given: Pattern | None) -> Pattern | None:
-    if own is None or given is None:
-        return given if own is None else own
-    return own & checked_pattern(given)

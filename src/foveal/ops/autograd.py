@@ -85,7 +85,7 @@ def is_plain(*tensors: Tensor | None) -> bool:
     return True
 
 
-def _save(ctx: Any, tensors: tuple[Tensor | None, ...], options: tuple[Any, ...]) -> None:
+def save(ctx: Any, tensors: tuple[Tensor | None, ...], options: tuple[Any, ...]) -> None:
     """`options` are the operators' trailing arguments, in which a pattern may stand for its three.
 
     Unless it is a snapshot, a pattern's tensors are kept only as saved tensors, which hooks may move and copy, and
@@ -101,7 +101,7 @@ def _save(ctx: Any, tensors: tuple[Tensor | None, ...], options: tuple[Any, ...]
     ctx.options, ctx.count = options, len(tensors)
 
 
-def _restored(ctx: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
+def restored(ctx: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     """The call's own saved tensors, and its options as the operators take them."""
     saved, options = ctx.saved_tensors, ctx.options
     if isinstance(options[0], Pattern):
@@ -110,7 +110,7 @@ def _restored(ctx: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
 
 
 def _through_operator(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    wanted, (saved, options) = list(ctx.needs_input_grad[:3]), _restored(ctx)
+    wanted, (saved, options) = list(ctx.needs_input_grad[:3]), restored(ctx)
     grad = torch.zeros_like(saved[3]) if grad is None else grad
     grads = operators.attention_backward(*saved, grad, grad_lse, wanted, *options)
     return *(g if want else None for g, want in zip(grads, wanted, strict=True)), None, None
@@ -125,7 +125,7 @@ class _Direct(torch.autograd.Function):
     ) -> tuple[Tensor, Tensor]:
         ctx.problem, ctx.selection = posed
         out, lse, _ = backends.forward(ctx.problem, options[-1], Inputs(query, key, value, (), ctx.selection))
-        _save(ctx, (query, key, value, out, lse), options)
+        save(ctx, (query, key, value, out, lse), options)
         return out, lse
 
     @staticmethod
@@ -141,7 +141,7 @@ def _scored_through_operator(
     ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, *_: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     """Scored functions take their options without the terms, which follow the value as tensors of their own."""
-    (query, key, value, out, lse, normaliser, *terms), options = _restored(ctx)
+    (query, key, value, out, lse, normaliser, *terms), options = restored(ctx)
     wanted = list(ctx.needs_input_grad[2:])
     saved = query, key, value, out, lse, lse.new_empty(0) if normaliser is None else normaliser
     grad = torch.zeros_like(out) if grad is None else grad
@@ -155,7 +155,7 @@ class _DirectScored(torch.autograd.Function):
         query, key, value, *terms = tensors
         ctx.problem, ctx.selection = posed
         outputs = backends.forward(ctx.problem, options[2], Inputs(query, key, value, terms, ctx.selection))
-        _save(ctx, (query, key, value, *outputs, *terms), options)
+        save(ctx, (query, key, value, *outputs, *terms), options)
         return outputs[:2]
 
     @staticmethod
@@ -176,36 +176,36 @@ def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
         return operator.redispatch(keys & torch._C._after_autograd_keyset, *arguments)  # type: ignore[attr-defined]
 
 
-def _no_forward_mode(ctx: Any, *tangents: Tensor) -> NoReturn:
-    raise NotImplementedError("foveal.attention has no forward-mode derivative")
+def no_forward_mode(ctx: Any, *tangents: Tensor) -> NoReturn:
+    raise NotImplementedError("foveal's fused attention has no forward-mode derivative")
 
 
 class _Attention(_SingleLevelFunction):
-    jvp = staticmethod(_no_forward_mode)
+    jvp = staticmethod(no_forward_mode)
     backward = staticmethod(_through_operator)
 
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, keys: Any, options: tuple[Any, ...]) -> Any:
         outputs = below_autograd(operators.attention, keys, query, key, value, *options)
-        _save(ctx, (query, key, value, *outputs), options)
+        save(ctx, (query, key, value, *outputs), options)
         return outputs
 
 
 class _ScoredAttention(_SingleLevelFunction):
-    jvp = staticmethod(_no_forward_mode)
+    jvp = staticmethod(no_forward_mode)
     backward = staticmethod(_scored_through_operator)
 
     @staticmethod
     def forward(ctx: Any, keys: Any, options: tuple[Any, ...], *tensors: Tensor) -> Any:
         inputs, terms = tensors[:3], list(tensors[3:])
         outputs = below_autograd(operators.scored_attention, keys, *inputs, *options[:6], terms, *options[6:])
-        _save(ctx, (*inputs, *outputs, *terms), options)
+        save(ctx, (*inputs, *outputs, *terms), options)
         ctx.mark_non_differentiable(outputs[2])
         return outputs
 
 
 class _AttentionBackward(_SingleLevelFunction):
-    jvp = staticmethod(_no_forward_mode)
+    jvp = staticmethod(no_forward_mode)
 
     @staticmethod
     def forward(ctx: Any, operator: Any, keys: Any, arguments: tuple[Any, ...], *_watched: Tensor) -> Any:
@@ -213,7 +213,7 @@ class _AttentionBackward(_SingleLevelFunction):
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> NoReturn:
-        raise NotImplementedError("foveal.attention has no second derivative")
+        raise NotImplementedError("foveal's fused attention has no second derivative")
 
 
 def _attention_kernel(keys: Any, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Any:
@@ -227,7 +227,7 @@ def _scored_attention_kernel(keys: Any, query: Tensor, key: Tensor, value: Tenso
         return _ScoredAttention.apply(keys, others, query, key, value, *options[6])  # type: ignore[attr-defined]
 
 
-def _backward_kernel(operator: Any, keys: Any, *arguments: Any) -> Any:
+def backward_kernel(operator: Any, keys: Any, *arguments: Any) -> Any:
     watched = [leaf for leaf in pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
     with enable_single_level_autograd_function():
         return _AttentionBackward.apply(operator, keys, arguments, *watched)  # type: ignore[attr-defined]
@@ -236,7 +236,7 @@ def _backward_kernel(operator: Any, keys: Any, *arguments: Any) -> Any:
 for _name, _kernel in {
     "attention": _attention_kernel,
     "scored_attention": _scored_attention_kernel,
-    "attention_backward": functools.partial(_backward_kernel, operators.attention_backward),
-    "scored_attention_backward": functools.partial(_backward_kernel, operators.scored_attention_backward),
+    "attention_backward": functools.partial(backward_kernel, operators.attention_backward),
+    "scored_attention_backward": functools.partial(backward_kernel, operators.scored_attention_backward),
 }.items():
     operators.LIBRARY.impl(_name, _kernel, "Autograd", with_keyset=True)

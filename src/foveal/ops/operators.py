@@ -45,7 +45,7 @@ def posed(inputs: Inputs, pattern: Pattern, scale: float | None, *scoring: Scori
     return problem, inputs._replace(selection=selection)
 
 
-def _problem(
+def checked_problem(
     inputs: Inputs, pattern: tuple[Any, ...], scale: float | None, backend: str | None, scored: Scored | None = None
 ) -> tuple[Problem, Inputs]:
     """Validates again, since an exported program reaches the operator without the public function."""
@@ -77,7 +77,7 @@ def attention(
     scale: float | None,
     backend: str | None,
 ) -> tuple[Tensor, Tensor]:
-    problem, inputs = _problem(Inputs(query, key, value), (kind, numbers, tensors), scale, backend)
+    problem, inputs = checked_problem(Inputs(query, key, value), (kind, numbers, tensors), scale, backend)
     return backends.forward(problem, backend, inputs)[:2]
 
 
@@ -104,7 +104,7 @@ def attention_backward(
     backend: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A gradient that is not wanted comes back without elements."""
-    problem, inputs = _problem(Inputs(query, key, value), (kind, numbers, tensors), scale, backend)
+    problem, inputs = checked_problem(Inputs(query, key, value), (kind, numbers, tensors), scale, backend)
     grads = backends.backward(
         problem,
         backend,
@@ -144,7 +144,9 @@ def scored_attention(
 ) -> tuple[Tensor, Tensor, Tensor]:
     """Also returns the normaliser, which has no elements unless there is a bias."""
     scored = Scored(roles, terms, softcap, dropout_p)
-    problem, inputs = _problem(Inputs(query, key, value, terms), (kind, numbers, tensors), scale, backend, scored)
+    problem, inputs = checked_problem(
+        Inputs(query, key, value, terms), (kind, numbers, tensors), scale, backend, scored
+    )
     out, lse, normaliser = backends.forward(problem, backend, inputs)
     return out, lse, lse.new_empty(0) if normaliser is None else normaliser
 
@@ -179,7 +181,9 @@ def scored_attention_backward(
 ) -> list[Tensor]:
     """`wanted` and the result list query, key, value and then the terms."""
     scored = Scored(roles, terms, softcap, dropout_p)
-    problem, inputs = _problem(Inputs(query, key, value, terms), (kind, numbers, tensors), scale, backend, scored)
+    problem, inputs = checked_problem(
+        Inputs(query, key, value, terms), (kind, numbers, tensors), scale, backend, scored
+    )
     outputs, incoming = Outputs(out, lse, normaliser if problem.scoring.biases else None), Incoming(grad_out, grad_lse)
     grads = backends.backward(
         problem, backend, inputs, outputs, incoming, Wanted(wanted[0], wanted[1], wanted[2], wanted[3:])

@@ -103,6 +103,11 @@ class Packed(_Sequenced):
         """`[batch, queries]` bools, unless that is all of them."""
         return torch.arange(queries, device=self.query_offsets.device)[None] < self.query_offsets.amax()
 
+    def _used(self, tokens: int) -> Tensor | None:
+        """The same for the tokens that are queries or keys, where both have one shape."""
+        end = torch.cat([offsets for _, offsets in self._named()]).amax()
+        return torch.arange(tokens, device=end.device)[None] < end
+
 
 @dataclass(frozen=True, eq=False)
 class Lengths(_Sequenced):
@@ -142,3 +147,9 @@ class Lengths(_Sequenced):
     def _unpadded(self, queries: int) -> Tensor | None:
         lengths = self.query_lengths
         return None if lengths is None else torch.arange(queries, device=lengths.device) < lengths[:, None]
+
+    def _used(self, tokens: int) -> Tensor | None:
+        if self.query_lengths is None:
+            return None
+        ends = torch.maximum(self.key_lengths, self.query_lengths)
+        return torch.arange(tokens, device=ends.device) < ends[:, None]

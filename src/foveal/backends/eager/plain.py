@@ -14,7 +14,7 @@ from .steps import Step, flat, steps
 from .totals import Totals
 
 
-def _masked_steps(problem: Problem, inputs: Inputs) -> Iterator[tuple[Step, Tensor | None, Tensor | None]]:
+def masked_steps(problem: Problem, inputs: Inputs) -> Iterator[tuple[Step, Tensor | None, Tensor | None]]:
     """Each step with its additive mask, and the rows that see nothing if there are any."""
     for alike in steps(problem, inputs.selection):
         mask, blind = _masks(alike[0].batch.visible, alike[0].shape[0], lse_dtype(problem.dtype))
@@ -36,7 +36,7 @@ def _masks(visible: Tensor | None, entries: int, dtype: torch.dtype) -> tuple[Te
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     sources = [flat(tensor) for tensor in inputs[:3]]
     outs, lses = flat(outputs.out), flat(outputs.lse[..., None])
-    for step, mask, blind in _masked_steps(problem, inputs):
+    for step, mask, blind in masked_steps(problem, inputs):
         out, lse = attend(*step.gather(sources, lses.dtype), mask, problem.scale)
         if blind is not None:
             out, lse = out.masked_fill(blind, 0), lse.masked_fill(blind, -torch.inf)
@@ -49,7 +49,7 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
     sources = [flat(tensor) for tensor in inputs[:3]]
     per_query = [flat(incoming.out), *([] if incoming.lse is None else [flat(incoming.lse[..., None])])]
     totals = Totals(inputs, wanted)
-    for step, mask, blind in _masked_steps(problem, inputs):
+    for step, mask, blind in masked_steps(problem, inputs):
         rows = [step.batch.rows.gather(tensor[step.queries], dtype) for tensor in per_query]
         if blind is not None:
             rows = [tensor.masked_fill(blind, 0) for tensor in rows]

@@ -118,19 +118,24 @@ def rows_inside(frame: Frame) -> tl.tensor:
 
 
 @triton.jit
-def _rows(
-    tensor: Operand, frame: Frame, batch: tl.tensor, head: tl.tensor, B: tl.constexpr, IS_VALUE: tl.constexpr
-) -> tuple:
-    dims = tl.arange(0, B.value_width if IS_VALUE else B.width)[None, :]
-    wanted, slab = (
-        rows_inside(frame)[:, None] & (dims < (B.value_dim if IS_VALUE else B.dim)),
-        (batch, head, frame.residue),
-    )
+def row_pointers(
+    tensor: Operand, frame: Frame, batch: tl.tensor, head: tl.tensor, dims: tl.tensor, B: tl.constexpr
+) -> tl.tensor:
+    slab = (batch, head, frame.residue)
     if B.flat:
         pointers = _numbered_pointers(tensor, frame.numberings[0], slab, frame.origin, frame.row_numbers, dims, B)
     else:
         pointers = _pointers(tensor, frame.walk, slab, frame.origin, frame.row_offsets, dims, B)
-    return pointers, wanted
+    return pointers
+
+
+@triton.jit
+def _rows(
+    tensor: Operand, frame: Frame, batch: tl.tensor, head: tl.tensor, B: tl.constexpr, IS_VALUE: tl.constexpr
+) -> tuple:
+    dims = tl.arange(0, B.value_width if IS_VALUE else B.width)[None, :]
+    wanted = rows_inside(frame)[:, None] & (dims < (B.value_dim if IS_VALUE else B.dim))
+    return row_pointers(tensor, frame, batch, head, dims, B), wanted
 
 
 @triton.jit
@@ -163,6 +168,36 @@ def store_per_row(values: tl.tensor, tensor: Operand, frame: Frame, batch: tl.te
 
 
 @triton.jit
+def load_per_row(tensor: Operand, frame: Frame, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
+    at = row_places(tensor, frame.walk, (batch, head, frame.residue), frame.origin, frame.row_offsets)
+    return tl.load(tensor.data + at, rows_inside(frame), 0.0)
+
+
+@triton.jit
+def columns_inside(frame: Frame, box: Box, B: tl.constexpr) -> tl.tensor:
+    inside = is_inside(box.origin, box.offsets, frame.walk.columns)
+    if B.listed:  # A box that ends with its batch entry's keys may start before them.
+        inside &= box.origin[2] + box.offsets[2] >= 0
+    return inside
+
+
+@triton.jit
+def load_per_column(tensor: Operand, frame: Frame, box: Box, B: tl.constexpr) -> tl.tensor:
+    at = row_places(tensor, frame.walk, (box.batch, box.head, frame.residue), box.origin, box.offsets)
+    return tl.load(tensor.data + at, columns_inside(frame, box, B), 0.0)
+
+
+@triton.jit
+def column_pointers(tensor: Operand, frame: Frame, box: Box, dims: tl.tensor, B: tl.constexpr) -> tl.tensor:
+    slab = (box.batch, box.head, frame.residue)
+    if B.flat:
+        pointers = _numbered_pointers(tensor, frame.numberings[1], slab, box.origin, box.numbers, dims, B)
+    else:
+        pointers = _pointers(tensor, frame.walk, slab, box.origin, box.offsets, dims, B)
+    return pointers
+
+
+@triton.jit
 def load_columns(
     tensors: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, IS_VALUE: tl.constexpr, KIND: tl.constexpr
 ) -> tl.tensor:
@@ -177,16 +212,9 @@ def load_columns(
         pointers = tensor.data + starts[:, None] + (dims if B.unit > 1 else dims * tensor.strides.dim)
         values = tl.load(pointers, (extra < frame.stage.extras)[:, None] & (dims < DIM), 0.0)
     else:
-        slab = (box.batch, box.head, frame.residue)
-        if B.flat:
-            pointers = _numbered_pointers(tensor, frame.numberings[1], slab, box.origin, box.numbers, dims, B)
-        else:
-            pointers = _pointers(tensor, frame.walk, slab, box.origin, box.offsets, dims, B)
+        pointers = column_pointers(tensor, frame, box, dims, B)
         if KIND != FULL and not B.flat:
-            inside = is_inside(box.origin, box.offsets, frame.walk.columns)
-            if B.listed:  # A box that ends with its batch entry's keys may start before them.
-                inside &= box.origin[2] + box.offsets[2] >= 0
-            values = tl.load(pointers, inside[:, None] & (dims < DIM), 0.0)
+            values = tl.load(pointers, columns_inside(frame, box, B)[:, None] & (dims < DIM), 0.0)
         elif DIM < WIDTH:
             values = tl.load(pointers, dims < DIM, 0.0)
         else:

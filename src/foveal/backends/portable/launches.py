@@ -53,15 +53,18 @@ class Launches(NamedTuple):
     def gather(self, slabs: int, step: int) -> Gather:
         return Gather(*self.settled.gathers[0][:4], slabs, step)
 
-    def calls(self, arguments: tuple[Any, ...], stage: tuple[Any, ...]) -> list[Call]:
-        """One for each part. `arguments` are those between the operands and the walk."""
+    def calls(self, arguments: tuple[Any, ...], stage: tuple[Any, ...], *, by_head: bool = False) -> list[Call]:
+        """One for each part. `arguments` are those between the operands and the walk.
+
+        With `by_head`, all of a program's slabs have one head.
+        """
         blueprint, settled, _, operands, parts = self
         if not blueprint.gathered:
             return [Call(w.items, blueprint, (*operands, *arguments, w, (), stage, settled.scale)) for w in parts]
         calls = []
         for walk in parts:
             slabs = min(max(walk.items * blueprint.warps // (settled.multiprocessors * WARPS), 1), MOST_SLABS)
-            gather = settled.gathers[slabs - 1]
+            gather = self.gather(slabs, settled.heads) if by_head else settled.gathers[slabs - 1]
             lanes = walk.tile_count * gather.step
             programs = lanes * -(-(walk.items // lanes) // slabs)
             calls.append(Call(programs, blueprint, (*operands, *arguments, walk, gather, stage, settled.scale)))

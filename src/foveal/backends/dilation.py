@@ -1,0 +1,51 @@
+"""Running soft dilation and erosion. Calls have been validated.
+
+A backend has `forward` and `backward`. They take a problem that is not empty and has no grouped heads, and inputs whose
+padding is zeros. A score is `scale * q·k + shift[head]`.
+"""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..planning.dilation import Dilated, Heat, Sums
+from ..planning.problem import Problem, lse_dtype
+from .contract import Inputs
+from .family import Family
+
+family = Family("dilation")
+
+
+def _without_padding(inputs: Inputs) -> Inputs:
+    if inputs.selection is None:
+        return inputs
+    return inputs.cleared()._replace(query=inputs.selection.cleared(inputs.query, of_keys=False))
+
+
+def _heat(tau: Tensor, erodes: bool) -> Heat:
+    return Heat(tau.contiguous(), -1.0 if erodes else 1.0)
+
+
+def empty_outputs(query: Tensor, value: Tensor) -> Dilated:
+    shape, sums = (*query.shape[:-1], value.shape[-1]), lse_dtype(query.dtype)
+    return Dilated(query.new_empty(shape), query.new_empty(shape, dtype=sums), query.new_empty(shape[:-1], dtype=sums))
+
+
+def forward(problem: Problem, inputs: Inputs, shift: Tensor, tau: Tensor, erodes: bool) -> Dilated:
+    outputs = empty_outputs(inputs.query, inputs.value)
+    if problem.is_empty or problem.value_dim == 0:
+        return Dilated(outputs.out.zero_(), outputs.rise.zero_(), outputs.peak.fill_(-torch.inf))
+    family.serve(problem, "forward", _without_padding(inputs), shift.contiguous(), _heat(tau, erodes), outputs)
+    return outputs
+
+
+def backward(
+    problem: Problem, inputs: Inputs, tau: Tensor, rise: Tensor, peak: Tensor, grad: Tensor, erodes: bool
+) -> tuple[Tensor, ...]:
+    """The gradients of query, key, value, shift and tau."""
+    if problem.is_empty or problem.value_dim == 0:
+        return tuple(tensor.new_zeros(tensor.shape) for tensor in (*inputs[:3], tau, tau))
+    heat, saved = _heat(tau, erodes), (rise.contiguous(), peak.contiguous())
+    sums: Sums = family.serve(problem, "backward", _without_padding(inputs), heat, *saved, grad)
+    return *sums[:3], sums.per_head[0] * heat.sign, sums.per_head[1] / tau * -heat.sign

@@ -1,0 +1,121 @@
+"""Soft dilation and erosion over gathered tiles, `[tiles, heads, tokens, dim]`.
+
+A tile holds whole rows, so backward takes its weights anew and needs nothing that forward saved.
+"""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Iterator
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...planning.dilation import WARM, Dilated, Heat, Sums
+from ...planning.problem import Problem
+from ..contract import Inputs, Wanted
+from . import without_autocast
+from .arithmetic import scaled_logits, through_logits
+from .plain import masked_steps
+from .steps import Step, flat
+from .totals import Totals
+
+
+class _Tiles(NamedTuple):
+    step: Step
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    """With its sign."""
+    tau: Tensor
+    peak: Tensor
+    gaps: Tensor
+    """The scores less their peak. A row that sees nothing has zeros."""
+
+    @property
+    def is_warm(self) -> bool:
+        """Asking would make any device but the CPU wait."""
+        return self.value.is_cpu and bool((self.value.abs() <= self.tau * (WARM * math.log(2))).all())
+
+    def factors(self) -> tuple[Tensor, Tensor]:
+        return (self.gaps / self.tau).exp_(), (self.value / self.tau).exp_()
+
+    def channels(self) -> Iterator[tuple[Tensor, Tensor]]:
+        """For each, the rows' largest term, and all terms less that."""
+        for channel in self.value.mT.contiguous().split(1, -2):
+            terms = self.gaps + channel
+            top = terms.amax(-1, keepdim=True).nan_to_num_(0, 0, 0)
+            yield top, terms.sub_(top)
+
+
+def _tiles(problem: Problem, inputs: Inputs, heat: Heat) -> Iterator[_Tiles]:
+    sources = [flat(tensor) for tensor in inputs[:3]]
+    for step, mask, _ in masked_steps(problem, inputs):
+        query, key, value = step.gather(sources, heat.tau.dtype)
+        scores = scaled_logits(query, key, mask, problem.scale)
+        peak = scores.amax(-1, keepdim=True)
+        gaps = scores.sub_(peak).masked_fill_(peak == -torch.inf, 0)
+        tau = heat.tau[step.heads, None, None]
+        yield _Tiles(step, query, key, value * heat.sign, tau.where(tau > 0, torch.nan), peak, gaps)
+
+
+def _rise(tiles: _Tiles) -> Tensor:
+    if tiles.is_warm:
+        return torch.matmul(*tiles.factors()).log_().mul_(tiles.tau)
+    tops, totals = zip(*((top, terms.div_(tiles.tau).exp_().sum(-1)) for top, terms in tiles.channels()), strict=True)
+    return torch.stack(totals, -1).log_().mul_(tiles.tau).add_(torch.cat(tops, -1))
+
+
+def forward(problem: Problem, inputs: Inputs, shift: Tensor, heat: Heat, outputs: Dilated) -> None:
+    targets = flat(outputs.out), flat(outputs.rise), flat(outputs.peak[..., None])
+    with without_autocast(problem.device):
+        for tiles in _tiles(problem, inputs, heat):
+            step, blind = tiles.step, tiles.peak == -torch.inf
+            rise = _rise(tiles).masked_fill_(blind, 0)
+            out = (rise + (tiles.peak + shift[step.heads, None, None])).mul_(heat.sign).masked_fill_(blind, 0)
+            for target, values in zip(targets, (out, rise, tiles.peak), strict=True):
+                step.batch.rows.write(target[step.queries], values)
+
+
+def _per_head(terms: Tensor) -> Tensor:
+    return terms.sum((0, 2, 3))
+
+
+def _finite(gaps: Tensor) -> Tensor:
+    """For products with a weight, which is 0 where they are -inf."""
+    return gaps.clamp_min_(torch.finfo(gaps.dtype).min)
+
+
+def _warm_gradients(tiles: _Tiles, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Those of the scores and the signed values, and the second of `Sums.per_head`."""
+    weights, powers = tiles.factors()
+    totals = weights @ powers
+    shares = grad / totals
+    by_score, by_value = (shares @ powers.mT).mul_(weights), (weights.mT @ shares).mul_(powers)
+    moment = _per_head(by_score * _finite(tiles.gaps)) + _per_head(by_value * tiles.value)
+    return by_score, by_value, moment - _per_head(totals.log_().mul_(grad).mul_(tiles.tau))
+
+
+def _cold_gradients(tiles: _Tiles, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    by_score, by_value, moment = torch.zeros_like(tiles.gaps), [], tiles.tau.new_zeros(len(tiles.tau))
+    for (_, terms), incoming in zip(tiles.channels(), grad.split(1, -1), strict=True):
+        weights = (terms / tiles.tau).exp_()
+        total = weights.sum(-1, keepdim=True)
+        by_score += weights.mul_(incoming / total)
+        by_value.append(weights.sum(-2))
+        moment += _per_head(weights.mul_(_finite(terms))) - _per_head(total.log_().mul_(incoming).mul_(tiles.tau))
+    return by_score, torch.stack(by_value, -1), moment
+
+
+def backward(problem: Problem, inputs: Inputs, heat: Heat, rise: Tensor, peak: Tensor, grad: Tensor) -> Sums:
+    totals, per_head = Totals(inputs, Wanted(True, True, True)), heat.tau.new_zeros(2, problem.heads)
+    grads = flat(grad)
+    with without_autocast(problem.device):
+        for tiles in _tiles(problem, inputs, heat):
+            step = tiles.step
+            incoming = step.batch.rows.gather(grads[step.queries], rise.dtype).masked_fill(tiles.peak == -torch.inf, 0)
+            by_score, by_value, moment = (_warm_gradients if tiles.is_warm else _cold_gradients)(tiles, incoming)
+            totals.add(step, *through_logits(tiles.query, tiles.key, by_score, problem.scale * heat.sign), by_value)
+            per_head[:, step.heads] += torch.stack([_per_head(incoming), moment])
+    return Sums(*totals.result()[:3], per_head)  # type: ignore[arg-type]

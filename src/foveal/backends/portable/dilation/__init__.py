@@ -1,0 +1,77 @@
+"""Soft dilation and erosion on a GPU, over the plans of attention's passes."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ....planning.dilation import Dilated, Heat, Sums
+from ....planning.problem import Problem
+from ...contract import Inputs
+from ...gpu.launch import Kernel
+from ...gpu.operands import per_row
+from ...gpu.stage import stage_for
+from ..blueprint import Blueprint, Pass, allows_tf32
+from ..launches import prepare
+from .common import Heads
+from .forward_kernel import dilation_kernel
+from .key_kernel import dilation_key_kernel
+from .powers import powers_of
+from .query_kernel import dilation_query_kernel
+
+_KERNELS = {
+    "forward": Kernel(dilation_kernel),
+    "queries": Kernel(dilation_query_kernel),
+    "keys": Kernel(dilation_key_kernel),
+}
+
+
+@functools.lru_cache(maxsize=1024)
+def _cut_like(problem: Problem) -> Problem:
+    """float16 has too little range for the powers. They are float32, and need float32's boxes."""
+    return dataclasses.replace(problem, dtype=torch.float32) if problem.dtype == torch.float16 else problem
+
+
+def _uses_tf32(problem: Problem) -> bool:
+    """It has float16's digits."""
+    has_tf32 = problem.hardware is None or problem.hardware.architecture.startswith("sm_")
+    return (problem.dtype == torch.float16 and has_tf32) or allows_tf32(problem)
+
+
+@functools.lru_cache(maxsize=1024)
+def _adapted(blueprint: Blueprint, dtype: torch.dtype, tf32: bool) -> Blueprint:
+    return dataclasses.replace(blueprint, dtype=dtype, explicit=True, precision="tf32" if tf32 else "ieee")
+
+
+def _run(
+    problem: Problem, inputs: Inputs, which: Pass, rows: Sequence[Tensor], columns: Sequence[Tensor], *others: Any
+) -> None:
+    launches = prepare(_cut_like(problem), which, rows, columns, selection=inputs.selection)
+    launches = launches._replace(blueprint=_adapted(launches.blueprint, problem.dtype, _uses_tf32(problem)))
+    calls = launches.calls(others, stage_for(problem, (), inputs.selection), by_head=True)
+    _KERNELS[which].launch_all(launches.stream, calls)
+
+
+def forward(problem: Problem, inputs: Inputs, shift: Tensor, heat: Heat, outputs: Dilated) -> None:
+    query, key, value = inputs[:3]
+    powers, reach = powers_of(value, heat, _uses_tf32(problem))
+    peaks, heads = per_row(outputs.peak, problem.geometry.row_shape), Heads(heat.tau, reach, shift, heat.sign)
+    _run(problem, inputs, "forward", (query, outputs.out, outputs.rise), (key, powers, value), peaks, heads)
+
+
+def backward(problem: Problem, inputs: Inputs, heat: Heat, rise: Tensor, peak: Tensor, grad: Tensor) -> Sums:
+    query, key, value = inputs[:3]
+    powers, reach = powers_of(value, heat, _uses_tf32(problem))
+    dq, dk, dv, shares = (tensor.new_empty(tensor.shape) for tensor in (query, key, value, powers))
+    terms, heads = peak.new_empty((3, *peak.shape)), Heads(heat.tau, reach, heat.tau, heat.sign)
+    numbers = tuple(per_row(tensor, problem.geometry.row_shape) for tensor in (peak, *terms))
+    _run(problem, inputs, "queries", (query, dq, grad, rise, shares), (key, powers, value), numbers[:3], heads)
+    _run(problem, inputs, "keys", (key, powers, value, dk, dv), (query, shares, grad, rise), numbers[::3], heads)
+    sums = terms.view(3, -1, problem.heads).sum(1)
+    sums[1] += sums[2]
+    return Sums(dq, dk, dv, sums[:2])

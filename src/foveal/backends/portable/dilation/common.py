@@ -1,0 +1,81 @@
+"""What the kernels of dilation share.
+
+A program's slabs have one head, so it decides once whether to walk its tiles warm or cold.
+"""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ....planning import dilation
+from ...gpu.resident import Walk
+from ...gpu.softmax import LOG2_E
+from ...gpu.walk import locate
+from ..boxes import Box, Frame, load_columns
+from ..pairs import box_scores
+from ..walking import Gather
+
+NOTHING = tl.constexpr(-math.inf)
+_WARM, _LOWEST = tl.constexpr(dilation.WARM), tl.constexpr(-3.4e38)
+
+
+class Heads(NamedTuple):
+    """Vectors with a number for each."""
+
+    tau: tl.tensor
+    reach: tl.tensor
+    shift: tl.tensor
+    """Only forward uses it."""
+    sign: float
+
+
+class Head(NamedTuple):
+    tau: tl.tensor
+    """NaN if it is not positive, which the host cannot check without waiting."""
+    rate: tl.tensor
+    """Its reciprocal, in base 2."""
+    shift: tl.tensor
+    sign: tl.tensor
+    is_warm: tl.tensor
+
+
+@triton.jit
+def own_head(heads: Heads, walk: Walk, gather: Gather, B: tl.constexpr) -> Head:
+    head = tl.program_id(0) % gather.step if B.gathered else locate(walk, tl.program_id(0))[2]
+    tau = tl.load(heads.tau + head)
+    tau = tl.where(tau > 0, tau, float("nan"))  # As a global, Triton would find it changed at every launch.
+    return Head(tau, LOG2_E / tau, tl.load(heads.shift + head), heads.sign, tl.load(heads.reach + head) <= _WARM)
+
+
+@triton.jit
+def scored(fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
+    """A box's masked scores, and its columns' scorers. Both the rows and the columns start with their scorers."""
+    operands, rows, mask = fixed
+    scorers = load_columns(operands[1], frame, box, B, False, KIND)
+    return box_scores(tl.dot(rows[0], scorers.T, input_precision=B.precision), frame, box, (), mask, B, KIND), scorers
+
+
+@triton.jit
+def base_of(peak: tl.tensor) -> tl.tensor:
+    return tl.where(peak == NOTHING, 0.0, peak)
+
+
+@triton.jit
+def finite(gaps: tl.tensor) -> tl.tensor:
+    """For products with a weight, which is 0 where they are -inf."""
+    return tl.maximum(gaps, _LOWEST)
+
+
+@triton.jit
+def to_tf32(values: tl.tensor) -> tl.tensor:
+    """Rounded, since a matrix product would cut the last bits off, and all its terms would err the same way."""
+    bits = (values.to(tl.int32, bitcast=True) + 0x1000) & -0x2000
+    return tl.where(values == values, bits.to(tl.float32, bitcast=True), values)
+
+
+@triton.jit
+def as_factor(values: tl.tensor, powers: tl.tuple, B: tl.constexpr) -> tl.tensor:
+    """For a product with the operand `powers`."""
+    return to_tf32(values) if B.precision == "tf32" else values.to(powers.data.dtype.element_ty)

@@ -1,0 +1,46 @@
+"""What the backends of soft dilation share.
+
+Dilation is `tau * log(sum_j exp((s_ij + v_jc) / tau))`, and erosion the same with a `sign` of -1 on the values and the
+result. The sum is a matrix product of `exp((s_ij - peak_i) / tau)` and `exp(v_jc / tau)`. Only *warm* heads, whose
+values are small beside `tau`, take it that way. *Cold* ones take an exponential for every pair and channel.
+"""
+
+from __future__ import annotations
+
+from typing import NamedTuple
+
+from torch import Tensor
+
+WARM = 40
+"""The largest `|v| / tau` of a warm head, in base 2.
+
+The key with a row's peak then adds at least 2**-40 to each of its sums, and a term that underflows in float32 is below
+2**-86. Backward's products stay within 2**80 of the incoming gradient.
+"""
+
+
+class Heat(NamedTuple):
+    tau: Tensor
+    """`[heads]`, contiguous and in the dtype of sums."""
+    sign: float
+
+
+class Dilated(NamedTuple):
+    """Contiguous."""
+
+    out: Tensor
+    rise: Tensor
+    peak: Tensor
+    """A row's peak is its largest score without the shift, and `out = sign * (shift + peak + rise)`. A row that sees
+    nothing has -inf and 0. Both have the dtype of sums and stay apart: backward divides their rounding by `tau`."""
+
+
+class Sums(NamedTuple):
+    """What a backend's backward gives."""
+
+    query: Tensor
+    key: Tensor
+    value: Tensor
+    per_head: Tensor
+    """`[2, heads]`: over all rows that see something and all channels, the sum of the incoming gradient `g`, and that
+    of `g * sum_j p_ijc * (s_ij + v_jc - peak_i - rise_ic)`, where `p` are the weights."""

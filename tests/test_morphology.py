@@ -1,0 +1,253 @@
+"""`foveal.morphological_attention` and its module, against the definition."""
+
+import math
+import pickle
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from conftest import Target
+from mask_cases import Data
+from morphology_reference import AGGREGATES, PROJECTIONS, compare, definition, fused, operands
+from unfused_reference import hold, results
+
+import foveal
+from foveal import Blocks, Causal, Lengths, Mask, Neighborhood, Packed, Predicate, Window
+from foveal.backends import helpers
+from foveal.nn import MorphologicalAttention
+from foveal.ops.embedding import embed
+
+DOUBLE = Target("eager", "cpu", torch.float64)
+every_aggregate = pytest.mark.parametrize("aggregate", AGGREGATES)
+
+
+@every_aggregate
+@pytest.mark.parametrize("projection", PROJECTIONS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32, torch.float64], ids=str)
+def test_the_definition(native, dtype, projection, aggregate):
+    tensors = operands(native._replace(dtype=dtype), (75,), aggregate=aggregate, dim=32, cube_dim=16)
+    compare(tensors, scale=0.7, projection=projection, aggregate=aggregate)
+
+
+PATTERNS = {
+    "causal": ((150,), lambda data: Causal()),
+    "window": ((150,), lambda data: Window(3, 9)),
+    "image": ((9, 11), lambda data: Neighborhood((3, 5), dilation=(2, 1))),
+    "video": ((3, 5, 6), lambda data: Neighborhood((2, 3, 3), causal=(True, False, False))),
+    "packed": ((150,), lambda data: data.packed(0, 20, 20, 140) & Causal()),
+    "lengths": ((50,), lambda data: Lengths(data.ints(30), data.ints(45))),
+    "blocks": ((150,), lambda data: Blocks(data.bools(1, 2, 10, 10, share=0.2), 16)),
+    "cubes": ((4, 4, 8), lambda data: Blocks.from_indices(data.top(1, 1, 2, 2, 2), (4, 4, 4))),
+    "mask": ((60,), lambda data: Mask(data.bools(60, 60, share=0.02))),
+    "predicate": ((60,), lambda data: Predicate(lambda b, h, i, j: (i + j + h) % 3 == 0)),
+}
+
+
+@every_aggregate
+@pytest.mark.parametrize("name", PATTERNS)
+def test_patterns(native, name, aggregate):
+    tokens, make = PATTERNS[name]
+    compare(operands(native, tokens, aggregate=aggregate, batch=1), make(Data(native.device)), aggregate=aggregate)
+
+
+@every_aggregate
+def test_a_prepared_pattern(native, aggregate):
+    pattern, tensors = Data(native.device).lengths(9, 20) & Causal(), operands(native, (20,), aggregate=aggregate)
+    heads = tensors[0].unflatten(-1, (2, -1))
+    prepared = foveal.prepare(pattern, heads, heads)
+    compare(tensors, pattern, aggregate=aggregate, call=lambda *t, pattern, **o: fused(*t, pattern=prepared, **o))
+
+
+@every_aggregate
+@pytest.mark.parametrize(("dim", "heads", "cube_dim"), [(1, 1, 1), (21, 7, 3), (768, 12, 64), (300, 1, 260), (4, 2, 0)])
+def test_any_width(native, dim, heads, cube_dim, aggregate):
+    tensors = operands(native, (13,), aggregate=aggregate, dim=dim, cube_dim=cube_dim, taus=(0.7,) * heads)
+    compare(tensors, Causal(), scale=1 / max(cube_dim, 1), aggregate=aggregate)
+
+
+@every_aggregate
+@pytest.mark.parametrize(("batch", "tokens"), [(0, (5,)), (2, (0,)), (2, (3, 0))])
+def test_nothing_at_all(native, batch, tokens, aggregate, deterministic):
+    tensors = operands(native, tokens, aggregate=aggregate, batch=batch)
+    out, *grads = results(lambda *t: fused(*t, aggregate=aggregate), tensors, [tensors[0]])
+    assert out.shape == tensors[0].shape
+    assert not any(grad.any() for grad in grads)
+
+
+@every_aggregate
+def test_views(native, aggregate):
+    x, w_phi, gate_q, gate_k, w_v, *tau = operands(native, (7, 6), aggregate=aggregate)
+    views = x.transpose(1, 2)[:, 1:], w_phi.T.contiguous().T, gate_q[:1].expand(2, -1), gate_k.T.contiguous().T, w_v.T
+    compare([*views, *tau], Neighborhood((3, 3)), aggregate=aggregate)
+
+
+@pytest.mark.parametrize("aggregate", AGGREGATES[1:])
+@pytest.mark.parametrize("tau", [1e-3, 0.05, 1.0, 10.0])
+def test_temperatures_with_spread_values(native, tau, aggregate):
+    tensors = operands(native._replace(dtype=torch.float32), (9, 9), taus=(tau, tau))
+    tensors[0], tensors[4] = torch.rand_like(tensors[0]) * 20 - 10, torch.eye(12, device=native.device)
+    compare(tensors, Neighborhood((5, 5)), aggregate=aggregate)
+
+
+def test_tau_may_be_a_number_or_shared():
+    *tensors, tau = operands(DOUBLE, (9,), taus=(0.3, 0.3))
+    want = compare([*tensors, tau], aggregate="erosion")[0]
+    assert torch.equal(fused(*tensors, tau=0.3, aggregate="erosion"), want)
+    for shared in (tau[0], tau[:1]):
+        assert torch.equal(compare([*tensors, shared], aggregate="erosion")[0], want)
+
+
+@every_aggregate
+@pytest.mark.parametrize("pattern", [lambda ints: Packed(ints(0, 4, 9)), lambda ints: Lengths(ints(9), ints(7))])
+def test_padding_reaches_no_gradient(native, pattern, aggregate):
+    tensors, pattern = operands(native, (12,), aggregate=aggregate, batch=1), pattern(Data(native.device).ints)
+    grads = [torch.randn_like(tensors[0])]
+    wanted = results(lambda *t: fused(*t, pattern=pattern, aggregate=aggregate), tensors, grads)
+    tensors[0][:, 9:] = torch.nan
+    got = results(lambda *t: fused(*t, pattern=pattern, aggregate=aggregate), tensors, grads)
+    torch.testing.assert_close(got, wanted)
+    assert not got[0][:, 9:].any()
+
+
+@every_aggregate
+@pytest.mark.parametrize("projection", PROJECTIONS)
+def test_gradcheck(projection, aggregate):
+    tensors = operands(DOUBLE, (5,), aggregate=aggregate, batch=1, dim=4, cube_dim=2)
+    options = {"pattern": Window(2, 0) & Mask(torch.arange(5)[:, None] != 3), "projection": projection}
+    leaves = [tensor.requires_grad_() for tensor in tensors]
+    assert torch.autograd.gradcheck(lambda *t: fused(*t, aggregate=aggregate, **options), leaves)
+
+
+@pytest.mark.parametrize("aggregate", AGGREGATES[1:])
+@pytest.mark.parametrize("shape", [(13, 17), (5, 6, 7)], ids=["image", "volume"])
+def test_the_cold_limit_is_grey_morphology(dilating, shape, aggregate):
+    ndimage, size, tau = pytest.importorskip("scipy.ndimage"), 3, 1e-3
+    image = (torch.rand(shape) * 20 - 10).to(dilating.dtype)
+    one = torch.ones(1, 1, device=dilating.device, dtype=dilating.dtype)
+    x, pattern = image.to(one)[None, ..., None], Neighborhood(size)
+    out = foveal.morphological_attention(x, one, 0 * one, one, one, pattern, aggregate=aggregate, tau=tau)
+    want = getattr(ndimage, f"grey_{aggregate}")(image.float().numpy(), size=size)
+    # At an edge a neighborhood keeps its size, and so is that of the nearest token further in.
+    want = np.pad(want[(slice(1, -1),) * len(shape)], 1, "edge")
+    slack = tau * math.log(size ** len(shape)) + 10 * torch.finfo(dilating.dtype).eps
+    assert np.abs(out[0, ..., 0].float().cpu().numpy() - want).max() <= slack
+
+
+def test_morphottentions_result_and_state_dict(native):
+    stored = dict(np.load(Path(__file__).parent / "vectors/morphottention/one_head.npz"))
+    scale, x, want = (torch.from_numpy(stored.pop(name)).to(native.device) for name in ("scale", "x", "out"))
+    module = MorphologicalAttention(64, 1, 64, scale=scale.item(), device=native.device)
+    module.load_state_dict({name: torch.from_numpy(array) for name, array in stored.items()})
+    assert (module(x.float()) - want).norm() <= 6e-4 * want.float().norm()
+    assert (module.half()(x) - want).float().norm() <= 2 * 6e-4 * want.float().norm()
+
+
+@pytest.mark.parametrize("projection", PROJECTIONS)
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_the_embedding_kernels(device, monkeypatch, dtype, projection, deterministic):
+    def plain(projected, gate):
+        centred = 2 * PROJECTIONS[projection](projected) - 1
+        return centred * gate.to(centred), centred
+
+    monkeypatch.setattr(helpers, "_DEVICE", device)
+    monkeypatch.setattr("foveal.ops.embedding._composed", None)
+    projected, *grads = (torch.randn(3, 2, 41, 3, 23) * 2).to(device, dtype)
+    projected[0, 0, 0, :4] = torch.tensor([1, -1, 100, -100])
+    grads[1] = grads[1][:1].expand_as(projected)
+    hold(lambda *t: embed(*t, projection), plain, [projected, torch.randn(3, 23, device=device)], grads)
+
+
+@every_aggregate
+def test_the_module(native, aggregate):
+    options = {"scale": 0.5, "projection": "hardtanh", "aggregate": aggregate}
+    module = MorphologicalAttention(12, 2, 5, Window(4, 4), tau=0.3, device=native.device, **options)
+    shapes = {"W_phi": (12, 10), "gate_q": (2, 5), "gate_k": (2, 5), "W_V": (12, 12)}
+    assert {name: tuple(each.shape) for name, each in module.state_dict().items()} == (
+        shapes if aggregate == "softmax" else shapes | {"log_tau": (2,)}
+    )
+    x, parameters = torch.randn(2, 20, 12, device=native.device), list(module.parameters())
+    taus = [each.exp() for each in parameters[4:]]
+    assert all(torch.allclose(tau, torch.tensor(0.3).to(tau)) for tau in taus)
+    got, want = module(x, Causal()), definition(x, *parameters[:4], *taus, pattern=Window(4, 0), **options)
+    torch.testing.assert_close(
+        *([out, *torch.autograd.grad(out, parameters, x)] for out in (got, want)), atol=1e-4, rtol=1e-4
+    )
+    assert torch.equal(pickle.loads(pickle.dumps(module))(x, Causal()), got)
+    assert b"foveal.nn._" not in pickle.dumps(module)
+
+
+def test_the_module_starts_as_morphottentions():
+    module = MorphologicalAttention(256, 4, 64, aggregate="erosion", tau=2, device="meta").to_empty(device="cpu")
+    module.reset_parameters()
+    for weight in module.W_phi, module.W_V:
+        assert weight.std().item() == pytest.approx(1 / 16, rel=0.02)
+    assert (module.gate_q == 1).all()
+    assert (module.gate_k == 1).all()
+    assert module.log_tau.tolist() == pytest.approx([math.log(2)] * 4)
+    assert repr(module) == "MorphologicalAttention(dim=256, num_heads=4, cube_dim=64, aggregate='erosion')"
+
+
+GOOD = {
+    "x": torch.zeros(2, 5, 6),
+    "w_phi": torch.zeros(6, 8),
+    "gate_q": torch.zeros(2, 4),
+    "gate_k": torch.zeros(2, 4),
+    "w_v": torch.zeros(6, 6),
+    "aggregate": "dilation",
+}
+
+
+@pytest.mark.parametrize(
+    ("name", "bad", "error", "message"),
+    [
+        ("x", torch.zeros(5, 6), ValueError, r"x must be \[batch, \*tokens, dim\].*\(5, 6\)"),
+        ("x", [1.0], TypeError, "x must be a tensor"),
+        ("x", torch.zeros(2, 5, 6).long(), TypeError, "x must be float"),
+        ("w_phi", torch.zeros(8, 6), ValueError, r"w_phi must be .*\(6, 8\).*\(8, 6\)"),
+        ("w_phi", torch.zeros(6, 8).half(), ValueError, "w_phi must have x's dtype torch.float32, got torch.float16"),
+        ("w_v", torch.zeros(6, 8), ValueError, r"w_v must be \[dim, dim\]"),
+        ("w_v", torch.zeros(6, 6, device="meta"), ValueError, "w_v must be on x's device cpu, got meta"),
+        ("gate_q", torch.zeros(8), ValueError, r"gate_q must be \[heads, cube_dim\]"),
+        ("gate_q", torch.zeros(4, 2), ValueError, r"heads that divide x's dim 6, got shape \(4, 2\)"),
+        ("gate_q", torch.zeros(0, 2), ValueError, "gate_q must be"),
+        ("gate_k", torch.zeros(1, 4), ValueError, r"gate_k must be .*\(2, 4\).*\(1, 4\)"),
+        ("gate_k", torch.zeros(2, 4).double(), ValueError, "gate_k must have w_phi's dtype"),
+        ("projection", "tanh", ValueError, "projection must be one of .*'tanh'"),
+        ("projection", None, ValueError, "projection must be one of"),
+        ("aggregate", "max", ValueError, "aggregate must be one of .*'max'"),
+        *(("tau", bad, ValueError, "tau must be positive") for bad in (0, -1.0, math.nan, math.inf, 1e-40)),
+        *(("tau", torch.tensor(bad), ValueError, "tau must be positive") for bad in (0.0, [1, -1.0], math.nan)),
+        ("tau", torch.zeros(1).half(), ValueError, "tau must be positive"),
+        ("tau", torch.ones(3), ValueError, r"one for each of 2 heads, got shape \(3,\)"),
+        ("tau", torch.ones(2, device="meta"), ValueError, "tau must be on x's device"),
+        ("tau", "1", TypeError, "tau must be a number or a tensor"),
+        ("scale", math.inf, ValueError, "scale must be finite"),
+        ("scale", None, TypeError, "scale must be a number"),
+        ("pattern", Neighborhood(7), ValueError, "kernel_size"),
+        ("pattern", "causal", TypeError, "pattern must be"),
+    ],
+)
+def test_bad_arguments(monkeypatch, name, bad, error, message):
+    monkeypatch.setattr(torch.Tensor, "__matmul__", None)  # Nothing is computed first.
+    with pytest.raises(error, match=message):
+        foveal.morphological_attention(**GOOD | {name: bad})
+
+
+@pytest.mark.parametrize(
+    ("options", "error", "message"),
+    [
+        ({"num_heads": 4}, ValueError, "num_heads must divide dim"),
+        ({"cube_dim": 0}, ValueError, "cube_dim"),
+        ({"projection": "relu"}, ValueError, "projection must be one of"),
+        ({"aggregate": "mean"}, ValueError, "aggregate must be one of"),
+        ({"tau": 0}, ValueError, "tau must be positive"),
+        ({"tau": torch.ones(2)}, TypeError, "tau must be a number"),
+        ({"pattern": 3}, TypeError, "pattern must be"),
+        ({"dtype": torch.int32}, TypeError, "dtype must be"),
+        ({"dim": 8}, ValueError, r"x must be \[batch, \*tokens, 8\]"),
+    ],
+)
+def test_bad_modules(options, error, message):
+    with pytest.raises(error, match=message):
+        MorphologicalAttention(**{"dim": 6, "num_heads": 2, "cube_dim": 4} | options)(GOOD["x"])
