@@ -259,6 +259,41 @@ def test_sparse_rows(name, clock, capsys, monkeypatch):
     assert "128×128 matrix with a random 10% of its 16-blocks" in row["problem"]
 
 
+MORPHOLOGICAL_SIZES = {"morph": (2, 70, 2, 16), "dilation": (2, 9, 10, 2, 16), "dilation-cold": (2, 9, 10, 2, 16)}
+
+
+def _shrink_morphological(name, monkeypatch, clock="cpu"):
+    monkeypatch.setitem(ROWS, name, dataclasses.replace(ROWS[name], sizes=MORPHOLOGICAL_SIZES[name], clock=clock))
+    monkeypatch.setattr(timing, "_ROUNDS", 1)
+    if clock == "cpu":
+        monkeypatch.setattr(torch, "compile", lambda function, **_: function)
+
+
+@pytest.mark.parametrize("name", MORPHOLOGICAL_SIZES)
+@pytest.mark.parametrize("clock", ["cpu", pytest.param("gpu", marks=pytest.mark.gpu)])
+def test_morphological_rows(name, clock, capsys, monkeypatch):
+    _shrink_morphological(name, monkeypatch, clock)
+    assert main(["bench", name, "--json"]) == 0
+    row = json.loads(capsys.readouterr().out)[name]
+    assert not row["missing"]
+    assert set(row["forward"]["ms"]) == set(row["backward"]["ms"]) == {"foveal", "pytorch"}
+
+
+def test_a_peer_is_credited_with_its_fastest_form(monkeypatch):
+    _shrink_morphological("dilation", monkeypatch)
+    monkeypatch.setattr(measure, "race", lambda runs, clock: dict(zip(runs, (1, 6, 7), strict=True)))
+    assert measure.measure(ROWS["dilation"], print)["backward"]["ratio"] == 6
+
+
+def test_an_operation_with_a_wrong_gradient_is_not_timed(monkeypatch):
+    _shrink_morphological("morph", monkeypatch)
+    row = ROWS["morph"]
+    contenders = {"foveal": lambda x, *weights: row.plain(x / 2 + x.detach() / 2, *weights)}
+    monkeypatch.setattr(type(row), "contenders", lambda _: contenders)
+    with pytest.raises(CommandError, match="foveal is wrong on row morph"):
+        measure.measure(row, print)
+
+
 def test_break_even_finds_the_density_of_equal_times():
     costs = runpy.run_path(str(ROOT / "benchmarks/costs.py"))["break_even"].__globals__
     costs["measure"] = lambda row, _: {"forward": {"ratio": 0.37 / row.density}}

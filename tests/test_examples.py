@@ -1,5 +1,6 @@
 """The programs in examples/. They run on the GPU if there is one."""
 
+import math
 import runpy
 from pathlib import Path
 
@@ -18,6 +19,21 @@ def load(name):
 def test_the_classifier_learns_digits():
     pytest.importorskip("sklearn")
     assert load("digits")["main"]([]) >= 0.95
+
+
+@pytest.mark.parametrize("aggregate", ["softmax", "dilation"])
+def test_the_morphological_classifier_learns_digits(aggregate):
+    pytest.importorskip("sklearn")
+    assert load("digits")["main"](["--morphological", aggregate, "--epochs", "3"]) >= 0.9
+
+
+def test_opening_and_closing_are_scipys(tmp_path):
+    ndimage, _ = pytest.importorskip("scipy.ndimage"), pytest.importorskip("matplotlib")
+    images = load("open_and_close")["main"](["-o", str(tmp_path / "out.png")])
+    assert (tmp_path / "out.png").read_bytes().startswith(b"\x89PNG")
+    for name, operation in ("opened", ndimage.grey_opening), ("closed", ndimage.grey_closing):
+        want = torch.from_numpy(operation(images["speckled"].cpu().numpy(), size=(3, 3, 1)))
+        assert (images[name].cpu() - want)[2:-2, 2:-2].abs().max() <= 1e-3 * math.log(9) + 1e-6
 
 
 def test_the_video_program(capsys):

@@ -140,25 +140,45 @@ class Trial:
         return entry(shown, flops, peer, row.unit, row.target[row.passes.index(which)])
 
 
+def _checked_runs(row: Operation, name: str, function: Callable[..., Any], inputs: list[Any]) -> dict[str, Run]:
+    """For each pass. Of the gradients, that of the first input is checked."""
+    runs: dict[str, Run] = {"forward": functools.partial(function, *inputs)}
+    out = function(*inputs)
+    if name == "copy":
+        return runs
+    got, want = row.on_a_slice(out, *inputs)
+    pairs = [(got, want)]
+    if row.backward_target is not None:
+        grad = torch.randn_like(got)
+        got, want = (torch.autograd.grad(each, inputs[0], grad.to(each), retain_graph=True)[0] for each in pairs[0])
+        pairs.append((got, want))
+        runs["backward"] = functools.partial(torch.autograd.grad, out, inputs, torch.randn_like(out), retain_graph=True)
+    for got, want in pairs:
+        _require_accuracy(row, name, ((got - want).norm(dtype=torch.float64) / want.norm(dtype=torch.float64)).item())
+    return runs
+
+
+@compiler_config.patch(donated_buffer=False)
 def _measure_operation(row: Operation, report: Callable[[str], None]) -> dict[str, Any]:
     torch.manual_seed(0)
-    inputs = row.inputs()
-    runs: dict[str, Run] = {}
-    missing: dict[str, str] = {}
+    inputs, targets = row.inputs(), {"forward": row.target}
+    if row.backward_target is not None:
+        inputs, targets["backward"] = [tensor.requires_grad_() for tensor in inputs], row.backward_target
+    runs: dict[str, dict[str, Run]] = {}
+    result: dict[str, Any] = {"problem": str(row), "missing": {}}
     for name, function in row.contenders().items():
         report(f"checking {name}")
         try:
-            out = function(*inputs)
-            if name != "copy":
-                got, want = row.on_a_slice(out, *inputs)
-                _require_accuracy(row, name, ((got - want).norm() / want.norm()).item())
+            runs[name] = _checked_runs(row, name, function, inputs)
         except Exception as failure:
-            missing[name] = _reason(name, failure)
-        else:
-            runs[name] = functools.partial(function, *inputs)
-    report("timing forward")
-    timed = entry(race(runs, row.clock), row.flops, row.peer, row.unit, row.target)
-    return {"problem": str(row), "missing": missing, "forward": timed}
+            result["missing"][name] = _reason(name, failure)
+    for which, target in targets.items():
+        report(f"timing {which}")
+        ms: dict[str, float] = {}
+        for name, time in race({name: each[which] for name, each in runs.items()}, row.clock).items():
+            ms[name.split()[0]] = min(time, ms.get(name.split()[0], math.inf))
+        result[which] = entry(ms, row.flops, row.peer, row.unit, target)
+    return result
 
 
 def measure(row: Row | Operation, report: Callable[[str], None]) -> dict[str, Any]:

@@ -1,4 +1,4 @@
-"""Rows other than `foveal.attention`: one operation, forward only, beside one peer."""
+"""Rows other than `foveal.attention`: one operation beside one peer."""
 
 from __future__ import annotations
 
@@ -28,6 +28,8 @@ class Operation(abc.ABC):
     """The least ratio of the peer's time to ours, or the most milliseconds on Hopper."""
     unit: Literal["ratio", "ms"] = "ratio"
     clock: Literal["gpu", "cpu"] = field(default="gpu", kw_only=True)
+    backward_target: float | None = field(default=None, kw_only=True)
+    """Without one, only forward is timed."""
 
     @property
     def device(self) -> str:
@@ -48,7 +50,10 @@ class Operation(abc.ABC):
 
     @abc.abstractmethod
     def contenders(self) -> dict[str, Callable[..., Tensor]]:
-        """`foveal` and the peer, as functions of the inputs. One called `copy` is timed but not checked."""
+        """`foveal` and the peer, as functions of the inputs. One called `copy` is timed but not checked.
+
+        A peer with several forms has a space and the form's name after its own, and is credited with the fastest.
+        """
 
     @abc.abstractmethod
     def on_a_slice(self, out: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:

@@ -10,6 +10,7 @@ import torch
 from ...patterns import Causal, Neighborhood, Pattern, Window
 from ...patterns.slots import window
 from .masks import DenseCausal, Documents, FullCache, RandomBlocks, RowMask, TopCubes
+from .morphology import Dilation, Morph
 from .operations import Operation, TileAdd, TileAttention, TileMatmul
 from .sparse import SparseMatmul, SparseMove, SparseSoftmax
 
@@ -96,6 +97,7 @@ def _by(sizes: object) -> str:
 _DENSE, _LOCAL = ("cudnn", "flex"), ("flex", "natten")
 _IMAGE, _VIDEO = (1, (256, 256), 24, 128), (1, (30, 48, 80), 24, 128)
 _SMALL, _STRIDED = (128, (56, 56), 4, 32), Neighborhood((18, 24, 24), stride=(16, 8, 8))
+_PIXELS = (_SMALL[0], *_SMALL[1], *_SMALL[2:])
 _DOCUMENTS, _DECODE = Documents((5000, 300, 12000, 77, 2048, 900, 7000, 1443, 4000)), (16, (16384,), 32, 128, None)
 
 _ROWS: list[Row | Operation] = [
@@ -130,6 +132,9 @@ _ROWS: list[Row | Operation] = [
     SparseMove("sparse-to-dense", (32768, 64), torch.bfloat16, "copy", 1 / 1.5, move="to_dense"),
     SparseMove("sparse-from-dense", (32768, 64), torch.bfloat16, "copy", 1 / 1.5, move="from_dense"),
     SparseMove("sparse-transpose", (32768, 64), torch.bfloat16, "copy", 1 / 1.5, move="mT"),
+    Morph("morph", (16, 4096, 4, 64), torch.float16, "pytorch", 1.0, backward_target=1.0),
+    Dilation("dilation", _PIXELS, torch.bfloat16, "pytorch", 5, backward_target=5, window=7),
+    Dilation("dilation-cold", _PIXELS, torch.bfloat16, "pytorch", 1, backward_target=1, window=7, is_cold=True),
     Row("host", 1, (256,), 4, 64, Causal(), ("pytorch",), (1 / 3,), clock="host"),
     Row("cpu", 8, (56, 56), 4, 32, Neighborhood((7, 7)), ("pytorch",), (7, 4), clock="cpu"),
 ]
