@@ -206,7 +206,13 @@ def deterministic():
     torch.use_deterministic_algorithms(False)
 
 
+def pytest_addoption(parser):
+    parser.addoption("--thorough", action="store_true", help="also run what would take CI past 15 minutes")
+
+
 def pytest_runtest_setup(item):
+    if item.get_closest_marker("thorough") and not item.config.getoption("thorough"):
+        pytest.skip("runs with --thorough")
     if item.get_closest_marker("hopper") and not HAS_HOPPER:
         pytest.skip("needs a Hopper GPU")
     if item.get_closest_marker("gpu") and not HAS_GPU:

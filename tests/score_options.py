@@ -46,6 +46,11 @@ def check(target, inputs, pattern=None, names="", **options):
     return compare(inputs, pattern, backend=target.backend, through_lse=True, **options)
 
 
+def slow_in_the_interpreter(target, request, when=True):
+    if target.is_interpreted and when and not request.config.getoption("thorough"):
+        pytest.skip("runs with --thorough")
+
+
 def skip_the_interpreter(target, when=True):
     if target.is_interpreted and when:
         pytest.skip("too slow in Triton's interpreter")

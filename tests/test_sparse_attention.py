@@ -4,6 +4,7 @@ import functools
 
 import pytest
 import torch
+from score_options import slow_in_the_interpreter
 from sparse_cases import Maker, compare, dense_softmax, elements, present
 
 import foveal
@@ -54,7 +55,15 @@ def test_dense_operands_give_a_tensor_or_the_blocks_asked_for(target):
 
 @pytest.mark.parametrize(
     ("batch", "shared"),
-    [((), ()), ((2, 2), ()), ((2, 2), (2,)), ((2, 2), (2, 1)), ((2, 1, 2), (2, 1, 1)), ((0,), (0,))],
+    [
+        ((), ()),
+        ((2, 2), ()),
+        ((2, 2), (2,)),
+        ((2, 2), (2, 1)),
+        ((2, 2, 1), (2, 1, 1)),
+        ((2, 2, 2), (2, 2)),
+        ((0,), (0,)),
+    ],
 )
 def test_batches_share_layouts_masks_and_biases(target, batch, shared):
     make = Maker(*target)
@@ -64,7 +73,8 @@ def test_batches_share_layouts_masks_and_biases(target, batch, shared):
 
 
 @pytest.mark.parametrize(("block", "mask_block", "bias_block"), [(64, 16, 32), (32, 256, 128), (128, 64, 256)])
-def test_each_has_its_own_block_size(target, block, mask_block, bias_block):
+def test_each_has_its_own_block_size(target, request, block, mask_block, bias_block):
+    slow_in_the_interpreter(target, request, block != 128)
     make, length = Maker(*target), 256 if target.is_interpreted else 512
     operands = (
         *tokens(make, queries=256, keys=length),
@@ -74,7 +84,8 @@ def test_each_has_its_own_block_size(target, block, mask_block, bias_block):
     check(target, operands, make.layout(256 // block, length // block), block=block, mask=mask)
 
 
-def test_masks_past_one_cell_and_without_blocks(target):
+def test_masks_past_one_cell_and_without_blocks(target, request):
+    slow_in_the_interpreter(target, request)
     make = Maker(*target)
     operands, layout = tokens(make, queries=144, keys=272), make.layout(9, 17)
     check(target, operands, layout, mask=make.sparse(9, 17) > 0)
@@ -107,7 +118,8 @@ def test_a_bias_in_another_dtype_and_strides(target):
 
 
 @pytest.mark.parametrize("window", [None, 20])
-def test_causal_builders_and_patterns_agree(target, window):
+def test_causal_builders_and_patterns_agree(target, request, window):
+    slow_in_the_interpreter(target, request, window is None)
     make, lengths = Maker(*target), torch.tensor([50, 0, 33], device=target.device)
     layout, operands = sparse.causal_layout(lengths, 16, window), tokens(make, 3, queries=64, keys=64)
     numbers = torch.arange(64, device=target.device)

@@ -9,6 +9,7 @@ from graphs import captured
 from sparse_cases import Maker
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
+from torch.utils._pytree import tree_map
 from torch.utils.checkpoint import checkpoint
 
 from foveal import sparse
@@ -304,3 +305,71 @@ def test_past_2_to_the_31_elements():
     mask[-1, 0] = True
     index = BlockSparse(torch.full((1, 128, 128), side * 128 - 1, device="cuda"), mask)
     assert torch.equal(x.gather(-1, index).values[0, :, 0], last[:, -1])
+
+
+def test_many_partners_of_one_layout_stay_within_the_compilers_limit():
+    x, others = CPU.sparse(3, 3), [BlockSparse(CPU.dense(1, 16, 16), torch.eye(9)[n].view(3, 3)) for n in range(9)]
+    wanted, compiled = [x + y for y in others], torch.compile(lambda x, y: x + y, fullgraph=True, backend="eager")
+    for y, want in zip(others, wanted, strict=True):
+        assert torch.equal(compiled(x, y).to_dense(), want.to_dense())
+
+
+def test_transposing_twice_gives_the_same_layout():
+    x = CPU.sparse(2, 3)
+    assert x.mT.mT.layout is x.layout
+    orphan = CPU.sparse(2, 3).mT
+    assert torch.equal(orphan.mT.to_dense(), orphan.to_dense().mT)
+    assert orphan.mT.mT.layout is orphan.layout
+
+
+@pytest.mark.parametrize("is_sparse", [False, True])
+def test_a_sparse_weights_bias_reaches_every_element(is_sparse):
+    x, weight, bias = CPU.sparse(2, 2, 3, kind="holes"), CPU.sparse(2, 3, kind="holes"), CPU.dense(32)
+    got = functional.linear(x if is_sparse else x.to_dense(), weight, bias)
+    want = functional.linear(x.to_dense(), weight.to_dense(), bias)
+    torch.testing.assert_close(got.to_dense(), want)
+    with pytest.raises(ValueError, match=r"float32.*float64"):
+        functional.linear(x if is_sparse else x.to_dense(), weight, bias.double())
+
+
+@pytest.mark.parametrize("cut", [lambda v: v[:1], lambda v: v[:, :8, :8], lambda v: v[0], lambda v: v[None]])
+def test_values_that_a_pytree_made_unfit_are_refused(make, cut):
+    x, tokens = tree_map(cut, make.sparse(2, 2, kind="all")), make.dense(32, 32)
+    for use in (
+        lambda: x.to_dense(),
+        lambda: x.softmax(),
+        lambda: x.mT,
+        lambda: x.repeat(2, 1),
+        lambda: x + tokens[:1, :1],
+        lambda: sparse.attention(tokens, tokens, tokens, x.layout, bias=x),
+    ):
+        with pytest.raises(ValueError, match="the layout's 4 square blocks"):
+            use()
+
+
+def test_a_tangent_of_another_dtype_is_refused():
+    x, dense = CPU.sparse(2, 2, kind="all"), CPU.dense(32, 8).half()
+    with pytest.raises(ValueError, match="one dtype"):
+        torch.func.jvp(lambda values: BlockSparse(values, x.layout) @ dense, (x.values.half(),), (x.values,))
+
+
+@pytest.mark.parametrize("name", ["iadd", "isub", "imul", "itruediv", "ipow"])
+def test_a_tensor_is_not_changed_in_place(name):
+    def step(dense, x):
+        return getattr(operator, name)(dense, x)
+
+    for call in step, torch.compile(step, backend="eager"):
+        with pytest.raises(ValueError, match="in place"):
+            call(CPU.dense(32, 32), CPU.sparse(2, 2))
+
+
+def test_keywords_of_arithmetic_are_refused_by_name():
+    with pytest.raises(TypeError, match=r"add takes .*alpha"):
+        torch.add(CPU.sparse(2, 2), 1, alpha=2)
+
+
+@pytest.mark.parametrize("dtype", [torch.float8_e4m3fn, torch.uint16, torch.bool, torch.complex64], ids=str)
+def test_blocks_of_any_dtype_move(make, dtype):
+    x = make.sparse(2, 2, kind="holes").abs().to(dtype)
+    want = x.to(torch.complex64).to_dense(1).repeat(2, 1).mT
+    assert torch.equal(x.repeat(2, 1).mT.to_dense(1).to(torch.complex64), want)

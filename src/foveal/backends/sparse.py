@@ -16,7 +16,7 @@ from torch._subclasses import FakeTensor
 
 from .._errors import CompileError
 from ..planning.problem import Hardware
-from ..planning.sparse import Matrix
+from ..planning.sparse import Matrix, check_blocks
 from . import _warn_once
 from .eager import sparse as eager
 from .support import cannot_run_portable
@@ -43,10 +43,27 @@ def choose(operation: str, device: torch.device, dtype: torch.dtype, named: str 
     return portable if operation in portable.__all__ else eager
 
 
+def _check(operation: str, out: Matrix, *arguments: Any) -> None:
+    """For what gets past the public functions: values that came through a pytree, and tangents of another dtype."""
+    if operation in ("take", "pool"):
+        source, route = arguments
+        check_blocks(source.data, len(route.sources) if operation == "pool" else len(route.starts) - 1)
+    elif operation == "outer" and arguments[0] is not None:
+        Matrix(arguments[0], out.index).check()
+    for matrix in arguments:
+        if isinstance(matrix, Matrix):
+            matrix.check()
+            if matrix.data.dtype != out.data.dtype and operation in ("product", "softmax_backward"):
+                raise ValueError(f"operands must have one dtype, got {out.data.dtype} and {matrix.data.dtype}")
+
+
 def run(operation: str, out: Matrix, *arguments: Any) -> torch.Tensor:
     """Fill `out`, unless it is fake, and return its data."""
     data = out.data
-    if type(data) is FakeTensor or data.is_meta or data.numel() == 0:
+    if type(data) is FakeTensor or data.is_meta:
+        return data
+    _check(operation, out, *arguments)
+    if data.numel() == 0:
         return data
     device = data.device
     if data.is_cuda and device.index != torch._C._cuda_getDevice():

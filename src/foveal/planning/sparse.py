@@ -81,6 +81,11 @@ class Matrix(NamedTuple):
     def of(data: Tensor, index: Sequence[Tensor]) -> Matrix:
         return Matrix(data, Index(*index) if index else None)
 
+    def check(self) -> None:
+        """A pytree can pair a layout with any tensor."""
+        if self.index is not None:
+            check_blocks(self.data, self.index.entries.shape[0])
+
     @property
     def block(self) -> int:
         """0 if it is dense."""
@@ -101,6 +106,15 @@ class Matrix(NamedTuple):
     def tables(self) -> Index:
         assert self.index is not None
         return self.index
+
+
+def check_blocks(values: Tensor, count: int) -> None:
+    side = values.shape[-1] if values.ndim else 0
+    if values.shape != (count, side, side) or side < 16 or side & side - 1:
+        raise ValueError(
+            f"values must be the layout's {count} square blocks, whose size is a power of two from 16, "
+            f"got shape {tuple(values.shape)}"
+        )
 
 
 def dense_shape(slots: Tensor, block: int) -> tuple[int, int, int]:

@@ -19,9 +19,11 @@ from ..patterns import Blocks, Pattern
 from ..patterns.cells import Cells, packed
 from ..patterns.rules import CELL
 from ..planning import scoring as roles
+from ..planning.sparse import Matrix
 from ._checks import Shape, block_size_for, broadcast, check_alike, check_float, check_same, fits, padded
 from ._conversion import any_within, from_dense, layout_for, reblock, to_dense, widened
 from ._layout import Layout, as_layout
+from ._rearranging import expanded
 from ._stored import S, Stored, check_sparse, data_of
 
 
@@ -67,13 +69,19 @@ def _surely(condition: Any) -> bool:
 
 
 def _scored(bias: Stored, batch: Shape) -> Scored:
-    """Kernels read a block even where there is none, so there must be one."""
+    """Kernels read a block even where there is none, so there must be one. They sum a shared block's gradient only if
+    the whole batch shares it, or all heads."""
+    own = padded(bias._batch, max(len(batch), 1))
+    if 1 < math.prod(own[:-1]) < math.prod(batch[:-1]):
+        bias = expanded(bias, widened(bias._layout, (*batch[:-1], own[-1])))
     values = bias._values if _surely(bias._layout.count > 0) else pad(bias._values, (0, 0, 0, 0, 0, 1))
     return Scored(f"{roles.BLOCKS} {roles.BLOCK_SLOTS}", [values, _planes(bias._layout._slots, batch)], None, 0.0)
 
 
 def _check_pairs(name: str, term: Any, like: Tensor, shape: Shape) -> None:
     check_sparse(name, term)
+    if not torch.compiler.is_compiling():
+        Matrix.of(term._values, term._index).check()
     check_same("device", "query", like.device, name, term.device)
     if tuple(term.shape[-2:]) != shape[-2:] or not fits(term._batch, shape[:-2]):
         raise ValueError(f"{name} must be [*batch, queries, keys], here {shape}, got shape {tuple(term.shape)}")

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import weakref
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -41,6 +42,8 @@ class Layout(Operand):
     """
 
     __array_ufunc__ = None
+    _transpose_of: Any = None
+    """A weak reference, if this is some layout's `mT`."""
 
     def __init__(self, mask: Tensor) -> None:
         check_dense("layout", mask, 2)
@@ -105,7 +108,17 @@ class Layout(Operand):
     @property
     def mT(self) -> Layout:
         """With rows and columns swapped."""
-        return self._recall("mT", lambda: Layout._counted(self.mask.mT, self.count))
+        return self._recall("mT", self._transposed)
+
+    def _transposed(self) -> Layout:
+        """Twice gives the first layout, where a chain of new ones would all stay alive."""
+        if torch.compiler.is_compiling():
+            return Layout._counted(self.mask.mT, self.count)
+        layout = None if self._transpose_of is None else self._transpose_of()
+        if layout is None:
+            layout = Layout._counted(self.mask.mT, self.count)
+            layout._transpose_of = weakref.ref(self)
+        return layout
 
     def is_row_striped(self) -> bool:
         """Whether each block row is wholly present or wholly absent. The first call waits for the device."""

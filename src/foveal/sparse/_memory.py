@@ -13,6 +13,8 @@ from ..patterns.checks import is_capturing
 from ._checks import Shape, is_same
 
 T = TypeVar("T")
+_COMPILED_PARTNERS = 4
+"""Compiled code reads no more for one key. It is compiled again for each one's position, and Dynamo allows 8 tries."""
 
 
 class Memory:
@@ -20,11 +22,13 @@ class Memory:
 
     def __init__(self) -> None:
         self._known: dict[str, list[tuple[Shape, Any, Any]]] = {}
+        self._first: dict[str, list[tuple[Shape, Any, Any]]] = {}
         self._unfinished: list[Any] = []
 
     def recall(self, key: str, sizes: Shape, partner: object | None, device: torch.device, make: Callable[[], T]) -> T:
         """`make()`, once for a key, sizes and partner. Partners are held weakly, and no result may hold its own."""
-        for own_sizes, reference, known in self._known.get(key, ()):
+        entries = self._first if partner is not None and torch.compiler.is_compiling() else self._known
+        for own_sizes, reference, known in entries.get(key, ()):
             is_partner = partner is None if reference is None else partner is not None and reference() is partner
             if is_partner and is_same(own_sizes, sizes):
                 if not torch.compiler.is_compiling() and self._unfinished:
@@ -39,6 +43,7 @@ class Memory:
         alive = [entry for entry in self._known.get(key, ()) if entry[1] is None or entry[1]() is not None]
         # Nothing is dropped while it can be asked for: a CUDA graph may read it.
         self._known[key] = [*alive, (sizes, None if partner is None else weakref.ref(partner), made)]
+        self._first[key] = self._known[key][:_COMPILED_PARTNERS]
         return made
 
     def _running(self) -> list[Any]:

@@ -11,15 +11,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from ._elementwise import Binary, binary
-from ._products import linear, matmul
+from ._products import linear, linear_by_sparse, matmul
 from ._stored import Stored
 
 _ELEMENTWISE = """abs ceil clamp clip cos cosh erf exp exp2 expm1 floor isfinite isinf isnan log log10 log1p log2
     logical_not nan_to_num neg reciprocal relu round rsqrt sigmoid sign sin sinh sqrt square tan tanh trunc clone detach
-    ones_like zeros_like"""
-_ACTIVATIONS = (
-    "dropout elu gelu hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6 selu silu softplus"
-)
+    ones_like zeros_like acos acosh asin asinh atan atanh digamma erfc erfinv frac lgamma logit sinc"""
+_ACTIVATIONS = """celu dropout elu gelu hardshrink hardsigmoid hardswish hardtanh leaky_relu logsigmoid mish relu relu6
+    selu silu softplus softshrink softsign tanhshrink threshold"""
 _BINARY: dict[str, Binary] = {
     "add": operator.add,
     "sub": operator.sub,
@@ -62,7 +61,9 @@ def _of_rows(function: Callable[..., Tensor]) -> Callable[..., Any]:
 
 
 def _of_two(function: Binary, reflected: bool = False) -> Callable[..., Any]:
-    def call(input: Any, other: Any) -> Any:
+    def call(input: Any, other: Any = None, **options: Any) -> Any:
+        if options or other is None:
+            raise TypeError(f"{function.__name__} takes a BlockSparse with one other operand alone, got {[*options]}")
         if isinstance(input, Stored):
             return binary(function, input, other, reflected)
         return binary(function, other, input, not reflected)
@@ -81,10 +82,12 @@ def _tensor_matmul(input: Any, other: Any) -> Any:
 
 
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
-    if not isinstance(weight, Stored):
-        return linear(input, weight, bias)
-    product = _matmul(input, weight.mT)  # type: ignore[attr-defined]
-    return product if bias is None else product + bias.to(product.dtype)
+    return (linear_by_sparse if isinstance(weight, Stored) else linear)(input, weight, bias)
+
+
+def _in_place(*operands: Any, **options: Any) -> Any:
+    """After a `TypeError`, Python would turn `dense += x` into `dense = x + dense`, and lose the other elements."""
+    raise ValueError("a tensor cannot be changed in place by a BlockSparse; pass its to_dense()")
 
 
 def _softmax(input: Any, dim: int | None = None, dtype: torch.dtype | None = None, _stacklevel: int = 0) -> Any:
@@ -109,6 +112,9 @@ def _table() -> dict[Any, Callable[..., Any]]:
         table |= dict.fromkeys((getattr(torch, name), getattr(Tensor, name), special), _of_two(function))
     for name, function in (("__rsub__", operator.sub), ("__rdiv__", operator.truediv), ("__rpow__", operator.pow)):
         table[getattr(Tensor, name)] = _of_two(function, True)
+    for name in "add", "sub", "mul", "div", "pow":
+        special = f"__i{_SPECIAL.get(name, name).strip('_')}__"
+        table |= dict.fromkeys((getattr(Tensor, f"{name}_"), getattr(Tensor, special)), _in_place)
     return table
 
 

@@ -96,17 +96,31 @@ def linear(x: S, weight: Any, bias: Any) -> S:
         )
     values, weight = autocast(x._values, weight)
     check_alike("x", values, "weight", weight)
-    features, grid = weight.shape[0], (*layout._grid[:-1], weight.shape[0] // block)
+    grid = *layout._grid[:-1], weight.shape[0] // block
     if bias is None:
         at = layout._recall("striped", lambda: _striped(layout, grid[-1]), None, grid[-1:])
         return matmul(type(x), x._of(values, layout), weight.mT, at)  # type: ignore[return-value]
+    return _with_bias(type(x), x, weight, bias)
+
+
+def linear_by_sparse(x: Any, weight: Any, bias: Any) -> Any:
+    """`x` may be dense, and then so is the result."""
+    if weight.ndim != 2:
+        raise ValueError(f"weight must be a matrix, got shape {tuple(weight.shape)}")
+    return matmul(type(weight), x, weight.mT, None) if bias is None else _with_bias(type(weight), x, weight, bias)
+
+
+def _with_bias(kind: type[S], x: Any, weight: Any, bias: Any) -> Any:
+    """A sparse result has every block."""
     check_dense("bias", bias)
-    (bias,) = autocast(bias)
-    check_alike("x", values, "bias", bias)
+    (data, bias), features = autocast(data_of("x", x, 1), bias), weight.shape[0]
+    check_alike("x", data, "bias", bias)
     if tuple(bias.shape) != (features,):
         raise ValueError(
             f"bias must have shape {(features,)} for weight of {tuple(weight.shape)}, got {tuple(bias.shape)}"
         )
-    at = full_beside(layout, grid)
-    product: Any = matmul(type(x), x._of(values, layout), weight.mT, at)
-    return x._of(ops.outer(product._values, None, per_entry(bias, at, features), at._index, block), at)
+    if not isinstance(x, Stored):
+        return matmul(kind, x, weight.mT, None) + bias
+    at = full_beside(x._layout, (*x._layout._grid[:-1], features // x.block_size))
+    product: Any = matmul(kind, x, weight.mT, at)
+    return kind._of(ops.outer(product._values, None, per_entry(bias, at, features), at._index, x.block_size), at)

@@ -16,7 +16,9 @@ from typing import Any
 _ARITHMETIC = ("matmul", "add", "sub", "mul", "truediv", "pow")
 _MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
 _METHODS = {  # The method of the left operand, and that of the right.
-    **{getattr(operator, f"{i}{name}"): (f"__{name}__", f"__r{name}__") for name in _ARITHMETIC for i in ("", "i")},
+    **{getattr(operator, name): (f"__{name}__", f"__r{name}__") for name in _ARITHMETIC},
+    **{getattr(operator, f"i{name}"): (f"__{name}__", "") for name in _ARITHMETIC},
+    operator.imatmul: ("__matmul__", "__rmatmul__"),  # A tensor has no such operation in place.
     **{getattr(operator, name): (f"__{name}__", f"__{mirrored}__") for name, mirrored in _MIRRORED.items()},
 }
 

@@ -8,9 +8,20 @@ from torch.types import Number
 from ....planning.sparse import Matrix, Route, flat_slots
 from .blocks import coordinates, sum_dtype, tiled
 
+_INTEGERS = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+
+
+def _raw(matrix: Matrix) -> Matrix:
+    """PyTorch cannot index or fill all dtypes, such as float8 and uint16, but can their bits."""
+    data = matrix.data
+    return matrix if data.is_complex() else Matrix(data.resolve_neg().view(_INTEGERS[data.itemsize]), matrix.index)
+
 
 def move(out: Matrix, source: Matrix, fill: Number) -> None:
     """The elements of `source` at those of `out`, with `fill` where it has none. At least one is sparse."""
+    if fill != 0 or type(fill) is not int:
+        fill = _raw(Matrix(torch.full((), fill, dtype=out.data.dtype, device="cpu"))).data.item()
+    out, source = _raw(out), _raw(source)
     if source.data.numel() == 0:
         out.data.fill_(fill)
     elif out.index is None:
@@ -30,6 +41,7 @@ def move(out: Matrix, source: Matrix, fill: Number) -> None:
 
 def take(out: Matrix, source: Matrix, route: Route) -> None:
     """Both are plain lists of blocks."""
+    out, source = _raw(out), _raw(source)
     if len(source.data):
         torch.index_select(source.data, 0, route.sources.clamp_min(0), out=out.data)
     out.data.masked_fill_(route.sources[:, None, None] < 0, 0)
