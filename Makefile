@@ -21,9 +21,9 @@ bench: $(ENVIRONMENT)
 	$(BIN)/python benchmarks/costs.py benchmarks/results
 	$(BIN)/python benchmarks/render.py
 
-# Each worker holds a copy of PyTorch, and on a GPU a CUDA context.
+# Each worker holds a copy of PyTorch, and on a GPU a CUDA context. `make test THOROUGH=1` adds the slowest tests.
 test: $(ENVIRONMENT)
-	$(BIN)/python -m pytest -n auto --maxprocesses 8
+	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(if $(THOROUGH),--thorough)
 
 lint: $(ENVIRONMENT)
 	$(BIN)/ruff check .

@@ -23,28 +23,47 @@ NARROW = ["bfloat16 64 map", "float32 128 tf32", "bfloat16 32 dilated table", "f
 SPARSE = ["product bfloat16 64", "product float32 128 odd", "pairs float16 256 forward", "reversed float16 16 forward"]
 SPARSE += ["softmax float32 64", "columns float32 16", "sums float16 32", "moves float32 16", "indexing bfloat16 64"]
 RULES = ["float16 64 mask", "bfloat16 256 cache decode alibi forward"]
+DILATION = ["bfloat16 32 dilated dilation", "float16 256 cache dilation", "bfloat16 256 dilation"]
 # Most boxes are the same on every target, so those with the least shared memory stand for all.
-JOBS = {
+JOBS = {  # A backend, a target, the calls of every run, and those that only a thorough one adds.
     "oldest": [
-        ("hopper", "sm_90", HOPPER),
-        ("hopper", "sm_90", ["float16 32 softcap sink dropout extras"]),
-        ("hopper", "sm_90", ["bfloat16 128 cubes", "bfloat16 256 cubes forward", "bfloat16 128 cache decode forward"]),
-        ("portable", "sm_80", PORTABLE[:2]),
-        ("portable", "sm_89", PORTABLE + NARROW),
-        ("portable", "sm_89", ["bfloat16 32 dilated dilation"]),
-        ("portable", "sm_90", ["bfloat16 128 bias", "bfloat16 32 small", "bfloat16 32 small " + OPTIONS]),
-        ("portable", "gfx942", PORTABLE + NARROW + RULES),
+        ("hopper", "sm_90", HOPPER, []),
+        ("hopper", "sm_90", ["float16 32 softcap sink dropout extras"], []),
+        (
+            "hopper",
+            "sm_90",
+            ["bfloat16 128 cubes", "bfloat16 128 cache decode forward"],
+            ["bfloat16 256 cubes forward"],
+        ),
+        ("portable", "sm_80", [], PORTABLE[:2]),
+        ("portable", "sm_89", PORTABLE, NARROW),
+        (
+            "portable",
+            "sm_90",
+            ["bfloat16 32 small " + OPTIONS, DILATION[0]],
+            ["bfloat16 128 bias", "bfloat16 32 small"],
+        ),
+        ("portable", "gfx942", [], PORTABLE + NARROW + RULES + DILATION),
     ],
     "installed": [
-        ("hopper", "sm_90", HOPPER[1:]),
-        ("hopper", "sm_90", ["float16 32 alibi softcap extras", "float16 64 cubes compressed"]),
-        ("portable", "sm_100", PORTABLE[:2]),
-        ("portable", "gfx942", ["float16 256 cache dilation"]),
-        ("portable", "sm_120", PORTABLE + NARROW + RULES),
-        ("portable", "gfx942", [*PORTABLE[:2], "bfloat16 32 small table softcap dropout"]),
+        (
+            "hopper",
+            "sm_90",
+            [HOPPER[1], "float16 64 cubes compressed"],
+            [*HOPPER[2:], "float16 32 alibi softcap extras"],
+        ),
+        ("portable", "sm_100", [], PORTABLE[:2]),
+        ("portable", "sm_120", NARROW[2:] + RULES[1:], PORTABLE + NARROW[:2] + RULES[:1] + DILATION),
+        ("portable", "gfx942", [*PORTABLE[:2], DILATION[1]], ["bfloat16 32 small table softcap dropout"]),
     ],
 }
-CASES = [(triton, *job) for triton, jobs in JOBS.items() for job in jobs]
+CASES = [
+    pytest.param(triton, backend, target, calls, id=f"{triton}-{backend}-{target}{suffix}", marks=marks)
+    for triton, jobs in JOBS.items()
+    for backend, target, usual, others in jobs
+    for calls, suffix, marks in ((usual, "", ()), (others, "-others", pytest.mark.thorough))
+    if calls
+]
 
 
 def _reports(triton, script, *arguments):
@@ -96,7 +115,7 @@ def test_sparse_kernels_move_whole_vectors_on_hopper(triton):
             assert kernel["loops"][0].keys() >= {"HGMMA", "LDGSTS"}, kernel
 
 
-@pytest.mark.parametrize(("triton", "backend", "architecture", "calls"), CASES, ids=["-".join(c[:3]) for c in CASES])
+@pytest.mark.parametrize(("triton", "backend", "architecture", "calls"), CASES)
 def test_kernels_compile(triton, backend, architecture, calls):
     kernels = _reports(triton, "offline.py", backend, architecture, *calls)
     for call in calls:
