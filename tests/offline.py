@@ -123,9 +123,9 @@ def _compile_dilation(problem, inputs, flags):
     tau, outputs = torch.ones(problem.heads), empty_outputs(inputs.query, inputs.value)
     dtype = torch.bfloat16 if problem.dtype == torch.bfloat16 else torch.float32
     dilation.powers_of = lambda value, *_: (torch.empty(value.shape, dtype=dtype), tau)
-    dilation.forward(problem, inputs, tau, Heat(tau, 1.0), outputs)
+    dilation.forward(problem, inputs, Heat(tau, tau, 1.0), outputs)
     if "forward" not in flags:
-        dilation.backward(problem, inputs, Heat(tau, 1.0), *outputs[1:], inputs.value)
+        dilation.backward(problem, inputs, Heat(tau, tau, 1.0), *outputs[1:], inputs.value)
 
 
 def compile_call(backend, architecture, dtype, dim, value_dim, flags):

@@ -119,6 +119,15 @@ def test_any_scale(dilating, scale):
     _compare(_inputs(dilating, (20,)), Causal(), scale=scale)
 
 
+def test_scores_that_the_shift_cancels_cost_no_digits(dilating):
+    query, key, value, shift, tau = _inputs(dilating._replace(dtype=torch.float32), (16,), (1e-3,))
+    query[:], key[:], shift[:] = 1, 1, -3200
+    inputs, grads = [query, key, 0.5 + 1e-3 * value, shift, tau], [_grad([query, key, value])]
+    call, plain = _calls(None, scale=400.0)
+    got, want = results(call, inputs, grads)[3], results(plain, [tensor.double() for tensor in inputs], grads)[3]
+    assert (got - want).abs().max() <= 2**-24 / 1e-3 * want.abs().max()
+
+
 def test_huge_scores_give_the_maximum(dilating):
     inputs = _inputs(dilating, (20,))
     call, plain = _calls(Causal(), scale=1e36)

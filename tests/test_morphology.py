@@ -188,6 +188,11 @@ def test_the_module_starts_as_morphottentions():
     assert repr(module) == "MorphologicalAttention(dim=256, num_heads=4, cube_dim=64, aggregate='erosion')"
 
 
+@pytest.mark.parametrize("tau", [1e-30, 1e30])
+def test_the_ends_of_taus_range(tau):
+    assert MorphologicalAttention(4, 2, 2, aggregate="dilation", tau=tau)(torch.randn(1, 3, 4)).isfinite().all()
+
+
 GOOD = {
     "x": torch.zeros(2, 5, 6),
     "w_phi": torch.zeros(6, 8),

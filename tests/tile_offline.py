@@ -42,7 +42,7 @@ CASES = {
     "embed-backward": lambda: embedding.backward(
         half(2, 9, 4, 64), torch.empty(4, 64), "hardtanh", *half(2, 2, 9, 4, 64)
     ),
-    "powers": lambda: powers_of(half(2, 9, 4, 32), Heat(torch.ones(4), 1.0), True),
+    "powers": lambda: powers_of(half(2, 9, 4, 32), Heat(*torch.ones(2, 4), 1.0), True),
     "merge": lambda: merging.backward(
         [half(2, 9, 2, 64), torch.empty(2, 9, 2)] * 2, half(2, 9, 2, 64), torch.empty(2, 9, 2)
     ),

@@ -23,8 +23,8 @@ def _without_padding(inputs: Inputs) -> Inputs:
     return inputs.cleared()._replace(query=inputs.selection.cleared(inputs.query, of_keys=False))
 
 
-def _heat(tau: Tensor, erodes: bool) -> Heat:
-    return Heat(tau.contiguous(), -1.0 if erodes else 1.0)
+def _heat(shift: Tensor, tau: Tensor, erodes: bool) -> Heat:
+    return Heat(shift.contiguous(), tau.contiguous(), -1.0 if erodes else 1.0)
 
 
 def empty_outputs(query: Tensor, value: Tensor) -> Dilated:
@@ -36,16 +36,16 @@ def forward(problem: Problem, inputs: Inputs, shift: Tensor, tau: Tensor, erodes
     outputs = empty_outputs(inputs.query, inputs.value)
     if problem.is_empty or problem.value_dim == 0:
         return Dilated(outputs.out.zero_(), outputs.rise.zero_(), outputs.peak.fill_(-torch.inf))
-    family.serve(problem, "forward", _without_padding(inputs), shift.contiguous(), _heat(tau, erodes), outputs)
+    family.serve(problem, "forward", _without_padding(inputs), _heat(shift, tau, erodes), outputs)
     return outputs
 
 
 def backward(
-    problem: Problem, inputs: Inputs, tau: Tensor, rise: Tensor, peak: Tensor, grad: Tensor, erodes: bool
+    problem: Problem, inputs: Inputs, shift: Tensor, tau: Tensor, rise: Tensor, peak: Tensor, grad: Tensor, erodes: bool
 ) -> tuple[Tensor, ...]:
     """The gradients of query, key, value, shift and tau."""
     if problem.is_empty or problem.value_dim == 0:
-        return tuple(tensor.new_zeros(tensor.shape) for tensor in (*inputs[:3], tau, tau))
-    heat, saved = _heat(tau, erodes), (rise.contiguous(), peak.contiguous())
+        return tuple(tensor.new_zeros(tensor.shape) for tensor in (*inputs[:3], shift, tau))
+    heat, saved = _heat(shift, tau, erodes), (rise.contiguous(), peak.contiguous())
     sums: Sums = family.serve(problem, "backward", _without_padding(inputs), heat, *saved, grad)
     return *sums[:3], sums.per_head[0] * heat.sign, sums.per_head[1] / tau * -heat.sign

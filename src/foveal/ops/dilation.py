@@ -29,7 +29,8 @@ TAUS = 1e-30, 1e30
 
 def check_tau_values(tau: Tensor) -> None:
     """On any device but the CPU this would wait. There, a head whose `tau` is not positive gives NaN."""
-    if tau.is_cpu and not ((tau.double() >= TAUS[0]) & (tau.double() <= TAUS[1])).all():
+    least, largest = TAUS[0] / 2, TAUS[1] * 2  # The bounds themselves may have been rounded.
+    if tau.is_cpu and not ((tau.double() >= least) & (tau.double() <= largest)).all():
         raise ValueError(f"tau must be positive, from {TAUS[0]} to {TAUS[1]}, got {tau.tolist()}")
 
 
@@ -74,6 +75,7 @@ def dilation_backward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
+    shift: Tensor,
     tau: Tensor,
     rise: Tensor,
     peak: Tensor,
@@ -84,13 +86,13 @@ def dilation_backward(
     scale: float,
     erodes: bool,
 ) -> list[Tensor]:
-    problem, inputs = _problem(Inputs(query, key, value), (kind, numbers, tensors), scale, tau=tau)
-    return list(backends.backward(problem, inputs, tau, rise, peak, grad, erodes))
+    problem, inputs = _problem(Inputs(query, key, value), (kind, numbers, tensors), scale, shift=shift, tau=tau)
+    return list(backends.backward(problem, inputs, shift, tau, rise, peak, grad, erodes))
 
 
 @torch.library.register_fake(dilation_backward, lib=LIBRARY)
-def _(query: Tensor, key: Tensor, value: Tensor, tau: Tensor, *_others: Any) -> list[Tensor]:
-    return [tensor.new_empty(tensor.shape) for tensor in (query, key, value, tau, tau)]
+def _(*arguments: Any) -> list[Tensor]:
+    return [tensor.new_empty(tensor.shape) for tensor in arguments[:5]]
 
 
 def dilate(
@@ -123,16 +125,16 @@ class _Direct(torch.autograd.Function):
     def forward(ctx: Any, call: tuple[Any, ...], options: tuple[Any, ...], *tensors: Tensor) -> Tensor:
         (ctx.problem, ctx.selection), (query, key, value, shift, tau) = call, tensors
         outputs = backends.forward(ctx.problem, Inputs(query, key, value, (), ctx.selection), shift, tau, options[-1])
-        save(ctx, (query, key, value, tau, *outputs[1:]), options)
+        save(ctx, (*tensors, *outputs[1:]), options)
         return outputs.out
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None or ctx.problem is None or torch.is_grad_enabled() or not is_plain(grad):
             return _through_operator(ctx, grad)
-        query, key, value, tau, rise, peak = ctx.saved_tensors
+        query, key, value, shift, tau, rise, peak = ctx.saved_tensors
         inputs = Inputs(query, key, value, (), ctx.selection)
-        return None, None, *backends.backward(ctx.problem, inputs, tau, rise, peak, grad, ctx.options[-1])
+        return None, None, *backends.backward(ctx.problem, inputs, shift, tau, rise, peak, grad, ctx.options[-1])
 
 
 class _Dispatched(_SingleLevelFunction):
@@ -142,7 +144,7 @@ class _Dispatched(_SingleLevelFunction):
     @staticmethod
     def forward(ctx: Any, keys: Any, options: tuple[Any, ...], *tensors: Tensor) -> Any:
         outputs = below_autograd(dilation, keys, *tensors, *options)
-        save(ctx, (*tensors[:3], tensors[4], *outputs[1:]), options)
+        save(ctx, (*tensors, *outputs[1:]), options)
         ctx.mark_non_differentiable(*outputs[1:])
         return outputs
 

@@ -16,7 +16,7 @@ PROJECTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "hardtanh": torch.nn.functional.hardtanh,
     "identity": lambda z: z * 2 - 1,
 }
-"""Each as `2 * phi - 1`. Centred like that, an embedding loses less to rounding."""
+"""Each as `2 * phi - 1`."""
 
 
 def embed(projected: Tensor, gate: Tensor, projection: str) -> tuple[Tensor, Tensor]:

@@ -134,9 +134,9 @@ def _checked_tensors(x: Any, w_phi: Any, gate_q: Any, gate_k: Any, w_v: Any) -> 
         if tensor.ndim != 2 or tuple(tensor.shape) != shape:
             raise ValueError(f"{name} must be {rule}, here {shape}, got shape {tuple(tensor.shape)}")
     cast = autocast(x, w_phi, w_v)
-    for name, tensor in (("w_phi", cast[1]), ("w_v", cast[2])):
-        if tensor.dtype != cast[0].dtype:
-            raise ValueError(f"{name} must have x's dtype {cast[0].dtype}, got {tensor.dtype}")
+    for name, given, used in (("w_phi", w_phi, cast[1]), ("w_v", w_v, cast[2])):
+        if used.dtype != cast[0].dtype:
+            raise ValueError(f"{name} must have x's dtype {x.dtype}, got {given.dtype}")
     for name, tensor in (("gate_q", gate_q), ("gate_k", gate_k)):
         if tensor.dtype not in (w_phi.dtype, torch.float32):
             raise ValueError(f"{name} must have w_phi's dtype {w_phi.dtype} or be float32, got {tensor.dtype}")

@@ -20,8 +20,9 @@ The key with a row's peak then adds at least 2**-40 to each of its sums, and a t
 
 
 class Heat(NamedTuple):
+    shift: Tensor
     tau: Tensor
-    """`[heads]`, contiguous and in the dtype of sums."""
+    """Both `[heads]`, contiguous and in the dtype of sums."""
     sign: float
 
 

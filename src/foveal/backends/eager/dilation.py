@@ -67,13 +67,13 @@ def _rise(tiles: _Tiles) -> Tensor:
     return torch.stack(totals, -1).log_().mul_(tiles.tau).add_(torch.cat(tops, -1))
 
 
-def forward(problem: Problem, inputs: Inputs, shift: Tensor, heat: Heat, outputs: Dilated) -> None:
+def forward(problem: Problem, inputs: Inputs, heat: Heat, outputs: Dilated) -> None:
     targets = flat(outputs.out), flat(outputs.rise), flat(outputs.peak[..., None])
     with without_autocast(problem.device):
         for tiles in _tiles(problem, inputs, heat):
             step, blind = tiles.step, tiles.peak == -torch.inf
             rise = _rise(tiles).masked_fill_(blind, 0)
-            out = (rise + (tiles.peak + shift[step.heads, None, None])).mul_(heat.sign).masked_fill_(blind, 0)
+            out = (rise + (tiles.peak + heat.shift[step.heads, None, None])).mul_(heat.sign).masked_fill_(blind, 0)
             for target, values in zip(targets, (out, rise, tiles.peak), strict=True):
                 step.batch.rows.write(target[step.queries], values)
 

@@ -27,8 +27,9 @@ class Heads(NamedTuple):
     tau: tl.tensor
     reach: tl.tensor
     shift: tl.tensor
-    """Only forward uses it."""
     sign: float
+
+    may_be_misaligned = True  # type: ignore[misc]
 
 
 class Head(NamedTuple):
@@ -37,6 +38,7 @@ class Head(NamedTuple):
     rate: tl.tensor
     """Its reciprocal, in base 2."""
     shift: tl.tensor
+    """A cold head adds it before the values. Scores that it brings near 0 then round none of their digits away."""
     sign: tl.tensor
     is_warm: tl.tensor
 

@@ -53,8 +53,9 @@ def _cold_step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.c
     own = fixed[0][3]
     scores, values = scored(fixed, frame, box, B, KIND)[0], column_channels(fixed[0][1][2], frame, box, B)
     box_sums, _, box_tops = _cold_zero(B)
+    shifted = scores + own.shift
     for channel in range(B.value_dim):
-        terms = scores + (load_channel(values, channel, B) * own.sign)[None, :]
+        terms = shifted + (load_channel(values, channel, B) * own.sign)[None, :]
         top = tl.max(terms, 1)
         total = tl.sum(tl.exp2((terms - base_of(top)[:, None]) * own.rate), 1)
         is_here = tl.arange(0, B.value_width)[None, :] == channel
@@ -88,7 +89,7 @@ def _finish(
     sums, peak, own = state[0], state[1], operands[3]
     rise = _log2(sums, B) * (own.tau * _LN_2)
     if len(state) == 3:
-        rise += state[2] - peak[:, None]
+        rise += state[2] - (peak + own.shift)[:, None]
     blind = (peak == NOTHING)[:, None] & (sums == 0)  # A maximum drops NaN, but a sum keeps it.
     out = (rise + (peak + own.shift)[:, None]) * own.sign
     store_rows(tl.where(blind, 0.0, out), operands[0][1], frame, batch, head, B, True)

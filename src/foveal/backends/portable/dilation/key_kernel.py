@@ -47,10 +47,10 @@ def _cold_step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.c
     scores, queries = scored(fixed, frame, box, B, KIND)
     incoming, rise = column_channels(columns[2], frame, box, B), column_channels(columns[3], frame, box, B)
     peak = load_per_column(fixed[0][2][0], frame, box, B)
-    sees, base = peak != NOTHING, base_of(peak)
+    sees, base, shifted = peak != NOTHING, base_of(peak) + own.shift, scores + own.shift
     incoming, grads, by_value = (incoming[0], incoming[1] & sees, incoming[2]), tl.zeros_like(scores), state[1]
     for channel in range(B.value_dim):
-        terms = scores + (load_channel(values, channel, B) * own.sign)[:, None]
+        terms = shifted + (load_channel(values, channel, B) * own.sign)[:, None]
         gaps = terms - base[None, :] - load_channel(rise, channel, B)[None, :]
         parts = tl.exp2(gaps * own.rate) * load_channel(incoming, channel, B)[None, :]
         grads += parts

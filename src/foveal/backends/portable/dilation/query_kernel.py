@@ -58,7 +58,13 @@ def _cold_hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tens
         row_channels(operands[0][2], frame, batch, head, B),
         row_channels(operands[0][3], frame, batch, head, B),
     )
-    return queries, tl.zeros([B.rows], tl.float32), (grads[0], grads[1] & sees, grads[2]), rise, base
+    return (
+        queries,
+        tl.zeros([B.rows], tl.float32),
+        (grads[0], grads[1] & sees, grads[2]),
+        rise,
+        base + operands[3].shift,
+    )
 
 
 @triton.jit
@@ -66,9 +72,9 @@ def _cold_step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.c
     rows, own = fixed[1], fixed[0][3]
     scores, keys = scored(fixed, frame, box, B, KIND)
     values = column_channels(fixed[0][1][2], frame, box, B)
-    grads, moments = tl.zeros_like(scores), tl.zeros_like(scores)
+    shifted, grads, moments = scores + own.shift, tl.zeros_like(scores), tl.zeros_like(scores)
     for channel in range(B.value_dim):
-        terms = scores + (load_channel(values, channel, B) * own.sign)[None, :]
+        terms = shifted + (load_channel(values, channel, B) * own.sign)[None, :]
         gaps = terms - rows[4][:, None] - load_channel(rows[3], channel, B)[:, None]
         parts = tl.exp2(gaps * own.rate) * load_channel(rows[2], channel, B)[:, None]
         grads, moments = grads + parts, tl.fma(parts, finite(gaps), moments)
