@@ -27,8 +27,8 @@ DILATION = ["bfloat16 32 dilated dilation", "float16 256 cache dilation", "bfloa
 # Most boxes are the same on every target, so those with the least shared memory stand for all.
 JOBS = {  # A backend, a target, the calls of every run, and those that only a thorough one adds.
     "oldest": [
-        ("hopper", "sm_90", HOPPER, []),
-        ("hopper", "sm_90", ["float16 32 softcap sink dropout extras"], []),
+        ("hopper", "sm_90", HOPPER[1:3], HOPPER[::3]),
+        ("hopper", "sm_90", [], ["float16 32 softcap sink dropout extras"]),
         (
             "hopper",
             "sm_90",
@@ -53,7 +53,7 @@ JOBS = {  # A backend, a target, the calls of every run, and those that only a t
             [*HOPPER[2:], "float16 32 alibi softcap extras"],
         ),
         ("portable", "sm_100", [], PORTABLE[:2]),
-        ("portable", "sm_120", NARROW[2:] + RULES[1:], PORTABLE + NARROW[:2] + RULES[:1] + DILATION),
+        ("portable", "sm_120", NARROW[3:] + RULES[1:], PORTABLE + NARROW[:3] + RULES[:1] + DILATION),
         ("portable", "gfx942", [*PORTABLE[:2], DILATION[1]], ["bfloat16 32 small table softcap dropout"]),
     ],
 }
@@ -97,7 +97,9 @@ def test_tile_kernels_compile_for_other_gpus(architecture):
     assert [each["descriptors"] for each in reports] == [0] * 4
 
 
-@pytest.mark.parametrize(("triton", "architecture"), [("oldest", "sm_89"), ("installed", "gfx942")])
+@pytest.mark.parametrize(
+    ("triton", "architecture"), [pytest.param("oldest", "sm_89", marks=pytest.mark.thorough), ("installed", "gfx942")]
+)
 def test_sparse_kernels_compile(triton, architecture):
     kernels = _reports(triton, "sparse_offline.py", architecture, *SPARSE)
     assert {each["call"] for each in kernels} == set(SPARSE)
@@ -105,7 +107,7 @@ def test_sparse_kernels_compile(triton, architecture):
     assert [each for each in kernels if each["packed_shifts"] and triton == "oldest"] == []
 
 
-@pytest.mark.parametrize("triton", JOBS)
+@pytest.mark.parametrize("triton", ["oldest", pytest.param("installed", marks=pytest.mark.thorough)])
 def test_sparse_kernels_move_whole_vectors_on_hopper(triton):
     """Triton silently falls back to single elements, and out of its pipeline, where it cannot prove alignment."""
     calls = "product bfloat16 64 loops", "pairs bfloat16 128 forward loops", "moves bfloat16 64 forward loops"

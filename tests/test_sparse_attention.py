@@ -74,7 +74,7 @@ def test_batches_share_layouts_masks_and_biases(target, batch, shared):
 
 @pytest.mark.parametrize(("block", "mask_block", "bias_block"), [(64, 16, 32), (32, 256, 128), (128, 64, 256)])
 def test_each_has_its_own_block_size(target, request, block, mask_block, bias_block):
-    slow_in_the_interpreter(target, request, block != 128)
+    slow_in_the_interpreter(target, request)
     make, length = Maker(*target), 256 if target.is_interpreted else 512
     operands = (
         *tokens(make, queries=256, keys=length),
