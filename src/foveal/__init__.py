@@ -1,11 +1,11 @@
 """Fused attention for PyTorch over sequences, images and video, whose cost follows the pairs a pattern keeps.
 
-The names in `__all__` are the public API. Every submodule but `nn`, `sparse`, `integrations` and `tile` is private.
+The names in `__all__` are the public API. Every other submodule is private.
 """
 
 from torch.serialization import add_safe_globals as _add_safe_globals
 
-from . import integrations, nn, sparse, tile
+from . import compat, integrations, nn, sparse, tile
 from ._errors import UnsupportedError
 from .ops.attention import attention
 from .ops.explain import explain
@@ -51,6 +51,7 @@ __all__ = [
     "UnsupportedError",
     "Window",
     "attention",
+    "compat",
     "explain",
     "integrations",
     "merge",

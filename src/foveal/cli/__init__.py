@@ -8,7 +8,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from . import bench, demo, export, info
+from . import bench, demo, export, info, run
 from .errors import CommandError
 
 _COMMANDS = {
@@ -16,6 +16,7 @@ _COMMANDS = {
     "info": (info, "show versions, devices and which backends work"),
     "bench": (bench, "time foveal beside the other attention kernels that are installed"),
     "export": (export, "write attention for one pattern and token shape as self-contained C"),
+    "run": (run, "run a Python program with natten, blksprs, ninetoothed or morphottention replaced by foveal"),
 }
 _EXTRA = {"matplotlib": "Matplotlib", "PIL": "Pillow", "rich": "rich"}
 """The modules of `foveal[cli]`, which commands import only when they run."""

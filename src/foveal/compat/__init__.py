@@ -1,0 +1,24 @@
+"""Stand-ins for natten, blksprs, ninetoothed and morphottention, which translate their calls to foveal's."""
+
+from __future__ import annotations
+
+from . import _finder
+
+__all__ = ["install"]
+
+
+def install(name: str, version: str | None = None) -> None:
+    """Make `import name` resolve to foveal in this process. Nothing is written to disk.
+
+    Calling it again does no harm, unless it asks for another generation.
+
+    Args:
+        name: `"natten"`, `"blksprs"`, `"ninetoothed"` or `"morphottention"`.
+        version: picks a generation, such as `"0.17"`. Left out, it is the newest, with the older names that do not
+            conflict, or whichever is installed already.
+
+    Raises:
+        ValueError, TypeError: there is no such package or generation.
+        RuntimeError: the real package has been imported, or another generation is installed.
+    """
+    _finder.install(__name__, name, version)

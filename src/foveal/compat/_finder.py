@@ -1,0 +1,153 @@
+"""The import hook that stands in for a package and its metadata.
+
+`foveal run` loads this file by its path as Python starts, so it imports neither foveal nor PyTorch.
+
+A *layer* is the module `compat._<name>`. Its `modules(release)` maps the name of each module within the package, `""`
+for the top, to the names that it holds, or to an existing module that serves as it is.
+"""
+
+from __future__ import annotations
+
+import functools
+import importlib
+import os
+import re
+import sys
+from collections.abc import Iterator, Mapping
+from importlib.machinery import ModuleSpec
+from types import FunctionType, ModuleType
+from typing import Any
+
+RELEASES = {
+    "natten": ((0, 14, 6), (0, 17, 5), (0, 21, 7)),
+    "blksprs": ((1, 4, 2), (2, 5, 0), (2, 6, 0)),
+    "ninetoothed": ((0, 25, 0),),
+    "morphottention": ((0, 2, 1),),
+}
+"""The last release of each generation, oldest first."""
+
+
+def release_of(name: Any, version: Any) -> tuple[int, ...] | None:
+    """The release that `version` stands for."""
+    if not isinstance(name, str):
+        raise TypeError(f"name must be a string, got {name!r}")
+    if name not in RELEASES:
+        raise ValueError(f"foveal replaces {', '.join(RELEASES)}, but not {name!r}")
+    if version is None:
+        return None
+    if not isinstance(version, str):
+        raise TypeError(
+            f"version must be None or a string such as '{_spelled(RELEASES[name][-1][:2])}', got {version!r}"
+        )
+    if re.fullmatch(r"[0-9]{1,4}(\.[0-9]{1,4}){0,2}", version):
+        given = tuple(int(part) for part in version.split("."))
+        for release in reversed(RELEASES[name]):
+            if release[: len(given[:2])] == given[:2]:
+                return given + release[len(given) :]
+    known = ", ".join(_spelled(release[:2]) for release in RELEASES[name])
+    raise ValueError(f"the version of {name} must be of generation {known}, got {version!r}")
+
+
+def install(package: str, name: str, version: str | None) -> None:
+    release = release_of(name, version)
+    finder = installed(name)
+    if finder is None and sys.modules.get(name) is not None:
+        where = getattr(sys.modules[name], "__file__", None) or "an unknown place"
+        raise RuntimeError(
+            f"{name} is already imported from {where}, so foveal cannot replace it: call "
+            f"foveal.compat.install({name!r}) before that import, or start the program with `foveal run --replace {name}`"
+        )
+    if finder is None:
+        sys.meta_path.insert(0, _Finder(package, name, release))
+    elif release is not None and release[:2] != finder.reported[:2]:
+        raise RuntimeError(
+            f"foveal already stands in for {name} {_spelled(finder.reported)} in this process, and cannot switch to "
+            f"{version}"
+        )
+
+
+def installed(name: str) -> Any:
+    """Its finder, if any. That may come from another copy of this file."""
+    return next((finder for finder in sys.meta_path if getattr(finder, "foveal_replaces", None) == name), None)
+
+
+def _spelled(release: tuple[int, ...]) -> str:
+    return ".".join(map(str, release))
+
+
+class _Finder:
+    """Finds and loads one package."""
+
+    def __init__(self, package: str, name: str, release: tuple[int, ...] | None) -> None:
+        self.foveal_replaces, self.reported = name, release or RELEASES[name][-1]
+        self._layer, self._release = f"{package}._{name}", release
+
+    @functools.cached_property
+    def _tables(self) -> dict[str, Mapping[str, Any] | ModuleType]:
+        found = importlib.import_module(self._layer).modules(self._release)
+        tables = {f"{self.foveal_replaces}.{path}".rstrip("."): table for path, table in found.items()}
+        self._adopt({path: table for path, table in tables.items() if not isinstance(table, ModuleType)})
+        return tables
+
+    def _adopt(self, tables: Mapping[str, Mapping[str, Any]]) -> None:
+        """Pickles name a class or function by its module, and must not depend on the private ones."""
+        entries = [
+            (path, name, value)
+            for path, table in tables.items()
+            for name, value in table.items()
+            if isinstance(value, (type, FunctionType))
+        ]
+        for path, name, value in sorted(entries, key=lambda entry: entry[1] != entry[2].__name__):  # Aliases last.
+            if f"{value.__module__}.".startswith(f"{self._layer}."):
+                value.__module__, value.__name__, value.__qualname__ = path, name, name
+
+    def _children(self, name: str) -> list[str]:
+        return [path for path in self._tables if path.rpartition(".")[0] == name]
+
+    def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        is_top = name == self.foveal_replaces
+        if not (is_top or (name.startswith(f"{self.foveal_replaces}.") and name in self._tables)):
+            return None
+        loader: Any = self
+        spec = ModuleSpec(name, loader, origin=__file__, is_package=is_top or bool(self._children(name)))
+        spec.has_location = True  # `inspect` takes the classes of a module without a file for built-in ones.
+        return spec
+
+    def create_module(self, spec: ModuleSpec) -> None:
+        return None
+
+    def exec_module(self, module: ModuleType) -> None:
+        name, table = module.__name__, self._tables[module.__name__]
+        if isinstance(table, ModuleType):
+            sys.modules[name] = table
+            return
+        # A submodule becomes its parent's attribute on its first import, so it must come before a function of its name.
+        children = self._children(name)
+        for child in children:
+            importlib.import_module(child)
+        public = {*table, *(child.rpartition(".")[2] for child in children)}
+        vars(module).update({"__all__": sorted(each for each in public if not each.startswith("_")), **table})
+        if name == self.foveal_replaces:
+            vars(module)["__version__"] = _spelled(self.reported)
+
+    def find_distributions(self, context: Any = None) -> Iterator[Any]:
+        name = self.foveal_replaces
+        if (getattr(context, "name", None) or name).lower() != name:
+            return
+        from importlib.metadata import Distribution
+        from pathlib import Path
+
+        files = {
+            "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {_spelled(self.reported)}\n"
+            "Summary: Served by foveal\n",
+            "top_level.txt": f"{name}\n",
+        }
+
+        class Served(Distribution):
+            def read_text(self, filename: str) -> str | None:
+                return files.get(filename)
+
+            def locate_file(self, path: str | os.PathLike[str]) -> Path:
+                return Path(__file__).parent / path
+
+        yield Served()
