@@ -1,0 +1,84 @@
+"""NATTEN: which names each generation has, and in which of its modules."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from . import dense, flops, fused, hints, merging, nn, spellings, switches, unfused
+
+_Tables = dict[str, dict[str, Any]]
+_RANKS = 1, 2, 3
+
+
+def modules(release: tuple[int, ...] | None) -> _Tables:
+    generation = 21 if release is None else release[1]
+    switches.reset(kv_parallel=generation == 21)
+    if release is None:
+        return _joined(_shared_by_older(), _switched(), _newest())
+    if generation == 21:
+        return _newest()
+    if generation == 17:
+        return _joined(_shared_by_older(), _switched(), _middle())
+    return _joined(_shared_by_older(), _oldest())
+
+
+def _joined(*parts: _Tables) -> _Tables:
+    tables: _Tables = {"": {}, "functional": {}}
+    for part in parts:
+        for path, names in part.items():
+            tables[path] = tables.get(path, {}) | names
+    return tables
+
+
+def _shared_by_older() -> _Tables:
+    functions = spellings.functions()
+    for rank in _RANKS:
+        functions |= {f"na{rank}d_qk": unfused.qk_of(rank), f"na{rank}d_av": unfused.av_of(rank)}
+    return {
+        "functional": functions,
+        "flops": {"add_natten_handle": flops.add_natten_handle, "get_flops": flops.get_flops},
+    }
+
+
+def _oldest() -> _Tables:
+    classes = {f"natten{rank}d": nn.of_rank(nn.Padding, rank) for rank in _RANKS[:2]}
+    return _joined(*({"": names} for names in classes.values()), classes)
+
+
+def _switched() -> _Tables:
+    """What 0.17 added that 0.21 gives no other meaning."""
+    names = switches.older() | switches.lasting()
+    return {
+        "": names,
+        "context": names | {"MemoryUsagePreference": switches.MemoryUsagePreference},
+        "experimental": {f"na{rank}d": fused.biased_of(rank) for rank in _RANKS},
+        "libnatten": {"compute_delta": merging.compute_delta},
+    }
+
+
+def _middle() -> _Tables:
+    parts: list[_Tables] = [{"functional": {"merge_attentions": merging.merge_two}}]
+    for rank in _RANKS:
+        parts.append(dict.fromkeys(["", f"na{rank}d", f"natten{rank}d"], nn.of_rank(nn.Switchable, rank)))
+        parts.append({"functional": {f"na{rank}d": fused.biased_of(rank)}})
+    return _joined(*parts)
+
+
+def _newest() -> _Tables:
+    functions = {
+        **{f"na{rank}d": fused.neighborhood_attention_generic for rank in _RANKS},
+        "attention": dense.attention,
+        "merge_attentions": merging.merge_attentions,
+    }
+    classes = {name: each for rank in _RANKS for name, each in nn.of_rank(nn.Strided, rank).items()}
+    context = switches.lasting() | switches.newer()
+    return {
+        "": {**functions, **classes, **context, **hints.config_getters(), "HAS_LIBNATTEN": True},
+        "functional": {**functions, "neighborhood_attention_generic": fused.neighborhood_attention_generic},
+        "modules": classes,
+        "context": context | {"MemoryUsagePreference": switches.MemoryUsagePreference},
+        "types": {"KernelSchedule": hints.KernelSchedule},
+        "utils": {},
+        "utils.varlen": {"generate_varlen_parameters": dense.generate_varlen_parameters},
+        "_libnatten": {"compute_delta": merging.compute_delta, "HAS_LIBNATTEN": True},
+    }

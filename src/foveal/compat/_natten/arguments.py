@@ -1,0 +1,94 @@
+"""NATTEN's rules for windows and operands, where they are stricter than foveal's."""
+
+from __future__ import annotations
+
+import re
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ...patterns import Neighborhood
+
+_NAMES = {
+    "causal": "is_causal",
+    "extra_key": "additional_keys",
+    "extra_value": "additional_values",
+    "bias: RelativeBias's table": "rpb",
+    "RelativeBias's table": "rpb",
+    "table": "rpb",
+    "query_offsets": "cumulative_seqlen_Q",
+    "key_offsets": "cumulative_seqlen_KV",
+    "Packed": "variable-length attention",
+    "weights'": "attn's",
+    "weights": "attn",
+    "outs": "outputs",
+    "lses": "lse_tensors",
+}
+_NATIVE = re.compile(rf"\b({'|'.join(_NAMES)})(?!\w)")
+_MOST_WINDOWS = 1024
+_windows: dict[str, Neighborhood] = {}
+
+
+class ArgumentError(ValueError, RuntimeError):
+    """NATTEN's generations disagree on which of the two a bad argument is."""
+
+
+def translated(error: Exception) -> ArgumentError:
+    """One of foveal's errors, with NATTEN's names for the arguments."""
+    return ArgumentError(_NATIVE.sub(lambda match: _NAMES[match[0]], str(error)))
+
+
+def window(rank: int, kernel_size: Any, stride: Any, dilation: Any, is_causal: Any, odd: bool) -> Neighborhood:
+    """With a tuple for each argument. Validating takes as long as a launch, so the result is kept."""
+    if torch.compiler.is_compiling():
+        return _window(rank, kernel_size, stride, dilation, is_causal, odd)
+    arguments = rank, kernel_size, stride, dilation, is_causal, odd
+    key = repr(arguments)  # Lists have no hash, and 1, 1.0 and True share theirs.
+    pattern = _windows.get(key)
+    if pattern is None:
+        if len(_windows) >= _MOST_WINDOWS:
+            _windows.clear()
+        pattern = _windows[key] = _window(*arguments)
+    return pattern
+
+
+def _window(rank: int, kernel_size: Any, stride: Any, dilation: Any, is_causal: Any, odd: bool) -> Neighborhood:
+    sizes = _per_axis("kernel_size", kernel_size, rank)
+    strides = _per_axis("stride", 1 if stride is None else stride, rank)
+    dilations = _per_axis("dilation", 1 if dilation is None else dilation, rank)
+    causal = _per_axis("is_causal", False if is_causal is None else is_causal, rank)
+    try:
+        pattern = Neighborhood(sizes, stride=strides, dilation=dilations, causal=causal)
+    except (TypeError, ValueError) as error:
+        raise translated(error) from None
+    for size in sizes:
+        if size < 2:
+            raise ArgumentError(f"kernel_size must be at least 2 on every axis, got {kernel_size}")
+        if odd and size % 2 == 0:
+            raise ArgumentError(f"kernel_size must be odd for unfused calls and with rpb, got {kernel_size}")
+    return pattern
+
+
+def _per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
+    if not isinstance(value, (tuple, list)):
+        return (value,) * rank
+    if len(value) != rank:
+        raise ArgumentError(f"{name} must be one value, or one for each of {rank} axes, got {value!r}")
+    return tuple(value)
+
+
+def refuse_causal_bias(pattern: Any) -> None:
+    if any(pattern.causal):
+        raise NotImplementedError(
+            f"rpb cannot be combined with is_causal={pattern.causal}; foveal.attention takes a RelativeBias with both"
+        )
+
+
+def check_rank(name: str, tensor: Any, ndim: int, layout: str) -> None:
+    if not isinstance(tensor, Tensor):
+        raise ArgumentError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    if tensor.is_nested:
+        raise NotImplementedError(f"{name} is a nested tensor, which only the unfused calls take")
+    if tensor.ndim != ndim:
+        raise ArgumentError(f"{name} must be {layout} with {ndim} axes in all, got shape {tuple(tensor.shape)}")

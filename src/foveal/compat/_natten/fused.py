@@ -1,0 +1,112 @@
+"""Fused neighborhood attention, as generations 0.17 and 0.21 take it."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any
+
+from torch import Tensor
+
+from ...ops.attention import attention
+from ...patterns import Pattern, RelativeBias
+from . import hints
+from .arguments import ArgumentError, check_rank, refuse_causal_bias, translated, window
+
+LAYOUT = "[batch, *tokens, heads, dim]"
+
+
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pattern: Pattern | None,
+    scale: Any,
+    rpb: Tensor | None = None,
+    **options: Any,
+) -> Any:
+    """`foveal.attention` with NATTEN's errors, and its reading of a zero scale."""
+    try:
+        bias = None if rpb is None else RelativeBias(rpb)
+        return attention(query, key, value, pattern, scale=scale or None, bias=bias, **options)
+    except (TypeError, ValueError) as error:
+        raise translated(error) from None
+
+
+def biased_of(rank: int) -> Callable[..., Tensor]:
+    def na(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        kernel_size: Any,
+        dilation: Any = 1,
+        is_causal: Any = False,
+        rpb: Tensor | None = None,
+        scale: float | None = None,
+        additional_keys: Tensor | None = None,
+        additional_values: Tensor | None = None,
+        xformers_kwargs: dict[str, Any] | None = None,
+    ) -> Tensor:
+        """Neighborhood attention on `[batch, *tokens, heads, dim]` tensors."""
+        for name, tensor in (("query", query), ("key", key), ("value", value)):
+            check_rank(name, tensor, rank + 3, LAYOUT)
+        pattern = window(rank, kernel_size, 1, dilation, is_causal, rpb is not None)
+        if rpb is not None:
+            refuse_causal_bias(pattern)
+        if xformers_kwargs is not None:
+            hints.check_mapping("xformers_kwargs", xformers_kwargs)
+        if additional_keys is None or additional_values is None:
+            return attend(query, key, value, pattern, scale, rpb)
+        return attend(query, key, value, pattern, scale, rpb, extra_key=additional_keys, extra_value=additional_values)
+
+    return na
+
+
+def neighborhood_attention_generic(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    kernel_size: Any,
+    stride: Any = 1,
+    dilation: Any = 1,
+    is_causal: Any = False,
+    scale: float | None = None,
+    additional_keys: Tensor | None = None,
+    additional_values: Tensor | None = None,
+    attention_kwargs: dict[str, Any] | None = None,
+    backend: str | None = None,
+    q_tile_shape: tuple[int, ...] | None = None,
+    kv_tile_shape: tuple[int, ...] | None = None,
+    backward_q_tile_shape: tuple[int, ...] | None = None,
+    backward_kv_tile_shape: tuple[int, ...] | None = None,
+    backward_kv_splits: tuple[int, ...] | None = None,
+    backward_use_pt_reduction: bool = False,
+    run_persistent_kernel: bool = True,
+    kernel_schedule: str | hints.KernelSchedule | None = None,
+    torch_compile: bool = False,
+    return_lse: bool = False,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """Neighborhood attention on `[batch, *tokens, heads, dim]` tensors with one to three token axes.
+
+    The arguments from `attention_kwargs` to `torch_compile` have no effect.
+    """
+    if not isinstance(query, Tensor) or query.is_nested:
+        check_rank("query", query, 0, LAYOUT)
+    rank = query.ndim - 3
+    if not 1 <= rank <= 3:
+        raise ArgumentError(f"query must be {LAYOUT} with 1 to 3 token axes, got shape {tuple(query.shape)}")
+    pattern = window(rank, kernel_size, stride, dilation, is_causal, False)
+    shapes = q_tile_shape, kv_tile_shape, backward_q_tile_shape, backward_kv_tile_shape, backward_kv_splits
+    flags = backward_use_pt_reduction, run_persistent_kernel, torch_compile
+    hints.check_neighborhood(rank, backend, shapes, flags, kernel_schedule)
+    if attention_kwargs is not None:
+        hints.check_attention_kwargs(attention_kwargs)
+    return attend(
+        query,
+        key,
+        value,
+        pattern,
+        scale,
+        extra_key=additional_keys,
+        extra_value=additional_values,
+        return_lse=return_lse,
+    )
