@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import importlib
+
 from . import _finder
 
 __all__ = ["install"]
@@ -22,3 +24,5 @@ def install(name: str, version: str | None = None) -> None:
         RuntimeError: the real package has been imported, or another generation is installed.
     """
     _finder.install(__name__, name, version)
+    if name == "morphottention":  # Its operators are reached through `torch.ops`, with or without an import.
+        importlib.import_module("._morphottention", __name__)

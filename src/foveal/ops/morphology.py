@@ -58,21 +58,28 @@ def morphological_attention(
         ValueError, TypeError: an argument is wrong.
     """
     scale = checked_choices(scale, projection, aggregate)
-    x, w_phi, w_v = _checked_tensors(x, w_phi, gate_q, gate_k, w_v)
+    x, w_phi, w_v = checked_tensors(x, w_phi, gate_q, gate_k, w_v)
     heads, wide = gate_q.shape[0], lse_dtype(x.dtype)
     tau = _checked_tau(tau, x, heads)
     like = x.unsqueeze(-2).expand(*x.shape[:-1], heads, x.shape[-1])
     pattern = checked_call(like, like, like, pattern, None, False, None)[3]
 
-    x, gate = _without_padding(x, pattern), gate_q.to(wide) * gate_k.to(wide)
-    query, key = embed((x @ w_phi).unflatten(-1, gate.shape), gate, projection)
-    value = (x @ w_v).unflatten(-1, (heads, x.shape[-1] // heads))
-    # With `t = 2 * phi - 1`, a score is `scale / 2 * (sum_c gate_c * t_ic * t_jc - sum_c gate_c)`.
+    query, key, value, gate = heads_of(_without_padding(x, pattern), w_phi, gate_q, gate_k, w_v, projection)
     if aggregate == "softmax":
         return attend_checked(query, key, value, pattern, scale / 2, None, None)[0].flatten(-2)
     taus = tau.to(wide).expand(heads) if isinstance(tau, Tensor) else gate.new_ones(heads) * tau
     shift = gate.sum(-1) * (-scale / 2)
     return dilate(query, key, value, shift, taus, pattern, scale / 2, aggregate == "erosion").flatten(-2)
+
+
+def heads_of(
+    x: Tensor, w_phi: Tensor, gate_q: Tensor, gate_k: Tensor, w_v: Tensor, projection: str
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Query, key, value and the gates' product, of which a score is `scale / 2 * (query · key - sum_c gate_c)`."""
+    heads, wide = gate_q.shape[0], lse_dtype(x.dtype)
+    gate = gate_q.to(wide) * gate_k.to(wide)
+    query, key = embed((x @ w_phi).unflatten(-1, gate.shape), gate, projection)
+    return query, key, (x @ w_v).unflatten(-1, (heads, x.shape[-1] // heads)), gate
 
 
 def _without_padding(x: Tensor, pattern: Pattern) -> Tensor:
@@ -112,7 +119,7 @@ def _checked_tau(tau: Any, x: Tensor, heads: int) -> float | Tensor:
     return tau
 
 
-def _checked_tensors(x: Any, w_phi: Any, gate_q: Any, gate_k: Any, w_v: Any) -> tuple[Tensor, ...]:
+def checked_tensors(x: Any, w_phi: Any, gate_q: Any, gate_k: Any, w_v: Any) -> tuple[Tensor, ...]:
     """`x` and the weights, cast as autocast asks."""
     for name, tensor in (("x", x), ("w_phi", w_phi), ("gate_q", gate_q), ("gate_k", gate_k), ("w_v", w_v)):
         check_tensor(name, tensor)
