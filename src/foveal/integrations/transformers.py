@@ -9,6 +9,8 @@ _OLDEST = "5.17"
 def register() -> None:
     """Let transformers models take `attn_implementation="foveal"`. Calling it again does no harm.
 
+    Every DiNAT runs on foveal from then on, and needs no NATTEN.
+
     Raises:
         ImportError: transformers is missing or too old.
     """
@@ -19,11 +21,13 @@ def register() -> None:
         raise ImportError(advice) from error
     if _release(transformers.__version__) < _release(_OLDEST):
         raise ImportError(f"found transformers {transformers.__version__}, but {advice}")
+    from ._transformers import dinat
     from ._transformers.layer import attend
     from ._transformers.masks import make_mask
 
     transformers.AttentionInterface.register(_NAME, attend)
     transformers.AttentionMaskInterface.register(_NAME, make_mask)
+    dinat.take_over()
 
 
 def _release(version: str) -> list[int]:

@@ -1,0 +1,56 @@
+"""DiNAT, which does not use transformers' attention interface.
+
+Its own layer needs NATTEN 0.14's functions, and hands them `[batch, width, height, heads, dim]` tensors where they take
+`[batch, heads, height, width, dim]`. No stand-in for them can mend that, so the layer's `forward` is replaced.
+"""
+
+from __future__ import annotations
+
+import importlib
+import inspect
+from typing import Any
+from unittest import mock
+
+import transformers.utils
+from torch import Tensor
+
+from ...ops.attention import attention
+from ...ops.halves import neighborhood_apply, neighborhood_scores
+from ...patterns import Neighborhood, RelativeBias
+
+_MODULE = "transformers.models.dinat.modeling_dinat"
+
+
+def take_over() -> None:
+    """A transformers that has no DiNAT, or whose layer is called in another way, is left as it is."""
+    try:
+        # Its import would fail on a NATTEN that is installed but lacks those functions.
+        with mock.patch.object(transformers.utils, "is_natten_available", return_value=False, create=True):
+            module: Any = importlib.import_module(_MODULE)
+    except ImportError:
+        return
+    layer = getattr(module, "NeighborhoodAttention", None)
+    if layer is not None and _arguments(layer.forward) == _arguments(forward):
+        layer.forward, module.requires_backends = forward, _requires_others
+
+
+def _arguments(function: Any) -> list[str]:
+    return list(inspect.signature(function).parameters)
+
+
+def _requires_others(model: Any, backends: list[str]) -> None:
+    transformers.utils.requires_backends(model, [backend for backend in backends if backend != "natten"])
+
+
+def forward(self: Any, hidden_states: Tensor, output_attentions: bool | None = False) -> tuple[Tensor, ...]:
+    query, key, value = [
+        project(hidden_states).unflatten(-1, (-1, self.attention_head_size))
+        for project in (self.query, self.key, self.value)
+    ]
+    pattern, bias = Neighborhood(self.kernel_size, dilation=self.dilation), RelativeBias(self.rpb)
+    if not output_attentions:
+        dropout_p = self.dropout.p if self.dropout.training else 0
+        return (attention(query, key, value, pattern, bias=bias, dropout_p=dropout_p).flatten(-2),)
+    scores = neighborhood_scores(query * self.attention_head_size**-0.5, key, pattern, bias=bias)
+    weights = self.dropout(scores.movedim(-2, 1).softmax(-1))
+    return neighborhood_apply(weights.movedim(1, -2), value, pattern).flatten(-2), weights
