@@ -5,7 +5,7 @@ The names in `__all__` are the public API. Every other submodule is private.
 
 from torch.serialization import add_safe_globals as _add_safe_globals
 
-from . import compat, integrations, nn, sparse, tile
+from . import compat, distributed, integrations, nn, sparse, tile
 from ._errors import UnsupportedError
 from .ops.attention import attention
 from .ops.explain import explain
@@ -52,6 +52,7 @@ __all__ = [
     "Window",
     "attention",
     "compat",
+    "distributed",
     "explain",
     "integrations",
     "merge",

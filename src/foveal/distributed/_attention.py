@@ -1,0 +1,163 @@
+"""`foveal.distributed.attention`."""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
+
+import torch
+from torch import Tensor
+
+from ..ops.attention import _Options, _unpadded
+from ..patterns import Neighborhood, Pattern
+from ..patterns.geometry import Band
+from ..planning import scoring as roles
+from ._autograd import Exchanged
+from ._checks import Checked, checked
+from ._halos import Halos
+from ._heads import Heads
+from ._pieces import Job, along
+from ._ring import Ring
+from ._wire import Wire, checked_group
+
+if TYPE_CHECKING:
+    from torch.distributed import ProcessGroup
+
+
+@overload
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pattern: Pattern | None = None,
+    *,
+    group: ProcessGroup | None = None,
+    return_lse: Literal[False] = False,
+    **options: Unpack[_Options],
+) -> Tensor: ...
+
+
+@overload
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pattern: Pattern | None = None,
+    *,
+    group: ProcessGroup | None = None,
+    return_lse: Literal[True],
+    **options: Unpack[_Options],
+) -> tuple[Tensor, Tensor]: ...
+
+
+@overload
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pattern: Pattern | None = None,
+    *,
+    group: ProcessGroup | None = None,
+    return_lse: bool,
+    **options: Unpack[_Options],
+) -> Tensor | tuple[Tensor, Tensor]: ...
+
+
+@torch._disable_dynamo
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pattern: Pattern | None = None,
+    *,
+    group: ProcessGroup | None = None,
+    **options: Any,
+) -> Tensor | tuple[Tensor, Tensor]:
+    """`foveal.attention` over tensors whose first token axis is spread across the ranks of a process group.
+
+    Every rank of the group calls it, and every rank runs its backward.
+
+    Args:
+        query, key, value: this rank's slices of the first token axis. The whole tensors are all ranks' slices in the
+            order of the ranks. Slices may be unequal or empty.
+        pattern: of the whole tensors, and the same on every rank.
+        group: the process group. `None` is the default one.
+        options: those of `foveal.attention`. They too speak of the whole tensors and are the same on every rank. The
+            gradient of a tensor among them is this rank's part: the parts of all ranks add up to the whole.
+
+    Returns:
+        This rank's slice of the output, and with `return_lse` of the lse.
+
+    Raises:
+        ValueError, TypeError: on every rank, if an argument is wrong on any of them or they disagree. No token has been
+            sent, and the group can be used again.
+        UnsupportedError: likewise, if the named backend cannot serve the call on some rank.
+    """
+    wire = Wire(checked_group(group), query.device if isinstance(query, Tensor) else None)
+    call = checked(wire, (query, key, value), pattern, options)
+    wire.open()
+    kind = _exchange_for(call, wire.size)
+    is_flat = kind is not Heads and not isinstance(call.pattern, Neighborhood)
+    job, terms = _job(call, is_flat)
+    query, key, value = (tensor.flatten(1, -3) if is_flat else tensor for tensor in call.inputs)
+    unpadded = None if call.options["extra_key"] is None else _unpadded(call.wholes[0], call.pattern)
+    if unpadded is not None:  # Kernels would show padded queries the extra tokens.
+        unpadded = along(unpadded, 1, job.query_slices[wire.rank])
+        query = torch.where(unpadded[..., None], query, 0)
+    out, lse = Exchanged.apply(kind(job, wire), job, wire.rank, query, key, value, *terms)
+    if unpadded is not None:
+        out = torch.where(unpadded[..., None], out, 0)
+    shape = call.inputs[0].shape[:-1]
+    out = out.view(*shape, value.shape[-1])
+    if not job.return_lse:
+        return out
+    if unpadded is not None:
+        sink = call.options["sink"]
+        lse = torch.where(unpadded, lse, -torch.inf if sink is None else sink.to(lse.dtype))
+    return out, lse.view(shape)
+
+
+def _exchange_for(call: Checked, ranks: int) -> type[Halos | Heads | Ring]:
+    query, key, _ = call.wholes
+    heads, used = query.shape[-2], set(call.scored.roles.split() if call.scored else ())
+    if heads == 0 or not call.pattern._has_geometry:
+        return Heads
+    if isinstance(call.pattern, Neighborhood):
+        return Halos
+    band = call.pattern._geometry(tuple(query.shape[1:-2]), tuple(key.shape[1:-2])).parts[0].axes[-1]
+    assert isinstance(band, Band)
+    is_bounded = band.first > -band.rows and band.last < band.columns
+    if is_bounded and (band.rows == band.columns or used.isdisjoint((roles.SLOPES, roles.END_SLOPES))):
+        return Halos
+    # Under a huge bias a block's lse has lost the log of its sum, and blocks could not be merged.
+    return Ring if heads % ranks and used.isdisjoint(roles.BIASES) else Heads
+
+
+def _job(call: Checked, is_flat: bool) -> tuple[Job, Sequence[Tensor]]:
+    """And its terms. With `is_flat`, tokens are numbered along one axis."""
+    query, key, _ = call.wholes
+    shapes, slices = [], []
+    for tensor, lengths in zip((query, key), call.lengths, strict=True):
+        shape = tuple(tensor.shape[1:-2])
+        unit = math.prod(shape[1:]) if is_flat else 1
+        cuts = itertools.accumulate((length * unit for length in lengths), initial=0)
+        shapes.append((math.prod(shape),) if is_flat else shape)
+        slices.append(tuple(itertools.starmap(range, itertools.pairwise(cuts))))
+    scored, options = call.scored, call.options
+    if scored is not None and scored.dropout_p > 0:
+        seed = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=query.device)
+        scored = scored.with_term(roles.SEED, seed)
+    job = Job(
+        pattern=call.pattern,
+        queries=shapes[0],
+        keys=shapes[1],
+        query_slices=slices[0],
+        key_slices=slices[1],
+        heads=query.shape[-2],
+        kv_heads=key.shape[-2],
+        roles=tuple(scored.roles.split() if scored else ()),
+        **{name: options[name] for name in ("scale", "backend", "softcap", "dropout_p", "return_lse")},
+    )
+    return job, scored.terms if scored else ()

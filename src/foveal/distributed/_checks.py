@@ -1,0 +1,112 @@
+"""Validation: of what a rank can tell alone, and then of the whole call."""
+
+from __future__ import annotations
+
+import inspect
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from ..backends.support import WIDEST
+from ..ops.attention import attention, checked_call, checked_scores
+from ..ops.checks import autocast, call_of, check_tensor, checked_pattern
+from ..ops.terms import Scored, checked_dropout, checked_softcap
+from ..patterns import Everything, Pattern, Predicate
+from ..patterns.joins import _members
+from ..planning.problem import describe
+from ._agreement import Claim, agreed
+from ._spelling import check_real, spelled_option, spelled_pattern
+from ._wire import Wire
+
+_DEFAULTS = {name: p.default for name, p in inspect.signature(attention).parameters.items() if p.kind == p.KEYWORD_ONLY}
+_SCORES = "bias", "softcap", "sink", "extra_key", "extra_value", "extra_mask", "dropout_p"
+_OF_NUMBERS = "scale", "softcap", "dropout_p", "return_lse", "backend"
+_EXTRAS = "extra_key", "extra_value"
+
+
+class Checked(NamedTuple):
+    inputs: tuple[Tensor, ...]
+    """The rank's query, key and value, cast as autocast asks."""
+    wholes: tuple[Tensor, ...]
+    """Stand-ins with the shapes of the whole tensors."""
+    lengths: tuple[list[int], list[int]]
+    """Of the slices of queries and of keys, by rank."""
+    pattern: Pattern
+    scored: Scored | None
+    options: dict[str, Any]
+
+
+def checked(wire: Wire, inputs: tuple[Any, ...], pattern: Any, options: dict[str, Any]) -> Checked:
+    """All ranks return, or all raise."""
+    (inputs, pattern, options), queries, keys = agreed(wire, lambda: _own(wire, inputs, pattern, options))
+    wholes = tuple(
+        tensor.new_empty(()).expand(len(tensor), sum(lengths), *tensor.shape[2:])
+        for tensor, lengths in zip(inputs, (queries, keys, keys), strict=True)
+    )
+    if not any(isinstance(member, Predicate) for member in _members(pattern)):
+        return Checked(inputs, wholes, (queries, keys), *_whole(wholes, pattern, options), options)
+
+    def evaluate() -> Claim[tuple[Pattern, Scored | None]]:
+        """What a predicate keeps is known only now that the shapes are."""
+        result = _whole(wholes, pattern, options)
+        return Claim(result, {"the pairs that a Predicate keeps": spelled_pattern(result[0], wire.device)})
+
+    return Checked(inputs, wholes, (queries, keys), *agreed(wire, evaluate)[0], options)
+
+
+def _own(wire: Wire, inputs: tuple[Any, ...], pattern: Any, given: dict[str, Any]) -> Claim[Any]:
+    """The facts settle everything that `_whole` looks at, so that it raises on all ranks or on none."""
+    if torch._C._are_functorch_transforms_active():
+        raise NotImplementedError("foveal's distributed attention cannot run under torch.func's transforms")
+    for name in given:
+        if name not in _DEFAULTS:
+            raise TypeError(f"attention has no option {name!r}; it has group, {', '.join(_DEFAULTS)}")
+    options, pattern = _DEFAULTS | given, checked_pattern(pattern)
+    query, key, value = inputs
+    call = checked_call(query, key, value, None, options["scale"], options["return_lse"], options["backend"])
+    named = dict(zip(("query", "key", "value"), call[:3], strict=True))
+    for name, tensor in named.items():
+        check_real(name, tensor)
+    wire.check()
+    _check_backend(call[0], call[2], options["backend"])
+    options["scale"], options["softcap"] = call[4], checked_softcap(options["softcap"])
+    options["dropout_p"] = checked_dropout(options["dropout_p"])
+    for name in _EXTRAS:
+        if options[name] is not None:
+            check_tensor(name, options[name])
+            (options[name],) = autocast(options[name])
+
+    facts = {f"{name}'s shape": str((len(t), "any", *t.shape[2:])).replace("'", "") for name, t in named.items()}
+    facts |= {"the dtype": str(call[0].dtype), "the kind of device": query.device.type}
+    wanted = [name for name, tensor in named.items() if tensor.requires_grad and torch.is_grad_enabled()]
+    facts["which inputs require grad"] = " and ".join(wanted) or "none"
+    facts["the pattern"] = spelled_pattern(pattern, query.device)
+    for name, option in options.items():
+        shown = _without_padding(option, options["extra_mask"]) if name in _EXTRAS else option
+        facts[name] = repr(option) if name in _OF_NUMBERS else spelled_option(name, shown, query.device)
+    return Claim((call[:3], pattern, options), facts, (query.shape[1], key.shape[1]))
+
+
+def _check_backend(query: Tensor, value: Tensor, backend: str | None) -> None:
+    """Ranks may have different GPUs, and some may have nothing to launch."""
+    if backend is not None:
+        for part in value.split(WIDEST, -1):
+            backends.choose(describe(query.shape, part.shape, query.dtype, query.device, Everything(), None), backend)
+
+
+def _without_padding(extra: Tensor | None, mask: Any) -> Tensor | None:
+    """Hidden extra tokens may hold anything, also different things on different ranks."""
+    if extra is None or not isinstance(mask, Tensor) or extra.ndim != 4:
+        return extra
+    fits = (mask.dtype, mask.shape, mask.device) == (torch.bool, extra.shape[:2], extra.device)
+    return torch.where(mask[:, :, None, None], extra, 0) if fits else extra
+
+
+def _whole(wholes: tuple[Tensor, ...], pattern: Pattern, options: dict[str, Any]) -> tuple[Pattern, Scored | None]:
+    query, key, value = wholes
+    pattern = checked_call(query, key, value, pattern, None, False, None)[3]
+    if query.device.type == "cpu":  # Planning would find bad offsets too, but only on the ranks that have heads.
+        pattern._check_values(call_of(query, key))
+    return pattern, checked_scores(query, key, value, pattern, *(options[name] for name in _SCORES))

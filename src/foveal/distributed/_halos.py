@@ -1,0 +1,216 @@
+"""Neighborhoods and windows: a rank fetches the keys that its queries see, from whichever ranks hold them.
+
+Its *inner* queries see only its own keys, and run while the halos travel. Its *outer* ones wait for those. Backward
+takes the outer ones first, so that the halos' gradients travel home while the inner ones run.
+"""
+
+from __future__ import annotations
+
+import bisect
+import functools
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..backends.contract import Incoming, Outputs
+from ..planning import scoring as roles
+from ..planning.problem import lse_dtype
+from ._cropping import Cropper, overlap
+from ._pieces import Job, Kernels, Piece, Trio, along, total_for
+from ._wire import Expected, Transfer, Wire
+
+_BY_OFFSET = roles.TABLE, roles.SLOPES, roles.END_SLOPES
+
+
+class _Held(NamedTuple):
+    """A tensor, and where it lies on the first token axis."""
+
+    tensor: Tensor
+    rows: range
+
+    def part(self, rows: range) -> Tensor:
+        return along(self.tensor, 1, rows, self.rows.start)
+
+
+class _Work(NamedTuple):
+    piece: Piece
+    counted: range
+    """Its queries. Any other rows of the piece are padding, and see nothing."""
+
+
+class _Round(NamedTuple):
+    """Some heads, whose halos travel together."""
+
+    kv_heads: range
+    outer: list[_Work]
+
+
+class _Schedule(NamedTuple):
+    sends: list[tuple[int, range]]
+    receives: list[tuple[int, range]]
+    inner: list[_Work]
+    rounds: list[_Round]
+
+
+def _inner_rows(cropper: Cropper, rows: range, keys: range) -> range:
+    rest = rows[bisect.bisect(rows, False, key=lambda i: cropper.reach(range(i, rows.stop)).start >= keys.start) :]
+    return rest[: bisect.bisect(rest, False, key=lambda i: cropper.reach(range(rest.start, i + 1)).stop > keys.stop)]
+
+
+@functools.lru_cache(maxsize=256)
+def _schedule(job: Job, rank: int) -> _Schedule:
+    cropper, rows, keys = Cropper(job.pattern, job.queries, job.keys), job.query_slices[rank], job.key_slices[rank]
+    reaches, peers = [cropper.reach(each) for each in job.query_slices], range(len(job.query_slices))
+    sends = [(peer, part) for peer in peers if peer != rank and (part := overlap(reaches[peer], keys))]
+    receives = [
+        (peer, part) for peer in peers if peer != rank and (part := overlap(reaches[rank], job.key_slices[peer]))
+    ]
+    inner = _inner_rows(cropper, rows, keys) if receives else rows
+    outer = [range(rows.start, inner.start), range(inner.stop, rows.stop)] if inner else [rows]
+
+    # Halos as large as a slice leave no inner queries. Then half the heads travel while the other half runs.
+    halos = (len(seen) - len(overlap(seen, own)) for seen, own in zip(reaches, job.key_slices, strict=True))
+    is_wide = any(0 < len(own) <= halo for own, halo in zip(job.query_slices, halos, strict=True))
+    middle = job.kv_heads // 2 if is_wide else 0
+    halves = [half for half in (range(middle), range(middle, job.kv_heads)) if half]
+
+    # Kernels take a key's offset and residue from its place and the query's, which must then start together.
+    is_square = cropper.dilation > 1 or any(role in _BY_OFFSET for role in job.roles)
+    group, numbers = job.heads // job.kv_heads, iter(range(1 + len(outer) * len(halves)))
+
+    def works(parts: list[range], kv_heads: range) -> list[_Work]:
+        found, heads = [], range(kv_heads.start * group, kv_heads.stop * group)
+        for counted in filter(None, parts):
+            frames = (cropper.square(counted),) * 2 if is_square else (counted, cropper.reach(counted))
+            found.append(_Work(Piece(cropper.crop(counted, *frames), *frames, heads, kv_heads, next(numbers)), counted))
+        return found
+
+    rounds = [_Round(half, works(outer, half)) for half in halves]
+    return _Schedule(sends, receives, works([inner], range(job.kv_heads)), rounds)
+
+
+def _framed(frame: range, sources: Sequence[_Held]) -> Tensor:
+    """These rows, with zeros where no source has them. It is a view if one has them all."""
+    shared = [(source, overlap(frame, source.rows)) for source in sources]
+    for source, rows in shared:
+        if len(rows) == len(frame):
+            return source.part(frame)
+    like = sources[0].tensor
+    make = like.new_empty if sum(len(rows) for _, rows in shared) == len(frame) else like.new_zeros
+    result = _Held(make((len(like), len(frame), *like.shape[2:])), frame)
+    for source, rows in shared:
+        if rows:
+            result.part(rows).copy_(source.part(rows))
+    return result.tensor
+
+
+def _add(source: _Held, totals: Sequence[_Held]) -> None:
+    for total in totals:
+        if rows := overlap(source.rows, total.rows):
+            total.part(rows).add_(source.part(rows))
+
+
+class Halos:
+    def __init__(self, job: Job, wire: Wire) -> None:
+        self._wire, self._schedule = wire, _schedule(job, wire.rank)
+        self._rows, self._keys = job.query_slices[wire.rank], job.key_slices[wire.rank]
+
+    def forward(self, kernels: Kernels, inputs: Trio) -> tuple[Tensor, Tensor, Any]:
+        schedule, (query, key, value) = self._schedule, inputs
+        transfers = [self._fetch([along(t, -2, each.kv_heads) for t in (key, value)]) for each in schedule.rounds]
+        out = query.new_empty((*query.shape[:-1], value.shape[-1]))
+        lse = query.new_empty(query.shape[:-1], dtype=lse_dtype(query.dtype))
+        statistics = {}
+
+        def run(work: _Work, halos: Sequence[Tensor]) -> None:
+            outputs = kernels.forward(work.piece, self._operands(work.piece, inputs, halos))
+            self._store(out, work, outputs.out)
+            self._store(lse[..., None], work, outputs.lse[..., None])
+            statistics[work.piece.number] = outputs.lse, outputs.normaliser
+
+        for work in schedule.inner:
+            run(work, ())
+        arrived = []
+        for each, transfer in zip(schedule.rounds, transfers, strict=True):
+            arrived.append(transfer.wait())
+            for work in each.outer:
+                run(work, arrived[-1])
+        return out, lse, (list(inputs), out, arrived, statistics)
+
+    def backward(self, kernels: Kernels, kept: Any, incoming: Incoming) -> Sequence[Tensor | None]:
+        schedule, (inputs, out, arrived, statistics) = self._schedule, kept
+        query_grad = inputs[0].new_empty(inputs[0].shape) if kernels.wanted[0] else None
+        sides = [side for side in (0, 1) if kernels.wanted[1 + side]]  # Of key and value.
+        totals = {side: total_for(inputs[1 + side]) for side in sides}
+
+        def own(side: int, kv_heads: range) -> _Held:
+            return _Held(along(totals[side], -2, kv_heads), self._keys)
+
+        def run(work: _Work, halos: Sequence[Tensor], foreign: dict[int, list[_Held]]) -> None:
+            piece = work.piece
+            outputs = Outputs(self._padded(out, work), *statistics[piece.number])
+            grad_lse = None if incoming.lse is None else self._padded(incoming.lse[..., None], work)[..., 0]
+            coming = Incoming(self._padded(incoming.out, work), grad_lse)
+            grads: list[Any] = kernels.backward(piece, self._operands(piece, inputs, halos), outputs, coming)
+            if query_grad is not None:
+                self._store(query_grad, work, grads[0])
+            for side in sides:
+                _add(_Held(grads[1 + side], piece.columns), [own(side, piece.kv_heads), *foreign.get(side, ())])
+
+        transfers = []
+        for each, halos in zip(schedule.rounds, arrived, strict=True):
+            foreign = {side: self._foreign([total_for(t) for t in self._side(halos, side)]) for side in sides}
+            for work in each.outer:
+                run(work, halos, foreign)
+            likes = [along(inputs[1 + side], -2, each.kv_heads) for side in sides]
+            transfers.append(self._give_back(list(foreign.values()), likes))
+        for work in schedule.inner:
+            run(work, (), {})
+        for each, transfer in zip(schedule.rounds, transfers, strict=True):
+            places = [(side, rows) for side in sides for _, rows in schedule.sends]
+            for (side, rows), grad in zip(places, transfer.wait(), strict=True):
+                own(side, each.kv_heads).part(rows).add_(grad)
+        return query_grad, totals.get(0), totals.get(1)
+
+    def _fetch(self, tensors: Sequence[Tensor]) -> Transfer:
+        sends = [(peer, _Held(t, self._keys).part(rows)) for t in tensors for peer, rows in self._schedule.sends]
+        return self._wire.swap(sends, _expected(tensors, self._schedule.receives))
+
+    def _give_back(self, grads: Sequence[Sequence[_Held]], likes: Sequence[Tensor]) -> Transfer:
+        sends = [
+            (peer, halo.tensor.to(like.dtype))
+            for halos, like in zip(grads, likes, strict=True)
+            for (peer, _), halo in zip(self._schedule.receives, halos, strict=True)
+        ]
+        return self._wire.swap(sends, _expected(likes, self._schedule.sends))
+
+    @staticmethod
+    def _side(halos: Sequence[Tensor], side: int) -> Sequence[Tensor]:
+        """Halos arrive as all keys, and then all values."""
+        count = len(halos) // 2
+        return halos[side * count : (side + 1) * count]
+
+    def _foreign(self, tensors: Sequence[Tensor]) -> list[_Held]:
+        return [_Held(tensor, rows) for tensor, (_, rows) in zip(tensors, self._schedule.receives, strict=False)]
+
+    def _operands(self, piece: Piece, inputs: Trio, halos: Sequence[Tensor]) -> Trio:
+        operands = [_framed(piece.rows, [_Held(along(inputs[0], -2, piece.heads), self._rows)])]
+        for side, tensor in enumerate(inputs[1:]):
+            own = _Held(along(tensor, -2, piece.kv_heads), self._keys)
+            operands.append(_framed(piece.columns, [own, *self._foreign(self._side(halos, side))]))
+        return operands
+
+    def _counted(self, tensor: Tensor, work: _Work) -> Tensor:
+        """The part that a piece gives of a tensor with a row for each of the rank's queries."""
+        return _Held(along(tensor, -2, work.piece.heads), self._rows).part(work.counted)
+
+    def _store(self, target: Tensor, work: _Work, result: Tensor) -> None:
+        self._counted(target, work).copy_(_Held(result, work.piece.rows).part(work.counted))
+
+    def _padded(self, tensor: Tensor, work: _Work) -> Tensor:
+        return _framed(work.piece.rows, [_Held(self._counted(tensor, work), work.counted)])
+
+
+def _expected(likes: Sequence[Tensor], parts: Sequence[tuple[int, range]]) -> list[Expected]:
+    return [Expected(peer, (len(t), len(rows), *t.shape[2:]), t.dtype) for t in likes for peer, rows in parts]

@@ -1,0 +1,193 @@
+"""Any pattern: all-to-all, after which a rank has every token of some heads, and back.
+
+A rank's heads are cut into *shares*, so that one travels while another runs.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any, NamedTuple
+
+from torch import Tensor
+
+from ..backends.contract import Incoming, Outputs
+from ..patterns import Blocks, Mask, Pattern
+from ..patterns.cells import Cells
+from ..patterns.joins import Joined
+from ..patterns.prepared import Prepared
+from ..planning.problem import lse_dtype
+from ._pieces import Job, Kernels, Piece, Trio, along
+from ._wire import Transfer, Wire
+
+
+class _Share(NamedTuple):
+    heads: range = range(0)
+    kv_heads: range = range(0)
+    fresh: range = range(0)
+    """The key heads that travel: none, if they are those of the share before."""
+
+
+def _shares(heads: range, group: int) -> list[_Share]:
+    """Each is whole groups of heads, or lies within one group."""
+    inner = [cut for cut in range(0, heads.stop, group) if cut > heads.start]
+    cuts = {heads.start, heads.stop}
+    if inner and heads.start % group:
+        cuts.add(inner[0])
+    if inner and heads.stop % group:
+        cuts.add(inner[-1])
+    if len(cuts) == 2:
+        cuts.add(inner[len(inner) // 2] if inner else heads.start + len(heads) // 2)
+    shares: list[_Share] = []
+    for start, stop in itertools.pairwise(sorted(cuts)):
+        kv_heads = range(start // group, (stop - 1) // group + 1)
+        is_repeat = bool(shares) and shares[-1].kv_heads == kv_heads
+        shares.append(_Share(range(start, stop), kv_heads, range(0) if is_repeat else kv_heads))
+    return shares
+
+
+@functools.lru_cache(maxsize=256)
+def _rounds(heads: int, kv_heads: int, ranks: int) -> list[tuple[_Share, ...]]:
+    """In each, a share for every rank."""
+    cuts = [heads * rank // ranks for rank in range(ranks + 1)]
+    by_rank = [_shares(range(*ends), heads // kv_heads if heads else 1) for ends in itertools.pairwise(cuts)]
+    return list(itertools.zip_longest(*by_rank, fillvalue=_Share()))
+
+
+def _for_heads(pattern: Pattern, heads: range) -> Pattern:
+    """It is returned itself, and a snapshot keeps its plans, unless it tells heads apart."""
+    if isinstance(pattern, Prepared):
+        own = _for_heads(pattern.pattern, heads)
+        return pattern if own is pattern.pattern else own
+    if isinstance(pattern, Joined):
+        parts = tuple(_for_heads(part, heads) for part in pattern.parts)
+        return pattern if all(a is b for a, b in zip(parts, pattern.parts, strict=True)) else type(pattern)(parts)
+    if isinstance(pattern, (Blocks, Mask, Cells)) and (table := pattern._tensors()[0]).shape[-3:-2] > (1,):
+        if isinstance(pattern, Cells):
+            return dataclasses.replace(pattern, ids=along(table, -3, heads), heads=0)
+        return pattern._from_numbers(pattern._numbers(), along(table, -3, heads))
+    return pattern
+
+
+class _Arriving(NamedTuple):
+    """Messages have their tokens first, so that those from all ranks line up as one tensor without a copy."""
+
+    transfer: Transfer
+    shapes: Sequence[tuple[int, ...]]
+
+    def whole(self) -> Tensor:
+        (flat,) = self.transfer.wait()
+        return flat.view(sum(shape[0] for shape in self.shapes), *self.shapes[0][1:]).transpose(0, 1)
+
+    def parts(self) -> list[Tensor]:
+        return _parts(self.transfer.wait()[0], self.shapes)
+
+
+def _parts(flat: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+    parts = flat.split([math.prod(shape) for shape in shapes])
+    return [part.view(shape).transpose(0, 1) for part, shape in zip(parts, shapes, strict=True)]
+
+
+class _Side(NamedTuple):
+    """How one of a round's tensors is dealt out, by rank."""
+
+    wire: Wire
+    slices: Sequence[range]
+    heads: Sequence[range]
+
+    def _shapes(self, like: Tensor) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
+        """Of the messages that hold this rank's tokens, and of those that hold its heads."""
+
+        def shape(tokens: range, heads: range) -> tuple[int, ...]:
+            return len(tokens), len(like), *like.shape[2:-2], len(heads), like.shape[-1]
+
+        tokens, heads = self.slices[self.wire.rank], self.heads[self.wire.rank]
+        return [shape(tokens, each) for each in self.heads], [shape(each, heads) for each in self.slices]
+
+    def deal(self, tensor: Tensor) -> _Arriving:
+        """From the rank's tokens of all heads, to all tokens of its heads."""
+        sent, received = self._shapes(tensor)
+        flat = tensor.new_empty(sum(map(math.prod, sent)))
+        for part, heads in zip(_parts(flat, sent), self.heads, strict=True):
+            part.copy_(along(tensor, -2, heads))
+        return _Arriving(self.wire.all_to_all(flat, sent, received), received)
+
+    def collect(self, tensor: Tensor | None, like: Tensor) -> _Arriving:
+        """The reverse. A rank without heads has no tensor."""
+        received, sent = self._shapes(like)
+        flat = like.new_empty(0) if tensor is None else tensor.transpose(0, 1).contiguous().view(-1)
+        return _Arriving(self.wire.all_to_all(flat, sent, received), received)
+
+
+class Heads:
+    def __init__(self, job: Job, wire: Wire) -> None:
+        self._job, rounds = job, _rounds(job.heads, job.kv_heads, wire.size)
+        self._shares = [each[wire.rank] for each in rounds]
+        self._queries = [_Side(wire, job.query_slices, [share.heads for share in each]) for each in rounds]
+        self._keys = [_Side(wire, job.key_slices, [share.fresh for share in each]) for each in rounds]
+        self._shares_keys = sum(len(share.fresh) for each in rounds for share in each) > job.kv_heads
+
+    def _piece(self, number: int) -> Piece:
+        job, share = self._job, self._shares[number]
+        pattern = _for_heads(job.pattern, share.heads)
+        return Piece(pattern, range(job.queries[0]), range(job.keys[0]), share.heads, share.kv_heads, number)
+
+    def forward(self, kernels: Kernels, inputs: Trio) -> tuple[Tensor, Tensor, Any]:
+        query, key, value = inputs
+        dealt = [
+            [queries.deal(query), *(keys.deal(tensor) for tensor in (key, value) if any(keys.heads))]
+            for queries, keys in zip(self._queries, self._keys, strict=True)
+        ]
+        out = query.new_empty((*query.shape[:-1], value.shape[-1]))
+        lse = query.new_empty(query.shape[:-1] if self._job.return_lse else 0, dtype=lse_dtype(query.dtype))
+        targets = [out, lse[..., None]] if self._job.return_lse else [out]
+        kept: list[Any] = []
+        returning = []
+        for number, (share, side) in enumerate(zip(self._shares, self._queries, strict=True)):
+            operands = [each.whole() for each in dealt[number]]
+            results: Sequence[Tensor | None] = None, None
+            if share.heads:
+                operands = operands if share.fresh else [operands[0], *kept[-1][0][1:]]
+                outputs = kernels.forward(self._piece(number), operands)
+                kept.append((operands, tuple(outputs)))
+                results = outputs.out, outputs.lse[..., None]
+            returning += [(like, side, side.collect(each, like)) for each, like in zip(results, targets, strict=False)]
+        for target, side, arriving in returning:
+            for heads, part in zip(side.heads, arriving.parts(), strict=True):
+                along(target, -2, heads).copy_(part)
+        self._shapes = [tensor.shape for tensor in inputs]
+        return out, lse, kept
+
+    def backward(self, kernels: Kernels, kept: Any, incoming: Incoming) -> Sequence[Tensor | None]:
+        numbers = range(len(self._shares))[::-1]  # A share that borrowed its keys hands their gradients on.
+        sources = [incoming.out] if incoming.lse is None else [incoming.out, incoming.lse[..., None]]
+        dealt = [[self._queries[number].deal(tensor) for tensor in sources] for number in numbers]
+        likes = [incoming.out.new_empty(()).expand(shape) for shape in self._shapes]
+        borrowed: Sequence[Any] = None, None
+        returning = []
+        for number, arriving in zip(numbers, dealt, strict=True):
+            share, (grad, *grad_lse) = self._shares[number], [each.whole() for each in arriving]
+            grads: list[Any] = [None] * 3
+            if share.heads:
+                operands, outputs = kept[number]
+                coming = Incoming(grad, grad_lse[0][..., 0] if grad_lse else None)
+                grads = kernels.backward(self._piece(number), operands, Outputs(*outputs), coming)
+                summed = [
+                    own if more is None else own.add_(more) for own, more in zip(grads[1:], borrowed, strict=True)
+                ]
+                grads[1:], borrowed = (summed, (None, None)) if share.fresh else ((None, None), summed)
+            for at, side in enumerate((self._queries[number], self._keys[number], self._keys[number])):
+                if kernels.wanted[at] and any(side.heads):
+                    returning.append((at, side, side.collect(grads[at], likes[at])))
+        totals = {
+            at: like.new_zeros(like.shape, dtype=lse_dtype(like.dtype) if at and self._shares_keys else like.dtype)
+            for at, like in enumerate(likes)
+            if kernels.wanted[at]
+        }
+        for at, side, returned in returning:
+            for heads, part in zip(side.heads, returned.parts(), strict=True):
+                along(totals[at], -2, heads).add_(part)
+        return [totals.get(at) for at in range(3)]

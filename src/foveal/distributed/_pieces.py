@@ -1,0 +1,165 @@
+"""What a rank computes between transfers: pieces of the whole call, each one call of a backend."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, NamedTuple, Protocol
+
+import torch
+from torch import Tensor
+
+from .. import backends
+from ..backends.contract import Incoming, Inputs, Outputs, Wanted
+from ..backends.dropout import SPREAD
+from ..backends.support import WIDEST
+from ..ops.operators import posed
+from ..ops.prepare import remembered
+from ..ops.terms import Scored
+from ..patterns import Pattern
+from ..patterns.base import Shape
+from ..planning import scoring as roles
+from ..planning.problem import Problem, lse_dtype
+
+Trio = Sequence[Tensor]
+"""Query, key and value."""
+_ONCE_PER_QUERY = roles.SINK, roles.EXTRA_KEY, roles.EXTRA_VALUE, roles.EXTRA_MASK
+
+
+@dataclass(frozen=True)
+class Job:
+    """The call that the ranks agreed on, without its operands."""
+
+    pattern: Pattern
+    queries: Shape
+    keys: Shape
+    """The token shapes of the whole tensors."""
+    query_slices: tuple[range, ...]
+    key_slices: tuple[range, ...]
+    """Of the first token axis, by rank."""
+    heads: int
+    kv_heads: int
+    scale: float | None
+    backend: str | None
+    roles: tuple[str, ...]
+    softcap: float | None
+    dropout_p: float
+    return_lse: bool
+
+
+class Piece(NamedTuple):
+    """Where its operands lie in the whole tensors."""
+
+    pattern: Pattern
+    rows: range
+    columns: range
+    heads: range
+    kv_heads: range
+    number: int
+    """Tells a rank's pieces apart, for dropout."""
+    is_first: bool = True
+    """Whether it takes the sink and the extra tokens, which a query must meet once."""
+
+
+class Exchange(Protocol):
+    def forward(self, kernels: Kernels, inputs: Trio) -> tuple[Tensor, Tensor, Any]:
+        """The rank's output and lse, and the tensors that backward needs, in nested lists and tuples."""
+
+    def backward(self, kernels: Kernels, kept: Any, incoming: Incoming) -> Sequence[Tensor | None]:
+        """The gradients of the rank's query, key and value, where `kernels` wants them, in any float dtype."""
+
+
+def along(tensor: Tensor, axis: int, part: range, start: int = 0) -> Tensor:
+    """`start` is where the tensor itself begins."""
+    return tensor.narrow(axis, part.start - start if part else 0, len(part))
+
+
+def total_for(tensor: Tensor) -> Tensor:
+    return tensor.new_zeros(tensor.shape, dtype=lse_dtype(tensor.dtype))
+
+
+class Kernels:
+    """Runs a rank's pieces, and sums their gradients of the terms."""
+
+    def __init__(self, job: Job, rank: int, terms: Sequence[Tensor], wanted: Sequence[bool] = ()) -> None:
+        """`wanted` lists query, key, value and the terms, in backward."""
+        self._job, self._rank, self._terms, self.wanted = job, rank, terms, wanted[:3]
+        self.totals = [total_for(term) if want else None for term, want in zip(terms, wanted[3:], strict=False)]
+
+    def forward(self, piece: Piece, inputs: Trio) -> Outputs:
+        results = []
+        for channels in _slices_of(inputs[2]):
+            problem, posed_inputs = self._posed(piece, inputs, channels)
+            results.append(backends.forward(problem, self._job.backend, posed_inputs))
+        return results[0] if len(results) == 1 else results[0]._replace(out=torch.cat([r.out for r in results], -1))
+
+    def backward(self, piece: Piece, inputs: Trio, outputs: Outputs, incoming: Incoming) -> list[Tensor | None]:
+        places = self._places(piece)
+        wanted = Wanted(self.wanted[0], self.wanted[1], self.wanted[2], [self.totals[at] is not None for at in places])
+        results = []
+        for channels in _slices_of(inputs[2]):
+            problem, posed_inputs = self._posed(piece, inputs, channels)
+            own = outputs._replace(out=along(outputs.out, -1, channels))
+            coming = Incoming(along(incoming.out, -1, channels), None if channels.start else incoming.lse)
+            grads = backends.backward(problem, self._job.backend, posed_inputs, own, coming, wanted)
+            for at, grad in zip(places, grads.terms, strict=False):
+                if (total := self.totals[at]) is not None and grad is not None:
+                    self._share(self._job.roles[at], total, piece, channels).add_(grad)
+            results.append(grads[:3])
+        slices: list[Any] = list(zip(*results, strict=True))
+        return [
+            None if not want else parts[0] if len(parts) == 1 else join(parts)
+            for want, parts, join in zip(self.wanted, slices, (_summed, _summed, _side_by_side), strict=True)
+        ]
+
+    def _places(self, piece: Piece) -> list[int]:
+        return [at for at, role in enumerate(self._job.roles) if piece.is_first or role not in _ONCE_PER_QUERY]
+
+    def _posed(self, piece: Piece, inputs: Trio, channels: range) -> tuple[Problem, Inputs]:
+        job, (query, key, value), places = self._job, inputs, self._places(piece)
+        terms = [self._share(job.roles[at], self._terms[at], piece, channels) for at in places]
+        scored = Scored(" ".join([job.roles[at] for at in places]), terms, job.softcap, job.dropout_p)
+        scoring = [scored.describe()] if terms or job.softcap is not None else []
+        pattern = piece.pattern if piece.pattern._has_geometry else remembered(piece.pattern, query, key)
+        return posed(Inputs(query, key, along(value, -1, channels), terms), pattern, job.scale, *scoring)
+
+    def _share(self, role: str, term: Tensor, piece: Piece, channels: range) -> Tensor:
+        """The view of a term, or of its gradient, that a piece reads. A seed is changed into the piece's own."""
+        if role == roles.TENSOR:
+            term = term[(None,) * (4 - term.ndim)]
+            numbers = _numbers(piece.rows, self._job.queries), _numbers(piece.columns, self._job.keys)
+            for axis, part in enumerate((piece.heads, *numbers), 1):
+                term = term if term.shape[axis] == 1 else along(term, axis, part)
+            return term
+        if role in (roles.TABLE, roles.SINK):
+            return along(term, 0, piece.heads)
+        if role in (roles.SLOPES, roles.END_SLOPES):
+            return along(term, -1, piece.heads)
+        if role in (roles.EXTRA_KEY, roles.EXTRA_VALUE):
+            term = along(term, 2, piece.kv_heads)
+            return along(term, -1, channels) if role == roles.EXTRA_VALUE else term
+        if role == roles.SEED:  # Pieces number their pairs from 0, and ranks may well seed their generators alike.
+            salt = (piece.number * len(self._job.query_slices) + self._rank) * SPREAD
+            return term ^ ((salt + 2**31) % 2**32 - 2**31)
+        return term
+
+
+def _numbers(part: range, shape: Shape) -> range:
+    """Of the tokens in part of the first axis."""
+    slab = math.prod(shape[1:])
+    return range(part.start * slab, part.stop * slab)
+
+
+def _slices_of(value: Tensor) -> list[range]:
+    """Wide values run in slices."""
+    width = value.shape[-1]
+    return [range(start, min(start + WIDEST, width)) for start in range(0, max(width, 1), WIDEST)]
+
+
+def _summed(parts: Sequence[Tensor]) -> Tensor:
+    return torch.stack(list(parts)).sum(0)
+
+
+def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat(list(parts), -1)

@@ -1,0 +1,144 @@
+"""Dense and causal attention: each rank's keys go round the ring as one block, as far as anyone sees them.
+
+At step `t` a rank holds the block of the rank `t` before it. Nothing of a foreign block is kept: backward sends the
+blocks round again, each followed by the sum of its gradients so far, which the last rank to see it sends home.
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Iterator, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..backends.contract import Incoming, Outputs
+from ..ops.merge import merge
+from ..planning.problem import lse_dtype
+from ._cropping import Cropper, overlap
+from ._pieces import Job, Kernels, Piece, Trio, along, total_for
+from ._wire import Expected, Transfer, Wire
+
+
+class _Schedule(NamedTuple):
+    hops: list[int]
+    """How far each rank's block goes."""
+    pieces: list[Piece | None]
+    """By step. The first is always there, for the sink and the extra tokens."""
+
+
+@functools.lru_cache(maxsize=256)
+def _schedule(job: Job, rank: int) -> _Schedule:
+    cropper, ranks, rows = Cropper(job.pattern, job.queries, job.keys), len(job.key_slices), job.query_slices[rank]
+    reaches = [cropper.reach(each) for each in job.query_slices]
+    hops = [
+        max((step for step in range(ranks) if overlap(reaches[(owner + step) % ranks], block)), default=0)
+        for owner, block in enumerate(job.key_slices)
+    ]
+    pieces = []
+    for step in range(max(hops) + 1):
+        columns = overlap(reaches[rank], job.key_slices[(rank - step) % ranks])
+        pattern, heads = cropper.crop(rows, rows, columns), (range(job.heads), range(job.kv_heads))
+        pieces.append(Piece(pattern, rows, columns, *heads, step, step == 0) if columns or step == 0 else None)
+    return _Schedule(hops, pieces)
+
+
+class _Step(NamedTuple):
+    number: int
+    owner: int
+    piece: Piece | None
+    operands: Trio
+    """Of the piece."""
+
+
+class Ring:
+    def __init__(self, job: Job, wire: Wire) -> None:
+        self._wire, self._blocks, (self._hops, self._pieces) = wire, job.key_slices, _schedule(job, wire.rank)
+        self._before, self._after = (wire.rank - 1) % wire.size, (wire.rank + 1) % wire.size
+
+    def forward(self, kernels: Kernels, inputs: Trio) -> tuple[Tensor, Tensor, Any]:
+        sums = lse_dtype(inputs[0].dtype)
+        merged: Any = None
+        for step in self._steps(inputs):
+            if step.piece is not None:
+                out, lse, _ = kernels.forward(step.piece, step.operands)
+                merged = (out, lse) if merged is None else merge([merged[0].to(sums), out.to(sums)], [merged[1], lse])
+        out, lse = merged[0].to(inputs[0].dtype), merged[1]
+        return out, lse, (list(inputs), out, lse)
+
+    def backward(self, kernels: Kernels, kept: Any, incoming: Incoming) -> Sequence[Tensor | None]:
+        inputs, out, lse = kept
+        totals = {at: total_for(tensor) for at, tensor in enumerate(inputs) if kernels.wanted[at]}
+        own = {at: total for at, total in totals.items() if at > 0}
+        pending: Transfer | None = None
+        for step in self._steps(inputs):
+            grads: Sequence[Any] = ()
+            if step.piece is not None:
+                outputs = kernels.forward(step.piece, step.operands)
+                grads = kernels.backward(
+                    step.piece, step.operands, outputs, _through_merge(outputs, out, lse, incoming)
+                )
+            sums = own if step.number == 0 else self._sums(step, self._arrived(pending, step.number - 1, own), own)
+            if step.piece is not None:
+                if 0 in totals:
+                    totals[0].add_(grads[0])
+                for at, total in sums.items():
+                    along(total, 1, step.piece.columns, self._blocks[step.owner].start).add_(grads[at])
+            pending = self._pass_on(step, sums, own) if step.number else None
+        self._arrived(pending, len(self._pieces) - 1, own)
+        return [totals.get(at) for at in range(3)]
+
+    def _expected(self, peer: int, owner: int, likes: Sequence[Tensor]) -> list[Expected]:
+        return [Expected(peer, (len(t), len(self._blocks[owner]), *t.shape[2:]), t.dtype) for t in likes]
+
+    def _comes(self, step: int) -> bool:
+        """Whether a block gets as far as this rank at that step."""
+        return step <= self._hops[(self._wire.rank - step) % self._wire.size]
+
+    def _steps(self, inputs: Trio) -> Iterator[_Step]:
+        """The next block travels while the caller works on a step."""
+        wire, block = self._wire, inputs[1:]
+        for number, piece in enumerate(self._pieces):
+            owner = (wire.rank - number) % wire.size
+            sends = [(self._after, tensor) for tensor in block] if number < self._hops[owner] else []
+            receives = self._expected(self._before, owner - 1, inputs[1:]) if self._comes(number + 1) else []
+            transfer = wire.swap(sends, receives)
+            seen = [] if piece is None else [along(t, 1, piece.columns, self._blocks[owner].start) for t in block]
+            yield _Step(number, owner, piece, [inputs[0], *seen])
+            block = transfer.wait()
+
+    def _pass_on(self, step: _Step, sums: dict[int, Tensor], own: dict[int, Tensor]) -> Transfer:
+        """At one step a rank may get both the sums of its next block and, from another rank, its own."""
+        wire, likes = self._wire, list(own.values())
+        peer = self._after if step.number < self._hops[step.owner] else step.owner
+        receives = self._expected(self._before, step.owner - 1, likes) if self._comes(step.number + 1) else []
+        if step.number == self._hops[wire.rank]:
+            receives += self._expected((wire.rank + step.number) % wire.size, wire.rank, likes)
+        return wire.swap([(peer, total) for total in sums.values()], receives)
+
+    def _arrived(self, pending: Transfer | None, step: int, own: dict[int, Tensor]) -> list[Tensor]:
+        """Adds what came home after that step, and returns the sums that came for the next block."""
+        arrived = [] if pending is None else pending.wait()
+        if step == self._hops[self._wire.rank] > 0:
+            for total in reversed(own.values()):
+                total.add_(arrived.pop())
+        return arrived
+
+    def _sums(self, step: _Step, arrived: list[Tensor], own: dict[int, Tensor]) -> dict[int, Tensor]:
+        """Of a foreign block's gradients, before this step adds to them."""
+        if step.number == 1 and self._comes(1):
+            shapes = self._expected(step.owner, step.owner, list(own.values()))
+            arrived = [like.new_zeros(each.shape) for like, each in zip(own.values(), shapes, strict=True)]
+        return dict(zip(own, arrived, strict=False))
+
+
+def _through_merge(part: Outputs, out: Tensor, lse: Tensor, incoming: Incoming) -> Incoming:
+    """The gradients of one block's results, from those of the merged ones.
+
+    A backend may take its softmax again in backward, so it must get the block's own results, not the merged ones.
+    """
+    weight = (part.lse - lse).exp_().masked_fill_(part.lse == -torch.inf, 0)
+    grad = (incoming.out * weight[..., None]).to(out.dtype)
+    grad_lse = (part.out.to(lse.dtype) - out).mul_(grad).sum(-1)
+    return Incoming(grad, grad_lse if incoming.lse is None else grad_lse.addcmul_(weight, incoming.lse))
