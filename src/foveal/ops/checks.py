@@ -90,6 +90,8 @@ def checked_pattern(pattern: Any) -> Pattern:
     if not isinstance(pattern, Pattern) or type(pattern) is Pattern:
         found = f"the class {pattern.__name__}" if isinstance(pattern, type) else type(pattern).__name__
         hint = "; wrap a bool tensor in Mask" if isinstance(pattern, Tensor) else ""
+        if not isinstance(pattern, (Pattern, type)) and hasattr(pattern, "_has_geometry"):
+            hint = " from another copy of foveal; take the pattern from the same copy as the function"
         raise TypeError(f"pattern must be None or a pattern such as Causal(), got {found}{hint}")
     return pattern
 
