@@ -1,5 +1,5 @@
-"""foveal inside other libraries. None of them is imported until its `register` is called."""
+"""foveal inside other libraries. None of them is imported until its integration is used."""
 
-from . import transformers
+from . import diffusers, transformers
 
-__all__ = ["transformers"]
+__all__ = ["diffusers", "transformers"]

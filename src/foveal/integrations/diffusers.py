@@ -1,0 +1,196 @@
+"""Patterns over the token grid of diffusers' image and video transformers."""
+
+from __future__ import annotations
+
+import copy
+import functools
+import inspect
+from collections.abc import Callable, Sequence
+from typing import Any, Literal
+
+from torch import Tensor
+from torch.nn import Module
+
+from ..ops.checks import checked_pattern
+from ..patterns import Pattern
+from ..patterns.checks import integer
+from ._diffusers.calls import Watch, current_grid, unwatch
+from ._diffusers.families import Grid, layers_of, recognised
+from ._diffusers.product import Takeover, Tokens
+
+__all__ = ["PatternProcessor", "apply", "remove"]
+
+
+class PatternProcessor:
+    """An attention processor that runs another, and serves its attention product with a pattern.
+
+    Projections, norms and rotary embeddings remain the stock processor's. It is not for cross-attention layers.
+
+    Args:
+        stock: the layer's own processor. It must call PyTorch's `scaled_dot_product_attention` or diffusers'
+            `dispatch_attention_fn` once.
+        pattern: which tokens of the grid each of them sees.
+        grid: the sizes of the one to three axes, such as `(frames, height, width)`, that the tokens run through
+            row-major.
+        text: `"before"` or `"after"`, if the product has other tokens on that side of the grid. They see every token,
+            and every token sees them, as far as the layer's own mask allows.
+
+    Raises:
+        ValueError, TypeError: an argument is wrong. A call raises ValueError if its tokens do not fit the grid, or if
+            its product could not be taken over.
+    """
+
+    def __init_subclass__(cls) -> None:
+        if cls.__module__ != __name__:
+            raise TypeError(f"{cls.__name__} cannot subclass PatternProcessor: wrap a processor of your own in one")
+
+    def __init__(
+        self,
+        stock: Any,
+        pattern: Pattern | None,
+        grid: Sequence[int],
+        *,
+        text: Literal["before", "after"] | None = None,
+    ) -> None:
+        if text not in (None, "before", "after"):
+            raise ValueError(f"text must be None, 'before' or 'after', got {text!r}")
+        self._wrap(stock, pattern, _checked_grid(grid), text, False)
+
+    def _wrap(
+        self, stock: Any, pattern: Pattern | None, grid: Grid | None, text: str | None, masks_only_text: bool
+    ) -> None:
+        """Without a grid, it takes that of the model's call."""
+        self._stock = stock._stock if isinstance(stock, PatternProcessor) else stock
+        self._native = _on_native_backend(_checked_stock(self._stock))
+        self._pattern, self._grid = checked_pattern(pattern), grid
+        self._text, self._masks_only_text = text, masks_only_text
+        if grid is not None:
+            self._pattern._check(grid, grid)
+        self.__class__ = _taking(tuple(inspect.signature(self._stock.__call__).parameters))
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _processor, (self._stock, self._pattern, self._grid, self._text, self._masks_only_text)
+
+    def __call__(self, attn: Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        context = args[0] if args else kwargs.get("encoder_hidden_states")
+        has_context = isinstance(context, Tensor) and context is not hidden_states
+        if has_context and self._text is None:
+            raise ValueError(
+                "the layer is given encoder_hidden_states; if they join the grid's tokens, pass text='before' or "
+                "text='after', and if it is cross-attention, leave it its own processor"
+            )
+        grid = current_grid() if self._grid is None else self._grid
+        if grid is None:
+            raise ValueError(
+                "the grid is unknown, because the layer runs outside a call of its model. Call the model itself rather "
+                "than its forward or a block, and checkpoint with enable_gradient_checkpointing; or pass grid= to apply"
+            )
+        text_length = context.shape[1] if has_context else None  # type: ignore[union-attr]
+        takeover = Takeover(self._pattern, Tokens(grid, self._text, text_length, self._masks_only_text))
+        with takeover:
+            result = self._native(attn, hidden_states, *args, **kwargs)
+        if takeover.products != 1:
+            raise ValueError(
+                f"the pattern cannot be applied: {type(self._stock).__name__} must call scaled_dot_product_attention "
+                f"once, but did so {takeover.products} times"
+            )
+        return result
+
+
+def _processor(*arguments: Any) -> PatternProcessor:
+    processor = PatternProcessor.__new__(PatternProcessor)
+    processor._wrap(*arguments)
+    return processor
+
+
+@functools.cache
+def _taking(names: tuple[str, ...]) -> Any:
+    """A subclass whose `__call__` shows these parameters.
+
+    A layer drops the keywords that the signature of `processor.__call__` lacks, rotary embeddings among them. Dynamo
+    cannot trace a `__call__` that is set on the instance.
+    """
+
+    def call(self: Any, *args: Any, **kwargs: Any) -> Any:
+        return PatternProcessor.__call__(self, *args, **kwargs)
+
+    parameters = [inspect.Parameter(name, inspect.Parameter.POSITIONAL_OR_KEYWORD) for name in ("self", *names)]
+    vars(call)["__signature__"] = inspect.Signature(parameters)
+    return type(PatternProcessor.__name__, (PatternProcessor,), {"__call__": call, "__module__": __name__})
+
+
+def apply(
+    model: Module, pattern: Pattern | Callable[[str], Pattern | None] | None, *, grid: Sequence[int] | None = None
+) -> None:
+    """Give a `PatternProcessor` to each layer of a transformer that attends over the grid, in place of any earlier one.
+
+    Args:
+        model: a DiT, PixArt, SD3, Flux, Wan, CogVideoX or HunyuanVideo transformer, or a module that wraps one.
+        pattern: over `(height, width)` or `(frames, height, width)`, counted in patches. It may also be a function
+            that gives the pattern for a layer's name, such as `"blocks.0.attn1"`.
+        grid: the only grid that calls may have. Left out, each call's own is used.
+
+    Raises:
+        ValueError, TypeError: an argument is wrong; the model is unchanged.
+    """
+    transformer, family = recognised(_checked_model(model))
+    given = None if grid is None else _checked_grid(grid)
+    layers = layers_of(transformer, family)
+    if not layers:
+        raise ValueError(f"{type(transformer).__name__} has no layer that attends over the grid")
+    processors = []
+    for name, layer in layers.items():
+        own: Any = pattern(name) if callable(pattern) and not isinstance(pattern, type) else pattern
+        processors.append(_processor(layer.processor, own, given, family.text, family.masks_only_text))
+    unwatch(transformer)
+    for layer, processor in zip(layers.values(), processors, strict=True):
+        layer.set_processor(processor)
+    Watch(transformer, family, layers, given, PatternProcessor)
+
+
+def remove(model: Module) -> None:
+    """Undo `apply`, and put the stock processor back in place of every `PatternProcessor` in the model."""
+    module: Any
+    for module in _checked_model(model).modules():
+        unwatch(module)
+        if isinstance(processor := vars(module).get("processor"), PatternProcessor):
+            module.set_processor(processor._stock)
+
+
+def _checked_model(model: Any) -> Module:
+    if not isinstance(model, Module):
+        hint = "; pass its transformer" if hasattr(model, "transformer") else ""
+        raise TypeError(f"model must be a torch.nn.Module, got {type(model).__name__}{hint}")
+    return model
+
+
+def _checked_grid(grid: Any) -> Grid:
+    if not isinstance(grid, (tuple, list)):
+        raise TypeError(f"grid must be a tuple of sizes, such as (height, width), got {grid!r}")
+    if not 1 <= len(grid) <= 3:
+        raise ValueError(f"grid must have 1 to 3 axes, got {grid!r}")
+    return tuple(integer("grid", size, 1) for size in grid)
+
+
+def _checked_stock(stock: Any) -> Any:
+    if isinstance(stock, type) or not callable(stock):
+        found = f"the class {stock.__name__}" if isinstance(stock, type) else type(stock).__name__
+        raise TypeError(f"stock must be a layer's processor, got {found}")
+    if isinstance(stock, Module):
+        raise TypeError(
+            f"{type(stock).__name__} cannot be wrapped: it is a module, whose weights would leave the state dict"
+        )
+    if getattr(stock, "_parallel_config", None) is not None:
+        raise ValueError("a pattern needs the whole grid, but diffusers' context parallelism is enabled")
+    return stock
+
+
+def _on_native_backend(stock: Any) -> Any:
+    """Diffusers' other backends do not call PyTorch's function. A copy leaves alone the layers that share `stock`."""
+    if not hasattr(stock, "_attention_backend"):
+        return stock
+    from diffusers.models.attention_dispatch import AttentionBackendName
+
+    native = copy.copy(stock)
+    native._attention_backend = AttentionBackendName.NATIVE
+    return native
