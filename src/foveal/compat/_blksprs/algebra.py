@@ -1,0 +1,67 @@
+"""Products, softmax and transposition."""
+
+from __future__ import annotations
+
+from typing import Any
+
+from torch import Tensor
+
+from ... import sparse
+from ...sparse import BlockSparse
+from .checks import block_size, check_flag, check_float, check_output
+from .operands import Cache, Pair, compressed, layout_from, published
+from .tensor import wrap
+
+
+def check_factors(left: Any, right: Any) -> None:
+    """Of two layouts' shapes."""
+    if left[0] != right[0] or left[2] != right[1]:
+        raise ValueError(
+            "the batch dimensions of the two layouts must match, and so must their inner dimensions, "
+            f"got shapes {tuple(left)} and {tuple(right)}"
+        )
+
+
+def product(x: BlockSparse, y: BlockSparse, given: Any, cache: Cache = None) -> Tensor:
+    layout, left, right = layout_from("sparsity_layout_output", given, cache), x.layout.shape, y.layout.shape
+    check_float("x", x.values)
+    check_factors(left, right)
+    check_output("sparsity_layout_output", layout.shape, (left[0], left[1], right[2]))
+    return sparse.matmul(x, y, at=layout).values
+
+
+def matmul(
+    x: Tensor,
+    sparsity_layout_x: Tensor,
+    y: Tensor,
+    sparsity_layout_y: Tensor,
+    sparsity_layout_output: Tensor,
+    sparsity_block_size: int,
+    layout_cache: Cache = None,
+) -> Tensor:
+    """`x @ y` at the blocks of the output layout."""
+    block = block_size(sparsity_block_size)
+    left = compressed("x", x, "sparsity_layout_x", sparsity_layout_x, block, layout_cache)
+    right = compressed("y", y, "sparsity_layout_y", sparsity_layout_y, block, layout_cache)
+    return wrap(product(left, right, sparsity_layout_output, layout_cache))
+
+
+def softmax(
+    x: Tensor, sparsity_layout: Tensor, sparsity_block_size: int, flag_fused: bool = True, layout_cache: Cache = None
+) -> Tensor:
+    """Along rows, over the present blocks. `flag_fused` has no effect."""
+    check_flag("flag_fused", flag_fused)
+    return softmax_fused(x, sparsity_layout, sparsity_block_size, layout_cache)
+
+
+def softmax_fused(x: Tensor, sparsity_layout: Tensor, sparsity_block_size: int, layout_cache: Cache = None) -> Tensor:
+    """Along rows, over the present blocks."""
+    scores = compressed("x", x, "sparsity_layout", sparsity_layout, block_size(sparsity_block_size), layout_cache)
+    check_float("x", scores.values)
+    return wrap(scores.softmax().values)
+
+
+def transpose(x: Tensor, sparsity_layout: Tensor, sparsity_block_size: int, layout_cache: Cache = None) -> Pair:
+    """With rows and columns swapped."""
+    result = compressed("x", x, "sparsity_layout", sparsity_layout, block_size(sparsity_block_size), layout_cache).mT
+    return wrap(result.values), published(result.layout, sparsity_layout)

@@ -1,0 +1,182 @@
+"""`flash_attention`. 2.5 stores the result under the query's layout, and 2.6 wherever values can reach."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ... import sparse
+from ...patterns import Causal, Lengths
+from ...sparse import BlockSparse, Layout
+from .checks import block_size, check_float, check_output, check_shape, integer
+from .layouts import lengths_within
+from .operands import LAYOUTS, Cache, compressed, layout_from, published
+from .tensor import wrap
+
+_CAUSAL = Causal()
+_OUTPUT = "sparsity_layout_o"
+
+
+class Operands(NamedTuple):
+    query: BlockSparse
+    key: BlockSparse
+    value: BlockSparse
+    pairs: Layout
+    block: int
+    cache: Cache
+
+    def term(self, name: str, values: Any, layout_name: str, given: Any) -> BlockSparse | None:
+        """A mask or bias."""
+        if values is None:
+            return None
+        if given is None:
+            raise ValueError(f"{layout_name} is required with {name}")
+        term = compressed(name, values, layout_name, given, self.block, self.cache)
+        check_shape(layout_name, term.layout.shape, self.pairs.shape)
+        return term
+
+
+def operands(q: Any, of_q: Any, k: Any, of_k: Any, v: Any, of_v: Any, given: Any, size: Any, cache: Cache) -> Operands:
+    block = block_size(size)
+    query = compressed("q", q, "sparsity_layout_q", of_q, block, cache)
+    key = compressed("k", k, "sparsity_layout_k", of_k, block, cache)
+    value = compressed("v", v, "sparsity_layout_v", of_v, block, cache)
+    pairs = layout_from("attention_layout", given, cache)
+    check_float("q", query.values)
+    (batch, rows, depth), keys, values = query.layout.shape, key.layout.shape, value.layout.shape
+    check_shape("sparsity_layout_k", keys, (batch, keys[1], depth))
+    check_shape("sparsity_layout_v", values, (batch, keys[1], values[2]))
+    check_shape("attention_layout", pairs.shape, (batch, rows, keys[1]))
+    return Operands(query, key, value, pairs, block, cache)
+
+
+def _expose(cache: Cache, layout: Layout) -> None:
+    if cache is not None and (torch.compiler.is_compiling() or LAYOUTS.get(cache.get(_OUTPUT)) is not layout):
+        cache[_OUTPUT] = published(layout)
+
+
+def _output_layout(call: Operands, given: Any, follows_values: bool) -> Layout:
+    if given is not None:
+        layout, (batch, rows, _) = layout_from(_OUTPUT, given, call.cache), call.pairs.shape
+        check_output(_OUTPUT, layout.shape, (batch, rows, call.value.layout.shape[2]))
+        return layout
+    if follows_values:
+        return call.pairs @ call.value.layout
+    if call.value.layout.shape[2] != call.query.layout.shape[2]:
+        raise ValueError(
+            f"sparsity_layout_o is required, since v's last size {call.value.shape[2]} is not q's {call.query.shape[2]}"
+        )
+    return call.query.layout
+
+
+def _one_head(layout: Layout) -> Layout:
+    """`sparse.attention` takes the last batch axis for the heads, and lengths belong to the one before it."""
+    return layout._recall("one head", lambda: Layout._counted(layout.mask[:, None], layout.count))
+
+
+def attend(
+    call: Operands, scale: Any, mask: Any, bias: Any, given_lengths: Any, given: Any, follows_values: bool
+) -> Tensor:
+    query, key, value, pairs, block, cache = call
+    target, pattern = _output_layout(call, given, follows_values), None
+    _expose(cache, target)
+    if given_lengths is not None:
+        batch, rows, columns = pairs.shape
+        if rows != columns:
+            raise ValueError(f"causal_lengths needs as many queries as keys, got {rows * block} and {columns * block}")
+        lengths = lengths_within("causal_lengths", given_lengths, batch, rows * block, pairs.device)
+        pattern, pairs, target = _CAUSAL & Lengths(lengths, lengths), _one_head(pairs), _one_head(target)
+        query, key, value = (BlockSparse._of(x.values, _one_head(x.layout)) for x in (query, key, value))
+        mask, bias = (None if x is None else BlockSparse._of(x.values, _one_head(x.layout)) for x in (mask, bias))
+    out = sparse.attention(query, key, value, pairs, scale=scale, mask=mask, bias=bias, pattern=pattern, at=target)
+    return wrap(out.values)
+
+
+def flash(follows_values: bool) -> dict[str, Callable[..., Any]]:
+    def flash_attention(
+        q: Tensor,
+        sparsity_layout_q: Tensor,
+        k: Tensor,
+        sparsity_layout_k: Tensor,
+        v: Tensor,
+        sparsity_layout_v: Tensor,
+        attention_layout: Tensor,
+        sparsity_block_size: int,
+        scale: float | None = None,
+        attention_mask: Tensor | None = None,
+        sparsity_layout_mask: Tensor | None = None,
+        attention_bias: Tensor | None = None,
+        sparsity_layout_bias: Tensor | None = None,
+        layout_cache: Cache = None,
+        sparsity_layout_o: Tensor | None = None,
+        causal_lengths: Tensor | None = None,
+    ) -> Tensor:
+        """Attention over the blocks of `attention_layout`. Where the mask is not 0, it hides the pair."""
+        given = q, sparsity_layout_q, k, sparsity_layout_k, v, sparsity_layout_v, attention_layout
+        call = operands(*given, sparsity_block_size, layout_cache)
+        mask = call.term("attention_mask", attention_mask, "sparsity_layout_mask", sparsity_layout_mask)
+        bias = call.term("attention_bias", attention_bias, "sparsity_layout_bias", sparsity_layout_bias)
+        if bias is not None:
+            check_float("attention_bias", bias.values)
+        return attend(call, scale, mask, bias, causal_lengths, sparsity_layout_o, follows_values)
+
+    def flash_attention_build_layout_cache(
+        attention_layout: Tensor,
+        sparsity_layout_q: Tensor | None = None,
+        sparsity_layout_k: Tensor | None = None,
+        sparsity_layout_v: Tensor | None = None,
+        n_seq_blocks_q: int | None = None,
+        n_seq_blocks_k: int | None = None,
+        n_head_blocks: int | None = None,
+        sparsity_layout_o: Tensor | None = None,
+        n_head_blocks_v: int | None = None,
+        layout_cache: Cache = None,
+        sparsity_layout_mask: Tensor | None = None,
+        sparsity_layout_bias: Tensor | None = None,
+    ) -> dict[Any, Any]:
+        """Make the layouts' tables now. Where the result's layout follows from them, it is `"sparsity_layout_o"`."""
+        cache = {} if layout_cache is None else layout_cache
+        pairs = layout_from("attention_layout", attention_layout, cache)
+        batch, rows, columns = pairs.shape
+        query = _listed("sparsity_layout_q", sparsity_layout_q, cache, batch, rows)
+        value = _listed("sparsity_layout_v", sparsity_layout_v, cache, batch, columns)
+        target = _listed(_OUTPUT, sparsity_layout_o, cache, batch, rows)
+        _listed("sparsity_layout_k", sparsity_layout_k, cache, batch, columns)
+        _listed("sparsity_layout_mask", sparsity_layout_mask, cache, batch, rows)
+        _listed("sparsity_layout_bias", sparsity_layout_bias, cache, batch, rows)
+        _check_count("n_seq_blocks_q", n_seq_blocks_q, pairs, 1)
+        _check_count("n_seq_blocks_k", n_seq_blocks_k, pairs, 2)
+        _check_count("n_head_blocks", n_head_blocks, query, 2)
+        _check_count("n_head_blocks_v", n_head_blocks_v, value, 2)
+        if target is None and not follows_values:
+            target = query
+        elif target is None and value is not None:
+            target = pairs @ value
+        if target is None:
+            cache.pop(_OUTPUT, None)
+        else:
+            _expose(cache, target)
+        return cache
+
+    return {
+        "flash_attention": flash_attention,
+        "flash_attention_build_layout_cache": flash_attention_build_layout_cache,
+    }
+
+
+def _listed(name: str, given: Any, cache: Cache, batch: int, rows: int) -> Layout | None:
+    if given is None:
+        return None
+    layout = layout_from(name, given, cache)
+    (check_output if name == _OUTPUT else check_shape)(name, layout.shape, (batch, rows, layout.shape[2]))
+    return layout
+
+
+def _check_count(name: str, count: Any, layout: Layout | None, axis: int) -> None:
+    if count is not None:
+        number = integer(name, count, 0)
+        if layout is not None and number != layout.shape[axis]:
+            raise ValueError(f"{name} must be {layout.shape[axis]}, as in its layout, got {number}")

@@ -1,0 +1,124 @@
+"""Gather and scatter. `is_strict` marks 2.6, which refuses an index or `dim` that is out of range."""
+
+from __future__ import annotations
+
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+import torch
+from torch import Tensor
+
+from ... import sparse
+from ...sparse import BlockSparse, Layout
+from ...sparse._checks import check_same
+from .checks import axis_of, block_size, check_blocks, check_index, integers
+from .memo import outlier
+from .operands import Cache, compressed, layout_from, published
+from .tensor import plain, wrap
+
+
+def _refuse_gradient(_: Tensor) -> NoReturn:
+    raise ValueError("a scatter with reduce_op 'none' has no gradient; use reduce_op='sum'")
+
+
+def scattered(source: BlockSparse, axis: int, idx: Any, target: Layout, reduce_op: Any) -> Tensor:
+    """`idx` has the layout of `source`."""
+    if reduce_op not in ("sum", "none"):
+        raise ValueError(f"reduce_op must be 'sum' or 'none', got {reduce_op!r}")
+    index = BlockSparse._of(idx, source.layout)
+    if reduce_op == "sum":
+        return source.scatter_sum(axis, index, target).values
+    values = source.scatter(axis, index, target).values
+    if not torch.compiler.is_compiling() and values.requires_grad:
+        values.register_hook(_refuse_gradient)
+    return values
+
+
+def indices_for(source: BlockSparse, idx: Any, block: int) -> Tensor:
+    indices = plain(idx)
+    if torch.compiler.is_compiling():  # Either count may be one that only the device knows.
+        torch._check(indices.shape[0] == source.layout.count)
+    check_blocks("idx", indices, source.layout.count, block)
+    check_index("idx", indices)
+    check_same("device", "src", source.device, "idx", indices.device)
+    return indices
+
+
+def _check_range(name: str, indices: Tensor, axis: int, size: int) -> None:
+    if (found := outlier(indices, size - 1)) is not None:
+        raise IndexError(f"{name} holds {found}, which is out of range for dimension {axis} of size {size}")
+
+
+def _length(layout: Layout, axis: int, block: int) -> int:
+    return layout.shape[axis] * (block if axis else 1)
+
+
+def distribution(is_strict: bool) -> dict[str, Callable[..., Any]]:
+    def gather(
+        src: Tensor,
+        sparsity_layout_src: Tensor,
+        dim: int,
+        idx: Tensor,
+        sparsity_layout_idx: Tensor,
+        sparsity_block_size: int,
+        layout_cache: Cache = None,
+    ) -> Tensor:
+        """`torch.gather` at the blocks of `idx`. Absent blocks read 0."""
+        block, axis = block_size(sparsity_block_size), axis_of(dim, is_strict)
+        source = compressed("src", src, "sparsity_layout_src", sparsity_layout_src, block, layout_cache)
+        index = compressed("idx", idx, "sparsity_layout_idx", sparsity_layout_idx, block, layout_cache)
+        check_index("idx", index.values)
+        if is_strict:
+            _check_range("idx", idx, axis, _length(source.layout, axis, block))
+        return wrap(source.gather(axis, index).values)
+
+    def scatter_reduce(
+        src: Tensor,
+        sparsity_layout_src: Tensor,
+        dim: int,
+        idx: Tensor,
+        sparsity_layout_tgt: Tensor,
+        sparsity_block_size: int,
+        reduce_op: str = "sum",
+        layout_cache: Cache = None,
+    ) -> Tensor:
+        """Add `src` to zeros under the target layout, or with `"none"` write it there."""
+        block, axis = block_size(sparsity_block_size), axis_of(dim, is_strict)
+        source = compressed("src", src, "sparsity_layout_src", sparsity_layout_src, block, layout_cache)
+        indices = indices_for(source, idx, block)
+        target = layout_from("sparsity_layout_tgt", sparsity_layout_tgt, layout_cache)
+        if is_strict:
+            _check_range("idx", idx, axis, _length(target, axis, block))
+        return wrap(scattered(source, axis, indices, target, reduce_op))
+
+    def scatter(
+        src: Tensor,
+        sparsity_layout_src: Tensor,
+        dim: int,
+        idx: Tensor,
+        sparsity_layout_tgt: Tensor,
+        sparsity_block_size: int,
+        layout_cache: Cache = None,
+    ) -> Tensor:
+        """`scatter_reduce` with `"none"`."""
+        return scatter_reduce(
+            src, sparsity_layout_src, dim, idx, sparsity_layout_tgt, sparsity_block_size, "none", layout_cache
+        )
+
+    return {"gather": gather, "scatter": scatter, "scatter_reduce": scatter_reduce}
+
+
+def distribution_layout(is_strict: bool) -> dict[str, Callable[..., Any]]:
+    def build_distribution_layout(
+        indices: Tensor, sparsity_layout_indices: Tensor, dim: int, size_target: Any, sparsity_block_size: int
+    ) -> Tensor:
+        """The blocks of a dense tensor of shape `size_target` that the indices point into."""
+        block, axis = block_size(sparsity_block_size), axis_of(dim, is_strict)
+        shape = integers("size_target", size_target, 3, 0)
+        index = compressed("indices", indices, "sparsity_layout_indices", sparsity_layout_indices, block)
+        check_index("indices", index.values)
+        if is_strict:
+            _check_range("indices", indices, axis, shape[axis])
+        return published(sparse.reached_layout(index, axis, shape))
+
+    return {"build_distribution_layout": build_distribution_layout}

@@ -1,0 +1,77 @@
+"""`utils`: PyTorch's layers on compressed tensors, and the batch axes of dense ones."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+
+import torch
+from torch import Tensor, nn
+
+from ... import sparse
+from ...sparse._checks import check_dense
+from ...sparse._conversion import flat
+from .checks import block_size, check_float, check_shape
+from .operands import Cache, Pair, compressed, dense, published
+from .tensor import plain, wrap
+
+Function = Callable[[Tensor], Tensor]
+
+
+def do_shape_blocksparse(x: Tensor) -> tuple[Tensor, torch.Size]:
+    """Contiguous and with one batch axis, and the shape that it had."""
+    check_dense("x", x, 2)
+    return flat(x.contiguous()), x.shape
+
+
+def undo_shape_blocksparse(x: Tensor, shape: Sequence[int]) -> Tensor:
+    """With the batch axes of `shape`."""
+    check_dense("x", x, 2)
+    return x.reshape(*shape[:-2], *x.shape[-2:])
+
+
+def apply_torch_linear(
+    x: Tensor, sparsity_layout: Tensor, sparsity_block_size: int, linear: nn.Linear, bias: Tensor | None = None
+) -> Pair:
+    """With a bias the result has every block, and without one the whole block rows in which `x` has any."""
+    return apply_torch_linear_cached(x, sparsity_layout, sparsity_block_size, linear, bias)
+
+
+def apply_torch_linear_cached(
+    x: Tensor,
+    sparsity_layout: Tensor,
+    sparsity_block_size: int,
+    linear: nn.Linear,
+    bias: Tensor | None = None,
+    layout_cache: Cache = None,
+) -> Pair:
+    """`apply_torch_linear`. The parameters are read in place, so no copy of them can go stale."""
+    source = compressed("x", x, "sparsity_layout", sparsity_layout, block_size(sparsity_block_size), layout_cache)
+    check_float("x", source.values)
+    result = sparse.linear(source, linear.weight, linear.bias if bias is None else plain(bias))
+    return wrap(result.values), published(result.layout)
+
+
+def apply_function_applicable_row_wise(
+    x: Tensor, sparsity_layout: Tensor, sparsity_block_size: int, function: Function
+) -> Tensor:
+    """Call `function` on the block rows that hold any block, as one `[1, rows, columns]` tensor. The layout stays."""
+
+    def of_rows(rows: Tensor) -> Tensor:
+        result = dense("the function's result", function(rows.unsqueeze(0)))
+        check_shape("the function's result", result.shape, (1, *rows.shape))
+        return result.squeeze(0)
+
+    source = compressed("x", x, "sparsity_layout", sparsity_layout, block_size(sparsity_block_size))
+    return wrap(source.map_rows(of_rows).values)
+
+
+def apply_torch_normalisation(
+    x: Tensor, sparsity_layout: Tensor, sparsity_block_size: int, normalisation: Function
+) -> Tensor:
+    """Its statistics count the zeros of absent blocks."""
+    return apply_function_applicable_row_wise(x, sparsity_layout, sparsity_block_size, normalisation)
+
+
+def apply_torch_dropout(x: Tensor, sparsity_layout: Tensor, sparsity_block_size: int, dropout: Function) -> Tensor:
+    """`apply_function_applicable_row_wise` with this layer."""
+    return apply_function_applicable_row_wise(x, sparsity_layout, sparsity_block_size, dropout)

@@ -1,0 +1,117 @@
+"""`ops.misc`: a number for each row or column. As in blksprs, no gradient passes through these."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.functional import pad
+
+from ... import sparse
+from ...sparse import BlockSparse, Layout
+from ...sparse._checks import check_same
+from .checks import block_size, check_flag, check_float, check_output, grid_of
+from .operands import Pair, compressed, dense, layout_from, published
+from .tensor import plain, wrap
+
+
+def detached(x: Any) -> Any:
+    tensor = plain(x)
+    return tensor.detach() if isinstance(tensor, Tensor) and tensor.requires_grad else tensor
+
+
+def _filled_rows(layout: Layout) -> tuple[Layout, Tensor, Tensor]:
+    """The layout of one block for each block row that has any, those rows' numbers, and each block's among them."""
+
+    def make() -> tuple[Layout, Tensor, Tensor]:
+        rows, cells = Layout(layout.mask.any(-1, keepdim=True)), layout._index[2][:, 0]
+        return rows, rows._index[2][:, 0], rows._slots.flatten()[cells // max(layout.shape[-1], 1)]
+
+    return layout._recall("filled rows", make)
+
+
+def reduced(x: BlockSparse, is_sum: bool, block: int, is_slice: Any, dtype: torch.dtype, fill: float) -> Pair:
+    """`block` is the size of the result's blocks, and `fill` what their other columns hold."""
+    check_flag("flag_slice_only", is_slice)
+    check_float("x", x.values)
+    rows, numbers, _ = _filled_rows(x.layout)
+    column = (x.sum(-1) if is_sum else x.amax(-1)).view(-1, x.block_size, 1).index_select(0, numbers)
+    column = column if block == x.block_size else column[:, :block].contiguous()
+    column = column if dtype == column.dtype else column.to(dtype)
+    return column if is_slice else pad(column, (0, block - 1), value=fill), published(rows)
+
+
+def shifted(values: Tensor, layout: Layout, y: Any, join: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    rows, _, owners = _filled_rows(layout)
+    terms, block = dense("y", detached(y)), values.shape[-1]
+    count, height, width = terms.shape
+    if torch.compiler.is_compiling():  # Only the device knows the layout's count.
+        torch._check(count == rows.count)
+    if count != rows.count or height != block or width not in (1, block):
+        raise ValueError(
+            f"y must have shape {(rows.count, block, 1)} or {(rows.count, block, block)}, with a block for each block "
+            f"row in which x has any, got {tuple(terms.shape)}"
+        )
+    check_same("device", "x", values.device, "y", terms.device)
+    return join(values, terms[:, :, :1].index_select(0, owners)).to(values.dtype)
+
+
+def outer_operands(x: Any, y: Any, given: Any, block: int) -> tuple[Tensor, Tensor, Layout]:
+    rows, columns = dense("x", detached(x), 2), dense("y", detached(y), 2)
+    layout, (batch, height), (others, width) = layout_from("sparsity_layout_output", given), rows.shape, columns.shape
+    check_same("batch size", "x", batch, "y", others)
+    check_output("sparsity_layout_output", layout.shape, grid_of("the result", (batch, height, width), block))
+    return rows, columns, layout
+
+
+def row_wise_sum(x: Tensor, sparsity_layout: Tensor, sparsity_block_size: int, flag_slice_only: bool = False) -> Pair:
+    """In column 0 of one block for each block row that has any, or with the flag only that column."""
+    block = block_size(sparsity_block_size)
+    source = compressed("x", detached(x), "sparsity_layout", sparsity_layout, block)
+    sums, layout = reduced(source, True, block, flag_slice_only, source.dtype, 0)
+    return wrap(sums), layout
+
+
+def maximum(keeps_dtype: bool) -> Callable[..., Pair]:
+    """2.6 keeps the dtype and pads with -inf. 2.5 gives float32, and pads with the input's lowest finite number."""
+
+    def row_wise_max(
+        x: Tensor, sparsity_layout: Tensor, sparsity_block_size: int, flag_slice_only: bool = False
+    ) -> Pair:
+        """Over the present blocks, stored as by `row_wise_sum`."""
+        block = block_size(sparsity_block_size)
+        source = compressed("x", detached(x), "sparsity_layout", sparsity_layout, block)
+        check_float("x", source.values)
+        dtype = source.dtype if keeps_dtype else torch.promote_types(source.dtype, torch.float32)
+        fill = -math.inf if keeps_dtype else torch.finfo(source.dtype).min
+        peaks, layout = reduced(source, False, block, flag_slice_only, dtype, fill)
+        return wrap(peaks), layout
+
+    return row_wise_max
+
+
+def row_wise_add(x: Tensor, sparsity_layout_x: Tensor, y: Tensor, sparsity_block_size: int) -> Tensor:
+    """`y` holds a number for each row, as `row_wise_sum` gives them."""
+    source = compressed("x", detached(x), "sparsity_layout_x", sparsity_layout_x, block_size(sparsity_block_size))
+    return wrap(shifted(source.values, source.layout, y, torch.add))
+
+
+def row_wise_sub(x: Tensor, sparsity_layout_x: Tensor, y: Tensor, sparsity_block_size: int) -> Tensor:
+    """`y` holds a number for each row, as `row_wise_sum` gives them."""
+    source = compressed("x", detached(x), "sparsity_layout_x", sparsity_layout_x, block_size(sparsity_block_size))
+    return wrap(shifted(source.values, source.layout, y, torch.sub))
+
+
+def broadcast_add(x: Tensor, y: Tensor, sparsity_layout_output: Tensor, sparsity_block_size: int) -> Tensor:
+    """`x[b, i] + y[b, j]` at the blocks of the layout."""
+    operands = outer_operands(x, y, sparsity_layout_output, block_size(sparsity_block_size))
+    return wrap(sparse.broadcast_add(*operands).values)
+
+
+def broadcast_sub(x: Tensor, y: Tensor, sparsity_layout_output: Tensor, sparsity_block_size: int) -> Tensor:
+    """`x[b, i] - y[b, j]` at the blocks of the layout."""
+    operands = outer_operands(x, y, sparsity_layout_output, block_size(sparsity_block_size))
+    return wrap(sparse.broadcast_sub(*operands).values)

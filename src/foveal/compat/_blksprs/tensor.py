@@ -1,0 +1,38 @@
+"""`BlksprsTensor`."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._subclasses import FakeTensor
+from torch.compiler import is_dynamo_compiling
+
+
+def _is_real(tensor: Tensor) -> bool:
+    return not (torch.compiler.is_compiling() or isinstance(tensor, FakeTensor))
+
+
+class BlksprsTensor(Tensor):
+    """Marks a tensor as compressed blocks. It holds nothing else."""
+
+    @staticmethod
+    def wrap(t: Tensor) -> Tensor:
+        """The same data and autograd history. Compiled code gets `t` itself."""
+        if is_dynamo_compiling() or (type(t) is not Tensor and not _is_real(t)):
+            return t
+        return t.as_subclass(BlksprsTensor)
+
+
+wrap = BlksprsTensor.wrap
+
+
+def plain(tensor: Any) -> Any:
+    """A subclass would slow every attribute, and take operators through the dispatcher."""
+    if type(tensor) is not BlksprsTensor:
+        return tensor
+    if not is_dynamo_compiling():
+        return tensor.as_subclass(Tensor)
+    with torch._C.DisableTorchFunctionSubclass():  # Dynamo cannot trace the line above.
+        return tensor.view_as(tensor)
