@@ -289,13 +289,19 @@ def test_fused_projections_and_other_backends():
     assert {processor._attention_backend for processor in case.model.attn_processors.values()} == {"flex"}
 
 
-@pytest.mark.parametrize(
-    ("name", "has_grid"),
-    [
-        ("flux", True),
-        *(pytest.param(name, False, marks=pytest.mark.thorough) for name in ("sd3", "wan", "hunyuan")),
-    ],
-)
+def test_a_compiled_layer_keeps_its_keywords():
+    case = Case("flux")
+    layer = case.model.single_transformer_blocks[0].attn
+    states, angles = torch.randn(2, 31, 32), torch.randn(31, 8).repeat_interleave(2, 1)
+    options = {"image_rotary_emb": (angles.cos(), angles.sin())}
+    with case.masked(Neighborhood(3)):
+        want = layer(states, **options)
+    apply(case.model, Neighborhood(3), grid=IMAGE)
+    assert_same(torch.compile(layer, backend="eager", fullgraph=True)(states, **options), want)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize(("name", "has_grid"), [("flux", True), ("sd3", False), ("wan", False), ("hunyuan", False)])
 def test_it_compiles_as_one_graph(name, has_grid):
     case = Case(name)
     want = case.under_mask(Neighborhood(3))["output"]

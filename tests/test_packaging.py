@@ -1,5 +1,6 @@
 """The wheel, a git URL and the Hugging Face kernel, each used from outside the checkout. Nothing is downloaded."""
 
+import contextlib
 import email
 import importlib.util
 import json
@@ -16,6 +17,8 @@ import zipfile
 from pathlib import Path
 
 import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import foveal
 
@@ -59,8 +62,8 @@ def installed(requirement, folder):
     return folder / "bin" / "foveal"
 
 
-def check_demo(command, folder, *arguments):
-    noisy, denoised = re.search(r"(\S+) dB noisy, (\S+) dB", run(command, "demo", *arguments, cwd=folder)).groups()
+def check_demo(output, folder):
+    noisy, denoised = re.search(r"(\S+) dB noisy, (\S+) dB", output).groups()
     assert float(denoised) > float(noisy) + 5
     assert (folder / "foveal-demo.png").read_bytes().startswith(b"\x89PNG")
 
@@ -106,44 +109,29 @@ def test_the_wheel_holds_the_package_and_nothing_else(wheel):
     assert not any(each.startswith("foveal") for each in requirements), "pip might look that name up in an index"
 
 
-def test_the_demo_runs_from_the_wheel(command, tmp_path):
-    """On a corner of its photograph, since the whole takes seconds."""
-    from PIL import Image
-
-    from foveal.cli.images import sample
-
-    with Image.open(sample()) as photograph:
-        photograph.crop((0, 0, 64, 64)).save(tmp_path / "corner.png")
-    check_demo(command, tmp_path, "corner.png")
-
-
-REPLACED = """
+SCRIPT = """
 import sys
 
 import ninetoothed
-import torch
-from ninetoothed import Tensor
+from PIL import Image
 
+import foveal.cli.images
 
-@ninetoothed.jit
-def double(x: Tensor(1).tile((4,)), out: Tensor(1).tile((4,))):
-    out = x + x
+assert ninetoothed.make is foveal.tile.make
+assert not {"diffusers", "transformers"} & set(sys.modules)
+print(foveal.__file__)
 
-
-x = torch.arange(6.0, device="cuda" if torch.cuda.is_available() else "cpu")
-out = torch.empty_like(x)
-double(x, out)
-print(out.tolist())
-print(sys.modules["foveal"].__file__)
+Image.open(foveal.cli.images.sample()).crop((0, 0, 64, 64)).save("corner.png")
+sys.exit(foveal.cli.main(["demo", "corner.png"]))
 """
 
 
-@needs("triton")
-def test_a_package_is_replaced_from_the_wheel(command, tmp_path):
-    (tmp_path / "script.py").write_text(REPLACED, encoding="utf-8")
-    result, origin = run(command, "run", "--replace", "ninetoothed", "script.py", cwd=tmp_path).splitlines()
-    assert result == "[0.0, 2.0, 4.0, 6.0, 8.0, 10.0]"
+def test_the_wheel_replaces_a_package_and_runs_the_demo(command, tmp_path):
+    """In one process, as each takes seconds to start, and on a corner of the demo's photograph."""
+    (tmp_path / "script.py").write_text(SCRIPT, encoding="utf-8")
+    origin, demo = run(command, "run", "--replace", "ninetoothed", "script.py", cwd=tmp_path).split("\n", 1)
     assert Path(origin).is_relative_to(command.parent.parent)
+    check_demo(demo, tmp_path)
 
 
 @pytest.mark.skipif(shutil.which("git") is None, reason="needs git")
@@ -164,64 +152,7 @@ def test_a_git_url_installs(sources, command, tmp_path, runs_demo):
     assert from_git.is_file()
     assert contents(from_git) == contents(command)
     if runs_demo:
-        check_demo(from_git, tmp_path)
-
-
-LOADING = """
-import importlib.util
-import sys
-from pathlib import Path
-
-import kernels
-import torch
-
-device = "cuda" if torch.cuda.is_available() else "cpu"
-
-
-def check(package, attend):
-    operands = [torch.randn(1, 5, 6, 2, 16, device=device, requires_grad=True) for _ in range(3)]
-    pattern = package.Neighborhood(3)
-    got = attend(*operands, pattern)
-    query, key, value = (each.double().flatten(1, 2).transpose(1, 2) for each in operands)
-    scores = (query @ key.mT / 4).masked_fill(~pattern.to_dense((5, 6), device=device), -torch.inf)
-    want = (scores.softmax(-1) @ value).transpose(1, 2).reshape(got.shape).float()
-    results = [(out, *torch.autograd.grad(out.square().sum(), operands)) for out in (got, want)]
-    torch.testing.assert_close(*results, atol=1e-4, rtol=1e-4)
-
-
-def check_operators(package):
-    # Under a dispatch mode, calls go through the operators.
-    class Recorder(torch.utils._python_dispatch.TorchDispatchMode):
-        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-            seen.add(operator.name())
-            return operator(*args, **(kwargs or {}))
-
-    seen = set()
-    with Recorder():
-        check(package, package.attention)
-    own = {f"{package.__name__}::attention", f"{package.__name__}::attention_backward"}
-    assert {name for name in seen if "foveal" in name} == own, seen
-
-
-kernel = kernels.get_local_kernel(Path("kernel"))
-assert Path(kernel.__file__).resolve().is_relative_to(Path("kernel/build").resolve())
-check(kernel, kernel.attention)
-if importlib.util.find_spec("triton"):
-    check(kernel, lambda *arguments: kernel.attention(*arguments, backend="portable"))
-assert "foveal" not in sys.modules
-
-sys.path.insert(0, sys.argv[1])
-import foveal
-
-assert not {"diffusers", "transformers"} & set(sys.modules)
-assert kernel.__version__ == foveal.__version__ and kernel.__all__ == foveal.__all__
-check_operators(foveal)
-check_operators(kernel)
-try:
-    kernel.attention(*torch.randn(3, 1, 4, 1, 8), foveal.Causal())
-except TypeError as error:
-    print(error)
-"""
+        check_demo(run(from_git, "demo", cwd=tmp_path), tmp_path)
 
 
 @pytest.fixture(scope="module")
@@ -231,11 +162,58 @@ def kernel(tmp_path_factory):
     return folder
 
 
-@needs("kernels")
-def test_the_kernel_loads_alone_and_beside_foveal(kernel):
-    offline = {"HF_HUB_OFFLINE": "1", "HF_HOME": str(kernel.parent / "home")}
-    refusal = run(sys.executable, "-c", LOADING, PACKAGE.parent, cwd=kernel.parent, **offline)
-    assert "another copy of foveal" in refusal
+@pytest.fixture(scope="module")
+def loaded(kernel):
+    kernels = pytest.importorskip("kernels")
+    with without_foveal() as patch:
+        patch.setattr("huggingface_hub.constants.HF_HUB_OFFLINE", True)
+        return kernels.get_local_kernel(kernel)
+
+
+@contextlib.contextmanager
+def without_foveal():
+    with pytest.MonkeyPatch.context() as patch:
+        for name in [name for name in sys.modules if name.partition(".")[0] == "foveal"]:
+            patch.setitem(sys.modules, name, None)
+        yield patch
+
+
+def check_attention(package, device, backend=None):
+    operands = [torch.randn(1, 5, 6, 1, 16, device=device, requires_grad=True) for _ in range(3)]
+    got = package.attention(*operands, package.Neighborhood(3), backend=backend)
+    query, key, value = (each.double().view(30, 16) for each in operands)
+    hidden = ~foveal.Neighborhood(3).to_dense((5, 6), device=device)
+    want = ((query @ key.T / 4).masked_fill(hidden, -torch.inf).softmax(-1) @ value).view(got.shape).float()
+    torch.testing.assert_close(*[(out, *torch.autograd.grad(out.square().sum(), operands)) for out in (got, want)])
+
+
+def test_the_kernel_attends_without_foveal(loaded, kernel):
+    assert Path(loaded.__file__).is_relative_to(kernel / "build")
+    assert (loaded.__version__, loaded.__all__) == (foveal.__version__, foveal.__all__)
+    with without_foveal():
+        check_attention(loaded, "cpu")
+
+
+def test_the_kernel_runs_its_triton_kernels(loaded, device):
+    with without_foveal():
+        check_attention(loaded, device, "portable")
+
+
+def test_the_kernel_and_foveal_have_their_own_operators(loaded):
+    class Recorder(TorchDispatchMode):  # Under a mode, calls go through the operators.
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            names.add(operator.name())
+            return operator(*args, **(kwargs or {}))
+
+    assert loaded.__name__ != "foveal"
+    for package in foveal, loaded:
+        names = set()
+        with Recorder():
+            check_attention(package, "cpu")
+        own = {f"{package.__name__}::attention", f"{package.__name__}::attention_backward"}
+        assert {name for name in names if "foveal" in name} == own
+    with pytest.raises(TypeError, match="Causal from another copy of foveal"):
+        loaded.attention(*torch.randn(3, 1, 4, 1, 8), foveal.Causal())
 
 
 @needs("kernels")
