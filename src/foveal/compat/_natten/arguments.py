@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import re
 from typing import Any
 
@@ -26,8 +27,6 @@ _NAMES = {
     "lses": "lse_tensors",
 }
 _NATIVE = re.compile(rf"\b({'|'.join(_NAMES)})(?!\w)")
-_MOST_WINDOWS = 1024
-_windows: dict[str, Neighborhood] = {}
 
 
 class ArgumentError(ValueError, RuntimeError):
@@ -43,14 +42,23 @@ def window(rank: int, kernel_size: Any, stride: Any, dilation: Any, is_causal: A
     """With a tuple for each argument. Validating takes as long as a launch, so the result is kept."""
     if torch.compiler.is_compiling():
         return _window(rank, kernel_size, stride, dilation, is_causal, odd)
-    arguments = rank, kernel_size, stride, dilation, is_causal, odd
-    key = repr(arguments)  # Lists have no hash, and 1, 1.0 and True share theirs.
-    pattern = _windows.get(key)
-    if pattern is None:
-        if len(_windows) >= _MOST_WINDOWS:
-            _windows.clear()
-        pattern = _windows[key] = _window(*arguments)
-    return pattern
+    values: list[Any] = [rank]
+    items: list[Any] = []
+    for value in (kernel_size, stride, dilation, is_causal):
+        if type(value) is tuple or type(value) is list:
+            items += value
+            value = tuple(value)
+        values.append(value)
+    try:
+        return _known_window(*values, odd, *items)
+    except TypeError:  # Something has no hash.
+        return _window(rank, kernel_size, stride, dilation, is_causal, odd)
+
+
+@functools.lru_cache(maxsize=1024, typed=True)
+def _known_window(*arguments: Any) -> Neighborhood:
+    """The tuples' items follow the arguments, so that their types tell 1 from 1.0 and True as well."""
+    return _window(*arguments[:6])
 
 
 def _window(rank: int, kernel_size: Any, stride: Any, dilation: Any, is_causal: Any, odd: bool) -> Neighborhood:

@@ -22,12 +22,25 @@ def attend(
     pattern: Pattern | None,
     scale: Any,
     rpb: Tensor | None = None,
-    **options: Any,
+    extra_key: Tensor | None = None,
+    extra_value: Tensor | None = None,
+    return_lse: bool = False,
+    dropout_p: float = 0,
 ) -> Any:
     """`foveal.attention` with NATTEN's errors, and its reading of a zero scale."""
     try:
-        bias = None if rpb is None else RelativeBias(rpb)
-        return attention(query, key, value, pattern, scale=scale or None, bias=bias, **options)
+        return attention(
+            query,
+            key,
+            value,
+            pattern,
+            scale=scale or None,
+            bias=None if rpb is None else RelativeBias(rpb),
+            extra_key=extra_key,
+            extra_value=extra_value,
+            dropout_p=dropout_p,
+            return_lse=return_lse,
+        )
     except (TypeError, ValueError) as error:
         raise translated(error) from None
 
@@ -56,7 +69,7 @@ def biased_of(rank: int) -> Callable[..., Tensor]:
             hints.check_mapping("xformers_kwargs", xformers_kwargs)
         if additional_keys is None or additional_values is None:
             return attend(query, key, value, pattern, scale, rpb)
-        return attend(query, key, value, pattern, scale, rpb, extra_key=additional_keys, extra_value=additional_values)
+        return attend(query, key, value, pattern, scale, rpb, additional_keys, additional_values)
 
     return na
 
@@ -100,13 +113,4 @@ def neighborhood_attention_generic(
     hints.check_neighborhood(rank, backend, shapes, flags, kernel_schedule)
     if attention_kwargs is not None:
         hints.check_attention_kwargs(attention_kwargs)
-    return attend(
-        query,
-        key,
-        value,
-        pattern,
-        scale,
-        extra_key=additional_keys,
-        extra_value=additional_values,
-        return_lse=return_lse,
-    )
+    return attend(query, key, value, pattern, scale, None, additional_keys, additional_values, return_lse)

@@ -15,6 +15,7 @@ _SCHEDULES = "non", "coop", "pp"
 _FLAGS = "backward_use_pt_reduction", "run_persistent_kernel", "torch_compile"
 _SIZES = "q_tile_size", "kv_tile_size", "backward_q_tile_size", "backward_kv_tile_size", "backward_kv_splits"
 _SHAPES = "q_tile_shape", "kv_tile_shape", "backward_q_tile_shape", "backward_kv_tile_shape", "backward_kv_splits"
+_USUAL_FLAGS, _UNSET = (False, True, False), (None,) * 5
 _BACKENDS = {kind: tuple(f"{family}-{kind}" for family in _FAMILIES) for kind in ("fna", "fmha")}
 
 
@@ -25,14 +26,20 @@ class KernelSchedule(enum.Enum):
 
 
 def check_neighborhood(rank: int, backend: Any, shapes: tuple[Any, ...], flags: tuple[Any, ...], schedule: Any) -> None:
-    _check_common("fna", backend, flags, schedule)
+    if backend is not None or schedule is not None or flags != _USUAL_FLAGS:
+        _check_common("fna", backend, flags, schedule)
+    if shapes == _UNSET:
+        return
     for name, shape in zip(_SHAPES, shapes, strict=True):
         if shape is not None and not (isinstance(shape, (tuple, list)) and len(shape) == rank and _are_counts(*shape)):
             raise ArgumentError(f"{name} must be None or a positive integer for each of {rank} axes, got {shape!r}")
 
 
 def check_dense(backend: Any, sizes: tuple[Any, ...], flags: tuple[Any, ...], schedule: Any) -> None:
-    _check_common("fmha", backend, flags, schedule)
+    if backend is not None or schedule is not None or flags != _USUAL_FLAGS:
+        _check_common("fmha", backend, flags, schedule)
+    if sizes == _UNSET:
+        return
     for name, size in zip(_SIZES, sizes, strict=True):
         if size is not None and not _are_counts(size):
             raise ArgumentError(f"{name} must be None or a positive integer, got {size!r}")
@@ -55,6 +62,8 @@ def check_mapping(name: str, options: Any) -> None:
 
 
 def checked_flag(name: str, flag: Any) -> bool:
+    if flag is True or flag is False:
+        return flag
     if not isinstance(flag, int) or flag not in (0, 1):
         raise ArgumentError(f"{name} must be a bool, got {flag!r}")
     return bool(flag)
@@ -66,8 +75,7 @@ def _check_common(kind: str, backend: Any, flags: tuple[Any, ...], schedule: Any
     if schedule is not None and not isinstance(schedule, KernelSchedule) and schedule not in _SCHEDULES:
         raise ArgumentError(f"kernel_schedule must be None, a KernelSchedule or one of {_SCHEDULES}, got {schedule!r}")
     for name, flag in zip(_FLAGS, flags, strict=True):
-        if flag is not False and flag is not True:
-            checked_flag(name, flag)
+        checked_flag(name, flag)
 
 
 def _are_counts(*numbers: Any) -> bool:

@@ -51,11 +51,15 @@ def merge_two(output_fna: Tensor, output_sdpa: Tensor, lse_fna: Tensor, lse_sdpa
 
 def _merged(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """In the first output's dtype, whatever the others and autocast have."""
-    dtype, kind = outputs[0].dtype, outputs[0].device.type
-    if kind != "meta" and torch.is_autocast_enabled(kind):
+    dtype = outputs[0].dtype
+    if (
+        torch._C._is_any_autocast_enabled()
+        and not outputs[0].is_meta
+        and torch.is_autocast_enabled(kind := outputs[0].device.type)
+    ):
         with torch.autocast(kind, enabled=False):
             return _merged(outputs, lses)
-    is_mixed = any([out.dtype != dtype for out in outputs])  # noqa: C419
+    is_mixed = len({out.dtype for out in outputs}) > 1
     try:
         out, lse = merge([out.float() for out in outputs] if is_mixed else outputs, lses)
     except (TypeError, ValueError) as error:

@@ -120,7 +120,10 @@ def _check_additional(name: str, tensor: Tensor, own: str, like: Tensor) -> None
 
 
 def _any_nested(*operands: Any) -> bool:
-    return any([isinstance(operand, Tensor) and operand.is_nested for operand in operands])  # noqa: C419
+    for operand in operands:  # noqa: SIM110  # A generator takes microseconds.
+        if isinstance(operand, Tensor) and operand.is_nested:
+            return True
+    return False
 
 
 def _each(product: Callable[..., Tensor], rank: int, pattern: Neighborhood, **operands: Any) -> Tensor:
