@@ -17,6 +17,7 @@ from torch.utils._python_dispatch import _disable_current_modes
 
 from ..backends.contract import Incoming
 from ..backends.eager import without_autocast
+from ..patterns.prepared import Prepared
 from ._pieces import Exchange, Job, Kernels
 
 
@@ -34,8 +35,8 @@ class Exchanged(torch.autograd.Function):
         with _as_written(tensors[0].device):
             tensors = tuple(tensor.resolve_neg() for tensor in tensors)
             out, lse, kept = exchange.forward(Kernels(job, rank, tensors[3:]), tensors[:3])
-        # The pattern's tensors are among them so that a change in place is refused.
-        saved, ctx.layout = pytree.tree_flatten((lse, list(tensors[3:]), kept, job.pattern._tensors()))
+        watched = [] if isinstance(job.pattern, Prepared) else job.pattern._tensors()  # For changes in place.
+        saved, ctx.layout = pytree.tree_flatten((lse, list(tensors[3:]), kept, watched))
         ctx.save_for_backward(*saved)
         ctx.call, ctx.wanted, ctx.dtypes = (exchange, job, rank), ctx.needs_input_grad[3:], [t.dtype for t in tensors]
         return out, lse

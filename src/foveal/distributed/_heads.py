@@ -12,6 +12,7 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
 from ..backends.contract import Incoming, Outputs
@@ -128,7 +129,8 @@ class Heads:
         self._shares = [each[wire.rank] for each in rounds]
         self._queries = [_Side(wire, job.query_slices, [share.heads for share in each]) for each in rounds]
         self._keys = [_Side(wire, job.key_slices, [share.fresh for share in each]) for each in rounds]
-        self._shares_keys = sum(len(share.fresh) for each in rounds for share in each) > job.kv_heads
+        self._has_copies = sum(len(share.fresh) for each in rounds for share in each) > job.kv_heads
+        self._shapes: list[torch.Size] = []  # Of forward's inputs, which backward does not keep.
 
     def _piece(self, number: int) -> Piece:
         job, share = self._job, self._shares[number]
@@ -183,7 +185,7 @@ class Heads:
                 if kernels.wanted[at] and any(side.heads):
                     returning.append((at, side, side.collect(grads[at], likes[at])))
         totals = {
-            at: like.new_zeros(like.shape, dtype=lse_dtype(like.dtype) if at and self._shares_keys else like.dtype)
+            at: like.new_zeros(like.shape, dtype=lse_dtype(like.dtype) if at and self._has_copies else like.dtype)
             for at, like in enumerate(likes)
             if kernels.wanted[at]
         }

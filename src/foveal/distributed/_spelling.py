@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..backends.dropout import FIRST, SECOND, SPREAD
 from ..ops.checks import check_tensor
@@ -26,6 +27,8 @@ def check_real(name: str, tensor: Tensor) -> None:
         got = "one on the meta device" if tensor.is_meta else type(tensor).__name__
         hint = "; pass its to_local()" if got == "DTensor" else ""
         raise TypeError(f"{name} must be a plain tensor that holds data, got {got}{hint}")
+    if forward_ad.unpack_dual(tensor).tangent is not None:
+        raise NotImplementedError(f"foveal's distributed attention has no forward-mode derivative, but {name} is dual")
 
 
 def spelled_pattern(pattern: Pattern, device: torch.device) -> str:

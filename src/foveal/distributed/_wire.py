@@ -16,6 +16,7 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.utils._python_dispatch import _disable_current_modes
 
 _CPU = torch.device("cpu")
 _opened: WeakSet[Any] = WeakSet()
@@ -85,15 +86,15 @@ class Wire:
         if "cpu" not in self._backends:
             own = self.device if self.device.type in self._backends else torch.device(next(iter(self._backends)))
             device = self.group.bound_device_id or own
-        with _current(device), torch._C._DisableFuncTorch():
+        with _current(device), _disable_current_modes(), torch._C._DisableFuncTorch():
             everyone = torch.empty(self.size, len(values), dtype=dtype, device=device)
             dist.all_gather(list(everyone), torch.tensor(values, dtype=dtype, device=device), self.group)
             return everyone.tolist()
 
     def open(self) -> None:
-        """All ranks must take part in a group's first call on NCCL, which a batch does not ensure. `gather` may."""
+        """NCCL needs all ranks in a group's first call. A batch may lack some, and `gather` may have used the CPU."""
         if self._carrier != _CPU and "cpu" in self._backends and self.group not in _opened:
-            with _current(self._carrier):
+            with _current(self._carrier), _disable_current_modes():
                 dist.all_reduce(torch.zeros(1, device=self._carrier), group=self.group)
             _opened.add(self.group)
 
