@@ -35,6 +35,8 @@ class Takeover(TorchFunctionMode):
         self.pattern, self.tokens, self.products = pattern, tokens, 0
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if function is Tensor.unflatten and torch.compiler.is_compiling():
+            function = torch.unflatten  # PyTorch 2.11's Dynamo cannot trace the method from within a mode.
         if function is not torch.nn.functional.scaled_dot_product_attention:
             return function(*args, **(kwargs or {}))
         self.products += 1
