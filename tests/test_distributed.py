@@ -28,6 +28,15 @@ def exchange(request):
     return pattern, functools.partial(randn, (sum(SLICES),), heads=heads, kv_heads=kv_heads)
 
 
+def thorough(*cases):
+    return [pytest.param(*case, marks=pytest.mark.thorough) for case in cases]
+
+
+def slow(*values):
+    """The same for a single parameter."""
+    return thorough(*zip(values))
+
+
 def doubles(*shape):
     return torch.randn(shape, dtype=torch.float64)
 
@@ -42,19 +51,21 @@ def every_score(inputs):
 
 NEIGHBORHOODS = [
     (Neighborhood(7), (), (12, 12)),
-    (Neighborhood(4), (), (5, 9, 4)),
-    (Neighborhood(1, dilation=3), (), (1, 1, 3)),
     (Neighborhood(13), (), (3, 1, 2, 11)),
     (Neighborhood(9), (), (0, 5, 0, 4)),
-    (Neighborhood(6, stride=3), (), (4, 7, 8)),
-    (Neighborhood(4, stride=4), (), (8, 4, 4, 7)),
-    (Neighborhood(3, dilation=4), (), (9, 2, 11)),
-    (Neighborhood(5, causal=True), (), (2, 10, 1, 6)),
     (Neighborhood(4, stride=3, dilation=2, causal=True), (), (3, 13, 5)),
-    (Neighborhood((3, 5)), (6,), (4, 1, 5)),
     (Neighborhood((4, 3), stride=(2, 1), dilation=(3, 2)), (7,), (5, 9)),
     (Neighborhood((5, 2, 3), stride=(1, 2, 1), causal=(False, False, True)), (3, 4), (1, 2, 2, 1)),
-    (Neighborhood((3, 2, 2), dilation=(2, 1, 2), causal=(True, False, False)), (2, 5), (3, 4, 1)),
+    *thorough(
+        (Neighborhood(4), (), (5, 9, 4)),
+        (Neighborhood(1, dilation=3), (), (1, 1, 3)),
+        (Neighborhood(6, stride=3), (), (4, 7, 8)),
+        (Neighborhood(4, stride=4), (), (8, 4, 4, 7)),
+        (Neighborhood(3, dilation=4), (), (9, 2, 11)),
+        (Neighborhood(5, causal=True), (), (2, 10, 1, 6)),
+        (Neighborhood((3, 5)), (6,), (4, 1, 5)),
+        (Neighborhood((3, 2, 2), dilation=(2, 1, 2), causal=(True, False, False)), (2, 5), (3, 4, 1)),
+    ),
 ]
 
 
@@ -73,14 +84,16 @@ def test_neighborhoods(pattern, rest, lengths, biased):
 @pytest.mark.parametrize(
     ("pattern", "rest", "queries", "keys"),
     [
-        (Window(3, 2), (), (10, 11), None),
-        (Window(0, 0), (), (3, 4), (6, 1)),
         (Window(9, 0), (), (2, 3, 0, 14), None),
-        (Window(5, 5) & Causal(), (), (7, 8, 9), None),
         (Window(4, 7), (2, 3), (3, 1, 2), None),
-        (Window(3, 1, "end"), (), (2, 3, 4), (9, 0, 8)),
         (Window(2, 1, "end"), (), (9, 5, 4), (2, 2, 3)),
-        (Window(2, 1, "start"), (), (9, 5, 4), (2, 2, 3)),
+        *thorough(
+            (Window(3, 2), (), (10, 11), None),
+            (Window(0, 0), (), (3, 4), (6, 1)),
+            (Window(5, 5) & Causal(), (), (7, 8, 9), None),
+            (Window(3, 1, "end"), (), (2, 3, 4), (9, 0, 8)),
+            (Window(2, 1, "start"), (), (9, 5, 4), (2, 2, 3)),
+        ),
     ],
     ids=str,
 )
@@ -100,7 +113,7 @@ def test_keys_may_be_sliced_unlike_queries():
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "ranks"),
-    [(4, 4, 2), (4, 4, 4), (8, 2, 4), (6, 1, 3), (6, 2, 3), (12, 4, 3), (15, 5, 4), (7, 7, 3), (2, 1, 4), (1, 1, 2)],
+    [(4, 4, 2), (8, 2, 4), (15, 5, 4), (2, 1, 4), *thorough((4, 4, 4), (6, 1, 3), (12, 4, 3), (7, 7, 3), (1, 1, 2))],
 )
 def test_heads_of_any_number(heads, kv_heads, ranks):
     lengths = (5, 0, 3, 4)[:ranks]
@@ -128,7 +141,9 @@ def patterns_of_12_by_2():
     }
 
 
-@pytest.mark.parametrize("name", patterns_of_12_by_2())
+@pytest.mark.parametrize(
+    "name", ["packed", "indices", "predicate", "neighborhood", *slow("prefix", "lengths", "blocks", "boxes")]
+)
 def test_any_pattern(name):
     pattern, inputs = patterns_of_12_by_2()[name], randn((12, 2), batch=1 if name == "packed" else 2, heads=5)
     options = every_score(inputs) | ({"bias": RelativeBias(doubles(5, 5, 3))} if name == "neighborhood" else {})
@@ -149,17 +164,19 @@ def test_padding_may_hold_nan():
     ("pattern", "queries", "keys"),
     [
         (None, (6, 5), None),
-        (None, (4, 0, 7, 2), None),
-        (None, (3, 2, 4), (0, 5, 1)),
         (None, (3, 0, 0, 0), (1, 2, 3, 4)),
-        (None, (2, 3), (0, 0)),
         (Causal(), (5, 3, 1, 6), None),
-        (Causal(), (0, 4, 5), (5, 1, 3)),
-        (Causal("end"), (1, 2, 0, 1), (4, 4, 4, 4)),
         (Causal("end"), (5, 5, 2), (1, 2, 3)),
-        (Causal("start"), (1, 2, 1), (4, 4, 4)),
         (Window(1, None), (4, 3, 4, 2), None),
-        (Window(None, 2), (4, 3, 4), None),
+        *thorough(
+            (None, (4, 0, 7, 2), None),
+            (None, (3, 2, 4), (0, 5, 1)),
+            (None, (2, 3), (0, 0)),
+            (Causal(), (0, 4, 5), (5, 1, 3)),
+            (Causal("end"), (1, 2, 0, 1), (4, 4, 4, 4)),
+            (Causal("start"), (1, 2, 1), (4, 4, 4)),
+            (Window(None, 2), (4, 3, 4), None),
+        ),
     ],
     ids=str,
 )
@@ -181,7 +198,7 @@ def test_a_huge_bias_keeps_its_softmax(pattern):
     check(randn((12,), dtype=torch.float32), pattern, (3, 5, 4), bias=bias)
 
 
-@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16], ids=str)
+@pytest.mark.parametrize("dtype", [torch.bfloat16, *slow(torch.float32, torch.float16)], ids=str)
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
 def test_dtypes_and_devices(exchange, dtype, device):
     pattern, make = exchange
@@ -190,7 +207,7 @@ def test_dtypes_and_devices(exchange, dtype, device):
     check(moved(inputs, device), pattern, SLICES, **moved(every_score(inputs), device))
 
 
-@pytest.mark.parametrize("scale", [0.0, -0.5, 500.0])
+@pytest.mark.parametrize("scale", [500.0, *slow(0.0, -0.5)])
 def test_extreme_scales(exchange, scale):
     pattern, make = exchange
     check(make(), pattern, SLICES, scale=scale)
@@ -209,7 +226,7 @@ def test_views(exchange):
     check([query, key, value.repeat_interleave(2, -1)[..., 1::2]], pattern, SLICES)
 
 
-@pytest.mark.parametrize("empty", [{"batch": 0}, {"heads": 0}, {"dim": 0}, {"value_dim": 0}], ids=str)
+@pytest.mark.parametrize("empty", [{"batch": 0}, {"heads": 0}, *slow({"dim": 0}, {"value_dim": 0})], ids=str)
 def test_empty_axes(exchange, empty):
     pattern, make = exchange
     inputs = [tensor.requires_grad_() for tensor in make(**empty)]
@@ -229,7 +246,9 @@ def test_a_group_of_one(exchange):
     check(make(), pattern, (sum(SLICES),))
 
 
-@pytest.mark.parametrize("wanted", [(), ("dq",), ("dk",), ("dv",), ("dq", "dv"), ("dsink",), ("dextra_key",)], ids=str)
+@pytest.mark.parametrize(
+    "wanted", [("dk",), ("dsink",), *slow((), ("dq",), ("dv",), ("dq", "dv"), ("dextra_key",))], ids=str
+)
 def test_any_subset_of_gradients(exchange, wanted):
     pattern, make = exchange
     inputs = make()
@@ -304,7 +323,7 @@ def checkpointed(how, call, *inputs):
     return checkpoint.checkpoint(two_layers, call, *inputs, use_reentrant=False, **options)
 
 
-@pytest.mark.parametrize("how", ["wholly", "selectively", "compiled"])
+@pytest.mark.parametrize("how", ["wholly", *slow("selectively", "compiled")])
 def test_checkpointing_and_compiling_change_nothing(exchange, how):
     pattern, make = exchange
     inputs = make()

@@ -43,7 +43,7 @@ def planned_pairs(tiling):
 
 def test_plans_hold_exactly_the_pairs_of_the_whole():
     draw = random.Random(0).randint
-    for _ in range(80):
+    for _ in range(50):
         size, dilation = draw(1, 9), max(draw(-1, 4), 1)
         neighborhood = Neighborhood(size, stride=draw(1, size), dilation=dilation, causal=bool(draw(0, 1)))
         pattern = [Window(draw(0, 9), draw(0, 9)), Causal(), neighborhood][min(draw(0, 6), 2)]

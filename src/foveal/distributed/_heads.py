@@ -168,7 +168,7 @@ class Heads:
         sources = [incoming.out] if incoming.lse is None else [incoming.out, incoming.lse[..., None]]
         dealt = [[self._queries[number].deal(tensor) for tensor in sources] for number in numbers]
         likes = [incoming.out.new_empty(()).expand(shape) for shape in self._shapes]
-        borrowed: Sequence[Any] = None, None
+        owed: dict[int, Tensor] = {}
         returning = []
         for number, arriving in zip(numbers, dealt, strict=True):
             share, (grad, *grad_lse) = self._shares[number], [each.whole() for each in arriving]
@@ -176,11 +176,12 @@ class Heads:
             if share.heads:
                 operands, outputs = kept[number]
                 coming = Incoming(grad, grad_lse[0][..., 0] if grad_lse else None)
-                grads = kernels.backward(self._piece(number), operands, Outputs(*outputs), coming)
-                summed = [
-                    own if more is None else own.add_(more) for own, more in zip(grads[1:], borrowed, strict=True)
-                ]
-                grads[1:], borrowed = (summed, (None, None)) if share.fresh else ((None, None), summed)
+                grads[:] = kernels.backward(self._piece(number), operands, Outputs(*outputs), coming)
+                for at in 1, 2:
+                    if at in owed:
+                        grads[at].add_(owed.pop(at))
+                    if kernels.wanted[at] and not share.fresh:
+                        owed[at], grads[at] = grads[at], None
             for at, side in enumerate((self._queries[number], self._keys[number], self._keys[number])):
                 if kernels.wanted[at] and any(side.heads):
                     returning.append((at, side, side.collect(grads[at], likes[at])))
