@@ -466,8 +466,8 @@ def _slow(*values):
 @pytest.mark.parametrize(
     ("step", "options"),
     [
-        (_products, {"fullgraph": True}),
-        _slow(_products, {}),
+        _slow(_products, {"fullgraph": True}),
+        (_products, {}),
         _slow(_products, {"fullgraph": True, "dynamic": True}),
         _slow(_products, {"backend": "inductor"}),
         *(_slow(step, {"fullgraph": whole}) for step in (_attention, _others) for whole in (False, True)),
@@ -488,6 +488,16 @@ def test_compile(bs, step, options):
         for got, want in zip(*results, strict=True):
             assert_close(got, want.as_subclass(torch.Tensor))
         mask.copy_(mask.flip(1, 2))
+
+
+def test_compiled_code_takes_the_subclass_and_checks_the_count(bs):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda x, mask: bs.ops.softmax(x, mask, S), backend="aot_eager", fullgraph=True)
+    x, grad = bs.BlksprsTensor.wrap(blocks(L).detach()).requires_grad_(), bs.BlksprsTensor.wrap(blocks(L).detach())
+    got, want = (torch.autograd.grad(out, x, grad)[0] for out in (compiled(x, L), bs.ops.softmax(x, L, S)))
+    assert_close(got, want.as_subclass(torch.Tensor))
+    with pytest.raises(RuntimeError, match="as many blocks as its layout"):
+        compiled(x, L.tril())
 
 
 @pytest.mark.gpu

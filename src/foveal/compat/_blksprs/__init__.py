@@ -18,6 +18,7 @@ from . import (
     rows,
     switches,
 )
+from .compiling import prepare_compiler
 from .either import either
 from .tensor import BlksprsTensor
 from .validation import validators
@@ -118,10 +119,10 @@ def _both() -> dict[str, Table]:
 
 
 def modules(release: tuple[int, ...] | None) -> dict[str, Table]:
-    if release is not None and release >= (2,):
-        return _second(release >= (2, 6))
-    tables = _both() if release is None else _first()
-    for path in "ops.exp", "ops.matmul", "ops.softmax", "ops.transpose", "misc.repeat_interleave":
-        name = path.partition(".")[2]
-        setattr(tables[path][name], name, tables[path][name])  # It hides its module, as in `ops.exp.exp`.
+    tables = _both() if release is None else _first() if release < (2,) else _second(release >= (2, 6))
+    if "misc" in tables:
+        for path in "ops.exp", "ops.matmul", "ops.softmax", "ops.transpose", "misc.repeat_interleave":
+            name = path.partition(".")[2]
+            setattr(tables[path][name], name, tables[path][name])  # It hides its module, as in `ops.exp.exp`.
+    prepare_compiler(value for table in tables.values() for value in table.values())
     return tables

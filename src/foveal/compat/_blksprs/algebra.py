@@ -6,8 +6,10 @@ from typing import Any
 
 from torch import Tensor
 
-from ... import sparse
+from ...ops import sparse_autograd as ops
+from ...ops.checks import autocast
 from ...sparse import BlockSparse
+from ...sparse._checks import check_alike, check_same
 from .checks import block_size, check_flag, check_float, check_output
 from .operands import Cache, Pair, compressed, layout_from, published
 from .tensor import wrap
@@ -23,11 +25,15 @@ def check_factors(left: Any, right: Any) -> None:
 
 
 def product(x: BlockSparse, y: BlockSparse, given: Any, cache: Cache = None) -> Tensor:
+    """`sparse.matmul` without its checks, which these imply."""
     layout, left, right = layout_from("sparsity_layout_output", given, cache), x.layout.shape, y.layout.shape
-    check_float("x", x.values)
+    first, second = autocast(x.values, y.values)
+    check_float("x", first)
+    check_alike("x", first, "y", second)
     check_factors(left, right)
     check_output("sparsity_layout_output", layout.shape, (left[0], left[1], right[2]))
-    return sparse.matmul(x, y, at=layout).values
+    check_same("device", "x", first.device, "sparsity_layout_output", layout.device)
+    return ops.product(first, second, x._index, y._index, layout._index, left[0], x.block_size)
 
 
 def matmul(
@@ -58,7 +64,7 @@ def softmax_fused(x: Tensor, sparsity_layout: Tensor, sparsity_block_size: int, 
     """Along rows, over the present blocks."""
     scores = compressed("x", x, "sparsity_layout", sparsity_layout, block_size(sparsity_block_size), layout_cache)
     check_float("x", scores.values)
-    return wrap(scores.softmax().values)
+    return wrap(ops.softmax(scores.values, scores._index))
 
 
 def transpose(x: Tensor, sparsity_layout: Tensor, sparsity_block_size: int, layout_cache: Cache = None) -> Pair:

@@ -8,9 +8,13 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ... import sparse
-from ...patterns import Causal, Lengths
+from ...ops import sparse_autograd as ops
+from ...ops.attention import attend_checked, checked_call
+from ...ops.checks import autocast
+from ...patterns import Blocks, Causal, Lengths, Pattern
 from ...sparse import BlockSparse, Layout
+from ...sparse._attention import _scored, _visible
+from ...sparse._checks import check_alike, check_same
 from .checks import block_size, check_float, check_output, check_shape, integer
 from .layouts import lengths_within
 from .operands import LAYOUTS, Cache, compressed, layout_from, published
@@ -36,6 +40,7 @@ class Operands(NamedTuple):
             raise ValueError(f"{layout_name} is required with {name}")
         term = compressed(name, values, layout_name, given, self.block, self.cache)
         check_shape(layout_name, term.layout.shape, self.pairs.shape)
+        check_same("device", "q", self.pairs.device, name, term.device)
         return term
 
 
@@ -50,6 +55,7 @@ def operands(q: Any, of_q: Any, k: Any, of_k: Any, v: Any, of_v: Any, given: Any
     check_shape("sparsity_layout_k", keys, (batch, keys[1], depth))
     check_shape("sparsity_layout_v", values, (batch, keys[1], values[2]))
     check_shape("attention_layout", pairs.shape, (batch, rows, keys[1]))
+    check_same("device", "q", query.device, "attention_layout", pairs.device)
     return Operands(query, key, value, pairs, block, cache)
 
 
@@ -62,6 +68,7 @@ def _output_layout(call: Operands, given: Any, follows_values: bool) -> Layout:
     if given is not None:
         layout, (batch, rows, _) = layout_from(_OUTPUT, given, call.cache), call.pairs.shape
         check_output(_OUTPUT, layout.shape, (batch, rows, call.value.layout.shape[2]))
+        check_same("device", "q", call.pairs.device, _OUTPUT, layout.device)
         return layout
     if follows_values:
         return call.pairs @ call.value.layout
@@ -72,27 +79,37 @@ def _output_layout(call: Operands, given: Any, follows_values: bool) -> Layout:
     return call.query.layout
 
 
-def _one_head(layout: Layout) -> Layout:
-    """`sparse.attention` takes the last batch axis for the heads, and lengths belong to the one before it."""
-    return layout._recall("one head", lambda: Layout._counted(layout.mask[:, None], layout.count))
+def _one_head(term: BlockSparse) -> BlockSparse:
+    layout = term.layout
+    planes = layout._recall("one head", lambda: Layout._counted(layout.mask[:, None], layout.count))
+    return BlockSparse._of(term.values, planes)
 
 
 def attend(
     call: Operands, scale: Any, mask: Any, bias: Any, given_lengths: Any, given: Any, follows_values: bool
 ) -> Tensor:
+    """`sparse.attention` without a second round of checks, and with one head, since lengths belong to the batch."""
     query, key, value, pairs, block, cache = call
-    target, pattern = _output_layout(call, given, follows_values), None
-    _expose(cache, target)
+    (batch, rows, columns), target = pairs.shape, _output_layout(call, given, follows_values)
+    data = autocast(query.values, key.values, value.values)
+    check_alike("q", data[0], "k", data[1])
+    check_alike("q", data[0], "v", data[2])
+    pattern: Pattern = Blocks(pairs.mask.unsqueeze(1), block)
     if given_lengths is not None:
-        batch, rows, columns = pairs.shape
         if rows != columns:
             raise ValueError(f"causal_lengths needs as many queries as keys, got {rows * block} and {columns * block}")
         lengths = lengths_within("causal_lengths", given_lengths, batch, rows * block, pairs.device)
-        pattern, pairs, target = _CAUSAL & Lengths(lengths, lengths), _one_head(pairs), _one_head(target)
-        query, key, value = (BlockSparse._of(x.values, _one_head(x.layout)) for x in (query, key, value))
-        mask, bias = (None if x is None else BlockSparse._of(x.values, _one_head(x.layout)) for x in (mask, bias))
-    out = sparse.attention(query, key, value, pairs, scale=scale, mask=mask, bias=bias, pattern=pattern, at=target)
-    return wrap(out.values)
+        pattern = pattern & _CAUSAL & Lengths(lengths, lengths)
+    if mask is not None:
+        pattern = pattern & _visible(_one_head(mask), (batch, 1))
+    q, k, v = [
+        ops.move(values, x._index, (), block, block, 0).unsqueeze(2)
+        for values, x in zip(data, (query, key, value), strict=True)
+    ]
+    checked = checked_call(q, k, v, pattern, scale, False, None)
+    out, _ = attend_checked(*checked, None, None if bias is None else _scored(_one_head(bias), (batch, 1)))
+    _expose(cache, target)
+    return wrap(ops.move(out.squeeze(2), (), target._index, block, block, 0))
 
 
 def flash(follows_values: bool) -> dict[str, Callable[..., Any]]:

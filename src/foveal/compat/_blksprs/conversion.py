@@ -8,7 +8,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ... import sparse
+from ...ops import sparse_autograd as ops
 from ...sparse import BlockSparse, Layout
+from ...sparse._checks import check_same
 from .checks import block_size, check_output, check_shape, grid_of
 from .operands import Cache, Pair, compressed, dense, layout_from, published
 from .tensor import wrap
@@ -62,21 +64,21 @@ def to_dense_row_striped(
 def rounded_up(x: Any, given: Any, block: int, new_block: int) -> BlockSparse:
     """With absent blocks past its last row and column, up to whole blocks of the new size."""
     source = compressed("x", x, "sparsity_layout_from", given, block)
-    layout, joins = source.layout, max(new_block // block, 1)
+    layout, joins = source.layout, new_block // block or 1
     _, rows, columns = layout.shape
-    margins = 0, -columns % joins, 0, -rows % joins
-    if margins == (0, 0, 0, 0):
+    if rows % joins == 0 and columns % joins == 0:
         return source
+    margins = 0, -columns % joins, 0, -rows % joins
     wider = layout._recall("padded", lambda: Layout._counted(pad(layout.mask, margins), layout.count), None, margins)
     return BlockSparse._of(source.values, wider)
 
 
-def adapted(source: BlockSparse, block: int, given: Any) -> BlockSparse:
+def adapted(source: BlockSparse, block: int, given: Any) -> tuple[Tensor, Layout]:
     layout = sparse.layout_of(source, block) if given is None else layout_from("sparsity_layout_to", given)
     (batch, rows, columns), own = source.layout.shape, source.block_size
     check_output("sparsity_layout_to", layout.shape, (batch, rows * own // block, columns * own // block))
-    result = source.reblock(block, at=layout)
-    return result.clone() if result is source else result
+    check_same("device", "x", source.device, "sparsity_layout_to", layout.device)
+    return ops.move(source.values, source._index, layout._index, own, block, 0), layout
 
 
 def block_sizes(before: Any, after: Any) -> tuple[int, int]:
@@ -92,5 +94,5 @@ def adapt_layout(
 ) -> Pair:
     """In blocks of another size: those of `sparsity_layout_to`, or else those that are not all 0."""
     block, new_block = block_sizes(sparsity_block_size_from, sparsity_block_size_to)
-    result = adapted(rounded_up(x, sparsity_layout_from, block, new_block), new_block, sparsity_layout_to)
-    return wrap(result.values), published(result.layout) if sparsity_layout_to is None else sparsity_layout_to
+    values, layout = adapted(rounded_up(x, sparsity_layout_from, block, new_block), new_block, sparsity_layout_to)
+    return wrap(values), published(layout) if sparsity_layout_to is None else sparsity_layout_to

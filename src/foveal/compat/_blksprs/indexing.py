@@ -9,33 +9,51 @@ import torch
 from torch import Tensor
 
 from ... import sparse
+from ...ops import sparse_autograd as ops
 from ...sparse import BlockSparse, Layout
-from ...sparse._checks import check_same
+from ...sparse._checks import check_room, check_same
 from .checks import axis_of, block_size, check_blocks, check_index, integers
 from .memo import outlier
-from .operands import Cache, compressed, layout_from, published
-from .tensor import plain, wrap
+from .operands import Cache, compressed, dense, layout_from, published
+from .tensor import wrap
 
 
 def _refuse_gradient(_: Tensor) -> NoReturn:
     raise ValueError("a scatter with reduce_op 'none' has no gradient; use reduce_op='sum'")
 
 
-def scattered(source: BlockSparse, axis: int, idx: Any, target: Layout, reduce_op: Any) -> Tensor:
+def _check_reach(index: Layout, far_name: str, far: Layout, axis: int) -> None:
+    own, other = index.shape, far.shape
+    if (own[0] > other[0] and axis != 0) or (own[1] > other[1] and axis != 1) or (own[2] > other[2] and axis != 2):
+        raise ValueError(
+            f"the layout of idx must be no larger than {far_name} except along dimension {axis}, "
+            f"got shapes {tuple(own)} and {tuple(other)}"
+        )
+    check_same("device", "idx", index.device, far_name, far.device)
+
+
+def gathered(source: BlockSparse, axis: int, index: BlockSparse) -> Tensor:
+    _check_reach(index.layout, "sparsity_layout_src", source.layout, axis)
+    return ops.gather(source.values, index.values, index._index, source._index, axis - 3)
+
+
+def scattered(source: BlockSparse, axis: int, idx: Tensor, target: Layout, reduce_op: Any) -> Tensor:
     """`idx` has the layout of `source`."""
     if reduce_op not in ("sum", "none"):
         raise ValueError(f"reduce_op must be 'sum' or 'none', got {reduce_op!r}")
-    index = BlockSparse._of(idx, source.layout)
+    _check_reach(source.layout, "sparsity_layout_tgt", target, axis)
+    check_room(target._grid, source.block_size)
+    where = idx, source._index, target._index, axis - 3
     if reduce_op == "sum":
-        return source.scatter_sum(axis, index, target).values
-    values = source.scatter(axis, index, target).values
-    if not torch.compiler.is_compiling() and values.requires_grad:
+        return ops.scatter_sum(source.values, *where)
+    values = ops.scatter_sum(source.values.masked_fill(~ops.winners(*where), 0), *where)
+    if values.requires_grad and not torch.compiler.is_compiling():
         values.register_hook(_refuse_gradient)
     return values
 
 
 def indices_for(source: BlockSparse, idx: Any, block: int) -> Tensor:
-    indices = plain(idx)
+    indices = dense("idx", idx)
     if torch.compiler.is_compiling():  # Either count may be one that only the device knows.
         torch._check(indices.shape[0] == source.layout.count)
     check_blocks("idx", indices, source.layout.count, block)
@@ -70,7 +88,7 @@ def distribution(is_strict: bool) -> dict[str, Callable[..., Any]]:
         check_index("idx", index.values)
         if is_strict:
             _check_range("idx", idx, axis, _length(source.layout, axis, block))
-        return wrap(source.gather(axis, index).values)
+        return wrap(gathered(source, axis, index))
 
     def scatter_reduce(
         src: Tensor,

@@ -83,7 +83,7 @@ def adapt_layout(
         matrix = small.rounded_up(x, sparsity_layout_from, block, new_block)
         return small.to_sparse(matrix, small.layout_of(matrix, new_block) if target is None else target, new_block)
     source = conversion.rounded_up(x, sparsity_layout_from, block_size(block), new_block)
-    return conversion.adapted(source, new_block, target).values
+    return conversion.adapted(source, new_block, target)[0]
 
 
 def matmul(
@@ -150,7 +150,8 @@ def gather(
     """`torch.gather` along rows, at the blocks of `idx`. Absent blocks read 0."""
     block = _block(sparsity_block_size, triton_block_size)
     source = operand("src", src, "sparsity_layout_src", sparsity_layout_src, block)
-    return shrunk(source.gather(2, _index("idx", idx, "sparsity_layout_idx", sparsity_layout_idx, block)).values, block)
+    index = _index("idx", idx, "sparsity_layout_idx", sparsity_layout_idx, block)
+    return shrunk(indexing.gathered(source, 2, index), block)
 
 
 def scatter_reduce(

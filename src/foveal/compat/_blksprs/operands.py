@@ -9,6 +9,7 @@ from torch import Tensor
 from torch.compiler import is_dynamo_compiling
 
 from ...ops.autograd import is_plain
+from ...planning.sparse import MOST_CELLS
 from ...sparse import BlockSparse, Layout
 from ...sparse._checks import check_dense, check_room, check_same
 from .checks import check_axes, check_blocks
@@ -31,8 +32,9 @@ def layout_from(name: str, given: Any, cache: Cache = None) -> Layout:
         return LAYOUTS.get(given) or _new_layout(name, given, None)
     if not isinstance(cache, dict):
         raise ValueError(f"layout_cache must be a dict or None, got {cache!r}")
-    layout = LAYOUTS.get(given) or _new_layout(name, given, cache.get(("foveal", name)))
-    if type(layout._index[0]) is Tensor:  # Not one that a tracer made.
+    known = LAYOUTS.get(given)
+    layout = known or _new_layout(name, given, cache.get(("foveal", name)))
+    if known or is_plain():  # What a tracer or transform makes must not outlive it.
         cache["foveal", name] = layout
     return layout
 
@@ -71,12 +73,13 @@ def compressed(name: str, x: Any, layout_name: str, given: Any, block: int, cach
     else:
         values = x.as_subclass(Tensor) if type(x) is BlksprsTensor else x if type(x) is Tensor else dense(name, x)
         layout = (cache is None and LAYOUTS.get(given)) or layout_from(layout_name, given, cache)
-    entries = layout._index[2]
+    slots, _, entries, _, _ = layout._index
     if values.shape != (entries.shape[0], block, block) or values.device != entries.device:
         check_blocks(name, values, entries.shape[0], block)
         check_same("device", name, values.device, layout_name, entries.device)
-    if values.layout is not torch.strided:
+    if values.layout is not torch.strided or slots.numel() * block > MOST_CELLS:
         check_dense(name, values)
+        check_room(tuple(slots.shape), block)
     return BlockSparse._of(values, layout)
 
 

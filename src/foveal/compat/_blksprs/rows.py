@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.nn.functional import pad
 
 from ... import sparse
+from ...ops import sparse_autograd as ops
 from ...sparse import BlockSparse, Layout
 from ...sparse._checks import check_same
 from .checks import block_size, check_flag, check_float, check_output, grid_of
@@ -38,10 +38,13 @@ def reduced(x: BlockSparse, is_sum: bool, block: int, is_slice: Any, dtype: torc
     check_flag("flag_slice_only", is_slice)
     check_float("x", x.values)
     rows, numbers, _ = _filled_rows(x.layout)
-    column = (x.sum(-1) if is_sum else x.amax(-1)).view(-1, x.block_size, 1).index_select(0, numbers)
-    column = column if block == x.block_size else column[:, :block].contiguous()
+    size = x.block_size
+    column = (ops.row_sum if is_sum else ops.row_max)(x.values, x._index, size).view(-1, size, 1)
+    if torch.compiler.is_compiling() or numbers.shape[0] != column.shape[0]:
+        column = column.index_select(0, numbers)
+    column = column if block == size else column[:, :block].contiguous()
     column = column if dtype == column.dtype else column.to(dtype)
-    return column if is_slice else pad(column, (0, block - 1), value=fill), published(rows)
+    return column if is_slice else torch.constant_pad_nd(column, (0, block - 1), fill), published(rows)
 
 
 def shifted(values: Tensor, layout: Layout, y: Any, join: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
@@ -56,7 +59,7 @@ def shifted(values: Tensor, layout: Layout, y: Any, join: Callable[[Tensor, Tens
             f"row in which x has any, got {tuple(terms.shape)}"
         )
     check_same("device", "x", values.device, "y", terms.device)
-    return join(values, terms[:, :, :1].index_select(0, owners)).to(values.dtype)
+    return join(values, (terms if width == 1 else terms[:, :, :1]).index_select(0, owners)).to(values.dtype)
 
 
 def outer_operands(x: Any, y: Any, given: Any, block: int) -> tuple[Tensor, Tensor, Layout]:

@@ -12,17 +12,15 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ...sparse import BlockSparse, Layout
-from ...sparse._checks import check_same
+from ...sparse._checks import check_room, check_same
 from ...sparse._conversion import _checked_fill, any_within
-from .checks import SMALLEST, block_size, check_blocks, check_float, check_shape, grid_of
-from .operands import compressed, dense, layout_from
+from .checks import SMALLEST, block_size, check_float, check_shape, grid_of
+from .operands import compressed, layout_from
 
 
 def stored(name: str, x: Any, layout_name: str, given: Any, block: int) -> tuple[Tensor, Layout]:
-    values, layout = dense(name, x), layout_from(layout_name, given)
-    check_blocks(name, values, layout.count, block)
-    check_same("device", name, values.device, layout_name, layout.device)
-    return values, layout
+    pair = compressed(name, x, layout_name, given, block)
+    return pair.values, pair.layout
 
 
 def grown(values: Tensor, block: int, fill: float = 0) -> Tensor:
@@ -37,6 +35,7 @@ def operand(name: str, x: Any, layout_name: str, given: Any, block: int, fill: f
     if block >= SMALLEST:
         return compressed(name, x, layout_name, given, block_size(block))
     values, layout = stored(name, x, layout_name, given, block)
+    check_room(tuple(layout.shape), SMALLEST)
     if fill != 0:
         check_float(name, values)
     return BlockSparse._of(grown(values, block, fill), layout)

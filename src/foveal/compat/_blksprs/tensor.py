@@ -24,6 +24,10 @@ class BlksprsTensor(Tensor):
             return t
         return t.as_subclass(BlksprsTensor)
 
+    def __coerce_same_metadata_as_tangent__(self, metadata: Any, kind: type | None = None) -> Tensor:
+        """For a compiled backward, which expects plain gradients."""
+        return plain(self)
+
 
 wrap = BlksprsTensor.wrap
 
