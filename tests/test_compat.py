@@ -12,11 +12,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from replacing import replaced
+from replacing import remove, replaced
 
 import foveal
 from foveal import compat
 from foveal.cli import main
+from foveal.compat import _finder
 
 
 @pytest.mark.parametrize(
@@ -110,7 +111,7 @@ def test_a_ninetoothed_kernel(device, tmp_path, monkeypatch):
 
 
 _LIGHT = """
-import importlib.metadata, json, multiprocessing, os, subprocess, sys
+import concurrent.futures, importlib.metadata, json, multiprocessing, os, subprocess, sys, time
 
 
 def report():
@@ -122,8 +123,10 @@ if __name__ == "__main__":
         worker = pool.apply(report)
     child = subprocess.check_output([sys.executable, "-c", "import script; print(*script.report())"], text=True).split()
     was_light = "torch" not in sys.modules
-    import natten, torch
-
+    names = ["natten.functional", "natten", "natten.utils.log", "natten.na2d"]
+    with concurrent.futures.ThreadPoolExecutor(4) as threads:
+        imports = [time.sleep(0.05) or threads.submit(importlib.import_module, name) for name in names]
+    natten, torch = [each.result() for each in imports][1], sys.modules["torch"]
     shape = natten.functional.na1d(*torch.ones(3, 1, 9, 1, 4), 3, 2, False, torch.ones(1, 5)).shape
     print(json.dumps([sys.argv, report(), worker, child, was_light, os.environ.get("THEIRS"), shape]))
     sys.exit(7)
@@ -149,12 +152,24 @@ def test_run_serves_a_script_and_its_workers(tmp_path):
 
 
 @pytest.mark.skipif(os.name != "posix", reason="replaces the process")
-def test_run_takes_a_module(monkeypatch):
+@pytest.mark.parametrize("program", [["-m", "pytest"], [sys.executable, "-u"], [__file__]])
+def test_run_takes_a_module_or_a_command(monkeypatch, program):
     calls = []
     monkeypatch.setattr(os, "execve", lambda *call: calls.append(call))
-    main(["run", "--replace", "ninetoothed", "-m", "pytest", "-q", "--", "-x"])
+    main(["run", "--replace", "ninetoothed", *program, "-q", "--", "-x"])
     [(_, command, environment)] = calls
-    assert (command[1:], environment["FOVEAL_REPLACE"]) == (["-m", "pytest", "-q", "--", "-x"], "ninetoothed")
+    between = {"-m": program, sys.executable: ["-u"], __file__: ["--", __file__]}[program[0]]
+    assert (command, environment["FOVEAL_REPLACE"]) == ([sys.executable, *between, "-q", "--", "-x"], "ninetoothed")
+
+
+def test_a_python_without_foveal_says_why_the_package_is_missing():
+    _finder.install("absent.compat", "natten", None)
+    try:
+        with pytest.raises(ImportError, match=r"cannot import absent; .* FOVEAL_REPLACE"):
+            importlib.import_module("natten")
+        assert not list(importlib.metadata.distributions(path=["/absent"]))
+    finally:
+        remove("natten")
 
 
 @pytest.mark.parametrize(
@@ -164,7 +179,8 @@ def test_run_takes_a_module(monkeypatch):
         (["natten>=0.17", __file__], "NAME or NAME==VERSION"),
         (["natten", "--replace", "natten==0.14", __file__], "a process has one natten"),
         (["natten"], "needs a script"),
-        (["natten", "absent.py"], "no script absent.py"),
+        (["natten", "absent.py"], "no script or command absent.py"),
+        (["natten", "train.sh"], "bash train.sh"),
     ],
 )
 def test_run_refuses(arguments, message, capsys, monkeypatch):

@@ -59,7 +59,7 @@ def test_operators(native, package, causal):
     tensors = [tensor.float().requires_grad_() for tensor in operands(native, (9,), aggregate="softmax")]
     ops, options, (x, w_phi, gate_q, gate_k, _) = torch.ops.morphottention, (2, 5, 0.7, causal), tensors
     want, grad = package.MorphoAttentionFunction.apply(*tensors, *options), torch.randn_like(x)
-    with torch.no_grad():
+    with torch.inference_mode(causal), torch.no_grad():
         out, lse = ops.forward(*tensors, *options)
         grads = ops.backward(grad, *tensors, out, lse, *options)
     assert_close([out, *grads], [want, *torch.autograd.grad(want, tensors, grad)])

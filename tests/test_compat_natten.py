@@ -325,11 +325,20 @@ def test_flops(v17, fused, bias):
 
 
 @pytest.mark.filterwarnings("ignore")
-def test_flops_of_additional_tokens(natten):
+def test_flops_with_arguments_that_follow_from_shapes(natten):
     pytest.importorskip("fvcore")
 
     class Model(torch.nn.Module):
         def forward(self, x):
-            return natten.na1d(x, x, x, 3, additional_keys=x[:, :2], additional_values=x[:, :2])
+            extra, first = x[:, :2], x.transpose(1, 2)
+            out = natten.na1d(x, x, x, x.shape[1] // 3, 1, 1, False, x.shape[-1] ** -0.5, extra, extra)
+            return out, natten.functional.natten1dqkrpb(first, first, x.new_ones(2, 9), 1)
 
-    assert natten.flops.get_flops(Model(), torch.randn(1, 9, 2, 4)) == 9 * 2 * (3 + 2) * 8
+    assert natten.flops.get_flops(Model(), torch.randn(1, 9, 2, 4)) == 9 * 2 * ((3 + 2) * 8 + 5 * 4)
+
+
+@pytest.mark.filterwarnings("ignore")
+def test_flops_of_a_padded_input(v14):
+    pytest.importorskip("fvcore")
+    flops = v14.flops.get_flops(v14.NeighborhoodAttention1D(8, 2, 5), torch.randn(1, 3, 8), True)
+    assert flops == 5 * (3 * 8 * 8 + 2 * 5 * 8) + 3 * 8 * 8

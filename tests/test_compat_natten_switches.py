@@ -4,6 +4,7 @@ import re
 
 import pytest
 import torch
+from replacing import replaced
 from test_compat_natten import ints, natten, v14, v17, v21  # noqa: F401
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -40,6 +41,7 @@ def test_tf32_is_pytorchs_switch(v17):
         assert v17.is_tf32_in_gemm_na_enabled()
     finally:
         v17.use_tf32_in_gemm_na(False)
+    assert torch.get_float32_matmul_precision() == "highest"
     assert matmul.fp32_precision != "tf32"
 
 
@@ -51,13 +53,29 @@ def test_determinism_is_pytorchs_switch(v21):
         assert not v21.is_kv_parallelism_in_fused_na_enabled()
         with pytest.raises(RuntimeError, match="deterministic"):
             v21.use_kv_parallelism_in_fused_na()
-        torch.use_deterministic_algorithms(True)
-        v21.use_deterministic_algorithms(True)
-        assert not torch.is_deterministic_algorithms_warn_only_enabled()
     finally:
         v21.use_deterministic_algorithms(False)
     assert not torch.are_deterministic_algorithms_enabled()
     assert not v21.are_deterministic_algorithms_enabled()
+
+
+def test_determinism_that_the_program_set_is_left_alone(v21, deterministic):
+    v21.use_kv_parallelism_in_fused_na()
+    for mode in (True, False):
+        v21.use_deterministic_algorithms(mode)
+        assert v21.are_deterministic_algorithms_enabled()
+        assert not torch.is_deterministic_algorithms_warn_only_enabled()
+
+
+def test_internals_that_models_import():
+    with replaced("natten", "0.17") as old:
+        assert old.utils.check_all_args(2, 3, None, [True, False]) == ((3, 3), (1, 1), (True, False))
+        assert old.types.Dimension2DTypeOrDed == int | tuple[int, int]
+    with replaced("natten", "0.21") as new:
+        assert new.utils.checks.check_all_args(1, 4, 2, 1, None) == ((4,), (2,), (1,), (False,))
+        assert new.utils.log.get_logger("model").name == "model"
+    with replaced("natten", "0.14") as oldest:
+        assert oldest.functional.disable_gemm_na() is oldest.is_gemm_na_enabled() is False
 
 
 def test_probes_say_what_foveal_can_do_here(v17):
@@ -166,6 +184,9 @@ def test_bad_lengths(v21, options, message):
         (lambda n: n.NeighborhoodAttention2D(9, 2, 3), ValueError, "num_heads must divide embed_dim"),
         (lambda n: n.NeighborhoodAttention1D(4, 2, 3)(FLAT), ValueError, "x must be"),
         (lambda n: n.NeighborhoodAttention2D(4, 2, 3)(FLAT), ValueError, "must fit"),
+        (lambda n: n.NeighborhoodAttention2D(dim=4, num_heads=2, kernel_size=3), TypeError, "natten==0.17"),
+        (lambda n: n.na2d(X, X, X, 3, rpb=None), TypeError, "no argument 'rpb'"),
+        (lambda n: n.na2d(X, X, X, 3, 2, False), ValueError, "natten==0.17"),
         (lambda n: n.set_memory_usage_preference("most"), ValueError, "pref must be"),
         (lambda n: n.functional.na2d_qk(FIRST, FIRST, 4), RuntimeError, "must be odd"),
         (lambda n: n.functional.na2d_qk(FIRST, FIRST, 7), RuntimeError, "must fit"),

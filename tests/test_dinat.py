@@ -87,6 +87,10 @@ def test_attention_weights_and_the_backbone():
     watched = model(images, output_attentions=True)
     assert_close(watched.last_hidden_state, model(images).last_hidden_state)
     assert watched.attentions[0].shape == (1, 2, 8, 10, 9)
+    seen = []
+    layers(model)[1].dropout.register_forward_hook(lambda _module, _inputs, weights: seen.append(weights))
+    model(images)
+    assert_close(seen[0], watched.attentions[0])
     assert dinat("AutoBackbone")(images).feature_maps[-1].shape == (1, 24, 4, 5)
 
 

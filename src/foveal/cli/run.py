@@ -4,8 +4,10 @@ from __future__ import annotations
 
 import argparse
 import os
+import shutil
 import subprocess
 import sys
+import zipfile
 from pathlib import Path
 
 from ..compat import _finder
@@ -15,7 +17,7 @@ _SITE = str(Path(_finder.__file__).parent / "_site")
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
-    parser.usage = "%(prog)s --replace NAME[==VERSION] [--replace ...] (SCRIPT | -m MODULE) [ARGS ...]"
+    parser.usage = "%(prog)s --replace NAME[==VERSION] [--replace ...] (SCRIPT | -m MODULE | COMMAND) [ARGS ...]"
     parser.add_argument(
         "--replace",
         action="append",
@@ -24,17 +26,17 @@ def configure(parser: argparse.ArgumentParser) -> None:
         help=f"one of {', '.join(_finder.RELEASES)}; may be repeated",
     )
     parser.add_argument("-m", dest="module", nargs=argparse.REMAINDER, help="run a module, as python -m does")
-    parser.add_argument("script", nargs=argparse.REMAINDER, help="the script and its arguments")
+    parser.add_argument("script", nargs=argparse.REMAINDER, help="a Python script or a command, and its arguments")
 
 
 def run(args: argparse.Namespace) -> int:
     requests = _by_name(os.environ.get("FOVEAL_REPLACE", "").split()) | _checked(args.replace)
     folders = [_SITE, *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"FOVEAL_REPLACE": " ".join(requests.values()), "PYTHONPATH": os.pathsep.join(folders)}
-    command = [sys.executable, *_program(args)]
+    command = _command(args)
     if os.name != "posix":  # There, `execve` returns to the shell at once.
         return subprocess.run(command, env=environment, check=False).returncode
-    os.execve(sys.executable, command, environment)
+    os.execve(command[0], command, environment)
 
 
 def _by_name(requests: list[str]) -> dict[str, str]:
@@ -54,12 +56,25 @@ def _checked(requests: list[str]) -> dict[str, str]:
     return by_name
 
 
-def _program(args: argparse.Namespace) -> list[str]:
+def _command(args: argparse.Namespace) -> list[str]:
     if args.module:
-        return ["-m", *args.module, *args.script]  # argparse cuts them apart at a `--`.
+        return [sys.executable, "-m", *args.module, *args.script]  # argparse cuts them apart at a `--`.
     words = args.script[1:] if args.script[:1] == ["--"] else args.script
     if not words:
-        raise CommandError("run needs a script, or -m and a module")
-    if not os.path.exists(words[0]):
-        raise CommandError(f"there is no script {words[0]}; for a command such as torchrun, give -m and its module")
-    return ["--", *words]
+        raise CommandError("run needs a script, a command, or -m and a module")
+    if words[0].endswith(".sh"):
+        raise CommandError(f"{words[0]} is no Python script; name its shell first, as in: bash {words[0]}")
+    if os.path.exists(words[0]) and (words[0].endswith(".py") or not _is_program(words[0])):
+        return [sys.executable, "--", *words]
+    if (found := shutil.which(words[0])) is None:
+        raise CommandError(f"there is no script or command {words[0]}")
+    return [found, *words[1:]]
+
+
+def _is_program(path: str) -> bool:
+    """Whether it runs by itself, as a binary or by its first line. Files on some disks all count as executable."""
+    if os.path.isdir(path) or shutil.which(path) is None:
+        return False
+    with open(path, "rb") as file:
+        start = file.read(64)
+    return start.startswith(b"#!") or (b"\0" in start and not zipfile.is_zipfile(path))

@@ -8,8 +8,8 @@ for the top, to the names that it holds, or to an existing module that serves as
 
 from __future__ import annotations
 
-import functools
 import importlib
+import importlib.util
 import os
 import re
 import sys
@@ -55,7 +55,7 @@ def install(package: str, name: str, version: str | None) -> None:
         where = getattr(sys.modules[name], "__file__", None) or "an unknown place"
         raise RuntimeError(
             f"{name} is already imported from {where}, so foveal cannot replace it: call "
-            f"foveal.compat.install({name!r}) before that import, or start the program with `foveal run --replace {name}`"
+            f"foveal.compat.install({name!r}) before that import, or use `foveal run --replace {name}`"
         )
     if finder is None:
         sys.meta_path.insert(0, _Finder(package, name, release))
@@ -81,13 +81,19 @@ class _Finder:
     def __init__(self, package: str, name: str, release: tuple[int, ...] | None) -> None:
         self.foveal_replaces, self.reported = name, release or RELEASES[name][-1]
         self._layer, self._release = f"{package}._{name}", release
+        self._tables: dict[str, Mapping[str, Any] | ModuleType] = {}
 
-    @functools.cached_property
-    def _tables(self) -> dict[str, Mapping[str, Any] | ModuleType]:
-        found = importlib.import_module(self._layer).modules(self._release)
+    def _load_tables(self) -> None:
+        try:
+            found = importlib.import_module(self._layer).modules(self._release)
+        except ModuleNotFoundError as error:
+            raise ImportError(
+                f"foveal stands in for {self.foveal_replaces} here, but {sys.executable} cannot import {error.name}; a "
+                "program below `foveal run` gets the real package when FOVEAL_REPLACE is left out of its environment"
+            ) from error
         tables = {f"{self.foveal_replaces}.{path}".rstrip("."): table for path, table in found.items()}
         self._adopt({path: table for path, table in tables.items() if not isinstance(table, ModuleType)})
-        return tables
+        self._tables = tables
 
     def _adopt(self, tables: Mapping[str, Mapping[str, Any]]) -> None:
         """Pickles name a class or function by its module, and must not depend on the private ones."""
@@ -105,8 +111,9 @@ class _Finder:
         return [path for path in self._tables if path.rpartition(".")[0] == name]
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
+        """Python holds its global import lock meanwhile, so this imports nothing."""
         is_top = name == self.foveal_replaces
-        if not (is_top or (name.startswith(f"{self.foveal_replaces}.") and name in self._tables)):
+        if not is_top and name not in self._tables:
             return None
         loader: Any = self
         spec = ModuleSpec(name, loader, origin=__file__, is_package=is_top or bool(self._children(name)))
@@ -114,25 +121,33 @@ class _Finder:
         return spec
 
     def create_module(self, spec: ModuleSpec) -> None:
-        return None
+        """Submodules are complete before the package is visible, and take no locks that another thread may hold."""
+        if not self._tables:
+            self._load_tables()
+        for child in self._children(spec.name):
+            table, child_spec = self._tables[child], self.find_spec(child)
+            if isinstance(table, ModuleType):
+                sys.modules[child] = table
+            elif child not in sys.modules and child_spec is not None:
+                module = importlib.util.module_from_spec(child_spec)
+                self.exec_module(module)
+                sys.modules[child] = module
 
     def exec_module(self, module: ModuleType) -> None:
         name, table = module.__name__, self._tables[module.__name__]
         if isinstance(table, ModuleType):
             sys.modules[name] = table
             return
-        # A submodule becomes its parent's attribute on its first import, so it must come before a function of its name.
-        children = self._children(name)
-        for child in children:
-            importlib.import_module(child)
-        public = {*table, *(child.rpartition(".")[2] for child in children)}
-        vars(module).update({"__all__": sorted(each for each in public if not each.startswith("_")), **table})
+        names = {child.rpartition(".")[2]: sys.modules[child] for child in self._children(name)} | dict(table)
+        vars(module).update({"__all__": sorted(each for each in names if not each.startswith("_")), **names})
         if name == self.foveal_replaces:
             vars(module)["__version__"] = _spelled(self.reported)
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
         name = self.foveal_replaces
-        if (getattr(context, "name", None) or name).lower() != name:
+        if (getattr(context, "name", None) or name).lower() != name or list(
+            getattr(context, "path", sys.path)
+        ) != sys.path:
             return
         from importlib.metadata import Distribution
         from pathlib import Path

@@ -125,10 +125,10 @@ def _backward(grad_out: Tensor, *arguments: Any) -> list[Tensor]:
     tensors, (heads, cube_m, scale, causal) = arguments[:5], arguments[7:]
     if grad_out.shape != tensors[0].shape:
         raise ValueError(f"grad_out must have X's shape {tuple(tensors[0].shape)}, got {tuple(grad_out.shape)}")
-    with torch.enable_grad():
-        leaves = [tensor.detach().requires_grad_() for tensor in tensors]
+    with torch.inference_mode(False), torch.enable_grad():
+        leaves = [tensor.detach().clone().requires_grad_() for tensor in tensors]
         out = MorphoAttentionFunction.apply(*leaves, heads, cube_m, scale, causal)  # type: ignore[call-arg, arg-type]
-    return list(torch.autograd.grad(out, leaves, grad_out))
+        return list(torch.autograd.grad(out, leaves, grad_out))
 
 
 _TENSORS = "Tensor X, Tensor W_phi, Tensor gate_q, Tensor gate_k, Tensor W_V"

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import Any
 
-from . import dense, flops, fused, hints, merging, nn, spellings, switches, unfused
+from . import dense, flops, fused, hints, internals, merging, nn, spellings, switches, unfused
 
 _Tables = dict[str, dict[str, Any]]
 _RANKS = 1, 2, 3
@@ -42,12 +42,14 @@ def _shared_by_older() -> _Tables:
 
 def _oldest() -> _Tables:
     classes = {f"natten{rank}d": nn.of_rank(nn.Padding, rank) for rank in _RANKS[:2]}
-    return _joined(*({"": names} for names in classes.values()), classes)
+    return _joined(
+        *({"": names} for names in classes.values()), classes, dict.fromkeys(["", "functional"], switches.oldest())
+    )
 
 
 def _switched() -> _Tables:
     """What 0.17 added that 0.21 gives no other meaning."""
-    names = switches.older() | switches.lasting()
+    names = switches.oldest() | switches.older() | switches.lasting()
     return {
         "": names,
         "context": names | {"MemoryUsagePreference": switches.MemoryUsagePreference},
@@ -57,7 +59,10 @@ def _switched() -> _Tables:
 
 
 def _middle() -> _Tables:
-    parts: list[_Tables] = [{"functional": {"merge_attentions": merging.merge_two}}]
+    parts: list[_Tables] = [
+        {"functional": {"merge_attentions": merging.merge_two}},
+        internals.utilities(internals.check_unstrided),
+    ]
     for rank in _RANKS:
         parts.append(dict.fromkeys(["", f"na{rank}d", f"natten{rank}d"], nn.of_rank(nn.Switchable, rank)))
         parts.append({"functional": {f"na{rank}d": fused.biased_of(rank)}})
@@ -72,13 +77,13 @@ def _newest() -> _Tables:
     }
     classes = {name: each for rank in _RANKS for name, each in nn.of_rank(nn.Strided, rank).items()}
     context = switches.lasting() | switches.newer()
-    return {
+    own: _Tables = {
         "": {**functions, **classes, **context, **hints.config_getters(), "HAS_LIBNATTEN": True},
         "functional": {**functions, "neighborhood_attention_generic": fused.neighborhood_attention_generic},
         "modules": classes,
         "context": context | {"MemoryUsagePreference": switches.MemoryUsagePreference},
         "types": {"KernelSchedule": hints.KernelSchedule},
-        "utils": {},
         "utils.varlen": {"generate_varlen_parameters": dense.generate_varlen_parameters},
         "_libnatten": {"compute_delta": merging.compute_delta, "HAS_LIBNATTEN": True},
     }
+    return _joined(own, internals.utilities(internals.check_strided))

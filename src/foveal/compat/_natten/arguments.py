@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import re
-from typing import Any
+from collections.abc import Callable
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +27,9 @@ _NAMES = {
     "outs": "outputs",
     "lses": "lse_tensors",
 }
+_OLDER_KEYWORDS = {"dim", "bias", "rel_pos_bias", "attn_drop", "use_experimental_ops", "rpb", "xformers_kwargs"}
+_CHOOSE = "name the generation, as in foveal.compat.install('natten', '0.17') or foveal run --replace natten==0.17"
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 _NATIVE = re.compile(rf"\b({'|'.join(_NAMES)})(?!\w)")
 
 
@@ -62,6 +66,8 @@ def _known_window(*arguments: Any) -> Neighborhood:
 
 
 def _window(rank: int, kernel_size: Any, stride: Any, dilation: Any, is_causal: Any, odd: bool) -> Neighborhood:
+    if isinstance(dilation, bool):
+        raise ArgumentError(f"dilation must be an integer, got {dilation}; if this is for an older natten, {_CHOOSE}")
     sizes = _per_axis("kernel_size", kernel_size, rank)
     strides = _per_axis("stride", 1 if stride is None else stride, rank)
     dilations = _per_axis("dilation", 1 if dilation is None else dilation, rank)
@@ -80,10 +86,29 @@ def _window(rank: int, kernel_size: Any, stride: Any, dilation: Any, is_causal: 
 
 def _per_axis(name: str, value: Any, rank: int) -> tuple[Any, ...]:
     if not isinstance(value, (tuple, list)):
-        return (value,) * rank
+        value = (value,) * rank
     if len(value) != rank:
         raise ArgumentError(f"{name} must be one value, or one for each of {rank} axes, got {value!r}")
-    return tuple(value)
+    return tuple([plain(item) for item in value])
+
+
+def plain(number: Any) -> Any:
+    """What follows from a shape is a tensor under `torch.jit.trace`."""
+    is_number = isinstance(number, Tensor) and number.ndim == 0 and not number.requires_grad
+    return number.item() if is_number else number
+
+
+def of_newest(function: _Function) -> _Function:
+    """Tells a program that passes an older generation's keyword how to get that generation."""
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        for name in keywords:
+            if name in _OLDER_KEYWORDS:
+                raise TypeError(f"natten 0.21 has no argument {name!r}, which is of 0.14 or 0.17: {_CHOOSE}")
+        return function(*arguments, **keywords)
+
+    return call  # type: ignore[return-value]
 
 
 def refuse_causal_bias(pattern: Any) -> None:

@@ -10,7 +10,7 @@ from torch import Tensor
 from ...ops.attention import attention
 from ...patterns import Pattern, RelativeBias
 from . import hints
-from .arguments import ArgumentError, check_rank, refuse_causal_bias, translated, window
+from .arguments import ArgumentError, check_rank, of_newest, plain, refuse_causal_bias, translated, window
 
 LAYOUT = "[batch, *tokens, heads, dim]"
 
@@ -34,7 +34,7 @@ def attend(
             key,
             value,
             pattern,
-            scale=scale or None,
+            scale=None if scale is None else plain(scale) or None,
             bias=None if rpb is None else RelativeBias(rpb),
             extra_key=extra_key,
             extra_value=extra_value,
@@ -74,6 +74,7 @@ def biased_of(rank: int) -> Callable[..., Tensor]:
     return na
 
 
+@of_newest
 def neighborhood_attention_generic(
     query: Tensor,
     key: Tensor,

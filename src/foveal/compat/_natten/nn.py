@@ -6,13 +6,12 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
-from ...ops.halves import neighborhood_apply, neighborhood_scores
-from ...patterns import Neighborhood, RelativeBias
+from ...ops.watched import attend_through
+from ...patterns import Neighborhood
 from ...patterns.checks import integer
 from . import switches
-from .arguments import ArgumentError, check_rank, refuse_causal_bias, translated, window
+from .arguments import ArgumentError, check_rank, of_newest, refuse_causal_bias, translated, window
 from .fused import attend
 from .hints import checked_flag
 
@@ -57,19 +56,11 @@ class _Biased(_Attention):
         self.proj_drop = nn.Dropout(proj_drop)
 
     def _attend(self, x: Tensor, pattern: Neighborhood) -> Tensor:
-        """Unfused where the weights are wanted: by the switch, by forward mode, or by whatever `attn_drop` became."""
-        (query, key, value), drop = self._heads(x), self.attn_drop
-        is_watched = type(drop) is not nn.Dropout or drop._forward_hooks or drop._forward_pre_hooks
-        if switches.state["fused"] and not is_watched and forward_ad._current_level < 0:
-            dropout_p = drop.p if drop.training else 0
-            return attend(query, key, value, pattern, self.scale, self.rpb, dropout_p=dropout_p).flatten(-2)
+        heads = self._heads(x)
         try:
-            bias = None if self.rpb is None else RelativeBias(self.rpb)
-            scores = neighborhood_scores(query * self.scale, key, pattern, bias=bias)
+            return attend_through(self.attn_drop, heads, pattern, self.scale, self.rpb, switches.state["fused"])[0]
         except (TypeError, ValueError) as error:
-            raise translated(error) from None
-        weights = drop(scores.movedim(-2, 1).softmax(-1))
-        return neighborhood_apply(weights.movedim(1, -2), value, pattern).flatten(-2)
+            raise translated(error) from error
 
 
 class Padding(_Biased):
@@ -147,6 +138,7 @@ class Strided(_Attention):
 
     _shown = "kernel_size", "stride", "dilation", "is_causal"
 
+    @of_newest
     def __init__(
         self,
         embed_dim: int,

@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .arguments import ArgumentError
+from .arguments import ArgumentError, plain
 from .unfused import av_of, qk_of
 
 _Product = Callable[..., Tensor]
@@ -69,7 +69,7 @@ def _inferring(product: _Product, source: str, size_of: Callable[[int], int]) ->
         named = {**dict(zip(older, arguments, strict=False)), **keywords}
         if not isinstance(named[source], Tensor) or named[source].is_nested or named[source].ndim == 0:
             raise ArgumentError(f"without kernel_size, {source} must be a dense tensor from which it follows")
-        return product(**named, kernel_size=size_of(named[source].shape[-1]))
+        return product(**named, kernel_size=size_of(plain(named[source].shape[-1])))
 
     return call
 

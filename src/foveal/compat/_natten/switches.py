@@ -28,18 +28,22 @@ state: dict[str, Any] = {}
 def reset(*, kv_parallel: bool) -> None:
     state.update(fused=True, kv_parallel=kv_parallel, memory=MemoryUsagePreference.Default, tiled=True, gemm=True)
     state.update(forward_pass=False, backward_pass=False, thorough_mode_forward=False, thorough_mode_backward=False)
-    state.update(flex_compile=False, flex_backprop=False)
+    state.update(flex_compile=False, flex_backprop=False, deterministic=False, owns_determinism=False)
 
 
 def use_deterministic_algorithms(mode: bool = True) -> None:
-    """Sets PyTorch's switch. Its operations that have no repeatable form warn, unless they were set to raise."""
-    if checked_flag("mode", mode) != torch.are_deterministic_algorithms_enabled():
-        torch.use_deterministic_algorithms(bool(mode), warn_only=bool(mode))
+    """Turns PyTorch's switch on, so that operations without a repeatable form warn. It turns off only what it set."""
+    is_on = torch.are_deterministic_algorithms_enabled()
+    if checked_flag("mode", mode) and not is_on:
+        torch.use_deterministic_algorithms(True, warn_only=True)
+    elif not mode and state["owns_determinism"] and torch.is_deterministic_algorithms_warn_only_enabled():
+        torch.use_deterministic_algorithms(False)
+    state.update(deterministic=bool(mode), owns_determinism=bool(mode) and (state["owns_determinism"] or not is_on))
 
 
 def use_kv_parallelism_in_fused_na(mode: bool = True) -> None:
-    if checked_flag("mode", mode) and torch.are_deterministic_algorithms_enabled():
-        raise RuntimeError("KV parallelism cannot be enabled while deterministic algorithms are")
+    if checked_flag("mode", mode) and state["deterministic"]:
+        raise RuntimeError("KV parallelism cannot be enabled after natten.use_deterministic_algorithms()")
     state["kv_parallel"] = bool(mode)
 
 
@@ -127,7 +131,12 @@ def _toggle(name: str, short: str, write: Callable[[bool], None], read: Callable
 
 
 def _allow_tf32(mode: bool) -> None:
-    torch.backends.cuda.matmul.allow_tf32 = mode  # Also sets `fp32_precision`; the reverse makes reading it raise.
+    if mode != _allows_tf32():  # PyTorch's other setters can leave a state in which its getters raise.
+        torch.set_float32_matmul_precision("high" if mode else "highest")
+
+
+def _allows_tf32() -> bool:
+    return torch.backends.cuda.matmul.fp32_precision == "tf32"
 
 
 def lasting() -> dict[str, Any]:
@@ -145,6 +154,18 @@ def lasting() -> dict[str, Any]:
     }
 
 
+def oldest() -> dict[str, Any]:
+    """Of every release up to 0.17."""
+    return {
+        **_toggle("tiled_na", "tiled_na", lambda mode: state.update(tiled=mode), _getter("tiled")),
+        **_toggle("gemm_na", "gemm_na", lambda mode: state.update(gemm=mode), _getter("gemm")),
+        **_toggle("tf32_in_gemm_na", "tf32", _allow_tf32, _allows_tf32),
+        **{f"has_{feature}": _on_every_device() for feature in ("half", "bfloat", "gemm", "fp32_gemm", "fp64_gemm")},
+        "has_cuda": torch.cuda.is_available,
+        "has_tf32_gemm": has_tf32_gemm,
+    }
+
+
 def older() -> dict[str, Any]:
     """Of 0.17 alone."""
     names = {
@@ -154,17 +175,12 @@ def older() -> dict[str, Any]:
         "use_autotuner": use_autotuner,
         "disable_autotuner": lambda: use_autotuner(False, False, False, False),
         "is_autotuner_enabled": lambda: state["forward_pass"] or state["backward_pass"],
-        **_toggle("tiled_na", "tiled_na", lambda mode: state.update(tiled=mode), _getter("tiled")),
-        **_toggle("gemm_na", "gemm_na", lambda mode: state.update(gemm=mode), _getter("gemm")),
-        **_toggle("tf32_in_gemm_na", "tf32", _allow_tf32, lambda: torch.backends.cuda.matmul.fp32_precision == "tf32"),
-        "has_cuda": torch.cuda.is_available,
-        "has_tf32_gemm": has_tf32_gemm,
+        "has_fna": _on_every_device(),
+        "has_fused_na": _on_every_device(),
     }
     for way in ("forward", "backward"):
         names[f"is_autotuner_enabled_for_{way}"] = _getter(f"{way}_pass")
         names[f"is_autotuner_thorough_for_{way}"] = _getter(f"thorough_mode_{way}")
-    for feature in ("half", "bfloat", "fna", "fused_na", "gemm", "fp32_gemm", "fp64_gemm"):
-        names[f"has_{feature}"] = _on_every_device()
     return names
 
 

@@ -14,9 +14,8 @@ from unittest import mock
 import transformers.utils
 from torch import Tensor
 
-from ...ops.attention import attention
-from ...ops.halves import neighborhood_apply, neighborhood_scores
-from ...patterns import Neighborhood, RelativeBias
+from ...ops.watched import attend_through
+from ...patterns import Neighborhood
 
 _MODULE = "transformers.models.dinat.modeling_dinat"
 
@@ -42,15 +41,8 @@ def _requires_others(model: Any, backends: list[str]) -> None:
     transformers.utils.requires_backends(model, [backend for backend in backends if backend != "natten"])
 
 
-def forward(self: Any, hidden_states: Tensor, output_attentions: bool | None = False) -> tuple[Tensor, ...]:
-    query, key, value = [
-        project(hidden_states).unflatten(-1, (-1, self.attention_head_size))
-        for project in (self.query, self.key, self.value)
-    ]
-    pattern, bias = Neighborhood(self.kernel_size, dilation=self.dilation), RelativeBias(self.rpb)
-    if not output_attentions:
-        dropout_p = self.dropout.p if self.dropout.training else 0
-        return (attention(query, key, value, pattern, bias=bias, dropout_p=dropout_p).flatten(-2),)
-    scores = neighborhood_scores(query * self.attention_head_size**-0.5, key, pattern, bias=bias)
-    weights = self.dropout(scores.movedim(-2, 1).softmax(-1))
-    return neighborhood_apply(weights.movedim(1, -2), value, pattern).flatten(-2), weights
+def forward(self: Any, hidden_states: Tensor, output_attentions: bool | None = False) -> tuple[Tensor | None, ...]:
+    size, pattern = self.attention_head_size, Neighborhood(self.kernel_size, dilation=self.dilation)
+    heads = tuple([project(hidden_states).unflatten(-1, (-1, size)) for project in (self.query, self.key, self.value)])
+    out, weights = attend_through(self.dropout, heads, pattern, size**-0.5, self.rpb, not output_attentions)
+    return (out, weights) if output_attentions else (out,)
