@@ -33,12 +33,14 @@ lint: $(ENVIRONMENT)
 
 # A stamp goes first and comes back last, so an install that fails is tried again.
 # Triton 3.6's interpreter fails with NumPy 2.5.
+# pip would compile bytecode on one core. Like pip, this passes over the files that are meant for other Pythons.
 $(ENVIRONMENT): pyproject.toml
 	@rm -f $@
 	@test -x $(BIN)/pip || $(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else \
 		"foveal needs Python 3.11 or newer; name one with PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
-	$(INSTALL) --editable '.[dev]' 'numpy<2.5'
+	$(INSTALL) --no-compile --editable '.[dev]' 'numpy<2.5'
+	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 	@touch $@
 
 # The tests compile every kernel under the current Triton and the oldest one supported. Triton is built for Linux only.
