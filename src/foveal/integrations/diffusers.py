@@ -60,7 +60,7 @@ class PatternProcessor:
         self, stock: Any, pattern: Pattern | None, grid: Grid | None, text: str | None, masks_only_text: bool
     ) -> None:
         """Without a grid, it takes that of the model's call."""
-        self._stock = stock._stock if isinstance(stock, PatternProcessor) else stock
+        self._stock: Any = stock._stock if isinstance(stock, PatternProcessor) else stock
         self._native = _on_native_backend(_checked_stock(self._stock))
         self._pattern, self._grid = checked_pattern(pattern), grid
         self._text, self._masks_only_text = text, masks_only_text

@@ -62,20 +62,19 @@ def _product(
     mask = None if attn_mask is None else compact(attn_mask)[(None,) * (4 - attn_mask.ndim)]
     options: dict[str, Any] = {"scale": scale, "dropout_p": dropout_p}
 
-    operands = [tensor[:, grid].unflatten(1, tokens.grid) for tensor in (query, key, value)]
+    queries, keys, values = (tensor[:, grid].unflatten(1, tokens.grid) for tensor in (query, key, value))
     over_grid = _restricted(pattern, None if tokens.masks_only_text else _part(mask, grid, grid))
     if text is None:
-        return attention(*operands, **over_grid, **options).flatten(1, -3).transpose(1, 2)
+        return attention(queries, keys, values, **over_grid, **options).flatten(1, -3).transpose(1, 2)
 
     to_text = _part(mask, grid, text)
     if to_text is None or (to_text.dtype == torch.bool and to_text.shape[1] == 1 and to_text.shape[2] == 1):
         seen = None if to_text is None else to_text[:, 0, 0].expand(key[:, text].shape[:2])
-        extras = {"extra_key": key[:, text], "extra_value": value[:, text], "extra_mask": seen}
-        of_grid = attention(*operands, **over_grid, **extras, **options)
+        extras: dict[str, Any] = {"extra_key": key[:, text], "extra_value": value[:, text], "extra_mask": seen}
+        of_grid = attention(queries, keys, values, **over_grid, **extras, **options)
     else:  # Extra tokens take no bias, and one mask for all queries.
-        options_with_lse = {**options, "return_lse": True}
-        near = attention(*operands, **over_grid, **options_with_lse)
-        far = attention(operands[0], key[:, text], value[:, text], **_restricted(None, to_text), **options_with_lse)
+        near = attention(queries, keys, values, **over_grid, **options, return_lse=True)
+        far = attention(queries, key[:, text], value[:, text], **_restricted(None, to_text), **options, return_lse=True)
         of_grid, _ = merge([near[0], far[0]], [near[1], far[1]])
     of_text = attention(query[:, text], key, value, **_restricted(None, _part(mask, text, slice(None))), **options)
     parts = [of_grid.flatten(1, -3), of_text]
