@@ -219,6 +219,7 @@ def test_wide_values(exchange):
     check(inputs, pattern, SLICES, **every_score(inputs))
 
 
+@pytest.mark.thorough
 def test_views(exchange):
     pattern, make = exchange
     query, key, value = make()
@@ -241,6 +242,7 @@ def test_no_tokens_at_all(heads):
     assert spread(randn((0,), heads=heads), Causal(), (0, 0)).results["dk"].shape == (2, 0, heads, 8)
 
 
+@pytest.mark.thorough
 def test_a_group_of_one(exchange):
     pattern, make = exchange
     check(make(), pattern, (sum(SLICES),))
@@ -350,6 +352,7 @@ def differentiated(group, pattern, inputs):
     return first, tuple(leaf.grad for leaf in leaves)
 
 
+@pytest.mark.thorough
 def test_backward_again_and_reentrantly(exchange):
     pattern, make = exchange
     for first, reentrant in run(3, differentiated, pattern, make()):

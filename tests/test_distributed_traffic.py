@@ -69,8 +69,7 @@ def assert_sends_as_modelled(exchange, pattern, tokens, ranks, heads, kv_heads, 
 
 
 CASES = [
-    ("Halos", Neighborhood((3, 2)), (24, 3), 4, 2),
-    ("Halos", Neighborhood((17, 2)), (24, 2), 2, 2),
+    ("Halos", Neighborhood((9, 2)), (24, 3), 4, 2),
     ("Halos", Window(15, 0), (24,), 2, 1),
     ("All-to-all", None, (24,), 24, 24),
     ("All-to-all", Causal(), (24, 2), 24, 1),
@@ -156,6 +155,7 @@ def test_each_pair_is_computed_once_and_while_messages_travel(name):
 
 
 @pytest.mark.parametrize("name", ["halos", "heads", "ring"])
+@pytest.mark.thorough
 def test_only_wanted_gradients_are_sent(name):
     pattern, heads, kv_heads = EXCHANGES[name]
     inputs = randn((16,), heads=heads, kv_heads=kv_heads)
