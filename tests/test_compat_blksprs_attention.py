@@ -1,5 +1,6 @@
 """Attention through the blksprs stand-in, and programs as its callers write them."""
 
+import copy
 import io
 
 import blksprs_cases
@@ -234,6 +235,8 @@ def test_a_checkpoint_with_compressed_tensors_loads(bs):
     file.seek(0)
     with torch.serialization.safe_globals([bs.BlksprsTensor]):
         other.load_state_dict(torch.load(file))
+    other = copy.deepcopy(other)
+    assert isinstance(other.weight, bs.BlksprsTensor)
     assert torch.equal(other.weight, model.weight)
     bs.ops.to_dense(other.weight, full(1, 2, 2), S).sum().backward()
     assert (other.weight.grad == 1).all()

@@ -31,7 +31,7 @@ class Memo(Generic[T]):
         """The value, the version or copy, the address, whether on a GPU, and the reference that removes the entry."""
         self._captured: dict[int, T] = {}
 
-    def get(self, tensor: Tensor) -> T | None:
+    def get(self, tensor: Any) -> T | None:
         entry = self._entries.get(id(tensor))
         if entry is None:
             return None

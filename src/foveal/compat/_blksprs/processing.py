@@ -8,8 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from ... import sparse
-from ...sparse._checks import check_dense
+from ...ops import sparse_autograd as ops
+from ...sparse._checks import check_dense, check_same
 from ...sparse._conversion import flat
+from ...sparse._rows import _stacked
 from .checks import block_size, check_float, check_shape
 from .operands import Cache, Pair, compressed, dense, published
 from .tensor import plain, wrap
@@ -55,14 +57,14 @@ def apply_function_applicable_row_wise(
     x: Tensor, sparsity_layout: Tensor, sparsity_block_size: int, function: Function
 ) -> Tensor:
     """Call `function` on the block rows that hold any block, as one `[1, rows, columns]` tensor. The layout stays."""
-
-    def of_rows(rows: Tensor) -> Tensor:
-        result = dense("the function's result", function(rows.unsqueeze(0)))
-        check_shape("the function's result", result.shape, (1, *rows.shape))
-        return result.squeeze(0)
-
-    source = compressed("x", x, "sparsity_layout", sparsity_layout, block_size(sparsity_block_size))
-    return wrap(source.map_rows(of_rows).values)
+    block = block_size(sparsity_block_size)
+    source = compressed("x", x, "sparsity_layout", sparsity_layout, block)
+    index = source.layout._recall("stacked", lambda: _stacked(source.layout))._index
+    rows = ops.move(source.values, index, (), block, block, 0)
+    result = dense("the function's result", function(rows))
+    check_shape("the function's result", result.shape, rows.shape)
+    check_same("device", "x", rows.device, "the function's result", result.device)
+    return wrap(ops.move(result, (), index, block, block, 0))
 
 
 def apply_torch_normalisation(

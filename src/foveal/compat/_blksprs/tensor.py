@@ -24,6 +24,10 @@ class BlksprsTensor(Tensor):
             return t
         return t.as_subclass(BlksprsTensor)
 
+    def new_empty(self, *args: Any, **kwargs: Any) -> Tensor:  # type: ignore[override]
+        """`copy.deepcopy` needs it to give this class even while `__torch_function__` is off."""
+        return wrap(plain(self).new_empty(*args, **kwargs))
+
     def __coerce_same_metadata_as_tangent__(self, metadata: Any, kind: type | None = None) -> Tensor:
         """For a compiled backward, which expects plain gradients."""
         return plain(self)
