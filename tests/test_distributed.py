@@ -213,6 +213,13 @@ def test_extreme_scales(exchange, scale):
     check(make(), pattern, SLICES, scale=scale)
 
 
+def test_the_rings_weights_add_up_to_one_under_large_logits():
+    """A float32 lse of 8192 cannot hold the second key's share, which lies in another block."""
+    query, key, value = randn((2,), batch=1, heads=1, dim=1, dtype=torch.float32)
+    key = torch.tensor([8192.0, 8184.0]).view_as(key)
+    check([torch.ones_like(query), key, value], None, (1, 1))
+
+
 def test_wide_values(exchange):
     pattern, make = exchange
     inputs = make(batch=1, value_dim=260)

@@ -124,6 +124,13 @@ def test_each_rank_gets_its_halo_from_those_that_hold_it(pattern):
         assert outcome.sent(rank, backward=True) == [outcome.sent(peer)[rank] for peer in range(4)]
 
 
+@pytest.mark.parametrize(("pattern", "seen"), [(Window(3, 3, "end"), [0, 5]), (Window(3, 3, "start"), [5, 0])], ids=str)
+def test_a_window_that_reaches_past_few_queries_still_sends_only_its_halo(pattern, seen):
+    """Both queries lie with the keys that they do not see."""
+    outcome = check(randn((2,), (40,)), pattern, [0 if count else 2 for count in seen], keys=(20, 20))
+    assert [sum(outcome.sent(rank)) for rank in range(2)] == [count * 2 * 2 * 2 * 8 * 8 for count in seen]
+
+
 def test_the_rings_blocks_go_to_the_next_rank_only():
     outcome = spread(randn((12,), heads=3), None, (3,) * 4)
     for rank in range(4):
@@ -199,6 +206,6 @@ def held_by_the_ring(group):
 
 
 def test_the_rings_memory_does_not_grow_with_the_sequence():
-    """Query, key, value, output and lse are saved. A block is a key and a value, and so are its gradients."""
+    """Query, key, value, output, lse and its two parts are saved. A block is a key and a value, and so are its gradients."""
     for saved, forward, backward in run(4, held_by_the_ring):
-        assert (saved, forward, backward) == (4 + 1 / 64, 2 * 2, 4 * 2)
+        assert (saved, forward, backward) == (4 + 3 / 64, 2 * 2, 4 * 2)

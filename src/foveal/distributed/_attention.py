@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from ..ops.attention import _Options, _unpadded
-from ..patterns import Neighborhood, Pattern
-from ..patterns.geometry import Band
+from ..patterns import Causal, Neighborhood, Pattern, Window
 from ..planning import scoring as roles
 from ._autograd import Exchanged
 from ._checks import Checked, checked
@@ -126,13 +125,20 @@ def _exchange_for(call: Checked, ranks: int) -> type[Halos | Heads | Ring]:
         return Heads
     if isinstance(call.pattern, Neighborhood):
         return Halos
-    band = call.pattern._geometry(tuple(query.shape[1:-2]), tuple(key.shape[1:-2])).parts[0].axes[-1]
-    assert isinstance(band, Band)
-    is_bounded = band.first > -band.rows and band.last < band.columns
-    if is_bounded and (band.rows == band.columns or used.isdisjoint((roles.SLOPES, roles.END_SLOPES))):
+    rows, columns = (math.prod(tensor.shape[1:-2]) for tensor in (query, key))
+    has_alibi = not used.isdisjoint((roles.SLOPES, roles.END_SLOPES))
+    if _is_bounded(call.pattern, max(rows, columns)) and (rows == columns or not has_alibi):
         return Halos
     # Under a huge bias a block's lse has lost the log of its sum, and blocks could not be merged.
     return Ring if heads % ranks and used.isdisjoint(roles.BIASES) else Heads
+
+
+def _is_bounded(pattern: Pattern, tokens: int) -> bool:
+    """Whether on either side some `Causal` or `Window` in it reaches less far than that many tokens."""
+    parts = [Window(None, 0) if isinstance(part, Causal) else part for part in pattern._conjuncts()]
+    windows = [part for part in parts if isinstance(part, Window)]
+    sides = [window.left for window in windows], [window.right for window in windows]
+    return all(any(reach is not None and reach < tokens for reach in side) for side in sides)
 
 
 def _job(call: Checked, is_flat: bool) -> tuple[Job, Sequence[Tensor]]:

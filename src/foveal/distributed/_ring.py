@@ -15,7 +15,6 @@ from torch import Tensor
 
 from ..backends.contract import Incoming, Outputs
 from ..ops.merge import merge
-from ..planning.problem import lse_dtype
 from ._cropping import Cropper, overlap
 from ._pieces import Job, Kernels, Piece, Trio, along, total_for
 from ._wire import Expected, Transfer, Wire
@@ -52,23 +51,30 @@ class _Step(NamedTuple):
     """Of the piece."""
 
 
+class _Merged(NamedTuple):
+    """Its lse is `peak + rest`. They stay apart, or a large sum's rounding would keep weights from adding up to 1."""
+
+    out: Tensor
+    peak: Tensor
+    """The largest lse of a block, but finite."""
+    rest: Tensor
+
+
 class Ring:
     def __init__(self, job: Job, wire: Wire) -> None:
         self._wire, self._blocks, (self._hops, self._pieces) = wire, job.key_slices, _schedule(job, wire.rank)
         self._before, self._after = (wire.rank - 1) % wire.size, (wire.rank + 1) % wire.size
 
     def forward(self, kernels: Kernels, inputs: Trio) -> tuple[Tensor, Tensor, Any]:
-        sums = lse_dtype(inputs[0].dtype)
         merged: Any = None
         for step in self._steps(inputs):
             if step.piece is not None:
-                out, lse, _ = kernels.forward(step.piece, step.operands)
-                merged = (out, lse) if merged is None else merge([merged[0].to(sums), out.to(sums)], [merged[1], lse])
-        out, lse = merged[0].to(inputs[0].dtype), merged[1]
-        return out, lse, (list(inputs), out, lse)
+                merged = _joined(merged, kernels.forward(step.piece, step.operands))
+        out = merged.out.to(inputs[0].dtype)
+        return out, merged.peak + merged.rest, (list(inputs), merged._replace(out=out))
 
     def backward(self, kernels: Kernels, kept: Any, incoming: Incoming) -> Sequence[Tensor | None]:
-        inputs, out, lse = kept
+        inputs, merged = kept
         totals = {at: total_for(tensor) for at, tensor in enumerate(inputs) if kernels.wanted[at]}
         own = {at: total for at, total in totals.items() if at > 0}
         pending: Transfer | None = None
@@ -76,9 +82,7 @@ class Ring:
             grads: Sequence[Any] = ()
             if step.piece is not None:
                 outputs = kernels.forward(step.piece, step.operands)
-                grads = kernels.backward(
-                    step.piece, step.operands, outputs, _through_merge(outputs, out, lse, incoming)
-                )
+                grads = kernels.backward(step.piece, step.operands, outputs, _through_merge(outputs, merged, incoming))
             sums = own if step.number == 0 else self._sums(step, self._arrived(pending, step.number - 1, own), own)
             if step.piece is not None:
                 if 0 in totals:
@@ -133,12 +137,22 @@ class Ring:
         return dict(zip(own, arrived, strict=False))
 
 
-def _through_merge(part: Outputs, out: Tensor, lse: Tensor, incoming: Incoming) -> Incoming:
+def _joined(merged: _Merged | None, part: Outputs) -> _Merged:
+    sums = part.lse.dtype
+    if merged is None:
+        peak = part.lse.clamp_min(torch.finfo(sums).min)
+        return _Merged(part.out, peak, part.lse - peak)
+    peak = torch.maximum(merged.peak, part.lse)
+    out, rest = merge([merged.out.to(sums), part.out.to(sums)], [merged.peak - peak + merged.rest, part.lse - peak])
+    return _Merged(out, peak, rest)
+
+
+def _through_merge(part: Outputs, merged: _Merged, incoming: Incoming) -> Incoming:
     """The gradients of one block's results, from those of the merged ones.
 
     A backend may take its softmax again in backward, so it must get the block's own results, not the merged ones.
     """
-    weight = (part.lse - lse).exp_().masked_fill_(part.lse == -torch.inf, 0)
-    grad = (incoming.out * weight[..., None]).to(out.dtype)
-    grad_lse = (part.out.to(lse.dtype) - out).mul_(grad).sum(-1)
+    weight = (part.lse - merged.peak - merged.rest).exp_().masked_fill_(part.lse == -torch.inf, 0)
+    grad = (incoming.out * weight[..., None]).to(part.out.dtype)
+    grad_lse = (part.out.to(weight.dtype) - merged.out).mul_(grad).sum(-1)
     return Incoming(grad, grad_lse if incoming.lse is None else grad_lse.addcmul_(weight, incoming.lse))
