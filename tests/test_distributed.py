@@ -1,7 +1,6 @@
 """`foveal.distributed.attention` on 2, 3 and 4 processes gives the results of one."""
 
 import functools
-import itertools
 import math
 
 import pytest
@@ -37,6 +36,11 @@ def slow(*values):
     return thorough(*zip(values))
 
 
+def by_default(name):
+    """Leaves the other exchanges to --thorough."""
+    return pytest.mark.parametrize("exchange", [name, *slow(*(e for e in EXCHANGES if e != name))], indirect=True)
+
+
 def doubles(*shape):
     return torch.randn(shape, dtype=torch.float64)
 
@@ -52,25 +56,32 @@ def every_score(inputs):
 NEIGHBORHOODS = [
     (Neighborhood(7), (), (12, 12)),
     (Neighborhood(13), (), (3, 1, 2, 11)),
-    (Neighborhood(9), (), (0, 5, 0, 4)),
     (Neighborhood(4, stride=3, dilation=2, causal=True), (), (3, 13, 5)),
     (Neighborhood((4, 3), stride=(2, 1), dilation=(3, 2)), (7,), (5, 9)),
     (Neighborhood((5, 2, 3), stride=(1, 2, 1), causal=(False, False, True)), (3, 4), (1, 2, 2, 1)),
-    *thorough(
-        (Neighborhood(4), (), (5, 9, 4)),
-        (Neighborhood(1, dilation=3), (), (1, 1, 3)),
-        (Neighborhood(6, stride=3), (), (4, 7, 8)),
-        (Neighborhood(4, stride=4), (), (8, 4, 4, 7)),
-        (Neighborhood(3, dilation=4), (), (9, 2, 11)),
-        (Neighborhood(5, causal=True), (), (2, 10, 1, 6)),
-        (Neighborhood((3, 5)), (6,), (4, 1, 5)),
-        (Neighborhood((3, 2, 2), dilation=(2, 1, 2), causal=(True, False, False)), (2, 5), (3, 4, 1)),
-    ),
+    (Neighborhood(9), (), (0, 5, 0, 4)),
+]
+MORE_NEIGHBORHOODS = [
+    (Neighborhood(4), (), (5, 9, 4)),
+    (Neighborhood(1, dilation=3), (), (1, 1, 3)),
+    (Neighborhood(6, stride=3), (), (4, 7, 8)),
+    (Neighborhood(4, stride=4), (), (8, 4, 4, 7)),
+    (Neighborhood(3, dilation=4), (), (9, 2, 11)),
+    (Neighborhood(5, causal=True), (), (2, 10, 1, 6)),
+    (Neighborhood((3, 5)), (6,), (4, 1, 5)),
+    (Neighborhood((3, 2, 2), dilation=(2, 1, 2), causal=(True, False, False)), (2, 5), (3, 4, 1)),
 ]
 
 
-@pytest.mark.parametrize(("pattern", "rest", "lengths"), NEIGHBORHOODS, ids=str)
-@pytest.mark.parametrize("biased", [False, True], ids=["plain", "biased"])
+@pytest.mark.parametrize(
+    ("pattern", "rest", "lengths", "biased"),
+    [
+        *((*case, at % 2 == 1) for at, case in enumerate(NEIGHBORHOODS)),
+        *thorough(*((*case, at % 2 == 0) for at, case in enumerate(NEIGHBORHOODS))),
+        *thorough(*((*case, biased) for case in MORE_NEIGHBORHOODS for biased in (False, True))),
+    ],
+    ids=str,
+)
 def test_neighborhoods(pattern, rest, lengths, biased):
     tokens = sum(lengths), *rest
     inputs, options = randn(tokens, heads=4, kv_heads=2, value_dim=5), {}
@@ -85,9 +96,9 @@ def test_neighborhoods(pattern, rest, lengths, biased):
     ("pattern", "rest", "queries", "keys"),
     [
         (Window(9, 0), (), (2, 3, 0, 14), None),
-        (Window(4, 7), (2, 3), (3, 1, 2), None),
         (Window(2, 1, "end"), (), (9, 5, 4), (2, 2, 3)),
         *thorough(
+            (Window(4, 7), (2, 3), (3, 1, 2), None),
             (Window(3, 2), (), (10, 11), None),
             (Window(0, 0), (), (3, 4), (6, 1)),
             (Window(5, 5) & Causal(), (), (7, 8, 9), None),
@@ -113,7 +124,7 @@ def test_keys_may_be_sliced_unlike_queries():
 
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "ranks"),
-    [(4, 4, 2), (8, 2, 4), (15, 5, 4), (2, 1, 4), *thorough((4, 4, 4), (6, 1, 3), (12, 4, 3), (7, 7, 3), (1, 1, 2))],
+    [(4, 4, 2), (15, 5, 4), (2, 1, 4), *thorough((8, 2, 4), (4, 4, 4), (6, 1, 3), (12, 4, 3), (7, 7, 3), (1, 1, 2))],
 )
 def test_heads_of_any_number(heads, kv_heads, ranks):
     lengths = (5, 0, 3, 4)[:ranks]
@@ -142,7 +153,7 @@ def patterns_of_12_by_2():
 
 
 @pytest.mark.parametrize(
-    "name", ["packed", "indices", "predicate", "neighborhood", *slow("prefix", "lengths", "blocks", "boxes")]
+    "name", ["packed", "predicate", *slow("indices", "neighborhood", "prefix", "lengths", "blocks", "boxes")]
 )
 def test_any_pattern(name):
     pattern, inputs = patterns_of_12_by_2()[name], randn((12, 2), batch=1 if name == "packed" else 2, heads=5)
@@ -167,8 +178,8 @@ def test_padding_may_hold_nan():
         (None, (3, 0, 0, 0), (1, 2, 3, 4)),
         (Causal(), (5, 3, 1, 6), None),
         (Causal("end"), (5, 5, 2), (1, 2, 3)),
-        (Window(1, None), (4, 3, 4, 2), None),
         *thorough(
+            (Window(1, None), (4, 3, 4, 2), None),
             (None, (4, 0, 7, 2), None),
             (None, (3, 2, 4), (0, 5, 1)),
             (None, (2, 3), (0, 0)),
@@ -191,7 +202,7 @@ def test_keys_may_have_another_rank():
         check(randn((5, 2, 2), (7,), heads=heads), None, (2, 3), keys=(4, 3))
 
 
-@pytest.mark.parametrize("pattern", [None, Window(3, 3)], ids=str)
+@pytest.mark.parametrize("pattern", [None, *slow(Window(3, 3))], ids=str)
 def test_a_huge_bias_keeps_its_softmax(pattern):
     bias = torch.zeros(12, 12)
     bias[3], bias[5], bias[:, 7] = torch.finfo(torch.float32).min, -math.inf, -math.inf
@@ -208,6 +219,7 @@ def test_dtypes_and_devices(exchange, dtype, device):
 
 
 @pytest.mark.parametrize("scale", [500.0, *slow(0.0, -0.5)])
+@by_default("ring")
 def test_extreme_scales(exchange, scale):
     pattern, make = exchange
     check(make(), pattern, SLICES, scale=scale)
@@ -220,6 +232,7 @@ def test_the_rings_weights_add_up_to_one_under_large_logits():
     check([torch.ones_like(query), key, value], None, (1, 1))
 
 
+@by_default("heads")
 def test_wide_values(exchange):
     pattern, make = exchange
     inputs = make(batch=1, value_dim=260)
@@ -235,6 +248,7 @@ def test_views(exchange):
 
 
 @pytest.mark.parametrize("empty", [{"batch": 0}, {"heads": 0}, *slow({"dim": 0}, {"value_dim": 0})], ids=str)
+@by_default("halos")
 def test_empty_axes(exchange, empty):
     pattern, make = exchange
     inputs = [tensor.requires_grad_() for tensor in make(**empty)]
@@ -256,7 +270,7 @@ def test_a_group_of_one(exchange):
 
 
 @pytest.mark.parametrize(
-    "wanted", [("dk",), ("dsink",), *slow((), ("dq",), ("dv",), ("dq", "dv"), ("dextra_key",))], ids=str
+    "wanted", [("dk",), *slow((), ("dsink",), ("dq",), ("dv",), ("dq", "dv"), ("dextra_key",))], ids=str
 )
 def test_any_subset_of_gradients(exchange, wanted):
     pattern, make = exchange
@@ -291,8 +305,8 @@ def test_dropout_repeats_nowhere(pattern, heads):
     assert torch.equal(first, again)
     assert abs(first.float().mean() - 0.5) < 0.03
     blocks = torch.stack([first, later]).view(2, 3, 16, heads, 3, 16).movedim(2, -2).reshape(-1, 256)
-    for one, other in itertools.combinations(blocks, 2):
-        assert 0.33 < (one == other).float().mean() < 0.67
+    unlike = torch.pdist(blocks.float(), 1) / 256
+    assert 0.33 < unlike.min() <= unlike.max() < 0.67
 
 
 def seeded(call, *inputs):
@@ -300,6 +314,7 @@ def seeded(call, *inputs):
     return call(*inputs)
 
 
+@by_default("ring")
 def test_backward_drops_what_forward_did(exchange):
     pattern, make = exchange
     inputs, directions = make(), make()
@@ -333,6 +348,7 @@ def checkpointed(how, call, *inputs):
 
 
 @pytest.mark.parametrize("how", ["wholly", *slow("selectively", "compiled")])
+@by_default("halos")
 def test_checkpointing_and_compiling_change_nothing(exchange, how):
     pattern, make = exchange
     inputs = make()
@@ -371,6 +387,7 @@ def under_autocast(call, *inputs):
         return call(*inputs)
 
 
+@by_default("ring")
 def test_autocast(exchange):
     pattern, make = exchange
     inputs = make(dtype=torch.bfloat16)
@@ -395,6 +412,45 @@ def deterministically(call, *inputs):
 def test_every_element_is_written(exchange):
     pattern, make = exchange
     check(make(), pattern, SLICES, wrap=deterministically)
+
+
+def through_the_lse(group, pattern, inputs):
+    leaves = [own(tensor, SLICES, group) for tensor in inputs]
+    _, lse = foveal.distributed.attention(*leaves, pattern, group=group, return_lse=True)
+    return torch.autograd.grad(lse.square().sum(), leaves)
+
+
+@pytest.mark.thorough
+def test_a_loss_on_the_lse_alone(exchange):
+    pattern, make = exchange
+    inputs = [tensor.requires_grad_() for tensor in make(batch=1)]
+    lse = foveal.attention(*inputs, pattern, return_lse=True)[1]
+    got = [torch.cat(parts, 1) for parts in zip(*run(3, through_the_lse, pattern, inputs), strict=True)]
+    torch.testing.assert_close(got, list(torch.autograd.grad(lse.square().sum(), inputs, materialize_grads=True)))
+
+
+class _Layer(torch.nn.Linear):
+    def forward(self, tokens, call):
+        query, key, value = super().forward(tokens).chunk(3, -1)
+        return two_layers(call, query, key, value)
+
+
+def beside_ddp(group, pattern, tokens):
+    """DDP averages, so each rank's loss counts three times."""
+    torch.manual_seed(0)
+    layer = _Layer(8, 24, dtype=torch.float64)
+    whole = layer(tokens, functools.partial(foveal.attention, pattern=pattern))
+    want = torch.autograd.grad(whole.square().sum(), list(layer.parameters()))
+    model = torch.nn.parallel.DistributedDataParallel(layer, process_group=group)
+    call = functools.partial(foveal.distributed.attention, pattern=pattern, group=group)
+    (3 * model(own(tokens, SLICES, group), call).square().sum()).backward()
+    torch.testing.assert_close([parameter.grad for parameter in layer.parameters()], list(want))
+
+
+@pytest.mark.thorough
+def test_under_ddp(exchange):
+    pattern, make = exchange
+    run(3, beside_ddp, pattern, make()[0])
 
 
 @pytest.mark.interpreter

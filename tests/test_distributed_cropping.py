@@ -41,9 +41,10 @@ def planned_pairs(tiling):
     return counts
 
 
-def test_plans_hold_exactly_the_pairs_of_the_whole():
+@pytest.mark.parametrize("count", [15, pytest.param(100, marks=pytest.mark.thorough)])
+def test_plans_hold_exactly_the_pairs_of_the_whole(count):
     draw = random.Random(0).randint
-    for _ in range(50):
+    for _ in range(count):
         size, dilation = draw(1, 9), max(draw(-1, 4), 1)
         neighborhood = Neighborhood(size, stride=draw(1, size), dilation=dilation, causal=bool(draw(0, 1)))
         pattern = [Window(draw(0, 9), draw(0, 9)), Causal(), neighborhood][min(draw(0, 6), 2)]
@@ -65,11 +66,11 @@ def test_plans_hold_exactly_the_pairs_of_the_whole():
 @pytest.mark.parametrize(
     ("pattern", "tokens", "counted", "is_square"),
     [
-        (Neighborhood((5, 3)), (9, 4), range(1, 4), False),
         (Neighborhood((3, 2)), (6, 3), range(2, 4), True),
         *(
             pytest.param(*case, marks=pytest.mark.thorough)
             for case in [
+                (Neighborhood((5, 3)), (9, 4), range(1, 4), False),
                 (Neighborhood((5, 3)), (12, 4), range(5, 7), True),
                 (Neighborhood(7, dilation=3), (100,), range(40, 62), True),
                 (Neighborhood(9, stride=4, causal=True), (100,), range(3, 41), False),

@@ -103,9 +103,13 @@ DISAGREEMENTS = {
     "extra tokens": ("extra_value", EXTRAS, {"extra_value": tokens() * 2}),
     "extra mask": ("extra_", EXTRAS, {"extra_mask": with_a_hole(1, 4)}),
 }
+BY_DEFAULT = "batch", "heads", "second axis", "dtype", "requires grad", "grad mode", "pattern", "kernel size", "mask"
+BY_DEFAULT += "predicate", "scale", "lse", "table", "extra tokens"
 
 
-@pytest.mark.parametrize("name", DISAGREEMENTS)
+@pytest.mark.parametrize(
+    "name", [name if name in BY_DEFAULT else pytest.param(name, marks=pytest.mark.thorough) for name in DISAGREEMENTS]
+)
 def test_ranks_that_disagree(name):
     subject, shared, odd = DISAGREEMENTS[name]
     messages = assert_all_raise(ValueError, f"all ranks must agree on {subject}", shared, odd, len(name) % 3)

@@ -70,16 +70,19 @@ def assert_sends_as_modelled(exchange, pattern, tokens, ranks, heads, kv_heads, 
 
 CASES = [
     ("Halos", Neighborhood((9, 2)), (24, 3), 4, 2),
-    ("Halos", Window(15, 0), (24,), 2, 1),
     ("All-to-all", None, (24,), 24, 24),
-    ("All-to-all", Causal(), (24, 2), 24, 1),
     ("Ring", None, (24,), 5, 5),
     ("Causal ring", Causal(), (24,), 7, 1),
 ]
+MORE_CASES = [("Halos", Window(15, 0), (24,), 2, 1), ("All-to-all", Causal(), (24, 2), 24, 1)]
 
 
 @pytest.mark.parametrize(("ranks", "dtype"), [(2, torch.float64), (3, torch.float32), (4, torch.bfloat16)], ids=str)
-@pytest.mark.parametrize(("exchange", "pattern", "tokens", "heads", "kv_heads"), CASES, ids=str)
+@pytest.mark.parametrize(
+    ("exchange", "pattern", "tokens", "heads", "kv_heads"),
+    [*CASES, *(pytest.param(*case, marks=pytest.mark.thorough) for case in MORE_CASES)],
+    ids=str,
+)
 def test_the_formulas_give_the_bytes_sent(exchange, pattern, tokens, heads, kv_heads, ranks, dtype):
     assert_sends_as_modelled(exchange, pattern, tokens, ranks, heads, kv_heads, dtype)
 
@@ -101,7 +104,7 @@ def test_the_table_follows_the_formulas():
 def test_eight_ranks():
     pool = Pool(8)
     try:
-        for exchange, pattern, tokens, heads, kv_heads in CASES:
+        for exchange, pattern, tokens, heads, kv_heads in CASES + MORE_CASES:
             assert_sends_as_modelled(exchange, pattern, tokens, 8, heads, kv_heads, torch.bfloat16, pool.run)
             inputs = randn(tokens, heads=heads, kv_heads=kv_heads)
             check(inputs, pattern, (5, 0, 1, 7, 2, 0, 6, 3), run=pool.run)
@@ -112,7 +115,12 @@ def test_eight_ranks():
 
 @pytest.mark.parametrize(
     "pattern",
-    [Neighborhood((3,)), Neighborhood((13,)), Neighborhood((6,), stride=4, causal=True), Window(9, 1)],
+    [
+        Neighborhood((13,)),
+        Window(9, 1),
+        pytest.param(Neighborhood((3,)), marks=pytest.mark.thorough),
+        pytest.param(Neighborhood((6,), stride=4, causal=True), marks=pytest.mark.thorough),
+    ],
     ids=str,
 )
 def test_each_rank_gets_its_halo_from_those_that_hold_it(pattern):
@@ -206,6 +214,6 @@ def held_by_the_ring(group):
 
 
 def test_the_rings_memory_does_not_grow_with_the_sequence():
-    """Query, key, value, output, lse and its two parts are saved. A block is a key and a value, and so are its gradients."""
+    """Saved are query, key, value, output and three lses. A block is a key and a value, and so are its gradients."""
     for saved, forward, backward in run(4, held_by_the_ring):
         assert (saved, forward, backward) == (4 + 3 / 64, 2 * 2, 4 * 2)
