@@ -256,6 +256,34 @@ def test_broadcasts_need_not_be_square(bs):
     assert not more.requires_grad
 
 
+def test_broadcasts_of_nothing_keep_the_block_size(bs):
+    none, mask = torch.ones(2, 0), full(2, 0, 0)
+    for function in bs.ops.misc.broadcast_add, bs.ops.misc.broadcast_sub, bs.misc.broadcast_add:
+        assert function(none, none, mask, 32).shape == (0, 32, 32)
+
+
+def test_integers_sum_exactly(bs):
+    x = indices(full(1, 1, 2), 2**40, 2**41)
+    sums, _ = bs.ops.misc.row_wise_sum(x, full(1, 1, 2), S, True)
+    assert torch.equal(sums, x.sum((0, 2)).view(1, S, 1))
+
+
+def test_results_of_strided_data_are_contiguous(bs):
+    mask = full(1, 1, 2)
+    x = blocks(mask).mT
+    assert bs.ops.misc.row_wise_add(x, mask, x[:1], S).is_contiguous()
+    assert bs.exp(x, S).is_contiguous()
+
+
+@generations("1.4")
+def test_first_generation_multiplies_in_float32_under_autocast(bs):
+    mask = layout(2, 2, 2)
+    x = blocks(mask)
+    with torch.autocast(x.device.type, torch.bfloat16):
+        out = bs.matmul(x, mask, x, mask, mask, S)
+    assert_matches(out, densified(x, mask) @ densified(x, mask), mask, x)
+
+
 @second
 def test_layout_builders(bs):
     build, x = bs.layouting, torch.zeros(1, 32, 48)

@@ -224,6 +224,9 @@ ERRORS = [
     ("int32 or int64", "ops.gather", X, L, 2, X, L, S),
     ("layout's 8 blocks", "ops.scatter", X, L, 2, INDEX[:4], L, S),
     ("reduce_op", "ops.scatter_reduce", X, L, 2, INDEX, L, S, "max"),
+    ("size_target must be divisible", "layouting.build_distribution_layout", INDEX, L, 2, (2, 32, 40), S),
+    ("x and y must have the same dtype", "ops.misc.broadcast_add", DENSE[0, :2], DENSE[0, :2].half(), L, S),
+    ("same device", "ops.misc.broadcast_sub", *[DENSE[0, :2].to("meta")] * 2, L, S),
     ("y must have shape", "ops.misc.row_wise_add", X, L, X, S),
     ("divisible", "utils.apply_torch_linear", X, L, S, torch.nn.Linear(32, 8)),
     ("function's result", "utils.apply_function_applicable_row_wise", X, L, S, lambda rows: rows[..., :1]),
@@ -368,7 +371,7 @@ def test_tables_are_made_once(bs, builds, mode):
     assert counts[0] == counts[1] > 0
 
 
-@pytest.mark.parametrize("how", ["in place", "view", "data", "inference", "numpy", "result"])
+@pytest.mark.parametrize("how", ["in place", "view", "data", "inference", "numpy", "result", "announced"])
 def test_a_changed_layout_is_noticed(bs, how):
     array, x, cache = np.array([[[True, False]]]), torch.ones(1, S, S), {}
     with torch.inference_mode(how == "inference"):
@@ -379,6 +382,9 @@ def test_a_changed_layout_is_noticed(bs, how):
             array ^= True
         elif how == "data":
             mask.data = ~mask
+        elif how == "announced":
+            mask.data.logical_not_()
+            torch.autograd.graph.increment_version(mask)
         else:
             (mask[0] if how == "view" else mask).logical_not_()
         assert bs.ops.to_dense(x, mask, S, layout_cache=cache)[0, 0, ::S].tolist() == [0, 1]
@@ -447,12 +453,14 @@ def _attention(bs, x, mask, index, cache):
 
 def _others(bs, x, mask, index, cache):
     ops = bs.ops
+    bs.utils.validation.validate_sparsity(S, (x, mask))
     return (
         ops.to_sparse(ops.to_dense(x, mask, S), mask, S) + x,
         ops.gather(x, mask, 2, index, mask, S),
         ops.scatter_reduce(x, mask, 1, index, mask, S),
         ops.merge(*ops.split(*ops.repeat(x, mask, (1, 2, 1), S), 2, 2, S), 2, 2, S)[0],
         ops.adapt_layout(x, mask, S, 32)[0],
+        ops.misc.broadcast_sub(x[0, :4].reshape(2, 32), x[0, 4:8].reshape(2, 32), mask, S) * x,
         ops.misc.row_wise_sub(x, mask, ops.misc.row_wise_max(x, mask, S)[0], S) * x,
         bs.utils.apply_function_applicable_row_wise(x, mask, S, torch.sin),
         bs.softmax(x[:, :4, :4], mask, 4, 2),

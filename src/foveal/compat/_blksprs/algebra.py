@@ -24,10 +24,10 @@ def check_factors(left: Any, right: Any) -> None:
         )
 
 
-def product(x: BlockSparse, y: BlockSparse, given: Any, cache: Cache = None) -> Tensor:
+def product(x: BlockSparse, y: BlockSparse, given: Any, cache: Cache, follows_autocast: bool) -> Tensor:
     """`sparse.matmul` without its checks, which these imply."""
     layout, left, right = layout_from("sparsity_layout_output", given, cache), x.layout.shape, y.layout.shape
-    first, second = autocast(x.values, y.values)
+    first, second = autocast(x.values, y.values) if follows_autocast else (x.values, y.values)
     check_float("x", first)
     check_alike("x", first, "y", second)
     check_factors(left, right)
@@ -49,7 +49,7 @@ def matmul(
     block = block_size(sparsity_block_size)
     left = compressed("x", x, "sparsity_layout_x", sparsity_layout_x, block, layout_cache)
     right = compressed("y", y, "sparsity_layout_y", sparsity_layout_y, block, layout_cache)
-    return wrap(product(left, right, sparsity_layout_output, layout_cache))
+    return wrap(product(left, right, sparsity_layout_output, layout_cache, True))
 
 
 def softmax(

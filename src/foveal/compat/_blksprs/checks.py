@@ -81,6 +81,8 @@ def check_output(name: str, shape: Any, expected: Shape) -> None:
 
 def check_blocks(name: str, values: Any, count: int, block: int) -> None:
     check_axes(name, values)
+    if torch.compiler.is_compiling():  # Either count may be one that only the device knows.
+        torch._check(values.shape[0] == count)
     if values.shape != (count, block, block):
         raise ValueError(
             f"{name} must hold its layout's {count} blocks of {block} by {block}, got shape {tuple(values.shape)}"

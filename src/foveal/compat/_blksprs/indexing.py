@@ -12,7 +12,7 @@ from ... import sparse
 from ...ops import sparse_autograd as ops
 from ...sparse import BlockSparse, Layout
 from ...sparse._checks import check_room, check_same
-from .checks import axis_of, block_size, check_blocks, check_index, integers
+from .checks import axis_of, block_size, check_blocks, check_index, grid_of, integers
 from .memo import outlier
 from .operands import Cache, compressed, dense, layout_from, published
 from .tensor import wrap
@@ -54,8 +54,6 @@ def scattered(source: BlockSparse, axis: int, idx: Tensor, target: Layout, reduc
 
 def indices_for(source: BlockSparse, idx: Any, block: int) -> Tensor:
     indices = dense("idx", idx)
-    if torch.compiler.is_compiling():  # Either count may be one that only the device knows.
-        torch._check(indices.shape[0] == source.layout.count)
     check_blocks("idx", indices, source.layout.count, block)
     check_index("idx", indices)
     check_same("device", "src", source.device, "idx", indices.device)
@@ -133,6 +131,7 @@ def distribution_layout(is_strict: bool) -> dict[str, Callable[..., Any]]:
         """The blocks of a dense tensor of shape `size_target` that the indices point into."""
         block, axis = block_size(sparsity_block_size), axis_of(dim, is_strict)
         shape = integers("size_target", size_target, 3, 0)
+        grid_of("size_target", shape, block)
         index = compressed("indices", indices, "sparsity_layout_indices", sparsity_layout_indices, block)
         check_index("indices", index.values)
         if is_strict:

@@ -6,7 +6,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -95,11 +94,11 @@ def matmul(
     sparsity_block_size: int,
     triton_block_size: int | None = None,
 ) -> Tensor:
-    """`x @ y` at the blocks of the output layout."""
+    """`x @ y` at the blocks of the output layout. 1.4 knows no autocast."""
     block = _block(sparsity_block_size, triton_block_size)
     left = operand("x", x, "sparsity_layout_x", sparsity_layout_x, block)
     right = operand("y", y, "sparsity_layout_y", sparsity_layout_y, block)
-    return shrunk(algebra.product(left, right, sparsity_layout_output), block)
+    return shrunk(algebra.product(left, right, sparsity_layout_output, None, False), block)
 
 
 def softmax(
@@ -126,7 +125,7 @@ def exp(x: Tensor, sparsity_block_size: int, triton_block_size: int | None = Non
     block, values = _block(sparsity_block_size, triton_block_size), dense("x", x)
     check_shape("x", values.shape, (values.shape[0], block, block))
     check_float("x", values)
-    return values.exp()
+    return values.exp().contiguous()
 
 
 def _index(name: str, idx: Any, layout_name: str, given: Any, block: int) -> sparse.BlockSparse:
@@ -272,20 +271,21 @@ def row_wise_sub(
     return rows.shifted(*small.stored("x", detached(x), "sparsity_layout_x", sparsity_layout_x, block), y, torch.sub)
 
 
-def _outer(join: Callable[..., sparse.BlockSparse], x: Any, y: Any, given: Any, block: int) -> Tensor:
+def _outer(x: Any, y: Any, given: Any, block: int, subtracts: bool) -> Tensor:
     first, second, layout = rows.outer_operands(x, y, given, block)
-    return shrunk(join(small.grown_lines(first, block), small.grown_lines(second, block), layout).values, block)
+    lines = small.grown_lines(first, block), small.grown_lines(-second if subtracts else second, block)
+    return shrunk(rows.outer(*lines, layout, max(block, SMALLEST)), block)
 
 
 def broadcast_add(
     x: Tensor, y: Tensor, sparsity_layout_output: Tensor, sparsity_block_size: int, triton_block_size: int | None = None
 ) -> Tensor:
     """`x[b, i] + y[b, j]` at the blocks of the layout."""
-    return _outer(sparse.broadcast_add, x, y, sparsity_layout_output, _block(sparsity_block_size, triton_block_size))
+    return _outer(x, y, sparsity_layout_output, _block(sparsity_block_size, triton_block_size), False)
 
 
 def broadcast_sub(
     x: Tensor, y: Tensor, sparsity_layout_output: Tensor, sparsity_block_size: int, triton_block_size: int | None = None
 ) -> Tensor:
     """`x[b, i] - y[b, j]` at the blocks of the layout."""
-    return _outer(sparse.broadcast_sub, x, y, sparsity_layout_output, _block(sparsity_block_size, triton_block_size))
+    return _outer(x, y, sparsity_layout_output, _block(sparsity_block_size, triton_block_size), True)

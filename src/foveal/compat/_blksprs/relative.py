@@ -17,6 +17,7 @@ from ...sparse._conversion import full_beside
 from .attention import Operands, attend, operands
 from .checks import check_flag, check_shape, check_whole, integers
 from .operands import Cache, dense
+from .rows import outer
 
 _MOST_RELATIONS = 8
 _NARROW = 256
@@ -84,10 +85,10 @@ def _bias(call: Operands, given: Any, bounds: list[Shape], places: tuple[Tensor,
     with torch.autocast(values.device.type, enabled=False):
         for relation, table in enumerate(tables.to(wide).split(lengths, 1)):
             low, high = bounds[relation]
-            distances = sparse.broadcast_sub(places[0][relation], places[1][relation], call.pairs).values
+            distances = outer(places[0][relation], -places[1][relation], call.pairs, call.block)
             index = (distances.clamp(low, high) - low).int()
             if valid is not None:
-                votes = sparse.broadcast_add(valid[0][relation], valid[1][relation], call.pairs).values
+                votes = outer(valid[0][relation], valid[1][relation], call.pairs, call.block)
                 index = index.masked_fill(votes != 2, -1)
             term = _looked_up(query, table, BlockSparse._of(index, call.pairs))
             bias = term if bias is None else bias + term

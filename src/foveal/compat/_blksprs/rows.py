@@ -9,11 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ... import sparse
 from ...ops import sparse_autograd as ops
 from ...sparse import BlockSparse, Layout
-from ...sparse._checks import check_same
-from .checks import block_size, check_flag, check_float, check_output, grid_of
+from ...sparse._checks import check_alike, check_dense, check_room, check_same
+from .checks import INDICES, block_size, check_flag, check_float, check_output, grid_of
 from .operands import Pair, compressed, dense, layout_from, published
 from .tensor import plain, wrap
 
@@ -36,7 +35,8 @@ def _filled_rows(layout: Layout) -> tuple[Layout, Tensor, Tensor]:
 def reduced(x: BlockSparse, is_sum: bool, block: int, is_slice: Any, dtype: torch.dtype, fill: float) -> Pair:
     """`block` is the size of the result's blocks, and `fill` what their other columns hold."""
     check_flag("flag_slice_only", is_slice)
-    check_float("x", x.values)
+    if not (is_sum and x.dtype in INDICES):
+        check_float("x", x.values)
     rows, numbers, _ = _filled_rows(x.layout)
     size = x.block_size
     column = (ops.row_sum if is_sum else ops.row_max)(x.values, x._index, size).view(-1, size, 1)
@@ -59,7 +59,8 @@ def shifted(values: Tensor, layout: Layout, y: Any, join: Callable[[Tensor, Tens
             f"row in which x has any, got {tuple(terms.shape)}"
         )
     check_same("device", "x", values.device, "y", terms.device)
-    return join(values, (terms if width == 1 else terms[:, :, :1]).index_select(0, owners)).to(values.dtype)
+    result = join(values, (terms if width == 1 else terms[:, :, :1]).index_select(0, owners)).contiguous()
+    return result if result.dtype == values.dtype else result.to(values.dtype)
 
 
 def outer_operands(x: Any, y: Any, given: Any, block: int) -> tuple[Tensor, Tensor, Layout]:
@@ -67,7 +68,17 @@ def outer_operands(x: Any, y: Any, given: Any, block: int) -> tuple[Tensor, Tens
     layout, (batch, height), (others, width) = layout_from("sparsity_layout_output", given), rows.shape, columns.shape
     check_same("batch size", "x", batch, "y", others)
     check_output("sparsity_layout_output", layout.shape, grid_of("the result", (batch, height, width), block))
+    check_dense("x", rows)
+    check_dense("y", columns)
+    check_alike("x", rows, "y", columns)
+    check_same("device", "x", rows.device, "sparsity_layout_output", layout.device)
     return rows, columns, layout
+
+
+def outer(rows: Tensor, columns: Tensor, layout: Layout, block: int) -> Tensor:
+    """`sparse.broadcast_add` would infer the block size, which a layout without rows and columns does not show."""
+    check_room(layout._grid, block)
+    return ops.outer(None, rows, columns, layout._index, block)
 
 
 def row_wise_sum(x: Tensor, sparsity_layout: Tensor, sparsity_block_size: int, flag_slice_only: bool = False) -> Pair:
@@ -110,11 +121,12 @@ def row_wise_sub(x: Tensor, sparsity_layout_x: Tensor, y: Tensor, sparsity_block
 
 def broadcast_add(x: Tensor, y: Tensor, sparsity_layout_output: Tensor, sparsity_block_size: int) -> Tensor:
     """`x[b, i] + y[b, j]` at the blocks of the layout."""
-    operands = outer_operands(x, y, sparsity_layout_output, block_size(sparsity_block_size))
-    return wrap(sparse.broadcast_add(*operands).values)
+    block = block_size(sparsity_block_size)
+    return wrap(outer(*outer_operands(x, y, sparsity_layout_output, block), block))
 
 
 def broadcast_sub(x: Tensor, y: Tensor, sparsity_layout_output: Tensor, sparsity_block_size: int) -> Tensor:
     """`x[b, i] - y[b, j]` at the blocks of the layout."""
-    operands = outer_operands(x, y, sparsity_layout_output, block_size(sparsity_block_size))
-    return wrap(sparse.broadcast_sub(*operands).values)
+    block = block_size(sparsity_block_size)
+    rows, columns, layout = outer_operands(x, y, sparsity_layout_output, block)
+    return wrap(outer(rows, -columns, layout, block))
