@@ -6,11 +6,12 @@ import operator
 import pytest
 import torch
 from graphs import captured
+from replacing import replaced
 from sparse_cases import Maker
 from torch.nn import functional
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_map
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 from foveal import sparse
 from foveal.ops import sparse_operators
@@ -225,6 +226,25 @@ def test_autocast(make_native):
     assert torch.equal(outs[0], x.to(torch.bfloat16) @ dense.bfloat16())
     outs[0].sum().backward()
     assert x.grad.dtype == torch.float32
+
+
+@pytest.mark.parametrize("through", ["foveal", "blksprs"])
+@pytest.mark.parametrize("policy", [[torch.ops.aten.bmm.default], lambda *_, **__: CheckpointPolicy.MUST_SAVE])
+def test_selective_checkpointing_of_a_layout_that_is_used_again(through, policy):
+    mask, x = torch.ones(2, 2, 2).tril(), torch.randn(6, 16, 16, dtype=torch.float64, requires_grad=True)
+    layout = sparse.Layout(mask)
+    with replaced("blksprs") as blksprs:
+        products = {
+            "foveal": lambda x: (sparse.BlockSparse(x, layout) @ sparse.BlockSparse(x, layout)).values,
+            "blksprs": lambda x: blksprs.ops.flash_attention(x, mask, x, mask, x, mask, mask, 16),
+        }
+
+    def step(x):
+        y = products[through](x)
+        return (y @ y).sin()
+
+    first = checkpoint(step, x, use_reentrant=False, context_fn=lambda: create_selective_checkpoint_contexts(policy))
+    torch.testing.assert_close(torch.autograd.grad(step(first).sum(), x), torch.autograd.grad(step(step(x)).sum(), x))
 
 
 def test_checkpointing_after_inference_mode(make_native):

@@ -7,6 +7,7 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
+from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 from ..ops.autograd import is_plain
 from ..patterns.checks import is_capturing
@@ -15,6 +16,13 @@ from ._checks import Shape, is_same
 T = TypeVar("T")
 _COMPILED_PARTNERS = 4
 """Compiled code reads no more for one key. It is compiled again for each one's position, and Dynamo allows 8 tries."""
+
+
+def is_selectively_checkpointed() -> bool:
+    """That matches operations by their order, so work which its second run may find done must be hidden from it."""
+    if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
+        return False
+    return all(type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack())
 
 
 class Memory:
@@ -34,6 +42,9 @@ class Memory:
                 if not torch.compiler.is_compiling() and self._unfinished:
                     self._wait(device)
                 return known
+        if is_selectively_checkpointed():
+            with _disable_current_modes():
+                return self.recall(key, sizes, partner, device, make)
         if not is_plain() or is_capturing(device):
             return make()
         with torch.inference_mode(False):

@@ -7,11 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.compiler import is_dynamo_compiling
+from torch.utils._python_dispatch import _disable_current_modes
 
 from ...ops.autograd import is_plain
 from ...planning.sparse import MOST_CELLS
 from ...sparse import BlockSparse, Layout
 from ...sparse._checks import check_dense, check_room, check_same
+from ...sparse._memory import is_selectively_checkpointed
 from .checks import check_axes, check_blocks
 from .memo import Memo
 from .switches import switches
@@ -40,6 +42,9 @@ def layout_from(name: str, given: Any, cache: Cache = None) -> Layout:
 
 
 def _new_layout(name: str, given: Any, layout: Layout | None) -> Layout:
+    if is_selectively_checkpointed():
+        with _disable_current_modes():
+            return _new_layout(name, given, layout)
     mask = _mask(name, given)
     if not is_plain(mask):
         return Layout(mask)
