@@ -175,10 +175,10 @@ def test_padding_may_hold_nan():
     ("pattern", "queries", "keys"),
     [
         (None, (6, 5), None),
-        (None, (3, 0, 0, 0), (1, 2, 3, 4)),
-        (Causal(), (5, 3, 1, 6), None),
+        (Causal(), (5, 3, 0, 6), None),
         (Causal("end"), (5, 5, 2), (1, 2, 3)),
         *thorough(
+            (None, (3, 0, 0, 0), (1, 2, 3, 4)),
             (Window(1, None), (4, 3, 4, 2), None),
             (None, (4, 0, 7, 2), None),
             (None, (3, 2, 4), (0, 5, 1)),
@@ -272,6 +272,7 @@ def test_a_group_of_one(exchange):
 @pytest.mark.parametrize(
     "wanted", [("dk",), *slow((), ("dsink",), ("dq",), ("dv",), ("dq", "dv"), ("dextra_key",))], ids=str
 )
+@by_default("heads")
 def test_any_subset_of_gradients(exchange, wanted):
     pattern, make = exchange
     inputs = make()
@@ -299,7 +300,9 @@ def kept_by_dropout(group, pattern, heads, lengths):
     return torch.stack(masks)
 
 
-@pytest.mark.parametrize(("pattern", "heads"), [(Neighborhood(48), 2), (None, 6), (None, 2)], ids=list(EXCHANGES))
+@pytest.mark.parametrize(
+    ("pattern", "heads"), [(Neighborhood(48), 2), *thorough((None, 6), (None, 2))], ids=list(EXCHANGES)
+)
 def test_dropout_repeats_nowhere(pattern, heads):
     first, again, later = torch.cat(run(3, kept_by_dropout, pattern, heads, (16, 16, 16)), 1)
     assert torch.equal(first, again)
@@ -409,6 +412,7 @@ def deterministically(call, *inputs):
         torch.use_deterministic_algorithms(False)
 
 
+@by_default("halos")
 def test_every_element_is_written(exchange):
     pattern, make = exchange
     check(make(), pattern, SLICES, wrap=deterministically)

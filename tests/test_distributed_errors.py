@@ -103,12 +103,14 @@ DISAGREEMENTS = {
     "extra tokens": ("extra_value", EXTRAS, {"extra_value": tokens() * 2}),
     "extra mask": ("extra_", EXTRAS, {"extra_mask": with_a_hole(1, 4)}),
 }
-BY_DEFAULT = "batch", "heads", "second axis", "dtype", "requires grad", "grad mode", "pattern", "kernel size", "mask"
-BY_DEFAULT += "predicate", "scale", "lse", "table", "extra tokens"
+
+
+def cases(table, *by_default):
+    return [name if name in by_default else pytest.param(name, marks=pytest.mark.thorough) for name in table]
 
 
 @pytest.mark.parametrize(
-    "name", [name if name in BY_DEFAULT else pytest.param(name, marks=pytest.mark.thorough) for name in DISAGREEMENTS]
+    "name", cases(DISAGREEMENTS, "batch", "heads", "dtype", "grad mode", "kernel size", "mask", "predicate", "table")
 )
 def test_ranks_that_disagree(name):
     subject, shared, odd = DISAGREEMENTS[name]
@@ -131,7 +133,7 @@ BAD_ON_ONE = {
 }
 
 
-@pytest.mark.parametrize("name", BAD_ON_ONE)
+@pytest.mark.parametrize("name", cases(BAD_ON_ONE, "no tensor", "fewer values", "unknown option", "sink", "backend"))
 def test_bad_input_on_one_rank(name):
     odd_rank = len(name) % 3
     messages = assert_all_raise(*BAD_ON_ONE[name], odd_rank)
