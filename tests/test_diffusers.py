@@ -162,7 +162,9 @@ def place(request, monkeypatch):
     return request.param
 
 
-@pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.parametrize(
+    "name", [pytest.param(name, marks=() if name in ("flux", "wan") else pytest.mark.thorough) for name in KNOWN]
+)
 def test_a_full_window_is_the_stock_model(name, place):
     case = Case(name, place)
     want = case.results()
@@ -264,7 +266,7 @@ def test_copies_are_independent():
         assert_same(case.output(model), dense)
 
 
-@pytest.mark.parametrize("name", ["flux", "pixart"])
+@pytest.mark.parametrize("name", [pytest.param("flux", marks=pytest.mark.thorough), "pixart"])
 def test_a_checkpoint_keeps_the_grid_of_its_call(name):
     """Both grids have 24 tokens, and a GPU's backward runs on another thread."""
     wide, tall = Case(name, grid=(4, 6)), Case(name, grid=(6, 4))
@@ -289,6 +291,33 @@ def test_fused_projections_and_other_backends():
     assert {processor._attention_backend for processor in case.model.attn_processors.values()} == {"flex"}
 
 
+def test_unfusing_brings_back_no_earlier_pattern():
+    case = Case("pixart")
+    dense = case.output()
+    apply(case.model, Neighborhood(1))
+    case.model.fuse_qkv_projections()
+    replaced, removed = case.model, copy.deepcopy(case.model)
+    apply(replaced, Neighborhood(3))
+    remove(removed)
+    for model in replaced, removed:
+        model.unfuse_qkv_projections()
+    assert_same(case.output(removed), dense)
+    with pytest.raises(ValueError, match="attn1 has lost its pattern"):
+        case.output(replaced)
+
+
+@pytest.mark.parametrize("grid", [(2, 260), (260, 2)], ids=str)
+def test_rounded_ids_still_tell_the_grid(grid):
+    """A pipeline in bfloat16 gives ids in bfloat16, where 257 is 256."""
+    case = Case("flux", grid=grid)
+    case.inputs["img_ids"] = case.inputs["img_ids"].bfloat16()
+    with case.masked(Neighborhood(2)):
+        want = case.output()
+    apply(case.model, Neighborhood(2))
+    assert_same(case.output(), want)
+
+
+@pytest.mark.thorough
 def test_a_compiled_layer_keeps_its_keywords():
     case = Case("flux")
     layer = case.model.single_transformer_blocks[0].attn
@@ -334,6 +363,7 @@ def test_compiled_code_follows_the_grid(name, whole, checkpoints):
     assert_same([cases[0].gradients(output) for output in outputs], wanted)
 
 
+@pytest.mark.thorough
 def test_a_pipeline_at_two_sizes():
     from diffusers import FlowMatchEulerDiscreteScheduler, FluxPipeline
 
@@ -380,7 +410,7 @@ def test_a_processor_serves_another_model(place):
 )
 def test_a_processor_is_told_where_the_text_lies(name, grid, text, message):
     case, pattern = Case(name), Neighborhood(3)
-    want = case.under_mask(pattern)
+    want = case.under_mask(pattern) if message is None else None
     for layer in [module for module in case.model.modules() if hasattr(module, "processor")]:
         layer.set_processor(PatternProcessor(layer.processor, pattern, grid, text=text))
     if message is None:
@@ -413,6 +443,15 @@ def test_bad_arguments_leave_the_model_alone(name, arguments, error, message):
     assert not model._forward_pre_hooks
 
 
+def test_skipped_scores_are_not_computed_after_all():
+    from diffusers.hooks import LayerSkipConfig, apply_layer_skip
+
+    model = Case("dit").model
+    apply_layer_skip(model, LayerSkipConfig([1], skip_attention=False, skip_attention_scores=True))
+    with pytest.raises(ValueError, match=r"transformer_blocks\.1\.attn1 cannot take a pattern"):
+        apply(model, Neighborhood(3))
+
+
 def test_what_cannot_be_wrapped():
     from diffusers.models.attention_processor import AttnProcessor2_0, IPAdapterAttnProcessor2_0
 
@@ -420,6 +459,8 @@ def test_what_cannot_be_wrapped():
     parallel.blocks[1].attn1.processor._parallel_config = object()
     with pytest.raises(ValueError, match="context parallelism"):
         apply(parallel, None)
+    with pytest.raises(ValueError, match="context parallelism"):  # As `enable_parallelism` does after `apply`.
+        PatternProcessor(AttnProcessor2_0(), None, IMAGE)._parallel_config = object()
     with pytest.raises(TypeError, match="holds 2"):
         apply(torch.nn.ModuleList([parallel, Case("dit").model]), None)
     with pytest.raises(TypeError, match="weights would leave the state dict"):

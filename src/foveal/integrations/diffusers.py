@@ -68,6 +68,14 @@ class PatternProcessor:
             self._pattern._check(grid, grid)
         self.__class__ = _taking(tuple(inspect.signature(self._stock.__call__).parameters))
 
+    @property
+    def _parallel_config(self) -> None:
+        """`enable_parallelism` sets it on the processors that have it, and splits the tokens for all of them."""
+
+    @_parallel_config.setter
+    def _parallel_config(self, config: Any) -> None:
+        _check_not_parallel(config)
+
     def __reduce__(self) -> tuple[Any, ...]:
         return _processor, (self._stock, self._pattern, self._grid, self._text, self._masks_only_text)
 
@@ -140,9 +148,10 @@ def apply(
         raise ValueError(f"{type(transformer).__name__} has no layer that attends over the grid")
     processors = []
     for name, layer in layers.items():
+        _check_not_skipped(name, layer)
         own: Any = pattern(name) if callable(pattern) and not isinstance(pattern, type) else pattern
         processors.append(_processor(layer.processor, own, given, family.text, family.masks_only_text))
-    unwatch(transformer)
+    _release(transformer)
     for layer, processor in zip(layers.values(), processors, strict=True):
         layer.set_processor(processor)
     Watch(transformer, family, layers, given, PatternProcessor)
@@ -152,9 +161,16 @@ def remove(model: Module) -> None:
     """Undo `apply`, and put the stock processor back in place of every `PatternProcessor` in the model."""
     module: Any
     for module in _checked_model(model).modules():
-        unwatch(module)
+        _release(module)
         if isinstance(processor := vars(module).get("processor"), PatternProcessor):
             module.set_processor(processor._stock)
+
+
+def _release(model: Module) -> None:
+    """`fuse_qkv_projections` sets processors aside, and `unfuse_qkv_projections` would bring their old pattern back."""
+    unwatch(model)
+    aside = vars(model).get("original_attn_processors") or {}
+    aside.update({name: each._stock for name, each in aside.items() if isinstance(each, PatternProcessor)})
 
 
 def _checked_model(model: Any) -> Module:
@@ -180,9 +196,20 @@ def _checked_stock(stock: Any) -> Any:
         raise TypeError(
             f"{type(stock).__name__} cannot be wrapped: it is a module, whose weights would leave the state dict"
         )
-    if getattr(stock, "_parallel_config", None) is not None:
-        raise ValueError("a pattern needs the whole grid, but diffusers' context parallelism is enabled")
+    _check_not_parallel(getattr(stock, "_parallel_config", None))
     return stock
+
+
+def _check_not_parallel(config: Any) -> None:
+    if config is not None:
+        raise ValueError("a pattern needs the whole grid, but diffusers' context parallelism splits it")
+
+
+def _check_not_skipped(name: str, layer: Module) -> None:
+    """That hook intercepts the attention product too, and would never see it. After `apply`, diffusers refuses it."""
+    hooks = getattr(getattr(layer, "_diffusers_hook", None), "hooks", {})
+    if any(getattr(hook, "skip_attention_scores", False) for hook in hooks.values()):
+        raise ValueError(f"{name} cannot take a pattern, because apply_layer_skip has it skip its attention scores")
 
 
 def _on_native_backend(stock: Any) -> Any:

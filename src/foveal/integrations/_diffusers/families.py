@@ -58,13 +58,16 @@ def _assert_spanning(ids: Tensor, grid: Grid) -> None:
 
 
 def _spanned_by(ids: Tensor) -> Grid:
-    """Each token's id is its image, row and column."""
+    """Each token's id is its image, row and column. Pipelines round ids to bfloat16, so those past 256 may repeat."""
     ids = (ids[0] if ids.ndim == 3 else ids).detach().cpu()
-    rows, columns = ids[:, 1].unique(), ids[:, 2].unique()
-    if not torch.equal(ids, torch.cartesian_prod(ids[:1, 0], rows, columns)):
+    width = max(1, int((ids[:, 1] == ids[:1, 1]).sum()))
+    rows, columns = ids[::width, 1], ids[:width, 2]
+    rising = all(len(axis) < 2 or (axis[0] < axis[-1] and (axis.diff() >= 0).all()) for axis in (rows, columns))
+    if not rising or not torch.equal(ids, torch.cartesian_prod(ids[:1, 0], rows, columns)):
+        counts = [len(axis.unique()) for axis in ids.unbind(1)]
         raise ValueError(
             f"img_ids must list the tokens of one image row by row, but its {len(ids)} tokens lie in "
-            f"{len(ids[:, 0].unique())} images, {len(rows)} rows and {len(columns)} columns"
+            f"{counts[0]} images, {counts[1]} rows and {counts[2]} columns"
         )
     return len(rows), len(columns)
 
