@@ -59,6 +59,8 @@ def installed(requirement, folder):
     offline = "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--no-compile"
     run(folder / "bin" / "python", "-m", "pip", "install", "--ignore-installed", *offline, requirement, cwd=folder)
     assert files_in(PACKAGE) <= files_in(packages / "foveal")
+    python, where = folder / "bin" / "python", "import importlib.util as u; print(u.find_spec('foveal').origin)"
+    assert Path(run(python, "-c", where, cwd=folder).strip()).samefile(packages / "foveal" / "__init__.py")
     return folder / "bin" / "foveal"
 
 
@@ -71,9 +73,9 @@ def check_demo(output, folder):
 @pytest.fixture(scope="module")
 def sources(tmp_path_factory):
     """The unpacked source archive. A wheel that is built from it shows that it is complete."""
-    pytest.importorskip("hatchling")
-    folder = tmp_path_factory.mktemp("sources")
-    run(sys.executable, "-m", "hatchling", "build", "--target", "sdist", "--directory", folder, cwd=ROOT)
+    backend, folder = pytest.importorskip("hatchling.build"), tmp_path_factory.mktemp("sources")
+    with contextlib.chdir(ROOT):
+        backend.build_sdist(str(folder))
     with tarfile.open(folder / f"foveal-{foveal.__version__}.tar.gz") as archive:
         archive.extraction_filter = getattr(tarfile, "data_filter", None)  # Python 3.11.4 brought it.
         archive.extractall(folder)
@@ -82,8 +84,11 @@ def sources(tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def wheel(sources, tmp_path_factory):
+    from hatchling.build import build_wheel
+
     folder = tmp_path_factory.mktemp("wheel")
-    run(sys.executable, "-m", "hatchling", "build", "--target", "wheel", "--directory", folder, cwd=sources)
+    with contextlib.chdir(sources):
+        build_wheel(str(folder))
     return folder / f"foveal-{foveal.__version__}-py3-none-any.whl"
 
 
@@ -109,29 +114,30 @@ def test_the_wheel_holds_the_package_and_nothing_else(wheel):
     assert not any(each.startswith("foveal") for each in requirements), "pip might look that name up in an index"
 
 
+def test_the_wheel_runs_the_demo(command, tmp_path):
+    """On a small picture, as the demo's photograph takes seconds."""
+    pytest.importorskip("PIL.Image").radial_gradient("L").resize((48, 48)).save(tmp_path / "small.png")
+    check_demo(run(command, "demo", "small.png", cwd=tmp_path), tmp_path)
+
+
 SCRIPT = """
 import sys
 
 import ninetoothed
-from PIL import Image
 
-import foveal.cli.images
+import foveal
 
 assert ninetoothed.make is foveal.tile.make
 assert not {"diffusers", "transformers"} & set(sys.modules)
 print(foveal.__file__)
-
-Image.open(foveal.cli.images.sample()).crop((0, 0, 64, 64)).save("corner.png")
-sys.exit(foveal.cli.main(["demo", "corner.png"]))
 """
 
 
-def test_the_wheel_replaces_a_package_and_runs_the_demo(command, tmp_path):
-    """In one process, as each takes seconds to start, and on a corner of the demo's photograph."""
+@pytest.mark.thorough
+def test_the_wheel_replaces_a_package(command, tmp_path):
     (tmp_path / "script.py").write_text(SCRIPT, encoding="utf-8")
-    origin, demo = run(command, "run", "--replace", "ninetoothed", "script.py", cwd=tmp_path).split("\n", 1)
-    assert Path(origin).is_relative_to(command.parent.parent)
-    check_demo(demo, tmp_path)
+    origin = run(command, "run", "--replace", "ninetoothed", "script.py", cwd=tmp_path)
+    assert Path(origin.strip()).is_relative_to(command.parent.parent)
 
 
 @pytest.mark.skipif(shutil.which("git") is None, reason="needs git")
@@ -194,6 +200,7 @@ def test_the_kernel_attends_without_foveal(loaded, kernel):
         check_attention(loaded, "cpu")
 
 
+@pytest.mark.thorough
 def test_the_kernel_runs_its_triton_kernels(loaded, device):
     with without_foveal():
         check_attention(loaded, device, "portable")
