@@ -161,6 +161,15 @@ def test_bad_neighborhoods(v21, options, message):
         ({"max_seqlen_Q": 6, "max_seqlen_KV": 6}, "cumulative_seqlen_Q is None"),
         ({"query": FLAT.expand(2, -1, -1, -1), "seqlens_Q": ints(6), "seqlens_KV": ints(6)}, "batch of 1"),
         ({"query": X}, "4 axes"),
+        (
+            {
+                "cumulative_seqlen_Q": ints(0, 6),
+                "cumulative_seqlen_KV": ints(0, 3, 6),
+                "max_seqlen_Q": 6,
+                "max_seqlen_KV": 3,
+            },
+            "cumulative_seqlen_KV must have the shape of cumulative_seqlen_Q",
+        ),
     ],
 )
 def test_bad_lengths(v21, options, message):

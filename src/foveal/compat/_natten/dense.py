@@ -9,7 +9,7 @@ from torch import Tensor
 
 from ...patterns import Causal, Packed, Pattern
 from . import hints
-from .arguments import ArgumentError, check_rank
+from .arguments import ArgumentError, check_rank, translated
 from .fused import attend
 
 _LAYOUT = "[batch, tokens, heads, dim]"
@@ -56,11 +56,14 @@ def attention(
     elif cumulative_seqlen_Q is None and cumulative_seqlen_KV is None and not (max_seqlen_Q or max_seqlen_KV):
         return attend(query, key, value, pattern, scale, return_lse=return_lse)
     else:
-        offsets = _checked_pair(query, "cumulative_seqlen", cumulative_seqlen_Q, cumulative_seqlen_KV, 2)
+        offsets = _checked_pair("cumulative_seqlen", cumulative_seqlen_Q, cumulative_seqlen_KV)
         for name, longest in (("max_seqlen_Q", max_seqlen_Q), ("max_seqlen_KV", max_seqlen_KV)):
             if not isinstance(longest, (int, torch.SymInt)) or longest < 0:
                 raise ArgumentError(f"cumulative lengths need {name} as a Python int from 0 on, got {longest!r}")
-    packed = Packed(*offsets)
+    try:
+        packed = Packed(*offsets)
+    except (TypeError, ValueError) as error:
+        raise translated(error) from None
     result = attend(query, key, value, packed if pattern is None else packed & pattern, scale, return_lse=return_lse)
     if not return_lse:
         return result
@@ -81,7 +84,18 @@ def generate_varlen_parameters(
 
 
 def _summed(query: Tensor, queries: Any, keys: Any) -> tuple[Tensor, Tensor]:
-    _checked_pair(query, "seqlens", queries, keys, 1)
+    _checked_pair("seqlens", queries, keys)
+    if queries.ndim != 1 or queries.shape != keys.shape or queries.shape[0] == 0:
+        raise ArgumentError(
+            f"seqlens_Q and seqlens_KV must be equally long, with one axis and at least one sequence, got shapes "
+            f"{tuple(queries.shape)} and {tuple(keys.shape)}"
+        )
+    if not queries.device == keys.device == query.device:
+        raise ArgumentError(
+            f"seqlens_Q and seqlens_KV must be on query's device {query.device}, got {queries.device} and {keys.device}"
+        )
+    if query.shape[0] != 1:
+        raise ArgumentError(f"variable lengths need a batch of 1, with sequences end to end, got {query.shape[0]}")
     offsets = _offsets(queries)
     return offsets, offsets if keys is queries else _offsets(keys)
 
@@ -90,21 +104,12 @@ def _offsets(lengths: Tensor) -> Tensor:
     return torch.constant_pad_nd(lengths.cumsum(0, dtype=torch.int32), (1, 0))
 
 
-def _checked_pair(query: Tensor, stem: str, queries: Any, keys: Any, fewest: int) -> tuple[Tensor, Tensor]:
+def _checked_pair(stem: str, queries: Any, keys: Any) -> tuple[Tensor, Tensor]:
     for side, tensor in (("Q", queries), ("KV", keys)):
         if not isinstance(tensor, Tensor):
             raise ArgumentError(
                 f"variable lengths need both {stem}_Q and {stem}_KV as tensors, but {stem}_{side} is {tensor!r}"
             )
-        if tensor.dtype != torch.int32 or tensor.ndim != 1 or tensor.shape[0] < fewest:
-            raise ArgumentError(
-                f"{stem}_{side} must be int32 with one axis and at least one sequence, got {tensor.dtype} of shape "
-                f"{tuple(tensor.shape)}"
-            )
-        if tensor.device != query.device:
-            raise ArgumentError(f"{stem}_{side} must be on query's device {query.device}, got {tensor.device}")
-    if queries.shape != keys.shape:
-        raise ArgumentError(f"{stem}_Q and {stem}_KV must be equally long, got {len(queries)} and {len(keys)}")
-    if query.shape[0] != 1:
-        raise ArgumentError(f"variable lengths need a batch of 1, with sequences end to end, got {query.shape[0]}")
+        if tensor.dtype != torch.int32:
+            raise ArgumentError(f"{stem}_{side} must be int32, got {tensor.dtype}")
     return queries, keys

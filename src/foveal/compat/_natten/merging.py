@@ -20,18 +20,20 @@ def merge_attentions(
     Gradients are those of the formula under either `use_autograd_fix`, since foveal's lse is differentiable.
     """
     checked_flag("torch_compile", torch_compile)
-    for name, tensors, ndim in (("outputs", outputs, 4), ("lse_tensors", lse_tensors, 3)):
+    for name, tensors in (("outputs", outputs), ("lse_tensors", lse_tensors)):
         if not isinstance(tensors, (list, tuple)):
             raise ArgumentError(f"{name} must be a list of tensors, got {type(tensors).__name__}")
         if len(tensors) < 2:
             raise ArgumentError(f"{name} must list at least two tensors, got {len(tensors)}")
         for tensor in tensors:
-            check_rank(name, tensor, ndim, "[batch, tokens, heads, dim]" if ndim == 4 else "[batch, tokens, heads]")
+            if not isinstance(tensor, Tensor):
+                raise ArgumentError(f"{name} must list tensors, got {type(tensor).__name__}")
             if not tensor.is_contiguous():
                 raise ArgumentError(f"{name} must be contiguous, got strides {tensor.stride()}")
+    check_rank("outputs[0]", outputs[0], 4, "[batch, tokens, heads, dim]")
     if checked_flag("use_autograd_fix", use_autograd_fix) and torch.is_grad_enabled():
-        for out, lse in zip(outputs, lse_tensors, strict=False):
-            if out.requires_grad and not lse.requires_grad:
+        for place, out in enumerate(outputs):
+            if out.requires_grad and place < len(lse_tensors) and not lse_tensors[place].requires_grad:
                 raise NotImplementedError(
                     "use_autograd_fix=True needs lse_tensors that have gradients where outputs do, as those of "
                     "natten.attention have; pass use_autograd_fix=False if they are constants"
@@ -51,20 +53,20 @@ def merge_two(output_fna: Tensor, output_sdpa: Tensor, lse_fna: Tensor, lse_sdpa
 
 def _merged(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """In the first output's dtype, whatever the others and autocast have."""
+    if torch._C._is_any_autocast_enabled():
+        kind = outputs[0].device.type
+        if kind != "meta" and torch.is_autocast_enabled(kind):
+            with torch.autocast(kind, enabled=False):
+                return _merged(outputs, lses)
     dtype = outputs[0].dtype
-    if (
-        torch._C._is_any_autocast_enabled()
-        and not outputs[0].is_meta
-        and torch.is_autocast_enabled(kind := outputs[0].device.type)
-    ):
-        with torch.autocast(kind, enabled=False):
-            return _merged(outputs, lses)
-    is_mixed = len({out.dtype for out in outputs}) > 1
+    for each in outputs[1:]:
+        if each.dtype != dtype:
+            out, lse = _merged([output.float() for output in outputs], lses)
+            return out.to(dtype), lse
     try:
-        out, lse = merge([out.float() for out in outputs] if is_mixed else outputs, lses)
+        return merge(outputs, lses)
     except (TypeError, ValueError) as error:
         raise translated(error) from None
-    return out.to(dtype) if is_mixed else out, lse
 
 
 def compute_delta(out: Tensor, d_out: Tensor, delta: Tensor) -> None:

@@ -1,0 +1,143 @@
+"""Measure the host time that a replaced name adds to foveal's own call: `python benchmarks/replaced.py FOLDER`."""
+
+import contextlib
+import json
+import sys
+import time
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from unittest import mock
+
+import torch
+
+import foveal
+from foveal import sparse
+from foveal.cli.bench import results
+from foveal.planning.problem import Problem
+
+Pair = tuple[Callable[[], object], Callable[[], object]]
+ROUNDS, AT_A_TIME = 200, 20
+
+
+def natten_calls() -> dict[str, Pair]:
+    foveal.compat.install("natten")
+    import natten
+
+    x, rpb, window = torch.randn(1, 3, 3, 2, 8), torch.randn(2, 5, 5), foveal.Neighborhood(3)
+    first, attn, flat, lse = (
+        torch.randn(1, 2, 3, 3, 8),
+        torch.randn(1, 2, 3, 3, 9),
+        x.flatten(1, 2),
+        torch.randn(1, 9, 2),
+    )
+    ends = torch.tensor([0, 4, 9]).int()
+    return {
+        "natten.na2d": (lambda: natten.na2d(x, x, x, (3, 3)), lambda: foveal.attention(x, x, x, window)),
+        "natten.attention": (
+            lambda: natten.attention(flat, flat, flat, False, None, None, None, ends, ends, 5, 5),
+            lambda: foveal.attention(flat, flat, flat, foveal.Packed(ends, ends)),
+        ),
+        "natten.merge_attentions": (
+            lambda: natten.merge_attentions([flat, flat], [lse, lse]),
+            lambda: foveal.merge([flat, flat], [lse, lse]),
+        ),
+        "natten2dqkrpb": (
+            lambda: natten.functional.natten2dqkrpb(first, first, rpb, 3, 1),
+            lambda: (
+                foveal.neighborhood_scores(
+                    first.movedim(1, 3), first.movedim(1, 3), window, bias=foveal.RelativeBias(rpb)
+                )
+                .movedim(3, 1)
+                .contiguous()
+            ),
+        ),
+        "natten2dav": (
+            lambda: natten.functional.natten2dav(attn, first, 3, 1),
+            lambda: (
+                foveal.neighborhood_apply(attn.movedim(1, 3), first.movedim(1, 3), window).movedim(3, 1).contiguous()
+            ),
+        ),
+    }
+
+
+def blksprs_calls() -> dict[str, Pair]:
+    """Where a call returns a layout or padded blocks, the native side makes them too."""
+    foveal.compat.install("blksprs")
+    from blksprs import BlksprsTensor, ops
+
+    mask, values, dense = torch.ones(1, 2, 2).tril().bool(), torch.randn(3, 16, 16), torch.randn(1, 32, 32)
+    layout, blocks = sparse.Layout(mask), BlksprsTensor.wrap(values)
+    x = sparse.BlockSparse(values, layout)
+    return {
+        "blksprs.ops.to_sparse": (lambda: ops.to_sparse(dense, mask, 16), lambda: x.from_dense(dense, layout, 16)),
+        "blksprs.ops.matmul": (
+            lambda: ops.matmul(blocks, mask, blocks, mask, mask, 16),
+            lambda: sparse.matmul(x, x, at=layout),
+        ),
+        "blksprs.ops.softmax": (lambda: ops.softmax(blocks, mask, 16), x.softmax),
+        "blksprs.ops.flash_attention": (
+            lambda: ops.flash_attention(blocks, mask, blocks, mask, blocks, mask, mask, 16),
+            lambda: sparse.attention(x, x, x, layout),
+        ),
+        "blksprs.ops.split": (lambda: ops.split(blocks, mask, 2, 2, 16), lambda: x.split(2).layout.mask),
+        "blksprs.ops.misc.row_wise_sum": (
+            lambda: ops.misc.row_wise_sum(blocks, mask, 16),
+            lambda: (torch.nn.functional.pad(x.sum(-1).view(-1, 16, 1), (0, 15)), layout.mask),
+        ),
+    }
+
+
+def morphottention_calls() -> dict[str, Pair]:
+    foveal.compat.install("morphottention")
+    from morphottention import morpho_attention
+
+    tensors = torch.randn(1, 4, 8), torch.randn(8, 8), *torch.randn(2, 1, 8), torch.randn(8, 8)
+    return {
+        "morpho_attention": (lambda: morpho_attention(*tensors, 1, 8), lambda: foveal.morphological_attention(*tensors))
+    }
+
+
+def added_microseconds(pairs: dict[str, Pair]) -> dict[str, float]:
+    """All calls take turns, a few at a time, and each counts with the time that its fastest tenth stays under."""
+    times: dict[Callable[[], object], list[float]] = {call: [] for pair in pairs.values() for call in pair}
+    for _ in range(ROUNDS):
+        for call, spent in times.items():
+            for _ in range(AT_A_TIME):
+                start = time.perf_counter()
+                call()
+                spent.append(time.perf_counter() - start)
+    typical = {call: sorted(spent)[len(spent) // 10] for call, spent in times.items()}
+    return {name: 1e6 * (typical[replaced] - typical[native]) for name, (replaced, native) in pairs.items()}
+
+
+@contextlib.contextmanager
+def without_kernels() -> Iterator[None]:
+    """Leaves only the host's work, as on a GPU."""
+
+    def half(problem: Problem, method: str, rows: torch.Tensor, *_: object) -> torch.Tensor:
+        return rows.new_empty((*rows.shape[:-1], 9 if method == "scores" else problem.value_dim))
+
+    with (
+        mock.patch("foveal.backends.eager.forward", lambda *_: None),  # noqa: PT008  # A mock would keep its calls.
+        mock.patch("foveal.backends.halves.family.serve", half),
+        mock.patch("foveal.ops.sparse_operators.run", lambda _operation, out, *_: out.data),
+        mock.patch("foveal.ops.merge._composed", lambda branches: tuple(branches[:2])),
+    ):
+        yield
+
+
+def main(folder: Path) -> None:
+    torch.set_num_threads(1)
+    pairs = natten_calls() | blksprs_calls() | morphottention_calls()
+    whole = added_microseconds(pairs)
+    with without_kernels():
+        host = added_microseconds(pairs)
+    costs = {f"Added by `{name}`": f"{host[name]:.0f} µs ({whole[name]:.0f} with CPU kernels)" for name in pairs}
+    text = json.dumps({"setting": results.setting("cpu"), "costs": costs}, indent=1, ensure_ascii=False)
+    (folder / "costs").mkdir(parents=True, exist_ok=True)
+    (folder / "costs" / "replaced.json").write_text(text + "\n", encoding="utf-8")
+    print(text)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]))
