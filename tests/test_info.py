@@ -75,7 +75,7 @@ def test_every_backend_works_on_hopper(capsys):
     ("arguments", "status", "text"),
     [
         (["--version"], 0, f"foveal {foveal.__version__}\n"),
-        (["--help"], 0, "{demo,info,bench,export}"),
+        (["--help"], 0, "{demo,info,bench,export,run}"),
         (["demo", "--help"], 0, "foveal-demo.png"),
         ([], 2, "usage: foveal"),
         (["nonsense"], 2, "invalid choice"),
