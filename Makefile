@@ -10,6 +10,7 @@ INSTALL := $(BIN)/python -m pip install
 ENVIRONMENT := .venv/.installed
 OLDEST_TRITON := .venv/oldest-triton
 TRITONS := .venv/.tritons-installed
+SELDOM_IMPORTED := /tests/|/transformers/models/|/diffusers/pipelines/
 
 .PHONY: demo test lint bench
 
@@ -41,7 +42,7 @@ $(ENVIRONMENT): pyproject.toml
 		"foveal needs Python 3.11 or newer; name one with PYTHON=python3.11")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
 	$(INSTALL) --no-compile --editable '.[dev]' 'numpy<2.5'
-	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
+	$(BIN)/python -W ignore -m compileall -qq -j 0 -x '$(SELDOM_IMPORTED)' .venv/lib src || true
 	@touch $@
 
 # The tests compile every kernel under the current Triton and the oldest one supported. Triton is built for Linux only.

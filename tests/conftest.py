@@ -1,5 +1,6 @@
 """Where tests run. Without a GPU, the portable kernels run in Triton's interpreter."""
 
+import collections
 import importlib.util
 import os
 import tempfile
@@ -208,6 +209,17 @@ def deterministic():
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run what would take CI past 15 minutes")
+
+
+def pytest_collection_modifyitems(items):
+    """The interpreter is slow, so only a thorough run gives `portable` more than every fourth case of a test."""
+    seen = collections.Counter()
+    for item in items:
+        if "portable-cpu" in item.name and not item.get_closest_marker("thorough"):
+            test = item.path, item.originalname
+            if seen[test] % 4:
+                item.add_marker(pytest.mark.thorough)
+            seen[test] += 1
 
 
 def pytest_runtest_setup(item):

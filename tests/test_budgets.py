@@ -50,7 +50,10 @@ def test_gpu_memory(gpu):
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize(
     ("query", "kv_heads", "pattern", "megabytes"),
-    [((1, 384, 384, 4, 32), 4, Neighborhood(13), 900), ((1, 2048, 64, 16), 1, None, 300)],
+    [
+        pytest.param((1, 384, 384, 4, 32), 4, Neighborhood(13), 900, marks=pytest.mark.thorough),
+        ((1, 2048, 64, 16), 1, None, 300),
+    ],
     ids=["large-map", "grouped-heads"],
 )
 def test_cpu_memory(query, kv_heads, pattern, megabytes):

@@ -27,34 +27,29 @@ DILATION = ["bfloat16 32 dilated dilation", "float16 256 cache dilation", "bfloa
 # Most boxes are the same on every target, so those with the least shared memory stand for all.
 JOBS = {  # A backend, a target, the calls of every run, and those that only a thorough one adds.
     "oldest": [
-        ("hopper", "sm_90", HOPPER[1:3], HOPPER[::3]),
+        ("hopper", "sm_90", HOPPER[1:2], [HOPPER[0], *HOPPER[2:]]),
         ("hopper", "sm_90", [], ["float16 32 softcap sink dropout extras"]),
         (
             "hopper",
             "sm_90",
-            ["bfloat16 128 cubes", "bfloat16 128 cache decode forward"],
-            ["bfloat16 256 cubes forward"],
+            ["bfloat16 128 cache decode forward"],
+            ["bfloat16 128 cubes", "bfloat16 256 cubes forward"],
         ),
         ("portable", "sm_80", [], PORTABLE[:2]),
-        ("portable", "sm_89", PORTABLE, NARROW),
-        (
-            "portable",
-            "sm_90",
-            ["bfloat16 32 small " + OPTIONS, DILATION[0]],
-            ["bfloat16 128 bias", "bfloat16 32 small"],
-        ),
+        ("portable", "sm_89", PORTABLE[:1], PORTABLE[1:] + NARROW),
+        ("portable", "sm_90", DILATION[:1], ["bfloat16 32 small " + OPTIONS, "bfloat16 128 bias", "bfloat16 32 small"]),
         ("portable", "gfx942", [], PORTABLE + NARROW + RULES + DILATION),
     ],
     "installed": [
         (
             "hopper",
             "sm_90",
-            [HOPPER[1], "float16 64 cubes compressed"],
-            [*HOPPER[2:], "float16 32 alibi softcap extras"],
+            HOPPER[1:2],
+            [*HOPPER[2:], "float16 64 cubes compressed", "float16 32 alibi softcap extras"],
         ),
         ("portable", "sm_100", [], PORTABLE[:2]),
-        ("portable", "sm_120", NARROW[3:] + RULES[1:], PORTABLE + NARROW[:3] + RULES[:1] + DILATION),
-        ("portable", "gfx942", [*PORTABLE[:2], DILATION[1]], ["bfloat16 32 small table softcap dropout"]),
+        ("portable", "sm_120", NARROW[3:], PORTABLE + NARROW[:3] + RULES + DILATION),
+        ("portable", "gfx942", PORTABLE[:1], [PORTABLE[1], DILATION[1], "bfloat16 32 small table softcap dropout"]),
     ],
 }
 CASES = [
@@ -80,7 +75,7 @@ def _reports(triton, script, *arguments):
     return [json.loads(line) for line in result.stdout.splitlines() if line.startswith("{")]
 
 
-@pytest.mark.parametrize("triton", JOBS)
+@pytest.mark.parametrize("triton", ["oldest", pytest.param("installed", marks=pytest.mark.thorough)])
 def test_tile_kernels_compile_to_vectors_and_descriptors(triton):
     descriptors = {"add": 0, "conv2d": 0, "matmul-odd": 0, "matmul-transposed": 3, "attention": 4}
     helpers = "merge", "embed", "embed-backward", "powers"
@@ -91,15 +86,14 @@ def test_tile_kernels_compile_to_vectors_and_descriptors(triton):
     assert all(reports[case]["vectors"] for case in ("add", *helpers))
 
 
-@pytest.mark.parametrize("architecture", ["sm_80", "gfx942"])
+@pytest.mark.parametrize("architecture", [pytest.param("sm_80", marks=pytest.mark.thorough), "gfx942"])
 def test_tile_kernels_compile_for_other_gpus(architecture):
     reports = _reports("installed", "tile_offline.py", architecture, "matmul", "merge", "embed", "powers")
     assert [each["descriptors"] for each in reports] == [0] * 4
 
 
-@pytest.mark.parametrize(
-    ("triton", "architecture"), [pytest.param("oldest", "sm_89", marks=pytest.mark.thorough), ("installed", "gfx942")]
-)
+@pytest.mark.thorough
+@pytest.mark.parametrize(("triton", "architecture"), [("oldest", "sm_89"), ("installed", "gfx942")])
 def test_sparse_kernels_compile(triton, architecture):
     kernels = _reports(triton, "sparse_offline.py", architecture, *SPARSE)
     assert {each["call"] for each in kernels} == set(SPARSE)

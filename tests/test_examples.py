@@ -16,6 +16,7 @@ def load(name):
     return runpy.run_path(str(EXAMPLES / f"{name}.py"))
 
 
+@pytest.mark.thorough
 def test_the_classifier_learns_digits():
     pytest.importorskip("sklearn")
     assert load("digits")["main"]([]) >= 0.95

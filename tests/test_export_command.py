@@ -12,6 +12,7 @@ from foveal.cli.export.parsing import parse_pattern
 USUAL = ["--tokens=16x16", "--heads=4", "--dim=32", "--arch=sm_90"]
 
 
+@pytest.mark.thorough
 def test_it_works_under_the_interpreter_and_gives_the_same_files(tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("TRITON_INTERPRET", "1")
     monkeypatch.chdir(tmp_path)

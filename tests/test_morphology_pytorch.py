@@ -35,6 +35,7 @@ def test_one_graph_serves_all_lengths_and_documents(native, aggregate):
             compare(tensors, Data(native.device).packed(0, 9, tokens - 3), aggregate=aggregate, call=compiled)
 
 
+@pytest.mark.thorough
 def test_inductor(native):
     compiled = torch.compile(fused, fullgraph=True)
     compare(operands(native, (5, 6)), Neighborhood(3), aggregate="dilation", call=compiled)

@@ -106,6 +106,7 @@ def test_compiled_operators_keep_their_operands_in_order():
     assert_same(torch.compile(step, fullgraph=True, backend="eager")(*given), want, CPU.dtype)
 
 
+@pytest.mark.thorough
 def test_inductor(make_native):
     def step(x, y, d, i):
         return ((sparse.matmul(d, d.mT, at=x.layout) * 0.2 + y).softmax().mT @ d,)
@@ -261,6 +262,7 @@ def test_checkpointing_after_inference_mode(make_native):
         assert_same(with_gradients(again, given), want, make_native.dtype)
 
 
+@pytest.mark.thorough
 def test_memory_follows_the_blocks(make_native):
     """A dense matrix of this size would take 4 GB in half precision."""
     layout, tokens = sparse.Layout(torch.eye(720, device=make_native.device)), 720 * 64
