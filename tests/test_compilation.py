@@ -32,12 +32,17 @@ JOBS = {  # A backend, a target, the calls of every run, and those that only a t
         (
             "hopper",
             "sm_90",
-            ["bfloat16 128 cache decode forward"],
-            ["bfloat16 128 cubes", "bfloat16 256 cubes forward"],
+            [],
+            ["bfloat16 128 cache decode forward", "bfloat16 128 cubes", "bfloat16 256 cubes forward"],
         ),
         ("portable", "sm_80", [], PORTABLE[:2]),
         ("portable", "sm_89", PORTABLE[:1], PORTABLE[1:] + NARROW),
-        ("portable", "sm_90", DILATION[:1], ["bfloat16 32 small " + OPTIONS, "bfloat16 128 bias", "bfloat16 32 small"]),
+        (
+            "portable",
+            "sm_90",
+            [],
+            [DILATION[0], "bfloat16 32 small " + OPTIONS, "bfloat16 128 bias", "bfloat16 32 small"],
+        ),
         ("portable", "gfx942", [], PORTABLE + NARROW + RULES + DILATION),
     ],
     "installed": [
@@ -101,7 +106,8 @@ def test_sparse_kernels_compile(triton, architecture):
     assert [each for each in kernels if each["packed_shifts"] and triton == "oldest"] == []
 
 
-@pytest.mark.parametrize("triton", ["oldest", pytest.param("installed", marks=pytest.mark.thorough)])
+@pytest.mark.thorough
+@pytest.mark.parametrize("triton", JOBS)
 def test_sparse_kernels_move_whole_vectors_on_hopper(triton):
     """Triton silently falls back to single elements, and out of its pipeline, where it cannot prove alignment."""
     calls = "product bfloat16 64 loops", "pairs bfloat16 128 forward loops", "moves bfloat16 64 forward loops"

@@ -10,6 +10,7 @@ from interpreter import teach_bfloat16
 from mask_cases import Data
 from morphology_reference import aggregated, held
 from reference import dense_mask
+from score_options import slow_in_the_interpreter
 from unfused_reference import results
 
 from foveal import Blocks, Causal, Lengths, Mask, Neighborhood, Prefix, Window
@@ -134,7 +135,8 @@ def test_huge_scores_give_the_maximum(dilating):
     torch.testing.assert_close(call(*inputs), plain(*(tensor.double() for tensor in inputs)).to(inputs[0]))
 
 
-def test_padding_may_hold_anything(dilating, deterministic):
+def test_padding_may_hold_anything(dilating, deterministic, request):
+    slow_in_the_interpreter(dilating, request)
     data, inputs = Data(dilating.device), _inputs(dilating, (40,), batch=3)
     pattern, grad = Lengths(data.ints(33, 0, 9), data.ints(20, 40, 40)), _grad(inputs)
     wanted = _compare(inputs, pattern, grad)

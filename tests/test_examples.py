@@ -22,7 +22,7 @@ def test_the_classifier_learns_digits():
     assert load("digits")["main"]([]) >= 0.95
 
 
-@pytest.mark.parametrize("aggregate", ["softmax", "dilation"])
+@pytest.mark.parametrize("aggregate", ["softmax", pytest.param("dilation", marks=pytest.mark.thorough)])
 def test_the_morphological_classifier_learns_digits(aggregate):
     pytest.importorskip("sklearn")
     assert load("digits")["main"](["--morphological", aggregate, "--epochs", "3"]) >= 0.9

@@ -97,8 +97,9 @@ def _check(pattern, sizes, device, monkeypatch, *form):
     return made
 
 
-def test_random_rules(portable, monkeypatch):
-    for seed in range(16 if portable.is_interpreted else 150):
+def test_random_rules(portable, monkeypatch, request):
+    interpreted = 16 if request.config.getoption("thorough") else 4
+    for seed in range(interpreted if portable.is_interpreted else 150):
         draw = random.Random(seed)
         pattern, sizes = random_tree(draw, portable.device)
         if not pattern._has_geometry:

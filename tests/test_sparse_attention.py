@@ -46,7 +46,8 @@ def test_compressed_operands_mask_and_bias(any_target, kind):
     check(any_target, operands, layout, mask=make.sparse(2, 3, 5) > 0, result=result)
 
 
-def test_dense_operands_give_a_tensor_or_the_blocks_asked_for(target):
+def test_dense_operands_give_a_tensor_or_the_blocks_asked_for(target, request):
+    slow_in_the_interpreter(target, request)
     make = Maker(*target)
     operands, layout, at = tokens(make, 2), make.layout(3, 5), make.layout(2, 3, 2)
     check(target, operands, layout, scale=-0.3)
@@ -65,7 +66,8 @@ def test_dense_operands_give_a_tensor_or_the_blocks_asked_for(target):
         ((0,), (0,)),
     ],
 )
-def test_batches_share_layouts_masks_and_biases(target, batch, shared):
+def test_batches_share_layouts_masks_and_biases(target, batch, shared, request):
+    slow_in_the_interpreter(target, request)
     make = Maker(*target)
     query, key, value = tokens(make, *batch, queries=16, keys=32)
     operands = query, key[..., :1, :, :] if len(batch) > 1 else key, value, make.sparse(*shared, 1, 2, kind="all")
@@ -92,7 +94,8 @@ def test_masks_past_one_cell_and_without_blocks(target, request):
     check(target, [*operands, make.sparse(9, 17, kind="none")], layout, mask=make.sparse(9, 17, kind="none"))
 
 
-def test_a_mask_overrides_a_bias_that_is_not_finite(target):
+def test_a_mask_overrides_a_bias_that_is_not_finite(target, request):
+    slow_in_the_interpreter(target, request)
     make = Maker(*target)
     bias = make.sparse(3, 5, kind="all")
     mask = bias > 1
@@ -103,7 +106,8 @@ def test_a_mask_overrides_a_bias_that_is_not_finite(target):
     check(target, [*tokens(make), bias], make.layout(3, 5, kind="all"), mask=mask)
 
 
-def test_a_bias_in_another_dtype_and_strides(target):
+def test_a_bias_in_another_dtype_and_strides(target, request):
+    slow_in_the_interpreter(target, request)
     make = Maker(*target)
     bias = make.sparse(3, 5).to(torch.float32).map(lambda values: values.mT)
     query, key, value = tokens(make)

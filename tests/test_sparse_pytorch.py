@@ -75,7 +75,7 @@ def assert_same(got, want, dtype):
 
 
 @steps
-@pytest.mark.parametrize("dynamic", [False, True])
+@pytest.mark.parametrize("dynamic", [False, pytest.param(True, marks=pytest.mark.thorough)])
 def test_compile(make_native, name, dynamic):
     compiled = torch.compile(STEPS[name], fullgraph=True, dynamic=dynamic, backend="aot_eager")
     for batch in (2, 4)[: 1 + dynamic]:

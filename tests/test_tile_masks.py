@@ -105,7 +105,7 @@ def is_small(model):
     return 0 < math.prod(block) <= 256 and math.prod(map(math.prod, outer)) <= 24
 
 
-@pytest.mark.parametrize("sizes", ["read", "fixed", "constexpr"])
+@pytest.mark.parametrize("sizes", [pytest.param("read", marks=pytest.mark.thorough), "fixed", "constexpr"])
 def test_random_chains(device, sizes):
     @seeded({"read": 50, "fixed": 25, "constexpr": 20}[sizes] if device == "cpu" else 3)
     @given(programs())
