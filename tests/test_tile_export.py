@@ -65,7 +65,6 @@ def integers(parameters):
 
 
 @needs_cpp
-@pytest.mark.thorough
 def test_sources_compile_as_c_and_as_cpp_with_the_shared_header(tmp_path):
     lines = ['#include "ninetoothed.h"', *(f'#include "{name}.c"' for name in NAMES)]
     (tmp_path / "all.c").write_text("\n".join([*lines, ""]))
