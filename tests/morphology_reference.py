@@ -20,9 +20,9 @@ def aggregated(scores, values, visible, aggregate, tau):
     if aggregate == "softmax":
         out = scores.masked_fill(hidden, -torch.inf).softmax(-1) @ values
     else:
-        sign, tau = (1 if aggregate == "dilation" else -1), tau.to(values.dtype).view(-1, 1, 1)
-        terms = (scores[..., None] + sign * values[:, :, None]) / tau[..., None]
-        out = sign * tau * terms.masked_fill(hidden[..., None], -torch.inf).logsumexp(-2)
+        sign, tau = (1 if aggregate == "dilation" else -1), tau.view(-1, 1, 1)  # Its gradient would overflow float16.
+        terms = ((scores[..., None] + sign * values[:, :, None]) / tau[..., None]).to(values.dtype)
+        out = (sign * tau * terms.masked_fill(hidden[..., None], -torch.inf).logsumexp(-2)).to(values.dtype)
     return out.masked_fill(~sees, 0).transpose(1, 2)
 
 

@@ -203,6 +203,17 @@ def test_the_boxes_of_bfloat16(monkeypatch, pattern):
     _compare(_inputs(Target("portable", "cpu", torch.bfloat16), (9, 10), value_dim=2), pattern)
 
 
+def test_a_lone_key_gives_tau_no_gradient_in_bfloat16(monkeypatch, device):
+    """It is a difference of sums of rounded terms, which must cancel."""
+    if device == "cpu":
+        teach_bfloat16(monkeypatch)
+        monkeypatch.setitem(support.OBJECTIONS, "portable", lambda problem: None)
+    monkeypatch.setattr(dilation.family, "named", "portable")
+    inputs = _inputs(Target("portable", device, torch.bfloat16), (20,), taus=(1.0,))
+    by_tau = results(_calls(Window(0, 0))[0], inputs, [_grad(inputs)])[-1]
+    assert by_tau.abs().max() <= 1e-4
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("dim", [32, 64, 128, 256])

@@ -18,7 +18,7 @@ from ..pairs import box_scores
 from ..walking import Gather
 
 NOTHING = tl.constexpr(-math.inf)
-_WARM, _LOWEST = tl.constexpr(dilation.WARM), tl.constexpr(-3.4e38)
+_WARM, _LOWEST, _LN_2 = tl.constexpr(dilation.WARM), tl.constexpr(-3.4e38), tl.constexpr(math.log(2))
 
 
 class Heads(NamedTuple):
@@ -81,3 +81,16 @@ def to_tf32(values: tl.tensor) -> tl.tensor:
 def as_factor(values: tl.tensor, powers: tl.tuple, B: tl.constexpr) -> tl.tensor:
     """For a product with the operand `powers`."""
     return to_tf32(values) if B.precision == "tf32" else values.to(powers.data.dtype.element_ty)
+
+
+@triton.jit
+def scaled_log(values: tl.tensor, own: Head, B: tl.constexpr) -> tl.tensor:
+    """`tau * log(values)`, with the log within 2**-22.
+
+    The exact form takes some 25 instructions, which for a small window is a quarter of all.
+    """
+    if B.ptx:
+        logs = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [values], tl.float32, True, 1)
+    else:
+        logs = tl.log2(values)
+    return logs * (own.tau * _LN_2)

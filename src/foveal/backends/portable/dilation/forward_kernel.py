@@ -1,7 +1,5 @@
 """The forward kernel of dilation. Its operands are the rows', the columns', the peaks and the `Head`."""
 
-import math
-
 import triton
 import triton.language as tl
 
@@ -12,9 +10,7 @@ from ..boxes import Box, Frame, load_columns, load_rows, store_per_row, store_ro
 from ..channels import column_channels, load_channel
 from ..pairs import hoist_shift
 from ..walking import Gather, walk_tiles
-from .common import NOTHING, Heads, as_factor, base_of, own_head, scored
-
-_LN_2 = tl.constexpr(math.log(2))
+from .common import NOTHING, Heads, as_factor, base_of, own_head, scaled_log, scored
 
 
 @triton.jit
@@ -67,16 +63,6 @@ def _cold_step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.c
 
 
 @triton.jit
-def _log2(values: tl.tensor, B: tl.constexpr) -> tl.tensor:
-    """Within 2**-22. The exact form takes some 25 instructions, which for a small window is a quarter of all."""
-    if B.ptx:
-        logs = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [values], tl.float32, True, 1)
-    else:
-        logs = tl.log2(values)
-    return logs
-
-
-@triton.jit
 def _finish(
     state: tl.tuple,
     operands: tl.tuple,
@@ -87,7 +73,7 @@ def _finish(
     B: tl.constexpr,
 ) -> None:
     sums, peak, own = state[0], state[1], operands[3]
-    rise = _log2(sums, B) * (own.tau * _LN_2)
+    rise = scaled_log(sums, own, B)
     if len(state) == 3:
         rise += state[2] - (peak + own.shift)[:, None]
     blind = (peak == NOTHING)[:, None] & (sums == 0)  # A maximum drops NaN, but a sum keeps it.

@@ -9,7 +9,7 @@ from ..boxes import Box, Frame, load_columns, load_per_column, load_rows, store_
 from ..channels import column_channels, load_channel, row_channels
 from ..pairs import hoist_shift
 from ..walking import Gather, walk_tiles
-from .common import NOTHING, Heads, as_factor, base_of, own_head, scored
+from .common import NOTHING, Heads, as_factor, base_of, own_head, scaled_log, scored
 
 
 @triton.jit
@@ -83,8 +83,9 @@ def _warm_finish(
     head: tl.tensor,
     B: tl.constexpr,
 ) -> None:
-    by_value = state[1] * rows[1]
-    moments = tl.sum(by_value * load_rows(operands[0][2], frame, batch, head, B, True), 1) * operands[3].sign
+    powers = rows[1].to(tl.float32)
+    by_value = state[1] * powers
+    moments = tl.sum(by_value * scaled_log(tl.where(powers == 0, 1.0, powers), operands[3], B), 1)  # 0 is padding.
     _store((state[0], by_value), moments, operands, frame, batch, head, B)
 
 

@@ -2,6 +2,8 @@
 
 A warm head's weight is `exp((s_ij - peak_i) / tau) * power_jc * exp(-rise_ic / tau)`. The last factor times
 the incoming gradient is a row's *share*, which this pass also writes for the next.
+
+The moments are a small difference of three sums, so all three go by the shares and powers as those were rounded.
 """
 
 import triton
@@ -36,9 +38,10 @@ def _hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, B
 def _warm_hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, B: tl.constexpr) -> tuple:
     queries, _sees, grads, base = _hold(operands, frame, batch, head, B)
     gaps = load_rows(operands[0][3], frame, batch, head, B, True) * -1.0
-    shares = as_factor(grads * tl.exp2(gaps * operands[3].rate), operands[0][4], B)
+    factors = tl.exp2(gaps * operands[3].rate)
+    shares = as_factor(grads * factors, operands[0][4], B)
     store_rows(shares, operands[0][4], frame, batch, head, B, True)
-    return queries, tl.sum(grads * gaps, 1), shares, base
+    return queries, tl.sum(shares.to(tl.float32) / factors * gaps, 1), shares, base
 
 
 @triton.jit
