@@ -161,7 +161,7 @@ def test_elementwise_methods(make_native, name):
         functional.gelu,
         torch.nn.SiLU(),
         lambda x: torch.clamp(x, max=0.5),
-        lambda x: torch.rsqrt(x * x + 1).log().abs().sqrt(),
+        lambda x: torch.rsqrt(x * x + 2).log().abs().sqrt(),
         lambda x: (2 - x) * 3 / 4 + 1,
         lambda x: 1 / (x**2 + 1) - 2**x,
         lambda x: torch.tensor(2.0) * x,

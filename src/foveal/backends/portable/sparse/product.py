@@ -59,10 +59,11 @@ def cut_for(block: int, widest: int, is_sampled: bool, is_fast: bool, itemsize: 
     """
     rows = min(block, 128 if is_fast else 64)
     columns = min(widest, 256 if is_fast else 64) if widest else rows
-    depth = min(64 if is_sampled else block, 64 if is_fast and rows + columns <= 256 else 32)
     warps = min(max(rows * columns // 256, 1), 8 if rows * columns > 64 * 256 else 4)
     # Lines are short, so two programs should fit on a multiprocessor: one multiplies while the other starts or ends.
     room = hardware.shared_memory // (1 if warps == 8 else 2)
+    is_deep = is_fast and room >= 3 * (rows + columns) * 64 * itemsize  # With two stages, loads and products alternate.
+    depth = min(64 if is_sampled else block, 64 if is_deep else 32)
     stages = min(max(room // ((rows + columns) * depth * itemsize), 2), 5)
     return Cut(rows, columns, depth, rows < _MMA_ROWS <= columns, warps, stages)
 
