@@ -16,7 +16,7 @@ import foveal
 from foveal import Blocks, Causal, Lengths, Mask, Neighborhood, Packed, Predicate, Window
 from foveal.backends import helpers
 from foveal.nn import MorphologicalAttention
-from foveal.ops.embedding import embed
+from foveal.ops.embedding import heads_of
 
 DOUBLE = Target("eager", "cpu", torch.float64)
 every_aggregate = pytest.mark.parametrize("aggregate", AGGREGATES)
@@ -146,16 +146,32 @@ def test_morphottentions_result_and_state_dict(native):
 @pytest.mark.parametrize("projection", PROJECTIONS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 def test_the_embedding_kernels(device, monkeypatch, dtype, projection, deterministic):
-    def plain(projected, gate):
-        centred = 2 * PROJECTIONS[projection](projected) - 1
-        return centred * gate.to(centred), centred
+    def plain(x, w_phi, gate_q, gate_k, w_v):
+        gate = gate_q * gate_k
+        centred = 2 * PROJECTIONS[projection]((x @ w_phi).unflatten(-1, gate.shape)) - 1
+        return centred * gate.to(centred), centred, (x @ w_v).unflatten(-1, (3, 2)), gate
 
     monkeypatch.setattr(helpers, "_DEVICE", device)
-    monkeypatch.setattr("foveal.ops.embedding._composed", None)
-    projected, *grads = (torch.randn(3, 2, 41, 3, 23) * 2).to(device, dtype)
-    projected[0, 0, 0, :4] = torch.tensor([1, -1, 100, -100])
-    grads[1] = grads[1][:1].expand_as(projected)
-    hold(lambda *t: embed(*t, projection), plain, [projected, torch.randn(3, 23, device=device)], grads)
+    monkeypatch.setattr("foveal.ops.embedding._embedded", None)
+    x, w_phi, w_v = (torch.randint(-8, 9, shape).to(device, dtype) / 4 for shape in ((2, 41, 6), (6, 69), (6, 6)))
+    x[0, 0], w_phi[0, :4] = torch.eye(6)[0], torch.tensor([1, -1, 32, -32])
+    gates, grads = torch.randn(2, 3, 23, device=device), list(torch.randn(2, 2, 41, 3, 23).to(x))
+    grads = [grads[0], grads[1][:1].expand_as(grads[0]), torch.randn(2, 41, 3, 2).to(x), torch.randn_like(gates[0])]
+    hold(lambda *t: heads_of(*t, projection), plain, [x, w_phi, *gates, w_v], grads)
+
+
+def test_the_embedding_kernels_leave_second_derivatives_to_pytorch(device, monkeypatch):
+    def second(x, w_phi, gate, w_v):
+        loss = sum(each.square().sum() for each in heads_of(x, w_phi, gate, gate, w_v, "sigmoid"))
+        firsts = torch.autograd.grad(loss, (x, gate), create_graph=True)
+        return torch.autograd.grad(sum(each.square().sum() for each in firsts), (x, w_phi, gate))
+
+    shapes = (2, 5, 6), (6, 8), (2, 4), (6, 6)
+    tensors = [torch.randn(shape, device=device, requires_grad=len(set(shape)) > 1) for shape in shapes]
+    monkeypatch.setattr(helpers, "_DEVICE", "meta")
+    want = second(*tensors)
+    monkeypatch.setattr(helpers, "_DEVICE", device)
+    torch.testing.assert_close(second(*tensors), want, atol=1e-3, rtol=1e-4)
 
 
 @every_aggregate

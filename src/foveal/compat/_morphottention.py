@@ -11,7 +11,8 @@ from torch import Tensor, nn
 from ..nn._shared import checked_heads, factory
 from ..ops.attention import attention
 from ..ops.checks import check_tensor, checked_number
-from ..ops.morphology import checked_tensors, heads_of, morphological_attention
+from ..ops.embedding import heads_of
+from ..ops.morphology import checked_tensors, morphological_attention
 from ..patterns import Causal
 from ..patterns.checks import integer
 

@@ -13,9 +13,9 @@ from ..patterns.joins import sequences_in
 from ..planning.problem import lse_dtype
 from .attention import attend_checked, checked_call
 from .autograd import is_plain
-from .checks import autocast, check_tensor, checked_number, checked_scale
+from .checks import autocast, check_tensor, checked_number, checked_pattern, checked_scale
 from .dilation import TAUS, check_tau_values, dilate
-from .embedding import PROJECTIONS, embed
+from .embedding import PROJECTIONS, heads_of
 
 AGGREGATES = ("softmax", "dilation", "erosion")
 
@@ -61,8 +61,7 @@ def morphological_attention(
     x, w_phi, w_v = checked_tensors(x, w_phi, gate_q, gate_k, w_v)
     heads, wide = gate_q.shape[0], lse_dtype(x.dtype)
     tau = _checked_tau(tau, x, heads)
-    like = x.unsqueeze(-2).expand(*x.shape[:-1], heads, x.shape[-1])
-    pattern = checked_call(like, like, like, pattern, None, False, None)[3]
+    pattern = _pattern_for(x, heads, pattern)
 
     query, key, value, gate = heads_of(_without_padding(x, pattern), w_phi, gate_q, gate_k, w_v, projection)
     if aggregate == "softmax":
@@ -72,14 +71,11 @@ def morphological_attention(
     return dilate(query, key, value, shift, taus, pattern, scale / 2, aggregate == "erosion").flatten(-2)
 
 
-def heads_of(
-    x: Tensor, w_phi: Tensor, gate_q: Tensor, gate_k: Tensor, w_v: Tensor, projection: str
-) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """Query, key, value and the gates' product, of which a score is `scale / 2 * (query · key - sum_c gate_c)`."""
-    heads, wide = gate_q.shape[0], lse_dtype(x.dtype)
-    gate = gate_q.to(wide) * gate_k.to(wide)
-    query, key = embed((x @ w_phi).unflatten(-1, gate.shape), gate, projection)
-    return query, key, (x @ w_v).unflatten(-1, (heads, x.shape[-1] // heads)), gate
+def _pattern_for(x: Tensor, heads: int, given: Any) -> Pattern:
+    if given is None:
+        return checked_pattern(None)
+    like = x.detach().unsqueeze(-2).expand(*x.shape[:-1], heads, x.shape[-1])
+    return checked_call(like, like, like, given, None, False, None)[3]
 
 
 def _without_padding(x: Tensor, pattern: Pattern) -> Tensor:

@@ -51,6 +51,6 @@ def run(application: Callable[..., None], option: object, numbers: Tensor, tenso
 def summarise(application: Callable[..., None], option: object, numbers: Tensor, tensors: Sequence[Tensor]) -> Tensor:
     """The same, where the application also writes a row of the float32 `[blocks, heads, dim]` result."""
     matrices, block = [tensor.reshape(-1, numbers.numel()) for tensor in tensors], _block(numbers.numel())
-    summary = numbers.new_empty((-(-len(matrices[0]) // block["rows"]), numbers.numel()), dtype=torch.float32)
-    _kernel(application, len(matrices), True)(option, numbers.flatten(), summary, *matrices, **block)
-    return summary.view(-1, *numbers.shape)
+    summary = numbers.new_empty((-(-len(matrices[0]) // block["rows"]), *numbers.shape), dtype=torch.float32)
+    _kernel(application, len(matrices), True)(option, numbers.flatten(), summary.flatten(1), *matrices, **block)
+    return summary

@@ -46,5 +46,6 @@ def forward(projected: Tensor, gate: Tensor, projection: str) -> tuple[Tensor, T
 
 
 def backward(projected: Tensor, gate: Tensor, projection: str, *incoming: Tensor) -> tuple[Tensor, Tensor]:
+    """The gate's gradient is still to be summed over its first axis."""
     grad = projected.new_empty(projected.shape)
-    return grad, by_column.summarise(_embed_backward, projection, gate, (projected, *incoming, grad)).sum(0)
+    return grad, by_column.summarise(_embed_backward, projection, gate, (projected, *incoming, grad))
