@@ -12,6 +12,7 @@ import torch
 from interpreter import quicken
 from sparse_cases import on
 
+from foveal import replay
 from foveal.backends import dilation
 from foveal.backends import sparse as sparse_backends
 
@@ -156,6 +157,7 @@ def make_native(request):
 @pytest.fixture(autouse=True)
 def _isolate():
     torch.manual_seed(0)
+    replay._known.clear()  # Tests change which backend serves a call.
     yield
     if HAS_GPU and torch.cuda.memory_reserved() > 1 << 30:  # Workers share the GPU.
         torch.cuda.empty_cache()
@@ -199,6 +201,14 @@ def _blueprints_settle_types():
         yield
 
 
+@pytest.fixture(autouse=True)
+def _replayed(request, monkeypatch):
+    if HAS_GPU and request.config.getoption("replayed") and request.path.name != "test_replay.py":
+        from replaying import always_replay
+
+        always_replay(monkeypatch)
+
+
 @pytest.fixture
 def deterministic():
     """Also fills new tensors with NaN, which shows any element that is left unwritten."""
@@ -209,6 +219,7 @@ def deterministic():
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run what would take CI past 15 minutes")
+    parser.addoption("--replayed", action="store_true", help="on a GPU, replay every call that can be replayed")
 
 
 def pytest_collection_modifyitems(items):

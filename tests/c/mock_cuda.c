@@ -62,6 +62,7 @@ void mock_renew(CUcontext context) { context->id = next_id(); }
 /* Contexts and streams. */
 
 CUresult cuInit(unsigned flags) { return flags ? CUDA_ERROR_INVALID_VALUE : CUDA_SUCCESS; }
+CUresult cuGetErrorString(CUresult code, const char **text) { return *text = code ? "mocked" : "none", CUDA_SUCCESS; }
 CUresult cuDriverGetVersion(int *result) { return *result = 13000, CUDA_SUCCESS; }
 CUresult cuDeviceGet(CUdevice *device, int ordinal) { return *device = ordinal, CUDA_SUCCESS; }
 

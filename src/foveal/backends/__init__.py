@@ -13,6 +13,7 @@ import torch
 from .._errors import CompileError, UnsupportedError
 from ..planning.halos import halos_pay
 from ..planning.problem import Problem, lse_dtype
+from ..replay import allocate, replayed_as, this_thread
 from .contract import Backend, Gradients, Incoming, Inputs, Outputs, Wanted
 from .keyless import is_keyless, with_a_hidden_key
 from .support import OBJECTIONS
@@ -23,9 +24,6 @@ NAMES = tuple(OBJECTIONS)
 _failures: WeakKeyDictionary[Problem, dict[str, str]] = WeakKeyDictionary()
 """Why backends that support a problem could not serve it."""
 _warned: set[str] = set()
-
-# Inductor's way to the current GPU's allocator, at a fraction of the host time of `torch.empty`.
-_allocate_on_gpu = getattr(torch._C._dynamo.guards, "_empty_strided_cuda", None)
 
 
 class Choice(NamedTuple):
@@ -86,15 +84,22 @@ def _is_elsewhere(problem: Problem) -> bool:
 
 def empty_outputs(problem: Problem, query: torch.Tensor) -> Outputs:
     out, lse = problem.output_layouts
-    if _allocate_on_gpu and query.is_cuda and not torch._C._get_deterministic_algorithms():
-        return Outputs(_allocate_on_gpu(*out, problem.dtype), _allocate_on_gpu(*lse, lse_dtype(problem.dtype)))
+    if allocate and query.is_cuda and this_thread.recorder is None and not torch._C._get_deterministic_algorithms():
+        return Outputs(allocate(*out, problem.dtype), allocate(*lse, lse_dtype(problem.dtype)))
     return Outputs(query.new_empty(out[0]), query.new_empty(lse[0], dtype=lse_dtype(problem.dtype)))
 
 
 def forward(problem: Problem, named: str | None, inputs: Inputs) -> Outputs:
+    query, key, value, terms, selection = inputs
+    if selection is not None:
+        return _forward(problem, named, inputs)
+    return Outputs._make(replayed_as((problem, named), (query, key, value, *terms), _forward, problem, named, inputs))
+
+
+def _forward(problem: Problem, named: str | None, inputs: Inputs) -> Outputs:
     if _is_elsewhere(problem):
         with torch.cuda.device(problem.device):
-            return forward(problem, named, inputs)
+            return _forward(problem, named, inputs)
     if problem.is_empty and is_keyless(problem):
         problem, inputs = with_a_hidden_key(problem, inputs)
     outputs = empty_outputs(problem, inputs.query)
@@ -113,9 +118,26 @@ def forward(problem: Problem, named: str | None, inputs: Inputs) -> Outputs:
 def backward(
     problem: Problem, named: str | None, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted
 ) -> Gradients:
+    arguments = problem, named, inputs, outputs, incoming, wanted
+    if inputs.selection is not None:
+        return _backward(*arguments)
+    options = problem, named, outputs.normaliser is None, incoming.lse is None, *wanted[:3], *wanted.terms
+    tensors = [tensor for tensor in (*inputs[:3], *inputs.terms, *outputs, *incoming) if tensor is not None]
+    query, key, value, *terms = replayed_as(options, tensors, _all_gradients, *arguments)
+    return Gradients(query, key, value, terms)
+
+
+def _all_gradients(*arguments: Any) -> tuple[Any, ...]:
+    *usual, terms = _backward(*arguments)
+    return *usual, *terms
+
+
+def _backward(
+    problem: Problem, named: str | None, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted
+) -> Gradients:
     if _is_elsewhere(problem):
         with torch.cuda.device(problem.device):
-            return backward(problem, named, inputs, outputs, incoming, wanted)
+            return _backward(problem, named, inputs, outputs, incoming, wanted)
     terms = inputs.terms
     if problem.is_empty:
         dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in inputs[:3])
@@ -123,7 +145,7 @@ def backward(
             return Gradients(dq, dk, dv, restored(terms, [None] * len(terms), wanted.terms))
         reach = [want and place not in problem.scoring.biases for place, want in enumerate(wanted.terms)]
         problem, inputs = with_a_hidden_key(problem, inputs)
-        grads = backward(problem, named, inputs, outputs, incoming, Wanted(wanted.query, False, False, reach))
+        grads = _backward(problem, named, inputs, outputs, incoming, Wanted(wanted.query, False, False, reach))
         return Gradients(grads.query, dk, dv, restored(terms, grads.terms, wanted.terms))
     normaliser = None if outputs.normaliser is None else outputs.normaliser.contiguous()
     outputs = Outputs(outputs.out.contiguous(), outputs.lse.contiguous(), normaliser)

@@ -14,6 +14,7 @@ from torch import Tensor
 from ..patterns import Neighborhood
 from ..patterns.slots import window
 from ..planning.problem import describe, lse_dtype
+from ..replay import replayed
 from .eager.tally import tally
 from .family import Family
 
@@ -28,7 +29,7 @@ def scores(query: Tensor, key: Tensor, table: Tensor | None, pattern: Neighborho
         return query.new_empty((*query.shape[:-1], math.prod(window(pattern, query.ndim - 3))))
     if table is not None:
         table = table.to(lse_dtype(problem.dtype)).contiguous()
-    return family.serve(problem, "scores", query, key, table, 0.0 if zero_masked else -math.inf)
+    return replayed(family.serve, problem, "scores", query, key, table, 0.0 if zero_masked else -math.inf)
 
 
 def apply(weights: Tensor, value: Tensor, pattern: Neighborhood) -> Tensor:
@@ -36,7 +37,7 @@ def apply(weights: Tensor, value: Tensor, pattern: Neighborhood) -> Tensor:
     problem = describe(shape, value.shape, value.dtype, value.device, pattern, 1.0)
     if problem.is_empty or problem.dim == 0:
         return value.new_empty(shape)
-    return family.serve(problem, "apply", weights, value)
+    return replayed(family.serve, problem, "apply", weights, value)
 
 
 def spread(weights: Tensor, query: Tensor, pattern: Neighborhood, key_shape: Sequence[int]) -> Tensor:
@@ -44,7 +45,7 @@ def spread(weights: Tensor, query: Tensor, pattern: Neighborhood, key_shape: Seq
     problem = describe(query.shape, shape, query.dtype, query.device, pattern, 1.0)
     if problem.is_empty or problem.dim == 0:
         return query.new_zeros(shape)
-    return family.serve(problem, "spread", weights, query)
+    return replayed(family.serve, problem, "spread", weights, query)
 
 
 def backend_name(query: Tensor, key: Tensor, pattern: Neighborhood) -> str:

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..replay import replayed
 from ..tile._lowering.functions import KernelError
 from . import _warn_once
 
@@ -32,7 +33,7 @@ def _kernels(module: str) -> Any:
 def run(module: str, function: str, first: Tensor, *arguments: Any) -> Any:
     """`function(*arguments)`, or None if its kernel does not compile."""
     try:
-        return getattr(_kernels(module), function)(*arguments)
+        return replayed(getattr(_kernels(module), function), *arguments)
     except (ImportError, KernelError) as error:
         _failures.add((module, first.device, first.dtype))
         _warn_once("tile", f"cannot run the kernels for {module} ({str(error).partition(chr(10))[0]})")

@@ -13,7 +13,7 @@ from .architecture import Architecture
 from .dtypes import DTYPES
 from .model import POINTER, Kernel, Slot, TensorMap
 
-_SCRATCH_POINTERS = 2  # Global and profiling.
+SCRATCH_POINTERS = 2  # Global and profiling.
 _TENSOR_MEMORY_COLUMNS = 512
 _DRIVER_ELEMENT_TYPES = {8: 10, 9: 8, 10: 9}  # Where the driver numbers them otherwise than the device does.
 _SYNONYMS = {"u1": "i1", "f32": "fp32"}
@@ -119,23 +119,30 @@ def _entry_sizes(ptx: str) -> list[int]:
     return [-(-int(bits) // 8) * int(count or 1) for bits, count in found]
 
 
-def embed(compiled: Any, architecture: Architecture) -> Kernel:
-    """Take what a launcher needs from Triton's `CompiledKernel`, or say why it cannot start that kernel."""
+def slots_of(compiled: Any) -> tuple[Slot, ...]:
+    """Of Triton's `CompiledKernel`, if the driver's plain launch can start it."""
     meta, refusal = compiled.metadata, f"{compiled.name} cannot be exported"
-    if (meta.target.backend, meta.target.arch) != ("cuda", architecture.capability):
-        raise UnsupportedError(f"{refusal} for {architecture.name}: it was compiled for {meta.target.arch}")
     for field, need in _NEEDS.items():
         if getattr(meta, field, None):
             raise UnsupportedError(f"{refusal}: it needs {need}")
     if meta.num_ctas != 1:
         raise UnsupportedError(f"{refusal}: it needs clusters of {meta.num_ctas} programs")
+    slots, sizes = tuple(_slots(compiled)), _entry_sizes(compiled.asm.get("ptx", ""))
+    if sizes != [size for slot in slots for size in _sizes(slot)] + [8] * SCRATCH_POINTERS:
+        raise UnsupportedError(f"{refusal}: this Triton lays out a kernel's parameters in a way that is not known")
+    return slots
+
+
+def embed(compiled: Any, architecture: Architecture) -> Kernel:
+    """Take what a launcher needs from Triton's `CompiledKernel`, or say why it cannot start that kernel."""
+    meta, refusal = compiled.metadata, f"{compiled.name} cannot be exported"
+    if (meta.target.backend, meta.target.arch) != ("cuda", architecture.capability):
+        raise UnsupportedError(f"{refusal} for {architecture.name}: it was compiled for {meta.target.arch}")
+    slots = slots_of(compiled)
     if meta.shared > architecture.shared_memory:
         room = f"{architecture.name} has {architecture.shared_memory}"
         raise UnsupportedError(f"{refusal}: it needs {meta.shared} bytes of shared memory, and {room}")
     if (getattr(meta, "tmem_size", None) or 0) > _TENSOR_MEMORY_COLUMNS:
         raise UnsupportedError(f"{refusal}: it needs {meta.tmem_size} columns of tensor memory")
-    slots = tuple(_slots(compiled))
-    if _entry_sizes(compiled.asm["ptx"]) != [size for slot in slots for size in _sizes(slot)] + [8] * _SCRATCH_POINTERS:
-        raise UnsupportedError(f"{refusal}: this Triton lays out a kernel's parameters in a way that is not known")
     cubin, threads = compiled.asm["cubin"], 32 * meta.num_warps
-    return Kernel(compiled.name, architecture.capability, cubin, threads, meta.shared, slots, _SCRATCH_POINTERS)
+    return Kernel(compiled.name, architecture.capability, cubin, threads, meta.shared, slots, SCRATCH_POINTERS)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -10,6 +11,7 @@ from torch import Tensor
 
 from ..planning.problem import lse_dtype
 from ..planning.sparse import dense_shape, transposed
+from ..replay import replayed
 from . import sparse_operators as operators
 from .primitives import Derivatives, Primitive, added
 
@@ -18,7 +20,7 @@ Wanted = Sequence[bool]
 
 
 def _primitive(compute: Callable[..., Tensor], tensors: int, *rest: Any) -> Primitive:
-    return Primitive(operators.OPERATORS[compute], tensors, compute, *rest)
+    return Primitive(operators.OPERATORS[compute], tensors, functools.partial(replayed, compute), *rest)
 
 
 def _batch(data: Tensor, index: Index) -> int:

@@ -18,9 +18,10 @@ import triton.language as tl
 from triton import knobs
 
 from ..._errors import CompileError
+from ...replay import Address, this_thread
 from ..support import interpreting
 from .operands import Bits, MatrixStrides, PairStrides, Strides
-from .streams import Address, Stream
+from .streams import Stream
 
 
 class Blueprint(Protocol):
@@ -93,6 +94,8 @@ class Kernel:
                 self._function[(programs,)](*arguments, blueprint)
                 return
             compiled = self._loaded[key] = self._load(stream.device, blueprint, arguments)
+        if this_thread.recorder is not None:
+            this_thread.recorder.note(compiled, programs, arguments)
         if getattr(knobs.runtime.launch_enter_hook, "calls", True):  # A profiler is listening.
             compiled[programs, 1, 1](*arguments, blueprint, stream=stream.handle)
         else:

@@ -13,8 +13,8 @@ from torch import Tensor
 
 from ...planning import listing
 from ...planning.plan import Run, Tile
+from ...replay import Address
 from .rule import Tests, coordinates, evaluate, judge, origin_of
-from .streams import Address
 from .walk import opaque
 
 _CHUNK, _HIDDEN, _FIXED = (tl.constexpr(n) for n in (listing.CHUNK, listing.HIDDEN, listing.FIXED_MASKS))

@@ -15,8 +15,9 @@ from torch import Tensor
 from ...patterns.geometry import Triple
 from ...planning.cache import PlanCache
 from ...planning.plan import Plan, Run, Tile, Tiling, make_plans
+from ...replay import Address
 from ..transfer import to_device
-from .streams import Address, Stream, address, upload
+from .streams import Stream, address, upload
 
 Encoder = Callable[[NDArray[np.bool_]], NDArray[np.int32]]
 """Turns `[masks, rows, columns]` into the words that a backend's kernels read."""

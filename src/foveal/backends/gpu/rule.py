@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ...patterns.rules import CELL
 from ...planning.listing import ENDLESS, Lookup, Op, Side
+from ...replay import Address
 from .operands import PairStrides
-from .streams import Address
 
 _AND, _SPAN, _GRID = (tl.constexpr(int(op)) for op in (Op.AND, Op.SPAN, Op.GRID))
 _CELL, _ENDLESS = tl.constexpr(CELL), tl.constexpr(ENDLESS)

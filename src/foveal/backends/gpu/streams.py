@@ -11,6 +11,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from ...replay import Address
+
 
 class Stream(NamedTuple):
     device: torch.device
@@ -24,12 +26,6 @@ def current_stream(device: torch.device) -> Stream:
     if device.index is None:
         return Stream(device, None, False)
     return Stream(device, torch._C._cuda_getCurrentRawStream(device.index), torch._C._cuda_isCurrentStreamCapturing())
-
-
-class Address(int):
-    """Of int32 memory, which it keeps alive. Triton launches with it sooner than with a tensor, which it looks up."""
-
-    memory: Tensor
 
 
 def address(memory: Tensor, start: int = 0) -> Address | Tensor:

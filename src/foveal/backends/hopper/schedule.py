@@ -9,8 +9,9 @@ import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ...replay import Address
 from ..gpu.resident import Walk
-from ..gpu.streams import Address, Stream, address, upload
+from ..gpu.streams import Stream, address, upload
 from ..gpu.walk import in_plane, locate
 from .rings import Ring, make_ring, publish, release, slot_of, wait_free, wait_full
 

@@ -14,8 +14,8 @@ from ..._errors import CompileError
 from ...backends.gpu.launch import Blueprint, Kernel
 from ...backends.gpu.operands import Operand
 from ...backends.gpu.resident import Walk
-from ...backends.gpu.streams import Address
 from ...export.expressions import Expression, Integer
+from ...replay import Address
 
 
 class _Driver(NamedTuple):

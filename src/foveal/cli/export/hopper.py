@@ -9,7 +9,6 @@ import torch
 from ... import export
 from ...backends.gpu.operands import VECTOR_BYTES
 from ...backends.gpu.stage import scale_of
-from ...backends.gpu.streams import Address
 from ...backends.hopper.blueprint import forward_for
 from ...backends.hopper.descriptors import Placement, box_fields, describe
 from ...backends.hopper.forward_kernel import forward_kernel
@@ -19,6 +18,7 @@ from ...export import expressions as ex
 from ...patterns.geometry import Triple
 from ...patterns.selection import Selection
 from ...planning.problem import Problem
+from ...replay import Address
 from .compiling import example, launches_of
 from .operands import BATCH, View, lse_operand, views
 from .walks import walks

@@ -14,6 +14,7 @@ from torch import Tensor
 from triton import knobs
 from triton.runtime.errors import OutOfResources
 
+from ...replay import this_thread
 from .. import _cache
 from .._lowering.functions import KernelError, TooLarge
 from .._program import padded
@@ -49,6 +50,10 @@ class Launch(NamedTuple):
         if templates:
             _have_context(device)
             leading = [*leading, *[template.describe(slots[template.parameter]) for template in templates]]
+        if this_thread.recorder is not None:
+            tensors = {at: slot for at, slot in enumerate(slots) if isinstance(slot, Tensor)}
+            arguments = [tensors.get(at, argument) for at, argument in enumerate(leading)]
+            this_thread.recorder.note(compiled, programs, [*arguments, *integers])
         stream = torch._C._cuda_getCurrentRawStream(device)
         if getattr(knobs.runtime.launch_enter_hook, "calls", True):  # A profiler is listening.
             compiled[programs, 1, 1](*leading, *integers, stream=stream)

@@ -1,0 +1,90 @@
+"""Repeating a call's allocations and launches without the Python that worked them out. Private.
+
+That Python takes longer than a small kernel. So a call that keeps coming back is recorded, and from then on only the
+addresses of its tensors are filled in. One that does anything but allocate, take views and launch is left as it is.
+"""
+
+from __future__ import annotations
+
+import importlib
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+
+from .steps import Address, Replay, allocate, this_thread
+
+__all__ = ["Address", "allocate", "replayed", "replayed_as", "this_thread"]
+
+_R = TypeVar("_R")
+_PATIENCE = 16
+"""Calls before a recording. It costs about as much as so many replays save."""
+_PAUSE = 4096
+"""Calls before another try, if it fails."""
+_MOST = 2048
+_known: dict[Hashable, Replay | int] = {}
+"""A replay, or how many calls are left until there is one."""
+
+
+def _place(tensor: Tensor) -> tuple[int, int] | None:
+    """The GPU and the stream of a call that may be replayed."""
+    if (
+        allocate is None
+        or not tensor.is_cuda
+        or (device := torch._C._cuda_getDevice()) != tensor.get_device()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_deterministic_algorithms()  # It fills new memory.
+        or torch._C._cuda_isCurrentStreamCapturing()  # Asking also gives a new thread its context.
+    ):
+        return None
+    return device, torch._C._cuda_getCurrentRawStream(device)
+
+
+def replayed(function: Callable[..., _R], *arguments: Any) -> _R:
+    """`function(*arguments)`, which returns a new tensor or a tuple of new tensors and None.
+
+    An argument is a tensor, a list or tuple of tensors, or hashable. What the function does must follow from these and
+    the TF32 switch, but not from what the tensors hold.
+    """
+    options: list[Hashable] = []
+    tensors: list[Tensor] = []
+    for argument in arguments:
+        if isinstance(argument, Tensor):
+            tensors.append(argument)
+            options.append(Tensor)
+        elif isinstance(argument, (list, tuple)):
+            tensors += argument
+            options.append(len(argument))
+        else:
+            options.append(repr(argument) if isinstance(argument, float) else argument)  # -0.0 equals 0.0.
+    return replayed_as(tuple(options), tensors, function, *arguments)
+
+
+def replayed_as(options: Hashable, tensors: Sequence[Tensor], function: Callable[..., _R], *arguments: Any) -> _R:
+    """The same for any arguments, which `options` and `tensors` must hold all of. A replay's tuple is a plain one."""
+    place = _place(tensors[0])
+    if place is None:
+        return function(*arguments)
+    facts, addresses, low_bits = [function, options, place], [], 0
+    for tensor in tensors:
+        facts += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()
+        addresses.append(address := tensor.data_ptr())
+        low_bits |= address
+    if low_bits & 15:
+        return function(*arguments)
+    key = *facts, torch._C._get_fp32_precision_getter("cuda", "matmul")
+    known = _known.get(key, _PATIENCE)
+    if isinstance(known, Replay):
+        result = known.run(addresses)
+        if result is not None:
+            return result
+        known = _PATIENCE
+    if len(_known) >= _MOST:
+        _known.clear()
+    if known:
+        _known[key] = known - 1
+        return function(*arguments)
+    result, replay = importlib.import_module(".recording", __name__).record(tensors, place[1], function, arguments)
+    _known[key] = replay or _PAUSE
+    return result
