@@ -160,6 +160,21 @@ def test_the_embedding_kernels(device, monkeypatch, dtype, projection, determini
     hold(lambda *t: heads_of(*t, projection), plain, [x, w_phi, *gates, w_v], grads)
 
 
+@pytest.mark.parametrize("trained", range(5), ids=["x", "w_phi", "gate_q", "gate_k", "w_v"])
+def test_the_embedding_kernels_save_and_track_only_what_is_needed(device, monkeypatch, trained):
+    def step(serves):
+        monkeypatch.setattr(helpers, "_DEVICE", serves)
+        leaves = [tensor.clone().requires_grad_(place == trained) for place, tensor in enumerate(tensors)]
+        outputs = heads_of(*leaves, "sigmoid")
+        if trained not in (1, 4):
+            leaves[0].detach().zero_()
+        loss = sum(each.square().sum() for each in outputs)
+        return [each.requires_grad for each in outputs], torch.autograd.grad(loss, leaves[trained])
+
+    tensors = [torch.randn(shape, device=device) for shape in ((2, 5, 6), (6, 8), (2, 4), (2, 4), (6, 6))]
+    torch.testing.assert_close(step(device), step("meta"), atol=1e-4, rtol=1e-4)
+
+
 def test_the_embedding_kernels_leave_second_derivatives_to_pytorch(device, monkeypatch):
     def second(x, w_phi, gate, w_v):
         loss = sum(each.square().sum() for each in heads_of(x, w_phi, gate, gate, w_v, "sigmoid"))

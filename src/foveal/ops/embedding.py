@@ -11,6 +11,7 @@ from torch import Tensor
 from ..backends import helpers
 from ..planning.problem import lse_dtype
 from .autograd import is_plain
+from .primitives import added
 
 PROJECTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": lambda z: torch.tanh(z / 2),
@@ -31,7 +32,7 @@ def heads_of(
     if not (is_plain(*tensors) and helpers.can_serve("embedding", x) and w_phi.numel()):
         return _composed(*tensors, projection)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return _Fused.apply(projection, *tensors)
+        return _Fused.apply(projection, *tensors)[:4]
     return _fused(*tensors, projection)[:4]
 
 
@@ -61,40 +62,61 @@ def _fused(
 
 
 class _Fused(torch.autograd.Function):
-    """One node for it all: those of its dozen operations would take the host longer than the GPU takes."""
+    """One node for it all: those of its dozen operations would take the host longer than the GPU takes.
+
+    It saves, and tracks, no more than those would. The projection is a result so that second derivatives reach it.
+    """
 
     @staticmethod
     def forward(ctx: Any, projection: str, *tensors: Tensor) -> tuple[Tensor, ...]:
-        *results, projected = _fused(*tensors, projection)  # type: ignore[call-arg, arg-type]
-        ctx.save_for_backward(*tensors, results[-1], projected)
-        ctx.projection = projection
-        return tuple(results)
+        results = _fused(*tensors, projection)  # type: ignore[call-arg, arg-type]
+        x, w_phi, gate_q, gate_k, w_v = ctx.needs_input_grad[1:]
+        needed = w_phi or w_v, x, gate_k, gate_q, x
+        tracked = x or w_phi or gate_q or gate_k, x or w_phi, x or w_v, gate_q or gate_k, x or w_phi
+        ctx.save_for_backward(*[t if need else None for t, need in zip(tensors, needed, strict=True)], *results[3:])
+        ctx.mark_non_differentiable(*[t for t, is_tracked in zip(results, tracked, strict=True) if not is_tracked])
+        ctx.set_materialize_grads(False)
+        ctx.projection, ctx.shape = projection, tensors[0].shape
+        return results
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        (*tensors, gate, projected), is_recorded = ctx.saved_tensors, torch.is_grad_enabled()
+    def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
+        *tensors, gate, projected = ctx.saved_tensors
+        by_query, by_key, by_value, by_gate, by_projected = incoming
         with torch._C._DisableAutocast():
-            if not is_recorded and is_plain(*incoming):
-                grads = helpers.run("embedding", "backward", projected, projected, gate, ctx.projection, *incoming[:2])
-                if grads is not None:
-                    by_gate = grads[1].sum(0).add_(incoming[3])
-                    return None, *_back_to_inputs(tensors, ctx.needs_input_grad[1:], grads[0], by_gate, incoming[2])
-            with torch.enable_grad():  # Views keep a tensor that is given twice from getting the sum each time.
-                leaves = [t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in tensors]
-                results = _composed(*leaves, ctx.projection)  # type: ignore[call-arg]
-            return None, *torch.autograd.grad(results, leaves, incoming, create_graph=is_recorded)
+            if by_query is not None or by_key is not None:
+                grads = _unembedded(projected, gate, ctx.projection, by_query, by_key)
+                by_projected, by_gate = added(by_projected, grads[0]), added(by_gate, grads[1])
+            return None, *_back_to_inputs(tensors, ctx.shape, ctx.needs_input_grad[1:], by_projected, by_gate, by_value)
+
+
+def _unembedded(projected: Tensor, gate: Tensor, projection: str, *incoming: Tensor | None) -> tuple[Tensor, ...]:
+    """The gradients of the projection and the gate, from those of query and key."""
+    grads, is_recorded = [torch.zeros_like(projected) if g is None else g for g in incoming], torch.is_grad_enabled()
+    if not is_recorded and is_plain(*grads):
+        fused = helpers.run("embedding", "backward", projected, projected, gate, projection, *grads)
+        if fused is not None:
+            return fused[0], fused[1].sum(0)
+    with torch.enable_grad():
+        leaves = [t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in (projected, gate)]
+        return torch.autograd.grad(_embedded(leaves[0], leaves[1], projection), leaves, grads, create_graph=is_recorded)
 
 
 def _back_to_inputs(
-    tensors: Sequence[Tensor], wanted: Sequence[bool], by_projected: Tensor, by_gate: Tensor, by_value: Tensor
+    tensors: Sequence[Tensor], shape: torch.Size, wanted: Sequence[bool], *incoming: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    x, w_phi, gate_q, gate_k, w_v = tensors
-    by_projected, by_value = by_projected.view(-1, w_phi.shape[1]), by_value.reshape(-1, w_v.shape[1])
-    columns = x.flatten(0, -2).t() if wanted[1] or wanted[4] else x
+    """From the gradients of the projection, the gate and the value."""
+    (x, w_phi, gate_q, gate_k, w_v), by_gate = tensors, incoming[1]
+    by_projected, by_value = (g if g is None else g.reshape(shape[:-1].numel(), -1) for g in incoming[::2])
+    by_x: Tensor | None = None
+    for grad, weight in (by_projected, w_phi), (by_value, w_v):
+        if wanted[0] and grad is not None:
+            by_x = torch.mm(grad, weight.t()) if by_x is None else by_x.addmm_(grad, weight.t())
+    columns = x if x is None else x.flatten(0, -2).t()
     return (
-        torch.mm(by_projected, w_phi.t()).addmm_(by_value, w_v.t()).view(x.shape) if wanted[0] else None,
-        torch.mm(columns, by_projected) if wanted[1] else None,
-        by_gate * gate_k if wanted[2] else None,
-        by_gate * gate_q if wanted[3] else None,
-        torch.mm(columns, by_value) if wanted[4] else None,
+        by_x if by_x is None else by_x.view(shape),
+        torch.mm(columns, by_projected) if wanted[1] and by_projected is not None else None,
+        by_gate * gate_k if wanted[2] and by_gate is not None else None,
+        by_gate * gate_q if wanted[3] and by_gate is not None else None,
+        torch.mm(columns, by_value) if wanted[4] and by_value is not None else None,
     )
