@@ -56,6 +56,13 @@ def launch(driver, monkeypatch):
     return launch
 
 
+@pytest.fixture
+def matmul():
+    before = torch.backends.cuda.matmul.fp32_precision
+    yield torch.backends.cuda.matmul
+    torch.backends.cuda.matmul.fp32_precision = before
+
+
 def recorded(function, *arguments):
     for _ in range(2):
         replayed(function, *arguments)
@@ -89,11 +96,17 @@ def test_parameters_follow_the_new_tensors(driver, launch, mode):
             assert after == struct.pack("iiqqQQ", 3, 8, 8, 1, 0, 0)
 
 
+def _freed(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
 CHANGES = {
     "shape": lambda: (torch.empty(4, 8)[:3], 0.0),
     "strides": lambda: (torch.empty(8, 4).t(), 0.0),
     "dtype": lambda: (torch.empty(4, 8, dtype=torch.int32), 0.0),
     "alignment": lambda: (torch.empty(33)[1:].view(4, 8), 0.0),
+    "freed": lambda: (_freed(torch.empty(4, 8)), 0.0),
     "option": lambda: (torch.empty(4, 8), -0.0),
 }
 
@@ -182,6 +195,18 @@ def test_the_drivers_error_is_raised_and_leaves_no_trace(driver, launch, call):
     assert driver.take("encode")[-1]["address"] == result.data_ptr()
 
 
+def test_a_switch_that_flips_meanwhile_spoils_the_recording(driver, launch, matmul):
+    def function(x):
+        if this_thread.recorder is not None:
+            matmul.fp32_precision = "tf32"
+        return launch(x, x.new_empty(3, 8))
+
+    for _ in range(3):
+        matmul.fp32_precision = "ieee"
+        replayed(function, torch.empty(8))
+    assert source_of(driver) is None
+
+
 def test_an_error_ends_the_recording(launch):
     for _ in range(2):
         with pytest.raises(RuntimeError, match="invalid"):
@@ -254,10 +279,10 @@ def test_threads(own_streams):
 
 
 @pytest.mark.gpu
-def test_the_tf32_switch_is_followed(monkeypatch):
+def test_the_tf32_switch_is_followed(matmul):
     tensors, results = [tensor.detach().float() / 3 for tensor in _leaves()], []
     for precision in "ieee", "tf32", "ieee":
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+        matmul.fp32_precision = precision
         first, *_, last = (foveal.attention(*tensors) for _ in range(OFTEN))
         assert torch.equal(first, last)
         results.append(last)

@@ -25,6 +25,7 @@ _PAUSE = 4096
 _MOST = 2048
 _known: dict[Hashable, Replay | int] = {}
 """A replay, or how many calls are left until there is one."""
+_precision = torch._C._get_fp32_precision_getter
 
 
 def _place(tensor: Tensor) -> tuple[int, int] | None:
@@ -71,9 +72,9 @@ def replayed_as(options: Hashable, tensors: Sequence[Tensor], function: Callable
         facts += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()
         addresses.append(address := tensor.data_ptr())
         low_bits |= address
-    if low_bits & 15:
+    if low_bits & 15 or 0 in addresses:
         return function(*arguments)
-    key = *facts, torch._C._get_fp32_precision_getter("cuda", "matmul")
+    key = *facts, _precision("cuda", "matmul")
     known = _known.get(key, _PATIENCE)
     if isinstance(known, Replay):
         result = known.run(addresses)
@@ -86,5 +87,6 @@ def replayed_as(options: Hashable, tensors: Sequence[Tensor], function: Callable
         _known[key] = known - 1
         return function(*arguments)
     result, replay = importlib.import_module(".recording", __name__).record(tensors, place[1], function, arguments)
-    _known[key] = replay or _PAUSE
+    is_steady = _place(tensors[0]) == place and _precision("cuda", "matmul") == key[-1]  # Other threads share switches.
+    _known[key] = replay if replay and is_steady else _PAUSE
     return result

@@ -51,7 +51,7 @@ def _failure(code: int) -> RuntimeError:
 
 
 class _Map:
-    """A TMA descriptor, encoded as Triton does it."""
+    """A TMA descriptor, for sm_90. Later GPUs would need the workaround that `export/driver.h` has."""
 
     def __init__(self, form: TensorMap, descriptor: Any, place: Place) -> None:
         self._memory = ctypes.create_string_buffer(2 * _MAP_BYTES)

@@ -62,7 +62,7 @@ class _Recorder:
         return result
 
     def note(self, compiled: Any, programs: int, arguments: Sequence[Any]) -> None:
-        if not self._does_more:
+        if programs and not self._does_more:
             self._launches.append((compiled, programs, arguments))
 
     def _place_of(self, argument: Any) -> Place | int:
