@@ -1,8 +1,8 @@
 """Kernels along the rows of a sparse matrix.
 
 A program takes a few rows of one line, in *chunks* of `[pieces, rows, width]`, where a piece is as wide as a block or
-a part of one. The softmax keeps its first chunk in registers, and chunks are cut so that most lines have no second:
-those are then read once. Longer ones are read twice.
+a part of one. The softmax keeps its first chunk, about as long as the mean line, in registers. What lies beyond is read
+twice, in shorter chunks. A chunk has as few warps as can hold it, since sums across warps cost more than they save.
 """
 
 from __future__ import annotations
@@ -19,17 +19,20 @@ from ....planning.problem import width_of
 from ....planning.sparse import Matrix
 from ...gpu.launch import Kernel
 from ...gpu.streams import current_stream
-from .addressing import BY_COLUMNS, Lines, SparseBlueprint, Strided, entry_at, lines_of, pointers, strided, warps_for
+from .addressing import BY_COLUMNS, Lines, SparseBlueprint, Strided, entry_at, lines_of, pointers, strided
 
 _NOTHING = tl.constexpr(-math.inf)
-_WIDEST, _USUAL, _MOST = 128, 4096, 8192  # Elements of a piece's row, and of a chunk.
-_ROOM = 1.5  # A chunk's length over the mean line's.
+_WIDEST, _USUAL, _MOST = 128, 1024, 8192  # Elements of a piece's row, and of a chunk.
+_MOST_IN_A_WARP = 2048
+_ROOM = 0.75  # A chunk's length over the mean line's, before it is rounded up to a power of two.
 
 
 @dataclass(frozen=True)
 class _Blueprint(SparseBlueprint):
     block: int
     pieces: int
+    later_pieces: int
+    """In the softmax's chunks after the first."""
     rows: int
     width: int
     is_max: bool
@@ -43,7 +46,8 @@ def _blueprint(
     width, least_rows = min(block, _WIDEST), 16 if BY_COLUMNS in orders else 1
     pieces = min(blocks * block, _MOST // least_rows) // width
     rows = min(max(_USUAL // (pieces * width), least_rows), block)
-    return _Blueprint(dtype, orders, aligned, warps_for(pieces * rows * width), block, pieces, rows, width, is_max)
+    warps = max(pieces * rows * width // _MOST_IN_A_WARP, 1)
+    return _Blueprint(dtype, orders, aligned, warps, block, pieces, max(pieces // 4, 1), rows, width, is_max)
 
 
 @triton.jit
@@ -55,10 +59,10 @@ def _span(lines: Lines, B: tl.constexpr) -> tl.tuple:
 
 
 @triton.jit
-def _chunk(lines: Lines, span: tl.tuple, start: tl.tensor, B: tl.constexpr) -> tl.tuple:
+def _chunk(lines: Lines, span: tl.tuple, start: tl.tensor, PIECES: tl.constexpr, B: tl.constexpr) -> tl.tuple:
     """The places of its pieces, and which exist."""
     CUTS: tl.constexpr = B.block // B.width
-    pieces = start + tl.arange(0, B.pieces)[:, None, None]
+    pieces = start + tl.arange(0, PIECES)[:, None, None]
     exists = pieces < span[1]
     return (tl.load(entry_at(lines, span[0] + pieces // CUTS) + 1, exists, 0), span[2], pieces % CUTS * B.width), exists
 
@@ -92,35 +96,35 @@ def _finite(peaks: tl.tensor) -> tl.tensor:
 @triton.jit
 def softmax_kernel(out: Strided, source: Strided, lines: Lines, B: tl.constexpr) -> None:
     span = _span(lines, B)
-    first = _chunk(lines, span, 0, B)
+    first = _chunk(lines, span, 0, B.pieces, B)
     held = _read(source, first, _NOTHING, B, 1)
     own = _maxima(held)
     held = tl.exp(held - _finite(own))
     peaks, sums = own, _sums(held)
-    for start in range(B.pieces, span[1], B.pieces):
-        logits = _read(source, _chunk(lines, span, start, B), _NOTHING, B, 1)
+    for start in range(B.pieces, span[1], B.later_pieces):
+        logits = _read(source, _chunk(lines, span, start, B.later_pieces, B), _NOTHING, B, 1)
         higher = tl.maximum(peaks, _maxima(logits))
         sums = sums * tl.exp(peaks - _finite(higher)) + _sums(tl.exp(logits - _finite(higher)))
         peaks = higher
     shift, share = _finite(peaks), 1.0 / tl.where(sums == 0, 1.0, sums)
     _write(out, first, held * (tl.exp(own - shift) * share), B)
-    for start in range(B.pieces, span[1], B.pieces):
-        chunk = _chunk(lines, span, start, B)
+    for start in range(B.pieces, span[1], B.later_pieces):
+        chunk = _chunk(lines, span, start, B.later_pieces, B)
         _write(out, chunk, tl.exp(_read(source, chunk, _NOTHING, B, 1) - shift) * share, B)
 
 
 @triton.jit
 def softmax_backward_kernel(out: Strided, grad: Strided, weights: Strided, lines: Lines, B: tl.constexpr) -> None:
     span = _span(lines, B)
-    first = _chunk(lines, span, 0, B)
+    first = _chunk(lines, span, 0, B.pieces, B)
     held_grad, held_weights = _read(grad, first, 0.0, B, 1), _read(weights, first, 0.0, B, 2)
     means = _sums(held_grad * held_weights)
-    for start in range(B.pieces, span[1], B.pieces):
-        chunk = _chunk(lines, span, start, B)
+    for start in range(B.pieces, span[1], B.later_pieces):
+        chunk = _chunk(lines, span, start, B.later_pieces, B)
         means += _sums(_read(grad, chunk, 0.0, B, 1) * _read(weights, chunk, 0.0, B, 2))
     _write(out, first, held_weights * (held_grad - means), B)
-    for start in range(B.pieces, span[1], B.pieces):
-        chunk = _chunk(lines, span, start, B)
+    for start in range(B.pieces, span[1], B.later_pieces):
+        chunk = _chunk(lines, span, start, B.later_pieces, B)
         _write(out, chunk, _read(weights, chunk, 0.0, B, 2) * (_read(grad, chunk, 0.0, B, 1) - means), B)
 
 
@@ -129,7 +133,7 @@ def reduce_kernel(out: tl.tensor, source: Strided, lines: Lines, B: tl.constexpr
     NEUTRAL: tl.constexpr = _NOTHING if B.is_max else 0.0
     span, total = _span(lines, B), tl.full([B.pieces, B.rows, B.width], NEUTRAL, tl.float32)
     for start in range(0, span[1], B.pieces):
-        values = _read(source, _chunk(lines, span, start, B), NEUTRAL, B, 0)
+        values = _read(source, _chunk(lines, span, start, B.pieces, B), NEUTRAL, B, 0)
         total = tl.maximum(total, values, tl.PropagateNan.ALL) if B.is_max else total + values
     if B.is_max:  # `tl.max` passes over NaN.
         result = _maxima(total) + _sums(tl.where(total != total, total, 0.0))
