@@ -153,8 +153,8 @@ def test_the_embedding_kernels(device, monkeypatch, dtype, projection, determini
 
     monkeypatch.setattr(helpers, "_DEVICE", device)
     monkeypatch.setattr("foveal.ops.embedding._embedded", None)
-    x, w_phi, w_v = (torch.randint(-8, 9, shape).to(device, dtype) / 4 for shape in ((2, 41, 6), (6, 69), (6, 6)))
-    x[0, 0], w_phi[0, :4] = torch.eye(6)[0], torch.tensor([1, -1, 32, -32])
+    x, w_phi, w_v = (torch.randint(-2, 3, shape).to(device, dtype) / 2 for shape in ((2, 41, 6), (6, 69), (6, 6)))
+    w_phi[:, :4] = torch.eye(6)[:, :1] * torch.tensor([1, -1, 64, -64])  # Every projection is exact in bfloat16.
     gates, grads = torch.randn(2, 3, 23, device=device), list(torch.randn(2, 2, 41, 3, 23).to(x))
     grads = [grads[0], grads[1][:1].expand_as(grads[0]), torch.randn(2, 41, 3, 2).to(x), torch.randn_like(gates[0])]
     hold(lambda *t: heads_of(*t, projection), plain, [x, w_phi, *gates, w_v], grads)

@@ -158,6 +158,21 @@ def test_a_tensor_given_twice_is_not_taken_for_two(driver, launch):
     assert source_of(driver) == y.data_ptr()
 
 
+def test_fixed_tensors_are_followed_too_and_go_with_their_owner(driver, launch):
+    def function(x, tables):
+        return launch(tables[1], x.new_empty(3, 8))
+
+    owner, groups = set(), [(torch.empty(4), torch.empty(length)) for length in (8, 8, 9)]
+    for tables in groups:
+        replay.fix(owner, tables)
+    recorded(function, x := torch.empty(8), groups[0])
+    for tables, wanted in zip(groups, [groups[0][1].data_ptr(), groups[1][1].data_ptr(), None], strict=True):
+        replayed(function, x, tables)
+        assert source_of(driver) == wanted
+    del owner
+    assert not replay._fixed.keys() & map(id, groups)
+
+
 def test_a_replay_ends_with_its_plan(driver, launch):
     def function(x):
         address = Address(plans[0].data_ptr())

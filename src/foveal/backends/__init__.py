@@ -93,7 +93,7 @@ def forward(problem: Problem, named: str | None, inputs: Inputs) -> Outputs:
     query, key, value, terms, selection = inputs
     if selection is not None:
         return _forward(problem, named, inputs)
-    return Outputs._make(replayed_as((problem, named), (query, key, value, *terms), _forward, problem, named, inputs))
+    return Outputs._make(replayed_as((problem, named), (query, key, value, *terms), _forward, (problem, named, inputs)))
 
 
 def _forward(problem: Problem, named: str | None, inputs: Inputs) -> Outputs:
@@ -123,7 +123,7 @@ def backward(
         return _backward(*arguments)
     options = problem, named, outputs.normaliser is None, incoming.lse is None, *wanted[:3], *wanted.terms
     tensors = [tensor for tensor in (*inputs[:3], *inputs.terms, *outputs, *incoming) if tensor is not None]
-    query, key, value, *terms = replayed_as(options, tensors, _all_gradients, *arguments)
+    query, key, value, *terms = replayed_as(options, tensors, _all_gradients, arguments)
     return Gradients(query, key, value, terms)
 
 

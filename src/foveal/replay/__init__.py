@@ -7,15 +7,17 @@ addresses of its tensors are filled in. One that does anything but allocate, tak
 from __future__ import annotations
 
 import importlib
+import math
+import weakref
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import Tensor
 
 from .steps import Address, Replay, allocate, this_thread
 
-__all__ = ["Address", "allocate", "replayed", "replayed_as", "this_thread"]
+__all__ = ["Address", "allocate", "fix", "replayed", "replayed_as", "this_thread"]
 
 _R = TypeVar("_R")
 _PATIENCE = 16
@@ -26,6 +28,17 @@ _MOST = 2048
 _known: dict[Hashable, Replay | int] = {}
 """A replay, or how many calls are left until there is one."""
 _precision = torch._C._get_fp32_precision_getter
+
+
+class _Fixed(NamedTuple):
+    tensors: tuple[Tensor, ...]
+    layouts: str
+    """A string keeps its hash."""
+    addresses: list[int]
+
+
+_fixed: dict[int, _Fixed] = {}
+"""By the identity of the tuple."""
 
 
 def _place(tensor: Tensor) -> tuple[int, int] | None:
@@ -42,6 +55,19 @@ def _place(tensor: Tensor) -> tuple[int, int] | None:
     return device, torch._C._cuda_getCurrentRawStream(device)
 
 
+def _layouts(tensors: Sequence[Tensor]) -> list[Hashable]:
+    return [(tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()) for tensor in tensors]
+
+
+def fix(owner: object, tensors: tuple[Tensor, ...]) -> None:
+    """Promise that these plain tensors keep their layouts and addresses while `owner` lives.
+
+    A call that is given this very tuple then need not look at them.
+    """
+    _fixed[id(tensors)] = _Fixed(tensors, repr(_layouts(tensors)), [tensor.data_ptr() for tensor in tensors])
+    weakref.finalize(owner, _fixed.pop, id(tensors), None)
+
+
 def replayed(function: Callable[..., _R], *arguments: Any) -> _R:
     """`function(*arguments)`, which returns a new tensor or a tuple of new tensors and None.
 
@@ -50,8 +76,12 @@ def replayed(function: Callable[..., _R], *arguments: Any) -> _R:
     """
     options: list[Hashable] = []
     tensors: list[Tensor] = []
+    fixed: list[_Fixed] = []
     for argument in arguments:
-        if isinstance(argument, Tensor):
+        if (group := _fixed.get(id(argument))) is not None:
+            fixed.append(group)
+            options.append(group.layouts)
+        elif isinstance(argument, Tensor):
             tensors.append(argument)
             options.append(Tensor)
         elif isinstance(argument, (list, tuple)):
@@ -59,22 +89,26 @@ def replayed(function: Callable[..., _R], *arguments: Any) -> _R:
             options.append(len(argument))
         else:
             options.append(repr(argument) if isinstance(argument, float) else argument)  # -0.0 equals 0.0.
-    return replayed_as(tuple(options), tensors, function, *arguments)
+    return replayed_as(tuple(options), tensors, function, arguments, fixed)
 
 
-def replayed_as(options: Hashable, tensors: Sequence[Tensor], function: Callable[..., _R], *arguments: Any) -> _R:
+def replayed_as(
+    options: Hashable,
+    tensors: Sequence[Tensor],
+    function: Callable[..., _R],
+    arguments: tuple[Any, ...],
+    fixed: Sequence[_Fixed] = (),
+) -> _R:
     """The same for any arguments, which `options` and `tensors` must hold all of. A replay's tuple is a plain one."""
     place = _place(tensors[0])
     if place is None:
         return function(*arguments)
-    facts, addresses, low_bits = [function, options, place], [], 0
-    for tensor in tensors:
-        facts += tensor.shape, tensor.stride(), tensor.dtype, tensor.get_device()
-        addresses.append(address := tensor.data_ptr())
-        low_bits |= address
-    if low_bits & 15 or 0 in addresses:
+    addresses = [tensor.data_ptr() for tensor in tensors]
+    for group in fixed:
+        addresses += group.addresses
+    if math.gcd(16, *addresses) < 16 or 0 in addresses:
         return function(*arguments)
-    key = *facts, _precision("cuda", "matmul")
+    key = function, options, place, *_layouts(tensors), _precision("cuda", "matmul")
     known = _known.get(key, _PATIENCE)
     if isinstance(known, Replay):
         result = known.run(addresses)
@@ -86,6 +120,7 @@ def replayed_as(options: Hashable, tensors: Sequence[Tensor], function: Callable
     if known:
         _known[key] = known - 1
         return function(*arguments)
+    tensors = [*tensors, *(tensor for group in fixed for tensor in group.tensors)]
     result, replay = importlib.import_module(".recording", __name__).record(tensors, place[1], function, arguments)
     is_steady = _place(tensors[0]) == place and _precision("cuda", "matmul") == key[-1]  # Other threads share switches.
     _known[key] = replay if replay and is_steady else _PAUSE

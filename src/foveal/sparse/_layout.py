@@ -11,9 +11,11 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
+from ..ops.autograd import is_plain
 from ..ops.sparse_operators import sparse_index
 from ..patterns import Blocks
 from ..patterns.checks import is_capturing
+from ..replay import fix
 from ._checks import (
     FORMAT,
     Shape,
@@ -60,8 +62,12 @@ class Layout(Operand):
             count = _may_wait(mask).sum().item()  # type: ignore[assignment]
             torch._check(count >= 0)  # type: ignore[operator]
         with _outside_inference():
-            self._index: tuple[Tensor, ...] = tuple(sparse_index(mask, count))
-        self._memory = Memory()
+            self._hold(tuple(sparse_index(mask, count)))
+
+    def _hold(self, index: tuple[Tensor, ...]) -> None:
+        self._index, self._memory = index, Memory()
+        if is_plain(*index) and index[0].is_cuda:
+            fix(self, index)
 
     @classmethod
     def _counted(cls, mask: Tensor, count: int) -> Layout:
@@ -135,7 +141,7 @@ class Layout(Operand):
 
     def _moved(self, device: torch.device) -> Layout:
         layout = object.__new__(Layout)
-        layout._index, layout._memory = tuple([table.to(device) for table in self._index]), Memory()
+        layout._hold(tuple([table.to(device) for table in self._index]))
         return layout
 
     def pattern(self, block_size: int) -> Blocks:
