@@ -5,7 +5,8 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 
 from foveal.cli.bench import results
-from foveal.cli.bench.rows import ROWS, Row
+from foveal.cli.bench.row import Row
+from foveal.cli.bench.rows import ROWS
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS, PAGE, CHART = ROOT / "benchmarks" / "results", ROOT / "docs" / "performance.md", ROOT / "docs" / "speed.svg"

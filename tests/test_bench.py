@@ -279,6 +279,25 @@ def test_morphological_rows(name, clock, capsys, monkeypatch):
     assert set(row["forward"]["ms"]) == set(row["backward"]["ms"]) == {"foveal", "pytorch"}
 
 
+def test_the_model_trains_alike_on_both_sides():
+    row = dataclasses.replace(ROWS["model"], sizes=(2, 36, 2, 2, 8), dtype=torch.float32, clock="cpu", peer="pytorch")
+    inputs = row.inputs()
+    ours, theirs = ([step(*inputs) for _ in range(3)] for step in row.contenders().values())
+    torch.testing.assert_close(ours, theirs, atol=1e-4, rtol=0)
+    torch.testing.assert_close(*row.on_a_slice(ours[0], *inputs), atol=1e-5, rtol=0, check_dtype=False)
+    assert (ours[2] - ours[0]).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("options", [{"kv_heads": 2}, {"is_heads_first": True}], ids=str)
+def test_rows_with_grouped_or_leading_heads(options):
+    trial = measure.Trial(dataclasses.replace(ROWS["cpu"], batch=1, tokens=(9, 8), **options))
+    for name in "foveal", "pytorch":
+        trial.enter(name)
+    key = trial.inputs[1]
+    assert (key.shape[-2], key.is_contiguous()) == ((2, True) if "kv_heads" in options else (4, False))
+    assert list(trial.runs("backward")) == ["foveal", "pytorch"]
+
+
 def test_a_peer_is_credited_with_its_fastest_form(monkeypatch):
     _shrink_morphological("dilation", monkeypatch)
     monkeypatch.setattr(measure, "race", lambda runs, clock: dict(zip(runs, (1, 6, 7), strict=True)))

@@ -12,7 +12,8 @@ import torch
 from ..errors import CommandError
 from . import results
 from .operations import Operation
-from .rows import ROWS, Row
+from .row import Row
+from .rows import ROWS
 
 
 def configure(parser: argparse.ArgumentParser) -> None:

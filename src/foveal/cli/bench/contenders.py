@@ -20,7 +20,7 @@ from . import flex
 from .masks import DenseCausal
 from .operands import options
 from .reference import is_visible
-from .rows import Row
+from .row import Row
 
 Attend = Callable[..., Tensor]
 _HALVES: dict[str, Attend] = {"scores": neighborhood_scores, "apply": neighborhood_apply}
@@ -38,15 +38,18 @@ def _heads_first(function: Attend) -> Attend:
 
 def pytorch_call(row: Row) -> Attend:
     """PyTorch's own attention on heads-first tensors, with a dense mask where it needs one."""
+    call: Attend = scaled_dot_product_attention
+    if row.decoding_heads or row.kv_heads:
+        call = functools.partial(call, enable_gqa=True)
     if row.decoding_heads:
-        return functools.partial(scaled_dot_product_attention, enable_gqa=True)
+        return call
     if isinstance(row.mask, DenseCausal):
-        return functools.partial(scaled_dot_product_attention, attn_mask=row.mask.visible(row))
+        return functools.partial(call, attn_mask=row.mask.visible(row))
     if not row.mask and (row.pattern is None or isinstance(row.pattern, Causal)):
-        return functools.partial(scaled_dot_product_attention, is_causal=row.pattern is not None)
+        return functools.partial(call, is_causal=row.pattern is not None)
     tokens = torch.arange(math.prod(row.tokens), device=row.device)
     mask = torch.where(is_visible(row)(tokens[:, None], tokens), 0, -math.inf)  # A bool one is converted on every call.
-    return functools.partial(scaled_dot_product_attention, attn_mask=mask.to(row.dtype))
+    return functools.partial(call, attn_mask=mask.to(row.dtype))
 
 
 def _cudnn(row: Row) -> Attend:

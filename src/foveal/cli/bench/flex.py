@@ -16,7 +16,7 @@ from torch.nn.functional import pad
 
 from .masks import BlockSparse
 from .reference import is_visible, table_entry
-from .rows import Row
+from .row import Row
 
 _BLOCK = 128
 _SMALL_TILES = {"fwd_BLOCK_M": 64, "fwd_BLOCK_N": 64, "fwd_num_stages": 3, "fwd_num_warps": 4}
@@ -111,5 +111,7 @@ def call(row: Row) -> Callable[..., Tensor]:
     torch.compiler.reset()  # Past a few recompiles it would fall back on an unfused form.
     compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
     mask, score_mod = None if row.pattern is None and row.mask is None else block_mask(row), _score_mod(row)
-    options = {"kernel_options": _SMALL_TILES} if _has_small_blocks(row) else {}
+    options: dict[str, Any] = {"kernel_options": _SMALL_TILES} if _has_small_blocks(row) else {}
+    if row.kv_heads:
+        options["enable_gqa"] = True
     return lambda query, key, value, *bias: compiled(query, key, value, score_mod(*bias), mask, **options)

@@ -15,7 +15,7 @@ from torch import Tensor
 from ...patterns import Blocks, Causal, Lengths, Mask, Packed, Pattern
 
 if TYPE_CHECKING:
-    from .rows import Row
+    from .row import Row
 
 Rule = Callable[[Tensor, Tensor], Tensor]
 """Over the numbers of queries and keys, in the last head. Extra tokens follow the keys."""

@@ -22,7 +22,7 @@ from .operands import options, random_grad, random_inputs
 from .operations import Operation
 from .reference import error_on_a_slice
 from .results import entry
-from .rows import Row
+from .row import Row
 from .timing import Run, race
 
 _MOST_ERROR = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 
 from ...patterns import RelativeBias
-from .rows import Row
+from .row import Row
 
 
 def random_inputs(row: Row) -> list[Tensor]:
@@ -19,6 +19,8 @@ def random_inputs(row: Row) -> list[Tensor]:
     shapes: list[tuple[int, ...]] = [tokens] * (3 if row.call == "attention" else 2)
     if row.decoding_heads:
         shapes = [(row.batch, 1, row.heads, row.dim), *[(row.batch, count, row.decoding_heads, row.dim)] * 2]
+    if row.kv_heads:
+        shapes[1:] = [(*tokens[:-2], row.kv_heads, row.dim)] * 2
     if row.call == "apply":
         shapes[0] = (*tokens[:-1], math.prod(row.window))
     if row.bias == "table":
@@ -27,12 +29,17 @@ def random_inputs(row: Row) -> list[Tensor]:
         shapes.append((row.heads, count, count))
     if row.extras:
         shapes += [(row.batch, row.extras, row.heads, row.dim)] * 2
-    return [torch.randn(shape, device=row.device, dtype=row.dtype) for shape in shapes]
+    return [_random(row, shape) for shape in shapes]
+
+
+def _random(row: Row, shape: tuple[int, ...]) -> Tensor:
+    tensor = torch.randn(shape, device=row.device, dtype=row.dtype)
+    return tensor.movedim(-2, 1).contiguous().movedim(1, -2) if row.is_heads_first else tensor
 
 
 def random_grad(row: Row) -> Tensor:
     last = math.prod(row.window) if row.call == "scores" else row.dim
-    return torch.randn((row.batch, *row.queries, row.heads, last), device=row.device, dtype=row.dtype)
+    return _random(row, (row.batch, *row.queries, row.heads, last))
 
 
 def options(row: Row, terms: Sequence[Tensor]) -> dict[str, Any]:

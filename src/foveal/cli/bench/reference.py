@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...patterns import Causal, Neighborhood, Window
 from .masks import Rule
-from .rows import Row
+from .row import Row
 
 _SAMPLES = 96
 

@@ -2,97 +2,15 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass, replace
-from typing import Literal
-
 import torch
 
-from ...patterns import Causal, Neighborhood, Pattern, Window
-from ...patterns.slots import window
-from .masks import DenseCausal, Documents, FullCache, RandomBlocks, RowMask, TopCubes
+from ...patterns import Causal, Neighborhood, Window
+from .masks import DenseCausal, Documents, FullCache, RandomBlocks, TopCubes
+from .model import TrainingStep
 from .morphology import Dilation, Morph
 from .operations import Operation, TileAdd, TileAttention, TileMatmul
+from .row import Row
 from .sparse import SparseMatmul, SparseMove, SparseSoftmax
-
-
-@dataclass(frozen=True)
-class Row:
-    name: str
-    batch: int
-    tokens: tuple[int, ...]
-    heads: int
-    dim: int
-    pattern: Pattern | None
-    peers: tuple[str, ...]
-    target: tuple[float | None, ...]
-    """Forward and backward: the least ratio of the first peer's time to ours, or the most milliseconds on Hopper."""
-    unit: Literal["ratio", "ms"] = "ratio"
-    clock: Literal["gpu", "host", "cpu"] = "gpu"
-    softcap: float | None = None
-    bias: Literal["table", "tensor"] | None = None
-    extras: int = 0
-    call: Literal["attention", "halves", "scores", "apply"] = "attention"
-    mask: RowMask | None = None
-    """In place of `pattern`."""
-    decoding_heads: int | None = None
-    """Makes the row one query over `tokens`, in so many key and value heads."""
-
-    def make_pattern(self) -> Pattern | None:
-        return self.mask.pattern(self) if self.mask else self.pattern
-
-    @property
-    def queries(self) -> tuple[int, ...]:
-        return (1,) if self.decoding_heads else self.tokens
-
-    @property
-    def parts(self) -> tuple[Row, ...]:
-        """What is timed: the row itself, or each of the halves."""
-        return (replace(self, call="scores"), replace(self, call="apply")) if self.call == "halves" else (self,)
-
-    @property
-    def window(self) -> list[int]:
-        assert isinstance(self.pattern, Neighborhood)
-        return window(self.pattern, len(self.tokens))
-
-    @property
-    def device(self) -> str:
-        return "cpu" if self.clock == "cpu" else "cuda"
-
-    @property
-    def dtype(self) -> torch.dtype:
-        return torch.float32 if self.clock == "cpu" else torch.bfloat16
-
-    @property
-    def passes(self) -> tuple[str, ...]:
-        return ("forward", "backward")[: len(self.target)]
-
-    def __str__(self) -> str:
-        tokens, heads = _by(self.tokens), f"{self.heads} heads"
-        if self.decoding_heads:
-            tokens, heads = f"one query over {tokens} keys", f"{heads} on {self.decoding_heads}"
-        facts = [f"{self.batch} × {tokens}, {heads}, dim {self.dim}"]
-        if self.mask:
-            facts.append(str(self.mask))
-        elif isinstance(self.pattern, Neighborhood):
-            steps = {"stride": self.pattern.stride, "dilation": self.pattern.dilation}
-            facts += [f"window {_by(self.pattern.kernel_size)}", *(f"{n} {_by(s)}" for n, s in steps.items() if s != 1)]
-        elif isinstance(self.pattern, Window):
-            facts.append(f"Window({self.pattern.left}, {self.pattern.right})")
-        elif self.pattern is not None:
-            facts.append("causal")
-        options = {
-            f"softcap {self.softcap}": self.softcap is not None,
-            "a learned RelativeBias": self.bias == "table",
-            "a learned bias per head and pair": self.bias == "tensor",
-            f"{self.extras} extra tokens": self.extras > 0,
-            "scores and apply": self.call == "halves",
-        }
-        return ", ".join(facts + [fact for fact, holds in options.items() if holds])
-
-
-def _by(sizes: object) -> str:
-    return "×".join(map(str, sizes)) if isinstance(sizes, tuple) else str(sizes)
-
 
 _DENSE, _LOCAL = ("cudnn", "flex"), ("flex", "natten")
 _IMAGE, _VIDEO = (1, (256, 256), 24, 128), (1, (30, 48, 80), 24, 128)
@@ -135,6 +53,7 @@ _ROWS: list[Row | Operation] = [
     Morph("morph", (16, 4096, 4, 64), torch.float16, "pytorch", 1.0, backward_target=1.0),
     Dilation("dilation", _PIXELS, torch.bfloat16, "pytorch", 5, backward_target=5, window=7),
     Dilation("dilation-cold", _PIXELS, torch.bfloat16, "pytorch", 1, backward_target=1, window=7, is_cold=True),
+    TrainingStep("model", (64, 224, 4, 4, 32), torch.bfloat16, "flex", 1.0, window=7),
     Row("host", 1, (256,), 4, 64, Causal(), ("pytorch",), (1 / 3,), clock="host"),
     Row("cpu", 8, (56, 56), 4, 32, Neighborhood((7, 7)), ("pytorch",), (7, 4), clock="cpu"),
 ]
