@@ -59,7 +59,7 @@ class Sizes(NamedTuple):
     """Whether the keys have a shape and offsets of their own."""
 
 
-class _Grower:
+class Grower:
     """Draws the patterns that are valid for some sizes."""
 
     def __init__(self, random, sizes, device):
@@ -166,7 +166,7 @@ def random_tree(random, device="cpu", ranks=(1, 1, 2, 3)):
 
     queries, is_cross = tokens(), random.random() < 0.4
     sizes = Sizes(queries, tokens() if is_cross else queries, random.choice([1, 1, 3]), random.choice([1, 2]), is_cross)
-    grower = _Grower(random, sizes, device)
+    grower = Grower(random, sizes, device)
     return grower.union(1) if random.random() < 0.25 else grower.intersection(2), sizes
 
 
