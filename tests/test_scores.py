@@ -177,6 +177,15 @@ def test_alibi_numbers_tokens_of_any_shape(target, align, leading):
     check(target, inputs, bias=Alibi(target.randn(*leading, inputs[0].shape[-2]) / 8, align))
 
 
+def test_distances_do_not_magnify_the_outputs_rounding_in_the_slopes_gradient(target):
+    """A lone key 300 tokens away gives none. Dropout's factor makes the output inexact."""
+    half = target._replace(dtype=torch.float16)
+    bias = Alibi(half.randn(2) / 1000, "end")
+    inputs = half.inputs((20,), (320,), batch=1)
+    got = compare(inputs, foveal.Prefix(1), backend=half.backend, wanted=["dbias"], bias=bias, dropout_p=0.25)
+    assert got["dbias"].abs().max() <= 1e-3
+
+
 def test_biases_of_one_kind_add_up(target):
     skip_the_interpreter(target)
     tables = [RelativeBias(target.randn(2, 13, 13)) for _ in range(2)]

@@ -22,7 +22,7 @@ _ELEMENTS = 4096  # Per program.
 _NOTHING = tl.constexpr(-math.inf)
 
 
-OFFSET, DELTA, NORMALISER, UNREFINED = (tl.constexpr(slot) for slot in range(4))
+OFFSET, DELTA, NORMALISER, BY_LSE = (tl.constexpr(slot) for slot in range(4))
 
 
 class Statistics(NamedTuple):
@@ -30,7 +30,7 @@ class Statistics(NamedTuple):
 
     A query's *offset* turns its scores into the logs of its probabilities. Its *delta*, `grad_lse - out · grad_out`,
     is added to the gradients of its probabilities. Normalised statistics have two more slots: for the normaliser, and
-    for the lse's gradient while the delta awaits refining. A normaliser that is not refined is a base-2 log.
+    for the lse's gradient. A normaliser that is not refined is a base-2 log.
     """
 
     data: Tensor
@@ -166,8 +166,10 @@ def _statistics(
         grads = tl.load(starts + (dims if B.unit > 1 else dims * grad.strides.dim), wanted, 0)
         outs = tl.load(out + row[:, None] * B.value_dim + dims, wanted, 0)
         delta -= tl.sum(outs.to(tl.float32) * grads.to(tl.float32), 1)
+    by_lse = tl.zeros([B.rows], tl.float32)
     if B.has_grad_lse:
-        delta += tl.load(grad_lse.data + class_offset(grad_lse.strides, batch, head, place), inside, 0)
+        by_lse += tl.load(grad_lse.data + class_offset(grad_lse.strides, batch, head, place), inside, 0)
+        delta += by_lse
     row_lse = tl.load(lse + row, inside, 0)
     blind = row_lse == _NOTHING
     residue = (place[0], place[1], place[2] % spacing)
@@ -177,7 +179,10 @@ def _statistics(
         + (place[2] // spacing).to(tl.int64) * (4 if B.normalised else 2)
     )
     tl.store(at + OFFSET, tl.where(blind, 0.0, exponent_offset(row_lse, B.explicit)), inside)
-    tl.store(at + (UNREFINED if B.refined else DELTA), tl.where(blind, 0.0, delta), inside)
+    if B.normalised:
+        tl.store(at + BY_LSE, tl.where(blind, 0.0, by_lse), inside)
+    if not B.refined:
+        tl.store(at + DELTA, tl.where(blind, 0.0, delta), inside)
     if B.normalised and not B.refined:
         tl.store(at + NORMALISER, tl.log2(tl.load(normaliser + row, inside, 1.0)), inside)
     if B.cleared_dim > 0:

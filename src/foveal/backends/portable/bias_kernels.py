@@ -5,7 +5,7 @@ import triton.language as tl
 
 from ..gpu.operands import Operand
 from ..gpu.resident import Walk
-from ..gpu.scores import along_keys, distances, in_blocks, product_scale
+from ..gpu.scores import along_keys, in_blocks, product_scale
 from ..gpu.softmax import Scale
 from ..gpu.statistics import Statistics
 from ..gpu.walk import in_plane, is_inside, run_origin
@@ -26,11 +26,7 @@ def _zero(B: tl.constexpr) -> tuple:
 
 @triton.jit
 def _row_step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
-    rows, pairs = fixed[1], recompute(fixed, frame, box, B, KIND)
-    grads = logit_gradients(rows, pairs, frame, B)
-    if B.bias >= 0:
-        grads *= distances(frame.stage.biases[B.bias], pairs.pairs, B) * -1.0
-    return (state[0] + tl.sum(grads, 1),)
+    return (state[0] + tl.sum(logit_gradients(fixed[1], recompute(fixed, frame, box, B, KIND), frame, B), 1),)
 
 
 @triton.jit
@@ -59,7 +55,7 @@ def row_sums_kernel(
     scale: Scale,
     B: tl.constexpr,
 ) -> None:
-    """The logits' gradients summed along each row, for every query head: for slopes, times minus the distance."""
+    """The logits' gradients summed along each row, for every query head."""
     operands = (rows, columns, stats, sums)
     walk_tiles(hoist_shift, _zero, hold_rows, _row_step, _finish, operands, group, walk, gather, stage, scale, B)
 

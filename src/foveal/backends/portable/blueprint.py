@@ -24,6 +24,7 @@ Pass = Literal[
     "queries",
     "key sums",
     "query sums",
+    "slopes",
     "tensor",
     "table",
     "table and queries",
@@ -32,7 +33,7 @@ Pass = Literal[
     "spread",
 ]
 """Forward has a second form for decoding. Backward is two passes, named after their rows, so that neither needs
-atomics. The next five are for the gradients of biases, and the last three are the unfused halves."""
+atomics. The next six are for the gradients of biases, and the last three are the unfused halves."""
 
 KEY_PASSES = ("keys", "spread")
 """Those whose slabs are key heads."""
@@ -79,7 +80,7 @@ _SINGLE: dict[str, dict[int, _Step]] = {
 }
 _HALF_VAST = _Step(128, 64, 8, 2)  # For a tensor's gradient, up to dim 128.
 _FEW_QUERIES, _MANY_KEYS, _MOST_PACKED_ROWS = 16, 512, 64  # Of decoding.
-_LIKE = {"key sums": "keys", "query sums": "queries", "table": "tensor"}
+_LIKE = {"key sums": "keys", "query sums": "queries", "slopes": "queries", "table": "tensor"}
 
 
 @dataclass(frozen=True)
@@ -246,7 +247,7 @@ def blueprint_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_uni
     explicit, refined = form_for(problem, tf32)
     widest = 128 if which in ("forward", *_HALVES) or not gathered else _BACKWARD_PIECE
     pieces = _pieces(step.columns, widest)
-    if which not in ("forward", "decode", "queries"):
+    if which not in ("forward", "decode", "queries", "slopes"):
         stage |= {"extras": False, "sink": False}
     if refined:
         stage["normalised"] = True

@@ -11,7 +11,7 @@ import triton.language as tl
 from ..gpu.resident import Walk
 from ..gpu.scores import sink_of
 from ..gpu.softmax import Scale
-from ..gpu.statistics import DELTA, NORMALISER, UNREFINED, Statistics, statistics_at
+from ..gpu.statistics import BY_LSE, DELTA, NORMALISER, Statistics, statistics_at
 from .boxes import Box, Frame, rows_inside
 from .pairs import hoist_shift, hold_rows, recompute, weight_gradients
 from .walking import Gather, walk_tiles
@@ -46,7 +46,7 @@ def _finish(
     mass, inside = tl.where(mass == 0.0, 1.0, mass), rows_inside(frame)
     at = statistics_at(operands[2], frame.walk, (batch, head, frame.residue), frame.origin, frame.row_offsets, B)
     tl.store(at + NORMALISER, tl.div_rn(tl.full([B.rows], 1.0, tl.float32), mass), inside)
-    tl.store(at + DELTA, tl.load(at + UNREFINED, inside) - tl.div_rn(moment, mass), inside)
+    tl.store(at + DELTA, tl.load(at + BY_LSE, inside) - tl.div_rn(moment, mass), inside)
 
 
 @triton.jit

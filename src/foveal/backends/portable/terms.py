@@ -20,6 +20,7 @@ from ...planning.listing import envelope
 from ...planning.plan import Run, Tile, Tiling, make_plans
 from ...planning.problem import Problem
 from ..contract import Inputs, Wanted
+from ..gpu.extras import extra_tensors
 from ..gpu.launch import Kernel
 from ..gpu.operands import per_row
 from ..gpu.resident import Table, resident_tables
@@ -28,9 +29,10 @@ from ..gpu.statistics import Form, Statistics, sink_gradient
 from .bias_kernels import block_gradients_kernel, box_sums_kernel, row_sums_kernel, table_kernel
 from .blueprint import INTERPRETER, Blueprint, Pass, cut_for
 from .launches import Launches, prepare
+from .slopes_kernel import slopes_kernel
 
 _row_sums, _box_sums, _table = Kernel(row_sums_kernel), Kernel(box_sums_kernel), Kernel(table_kernel)
-_block_gradients = Kernel(block_gradients_kernel)
+_block_gradients, _slopes = Kernel(block_gradients_kernel), Kernel(slopes_kernel)
 _WARPS = 32  # Per multiprocessor, among which a table's work is divided. More would add sums and gain no speed.
 
 
@@ -65,7 +67,8 @@ class Backward(NamedTuple):
         query_side, key_side = (self.inputs.query, self.grad, *written), self.inputs[1:3]
         sides = (key_side, query_side) if which == "key sums" else (query_side, key_side)
         unit = pair_unit(self.problem, self.inputs.terms)
-        return prepare(self.problem, which, *sides, unit_of_pairs=unit, selection=self.inputs.selection)
+        extras = extra_tensors(self.problem, self.inputs.terms) if which == "slopes" else ()
+        return prepare(self.problem, which, *sides, extras, unit_of_pairs=unit, selection=self.inputs.selection)
 
 
 def table_gives_queries(problem: Problem, wanted: Wanted) -> bool:
@@ -89,7 +92,7 @@ def term_gradients(call: Backward, wanted: Wanted, query_grad: Tensor | None = N
         elif role == roles.BLOCKS:
             grads[place] = _of_blocks(call, bias, number)
         elif role != roles.TENSOR:
-            grads[place] = _along_rows(call, "query sums", number).sum(-1).sum_to_size(bias.shape)
+            grads[place] = _along_rows(call, "slopes", number).sum(-1).sum_to_size(bias.shape)
         elif bias.shape[3] == 1:
             grads[place] = _along_rows(call, "query sums")[..., None].sum_to_size(bias.shape).contiguous()
         elif bias.shape[2] == 1:
@@ -114,7 +117,8 @@ def _along_rows(call: Backward, which: Pass, slopes: int = -1) -> Tensor:
     sums = call.stats.data.new_empty((problem.batch, problem.heads, *tokens))
     blueprint = _for_bias(launches.blueprint, slopes)
     arguments = call.stats, problem.group, per_row(sums.movedim(1, -1), tokens)
-    _row_sums.launch_all(launches.stream, launches._replace(blueprint=blueprint).calls(arguments, call.stage))
+    kernel = _slopes if which == "slopes" else _row_sums
+    kernel.launch_all(launches.stream, launches._replace(blueprint=blueprint).calls(arguments, call.stage))
     return sums.flatten(2)
 
 
