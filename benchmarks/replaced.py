@@ -1,22 +1,23 @@
-"""Measure the host time that a replaced name adds to foveal's own call: `python benchmarks/replaced.py FOLDER`."""
+"""Measure the host time that a replaced name adds to foveal's own call: `python benchmarks/replaced.py FOLDER`.
 
-import contextlib
+The tensors are on the GPU if there is one, and otherwise on the CPU.
+"""
+
 import json
+import statistics
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
-from unittest import mock
 
 import torch
 
 import foveal
 from foveal import sparse
 from foveal.cli.bench import results
-from foveal.planning.problem import Problem
 
 Pair = tuple[Callable[[], object], Callable[[], object]]
-ROUNDS, AT_A_TIME = 200, 20
+ROUNDS, AT_A_TIME = 100, 20
 
 
 def natten_calls() -> dict[str, Pair]:
@@ -97,45 +98,34 @@ def morphottention_calls() -> dict[str, Pair]:
     }
 
 
+def _seconds(call: Callable[[], object]) -> float:
+    start = time.perf_counter()
+    call()
+    return time.perf_counter() - start
+
+
 def added_microseconds(pairs: dict[str, Pair]) -> dict[str, float]:
-    """All calls take turns, a few at a time, and each counts with the time that its fastest tenth stays under."""
-    times: dict[Callable[[], object], list[float]] = {call: [] for pair in pairs.values() for call in pair}
+    """The median difference between calls that follow each other, since the host's speed drifts by more than that."""
+    differences: dict[str, list[float]] = {name: [] for name in pairs}
     for _ in range(ROUNDS):
-        for call, spent in times.items():
-            for _ in range(AT_A_TIME):
-                start = time.perf_counter()
-                call()
-                spent.append(time.perf_counter() - start)
-    typical = {call: sorted(spent)[len(spent) // 10] for call, spent in times.items()}
-    return {name: 1e6 * (typical[replaced] - typical[native]) for name, (replaced, native) in pairs.items()}
-
-
-@contextlib.contextmanager
-def without_kernels() -> Iterator[None]:
-    """Leaves only the host's work, as on a GPU."""
-
-    def half(problem: Problem, method: str, rows: torch.Tensor, *_: object) -> torch.Tensor:
-        return rows.new_empty((*rows.shape[:-1], 9 if method == "scores" else problem.value_dim))
-
-    with (
-        mock.patch("foveal.backends.eager.forward", lambda *_: None),  # noqa: PT008  # A mock would keep its calls.
-        mock.patch("foveal.backends.halves.family.serve", half),
-        mock.patch("foveal.ops.sparse_operators.run", lambda _operation, out, *_: out.data),
-        mock.patch("foveal.ops.merge._composed", lambda branches: tuple(branches[:2])),
-    ):
-        yield
+        for name, (replaced, native) in pairs.items():
+            if torch.cuda.is_available():
+                torch.cuda.synchronize()  # Or a full queue would make calls wait.
+            differences[name] += [_seconds(replaced) - _seconds(native) for _ in range(AT_A_TIME)]
+    return {name: 1e6 * statistics.median(each) for name, each in differences.items()}
 
 
 def main(folder: Path) -> None:
     torch.set_num_threads(1)
-    pairs = natten_calls() | blksprs_calls() | morphottention_calls()
-    whole = added_microseconds(pairs)
-    with without_kernels():
-        host = added_microseconds(pairs)
-    costs = {f"Added by `{name}`": f"{host[name]:.0f} µs ({whole[name]:.0f} with CPU kernels)" for name in pairs}
-    text = json.dumps({"setting": results.setting("cpu"), "costs": costs}, indent=1, ensure_ascii=False)
+    device = "cuda" if torch.cuda.is_available() else "cpu"
+    setting = results.setting(device)  # Before the stand-ins, which would count as installed peers.
+    with torch.device(device):
+        pairs = natten_calls() | blksprs_calls() | morphottention_calls()
+    added = added_microseconds(pairs)
+    costs = {f"Added by `{name}`": f"{microseconds:.0f} µs" for name, microseconds in added.items()}
+    text = json.dumps({"setting": setting, "costs": costs}, indent=1, ensure_ascii=False)
     (folder / "costs").mkdir(parents=True, exist_ok=True)
-    (folder / "costs" / "replaced.json").write_text(text + "\n", encoding="utf-8")
+    results.file_for(folder / "costs", f"replaced {setting['device']}").write_text(text + "\n", encoding="utf-8")
     print(text)
 
 
