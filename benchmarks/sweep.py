@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
+from torch._functorch import config as compiler_config
 
 from foveal import Causal, Neighborhood, Pattern, Window
 from foveal.cli.bench import results
@@ -22,7 +23,7 @@ from foveal.cli.bench.timing import race
 LEAST_RATIO = 0.9
 MOST_MASKED = 8192
 """Tokens, up to which PyTorch's attention is tried with a dense mask."""
-MOST_PROCESSES = 15
+MOST_PROCESSES, TURN_MS = 15, 20
 
 
 def shape(batch: int, tokens: Any, heads: int, dim: int, pattern: Pattern | None = None, **options: Any) -> Row:
@@ -80,15 +81,16 @@ SHAPES = [
 
 
 def measured(trial: Trial, runs: dict[str, Any]) -> dict[str, Any]:
-    result = {"missing": trial.missing, "setting": results.setting("cuda"), **trial.facts()}
+    result = {"missing": trial.missing, "setting": results.setting(trial.row.device), **trial.facts()}
     for which, contenders in runs.items():
-        ms = race(contenders, "gpu")
+        ms = race(contenders, trial.row.clock, TURN_MS)
         peer = min(ms.keys() - {"foveal"}, key=ms.__getitem__, default="flex")
         result[which] = results.entry(ms, None, peer, "ratio", LEAST_RATIO)
     return result
 
 
 def work(folder: Path, rows: Sequence[Row | None], barrier: Any, lock: Any) -> None:
+    compiler_config.donated_buffer = False  # Or Flex could run its backward only once.
     try:
         for row in rows:
             if row is not None:

@@ -43,10 +43,10 @@ def _host(run: Run, repeats: int) -> list[float]:
 _CLOCKS = {"gpu": _gpu, "cpu": _cpu, "host": _host}
 
 
-def race(runs: Mapping[str, Run], clock: str) -> dict[str, float]:
+def race(runs: Mapping[str, Run], clock: str, turn_ms: float | None = None) -> dict[str, float]:
     """Median milliseconds. Each round starts with another contender."""
     measure, names = _CLOCKS[clock], list(runs)
-    repeats = {name: math.ceil(_TURN_MS / min(measure(run, 2))) for name, run in runs.items()}
+    repeats = {name: math.ceil((turn_ms or _TURN_MS) / min(measure(run, 2))) for name, run in runs.items()}
     times: dict[str, list[float]] = {name: [] for name in names}
     for start in range(_ROUNDS):
         for name in names[start % len(names) :] + names[: start % len(names)]:
