@@ -6,10 +6,12 @@ import torch
 from torch import Tensor, nn
 
 from ..ops.attention import attention
-from ..ops.checks import checked_pattern, checked_scale
+from ..ops.checks import autocast, checked_pattern, checked_scale
+from ..ops.morphology import without_padding
 from ..ops.terms import checked_dropout, only_neighborhood
-from ..patterns import Pattern, RelativeBias
+from ..patterns import Lengths, Pattern, RelativeBias
 from ..patterns.checks import integer
+from ..patterns.joins import sequences_in
 from ._shared import check_tokens, checked_heads, described, factory, joined
 
 
@@ -89,18 +91,42 @@ class Attention(nn.Module):
     def forward(self, x: Tensor, pattern: Pattern | None = None) -> Tensor:
         """Returns a tensor of the shape of `x`. `pattern` is joined to the module's own by `&`."""
         check_tokens(x, self.dim)
-        heads = self.qkv(x).unflatten(-1, (self.num_heads + 2 * self.kv_heads, self.head_dim))
+        pattern = checked_pattern(joined(self.pattern, pattern))
+        heads = self._projected(self._without_padding(x, pattern))
         query, key, value = heads.split([self.num_heads, self.kv_heads, self.kv_heads], -2)
         out = attention(
             query,
             key,
             value,
-            joined(self.pattern, pattern),
+            pattern,
             scale=self.scale,
             bias=None if self.rpb is None else RelativeBias(self.rpb),
             dropout_p=self.dropout if self.training else 0.0,
         )
         return self.proj(out.flatten(-2))
+
+    def _without_padding(self, x: Tensor, pattern: Pattern) -> Tensor:
+        """With zeros for tokens past both `Lengths`, whose NaN would reach the gradient of `qkv`."""
+        lengths = sequences_in(pattern)
+        if not isinstance(lengths, Lengths) or lengths.query_lengths is None:
+            return x
+        given = lengths.key_lengths, lengths.query_lengths
+        fit = [each.device == x.device and each.shape[0] == x.shape[0] for each in given]
+        return without_padding(x, pattern) if all(fit) else x  # `attention` refuses those that do not.
+
+    def _projected(self, x: Tensor) -> Tensor:
+        """`x` is blamed only once `qkv` refuses it: an offloaded or quantised layer takes other devices and dtypes."""
+        try:
+            heads = self.qkv(x)
+        except RuntimeError as error:
+            weight = getattr(self.qkv, "weight", None)
+            if type(error) is RuntimeError and isinstance(weight, Tensor) and weight.is_floating_point():
+                if x.device != weight.device:
+                    raise ValueError(f"x must be on the module's device {weight.device}, got {x.device}") from error
+                if len({tensor.dtype for tensor in autocast(x.new_empty(0), weight.new_empty(0))}) > 1:
+                    raise TypeError(f"x must have the module's dtype {weight.dtype}, got {x.dtype}") from error
+            raise
+        return heads.unflatten(-1, (self.num_heads + 2 * self.kv_heads, self.head_dim))
 
     def extra_repr(self) -> str:
         return described(

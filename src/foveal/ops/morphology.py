@@ -63,7 +63,7 @@ def morphological_attention(
     tau = _checked_tau(tau, x, heads)
     pattern = _pattern_for(x, heads, pattern)
 
-    query, key, value, gate = heads_of(_without_padding(x, pattern), w_phi, gate_q, gate_k, w_v, projection)
+    query, key, value, gate = heads_of(without_padding(x, pattern), w_phi, gate_q, gate_k, w_v, projection)
     if aggregate == "softmax":
         return attend_checked(query, key, value, pattern, scale / 2, None, None)[0].flatten(-2)
     taus = tau.to(wide).expand(heads) if isinstance(tau, Tensor) else gate.new_ones(heads) * tau
@@ -78,7 +78,7 @@ def _pattern_for(x: Tensor, heads: int, given: Any) -> Pattern:
     return checked_call(like, like, like, given, None, False, None)[3]
 
 
-def _without_padding(x: Tensor, pattern: Pattern) -> Tensor:
+def without_padding(x: Tensor, pattern: Pattern) -> Tensor:
     """With zeros for tokens that are neither queries nor keys, whose NaN would reach the weights' gradients."""
     sequences = sequences_in(pattern)
     used = None if sequences is None else sequences._used(math.prod(x.shape[1:-1]))
