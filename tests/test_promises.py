@@ -242,6 +242,7 @@ def test_unused_memory_may_hold_anything(operation, served, deterministic):
 # 3. Extreme values
 
 
+@thorough
 @each_operation(Part.LOGITS)
 def test_uniformly_large_logits(operation, served):
     """The padding of a partial box, whose logit is 0, must not count."""
@@ -262,6 +263,7 @@ def test_outputs_for_huge_logits(operation, served):
             trial.hold_only()
 
 
+@thorough
 @each_operation(Part.BIASES)
 def test_the_lowest_biases(operation, served):
     for lowest in torch.finfo(served.dtype).min, -math.inf:
@@ -458,6 +460,7 @@ def test_bad_input_is_refused_by_name(operation, first_choice):
             assert value in str(caught.value)
 
 
+@thorough
 @each_operation(Part.BAD_VALUES)
 def test_bad_values_in_tensors(operation, served, deterministic):
     trial = Trial(operation, served)
