@@ -65,10 +65,10 @@ class Backward(NamedTuple):
 
     def prepare(self, which: Pass, *written: Tensor) -> Launches:
         query_side, key_side = (self.inputs.query, self.grad, *written), self.inputs[1:3]
-        sides = (key_side, query_side) if which == "key sums" else (query_side, key_side)
+        rows, columns = (key_side, query_side) if which == "key sums" else (query_side, key_side)
         unit = pair_unit(self.problem, self.inputs.terms)
         extras = extra_tensors(self.problem, self.inputs.terms) if which == "slopes" else ()
-        return prepare(self.problem, which, *sides, extras, unit_of_pairs=unit, selection=self.inputs.selection)
+        return prepare(self.problem, which, rows, columns, extras, unit_of_pairs=unit, selection=self.inputs.selection)
 
 
 def table_gives_queries(problem: Problem, wanted: Wanted) -> bool:

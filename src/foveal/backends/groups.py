@@ -1,0 +1,68 @@
+"""Backward with few key heads, whose tiles would be too few to fill a GPU: each sums over a whole group of query heads.
+
+Backends then get copies of every key head, each with a part of its group, and the copies' gradients are added up.
+"""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+import math
+
+import numpy as np
+from torch import Tensor
+
+from ..planning.problem import Problem, width_of
+from .contract import Gradients, Inputs
+
+_TILE = 128  # Keys.
+_ENOUGH_WAVES = 4  # Of tiles. It also bounds the copies' memory.
+_FLOPS = 4e12  # Of one multiprocessor.
+_BYTES = 3e12
+_HOST = 5e-4  # Seconds that a call with copies may take the host, as it is not replayed.
+
+
+def _most_queries(problem: Problem) -> int:
+    """That see one key, from a sample."""
+    axes = problem.geometry.transposed().parts[0].axes
+    bounds = (axis.bounds(np.linspace(0, axis.rows - 1, 9).astype(int)) for axis in axes)
+    return math.prod(int((high - low).max()) for low, high in bounds)
+
+
+def _seconds(problem: Problem, copies: int, tiles: int, multiprocessors: int) -> float:
+    mean, most, waves = problem.pairs / problem.keys, _most_queries(problem), tiles * copies / multiprocessors
+    queries = max(most, waves * mean) if most > 1.5 * mean else math.ceil(waves) * mean  # Uneven tiles pack well.
+    width = width_of(max(problem.dim, problem.value_dim), 64)
+    products = queries * problem.group / copies * _TILE * 10 * width / _FLOPS
+    moved = 4 * copies * sum(map(math.prod, problem.shapes[1:])) * problem.dtype.itemsize
+    return products if copies == 1 else max(products + moved / _BYTES, _HOST)
+
+
+@functools.lru_cache(maxsize=1024)
+def with_smaller_groups(problem: Problem) -> Problem:
+    """The problem itself, unless that pays."""
+    if problem.hardware is None or problem.group == 1 or problem.scoring.extras:
+        return problem
+    tiles, most = problem.batch * problem.kv_heads * -(-problem.keys // _TILE), problem.hardware.multiprocessors
+    choices = [1]
+    for copies in range(2, problem.group + 1):
+        if problem.group % copies == 0 and tiles * choices[-1] < _ENOUGH_WAVES * most:
+            choices.append(copies)
+    if len(choices) == 1 or (copies := min(choices, key=lambda n: _seconds(problem, n, tiles, most))) == 1:
+        return problem
+    heads = problem.kv_heads * copies
+    shapes = problem.shapes[0], *((*shape[:-2], heads, shape[-1]) for shape in problem.shapes[1:])
+    return dataclasses.replace(problem, shapes=shapes, kv_heads=heads)
+
+
+def repeated(inputs: Inputs, heads: int) -> Inputs:
+    """A single head is repeated without a copy."""
+    key, value = (t.unsqueeze(-2).expand(*t.shape[:-1], heads // t.shape[-2], -1).flatten(-3, -2) for t in inputs[1:3])
+    return inputs._replace(key=key, value=value)
+
+
+def added_up(grads: Gradients, heads: int) -> Gradients:
+    def add(grad: Tensor | None) -> Tensor | None:
+        return grad if grad is None else grad.unflatten(-2, (heads, -1)).sum(-2)
+
+    return grads._replace(key=add(grads.key), value=add(grads.value))
