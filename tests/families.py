@@ -24,7 +24,8 @@ def _attention(tokens, dim, pattern, backend, *, batch=1, **options):
 
 def _scored(backend):
     extras = {"extra_key": _randn(1, 5, 1, 64), "extra_value": _randn(1, 5, 1, 64)}
-    return _attention((264,), 64, Causal(), backend, bias=_randn(2, 264, 264), sink=_randn(2), **extras)
+    bias = _randn(2, 264, 264), foveal.Alibi(_randn(2))
+    return _attention((264,), 64, Causal(), backend, bias=bias, sink=_randn(2), **extras)
 
 
 def _out_of_range(backend):
@@ -64,6 +65,8 @@ def _indexing():
 FAMILIES = {
     "hopper": lambda: _attention((700,), 128, Causal(), "hopper"),
     "hopper-64": lambda: _attention((23, 25), 40, Neighborhood((15, 11), dilation=(1, 2)), "hopper"),
+    "hopper-one": lambda: _attention((200,), 64, Causal(), "hopper"),
+    "hopper-three": lambda: _attention((380,), 64, None, "hopper"),
     "hopper-256": lambda: _attention((300,), 256, None, "hopper"),
     "hopper-narrow": lambda: _attention((300,), 64, Blocks(torch.ones(5, 5).tril(-1).bool().cuda(), 64), "hopper"),
     "hopper-scored": lambda: _scored("hopper"),

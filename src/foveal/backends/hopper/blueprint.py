@@ -11,7 +11,8 @@ from typing import Literal, NamedTuple
 
 import torch
 
-from ...patterns.geometry import Triple
+from ...patterns.geometry import Axis, Triple
+from ...planning.cuts import Reach
 from ...planning.plan import Tiling
 from ...planning.problem import Problem, width_of
 from ...planning.selected import fitted_boxes, has_narrow_blocks
@@ -93,6 +94,8 @@ class _Shared(Staged):
 class Forward(_Shared):
     value_width: int
     stages: int
+    query_stages: int
+    """With two, the next tile's loads need not wait for this one's last scores."""
     query_in_registers: bool
     """Saves reading it from shared memory at every step, where registers allow."""
     out_over_query: bool
@@ -103,15 +106,39 @@ class Forward(_Shared):
         return max(self.width, self.value_width)
 
 
+class _Form(NamedTuple):
+    """Of a forward program. Its costs are microseconds of a multiprocessor, fitted on an H100 at dim 64."""
+
+    warpgroups: int
+    columns: int
+    per_tile: float
+    per_box: float
+    per_mask: float
+
+    def cost(self, axis: Axis) -> float:
+        boxes, _, full = Reach.of(axis, _ROWS * self.warpgroups, hide_padding=False).boxes(self.columns)
+        return self.per_tile * len(boxes) + self.per_box * boxes.sum() + self.per_mask * (boxes - full).sum()
+
+
+_FORMS = _Form(1, 64, 0.49, 0.32, 0.13), _Form(2, 128, 1.16, 1.13, 0.36), _Form(3, 128, 1.56, 1.48, 1.17)
+"""Narrow heads are bound by the exponentials, which three warpgroups keep busy. One wastes least on short rows."""
+
+
+def _forward_form(problem: Problem, widest: int, is_lean: bool) -> tuple[int, int]:
+    """Warpgroups and columns."""
+    if is_narrow(problem):
+        return 1, 64
+    if widest <= 64 and problem.geometry.is_sequence and is_lean and problem.rule is None:
+        return min(_FORMS, key=lambda form: form.cost(problem.geometry.parts[0].axes[-1]))[:2]
+    return 2, 64 if widest == 256 else 128
+
+
 @functools.lru_cache(maxsize=1024)
 def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED) -> tuple[Forward, Tiling]:
     width, value_width = width_of(problem.dim, _NARROWEST), width_of(problem.value_dim, _NARROWEST)
     widest = max(width, value_width)
-    columns = 64 if widest == 256 or is_narrow(problem) else 128
-    # Narrow heads are bound by the exponentials, which a third warpgroup keeps busy.
     is_lean = not problem.scoring.biases and problem.scoring.dropout == 0
-    has_three = widest <= 64 and problem.geometry.is_sequence and is_lean and problem.rule is None
-    warpgroups = 3 if has_three else 1 if is_narrow(problem) else 2
+    warpgroups, columns = _forward_form(problem, widest, is_lean)
     row_box, column_box = fitted_boxes(problem, _ROWS * warpgroups, columns)
     blueprint = Forward(
         problem.dtype,
@@ -127,6 +154,7 @@ def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED) -> tuple[
         pair_unit=streaming.pair_unit,
         value_width=value_width,
         stages=4 if widest <= 64 and streaming.bias < 0 else 2,
+        query_stages=2 if warpgroups == 3 else 1,
         query_in_registers=warpgroups < 3 and widest <= 128 and is_lean,
         out_over_query=width == value_width >= (256 if streaming.bias < 0 else 128),
         **staged(problem),

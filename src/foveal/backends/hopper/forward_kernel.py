@@ -272,7 +272,7 @@ def forward_kernel(
     bias_placement: gl.tuple,
     B: gl.constexpr,
 ) -> None:
-    queries = make_ring(boxes_for(query, B.warpgroups), 1, 1)
+    queries = make_ring(boxes_for(query, B.warpgroups * B.query_stages), 1, 1)
     rings = _Four(
         queries,
         make_ring(boxes_for(key, B.stages), 1, B.warpgroups),

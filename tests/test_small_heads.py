@@ -1,0 +1,39 @@
+"""The forms of `hopper`'s forward for sequences with head dims up to 64."""
+
+import dataclasses
+
+import pytest
+import torch
+from conftest import Target
+from score_options import check
+
+from foveal import Causal, Window
+from foveal.ops.checks import checked_pattern
+from foveal.planning.problem import describe
+
+pytest.importorskip("triton")
+
+from foveal.backends.hopper.blueprint import forward_for
+
+CASES = pytest.mark.parametrize(
+    ("tokens", "pattern", "warpgroups"),
+    [(200, Causal(), 1), (3000, Window(127, 0), 1), (1000, Causal(), 2), (380, None, 3), (4001, Causal(), 3)],
+    ids=str,
+)
+
+
+@CASES
+def test_the_choice_follows_the_boxes(tokens, pattern, warpgroups):
+    shape = 1, tokens, 2, 64
+    problem = describe(shape, shape, torch.bfloat16, torch.device("cpu"), checked_pattern(pattern), None)
+    assert forward_for(problem)[0].warpgroups == warpgroups
+    assert forward_for(dataclasses.replace(problem, dim=128))[0].warpgroups == 2
+
+
+@CASES
+@pytest.mark.hopper
+@pytest.mark.parametrize(("dim", "names"), [(64, ""), (24, "softcap sink extras")])
+def test_every_program_takes_several_tiles(tokens, pattern, warpgroups, dim, names):
+    target = Target("hopper", "cuda", torch.bfloat16)
+    slabs = -(-400 * 64 * max(warpgroups, 2) // tokens)
+    check(target, target.inputs((tokens,), batch=1, heads=slabs, dim=dim), pattern, names, backward=False)
