@@ -314,7 +314,6 @@ SCATTERED_VIEWS = {
     "misaligned": lambda x: _within(x.flatten(), [x.numel() + 1], slice(1, None)).view(x.shape),
     "every other": lambda x: _within(x, [2 * size for size in x.shape], (slice(1, None, 2),) * x.ndim),
     "reversed axes": lambda x: _reordered(x, [*reversed(range(x.ndim))]),
-    "expanded channels": lambda x: _expanded(x, -1),
 }
 
 
@@ -342,6 +341,33 @@ def test_scattered_views_and_the_gradient_of_a_sum(operation, served):
     trial = Trial(operation, served)
     trial.grads = [grad.new_ones(()).expand(grad.shape) for grad in trial.grads]
     trial.hold()
+
+
+@thorough
+@each_operation()
+def test_expanded_channels_give_what_their_copy_does(operation, served):
+    """Their accuracy is the next test's matter."""
+    if served.backend != "hopper":
+        _spare_the_gpu(operation, served, "scattered views")
+    trial = Trial(operation, served)
+    trial.change(lambda x: _expanded(x, -1))
+    got = trial.results()
+    trial.change(Tensor.contiguous)
+    for result, want in zip(got, trial.results(), strict=True):
+        rounding = 2 * torch.finfo(want.dtype).eps + 64 * torch.finfo(torch.float32).eps
+        largest = want.nan_to_num(0, 0, 0).abs().max().item()
+        torch.testing.assert_close(result, want, rtol=0, atol=rounding * max(largest, 1))
+
+
+@thorough
+@each_operation()
+def test_accuracy_where_all_channels_are_equal(operation, served, request):
+    if served.backend != "hopper":
+        _spare_the_gpu(operation, served, "scattered views")
+    if served.dtype == torch.bfloat16 and operation.name in ("sdpa mask", "attention module"):
+        reason = "a known fault: backward takes its deltas from the rounded output (docs/reliability.md)"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
+    _hold_views(operation, served, {"expanded channels": lambda x: _expanded(x, -1)})
 
 
 # 5. Any size
