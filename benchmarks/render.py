@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import Any
 
 from foveal.cli.bench import results
 from foveal.cli.bench.row import Row
@@ -12,6 +13,7 @@ ROOT = Path(__file__).resolve().parent.parent
 RESULTS, PAGE, CHART = ROOT / "benchmarks" / "results", ROOT / "docs" / "performance.md", ROOT / "docs" / "speed.svg"
 START, END = "<!-- From here, benchmarks/render.py writes. -->\n", "<!-- To here. -->\n"
 
+_PASSES = "forward", "backward"
 _PACKAGES = {"torch": "PyTorch", "triton": "Triton", "cudnn": "cuDNN", "natten": "NATTEN"}
 _COLOURS = {"foveal": "#d1495b", "cudnn": "#30638e", "flex": "#9db4c0", "natten": "#edae49", "pytorch": "#5b8e7d"}
 
@@ -30,6 +32,17 @@ def _versions(setting: dict[str, str]) -> str:
     return ", ".join(f"{label} {setting[name]}" for name, label in _PACKAGES.items() if name in setting)
 
 
+def _sweep(shapes: results.Results) -> str:
+    def cell(timed: dict[str, Any]) -> str:
+        return f"{timed['ms']['foveal']:#.3g} ms, {timed['ratio']:.2f}× {results.LABELS[timed['peer']]}"
+
+    setting = next(iter(shapes.values()))["setting"]
+    ordered = sorted(shapes.items(), key=lambda item: min(item[1][which]["ratio"] for which in _PASSES))
+    lines = ((name, *(cell(shape[which]) for which in _PASSES)) for name, shape in ordered)
+    table = _table(("Batch × tokens, heads, dim", "Forward", "Backward"), lines)
+    return f"## Other shapes on an {setting['device']}\n\n{_versions(setting)}. The worst come first.\n\n{table}"
+
+
 def figures() -> str:
     recorded = _recorded()
     problems = ((name, str(row)) for name, row in ROWS.items() if any(name in rows for rows in recorded))
@@ -38,6 +51,7 @@ def figures() -> str:
         settings = [row["setting"] for row in rows.values()]
         versions = "; ".join(dict.fromkeys(map(_versions, settings)))
         sections.append(f"## {settings[0]['device']}\n\n{versions}.\n\n{_table(results.COLUMNS, results.cells(rows))}")
+    sections += [_sweep(results.load(path)) for path in sorted(RESULTS.glob("sweep/*.json"))]
     records = [json.loads(path.read_text(encoding="utf-8")) for path in sorted(RESULTS.glob("costs/*.json"))]
     costs = ((name, value, each["setting"]["device"]) for each in records for name, value in each["costs"].items())
     return "\n".join([*sections, "## Other costs\n\n" + _table(("Cost", "Measured", "On"), costs)])
@@ -57,7 +71,7 @@ def draw_chart() -> None:
     drawn = {row.name for row in attention if "copy" not in row.peers and not row.decoding_heads}
     rows = {name: row for name, row in _recorded()[0].items() if name in drawn}
     figure = Figure(figsize=(9, 1.1 + 0.35 * len(rows)), layout="constrained")
-    for axes, which in zip(figure.subplots(1, 2, sharex=True, sharey=True), ("forward", "backward"), strict=True):
+    for axes, which in zip(figure.subplots(1, 2, sharex=True, sharey=True), _PASSES, strict=True):
         for place, row in enumerate(rows.values()):
             ms = row[which]["ms"]
             names = [name for name in _COLOURS if name in ms]

@@ -1,4 +1,4 @@
-"""Time shapes that nothing was tuned on against PyTorch and FlexAttention: `python benchmarks/sweep.py FOLDER`.
+"""Time shapes beyond the benchmark's rows against PyTorch and FlexAttention: `python benchmarks/sweep.py FOLDER`.
 
 Compiling takes longer than timing, so several processes each get one shape ready, and then time them in turn.
 """
@@ -114,6 +114,9 @@ def work(folder: Path, rows: Sequence[Row | None], barrier: Any, lock: Any) -> N
 
 
 def main(folder: Path) -> int:
+    if not torch.cuda.is_available():
+        print("PyTorch finds no GPU, so the sweep does not run.")
+        return 0
     folder.mkdir(parents=True, exist_ok=True)
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     count, context = min(os.cpu_count() or 1, MOST_PROCESSES), multiprocessing.get_context("spawn")

@@ -349,6 +349,8 @@ def test_expanded_channels_give_what_their_copy_does(operation, served):
     """Their accuracy is the next test's matter."""
     if served.backend != "hopper":
         _spare_the_gpu(operation, served, "scattered views")
+    if served.dtype == torch.bfloat16 and operation.name == "attention module":
+        pytest.skip("PyTorch's Linear rounds a view's product before it adds the bias, and a copy's after")
     trial = Trial(operation, served)
     trial.change(lambda x: _expanded(x, -1))
     got = trial.results()
