@@ -4,7 +4,8 @@ Run `python tests/offline.py BACKEND ARCHITECTURE "DTYPE DIM [VALUE_DIM] [FLAG..
 Flags:
 
 - `deterministic`, `misaligned`, `negative` (scale), `odd` (length) and `tf32`
-- the patterns `map`, `small` and `dilated`, and the rules `cache`, `blocks`, `cubes` and `mask`; otherwise it is causal
+- the patterns `map`, `small` and `dilated`, and the rules `cache`, `blocks`, `cubes` and `mask`; otherwise it is
+  causal, and may be `long` or `short`
 - `decode` for four queries
 - the options `bias`, `compressed` (a bias), `padding`, `table`, `alibi`, `softcap`, `sink`, `dropout` and `extras`
 - `halves` for the unfused kernels, `dilation` for that operation's, and `forward` to stop after that pass
@@ -41,6 +42,8 @@ from foveal.planning.problem import Hardware
 
 SHARED_MEMORY = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}  # KB
 PATTERNS = {
+    "long": ((8192,), foveal.Causal()),
+    "short": ((200,), foveal.Causal()),
     "map": ((8, 32, 32), foveal.Neighborhood((8, 17, 17))),
     "small": ((56, 56), foveal.Neighborhood((7, 7))),
     "dilated": ((56, 56), foveal.Neighborhood((7, 7), dilation=4)),

@@ -18,6 +18,7 @@ from offline import SHARED_MEMORY
 
 OPTIONS = "bias padding table alibi softcap sink dropout extras"
 HOPPER = ["bfloat16 64 negative", "bfloat16 128 map", "float16 128 deterministic bias", "bfloat16 256"]
+HOPPER += ["bfloat16 64 long forward", "float16 64 short forward"]
 PORTABLE = ["float16 128 bias", "bfloat16 256", "float32 250 misaligned"]
 NARROW = ["bfloat16 64 map", "float32 128 tf32", "bfloat16 32 dilated table", "float16 32 small halves"]
 SPARSE = ["product bfloat16 64", "product float32 128 odd", "pairs float16 256 forward", "reversed float16 16 forward"]
@@ -53,7 +54,7 @@ JOBS = {  # A backend, a target, the calls of every run, and those that only a t
             [*HOPPER[2:], "float16 64 cubes compressed", "float16 32 alibi softcap extras"],
         ),
         ("portable", "sm_100", [], PORTABLE[:2]),
-        ("portable", "sm_120", NARROW[3:], PORTABLE + NARROW[:3] + RULES + DILATION),
+        ("portable", "sm_120", [], PORTABLE + NARROW + RULES + DILATION),
         ("portable", "gfx942", PORTABLE[:1], [PORTABLE[1], DILATION[1], "bfloat16 32 small table softcap dropout"]),
     ],
 }

@@ -2,9 +2,12 @@
 
 import functools
 import inspect
+import os
 import pkgutil
 import re
 import runpy
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -43,6 +46,17 @@ def test_examples_run(page, tmp_path, monkeypatch):
             program = tmp_path / f"block_{number}.py"  # The tile language reads a kernel's source from its file.
             program.write_text(block, encoding="utf-8")
             exec(compile(block, program, "exec"), {})
+
+
+@pytest.mark.thorough
+def test_the_examples_of_export_run(tmp_path):
+    """They continue each other, and need a process whose Triton compiles."""
+    pytest.importorskip("triton")
+    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs/export.md").read_text(encoding="utf-8"), re.DOTALL)
+    (tmp_path / "program.py").write_text("\n".join(blocks), encoding="utf-8")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": "0"}
+    subprocess.run([sys.executable, "program.py"], cwd=tmp_path, env=environment, check=True)
+    assert {"scale.h", "scale.c"} <= {path.name for path in tmp_path.iterdir()}
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

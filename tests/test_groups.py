@@ -5,7 +5,7 @@ import dataclasses
 import pytest
 import torch
 from mask_cases import Data
-from score_options import check
+from score_options import check, slow_in_the_interpreter
 
 from foveal import Blocks, Causal, Lengths, Neighborhood, Window, backends
 from foveal.backends import groups
@@ -35,7 +35,9 @@ CASES = {
 
 
 @pytest.mark.parametrize("name", CASES)
-def test_the_copies_gradients_add_up(target, monkeypatch, name):
+def test_the_copies_gradients_add_up(target, monkeypatch, request, name):
+    slow_in_the_interpreter(target, request)
+
     def in_two(problem):
         made.append(groups.with_smaller_groups(dataclasses.replace(problem, hardware=H200)))
         return dataclasses.replace(made[-1], hardware=problem.hardware)

@@ -138,11 +138,10 @@ def embed(compiled: Any, architecture: Architecture) -> Kernel:
     meta, refusal = compiled.metadata, f"{compiled.name} cannot be exported"
     if (meta.target.backend, meta.target.arch) != ("cuda", architecture.capability):
         raise UnsupportedError(f"{refusal} for {architecture.name}: it was compiled for {meta.target.arch}")
-    slots = slots_of(compiled)
     if meta.shared > architecture.shared_memory:
         room = f"{architecture.name} has {architecture.shared_memory}"
         raise UnsupportedError(f"{refusal}: it needs {meta.shared} bytes of shared memory, and {room}")
     if (getattr(meta, "tmem_size", None) or 0) > _TENSOR_MEMORY_COLUMNS:
         raise UnsupportedError(f"{refusal}: it needs {meta.tmem_size} columns of tensor memory")
-    cubin, threads = compiled.asm["cubin"], 32 * meta.num_warps
+    slots, cubin, threads = slots_of(compiled), compiled.asm["cubin"], 32 * meta.num_warps
     return Kernel(compiled.name, architecture.capability, cubin, threads, meta.shared, slots, SCRATCH_POINTERS)
