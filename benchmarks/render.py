@@ -34,7 +34,8 @@ def _versions(setting: dict[str, str]) -> str:
 
 def _sweep(shapes: results.Results) -> str:
     def cell(timed: dict[str, Any]) -> str:
-        return f"{timed['ms']['foveal']:#.3g} ms, {timed['ratio']:.2f}× {results.LABELS[timed['peer']]}"
+        verdict = "" if timed["ratio"] >= timed["target"]["ratio"] else ", **short of the target**"
+        return f"{timed['ms']['foveal']:#.3g} ms, {timed['ratio']:.2f}× {results.LABELS[timed['peer']]}{verdict}"
 
     setting = next(iter(shapes.values()))["setting"]
     ordered = sorted(shapes.items(), key=lambda item: min(item[1][which]["ratio"] for which in _PASSES))

@@ -6,9 +6,11 @@ import pytest
 import torch
 from mask_cases import Data
 from score_options import check, slow_in_the_interpreter
+from torch._subclasses import FakeTensorMode
 
 from foveal import Blocks, Causal, Lengths, Neighborhood, Window, backends
 from foveal.backends import groups
+from foveal.backends.contract import Gradients
 from foveal.planning.problem import Hardware, describe
 
 H200 = Hardware("sm_90", 132, 227 << 10)
@@ -25,6 +27,19 @@ def test_heads_are_copied_only_for_few_long_tiles():
     assert _copies(16, 8192, 32, 1, Causal()) == 1
     assert _copies(1, 128, 4, 1, Causal()) == 1
     assert _copies(1, 132 * 128, 32, 1, Window(255, 0)) == 1
+    assert [_copies(1, tokens, 71, 1, Causal()) for tokens in (2048, 20_000)] == [71, 1]  # The second for its memory.
+
+
+def test_the_sum_keeps_its_dtype_under_a_gpus_autocast():
+    """A compiled backward relies on it."""
+    with FakeTensorMode():
+        grad = torch.empty(1, 5, 4, 8, dtype=torch.bfloat16, device="cuda")
+        torch.set_autocast_enabled("cuda", True)
+        try:
+            assert grad.sum(-2).dtype == torch.float32
+            assert groups.added_up(Gradients(None, grad, grad), 2).key.dtype == torch.bfloat16
+        finally:
+            torch.set_autocast_enabled("cuda", False)
 
 
 CASES = {

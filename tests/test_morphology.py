@@ -175,6 +175,21 @@ def test_the_embedding_kernels_save_and_track_only_what_is_needed(device, monkey
     torch.testing.assert_close(step(device), step("meta"), atol=1e-4, rtol=1e-4)
 
 
+@pytest.mark.filterwarnings("error:There is a performance drop")
+@pytest.mark.parametrize("trained", [0, 2], ids=["x", "gate_q"])
+def test_the_embedding_kernels_take_batched_gradients(device, monkeypatch, trained):
+    def rows(serves):
+        monkeypatch.setattr(helpers, "_DEVICE", serves)
+        outputs = heads_of(*tensors, "sigmoid")
+        out = outputs[0].flatten(-2) + outputs[2].flatten(-2)
+        return torch.vmap(lambda grad: torch.autograd.grad(out, tensors[trained], grad, retain_graph=True))(grads)
+
+    tensors = [torch.randn(shape, device=device) for shape in ((2, 5, 6), (6, 6), (2, 3), (2, 3), (6, 6))]
+    tensors[trained].requires_grad_()
+    grads = torch.randn(3, 2, 5, 6, device=device)
+    torch.testing.assert_close(rows(device), rows("meta"), atol=1e-4, rtol=1e-4)
+
+
 def test_the_embedding_kernels_leave_second_derivatives_to_pytorch(device, monkeypatch):
     def second(x, w_phi, gate, w_v):
         loss = sum(each.square().sum() for each in heads_of(x, w_phi, gate, gate, w_v, "sigmoid"))

@@ -16,21 +16,23 @@ from ..planning.problem import Problem, width_of
 from .contract import Gradients, Inputs
 
 _TILE = 128  # Keys.
-_ENOUGH_WAVES = 4  # Of tiles. It also bounds the copies' memory.
+_SAMPLES = 65
+_ENOUGH_WAVES, _MOST_WAVES = 4, 16  # Of tiles. The second bounds the copies' memory.
 _FLOPS = 4e12  # Of one multiprocessor.
 _BYTES = 3e12
 _HOST = 5e-4  # Seconds that a call with copies may take the host, as it is not replayed.
 
 
-def _most_queries(problem: Problem) -> int:
-    """That see one key, from a sample."""
+def _queries_of_a_key(problem: Problem) -> tuple[float, float]:
+    """The mean and the most, from a sample."""
     axes = problem.geometry.transposed().parts[0].axes
-    bounds = (axis.bounds(np.linspace(0, axis.rows - 1, 9).astype(int)) for axis in axes)
-    return math.prod(int((high - low).max()) for low, high in bounds)
+    bounds = (axis.bounds(np.linspace(0, axis.rows - 1, _SAMPLES).astype(int)) for axis in axes)
+    counts = [high - low for low, high in bounds]
+    return math.prod(float(each.mean()) for each in counts), math.prod(float(each.max()) for each in counts)
 
 
 def _seconds(problem: Problem, copies: int, tiles: int, multiprocessors: int) -> float:
-    mean, most, waves = problem.pairs / problem.keys, _most_queries(problem), tiles * copies / multiprocessors
+    (mean, most), waves = _queries_of_a_key(problem), tiles * copies / multiprocessors
     queries = max(most, waves * mean) if most > 1.5 * mean else math.ceil(waves) * mean  # Uneven tiles pack well.
     width = width_of(max(problem.dim, problem.value_dim), 64)
     products = queries * problem.group / copies * _TILE * 10 * width / _FLOPS
@@ -41,12 +43,13 @@ def _seconds(problem: Problem, copies: int, tiles: int, multiprocessors: int) ->
 @functools.lru_cache(maxsize=1024)
 def with_smaller_groups(problem: Problem) -> Problem:
     """The problem itself, unless that pays."""
-    if problem.hardware is None or problem.group == 1 or problem.scoring.extras:
+    if problem.hardware is None or problem.group == 1 or problem.scoring.extras or problem.dtype.itemsize > 4:
         return problem
     tiles, most = problem.batch * problem.kv_heads * -(-problem.keys // _TILE), problem.hardware.multiprocessors
     choices = [1]
     for copies in range(2, problem.group + 1):
-        if problem.group % copies == 0 and tiles * choices[-1] < _ENOUGH_WAVES * most:
+        is_needed = tiles * choices[-1] < _ENOUGH_WAVES * most
+        if is_needed and problem.group % copies == 0 and tiles * copies <= _MOST_WAVES * most:
             choices.append(copies)
     if len(choices) == 1 or (copies := min(choices, key=lambda n: _seconds(problem, n, tiles, most))) == 1:
         return problem
@@ -63,6 +66,7 @@ def repeated(inputs: Inputs, heads: int) -> Inputs:
 
 def added_up(grads: Gradients, heads: int) -> Gradients:
     def add(grad: Tensor | None) -> Tensor | None:
-        return grad if grad is None else grad.unflatten(-2, (heads, -1)).sum(-2)
+        """Without its dtype, autocast would widen the sum."""
+        return grad if grad is None else grad.unflatten(-2, (heads, -1)).sum(-2, dtype=grad.dtype)
 
     return grads._replace(key=add(grads.key), value=add(grads.value))

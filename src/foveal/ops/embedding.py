@@ -11,7 +11,7 @@ from torch import Tensor
 from ..backends import helpers
 from ..planning.problem import lse_dtype
 from .autograd import is_plain
-from .primitives import added
+from .primitives import Derivatives, added
 
 PROJECTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": lambda z: torch.tanh(z / 2),
@@ -90,7 +90,7 @@ class _Fused(torch.autograd.Function):
             return None, *_back_to_inputs(tensors, ctx.shape, ctx.needs_input_grad[1:], by_projected, by_gate, by_value)
 
 
-def _unembedded(projected: Tensor, gate: Tensor, projection: str, *incoming: Tensor | None) -> tuple[Tensor, ...]:
+def _unembedded(projected: Tensor, gate: Tensor, projection: str, *incoming: Tensor | None) -> Derivatives:
     """The gradients of the projection and the gate, from those of query and key."""
     grads, is_recorded = [torch.zeros_like(projected) if g is None else g for g in incoming], torch.is_grad_enabled()
     if not is_recorded and is_plain(*grads):
@@ -98,8 +98,11 @@ def _unembedded(projected: Tensor, gate: Tensor, projection: str, *incoming: Ten
         if fused is not None:
             return fused[0], fused[1].sum(0)
     with torch.enable_grad():
-        leaves = [t.view_as(t) if t.requires_grad else t.detach().requires_grad_() for t in (projected, gate)]
-        return torch.autograd.grad(_embedded(leaves[0], leaves[1], projection), leaves, grads, create_graph=is_recorded)
+        leaves = projected.view_as(projected), gate.view_as(gate)
+        count, tracked = 1 + projected.requires_grad, [leaf for leaf in leaves if leaf.requires_grad]
+        results = _embedded(*leaves, projection)[:count]  # The gate does not reach the key.
+        found = iter(torch.autograd.grad(results, tracked, grads[:count], create_graph=is_recorded))
+    return tuple(next(found) if leaf.requires_grad else None for leaf in leaves)
 
 
 def _back_to_inputs(
@@ -111,7 +114,8 @@ def _back_to_inputs(
     by_x: Tensor | None = None
     for grad, weight in (by_projected, w_phi), (by_value, w_v):
         if wanted[0] and grad is not None:
-            by_x = torch.mm(grad, weight.t()) if by_x is None else by_x.addmm_(grad, weight.t())
+            add = Tensor.addmm_ if is_plain(grad) else torch.addmm  # `vmap` has no rule for the first.
+            by_x = torch.mm(grad, weight.t()) if by_x is None else add(by_x, grad, weight.t())
     columns = x if x is None else x.flatten(0, -2).t()
     return (
         by_x if by_x is None else by_x.view(shape),
