@@ -265,7 +265,8 @@ MORPHOLOGICAL_SIZES = {"morph": (2, 70, 2, 16), "dilation": (2, 9, 10, 2, 16), "
 def _shrink_morphological(name, monkeypatch, clock="cpu"):
     monkeypatch.setitem(ROWS, name, dataclasses.replace(ROWS[name], sizes=MORPHOLOGICAL_SIZES[name], clock=clock))
     monkeypatch.setattr(timing, "_ROUNDS", 1)
-    if clock == "cpu":
+    if clock == "cpu":  # Uncompiled, the peers sum in their inputs' dtype.
+        monkeypatch.setitem(ROWS, name, dataclasses.replace(ROWS[name], dtype=torch.float32))
         monkeypatch.setattr(torch, "compile", lambda function, **_: function)
 
 
