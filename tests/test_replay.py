@@ -44,7 +44,7 @@ def launch(driver, monkeypatch):
     monkeypatch.setattr(launching, "_driver", lambda: driver.library)
     monkeypatch.setattr(replay, "_place", lambda tensor: (0, 0))
     monkeypatch.setattr(replay, "_PATIENCE", 1)
-    monkeypatch.setattr(steps, "allocate", lambda shape, strides, t: torch.empty_strided(shape, strides, dtype=t))
+    monkeypatch.setattr(steps, "allocate", torch._C._dynamo.guards._empty_strided_cpu)
     compiled = Compiled(driver.library)
 
     def launch(source, result, scale=1.0):

@@ -23,6 +23,7 @@ _BYTES = 3e12
 _HOST = 5e-4  # Seconds that a call with copies may take the host, as it is not replayed.
 
 
+@functools.lru_cache(maxsize=1)  # Every choice of copies asks.
 def _queries_of_a_key(problem: Problem) -> tuple[float, float]:
     """The mean and the most, from a sample."""
     axes = problem.geometry.transposed().parts[0].axes

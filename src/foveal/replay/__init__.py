@@ -15,9 +15,9 @@ from typing import Any, NamedTuple, TypeVar
 import torch
 from torch import Tensor
 
-from .steps import Address, Replay, allocate, this_thread
+from .steps import Address, Layout, Replay, allocate, this_thread
 
-__all__ = ["Address", "allocate", "fix", "replayed", "replayed_as", "this_thread"]
+__all__ = ["Address", "Layout", "allocate", "fix", "replayed", "replayed_as", "this_thread"]
 
 _R = TypeVar("_R")
 _PATIENCE = 16

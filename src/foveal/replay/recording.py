@@ -19,10 +19,6 @@ _aten = torch.ops.aten
 _ALLOCATING = {_aten.empty.memory_format, _aten.empty_like.default, _aten.new_empty.default}
 
 
-def _layout(tensor: Tensor) -> Layout:
-    return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)
-
-
 def _is_view(result: Any, source: Tensor) -> bool:
     """In inference mode, operations such as `reshape` arrive whole, and may have copied."""
     return isinstance(result, Tensor) and torch._C._is_alias_of(result, source)  # type: ignore[attr-defined]
@@ -77,7 +73,7 @@ class _Recorder:
     def _allocation_of(self, result: Any) -> int:
         place = self._place_of(result)
         assert isinstance(place, Place)
-        if place.buffer < self._given or place.offset or _layout(result) != _layout(self._buffers[place.buffer]):
+        if place.buffer < self._given or place.offset or Layout.of(result) != Layout.of(self._buffers[place.buffer]):
             raise UnsupportedError("it returns a view")
         return place.buffer - self._given
 
@@ -88,7 +84,7 @@ class _Recorder:
         results: Any = self._allocation_of(result) if isinstance(result, Tensor) else None
         if results is None:
             results = tuple(None if each is None else self._allocation_of(each) for each in result)
-        allocations = tuple(map(_layout, self._buffers[self._given :]))
+        allocations = tuple(map(Layout.of, self._buffers[self._given :]))
         residents = tuple(map(weakref.ref, self._residents.values()))
         return Replay(allocations, launches, results, self._twins, residents, _is_watched, threading.Lock())
 

@@ -32,9 +32,15 @@ this_thread = _Thread()
 
 
 class Layout(NamedTuple):
+    """A tensor without its data."""
+
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
+
+    @staticmethod
+    def of(tensor: Tensor) -> Layout:
+        return Layout(tuple(tensor.shape), tensor.stride(), tensor.dtype)  # `allocate` refuses a `torch.Size`.
 
 
 class Replay(NamedTuple):

@@ -12,6 +12,7 @@ from torch import Tensor
 from ...patterns.selection import Selection
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
+from ...replay import Layout
 from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
 from ..gpu.extras import ExtraPass, are_wanted, extra_tensors
 from ..gpu.launch import Call, Kernel
@@ -27,7 +28,7 @@ from ..portable.decoding import decode
 from ..portable.terms import Backward, term_gradients
 from .backward_kernel import backward_kernel
 from .blueprint import NOT_STREAMED, Forward, Pass, Streaming, backward_for, backward_width, forward_for, is_narrow
-from .descriptors import Layout, Placement, Template, addressable, can_address, describe, template
+from .descriptors import Placement, Template, addressable, can_address, describe, template
 from .forward_kernel import forward_kernel
 from .masks import encode_masks
 from .narrow import narrow

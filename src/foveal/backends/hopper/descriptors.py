@@ -17,6 +17,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
 from ...patterns.geometry import Triple
+from ...replay import Layout
 from ..gpu.operands import VECTOR_BYTES, Strides, are_aligned, strides_of
 
 
@@ -37,18 +38,6 @@ class _Nowhere(NamedTuple):
 
     def data_ptr(self) -> int:
         return 0
-
-
-class Layout(NamedTuple):
-    """A tensor without its data."""
-
-    shape: tuple[int, ...]
-    strides: tuple[int, ...]
-    dtype: torch.dtype
-
-    @staticmethod
-    def of(tensor: Tensor) -> Layout:
-        return Layout(tensor.shape, tensor.stride(), tensor.dtype)
 
 
 Template = dict[str, Any]
