@@ -40,7 +40,7 @@ MODELS = {
         {"num_layers": 1, "num_single_layers": 1, "joint_attention_dim": 8, "pooled_projection_dim": 8}
         | {"axes_dims_rope": (4, 6, 6)},
     ),
-    "wan": ("WanTransformer3DModel", {"text_dim": 8, "freq_dim": 8, "ffn_dim": 16, "rope_max_seq_len": 8}),
+    "wan": ("WanTransformer3DModel", {"text_dim": 8, "freq_dim": 8, "ffn_dim": 16, "rope_max_seq_len": 32}),
     "cogvideox": (
         "CogVideoXTransformer3DModel",
         {"time_embed_dim": 8, "text_embed_dim": 8, "patch_size_t": 2, "use_rotary_positional_embeddings": True},

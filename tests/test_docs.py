@@ -1,31 +1,27 @@
-"""The docs' examples run, and their figures are the recorded ones."""
+"""The docs' `python` blocks run, and their figures are the recorded ones. `test_docs_snippets.py` has the others."""
 
 import functools
 import inspect
-import os
 import pkgutil
 import re
 import runpy
-import subprocess
-import sys
-from pathlib import Path
 
 import pytest
 import torch
+from snippets import PAGES, ROOT, blocks
 
 import foveal
-
-ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 
 def check_signature(name, parameters):
     namespace = {}
     exec(f"def documented({parameters}): pass", namespace)
     actual = inspect.signature(pkgutil.resolve_name(f"foveal.{name}")).parameters
-    for parameter in inspect.signature(namespace["documented"]).parameters.values():
-        if parameter.kind != parameter.VAR_KEYWORD:
-            assert parameter == actual[parameter.name].replace(annotation=parameter.empty), name
+    wanted = [each.replace(annotation=each.empty) for each in actual.values()]
+    documented = list(inspect.signature(namespace["documented"]).parameters.values())
+    if documented and documented[-1].kind == inspect.Parameter.VAR_KEYWORD:  # It stands for all that follow.
+        documented, wanted = documented[:-1], wanted[: len(documented) - 1]
+    assert documented == wanted, name
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
@@ -35,7 +31,7 @@ def test_examples_run(page, tmp_path, monkeypatch):
         pytest.importorskip("triton")
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="eager"))  # Inductor is slow.
-    for number, block in enumerate(re.findall(r"```python\n(.*?)```", page.read_text(encoding="utf-8"), re.DOTALL)):
+    for number, block in enumerate(blocks(page.name, "python")):
         if block.startswith("foveal."):
             signatures = re.findall(r"^foveal\.([\w.]+)\((.*?)\)", block, re.DOTALL | re.MULTILINE)
             assert signatures
@@ -48,17 +44,6 @@ def test_examples_run(page, tmp_path, monkeypatch):
             exec(compile(block, program, "exec"), {})
 
 
-@pytest.mark.thorough
-def test_the_examples_of_export_run(tmp_path):
-    """They continue each other, and need a process whose Triton compiles."""
-    pytest.importorskip("triton")
-    blocks = re.findall(r"```py\n(.*?)```", (ROOT / "docs/export.md").read_text(encoding="utf-8"), re.DOTALL)
-    (tmp_path / "program.py").write_text("\n".join(blocks), encoding="utf-8")
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": "0"}
-    subprocess.run([sys.executable, "program.py"], cwd=tmp_path, env=environment, check=True)
-    assert {"scale.h", "scale.c"} <= {path.name for path in tmp_path.iterdir()}
-
-
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_linked_files_exist(page):
     for link in re.findall(r"\]\(([\w./-]+)(?:#[\w-]+)?\)", page.read_text(encoding="utf-8")):
@@ -66,8 +51,7 @@ def test_linked_files_exist(page):
 
 
 def test_drawn_masks():
-    text = (ROOT / "docs/patterns.md").read_text(encoding="utf-8")
-    drawings = [block.splitlines() for block in re.findall(r"```text\n(.*?)```", text, re.DOTALL)]
+    drawings = [block.splitlines() for block in blocks("patterns.md", "text")]
     assert len(drawings) == 2
     for (titles, *lines), form in zip(drawings, ["{}", "Neighborhood({})"], strict=True):
         for start in range(0, len(titles), 18):

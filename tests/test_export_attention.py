@@ -16,6 +16,7 @@ from c_program import STRICT, run
 from export_cases import CASES, exported, normal_launches
 from mock_cuda import build, driver_fixture, launch, needs_cpp, pytestmark  # noqa: F401
 from reference import compare, dense_mask
+from snippets import blocks
 
 import foveal
 from foveal import export
@@ -208,8 +209,7 @@ def test_sources_compile_as_c_and_cpp_and_link_together(tmp_path):
 
 
 def test_the_manuals_example_compiles():
-    page = (Path(__file__).parent.parent / "docs/export.md").read_text(encoding="utf-8")
-    example = page.partition("```c\n")[2].partition("```")[0]
+    (example,) = blocks("export.md", "c")
     assert "launch_causal" in example
     run("cc", "-x", "c", "-std=c99", *STRICT, "-I", exported(), "-fsyntax-only", "-", input=example)
 

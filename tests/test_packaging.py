@@ -50,12 +50,18 @@ def files_in(folder):
     return {path.as_posix() for path in paths if not any(part.startswith((".", "__pycache__")) for part in path.parts)}
 
 
-def installed(requirement, folder):
-    """The `foveal` command of a new environment, which borrows this one's dependencies but not its `.pth` files."""
+def borrowing(folder):
+    """The packages' folder of a new environment, which borrows this one's dependencies but not its `.pth` files."""
     venv.create(folder, symlinks=True)
     (packages,) = folder.glob("lib/*/site-packages")
     borrowed = [*site.getsitepackages(), site.getusersitepackages()]
     (packages / "borrowed.pth").write_text("\n".join(borrowed), encoding="utf-8")
+    return packages
+
+
+def installed(requirement, folder):
+    """The `foveal` command of such an environment."""
+    packages = borrowing(folder)
     offline = "--no-index", "--no-deps", "--no-build-isolation", "--no-cache-dir", "--no-compile"
     run(folder / "bin" / "python", "-m", "pip", "install", "--ignore-installed", *offline, requirement, cwd=folder)
     assert files_in(PACKAGE) <= files_in(packages / "foveal")
