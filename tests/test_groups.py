@@ -6,12 +6,12 @@ import pytest
 import torch
 from mask_cases import Data
 from score_options import check, slow_in_the_interpreter
-from torch._subclasses import FakeTensorMode
 
-from foveal import Blocks, Causal, Lengths, Neighborhood, Window, backends
-from foveal.backends import groups
-from foveal.backends.contract import Gradients
+from foveal import Blocks, Causal, Lengths, Neighborhood, Window
 from foveal.planning.problem import Hardware, describe
+
+pytest.importorskip("triton")
+from foveal.backends.gpu import groups, regrouping
 
 H200 = Hardware("sm_90", 132, 227 << 10)
 
@@ -30,16 +30,12 @@ def test_heads_are_copied_only_for_few_long_tiles():
     assert [_copies(1, tokens, 71, 1, Causal()) for tokens in (2048, 20_000)] == [71, 1]  # The second for its memory.
 
 
-def test_the_sum_keeps_its_dtype_under_a_gpus_autocast():
-    """A compiled backward relies on it."""
-    with FakeTensorMode():
-        grad = torch.empty(1, 5, 4, 8, dtype=torch.bfloat16, device="cuda")
-        torch.set_autocast_enabled("cuda", True)
-        try:
-            assert grad.sum(-2).dtype == torch.float32
-            assert groups.added_up(Gradients(None, grad, grad), 2).key.dtype == torch.bfloat16
-        finally:
-            torch.set_autocast_enabled("cuda", False)
+@pytest.mark.parametrize(("dim", "skip"), [(32, 0), (5, 1)])
+def test_heads_are_repeated_and_added_up_in_any_view(portable, dim, skip):
+    whole = torch.randint(-8, 8, (2, 6, 3, 7, 5, dim + skip)).to(portable.device, portable.dtype)
+    heads = whole[..., skip:].movedim(1, -2)
+    assert torch.equal(regrouping.regrouped(heads, 18), heads.repeat_interleave(3, -2))
+    assert torch.equal(regrouping.regrouped(heads, 2), heads.unflatten(-2, (2, 3)).sum(-2))
 
 
 CASES = {
@@ -54,11 +50,11 @@ def test_the_copies_gradients_add_up(target, monkeypatch, request, name):
     slow_in_the_interpreter(target, request)
 
     def in_two(problem):
-        made.append(groups.with_smaller_groups(dataclasses.replace(problem, hardware=H200)))
+        made.append(with_smaller_groups(dataclasses.replace(problem, hardware=H200)))
         return dataclasses.replace(made[-1], hardware=problem.hardware)
 
-    (tokens, kv_heads, options, pattern), made = CASES[name], []
+    (tokens, kv_heads, options, pattern), made, with_smaller_groups = CASES[name], [], groups.with_smaller_groups
     monkeypatch.setattr(groups, "_seconds", lambda problem, copies, *_: abs(copies - 2))
-    monkeypatch.setattr(backends, "with_smaller_groups", in_two)
+    monkeypatch.setattr(groups, "with_smaller_groups", in_two)
     check(target, target.inputs(tokens, batch=1, heads=8, kv_heads=kv_heads), pattern(Data(target.device)), options)
-    assert {problem.kv_heads for problem in made} == {2 * kv_heads}
+    assert {problem.kv_heads for problem in made} == (set() if target.backend == "eager" else {2 * kv_heads})

@@ -15,7 +15,6 @@ from ..planning.halos import halos_pay
 from ..planning.problem import Problem, lse_dtype
 from ..replay import allocate, replayed_as, this_thread
 from .contract import Backend, Gradients, Incoming, Inputs, Outputs, Wanted
-from .groups import added_up, repeated, with_smaller_groups
 from .keyless import is_keyless, with_a_hidden_key
 from .support import OBJECTIONS
 from .terms import prepared, restored
@@ -148,16 +147,6 @@ def _backward(
         problem, inputs = with_a_hidden_key(problem, inputs)
         grads = _backward(problem, named, inputs, outputs, incoming, Wanted(wanted.query, False, False, reach))
         return Gradients(grads.query, dk, dv, restored(terms, grads.terms, wanted.terms))
-    if (wanted.key or wanted.value) and (split := with_smaller_groups(problem)) is not problem:
-        grads = _served_backward(split, named, repeated(inputs, split.kv_heads), outputs, incoming, wanted)
-        return added_up(grads, problem.kv_heads)
-    return _served_backward(problem, named, inputs, outputs, incoming, wanted)
-
-
-def _served_backward(
-    problem: Problem, named: str | None, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted
-) -> Gradients:
-    terms = inputs.terms
     normaliser = None if outputs.normaliser is None else outputs.normaliser.contiguous()
     outputs = Outputs(outputs.out.contiguous(), outputs.lse.contiguous(), normaliser)
     if inputs.selection is not None and inputs.selection.rule.has_padding:

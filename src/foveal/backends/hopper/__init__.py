@@ -15,6 +15,7 @@ from ...planning.problem import Problem
 from ...replay import Layout
 from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
 from ..gpu.extras import ExtraPass, are_wanted, extra_tensors
+from ..gpu.groups import in_smaller_groups
 from ..gpu.launch import Call, Kernel
 from ..gpu.listing import Order, can_skirt, listed_walk
 from ..gpu.operands import VECTOR_BYTES, Operand, Strides, strides_of
@@ -153,6 +154,7 @@ class _Shared(NamedTuple):
     selection: Selection | None = None
 
 
+@in_smaller_groups
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
     (query, key, value), terms = _addressable(problem, inputs), inputs.terms
     grad = addressable(incoming.out, problem.geometry.row_shape, problem.geometry.dilation)

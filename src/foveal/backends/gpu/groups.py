@@ -8,19 +8,23 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
+from collections.abc import Callable
 
 import numpy as np
 from torch import Tensor
 
-from ..planning.problem import Problem, width_of
-from .contract import Gradients, Inputs
+from ...planning.problem import Problem, width_of
+from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
+from .regrouping import regrouped
+
+_Backward = Callable[[Problem, Inputs, Outputs, Incoming, Wanted], Gradients]
 
 _TILE = 128  # Keys.
 _SAMPLES = 65
 _ENOUGH_WAVES, _MOST_WAVES = 4, 16  # Of tiles. The second bounds the copies' memory.
 _FLOPS = 4e12  # Of one multiprocessor.
 _BYTES = 3e12
-_HOST = 5e-4  # Seconds that a call with copies may take the host, as it is not replayed.
+_LAUNCHES = 3e-5  # Seconds, of the four that copy and add up.
 
 
 @functools.lru_cache(maxsize=1)  # Every choice of copies asks.
@@ -38,13 +42,13 @@ def _seconds(problem: Problem, copies: int, tiles: int, multiprocessors: int) ->
     width = width_of(max(problem.dim, problem.value_dim), 64)
     products = queries * problem.group / copies * _TILE * 10 * width / _FLOPS
     moved = 4 * copies * sum(map(math.prod, problem.shapes[1:])) * problem.dtype.itemsize
-    return products if copies == 1 else max(products + moved / _BYTES, _HOST)
+    return products if copies == 1 else products + moved / _BYTES + _LAUNCHES
 
 
 @functools.lru_cache(maxsize=1024)
 def with_smaller_groups(problem: Problem) -> Problem:
     """The problem itself, unless that pays."""
-    if problem.hardware is None or problem.group == 1 or problem.scoring.extras or problem.dtype.itemsize > 4:
+    if problem.hardware is None or problem.group == 1 or problem.scoring.extras:
         return problem
     tiles, most = problem.batch * problem.kv_heads * -(-problem.keys // _TILE), problem.hardware.multiprocessors
     choices = [1]
@@ -59,15 +63,24 @@ def with_smaller_groups(problem: Problem) -> Problem:
     return dataclasses.replace(problem, shapes=shapes, kv_heads=heads)
 
 
-def repeated(inputs: Inputs, heads: int) -> Inputs:
-    """A single head is repeated without a copy."""
-    key, value = (t.unsqueeze(-2).expand(*t.shape[:-1], heads // t.shape[-2], -1).flatten(-3, -2) for t in inputs[1:3])
-    return inputs._replace(key=key, value=value)
+def _repeated(tensor: Tensor, heads: int) -> Tensor:
+    return tensor.expand(*tensor.shape[:-2], heads, -1) if tensor.shape[-2] == 1 else regrouped(tensor, heads)
 
 
-def added_up(grads: Gradients, heads: int) -> Gradients:
-    def add(grad: Tensor | None) -> Tensor | None:
-        """Without its dtype, autocast would widen the sum."""
-        return grad if grad is None else grad.unflatten(-2, (heads, -1)).sum(-2, dtype=grad.dtype)
+def in_smaller_groups(backward: _Backward) -> _Backward:
+    """A backend's `backward`, which splits groups where that pays."""
 
-    return grads._replace(key=add(grads.key), value=add(grads.value))
+    @functools.wraps(backward)
+    def run(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
+        split = with_smaller_groups(problem) if wanted.key or wanted.value else problem
+        if split is problem:
+            return backward(problem, inputs, outputs, incoming, wanted)
+        inputs = inputs._replace(
+            key=_repeated(inputs.key, split.kv_heads), value=_repeated(inputs.value, split.kv_heads)
+        )
+        grads = backward(split, inputs, outputs, incoming, wanted)
+        del inputs  # The sums can take the copies' memory.
+        key, value = (None if grad is None else regrouped(grad, problem.kv_heads) for grad in grads[1:3])
+        return grads._replace(key=key, value=value)
+
+    return run
