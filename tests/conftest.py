@@ -4,13 +4,13 @@ import collections
 import importlib.util
 import os
 import tempfile
-from typing import NamedTuple
 
 import numpy as np
 import pytest
 import torch
 from interpreter import quicken
-from sparse_cases import on
+from sparse_cases import Maker
+from targets import on
 
 from foveal import replay
 from foveal.backends import dilation
@@ -26,46 +26,18 @@ if "PYTEST_XDIST_WORKER" in os.environ:
 _CACHE = tempfile.TemporaryDirectory(prefix="foveal-tests-")  # Removed at exit.
 os.environ["FOVEAL_CACHE_DIR"] = _CACHE.name
 
-
-class Target(NamedTuple):
-    backend: str
-    device: str
-    dtype: torch.dtype
-
-    @property
-    def is_interpreted(self):
-        return self.backend != "eager" and self.device == "cpu"
-
-    def randn(self, *shape):
-        return torch.randn(shape, device=self.device).to(self.dtype)
-
-    def inputs(self, queries, keys=None, *, batch=2, heads=2, kv_heads=None, dim=32, value_dim=None):
-        """The interpreter is slow, so it gets one batch entry where the default is asked for."""
-        batch = 1 if self.is_interpreted and batch == 2 else batch
-        keys = (batch, *(queries if keys is None else keys), heads if kv_heads is None else kv_heads)
-        shapes = (batch, *queries, heads, dim), (*keys, dim), (*keys, dim if value_dim is None else value_dim)
-        return [self.randn(*shape) for shape in shapes]
-
-
-def _on(backend, device, dtype):
-    marks = [pytest.mark.hopper if backend == "hopper" else pytest.mark.gpu] if device == "cuda" else []
-    if backend == "portable" and device == "cpu":
-        marks.append(pytest.mark.interpreter)
-    return pytest.param(Target(backend, device, getattr(torch, dtype)), id=f"{backend}-{device}-{dtype}", marks=marks)
-
-
 _USUAL = [
-    _on("eager", "cpu", "float32"),
-    _on("portable", "cpu", "float32"),
-    _on("portable", "cuda", "bfloat16"),
-    _on("hopper", "cuda", "bfloat16"),
+    on("eager", "cpu", "float32"),
+    on("portable", "cpu", "float32"),
+    on("portable", "cuda", "bfloat16"),
+    on("hopper", "cuda", "bfloat16"),
 ]
 _OTHERS = [
-    *(_on("eager", "cpu", dtype) for dtype in ("float16", "bfloat16", "float64")),
-    *(_on("eager", "cuda", dtype) for dtype in ("bfloat16", "float32", "float64")),
-    *(_on("portable", "cuda", dtype) for dtype in ("float16", "float32")),
-    _on("portable", "cpu", "float16"),
-    _on("hopper", "cuda", "float16"),
+    *(on("eager", "cpu", dtype) for dtype in ("float16", "bfloat16", "float64")),
+    *(on("eager", "cuda", dtype) for dtype in ("bfloat16", "float32", "float64")),
+    *(on("portable", "cuda", dtype) for dtype in ("float16", "float32")),
+    on("portable", "cpu", "float16"),
+    on("hopper", "cuda", "float16"),
 ]
 
 
@@ -122,7 +94,7 @@ def any_dilating(request, monkeypatch):
     return _dilating(request, monkeypatch)
 
 
-_SPARSE = [on("eager", "cpu", "float32"), on("portable", "cpu", "float32"), on("portable", "cuda", "bfloat16")]
+_SPARSE = _USUAL[:3]
 _OTHER_SPARSE = [
     *(on("eager", "cpu", dtype) for dtype in ("float16", "bfloat16", "float64")),
     *(on("portable", "cuda", dtype) for dtype in ("float16", "float32")),
@@ -133,7 +105,7 @@ _OTHER_SPARSE = [
 
 def _sparse_maker(request, monkeypatch):
     monkeypatch.setattr(sparse_backends, "_named", request.param.backend)
-    return request.param
+    return Maker(*request.param)
 
 
 @pytest.fixture(params=_SPARSE)
@@ -151,7 +123,7 @@ def make_any(request, monkeypatch):
 @pytest.fixture(params=_SPARSE[::2])
 def make_native(request):
     """The same for the first choice on each device."""
-    return request.param
+    return Maker(*request.param)
 
 
 @pytest.fixture(autouse=True)

@@ -1,26 +1,15 @@
 """Block-sparse operands, and the comparison of an operation on them with dense PyTorch."""
 
-from typing import NamedTuple
-
-import pytest
 import torch
+from targets import Target
 
 from foveal.sparse import BlockSparse, Layout
 
 MASKS = ("random", "holes", "none", "all")
 
 
-class Maker(NamedTuple):
-    backend: str
-    device: str
-    dtype: torch.dtype
-
-    @property
-    def is_interpreted(self):
-        return self.backend != "eager" and self.device == "cpu"
-
-    def dense(self, *shape):
-        return torch.randn(shape, device=self.device).to(self.dtype)
+class Maker(Target):
+    dense = Target.randn
 
     def layout(self, *grid, kind="random"):
         """`holes` has an empty first row and last column."""
@@ -38,11 +27,6 @@ class Maker(NamedTuple):
     def indices(self, *grid, low=0, high, block=16, dtype=torch.int64, kind="random"):
         layout = self.layout(*grid, kind=kind)
         return BlockSparse(torch.randint(low, high, (layout.count, block, block)).to(self.device, dtype), layout)
-
-
-def on(backend, device, dtype):
-    marks = [pytest.mark.gpu] if device == "cuda" else [pytest.mark.interpreter] if backend == "portable" else []
-    return pytest.param(Maker(backend, device, getattr(torch, dtype)), id=f"{backend}-{device}-{dtype}", marks=marks)
 
 
 def elements(mask, block):

@@ -5,12 +5,12 @@ import math
 
 import pytest
 import torch
-from conftest import Target
 from interpreter import teach_bfloat16
 from mask_cases import Data
 from morphology_reference import aggregated, held
 from reference import dense_mask
 from score_options import slow_in_the_interpreter
+from targets import Target
 from unfused_reference import results
 
 from foveal import Blocks, Causal, Lengths, Mask, Neighborhood, Prefix, Window

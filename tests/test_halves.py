@@ -13,6 +13,7 @@ import conftest
 import numpy as np
 import pytest
 import torch
+from targets import Target
 from unfused_reference import hold, kernel_sizes, plain_apply, plain_scores, results, slots
 
 from foveal import (
@@ -136,7 +137,7 @@ def test_work_in_small_pieces(monkeypatch):
     halos = eager.halos
     monkeypatch.setattr(eager, "halos", lambda geometry, dim, budget, *rest: halos(geometry, 1 << 30, budget, *rest))
     monkeypatch.setattr(tally, "_BUDGET", 200)
-    _compare(conftest.Target("eager", "cpu", torch.float32), (13, 18), MIXED[1], batch=3, dim=4)
+    _compare(Target("eager", "cpu", torch.float32), (13, 18), MIXED[1], batch=3, dim=4)
 
 
 def _misaligned(tensor):
@@ -241,7 +242,7 @@ def test_nattens_results(fast_target, path):
 @pytest.mark.parametrize("name", ["v014_natten1dqkrpb_rpb", "v017_na2d_qk_mixed_causal", "v017_na2d_av_mixed_causal"])
 def test_nattens_smallest_results_in_the_interpreter(name, monkeypatch):
     monkeypatch.setattr(halves.family, "named", "portable")
-    _check_case(conftest.Target("portable", "cpu", torch.float32), VECTORS / f"{name}.npz")
+    _check_case(Target("portable", "cpu", torch.float32), VECTORS / f"{name}.npz")
 
 
 def test_autocast_and_the_weights_dtype(fast_target):
@@ -272,7 +273,7 @@ def test_no_unfolded_copy():
 @pytest.mark.gpu
 def test_a_cuda_graph_and_repeatable_gradients():
     tokens, pattern = MIXED
-    target = conftest.Target("portable", "cuda", torch.bfloat16)
+    target = Target("portable", "cuda", torch.bfloat16)
     inputs, grads = [*target.inputs(tokens), _table(target, pattern, 2, 2)], target.inputs(tokens)[:1]
 
     def call(query, key, value, table):
@@ -307,7 +308,7 @@ def test_eager_takes_over_with_one_warning(monkeypatch, module, reason):
     monkeypatch.setitem(sys.modules, "foveal.backends.portable.halves", module)
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        _compare(conftest.Target("eager", "cpu", torch.float32), *MIXED)
+        _compare(Target("eager", "cpu", torch.float32), *MIXED)
     (message,) = (str(warning.message) for warning in caught if "foveal" in str(warning.message))
     assert reason in message
 

@@ -7,9 +7,9 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from conftest import Target
 from mask_cases import Data
 from morphology_reference import AGGREGATES, PROJECTIONS, compare, definition, fused, operands
+from targets import Target
 from unfused_reference import hold, results
 
 import foveal

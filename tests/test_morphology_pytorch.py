@@ -4,10 +4,10 @@ import functools
 
 import pytest
 import torch
-from conftest import Target
 from graphs import captured
 from mask_cases import Data
 from morphology_reference import compare, fused, operands
+from targets import Target
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 from unfused_reference import results

@@ -2,8 +2,8 @@
 
 import pytest
 import torch
-from conftest import Target
 from random_calls import Kind, check_call, poison_free_memory
+from targets import Target
 
 KINDS = [
     Kind("hopper", "bfloat16", 1, 128, 128),

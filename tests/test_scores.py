@@ -6,9 +6,9 @@ import sys
 
 import pytest
 import torch
-from conftest import Target
 from reference import compare, differentiable, substituted
 from score_options import EVERYTHING, check, make_options, skip_the_interpreter
+from targets import Target
 
 import foveal
 from foveal import Alibi, Causal, Neighborhood, RelativeBias, Window

@@ -4,8 +4,8 @@ import dataclasses
 
 import pytest
 import torch
-from conftest import Target
 from score_options import check
+from targets import Target
 
 from foveal import Causal, Window
 from foveal.ops.checks import checked_pattern
