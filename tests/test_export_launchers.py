@@ -75,11 +75,10 @@ OPERATIONS = [
     lambda a, b: 7 - a,
     lambda a, b: ex.where(b, 5, a * 2),
     lambda a, b: ex.all_of(a, b < 3),
-    lambda a, b: ex.any_of(a, b < 3),
     ex.bitwise_and,
 ]
 PLAIN = [*OPERATIONS[:9], operator.eq, min, max, math.gcd, lambda a, b: -(-a // b), OPERATIONS[14]]
-PLAIN += [lambda a, b: 5 if b else a * 2, lambda a, b: bool(a and b < 3), lambda a, b: bool(a or b < 3), operator.and_]
+PLAIN += [lambda a, b: 5 if b else a * 2, lambda a, b: bool(a and b < 3), operator.and_]
 
 
 def test_arithmetic_is_pythons_or_an_error(driver):

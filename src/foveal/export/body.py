@@ -69,8 +69,6 @@ class _Body:
         match operation:
             case "pointer" | "size" | "stride":
                 return self._field(operation, *operands)
-            case "selector":
-                return _literal(int(self._variant.selection[operands[0]]))
             case "multiprocessors":
                 return "call->context->multiprocessors"
             case "counter":

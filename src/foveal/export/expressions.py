@@ -1,8 +1,8 @@
 """Integers that a launcher works out at each call.
 
 Arithmetic is Python's, in 64 bits. A result that does not fit, or a division by zero, is *undefined*, and so is all
-that is computed from it: as a condition it does not hold, and as an argument it is an error. Only `where`, `all_of` and
-`any_of` can ignore an undefined operand, as `if`, `and` and `or` would. Operations on plain ints give plain ints.
+that is computed from it: as a condition it does not hold, and as an argument it is an error. Only `where` and `all_of`
+can ignore an undefined operand, as `if` and `and` would. Operations on plain ints give plain ints.
 """
 
 from __future__ import annotations
@@ -134,13 +134,6 @@ def all_of(*conditions: Integer) -> Integer:
     return result
 
 
-def any_of(*conditions: Integer) -> Integer:
-    result: Integer = 0
-    for condition in reversed(conditions):
-        result = where(condition, 1, result)
-    return result
-
-
 def pointer(parameter: int) -> Expression:
     """The address of a tensor's data. Parameters are numbered from 0, without the stream."""
     return Expression("pointer", (parameter,))
@@ -153,10 +146,6 @@ def size(parameter: int, axis: int) -> Expression:
 def stride(parameter: int, axis: int) -> Expression:
     """In elements."""
     return Expression("stride", (parameter, axis))
-
-
-def selector(number: int) -> Expression:
-    return Expression("selector", (number,))
 
 
 def multiprocessors() -> Expression:
