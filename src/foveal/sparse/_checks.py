@@ -69,14 +69,14 @@ def grid_of(name: str, shape: Sequence[int], block: int) -> Shape:
     return grid
 
 
-def block_size_for(name: str, grid: Shape, rows: int, columns: int) -> int:
+def block_size_for(name: str, grid: Shape, rows: int, columns: int, what: str = "a result") -> int:
     """The one with which a layout of shape `grid` covers a matrix."""
     for size in _BLOCK_SIZES:
         if grid[-2] * size == rows and grid[-1] * size == columns:
             check_room(grid, size)
             return size
     raise ValueError(
-        f"{name} of shape {grid} does not cut a result of {rows} by {columns} into square blocks "
+        f"{name} of shape {grid} does not cut {what} of {rows} by {columns} into square blocks "
         "whose size is a power of 2 and at least 16"
     )
 
