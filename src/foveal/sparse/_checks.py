@@ -69,7 +69,7 @@ def grid_of(name: str, shape: Sequence[int], block: int) -> Shape:
     return grid
 
 
-def block_size_for(name: str, grid: Shape, rows: int, columns: int, what: str = "a result") -> int:
+def block_size_for(name: str, grid: Shape, rows: int, columns: int, *, what: str = "a result") -> int:
     """The one with which a layout of shape `grid` covers a matrix."""
     for size in _BLOCK_SIZES:
         if grid[-2] * size == rows and grid[-1] * size == columns:

@@ -52,7 +52,7 @@ def outer_sum(kind: type[S], rows: Any, columns: Any, given: Any, subtracts: boo
     layout = as_layout("layout", given)
     check_same("device", "rows", rows.device, "layout", layout.device)
     height, width = rows.shape[-1], columns.shape[-1]
-    block = block_size_for("layout", layout._grid, height, width, "rows and columns")
+    block = block_size_for("layout", layout._grid, height, width, what="rows and columns")
     batch = broadcast("rows", tuple(rows.shape[:-1]), "columns", tuple(columns.shape[:-1]))
     layout = widened(layout, broadcast("the operands", batch, "layout", layout._grid[:-2]))
     terms = per_entry(rows, layout, height), per_entry(-columns if subtracts else columns, layout, width)
