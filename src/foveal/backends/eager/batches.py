@@ -17,6 +17,11 @@ from ...planning.cuts import ragged
 from ...planning.plan import Plan, Run, Tile, Tiling
 from ..transfer import to_device
 
+_LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+# In a CPU's multiply-adds: a logit beyond its two products, and one that no whole vector holds.
+_COLUMN_COST, _STRAGGLER_COST = 16, 300
+_SHORTEST_VECTOR = 16
+
 
 @dataclass(frozen=True)
 class Tokens:
@@ -47,8 +52,13 @@ class Tokens:
         everything = self.real.new_ones(self.tiles * self.length, dtype=torch.bool)
         return everything.index_fill_(0, self.real, False).view(self.tiles, -1)
 
-    def gather(self, source: Tensor, dtype: torch.dtype) -> Tensor:
-        """`[batch, tokens, heads, dim]` to `[batch * tiles, heads, tokens of a tile, dim]`."""
+    def gather(self, source: Tensor, dtype: torch.dtype, by_head: bool = False) -> Tensor:
+        """`[batch, tokens, heads, dim]` to `[batch * tiles, heads, tokens of a tile, dim]`.
+
+        `by_head` prefers a contiguous result. That is slower to gather, and spares a batched product its own copy.
+        """
+        if isinstance(self.numbers, Tensor) and _is_table(source):
+            return _look_up(source, self.numbers.view(self.tiles, -1), by_head).to(dtype)
         if isinstance(self.numbers, Tensor) and source.is_contiguous():  # Otherwise it would copy all of `source`.
             taken = source.index_select(1, self.numbers)
         else:
@@ -79,6 +89,30 @@ class Tokens:
         return values.transpose(1, 2).reshape(stacked // self.tiles, self.tiles * tokens, heads, dim)
 
 
+def _is_table(source: Tensor) -> bool:
+    """Whether its vectors are rows of one contiguous matrix on a CPU, and long enough to be copied one by one."""
+    dim, (*strides, step) = source.shape[-1], source.stride()
+    is_long = source.is_cpu and dim >= _SHORTEST_VECTOR and source.numel() > 0
+    return is_long and step == 1 and not any(stride % dim for stride in strides)
+
+
+def _look_up(source: Tensor, numbers: Tensor, by_head: bool) -> Tensor:
+    """`Tokens.gather` as a choice of that matrix's rows, which PyTorch copies whole and on all threads."""
+    (batch, tokens, heads, dim), strides, length = source.shape, source.stride(), numbers.shape[1]
+    is_joined = not by_head and strides[2] == dim and not any(stride % (heads * dim) for stride in strides[:2])
+    width = heads * dim if is_joined else dim
+    per_entry, per_token, per_head = (stride // width for stride in strides[:3])
+    places = numbers if per_token == 1 else numbers * per_token
+    if batch > 1:
+        places = places.add(torch.arange(batch, device="cpu").view(-1, 1, 1), alpha=per_entry)
+    if not is_joined:
+        within = torch.arange(heads, device="cpu") * per_head
+        places = places[..., None, :] + within[:, None] if by_head else places[..., None] + within
+    last = (batch - 1) * per_entry + (tokens - 1) * per_token + (0 if is_joined else (heads - 1) * per_head)
+    taken = source.as_strided((last + 1, width), (width, 1)).index_select(0, places.flatten())
+    return taken.view(-1, heads, length, dim) if by_head else taken.view(-1, length, heads, dim).transpose(1, 2)
+
+
 @dataclass(frozen=True)
 class Batch:
     rows: Tokens
@@ -87,6 +121,11 @@ class Batch:
     """`[tiles, 1, rows, columns]`, unless every pair counts."""
     cost: int
     """Elements in flight per batch entry and head."""
+
+    @property
+    def nbytes(self) -> int:
+        held = self.rows.numbers, self.rows.real, self.columns.numbers, self.visible
+        return sum(each.nbytes for each in held if isinstance(each, Tensor))
 
 
 def batches(plan: Plan, tiling: Tiling, dims: int, extras: int, budget: int, device: torch.device) -> Iterator[Batch]:
@@ -98,9 +137,10 @@ def batches(plan: Plan, tiling: Tiling, dims: int, extras: int, budget: int, dev
     for boxes in np.unique(plan.tiles[:, Tile.BOXES]).tolist():
         tiles = plan.tiles[plan.tiles[:, Tile.BOXES] == boxes]
         cost = (boxes * columns + extras) * (rows + dims)
+        spare = _spare_columns(boxes * columns + extras, dims) if device.type == "cpu" else 0
         step = max(budget // cost, 1)
         for at in range(0, len(tiles), step):
-            yield _batch(plan, tiling, tiles[at : at + step], cost, device)
+            yield _batch(plan, tiling, tiles[at : at + step], cost, spare, device)
 
 
 def selected_batch(selection: Selection, planes: Planes, queries: Tensor, dims: int, skip: bool) -> Batch:
@@ -121,7 +161,16 @@ def _ascending(numbers: Tensor) -> Tokens:
     return Tokens(1, slice(first, last + 1) if last + 1 - first == len(numbers) else numbers)
 
 
-def _batch(plan: Plan, tiling: Tiling, tiles: Indices, cost: int, device: torch.device) -> Batch:
+def _spare_columns(columns: int, dims: int) -> int:
+    """How many hidden columns are worth adding, to make a row of logits whole vectors.
+
+    PyTorch's CPU kernel takes the exponentials past the last whole vector one at a time.
+    """
+    spare = -columns % _LANES
+    return spare if spare * (dims + _COLUMN_COST) < columns % _LANES * _STRAGGLER_COST else 0
+
+
+def _batch(plan: Plan, tiling: Tiling, tiles: Indices, cost: int, spare: int, device: torch.device) -> Batch:
     geometry, count = tiling.geometry, len(tiles)
     origins, mask_ids = _boxes(plan, tiles, tiling.column_box[-1])
     residues = tiles[:, None, Tile.RESIDUE : Tile.RESIDUE + RANK]
@@ -143,6 +192,8 @@ def _batch(plan: Plan, tiling: Tiling, tiles: Indices, cost: int, device: torch.
         visible = visible.compress(real_rows[0], 1).compress(real_columns[0], 2)
         visible = None if visible.all() else visible
         rows, columns, real_rows = rows[real_rows][None], columns[real_columns][None], real_rows[real_rows][None]
+    elif visible is not None and spare:
+        columns, visible = np.pad(columns, ((0, 0), (0, spare)), "edge"), np.pad(visible, ((0, 0), (0, 0), (0, spare)))
     return Batch(
         _tokens(rows, real_rows, device),
         _tokens(columns, None, device),

@@ -27,8 +27,12 @@ def masked_steps(problem: Problem, inputs: Inputs) -> Iterator[tuple[Step, Tenso
 def _masks(visible: Tensor | None, entries: int, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
     if visible is None:
         return None, None
-    mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
-    blind = ~visible.any(-1, keepdim=True)
+    if visible.is_cpu:  # Its loops over bools are not vectorised, and 1 - 1 / x is several times faster.
+        mask = visible.to(dtype).reciprocal_().neg_().add_(1)
+        blind = mask.amax(-1, keepdim=True) < 0
+    else:
+        mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
+        blind = ~visible.any(-1, keepdim=True)
     mask, blind = (tensor.expand(entries, *tensor.shape).flatten(0, 1) for tensor in (mask, blind))
     return mask, blind if blind.device.type != "cpu" or blind.any() else None
 
@@ -50,9 +54,10 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
     per_query = [flat(incoming.out), *([] if incoming.lse is None else [flat(incoming.lse[..., None])])]
     totals = Totals(inputs, wanted)
     for step, mask, blind in masked_steps(problem, inputs):
-        rows = [step.batch.rows.gather(tensor[step.queries], dtype) for tensor in per_query]
+        rows = [step.batch.rows.gather(tensor[step.queries], dtype, by_head=True) for tensor in per_query]
         if blind is not None:
             rows = [tensor.masked_fill(blind, 0) for tensor in rows]
         grad, grad_lse = rows[0], None if incoming.lse is None else rows[1]
-        totals.add(step, *differentiate(step.gather(sources, dtype), grad, grad_lse, mask, blind, problem.scale))
+        tiles = step.gather(sources, dtype, by_head=True)
+        totals.add(step, *differentiate(tiles, grad, grad_lse, mask, blind, problem.scale))
     return totals.result()

@@ -17,6 +17,8 @@ from ...planning.selected import has_narrow_blocks, planes_of, rule_boxes, tiles
 from .batches import Batch, batches, selected_batch
 
 _plans: PlanCache[tuple[Plan, ...]] = PlanCache()
+_MOST_KEPT_BYTES = 4 << 20
+_kept: PlanCache[list[Batch]] = PlanCache(most_entries=64, most_bytes=4 * _MOST_KEPT_BYTES, least_entries=1)
 
 
 class Step(NamedTuple):
@@ -40,13 +42,15 @@ class Step(NamedTuple):
         """How many batch entries, tiles and heads."""
         return self.entries.stop - self.entries.start, self.batch.rows.tiles, self.heads.stop - self.heads.start
 
-    def gather(self, inputs: Sequence[Tensor], dtype: torch.dtype) -> tuple[Tensor, Tensor, Tensor]:
+    def gather(
+        self, inputs: Sequence[Tensor], dtype: torch.dtype, by_head: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
         query, key, value = inputs
         rows, columns = self.batch.rows, self.batch.columns
         return (
-            rows.gather(query[self.queries], dtype),
-            columns.gather(key[self.keys], dtype),
-            columns.gather(value[self.keys], dtype),
+            rows.gather(query[self.queries], dtype, by_head),
+            columns.gather(key[self.keys], dtype, by_head),
+            columns.gather(value[self.keys], dtype, by_head),
         )
 
 
@@ -93,22 +97,41 @@ def _selected_steps(problem: Problem, selection: Selection) -> Iterator[list[Ste
             yield [Step(batch, part, *both) for both in head_slices for part in parts]
 
 
+def _made_batches(cut: Tiling, dims: int, extras: int, budget: int, device: torch.device) -> Iterator[Batch]:
+    plans = _plans.get(cut)
+    if plans is None:
+        plans = make_plans(cut)
+        _plans.put(cut, plans, sum(plan.nbytes for plan in plans))
+    for plan in plans:
+        yield from batches(plan, cut, dims, extras, budget, device)
+
+
+def _batches(problem: Problem, budget: int) -> Iterator[Batch]:
+    """A CPU keeps them if they are small, because one thread makes them while the others wait."""
+    key = tiling(problem), problem.dim + problem.value_dim, problem.scoring.extras, budget, problem.device
+    if (known := _kept.get(key)) is not None:
+        yield from known
+        return
+    made, nbytes, room = [], 0, _MOST_KEPT_BYTES if problem.device.type == "cpu" else 0
+    for batch in _made_batches(*key):
+        nbytes += batch.nbytes
+        if nbytes < room:
+            made.append(batch)
+        yield batch
+    if nbytes < room:
+        _kept.put(key, made, nbytes)
+
+
 def steps(problem: Problem, selection: Selection | None) -> Iterator[list[Step]]:
     """Those of one batch of tiles at a time. The first has the most batch entries, and entries change fastest."""
     if selection is not None:
         yield from _selected_steps(problem, selection)
         return
-    cut = tiling(problem)
-    plans = _plans.get(cut)
-    if plans is None:
-        plans = make_plans(cut)
-        _plans.put(cut, plans, sum(plan.nbytes for plan in plans))
-    budget, group, dims = _budget(problem.device), problem.group, problem.dim + problem.value_dim
-    for plan in plans:
-        for batch in batches(plan, cut, dims, problem.scoring.extras, budget // problem.heads, problem.device):
-            most_heads = max(budget // (batch.cost * group), 1)
-            yield [
-                Step(batch, entries, slice(heads.start * group, heads.stop * group), heads)
-                for heads in _slices(problem.kv_heads, most_heads)
-                for entries in _slices(problem.batch, max(most_heads // problem.kv_heads, 1))
-            ]
+    budget, group = _budget(problem.device), problem.group
+    for batch in _batches(problem, budget // problem.heads):
+        most_heads = max(budget // (batch.cost * group), 1)
+        yield [
+            Step(batch, entries, slice(heads.start * group, heads.stop * group), heads)
+            for heads in _slices(problem.kv_heads, most_heads)
+            for entries in _slices(problem.batch, max(most_heads // problem.kv_heads, 1))
+        ]

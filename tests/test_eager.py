@@ -1,0 +1,58 @@
+"""How `eager` gathers, pads and keeps its batches on a CPU."""
+
+import pytest
+import torch
+from score_options import check
+from targets import Target
+
+import foveal
+from foveal import Neighborhood
+from foveal.backends.eager import batches, steps
+from foveal.planning.cache import PlanCache
+
+CPU = Target("eager", "cpu", torch.float32)
+VIEWS = {
+    "contiguous": lambda x: x[:, :, 0].contiguous(),
+    "packed": lambda x: x[:, :, 1],
+    "some heads": lambda x: x[1:, :, 2, 1:],
+    "heads first": lambda x: x[:, :, 0].transpose(1, 2).contiguous().transpose(1, 2),
+    "one entry": lambda x: x[2:, 1:, 2],
+    "expanded": lambda x: x[:1, :, 0, :1].expand(3, -1, 4, -1),
+    "one token": lambda x: x[:, :1, 0].expand(-1, 9, -1, -1),
+    "part of each vector": lambda x: x[:, :, 0, :, 3:19],
+    "uneven strides": lambda x: x[:, :, 0, :, :24],
+}
+
+
+@pytest.fixture
+def kept(monkeypatch):
+    monkeypatch.setattr(steps, "_kept", PlanCache())
+    return steps._kept._entries
+
+
+@pytest.mark.parametrize("by_head", [False, True])
+@pytest.mark.parametrize("view", VIEWS)
+def test_gathering_from_any_view(view, by_head):
+    source, numbers = VIEWS[view](torch.randn(3, 9, 3, 4, 32)), torch.tensor([7, 0, 2, 2, 5, 7])
+    got = batches.Tokens(2, numbers).gather(source, torch.float64, by_head)
+    assert torch.equal(got, source[:, numbers].unflatten(1, (2, 3)).flatten(0, 1).transpose(1, 2).double())
+
+
+@pytest.mark.parametrize("names", ["", "tensor table alibi sink extras", "dropout"])
+def test_spare_columns_are_hidden(names, kept, monkeypatch):
+    monkeypatch.setattr(batches, "_spare_columns", lambda columns, dims: 5)
+    check(CPU, CPU.inputs((13, 18), kv_heads=1, dim=16), Neighborhood(5), names)
+
+
+def test_batches_that_were_kept_in_inference_mode_serve_training(kept):
+    inputs = CPU.inputs((13, 18), dim=16)
+    with torch.inference_mode():
+        foveal.attention(*inputs, Neighborhood(5))
+    check(CPU, inputs, Neighborhood(5), "table")
+    assert len(kept) == 1
+
+
+def test_large_batches_are_not_kept(kept, monkeypatch):
+    monkeypatch.setattr(steps, "_MOST_KEPT_BYTES", 1000)
+    check(CPU, CPU.inputs((13, 18), dim=16), Neighborhood(5))
+    assert not kept
