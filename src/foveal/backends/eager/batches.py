@@ -19,7 +19,7 @@ from ..transfer import to_device
 
 _LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 # In a CPU's multiply-adds: a logit beyond its two products, and one that no whole vector holds.
-_COLUMN_COST, _STRAGGLER_COST = 16, 300
+_COLUMN_COST, _STRAGGLER_COST = 16, 200
 _SHORTEST_VECTOR = 16
 
 
