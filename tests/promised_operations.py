@@ -11,13 +11,26 @@ from typing import NamedTuple
 
 import torch
 from morphology_reference import definition
-from reference import dense_attention
+from reference import dense_attention, kept_pairs
 from sparse_cases import compressed, dense_softmax, densified, elements
-from torch.nn.functional import linear, pad
+from torch.nn.functional import layer_norm, linear, pad
 from unfused_reference import plain_apply, plain_scores
 
 import foveal
-from foveal import Alibi, Blocks, Causal, Lengths, Mask, Neighborhood, Packed, RelativeBias, Window, sparse
+from foveal import (
+    Alibi,
+    Blocks,
+    Causal,
+    Lengths,
+    Mask,
+    Neighborhood,
+    Packed,
+    Predicate,
+    Prefix,
+    RelativeBias,
+    Window,
+    sparse,
+)
 from foveal.sparse import BlockSparse, Layout
 
 DIM, BLOCK = 32, 16
@@ -41,6 +54,8 @@ class Part(enum.Enum):
     TRACING = enum.auto()
     ONE_GRAPH = enum.auto()
     OPERATORS = enum.auto()
+    THREADS = enum.auto()
+    TRANSFORMS = enum.auto()
 
 
 class Sizes(NamedTuple):
@@ -108,6 +123,8 @@ class Case(NamedTuple):
     """Integer inputs that break the rules."""
     read_as: Mapping = {}
     """What a GPU takes those for, where a CPU refuses them."""
+    rewind: Callable = lambda: None
+    """Makes the next call draw the random numbers that `plain` assumes."""
 
 
 class Operation(NamedTuple):
@@ -125,9 +142,11 @@ class Operation(NamedTuple):
     shared: str = ""
     """The inputs without a batch axis."""
     unchecked: str = ""
-    """The inputs that are no arguments of foveal's."""
+    """The inputs that are no named arguments of foveal's."""
     has_hopper: bool = True
     has_every_derivative: bool = False
+    is_thorough: bool = False
+    """Whether all its tests run only with `--thorough`."""
 
 
 def blocks_in(tokens):
@@ -198,6 +217,40 @@ def _strided(draw):
     size, dilation = min(draw.queries, 4), 1 + (draw.queries >= 8)
     pattern = Neighborhood(size, stride=min(size, 2), dilation=dilation, causal=True)
     return _attending(draw, draw.operands(keys=(draw.queries,)), lambda t: pattern)
+
+
+def _volume_shape(queries):
+    """Three token axes with at least that many tokens."""
+    return min(queries, 2), min(queries, 3), -(-queries // 6)
+
+
+def _volume(draw):
+    """The first axis is causal, the second strided and the third dilated."""
+    tokens = _volume_shape(draw.queries)
+    window = tuple(min(size, 2) for size in tokens)
+    dilation = 1, 1, 1 + (tokens[2] >= 4)
+    pattern = Neighborhood(window, stride=(1, window[1], 1), dilation=dilation, causal=(True, False, False))
+    return _attending(draw, draw.operands(tokens, tokens), lambda t: pattern)
+
+
+def _volume_blocks(draw):
+    """Boxes of queries, cut off at the edges, see runs of a sequence of keys."""
+    tokens, box = _volume_shape(draw.queries), (2, 2, 4)
+    boxes = math.prod(-(-length // side) for length, side in zip(tokens, box, strict=True))
+    inputs = draw.operands(tokens) | {"layout": draw.layout(boxes, heads=[draw.heads]).mask.clone()}
+    return _attending(draw, inputs, lambda t: Blocks(t["layout"], box, key_block_shape=BLOCK))
+
+
+def _dropout(draw):
+    rewind, pattern = functools.partial(torch.manual_seed, 1), Causal("end")
+    rewind()
+    kept = kept_pairs(draw.batch, draw.heads, draw.queries, draw.keys, 0.25, draw.device)
+    case = _attending(draw, draw.operands(), lambda t: pattern, lambda t: {"dropout_p": 0.25}, rewind=rewind)
+    return case._replace(
+        plain=lambda t: dense_attention(
+            t["query"], t["key"], t["value"], pattern, draw.scale, dropout_p=0.25, kept=kept
+        )
+    )
 
 
 def _packed(draw):
@@ -358,6 +411,25 @@ _ATTENTION = [
     _attention("sdpa causal", _heads_first(None), _SDPA, _BY_SHAPE | _ALL_SEE),
     _attention("sdpa mask", _heads_first(lambda draw: _visible(draw, draw.batch)), _SDPA, _BY_SHAPE),
     _attention("sdpa bias", _heads_first(_additive), _SDPA, _ALL_USED | _NO_INTEGERS),
+]
+_FURTHER_ATTENTION = [
+    _attention("volume", _volume, "Neighborhood", _BY_SHAPE | _ALL_SEE | _WINDOW_FITS),
+    _attention("volume blocks", _volume_blocks, "Blocks", _BY_SHAPE),
+    _attention("union", _by_shape(Prefix(2) | Window(5, 2, "start")), "Prefix", _BY_SHAPE | _ALL_SEE),
+    _attention(
+        "predicate",
+        _by_shape(Predicate(lambda b, h, i, j: (i > 0) & ((i + j + h) % 3 > 0))),
+        "Predicate",
+        _BY_SHAPE | {Part.TRACING: "traced code needs it prepared"},
+    ),
+    _attention(
+        "dropout",
+        _dropout,
+        "attention",
+        _BY_SHAPE
+        | {Part.LARGE_BATCH: "copies of a batch entry drop other pairs"}
+        | {Part.THREADS: "threads draw from one generator in any order"},
+    ),
 ]
 
 
@@ -685,6 +757,110 @@ def _sparse_attention(draw):
     return Case(inputs | {"layout": draw.layout(heads=[draw.heads])}, ours, plain)
 
 
+def _sparse_biased_attention(draw):
+    """The mask hides the second row of each of its blocks, and the bias has another layout."""
+    scale, inputs = draw.scale, _sparse_attention(draw).inputs
+    masked, biased = (draw.layout(heads=[draw.heads]) for _ in range(2))
+    hidden = ~draw.bools(masked.count, BLOCK, BLOCK)
+    hidden[:, 1] = True
+    inputs |= {"values mask": hidden, "layout mask": masked, "values bias": draw.values(biased), "layout bias": biased}
+
+    def ours(t):
+        terms = {"mask": _sparse(t, " mask"), "bias": _sparse(t, " bias"), "scale": scale}
+        return sparse.attention(t["query"], t["key"], t["value"], t["layout"], **terms).transpose(1, 2).contiguous()
+
+    def plain(t):
+        operands = (t[name].transpose(1, 2) for name in ("query", "key", "value"))
+        return dense_attention(*operands, Mask(_present(t) & ~_dense(t, " mask")), scale, bias=_dense(t, " bias"))[0]
+
+    return Case(inputs, ours, plain)
+
+
+def _dense_by_sparse(draw):
+    """Of several block columns, the first is empty. Columns of `left` that meet only absent blocks are unused."""
+    mask = draw.layout().mask
+    mask[..., :-1][..., :1] = False
+    layout = Layout(mask)
+    inputs = {
+        "values": draw.values(layout),
+        "layout": layout,
+        "left": draw.normal(draw.batch, DIM, _side(draw.queries)),
+    }
+    unused = {"left": ~_present(inputs).any(-1)[:, None]}
+    return Case(inputs, lambda t: sparse.matmul(t["left"], _sparse(t)), lambda t: t["left"] @ _dense(t), unused)
+
+
+def _sparse_linear(draw):
+    def through(function, matrix):
+        return lambda t: function(matrix(t), t["weight"], t["bias"])
+
+    inputs = _matrix(draw) | {"weight": draw.normal(DIM, _side(draw.keys)), "bias": draw.normal(DIM)}
+    return Case(inputs, through(lambda *given: sparse.linear(*given).to_dense(), _sparse), through(linear, _dense))
+
+
+def _column_softmax(t):
+    return _at(dense_softmax(_dense(t), _present(t), -2), t["layout"])
+
+
+def _row_maxima(t):
+    return pad(_dense(t).masked_fill(~_present(t), -math.inf), (0, 1), value=-math.inf).amax(-1)
+
+
+def _normalised(rows):
+    return layer_norm(rows, rows.shape[-1:]) if rows.shape[-1] else rows
+
+
+def _last_wins(x, index):
+    places = torch.arange(x.shape[-1], device=x.device).expand_as(index)
+    last = torch.zeros_like(index).scatter_reduce(-1, index, places, "amax")
+    return torch.zeros_like(x).scatter_add(-1, index, x.masked_fill(last.gather(-1, index) != places, 0))
+
+
+def _arithmetic(draw):
+    """Between layouts, and with a number, a dense matrix, and a number for each row and for each column."""
+    rows, columns = _side(draw.queries), _side(draw.keys)
+    shapes = {"dense": (rows, columns), "by_row": (rows, 1), "by_column": (1, columns)}
+    inputs = _matrix(draw) | _matrix(draw, " right")
+    inputs |= {name: draw.normal(draw.batch, *shape) for name, shape in shapes.items()}
+
+    def ours(t):
+        x, y = _sparse(t), _sparse(t, " right")
+        results = x * y, x - y, (x / 2 - t["by_row"]) * t["by_column"] + t["dense"]
+        return tuple(each.to_dense() for each in results)
+
+    def plain(t):
+        x, y = _dense(t), _dense(t, " right")
+        return x * y, x - y, ((x / 2 - t["by_row"]) * t["by_column"] + t["dense"]).masked_fill(~_present(t), 0)
+
+    return Case(inputs, ours, plain)
+
+
+def _outer(draw):
+    rows, columns = (draw.normal(draw.batch, _side(tokens)) for tokens in (draw.queries, draw.keys))
+    inputs = {"rows": rows, "columns": columns, "layout": draw.layout()}
+
+    def ours(t):
+        return tuple(
+            f(t["rows"], t["columns"], t["layout"]).values for f in (sparse.broadcast_add, sparse.broadcast_sub)
+        )
+
+    def plain(t):
+        return tuple(_at(f(t["rows"][..., None], t["columns"][:, None]), t["layout"]) for f in (torch.add, torch.sub))
+
+    return Case(inputs, ours, plain, {"rows": ~_present(inputs).any(-1)})
+
+
+def _moving(ours, plain, block=BLOCK):
+    """Of a matrix with two batch axes, the second of size 2, and an even number of block columns."""
+
+    def make(draw):
+        layout = draw.layout(None, 2 * blocks_in(draw.keys), heads=[2])
+        inputs = {"values": draw.normal(layout.count, block, block), "layout": layout}
+        return Case(inputs, lambda t: ours(_sparse(t)).to_dense(), lambda t: plain(_dense(t)))
+
+    return make
+
+
 def _on_blocks(name, make, covers, lacks, **rest):
     lacks = lacks | {Part.NO_HEADS: "it has no heads"}
     return _UNFUSED(f"sparse {name}", make, " ".join(f"sparse.{each}" for each in covers.split()), lacks, **rest)
@@ -731,15 +907,80 @@ _SPARSE = [
     _attention("sparse attention", _sparse_attention, "sparse.attention", _BY_SHAPE),
 ]
 
-OPERATIONS = [*_ATTENTION, *_PARTS, *_LAYERS, *_SPARSE]
+_FURTHER_SPARSE = [
+    _on_blocks("from the right", _dense_by_sparse, "matmul", _LINEAR, autocasts="values left"),
+    _on_blocks(
+        "linear",
+        _sparse_linear,
+        "linear",
+        _LINEAR | _ALL_USED | {Part.BLIND_ROWS: "its bias reaches every row"},
+        autocasts="values weight bias",
+        shared="weight bias",
+    ),
+    _on_blocks(
+        "column softmax",
+        _of_a_matrix(lambda t: _sparse(t).softmax(-2).values, _column_softmax),
+        "BlockSparse.softmax",
+        _BY_SHAPE | _NO_SCALE | _NO_ROWS,
+        lifted=_lifted("values"),
+    ),
+    _on_blocks(
+        "row maxima", _of_a_matrix(lambda t: _sparse(t).amax(-1), _row_maxima), "BlockSparse.amax", _LINEAR | _ALL_USED
+    ),
+    _on_blocks(
+        "mapped rows",
+        _of_a_matrix(
+            lambda t: _sparse(t).map_rows(_normalised).values, lambda t: _at(_normalised(_dense(t)), t["layout"])
+        ),
+        "BlockSparse.map_rows",
+        _LINEAR | _ALL_USED | _NO_ROWS,
+    ),
+    _on_blocks(
+        "overwriting scatter",
+        _indexing(lambda x, index: x.scatter(-1, index, x.layout), _last_wins),
+        "BlockSparse.scatter",
+        _NO_SOFTMAX | _ALL_USED,
+    ),
+    _on_blocks("arithmetic", _arithmetic, "BlockSparse", _LINEAR | _ALL_USED, unchecked="dense by_row by_column"),
+    _on_blocks("outer sums", _outer, "broadcast_add broadcast_sub", _LINEAR | _NO_ROWS),
+    *(
+        _on_blocks(name, _moving(*moves), f"BlockSparse.{name}", _LINEAR | _ALL_USED)
+        for name, *moves in [
+            ("repeat", *[lambda x: x.repeat(1, 1, 2, 1)] * 2),
+            ("repeat_interleave", *[lambda x: x.repeat_interleave(2, 1)] * 2),
+            ("reshape", *[lambda x: x.reshape(x.shape[0] * 2, *x.shape[2:])] * 2),
+            ("split", lambda x: x.split(2), lambda x: torch.stack(x.tensor_split(2, -1), 2).flatten(1, 2)),
+            ("merge", lambda x: x.merge(2), lambda x: torch.cat(x.split(1, 1), -1)),
+            ("reblock", lambda x: x.reblock(BLOCK), lambda x: x, 2 * BLOCK),
+        ]
+    ),
+    _on_blocks(
+        "BSR",
+        _of_a_matrix(lambda t: BlockSparse.from_bsr(_sparse(t).to_bsr()).to_dense(), _dense),
+        "BlockSparse.from_bsr BlockSparse.to_bsr",
+        _LINEAR
+        | _ALL_USED
+        | {Part.TRACING: "it waits for the device", Part.TRANSFORMS: "PyTorch's BSR tensors refuse them"},
+    ),
+    _attention(
+        "sparse biased attention",
+        _sparse_biased_attention,
+        "sparse.attention",
+        _BY_SHAPE | {Part.ONE_GRAPH: "a side of one cell of the mask has its own graph"},
+    ),
+]
 
-NOT_ON_A_GPU = ["prepare", "sdpa bias", "sparse by sparse"]
-"""They would compile many kernels, and `prepared`, `scored` and the other products go through the same code."""
+_FURTHER = [each._replace(is_thorough=True) for each in (*_FURTHER_ATTENTION, *_FURTHER_SPARSE)]
+OPERATIONS = [*_ATTENTION, *_PARTS, *_LAYERS, *_SPARSE, *_FURTHER]
+
+NOT_ON_A_GPU = ["prepare", "sdpa bias", "sparse by sparse", "volume blocks", "sparse linear", "sparse biased attention"]
+"""They would compile many kernels. `prepared`, `scored`, `blocks` and the other products go through the same code."""
 GPU_VARIANTS = {
     "scattered views": ["causal", "merge", "apply"],
     "another dtype": ["causal"],
     "scales": ["scored"],
-    "one token": [each.name for each in OPERATIONS if each.name not in ("neighborhood", "scored")],
+    "one token": [each.name for each in OPERATIONS if each.name not in ("neighborhood", "scored", "volume")],
+    "TF32": ["causal", "sparse by dense"],
 }
 """Each of these compiles kernels of its own, so on a GPU only the entries listed take it. The interpreter runs all."""
 
@@ -751,21 +992,15 @@ WITHOUT_AN_ENTRY = {
         *map("sparse.{}_layout".format, ["causal", "full", "product", "reached"]),
         *["sparse.layout_of", "sparse.causal_mask"],
     ],
-    "translates onto the operations in the table": ["compat", "integrations", "sparse.linear"],
+    "translates onto the operations in the table": ["compat", "integrations"],
     "needs several processes, which test_distributed.py starts": ["distributed"],
     "is a language, whose kernels are the user's": ["tile"],
-    "reaches kernels as the spans of `lengths` or the cells of `prepare` do": ["Prefix", "Predicate"],
     "reads or wraps the values": [
-        *map(_METHODS.format, ["values", "layout", "block_size", "shape", "ndim", "dtype", "device", "reshape"]),
+        *map(_METHODS.format, ["values", "layout", "block_size", "shape", "ndim", "dtype", "device"]),
         *map(_METHODS.format, ["to", "detach", "clone", "requires_grad", "requires_grad_", "grad"]),
     ],
     "is PyTorch's operations on the values": [
-        *map(_METHODS.format, ["map", "abs", "exp", "log", "relu", "sigmoid", "sqrt", "tanh", "from_bsr", "to_bsr"]),
-        *["sparse.broadcast_add", "sparse.broadcast_sub"],
-    ],
-    "would compile kernels of its own, and is left to test_sparse_operations.py": [
-        *map(_METHODS.format, ["amax", "map_rows", "scatter", "reblock"]),
-        *map(_METHODS.format, ["repeat", "repeat_interleave", "split", "merge"]),
+        *map(_METHODS.format, ["map", "abs", "exp", "log", "relu", "sigmoid", "sqrt", "tanh"]),
     ],
 }
 """The other public names, by reason."""

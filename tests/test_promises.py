@@ -36,6 +36,7 @@ def each_operation(*parts):
 
     def entry(operation):
         marks = [pytest.mark.skip(operation.lacks[part]) for part in parts if part in operation.lacks]
+        marks += [thorough] * operation.is_thorough
         return pytest.param(operation, id=operation.name.replace(" ", "_"), marks=marks)
 
     return pytest.mark.parametrize("operation", [*map(entry, OPERATIONS)])
@@ -56,13 +57,13 @@ def first_choice(native, operation):
 
 @pytest.fixture
 def served(target, operation, request, monkeypatch):
-    """The target, whose backend then serves every call, also of functions that take no `backend`."""
+    """The target, whose backend then serves every call that names none, also of functions that take no `backend`."""
     slow_in_the_interpreter(target, request)
     _spare_the_gpu(operation, target)
     if target.backend == "hopper" and not operation.has_hopper:
         pytest.skip("it has no hopper kernels")
     choose = backends.choose
-    monkeypatch.setattr(backends, "choose", lambda problem, _: choose(problem, target.backend))
+    monkeypatch.setattr(backends, "choose", lambda problem, named: choose(problem, named or target.backend))
     others = "eager" if target.backend == "eager" else "portable"
     monkeypatch.setattr(halves.family, "named", others)
     monkeypatch.setattr(dilation.family, "named", others)
@@ -125,10 +126,16 @@ class Trial:
     def plain(self, *floats):
         return _tupled(self.case.plain(self.given([tensor.contiguous() for tensor in floats])))
 
+    def outputs(self):
+        self.case.rewind()
+        return self.ours(*self.floats)
+
     def results(self, function=None):
+        self.case.rewind()
         return results(function or self.ours, self.floats, self.grads)
 
     def hold(self, function=None):
+        self.case.rewind()
         return hold(function or self.ours, self.plain, self.floats, self.grads)
 
     def hold_only(self, *names):
@@ -143,6 +150,7 @@ class Trial:
             return call
 
         leaves = [self.floats[0].new_zeros(()), *(self.inputs[name] for name in names)]
+        self.case.rewind()
         return hold(partly(self.ours), partly(self.plain), leaves, self.grads)
 
     def change(self, view):
@@ -190,11 +198,36 @@ def test_another_dtype_between_calls(operation, served):
     _spare_the_gpu(operation, served, "another dtype")
     others = [torch.float16] + [torch.bfloat16] * (served.backend == "eager")
     trial = Trial(operation, served)
-    first = trial.ours(*trial.floats)
+    first = trial.outputs()
     for dtype in others:
         with _during(dtype):
             Trial(operation, served._replace(dtype=dtype)).hold()
-    assert_equal(trial.ours(*trial.floats), first)
+    assert_equal(trial.outputs(), first)
+
+
+@pytest.fixture
+def matmul():
+    before = torch.backends.cuda.matmul.fp32_precision
+    yield torch.backends.cuda.matmul
+    torch.backends.cuda.matmul.fp32_precision = before
+
+
+@thorough
+@each_operation()
+def test_float32_follows_the_tf32_switch(operation, served, deterministic, matmul):
+    """Under the switch, rounding is that of TF32's ten bits. It must not touch a CPU, nor outlast its being set."""
+    _spare_the_gpu(operation, served, "TF32")
+    if served.backend == "hopper":
+        pytest.skip("it takes no float32")
+    trial = Trial(operation, served._replace(dtype=torch.float32))
+    matmul.fp32_precision = "ieee"
+    exact = trial.hold()
+    matmul.fp32_precision = "tf32"
+    for result, want in zip(trial.results(), exact, strict=True):
+        rounding = 0 if served.backend == "eager" else 16 * 2**-10
+        torch.testing.assert_close(result, want, rtol=0, atol=rounding * want.nan_to_num(0, 0, 0).abs().max().item())
+    matmul.fp32_precision = "ieee"
+    assert_equal(trial.results(), exact)
 
 
 @thorough
@@ -546,7 +579,7 @@ def _twice_backward(function, floats, grads):
 
 
 @thorough
-@each_operation()
+@each_operation(Part.TRANSFORMS)
 def test_derivatives_are_right_or_raise(operation, served):
     if served.device == "cuda" and operation.has_every_derivative:
         pytest.skip("is judged in float32, which would compile further kernels")
@@ -563,12 +596,12 @@ def test_derivatives_are_right_or_raise(operation, served):
 
 
 @thorough
-@each_operation()
+@each_operation(Part.TRANSFORMS)
 def test_vmap(operation, first_choice):
     trial = Trial(operation, first_choice)
 
     def second_of_two(*floats):
-        outputs = torch.func.vmap(trial.ours)(*(torch.stack([x.detach() / 2, x]) for x in floats))
+        outputs = torch.func.vmap(trial.ours, randomness="same")(*(torch.stack([x.detach() / 2, x]) for x in floats))
         return tuple(out[1].contiguous() for out in outputs)
 
     trial.hold(second_of_two)
@@ -593,7 +626,10 @@ def test_compile(operation, first_choice):
 
 @thorough
 @each_operation(Part.TRACING)
-def test_export(operation, first_choice):
+def test_export(operation, first_choice, request):
+    if operation.name == "sparse biased attention":
+        reason = "a known fault: `Cells` takes `len` of a tensor whose length depends on data"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=RuntimeError, strict=True))
     trial = Trial(operation, first_choice)
 
     class Module(torch.nn.Module):
@@ -616,7 +652,7 @@ def test_opcheck(operation, first_choice, deterministic):
 
 
 @thorough
-@each_operation()
+@each_operation(Part.THREADS)
 def test_threads(operation, first_choice, deterministic):
     trials = [Trial(operation, first_choice, sizes) for sizes in (USUAL, MORE_QUERIES) * 2]
     with ThreadPoolExecutor(len(trials)) as pool:
@@ -632,8 +668,9 @@ def test_a_cuda_graph_follows_its_inputs(operation, served, deterministic):
     if served.device != "cuda":
         pytest.skip("needs tensors on a GPU")
     trial = Trial(operation, served)
-    graph, got = captured(trial.results)
+    graph, got = captured(lambda: results(trial.ours, trial.floats, trial.grads))
     for tensor in (*trial.floats, *trial.grads):
         tensor.mul_(0.5)
+    trial.case.rewind()
     graph.replay()
     assert_equal(got, trial.results())
