@@ -32,7 +32,8 @@ def kept(monkeypatch):
 
 @pytest.mark.parametrize("by_head", [False, True])
 @pytest.mark.parametrize("view", VIEWS)
-def test_gathering_from_any_view(view, by_head):
+def test_gathering_from_any_view(view, by_head, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     source, numbers = VIEWS[view](torch.randn(3, 9, 3, 4, 32)), torch.tensor([7, 0, 2, 2, 5, 7])
     got = batches.Tokens(2, numbers).gather(source, torch.float64, by_head)
     assert torch.equal(got, source[:, numbers].unflatten(1, (2, 3)).flatten(0, 1).transpose(1, 2).double())

@@ -57,7 +57,8 @@ class Tokens:
 
         `by_head` prefers a contiguous result. That is slower to gather, and spares a batched product its own copy.
         """
-        if isinstance(self.numbers, Tensor) and _is_table(source):
+        is_plain = not by_head and source.is_contiguous() and torch.get_num_threads() == 1  # A look-up gains nothing.
+        if isinstance(self.numbers, Tensor) and not is_plain and _is_table(source):
             return _look_up(source, self.numbers.view(self.tiles, -1), by_head).to(dtype)
         if isinstance(self.numbers, Tensor) and source.is_contiguous():  # Otherwise it would copy all of `source`.
             taken = source.index_select(1, self.numbers)
