@@ -6,7 +6,7 @@ from score_options import check
 from targets import Target
 
 import foveal
-from foveal import Neighborhood
+from foveal import Neighborhood, Window
 from foveal.backends.eager import batches, steps
 from foveal.planning.cache import PlanCache
 
@@ -43,6 +43,25 @@ def test_gathering_from_any_view(view, by_head, monkeypatch):
 def test_spare_columns_are_hidden(names, kept, monkeypatch):
     monkeypatch.setattr(batches, "_spare_columns", lambda columns, dims: 5)
     check(CPU, CPU.inputs((13, 18), kv_heads=1, dim=16), Neighborhood(5), names)
+
+
+@pytest.mark.parametrize("names", ["", "tensor table alibi sink extras dropout"])
+@pytest.mark.parametrize(
+    ("tokens", "pattern"),
+    [
+        ((21, 26), Neighborhood(7)),
+        ((19, 23), Neighborhood(5, dilation=(2, 1), stride=(1, 2))),
+        ((5, 9, 10), Neighborhood((3, 5, 3), causal=(True, False, True))),
+        ((301,), Window(70, 9)),
+    ],
+    ids=["image", "dilated", "volume", "window"],
+)
+def test_tiles_at_an_edge_take_fewer_keys(tokens, pattern, names, kept, monkeypatch):
+    monkeypatch.setattr(steps, "_budget", lambda device: 20_000)
+    monkeypatch.setattr(batches, "_WORTH_A_STEP", 0)
+    check(CPU, CPU.inputs(tokens, batch=1, kv_heads=1, dim=16), pattern, names)
+    *_, (made, _) = kept.values()
+    assert len({batch.cost // batch.rows.tiles for batch in made}) > 1
 
 
 def test_batches_that_were_kept_in_inference_mode_serve_training(kept):

@@ -21,6 +21,7 @@ _LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 # In a CPU's multiply-adds: a logit beyond its two products, and one that no whole vector holds.
 _COLUMN_COST, _STRAGGLER_COST = 16, 200
 _SHORTEST_VECTOR = 16
+_WORTH_A_STEP = 1 / 32  # Of the budget.
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,7 @@ class Tokens:
 
         `by_head` prefers a contiguous result. That is slower to gather, and spares a batched product its own copy.
         """
+        by_head = by_head and len(source) * self.tiles > 1  # A product takes one tile's heads as they lie.
         is_plain = not by_head and source.is_contiguous() and torch.get_num_threads() == 1  # A look-up gains nothing.
         if isinstance(self.numbers, Tensor) and not is_plain and _is_table(source):
             return _look_up(source, self.numbers.view(self.tiles, -1), by_head).to(dtype)
@@ -134,14 +136,36 @@ def batches(plan: Plan, tiling: Tiling, dims: int, extras: int, budget: int, dev
 
     `dims` is the elements gathered per key, and `extras` the keys that every tile gets beyond those of the plan.
     """
-    rows, columns = math.prod(tiling.row_box), math.prod(tiling.column_box)
+    per_column, is_cpu = math.prod(tiling.row_box) + dims, device.type == "cpu"
     for boxes in np.unique(plan.tiles[:, Tile.BOXES]).tolist():
-        tiles = plan.tiles[plan.tiles[:, Tile.BOXES] == boxes]
-        cost = (boxes * columns + extras) * (rows + dims)
-        spare = _spare_columns(boxes * columns + extras, dims) if device.type == "cpu" else 0
-        step = max(budget // cost, 1)
-        for at in range(0, len(tiles), step):
-            yield _batch(plan, tiling, tiles[at : at + step], cost, spare, device)
+        alike = plan.tiles[plan.tiles[:, Tile.BOXES] == boxes]
+        kinds = [(alike, tiling.column_box)]
+        if is_cpu and boxes == 1 and len(alike) * math.prod(tiling.column_box) * per_column > budget:
+            kinds = _trimmed(plan, alike, tiling.column_box, _WORTH_A_STEP * budget / per_column)
+        for tiles, box in kinds:
+            columns = boxes * math.prod(box) + extras
+            cost, spare = columns * per_column, _spare_columns(columns, dims) if is_cpu else 0
+            step = max(budget // cost, 1)
+            for at in range(0, len(tiles), step):
+                yield _batch(plan, tiling, tiles[at : at + step], box, cost, spare, device)
+
+
+def _trimmed(plan: Plan, tiles: Indices, box: Triple, least: float) -> list[tuple[Indices, Triple]]:
+    """Tiles of one box, by the part of it that they take. Those at an edge see less than all of it.
+
+    They are set apart where that saves `least` columns in all.
+    """
+    factors, ids = plan.masks.factors, plan.runs[tiles[:, Tile.FIRST_RUN], Run.MASK]
+    places = np.unravel_index(ids, [len(factor) for factor in factors])
+    ends = [factor[:, 1].max(-1, initial=1)[place] for factor, place in zip(factors, places, strict=True)]
+    kind = np.ravel_multi_index([end - 1 for end in ends], box)
+    kinds, rest = [], np.ones(len(tiles), bool)
+    for number, count in zip(*np.unique(kind, return_counts=True), strict=True):
+        x, y, z = (int(last) + 1 for last in np.unravel_index(number, box))
+        if count * (math.prod(box) - x * y * z) > least:
+            kinds.append((tiles[kind == number], (x, y, z)))
+            rest &= kind != number
+    return [(tiles[rest], box), *kinds]
 
 
 def selected_batch(selection: Selection, planes: Planes, queries: Tensor, dims: int, skip: bool) -> Batch:
@@ -171,22 +195,26 @@ def _spare_columns(columns: int, dims: int) -> int:
     return spare if spare * (dims + _COLUMN_COST) < columns % _LANES * _STRAGGLER_COST else 0
 
 
-def _batch(plan: Plan, tiling: Tiling, tiles: Indices, cost: int, spare: int, device: torch.device) -> Batch:
+def _batch(
+    plan: Plan, tiling: Tiling, tiles: Indices, box: Triple, cost: int, spare: int, device: torch.device
+) -> Batch:
+    """`box` is the part of each box of columns that is taken."""
     geometry, count = tiling.geometry, len(tiles)
     origins, mask_ids = _boxes(plan, tiles, tiling.column_box[-1])
     residues = tiles[:, None, Tile.RESIDUE : Tile.RESIDUE + RANK]
 
-    def number(origins: Indices, box: Triple, extent: Triple, shape: Triple) -> tuple[Indices, Any]:
-        positions = (origins[:, :, None] + np.indices(box).reshape(RANK, -1).T).reshape(count, -1, RANK)
+    def number(origins: Indices, sides: Triple, extent: Triple, shape: Triple) -> tuple[Indices, Any]:
+        positions = (origins[:, :, None] + np.indices(sides).reshape(RANK, -1).T).reshape(count, -1, RANK)
         coordinates = np.minimum(positions, np.array(extent) - 1) * geometry.dilation + residues
         return coordinates @ np.array([shape[1] * shape[2], shape[2], 1]), (positions < extent).all(-1)
 
     rows, real_rows = number(tiles[:, None, :RANK], tiling.row_box, plan.part.rows, geometry.row_shape)
-    columns, real_columns = number(origins, tiling.column_box, plan.part.columns, geometry.column_shape)
+    columns, real_columns = number(origins, box, plan.part.columns, geometry.column_shape)
     visible = None
     if mask_ids.any():
         distinct, which = np.unique(mask_ids.ravel(), return_inverse=True)
         visible = plan.masks.take(distinct)[which.reshape(mask_ids.shape)].transpose(0, 2, 1, 3)
+        visible = visible.reshape(*visible.shape[:3], *tiling.column_box)[..., : box[0], : box[1], : box[2]]
         visible = visible.reshape(count, rows.shape[1], columns.shape[1])
     if count == 1 and visible is not None and real_columns.any():
         # A lone tile needs no padding, and without it is often a slice of the input that hides nothing.
