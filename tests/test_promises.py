@@ -626,10 +626,7 @@ def test_compile(operation, first_choice):
 
 @thorough
 @each_operation(Part.TRACING)
-def test_export(operation, first_choice, request):
-    if operation.name == "sparse biased attention":
-        reason = "a known fault: `Cells` takes `len` of a tensor whose length depends on data"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=RuntimeError, strict=True))
+def test_export(operation, first_choice):
     trial = Trial(operation, first_choice)
 
     class Module(torch.nn.Module):

@@ -93,13 +93,14 @@ class Cells(Pattern):
                 raise ValueError(f"pattern was prepared for {name} {own}, which its Predicate reads; got {given}")
         cells = (self.queries + CELL - 1) // CELL, (self.keys + CELL - 1) // CELL
         check_broadcast("the prepared pattern", tuple(self.ids.shape[:2]), "[batch, heads]", (call.batch, call.heads))
-        if tuple(self.ids.shape[2:]) != cells or tuple(self.bits.shape[1:]) != (CELL, CELL // 8) or len(self.bits) < 2:
+        is_shaped = tuple(self.ids.shape[2:]) == cells and tuple(self.bits.shape[1:]) == (CELL, CELL // 8)
+        if not is_shaped or self.bits.shape[0] < 2:  # `len` would ask a traced count for its value.
             raise ValueError("the prepared pattern's tensors do not have the shapes that prepare gave them")
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
         place, block = lowering.add(self.ids), (*(0,) * RANK, CELL)
         lowering.add(self.bits.contiguous())
-        return Grid(place, (self.ids.shape[0], self.ids.shape[1]), block, block, cells=len(self.bits))
+        return Grid(place, (self.ids.shape[0], self.ids.shape[1]), block, block, cells=self.bits.shape[0])
 
     def _tensors(self) -> list[Tensor]:
         return [self.ids, self.bits]
