@@ -71,3 +71,34 @@ def test_nan_stays_in_its_batch_entry_and_head(target):
     assert torch.equal(out[1, :, 0], clean[1, :, 0])
     for grad in torch.autograd.grad(out, leaves, torch.ones_like(out)):
         assert grad[1, :, 0].isfinite().all()
+
+
+def _with_logits(target, levels, dim):
+    """Every other query's logits are the keys' `levels`, and noise."""
+    query, key, value = target.inputs((len(levels),), batch=1, heads=1, dim=dim)
+    query[..., 0], key[0, :, 0, 0] = 0, levels
+    query[:, ::2, :, 0] = dim**0.5
+    return [query, key, value]
+
+
+@pytest.mark.parametrize("dim", [32, 128])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+@pytest.mark.parametrize("rise", [2, 6, 12, 100, -100])
+def test_logits_that_rise_from_box_to_box(gpu, rise, dtype, dim):
+    """`hopper` keeps a row's old peak until the weights grow large. From 12 they overflow float16, from 89 float32."""
+    compare(_with_logits(gpu._replace(dtype=dtype), torch.arange(1000) // 128 * rise, dim), None, backend=gpu.backend)
+
+
+@pytest.mark.parametrize("scale", [None, -0.1])
+@pytest.mark.parametrize("level", [-200, -5, 200])
+def test_rows_whose_first_boxes_are_hidden_find_their_peak(gpu, level, scale):
+    inputs = [tensor.unflatten(1, (40, 40)) for tensor in _with_logits(gpu, torch.full((1600,), level), 128)]
+    compare(inputs, Neighborhood(25), backend=gpu.backend, scale=scale)
+
+
+@pytest.mark.parametrize("gap", [20, 200])
+def test_a_late_key_that_outweighs_all_others_is_copied_exactly(gpu, gap):
+    query, key, value = _with_logits(gpu, (torch.arange(1000) == 700) * gap, 128)
+    value[:, 700] += 2 * value[:, 700].sign()
+    out = foveal.attention(query, key, value, backend=gpu.backend)[:, ::2]
+    assert torch.equal(out, value[:, 700:701].expand_as(out))

@@ -17,7 +17,7 @@ from foveal.backends.hopper.blueprint import forward_for
 
 CASES = pytest.mark.parametrize(
     ("tokens", "pattern", "warpgroups"),
-    [(200, Causal(), 1), (3000, Window(127, 0), 1), (1000, Causal(), 2), (380, None, 3), (4001, Causal(), 3)],
+    [(200, Causal(), 1), (3000, Window(127, 0), 1), (577, None, 2), (380, None, 3), (4001, Causal(), 3)],
     ids=str,
 )
 

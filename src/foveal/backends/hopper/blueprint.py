@@ -94,6 +94,9 @@ class _Shared(Staged):
 class Forward(_Shared):
     value_width: int
     stages: int
+    value_stages: int
+    hopeful: bool
+    """Whether the softmax takes that form. With a bias, dropout or dim 256 it is slower."""
     query_stages: int
     """With two, the next tile's loads need not wait for this one's last scores."""
     query_in_registers: bool
@@ -104,6 +107,11 @@ class Forward(_Shared):
     @property
     def widest(self) -> int:
         return max(self.width, self.value_width)
+
+    @property
+    def values_ahead(self) -> bool:
+        """Whether a step waits for the next one's values, while it has to wait for its products anyway."""
+        return self.hopeful and self.value_stages > 2
 
 
 class _Form(NamedTuple):
@@ -120,7 +128,7 @@ class _Form(NamedTuple):
         return self.per_tile * len(boxes) + self.per_box * boxes.sum() + self.per_mask * (boxes - full).sum()
 
 
-_FORMS = _Form(1, 64, 0.49, 0.32, 0.13), _Form(2, 128, 1.16, 1.13, 0.36), _Form(3, 128, 1.56, 1.48, 1.17)
+_FORMS = _Form(1, 64, 0.48, 0.31, 0.06), _Form(2, 128, 1.25, 1.13, 0.2), _Form(3, 128, 1.2, 1.18, 1.8)
 """Narrow heads are bound by the exponentials, which three warpgroups keep busy. One wastes least on short rows."""
 
 
@@ -140,6 +148,7 @@ def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED) -> tuple[
     is_lean = not problem.scoring.biases and problem.scoring.dropout == 0
     warpgroups, columns = _forward_form(problem, widest, is_lean)
     row_box, column_box = fitted_boxes(problem, _ROWS * warpgroups, columns)
+    stages, hopeful = 4 if widest <= 64 and streaming.bias < 0 else 2, is_lean and widest <= 128
     blueprint = Forward(
         problem.dtype,
         warpgroups,
@@ -153,9 +162,11 @@ def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED) -> tuple[
         by_head=streaming.by_head,
         pair_unit=streaming.pair_unit,
         value_width=value_width,
-        stages=4 if widest <= 64 and streaming.bias < 0 else 2,
+        stages=stages,
+        value_stages=max(stages, 3) if hopeful and warpgroups == 2 else stages,
+        hopeful=hopeful,
         query_stages=2 if warpgroups == 3 else 1,
-        query_in_registers=warpgroups < 3 and widest <= 128 and is_lean,
+        query_in_registers=hopeful and warpgroups < 3,
         out_over_query=width == value_width >= (256 if streaming.bias < 0 else 128),
         **staged(problem),
     )

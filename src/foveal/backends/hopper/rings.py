@@ -75,9 +75,9 @@ def release(ring: Ring, position: gl.tensor) -> None:
 
 
 @gluon.jit
-def release_both(first: Ring, second: Ring, position: gl.tensor) -> None:
+def release_both(first: Ring, position: gl.tensor, second: Ring, second_position: gl.tensor) -> None:
     release(first, position)
-    mbarrier.arrive(second.free.index(slot_of(second, position)))
+    mbarrier.arrive(second.free.index(slot_of(second, second_position)))
 
 
 @gluon.jit
