@@ -7,7 +7,7 @@ import torch
 from mask_cases import Data
 from score_options import check, slow_in_the_interpreter
 
-from foveal import Blocks, Causal, Lengths, Neighborhood, Window
+from foveal import Blocks, Causal, Lengths, Neighborhood, Window, attention, replay
 from foveal.planning.problem import Hardware, describe
 
 pytest.importorskip("triton")
@@ -16,18 +16,21 @@ from foveal.backends.gpu import groups, regrouping
 H200 = Hardware("sm_90", 132, 227 << 10)
 
 
-def _copies(batch, tokens, heads, kv_heads, pattern):
+def _copies(batch, tokens, heads, kv_heads, pattern, repeats_inputs=False):
     shapes = ((batch, tokens, count, 128) for count in (heads, kv_heads))
-    problem = describe(*shapes, torch.bfloat16, torch.device("cpu"), pattern, None)
-    return groups.with_smaller_groups(dataclasses.replace(problem, hardware=H200)).kv_heads // kv_heads
+    problem = dataclasses.replace(describe(*shapes, torch.bfloat16, torch.device("cpu"), pattern, None), hardware=H200)
+    return groups.with_smaller_groups(problem, repeats_inputs).kv_heads // kv_heads
 
 
-def test_heads_are_copied_only_for_few_long_tiles():
-    assert _copies(1, 8192, 32, 1, Causal()) == 8
-    assert _copies(16, 8192, 32, 1, Causal()) == 1
-    assert _copies(1, 128, 4, 1, Causal()) == 1
+def test_groups_are_split_where_tiles_are_few_or_uneven():
+    assert _copies(1, 1024, 32, 4, Causal()) == 8
+    assert _copies(4, 8192, 32, 8, Causal()) == 2
     assert _copies(1, 132 * 128, 32, 1, Window(255, 0)) == 1
-    assert [_copies(1, tokens, 71, 1, Causal()) for tokens in (2048, 20_000)] == [71, 1]  # The second for its memory.
+    assert _copies(256, 128, 32, 8, Causal()) == 1
+
+
+def test_repeated_inputs_stay_small():
+    assert [_copies(1, tokens, 71, 1, Causal(), True) for tokens in (2048, 20_000)] == [71, 1]
 
 
 @pytest.mark.parametrize(("dim", "skip"), [(32, 0), (5, 1)])
@@ -49,12 +52,30 @@ CASES = {
 def test_the_copies_gradients_add_up(target, monkeypatch, request, name):
     slow_in_the_interpreter(target, request)
 
-    def in_two(problem):
-        made.append(with_smaller_groups(dataclasses.replace(problem, hardware=H200)))
+    def in_two(problem, repeats_inputs):
+        made.append(groups.with_smaller_groups(dataclasses.replace(problem, hardware=H200), repeats_inputs))
         return dataclasses.replace(made[-1], hardware=problem.hardware)
 
-    (tokens, kv_heads, options, pattern), made, with_smaller_groups = CASES[name], [], groups.with_smaller_groups
+    (tokens, kv_heads, options, pattern), made = CASES[name], []
     monkeypatch.setattr(groups, "_seconds", lambda problem, copies, *_: abs(copies - 2))
-    monkeypatch.setattr(groups, "with_smaller_groups", in_two)
+    monkeypatch.setattr(f"foveal.backends.{target.backend}.with_smaller_groups", in_two, raising=False)
     check(target, target.inputs(tokens, batch=1, heads=8, kv_heads=kv_heads), pattern(Data(target.device)), options)
     assert {problem.kv_heads for problem in made} == (set() if target.backend == "eager" else {2 * kv_heads})
+
+
+@pytest.mark.parametrize("dim", [64, 256])
+@pytest.mark.parametrize("repeatable", [False, True])
+def test_every_pass_takes_split_groups(gpu, request, repeatable, dim):
+    if repeatable:
+        request.getfixturevalue("deterministic")
+    assert _copies(1, 1024, 12, 2, Causal(), True) > 1
+    check(gpu, gpu.inputs((1024,), batch=1, heads=12, kv_heads=2, dim=dim), Causal(), "")
+
+
+@pytest.mark.gpu
+def test_a_split_backward_is_replayed():
+    leaves = [torch.randn(1, 1024, heads, 128).to("cuda", torch.bfloat16).requires_grad_() for heads in (32, 4, 4)]
+    out = attention(*leaves, Causal())
+    grads = [torch.autograd.grad(out, leaves, leaves[0], retain_graph=True) for _ in range(20)]
+    assert any(isinstance(each, replay.Replay) for each in replay._known.values())
+    torch.testing.assert_close(grads[-1][1:], grads[0][1:], rtol=0, atol=0)

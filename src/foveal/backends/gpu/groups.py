@@ -1,6 +1,8 @@
-"""Backward with few key heads, whose tiles would be too few to fill a GPU: each sums over a whole group of query heads.
+"""Backward with few key heads, where each tile of keys sums over a whole group of query heads.
 
-Backends then get copies of every key head, each with a part of its group, and the copies' gradients are added up.
+Such tiles can be too few to fill a GPU. If they differ in length, they also drift apart from head to head, and stop
+sharing queries in the L2 cache. So a key head may count as several *copies*, each with a part of its group, whose
+gradients are added up.
 """
 
 from __future__ import annotations
@@ -8,79 +10,75 @@ from __future__ import annotations
 import dataclasses
 import functools
 import math
-from collections.abc import Callable
 
 import numpy as np
 from torch import Tensor
 
 from ...planning.problem import Problem, width_of
-from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
+from ..contract import Gradients, Inputs
 from .regrouping import regrouped
-
-_Backward = Callable[[Problem, Inputs, Outputs, Incoming, Wanted], Gradients]
 
 _TILE = 128  # Keys.
 _SAMPLES = 65
-_ENOUGH_WAVES, _MOST_WAVES = 4, 16  # Of tiles. The second bounds the copies' memory.
+_UNDER_A_RULE = 2048  # Queries that a key is taken to meet, at most.
+_MOST_WAVES = 16  # Of tiles, unless their gradients take less memory than the query's does in float32.
 _FLOPS = 4e12  # Of one multiprocessor.
 _BYTES = 3e12
-_LAUNCHES = 3e-5  # Seconds, of the four that copy and add up.
+_LAUNCH = 5e-6  # Seconds.
+_DRIFT, _MOST_DRIFT = 0.09, 0.6  # The time that each further head of a group adds, as a share, on an H100.
+_WORTH_THE_MEMORY = 1.05
 
 
 @functools.lru_cache(maxsize=1)  # Every choice of copies asks.
 def _queries_of_a_key(problem: Problem) -> tuple[float, float]:
     """The mean and the most, from a sample."""
+    if problem.rule is not None:
+        return min(problem.queries / 2, _UNDER_A_RULE), problem.queries
     axes = problem.geometry.transposed().parts[0].axes
     bounds = (axis.bounds(np.linspace(0, axis.rows - 1, _SAMPLES).astype(int)) for axis in axes)
     counts = [high - low for low, high in bounds]
     return math.prod(float(each.mean()) for each in counts), math.prod(float(each.max()) for each in counts)
 
 
-def _seconds(problem: Problem, copies: int, tiles: int, multiprocessors: int) -> float:
-    (mean, most), waves = _queries_of_a_key(problem), tiles * copies / multiprocessors
-    queries = max(most, waves * mean) if most > 1.5 * mean else math.ceil(waves) * mean  # Uneven tiles pack well.
-    width = width_of(max(problem.dim, problem.value_dim), 64)
-    products = queries * problem.group / copies * _TILE * 10 * width / _FLOPS
-    moved = 4 * copies * sum(map(math.prod, problem.shapes[1:])) * problem.dtype.itemsize
-    return products if copies == 1 else products + moved / _BYTES + _LAUNCHES
+def _seconds(problem: Problem, copies: int, waves: float, repeats_inputs: bool) -> float:
+    (mean, most), group = _queries_of_a_key(problem), problem.group // copies
+    if most > 1.5 * mean:  # Uneven tiles pack well.
+        queries = max(most, waves * mean) * (1 + min(_DRIFT * max(group - 1.5, 0), _MOST_DRIFT))
+    else:
+        queries = math.ceil(waves) * mean
+    products = queries * group * _TILE * 10 * width_of(max(problem.dim, problem.value_dim), 64) / _FLOPS
+    moved = 2 * copies * sum(map(math.prod, problem.shapes[1:])) * problem.dtype.itemsize
+    return products + (copies > 1) * (1 + repeats_inputs) * (moved / _BYTES + 2 * _LAUNCH)
 
 
 @functools.lru_cache(maxsize=1024)
-def with_smaller_groups(problem: Problem) -> Problem:
-    """The problem itself, unless that pays."""
+def with_smaller_groups(problem: Problem, repeats_inputs: bool) -> Problem:
+    """The problem itself, unless that pays. A backend whose kernel cannot share a key head among copies repeats it."""
     if problem.hardware is None or problem.group == 1 or problem.scoring.extras:
         return problem
-    tiles, most = problem.batch * problem.kv_heads * -(-problem.keys // _TILE), problem.hardware.multiprocessors
-    choices = [1]
-    for copies in range(2, problem.group + 1):
-        is_needed = tiles * choices[-1] < _ENOUGH_WAVES * most
-        if is_needed and problem.group % copies == 0 and tiles * copies <= _MOST_WAVES * most:
-            choices.append(copies)
-    if len(choices) == 1 or (copies := min(choices, key=lambda n: _seconds(problem, n, tiles, most))) == 1:
+    waves = problem.batch * problem.kv_heads * -(-problem.keys // _TILE) / problem.hardware.multiprocessors
+    query, key, value = map(math.prod, problem.shapes)
+    most = max(_MOST_WAVES / waves, 0 if repeats_inputs else 2 * query / (key + value))
+    choices = [n for n in range(1, problem.group + 1) if problem.group % n == 0 and (n == 1 or n <= most)]
+    seconds = {n: _seconds(problem, n, n * waves, repeats_inputs) for n in choices}
+    copies = next(n for n in choices if seconds[n] <= _WORTH_THE_MEMORY * min(seconds.values()))
+    if copies == 1 or key // problem.dim >= 2**31:
         return problem
     heads = problem.kv_heads * copies
     shapes = problem.shapes[0], *((*shape[:-2], heads, shape[-1]) for shape in problem.shapes[1:])
     return dataclasses.replace(problem, shapes=shapes, kv_heads=heads)
 
 
-def _repeated(tensor: Tensor, heads: int) -> Tensor:
+def _with_heads(tensor: Tensor, heads: int) -> Tensor:
+    if tensor.shape[-2] == heads:
+        return tensor
     return tensor.expand(*tensor.shape[:-2], heads, -1) if tensor.shape[-2] == 1 else regrouped(tensor, heads)
 
 
-def in_smaller_groups(backward: _Backward) -> _Backward:
-    """A backend's `backward`, which splits groups where that pays."""
+def repeated(inputs: Inputs, heads: int) -> Inputs:
+    return inputs._replace(key=_with_heads(inputs.key, heads), value=_with_heads(inputs.value, heads))
 
-    @functools.wraps(backward)
-    def run(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
-        split = with_smaller_groups(problem) if wanted.key or wanted.value else problem
-        if split is problem:
-            return backward(problem, inputs, outputs, incoming, wanted)
-        inputs = inputs._replace(
-            key=_repeated(inputs.key, split.kv_heads), value=_repeated(inputs.value, split.kv_heads)
-        )
-        grads = backward(split, inputs, outputs, incoming, wanted)
-        del inputs  # The sums can take the copies' memory.
-        key, value = (None if grad is None else regrouped(grad, problem.kv_heads) for grad in grads[1:3])
-        return grads._replace(key=key, value=value)
 
-    return run
+def added_up(grads: Gradients, heads: int) -> Gradients:
+    key, value = (None if grad is None else _with_heads(grad, heads) for grad in grads[1:3])
+    return grads._replace(key=key, value=value)

@@ -15,7 +15,7 @@ from ...planning.problem import Problem
 from ...replay import Layout
 from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
 from ..gpu.extras import ExtraPass, are_wanted, extra_tensors
-from ..gpu.groups import in_smaller_groups
+from ..gpu.groups import added_up, with_smaller_groups
 from ..gpu.launch import Call, Kernel
 from ..gpu.listing import Order, can_skirt, listed_walk
 from ..gpu.operands import VECTOR_BYTES, Operand, Strides, strides_of
@@ -154,7 +154,6 @@ class _Shared(NamedTuple):
     selection: Selection | None = None
 
 
-@in_smaller_groups
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
     (query, key, value), terms = _addressable(problem, inputs), inputs.terms
     grad = addressable(incoming.out, problem.geometry.row_shape, problem.geometry.dilation)
@@ -164,14 +163,15 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
     stage = stage_for(problem, terms, inputs.selection)
     shared = _Shared(problem, terms, streaming(problem, terms), stage, stats, inputs.selection)
     dq = query.new_empty(query.shape) if "query" in passes else None
-    dk = key.new_empty(key.shape) if {"all", "key and value", "key"} & set(passes) else None
-    dv = value.new_empty(value.shape) if {"all", "key and value", "value"} & set(passes) else None
+    split = with_smaller_groups(problem, False)
+    dk = key.new_empty(split.shapes[1]) if {"all", "key and value", "key"} & set(passes) else None
+    dv = value.new_empty(split.shapes[2]) if {"all", "key and value", "value"} & set(passes) else None
     calls: list[Call] = []
     for which in passes:
         if which == "query":
             calls += _calls(shared, which, (query, grad, key, value), (dq, None, None))
         else:
-            calls += _calls(shared, which, (key, value, query, grad), (dk, dv, total))
+            calls += _calls(shared._replace(problem=split), which, (key, value, query, grad), (dk, dv, total))
     extra = None
     if are_wanted(problem, wanted) or (problem.scoring.extras and total is not None):
         extra = ExtraPass.of(problem, extra_tensors(problem, terms), shared.stage, stats)
@@ -180,7 +180,8 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
     grads = term_gradients(Backward(problem, inputs, outputs.lse, grad, stats, form, shared.stage), wanted)
     if extra is not None:
         extra.collect(grads)
-    return Gradients(dq if total is None else narrow(total, problem.scale, problem.dtype), dk, dv, grads)
+    dq = dq if total is None else narrow(total, problem.scale, problem.dtype)
+    return added_up(Gradients(dq, dk, dv, grads), problem.kv_heads)
 
 
 def _extra_calls(extra: ExtraPass, query: Tensor, grad: Tensor, total: Tensor | None) -> Iterator[Call]:
@@ -217,6 +218,7 @@ def _calls(
     stream, more = current_stream(problem.device), described(problem, terms, blueprint)
     parts, most = _walks(problem, selection, cut, blueprint, stream)
     launches = _backward_launches(problem, which, streamed, *map(Layout.of, tensors))
+    copies = problem.kv_heads // inputs[0].shape[-2] if blueprint.rows_are_keys else 1
     for walk, (templates, placements) in zip(parts, launches, strict=True):
-        rest = placements, stats, walk, counter_for(stream), problem.group, scale_of(problem), stage
+        rest = placements, stats, walk, counter_for(stream), problem.group, copies, scale_of(problem), stage
         yield Call(min(walk.items, most), blueprint, (*map(describe, templates, tensors), *rest, *more))

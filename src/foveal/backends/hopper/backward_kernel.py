@@ -35,6 +35,7 @@ from ..gpu.walk import (
 from .backward_state import Memory, Program, Tensors, allocate
 from .backward_traffic import load, write_shares
 from .masks import apply_mask, load_mask, product_layout
+from .narrow import evens_first
 from .pins import pinned
 from .rings import (
     Ring,
@@ -91,7 +92,7 @@ def _start_share(memory: Memory, position: gl.tensor, ME: gl.constexpr, B: gl.co
 @gluon.jit
 def _put_share(memory: Memory, position: gl.tensor, share: gl.tensor, ME: gl.constexpr) -> None:
     wait_free(memory.shares, 2 * position + ME)
-    as_matrix(memory.shares.buffers.index(ME)).store(share)
+    as_matrix(memory.shares.buffers.index(ME)).store(evens_first(share))
 
 
 @gluon.jit
@@ -194,7 +195,7 @@ def _step(
         scorer_grad, operand = warpgroup_mma_wait(0, deps=(scorer_grad, operand))
     if B.carrier_grad:
         carrier_grad, weights = warpgroup_mma_wait(0, deps=(carrier_grad, weights))
-        release_both(memory.scorers, memory.carriers, position)
+        release_both(memory.scorers, position, memory.carriers, position)
     else:
         release(memory.scorers, position)
     return scorer_grad, carrier_grad, position + 1
@@ -202,7 +203,7 @@ def _step(
 
 @gluon.jit
 def _differentiate(program: Program, ME: gl.constexpr, B: gl.constexpr) -> None:
-    descriptors, placements, memory, queue, walk, stats, group, scale, stage, _extras, _stream = program
+    descriptors, placements, memory, queue, walk, stats, group, _copies, scale, stage, _extras, _stream = program
     turn, position = gl.to_tensor(0), gl.to_tensor(0)
     tile, batch, head = receive(queue, turn)
     while tile >= 0:
@@ -276,6 +277,7 @@ def backward_kernel(
     walk: Walk,
     counter: gl.tensor,
     group: gl.tensor,
+    copies: gl.tensor,
     scale: Scale,
     stage: gl.tuple,
     extra_key: gl.base_value,
@@ -292,7 +294,7 @@ def backward_kernel(
     extras = Extras((extra_key, extra_value), extra_placements) if B.extras else ()
     stream = make_stream(bias, bias_placement, B) if B.streamed >= 0 else ()
     memory = allocate(descriptors, B)
-    program = Program(descriptors, placements, memory, queue, walk, stats, group, scale, stage, extras, stream)
+    program = Program(descriptors, placements, memory, queue, walk, stats, group, copies, scale, stage, extras, stream)
     fence_async_shared()
     if B.column_grad:
         gl.warp_specialize(

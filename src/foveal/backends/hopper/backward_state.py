@@ -53,6 +53,8 @@ class Program(NamedTuple):
     walk: Walk
     stats: Statistics
     group: gl.tensor
+    copies: gl.tensor
+    """How many heads of the rows' gradients each head of the rows has."""
     scale: Scale
     stage: gl.tuple
     extras: gl.tuple

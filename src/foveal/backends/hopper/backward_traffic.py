@@ -50,7 +50,7 @@ def _load_rows(program: Program, turn: gl.tensor, slab: gl.tuple, origin: gl.tup
     wait_free(rows, turn)
     mbarrier.expect(full, B.row_buffers * descriptors.row_scorer.block_type.nbytes)
     for side in gl.static_range(2 if B.scorer_grad else 1):
-        at = class_offset(placements[side], slab[0], slab[1], slab[2])
+        at = class_offset(placements[side], slab[0], slab[1] // program.copies, slab[2])
         for me in gl.static_range(B.warpgroups):
             x, y, z = stepped(origin, B.row_step, me)
             tma_load(descriptors[side], [at, x, y, z, 0], full, rows.buffers.index(B.warpgroups * side + me))

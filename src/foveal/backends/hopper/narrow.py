@@ -1,4 +1,7 @@
-"""Scaling the float32 sum of the query's gradient, and rounding it to the input's dtype."""
+"""Scaling the float32 sum of the query's gradient, and rounding it to the input's dtype.
+
+Of every 8 channels, the sum holds the even ones first. A warpgroup can store that order without bank conflicts.
+"""
 
 from dataclasses import dataclass
 
@@ -36,13 +39,19 @@ def narrow(total: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
 
 
 @triton.jit
+def evens_first(values: tl.tensor) -> tl.tensor:
+    return values.reshape([values.shape[0], values.shape[1] // 8, 4, 2]).permute((0, 1, 3, 2)).reshape(values.shape)
+
+
+@triton.jit
 def _narrow(
     total: tl.tensor, result: tl.tensor, scale: tl.tensor, whole: tl.tensor, rest: tl.tensor, B: tl.constexpr
 ) -> None:
     within = tl.arange(0, B.vectors * B.vector)
     inside = within < tl.where(tl.program_id(0) < whole, B.vectors, rest) * B.vector
     at = tl.program_id(0).to(tl.int64) * (B.vectors * B.vector) + within
-    tl.store(result + at, (tl.load(total + at, inside) * scale).to(result.dtype.element_ty), inside)
+    values = (tl.load(total + at, inside) * scale).to(result.dtype.element_ty)
+    tl.store(result + at, values.reshape([B.vectors, 2, 4]).permute((0, 2, 1)).reshape(values.shape), inside)
 
 
 _kernel = Kernel(_narrow)

@@ -9,7 +9,7 @@ from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
 from ..gpu.extras import ExtraPass, are_wanted, extra_tensors
-from ..gpu.groups import in_smaller_groups
+from ..gpu.groups import added_up, repeated, with_smaller_groups
 from ..gpu.launch import Call, Kernel
 from ..gpu.listing import can_skirt
 from ..gpu.operands import per_row
@@ -44,8 +44,12 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
         _forward.launch(launches.stream, programs, blueprint, *arguments)
 
 
-@in_smaller_groups
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
+    split = with_smaller_groups(problem, True) if wanted.key or wanted.value else problem
+    return added_up(_gradients(split, repeated(inputs, split.kv_heads), outputs, incoming, wanted), problem.kv_heads)
+
+
+def _gradients(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
     query, key, value, terms, selection = inputs
     query_side, key_side, extras = (query, incoming.out), (key, value), extra_tensors(problem, terms)
     dq, unit = query.new_empty(query.shape) if wanted.query else None, pair_unit(problem, terms)
