@@ -107,7 +107,8 @@ def settle(
     blueprint = blueprint_for(problem, which, unit, flat, unit_of_pairs, tf32)
 
     heads = problem.kv_heads if which in KEY_PASSES else problem.heads
-    step = heads if Kind.TABLE in blueprint.biases else 1  # A program's slabs then share a head, and so their biases.
+    # A program's slabs then share a head, and so their biases; and a query's slots for all heads are written together.
+    step = heads if Kind.TABLE in blueprint.biases or (which == "scores" and problem.batch >= MOST_SLABS) else 1
     boxes = cut.tiling.row_box, cut.tiling.column_box, geometry.row_shape, geometry.column_shape
     gathers = tuple(Gather(*boxes, slabs + 1, step) for slabs in range(MOST_SLABS))
     strides_in_units = tuple(divided(each, unit) for each in strides)
