@@ -25,10 +25,13 @@ def arrangement(q, k, v, scale, is_causal, out):
     return q, every_block(k), every_block(v), scale, is_causal, out
 
 
-def step(scores, values, peak, total, weighted):
-    """Takes a block of scores into the running softmax, by assigning to the caller's last three arguments."""
-    higher = ntl.maximum(peak, ntl.max(scores, 1))
-    weights, fading = ntl.exp2(scores - higher[:, None]), ntl.exp2(peak - higher)
+def step(scores, factor, values, peak, total, weighted):
+    """Takes a block of scores into the running softmax, by assigning to the caller's last three arguments.
+
+    The factor must be positive. Applied this late, it joins the subtraction in one instruction.
+    """
+    higher = ntl.maximum(peak, ntl.max(scores, 1) * factor)
+    weights, fading = ntl.exp2(scores * factor - higher[:, None]), ntl.exp2(peak - higher)
     total = total * fading + ntl.sum(weights, 1)
     weighted = ntl.dot(weights.to(values.dtype), values, weighted * fading[:, None])
     peak = higher
@@ -47,14 +50,13 @@ def application(q, k, v, scale, is_causal, out):
         seen_by_all, blocks = min(keys, first + 1), min(blocks, ntl.cdiv(first + QUERIES, KEYS))
 
     for i in range(seen_by_all // KEYS):
-        scores = ntl.dot(queries, k[i].T) * factor
-        step(scores, v[i], peak, total, weighted)
+        step(ntl.dot(queries, k[i].T), factor, v[i], peak, total, weighted)
     for i in ntl.range(seen_by_all // KEYS, blocks, num_stages=1):
         visible = k[i].offsets(-2)[None, :] < keys
         if is_causal:
             visible &= k[i].offsets(-2)[None, :] <= q.offsets(-2)[:, None]
-        scores = ntl.where(visible, ntl.dot(queries, k[i].T) * factor, -math.inf)
-        step(scores, v[i], peak, total, weighted)
+        scores = ntl.where(visible, ntl.dot(queries, k[i].T), -math.inf)
+        step(scores, factor, v[i], peak, total, weighted)
     out = weighted / total[:, None]
 
 
