@@ -807,7 +807,8 @@ def _row_maxima(t):
 
 
 def _normalised(rows):
-    return layer_norm(rows, rows.shape[-1:]) if rows.shape[-1] else rows
+    """A GPU's autocast widens `layer_norm`."""
+    return layer_norm(rows, rows.shape[-1:]).to(rows.dtype) if rows.shape[-1] else rows
 
 
 def _last_wins(x, index):

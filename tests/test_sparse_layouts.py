@@ -153,6 +153,17 @@ def test_bsr(make_native, kind, batch):
 
 
 @pytest.mark.filterwarnings("ignore:Sparse BSR")
+@pytest.mark.parametrize("batch", [(), (2,)])
+@pytest.mark.parametrize("form", ["dense", "alike", "other blocks"])
+def test_to_bsr_takes_any_gradient(make_native, deterministic, batch, form):
+    mask = STORED_MASK.to(make_native.device)[slice(None) if batch else 1]
+    dense, grad = make_native.randn(2, *mask.shape[:-2], *(16 * side for side in mask.shape[-2:]))
+    x = BlockSparse.from_dense(dense.requires_grad_(), mask, 16)
+    given = {"dense": lambda: grad, "alike": BlockSparse.from_dense(grad, mask, 16).to_bsr}
+    (got,) = torch.autograd.grad(x.to_bsr(), dense, given.get(form, lambda: grad.to_sparse_bsr(8))())
+    assert torch.equal(got, BlockSparse.from_dense(grad, mask, 16).to_dense())
+
+
 def test_bsr_from_pytorch_with_gradients_and_unsorted_columns():
     x = BlockSparse(torch.randn(5, 16, 16, requires_grad=True), STORED_MASK)
     dense = x.to_dense().detach()[1]

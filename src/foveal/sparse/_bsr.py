@@ -14,6 +14,29 @@ from ._layout import Layout
 from ._stored import S, Stored
 
 
+class _Compress(torch.autograd.Function):
+    """PyTorch's own derivative makes every gradient dense, and fails on a GPU in deterministic mode."""
+
+    @staticmethod
+    def forward(values: Tensor, starts: Tensor, columns: Tensor, shape: torch.Size) -> Tensor:
+        return torch.sparse_bsr_tensor(starts, columns, values, shape, check_invariants=False)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs[1:3])
+        ctx.shape = inputs[0].shape
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
+        (starts, columns), block = ctx.saved_tensors, ctx.shape[-1]
+        is_alike = grad.layout == torch.sparse_bsr and grad.values().shape == ctx.shape
+        if is_alike and torch.equal(grad.crow_indices(), starts) and torch.equal(grad.col_indices(), columns):
+            return grad.values(), None, None, None
+        rows = torch.repeat_interleave(starts.diff().flatten(), output_size=columns.numel())
+        blocks = grad.to_dense().reshape(starts[..., 1:].numel(), block, grad.shape[-1] // block, block)
+        return blocks[rows, :, columns.flatten()].view(ctx.shape), None, None, None
+
+
 def to_bsr(x: Stored) -> Tensor:
     layout, block, mask = x._layout, x.block_size, x._layout.mask
     counts = mask.sum((-2, -1))
@@ -25,7 +48,7 @@ def to_bsr(x: Stored) -> Tensor:
     starts = torch.nn.functional.pad(mask.sum(-1).cumsum(-1), (1, 0))
     columns = (layout._index[2][:, 0].long() % max(layout.shape[-1], 1)).view(*x._batch, most)
     values = values_at(x, layout).reshape(*x._batch, most, block, block).contiguous()
-    return torch.sparse_bsr_tensor(starts, columns, values, x.shape, check_invariants=False)
+    return _Compress.apply(values, starts, columns, x.shape)
 
 
 def from_bsr(kind: type[S], tensor: Any) -> S:
