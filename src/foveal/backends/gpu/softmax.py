@@ -55,7 +55,7 @@ def score(products: tl.tensor, bias: tl.tensor, scale: tl.tuple, EXPLICIT: tl.co
 
 
 @triton.jit
-def _folded_rate(peak: tl.tensor, scale: tl.tuple) -> tl.tensor:
+def folded_rate(peak: tl.tensor, scale: tl.tuple) -> tl.tensor:
     return tl.where(tl.abs(peak) < scale.limit, scale.rate, scale.coarse_rate)
 
 
@@ -68,7 +68,7 @@ def advance(scores: tl.tensor, peak: tl.tensor, scale: tl.tuple, EXPLICIT: tl.co
         weights = tl.exp2((scores - base[:, None]) * LOG2_E)
         shrink = tl.exp2((peak - base) * LOG2_E)
     else:
-        rate = _folded_rate(new_peak, scale)
+        rate = folded_rate(new_peak, scale)
         shift = base * rate
         weights = tl.exp2(tl.fma(scores, rate[:, None], (shift * -1.0)[:, None]))
         shrink = tl.exp2(peak * rate - shift)

@@ -10,7 +10,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..gpu.softmax import LOG2_E, Scale, _folded_rate, advance
+from ..gpu.softmax import LOG2_E, Scale, advance, folded_rate
 from .masks import by_thread
 from .pins import pack, pinned
 from .votes import any_above
@@ -50,7 +50,7 @@ def no_peaks(scores: gl.tensor) -> gl.tensor:
 def _weights_under(scores: gl.tensor, peak: gl.tensor, scale: Scale, EXPLICIT: gl.constexpr) -> gl.tensor:
     """As `advance` gives them if no peak rises. In a row without a peak, they only show which scores are finite."""
     blind = peak == _NOTHING
-    base, rate = gl.where(blind, 0.0, peak), gl.where(blind, _TINY, LOG2_E if EXPLICIT else _folded_rate(peak, scale))
+    base, rate = gl.where(blind, 0.0, peak), gl.where(blind, _TINY, LOG2_E if EXPLICIT else folded_rate(peak, scale))
     if EXPLICIT:
         weights = gl.exp2((scores - base[:, None]) * rate[:, None])
     else:

@@ -1,6 +1,5 @@
 """Reading and writing boxes of tokens, and their masks, through pointers."""
 
-import math
 from typing import NamedTuple
 
 import numpy as np
@@ -14,7 +13,6 @@ from ..gpu.resident import Walk
 from ..gpu.softmax import Scale
 from ..gpu.walk import class_offset, class_steps, dot3, is_inside, opaque, row_places, run_mask
 
-_NOTHING = tl.constexpr(-math.inf)
 _FIXED_MASKS = tl.constexpr(FIXED_MASKS)
 
 # The kinds of box. A lone one is masked and its tile's only box; its mask and biases are worked out once per program.
