@@ -23,7 +23,7 @@ from foveal.cli.bench.timing import race
 LEAST_RATIO = 0.9
 MOST_MASKED = 8192
 """Tokens, up to which PyTorch's attention is tried with a dense mask."""
-MOST_PROCESSES, TURN_MS = 15, 20
+MOST_PROCESSES, TURN_MS = 16, 20
 
 
 def shape(batch: int, tokens: Any, heads: int, dim: int, pattern: Pattern | None = None, **options: Any) -> Row:
@@ -50,7 +50,13 @@ SHAPES = [
     shape(1, 100_000, 1, 128),
     shape(4, 3000, 8, 256),
     shape(128, 300, 8, 32),
+    shape(48, 450, 12, 64),
+    shape(4, 2600, 16, 64, kv_heads=2),
     shape(128, 200, 12, 64, CAUSAL),
+    shape(16, 1700, 16, 64, CAUSAL),
+    shape(1, 1900, 40, 128, CAUSAL, kv_heads=8),
+    shape(3, 1500, 24, 128, CAUSAL, kv_heads=4),
+    shape(2, 7001, 64, 96, CAUSAL, kv_heads=8, half=HALF),
     shape(32, 1000, 12, 64, CAUSAL, half=HALF),
     shape(16, 700, 32, 128, CAUSAL, kv_heads=8),
     shape(8, 2047, 32, 80, CAUSAL),

@@ -80,7 +80,7 @@ def test_rows_with_options(name, capsys, monkeypatch):
     assert len(lines) == len(ROWS[name].passes) * len(ROWS[name].parts)
     if name == "unfused":
         assert [(*line.split()[1:3], line.split()[-2]) for line in lines] == [
-            (half, *rest) for half in ("scores", "apply") for rest in (("forward", "0.33×"), ("backward", "-"))
+            (half, *rest) for half in ("scores", "apply") for rest in (("forward", "0.50×"), ("backward", "-"))
         ]
 
 
@@ -210,7 +210,7 @@ def test_rows_of_any_gpu_render(tmp_path):
         results.save(tmp_path, name, {"forward": timed, "setting": {"device": device}})
     *_, h200, h100, _ = figures().split("## ")
     assert [section.count("| forward |") for section in (h200, h100)] == [2, 1]
-    assert "| 2.00× | 0.90× | yes |" in h200
+    assert "| 2.00× | 1.00× | yes |" in h200
     assert "| PyTorch 2.00 | 2.00× | - | - |" in h100
 
 
@@ -343,8 +343,8 @@ def test_operations_render_and_stay_off_the_chart(tmp_path, monkeypatch):
     results.save(tmp_path, "dense", {"forward": timed, "backward": timed} | setting)
     figures = render["figures"]()
     assert "| tile-matmul | a 70×50 by 50×40 matrix product in foveal.tile, float16 |" in figures
-    assert "| tile-matmul | forward | 0.00100 | 0.280 | - | cuBLAS 0.000900 | 0.90× | 0.95× | no |" in figures
-    assert "| tile-attention | forward | 0.00100 | 0.627 | - | PyTorch 0.000900 | 0.90× | 0.75× | yes |" in figures
+    assert "| tile-matmul | forward | 0.00100 | 0.280 | - | cuBLAS 0.000900 | 0.90× | 1.00× | no |" in figures
+    assert "| tile-attention | forward | 0.00100 | 0.627 | - | PyTorch 0.000900 | 0.90× | 0.85× | yes |" in figures
     assert "| tile-add | forward | 0.00100 | - | - | PyTorch 0.000900 | 0.90× | 0.97× | no |" in figures
     render["draw_chart"]()
     assert [name in render["CHART"].read_text() for name in ("dense", "tile-")] == [True, False]
