@@ -164,6 +164,15 @@ def test_to_bsr_takes_any_gradient(make_native, deterministic, batch, form):
     assert torch.equal(got, BlockSparse.from_dense(grad, mask, 16).to_dense())
 
 
+def test_a_round_trip_through_bsr_has_second_derivatives_and_its_own_memory():
+    values = torch.randn(5, 16, 16, requires_grad=True)
+    x, before = BlockSparse(values, STORED_MASK), values.detach().clone()
+    (first,) = torch.autograd.grad(BlockSparse.from_bsr(x.to_bsr()).values.pow(3).sum(), values, create_graph=True)
+    torch.testing.assert_close(torch.autograd.grad(first.sum(), values)[0], 6 * before)
+    BlockSparse(values[2:], STORED_MASK[1]).to_bsr().detach().mul_(2)
+    assert torch.equal(values, before)
+
+
 def test_bsr_from_pytorch_with_gradients_and_unsorted_columns():
     x = BlockSparse(torch.randn(5, 16, 16, requires_grad=True), STORED_MASK)
     dense = x.to_dense().detach()[1]

@@ -19,7 +19,8 @@ class _Compress(torch.autograd.Function):
 
     @staticmethod
     def forward(values: Tensor, starts: Tensor, columns: Tensor, shape: torch.Size) -> Tensor:
-        return torch.sparse_bsr_tensor(starts, columns, values, shape, check_invariants=False)
+        own = values.clone(memory_format=torch.contiguous_format)  # Autograd would miss writes to shared values.
+        return torch.sparse_bsr_tensor(starts, columns, own, shape, check_invariants=False)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
@@ -31,10 +32,27 @@ class _Compress(torch.autograd.Function):
         (starts, columns), block = ctx.saved_tensors, ctx.shape[-1]
         is_alike = grad.layout == torch.sparse_bsr and grad.values().shape == ctx.shape
         if is_alike and torch.equal(grad.crow_indices(), starts) and torch.equal(grad.col_indices(), columns):
-            return grad.values(), None, None, None
+            return _Values.apply(grad), None, None, None
         rows = torch.repeat_interleave(starts.diff().flatten(), output_size=columns.numel())
         blocks = grad.to_dense().reshape(starts[..., 1:].numel(), block, grad.shape[-1] // block, block)
         return blocks[rows, :, columns.flatten()].view(ctx.shape), None, None, None
+
+
+class _Values(torch.autograd.Function):
+    """PyTorch's own derivative cannot be differentiated, and does not say so."""
+
+    @staticmethod
+    def forward(tensor: Tensor) -> Tensor:
+        return tensor.values().clone()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(inputs[0].crow_indices(), inputs[0].col_indices())
+        ctx.shape = inputs[0].shape
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Tensor:
+        return _Compress.apply(grad, *ctx.saved_tensors, ctx.shape)
 
 
 def to_bsr(x: Stored) -> Tensor:
@@ -47,7 +65,7 @@ def to_bsr(x: Stored) -> Tensor:
         layout = Layout(mask)
     starts = torch.nn.functional.pad(mask.sum(-1).cumsum(-1), (1, 0))
     columns = (layout._index[2][:, 0].long() % max(layout.shape[-1], 1)).view(*x._batch, most)
-    values = values_at(x, layout).reshape(*x._batch, most, block, block).contiguous()
+    values = values_at(x, layout).reshape(*x._batch, most, block, block)
     return _Compress.apply(values, starts, columns, x.shape)
 
 
@@ -55,7 +73,7 @@ def from_bsr(kind: type[S], tensor: Any) -> S:
     if not isinstance(tensor, Tensor) or tensor.layout != torch.sparse_bsr:
         found = tensor.layout if isinstance(tensor, Tensor) else type(tensor).__name__
         raise TypeError(f"tensor must have the layout torch.sparse_bsr, got {found}")
-    values, starts, columns = tensor.values(), tensor.crow_indices().long(), tensor.col_indices().long()
+    values, starts, columns = _Values.apply(tensor), tensor.crow_indices().long(), tensor.col_indices().long()
     if tensor.dense_dim() or values.shape[-1] != values.shape[-2]:
         sides = tuple(values.shape[columns.ndim :])
         raise ValueError(f"tensor must have square blocks and no dense dimensions, got blocks of {sides}")
