@@ -37,3 +37,12 @@ def test_every_program_takes_several_tiles(tokens, pattern, warpgroups, dim, nam
     target = Target("hopper", "cuda", torch.bfloat16)
     slabs = -(-400 * 64 * max(warpgroups, 2) // tokens)
     check(target, target.inputs((tokens,), batch=1, heads=slabs, dim=dim), pattern, names, backward=False)
+
+
+def test_a_ring_of_three_is_not_for_launches_that_could_overflow_its_count():
+    def stages(tokens):
+        shape = 1, tokens, 32, 128
+        problem = describe(shape, shape, torch.bfloat16, torch.device("cpu"), checked_pattern(None), None)
+        return forward_for(problem)[0].value_stages
+
+    assert [stages(2**20), stages(2**24)] == [3, 2]

@@ -20,6 +20,8 @@ from ..gpu.stage import Staged, must_be_explicit, staged
 
 _ROWS = 64
 _NARROWEST = 32
+_MOST_PAIRS_FOR_THREE = 2**48
+"""A ring of three slots loses its place if a program's count of boxes passes 2**32."""
 
 
 def _split(box: Triple, pieces: int) -> tuple[Triple, Triple]:
@@ -149,6 +151,7 @@ def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED) -> tuple[
     warpgroups, columns = _forward_form(problem, widest, is_lean)
     row_box, column_box = fitted_boxes(problem, _ROWS * warpgroups, columns)
     stages, hopeful = 4 if widest <= 64 and streaming.bias < 0 else 2, is_lean and widest <= 128
+    is_short = problem.batch * problem.heads * problem.queries * problem.keys < _MOST_PAIRS_FOR_THREE
     blueprint = Forward(
         problem.dtype,
         warpgroups,
@@ -163,7 +166,7 @@ def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED) -> tuple[
         pair_unit=streaming.pair_unit,
         value_width=value_width,
         stages=stages,
-        value_stages=max(stages, 3) if hopeful and warpgroups == 2 else stages,
+        value_stages=max(stages, 3) if hopeful and warpgroups == 2 and is_short else stages,
         hopeful=hopeful,
         query_stages=2 if warpgroups == 3 else 1,
         query_in_registers=hopeful and warpgroups < 3,

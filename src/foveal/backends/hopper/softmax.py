@@ -38,7 +38,9 @@ def thread_sums(weights: gl.tensor) -> gl.tensor:
 
 @gluon.jit
 def per_row(values: gl.tensor, like: gl.tensor) -> gl.tensor:
-    return gl.convert_layout(values, gl.SliceLayout(1, like.type.layout))[:, None].broadcast_to(like.shape)
+    """It must move nothing: a barrier in a warp's own branch would hang."""
+    rows = gl.convert_layout(values, gl.SliceLayout(1, like.type.layout), assert_trivial=True)
+    return rows[:, None].broadcast_to(like.shape)
 
 
 @gluon.jit
