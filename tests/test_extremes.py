@@ -102,3 +102,31 @@ def test_a_late_key_that_outweighs_all_others_is_copied_exactly(gpu, gap):
     value[:, 700] += 2 * value[:, 700].sign()
     out = foveal.attention(query, key, value, backend=gpu.backend)[:, ::2]
     assert torch.equal(out, value[:, 700:701].expand_as(out))
+
+
+def _known_fault(request, target, backends):
+    if target.backend in backends:
+        request.applymarker(pytest.mark.xfail(reason="see the known faults in docs/reliability.md", strict=False))
+
+
+@pytest.mark.parametrize("gap", [4, 6])
+def test_gradients_where_a_late_key_takes_nearly_all_the_weight(gpu, request, gap):
+    _known_fault(request, gpu, ("hopper", "portable"))
+    levels = torch.full((256,), -10.0)
+    levels[0], levels[200] = 0, gap
+    for _ in range(20):
+        query, key, value = _with_logits(gpu, levels, 64)
+        query[..., 1:] *= 0.3
+        query[..., 0] = 8
+        compare([query, key, value], None, backend=gpu.backend)
+
+
+def test_later_tokens_leave_every_bit_of_earlier_outputs_alone(gpu, request):
+    _known_fault(request, gpu, ("hopper",))
+    for _ in range(50):
+        query, key, value = gpu.inputs((1024,), dim=128)
+        outs = []
+        for _change in range(2):
+            query[:, 1000:] = gpu.randn(*query[:, 1000:].shape)
+            outs.append(foveal.attention(4 * query, key, value, Causal(), backend=gpu.backend)[:, :1000])
+        assert torch.equal(*outs)
