@@ -5,6 +5,7 @@ import importlib.metadata
 import importlib.util
 import json
 import os
+import signal
 import subprocess
 import sys
 import types
@@ -160,6 +161,24 @@ def test_run_takes_a_module_or_a_command(monkeypatch, program):
     [(_, command, environment)] = calls
     between = {"-m": program, sys.executable: ["-u"], __file__: ["--", __file__]}[program[0]]
     assert (command, environment["FOVEAL_REPLACE"]) == ([sys.executable, *between, "-q", "--", "-x"], "ninetoothed")
+
+
+@pytest.mark.skipif(os.name != "posix", reason="replaces the process")
+def test_a_command_does_not_inherit_the_signals_that_python_ignores(monkeypatch):
+    numbers, seen = (signal.SIGPIPE, signal.SIGXFSZ), []
+    before = list(map(signal.getsignal, numbers))
+    monkeypatch.setattr(os, "execve", lambda *_: seen.extend(map(signal.getsignal, numbers)))
+    main(["run", "--replace", "ninetoothed", sys.executable])
+    assert (seen, list(map(signal.getsignal, numbers))) == ([signal.SIG_DFL] * 2, before)
+
+
+@pytest.mark.skipif(os.name != "posix", reason="replaces the process")
+def test_run_names_a_command_that_cannot_start(tmp_path, capsys):
+    command = tmp_path / "train"
+    command.write_text(f"#!{tmp_path}/absent\n")
+    command.chmod(0o755)
+    assert main(["run", "--replace", "ninetoothed", str(command)]) == 1
+    assert f"cannot run {command}" in capsys.readouterr().err
 
 
 def test_a_python_without_foveal_says_why_the_package_is_missing():

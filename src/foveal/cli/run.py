@@ -3,11 +3,14 @@
 from __future__ import annotations
 
 import argparse
+import contextlib
 import os
 import shutil
+import signal
 import subprocess
 import sys
 import zipfile
+from collections.abc import Iterator
 from pathlib import Path
 
 from ..compat import _finder
@@ -34,9 +37,24 @@ def run(args: argparse.Namespace) -> int:
     folders = [_SITE, *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"FOVEAL_REPLACE": " ".join(requests.values()), "PYTHONPATH": os.pathsep.join(folders)}
     command = _command(args)
-    if os.name != "posix":  # There, `execve` returns to the shell at once.
-        return subprocess.run(command, env=environment, check=False).returncode
-    os.execve(command[0], command, environment)
+    try:
+        if os.name != "posix":  # There, `execve` returns to the shell at once.
+            return subprocess.run(command, env=environment, check=False).returncode
+        with _default_signals():
+            os.execve(command[0], command, environment)
+    except OSError as error:
+        raise CommandError(f"cannot run {command[0]}: {error.strerror}") from error
+
+
+@contextlib.contextmanager
+def _default_signals() -> Iterator[None]:
+    """Python ignores these two, which a command would inherit: its pipelines would then not end with their reader."""
+    before = {number: signal.signal(number, signal.SIG_DFL) for number in (signal.SIGPIPE, signal.SIGXFSZ)}
+    try:
+        yield
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
 
 
 def _by_name(requests: list[str]) -> dict[str, str]:
