@@ -164,6 +164,13 @@ def test_to_bsr_takes_any_gradient(make_native, deterministic, batch, form):
     assert torch.equal(got, BlockSparse.from_dense(grad, mask, 16).to_dense())
 
 
+def test_to_bsr_ignores_the_default_device():
+    x = BlockSparse(torch.randn(5, 16, 16), STORED_MASK)
+    with torch.device("meta"):
+        bsr = x.to_bsr()
+    assert torch.equal(bsr.to_dense(), x.to_dense())
+
+
 def test_a_round_trip_through_bsr_has_second_derivatives_and_its_own_memory():
     values = torch.randn(5, 16, 16, requires_grad=True)
     x, before = BlockSparse(values, STORED_MASK), values.detach().clone()

@@ -20,7 +20,7 @@ class _Compress(torch.autograd.Function):
     @staticmethod
     def forward(values: Tensor, starts: Tensor, columns: Tensor, shape: torch.Size) -> Tensor:
         own = values.clone(memory_format=torch.contiguous_format)  # Autograd would miss writes to shared values.
-        return torch.sparse_bsr_tensor(starts, columns, own, shape, check_invariants=False)
+        return torch.sparse_bsr_tensor(starts, columns, own, shape, device=own.device, check_invariants=False)
 
     @staticmethod
     def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
