@@ -291,6 +291,13 @@ def test_awkward_arguments_are_restored(cache):
     assert ragged.values().eq(1).all()
 
 
+def test_trials_stay_out_of_an_arguments_history(cache):
+    weight, total = torch.ones(2, requires_grad=True), torch.zeros(2)
+    AutoTuner([torch.Tensor.add_] * 2, [1, 2])(total, weight)
+    total.sum().backward()
+    assert total.tolist() == weight.grad.tolist() == [1, 1]
+
+
 def test_inference_and_sparse_tensors_are_taken(cache):
     with torch.inference_mode():
         x = torch.ones(2)

@@ -24,7 +24,8 @@ class AutoTuner:
     A first call with a new signature times them all, unless the cache has their times. The signature holds each
     tensor's shape, strides, dtype and device, the values of numbers, strings and the like, and the types of other
     objects, also inside lists, tuples and dicts. Tensors among the arguments, unless sparse, are restored after every
-    trial, so only the last call changes them. A function that runs out of memory, or of a GPU's resources, is skipped.
+    trial, and trials run without autograd, so only the last call changes them. A function that runs out of memory, or
+    of a GPU's resources, is skipped.
 
     Args:
         funcs: functions that take the same arguments.
@@ -83,7 +84,8 @@ class _Attempt:
         if self.misfit:
             return
         try:
-            self.func(*self.args, **self.kwargs)
+            with torch.no_grad():  # Restoring a tensor's values would leave each trial in its history.
+                self.func(*self.args, **self.kwargs)
         except Exception as error:
             self.lacked_memory = isinstance(error, (torch.OutOfMemoryError, MemoryError))
             if not (self.lacked_memory or _lacked_resources(error)):
