@@ -1,5 +1,6 @@
 """Exported tile kernels: against the mock driver, and on a GPU."""
 
+import copy
 import csv
 import functools
 import math
@@ -62,6 +63,11 @@ def addmm(m=128, n=192, k=64, beta=BETA, **others):
 
 def integers(parameters):
     return [int.from_bytes(each, "little", signed=True) for each in parameters]
+
+
+def test_a_launcher_is_copied_as_a_function_is(tmp_path):
+    lazy = tile.build(lambda: None, [((), {}, {})], output_dir=tmp_path, lazy=True)
+    assert copy.deepcopy([mocked("addmm"), lazy]) == [mocked("addmm"), lazy]
 
 
 @needs_cpp

@@ -1,5 +1,6 @@
 """What an application's body can say."""
 
+import copy
 import math
 
 import pytest
@@ -365,3 +366,150 @@ def test_pinned_and_constexpr_sizes():
     for kernel, columns in (tile.make(pinned, application, [Tensor(2)] * 2), 3), (inferred, 3), (inferred, 9):
         x = numbers(2, columns)
         assert_equal(result(kernel, x), x - x.sum(1, keepdim=True) + columns)
+
+
+def in_a_level_of_one(application):
+    return tile.make(lambda *roots: [each.tile((1,)) for each in in_blocks(*roots)], application, [Tensor(1)] * 2)
+
+
+@interpreted
+def test_a_block_in_a_level_of_one_is_loaded_where_it_is_assigned():
+    def swap(x, y):
+        x, y = y, x
+
+    def keep(x, y):
+        both = x, y
+        old, row = both[0], y
+        x = row[0]
+        y = old
+
+    for application in swap, keep:
+        x, y = numbers(6), -numbers(6)
+        in_a_level_of_one(application)(x, y)
+        assert_equal(torch.stack([x, y]), torch.stack([-numbers(6), numbers(6)]))
+
+
+@pytest.mark.parametrize("dtype", [torch.uint8, torch.int16, torch.int64])
+def test_an_infinite_other_is_the_nearest_integer(device, dtype):
+    def application(x, y, out):
+        out = ntl.where(out.offsets(0) == 0, ntl.min(x), ntl.max(y))
+
+    kernel = blockwise(application, Tensor(1, other=math.inf), Tensor(1, other=-math.inf), Tensor(1))
+    x = numbers(3, device=device, dtype=dtype)
+    assert_equal(result(kernel, x, -x), [1, *[(-x).max().item()] * 2])
+
+
+@pytest.mark.parametrize(("constexpr", "falsy"), [(True, None), (False, 0.0)])
+def test_a_scalar_or_a_number_is_one_of_the_two(device, constexpr, falsy):
+    def application(x, scale, flag, out):
+        out = x * (scale or 2) + (flag and 100)
+        if flag and 0.5:
+            out += 1000
+
+    scalar = Tensor(0, constexpr=constexpr)
+    kernel, x = blockwise(application, Tensor(1), scalar, scalar, Tensor(1)), numbers(3, device=device)
+    assert_equal(result(kernel, x, 3.0, 0), 3 * x)
+    assert_equal(result(kernel, x, falsy, 7), 2 * x + 1100)
+
+
+def test_a_tuple_is_true_unless_it_is_empty(device):
+    def application(out, *rest):
+        out = rest[0] if rest else 0
+
+    out, x = poisoned(2, 3, device=device)[0], numbers(3, device=device)
+    blockwise(application, Tensor(1), Tensor(1))(out, x)
+    assert_equal(out, x)
+    blockwise(application, Tensor(1))(out)
+    assert_equal(out, [0, 0, 0])
+
+
+def test_atomics_run_once_in_a_tuple_and_between_two_comparisons(device):
+    def application(count, out):
+        [ntl.atomic_add(count.data_ptr(), each) for each in (10, 100)]
+        out = 0 < ntl.atomic_add(count.data_ptr(), 1) < 111
+
+    count = torch.zeros(1, dtype=torch.int32, device=device)
+    assert_equal(result(blockwise(application), count), [1])
+    assert count == 111
+
+
+def test_a_range_takes_its_bounds_by_keyword(device):
+    def application(x, out):
+        total = x
+        for i in ntl.range(1, arg2=8, step=2):
+            total += i
+        out = total
+
+    assert_equal(result(blockwise(application), numbers(2, device=device)), [17, 18])
+
+
+@interpreted
+def test_loops_that_a_gpu_would_get_wrong_are_refused():
+    def after(x, out):
+        for i in range(3):
+            out += i
+        if ntl.sum(x) < 0:
+            i = 0
+        out = i
+
+    def anew(x, out):
+        for i in range(3):
+            out += i
+        i = 5
+        for j in ntl.static_range(3):
+            i += j
+        out = i + j
+
+    def down(x, step, out):
+        out = 0
+        for i in range(5, 0, step):
+            out += i
+
+    with pytest.raises(ValueError, match="i counted a loop"):
+        blockwise(after)
+    assert_equal(result(blockwise(anew), numbers(1)), [10])
+    assert_equal(result(blockwise(down, Tensor(1), Tensor(0, constexpr=True), Tensor(1)), numbers(1), -2), [9])
+    with pytest.raises(ValueError, match="known at compile time, got -2"):
+        result(blockwise(down, Tensor(1), Tensor(0), Tensor(1)), numbers(1), -2)
+
+
+@interpreted
+def test_a_block_is_neither_true_nor_false():
+    def branch(x, out):
+        if x > 2:
+            out = x
+
+    def loop(x, out):
+        while x < 0:
+            x += 1
+
+    def choice(x, out):
+        out = x if x > 2 else 0
+
+    def member(x, out):
+        out = x in (1, 2)
+
+    def largest(x, out):
+        out = max((x, 3))
+
+    def check(x, out):
+        assert x > 1, "too small"
+
+    for application in branch, choice, member, largest, loop:
+        with pytest.raises(ValueError, match="neither true nor false"):
+            result(blockwise(application), numbers(4))
+    result(blockwise(check), numbers(4) + 1)
+    with pytest.raises(ValueError, match="too small"):
+        result(blockwise(check), numbers(4))
+
+
+@interpreted
+def test_a_module_that_holds_a_kernel_can_be_copied_but_not_mapped():
+    def application(x, out):
+        out = 2 * x
+
+    module = torch.nn.Module()
+    module.kernel = blockwise(application)
+    assert_equal(result(copy.deepcopy(module).kernel, numbers(2)), [2, 4])
+    with pytest.raises(TypeError, match="x must hold its own values"):
+        torch.vmap(lambda x: result(module.kernel, x))(numbers(2, 2))

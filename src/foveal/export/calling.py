@@ -149,6 +149,9 @@ class Exported:
         self.function = library[f"launch_{name}"]
         self.function.argtypes = [ctypes.c_void_p, *[CTensor] * len(parameters), *[ctypes.c_int] * len(selectors)]
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Exported:
+        return self
+
     def __call__(self, *arguments: Any) -> None:
         parameters, selectors, forms = self.signature
         if len(arguments) != len(parameters) + len(selectors):

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -39,6 +40,8 @@ class Variant(NamedTuple):
     """The outputs of dtype bool, to which Triton would store a number's lowest byte."""
     bytes_of_floats: tuple[int, ...] = ()
     """The tensors of 8-bit floats, to which Triton cannot cast an integer."""
+    others: tuple[tuple[int, int], ...] = ()
+    """The tensors of integers whose `other` is a float beyond their range, each with the nearest integer."""
 
     def type_of(self, variable: Var) -> str:
         """Triton's, for a size, a stride or a symbol."""
@@ -192,7 +195,20 @@ class Program:
         booleans = tuple(at for at in self.written if types[at] == "*u1")
         bytes_of_floats = tuple(at for at, type_ in enumerate(types) if type_.startswith("*fp8"))
         overflows = [extent >= NARROW for extent in self._extents(values)]
-        return Variant(settled, any(overflows), any(overflows[: self._index_count]), (), booleans, bytes_of_floats)
+        is_wide, is_long = any(overflows), any(overflows[: self._index_count])
+        return Variant(settled, is_wide, is_long, (), booleans, bytes_of_floats, self.others(types))
+
+    def others(self, types: Sequence[str]) -> tuple[tuple[int, int], ...]:
+        """Triton's cast of such a float is undefined."""
+        found = []
+        for at, (parameter, type_) in enumerate(zip(self.parameters, types, strict=False)):
+            other = parameter.root.other
+            if other is not None and not isinstance(other, numbers.Integral) and type_.startswith(("*i", "*u")):
+                count = 1 << int(type_[2:])
+                least = -count // 2 if type_[1] == "i" else 0
+                if other < least or other >= least + count:
+                    found.append((at, least if other < least else least + count - 1))
+        return tuple(found)
 
 
 def _likeness(grid: Sequence[Expr], other: Sequence[Expr]) -> Expr | None:

@@ -21,6 +21,9 @@ class _Lazy:
         self._make, self._lock = make, threading.Lock()
         self._function: Callable[..., None] | None = None
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> _Lazy:
+        return self
+
     def __call__(self, *arguments: Any) -> None:
         if self._function is None:
             with self._lock:

@@ -96,7 +96,8 @@ class Planner:
             if holds == 1 or (tier.is_settled and design.at_size(program.doubts[at], _ROUND_SIZE) >= 0)
         ]
         booleans = tuple(at for at in program.written if design.types[at] == "*u1")
-        variant = Variant(frozenset(settled), tier.is_wide, tier.is_wide, tuple(boxes), booleans)
+        others = program.others(design.types)
+        variant = Variant(frozenset(settled), tier.is_wide, tier.is_wide, tuple(boxes), booleans, others=others)
         loaded = load(write(program, variant))
         integers = {each.name: arithmetic(of(each)) for each in loaded.source.variables}
         values = {

@@ -25,6 +25,8 @@ class Local:
     name: str
     known: Value | None = None
     """What it stands for, as long as nothing assigns to it again."""
+    is_spent: bool = False
+    """Whether it may last have counted a loop, after which Triton's compiler leaves it undefined."""
 
 
 class Thunk(NamedTuple):

@@ -11,7 +11,7 @@ from typing import Any
 from .._algebra.expressions import Kind, of
 from .._algebra.printing import call, parsed
 from . import constants, tiles
-from .context import Context, Local, Scope, Thunk, assignment
+from .context import Context, Demoted, Local, Scope, Thunk, assignment
 from .effects import has_raw_access, is_loading, is_raw
 from .nodes import Load, Size
 from .premises import premises_of
@@ -57,6 +57,8 @@ class Expressions(Context):
                 return constants.spelled(self, value)
             case Items(values):
                 return ast.Tuple([self.code(each) for each in values])
+            case View(alias=tuple(key)):
+                raise Demoted(key)
             case View():
                 return Load(tiles.place(self, value, "load"))
         kinds = {Level: "an inner level of", Source: "the source of", Method: "a method of"}
@@ -65,6 +67,11 @@ class Expressions(Context):
 
     def translated(self, node: ast.expr, scope: Scope) -> ast.expr:
         return self.code(self.value(node, scope))
+
+    def condition(self, node: ast.expr, scope: Scope) -> Value:
+        """A value of which only the truth counts."""
+        value = self._logical(node, scope, is_test=True) if isinstance(node, ast.BoolOp) else self.value(node, scope)
+        return Static(bool(value.values)) if isinstance(value, Items) else value
 
     def value(self, node: ast.expr, scope: Scope) -> Value:
         self.spend()
@@ -87,13 +94,15 @@ class Expressions(Context):
                 (first,), second = self.after([self.value(left, scope)], right, scope)
                 return self.binary(first, op, second)
             case ast.UnaryOp(unary, operand):
-                return self._unary(unary, self.value(operand, scope))
+                return self._unary(
+                    unary, (self.condition if isinstance(unary, ast.Not) else self.value)(operand, scope)
+                )
             case ast.Compare(left, ops, rights):
                 return self._comparison(self.items([left, *rights], scope), ops)
             case ast.BoolOp():
-                return self._logical(node, scope)
+                return self._logical(node, scope, is_test=False)
             case ast.IfExp(test, body, orelse):
-                return self._choice(self.value(test, scope), body, orelse, scope)
+                return self._choice(self.condition(test, scope), body, orelse, scope)
             case ast.ListComp(element, [generator]) | ast.GeneratorExp(element, [generator]):
                 return self._comprehension(element, generator, scope)
             case ast.JoinedStr(parts):
@@ -139,7 +148,8 @@ class Expressions(Context):
         if isinstance(value, Items):
             return Items(tuple(map(self.loaded, value.values)))
         is_slice = isinstance(value, Code) and isinstance(value.node, ast.Slice)
-        if is_slice or isinstance(value, Static) or is_settled(value):
+        is_one_block = isinstance(value, View) and tiles.is_one_block(value)
+        if is_slice or isinstance(value, Static) or (is_settled(value) and not is_one_block):
             return value
         return Code(self.temporary("value", self.code(value)))
 
@@ -186,6 +196,8 @@ class Expressions(Context):
         if isinstance(binding, Thunk):
             return self.value(*binding)
         if isinstance(binding, Local):
+            if binding.is_spent:
+                raise self.error(f"{name} counted a loop, and has no value after it: copy it to a variable in the loop")
             return binding.known or Code(ast.Name(binding.name))
         if binding is not None:
             return binding
@@ -230,6 +242,8 @@ class Expressions(Context):
         return Code(ast.UnaryOp(op, self.code(operand)), expr and -expr)
 
     def _comparison(self, sides: list[Value], ops: list[ast.cmpop]) -> Value:
+        if any(is_raw(side, self.body) for side in sides[1:-1]):  # Those are in two tests, but must run once.
+            sides = [self.loaded(side) for side in sides]
         pairs = list(zip(sides, ops, sides[1:], strict=False))
         if all(python(side) is not UNKNOWN for side in sides):
             return self.folded(lambda: all(_COMPARISONS[type(op)](python(a), python(b)) for a, op, b in pairs))
@@ -238,11 +252,11 @@ class Expressions(Context):
         tests: list[ast.expr] = [ast.Compare(self.code(a), [op], [self.code(b)]) for a, op, b in pairs]
         return Code(tests[0] if len(tests) == 1 else ast.BoolOp(ast.And(), tests))
 
-    def _logical(self, node: ast.BoolOp, scope: Scope) -> Value:
+    def _logical(self, node: ast.BoolOp, scope: Scope, is_test: bool) -> Value:
         kept: list[Value] = []
         for operand in node.values:
             count, effects = len(self.statements), self.effects
-            value = self.value(operand, scope)
+            value = (self.condition if is_test else self.value)(operand, scope)
             if kept and (self.effects != effects or has_raw_access(self.statements[count:], self.body)):
                 raise self.error("a function with side effects or raw accesses cannot follow `and` or `or`: use `if`")
             is_decisive = isinstance(value, Static) and bool(value.value) == isinstance(node.op, ast.Or)
@@ -250,7 +264,21 @@ class Expressions(Context):
                 kept.append(value)
             if is_decisive:
                 break
+        if not is_test and (chosen := self._defaulted([each for each in kept if each is not value], node.op, value)):
+            return chosen
         return kept[0] if len(kept) == 1 else Code(ast.BoolOp(node.op, [self.code(value) for value in kept]))
+
+    def _defaulted(self, earlier: list[Value], op: ast.boolop, last: Value) -> Value | None:
+        """`scale or 1.0` for a scalar parameter, where Triton would keep only the truth of the two."""
+        match earlier, last:
+            case [Code(ast.Name(name) as scalar)], Static(int() | float() as number) if not isinstance(number, bool):
+                ways = (scalar, self.code(last)) if isinstance(op, ast.Or) else (self.code(last), scalar)
+                for parameter in self.interface.parameters:
+                    if parameter.variable == name and parameter.root.constexpr:
+                        return Code(ast.BoolOp(op, [scalar, self.code(last)]))
+                    if parameter.variable == name and parameter.is_scalar:
+                        return Code(call("tl.where", parsed(f"{name} != 0"), *ways))
+        return None
 
     def _choice(self, test: Value, body: ast.expr, orelse: ast.expr, scope: Scope) -> Value:
         if isinstance(test, Static):

@@ -17,7 +17,7 @@ from .._symbol import Symbol
 from .._tensor import Tensor
 from .functions import Origin
 
-_INTERPRETERS = "interpreter_semantic", "_logical", "_not", "_declared", "_bfloat16"
+_INTERPRETERS = "interpreter_semantic", "_logical", "_not", "_lone_element", "_every_element", "_declared", "_bfloat16"
 _RESERVED = {"triton", "tl", "libdevice", *_INTERPRETERS, *dir(builtins), *keyword.kwlist} - {"input", "filter"}
 
 

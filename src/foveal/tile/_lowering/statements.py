@@ -9,7 +9,7 @@ from .._algebra.expressions import ONE, ZERO, Expr, Kind, Var, of, serials
 from .._algebra.layout import magnitudes
 from . import constants, tiles
 from .calls import Calls
-from .context import Demoted, Local, Scope, Thunk, assignment
+from .context import Demoted, Key, Local, Scope, Thunk, assignment
 from .expressions import is_settled
 from .nodes import Load, Place, Size, Store
 from .values import Code, Items, Source, Static, Value, View, expr_of
@@ -41,7 +41,7 @@ class Statements(Calls):
             case ast.AugAssign(target, op, node):
                 self._update(target, op, node, scope)
             case ast.If(test, body, orelse):
-                condition = self.value(test, scope)
+                condition = self.condition(test, scope)
                 if isinstance(condition, Static):
                     return self.run(body if condition.value else orelse, scope)
                 self._if(self.code(condition), body, orelse, scope)
@@ -51,17 +51,23 @@ class Statements(Calls):
                 with self.having(is_in_loop=True):
                     self._while(test, body, scope)
             case ast.Assert(test, message):
-                self.emit(ast.Assert(self.translated(test, scope), message and self.translated(message, scope)))
+                self.emit(ast.Assert(self._test(test, scope), message and self.translated(message, scope)))
             case ast.Return(returned):
                 return self._return(Static(None) if returned is None else self.value(returned, scope), scope)
             case _:
                 raise self.error("a kernel cannot have this statement")
         return None
 
+    def _test(self, node: ast.expr, scope: Scope) -> ast.expr:
+        return self.code(self.condition(node, scope))
+
     def _block(self, statements: Sequence[ast.stmt], scope: Scope) -> list[ast.stmt]:
         block: list[ast.stmt] = []
+        spent = [each for each in scope.bindings.values() if isinstance(each, Local) and each.is_spent]
         with self.having(statements=block, origin=self.origin, may_return=False):
             self.run(statements, scope)
+        for local in spent:  # The block may not run.
+            local.is_spent = True
         return block
 
     def _if(self, test: ast.expr, body: Sequence[ast.stmt], orelse: Sequence[ast.stmt], scope: Scope) -> None:
@@ -71,7 +77,10 @@ class Statements(Calls):
             self.emit(ast.If(test, taken, self._block(orelse, scope)))
 
     def _effect(self, value: Value) -> None:
-        if isinstance(value, Code):
+        if isinstance(value, Items):
+            for each in value.values:
+                self._effect(each)
+        elif isinstance(value, Code):
             self.effects += 1
             self.emit(ast.Expr(value.node))
 
@@ -85,14 +94,14 @@ class Statements(Calls):
         return value
 
     def _while(self, test: ast.expr, body: Sequence[ast.stmt], scope: Scope) -> None:
-        count, node = len(self.statements), self.translated(test, scope)
+        count, node = len(self.statements), self._test(test, scope)
         if len(self.statements) == count:
             return self.emit(ast.While(node, self._block(body, scope), []))
         name = self.names.new("is_looping")  # The test takes statements, which run again after the body.
         self.emit(assignment(name, node))
         block = self._block(body, scope)
         with self.having(statements=block):
-            self.emit(assignment(name, self.translated(test, scope)))
+            self.emit(assignment(name, self._test(test, scope)))
         self.emit(ast.While(ast.Name(name), block, []))
 
     def _for(self, target: ast.expr, over: ast.expr, body: Sequence[ast.stmt], scope: Scope) -> None:
@@ -144,7 +153,7 @@ class Statements(Calls):
             local.known = Code(ast.Name(local.name), of(counter))
         with self.having(is_in_loop=True):
             self.emit(ast.For(ast.Name(local.name), iterator, self._block(body, scope), [], lineno=0))
-        local.known = None
+        local.known, local.is_spent = None, constants.route_of(function) != "tl.static_range"
 
     def _limit(self, bound: Value) -> Expr | None:
         """None unless a launch can tell that it does not overflow."""
@@ -174,6 +183,7 @@ class Statements(Calls):
             raise self.error(f"{name} is a scalar, passed by value: assign to another name, or store into a tensor")
         elif not isinstance(binding, Local) or binding.known is not None:
             raise Demoted((*scope.path, name))
+        binding.is_spent = False
         return binding
 
     def _is_parameter(self, name: str) -> bool:
@@ -230,7 +240,7 @@ class Statements(Calls):
         is_first = target.id not in scope.bindings and (*scope.path, target.id) not in self.variables
         local = self._local(target.id, scope)
         if is_first and is_settled(value):
-            local.known = value
+            local.known = _aliased(value, (*scope.path, target.id))
         else:
             self.emit(assignment(local.name, self.code(value)))
 
@@ -289,6 +299,14 @@ class Statements(Calls):
         if old is current:
             return self.emit(ast.AugAssign(ast.Name(name), op, self.code(change)))
         self.emit(assignment(name, self.code(self.binary(old, op, change))))
+
+
+def _aliased(value: Value, key: Key) -> Value:
+    if isinstance(value, Items):
+        return Items(tuple(_aliased(each, key) for each in value.values))
+    if isinstance(value, View) and value.alias is None and tiles.is_one_block(value):
+        return value._replace(alias=key)
+    return value
 
 
 def _repeats(binding: Local | Thunk | Value | None, value: Value) -> bool:

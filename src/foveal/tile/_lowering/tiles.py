@@ -27,6 +27,11 @@ def is_block(view: View) -> bool:
     return len(view.indices) == len(view.parameter.middle)
 
 
+def is_one_block(view: View) -> bool:
+    """Levels of size 1 may be indexed, but need not be."""
+    return all(axis.size == ONE for axis in view.parameter.middle[len(view.indices) :])
+
+
 def attribute(context: Context, owner: Tile, name: str) -> Value | None:
     """None for an attribute of the loaded block."""
     parameter, levels = owner.parameter, owner.parameter.layout.levels
@@ -119,7 +124,7 @@ def indexed(context: Context, view: View, indices: Sequence[Index]) -> View:
 
 def place(context: Context, view: View, use: Use) -> Place:
     parameter, rest = view.parameter, view.parameter.middle[len(view.indices) :]
-    if any(axis.size != ONE for axis in rest):
+    if not is_one_block(view):
         shape = ", ".join(text(axis.size) for axis in rest)
         raise context.error(f"{parameter.name} holds blocks in the shape ({shape}): index it to {use} one")
     for axis in parameter.block:

@@ -41,6 +41,8 @@ class View(NamedTuple):
 
     parameter: Parameter
     indices: tuple[Expr, ...] = ()
+    alias: tuple[Any, ...] | None = None
+    """The variable that stands for it, which must hold the block instead if this is ever loaded."""
 
 
 class Level(NamedTuple):

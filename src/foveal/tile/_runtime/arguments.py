@@ -144,7 +144,11 @@ def _check_memory(name: str, argument: Tensor) -> None:
     if argument.device.type not in ("cpu", "cuda"):
         raise ValueError(f"{name} must be on a CPU or a GPU that Triton drives, got {argument.device}")
     plain = argument.values() if argument.is_nested else argument
-    if plain.is_neg() or (plain.numel() and not plain.data_ptr()):
+    try:
+        is_held = not plain.is_neg() and (plain.data_ptr() or not plain.numel())
+    except RuntimeError:  # Under `torch.func`, or a tracer.
+        is_held = False
+    if not is_held:
         raise TypeError(f"{name} must hold its own values in memory, which this {type(argument).__name__} does not")
 
 

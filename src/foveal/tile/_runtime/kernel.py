@@ -43,6 +43,10 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<foveal.tile kernel {self.__name__}({', '.join(each.name for each in self._program.parameters)})>"
 
+    def __deepcopy__(self, memo: dict[int, Any]) -> Kernel:
+        """Like a function, so that a module which holds one can be copied."""
+        return self
+
     def __call__(self, /, *arguments: Any, **keywords: Any) -> None:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._launch)(arguments, keywords)

@@ -29,17 +29,31 @@ def interpreted(value: Any, type_: str) -> Any:
     return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
 
 
-def counted(*bounds: Any, step: Any = None, **options: Any) -> Iterator[Any]:
-    """Its counter is a tensor, as on a GPU."""
-    span = range(*bounds) if step is None else range(*[*(0, *bounds)[-2:], step])
+def counted(arg1: Any, arg2: Any = None, step: Any = None, **options: Any) -> Iterator[Any]:
+    """`tl.range`, whose counter is a tensor, as on a GPU."""
+    bounds = *((0, arg1) if arg2 is None else (arg1, arg2)), 1 if step is None else step
+    span = range(*bounds)
+    if span.step < 0 and isinstance(step, tl.tensor):
+        raise ValueError(f"a GPU counts down only by a step that is known at compile time, got {span.step}")
     is_wide = any(getattr(bound, "dtype", None) == tl.int64 for bound in bounds) or max(-span.start, span.stop) >= 2**31
     return (interpreted(count, "i64" if is_wide else "i32") for count in span)
+
+
+def _lone_element(value: Any) -> Any:
+    """For Python to take its truth, or that of its items. The interpreter would take every block for true."""
+    if isinstance(value, tl.tensor) and value.handle.data.size != 1:
+        raise ValueError("a block of several elements is neither true nor false: use ntl.where, or reduce it")
+    return tuple(map(_lone_element, value)) if isinstance(value, tuple) else value
+
+
+def _every_element(value: Any) -> Any:
+    return value.handle.data.all() if isinstance(value, tl.tensor) else value
 
 
 def _extreme(name: str, plain: Callable[..., Any]) -> Callable[..., Any]:
     def extreme(*values: Any, **options: Any) -> Any:
         if not any(isinstance(value, tl.tensor) for value in values):
-            return plain(*values)
+            return plain(*map(_lone_element, values))
         return functools.reduce(functools.partial(getattr(tl, name), **options), values)
 
     return extreme
@@ -70,8 +84,8 @@ def _names_a_dtype(node: ast.expr) -> bool:
     return isinstance(node, ast.Attribute) and isinstance(vars(tl).get(node.attr), tl.dtype)
 
 
-def _as_declared(node: ast.expr) -> ast.expr:
-    return ast.Call(ast.Name("_declared", ast.Load()), [node], [])
+def _through(helper: str, node: ast.expr) -> ast.expr:
+    return ast.Call(ast.Name(helper, ast.Load()), [node], [])
 
 
 _HELPERS = {
@@ -80,6 +94,8 @@ _HELPERS = {
     "max": _extreme("maximum", builtins.max),
     "_logical": _logical,
     "_not": _not,
+    "_lone_element": _lone_element,
+    "_every_element": _every_element,
     "_declared": _declared,
     "_bfloat16": _BFLOAT16,
     "interpreter_semantic": interpreter.interpreter_semantic,
@@ -97,15 +113,24 @@ class _Elementwise(ast.NodeTransformer):
             return ast.Name("_bfloat16", ast.Load())
         self.generic_visit(node)
         if node.attr in ("is_bf16", "is_fp32"):
-            node.value = _as_declared(node.value)
+            node.value = _through("_declared", node.value)
         return node
 
     def visit_Compare(self, node: ast.Compare) -> ast.AST:
         is_of_dtypes = any(map(_names_a_dtype, (node.left, *node.comparators)))
         self.generic_visit(node)
         if is_of_dtypes:
-            node.left, *node.comparators = map(_as_declared, (node.left, *node.comparators))
+            node.left, *node.comparators = (_through("_declared", each) for each in (node.left, *node.comparators))
+        if isinstance(node.ops[0], (ast.In, ast.NotIn)):
+            node.left, *node.comparators = (_through("_lone_element", each) for each in (node.left, *node.comparators))
         return node
+
+    def _visit_test(self, node: ast.If | ast.IfExp | ast.While | ast.Assert) -> ast.AST:
+        self.generic_visit(node)
+        node.test = _through("_every_element" if isinstance(node, ast.Assert) else "_lone_element", node.test)
+        return node
+
+    visit_If = visit_IfExp = visit_While = visit_Assert = _visit_test
 
     def visit_BoolOp(self, node: ast.BoolOp) -> ast.AST:
         first, *others = map(self.visit, node.values)
@@ -114,7 +139,7 @@ class _Elementwise(ast.NodeTransformer):
 
     def visit_UnaryOp(self, node: ast.UnaryOp) -> ast.AST:
         self.generic_visit(node)
-        return ast.Call(ast.Name("_not", ast.Load()), [node.operand], []) if isinstance(node.op, ast.Not) else node
+        return _through("_not", node.operand) if isinstance(node.op, ast.Not) else node
 
 
 @functools.lru_cache(maxsize=1024)

@@ -52,7 +52,8 @@ class Accesses(Indices):
             return self._load_box(place.parameter, box)
         resolved = self._resolve(place)
         pointers, mask = self._pointers(place, resolved), self._mask(place, resolved.guards)
-        other = literal(_number(place.parameter.root.other or 0, self._has_bytes_of_floats(place.parameter)))
+        at, given = self.program.parameters.index(place.parameter), place.parameter.root.other or 0
+        other = literal(_number(dict(self.variant.others).get(at, given), self._has_bytes_of_floats(place.parameter)))
         return call("tl.load", pointers) if mask is None else call("tl.load", pointers, mask=mask, other=other)
 
     def store(self, place: Place, value: ast.expr) -> ast.expr:
