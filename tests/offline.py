@@ -77,10 +77,24 @@ def dump(compiled, flag):
         return subprocess.run(command, capture_output=True, text=True, check=True).stdout
 
 
+def _instructions(sass):
+    return [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
+
+
+def barriers_by_vote(sass):
+    """For each branch that a warp takes by itself, the barriers within. The other warps would never reach them."""
+    code, predicate = _instructions(sass), None
+    for start, text in code:
+        if vote := re.match(r"VOTE\.ANY (P\d),", text):
+            predicate = vote[1]
+        elif predicate and (jump := re.match(rf"@!{predicate} BRA 0x([0-9a-f]+)", text)):
+            predicate = None
+            yield sum("BAR." in each for address, each in code if start < address < int(jump[1], 16))
+
+
 def hot_loops(sass):
     """The instruction mix of each innermost loop that holds a matrix product."""
-    code = [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
-    ends = []
+    code, ends = _instructions(sass), []
     for end, text in code:
         jump = re.search(r"BRA.* 0x([0-9a-f]+)", text)
         if jump and (start := int(jump[1], 16)) < end and not any(start <= inner for inner in ends):
@@ -94,6 +108,8 @@ def summary(compiled, seconds, with_loops):
     facts = {"kernel": compiled.name, "shared": compiled.metadata.shared, "seconds": round(seconds, 1)}
     # See `opaque` in foveal.backends.gpu.walk.
     facts["packed_shifts"] = len(re.findall(r"shl n[su]w[ a-z]* <\d+ x i32> \S+ <i32", compiled.asm["llir"]))
+    if "pred ballot, ballot" in compiled.asm.get("ptx", ""):
+        facts["barriers_by_vote"] = list(barriers_by_vote(dump(compiled, "-sass")))
     if with_loops:
         facts["registers"], facts["stack"] = map(
             int, re.search(r"REG:(\d+) STACK:(\d+)", dump(compiled, "-res-usage")).groups()

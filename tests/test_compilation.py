@@ -130,3 +130,4 @@ def test_kernels_compile(triton, backend, architecture, calls):
         assert wanted <= {each["kernel"] for each in kernels if each["call"] == call}
     assert [each for each in kernels if each["shared"] > SHARED_MEMORY[architecture] << 10] == []
     assert [each for each in kernels if each["packed_shifts"] and triton == "oldest" and architecture != "gfx942"] == []
+    assert [each for each in kernels if set(each.get("barriers_by_vote", [0])) != {0}] == []

@@ -73,17 +73,17 @@ def test_nan_stays_in_its_batch_entry_and_head(target):
         assert grad[1, :, 0].isfinite().all()
 
 
-def _with_logits(target, levels, dim):
+def _with_logits(target, levels, dim, heads=1):
     """Every other query's logits are the keys' `levels`, and noise."""
-    query, key, value = target.inputs((len(levels),), batch=1, heads=1, dim=dim)
-    query[..., 0], key[0, :, 0, 0] = 0, levels
+    query, key, value = target.inputs((len(levels),), batch=1, heads=heads, dim=dim)
+    query[..., 0], key[0, :, :, 0] = 0, levels[:, None]
     query[:, ::2, :, 0] = dim**0.5
     return [query, key, value]
 
 
 @pytest.mark.parametrize("dim", [32, 128])
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-@pytest.mark.parametrize("rise", [2, 6, 12, 100, -100])
+@pytest.mark.parametrize("rise", [2, 6, 9, 12, 100, -100])
 def test_logits_that_rise_from_box_to_box(gpu, rise, dtype, dim):
     """`hopper` keeps a row's old peak until the weights grow large. From 12 they overflow float16, from 89 float32."""
     compare(_with_logits(gpu._replace(dtype=dtype), torch.arange(1000) // 128 * rise, dim), None, backend=gpu.backend)
@@ -104,25 +104,33 @@ def test_a_late_key_that_outweighs_all_others_is_copied_exactly(gpu, gap):
     assert torch.equal(out, value[:, 700:701].expand_as(out))
 
 
-def _known_fault(request, target, backends):
-    if target.backend in backends:
-        request.applymarker(pytest.mark.xfail(reason="see the known faults in docs/reliability.md", strict=False))
+@pytest.mark.parametrize("dim", [64, 128])
+def test_a_late_key_that_outweighs_its_row_is_weighed_as_exactly_as_a_peak(gpu, dim):
+    """Its value is an output's whole numerator, so nothing but the last rounding may show."""
+    query, key, value = (torch.zeros_like(each) for each in gpu.inputs((4096,), batch=1, heads=1, dim=dim))
+    query[0, :, 0, 0], key[0, 1:, 0, 0], key[0, 700, 0, 0] = torch.linspace(5, 14, 4096), -10, 1
+    value[0, 700, 0] = 1 + 0.99 * torch.rand(dim)
+    out = foveal.attention(query, key, value, scale=1.0, backend=gpu.backend)[0, :, 0]
+    want = (query[0, :, 0].double() @ key[0, :, 0].double().T).softmax(1) @ value[0, :, 0].double()
+    assert (out - want).abs().max() <= 0.51 * torch.finfo(gpu.dtype).eps
 
 
+@pytest.mark.thorough
 @pytest.mark.parametrize("gap", [4, 6])
-def test_gradients_where_a_late_key_takes_nearly_all_the_weight(gpu, request, gap):
-    _known_fault(request, gpu, ("hopper", "portable"))
+def test_gradients_where_a_late_key_takes_nearly_all_the_weight(any_target, gap, request):
+    """One number decides a head's error, and a ratio of two such is chance. So there are many heads."""
+    if any_target.backend != "eager" and any_target.dtype.itemsize == 2:
+        reason = "a known fault: backward takes its deltas from the rounded output (docs/reliability.md)"
+        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError, strict=False))
     levels = torch.full((256,), -10.0)
     levels[0], levels[200] = 0, gap
-    for _ in range(20):
-        query, key, value = _with_logits(gpu, levels, 64)
-        query[..., 1:] *= 0.3
-        query[..., 0] = 8
-        compare([query, key, value], None, backend=gpu.backend)
+    query, key, value = _with_logits(any_target, levels, 64, heads=20)
+    query[..., 1:] *= 0.3
+    query[..., 0] = 8
+    compare([query, key, value], None, backend=any_target.backend)
 
 
-def test_later_tokens_leave_every_bit_of_earlier_outputs_alone(gpu, request):
-    _known_fault(request, gpu, ("hopper",))
+def test_later_tokens_leave_every_bit_of_earlier_outputs_alone(gpu):
     for _ in range(50):
         query, key, value = gpu.inputs((1024,), dim=128)
         outs = []

@@ -62,7 +62,14 @@ def folded_rate(peak: tl.tensor, scale: tl.tuple) -> tl.tensor:
 @triton.jit
 def advance(scores: tl.tensor, peak: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tuple:
     """A box's weights, the rows' new peaks, and the factor by which everything summed so far shrinks."""
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
+    return advance_to(scores, peak, tl.maximum(peak, tl.max(scores, 1)), scale, EXPLICIT)
+
+
+@triton.jit
+def advance_to(
+    scores: tl.tensor, peak: tl.tensor, new_peak: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr
+) -> tuple:
+    """A finite peak that stays has the factor 1 exactly, as long as the compiler fuses no operations."""
     base = tl.where(new_peak == _NOTHING, 0.0, new_peak)
     if EXPLICIT:
         weights = tl.exp2((scores - base[:, None]) * LOG2_E)

@@ -24,7 +24,7 @@ from .masks import load_mask, product_layout
 from .pins import pinned
 from .rings import boxes_for, fetch, make_ring, matrix_at, release, stepped, store_box, wait_full
 from .schedule import announce, draw, make_queue, receive
-from .softmax import Running, per_row
+from .softmax import Running, per_row, without_excess
 from .staging import Extras, Where, fetch_bias, fetch_extras, make_stream
 from .votes import prepare_votes
 
@@ -111,6 +111,8 @@ def _finish_rows(program: Program, running: Running, slab: gl.tuple, origin: gl.
     total = gl.convert_layout(gl.sum(running.totals, 1), peak.type.layout)
     sink = sink_of(stage, slab[1]) if B.sink else None
     factor, lse, normaliser = finish(peak, total, sink, program.scale, B.explicit)
+    if B.hopeful:
+        factor = without_excess(factor, total, running)
     offsets = box_offsets(gl.arange(0, 64, peak.type.layout), B.row_box)
     at, inside = row_places(outputs[0], walk, slab, origin, offsets), is_inside(origin, offsets, walk.rows)
     gl.store(outputs[0].data + at, lse, inside)

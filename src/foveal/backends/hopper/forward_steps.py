@@ -106,7 +106,8 @@ def first_step(
     weights, peak, _shrink = advance(scores, no_peaks(scores), program.scale, B.explicit)
     zeros = gl.zeros([64, B.value_width], gl.float32, product_layout(B.value_width))
     used = pack(_survivors(weights, program.stage, pairs, B), queries.dtype)
-    return Running(zeros, used, peak, thread_sums(weights)), position + 1
+    totals = thread_sums(weights)
+    return Running(zeros, used, peak, totals, gl.zeros_like(totals)), position + 1
 
 
 @gluon.jit
@@ -134,7 +135,7 @@ def step(
         products, sums, previous = warpgroup_mma_wait(0, deps=(products, sums, previous))
         release_both(keys, position, values, position - 1)
         scores, _pairs = _scores(products, program, where, position, words, ME, B, EXTRA)
-        running = hopefully(scores, sums, peak, totals, program.scale, B, queries.dtype)
+        running = hopefully(scores, sums, running, program.scale, B.explicit, queries.dtype)
     else:  # Any other starts under this warpgroup's own sums.
         wait_full(keys, position)
         wait_full(values, position - 1)
@@ -150,5 +151,5 @@ def step(
         wait_full(values, position - 1)
         sums, previous = warpgroup_mma_wait(0, deps=(sums, previous))
         release(values, position - 1)
-        running = Running(sums * per_row(shrink, sums), pack(used, queries.dtype), peak, totals)
+        running = Running(sums * per_row(shrink, sums), pack(used, queries.dtype), peak, totals, running.excess)
     return running, position + 1

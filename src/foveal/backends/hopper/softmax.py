@@ -1,7 +1,13 @@
 """The running softmax in a warpgroup's layout, and its *hopeful* form, which seldom looks for the peaks.
 
-Any score of a row can stand for its peak while no weight overflows. So a box is weighed against the peaks as they are,
-and only a warp whose sums come out large finds its new peaks, weighs the box again, and shrinks what it has summed.
+Any score of a row can stand for its peak while no weight overflows. So a box is weighed against the peaks as they are.
+Only a warp whose sums come out large does more:
+
+* A weight that outweighs its row is rounded for the product with the values, where a peak's 1 is exact. What that
+  rounding adds is noted, and taken out of the output at the end.
+* A row whose weights near an overflow takes a new peak, weighs the box again, and shrinks what it has summed.
+
+Both leave every bit of the warp's other rows as it would be, so no query's result depends on another's.
 """
 
 import math
@@ -10,15 +16,17 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..gpu.softmax import LOG2_E, Scale, advance, folded_rate
+from ..gpu.softmax import LOG2_E, Scale, advance_to, folded_rate
 from .masks import by_thread
 from .pins import pack, pinned
 from .votes import any_above
 
 _NOTHING = gl.constexpr(-math.inf)
 _TINY = gl.constexpr(2.0**-126)
-_MOST = gl.constexpr(1024.0)
-"""Of a thread's weights in a box. float16 would hold more, but a weight that outweighs all others must be exactly 1."""
+_MOST = gl.constexpr(2.0**15)
+"""Of a thread's weights in a box, within float16."""
+_OUTWEIGHS = gl.constexpr(3.0)
+"""A thread's weights in a box are large beyond this multiple of its earlier ones and the peak's."""
 
 
 class Running(NamedTuple):
@@ -29,6 +37,8 @@ class Running(NamedTuple):
     peak: gl.tensor
     totals: gl.tensor
     """`[rows, 4]`: the threads of a row add up their weights only once, at the end."""
+    excess: gl.tensor
+    """Likewise: what rounding has added to the large weights. The lse does without it."""
 
 
 @gluon.jit
@@ -62,20 +72,32 @@ def _weights_under(scores: gl.tensor, peak: gl.tensor, scale: Scale, EXPLICIT: g
 
 @gluon.jit
 def hopefully(
-    scores: gl.tensor,
-    sums: gl.tensor,
-    peak: gl.tensor,
-    totals: gl.tensor,
-    scale: Scale,
-    B: gl.constexpr,
-    HALF: gl.constexpr,
+    scores: gl.tensor, sums: gl.tensor, before: Running, scale: Scale, EXPLICIT: gl.constexpr, HALF: gl.constexpr
 ) -> Running:
     """Take in a box. `sums` are those of all boxes before it."""
-    weights = _weights_under(scores, peak, scale, B.explicit)
+    peak, totals, excess = before.peak, before.totals, before.excess
+    weights = _weights_under(scores, peak, scale, EXPLICIT)
     packed, more = pinned(pack(weights, HALF)), thread_sums(weights)
-    if any_above(more, per_row(gl.where(peak == _NOTHING, 0.0, _MOST), more)):
-        weights, peak, shrink = advance(scores, peak, scale, B.explicit)
-        packed, more = pack(weights, HALF), thread_sums(weights)
-        sums *= per_row(shrink, sums)
-        totals *= per_row(shrink, totals)
-    return Running(sums, packed, peak, totals + more)
+    most = per_row(gl.where(peak == _NOTHING, 0.0, _MOST), more)
+    usual = gl.minimum(gl.fma(totals, _OUTWEIGHS, _OUTWEIGHS), most)
+    if any_above(more, usual):
+        tops, is_large = gl.max(gl.max(by_thread(scores), 3), 1), more > usual
+        if any_above(more, most):
+            rising = gl.max(gl.where(more <= most, _NOTHING, tops), 1)
+            new_peak = gl.maximum(peak, gl.convert_layout(rising, peak.type.layout, assert_trivial=True))
+            weights, peak, shrink = advance_to(scores, peak, new_peak, scale, EXPLICIT)
+            packed, more = pack(weights, HALF), thread_sums(weights)
+            sums *= per_row(shrink, sums)
+            totals *= per_row(shrink, totals)
+            excess *= per_row(shrink, excess)
+        rows = gl.convert_layout(peak, gl.SliceLayout(1, tops.type.layout), assert_trivial=True)
+        largest = _weights_under(tops, rows, scale, EXPLICIT)
+        excess += gl.where(is_large, largest.to(HALF).to(gl.float32) - largest, 0.0)
+    return Running(sums, packed, peak, totals + more, excess)
+
+
+@gluon.jit
+def without_excess(factor: gl.tensor, total: gl.tensor, running: Running) -> gl.tensor:
+    """The factor of the rows' sums, as if their `total` had been of the rounded weights."""
+    excess = gl.convert_layout(gl.sum(running.excess, 1), total.type.layout)
+    return gl.fma(factor, excess / gl.maximum(total + excess, _TINY) * -1.0, factor)

@@ -1,6 +1,7 @@
 """Branches that each warp takes by itself.
 
 Gluon makes a scalar from a tensor only through shared memory, for all warps. Here it passes through a named register.
+Nothing in such a branch may need a barrier, which would hang.
 """
 
 from triton.experimental import gluon

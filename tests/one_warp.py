@@ -1,0 +1,75 @@
+"""Run the source of `hopper`'s softmax on a CPU, as one warp of 16 rows. Triton's interpreter cannot run Gluon.
+
+Only the arithmetic is real: layouts are dropped, and the inline PTX is replaced.
+"""
+
+import math
+from types import FunctionType, SimpleNamespace
+
+import torch
+import triton
+
+from foveal.backends.gpu import softmax as shared
+from foveal.backends.hopper import masks, softmax
+
+ROWS, COLUMNS = 16, 128
+
+
+class Held(torch.Tensor):
+    type = SimpleNamespace(layout=None)
+
+
+def _exp2(powers):
+    """As the GPU's, it flushes tiny results to 0. In float64, so that vector and scalar code agree."""
+    return torch.where(powers < -126, 0.0, powers.double().exp2().float())
+
+
+LANGUAGE = SimpleNamespace(
+    SliceLayout=lambda *_: None,
+    abs=torch.abs,
+    convert_layout=lambda values, *_, **__: values,
+    exp=torch.exp,
+    exp2=_exp2,
+    float32=torch.float32,
+    fma=lambda a, b, c: (a.double() * b + c).float(),
+    log=torch.log,
+    max=torch.amax,
+    maximum=lambda a, b: torch.fmax(a, torch.as_tensor(b)),
+    minimum=torch.fmin,
+    sum=torch.sum,
+    where=torch.where,
+)
+
+
+class Warp:
+    def __init__(self):
+        self.votes, names = [], {}
+        for module in shared, masks, softmax:
+            for name, value in vars(module).items():
+                if isinstance(value, triton.runtime.KernelInterface):
+                    value = FunctionType(value.fn.__code__, names)
+                names[name] = value.value if isinstance(value, triton.language.constexpr) else value
+        names.update(gl=LANGUAGE, tl=LANGUAGE, pack=torch.Tensor.to, pinned=lambda values: values, any_above=self._vote)
+        self.kernel = SimpleNamespace(**names)
+
+    def _vote(self, values, limits):
+        self.votes[-1] += (outcome := not (values <= limits).all())
+        return outcome
+
+    def attend(self, products, value, scale=1.0, sink=None, explicit=False):
+        """Output and lse, from float32 products that hold -inf where hidden. `votes` counts each box's branches."""
+        kernel, half, scale = self.kernel, value.dtype, shared.scale_argument(scale)
+        boxes = (products * scale.factor if explicit else products).as_subclass(Held).split(COLUMNS, 1)
+        values = value.float().split(COLUMNS)
+        weights, peak, _ = kernel.advance(boxes[0], torch.full((ROWS,), -math.inf), scale, explicit)
+        totals = kernel.thread_sums(weights)
+        running = kernel.Running(totals.new_zeros(ROWS, value.shape[1]), weights.to(half), peak, totals, totals * 0)
+        for scores, previous in zip(boxes[1:], values[:-1], strict=True):
+            self.votes.append(0)
+            sums = running.sums + running.weights.float() @ previous
+            running = kernel.hopefully(scores, sums, running, scale, explicit, half)
+        total = running.totals.sum(1)
+        factor, lse, _ = kernel.finish(running.peak, total, sink, scale, explicit)
+        sums = running.sums + running.weights.float() @ values[-1]
+        out = sums * kernel.without_excess(factor, total, running)[:, None]
+        return out.to(half).as_subclass(torch.Tensor), lse.as_subclass(torch.Tensor)
