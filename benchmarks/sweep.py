@@ -1,18 +1,14 @@
-"""Time shapes beyond the benchmark's rows against PyTorch and FlexAttention: `python benchmarks/sweep.py FOLDER`.
+"""Time shapes beyond the benchmark's rows against PyTorch and FlexAttention: `python benchmarks/sweep.py FOLDER`."""
 
-Compiling takes longer than timing, so several processes each get one shape ready, and then time them in turn.
-"""
-
+import functools
 import math
-import multiprocessing
-import os
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch._functorch import config as compiler_config
+from turns import Turn, in_turns
 
 from foveal import Causal, Neighborhood, Pattern, Window
 from foveal.cli.bench import results
@@ -23,7 +19,7 @@ from foveal.cli.bench.timing import race
 LEAST_RATIO = 0.9
 MOST_MASKED = 8192
 """Tokens, up to which PyTorch's attention is tried with a dense mask."""
-MOST_PROCESSES, TURN_MS = 16, 20
+TURN_MS = 20
 
 
 def shape(batch: int, tokens: Any, heads: int, dim: int, pattern: Pattern | None = None, **options: Any) -> Row:
@@ -95,28 +91,16 @@ def measured(trial: Trial, runs: dict[str, Any]) -> dict[str, Any]:
     return result
 
 
-def work(folder: Path, rows: Sequence[Row | None], barrier: Any, lock: Any) -> None:
+def record(folder: Path, row: Row, turn: Turn) -> None:
     compiler_config.donated_buffer = False  # Or Flex could run its backward only once.
-    try:
-        for row in rows:
-            if row is not None:
-                trial = Trial(row)
-                for name in "foveal", *row.peers:
-                    trial.enter(name)
-                runs = {which: trial.runs(which) for which in row.passes}
-                torch.cuda.synchronize()
-            barrier.wait()
-            if row is not None:
-                with lock:
-                    result = measured(trial, runs)
-                    results.save(folder, str(row), result)
-                    print(row, *(result[which]["ratio"] for which in runs), sep=" | ", flush=True)
-                    del trial, runs
-                    torch.cuda.empty_cache()
-            barrier.wait()
-    except BaseException:
-        barrier.abort()
-        raise
+    trial = Trial(row)
+    for name in "foveal", *row.peers:
+        trial.enter(name)
+    runs = {which: trial.runs(which) for which in row.passes}
+    turn()
+    result = measured(trial, runs)
+    results.save(folder, str(row), result)
+    print(row, *(result[which]["ratio"] for which in runs), sep=" | ", flush=True)
 
 
 def main(folder: Path) -> int:
@@ -124,15 +108,7 @@ def main(folder: Path) -> int:
         print("PyTorch finds no GPU, so the sweep does not run.")
         return 0
     folder.mkdir(parents=True, exist_ok=True)
-    os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    count, context = min(os.cpu_count() or 1, MOST_PROCESSES), multiprocessing.get_context("spawn")
-    rows, shared = [*SHAPES, *[None] * (-len(SHAPES) % count)], (context.Barrier(count), context.Lock())
-    workers = [context.Process(target=work, args=(folder, rows[place::count], *shared)) for place in range(count)]
-    for worker in workers:
-        worker.start()
-    for worker in workers:
-        worker.join()
-    return int(any(worker.exitcode for worker in workers))
+    return in_turns(functools.partial(record, folder), SHAPES)
 
 
 if __name__ == "__main__":

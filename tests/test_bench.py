@@ -31,6 +31,7 @@ def _small(monkeypatch):
 
 
 SHRUNKEN = {
+    "wide": {"tokens": (150,)},
     "causal-softcap": {"tokens": (150,), "softcap": 2},
     "dense-bias": {"tokens": (150,)},
     "video-extra": {"tokens": (4, 6, 8), "pattern": Neighborhood((2, 3, 4), stride=2), "extras": 70},

@@ -35,6 +35,7 @@ NOT_RUN = {
     ("reliability.md", "compute-sanitizer"): "it needs a GPU and the CUDA toolkit",
     ("reliability.md", "benchmarks/scaling.py"): "it needs a GPU to itself",
     ("performance.md", "make bench"): "it needs a GPU to itself, and rewrites the recorded figures",
+    ("performance.md", "benchmarks/record.py"): "it rewrites the recorded figures; test_bench_turns.py runs it",
     ("distributed.md", "torchrun --standalone"): "it listens beyond loopback; test_distributed_example.py uses files",
 }
 

@@ -29,7 +29,7 @@ def random_inputs(row: Row) -> list[Tensor]:
         shapes.append((row.heads, count, count))
     if row.extras:
         shapes += [(row.batch, row.extras, row.heads, row.dim)] * 2
-    return [_random(row, shape) for shape in shapes]
+    return [_random(row, shapes[0]).mul_(row.spread), *(_random(row, shape) for shape in shapes[1:])]
 
 
 def _random(row: Row, shape: tuple[int, ...]) -> Tensor:

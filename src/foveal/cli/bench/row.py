@@ -38,6 +38,8 @@ class Row:
     """The dtype on a GPU."""
     is_heads_first: bool = False
     """In memory."""
+    spread: float = 1
+    """The standard deviation of the logits."""
 
     def make_pattern(self) -> Pattern | None:
         return self.mask.pattern(self) if self.mask else self.pattern
@@ -90,6 +92,7 @@ class Row:
             "a learned bias per head and pair": self.bias == "tensor",
             f"{self.extras} extra tokens": self.extras > 0,
             "scores and apply": self.call == "halves",
+            f"logits of standard deviation {self.spread}": self.spread != 1,
             "heads first": self.is_heads_first,
             "float16": self.half == torch.float16,
         }

@@ -24,6 +24,7 @@ _ROWS: list[Row | Operation] = [
     Row("short", 32, (1024,), 16, 128, None, _DENSE, (1.10, 1.10)),
     Row("dim64", 4, (8192,), 32, 64, None, _DENSE, (1.12, 1.05)),
     Row("dim256", 4, (8192,), 8, 256, None, _DENSE, (1.05, 1.15)),
+    Row("wide", 4, (8192,), 16, 128, None, ("cudnn",), (None, None), spread=4),
     Row("window", 1, (32768,), 16, 128, Window(4095, 0), ("flex",), (1.65, 1.6)),
     Row("image", *_IMAGE, Neighborhood((80, 80)), _LOCAL, (9.3, 25), "ms"),
     Row("image-strided", *_IMAGE, Neighborhood((80, 80), stride=(16, 16)), _LOCAL, (7.4, 21.5), "ms"),

@@ -1,0 +1,38 @@
+"""As `foveal bench --save`, but sooner, as rows compile side by side: `python benchmarks/record.py FOLDER [ROW...]`.
+
+Up to 16 rows are on the GPU at once. A peer that fails, perhaps for lack of memory, keeps its row from being recorded.
+"""
+
+import functools
+import sys
+from pathlib import Path
+
+import torch
+from turns import Turn, in_turns
+
+from foveal.cli.bench import results
+from foveal.cli.bench.measure import measure
+from foveal.cli.bench.rows import ROWS
+
+
+def record(folder: Path, name: str, turn: Turn) -> None:
+    row = ROWS[name]
+    result = measure(row, lambda step: turn() if step.startswith("timing") else None)
+    if result["missing"]:
+        raise RuntimeError(f"contenders are left out: {result['missing']}")
+    result["setting"] = results.setting(row.device)
+    results.save(folder, name, result)
+    for line in results.cells({name: result}):
+        print(*line, sep=" | ", flush=True)
+
+
+def main(folder: str, *names: str) -> int | str:
+    runnable = [name for name, row in ROWS.items() if row.device == "cpu" or torch.cuda.is_available()]
+    if others := [name for name in names if name not in runnable]:
+        return f"cannot run {', '.join(others)}; the rows for this machine are {', '.join(runnable)}"
+    Path(folder).mkdir(parents=True, exist_ok=True)
+    return in_turns(functools.partial(record, Path(folder)), names or runnable)
+
+
+if __name__ == "__main__":
+    sys.exit(main(*sys.argv[1:]) if sys.argv[1:] else __doc__)
