@@ -460,17 +460,48 @@ def test_loops_that_a_gpu_would_get_wrong_are_refused():
             i += j
         out = i + j
 
-    def down(x, step, out):
-        out = 0
-        for i in range(5, 0, step):
+    def next_turn(x, out):
+        i = 1
+        for _ in range(2):
             out += i
+            for i in range(3):
+                out += i
 
-    with pytest.raises(ValueError, match="i counted a loop"):
-        blockwise(after)
+    def next_test(x, out):
+        i = 1
+        while i < 2:
+            for i in range(3):
+                out += i
+
+    def each_turn(x, out):
+        i, out = 100, 0
+        for _ in range(2):
+            i = 10
+            out += i
+            for i in range(3):
+                out += i
+
+    for application in after, next_turn, next_test:
+        with pytest.raises(ValueError, match="i counted a loop"):
+            blockwise(application)
+    assert_equal(result(blockwise(each_turn), numbers(1)), [26])
     assert_equal(result(blockwise(anew), numbers(1)), [10])
-    assert_equal(result(blockwise(down, Tensor(1), Tensor(0, constexpr=True), Tensor(1)), numbers(1), -2), [9])
-    with pytest.raises(ValueError, match="known at compile time, got -2"):
-        result(blockwise(down, Tensor(1), Tensor(0), Tensor(1)), numbers(1), -2)
+
+
+@pytest.mark.parametrize("constexpr", [False, True])
+def test_a_step_has_either_sign(device, constexpr):
+    def application(x, start, stop, step, out):
+        digits, down = 0, -1
+        for i in range(start, stop, step):
+            digits = 10 * digits + i
+        for j in ntl.range(-2, step=down):
+            digits += j
+        out = digits
+
+    scalar = Tensor(0, constexpr=constexpr)
+    kernel, x = blockwise(application, Tensor(1), scalar, scalar, scalar, Tensor(1)), numbers(1, device=device)
+    for bounds, digits in ((7, 2, -2), 753), ((2, 7, 2), 246), ((2, 7, -2), 0):
+        assert_equal(result(kernel, x, *bounds), [digits - 1])
 
 
 @interpreted

@@ -96,10 +96,10 @@ class Statements(Calls):
     def _while(self, test: ast.expr, body: Sequence[ast.stmt], scope: Scope) -> None:
         count, node = len(self.statements), self._test(test, scope)
         if len(self.statements) == count:
-            return self.emit(ast.While(node, self._block(body, scope), []))
+            return self.emit(ast.While(node, self._repeated(body, scope, test), []))
         name = self.names.new("is_looping")  # The test takes statements, which run again after the body.
         self.emit(assignment(name, node))
-        block = self._block(body, scope)
+        block = self._repeated(body, scope)
         with self.having(statements=block):
             self.emit(assignment(name, self._test(test, scope)))
         self.emit(ast.While(ast.Name(name), block, []))
@@ -140,20 +140,48 @@ class Statements(Calls):
         if not 1 <= len(bounds) <= 3:
             raise self.error(f"a range takes 1 to 3 bounds, got {len(bounds)}")
         keywords = {keyword.arg: self.value(keyword.value, scope) for keyword in over.keywords if keyword.arg}
-        exprs = [self._limit(bound) for bound in bounds]
-        if constants.route_of(function) != "tl.static_range":  # A `Size` has 64 bits where the launch needs them.
+        if len(bounds) == 1 and "arg2" in keywords:
+            bounds.append(keywords.pop("arg2"))
+        if len(bounds) < 3 and "step" in keywords:
+            bounds = [*[Static(0), *bounds][-2:], keywords.pop("step")]
+        exprs, sign = [self._limit(bound) for bound in bounds], None
+        is_unrolled = constants.route_of(function) == "tl.static_range"
+        if not is_unrolled:  # A `Size` has 64 bits where the launch needs them.
             pairs = zip(bounds, exprs, strict=True)
             bounds = [Code(Size(expr)) if expr and expr.has(Kind.INDEX) else bound for bound, expr in pairs]
+            if len(bounds) == 3 and not isinstance(bounds[2], Static) and not (exprs[2] and exprs[2].is_nonnegative):
+                bounds, sign = self._upwards(bounds)
         iterator = self._call(function, bounds, keywords)
         local = self._local(name, scope)
         if (*scope.path, name) not in self.variables:
             start, stop, step = [ZERO, *exprs, ONE] if len(exprs) == 1 else [*exprs, ONE][:3]
-            is_plain = keywords.keys().isdisjoint(("step", "arg2"))
-            counter = self._counter(local.name, *((start, stop, step) if is_plain else (None, None, None)))
-            local.known = Code(ast.Name(local.name), of(counter))
-        with self.having(is_in_loop=True):
-            self.emit(ast.For(ast.Name(local.name), iterator, self._block(body, scope), [], lineno=0))
-        local.known, local.is_spent = None, constants.route_of(function) != "tl.static_range"
+            local.known = Code(ast.Name(local.name), of(self._counter(local.name, start, stop, step)))
+        target = ast.Name(local.name if sign is None else self.names.new("turn"))
+        block: list[ast.stmt] = []
+        with self.having(is_in_loop=True, statements=block):
+            if sign is not None:
+                self.emit(assignment(local.name, ast.BinOp(target, ast.Mult(), sign)))
+            block += self._repeated(body, scope)
+        self.emit(ast.For(target, iterator, block, [], lineno=0))
+        local.known, local.is_spent = None, not is_unrolled
+
+    def _upwards(self, bounds: list[Value]) -> tuple[list[Value], ast.expr]:
+        """The bounds times the step's sign, and that sign. Triton counts down only by a compile-time step."""
+        nodes = [self.temporary("bound", self.code(bound)) for bound in bounds]
+        choice = [ast.Compare(nodes[2], [ast.Lt()], [ast.Constant(0)]), ast.Constant(-1), ast.Constant(1)]
+        sign = self.temporary("sign", ast.Call(ast.Attribute(ast.Name("tl"), "where"), choice, []))
+        return [Code(ast.BinOp(node, ast.Mult(), sign)) for node in nodes], sign
+
+    def _repeated(self, body: Sequence[ast.stmt], scope: Scope, test: ast.expr | None = None) -> list[ast.stmt]:
+        """A loop's block. If a variable ends up spent in it, the next turn is tried too, which must not read it."""
+        variables = [each for each in scope.bindings.values() if isinstance(each, Local) and each.known is None]
+        unspent, block = [each for each in variables if not each.is_spent], self._block(body, scope)
+        if any(each.is_spent for each in unspent):
+            with self.having(statements=[]):
+                if test is not None:
+                    self._test(test, scope)
+                self._block(body, scope)
+        return block
 
     def _limit(self, bound: Value) -> Expr | None:
         """None unless a launch can tell that it does not overflow."""
