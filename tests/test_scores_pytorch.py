@@ -1,5 +1,6 @@
 """PyTorch's conventions, for calls that change their scores."""
 
+import contextlib
 import io
 
 import pytest
@@ -91,6 +92,45 @@ def test_dropout_under_inductor(gpu):
     torch.testing.assert_close(first.float(), 2 * weights * (first != 0), **close)
     (grad,) = torch.autograd.grad(first, value, value.detach())
     torch.testing.assert_close(grad, first.transpose(1, 3), **close)
+
+
+@pytest.mark.parametrize("setting", ["activation_memory_budget", "aggressive_recomputation", "region"])
+def test_a_compiler_that_saves_memory_keeps_the_mask(setting):
+    """One-hot values and gradients show the weights of both passes."""
+    region = getattr(torch.autograd.graph, "region_activation_memory_budget", None)
+    if setting == "region" and region is None:
+        pytest.skip("this PyTorch has no budgets for regions")
+    query, value = torch.randn(1, 8, 1, 8), torch.eye(8).view(1, 8, 1, 8).requires_grad_()
+
+    def call(value):
+        with region(0.5) if setting == "region" else contextlib.nullcontext():
+            return foveal.attention(query, query, value, dropout_p=0.5)
+
+    settings = {"activation_memory_budget": 0.5, "aggressive_recomputation": True}
+    with torch._functorch.config.patch({name: settings[name] for name in settings.keys() & {setting}}):
+        out = torch.compile(call, fullgraph=True, backend="aot_eager")(value)
+        (grad,) = torch.autograd.grad(out, value, value.detach())
+    torch.testing.assert_close(out, 2 * foveal.attention(query, query, value) * (out != 0))
+    torch.testing.assert_close(grad, out.transpose(1, 3))
+
+
+@pytest.mark.thorough
+@torch._functorch.config.patch(activation_memory_budget=0.5)
+def test_a_compiler_that_saves_memory_takes_transforms():
+    query, value = torch.randn(1, 8, 1, 8), torch.eye(8).view(1, 8, 1, 8)
+    call = torch.func.grad_and_value(lambda x: foveal.attention(query, query, x, dropout_p=0.5).sum())
+    grad, total = torch.compile(call, fullgraph=True, backend="aot_eager")(value)
+    torch.testing.assert_close((grad * value).sum(), total)
+
+
+@pytest.mark.thorough
+@torch._functorch.config.patch(activation_memory_budget=0.0)
+def test_a_compiler_that_keeps_nothing_is_handed_the_seed():
+    query, value = torch.randn(1, 8, 1, 8), torch.eye(8).view(1, 8, 1, 8).requires_grad_()
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="use a budget above 0"):
+        torch.compile(foveal.attention, fullgraph=True, backend="aot_eager")(query, query, value, dropout_p=0.5)
+    out = torch.compile(foveal.attention, backend="aot_eager")(query, query, value, dropout_p=0.5)
+    torch.testing.assert_close(torch.autograd.grad(out, value, value.detach())[0], out.transpose(1, 3))
 
 
 @pytest.mark.parametrize("strict", [False, True])

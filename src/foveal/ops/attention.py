@@ -15,6 +15,7 @@ from ..patterns.prepared import Prepared
 from ..planning import scoring as roles
 from .autograd import attend, attend_scored
 from .checks import autocast, call_of, check_options, check_tensor, check_together, checked_pattern, checked_scale
+from .seed import drawn_seed
 from .terms import Scored, bias_terms, check_terms, checked_dropout, checked_softcap
 
 
@@ -117,8 +118,7 @@ def attention(
         query, key, value, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p
     )
     if scored is not None and scored.dropout_p > 0:
-        seed = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=query.device)
-        scored = scored.with_term(roles.SEED, seed)
+        scored = scored.with_term(roles.SEED, drawn_seed(query.device))
     unpadded = None if extra_key is None else _unpadded(query, pattern)
     if unpadded is not None:
         query = torch.where(unpadded[..., None], query, 0)

@@ -1,0 +1,53 @@
+"""The seed of a call's dropout.
+
+To save memory, the compiler may draw it again in backward, and get another. It spares only the random operations that
+it lists, and `randint` is not among them.
+"""
+
+from __future__ import annotations
+
+import functools
+from typing import Any, Literal
+
+import torch
+from torch import Tensor
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+
+def drawn_seed(device: torch.device) -> Tensor:
+    """Two words from the generator of this device."""
+    recomputed = _recomputed() if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() else None
+    if recomputed == "unless marked":
+        return checkpoint(_draw, device, use_reentrant=False, context_fn=_KEEPING)
+    seed = _draw(device)
+    if recomputed == "always":
+        torch._dynamo.graph_break("an activation memory budget of 0 cannot keep dropout's seed; use a budget above 0")
+    return seed
+
+
+def _draw(device: torch.device) -> Tensor:
+    return torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=device)
+
+
+def _keep(*_arguments: Any, **_options: Any) -> CheckpointPolicy:
+    return CheckpointPolicy.MUST_SAVE
+
+
+_KEEPING = functools.partial(create_selective_checkpoint_contexts, _keep)
+
+
+def _recomputed() -> Literal["unless marked", "always"] | None:
+    """What may happen to a seed in the graph that is being traced."""
+    if torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active():  # Neither takes a checkpoint.
+        return None
+    config, traceback = torch._functorch.config, torch.fx.traceback
+    annotations = traceback.get_current_meta().get("custom", {})
+    budget = annotations.get(getattr(traceback, "MEMORY_BUDGET_ANNOTATION_KEY", None), config.activation_memory_budget)
+    if budget == 0:
+        return "always"
+    is_bold = budget < 1 or config.aggressive_recomputation or not config.ban_recompute_not_in_allowlist
+    return "unless marked" if is_bold else None
+
+
+# What `torch.compiler.assume_constant_result` does, which would import Dynamo.
+vars(_recomputed)["_dynamo_marked_constant"] = True
