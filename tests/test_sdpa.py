@@ -6,6 +6,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from reference import kept_pairs
+from torch.fx.experimental.proxy_tensor import make_fx
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import foveal
@@ -51,7 +52,8 @@ def calls(monkeypatch):
 
 
 def test_the_samples_of_pytorchs_operator_database():
-    from torch.testing._internal.common_methods_invocations import op_db
+    with torch.backends.__allow_nonbracketed_mutation():  # The import would freeze flags that other tests set.
+        from torch.testing._internal.common_methods_invocations import op_db
 
     (info,) = (info for info in op_db if info.name == "nn.functional.scaled_dot_product_attention")
     samples = list(info.sample_inputs("cpu", torch.float64))
@@ -165,6 +167,16 @@ def test_nested_tensors():
     check(randn((9, 4, 8), (9, 2, 8), (9, 2, 8)), nested, one_by_one)
 
 
+def test_nested_tensors_keep_their_lengths():
+    def nested(*lengths):
+        return torch.nested.nested_tensor([torch.randn(n, 2, 4) for n in lengths], layout=torch.jagged).transpose(1, 2)
+
+    x = nested(3, 5)
+    assert sdpa(x, x, nested(3, 5)).transpose(1, 2).to_padded_tensor(0.0).shape == (2, 5, 2, 4)
+    with pytest.raises(ValueError, match=r"value's sequences must have key's lengths \[3, 5\], got \[4, 4\]"):
+        sdpa(x, x, nested(4, 4))
+
+
 def test_operands_are_read_in_place(calls):
     tensors = randn((2, 4, 5, 8), (1, 1, 7, 8), (1, 1, 7, 8), (2, 1, 5, 7))
     sdpa(*tensors)
@@ -179,6 +191,36 @@ def test_a_broadcast_mask_is_not_spelled_out(calls, shape):
         torch.testing.assert_close(sdpa(*tensors, mask), pytorch(*tensors, mask))
         assert (calls[-1]["bias"].data_ptr(), calls[-1]["bias"].numel()) == (bias.data_ptr(), bias.numel())
     check([*tensors, bias.expand(2, 3, 4, 5, 7)])
+
+
+def test_an_expanded_mask_under_vmap_gets_a_gradient_per_element():
+    query, key, value, row = randn((2, 5, 8), (2, 7, 8), (2, 7, 8), (3, 1, 7))
+    mask = row.expand(3, 5, 7).requires_grad_()
+    got = torch.vmap(lambda each: sdpa(query, key, value, each))(mask)
+    want = torch.stack([pytorch(query, key, value, each) for each in mask])
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), mask) for out in (got, want)))
+
+
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.parametrize("tracer", ["jit", "make_fx"])
+def test_a_program_recorded_with_an_expanded_mask_takes_any(tracer):
+    *tensors, bias = randn((1, 2, 5, 8), (1, 2, 7, 8), (1, 2, 7, 8), (5, 7))
+
+    def call(query, key, value, mask):
+        return sdpa(query, key, value, mask)
+
+    example = *tensors, bias[:1].expand(5, 7)
+    program = torch.jit.trace(call, example) if tracer == "jit" else make_fx(call)(*example)
+    torch.testing.assert_close(program(*tensors, bias), pytorch(*tensors, bias))
+
+
+@pytest.mark.thorough
+def test_attention_refuses_a_causal_bias():
+    from torch.nn.attention.bias import causal_upper_left
+
+    x = torch.randn(1, 5, 2, 8)
+    with pytest.raises(TypeError, match="bias is a CausalBias"):
+        foveal.attention(x, x, x, bias=causal_upper_left(5, 5))
 
 
 def test_autocast():

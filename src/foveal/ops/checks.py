@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import numbers
+import sys
 from typing import Any
 
 import numpy as np
@@ -28,6 +29,14 @@ def check_tensor(name: str, tensor: Any, dtype: torch.dtype | None = None) -> No
         raise TypeError(f"{name} must be a dense tensor, got a {'nested' if tensor.is_nested else tensor.layout} one")
     if tensor.dtype not in _DTYPES if dtype is None else tensor.dtype != dtype:
         raise TypeError(f"{name} must be {dtype or 'float16, bfloat16, float32 or float64'}, got {tensor.dtype}")
+
+
+def is_causal_bias(mask: Any) -> bool:
+    """Importing that module takes seconds, and whoever holds such a bias has done it."""
+    if mask is None or type(mask) is Tensor:
+        return False
+    package: Any = torch.nn.attention
+    return "torch.nn.attention.bias" in sys.modules and isinstance(mask, package.bias.CausalBias)
 
 
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:

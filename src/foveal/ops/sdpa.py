@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-import sys
 from typing import Any
 
 import torch
@@ -11,8 +10,11 @@ from torch import Tensor
 
 from ..patterns import Causal, Mask, Packed, Pattern
 from ..patterns.blocks import unexpanded
+from ..patterns.checks import is_capturing
 from .attention import attention
-from .checks import autocast, check_tensor
+from .checks import autocast, check_tensor, is_causal_bias
+
+_RECORDING = torch._C._TorchDispatchModeKey.PROXY
 
 
 def scaled_dot_product_attention(
@@ -56,7 +58,7 @@ def scaled_dot_product_attention(
         return _jagged(query, key, value, attn_mask, pattern, dropout_p, scale, enable_gqa)
     _check_operands(query, key, value)
     query, key, value = autocast(query, key, value)
-    if _is_causal_bias(attn_mask):
+    if is_causal_bias(attn_mask):
         pattern, attn_mask = _causal_pattern(attn_mask, is_causal, query, key), None
     elif attn_mask is not None:
         _check_mask(attn_mask, query, key)
@@ -90,8 +92,11 @@ def scaled_dot_product_attention(
 
 def compact(mask: Tensor) -> Tensor:
     """Undo `expand`, which shows a mask that is the same for every query, say, to be that cheap kind."""
-    # An exported program may be run on other strides, and each element of an expanded leaf has its own gradient.
-    return mask if torch.compiler.is_compiling() or mask.requires_grad else unexpanded(mask)
+    if torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._get_dispatch_mode(_RECORDING) is not None:
+        return mask  # A recorded program may be run on other strides.
+    # Each element of an expanded leaf has its own gradient, and `vmap` hides whether one is wanted.
+    may_be_leaf = mask.requires_grad or (mask.is_floating_point() and torch._C._are_functorch_transforms_active())
+    return mask if may_be_leaf else unexpanded(mask)
 
 
 def _check_operands(query: Any, key: Any, value: Any) -> None:
@@ -121,14 +126,6 @@ def _check_mask(mask: Any, query: Tensor, key: Tensor) -> None:
             f"attn_mask must broadcast to [..., queries, keys], here (..., {pairs[0]}, {pairs[1]}), "
             f"got shape {tuple(mask.shape)}"
         )
-
-
-def _is_causal_bias(mask: Any) -> bool:
-    """Importing that module takes seconds, and whoever holds such a bias has done it."""
-    if mask is None or type(mask) is Tensor:
-        return False
-    package: Any = torch.nn.attention
-    return "torch.nn.attention.bias" in sys.modules and isinstance(mask, package.bias.CausalBias)
 
 
 def _causal_pattern(bias: Any, is_causal: bool, query: Tensor, key: Tensor) -> Pattern:
@@ -229,10 +226,21 @@ def _jagged(
             )
         if tensor.shape[0] != query.shape[0]:
             raise ValueError(f"{name} must have query's batch size {query.shape[0]}, got shape {tuple(tensor.shape)}")
+    _check_same_sequences(key, value)
     q, k, v = (tensor.values()[None] for tensor in (query, key, value))
     _check_operands(q, k, v)
     heads = _leading_shape(q, k, v, None, enable_gqa)[-1]
     q, k, v = (tensor.transpose(1, 2) for tensor in (_expanded(q, (1, heads)), *_with_equal_heads(k, v, heads)))
     packed = Packed(query.offsets(), key.offsets())
     out = attention(q, k, v, packed if causal is None else packed & causal, scale=scale, dropout_p=dropout_p)
-    return torch.nested.nested_tensor_from_jagged(out[0], query.offsets()).transpose(1, 2)
+    known = {"min_seqlen": query._maybe_min_seqlen, "max_seqlen": query._maybe_max_seqlen}  # Padding goes by these.
+    return torch.nested.nested_tensor_from_jagged(out[0], query.offsets(), **known).transpose(1, 2)
+
+
+def _check_same_sequences(key: Any, value: Any) -> None:
+    """Only tensors with offsets of their own are compared, which waits for their device."""
+    if torch.compiler.is_compiling() or key.shape[2] == value.shape[2] or key.is_meta or is_capturing(key.device):
+        return
+    keys, values = key.offsets().diff().tolist(), value.offsets().diff().tolist()
+    if keys != values:
+        raise ValueError(f"value's sequences must have key's lengths {keys}, got {values}")

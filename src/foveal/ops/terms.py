@@ -15,7 +15,7 @@ from ..patterns.joins import sequences_in
 from ..patterns.sequence import check_lengths
 from ..planning import scoring as roles
 from ..planning.scoring import Scoring, Term
-from .checks import check_tensor, checked_number
+from .checks import check_tensor, checked_number, is_causal_bias
 
 _NAMES = {roles.TABLE: "RelativeBias's table", roles.SLOPES: "Alibi's slopes", roles.END_SLOPES: "Alibi's slopes"}
 _OF_INTEGERS = roles.SEED, roles.BLOCK_SLOTS
@@ -44,6 +44,8 @@ def bias_terms(bias: Any, query: Tensor, key: Tensor, pattern: Pattern | None = 
     terms = []
     for part in () if bias is None else bias if isinstance(bias, (tuple, list)) else (bias,):
         if isinstance(part, Tensor):
+            if is_causal_bias(part):
+                raise TypeError("bias is a CausalBias, whose elements mean nothing; pass Causal as the pattern instead")
             terms.append((roles.TENSOR, part))
         elif isinstance(part, RelativeBias):
             terms.append((roles.TABLE, part.table))
