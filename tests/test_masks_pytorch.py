@@ -116,6 +116,18 @@ def test_tensors_made_in_inference_mode(native):
         check(native, _inputs(native), _build(*_tensors(Data(native.device))), backward=False)
 
 
+def test_training_with_a_pattern_from_inference_mode():
+    x = torch.randn(2, 9, 2, 8, dtype=torch.float64, requires_grad=True)
+    with torch.inference_mode():
+        lengths, visible = torch.tensor([9, 4]), torch.rand(9, 9) < 0.7
+        prepared = foveal.prepare(Mask(visible), x, x)
+    got = foveal.attention(x, x, x, Lengths(lengths) & prepared)
+    want = dense_attention(x, x, x, Lengths(lengths.clone()) & Mask(visible.clone()))[0]
+    with torch.inference_mode():
+        lengths.fill_(1)
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), x) for out in (got, want)))
+
+
 def test_opcheck(native):
     inputs, options = _inputs(native, 70), (*encode(_build(*_tensors(Data(native.device), 70))), None, native.backend)
     torch.library.opcheck(torch.ops.foveal.attention, (*(t.detach().requires_grad_() for t in inputs), *options))
@@ -282,6 +294,25 @@ def test_vmap_over_a_pattern_alone():
     x, lengths = torch.randn(2, 9, 2, 8), torch.tensor([[9, 0], [4, 5], [1, 7]])
     got = torch.func.vmap(lambda each: foveal.attention(x, x, x, Lengths(each)))(lengths)
     torch.testing.assert_close(got, torch.stack([dense_attention(x, x, x, Lengths(each))[0] for each in lengths]))
+
+
+def test_vmap_over_what_a_predicate_reads():
+    x, lengths = torch.randn(2, 9, 2, 8), torch.tensor([[9, 0], [4, 5], [1, 7]])
+    got = torch.func.vmap(lambda each: foveal.attention(x, x, x, Predicate(lambda b, h, i, j: j < each[b])))(lengths)
+    torch.testing.assert_close(got, torch.stack([dense_attention(x, x, x, Lengths(each))[0] for each in lengths]))
+
+
+def test_a_predicate_may_change_its_indices():
+    lengths = torch.tensor([5, 9])
+
+    def changing(b, h, i, j):
+        h //= 2
+        i += 7
+        return (j <= i - h) & (j < lengths[b])
+
+    b, h, i, j = torch.meshgrid(*map(torch.arange, (2, 4, 3, 10)), indexing="ij")
+    want = (j <= i + 7 - h // 2) & (j < lengths[b])
+    assert torch.equal(Predicate(changing).to_dense(3, 10, batch=2, heads=4), want)
 
 
 @contextlib.contextmanager

@@ -20,6 +20,7 @@ from torch.utils import _pytree as pytree
 from .. import backends
 from ..backends.contract import Incoming, Inputs, Outputs, Wanted
 from ..patterns import Pattern, encode
+from ..patterns.blocks import unexpanded
 from ..patterns.prepared import Prepared
 from ..patterns.selection import Selection
 from ..planning.problem import Problem
@@ -91,14 +92,22 @@ def save(ctx: Any, tensors: tuple[Tensor | None, ...], options: tuple[Any, ...])
     Unless it is a snapshot, a pattern's tensors are kept only as saved tensors, which hooks may move and copy, and
     which refuse a change in place. Backward then goes through the operator, which takes them anew.
     """
-    first, held = options[0], ()
+    first, held = options[0], []
     if isinstance(first, Pattern) and not isinstance(first, Prepared) and first._tensors():
         options, ctx.problem, ctx.selection = (*encode(first), *options[1:]), None, None
     if not isinstance(options[0], Pattern):
-        options, held = (*options[:2], None, *options[3:]), options[2]
+        held = [_saveable(ctx, tensor) for tensor in options[2]]
+        options = *options[:2], None, *options[3:]
     ctx.save_for_backward(*tensors, *held)
     ctx.set_materialize_grads(False)
     ctx.options, ctx.count = options, len(tensors)
+
+
+def _saveable(ctx: Any, tensor: Tensor) -> Tensor:
+    """One from inference mode has no version by which to refuse a change, so backward gets a copy."""
+    if tensor.is_inference() and any(ctx.needs_input_grad):
+        return unexpanded(tensor).clone().expand_as(tensor)
+    return tensor
 
 
 def restored(ctx: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:

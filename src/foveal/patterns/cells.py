@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .base import Call, Lowering, Pattern, Shape
-from .checks import check_broadcast, check_device, check_held, is_capturing
+from .checks import can_read, check_broadcast, check_device, check_held
 from .geometry import RANK
 from .rules import CELL, Grid, Node, Sequences
 
@@ -51,12 +51,11 @@ class Cells(Pattern):
         """
         queries, keys, device = math.prod(call.queries), math.prod(call.keys), call.device
         first = torch.arange(min(queries, keys, 1), device=device)
-        planes = tuple(piece(first, first).shape[:2])
-        ids = torch.zeros((*planes, -(-queries // CELL), -(-keys // CELL)), dtype=torch.int32, device=device)
+        corner = piece(first, first)
+        planes = tuple(corner.shape[:2])
+        ids = corner.new_zeros((*planes, -(-queries // CELL), -(-keys // CELL)), dtype=torch.int32)
         is_small = ids.numel() * CELL * CELL // 8 <= _MOST_BLIND
-        keeps_all = (
-            is_capturing(device) or device.type == "meta" or (device.type == "cuda" and is_small and not may_wait)
-        )
+        keeps_all = not can_read(ids) or (device.type == "cuda" and is_small and not may_wait)
         empty_and_full = torch.arange(2, dtype=torch.uint8, device=device).mul_(255)[:, None, None]
         found, count = [empty_and_full.expand(2, CELL, CELL // 8)], 2
         at_once = max(_PAIRS_AT_ONCE.get(device.type, 1 << 23) // (CELL * CELL * max(math.prod(planes), 1)), 1)
@@ -118,7 +117,8 @@ class Predicate(Pattern):
     """Query `i` sees key `j` in batch entry `b` and head `h` where `fn(b, h, i, j)` is true.
 
     `fn` is as FlexAttention's `mask_mod`. It gets int64 tensors that broadcast against each other, a piece of all pairs
-    at a time, and runs on every call unless the pattern is prepared. Compiled code needs it prepared.
+    at a time, and runs on every call unless the pattern is prepared. Compiled code needs it prepared. It must work
+    element by element: a reduction names its axis, as in `(places[i] - places[j]).norm(dim=-1)`.
     """
 
     fn: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -147,7 +147,8 @@ class Predicate(Pattern):
         return dataclasses.replace(cells, batch=call.batch * (reads[0] > 1), heads=call.heads * (reads[1] > 1))
 
     def _result(self, batches: Tensor, heads: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-        result = self.fn(batches, heads, rows[None, None, :, None], columns[None, None, None])
+        indices = batches, heads, rows[None, None, :, None], columns[None, None, None]
+        result = self.fn(*[index.clone() for index in indices])  # It may change them, as in `h //= group`.
         if isinstance(result, bool):
             result = torch.full((), result, device=rows.device)
         check_held("the result of Predicate's fn", result, (torch.bool,))

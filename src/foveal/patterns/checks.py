@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch._subclasses import FakeTensor
 
 from .geometry import RANK
 
@@ -57,3 +58,12 @@ def check_broadcast(name: str, shape: tuple[int, ...], meaning: str, full: tuple
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being recorded, so that nothing may wait for the device."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+
+
+def can_read(tensor: torch.Tensor) -> bool:
+    """Whether the host may look at its values: it has some, `vmap` does not map it, and no CUDA graph is recorded."""
+    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
+        if torch._C._functorch.is_batchedtensor(tensor):
+            return False
+        tensor = torch._C._functorch.get_unwrapped(tensor)
+    return not (tensor.is_meta or isinstance(tensor, FakeTensor) or is_capturing(tensor.device))
