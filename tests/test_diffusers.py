@@ -519,6 +519,19 @@ def test_it_never_falls_back_on_dense_attention():
         case.output()
 
 
+@torch.no_grad()
+def test_a_block_that_joins_later_is_not_left_dense():
+    case, window = Case("wan"), Neighborhood(3)
+    with case.masked(window):
+        want = case.output()
+    apply(case.model, window)
+    case.model.blocks[1] = Case("wan").model.blocks[1]
+    with pytest.raises(ValueError, match=r"blocks\.1\.attn1 has no pattern"):
+        case.output()
+    apply(case.model, window)
+    torch.testing.assert_close(case.output(), want)
+
+
 @pytest.mark.parametrize(("calls", "message"), [([{}, {}], "did so 2 times"), ([{"is_causal": True}], "causal")])
 def test_products_that_cannot_be_served(calls, message):
     def stock(attn, states):

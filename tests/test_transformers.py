@@ -222,6 +222,34 @@ def test_a_model_that_adds_the_mask_itself():
     assert torch.equal(*(model(**inputs).logits for model in models))
 
 
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_an_edit_to_the_mask_of_a_static_cache(mode):
+    transformers, ids, logits = registered(), torch.randint(1, 50, (1, 6)), []
+    for model in twins("llama", num_hidden_layers=1):
+        with mode():
+            cache = transformers.StaticCache(config=model.config, max_cache_len=9)
+            model(ids[:, :5], past_key_values=cache)
+            mask = transformers.masking_utils.create_causal_mask(
+                model.config, torch.zeros(1, 1, 32), None, past_key_values=cache
+            )
+            mask[..., :3] = torch.finfo(mask.dtype).min
+            logits.append(model(ids[:, 5:], attention_mask=mask, past_key_values=cache).logits)
+    assert_close(*logits)
+
+
+@pytest.mark.thorough
+def test_per_sample_gradients_with_padding():
+    def per_sample(model):
+        def loss(parameters, inputs):
+            row = {name: tensor[None] for name, tensor in inputs.items()} | {"use_cache": False}
+            return torch.func.functional_call(model, parameters, (), row).logits[:, 3:].square().mean()
+
+        return torch.vmap(torch.func.grad(loss), (None, 0))(dict(model.named_parameters()), inputs)
+
+    inputs = left_padded()
+    assert_close(*map(per_sample, twins("mistral", num_hidden_layers=1)))
+
+
 def test_custom_masks():
     (ours, eager), ids = twins("llama"), torch.randint(1, 50, (2, 9))
     visible = (torch.rand(2, 1, 9, 9) > 0.5) | torch.eye(9, dtype=torch.bool)

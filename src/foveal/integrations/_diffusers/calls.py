@@ -29,6 +29,8 @@ class Watch:
     def __init__(self, model: Module, family: Family, layers: dict[str, Any], given: Grid | None, kind: type) -> None:
         """Each of `layers` must keep a processor of this `kind`."""
         self.family, self.layers, self.given, self.kind = family, layers, given, kind
+        self.places = sorted({(name.split(".")[0], name.split(".")[-1]) for name in layers})
+        """The model's lists of blocks, and the names of those blocks' layers."""
         self.parameters = list(inspect.signature(type(model).forward).parameters)[1:]
         self.handles = [
             model.register_forward_pre_hook(self.enter, with_kwargs=True),
@@ -37,12 +39,7 @@ class Watch:
         setattr(model, _WATCH, self)
 
     def enter(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        for name, layer in self.layers.items():
-            if not isinstance(layer.processor, self.kind):
-                raise ValueError(
-                    f"{name} has lost its pattern, because its processor was replaced by a "
-                    f"{type(layer.processor).__name__}; call apply again, or remove"
-                )
+        self._check_layers(model)
         arguments = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
         for name in self.family.needs:
             if not isinstance(arguments.get(name), Tensor):
@@ -56,6 +53,22 @@ class Watch:
         if checkpoint is not None and not isinstance(checkpoint, _Checkpoint):
             setattr(model, _CHECKPOINT, _Checkpoint(checkpoint))
         _thread.grid = grid
+
+    def _check_layers(self, model: Module) -> None:
+        for name, layer in self.layers.items():
+            if not isinstance(layer.processor, self.kind):
+                raise ValueError(
+                    f"{name} has lost its pattern, because its processor was replaced by a "
+                    f"{type(layer.processor).__name__}; call apply again, or remove"
+                )
+        for blocks, name in self.places:
+            for number, block in enumerate(getattr(model, blocks)):
+                processor = getattr(getattr(block, name, None), "processor", None)
+                if processor is not None and not isinstance(processor, self.kind):
+                    raise ValueError(
+                        f"{blocks}.{number}.{name} has no pattern, because it joined the model after apply; "
+                        "call apply again, or remove"
+                    )
 
     def leave(self, model: Module, args: Any, output: Any) -> None:
         if self.given is None:

@@ -78,9 +78,12 @@ def defer(
 
 def labelled(mask: Tensor, pairs: Pairs) -> Tensor:
     """The same for a mask that exists. Tensors derived from it do not inherit the label, and an edit voids it."""
-    mask._foveal_pairs = pairs  # type: ignore[attr-defined]
-    if not torch.compiler.is_compiling() and not mask.is_inference():
+    if not torch.compiler.is_compiling():
+        if mask.is_inference():  # It would keep no count of edits.
+            with torch.inference_mode(False):
+                mask = mask.clone()
         mask._foveal_version = mask._version  # type: ignore[attr-defined]
+    mask._foveal_pairs = pairs  # type: ignore[attr-defined]
     return mask
 
 

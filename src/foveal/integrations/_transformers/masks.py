@@ -11,6 +11,7 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
+from ...patterns.checks import can_read
 from . import rules
 from .deferred import defer, labelled
 from .pairs import Pairs, from_rule
@@ -37,7 +38,7 @@ def make_mask(
     if isinstance(q_offset, Tensor):
         q_offset = q_offset.clone()  # A static cache counts on in place.
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    if padding is not None and not is_tracing(padding) and not padding.is_meta and padding.all():
+    if padding is not None and not is_tracing(padding) and can_read(padding) and padding.all():
         padding = None
     if padding is None and allow_is_bidirectional_skip and mask_function is masking_utils.bidirectional_mask_function:
         return None

@@ -12,6 +12,7 @@ from transformers.utils.import_utils import is_tracing
 
 from ...ops.prepare import prepare
 from ...patterns import Causal, Lengths, Mask, Packed, Pattern, Predicate, Window
+from ...patterns.checks import can_read
 from .rules import Rule
 
 Offsets = tuple[Tensor, Tensor]
@@ -40,7 +41,7 @@ class Pairs:
         A pattern that layers share is planned once.
         """
         is_plain = self.visible is None and self.filled is None and self.offsets is None and self.predicate is None
-        if not is_shared or (is_plain and given is None) or is_tracing(query) or query.is_meta:
+        if not is_shared or (is_plain and given is None) or is_tracing(query) or not can_read(query):
             return self._pattern(query, key, given)
         call = query.shape, key.shape, query.dtype, query.device, given and (id(given[0]), id(given[1]))
         if call not in self._prepared:
@@ -114,6 +115,6 @@ def _document_offsets(rule: Rule, documents: Tensor) -> Offsets:
         is_first = is_first | ((places - first[:, None]) % size == 0)
     numbers = is_first.flatten().cumsum(0)
     starts = torch.searchsorted(numbers, torch.arange(1, numbers.shape[0] + 2, device=numbers.device))
-    if not is_tracing(starts) and not starts.is_meta:
+    if not is_tracing(starts) and can_read(starts):
         starts = starts.unique_consecutive()
     return starts, starts
