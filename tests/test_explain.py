@@ -27,6 +27,15 @@ def test_nothing_to_do():
     x = torch.zeros(1, 0, 1, 8)
     explanation = foveal.explain(x, x, x)
     assert (explanation.boxes, explanation.computed_per_wanted) == (0, 1)
+    x = torch.zeros(0, 10, 1, 8)
+    assert foveal.explain(x, x, x, foveal.Prefix(3)).pairs_wanted == 0
+
+
+def test_the_meta_device():
+    x = torch.zeros(1, 10, 1, 8, device="meta")
+    assert foveal.explain(x, x, x, Causal()).pairs_wanted == 55
+    with pytest.raises(ValueError, match=r"explain needs data to count the pairs of Prefix\(n=3\)"):
+        foveal.explain(x, x, x, foveal.Prefix(3))
 
 
 @pytest.mark.hopper

@@ -79,6 +79,8 @@ def explain(
     It reads the pattern's tensors, and so waits for their device.
     """
     query, key, value, pattern, scale = checked_call(query, key, value, pattern, scale, return_lse, backend)
+    if query.is_meta and not pattern._has_geometry:
+        raise ValueError(f"explain needs data to count the pairs of {pattern!r}, but query is on the meta device")
     scored = checked_scores(
         query, key, value, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p
     )
@@ -88,14 +90,14 @@ def explain(
     choice, geometry = backends.choose(problem, backend), problem.geometry
     tiling = None if problem.is_empty else choice.backend.tiling(problem)
     query_box: tuple[int, ...] = (0,)
-    key_box, boxes, masked, pairs, nbytes = query_box, 0.0, 0.0, float(problem.pairs), 0
+    key_box, boxes, masked, pairs, nbytes = query_box, 0.0, 0.0, 0.0, 0
     if tiling is not None:
         query_box = tiling.row_box[-1 if geometry.row_shape[:-1] == (1, 1) else 3 - query.ndim :]
         key_box = tiling.column_box[-1 if geometry.column_shape[:-1] == (1, 1) else 3 - key.ndim :]
         if inputs.selection is None:
             plans = make_plans(tiling)
             boxes, masked = (sum(plan.total(column) for plan in plans) for column in (Tile.BOXES, Tile.MASKED_RUNS))
-            nbytes = sum(plan.nbytes for plan in plans)
+            pairs, nbytes = problem.pairs, sum(plan.nbytes for plan in plans)
         else:
             boxes, masked, pairs = census(inputs.selection, problem.batch, problem.heads, *tiling.boxes)
             nbytes = 0 if choice.name == "eager" else layout_for(problem, tiling, False).nbytes
