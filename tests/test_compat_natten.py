@@ -182,6 +182,8 @@ def test_merging_keeps_the_first_dtype(v21):
     assert_close(v21.merge_attentions(outs, lses)[0], want.half())
     with torch.autocast("cpu"):
         assert_close(v21.merge_attentions([outs[0].float(), outs[1]], lses)[0], want)
+    wide = torch.randn(1, 3, 2, 4, dtype=torch.float64)
+    assert_close(v21.merge_attentions([wide, outs[1]], [lses[0]] * 2)[0], (wide + outs[1]) / 2, rtol=0, atol=1e-14)
 
 
 def test_the_inner_merge_and_delta(v17):

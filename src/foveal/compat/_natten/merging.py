@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ...ops.merge import merge
+from ...planning.problem import lse_dtype
 from .arguments import ArgumentError, check_rank, translated
 from .hints import checked_flag
 
@@ -61,7 +62,7 @@ def _merged(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, 
     dtype = outputs[0].dtype
     for each in outputs[1:]:
         if each.dtype != dtype:
-            out, lse = _merged([output.float() for output in outputs], lses)
+            out, lse = _merged([output.to(lse_dtype(dtype)) for output in outputs], lses)
             return out.to(dtype), lse
     try:
         return merge(outputs, lses)
