@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..ops.attention import _Options, _unpadded
+from ..ops.seed import drawn_seed
 from ..patterns import Causal, Neighborhood, Pattern, Window
 from ..planning import scoring as roles
 from ._autograd import Exchanged
@@ -153,8 +154,7 @@ def _job(call: Checked, is_flat: bool) -> tuple[Job, Sequence[Tensor]]:
         slices.append(tuple(itertools.starmap(range, itertools.pairwise(cuts))))
     scored, options = call.scored, call.options
     if scored is not None and scored.dropout_p > 0:
-        seed = torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=query.device)
-        scored = scored.with_term(roles.SEED, seed)
+        scored = scored.with_term(roles.SEED, drawn_seed(query.device))
     job = Job(
         pattern=call.pattern,
         queries=shapes[0],
