@@ -30,7 +30,7 @@ def main(folder: str, *names: str) -> int | str:
     runnable = [name for name, row in ROWS.items() if row.device == "cpu" or torch.cuda.is_available()]
     if others := [name for name in names if name not in runnable]:
         return f"cannot run {', '.join(others)}; the rows for this machine are {', '.join(runnable)}"
-    Path(folder).mkdir(parents=True, exist_ok=True)
+    results.check_folder(Path(folder), {ROWS[name].device for name in names or runnable})
     return in_turns(functools.partial(record, Path(folder)), names or runnable)
 
 

@@ -107,7 +107,7 @@ def main(folder: Path) -> int:
     if not torch.cuda.is_available():
         print("PyTorch finds no GPU, so the sweep does not run.")
         return 0
-    folder.mkdir(parents=True, exist_ok=True)
+    results.check_folder(folder, {"cuda"})
     return in_turns(functools.partial(record, folder), SHAPES)
 
 

@@ -19,14 +19,20 @@ MOST_PROCESSES = 16
 _SOME_FAILED = 3
 
 
+def _settle() -> None:
+    """A fault on the GPU raises again at every use, but is the job's to report."""
+    if torch.cuda.is_initialized():
+        with contextlib.suppress(RuntimeError):
+            torch.cuda.synchronize()
+            torch.cuda.empty_cache()
+
+
 def _succeeds(job: Job, problem: Any, barrier: Any, lock: Any) -> bool:
     with contextlib.ExitStack() as held:
 
         @functools.cache
         def turn() -> None:
-            if torch.cuda.is_initialized():
-                torch.cuda.synchronize()
-                torch.cuda.empty_cache()
+            _settle()
             barrier.wait()
             held.enter_context(lock)
 
@@ -38,7 +44,7 @@ def _succeeds(job: Job, problem: Any, barrier: Any, lock: Any) -> bool:
             print(f"{problem} fails:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
             succeeds = False
         turn()
-        torch.cuda.empty_cache()
+        _settle()
     barrier.wait()
     return succeeds
 

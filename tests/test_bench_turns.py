@@ -13,14 +13,16 @@ BENCHMARKS = Path(__file__).resolve().parent.parent / "benchmarks"
 pytestmark = pytest.mark.thorough
 
 PROGRAM = """
-import json, os, sys, time
+import json, os, sys, time, torch, unittest.mock
 from turns import in_turns
 
 def job(name, turn):
     start = time.time()
     time.sleep(0.3 if name == "slow" else 0)
     if name == "raises":
-        raise ValueError("no such luck")
+        torch.cuda.is_initialized = lambda: True  # A fault on a GPU is raised by every later call.
+        torch.cuda.synchronize = unittest.mock.Mock(side_effect=RuntimeError("no such luck"))
+        torch.cuda.synchronize()
     if name == "dies":
         os._exit(9)
     ready = time.time()
@@ -70,3 +72,6 @@ def test_rows_are_recorded(tmp_path):
     assert result.returncode == 0, result.stderr
     (saved,) = tmp_path.iterdir()
     assert json.loads(saved.read_text())["cpu"]["backward"]["ratio"] > 0
+    saved.write_text("{")
+    assert "cannot read the earlier results" in (stderr := _run(BENCHMARKS / "record.py", tmp_path, "cpu").stderr)
+    assert "fails:" not in stderr

@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import argparse
 import json
-import tempfile
 from pathlib import Path
 
 import torch
@@ -32,16 +31,6 @@ def _chosen(names: list[str]) -> list[Row | Operation]:
     return [ROWS[name] for name in dict.fromkeys(names or runnable)]
 
 
-def _check_folder(folder: Path, rows: list[Row | Operation]) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-        tempfile.TemporaryFile(dir=folder).close()
-    except OSError as error:
-        raise CommandError(f"cannot save to {folder}: {error.strerror}") from error
-    for device in {row.device for row in rows}:
-        results.load(results.file_for(folder, results.setting(device)["device"]))
-
-
 def run(args: argparse.Namespace) -> int:
     from rich.console import Console
     from rich.table import Table
@@ -50,7 +39,7 @@ def run(args: argparse.Namespace) -> int:
 
     rows = _chosen(args.rows)
     if args.save:
-        _check_folder(args.save, rows)
+        results.check_folder(args.save, {row.device for row in rows})
     progress = Console(stderr=True, markup=False, highlight=False, soft_wrap=True)
     if not args.rows and len(rows) < len(ROWS):
         progress.print("PyTorch finds no GPU, so only the CPU's rows run.")

@@ -7,6 +7,7 @@ import importlib.metadata
 import json
 import platform
 import re
+import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -59,6 +60,17 @@ def load(path: Path) -> Results:
     if not (isinstance(results, dict) and all(isinstance(row, dict) and "setting" in row for row in results.values())):
         raise CommandError(f"{path} does not hold benchmark results; move it, or save to another folder")
     return results
+
+
+def check_folder(folder: Path, devices: set[str]) -> None:
+    """Before anything is measured that could then not be saved."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        tempfile.TemporaryFile(dir=folder).close()
+    except OSError as error:
+        raise CommandError(f"cannot save to {folder}: {error.strerror}") from error
+    for device in devices:
+        load(file_for(folder, setting(device)["device"]))
 
 
 def save(folder: Path, name: str, result: dict[str, Any]) -> None:
