@@ -86,6 +86,7 @@ def barriers_by_vote(sass):
     code, predicate = _instructions(sass), None
     for start, text in code:
         if vote := re.match(r"VOTE\.ANY (P\d),", text):
+            assert predicate is None, "the last vote's branch has a form that is not read here"
             predicate = vote[1]
         elif predicate and (jump := re.match(rf"@!{predicate} BRA 0x([0-9a-f]+)", text)):
             predicate = None

@@ -135,6 +135,7 @@ def test_later_tokens_leave_every_bit_of_earlier_outputs_alone(gpu):
         query, key, value = gpu.inputs((1024,), dim=128)
         outs = []
         for _change in range(2):
-            query[:, 1000:] = gpu.randn(*query[:, 1000:].shape)
+            for each in query, key, value:
+                each[:, 1000:] = gpu.randn(*each[:, 1000:].shape)
             outs.append(foveal.attention(4 * query, key, value, Causal(), backend=gpu.backend)[:, :1000])
         assert torch.equal(*outs)
