@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ..patterns import Causal, Mask, Packed, Pattern
 from ..patterns.blocks import unexpanded
-from ..patterns.checks import is_capturing
+from ..patterns.checks import can_read
 from .attention import attention
 from .checks import autocast, check_tensor, is_causal_bias
 
@@ -239,7 +239,7 @@ def _jagged(
 
 def _check_same_sequences(key: Any, value: Any) -> None:
     """Only tensors with offsets of their own are compared, which waits for their device."""
-    if torch.compiler.is_compiling() or key.shape[2] == value.shape[2] or key.is_meta or is_capturing(key.device):
+    if torch.compiler.is_compiling() or key.shape[2] == value.shape[2] or not can_read(key.offsets()):
         return
     keys, values = key.offsets().diff().tolist(), value.offsets().diff().tolist()
     if keys != values:
