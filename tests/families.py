@@ -34,6 +34,11 @@ def _out_of_range(backend):
     return _attention((300,), 64, Packed(offsets) & Blocks.from_indices(indices, 128), backend)
 
 
+def _measured():
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False  # No other family has this dtype.
+    return foveal.attention(*(_randn(1, 300, 2, 40, dtype=torch.float16) for _ in range(3)), Causal())
+
+
 def _decoding():
     pattern = Causal("end") & Lengths(torch.tensor([1001, 10**6]).cuda())
     return foveal.attention(_randn(2, 1, 4, 64), _randn(2, 1500, 2, 64), _randn(2, 1500, 2, 64), pattern)
@@ -77,6 +82,7 @@ FAMILIES = {
     "small-window": lambda: _attention(
         (13, 15), 32, Neighborhood(7), None, bias=foveal.RelativeBias(_randn(2, 13, 13))
     ),
+    "measured": _measured,
     "decoding": _decoding,
     "halves": _halves,
     "merge": lambda: foveal.merge(_randn(2, 1, 77, 2, 40).unbind(), _randn(2, 1, 77, 2, dtype=torch.float32).unbind())[

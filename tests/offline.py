@@ -3,7 +3,7 @@
 Run `python tests/offline.py BACKEND ARCHITECTURE "DTYPE DIM [VALUE_DIM] [FLAG...]"...` for a line of JSON per kernel.
 Flags:
 
-- `deterministic`, `misaligned`, `negative` (scale), `odd` (length) and `tf32`
+- `deterministic`, `measured` (deltas), `misaligned`, `negative` (scale), `odd` (length) and `tf32`
 - the patterns `map`, `small` and `dilated`, and the rules `cache`, `blocks`, `cubes` and `mask`; otherwise it is
   causal, and may be `long` or `short`
 - `decode` for four queries
@@ -186,7 +186,7 @@ def compile_call(backend, architecture, dtype, dim, value_dim, flags):
     outputs = outputs._replace(normaliser=outputs.lse if problem.scoring.biases else None)
     module.forward(problem, inputs, outputs)
     if "forward" not in flags:
-        wanted = Wanted(True, True, True, [term.is_floating_point() for term in inputs.terms])
+        wanted = Wanted(True, True, True, [term.is_floating_point() for term in inputs.terms], "measured" in flags)
         module.backward(problem, inputs, outputs, Incoming(value, outputs.lse), wanted)
     return kernels
 

@@ -396,13 +396,15 @@ def test_expanded_channels_give_what_their_copy_does(operation, served):
 
 @thorough
 @each_operation()
-def test_accuracy_where_all_channels_are_equal(operation, served, request):
+def test_accuracy_where_all_channels_are_equal(operation, served, forbid_rounded_sums):
     if served.backend != "hopper":
         _spare_the_gpu(operation, served, "scattered views")
+    views = {"expanded channels": lambda x: _expanded(x, -1)}
     if served.dtype == torch.bfloat16 and operation.name in ("sdpa mask", "attention module"):
-        reason = "a known fault: backward takes its deltas from the rounded output (docs/reliability.md)"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
-    _hold_views(operation, served, {"expanded channels": lambda x: _expanded(x, -1)})
+        with pytest.raises(AssertionError, match="plain PyTorch"):  # The known fault of docs/reliability.md.
+            _hold_views(operation, served, views)
+        forbid_rounded_sums()
+    _hold_views(operation, served, views)
 
 
 # 5. Any size

@@ -115,13 +115,30 @@ def _forward(problem: Problem, named: str | None, inputs: Inputs) -> Outputs:
     return outputs
 
 
+def _forbids_rounded_sums(dtype: torch.dtype) -> bool:
+    """By PyTorch's switches for its own matrix products, `allow_bf16_reduced_precision_reduction` and float16's."""
+    if dtype == torch.bfloat16:
+        return not torch._C._get_cublas_allow_bf16_reduced_precision_reduction()[0]
+    return dtype == torch.float16 and not torch._C._get_cublas_allow_fp16_reduced_precision_reduction()[0]
+
+
 def backward(
     problem: Problem, named: str | None, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted
 ) -> Gradients:
+    if _forbids_rounded_sums(problem.dtype):
+        wanted = wanted._replace(measured=True)
     arguments = problem, named, inputs, outputs, incoming, wanted
     if inputs.selection is not None:
         return _backward(*arguments)
-    options = problem, named, outputs.normaliser is None, incoming.lse is None, *wanted[:3], *wanted.terms
+    options = (
+        problem,
+        named,
+        outputs.normaliser is None,
+        incoming.lse is None,
+        wanted.measured,
+        *wanted[:3],
+        *wanted.terms,
+    )
     tensors = [tensor for tensor in (*inputs[:3], *inputs.terms, *outputs, *incoming) if tensor is not None]
     query, key, value, *terms = replayed_as(options, tensors, _all_gradients, arguments)
     return Gradients(query, key, value, terms)
@@ -145,7 +162,8 @@ def _backward(
             return Gradients(dq, dk, dv, restored(terms, [None] * len(terms), wanted.terms))
         reach = [want and place not in problem.scoring.biases for place, want in enumerate(wanted.terms)]
         problem, inputs = with_a_hidden_key(problem, inputs)
-        grads = _backward(problem, named, inputs, outputs, incoming, Wanted(wanted.query, False, False, reach))
+        reached = wanted._replace(key=False, value=False, terms=reach)
+        grads = _backward(problem, named, inputs, outputs, incoming, reached)
         return Gradients(grads.query, dk, dv, restored(terms, grads.terms, wanted.terms))
     normaliser = None if outputs.normaliser is None else outputs.normaliser.contiguous()
     outputs = Outputs(outputs.out.contiguous(), outputs.lse.contiguous(), normaliser)

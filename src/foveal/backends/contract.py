@@ -55,6 +55,8 @@ class Wanted(NamedTuple):
     key: bool
     value: bool
     terms: Sequence[bool] = ()
+    measured: bool = False
+    """Whether deltas must be measured over the scores, and not taken from the rounded output."""
 
 
 class Gradients(NamedTuple):

@@ -43,6 +43,9 @@ class Form(NamedTuple):
 
     explicit: bool
     refined: bool = False
+    """Whether a later pass measures the normalisers."""
+    measured: bool = False
+    """Whether a later pass measures the deltas, which hold only the lse's gradient until then."""
 
 
 @dataclass(frozen=True)
@@ -54,6 +57,7 @@ class _Blueprint:
     unit: int
     explicit: bool
     refined: bool
+    measured: bool
     normalised: bool
     has_grad_lse: bool
     cleared_dim: int
@@ -75,10 +79,7 @@ def statistics(
     form: Form,
     clear: Tensor | None = None,
 ) -> Statistics:
-    """In the refined form, deltas and normalisers are left to a later pass.
-
-    Also zeroes `clear`, a new float32 tensor of the query's shape, which saves a launch.
-    """
+    """Also zeroes `clear`, a new float32 tensor of the query's shape, which saves a launch."""
     tokens, queries = problem.geometry.row_shape, problem.queries
     out, grad = operand(outputs.out, tokens), operand(incoming.out, tokens)
     vector = VECTOR_BYTES // problem.dtype.itemsize
@@ -92,6 +93,7 @@ def statistics(
         unit=unit,
         explicit=form.explicit,
         refined=form.refined,
+        measured=form.measured,
         normalised=form.refined or outputs.normaliser is not None,
         has_grad_lse=incoming.lse is not None,
         cleared_dim=cleared,
@@ -159,7 +161,7 @@ def _statistics(
     row = (batch.to(tl.int64) * queries + token) * heads + head
 
     delta = tl.zeros([B.rows], tl.float32)
-    if not B.refined:
+    if not B.measured:
         dims = tl.arange(0, B.value_width)[None, :]
         wanted = inside[:, None] & (dims < B.value_dim)
         starts = grad.data + (class_offset(grad.strides, batch, head, place) * B.unit)[:, None]
@@ -181,8 +183,7 @@ def _statistics(
     tl.store(at + OFFSET, tl.where(blind, 0.0, exponent_offset(row_lse, B.explicit)), inside)
     if B.normalised:
         tl.store(at + BY_LSE, tl.where(blind, 0.0, by_lse), inside)
-    if not B.refined:
-        tl.store(at + DELTA, tl.where(blind, 0.0, delta), inside)
+    tl.store(at + DELTA, tl.where(blind, 0.0, delta), inside)
     if B.normalised and not B.refined:
         tl.store(at + NORMALISER, tl.log2(tl.load(normaliser + row, inside, 1.0)), inside)
     if B.cleared_dim > 0:

@@ -22,10 +22,11 @@ from ..gpu.operands import VECTOR_BYTES, Operand, Strides, strides_of
 from ..gpu.resident import Walk, walks
 from ..gpu.softmax import Scale
 from ..gpu.stage import Stage, scale_of, stage_for
-from ..gpu.statistics import Form, Statistics, statistics
+from ..gpu.statistics import Statistics, statistics
 from ..gpu.streams import Stream, current_stream
-from ..portable.blueprint import cut_for, is_decoding
+from ..portable.blueprint import cut_for, form_for, is_decoding
 from ..portable.decoding import decode
+from ..portable.refining import refine
 from ..portable.terms import Backward, term_gradients
 from .backward_kernel import backward_kernel
 from .blueprint import NOT_STREAMED, Forward, Pass, Streaming, backward_for, backward_width, forward_for, is_narrow
@@ -157,10 +158,12 @@ class _Shared(NamedTuple):
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
     (query, key, value), terms = _addressable(problem, inputs), inputs.terms
     grad = addressable(incoming.out, problem.geometry.row_shape, problem.geometry.dilation)
-    passes, form = _passes(problem, wanted), Form(explicit=bool(problem.scoring.biases))
+    passes, form = _passes(problem, wanted), form_for(problem, False, wanted.measured)
     total = query.new_empty(query.shape, dtype=torch.float32) if "all" in passes else None
     stats = statistics(problem, outputs, Incoming(grad, incoming.lse), form, clear=total)
     stage = stage_for(problem, terms, inputs.selection)
+    if form.measured:
+        refine(problem, inputs, grad, stats, stage)
     shared = _Shared(problem, terms, streaming(problem, terms), stage, stats, inputs.selection)
     dq = query.new_empty(query.shape) if "query" in passes else None
     split = with_smaller_groups(problem, False)

@@ -230,7 +230,7 @@ def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[B
         columns,
         width,
         rows_are_keys=which != "query",
-        explicit=bool(problem.scoring.biases),
+        explicit=must_be_explicit(problem),
         streamed=streaming.bias,
         by_head=streaming.by_head,
         pair_unit=streaming.pair_unit,

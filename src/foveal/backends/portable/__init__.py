@@ -21,10 +21,10 @@ from .blueprint import allows_tf32, cut_for, form_for, is_decoding
 from .decoding import decode
 from .forward_kernel import forward_kernel
 from .launches import prepare
-from .refine_kernel import refine_kernel
+from .refining import refine
 from .terms import Backward, table_gives_queries, term_gradients
 
-_forward, _refine, _backward = Kernel(forward_kernel), Kernel(refine_kernel), Kernel(backward_kernel)
+_forward, _backward = Kernel(forward_kernel), Kernel(backward_kernel)
 
 
 def tiling(problem: Problem) -> Tiling:
@@ -53,20 +53,10 @@ def _gradients(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Inc
     query, key, value, terms, selection = inputs
     query_side, key_side, extras = (query, incoming.out), (key, value), extra_tensors(problem, terms)
     dq, unit = query.new_empty(query.shape) if wanted.query else None, pair_unit(problem, terms)
-    form, stage, stream = (
-        form_for(problem, allows_tf32(problem)),
-        stage_for(problem, terms, selection),
-        current_stream(problem.device),
-    )
+    form, stage = form_for(problem, allows_tf32(problem), wanted.measured), stage_for(problem, terms, selection)
     stats, with_table = statistics(problem, outputs, incoming, form), table_gives_queries(problem, wanted)
-
-    def by_query() -> list[Call]:
-        rows = *query_side, query if dq is None else dq
-        launches = prepare(problem, "queries", rows, key_side, extras, unit_of_pairs=unit, selection=selection)
-        return launches.calls((stats, problem.group), stage)
-
-    if form.refined:
-        _refine.launch_all(stream, by_query())
+    if form.measured:
+        refine(problem, inputs, incoming.out, stats, stage)
     calls: list[Call] = []
     dk = dv = extra = None
     if wanted.key or wanted.value:
@@ -76,9 +66,11 @@ def _gradients(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Inc
     if are_wanted(problem, wanted):
         extra = ExtraPass.of(problem, extras, stage, stats)
         calls += prepare(extra.problem, "keys", extra[3:], query_side).calls((extra.stats, problem.group), extra.stage)
-    if wanted.query and not with_table:
-        calls += by_query()
-    _backward.launch_all(stream, calls)
+    if dq is not None and not with_table:
+        rows = *query_side, dq
+        by_query = prepare(problem, "queries", rows, key_side, extras, unit_of_pairs=unit, selection=selection)
+        calls += by_query.calls((stats, problem.group), stage)
+    _backward.launch_all(current_stream(problem.device), calls)
     done = Backward(problem, inputs, outputs.lse, incoming.out, stats, form, stage)
     grads = term_gradients(done, wanted, dq if with_table else None)
     if extra is not None:

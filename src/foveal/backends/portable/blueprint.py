@@ -121,7 +121,7 @@ class Blueprint(Staged):
     """Elements in 16 bytes if every operand is aligned to that and contiguous in `dim`; otherwise 1."""
     explicit: bool
     refined: bool
-    """Whether backward starts with the pass of `refine_kernel`."""
+    """Whether the normalisers are those that `refine_kernel` measures."""
     precision: str
     warps: int
     stages: int
@@ -221,9 +221,10 @@ def allows_tf32(problem: Problem) -> bool:
     )
 
 
-def form_for(problem: Problem, tf32: bool) -> Form:
+def form_for(problem: Problem, tf32: bool, measured: bool = False) -> Form:
     single = problem.dtype == torch.float32
-    return Form(explicit=single or must_be_explicit(problem), refined=single and not tf32)
+    refined = single and not tf32
+    return Form(single or must_be_explicit(problem), refined, refined or measured)
 
 
 def _pieces(columns: int, widest: int) -> tuple[int, ...]:
@@ -244,7 +245,7 @@ def _usual_pieces(tiling: Tiling, pieces: tuple[int, ...]) -> int:
 def blueprint_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_unit: int, tf32: bool) -> Blueprint:
     tiling, step, gathered, lone = cut_for(problem, which)
     stage = staged(problem, rows_are_keys=which in TRANSPOSED)
-    explicit, refined = form_for(problem, tf32)
+    explicit, refined, _ = form_for(problem, tf32)
     widest = 128 if which in ("forward", *_HALVES) or not gathered else _BACKWARD_PIECE
     pieces = _pieces(step.columns, widest)
     if which not in ("forward", "decode", "queries", "slopes"):

@@ -1,8 +1,8 @@
-"""A pass over the scores that makes float32 gradients as exact as those of a plain softmax.
+"""A pass over the scores that makes gradients as exact as those of a plain softmax.
 
-Backward works from the saved lse and output. Their rounding hides under that of half-precision inputs, but in float32
-it shows when logits are large or a gradient's terms cancel. This pass measures, per query, by how much the
-probabilities miss a sum of 1, and takes the delta from the very products that backward subtracts it from.
+Backward works from the saved lse and output, whose rounding shows when logits are large or a gradient's terms cancel.
+This pass takes each query's delta from the very products that backward subtracts it from. For float32 it also notes by
+how much the probabilities miss a sum of 1, which hides under the rounding of half-precision inputs.
 """
 
 import triton
@@ -10,8 +10,8 @@ import triton.language as tl
 
 from ..gpu.resident import Walk
 from ..gpu.scores import sink_of
-from ..gpu.softmax import Scale
-from ..gpu.statistics import BY_LSE, DELTA, NORMALISER, Statistics, statistics_at
+from ..gpu.softmax import LOG2_E, Scale
+from ..gpu.statistics import DELTA, NORMALISER, Statistics, statistics_at
 from .boxes import Box, Frame, rows_inside
 from .pairs import hoist_shift, hold_rows, recompute, weight_gradients
 from .walking import Gather, walk_tiles
@@ -41,12 +41,16 @@ def _finish(
     B: tl.constexpr,
 ) -> None:
     mass, moment = state
+    offset, by_lse, normaliser = rows.numbers
     if B.sink:
-        mass += tl.exp(sink_of(frame.stage, head) + rows.numbers[0])
+        sink = sink_of(frame.stage, head)
+        share = tl.exp(sink + offset) if B.explicit else tl.exp2(tl.fma(sink, LOG2_E, offset))
+        mass += share * tl.exp2(normaliser) if B.normalised and not B.refined else share
     mass, inside = tl.where(mass == 0.0, 1.0, mass), rows_inside(frame)
     at = statistics_at(operands[2], frame.walk, (batch, head, frame.residue), frame.origin, frame.row_offsets, B)
-    tl.store(at + NORMALISER, tl.div_rn(tl.full([B.rows], 1.0, tl.float32), mass), inside)
-    tl.store(at + DELTA, tl.load(at + BY_LSE, inside) - tl.div_rn(moment, mass), inside)
+    if B.refined:
+        tl.store(at + NORMALISER, tl.div_rn(tl.full([B.rows], 1.0, tl.float32), mass), inside)
+    tl.store(at + DELTA, by_lse - tl.div_rn(moment, mass), inside)
 
 
 @triton.jit
@@ -61,7 +65,7 @@ def refine_kernel(
     scale: Scale,
     B: tl.constexpr,
 ) -> None:
-    """Fills in each query's normaliser and delta."""
+    """Completes each query's statistics."""
     walk_tiles(
         hoist_shift, _zero, hold_rows, _step, _finish, (rows, columns, stats), group, walk, gather, stage, scale, B
     )
