@@ -1,5 +1,7 @@
 """A plan covers each visible pair exactly once, and so does its transpose."""
 
+import dataclasses
+import functools
 import itertools
 import math
 
@@ -11,9 +13,10 @@ from reference import visible_pairs
 
 from foveal import Causal, Neighborhood, Window
 from foveal.patterns import Everything, decode, encode
+from foveal.planning import order
 from foveal.planning.boxes import fixed_boxes, gathered_boxes
 from foveal.planning.cache import PlanCache
-from foveal.planning.plan import Run, Tile, Tiling, make_plans
+from foveal.planning.plan import EACH_ALONE, Run, Tile, Tiling, make_plans
 
 seeded = settings(max_examples=150, derandomize=True, database=None, deadline=None)
 
@@ -89,6 +92,41 @@ def test_each_visible_pair_counts_once(transposed, case, row_box, column_box, hi
     assert np.array_equal(counted, want)
     assert (written == 1).all()
     assert geometry.pairs() == want.sum()
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+@seeded
+@given(neighborhoods(), boxes, boxes, st.integers(1, 8), st.integers(1, 50))
+def test_bands_keep_every_tile(transposed, case, row_box, column_box, at_once, cached):
+    geometry = case[0]._geometry(*case[1:])
+    tiling = Tiling(geometry.transposed() if transposed else geometry, row_box, column_box)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(order, "_AT_ONCE", at_once)
+        plans = make_plans(dataclasses.replace(tiling, cached=cached))
+    for plan, raster in zip(plans, make_plans(tiling), strict=True):
+        assert sorted(plan.tiles.tolist()) == sorted(raster.tiles.tolist())
+        assert np.array_equal(plan.runs, raster.runs)
+
+
+def _boxes_missed(plan, room):
+    """By a cache of the boxes read last, while 128 tiles at a time take one box each in turn."""
+    cache = functools.lru_cache(room)(lambda box: None)
+    for first in range(0, len(plan.tiles), 128):
+        walks = [plan.runs[tile[Tile.FIRST_RUN] :][: tile[Tile.RUNS], :3].tolist() for tile in plan.tiles[first:][:128]]
+        for box in filter(None, itertools.chain(*itertools.zip_longest(*walks))):
+            cache(tuple(box))
+    return cache.cache_info().misses
+
+
+def test_bands_spare_the_cache_and_are_only_for_what_overflows_it():
+    shape = 24, 64, 64
+    geometry = Neighborhood((12, 12, 12), stride=4)._geometry(shape, shape)
+    raster, small, large = (
+        make_plans(Tiling(geometry, (4, 4, 4), (4, 4, 4), shortest_run=EACH_ALONE, cached=cached))[0]
+        for cached in (None, 400 * 64, 1000 * 64)
+    )
+    assert _boxes_missed(small, 400) < 0.6 * _boxes_missed(raster, 400)
+    assert np.array_equal(large.tiles, raster.tiles)
 
 
 @seeded

@@ -12,7 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..patterns.geometry import RANK, Geometry, Indices, Part, Triple
-from .cuts import UNUSED, Cut, cut, ragged
+from .cuts import UNUSED, Cut, Reach, cut, ragged
+from .order import in_bands
 
 
 class Tile(IntEnum):
@@ -49,13 +50,15 @@ class Tiling:
     """Full boxes in shorter runs are listed with the masked ones, for kernels that pay for starting a loop."""
     step: tuple[int, int] | None = None
     """The rows and columns that a kernel computes for a pair of boxes, if the boxes may not fill them."""
+    cached: int | None = None
+    """How many columns the device's cache holds, if a map's tiles are to be ordered for it."""
 
     def __hash__(self) -> int:
         return self._hash
 
     @functools.cached_property
     def _hash(self) -> int:
-        return hash((self.geometry, self.row_box, self.column_box, self.hide_padding, self.shortest_run, self.step))
+        return hash((self.geometry, *self.boxes, self.hide_padding, self.shortest_run, self.step, self.cached))
 
     @property
     def boxes(self) -> tuple[Triple, Triple]:
@@ -142,8 +145,11 @@ def _plan(part: Part, tiling: Tiling) -> Plan:
     tiles[:, Tile.MASKED_RUNS] = np.bincount(owner, masked)
     tiles[:, Tile.BOXES] = np.bincount(owner, runs[:, Run.LENGTH])
     if tiling.geometry.is_sequence:
-        # Longest first. Maps keep their raster order instead, in which neighbouring tiles share cached keys.
+        # Longest first. In a map that would part the neighbours that share cached keys.
         tiles = tiles[(-tiles[:, Tile.BOXES]).argsort(kind="stable")]
+    elif tiling.cached is not None:
+        reaches = [Reach.of(axis, box, False) for axis, box in zip(part.axes, tiling.row_box, strict=True)]
+        tiles = tiles[in_bands(reaches, tiling.cached)]
 
     residues = np.array(list(itertools.product(*part.residues)), np.int32)
     every_class = tiles[None].repeat(len(residues), 0)

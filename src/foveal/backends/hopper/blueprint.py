@@ -20,6 +20,7 @@ from ..gpu.stage import Staged, must_be_explicit, staged
 
 _ROWS = 64
 _NARROWEST = 32
+_CACHE = 50 << 20  # Bytes of L2.
 _MOST_PAIRS_FOR_THREE = 2**48
 """A ring of three slots loses its place if a program's count of boxes passes 2**32."""
 
@@ -29,6 +30,14 @@ def _split(box: Triple, pieces: int) -> tuple[Triple, Triple]:
     axis = next(a for a, size in enumerate(box) if size > 1)
     piece = tuple(size // pieces if a == axis else size for a, size in enumerate(box))
     return piece, tuple(size if a == axis else 0 for a, size in enumerate(piece))
+
+
+def _cached(problem: Problem, heads: int = 1, is_summed: bool = False) -> int | None:
+    """The columns that fit the cache, with these heads each and perhaps a float32 sum of their gradient."""
+    if problem.geometry.is_sequence or problem.rule is not None:  # They have one order, so dims share their plans.
+        return None
+    read = (problem.dim + problem.value_dim) * problem.dtype.itemsize
+    return max(_CACHE // (heads * (2 * read + 4 * problem.dim * is_summed)), 1)  # Each half copies what it reads.
 
 
 def is_narrow(problem: Problem) -> bool:
@@ -173,7 +182,7 @@ def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED) -> tuple[
         out_over_query=width == value_width >= (256 if streaming.bias < 0 else 128),
         **staged(problem),
     )
-    return blueprint, Tiling(problem.geometry, row_box, column_box)
+    return blueprint, Tiling(problem.geometry, row_box, column_box, cached=_cached(problem))
 
 
 Pass = Literal["all", "key and value", "key", "value", "query"]
@@ -245,5 +254,6 @@ def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[B
         share_width=width if columns == 128 else width // 2,
         **staged(problem, rows_are_keys=which != "query"),
     )
+    cached = _cached(problem, problem.group if blueprint.rows_are_keys else 1, blueprint.column_grad)
     # Padded keys must see nothing: their scores of 0 would overflow against a very negative lse.
-    return blueprint, Tiling(geometry, row_box, column_box, hide_padding=blueprint.rows_are_keys)
+    return blueprint, Tiling(geometry, row_box, column_box, hide_padding=blueprint.rows_are_keys, cached=cached)

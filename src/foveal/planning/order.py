@@ -1,0 +1,76 @@
+"""The order of a map's tiles.
+
+Tiles that run together should read the same columns. In raster order, a whole slice of a volume must stay cached until
+the next slice has read it. Where that is too much, tiles go in *bands*: a band is swept along one axis, and is a few
+tiles wide on the others. What misses the cache costs power, and so clock, even while the kernel never waits for it.
+"""
+
+from __future__ import annotations
+
+import itertools
+import math
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from ..patterns.geometry import RANK, Indices
+from .cuts import Reach
+
+_AT_ONCE = 128  # Tiles.
+_OVERFLOW = 3  # Reads grow about as this power of what must stay cached, once that exceeds the cache.
+
+
+class _Bands(NamedTuple):
+    axis: int
+    """Along which they are swept."""
+    sizes: tuple[int, ...]
+    """Of the tiles that run together."""
+
+
+def _spans(reach: Reach, size: int) -> Indices:
+    """How many columns each group of `size` row boxes reads."""
+    starts, (low, high) = np.arange(0, len(reach.origin), size), reach.some
+    return np.maximum(np.maximum.reduceat(high, starts) - np.minimum.reduceat(low, starts), 1)
+
+
+def _even_sizes(count: int) -> list[int]:
+    """Those that cut `count` into nearly equal groups, largest first."""
+    return sorted({-(-count // groups) for groups in range(1, min(count, _AT_ONCE) + 1)}, reverse=True)
+
+
+def _candidates(counts: Sequence[int]) -> Iterator[_Bands]:
+    """Raster order comes first."""
+    for axis in (a for a in range(RANK) if counts[a] > 1):
+        for across in itertools.product(*(_even_sizes(count) for a, count in enumerate(counts) if a != axis)):
+            depth = -(-_AT_ONCE // math.prod(across))
+            if depth <= counts[axis]:
+                yield _Bands(axis, (*across[:axis], depth, *across[axis:]))
+
+
+def in_bands(reaches: Sequence[Reach], cached: int) -> Indices | slice:
+    """An order for tiles that are numbered row-major. The cache holds `cached` columns."""
+    counts = [len(reach.origin) for reach in reaches]
+    known: dict[tuple[int, int], tuple[float, float]] = {}
+
+    def read(axis: int, size: int) -> tuple[float, float]:
+        """By a group, and by all of them."""
+        if (axis, size) not in known:
+            spans = _spans(reaches[axis], size)
+            known[axis, size] = float(spans.mean()), float(spans.sum())
+        return known[axis, size]
+
+    def held(bands: _Bands) -> float:
+        return math.prod(read(a, size)[0] for a, size in enumerate(bands.sizes))
+
+    def cost(bands: _Bands) -> float:
+        once = math.prod(read(a, counts[a] if a == bands.axis else size)[1] for a, size in enumerate(bands.sizes))
+        return once * max(held(bands) / cached, 1) ** _OVERFLOW
+
+    raster = next(_candidates(counts), None)
+    if raster is None or held(raster) <= cached or (best := min(_candidates(counts), key=cost)) == raster:
+        return slice(None)
+    places = np.unravel_index(np.arange(math.prod(counts)), counts)
+    across = [a for a in range(RANK) if a != best.axis]
+    bands = [places[a] // best.sizes[a] for a in reversed(across)]
+    return np.lexsort([*(places[a] for a in across), places[best.axis], *bands])
