@@ -31,6 +31,12 @@ def test_gradients_are_right(half, forbid_rounded_sums, queries, keys, pattern, 
     check(half, half.inputs(queries, keys, kv_heads=1), pattern, names, scale=scale)
 
 
+def test_the_extreme_sinks(half, forbid_rounded_sums):
+    forbid_rounded_sums()
+    sink = torch.tensor([torch.finfo(torch.float32).max, -torch.inf], device=half.device)
+    check(half, half.inputs((150,), (90,), kv_heads=1), Causal("end"), "extras", sink=sink, wanted=["dq", "dk", "dv"])
+
+
 def test_padding_has_no_effect(half, forbid_rounded_sums):
     forbid_rounded_sums()
     query, key, value = half.inputs((70,), batch=1)

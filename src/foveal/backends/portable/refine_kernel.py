@@ -43,8 +43,7 @@ def _finish(
     mass, moment = state
     offset, by_lse, normaliser = rows.numbers
     if B.sink:
-        sink = sink_of(frame.stage, head)
-        share = tl.exp(sink + offset) if B.explicit else tl.exp2(tl.fma(sink, LOG2_E, offset))
+        share = tl.exp(sink_of(frame.stage, head) + (offset if B.explicit else offset / LOG2_E))
         mass += share * tl.exp2(normaliser) if B.normalised and not B.refined else share
     mass, inside = tl.where(mass == 0.0, 1.0, mass), rows_inside(frame)
     at = statistics_at(operands[2], frame.walk, (batch, head, frame.residue), frame.origin, frame.row_offsets, B)
