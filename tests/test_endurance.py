@@ -1,5 +1,6 @@
 """Long runs, and running out of memory."""
 
+import contextlib
 import gc
 import resource
 from pathlib import Path
@@ -64,6 +65,11 @@ def test_recovery_from_running_out_of_memory(gpu, which, kind):
     torch.cuda.empty_cache()
     reserved, total = torch.cuda.memory_reserved(), torch.cuda.get_device_properties(0).total_memory
     try:
+        torch.cuda.set_per_process_memory_fraction(reserved / total)
+        plugs = []  # Earlier tests can leave room in segments that are partly held.
+        with contextlib.suppress(torch.OutOfMemoryError):
+            while True:
+                plugs.append(out.new_empty(out.numel() // 4))
         while got is None:
             torch.cuda.set_per_process_memory_fraction((reserved + failures * out.nbytes // 4) / total)
             try:

@@ -401,7 +401,7 @@ def test_accuracy_where_all_channels_are_equal(operation, served, forbid_rounded
         _spare_the_gpu(operation, served, "scattered views")
     views = {"expanded channels": lambda x: _expanded(x, -1)}
     if served.dtype == torch.bfloat16 and operation.name in ("sdpa mask", "attention module"):
-        with pytest.raises(AssertionError, match="plain PyTorch"):  # The known fault of docs/reliability.md.
+        with pytest.raises(AssertionError, match=r"result 1: .*, against"):  # The known fault of docs/reliability.md.
             _hold_views(operation, served, views)
         forbid_rounded_sums()
     _hold_views(operation, served, views)
