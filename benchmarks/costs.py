@@ -79,8 +79,8 @@ def gpu_costs() -> list[Cost]:
     plan = foveal.explain(million, million, million, foveal.Causal()).plan_bytes
     costs.append(("Plan of causal attention over 1,048,576 tokens", plan / 1e6, "MB"))
     for name in "causal", "small":
-        factor = measured_over_rounded(ROWS[name])
-        costs.append((f"Backward of `{name}` [without rounded sums](reliability.md#known-fault)", factor, "times as long"))
+        label = f"Backward of `{name}` [without rounded sums](reliability.md#known-fault)"
+        costs.append((label, measured_over_rounded(ROWS[name]), "times as long"))
     for block in 32, 64, 128:
         density = break_even(dataclasses.replace(ROWS["sparse-matmul"], sizes=(8192, block)))
         costs.append(
