@@ -62,6 +62,15 @@ def recorded(group):
         yield events
 
 
+@contextlib.contextmanager
+def rounded_sums(allowed):
+    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = allowed
+    try:
+        yield
+    finally:
+        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = True
+
+
 def batches(events, *kinds):
     return [event for event in events if isinstance(event, Batch) and (not kinds or event.kind in kinds)]
 

@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 import foveal
 from foveal import Neighborhood
+from foveal.integrations._diffusers.product import Takeover, Tokens
 from foveal.integrations.diffusers import PatternProcessor, apply, remove
 
 pytestmark = [
@@ -208,6 +209,26 @@ def test_the_layers_own_mask_still_applies(shape, dtype, place):
     want = case.under_mask(pattern)
     apply(case.model, pattern)
     assert_same(case.results(), want)
+
+
+@pytest.mark.parametrize("how", ["plain", "autocast", "compiled"])
+def test_no_rounded_outputs_are_merged_where_rounded_sums_are_forbidden(how, forbid_rounded_sums):
+    """All keys tie, and the last value is a step above the others. The mean of the text's two is rounded down."""
+    step, dtype = torch.finfo(torch.bfloat16).eps, torch.float32 if how == "autocast" else torch.bfloat16
+    query, key, value = (torch.full((1, 1, 4, 32), fill, dtype=dtype) for fill in (1, 0, 1))
+    value[:, :, 3] += step
+
+    def product(key):
+        with Takeover(Neighborhood(2), Tokens((2,), "after", 2, False)):
+            return F.scaled_dot_product_attention(query, key, value, query.new_zeros(4, 4), scale=1.0)
+
+    product = torch.compile(product, backend="aot_eager", fullgraph=True) if how == "compiled" else product
+    with torch.autocast("cpu", enabled=how == "autocast"):
+        product(key.requires_grad_())
+        forbid_rounded_sums()
+        out = product(key)
+    assert out.dtype == torch.bfloat16
+    assert torch.autograd.grad(out[:, :, 0].sum(), key)[0][0, 0, :, 0].tolist() == [-2 * step] * 3 + [6 * step]
 
 
 def test_padded_latents_stay_hidden():

@@ -6,7 +6,7 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from distributed_cases import check, moved, own, randn, spread
+from distributed_cases import check, moved, own, randn, rounded_sums, spread
 from distributed_pool import MARKS, run
 from torch.utils import checkpoint
 
@@ -230,6 +230,21 @@ def test_the_rings_weights_add_up_to_one_under_large_logits():
     query, key, value = randn((2,), batch=1, heads=1, dim=1, dtype=torch.float32)
     key = torch.tensor([8192.0, 8184.0]).view_as(key)
     check([torch.ones_like(query), key, value], None, (1, 1))
+
+
+def without_rounded_sums(call, *inputs):
+    with rounded_sums(False):
+        return call(*inputs)
+
+
+def test_no_rounded_outputs_are_merged_where_rounded_sums_are_forbidden():
+    """Two keys tie, with values a step apart. Their mean is rounded to the first, whose key would lose its gradient."""
+    step = torch.finfo(torch.float16).eps
+    query, value = torch.ones(1, 1, 1, 32).half(), torch.ones(1, 2, 1, 32).half()
+    value[:, 1] += step
+    how = {"keys": (1, 1), "grads": [query], "wrap": without_rounded_sums, "scale": 1.0}
+    outcome = spread([query, torch.zeros_like(value), value], None, (1, 0), **how)
+    assert outcome.results["dk"][0, :, 0, 0].tolist() == [-8 * step, 8 * step]
 
 
 @by_default("heads")

@@ -115,17 +115,21 @@ def _forward(problem: Problem, named: str | None, inputs: Inputs) -> Outputs:
     return outputs
 
 
-def _forbids_rounded_sums(dtype: torch.dtype) -> bool:
+def forbids_rounded_sums(dtype: torch.dtype) -> bool:
     """By PyTorch's switches for its own matrix products, `allow_bf16_reduced_precision_reduction` and float16's."""
     if dtype == torch.bfloat16:
         return not torch._C._get_cublas_allow_bf16_reduced_precision_reduction()[0]
     return dtype == torch.float16 and not torch._C._get_cublas_allow_fp16_reduced_precision_reduction()[0]
 
 
+# What `torch.compiler.assume_constant_result` does, which would import Dynamo. It guards both switches by itself.
+vars(forbids_rounded_sums)["_dynamo_marked_constant"] = True
+
+
 def backward(
     problem: Problem, named: str | None, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted
 ) -> Gradients:
-    if _forbids_rounded_sums(problem.dtype):
+    if forbids_rounded_sums(problem.dtype):
         wanted = wanted._replace(measured=True)
     arguments = problem, named, inputs, outputs, incoming, wanted
     if inputs.selection is not None:

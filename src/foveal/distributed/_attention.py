@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 import torch
 from torch import Tensor
 
+from ..backends import forbids_rounded_sums
 from ..ops.attention import _Options, _unpadded
 from ..ops.seed import drawn_seed
 from ..patterns import Causal, Neighborhood, Pattern, Window
@@ -130,8 +131,9 @@ def _exchange_for(call: Checked, ranks: int) -> type[Halos | Heads | Ring]:
     has_alibi = not used.isdisjoint((roles.SLOPES, roles.END_SLOPES))
     if _is_bounded(call.pattern, max(rows, columns)) and (rows == columns or not has_alibi):
         return Halos
-    # Under a huge bias a block's lse has lost the log of its sum, and blocks could not be merged.
-    return Ring if heads % ranks and used.isdisjoint(roles.BIASES) else Heads
+    # The ring merges blocks. Their outputs are rounded, and under a huge bias their lses have lost the log of the sum.
+    can_merge = used.isdisjoint(roles.BIASES) and not forbids_rounded_sums(query.dtype)
+    return Ring if heads % ranks and can_merge else Heads
 
 
 def _is_bounded(pattern: Pattern, tokens: int) -> bool:

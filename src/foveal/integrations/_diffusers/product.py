@@ -2,14 +2,18 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
+from ...backends import forbids_rounded_sums
 from ...ops.attention import attention
+from ...ops.checks import autocast
 from ...ops.merge import merge
 from ...ops.sdpa import compact
 from ...patterns import Mask, Pattern
@@ -73,12 +77,23 @@ def _product(
         extras: dict[str, Any] = {"extra_key": key[:, text], "extra_value": value[:, text], "extra_mask": seen}
         of_grid = attention(queries, keys, values, **over_grid, **extras, **options)
     else:  # Extra tokens take no bias, and one mask for all queries.
-        near = attention(queries, keys, values, **over_grid, **options, return_lse=True)
-        far = attention(queries, key[:, text], value[:, text], **_restricted(None, to_text), **options, return_lse=True)
-        of_grid, _ = merge([near[0], far[0]], [near[1], far[1]])
+        near, far = (keys, values, over_grid), (key[:, text], value[:, text], _restricted(None, to_text))
+        of_grid = _merged(queries, (near, far), options)
     of_text = attention(query[:, text], key, value, **_restricted(None, _part(mask, text, slice(None))), **options)
     parts = [of_grid.flatten(1, -3), of_text]
     return torch.cat(parts[::-1] if tokens.text == "before" else parts, 1).transpose(1, 2)
+
+
+def _merged(query: Tensor, parts: Sequence[tuple[Tensor, Tensor, dict[str, Any]]], options: dict[str, Any]) -> Tensor:
+    """One softmax over all parts' keys. Where sums may not be rounded, neither may the outputs that are merged."""
+    (query,) = autocast(query)
+    dtype = torch.float32 if forbids_rounded_sums(query.dtype) else query.dtype
+    with torch.autocast(query.device.type, enabled=False) if dtype != query.dtype else contextlib.nullcontext():
+        results = [
+            attention(query.to(dtype), key.to(dtype), value.to(dtype), **own, **options, return_lse=True)
+            for key, value, own in parts
+        ]
+        return merge([out for out, _ in results], [lse for _, lse in results])[0].to(query.dtype)
 
 
 def _places(tokens: Tokens, query: Tensor, key: Tensor) -> tuple[slice, slice | None]:
