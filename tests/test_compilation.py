@@ -83,7 +83,7 @@ def _reports(triton, script, *arguments):
 
 @pytest.mark.parametrize("triton", ["oldest", pytest.param("installed", marks=pytest.mark.thorough)])
 def test_tile_kernels_compile_to_vectors_and_descriptors(triton):
-    descriptors = {"add": 0, "conv2d": 0, "matmul-odd": 0, "matmul-transposed": 3, "attention": 4}
+    descriptors = {"add": 0, "conv2d": 0, "matmul-odd": 0, "matmul-transposed": 3, "attention": 4, "truths": 0}
     helpers = "merge", "embed", "embed-backward", "powers"
     descriptors |= dict.fromkeys(helpers, 0)
     reports = {each["case"]: each for each in _reports(triton, "tile_offline.py", "sm_90", *descriptors)}

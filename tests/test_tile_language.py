@@ -518,7 +518,8 @@ def test_a_block_is_neither_true_nor_false():
         out = x if x > 2 else 0
 
     def member(x, out):
-        out = x in (1, 2)
+        if x in (1, 2):
+            out = x
 
     def largest(x, out):
         out = max((x, 3))

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 from types import SimpleNamespace
 
+import tile_truths
 import torch
 import triton
 from offline import SHARED_MEMORY, Driver
@@ -38,6 +39,7 @@ CASES = {
     "matmul-odd": lambda: example("matmul")(half(200, 327), half(327, 135)),
     "conv2d": lambda: example("conv2d")(half(2, 8, 20, 20), half(16, 8, 3, 3), 1),
     "attention": lambda: example("attention")(*half(3, 2, 2, 300, 80), is_causal=True),
+    "truths": lambda: tile_truths.call(tile_truths.everything, half(4)),
     "embed": lambda: embedding.forward(half(2, 9, 4, 64), torch.empty(4, 64), "sigmoid"),
     "embed-backward": lambda: embedding.backward(
         half(2, 9, 4, 64), torch.empty(4, 64), "hardtanh", *half(2, 2, 9, 4, 64)

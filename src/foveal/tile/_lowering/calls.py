@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from .._algebra.printing import call
-from . import constants, functions, tiles
+from . import constants, functions, tiles, truths
 from .context import Local, Scope, Thunk, assignment
 from .expressions import UNKNOWN, Expressions, python
 from .functions import Bound
@@ -54,6 +54,8 @@ class Calls(Expressions):
             return self.folded(function.value, *known)
         if function.value in (len, tuple, list) and len(arguments) == 1 and isinstance(arguments[0], Items):
             return Static(len(arguments[0].values)) if function.value is len else arguments[0]
+        if any(function.value is kind for kind in truths.CONVERSIONS) and len(arguments) == 1 and not keywords:
+            return Code(truths.converted(self, self.code(arguments[0]), function.value))
         tuples = [each.values for each in arguments if isinstance(each, Items)]
         if function.value is zip and len(tuples) == len(arguments):
             try:

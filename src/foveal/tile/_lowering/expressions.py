@@ -10,7 +10,7 @@ from typing import Any
 
 from .._algebra.expressions import Kind, of
 from .._algebra.printing import call, parsed
-from . import constants, tiles
+from . import constants, tiles, truths
 from .context import Context, Demoted, Local, Scope, Thunk, assignment
 from .effects import has_raw_access, is_loading, is_raw
 from .nodes import Load, Size
@@ -162,7 +162,7 @@ class Expressions(Context):
             is_slice = isinstance(index, Code) and isinstance(index.node, ast.Slice)
             if is_slice or (isinstance(index, (Static, Items)) and expr_of(index) is None):
                 raise self.error(f"[{ast.unparse(key).strip('()')}] must have an integer for each dimension")
-            expr = expr_of(index) or tiles.opaque_index(self, self.code(index))
+            expr = expr_of(index) or tiles.checked_index(self, self.code(index))
             indices.append(tiles.Index(expr, len(nodes) == len(values) and _is_negative_number(nodes[at])))
         return indices
 
@@ -238,19 +238,29 @@ class Expressions(Context):
     def _unary(self, op: ast.unaryop, operand: Value) -> Value:
         if isinstance(operand, Static) and type(op) in _UNARY:
             return self.folded(_UNARY[type(op)], operand.value)
+        if isinstance(op, ast.Not):
+            return Code(truths.opposite(self, self.code(operand)))
         expr = expr_of(operand) if isinstance(op, ast.USub) else None
         return Code(ast.UnaryOp(op, self.code(operand)), expr and -expr)
 
     def _comparison(self, sides: list[Value], ops: list[ast.cmpop]) -> Value:
-        if any(is_raw(side, self.body) for side in sides[1:-1]):  # Those are in two tests, but must run once.
+        repeated = sides[not isinstance(ops[0], (ast.In, ast.NotIn)) : -1]
+        if any(is_raw(side, self.body) for side in repeated):  # Those are in several tests, but must run once.
             sides = [self.loaded(side) for side in sides]
         pairs = list(zip(sides, ops, sides[1:], strict=False))
         if all(python(side) is not UNKNOWN for side in sides):
             return self.folded(lambda: all(_COMPARISONS[type(op)](python(a), python(b)) for a, op, b in pairs))
         if isinstance(sides[0], View) and isinstance(ops[0], (ast.Is, ast.IsNot)) and python(sides[1]) is None:
             return Static(isinstance(ops[0], ast.IsNot))
-        tests: list[ast.expr] = [ast.Compare(self.code(a), [op], [self.code(b)]) for a, op, b in pairs]
+        tests = [self._compared(*pair) for pair in pairs]
         return Code(tests[0] if len(tests) == 1 else ast.BoolOp(ast.And(), tests))
+
+    def _compared(self, left: Value, op: ast.cmpop, right: Value) -> ast.expr:
+        if not isinstance(op, (ast.In, ast.NotIn)):
+            return ast.Compare(self.code(left), [op], [self.code(right)])
+        if not isinstance(right, Items):
+            raise self.error("`in` needs a tuple that is written out, or known to `make`")
+        return truths.membership(self, self.code(left), op, [self.code(item) for item in right.values])
 
     def _logical(self, node: ast.BoolOp, scope: Scope, is_test: bool) -> Value:
         kept: list[Value] = []
@@ -266,7 +276,7 @@ class Expressions(Context):
                 break
         if not is_test and (chosen := self._defaulted([each for each in kept if each is not value], node.op, value)):
             return chosen
-        return kept[0] if len(kept) == 1 else Code(ast.BoolOp(node.op, [self.code(value) for value in kept]))
+        return kept[0] if len(kept) == 1 else Code(truths.joined(self, node.op, [self.code(value) for value in kept]))
 
     def _defaulted(self, earlier: list[Value], op: ast.boolop, last: Value) -> Value | None:
         """`scale or 1.0` for a scalar parameter, where Triton would keep only the truth of the two."""

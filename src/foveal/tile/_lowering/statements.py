@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .._algebra.expressions import ONE, ZERO, Expr, Kind, Var, of, serials
 from .._algebra.layout import magnitudes
-from . import constants, tiles
+from . import constants, tiles, truths
 from .calls import Calls
 from .context import Demoted, Key, Local, Scope, Thunk, assignment
 from .expressions import is_settled
@@ -96,12 +96,12 @@ class Statements(Calls):
     def _while(self, test: ast.expr, body: Sequence[ast.stmt], scope: Scope) -> None:
         count, node = len(self.statements), self._test(test, scope)
         if len(self.statements) == count:
-            return self.emit(ast.While(node, self._repeated(body, scope, test), []))
+            return self.emit(ast.While(truths.loop_test(node), self._repeated(body, scope, test), []))
         name = self.names.new("is_looping")  # The test takes statements, which run again after the body.
-        self.emit(assignment(name, node))
+        self.emit(assignment(name, truths.loop_test(node)))
         block = self._repeated(body, scope)
         with self.having(statements=block):
-            self.emit(assignment(name, self._test(test, scope)))
+            self.emit(assignment(name, truths.loop_test(self._test(test, scope))))
         self.emit(ast.While(ast.Name(name), block, []))
 
     def _for(self, target: ast.expr, over: ast.expr, body: Sequence[ast.stmt], scope: Scope) -> None:

@@ -102,6 +102,16 @@ def opaque_index(context: Context, node: ast.expr) -> Expr:
     return of(variable)
 
 
+def checked_index(context: Context, node: ast.expr) -> Expr:
+    """One that the user computes. Only Triton knows its type, and the cast would cut a float short."""
+    if context.repeated:  # No statement fits here, but a float has no `|`.
+        return opaque_index(context, ast.BinOp(node, ast.BitOr(), ast.Constant(0)))
+    node = context.temporary("given", node)
+    is_integer = call("hasattr", ast.Attribute(node, "dtype"), ast.Constant("int_bitwidth"))
+    context.emit(ast.Expr(call("tl.static_assert", is_integer, ast.Constant("an index must be an integer"))))
+    return opaque_index(context, node)
+
+
 def _from_the_start(context: Context, indices: Sequence[Index], sizes: Sequence[Expr]) -> tuple[Expr, ...]:
     pairs = zip(indices, sizes, strict=False)
     return tuple(index.value + size if index.is_from_end else _safe(context, index.value) for index, size in pairs)

@@ -5,6 +5,7 @@ from __future__ import annotations
 import contextlib
 import dataclasses
 import functools
+import operator
 from collections.abc import Iterator
 from typing import Any
 
@@ -91,7 +92,7 @@ def _language() -> Iterator[None]:
         for name, member in list(vars(tl.tensor).items()):
             if isinstance(member, JITFunction):  # Such as `block.sum`, which only the compiler binds to its block.
                 scope.set_attr(tl.tensor, name, functools.partialmethod(functools.partial(_call_method, member)))
-        scope.set_attr(tl.tensor, "__index__", lambda tensor: int(tensor.handle.data.item()))
+        scope.set_attr(tl.tensor, "__index__", lambda tensor: int(operator.index(tensor.handle.data.item())))
         scope.set_attr(tl, "range", counted)
         scope.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
         libdevice.replace(scope.set_attr)
