@@ -1,5 +1,6 @@
 """The operations of the blksprs stand-in against dense PyTorch, in each generation that has them."""
 
+import io
 import math
 
 import blksprs_cases
@@ -20,6 +21,7 @@ from blksprs_cases import (
 )
 from sparse_cases import compressed, densified, elements
 from torch.nn import functional
+from torch.nn.utils import prune
 
 bs, anywhere = blksprs_cases.bs, blksprs_cases.anywhere
 pytestmark = pytest.mark.usefixtures("anywhere")
@@ -319,6 +321,31 @@ def test_linear(bs, bias):
             want = functional.linear(densified(x, mask), linear.weight, used)
             assert_matches(out, want, made, x, linear.weight, *([] if used is None else [used]))
         linear.weight.data.mul_(2)
+
+
+@pytest.mark.filterwarnings("ignore:.*weight_norm")
+@pytest.mark.parametrize("name", ["spectral_norm", "weight_norm", "prune"])
+def test_linear_with_a_weight_that_a_hook_computes(bs, name):
+    mask, linear = layout(2, 3, 2), torch.nn.Linear(32, 48)
+    if name == "prune":
+        prune.l1_unstructured(linear, "weight", 0.5)
+    else:
+        getattr(torch.nn.utils, name)(linear)
+    x, parameters = blocks(mask), list(linear.eval().parameters())
+    for _ in range(2):
+        for parameter in parameters:
+            parameter.data.mul_(2)
+        out, made = bs.utils.apply_torch_linear(x, mask, S, linear)
+        assert_matches(out, linear(densified(x, mask)), made, x, *parameters)
+
+
+def test_what_is_saved_loads_as_weights(bs):
+    mask, cache, file = layout(2, 3, 2), {}, io.BytesIO()
+    x = bs.ops.to_sparse(torch.randn(2, 3 * S, 2 * S), mask, S, layout_cache=cache)
+    torch.save((x, cache), file)
+    loaded, cache = torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+    assert type(loaded) is type(x) is bs.BlksprsTensor
+    assert torch.equal(bs.ops.to_dense(loaded, mask, S, layout_cache=cache), bs.ops.to_dense(x, mask, S))
 
 
 def test_functions_of_rows(bs):

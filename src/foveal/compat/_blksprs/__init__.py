@@ -5,6 +5,8 @@ from __future__ import annotations
 from types import ModuleType
 from typing import Any
 
+from torch.serialization import add_safe_globals
+
 from . import (
     algebra,
     attention,
@@ -125,4 +127,5 @@ def modules(release: tuple[int, ...] | None) -> dict[str, Table]:
             name = path.partition(".")[2]
             setattr(tables[path][name], name, tables[path][name])  # It hides its module, as in `ops.exp.exp`.
     prepare_compiler(value for table in tables.values() for value in table.values())
+    add_safe_globals([BlksprsTensor])
     return tables

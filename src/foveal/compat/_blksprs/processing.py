@@ -6,6 +6,9 @@ from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
 
 from ... import sparse
 from ...ops import sparse_autograd as ops
@@ -17,6 +20,8 @@ from .operands import Cache, Pair, compressed, dense, published
 from .tensor import plain, wrap
 
 Function = Callable[[Tensor], Tensor]
+_SETTING_PARAMETERS = SpectralNorm, WeightNorm, BasePruningMethod
+"""Hooks that compute a layer's weight or bias when it is called."""
 
 
 def do_shape_blocksparse(x: Tensor) -> tuple[Tensor, torch.Size]:
@@ -49,6 +54,9 @@ def apply_torch_linear_cached(
     """`apply_torch_linear`. The parameters are read in place, so no copy of them can go stale."""
     source = compressed("x", x, "sparsity_layout", sparsity_layout, block_size(sparsity_block_size), layout_cache)
     check_float("x", source.values)
+    for hook in getattr(linear, "_forward_pre_hooks", {}).values():
+        if isinstance(hook, _SETTING_PARAMETERS):
+            hook(linear, ())
     result = sparse.linear(source, linear.weight, linear.bias if bias is None else plain(bias))
     return wrap(result.values), published(result.layout)
 
