@@ -116,11 +116,16 @@ def test_a_compiler_that_saves_memory_keeps_the_mask(setting):
 
 @pytest.mark.thorough
 @torch._functorch.config.patch(activation_memory_budget=0.5)
-def test_a_compiler_that_saves_memory_takes_transforms():
+def test_a_compiler_that_saves_memory_leaves_transforms_their_seed():
     query, value = torch.randn(1, 8, 1, 8), torch.eye(8).view(1, 8, 1, 8)
     call = torch.func.grad_and_value(lambda x: foveal.attention(query, query, x, dropout_p=0.5).sum())
-    grad, total = torch.compile(call, fullgraph=True, backend="aot_eager")(value)
+    with pytest.raises(torch._dynamo.exc.Unsupported, match="transform cannot keep dropout's seed"):
+        torch.compile(call, fullgraph=True, backend="aot_eager")(value)
+    grad, total = torch.compile(call, backend="aot_eager")(value)
     torch.testing.assert_close((grad * value).sum(), total)
+    call = torch.vmap(lambda x: foveal.attention(query, query, x, dropout_p=0.5), randomness="same")
+    (out,) = torch.compile(call, backend="aot_eager")(value.requires_grad_()[None])
+    torch.testing.assert_close(torch.autograd.grad(out, value, value.detach())[0], out.transpose(1, 3))
 
 
 @pytest.mark.thorough

@@ -22,6 +22,8 @@ def drawn_seed(device: torch.device) -> Tensor:
     seed = _draw(device)
     if recomputed == "always":
         torch._dynamo.graph_break("an activation memory budget of 0 cannot keep dropout's seed; use a budget above 0")
+    if recomputed == "unmarkable":
+        torch._dynamo.graph_break("a torch.func transform cannot keep dropout's seed while the compiler saves memory")
     return seed
 
 
@@ -36,9 +38,9 @@ def _keep(*_arguments: Any, **_options: Any) -> CheckpointPolicy:
 _KEEPING = functools.partial(create_selective_checkpoint_contexts, _keep)
 
 
-def _recomputed() -> Literal["unless marked", "always"] | None:
+def _recomputed() -> Literal["unless marked", "unmarkable", "always"] | None:
     """What may happen to a seed in the graph that is being traced."""
-    if torch.compiler.is_exporting() or torch._C._are_functorch_transforms_active():  # Neither takes a checkpoint.
+    if torch.compiler.is_exporting():  # It takes no checkpoint.
         return None
     config, traceback = torch._functorch.config, torch.fx.traceback
     annotations = traceback.get_current_meta().get("custom", {})
@@ -46,7 +48,9 @@ def _recomputed() -> Literal["unless marked", "always"] | None:
     if budget == 0:
         return "always"
     is_bold = budget < 1 or config.aggressive_recomputation or not config.ban_recompute_not_in_allowlist
-    return "unless marked" if is_bold else None
+    if not is_bold:
+        return None
+    return "unmarkable" if torch._C._are_functorch_transforms_active() else "unless marked"
 
 
 # What `torch.compiler.assume_constant_result` does, which would import Dynamo.
