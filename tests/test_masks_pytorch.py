@@ -302,6 +302,48 @@ def test_vmap_over_what_a_predicate_reads():
     torch.testing.assert_close(got, torch.stack([dense_attention(x, x, x, Lengths(each))[0] for each in lengths]))
 
 
+@pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+def test_traced_code_needs_a_predicate_prepared():
+    (x, other), pattern = torch.randn(2, 1, 9, 2, 8), Predicate(lambda b, h, i, j: i >= j)
+    with pytest.raises(ValueError, match="traced code needs a Predicate prepared"):
+        torch.jit.trace(lambda x: foveal.attention(x, x, x, pattern), x)
+    prepared = foveal.prepare(pattern, x, x)
+    traced = torch.jit.trace(lambda x: foveal.attention(x, x, x, prepared), x)
+    torch.testing.assert_close(traced(other), foveal.attention(other, other, other, Causal()))
+
+
+OF_ONE_PAIR = {
+    "norm": lambda places, table: lambda b, h, i, j: (places[i] - places[j]).norm() < 4,
+    "all": lambda places, table: lambda b, h, i, j: (j <= i) & ((places[i] - places[j]).abs() <= h).all(),
+    "first axis": lambda places, table: lambda b, h, i, j: (places[i] * places[j]).sum(0) > 9,
+    "coordinate": lambda places, table: lambda b, h, i, j: places[i][0] <= places[j][1],
+    "unpacked": lambda places, table: lambda b, h, i, j: sum(places[i] - places[j]) > b,
+    "rows": lambda places, table: lambda b, h, i, j: table[b][i] == table[b][j],
+    "dot": lambda places, table: lambda b, h, i, j: torch.dot(places[i], places[j]) > 9,
+    "last axis": lambda places, table: lambda b, h, i, j: (places[i] - places[j]).norm(dim=-1) < 4,
+}
+
+
+@pytest.mark.parametrize("name", OF_ONE_PAIR)
+def test_a_predicate_means_what_it_does_for_one_pair(name, native):
+    places, table = torch.randint(6, (7, 2)).float(), torch.randint(3, (2, 7))
+    fn, sizes = OF_ONE_PAIR[name](places, table), (2, 3, 5, 7)
+    want = torch.stack([fn(*pair) for pair in torch.cartesian_prod(*map(torch.arange, sizes))]).view(sizes)
+    pattern = Predicate(OF_ONE_PAIR[name](places.to(native.device), table.to(native.device)))
+    assert torch.equal(pattern.to_dense(5, 7, batch=2, heads=3, device=native.device).cpu().expand(sizes), want)
+
+
+def test_a_mapped_predicate_is_prepared_for_any_batch_that_it_does_not_read():
+    x = torch.randn(3, 9, 2, 8)
+    prepared = foveal.prepare(Predicate(lambda b, h, i, j: (i - j).sum() >= 0), x[:2, :, :1], x[:2, :, :1])
+    torch.testing.assert_close(foveal.attention(x, x, x, prepared), foveal.attention(x, x, x, Causal()))
+
+
+def test_a_predicate_may_be_written_for_pieces():
+    pattern = Predicate(lambda b, h, i, j: i[0, 0] >= j.flatten()[None] * int(j.min() >= 0))
+    assert torch.equal(pattern.to_dense(5), Causal().to_dense(5))
+
+
 def test_a_predicate_may_change_its_indices():
     lengths = torch.tensor([5, 9])
 

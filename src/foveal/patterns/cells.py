@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import dataclasses
 import functools
 import math
@@ -14,6 +15,7 @@ from torch import Tensor
 from .base import Call, Lowering, Pattern, Shape
 from .checks import can_read, check_broadcast, check_device, check_held
 from .geometry import RANK
+from .pairwise import Function, Watch, mapped
 from .rules import CELL, Grid, Node, Sequences
 
 _PAIRS_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 25}
@@ -117,8 +119,7 @@ class Predicate(Pattern):
     """Query `i` sees key `j` in batch entry `b` and head `h` where `fn(b, h, i, j)` is true.
 
     `fn` is as FlexAttention's `mask_mod`. It gets int64 tensors that broadcast against each other, a piece of all pairs
-    at a time, and runs on every call unless the pattern is prepared. Compiled code needs it prepared. It must work
-    element by element: a reduction names its axis, as in `(places[i] - places[j]).norm(dim=-1)`.
+    at a time, and runs on every call unless the pattern is prepared. Compiled code needs it prepared.
     """
 
     fn: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
@@ -134,24 +135,51 @@ class Predicate(Pattern):
         return self._cells(call, may_wait=True)
 
     def _cells(self, call: Call, *, may_wait: bool) -> Cells:
-        if torch.compiler.is_compiling():
-            raise ValueError("compiled code needs a Predicate prepared: call foveal.prepare outside it")
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            raise ValueError("compiled or traced code needs a Predicate prepared: call foveal.prepare outside it")
         batches = torch.arange(call.batch, device=call.device)[:, None, None, None]
         heads = torch.arange(call.heads, device=call.device)[None, :, None, None]
-        # With two of each, the result's shape shows which it reads.
-        zeros = torch.zeros(2, dtype=torch.int64, device=call.device)
-        reads: Sequence[int] = 1, 1
+        fn, reads = self.fn, (1, 1)
         if 0 not in (call.batch, call.heads, *call.queries, *call.keys):
-            reads = self._result(zeros.view(2, 1, 1, 1), zeros.view(1, 2, 1, 1), zeros[:1], zeros[:1]).shape[:2]
-        cells = Cells._of(functools.partial(self._result, batches, heads), call, may_wait)
+            fn, reads = _tried(fn, call.device)
+        cells = Cells._of(functools.partial(_result, fn, batches, heads), call, may_wait)
         return dataclasses.replace(cells, batch=call.batch * (reads[0] > 1), heads=call.heads * (reads[1] > 1))
 
-    def _result(self, batches: Tensor, heads: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-        indices = batches, heads, rows[None, None, :, None], columns[None, None, None]
-        result = self.fn(*[index.clone() for index in indices])  # It may change them, as in `h //= group`.
-        if isinstance(result, bool):
-            result = torch.full((), result, device=rows.device)
-        check_held("the result of Predicate's fn", result, (torch.bool,))
-        full = len(batches), heads.shape[1], len(rows), len(columns)
-        check_broadcast("the result of Predicate's fn", tuple(result.shape), "the shapes of (b, h, i, j)", full)
-        return result.to(rows.device)[(None,) * (4 - result.ndim)]
+
+def _tried(fn: Function, device: torch.device) -> tuple[Function, tuple[int, int]]:
+    """The function for pieces, and its result's sizes for two batch entries and heads, which show which it reads."""
+    zeros, has_mixed = torch.zeros(2, dtype=torch.int64, device=device), False
+
+    def watched(*indices: Tensor) -> Tensor:
+        nonlocal has_mixed
+        with Watch(list(indices)) as watch:
+            result = fn(*indices)
+        has_mixed = watch.has_mixed(result)
+        return result
+
+    def reads(function: Function) -> tuple[int, int]:
+        shape = _result(function, zeros.view(2, 1, 1, 1), zeros.view(1, 2, 1, 1), zeros[:1], zeros[:1]).shape
+        return shape[0], shape[1]
+
+    over_pairs = mapped(fn)
+    try:
+        sizes = reads(watched)
+    except (IndexError, RuntimeError, ValueError):
+        with contextlib.suppress(Exception):
+            return over_pairs, reads(over_pairs)
+        raise
+    if has_mixed:
+        with contextlib.suppress(IndexError, RuntimeError, ValueError):  # Then it is written for pieces.
+            return over_pairs, reads(over_pairs)
+    return fn, sizes
+
+
+def _result(fn: Function, batches: Tensor, heads: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
+    indices = batches, heads, rows[None, None, :, None], columns[None, None, None]
+    result = fn(*[index.clone() for index in indices])  # It may change them, as in `h //= group`.
+    if isinstance(result, bool):
+        result = torch.full((), result, device=rows.device)
+    check_held("the result of Predicate's fn", result, (torch.bool,))
+    full = len(batches), heads.shape[1], len(rows), len(columns)
+    check_broadcast("the result of Predicate's fn", tuple(result.shape), "the shapes of (b, h, i, j)", full)
+    return result.to(rows.device)[(None,) * (4 - result.ndim)]
