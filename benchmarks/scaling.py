@@ -1,9 +1,10 @@
-"""Time and memory of forward and backward at ten times the usual sizes: `python benchmarks/scaling.py`.
+"""Time and memory of forward and backward at ten times the usual sizes: `python benchmarks/scaling.py [ROW...]`.
 
 It prints the table of docs/reliability.md, and needs a GPU with 100 GB.
 """
 
 import dataclasses
+import sys
 import time
 from collections.abc import Callable
 
@@ -48,9 +49,9 @@ def cost(row: Row | Operation) -> tuple[float, float]:
     return 1e3 * min(seconds), beyond / 1e6
 
 
-def main() -> None:
+def main(names: list[str]) -> None:
     print("| Row | Ten times the | ms | then | MB | then |\n|---|---|---|---|---|---|")
-    for name in *LONGER, *MORE:
+    for name in names or (*LONGER, *MORE):
         (ms, megabytes), (more_ms, more_megabytes) = cost(ROWS[name]), cost(tenfold(ROWS[name]))
         figures = f"{ms:.1f} | {more_ms:.0f} | {megabytes:.0f} | {more_megabytes:.0f}"
         print(f"| {name} | {'batch' if name in MORE else 'tokens'} | {figures} |", flush=True)
@@ -58,4 +59,4 @@ def main() -> None:
 
 
 if __name__ == "__main__":
-    main()
+    main(sys.argv[1:])

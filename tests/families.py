@@ -11,6 +11,7 @@ import torch
 
 import foveal
 from foveal import Blocks, Causal, Lengths, Neighborhood, Packed, sparse
+from foveal.backends.hopper import halos
 
 
 def _randn(*shape, dtype=torch.bfloat16):
@@ -37,6 +38,13 @@ def _out_of_range(backend):
 def _measured():
     torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False  # No other family has this dtype.
     return foveal.attention(*(_randn(1, 300, 2, 40, dtype=torch.float16) for _ in range(3)), Causal())
+
+
+def _halos():
+    """A program takes several slabs, and sums for the table."""
+    inputs, table = (_randn(9, 23, 15, 2, 24) for _ in range(3)), _randn(2, 13, 13)
+    halos.slabs_per_program = lambda *_: halos.FEWEST_SUMMED
+    return foveal.attention(*inputs, Neighborhood(7), bias=foveal.RelativeBias(table), backend="hopper")
 
 
 def _decoding():
@@ -76,6 +84,7 @@ FAMILIES = {
     "hopper-narrow": lambda: _attention((300,), 64, Blocks(torch.ones(5, 5).tril(-1).bool().cuda(), 64), "hopper"),
     "hopper-scored": lambda: _scored("hopper"),
     "hopper-listed": lambda: _out_of_range("hopper"),
+    "hopper-halos": _halos,
     "portable": lambda: _attention((300,), 20, Causal(), "portable"),
     "portable-scored": lambda: _scored("portable"),
     "portable-listed": lambda: _out_of_range("portable"),

@@ -6,7 +6,7 @@ Flags:
 - `deterministic`, `measured` (deltas), `misaligned`, `negative` (scale), `odd` (length) and `tf32`
 - the patterns `map`, `small` and `dilated`, and the rules `cache`, `blocks`, `cubes` and `mask`; otherwise it is
   causal, and may be `long` or `short`
-- `decode` for four queries
+- `decode` for four queries, and `many` for a batch of 32
 - the options `bias`, `compressed` (a bias), `padding`, `table`, `alibi`, `softcap`, `sink`, `dropout` and `extras`
 - `halves` for the unfused kernels, `dilation` for that operation's, and `forward` to stop after that pass
 - `loops` for registers, spills and each loop's instructions
@@ -111,6 +111,9 @@ def summary(compiled, seconds, with_loops):
     facts["packed_shifts"] = len(re.findall(r"shl n[su]w[ a-z]* <\d+ x i32> \S+ <i32", compiled.asm["llir"]))
     if "pred ballot, ballot" in compiled.asm.get("ptx", ""):
         facts["barriers_by_vote"] = list(barriers_by_vote(dump(compiled, "-sass")))
+    if compiled.name == "halo_kernel":  # Its warps take different numbers of lines.
+        ptx = compiled.asm["ptx"]
+        facts["barriers_among_lines"] = len(re.findall(r"\bbar(rier)?\.", ptx[ptx.find("mma.") : ptx.rfind("mma.")]))
     if with_loops:
         facts["registers"], facts["stack"] = map(
             int, re.search(r"REG:(\d+) STACK:(\d+)", dump(compiled, "-res-usage")).groups()
@@ -163,8 +166,10 @@ def compile_call(backend, architecture, dtype, dim, value_dim, flags):
     tokens, pattern = next(
         (PATTERNS[flag] for flag in flags if flag in PATTERNS), ((1001 if "odd" in flags else 1000,), foveal.Causal())
     )
-    skip = int("misaligned" in flags)
-    query, key, value = (torch.zeros(2, *tokens, 2, d + skip, dtype=dtype)[..., skip:] for d in (dim, dim, value_dim))
+    skip, batch = int("misaligned" in flags), 32 if "many" in flags else 2
+    query, key, value = (
+        torch.zeros(batch, *tokens, 2, d + skip, dtype=dtype)[..., skip:] for d in (dim, dim, value_dim)
+    )
     if "decode" in flags:
         query, pattern = query[:, :4], foveal.Causal("end") if isinstance(pattern, foveal.Causal) else pattern
     pattern = pattern._evaluated(Call(2, 2, tokens, tokens, query.device))

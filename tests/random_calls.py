@@ -101,12 +101,16 @@ def check_call(target, kind, seed, longest):
     keys = _tokens(random, kind.rank, longest) if is_cross else queries
     batch, kv_heads, group = (random.choice(counts) for counts in ([1, 1, 2, 3], [1, 2], [1, 1, 2, 3]))
     pattern = _pattern(random, Sizes(queries, keys, batch, kv_heads * group, is_cross), target.device)
-    rows, columns = (batch, *queries, kv_heads * group), (batch, *keys, kv_heads)
+    check_sizes(target, kind, random, pattern, (batch, *queries, kv_heads * group), (batch, *keys, kv_heads), seed=seed)
+
+
+def check_sizes(target, kind, random, pattern, rows, columns, **facts):
+    """With random views, options and scale. `rows` and `columns` are the shapes of query and key, but for the dim."""
     shapes = (*rows, kind.dim), (*columns, kind.dim), (*columns, kind.value_dim), (*rows, kind.value_dim)
     *inputs, grad = (_view(random, target.randn(*shape)) for shape in shapes)
     options = make_options(target, inputs, pattern, kind.options, extras=random.randint(1, 9))
     scale = random.choice([None, None, None, 0.05, -0.2])
     call = functools.partial(foveal.attention, pattern=pattern, scale=scale, return_lse=True, backend=target.backend)
     call = functools.partial(_poisoned, call) if target.device == "cuda" else call
-    with _described(seed=seed, pattern=pattern, shapes=shapes, strides=[t.stride() for t in inputs], scale=scale):
+    with _described(**facts, pattern=pattern, shapes=shapes, strides=[t.stride() for t in inputs], scale=scale):
         compare(inputs, pattern, scale=scale, grad=grad, through_lse=True, call=call, **options)

@@ -19,6 +19,7 @@ from offline import SHARED_MEMORY
 OPTIONS = "bias padding table alibi softcap sink dropout extras"
 HOPPER = ["bfloat16 64 negative measured", "bfloat16 128 map", "float16 128 deterministic bias", "bfloat16 256"]
 HOPPER += ["bfloat16 64 long forward", "float16 64 short forward"]
+HALOS = ["bfloat16 32 small", "float16 64 dilated table many", "float16 24 64 small negative"]
 PORTABLE = ["float16 128 bias", "bfloat16 256", "float32 250 misaligned"]
 NARROW = ["bfloat16 64 map", "float32 128 tf32", "bfloat16 32 dilated table", "float16 32 small halves"]
 SPARSE = ["product bfloat16 64", "product float32 128 odd", "pairs float16 256 forward", "reversed float16 16 forward"]
@@ -28,6 +29,7 @@ DILATION = ["bfloat16 32 dilated dilation", "float16 256 cache dilation", "bfloa
 # Most boxes are the same on every target, so those with the least shared memory stand for all.
 JOBS = {  # A backend, a target, the calls of every run, and those that only a thorough one adds.
     "oldest": [
+        ("hopper", "sm_90", HALOS[:1], HALOS[1:]),
         ("hopper", "sm_90", HOPPER[1:2], [HOPPER[0], *HOPPER[2:]]),
         ("hopper", "sm_90", [], ["float16 32 softcap sink dropout extras"]),
         (
@@ -47,6 +49,7 @@ JOBS = {  # A backend, a target, the calls of every run, and those that only a t
         ("portable", "gfx942", [], PORTABLE + NARROW + RULES + DILATION),
     ],
     "installed": [
+        ("hopper", "sm_90", [], HALOS),
         (
             "hopper",
             "sm_90",
@@ -125,9 +128,12 @@ def test_kernels_compile(triton, backend, architecture, calls):
         wanted = {"halves_kernel"} if "halves" in call else {"forward_kernel", "backward_kernel"}
         if "dilation" in call:
             wanted = {"dilation_kernel", "dilation_query_kernel", "dilation_key_kernel"}
+        elif backend == "hopper" and ("small" in call or "dilated" in call):
+            wanted = {"halo_kernel"}
         elif "forward" in call:
             wanted = {"shares_kernel", "join_kernel"} if "decode" in call else {"forward_kernel"}
         assert wanted <= {each["kernel"] for each in kernels if each["call"] == call}
     assert [each for each in kernels if each["shared"] > SHARED_MEMORY[architecture] << 10] == []
     assert [each for each in kernels if each["packed_shifts"] and triton == "oldest" and architecture != "gfx942"] == []
     assert [each for each in kernels if set(each.get("barriers_by_vote", [0])) != {0}] == []
+    assert [each for each in kernels if each.get("barriers_among_lines")] == []

@@ -11,8 +11,9 @@ from weakref import WeakKeyDictionary
 import torch
 
 from .._errors import CompileError, UnsupportedError
-from ..planning.halos import halos_pay
+from ..planning.halos import halos_beat_tiles
 from ..planning.problem import Problem, lse_dtype
+from ..planning.shared_halos import sharing_pays
 from ..replay import allocate, replayed_as, this_thread
 from .contract import Backend, Gradients, Incoming, Inputs, Outputs, Wanted
 from .keyless import is_keyless, with_a_hidden_key
@@ -55,7 +56,7 @@ def choose(problem: Problem, named: str | None) -> Choice:
 
 def _is_small(problem: Problem) -> bool:
     failed = "portable" in _failures.get(problem, {})
-    return not failed and halos_pay(problem, "hopper") and halos_pay(problem, "portable")
+    return not failed and halos_beat_tiles(problem) and not sharing_pays(problem)
 
 
 def _warn_once(name: str, reason: str) -> None:

@@ -63,7 +63,7 @@ class Halo(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _spans(axis: Axis, heights: tuple[int, ...]) -> Indices:
+def spans_of(axis: Axis, heights: tuple[int, ...]) -> Indices:
     """`[heights, tiles]`: how many columns each tile sees if the axis is cut that way, or 0 past the last tile."""
     height = np.array(heights)[:, None]
     first = np.arange(-(-axis.rows // min(heights))) * height
@@ -87,7 +87,7 @@ def _row_boxes(geometry: Geometry, rows: int) -> Indices:
 def _per_box(axis: Axis, heights: Indices, measure: Callable[[Indices], Indices]) -> Indices:
     """`measure` turns the spans for each distinct height into something, which this gives for each of `heights`."""
     least = int(heights.min())
-    return measure(_spans(axis, tuple(range(least, int(heights.max()) + 1))))[heights - least]
+    return measure(spans_of(axis, tuple(range(least, int(heights.max()) + 1))))[heights - least]
 
 
 def _summary(spans: Indices) -> Indices:
@@ -136,7 +136,7 @@ def _counts(spans: Indices, widths: Indices) -> Indices:
 def lone_reach(geometry: Geometry, row_box: Triple, column_box: Triple) -> Indices:
     """For each tile of the first part, how far into its only box the columns that it sees go."""
     x, y, z = np.ix_(
-        *(_spans(axis, (height,))[0] for axis, height in zip(geometry.parts[0].axes, row_box, strict=True))
+        *(spans_of(axis, (height,))[0] for axis, height in zip(geometry.parts[0].axes, row_box, strict=True))
     )
     return (((x - 1) * column_box[1] + y - 1) * column_box[2] + z).ravel()
 
@@ -160,19 +160,38 @@ def halo_for(geometry: Geometry, width: int, dtype: torch.dtype, may_be_lone: bo
     return min(lone, key=lambda halo: halo.cost) if lone else _looped(geometry, rows, columns, rates)
 
 
+def _bias_cost(problem: Problem) -> float:
+    return _BIAS_COST if problem.scoring.biases else 1
+
+
+def tiled_cost(problem: Problem, backend: str) -> float:
+    """In picoseconds, for one residue class of one batch entry and head."""
+    geometry, (rows, columns), rates = problem.geometry, _TILED_STEP[backend], _TILED[backend][problem_width(problem)]
+    row_box, column_box = fixed_boxes(geometry, rows, columns)
+    spans = [spans_of(axis, (row_box[a],)) for a, axis in enumerate(geometry.parts[0].axes)]
+    tiles = math.prod(each.size for each in spans)
+    boxes = math.prod(int(-(-each // side).sum()) for each, side in zip(spans, column_box, strict=True))
+    steps = boxes * _bias_cost(problem) + tiles * -(-problem.scoring.extras // columns)
+    return tiles * rows * rates.row + steps * rows * columns * rates.pair
+
+
+def halo_cost(problem: Problem) -> float:
+    """The same for the small-window kernel."""
+    geometry, width = problem.geometry, problem_width(problem)
+    halo = halo_for(geometry, width, problem.dtype, may_hoist(problem))
+    for_extras = math.prod(geometry.parts[0].rows) * problem.scoring.extras * _LOOPED[width].pair
+    return halo.cost * (1 if halo.is_lone else _bias_cost(problem)) + for_extras
+
+
 @functools.lru_cache(maxsize=1024)
 def halos_pay(problem: Problem, rival: str) -> bool:
     """Whether the small-window kernel should beat the tiled kernel of the backend `rival`."""
-    geometry, width = problem.geometry, problem_width(problem)
-    if problem.is_empty or geometry.window is None or math.prod(geometry.window) > _LARGEST_WINDOW:
+    window = problem.geometry.window
+    if problem.is_empty or window is None or math.prod(window) > _LARGEST_WINDOW:
         return False
-    (rows, columns), rates = _TILED_STEP[rival], _TILED[rival][width]
-    row_box, column_box = fixed_boxes(geometry, rows, columns)
-    spans = [_spans(axis, (row_box[a],)) for a, axis in enumerate(geometry.parts[0].axes)]
-    tiles = math.prod(each.size for each in spans)
-    boxes = math.prod(int(-(-each // side).sum()) for each, side in zip(spans, column_box, strict=True))
-    extras, bias = problem.scoring.extras, _BIAS_COST if problem.scoring.biases else 1
-    tiled = tiles * rows * rates.row + (boxes * bias + tiles * -(-extras // columns)) * rows * columns * rates.pair
-    halo = halo_for(geometry, width, problem.dtype, may_hoist(problem))
-    for_extras = math.prod(geometry.parts[0].rows) * extras * _LOOPED[width].pair
-    return halo.cost * (1 if halo.is_lone else bias) + for_extras < tiled * _PREFERENCE[rival]
+    return halo_cost(problem) < tiled_cost(problem, rival) * _PREFERENCE[rival]
+
+
+def halos_beat_tiles(problem: Problem) -> bool:
+    """Those of both backends."""
+    return halos_pay(problem, "hopper") and halos_pay(problem, "portable")

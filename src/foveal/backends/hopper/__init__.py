@@ -10,9 +10,12 @@ import torch
 from torch import Tensor
 
 from ...patterns.selection import Selection
+from ...planning.halos import halos_beat_tiles
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
+from ...planning.shared_halos import shares, shares_in_backward
 from ...replay import Layout
+from .. import portable
 from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
 from ..gpu.extras import ExtraPass, are_wanted, extra_tensors
 from ..gpu.groups import added_up, with_smaller_groups
@@ -28,6 +31,7 @@ from ..portable.blueprint import cut_for, form_for, is_decoding
 from ..portable.decoding import decode
 from ..portable.refining import refine
 from ..portable.terms import Backward, term_gradients
+from . import halos
 from .backward_kernel import backward_kernel
 from .blueprint import NOT_STREAMED, Forward, Pass, Streaming, backward_for, backward_width, forward_for, is_narrow
 from .descriptors import Placement, Template, addressable, can_address, describe, template
@@ -41,6 +45,8 @@ _forward, _backward = Kernel(forward_kernel), Kernel(backward_kernel)
 
 
 def tiling(problem: Problem) -> Tiling:
+    if shares(problem):
+        return halos.tiling(problem)
     return cut_for(problem, "decode").tiling if is_decoding(problem) else forward_for(problem)[1]
 
 
@@ -104,6 +110,8 @@ def _walks(
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     if is_decoding(problem):
         return decode(problem, inputs, outputs)
+    if shares(problem):
+        return halos.forward(problem, inputs, outputs)
     if problem.rule is not None and not can_skirt(problem):
         inputs = inputs.cleared()
     query, key, value, terms, selection = inputs
@@ -156,6 +164,10 @@ class _Shared(NamedTuple):
 
 
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
+    if shares_in_backward(problem):
+        return halos.backward(problem, inputs, outputs, incoming, wanted)
+    if shares(problem) and halos_beat_tiles(problem):
+        return portable.backward(problem, inputs, outputs, incoming, wanted)
     (query, key, value), terms = _addressable(problem, inputs), inputs.terms
     grad = addressable(incoming.out, problem.geometry.row_shape, problem.geometry.dilation)
     passes, form = _passes(problem, wanted), form_for(problem, False, wanted.measured)

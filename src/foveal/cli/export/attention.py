@@ -13,6 +13,7 @@ from ..._errors import CompileError, UnsupportedError
 from ...export import expressions as ex
 from ...export.expressions import Integer
 from ...patterns.selection import Selection
+from ...planning.halos import halos_beat_tiles
 from ...planning.problem import Problem
 from .operands import BATCH, LSE, OUT, is_contiguous
 from .request import Request
@@ -21,11 +22,11 @@ _DTYPES = {torch.float16: "fp16", torch.bfloat16: "bf16", torch.float32: "fp32"}
 
 
 def _variants(problem: Problem, selection: Selection | None, request: Request) -> tuple[str, list[export.Variant]]:
-    """Of the backend that a normal call would run."""
+    """Of the backend that a normal call would run, but that `hopper`'s form for small windows is not exported."""
     name, _, declined = backends.choose(problem, None)
     if name == "eager":
         raise UnsupportedError(f"no kernel serves this: the portable one {declined['portable']}")
-    if name == "hopper":
+    if name == "hopper" and not halos_beat_tiles(problem):
         try:
             return importlib.import_module(".hopper", __package__).variants(problem, selection, request.architecture)
         except CompileError as error:

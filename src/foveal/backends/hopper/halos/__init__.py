@@ -1,0 +1,125 @@
+"""The form of `hopper` for small windows on a map, where a tile of 8×8 rows shares one halo."""
+
+from __future__ import annotations
+
+import dataclasses
+import functools
+from collections.abc import Iterator
+from typing import Any
+
+from torch import Tensor
+
+from ....planning.plan import Tiling
+from ....planning.problem import Problem
+from ....planning.shared_halos import ROW_BOX, STRIP
+from ....replay import Layout
+from ...contract import Gradients, Incoming, Inputs, Outputs, Wanted
+from ...gpu.launch import Call, Kernel
+from ...gpu.operands import per_row
+from ...gpu.resident import Walk, walks
+from ...gpu.stage import Stage, scale_of, stage_for
+from ...gpu.statistics import statistics
+from ...gpu.streams import current_stream
+from ...portable.blueprint import form_for
+from ...portable.refining import refine
+from ...portable.terms import Backward, table_from_sums, table_gives_queries, term_gradients
+from ..descriptors import Placement, Template, addressable, describe, template
+from .blueprint import PROGRAMS, ROWS, Pass, blueprint_for, slabs_per_program
+from .kernel import halo_kernel
+from .lines import encode_masks
+from .state import Deal, Sides
+
+_kernel = Kernel(halo_kernel)
+_UNUSED = None, Placement(0, 0, 0, 0, 0)
+FEWEST_SUMMED = 8
+"""A program's sums for a table take about as much memory as the query's gradient in float32 for that many slabs."""
+
+
+def tiling(problem: Problem) -> Tiling:
+    """Its step counts only the lines that a warp takes."""
+    blueprint, cut = blueprint_for(problem, "forward")
+    return dataclasses.replace(cut, step=(ROWS, blueprint.most_lines * STRIP[2]))
+
+
+@functools.lru_cache(maxsize=1024)
+def _templates(problem: Problem, which: Pass, *layouts: Layout | None) -> list[tuple[list[Template | None], Sides]]:
+    """For each part, with their placements."""
+    blueprint, cut = blueprint_for(problem, which)
+    geometry, parts = cut.geometry, []
+    for part in geometry.parts:
+        rows = geometry.row_shape, part.rows, geometry.dilation, ROW_BOX, blueprint.width
+        columns = geometry.column_shape, part.columns, geometry.dilation, STRIP, blueprint.width
+        sides = zip(layouts, (rows, rows, columns, columns, rows, rows), strict=True)
+        pairs = [_UNUSED if layout is None else template(layout, *side) for layout, side in sides]
+        parts.append(([fields for fields, _ in pairs], Sides(*[placement for _, placement in pairs])))
+    return parts
+
+
+def _dealt(problem: Problem, which: Pass) -> Iterator[tuple[Walk, Deal, int]]:
+    """For each part: its walk, its deal and its programs. A program's slabs share their biases."""
+    assert problem.hardware is not None
+    blueprint, cut = blueprint_for(problem, which)
+    at_once, step = problem.hardware.multiprocessors * PROGRAMS, problem.heads if blueprint.biases else 1
+    for walk in walks(cut, encode_masks, current_stream(problem.device), problem.batch, problem.heads, at_once):
+        lanes = walk.tile_count * step
+        slabs = slabs_per_program(walk.items // lanes, lanes, at_once)
+        yield walk, Deal(slabs, step), lanes * -(-(walk.items // lanes) // slabs)
+
+
+def _calls(
+    problem: Problem, which: Pass, tensors: Sides, numbers: Any, stage: Stage | tuple[()], sums: Any = None
+) -> Iterator[Call]:
+    """`sums` has a tensor for each part, if the pass is for a table."""
+    blueprint, layouts = blueprint_for(problem, which)[0], [None if t is None else Layout.of(t) for t in tensors]
+    parts = zip(_dealt(problem, which), _templates(problem, which, *layouts), strict=True)
+    for at, ((walk, deal, programs), (templates, placements)) in enumerate(parts):
+        descriptors = [each and describe(each, tensor) for each, tensor in zip(templates, tensors, strict=True)]
+        rest = numbers, (sums[at],) if sums else (), walk, deal, scale_of(problem), stage
+        yield Call(programs, blueprint, (*descriptors, placements, *rest))
+
+
+def _addressable(problem: Problem, *tensors: Tensor) -> list[Tensor]:
+    """Query, key and value, and perhaps the output's gradient."""
+    geometry = problem.geometry
+    shapes = geometry.row_shape, geometry.column_shape, geometry.column_shape, geometry.row_shape
+    return [addressable(tensor, shape, geometry.dilation) for tensor, shape in zip(tensors, shapes, strict=False)]
+
+
+def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
+    query, key, value = _addressable(problem, *inputs[:3])
+    numbers = tuple(per_row(tensor, problem.geometry.row_shape) for tensor in outputs[1:] if tensor is not None)
+    tensors, stage = Sides(query, None, key, value, outputs.out, None), stage_for(problem, inputs.terms, None)
+    stream = current_stream(problem.device)
+    for programs, blueprint, arguments in _calls(problem, "forward", tensors, numbers, stage):
+        _kernel.launch(stream, programs, blueprint, *arguments)
+
+
+def _room_for_sums(problem: Problem, table: Tensor) -> list[Tensor]:
+    """For each part; or nothing where programs take too few slabs, and `portable`'s pass must add up several tiles."""
+    dealt, blueprint = list(_dealt(problem, "table and queries")), blueprint_for(problem, "table and queries")[0]
+    if any(deal.slabs < FEWEST_SUMMED for _, deal, _ in dealt):
+        return []
+    return [table.new_empty((programs, ROWS, blueprint.columns)) for _, _, programs in dealt]
+
+
+def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
+    query, key, value, grad = _addressable(problem, *inputs[:3], incoming.out)
+    form, stage = form_for(problem, False, wanted.measured), stage_for(problem, inputs.terms, None)
+    stats = statistics(problem, outputs, Incoming(grad, incoming.lse), form)
+    if form.measured:
+        refine(problem, inputs, grad, stats, stage)
+    sums = _room_for_sums(problem, inputs.terms[0]) if wanted.query and any(wanted.terms) else []
+    is_left = not sums and table_gives_queries(problem, wanted)
+    dq, dk, dv, calls = query.new_empty(query.shape) if wanted.query else None, None, None, list[Call]()
+    if wanted.key or wanted.value:
+        dk, dv = key.new_empty(key.shape), value.new_empty(value.shape)
+        calls += _calls(problem, "keys", Sides(key, value, query, grad, dk, dv), stats, stage)
+    if wanted.query and not is_left:
+        which: Pass = "table and queries" if sums else "queries"
+        calls += _calls(problem, which, Sides(query, grad, key, value, dq, None), stats, stage, sums)
+    _kernel.launch_all(current_stream(problem.device), calls)
+    if sums:
+        cut = blueprint_for(problem, "table and queries")[1]
+        return Gradients(dq, dk, dv, [table_from_sums(problem, cut, sums, inputs.terms[0])])
+    done = Backward(problem, inputs, outputs.lse, grad, stats, form, stage)
+    return Gradients(dq, dk, dv, term_gradients(done, wanted, dq if is_left else None))

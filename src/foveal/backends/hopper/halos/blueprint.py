@@ -1,0 +1,108 @@
+"""The compile-time choices of the halo kernel, and how its work is dealt."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import ClassVar, Literal
+
+import torch
+
+from ....planning.halos import problem_width
+from ....planning.plan import Tiling
+from ....planning.problem import Problem
+from ....planning.shared_halos import ROW_BOX, STRIP, lines_seen, shared_tiling
+from ...gpu.stage import Staged, must_be_explicit, staged
+
+Pass = Literal["forward", "keys", "queries", "table and queries"]
+"""Those of backward are named after their rows."""
+
+PROGRAMS = 2  # Per multiprocessor.
+ROWS = math.prod(ROW_BOX)
+_ROOM = 112 << 10  # Bytes of shared memory for each.
+_MOST_STAGES = 2
+_MOST_SLABS = 32  # Per program.
+_START = 2  # A program takes about as long to start as for that many slabs.
+
+
+@dataclass(frozen=True)
+class Blueprint(Staged):
+    dtype: torch.dtype
+    which: Pass
+    width: int
+    strips: int
+    usual_lines: int
+    most_lines: int
+    """That a warp sees. Keys near an edge are seen by more than most, and only their warps take the rest."""
+    explicit: bool
+
+    aligned: ClassVar[bool] = True
+    options: ClassVar[dict[str, int]] = {"num_warps": 4, "maxnreg": 256 // PROGRAMS}
+
+    @property
+    def rows_are_keys(self) -> bool:
+        return self.which == "keys"
+
+    @property
+    def for_table(self) -> bool:
+        return self.which == "table and queries"
+
+    @property
+    def row_tensors(self) -> int:
+        return 1 if self.which == "forward" else 2
+
+    @property
+    def results(self) -> int:
+        return 1 + self.rows_are_keys
+
+    @property
+    def statistics(self) -> int:
+        return 0 if self.which == "forward" else 2 + self.normalised
+
+    @property
+    def columns(self) -> int:
+        return self.strips * math.prod(STRIP)
+
+    @property
+    def query_strips(self) -> int:
+        return self.strips if self.rows_are_keys else 1
+
+    @property
+    def slot_bytes(self) -> int:
+        """That TMA brings for a slab."""
+        return (self.row_tensors * ROWS + 2 * self.columns) * self.width * self.dtype.itemsize
+
+    @property
+    def stages(self) -> int:
+        results = self.results * ROWS * self.width * self.dtype.itemsize
+        numbers = self.statistics * 4 * (self.columns if self.rows_are_keys else ROWS)
+        return min((_ROOM - results) // (self.slot_bytes + numbers), _MOST_STAGES)
+
+
+@functools.lru_cache(maxsize=1024)
+def blueprint_for(problem: Problem, which: Pass) -> tuple[Blueprint, Tiling]:
+    tiling = shared_tiling(problem.geometry.transposed() if which == "keys" else problem.geometry)
+    assert tiling is not None, "the caller has checked that the halos fit"
+    usual, most = lines_seen(tiling.geometry)
+    blueprint = Blueprint(
+        **staged(problem, rows_are_keys=which == "keys"),
+        dtype=problem.dtype,
+        which=which,
+        width=problem_width(problem),
+        strips=tiling.column_box[1] // STRIP[1],
+        usual_lines=usual if which == "keys" else most,
+        most_lines=most,
+        explicit=must_be_explicit(problem),
+    )
+    return blueprint, tiling
+
+
+@functools.lru_cache(maxsize=1024)
+def slabs_per_program(slabs: int, lanes: int, at_once: int) -> int:
+    """`lanes` programs take each share of the slabs. A launch lasts for a whole number of waves."""
+
+    def time(count: int) -> int:
+        return -(-lanes * -(-slabs // count) // at_once) * (count + _START)
+
+    return min(range(1, _MOST_SLABS + 1), key=time)

@@ -1,0 +1,46 @@
+"""The computing warps' work in forward."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import tma
+
+from ...gpu.softmax import advance_to, finish
+from ...gpu.walk import is_inside, row_places
+from .lines import PRODUCT, Own, add_weighted, await_slab, held_rows, line_of, own_lines, scores_of, tile_offsets
+from .state import CARRIER, ROW_SCORER, SCORER, Program, end_slab, next_slab, work_of
+
+
+@gluon.jit
+def _softmax(program: Program, own: Own, turn: gl.tensor, B: gl.constexpr) -> tuple:
+    """The rows' weighted sums, peaks and total weights."""
+    slot, first = await_slab(program, own, turn, B)
+    queries, scores, tops = held_rows(program, ROW_SCORER, slot), (), None
+    for at in gl.static_range(B.most_lines):
+        scores = scores + (scores_of(program, queries, line_of(program, SCORER, first + at, B), own.shifts[at], B),)
+        tops = scores[at] if at == 0 else gl.maximum(tops, scores[at])
+    peak = gl.max(tops, 1)
+    sums, totals = gl.zeros([64, B.width], gl.float32, PRODUCT), None
+    for at in gl.static_range(B.most_lines):
+        weights = advance_to(scores[at], peak, peak, program.scale, B.explicit)[0]
+        totals = weights if at == 0 else totals + weights
+        sums = add_weighted(sums, weights, line_of(program, CARRIER, first + at, B))
+    return sums, peak, gl.sum(totals, 1)
+
+
+@gluon.jit
+def attend(program: Program, B: gl.constexpr) -> None:
+    walk, numbers, work = program.walk, program.numbers, work_of(program)
+    own, offsets = own_lines(program, work, B), tile_offsets()
+    inside = is_inside(work.origin, offsets, walk.rows)
+    within, strides = row_places(numbers[0], walk, (0, 0, work.residue), work.origin, offsets), numbers[0].strides
+    batch, head = work.first
+    for turn in range(work.count):
+        sums, peak, total = _softmax(program, own, turn, B)
+        factor, lse, normaliser = finish(peak, total, None, program.scale, B.explicit)
+        end_slab((sums * factor[:, None],), program, work, turn, (batch, head))
+        at = within + (batch * strides.batch + head * strides.head)
+        gl.store(numbers[0].data + at, lse, inside)
+        if len(B.biases) > 0:
+            gl.store(numbers[1].data + at, normaliser, inside)
+        batch, head = next_slab(program, batch, head)
+    tma.store_wait(0)

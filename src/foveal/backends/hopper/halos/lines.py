@@ -1,0 +1,115 @@
+"""A warp's own lines of the halo, and their scores.
+
+A warp holds two lines of the tile, which see little more than half of the halo's. wgmma would multiply all warps with
+the same columns, so these kernels use `mma.sync`, and each warp reads from a place of its own. To the compiler that
+place is one scalar for all of them. So nothing that depends on it may need a barrier, or pass between warps.
+"""
+
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.ampere import mma_v2
+
+from ...gpu.scores import pairs_of, sum_biases
+from ...gpu.softmax import score
+from ...gpu.walk import box_offsets, run_mask
+from ..pins import pack, pinned, unpack
+from ..rings import as_matrix, slot_of, wait_full
+from .state import LINE, LINES, ROW_BOX, STRIP, Program, Work, line_origin
+
+PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))
+_WARPS, _ROWS = gl.constexpr(4), gl.constexpr(64)
+
+
+def encode_masks(masks: NDArray[np.bool_]) -> NDArray[np.int32]:
+    """For each mask: each warp's first line, the ends of their lines, and a word for each line and row."""
+    seen = masks.reshape(len(masks), _ROWS.value, -1, LINE.value)
+    needed = np.asarray(seen.reshape(len(masks), _WARPS.value, -1, *seen.shape[2:]).any((2, 4)))
+    ends = (needed.shape[2] - needed[..., ::-1].argmax(2)) * needed.any(2)
+    words = np.packbits(seen, -1, bitorder="little").view(np.uint16)[..., 0].transpose(0, 2, 1)
+    return np.concatenate([needed.argmax(2), ends, words.reshape(len(masks), -1)], 1, dtype=np.int32)
+
+
+class Own(NamedTuple):
+    """What is the same for a warp in all of a program's slabs."""
+
+    first: gl.tensor
+    count: gl.tensor
+    """Of its lines. It takes at least the usual number."""
+    shifts: gl.tuple
+    """For each, the biases and the mask as one thing to add."""
+
+
+@gluon.jit
+def tile_offsets() -> tuple:
+    return box_offsets(gl.arange(0, _ROWS, gl.SliceLayout(1, PRODUCT)), ROW_BOX)
+
+
+@gluon.jit
+def own_lines(program: Program, work: Work, B: gl.constexpr) -> Own:
+    HEIGHT: gl.constexpr = B.strips * LINES
+    walk, stage = program.walk, program.stage
+    warp = gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], gl.int32, is_pure=True, pack=1) // 32
+    mask = walk.masks + run_mask(walk, work.run).to(gl.int64) * (2 * _WARPS + HEIGHT * _ROWS)
+    first = gl.minimum(gl.load(mask + warp), HEIGHT - B.usual_lines)
+    words = mask + 2 * _WARPS + gl.arange(0, _ROWS, gl.SliceLayout(1, PRODUCT))
+    along, shifts = gl.arange(0, LINE, gl.SliceLayout(0, PRODUCT)), ()
+    for at in gl.static_range(B.most_lines):
+        line = gl.minimum(first + at, HEIGHT - 1)
+        seen = (gl.load(words + line * _ROWS)[:, None] >> pinned(along)[None, :] & 1) != 0
+        if len(B.biases) > 0:
+            slab, rows = (work.first[0], work.first[1], work.residue), (work.origin, tile_offsets())
+            columns = line_origin(work, line), box_offsets(along, STRIP)
+            bias = sum_biases(stage, pairs_of(stage, walk, slab, rows, columns, B, B.rows_are_keys, False), None, B, -1)
+        else:
+            bias = 0.0
+        shifts = shifts + (pinned(gl.where(seen, bias, float("-inf"))),)
+    return Own(first, gl.load(mask + _WARPS + warp) - first, shifts)
+
+
+@gluon.jit
+def await_slab(program: Program, own: Own, turn: gl.tensor, B: gl.constexpr) -> tuple:
+    """Its slot, and the warp's first line among all slots'. Unpinned, each address would be worked out apart."""
+    wait_full(program.ring, turn)
+    slot = pinned(slot_of(program.ring, turn))
+    return slot, pinned(slot * (B.strips * LINES) + own.first)
+
+
+@gluon.jit
+def held_rows(program: Program, SIDE: gl.constexpr, slot: gl.tensor) -> gl.tensor:
+    return as_matrix(program.buffers[SIDE].index(slot)).load(gl.DotOperandLayout(0, PRODUCT, 2))
+
+
+@gluon.jit
+def line_of(program: Program, SIDE: gl.constexpr, line: gl.tensor, B: gl.constexpr) -> gl.shared_memory_descriptor:
+    strips = program.buffers[SIDE]
+    SHARED: gl.constexpr = gl.NVMMASharedLayout(strips.layout.swizzle_byte_width, 16)
+    lines = strips._reinterpret(strips.dtype, [strips.shape[0] * LINES, LINE, B.width], SHARED)
+    return lines.index(line)
+
+
+@gluon.jit
+def products(rows: gl.tensor, line: gl.shared_memory_descriptor, start: gl.tensor) -> gl.tensor:
+    """Added to `start`, unless that is None."""
+    sums = gl.zeros([_ROWS, LINE], gl.float32, PRODUCT) if start is None else start
+    return mma_v2(rows, line.permute((1, 0)).load(gl.DotOperandLayout(1, PRODUCT, 2)), sums)
+
+
+@gluon.jit
+def scores_of(
+    program: Program, rows: gl.tensor, line: gl.shared_memory_descriptor, shift: gl.tensor, B: gl.constexpr
+) -> gl.tensor:
+    if B.explicit:
+        scores = score(products(rows, line, None), shift, program.scale, True)
+    else:
+        scores = products(rows, line, shift)
+    return scores
+
+
+@gluon.jit
+def add_weighted(sums: gl.tensor, weights: gl.tensor, line: gl.shared_memory_descriptor) -> gl.tensor:
+    rounded = unpack(pack(weights, line.dtype), line.dtype, PRODUCT)
+    return mma_v2(rounded, line.load(gl.DotOperandLayout(1, PRODUCT, 2)), sums)

@@ -1,0 +1,57 @@
+"""The warp that reads each slab's rows and halo."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
+
+from ...gpu.statistics import statistics_at
+from ...gpu.walk import box_offsets, class_offset, class_steps, is_inside
+from ..names import tma_load
+from ..rings import slot_of, wait_free
+from .state import LINES, RESULT, ROW_BOX, SCORER, STRIP, Program, Work, line_origin, next_slab, work_of
+
+
+@gluon.jit
+def _fetch_statistics(program: Program, work: Work, slot: gl.tensor, slab: gl.tuple, B: gl.constexpr) -> None:
+    """With 0 for padding. The slot is not full until they have landed. Queries that are rows count as one strip."""
+    ring, walk, stats = program.ring, program.walk, program.numbers
+    tokens = gl.arange(0, ring.buffers.shape[1], gl.BlockedLayout([1], [32], [1], [0]))
+    if B.rows_are_keys:
+        offsets, origin, extent = box_offsets(tokens, STRIP), work.corner, walk.columns
+    else:
+        offsets, origin, extent = box_offsets(tokens, ROW_BOX), work.origin, walk.rows
+    at = statistics_at(stats, walk, slab, origin, offsets, B)
+    for strip in gl.static_range(B.query_strips):
+        inside = is_inside((origin[0], origin[1] + strip * LINES, origin[2]), offsets, extent)
+        for which in gl.static_range(B.statistics):
+            buffer = ring.buffers.index((which * B.stages + slot) * B.query_strips + strip)
+            async_copy.async_copy_global_to_shared(buffer, at + which, inside)
+        at += LINES * class_steps(stats.strides, walk)[1]
+    async_copy.mbarrier_arrive(ring.full.index(slot), increment_count=False)
+
+
+@gluon.jit
+def _fetch(
+    program: Program, SIDE: gl.constexpr, slab: gl.tuple, origin: gl.tuple, slot: gl.tensor, place: gl.tensor
+) -> None:
+    at = class_offset(program.placements[SIDE], slab[0], slab[1], slab[2])
+    full, buffer = program.ring.full.index(slot), program.buffers[SIDE].index(place)
+    tma_load(program.descriptors[SIDE], [at, origin[0], origin[1], origin[2], 0], full, buffer)
+
+
+@gluon.jit
+def load(program: Program, B: gl.constexpr) -> None:
+    ring, work = program.ring, work_of(program)
+    batch, head = work.first
+    for turn in range(work.count):
+        slab, slot = (batch, head, work.residue), slot_of(ring, turn)
+        wait_free(ring, turn)
+        if B.statistics > 0:
+            _fetch_statistics(program, work, slot, slab, B)
+        mbarrier.expect(ring.full.index(slot), B.slot_bytes)
+        for side in gl.static_range(B.row_tensors):
+            _fetch(program, side, slab, work.origin, slot, slot)
+        for side in gl.static_range(SCORER, RESULT):
+            for strip in gl.static_range(B.strips):
+                _fetch(program, side, slab, line_origin(work, strip * LINES), slot, slot * B.strips + strip)
+        batch, head = next_slab(program, batch, head)

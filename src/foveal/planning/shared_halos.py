@@ -1,0 +1,86 @@
+"""Halos that a tile of 8×8 rows of a map shares, and when they pay.
+
+They are `hopper`'s form for small windows. A column is read about half as often as with the halos of 16 rows.
+"""
+
+from __future__ import annotations
+
+import functools
+import math
+
+import numpy as np
+
+from ..patterns.geometry import Geometry
+from .halos import halo_cost, problem_width, spans_of, tiled_cost
+from .plan import EACH_ALONE, Tiling
+from .problem import Problem
+from .scoring import TABLE
+
+ROW_BOX, STRIP = (1, 8, 8), (1, 2, 16)
+"""A halo is a stack of strips, each of two *lines* of 16 columns."""
+_FEWEST_STRIPS, _MOST_STRIPS = 4, 8
+_MOST_LINES, _MOST_KEY_LINES = 10, 14  # That a warp sees. Registers hold a mask for each, and in forward the scores.
+_RATES = {32: (210, 27.5), 64: (290, 85)}
+"""By the widest head dim served: an H200's picoseconds for a row and for each of its lines, forward and backward."""
+_FEWEST_TILES = 16  # Per multiprocessor. With fewer, the gain is less than the host's time for TMA's descriptors.
+
+
+@functools.lru_cache(maxsize=1024)
+def shared_tiling(geometry: Geometry) -> Tiling | None:
+    """With one box of columns for each tile, unless some halo is too large for that."""
+    depth, height, width = (
+        max(int(spans_of(part.axes[a], (side,)).max()) for part in geometry.parts) for a, side in enumerate(ROW_BOX)
+    )
+    strips = max(-(-height // STRIP[1]), _FEWEST_STRIPS)
+    if depth > STRIP[0] or strips > _MOST_STRIPS or width > STRIP[2]:
+        return None
+    return Tiling(geometry, ROW_BOX, (STRIP[0], strips * STRIP[1], STRIP[2]), True, EACH_ALONE)
+
+
+def lines_seen(geometry: Geometry) -> tuple[int, int]:
+    """By the two lines of a tile that a warp holds: usually, and at most."""
+    spans = np.sort(np.concatenate([spans_of(part.axes[1], (2,))[0] for part in geometry.parts]))
+    return int(spans[(len(spans) - 1) // 2]), int(spans[-1])
+
+
+def _fits(geometry: Geometry, most_lines: int) -> bool:
+    return shared_tiling(geometry) is not None and lines_seen(geometry)[1] <= most_lines
+
+
+def _tiles(geometry: Geometry) -> int:
+    return math.prod(-(-rows // side) for rows, side in zip(geometry.parts[0].rows, ROW_BOX, strict=True))
+
+
+def _cost(problem: Problem) -> float:
+    """As `tiled_cost`."""
+    geometry, (row, line) = problem.geometry, _RATES[problem_width(problem)]
+    return _tiles(geometry) * math.prod(ROW_BOX) * (row + lines_seen(geometry)[1] * line)
+
+
+def _can_share(problem: Problem) -> bool:
+    geometry, scoring = problem.geometry, problem.scoring
+    is_plain = scoring.softcap is None and [term.role for term in scoring.terms] in ([], [TABLE])
+    is_served = is_plain and problem.rule is None and problem.group == 1 and problem_width(problem) in _RATES
+    if problem.is_empty or not is_served or geometry.window is None or geometry.is_sequence:
+        return False
+    return max(geometry.window) <= STRIP[2] and _fits(geometry, _MOST_LINES)
+
+
+@functools.lru_cache(maxsize=1024)
+def shares(problem: Problem) -> bool:
+    """Whether `hopper` takes this form in forward."""
+    return _can_share(problem) and _cost(problem) < tiled_cost(problem, "hopper")
+
+
+@functools.lru_cache(maxsize=1024)
+def shares_in_backward(problem: Problem) -> bool:
+    """Windows shift at the edges, so keys there can have larger halos than any query."""
+    return shares(problem) and _fits(problem.geometry.transposed(), _MOST_KEY_LINES)
+
+
+def sharing_pays(problem: Problem) -> bool:
+    """Whether it should also beat the small-window kernel of `portable`."""
+    if problem.hardware is None or not shares(problem):
+        return False
+    tiles = problem.batch * problem.heads * math.prod(problem.geometry.dilation) * _tiles(problem.geometry)
+    return tiles >= _FEWEST_TILES * problem.hardware.multiprocessors and _cost(problem) < halo_cost(problem)
