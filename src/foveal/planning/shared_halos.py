@@ -22,7 +22,7 @@ _FEWEST_STRIPS, _MOST_STRIPS = 4, 8
 _MOST_LINES, _MOST_KEY_LINES = 10, 14  # That a warp sees. Registers hold a mask for each, and in forward the scores.
 _RATES = {32: (210, 27.5), 64: (290, 85)}
 """By the widest head dim served: an H200's picoseconds for a row and for each of its lines, forward and backward."""
-_FEWEST_TILES = 16  # Per multiprocessor. With fewer, the gain is less than the host's time for TMA's descriptors.
+_FEWEST_TILES = 32  # Per multiprocessor. With fewer, the gain is less than the host's time for TMA's descriptors.
 
 
 @functools.lru_cache(maxsize=1024)

@@ -26,12 +26,10 @@ from ..gpu.operands import per_row
 from ..gpu.resident import Table, resident_tables
 from ..gpu.stage import Bias, Stage, pair_strides, pair_unit, scale_of, table_shape
 from ..gpu.statistics import Form, Statistics, sink_gradient
-from ..gpu.streams import current_stream
 from .bias_kernels import block_gradients_kernel, box_sums_kernel, row_sums_kernel, table_kernel
 from .blueprint import INTERPRETER, Blueprint, Pass, cut_for
 from .launches import Launches, prepare
 from .slopes_kernel import slopes_kernel
-from .walking import Gather
 
 _row_sums, _box_sums, _table = Kernel(row_sums_kernel), Kernel(box_sums_kernel), Kernel(table_kernel)
 _block_gradients, _slopes = Kernel(block_gradients_kernel), Kernel(slopes_kernel)
@@ -195,27 +193,14 @@ def _of_table(call: Backward, table: Tensor, query_grad: Tensor | None) -> Tenso
     slabs, most_visits = _table_job(problem, blueprint)
     chunks, gather = math.ceil(problem.batch / slabs), launches.gather(slabs, heads)
     tables = _job_tables(problem, launches, most_visits)
-    grad = torch.empty_like(table)
+    grad, shape = torch.empty_like(table), table_shape(problem)
+    spacing = (1,) * RANK if problem.rule is None else problem.neighborhood[1]
+    reducer = _TableBlueprint(blueprint.rows, blueprint.columns)
     for part, (walk, jobs, visits) in enumerate(zip(launches.walks, tables[::2], tables[1::2], strict=True)):
         sums = table.new_empty((chunks * jobs.rows * heads, blueprint.rows, blueprint.columns))
         arguments = call.stats, problem.group, (jobs.address, visits.address, jobs.rows), (sums,)
         rest = walk, gather, call.stage, scale_of(problem)
         _box_sums.launch(stream, len(sums), blueprint, *launches.operands, *arguments, *rest)
-        _add_diagonals(problem, sums, grad, jobs, part, gather)
+        counts = jobs.rows, chunks, heads, part
+        _table.launch(stream, grad.numel(), reducer, sums, grad, jobs.address, *counts, shape, spacing, gather)
     return grad
-
-
-def table_from_sums(problem: Problem, tiling: Tiling, sums: list[Tensor], table: Tensor) -> Tensor:
-    """Its gradient, from each part's `[chunks of slabs * tiles * heads, rows, columns]`, where a tile has one box."""
-    grad, shapes = torch.empty_like(table), (tiling.geometry.row_shape, tiling.geometry.column_shape)
-    tables = resident_tables(_jobs, (tiling, None, 1), current_stream(problem.device))
-    for part, (each, jobs) in enumerate(zip(sums, tables[::2], strict=True)):
-        _add_diagonals(problem, each, grad, jobs, part, Gather(*tiling.boxes, *shapes, 1, 1))
-    return grad
-
-
-def _add_diagonals(problem: Problem, sums: Tensor, grad: Tensor, jobs: Table, part: int, gather: Gather) -> None:
-    spacing = (1,) * RANK if problem.rule is None else problem.neighborhood[1]
-    counts = jobs.rows, len(sums) // (jobs.rows * problem.heads), problem.heads, part
-    arguments = sums, grad, jobs.address, *counts, table_shape(problem), spacing, gather
-    _table.launch(current_stream(problem.device), grad.numel(), _TableBlueprint(*sums.shape[1:]), *arguments)

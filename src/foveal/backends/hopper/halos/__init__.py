@@ -22,12 +22,13 @@ from ...gpu.statistics import statistics
 from ...gpu.streams import current_stream
 from ...portable.blueprint import form_for
 from ...portable.refining import refine
-from ...portable.terms import Backward, table_from_sums, table_gives_queries, term_gradients
+from ...portable.terms import Backward, table_gives_queries, term_gradients
 from ..descriptors import Placement, Template, addressable, describe, template
 from .blueprint import PROGRAMS, ROWS, Pass, blueprint_for, slabs_per_program
 from .kernel import halo_kernel
 from .lines import encode_masks
 from .state import Deal, Sides
+from .table import room_for_sums, table_gradient
 
 _kernel = Kernel(halo_kernel)
 _UNUSED = None, Placement(0, 0, 0, 0, 0)
@@ -94,12 +95,12 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
         _kernel.launch(stream, programs, blueprint, *arguments)
 
 
-def _room_for_sums(problem: Problem, table: Tensor) -> list[Tensor]:
+def _table_sums(problem: Problem, table: Tensor) -> list[Tensor]:
     """For each part; or nothing where programs take too few slabs, and `portable`'s pass must add up several tiles."""
-    dealt, blueprint = list(_dealt(problem, "table and queries")), blueprint_for(problem, "table and queries")[0]
+    dealt = list(_dealt(problem, "table and queries"))
     if any(deal.slabs < FEWEST_SUMMED for _, deal, _ in dealt):
         return []
-    return [table.new_empty((programs, ROWS, blueprint.columns)) for _, _, programs in dealt]
+    return [room_for_sums(table, programs) for _, _, programs in dealt]
 
 
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
@@ -108,7 +109,7 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
     stats = statistics(problem, outputs, Incoming(grad, incoming.lse), form)
     if form.measured:
         refine(problem, inputs, grad, stats, stage)
-    sums = _room_for_sums(problem, inputs.terms[0]) if wanted.query and any(wanted.terms) else []
+    sums = _table_sums(problem, inputs.terms[0]) if wanted.query and any(wanted.terms) else []
     is_left = not sums and table_gives_queries(problem, wanted)
     dq, dk, dv, calls = query.new_empty(query.shape) if wanted.query else None, None, None, list[Call]()
     if wanted.key or wanted.value:
@@ -119,7 +120,6 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
         calls += _calls(problem, which, Sides(query, grad, key, value, dq, None), stats, stage, sums)
     _kernel.launch_all(current_stream(problem.device), calls)
     if sums:
-        cut = blueprint_for(problem, "table and queries")[1]
-        return Gradients(dq, dk, dv, [table_from_sums(problem, cut, sums, inputs.terms[0])])
+        return Gradients(dq, dk, dv, [table_gradient(inputs.terms[0], sums)])
     done = Backward(problem, inputs, outputs.lse, grad, stats, form, stage)
     return Gradients(dq, dk, dv, term_gradients(done, wanted, dq if is_left else None))

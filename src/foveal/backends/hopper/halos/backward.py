@@ -6,8 +6,19 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ...gpu.softmax import exponents
 from ...gpu.statistics import DELTA, NORMALISER, OFFSET
-from .lines import PRODUCT, Own, add_weighted, await_slab, held_rows, line_of, own_lines, products, scores_of
-from .state import CARRIER, LINE, LINES, ROW_CARRIER, ROW_SCORER, SCORER, Program, end_slab, next_slab, work_of
+from .lines import (
+    PRODUCT,
+    Own,
+    add_weighted,
+    await_slab,
+    held_rows,
+    line_of,
+    line_pairs,
+    own_lines,
+    products,
+    scores_of,
+)
+from .state import CARRIER, LINE, LINES, ROW_CARRIER, ROW_SCORER, SCORER, Program, Work, end_slab, next_slab, work_of
 
 
 @gluon.jit
@@ -45,16 +56,27 @@ def _add_line(
 
 
 @gluon.jit
-def _store_totals(totals: gl.tuple, program: Program, own: Own, B: gl.constexpr) -> None:
-    """As `[rows, columns]`, with zeros for the lines that a warp does not take."""
-    rows, along = gl.arange(0, 64, gl.SliceLayout(1, PRODUCT)), gl.arange(0, LINE, gl.SliceLayout(0, PRODUCT))
-    at = (
-        program.sums[0]
-        + gl.program_id(0).to(gl.int64) * (64 * B.columns)
-        + (rows[:, None] * B.columns + along[None, :])
-    )
-    for line in gl.static_range(B.strips * LINES):
-        gl.store(at + (own.first + line) % (B.strips * LINES) * LINE, totals[line] if line < len(totals) else 0.0)
+def _own_sums(program: Program) -> gl.tensor:
+    """`[entries of the table, rows]`"""
+    return program.sums[0] + gl.program_id(0).to(gl.int64) * program.stage.table_size * 64
+
+
+@gluon.jit
+def _clear_sums(program: Program) -> None:
+    """A row meets only some entries. Each slab's barriers order this before `_store_sums`."""
+    size, along = program.stage.table_size * 64, gl.arange(0, 512, gl.BlockedLayout([4], [32], [4], [0]))
+    for start in range(0, size, 512):
+        gl.store(_own_sums(program) + start + along, 0.0, start + along < size)
+
+
+@gluon.jit
+def _store_sums(totals: gl.tuple, program: Program, work: Work, own: Own, B: gl.constexpr) -> None:
+    rows = gl.arange(0, 64, gl.SliceLayout(1, PRODUCT))[:, None]
+    for at in gl.static_range(B.most_lines):
+        pairs = line_pairs(program, work, own.first + at, B)
+        entries = pairs.key_place + program.stage.table_size // 2 - pairs.query_place
+        counts = (own.shifts[at] != float("-inf")) & (entries >= 0) & (entries < program.stage.table_size)
+        gl.store(_own_sums(program) + (entries * 64 + rows), totals[at], counts)
 
 
 @gluon.jit
@@ -63,6 +85,8 @@ def differentiate(program: Program, B: gl.constexpr) -> None:
     own, zeros, totals = own_lines(program, work, B), gl.zeros([64, B.width], gl.float32, PRODUCT), ()
     for _line in gl.static_range(B.most_lines * B.for_table):
         totals = totals + (gl.zeros([64, LINE], gl.float32, PRODUCT),)
+    if B.for_table:
+        _clear_sums(program)
     batch, head = work.first
     for turn in range(work.count):
         slot, first = await_slab(program, own, turn, B)
@@ -77,8 +101,8 @@ def differentiate(program: Program, B: gl.constexpr) -> None:
             if at < own.count:
                 grads = _add_line(grads, program, rows, first + at, own.shifts[at], B)[0]
         totals, scaled = added, grads[0] * program.scale.factor
-        end_slab((scaled, grads[1]) if B.rows_are_keys else (scaled,), program, work, turn, (batch, head))
+        end_slab((scaled, grads[1]) if B.rows_are_keys else (scaled,), program, work, turn, (batch, head), True)
         batch, head = next_slab(program, batch, head)
     if B.for_table:
-        _store_totals(totals, program, own, B)
+        _store_sums(totals, program, work, own, B)
     tma.store_wait(0)

@@ -74,6 +74,11 @@ class Blueprint(Staged):
         return (self.row_tensors * ROWS + 2 * self.columns) * self.width * self.dtype.itemsize
 
     @property
+    def loader_registers(self) -> int:
+        """The statistics' addresses need more, which only the lightest passes can spare."""
+        return 40 if self.statistics and not self.biases and self.width == 32 else 24
+
+    @property
     def stages(self) -> int:
         results = self.results * ROWS * self.width * self.dtype.itemsize
         numbers = self.statistics * 4 * (self.columns if self.rows_are_keys else ROWS)

@@ -37,7 +37,7 @@ def attend(program: Program, B: gl.constexpr) -> None:
     for turn in range(work.count):
         sums, peak, total = _softmax(program, own, turn, B)
         factor, lse, normaliser = finish(peak, total, None, program.scale, B.explicit)
-        end_slab((sums * factor[:, None],), program, work, turn, (batch, head))
+        end_slab((sums * factor[:, None],), program, work, turn, (batch, head), False)
         at = within + (batch * strides.batch + head * strides.head)
         gl.store(numbers[0].data + at, lse, inside)
         if len(B.biases) > 0:

@@ -65,4 +65,4 @@ def halo_kernel(
     ring = Ring(stats, barriers(B.stages, WRITERS), barriers(B.stages, 1))
     program = Program(descriptors, placements, buffers, ring, numbers, sums, walk, deal, scale, stage)
     fence_async_shared()
-    gl.warp_specialize([(_compute, (program, B)), (load, (program, B))], [1], [24])
+    gl.warp_specialize([(_compute, (program, B)), (load, (program, B))], [1], [B.loader_registers])

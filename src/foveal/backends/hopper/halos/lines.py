@@ -13,7 +13,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
-from ...gpu.scores import pairs_of, sum_biases
+from ...gpu.scores import Pairs, pairs_of, sum_biases
 from ...gpu.softmax import score
 from ...gpu.walk import box_offsets, run_mask
 from ..pins import pack, pinned, unpack
@@ -49,6 +49,13 @@ def tile_offsets() -> tuple:
 
 
 @gluon.jit
+def line_pairs(program: Program, work: Work, line: gl.tensor, B: gl.constexpr) -> Pairs:
+    slab, rows = (work.first[0], work.first[1], work.residue), (work.origin, tile_offsets())
+    columns = line_origin(work, line), box_offsets(gl.arange(0, LINE, gl.SliceLayout(0, PRODUCT)), STRIP)
+    return pairs_of(program.stage, program.walk, slab, rows, columns, B, B.rows_are_keys, False)
+
+
+@gluon.jit
 def own_lines(program: Program, work: Work, B: gl.constexpr) -> Own:
     HEIGHT: gl.constexpr = B.strips * LINES
     walk, stage = program.walk, program.stage
@@ -58,14 +65,9 @@ def own_lines(program: Program, work: Work, B: gl.constexpr) -> Own:
     words = mask + 2 * _WARPS + gl.arange(0, _ROWS, gl.SliceLayout(1, PRODUCT))
     along, shifts = gl.arange(0, LINE, gl.SliceLayout(0, PRODUCT)), ()
     for at in gl.static_range(B.most_lines):
-        line = gl.minimum(first + at, HEIGHT - 1)
-        seen = (gl.load(words + line * _ROWS)[:, None] >> pinned(along)[None, :] & 1) != 0
-        if len(B.biases) > 0:
-            slab, rows = (work.first[0], work.first[1], work.residue), (work.origin, tile_offsets())
-            columns = line_origin(work, line), box_offsets(along, STRIP)
-            bias = sum_biases(stage, pairs_of(stage, walk, slab, rows, columns, B, B.rows_are_keys, False), None, B, -1)
-        else:
-            bias = 0.0
+        line = first + at
+        seen = (gl.load(words + line * _ROWS, line < HEIGHT, 0)[:, None] >> pinned(along)[None, :] & 1) != 0
+        bias = sum_biases(stage, line_pairs(program, work, line, B), None, B, -1) if len(B.biases) > 0 else 0.0
         shifts = shifts + (pinned(gl.where(seen, bias, float("-inf"))),)
     return Own(first, gl.load(mask + _WARPS + warp) - first, shifts)
 

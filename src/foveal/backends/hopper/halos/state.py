@@ -92,14 +92,23 @@ def line_origin(work: Work, line: gl.tensor) -> tuple:
 
 
 @gluon.jit
-def end_slab(results: gl.tuple, program: Program, work: Work, turn: gl.tensor, slab: gl.tuple) -> None:
-    """Start storing its results. Only writing them shows that all loads from its slot are over: see `release`."""
+def end_slab(
+    results: gl.tuple, program: Program, work: Work, turn: gl.tensor, slab: gl.tuple, EARLY: gl.constexpr
+) -> None:
+    """Start storing its results, and `release` its slot: after they are written, or early and after a further fence."""
     tma.store_wait(0)
-    barrier()
+    if EARLY:
+        fence_async_shared()
+        release(program.ring, turn)
+    else:
+        barrier()
     for which in gl.static_range(len(results)):
         as_matrix(program.buffers[RESULT + which].index(0)).store(results[which].to(program.buffers.result.dtype))
     fence_async_shared()
-    release(program.ring, turn)
+    if EARLY:
+        barrier()
+    else:
+        release(program.ring, turn)
     for which in gl.static_range(len(results)):
         at = class_offset(program.placements[RESULT + which], slab[0], slab[1], work.residue)
         place = [at, work.origin[0], work.origin[1], work.origin[2], 0]
