@@ -28,9 +28,8 @@ def _statistics(program: Program, place: gl.tensor, B: gl.constexpr) -> tuple:
     for which in gl.static_range(B.statistics):
         if B.rows_are_keys:
             lines = buffers._reinterpret(gl.float32, [buffers.shape[0] * LINES, LINE], buffers.layout)
-            loaded = lines.index(which * (B.stages * B.strips * LINES) + place).load(gl.SliceLayout(0, PRODUCT))[
-                None, :
-            ]
+            line = lines.index(which * (B.stages * B.strips * LINES) + place)
+            loaded = line.load(gl.SliceLayout(0, PRODUCT))[None, :]
         else:
             loaded = buffers.index(which * B.stages + place).load(gl.SliceLayout(1, PRODUCT))[:, None]
         numbers = numbers + (loaded,)
