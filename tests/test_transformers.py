@@ -337,6 +337,31 @@ def test_a_compiled_layer_takes_a_mask_from_outside():
     assert counter.frame_count == 1
 
 
+@pytest.mark.parametrize("made", ["inside", "outside"])
+@torch.no_grad()
+def test_compiled_code_sees_its_own_edit_to_a_mask(made):
+    (ours, eager), ids = twins("llama", num_hidden_layers=1), torch.randint(1, 50, (1, 6))
+    make = registered().masking_utils.create_causal_mask
+
+    def edited(model, mask):
+        mask = make(model.config, torch.zeros(1, 6, 32), None, None) if mask is None else mask
+        mask[..., 3:, 1].fill_(torch.finfo(mask.dtype).min)
+        return model(ids, attention_mask=mask, use_cache=False).logits
+
+    torch.compiler.reset()
+    mask = make(ours.config, torch.zeros(1, 6, 32), None, None) if made == "outside" else None
+    assert_close(torch.compile(edited, fullgraph=True, backend="aot_eager")(ours, mask), edited(eager, None))
+
+
+@pytest.mark.thorough
+def test_a_compiled_checkpoint_reads_a_mask_from_outside():
+    (ours, eager), inputs = twins("bloom"), left_padded() | {"use_cache": False}
+    torch.compiler.reset()
+    ours.train().gradient_checkpointing_enable({"use_reentrant": False})
+    ours.transformer.h[0] = torch.compile(ours.transformer.h[0], fullgraph=True, backend="aot_eager")
+    assert_close(ours(**inputs).logits, eager(**inputs).logits)
+
+
 def test_layers_share_their_plans(monkeypatch):
     model, prepared = twins("gemma2", num_hidden_layers=4)[0], []
     from foveal.integrations._transformers import pairs

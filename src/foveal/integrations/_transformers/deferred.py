@@ -7,11 +7,14 @@ All of them handle the float mask of eager attention, so that is what these stan
 from __future__ import annotations
 
 import math
+import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch._dynamo.comptime import comptime
+from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.utils._pytree import tree_map_only
 
 from .pairs import Pairs
@@ -55,11 +58,17 @@ class Deferred(Tensor):
 
     def _dense(self) -> Tensor:
         """Once it is out, it may be edited in place, so it replaces the pairs."""
-        if torch.compiler.is_compiling():
-            return self._make() if self._made is None else self._made
         if self._made is None:
+            if torch.compiler.is_dynamo_compiling() and _is_in_a_subgraph():
+                return self._make()
             self._made, self._foveal_pairs = self._make(), None
         return self._made
+
+
+@torch.compiler.assume_constant_result
+def _is_in_a_subgraph() -> bool:
+    """Such as a checkpoint, which may change nothing outside itself."""
+    return not InstructionTranslator.current_tx().output.is_root_tracer()
 
 
 def _is_being_inspected() -> bool:
@@ -87,10 +96,30 @@ def labelled(mask: Tensor, pairs: Pairs) -> Tensor:
     return mask
 
 
+_traced = threading.local()
+
+
+def _note_edits(context: Any) -> None:
+    """Dynamo's stand-in for a tensor counts the edits within the graph. Traced code itself cannot branch on that."""
+    _traced.is_edited = context.get_local("mask").as_fake()._version > 0
+
+
+@torch.compiler.assume_constant_result
+def _noted() -> bool:
+    return _traced.is_edited
+
+
+def _is_edited(mask: Tensor) -> bool:
+    if torch.compiler.is_dynamo_compiling():
+        comptime(_note_edits)
+        return _noted()
+    return not torch.compiler.is_compiling() and hasattr(mask, "_foveal_version") and mask._foveal_version != mask._version
+
+
 def pairs_of(mask: Tensor) -> Pairs | None:
-    if not torch.compiler.is_compiling() and hasattr(mask, "_foveal_version") and mask._foveal_version != mask._version:
+    if not hasattr(mask, "_foveal_pairs") or (not isinstance(mask, Deferred) and _is_edited(mask)):
         return None
-    return mask._foveal_pairs if hasattr(mask, "_foveal_pairs") else None
+    return mask._foveal_pairs
 
 
 def dense(mask: Tensor) -> Tensor:
