@@ -320,6 +320,9 @@ OF_ONE_PAIR = {
     "unpacked": lambda places, table: lambda b, h, i, j: sum(places[i] - places[j]) > b,
     "rows": lambda places, table: lambda b, h, i, j: table[b][i] == table[b][j],
     "dot": lambda places, table: lambda b, h, i, j: torch.dot(places[i], places[j]) > 9,
+    "softmax": lambda places, table: lambda b, h, i, j: (places[i].softmax(0) * places[j]).sum(-1) > 2.6,
+    "sorted": lambda places, table: lambda b, h, i, j: (places[i].sort(dim=0).values <= places[j]).all(-1),
+    "flipped": lambda places, table: lambda b, h, i, j: (places[i].flip(0) <= places[j]).all(-1),
     "last axis": lambda places, table: lambda b, h, i, j: (places[i] - places[j]).norm(dim=-1) < 4,
 }
 
@@ -339,9 +342,22 @@ def test_a_mapped_predicate_is_prepared_for_any_batch_that_it_does_not_read():
     torch.testing.assert_close(foveal.attention(x, x, x, prepared), foveal.attention(x, x, x, Causal()))
 
 
-def test_a_predicate_may_be_written_for_pieces():
-    pattern = Predicate(lambda b, h, i, j: i[0, 0] >= j.flatten()[None] * int(j.min() >= 0))
-    assert torch.equal(pattern.to_dense(5), Causal().to_dense(5))
+@pytest.mark.parametrize(
+    "fn",
+    [
+        lambda b, h, i, j: i[0, 0] >= j.flatten()[None] * int(j.min() >= 0),
+        lambda b, h, i, j: i >= j + b.flatten().view(len(b), 1, 1, 1),
+        lambda b, h, i, j: torch.isin(i - j, torch.arange(5).to(i)),
+        lambda b, h, i, j: torch.stack([torch.isin(i - j, torch.arange(5)), i >= j]).all(0),
+        lambda b, h, i, j: b.new_ones((), dtype=torch.bool) & (i >= j),
+    ],
+)
+def test_a_predicate_that_can_take_whole_pieces_gets_them(fn):
+    """Mapped, an operation without a batching rule would loop over the pairs."""
+    axes = []
+    pattern = Predicate(lambda *indices: axes.append(indices[2].ndim) or fn(*indices))
+    assert torch.equal(pattern.to_dense(5)[0, 0], Causal().to_dense(5)[0, 0])
+    assert axes[-1] == 4
 
 
 def test_a_predicate_may_change_its_indices():

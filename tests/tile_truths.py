@@ -1,6 +1,7 @@
 """Applications that take numbers for truths, with what each adds to `x = [0, 1, 2, 3]` for `k = 3` and `f = 1.5`."""
 
 import torch
+import triton
 
 from foveal import tile
 from foveal.tile import Symbol, Tensor
@@ -54,8 +55,17 @@ def indices(x, k, f, out):
     out = x + x.source[int(f)] + x.source[min(WIDTH, 2)] + last
 
 
+def constants(x, k, f, out):
+    """Known only to Triton's compiler, they keep their values."""
+    total = x + ntl.arange(0, int(triton.next_power_of_2(WIDTH))) + (min(WIDTH, 2) or 7)
+    ntl.static_assert(not triton.cdiv(WIDTH, 8) - 1)
+    for turn in ntl.static_range(3):
+        total += 10 * (turn or 7)
+    out = total + ((total.shape[0] == 4 and 200) or 400) + (min(WIDTH, 1) and f)
+
+
 def everything(x, k, f, out):
-    for application in loops, logic, membership, conversions, indices:
+    for application in loops, logic, membership, conversions, indices, constants:
         application(x, k, f, out)
         x = out
 
@@ -66,4 +76,5 @@ ADDED = {
     membership: [19, 23, 23, 19],
     conversions: [10.5, 11.5, 11.5, 11.5],
     indices: [6] * 4,
+    constants: [303.5, 304.5, 305.5, 306.5],
 }

@@ -169,7 +169,7 @@ def _tried(fn: Function, device: torch.device) -> tuple[Function, tuple[int, int
             return over_pairs, reads(over_pairs)
         raise
     if has_mixed:
-        with contextlib.suppress(IndexError, RuntimeError, ValueError):  # Then it is written for pieces.
+        with contextlib.suppress(Exception):  # Then it is written for pieces.
             return over_pairs, reads(over_pairs)
     return fn, sizes
 

@@ -113,7 +113,9 @@ def _is_edited(mask: Tensor) -> bool:
     if torch.compiler.is_dynamo_compiling():
         comptime(_note_edits)
         return _noted()
-    return not torch.compiler.is_compiling() and hasattr(mask, "_foveal_version") and mask._foveal_version != mask._version
+    return (
+        not torch.compiler.is_compiling() and hasattr(mask, "_foveal_version") and mask._foveal_version != mask._version
+    )
 
 
 def pairs_of(mask: Tensor) -> Pairs | None:

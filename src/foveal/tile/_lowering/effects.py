@@ -20,9 +20,14 @@ def has_raw_access(nodes: Iterable[ast.AST], body: Body) -> bool:
             return True
         while isinstance(callee, ast.Attribute):
             callee = callee.value
-        if isinstance(callee, ast.Name) and body.imports.get(callee.id, math) is not math:
+        if isinstance(callee, ast.Name) and not _is_pure(body.imports.get(callee.id, math)):
             return True
     return False
+
+
+def _is_pure(imported: object) -> bool:
+    """`triton.cdiv` and `next_power_of_2` are such functions too, which run at compile time."""
+    return imported is math or type(imported).__name__ == "ConstexprFunction"
 
 
 def is_raw(value: Value, body: Body) -> bool:

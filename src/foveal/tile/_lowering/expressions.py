@@ -270,13 +270,18 @@ class Expressions(Context):
             if kept and (self.effects != effects or has_raw_access(self.statements[count:], self.body)):
                 raise self.error("a function with side effects or raw accesses cannot follow `and` or `or`: use `if`")
             is_decisive = isinstance(value, Static) and bool(value.value) == isinstance(node.op, ast.Or)
-            if is_decisive or not isinstance(value, Static) or (operand is node.values[-1] and not kept):
+            is_result = operand is node.values[-1] and (not kept or (isinstance(node.op, ast.And) and not is_test))
+            if is_decisive or is_result or not isinstance(value, Static):
                 kept.append(value)
             if is_decisive:
                 break
         if not is_test and (chosen := self._defaulted([each for each in kept if each is not value], node.op, value)):
             return chosen
-        return kept[0] if len(kept) == 1 else Code(truths.joined(self, node.op, [self.code(value) for value in kept]))
+        return (
+            kept[0]
+            if len(kept) == 1
+            else Code(truths.joined(self, node.op, [self.code(each) for each in kept], is_test))
+        )
 
     def _defaulted(self, earlier: list[Value], op: ast.boolop, last: Value) -> Value | None:
         """`scale or 1.0` for a scalar parameter, where Triton would keep only the truth of the two."""

@@ -37,18 +37,23 @@ def converted(context: Context, node: ast.expr, kind: type) -> ast.expr:
         return of_constant
     if has_raw_access([node], context.body):  # It must run once.
         return of_tensor
-    return ast.IfExp(call("isinstance", node, parsed("tl.tensor")), of_tensor, of_constant)
+    return ast.IfExp(_is_tensor(node), of_tensor, of_constant)
 
 
 def opposite(context: Context, node: ast.expr) -> ast.expr:
     return _negated(node if is_fixed(context, node) else _truth(context, node))
 
 
-def joined(context: Context, op: ast.boolop, operands: list[ast.expr]) -> ast.expr:
-    """After constants alone, the last operand keeps its value, as in Python."""
+def joined(context: Context, op: ast.boolop, operands: list[ast.expr], is_test: bool) -> ast.expr:
+    """As in Python up to the first tensor, from which on only truths count."""
     if all(is_fixed(context, each) for each in operands[:-1]):
         return ast.BoolOp(op, operands)
-    return ast.BoolOp(op, [_truth(context, each) for each in operands])
+    first, *others = operands
+    if is_test or all(map(_is_bool, operands)) or has_raw_access([first], context.body):
+        return ast.BoolOp(op, [_truth(context, each) for each in operands])
+    rest = joined(context, op, others, is_test) if len(others) > 1 else others[0]
+    of_tensor = ast.BoolOp(op, [call("tl.cast", first, parsed("tl.int1")), *[_truth(context, each) for each in others]])
+    return ast.IfExp(_is_tensor(first), of_tensor, ast.BoolOp(op, [first, rest]))
 
 
 def membership(context: Context, node: ast.expr, op: ast.In | ast.NotIn, items: list[ast.expr]) -> ast.expr:
@@ -69,6 +74,10 @@ def loop_test(node: ast.expr) -> ast.expr:
 
 def _truth(context: Context, node: ast.expr) -> ast.expr:
     return node if _is_bool(node) else converted(context, node, bool)
+
+
+def _is_tensor(node: ast.expr) -> ast.expr:
+    return call("isinstance", node, parsed("tl.tensor"))
 
 
 def _negated(node: ast.expr) -> ast.expr:
