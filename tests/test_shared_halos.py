@@ -187,6 +187,7 @@ def test_a_warps_lines_hold_all_that_it_sees(size, stride, transposed):
         (Neighborhood(7), (16, 60, 90, 4, 64), "hopper", True),
         (Neighborhood((1, 7, 7)), (4, 16, 32, 32, 4, 64), "hopper", True),
         (Neighborhood(7), (1, 56, 56, 4, 32), "portable", False),
+        (Neighborhood(3), (64, 50, 50, 4, 16), "portable", False),
         (Neighborhood(7), (2048, 9, 9, 4, 32), "portable", False),
         (Neighborhood(13), (128, 56, 56, 4, 32), "portable", False),
         (Neighborhood(16, stride=16), (128, 64, 64, 4, 64), "hopper", False),

@@ -23,6 +23,7 @@ _MOST_LINES, _MOST_KEY_LINES = 10, 14  # That a warp sees. Registers hold a mask
 _RATES = {32: (210, 27.5), 64: (290, 85)}
 """By the widest head dim served: an H200's picoseconds for a row and for each of its lines, forward and backward."""
 _FEWEST_TILES = 32  # Per multiprocessor. With fewer, the gain is less than the host's time for TMA's descriptors.
+_NARROW_DIM = 16  # Up to which `portable` can be faster than its rates say, as its kernels are only that wide.
 
 
 @functools.lru_cache(maxsize=1024)
@@ -80,7 +81,7 @@ def shares_in_backward(problem: Problem) -> bool:
 
 def sharing_pays(problem: Problem) -> bool:
     """Whether it should also beat the small-window kernel of `portable`."""
-    if problem.hardware is None or not shares(problem):
+    if problem.hardware is None or max(problem.dim, problem.value_dim) <= _NARROW_DIM or not shares(problem):
         return False
     tiles = problem.batch * problem.heads * math.prod(problem.geometry.dilation) * _tiles(problem.geometry)
     return tiles >= _FEWEST_TILES * problem.hardware.multiprocessors and _cost(problem) < halo_cost(problem)
