@@ -277,6 +277,19 @@ def test_a_repeated_step_gives_what_a_first_one_does(name):
 
 
 @pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64])
+def test_a_table_that_is_converted_is_replayed_with_its_new_values(dtype):
+    def step(query, key, value, table):
+        return foveal.attention(query, key, value, WINDOW, bias=foveal.RelativeBias(table))
+
+    inputs = [[*_leaves(), torch.randn(4, 9, 9, device="cuda", dtype=dtype).requires_grad_()] for _ in range(OFTEN)]
+    *_, got = (_with_gradients(step, leaves) for leaves in inputs)
+    assert _replays() == 2
+    replay._known.clear()
+    assert all(map(torch.equal, got, _with_gradients(step, inputs[-1])))
+
+
+@pytest.mark.gpu
 @pytest.mark.parametrize("own_streams", [False, True])
 def test_threads(own_streams):
     def work(tensors):

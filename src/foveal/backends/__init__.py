@@ -91,6 +91,10 @@ def empty_outputs(problem: Problem, query: torch.Tensor) -> Outputs:
 
 
 def forward(problem: Problem, named: str | None, inputs: Inputs) -> Outputs:
+    if problem.is_empty and is_keyless(problem):
+        problem, inputs = with_a_hidden_key(problem, inputs)
+    if inputs.terms:  # Outside the replay, which could not repeat a conversion.
+        inputs = inputs._replace(terms=prepared(problem, inputs.terms))
     query, key, value, terms, selection = inputs
     if selection is not None:
         return _forward(problem, named, inputs)
@@ -101,13 +105,9 @@ def _forward(problem: Problem, named: str | None, inputs: Inputs) -> Outputs:
     if _is_elsewhere(problem):
         with torch.cuda.device(problem.device):
             return _forward(problem, named, inputs)
-    if problem.is_empty and is_keyless(problem):
-        problem, inputs = with_a_hidden_key(problem, inputs)
     outputs = empty_outputs(problem, inputs.query)
-    if inputs.terms:
-        inputs = inputs._replace(terms=prepared(problem, inputs.terms))
-        if problem.scoring.biases:
-            outputs = outputs._replace(normaliser=torch.empty_like(outputs.lse))
+    if inputs.terms and problem.scoring.biases:
+        outputs = outputs._replace(normaliser=torch.empty_like(outputs.lse))
     if problem.is_empty:
         choose(problem, named)
         normaliser = None if outputs.normaliser is None else outputs.normaliser.fill_(1)
@@ -132,6 +132,30 @@ def backward(
 ) -> Gradients:
     if forbids_rounded_sums(problem.dtype):
         wanted = wanted._replace(measured=True)
+    terms = inputs.terms
+    if problem.is_empty:
+        grads = _empty_backward(problem, named, inputs, outputs, incoming, wanted)
+    else:
+        ready = inputs._replace(terms=prepared(problem, terms)) if terms else inputs
+        grads = _replayed_backward(problem, named, ready, outputs, incoming, wanted)
+    return grads._replace(terms=restored(terms, grads.terms, wanted.terms)) if terms else grads
+
+
+def _empty_backward(
+    problem: Problem, named: str | None, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted
+) -> Gradients:
+    dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in inputs[:3])
+    if not is_keyless(problem):
+        return Gradients(dq, dk, dv, [None] * len(inputs.terms))
+    reach = [want and place not in problem.scoring.biases for place, want in enumerate(wanted.terms)]
+    problem, inputs = with_a_hidden_key(problem, inputs)
+    grads = backward(problem, named, inputs, outputs, incoming, wanted._replace(key=False, value=False, terms=reach))
+    return Gradients(grads.query, dk, dv, grads.terms)
+
+
+def _replayed_backward(
+    problem: Problem, named: str | None, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted
+) -> Gradients:
     arguments = problem, named, inputs, outputs, incoming, wanted
     if inputs.selection is not None:
         return _backward(*arguments)
@@ -160,23 +184,9 @@ def _backward(
     if _is_elsewhere(problem):
         with torch.cuda.device(problem.device):
             return _backward(problem, named, inputs, outputs, incoming, wanted)
-    terms = inputs.terms
-    if problem.is_empty:
-        dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in inputs[:3])
-        if not is_keyless(problem):
-            return Gradients(dq, dk, dv, restored(terms, [None] * len(terms), wanted.terms))
-        reach = [want and place not in problem.scoring.biases for place, want in enumerate(wanted.terms)]
-        problem, inputs = with_a_hidden_key(problem, inputs)
-        reached = wanted._replace(key=False, value=False, terms=reach)
-        grads = _backward(problem, named, inputs, outputs, incoming, reached)
-        return Gradients(grads.query, dk, dv, restored(terms, grads.terms, wanted.terms))
     normaliser = None if outputs.normaliser is None else outputs.normaliser.contiguous()
     outputs = Outputs(outputs.out.contiguous(), outputs.lse.contiguous(), normaliser)
     if inputs.selection is not None and inputs.selection.rule.has_padding:
         query, grad = (inputs.selection.cleared(tensor, of_keys=False) for tensor in (inputs.query, incoming.out))
         inputs, incoming = inputs.cleared()._replace(query=query), incoming._replace(out=grad)
-    if not terms:
-        return _serve(problem, named, "backward", inputs, outputs, incoming, wanted)
-    inputs = inputs._replace(terms=prepared(problem, terms))
-    grads = _serve(problem, named, "backward", inputs, outputs, incoming, wanted)
-    return grads._replace(terms=restored(terms, grads.terms, wanted.terms))
+    return _serve(problem, named, "backward", inputs, outputs, incoming, wanted)
