@@ -101,6 +101,34 @@ def test_views(sharing):
     compare([each[:, :, :20] for each in inputs], Neighborhood(7), backend="hopper", grad=grad)
 
 
+@pytest.mark.parametrize("names", ["", "table"])
+def test_the_lse_without_a_gradient_or_with_a_view_as_one(sharing, names):
+    inputs, pattern = sharing.inputs((29, 22), dim=32), Neighborhood(7, dilation=(2, 3))
+    options = make_options(sharing, inputs, pattern, names)
+    compare(inputs, pattern, backend="hopper", **options)
+    query, key, value = (each.requires_grad_() for each in inputs)
+    _, lse = foveal.attention(query, key, value, pattern, return_lse=True, backend="hopper", **options)
+    spread = torch.randn(lse.shape[-1], 1, 45, device="cuda")[..., 1::2].movedim(0, -1).expand_as(lse)
+    got, want = (torch.autograd.grad(lse, key, grad, retain_graph=True)[0] for grad in (spread, spread.contiguous()))
+    assert want.any()
+    assert torch.equal(got, want)
+
+
+def test_deltas_do_not_come_from_the_rounded_output(sharing, forbid_rounded_sums):
+    """Two keys tie, with values a step apart. From their rounded mean, the gradients would be 0 and 32 steps."""
+    step = torch.finfo(sharing.dtype).eps
+    query, key, value = (torch.ones_like(each) for each in sharing.inputs((9, 2), dim=32))
+    value[:, :, 1] += step
+    key.zero_().requires_grad_()
+    for is_query_wanted in True, False:
+        if not is_query_wanted:  # Without the queries' pass, it takes the switch.
+            forbid_rounded_sums()
+        query.requires_grad_(is_query_wanted)
+        out = foveal.attention(query, key, value, Neighborhood((1, 2)), scale=1.0, backend="hopper")
+        (grad,) = torch.autograd.grad(out, key, torch.ones_like(out))
+        assert (grad.movedim(2, -1).cpu() / step - torch.tensor([-16, 16])).abs().max() < 0.1
+
+
 def test_without_rounded_sums(sharing, forbid_rounded_sums):
     forbid_rounded_sums()
     check(sharing, sharing.inputs((27, 20), dim=32), Neighborhood(7), "table")

@@ -72,6 +72,14 @@ class _Blueprint:
         return {"num_warps": 4}
 
 
+def empty_statistics(problem: Problem, lse: Tensor, normalised: bool) -> Statistics:
+    tokens, spacing = problem.geometry.row_shape, problem.geometry.dilation[-1]
+    places = *tokens[:2], spacing, -(-tokens[2] // spacing)
+    data = lse.new_empty((problem.batch, problem.heads, *places, 4 if normalised else 2))
+    batch, head, x, y, z = data.stride()[:5]
+    return Statistics(data, Strides(batch, x, y, z, head, 1))
+
+
 def statistics(
     problem: Problem,
     outputs: Outputs,
@@ -99,11 +107,7 @@ def statistics(
         cleared_dim=cleared,
         cleared_width=width_of(cleared),
     )
-    spacing = problem.geometry.dilation[-1]
-    places = *tokens[:2], spacing, -(-tokens[2] // spacing)
-    data = outputs.lse.new_empty((problem.batch, problem.heads, *places, 4 if blueprint.normalised else 2))
-    batch, head, x, y, z = data.stride()[:5]
-    result = Statistics(data, Strides(batch, x, y, z, head, 1))
+    result = empty_statistics(problem, outputs.lse, blueprint.normalised)
     _kernel.launch(
         current_stream(problem.device),
         problem.batch * problem.heads * -(-queries // blueprint.rows),
@@ -116,7 +120,7 @@ def statistics(
         result,
         outputs.lse if clear is None else clear,
         tokens,
-        spacing,
+        problem.geometry.dilation[-1],
         problem.heads,
     )
     return result

@@ -18,22 +18,22 @@ from ...gpu.launch import Call, Kernel
 from ...gpu.operands import per_row
 from ...gpu.resident import Walk, walks
 from ...gpu.stage import Stage, scale_of, stage_for
-from ...gpu.statistics import statistics
+from ...gpu.statistics import Statistics, empty_statistics, statistics
 from ...gpu.streams import current_stream
 from ...portable.blueprint import form_for
 from ...portable.refining import refine
 from ...portable.terms import Backward, table_gives_queries, term_gradients
 from ..descriptors import Placement, Template, addressable, describe, template
-from .blueprint import PROGRAMS, ROWS, Pass, blueprint_for, slabs_per_program
+from .blueprint import PROGRAMS, ROWS, Blueprint, Pass, blueprint_for, slabs_per_program
 from .kernel import halo_kernel
 from .lines import encode_masks
-from .state import Deal, Sides
+from .state import Deal, Sides, Sources
 from .table import room_for_sums, table_gradient
 
 _kernel = Kernel(halo_kernel)
 _UNUSED = None, Placement(0, 0, 0, 0, 0)
 FEWEST_SUMMED = 8
-"""A program's sums for a table take about as much memory as the query's gradient in float32 for that many slabs."""
+"""A program's sums for a table take less memory than the query's gradient in float32 for that many slabs."""
 
 
 def tiling(problem: Problem) -> Tiling:
@@ -68,10 +68,10 @@ def _dealt(problem: Problem, which: Pass) -> Iterator[tuple[Walk, Deal, int]]:
 
 
 def _calls(
-    problem: Problem, which: Pass, tensors: Sides, numbers: Any, stage: Stage | tuple[()], sums: Any = None
+    problem: Problem, blueprint: Blueprint, tensors: Sides, numbers: Any, stage: Stage | tuple[()], sums: Any = None
 ) -> Iterator[Call]:
     """`sums` has a tensor for each part, if the pass is for a table."""
-    blueprint, layouts = blueprint_for(problem, which)[0], [None if t is None else Layout.of(t) for t in tensors]
+    which, layouts = blueprint.which, [None if t is None else Layout.of(t) for t in tensors]
     parts = zip(_dealt(problem, which), _templates(problem, which, *layouts), strict=True)
     for at, ((walk, deal, programs), (templates, placements)) in enumerate(parts):
         descriptors = [each and describe(each, tensor) for each, tensor in zip(templates, tensors, strict=True)]
@@ -90,8 +90,8 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     query, key, value = _addressable(problem, *inputs[:3])
     numbers = tuple(per_row(tensor, problem.geometry.row_shape) for tensor in outputs[1:] if tensor is not None)
     tensors, stage = Sides(query, None, key, value, outputs.out, None), stage_for(problem, inputs.terms, None)
-    stream = current_stream(problem.device)
-    for programs, blueprint, arguments in _calls(problem, "forward", tensors, numbers, stage):
+    stream, (blueprint, _) = current_stream(problem.device), blueprint_for(problem, "forward")
+    for programs, _, arguments in _calls(problem, blueprint, tensors, numbers, stage):
         _kernel.launch(stream, programs, blueprint, *arguments)
 
 
@@ -103,21 +103,31 @@ def _table_sums(problem: Problem, table: Tensor) -> list[Tensor]:
     return [room_for_sums(table, programs) for _, _, programs in dealt]
 
 
+def _sources(problem: Problem, outputs: Outputs, incoming: Incoming, stats: Statistics) -> Sources:
+    lse, tokens = outputs.lse, problem.geometry.row_shape
+    normaliser, grad = (lse if tensor is None else tensor for tensor in (outputs.normaliser, incoming.lse))
+    return Sources(per_row(lse, tokens), normaliser, per_row(grad, tokens), stats)
+
+
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
     query, key, value, grad = _addressable(problem, *inputs[:3], incoming.out)
-    form, stage = form_for(problem, False, wanted.measured), stage_for(problem, inputs.terms, None)
-    stats = statistics(problem, outputs, Incoming(grad, incoming.lse), form)
-    if form.measured:
-        refine(problem, inputs, grad, stats, stage)
     sums = _table_sums(problem, inputs.terms[0]) if wanted.query and any(wanted.terms) else []
     is_left = not sums and table_gives_queries(problem, wanted)
+    form, stage = form_for(problem, False, wanted.measured), stage_for(problem, inputs.terms, None)
     dq, dk, dv, calls = query.new_empty(query.shape) if wanted.query else None, None, None, list[Call]()
+    if wanted.query and not is_left:
+        stats = empty_statistics(problem, outputs.lse, outputs.normaliser is not None)
+        blueprint, _ = blueprint_for(problem, "table and queries" if sums else "queries", incoming.lse is not None)
+        sources = _sources(problem, outputs, incoming, stats)
+        calls += _calls(problem, blueprint, Sides(query, grad, key, value, dq, None), sources, stage, sums)
+    else:
+        stats = statistics(problem, outputs, Incoming(grad, incoming.lse), form)
+        if form.measured:
+            refine(problem, inputs, grad, stats, stage)
     if wanted.key or wanted.value:
         dk, dv = key.new_empty(key.shape), value.new_empty(value.shape)
-        calls += _calls(problem, "keys", Sides(key, value, query, grad, dk, dv), stats, stage)
-    if wanted.query and not is_left:
-        which: Pass = "table and queries" if sums else "queries"
-        calls += _calls(problem, which, Sides(query, grad, key, value, dq, None), stats, stage, sums)
+        blueprint, _ = blueprint_for(problem, "keys")
+        calls += _calls(problem, blueprint, Sides(key, value, query, grad, dk, dv), stats, stage)
     _kernel.launch_all(current_stream(problem.device), calls)
     if sums:
         return Gradients(dq, dk, dv, [table_gradient(inputs.terms[0], sums)])

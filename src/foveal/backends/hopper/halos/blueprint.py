@@ -20,6 +20,7 @@ Pass = Literal["forward", "keys", "queries", "table and queries"]
 
 PROGRAMS = 2  # Per multiprocessor.
 ROWS = math.prod(ROW_BOX)
+SUMMED_ROWS = ROWS // 2  # In a program's sums for a table.
 _ROOM = 112 << 10  # Bytes of shared memory for each.
 _MOST_STAGES = 2
 _MOST_SLABS = 32  # Per program.
@@ -36,6 +37,8 @@ class Blueprint(Staged):
     most_lines: int
     """That a warp sees. Keys near an edge are seen by more than most, and only their warps take the rest."""
     explicit: bool
+    has_grad_lse: bool
+    """Only the queries' pass reads it."""
 
     aligned: ClassVar[bool] = True
     options: ClassVar[dict[str, int]] = {"num_warps": 4, "maxnreg": 256 // PROGRAMS}
@@ -75,8 +78,8 @@ class Blueprint(Staged):
 
     @property
     def loader_registers(self) -> int:
-        """The statistics' addresses need more, which only the lightest passes can spare."""
-        return 40 if self.statistics and not self.biases and self.width == 32 else 24
+        """The addresses of a halo's statistics need more, which only the lightest pass can spare."""
+        return 40 if self.rows_are_keys and not self.biases and self.width == 32 else 24
 
     @property
     def stages(self) -> int:
@@ -86,7 +89,7 @@ class Blueprint(Staged):
 
 
 @functools.lru_cache(maxsize=1024)
-def blueprint_for(problem: Problem, which: Pass) -> tuple[Blueprint, Tiling]:
+def blueprint_for(problem: Problem, which: Pass, has_grad_lse: bool = False) -> tuple[Blueprint, Tiling]:
     tiling = shared_tiling(problem.geometry.transposed() if which == "keys" else problem.geometry)
     assert tiling is not None, "the caller has checked that the halos fit"
     usual, most = lines_seen(tiling.geometry)
@@ -99,6 +102,7 @@ def blueprint_for(problem: Problem, which: Pass) -> tuple[Blueprint, Tiling]:
         usual_lines=usual if which == "keys" else most,
         most_lines=most,
         explicit=must_be_explicit(problem),
+        has_grad_lse=has_grad_lse,
     )
     return blueprint, tiling
 

@@ -7,16 +7,19 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared
 from ...gpu.resident import Walk
 from ...gpu.softmax import Scale
 from ..rings import Ring, barriers, boxes_for
-from .backward import differentiate
 from .forward import attend
+from .keys import differentiate_keys
 from .loader import load
+from .queries import differentiate_queries
 from .state import LINE, LINES, Deal, Program, Sides
 
 
 @gluon.jit
 def _compute(program: Program, B: gl.constexpr) -> None:
-    if B.statistics > 0:
-        differentiate(program, B)
+    if B.rows_are_keys:
+        differentiate_keys(program, B)
+    elif B.statistics > 0:
+        differentiate_queries(program, B)
     else:
         attend(program, B)
 

@@ -14,7 +14,8 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from ...gpu.scores import Pairs, pairs_of, sum_biases
-from ...gpu.softmax import score
+from ...gpu.softmax import exponents, score
+from ...gpu.statistics import NORMALISER, OFFSET
 from ...gpu.walk import box_offsets, run_mask
 from ..pins import pack, pinned, unpack
 from ..rings import as_matrix, slot_of, wait_full
@@ -109,6 +110,20 @@ def scores_of(
     else:
         scores = products(rows, line, shift)
     return scores
+
+
+@gluon.jit
+def weights_of(
+    program: Program,
+    rows: gl.tensor,
+    line: gl.shared_memory_descriptor,
+    shift: gl.tensor,
+    numbers: gl.tuple,
+    B: gl.constexpr,
+) -> gl.tensor:
+    """In backward, from the queries' statistics."""
+    scores, rest = scores_of(program, rows, line, shift, B), numbers[NORMALISER] if B.normalised else None
+    return gl.exp2(exponents(scores, numbers[OFFSET], rest, program.scale, B.explicit))
 
 
 @gluon.jit

@@ -2,13 +2,16 @@
 
 from typing import NamedTuple
 
+from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from ....planning import shared_halos
+from ...gpu.operands import Operand
 from ...gpu.resident import Walk
 from ...gpu.softmax import Scale
+from ...gpu.statistics import Statistics
 from ...gpu.walk import class_offset, run_origin, tile_origin, tile_residue, tile_runs
 from ...portable.walking import slab_range
 from ..names import barrier, tma_store
@@ -41,14 +44,24 @@ class Deal(NamedTuple):
     """Between a program's slabs: 1, or the number of heads."""
 
 
+class Sources(NamedTuple):
+    """What the queries' pass makes the statistics of, and their room. The lse stands in for what is missing."""
+
+    lse: Operand
+    normaliser: Tensor
+    """With the lse's strides."""
+    grad_lse: Operand
+    statistics: Statistics
+
+
 class Program(NamedTuple):
     descriptors: Sides
     placements: Sides
     buffers: Sides
     ring: Ring
-    """A slot is all that one slab reads. The ring's own buffers hold the queries' statistics."""
+    """A slot is all that one slab reads. The ring's own buffers hold the queries' `numbers`."""
     numbers: gl.tuple
-    """The lse and any normaliser in forward, and the statistics in backward."""
+    """The lse and any normaliser in forward, `Sources` in the queries' pass, and the statistics in the keys'."""
     sums: gl.tuple
     """For a table, the tensor of each program's sums of the logits' gradients."""
     walk: Walk

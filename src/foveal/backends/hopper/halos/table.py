@@ -11,12 +11,12 @@ from torch import Tensor
 
 from ...gpu.launch import Kernel
 from ...gpu.streams import current_stream
-from .blueprint import ROWS
+from .blueprint import SUMMED_ROWS
 
 
 @dataclass(frozen=True)
 class _Blueprint:
-    rows: int = ROWS
+    rows: int = SUMMED_ROWS
     shares: int = 32
     """That are added at a time."""
 
@@ -26,7 +26,7 @@ class _Blueprint:
 
 def room_for_sums(table: Tensor, programs: int) -> Tensor:
     """Programs take the heads in turn."""
-    return table.new_empty((programs // len(table), len(table), math.prod(table.shape[1:]), ROWS))
+    return table.new_empty((programs // len(table), len(table), math.prod(table.shape[1:]), SUMMED_ROWS))
 
 
 def table_gradient(table: Tensor, sums: list[Tensor]) -> Tensor:
