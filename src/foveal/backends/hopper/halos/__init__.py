@@ -33,7 +33,7 @@ from .table import room_for_sums, table_gradient
 _kernel = Kernel(halo_kernel)
 _UNUSED = None, Placement(0, 0, 0, 0, 0)
 FEWEST_SUMMED = 8
-"""A program's sums for a table take less memory than the query's gradient in float32 for that many slabs."""
+"""From dim 32, a program's sums for a table take less memory than that many slabs of query gradient in float32."""
 
 
 def tiling(problem: Problem) -> Tiling:
