@@ -175,7 +175,8 @@ def _blueprints_settle_types():
 
 @pytest.fixture(autouse=True)
 def _replayed(request, monkeypatch):
-    if HAS_GPU and request.config.getoption("replayed") and request.path.name != "test_replay.py":
+    is_spared = request.node.get_closest_marker("unreplayed") or request.path.name == "test_replay.py"
+    if HAS_GPU and request.config.getoption("replayed") and not is_spared:
         from replaying import always_replay
 
         always_replay(monkeypatch)

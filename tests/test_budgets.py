@@ -1,11 +1,13 @@
 """What planning, compiling and memory may cost."""
 
+import functools
 import subprocess
 import sys
 import tracemalloc
 
 import pytest
 import torch
+from peaks import peak_bytes
 
 import foveal
 from foveal import Causal, Neighborhood, Window
@@ -36,15 +38,16 @@ def test_a_new_length_compiles_nothing(gpu, pattern, monkeypatch):
         assert out.isfinite().all()
 
 
-def test_gpu_memory(gpu):
+@pytest.mark.unreplayed
+@pytest.mark.parametrize(("window", "dim"), [(21, 128), (7, 64)])
+def test_gpu_memory(gpu, window, dim):
     """Beyond results: `lse`, two numbers a query, the plan, and one float32 sum of the query's gradient."""
-    *leaves, grad = (gpu.randn(2, 64, 64, 8, 128).requires_grad_() for _ in range(4))
-    torch.cuda.reset_peak_memory_stats()
-    before, plan = torch.cuda.memory_allocated(), 1 << 20
-    out, lse = foveal.attention(*leaves, Neighborhood(21), return_lse=True, backend=gpu.backend)
-    assert torch.cuda.max_memory_allocated() - before <= out.nbytes + lse.nbytes + plan
-    torch.autograd.grad(out, leaves, grad)
-    assert torch.cuda.max_memory_allocated() - before <= 6 * out.nbytes + 3 * lse.nbytes + 4 * plan
+    *leaves, grad = (gpu.randn(2, 64, 64, 1024 // dim, dim).requires_grad_() for _ in range(4))
+    forward = functools.partial(foveal.attention, *leaves, Neighborhood(window), return_lse=True, backend=gpu.backend)
+    forward_peak, step_peak = peak_bytes(forward), peak_bytes(lambda: torch.autograd.grad(forward()[0], leaves, grad))
+    (out, lse), plan = forward(), 1 << 20
+    assert forward_peak <= out.nbytes + lse.nbytes + plan
+    assert step_peak <= 6 * out.nbytes + 3 * lse.nbytes + 4 * plan
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

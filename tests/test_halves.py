@@ -13,6 +13,7 @@ import conftest
 import numpy as np
 import pytest
 import torch
+from peaks import peak_bytes
 from targets import Target
 from unfused_reference import hold, kernel_sizes, plain_apply, plain_scores, results, slots
 
@@ -259,15 +260,19 @@ def test_autocast_and_the_weights_dtype(fast_target):
 
 
 @pytest.mark.gpu
+@pytest.mark.unreplayed
 def test_no_unfolded_copy():
     pattern = Neighborhood(7)
     query, key, value = (torch.randn(16, 56, 56, 4, 32, device="cuda").bfloat16().requires_grad_() for _ in range(3))
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    scores = neighborhood_scores(query, key, pattern)
-    torch.autograd.grad(neighborhood_apply(scores, value, pattern), (query, key, value), query.detach())
-    results_and_gradients = 2 * scores.nbytes + 4 * query.nbytes
-    assert torch.cuda.max_memory_allocated() - before <= results_and_gradients + 2 * key.nbytes
+
+    def step():
+        scores = neighborhood_scores(query, key, pattern)
+        torch.autograd.grad(neighborhood_apply(scores, value, pattern), (query, key, value), query.detach())
+        return scores
+
+    peak = peak_bytes(step)
+    results_and_gradients = 2 * step().nbytes + 4 * query.nbytes
+    assert peak <= results_and_gradients + 2 * key.nbytes
 
 
 @pytest.mark.gpu

@@ -6,6 +6,7 @@ import sys
 
 import pytest
 import torch
+from peaks import peak_bytes
 from reference import compare, differentiable, substituted
 from score_options import EVERYTHING, check, make_options, skip_the_interpreter
 from targets import Target
@@ -369,17 +370,17 @@ def test_gradcheck(tokens, pattern):
     assert torch.autograd.gradcheck(call, tuple(leaves.values()), fast_mode=len(tokens) > 1)
 
 
+@pytest.mark.unreplayed
 @pytest.mark.parametrize("shape", [(2048, 2048), (8, 1, 1, 2048), (4, 2048, 1)], ids=str)
 def test_the_memory_of_a_bias_gradient(gpu, shape):
     """Beyond a plain backward: the gradient and its float32 sum. That of all logits would take 512 MB."""
     inputs, bias = gpu.inputs((2048,), batch=8, heads=4), gpu.randn(*shape)
     leaves = [tensor.requires_grad_() for tensor in (*inputs, bias)]
     out = foveal.attention(*inputs, bias=bias, backend=gpu.backend)
-    grad = torch.randn_like(out)
-    torch.cuda.reset_peak_memory_stats()
-    before, plans = torch.cuda.memory_allocated(), 4 << 20
-    torch.autograd.grad(out, leaves, grad)
-    assert torch.cuda.max_memory_allocated() - before <= 6 * out.nbytes + bias.nbytes + 4 * bias.numel() + plans
+    grad, plans = torch.randn_like(out), 4 << 20
+    is_replayed = 1 not in shape  # Otherwise PyTorch adds up the gradient.
+    peak = peak_bytes(lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True), is_replayed)
+    assert peak <= 6 * out.nbytes + bias.nbytes + 4 * bias.numel() + plans
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

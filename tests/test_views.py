@@ -1,9 +1,11 @@
 """Any view, of inputs and of incoming gradients."""
 
+import functools
 import math
 
 import pytest
 import torch
+from peaks import peak_bytes
 from reference import compare
 
 import foveal
@@ -84,11 +86,10 @@ def test_inputs_are_left_alone(target):
     assert all(map(torch.equal, (*inputs, grad), copies))
 
 
+@pytest.mark.unreplayed
 @pytest.mark.parametrize("view", ["heads-first", "from-qkv", "cropped", "expanded-batch", "expanded-heads"])
 def test_addressable_views_are_not_copied(gpu, view):
     inputs = [VIEWS[view](tensor) for tensor in gpu.inputs((64, 64), heads=8, dim=64)]
-    foveal.attention(*inputs, Neighborhood(7), backend=gpu.backend)
-    torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
-    out, lse = foveal.attention(*inputs, Neighborhood(7), return_lse=True, backend=gpu.backend)
-    assert torch.cuda.max_memory_allocated() - before <= out.nbytes + lse.nbytes + (2 << 20)
+    call = functools.partial(foveal.attention, *inputs, Neighborhood(7), return_lse=True, backend=gpu.backend)
+    out, lse = call()
+    assert peak_bytes(call) <= out.nbytes + lse.nbytes + (2 << 20)
