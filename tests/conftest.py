@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import torch
 from interpreter import quicken
+from replaying import always_replay
 from sparse_cases import Maker
 from targets import on
 
@@ -175,10 +176,7 @@ def _blueprints_settle_types():
 
 @pytest.fixture(autouse=True)
 def _replayed(request, monkeypatch):
-    is_spared = request.node.get_closest_marker("unreplayed") or request.path.name == "test_replay.py"
-    if HAS_GPU and request.config.getoption("replayed") and not is_spared:
-        from replaying import always_replay
-
+    if HAS_GPU and request.config.getoption("replayed") and not request.node.get_closest_marker("unreplayed"):
         always_replay(monkeypatch)
 
 

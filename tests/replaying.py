@@ -1,13 +1,19 @@
-"""What `--replayed` does: every call that can be replayed returns the result of a replay."""
+"""Counting replays, and `--replayed`, under which every call that can be replayed returns the result of a replay."""
 
 from unittest import mock
 
 import torch
 
 from foveal import replay
-from foveal.replay import recording, steps
+from foveal.replay import steps
 
+OFTEN = replay._PATIENCE + 2
+"""So many calls end with a replay."""
 _MOST_COPIED = 1 << 28
+
+
+def replays():
+    return sum(isinstance(each, replay.Replay) for each in replay._known.values())
 
 
 def _moved(tensor):
@@ -25,6 +31,8 @@ def _dirty(*layout):
 
 def always_replay(patch):
     """With the tensors at other addresses than in the recording, and NaN in new memory."""
+    from foveal.replay import recording  # It needs Triton.
+
     record = recording.record
 
     def record_and_replay(tensors, stream, function, arguments):

@@ -5,9 +5,10 @@ import dataclasses
 import pytest
 import torch
 from mask_cases import Data
+from replaying import replays
 from score_options import check, slow_in_the_interpreter
 
-from foveal import Blocks, Causal, Lengths, Neighborhood, Window, attention, replay
+from foveal import Blocks, Causal, Lengths, Neighborhood, Window, attention
 from foveal.planning.problem import Hardware, describe
 
 pytest.importorskip("triton")
@@ -77,5 +78,5 @@ def test_a_split_backward_is_replayed():
     leaves = [torch.randn(1, 1024, heads, 128).to("cuda", torch.bfloat16).requires_grad_() for heads in (32, 4, 4)]
     out = attention(*leaves, Causal())
     grads = [torch.autograd.grad(out, leaves, leaves[0], retain_graph=True) for _ in range(20)]
-    assert any(isinstance(each, replay.Replay) for each in replay._known.values())
+    assert replays()
     torch.testing.assert_close(grads[-1][1:], grads[0][1:], rtol=0, atol=0)

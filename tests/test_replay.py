@@ -6,20 +6,22 @@ import struct
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
 
+import mock_cuda
 import pytest
 import torch
-from mock_cuda import driver_fixture, pytestmark  # noqa: F401
+from mock_cuda import driver_fixture  # noqa: F401
+from replaying import OFTEN, replays
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import foveal
 from foveal import replay, sparse
-from foveal.replay import Address, Replay, replayed, steps, this_thread
+from foveal.replay import Address, replayed, steps, this_thread
 
 triton = pytest.importorskip("triton")
 
 from foveal.replay import driver as launching  # noqa: E402
 
-OFTEN = replay._PATIENCE + 2
+pytestmark = [*mock_cuda.pytestmark, pytest.mark.unreplayed]
 
 
 class Compiled:
@@ -230,10 +232,6 @@ def test_an_error_ends_the_recording(launch):
     assert torch._C._len_torch_dispatch_stack() == 0
 
 
-def _replays():
-    return sum(isinstance(each, Replay) for each in replay._known.values())
-
-
 def _sparse_step(x, *_):
     layout = sparse.Layout((torch.randperm(8, device=x.device, generator=_seeded(x)) < 5).view(4, 2))
     return sparse.BlockSparse.from_dense(x.view(256, 128), layout, 64).softmax().to_dense()
@@ -267,7 +265,7 @@ def _with_gradients(step, leaves):
 def test_a_repeated_step_gives_what_a_first_one_does(name):
     for _ in range(OFTEN):
         _with_gradients(STEPS[name], _leaves())
-    assert _replays() >= 2
+    assert replays() >= 2
     inputs = [_leaves() for _ in range(3)]
     got = [_with_gradients(STEPS[name], leaves) for leaves in inputs]
     replay._known.clear()
@@ -284,7 +282,7 @@ def test_a_table_that_is_converted_is_replayed_with_its_new_values(dtype):
 
     inputs = [[*_leaves(), torch.randn(4, 9, 9, device="cuda", dtype=dtype).requires_grad_()] for _ in range(OFTEN)]
     *_, got = (_with_gradients(step, leaves) for leaves in inputs)
-    assert _replays() == 2
+    assert replays() == 2
     replay._known.clear()
     assert all(map(torch.equal, got, _with_gradients(step, inputs[-1])))
 
@@ -302,7 +300,7 @@ def test_threads(own_streams):
     with ThreadPoolExecutor(4) as pool:
         results = list(pool.map(work, inputs))
     torch.cuda.synchronize()
-    assert _replays() >= 1
+    assert replays() >= 1
     assert all(torch.equal(got, want) for many, want in zip(results, wanted, strict=True) for got in many)
 
 
