@@ -81,6 +81,27 @@ def test_patterns(make, error, message):
         make()
 
 
+@pytest.mark.parametrize(
+    "pattern",
+    [Causal(), Neighborhood(3), Lengths(LENGTHS), Causal() | Prefix(1), Causal() | None, foveal.prepare(None, X, X)],
+    ids=repr,
+)
+def test_a_pattern_has_no_truth_value(pattern):
+    for use in lambda: pattern and Window(1, 0), lambda: pattern or Window(1, 0), lambda: not pattern:
+        with pytest.raises(TypeError, match=r"no truth value.*& and \|"):
+            use()
+
+
+@pytest.mark.parametrize("inside", [False, True], ids=["passed", "built-inside"])
+def test_a_pattern_has_no_truth_value_in_compiled_code(inside):
+    @torch.compile(backend="eager")
+    def call(x, given):
+        return foveal.attention(x, x, x, (Causal() if inside else given) and Window(1, 0))
+
+    with pytest.raises(TypeError, match="no truth value"):
+        call(X, Causal())
+
+
 MISFITS = [
     (X, X, Packed(OFFSETS), "Packed.*batch.*2"),
     (ONE, ONE, Packed(OFFSETS.to("meta")), "query_offsets must be on query's device cpu, got meta"),

@@ -12,7 +12,8 @@ from hypothesis import strategies as st
 from reference import visible_pairs
 
 from foveal import Causal, Neighborhood, Window
-from foveal.patterns import Everything, decode, encode
+from foveal.ops.checks import checked_pattern
+from foveal.patterns import decode, encode
 from foveal.planning import order
 from foveal.planning.boxes import fixed_boxes, gathered_boxes
 from foveal.planning.cache import PlanCache
@@ -85,7 +86,7 @@ def _walk(tiling):
 @given(cases, boxes, boxes, st.booleans(), st.integers(1, 4))
 def test_each_visible_pair_counts_once(transposed, case, row_box, column_box, hide_padding, shortest_run):
     pattern, queries, keys = case
-    geometry, want = (pattern or Everything())._geometry(queries, keys), visible_pairs(*case).numpy()
+    geometry, want = checked_pattern(pattern)._geometry(queries, keys), visible_pairs(*case).numpy()
     if transposed:
         geometry, want = geometry.transposed(), want.T
     counted, written = _walk(Tiling(geometry, row_box, column_box, hide_padding, shortest_run))
@@ -132,7 +133,7 @@ def test_bands_spare_the_cache_and_are_only_for_what_overflows_it():
 @seeded
 @given(cases)
 def test_chosen_boxes_fit_their_backends(case):
-    geometry = (case[0] or Everything())._geometry(*case[1:])
+    geometry = checked_pattern(case[0])._geometry(*case[1:])
     assert [math.prod(box) for box in fixed_boxes(geometry, 128, 64)] == [128, 64]
     counted, _ = _walk(Tiling(geometry, *gathered_boxes(geometry, 1000), hide_padding=True))
     assert np.array_equal(counted, visible_pairs(*case))

@@ -58,6 +58,8 @@ def remembered(pattern: Pattern, query: Tensor, key: Tensor) -> Pattern:
         return pattern
     stream = torch._C._cuda_getCurrentRawStream(query.device.index) if query.is_cuda else None
     call = call_of(query, key)
-    prepared = _remembered.get((pattern, call, stream)) or _prepared(pattern, call)
+    prepared = _remembered.get((pattern, call, stream))
+    if prepared is None:
+        prepared = _prepared(pattern, call)
     _remembered.put((pattern, call, stream), prepared, prepared._selection(call).nbytes)  # It grows with each plan.
     return prepared

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import NamedTuple, NoReturn
 
 import numpy as np
 import torch
@@ -63,6 +63,12 @@ class Pattern:
 
     def __ror__(self, other: Pattern | None) -> Pattern:
         return joins.Union._of(other, self)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError(
+            "a pattern has no truth value, as `and` and `or` would drop one side: join patterns with & and |, "
+            "and test for one with `is not None`"
+        )
 
     def to_dense(
         self,
