@@ -13,6 +13,7 @@ from replacing import replaced
 from torch.testing import assert_close
 from unfused_reference import plain_apply, plain_scores
 
+import foveal
 from foveal import Causal, Neighborhood, Packed, RelativeBias
 
 
@@ -197,13 +198,80 @@ def test_the_inner_merge_and_delta(v17):
     assert_close(delta, torch.einsum("...d,...d", q.half().float(), k.half().float()))
 
 
-def test_the_fifth_argument_follows_the_generation():
-    inputs = torch.randn(3, 1, 8, 8, 1, 4)
-    for version, pattern in (("0.17", Neighborhood(3, dilation=2)), (None, Neighborhood(3, stride=2))):
-        with replaced("natten", version) as natten:
-            assert_close(natten.functional.na2d(*inputs, 3, 2), dense_attention(*inputs, pattern)[0])
-            assert inspect.ismodule(natten.na2d) == (version == "0.17")
-            assert_close(natten.experimental.na2d(*inputs, 3, 1), dense_attention(*inputs, Neighborhood(3))[0])
+@pytest.mark.parametrize(("version", "meaning"), [("0.17", "dilation"), ("0.21", "stride")])
+def test_the_fifth_argument_follows_the_generation(version, meaning):
+    inputs, x, pattern = torch.randn(3, 1, 8, 8, 1, 4), torch.randn(1, 8, 8, 4), Neighborhood(3, **{meaning: 2})
+    with replaced("natten", version) as natten:
+        assert_close(natten.functional.na2d(*inputs, 3, 2), dense_attention(*inputs, pattern)[0])
+        assert inspect.ismodule(natten.na2d) == (version == "0.17")
+        module = natten.NeighborhoodAttention2D(4, 1, 3, 2)
+        assert_close(module(x), module_reference(module, x, pattern))
+
+
+@pytest.mark.parametrize("rank", [1, 2, 3])
+def test_without_a_generation_an_ambiguous_position_is_refused(natten, rank):
+    inputs, ones = torch.randn(3, 1, *[6] * rank, 1, 4), (1,) * rank
+    na, layer = getattr(natten.functional, f"na{rank}d"), getattr(natten, f"NeighborhoodAttention{rank}D")
+    for call in functools.partial(na, *inputs, 3), functools.partial(layer, 4, 1, 3):
+        for step in 2, [*ones[1:], 2]:
+            with pytest.raises(ValueError, match=r"a stride in natten 0\.21 and a dilation before"):
+                call(step)
+        for rest in (1, False), (1, (True,) * rank), (1, None, True):
+            with pytest.raises(ValueError, match=r"name the generation|dilation must"):
+                call(*rest)
+    for step in 1, None, ones:
+        assert_close(na(*inputs, 3, step), dense_attention(*inputs, Neighborhood(3))[0])
+        assert layer(4, 1, 3, step, 2).dilation == (2,) * rank
+    for name in "stride", "dilation":
+        assert_close(na(*inputs, 3, **{name: 2}), dense_attention(*inputs, Neighborhood(3, **{name: 2}))[0])
+    only_newer, only_older = natten.functional.neighborhood_attention_generic, vars(natten.experimental)[f"na{rank}d"]
+    assert_close(only_newer(*inputs, 3, 2), na(*inputs, 3, stride=2))
+    assert_close(only_older(*inputs, 3, 2), na(*inputs, 3, dilation=2))
+
+
+def test_a_generation_may_be_named_after_an_install_without_one():
+    foveal.compat.install("natten")
+    with replaced("natten", "0.21") as natten:
+        assert natten.NeighborhoodAttention1D(4, 1, 3, 2).stride == (2,)
+
+
+@pytest.mark.parametrize(("version", "rank"), [("0.17", 1), (None, 2), ("0.17.4", 3), ("0.17.3", 2)])
+@pytest.mark.parametrize("scale", [0.3, 0.0])
+def test_the_fused_autograd_functions(version, rank, scale):
+    leaves = [torch.randn(3, 1, *[6] * rank, 2, 4, requires_grad=True), torch.randn(2, *[5] * rank, requires_grad=True)]
+    tiles = ((4,) * rank,) * 2
+    given = *leaves[0], leaves[1], 3, 2, False, scale
+    with replaced("natten", version) as natten:
+        apply = getattr(natten.functional, f"FusedNeighborhoodAttention{rank}D").apply
+    got = apply(*given, tiles, (*tiles, (1,) * rank, False))
+    want = dense_attention(*leaves[0], Neighborhood(3, dilation=2), scale, bias=RelativeBias(leaves[1]))
+    assert_close(got, want[0] if version == "0.17.3" else want)
+    assert_same_with_gradients(got if version == "0.17.3" else got[0], want[0], leaves)
+    for configs in (tiles[0], (*tiles, tiles[0], False)), (tiles, tiles):
+        with pytest.raises(ValueError, match="tiling config must be"):
+            apply(*given, *configs)
+
+
+def test_the_unfused_autograd_functions(v17):
+    (q, k, v), extra, rpb, f = torch.randn(3, 1, 2, 7, 4), torch.randn(1, 2, 2, 4), torch.randn(2, 5), v17.functional
+    attn = f.NeighborhoodAttention1DQKAutogradFunction.apply(q, k, rpb, extra, 3, 2, False)
+    assert torch.equal(attn, f.na1d_qk(q, k, 3, dilation=2, additional_keys=extra, rpb=rpb))
+    out = f.NeighborhoodAttention1DAVAutogradFunction.apply(attn, v, extra, 3, 2, True)
+    assert torch.equal(out, f.na1d_av(attn, v, 3, dilation=2, additional_values=extra, is_causal=True))
+
+
+def test_merging_refuses_a_branch_that_may_drop_the_gradient_of_its_lse(v21):
+    class Foreign(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x * 2, x.sum(-1).mT
+
+    x = torch.randn(1, 3, 2, 4, requires_grad=True)
+    (out, lse), (theirs, their_lse) = v21.attention(x, x, x, return_lse=True), Foreign.apply(x)
+    branches = [out, theirs], [lse, their_lse.mT.contiguous()]
+    with pytest.raises(NotImplementedError, match=r"whether .*Foreign drops"):
+        v21.merge_attentions(*branches)
+    assert_close(v21.merge_attentions(*branches, use_autograd_fix=False), foveal.merge(*branches))
 
 
 @pytest.mark.parametrize(

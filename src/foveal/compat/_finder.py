@@ -8,12 +8,14 @@ for the top, to the names that it holds, or to an existing module that serves as
 
 from __future__ import annotations
 
+import copy
+import functools
 import importlib
 import importlib.util
 import os
 import re
 import sys
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from importlib.machinery import ModuleSpec
 from types import FunctionType, ModuleType
 from typing import Any
@@ -25,6 +27,8 @@ RELEASES = {
     "morphottention": ((0, 2, 1),),
 }
 """The last release of each generation, oldest first."""
+_HUB = {"shi-labs/natten": "natten"}
+"""The repositories from which the `kernels` package loads a replaced package. The layer's module `hub` serves it."""
 
 
 def release_of(name: Any, version: Any) -> tuple[int, ...] | None:
@@ -59,11 +63,15 @@ def install(package: str, name: str, version: str | None) -> None:
         )
     if finder is None:
         sys.meta_path.insert(0, _Finder(package, name, release))
+        if name in _HUB.values() and sys.modules.get("kernels") is not None:
+            _serve_hub(sys.modules["kernels"])
     elif release is not None and release[:2] != finder.reported[:2]:
         raise RuntimeError(
             f"foveal already stands in for {name} {_spelled(finder.reported)} in this process, and cannot switch to "
             f"{version}"
         )
+    elif finder.release is None:  # It counts if the package has not been imported yet.
+        finder.release = release
 
 
 def installed(name: str) -> Any:
@@ -75,17 +83,63 @@ def _spelled(release: tuple[int, ...]) -> str:
     return ".".join(map(str, release))
 
 
+def _serve_hub(kernels: ModuleType) -> None:
+    """Wraps `kernels.get_kernel` and `has_kernel`, also in the modules that have imported them by name."""
+    answers = {"get_kernel": lambda layer: importlib.import_module(f"{layer}.hub"), "has_kernel": lambda layer: True}
+    for name, answer in answers.items():
+        original = getattr(kernels, name, None)
+        if original is None or hasattr(original, "foveal_serves"):
+            continue
+        served = _answering(original, answer)
+        for module in list(sys.modules.values()):
+            if issubclass(type(module), ModuleType):
+                names = object.__getattribute__(module, "__dict__")  # `vars` would load a lazy module.
+                names.update({alias: served for alias, value in list(names.items()) if value is original})
+
+
+def _answering(original: Callable[..., Any], answer: Callable[[str], Any]) -> Callable[..., Any]:
+    """A function that answers for the repositories of replaced packages, and leaves the others to `original`."""
+
+    @functools.wraps(original)
+    def served(repo_id: str, *args: Any, **kwargs: Any) -> Any:
+        name = _HUB.get(str(repo_id).lower())
+        finder = None if name is None else installed(name)
+        return original(repo_id, *args, **kwargs) if finder is None else answer(finder.layer)
+
+    vars(served)["foveal_serves"] = True
+    return served
+
+
+def _hub_spec(finder: Any) -> ModuleSpec | None:
+    """The spec that the other finders have for `kernels`, with a loader that ends by calling `_serve_hub`."""
+    for other in sys.meta_path[sys.meta_path.index(finder) + 1 :]:
+        spec: Any = other.find_spec("kernels", None) if hasattr(other, "find_spec") else None
+        if spec is not None:
+            break
+    else:
+        return None
+    if spec.loader is not None:
+        loader, spec.loader = spec.loader, copy.copy(spec.loader)
+
+        def exec_module(module: ModuleType) -> None:
+            loader.exec_module(module)
+            _serve_hub(module)
+
+        spec.loader.exec_module = exec_module
+    return spec
+
+
 class _Finder:
     """Finds and loads one package."""
 
     def __init__(self, package: str, name: str, release: tuple[int, ...] | None) -> None:
         self.foveal_replaces, self.reported = name, release or RELEASES[name][-1]
-        self._layer, self._release = f"{package}._{name}", release
+        self.layer, self.release = f"{package}._{name}", release
         self._tables: dict[str, Mapping[str, Any] | ModuleType] = {}
 
     def _load_tables(self) -> None:
         try:
-            found = importlib.import_module(self._layer).modules(self._release)
+            found = importlib.import_module(self.layer).modules(self.release)
         except ModuleNotFoundError as error:
             raise ImportError(
                 f"foveal stands in for {self.foveal_replaces} here, but {sys.executable} cannot import {error.name}; a "
@@ -104,7 +158,7 @@ class _Finder:
             if isinstance(value, (type, FunctionType))
         ]
         for path, name, value in sorted(entries, key=lambda entry: entry[1] != entry[2].__name__):  # Aliases last.
-            if f"{value.__module__}.".startswith(f"{self._layer}."):
+            if f"{value.__module__}.".startswith(f"{self.layer}."):
                 value.__module__, value.__name__, value.__qualname__ = path, name, name
 
     def _children(self, name: str) -> list[str]:
@@ -112,6 +166,8 @@ class _Finder:
 
     def find_spec(self, name: str, path: Any = None, target: Any = None) -> ModuleSpec | None:
         """Python holds its global import lock meanwhile, so this imports nothing."""
+        if name == "kernels" and self.foveal_replaces in _HUB.values():
+            return _hub_spec(self)
         is_top = name == self.foveal_replaces
         if not is_top and name not in self._tables:
             return None

@@ -5,6 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from . import dense, flops, fused, hints, internals, merging, nn, spellings, switches, unfused
+from .arguments import unambiguous
 
 _Tables = dict[str, dict[str, Any]]
 _RANKS = 1, 2, 3
@@ -14,11 +15,11 @@ def modules(release: tuple[int, ...] | None) -> _Tables:
     generation = 21 if release is None else release[1]
     switches.reset(kv_parallel=generation == 21)
     if release is None:
-        return _joined(_shared_by_older(), _switched(), _newest())
+        return _joined(_shared_by_older(), _switched(True), newest(is_named=False))
     if generation == 21:
-        return _newest()
+        return newest(is_named=True)
     if generation == 17:
-        return _joined(_shared_by_older(), _switched(), _middle())
+        return _joined(_shared_by_older(), _switched(release >= (0, 17, 4)), _middle())
     return _joined(_shared_by_older(), _oldest())
 
 
@@ -47,11 +48,17 @@ def _oldest() -> _Tables:
     )
 
 
-def _switched() -> _Tables:
+def _switched(returns_lse: bool) -> _Tables:
     """What 0.17 added that 0.21 gives no other meaning."""
     names = switches.oldest() | switches.older() | switches.lasting()
+    functions = {}
+    for rank in _RANKS:
+        functions[f"FusedNeighborhoodAttention{rank}D"] = fused.function_of(rank, returns_lse)
+        functions |= unfused.functions_of(rank)
     return {
+        **internals.tiling(),
         "": names,
+        "functional": functions,
         "context": names | {"MemoryUsagePreference": switches.MemoryUsagePreference},
         "experimental": {f"na{rank}d": fused.biased_of(rank) for rank in _RANKS},
         "libnatten": {"compute_delta": merging.compute_delta},
@@ -69,17 +76,19 @@ def _middle() -> _Tables:
     return _joined(*parts)
 
 
-def _newest() -> _Tables:
+def newest(is_named: bool) -> _Tables:
+    """The names of 0.21. Unless the user has named it, they refuse calls that an older generation reads differently."""
+    generic, module = fused.neighborhood_attention_generic, nn.Strided if is_named else nn.Unversioned
     functions = {
-        **{f"na{rank}d": fused.neighborhood_attention_generic for rank in _RANKS},
+        **dict.fromkeys([f"na{rank}d" for rank in _RANKS], generic if is_named else unambiguous(generic, 4)),
         "attention": dense.attention,
         "merge_attentions": merging.merge_attentions,
     }
-    classes = {name: each for rank in _RANKS for name, each in nn.of_rank(nn.Strided, rank).items()}
+    classes = {name: each for rank in _RANKS for name, each in nn.of_rank(module, rank).items()}
     context = switches.lasting() | switches.newer()
     own: _Tables = {
         "": {**functions, **classes, **context, **hints.config_getters(), "HAS_LIBNATTEN": True},
-        "functional": {**functions, "neighborhood_attention_generic": fused.neighborhood_attention_generic},
+        "functional": {**functions, "neighborhood_attention_generic": generic},
         "modules": classes,
         "context": context | {"MemoryUsagePreference": switches.MemoryUsagePreference},
         "types": {"KernelSchedule": hints.KernelSchedule},

@@ -111,6 +111,38 @@ def of_newest(function: _Function) -> _Function:
     return call  # type: ignore[return-value]
 
 
+def unambiguous(function: _Function, place: int) -> _Function:
+    """Refuses positional arguments to which generations give different meanings, for when none has been named.
+
+    The one at `place` is a stride in 0.21 and a dilation before. The next is a dilation in 0.21 and a flag before, so
+    its type tells how to read the rest, unless it is None.
+    """
+
+    @functools.wraps(function)
+    def call(*arguments: Any, **keywords: Any) -> Any:
+        if len(arguments) > place:
+            step = arguments[place]
+            steps = step if isinstance(step, (tuple, list)) else (step,)
+            if step is not None and any([plain(each) != 1 for each in steps]):  # noqa: C419
+                raise ArgumentError(
+                    f"the argument after kernel_size is a stride in natten 0.21 and a dilation before, got {step!r}: "
+                    f"pass it as stride= or dilation=, or {_CHOOSE}"
+                )
+            if len(arguments) > place + 2 and arguments[place + 1] is None and arguments[place + 2] is not None:
+                raise ArgumentError(
+                    "natten's generations read the third argument after kernel_size differently, got "
+                    f"{arguments[place + 2]!r}: pass it by keyword, or {_CHOOSE}"
+                )
+        return function(*arguments, **keywords)
+
+    return call  # type: ignore[return-value]
+
+
+def function_class(apply: Callable[..., Any]) -> type:
+    """Stands in for an autograd function of NATTEN's, of which programs only call `apply`."""
+    return type("Function", (), {"apply": staticmethod(apply), "__module__": __name__})
+
+
 def refuse_causal_bias(pattern: Any) -> None:
     if any(pattern.causal):
         raise NotImplementedError(

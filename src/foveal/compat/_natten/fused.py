@@ -10,7 +10,16 @@ from torch import Tensor
 from ...ops.attention import attention
 from ...patterns import Pattern, RelativeBias
 from . import hints
-from .arguments import ArgumentError, check_rank, of_newest, plain, refuse_causal_bias, translated, window
+from .arguments import (
+    ArgumentError,
+    check_rank,
+    function_class,
+    of_newest,
+    plain,
+    refuse_causal_bias,
+    translated,
+    window,
+)
 
 LAYOUT = "[batch, *tokens, heads, dim]"
 
@@ -25,24 +34,58 @@ def attend(
     extra_key: Tensor | None = None,
     extra_value: Tensor | None = None,
     return_lse: bool = False,
-    dropout_p: float = 0,
+    keeps_zero_scale: bool = False,
 ) -> Any:
-    """`foveal.attention` with NATTEN's errors, and its reading of a zero scale."""
+    """`foveal.attention` with NATTEN's errors, where a zero scale stands for the default unless it is kept."""
     try:
         return attention(
             query,
             key,
             value,
             pattern,
-            scale=None if scale is None else plain(scale) or None,
+            scale=None if scale is None else plain(scale) if keeps_zero_scale else plain(scale) or None,
             bias=None if rpb is None else RelativeBias(rpb),
             extra_key=extra_key,
             extra_value=extra_value,
-            dropout_p=dropout_p,
             return_lse=return_lse,
         )
     except (TypeError, ValueError) as error:
         raise translated(error) from None
+
+
+def _biased_window(rank: int, operands: tuple[Any, ...], rpb: Any, *sizes: Any) -> Pattern:
+    """Checks the operands of a call of 0.17, and returns the window of `kernel_size`, `dilation` and `is_causal`."""
+    for name, tensor in zip(("query", "key", "value"), operands, strict=True):
+        check_rank(name, tensor, rank + 3, LAYOUT)
+    kernel_size, dilation, is_causal = sizes
+    pattern = window(rank, kernel_size, 1, dilation, is_causal, rpb is not None)
+    if rpb is not None:
+        refuse_causal_bias(pattern)
+    return pattern
+
+
+def function_of(rank: int, returns_lse: bool) -> type:
+    """0.17's `FusedNeighborhoodAttention1D` and its kin, which return the lse too from 0.17.4 on."""
+
+    def apply(
+        query: Tensor,
+        key: Tensor,
+        value: Tensor,
+        bias: Tensor | None,
+        kernel_size: Any,
+        dilation: Any,
+        is_causal: Any,
+        scale: float,
+        tiling_config: Any,
+        tiling_config_backward: Any,
+    ) -> Tensor | tuple[Tensor, Tensor]:
+        """Neighborhood attention on `[batch, *tokens, heads, dim]` tensors. The tiling configs have no effect."""
+        pattern = _biased_window(rank, (query, key, value), bias, kernel_size, dilation, is_causal)
+        hints.check_tiling_config(rank, tiling_config)
+        hints.check_backward_tiling_config(rank, tiling_config_backward)
+        return attend(query, key, value, pattern, scale, bias, return_lse=returns_lse, keeps_zero_scale=True)
+
+    return function_class(apply)
 
 
 def biased_of(rank: int) -> Callable[..., Tensor]:
@@ -60,11 +103,7 @@ def biased_of(rank: int) -> Callable[..., Tensor]:
         xformers_kwargs: dict[str, Any] | None = None,
     ) -> Tensor:
         """Neighborhood attention on `[batch, *tokens, heads, dim]` tensors."""
-        for name, tensor in (("query", query), ("key", key), ("value", value)):
-            check_rank(name, tensor, rank + 3, LAYOUT)
-        pattern = window(rank, kernel_size, 1, dilation, is_causal, rpb is not None)
-        if rpb is not None:
-            refuse_causal_bias(pattern)
+        pattern = _biased_window(rank, (query, key, value), rpb, kernel_size, dilation, is_causal)
         if xformers_kwargs is not None:
             hints.check_mapping("xformers_kwargs", xformers_kwargs)
         if additional_keys is None or additional_values is None:

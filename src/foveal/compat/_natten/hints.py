@@ -31,7 +31,7 @@ def check_neighborhood(rank: int, backend: Any, shapes: tuple[Any, ...], flags: 
     if shapes == _UNSET:
         return
     for name, shape in zip(_SHAPES, shapes, strict=True):
-        if shape is not None and not (isinstance(shape, (tuple, list)) and len(shape) == rank and _are_counts(*shape)):
+        if shape is not None and not _is_shape(shape, rank):
             raise ArgumentError(f"{name} must be None or a positive integer for each of {rank} axes, got {shape!r}")
 
 
@@ -43,6 +43,24 @@ def check_dense(backend: Any, sizes: tuple[Any, ...], flags: tuple[Any, ...], sc
     for name, size in zip(_SIZES, sizes, strict=True):
         if size is not None and not _are_counts(size):
             raise ArgumentError(f"{name} must be None or a positive integer, got {size!r}")
+
+
+def check_tiling_config(na_dim: int, tiling_config: Any) -> Any:
+    """Returns 0.17's tile shapes of queries and keys."""
+    if not _are_shapes(tiling_config, 2, na_dim):
+        raise ArgumentError(f"a tiling config must be two shapes of {na_dim} positive integers, got {tiling_config!r}")
+    return tiling_config
+
+
+def check_backward_tiling_config(na_dim: int, tiling_config: Any) -> Any:
+    """Returns 0.17's tile shapes of queries and keys, splits of the keys, and flag for PyTorch's reduction."""
+    is_four = isinstance(tiling_config, (tuple, list)) and len(tiling_config) == 4
+    if not (is_four and _are_shapes(tiling_config[:3], 3, na_dim) and isinstance(tiling_config[3], bool)):
+        raise ArgumentError(
+            f"a backward tiling config must be three shapes of {na_dim} positive integers and a bool, "
+            f"got {tiling_config!r}"
+        )
+    return tiling_config
 
 
 def check_attention_kwargs(options: Any) -> None:
@@ -80,6 +98,15 @@ def _check_common(kind: str, backend: Any, flags: tuple[Any, ...], schedule: Any
 
 def _are_counts(*numbers: Any) -> bool:
     return all([isinstance(n, int) and not isinstance(n, bool) and n > 0 for n in numbers])  # noqa: C419
+
+
+def _is_shape(shape: Any, rank: int) -> bool:
+    return isinstance(shape, (tuple, list)) and len(shape) == rank and _are_counts(*shape)
+
+
+def _are_shapes(shapes: Any, count: int, rank: int) -> bool:
+    is_listed = isinstance(shapes, (tuple, list)) and len(shapes) == count
+    return is_listed and all([_is_shape(shape, rank) for shape in shapes])  # noqa: C419
 
 
 def config_getters() -> dict[str, Any]:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import logging
 from typing import Any
 
+from . import hints
 from .arguments import window
 
 
@@ -28,6 +29,21 @@ def check_strided(na_dim: int, kernel_size: Any, stride: Any, dilation: Any, is_
     """The last four arguments as tuples."""
     pattern = window(na_dim, kernel_size, stride, dilation, is_causal, False)
     return pattern.kernel_size, pattern.stride, pattern.dilation, pattern.causal
+
+
+def tiling() -> dict[str, dict[str, Any]]:
+    """What comes with the tiling configs of 0.17's fused autograd functions."""
+    shape = aliases()["DimensionType"]
+    checks = {
+        "check_tiling_config": hints.check_tiling_config,
+        "check_backward_tiling_config": hints.check_backward_tiling_config,
+    }
+    types = {
+        "FnaForwardConfigType": tuple.__class_getitem__((shape, shape)),
+        "FnaBackwardConfigType": tuple.__class_getitem__((shape, shape, shape, bool)),
+        "NoneType": type(None),
+    }
+    return {"types": types, "utils": checks, "utils.checks": checks}
 
 
 def utilities(check_all_args: Any) -> dict[str, dict[str, Any]]:

@@ -3,14 +3,19 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
 
 from ...ops.merge import merge
+from ...patterns.base import PACKAGE
 from ...planning.problem import lse_dtype
 from .arguments import ArgumentError, check_rank, translated
 from .hints import checked_flag
+
+_TRUSTED = f"{PACKAGE}.", "torch."
+"""The packages whose autograd functions are known to use the gradient of an lse."""
 
 
 def merge_attentions(
@@ -33,13 +38,33 @@ def merge_attentions(
                 raise ArgumentError(f"{name} must be contiguous, got strides {tensor.stride()}")
     check_rank("outputs[0]", outputs[0], 4, "[batch, tokens, heads, dim]")
     if checked_flag("use_autograd_fix", use_autograd_fix) and torch.is_grad_enabled():
-        for place, out in enumerate(outputs):
-            if out.requires_grad and place < len(lse_tensors) and not lse_tensors[place].requires_grad:
-                raise NotImplementedError(
-                    "use_autograd_fix=True needs lse_tensors that have gradients where outputs do, as those of "
-                    "natten.attention have; pass use_autograd_fix=False if they are constants"
-                )
+        for out, lse in zip(outputs, lse_tensors, strict=False):
+            if out.requires_grad:
+                _check_branch(out, lse)
     return _merged(outputs, lse_tensors)
+
+
+def _check_branch(out: Tensor, lse: Tensor) -> None:
+    """Refuses a branch whose lse may get no gradient, which NATTEN makes up for by overwriting the branch's tensors."""
+    if not lse.requires_grad:
+        raise NotImplementedError(
+            "use_autograd_fix=True needs lse_tensors that have gradients where outputs do, as those of "
+            "natten.attention have; pass use_autograd_fix=False if they are constants"
+        )
+    node = None if torch.compiler.is_compiling() else _function_behind(lse)
+    if node is not None and not node._forward_cls.__module__.startswith(_TRUSTED) and node is _function_behind(out):
+        raise NotImplementedError(
+            f"use_autograd_fix=True cannot tell whether {node._forward_cls.__qualname__} drops the gradient of its "
+            "lse; compute that branch with natten.attention, or pass use_autograd_fix=False if it does not"
+        )
+
+
+def _function_behind(tensor: Tensor) -> Any:
+    """The node of the `autograd.Function` that `tensor` comes from through operations on one tensor, or None."""
+    node = tensor.grad_fn
+    while node is not None and not hasattr(node, "_forward_cls"):
+        node = node.next_functions[0][0] if len(node.next_functions) == 1 else None
+    return node
 
 
 def merge_two(output_fna: Tensor, output_sdpa: Tensor, lse_fna: Tensor, lse_sdpa: Tensor) -> Tensor:

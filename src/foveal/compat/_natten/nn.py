@@ -11,7 +11,7 @@ from ...ops.watched import attend_through
 from ...patterns import Neighborhood
 from ...patterns.checks import integer
 from . import switches
-from .arguments import ArgumentError, check_rank, of_newest, refuse_causal_bias, translated, window
+from .arguments import ArgumentError, check_rank, of_newest, refuse_causal_bias, translated, unambiguous, window
 from .fused import attend
 from .hints import checked_flag
 
@@ -165,6 +165,12 @@ class Strided(_Attention):
         pattern = window(self._rank, self.kernel_size, self.stride, self.dilation, self.is_causal, False)
         query, key, value = self._heads(x)
         return self.proj_drop(self.proj(attend(query, key, value, pattern, self.scale).flatten(-2)))
+
+
+class Unversioned(Strided):
+    """Generation 0.21, where the program may have been written for another."""
+
+    __init__ = unambiguous(Strided.__init__, 4)
 
 
 def of_rank(generation: type[_Attention], rank: int) -> dict[str, type]:

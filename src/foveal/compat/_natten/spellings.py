@@ -9,7 +9,7 @@ from typing import Any
 
 from torch import Tensor
 
-from .arguments import ArgumentError, plain
+from .arguments import ArgumentError, function_class, plain
 from .unfused import av_of, qk_of
 
 _Product = Callable[..., Tensor]
@@ -52,8 +52,8 @@ def _planar(rank: int) -> dict[str, Any]:
         f"natten{rank}dqk": qk,
         f"natten{rank}dav": applied,
         f"na{rank}d_qk_with_bias": qk_with_bias,
-        f"NATTEN{rank}DQKRPBFunction": type("Function", (), {"apply": staticmethod(biased)}),
-        f"NATTEN{rank}DAVFunction": type("Function", (), {"apply": staticmethod(applied)}),
+        f"NATTEN{rank}DQKRPBFunction": function_class(biased),
+        f"NATTEN{rank}DAVFunction": function_class(applied),
     }
 
 

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from ...ops.halves import neighborhood_apply, neighborhood_scores
 from ...patterns import Neighborhood, RelativeBias
-from .arguments import ArgumentError, check_rank, refuse_causal_bias, translated, window
+from .arguments import ArgumentError, check_rank, function_class, refuse_causal_bias, translated, window
 
 _LAYOUT = "[batch, heads, *tokens, dim]"
 
@@ -53,6 +53,22 @@ def av_of(rank: int) -> Callable[..., Tensor]:
         return _sums(rank, pattern, attn, value, additional_values)
 
     return av
+
+
+def functions_of(rank: int) -> dict[str, type]:
+    """The autograd functions behind the two products, which order their arguments differently."""
+    scores, sums = qk_of(rank), av_of(rank)
+
+    def qk(query: Tensor, key: Tensor, bias: Any, additional_key: Any, size: Any, dilation: Any, causal: Any) -> Tensor:
+        return scores(query, key, size, dilation, additional_key, causal, bias)
+
+    def av(attn: Tensor, value: Tensor, additional_value: Any, size: Any, dilation: Any, causal: Any) -> Tensor:
+        return sums(attn, value, size, dilation, additional_value, causal)
+
+    return {
+        f"NeighborhoodAttention{rank}DQKAutogradFunction": function_class(qk),
+        f"NeighborhoodAttention{rank}DAVAutogradFunction": function_class(av),
+    }
 
 
 def _scores(rank: int, pattern: Neighborhood, query: Tensor, key: Tensor, extra: Any, rpb: Any) -> Tensor:
