@@ -8,8 +8,12 @@ import torch
 
 
 def quicken(patch):
-    """Spares it work that changes no result and takes most of its time."""
+    """Spares it work that changes no result and takes most of its time, and lets a scalar mask a block."""
     from triton.runtime import interpreter
+
+    from foveal.tile._runtime.interpreting import splat
+
+    patch.setattr(interpreter.InterpreterBuilder, "create_splat", splat)
 
     # It tests every integer sum and product for overflow, and then ignores the answer outside debug mode.
     builder = interpreter.interpreter_builder

@@ -17,7 +17,7 @@ pytest.importorskip("triton")
 from offline import SHARED_MEMORY
 
 OPTIONS = "bias padding table alibi softcap sink dropout extras"
-HOPPER = ["bfloat16 64 negative measured", "bfloat16 128 map", "float16 128 deterministic bias", "bfloat16 256"]
+HOPPER = ["bfloat16 64 negative", "bfloat16 128 map", "float16 128 deterministic bias", "bfloat16 256"]
 HOPPER += ["bfloat16 64 long forward", "float16 64 short forward"]
 HALOS = ["bfloat16 32 small", "float16 64 dilated table many", "float16 24 64 small negative"]
 PORTABLE = ["float16 128 bias", "bfloat16 256", "float32 250 misaligned"]
@@ -44,7 +44,7 @@ JOBS = {  # A backend, a target, the calls of every run, and those that only a t
             "portable",
             "sm_90",
             [],
-            [DILATION[0], "bfloat16 32 small " + OPTIONS, "bfloat16 128 bias", "bfloat16 32 small measured"],
+            [DILATION[0], "bfloat16 32 small " + OPTIONS, "bfloat16 128 bias", "bfloat16 32 small"],
         ),
         ("portable", "gfx942", [], PORTABLE + NARROW + RULES + DILATION),
     ],

@@ -545,3 +545,13 @@ def test_a_module_that_holds_a_kernel_can_be_copied_but_not_mapped():
     assert_equal(result(copy.deepcopy(module).kernel, numbers(2)), [2, 4])
     with pytest.raises(TypeError, match="x must hold its own values"):
         torch.vmap(lambda x: result(module.kernel, x))(numbers(2, 2))
+
+
+def test_a_scalar_comparison_masks_a_block(device):
+    """The interpreter would widen the comparison to the type of its operands."""
+
+    def application(x, limit, out):
+        ntl.store(out.source.data_ptr() + out.offsets(), x, mask=ntl.program_id(0) < limit)
+
+    kernel = blockwise(application, Tensor(1), Tensor(0), Tensor(1))
+    assert_equal(result(kernel, numbers(8, device=device), 1), [1, 2, 3, 4, POISON, POISON, POISON, POISON])

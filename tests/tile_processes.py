@@ -1,12 +1,14 @@
-"""Fresh processes that are cheap: each is forked from one that has imported PyTorch and nothing of foveal or Triton."""
+"""Fresh processes, which have imported nothing of foveal or Triton.
+
+They are spawned. A process has only one fork server, and that of the distributed tests has imported both.
+"""
 
 import concurrent.futures
 import importlib
 import multiprocessing
 import os
 
-CONTEXT = multiprocessing.get_context("forkserver")
-CONTEXT.set_forkserver_preload(["torch", "pytest"])
+CONTEXT = multiprocessing.get_context("spawn")
 
 
 def _call(environment, module, function, arguments):

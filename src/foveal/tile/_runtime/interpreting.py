@@ -24,6 +24,8 @@ from .rewriting import counted, interpreted, rewritten
 from .trials import distinct
 from .variants import Fit, Variants
 
+_tritons_splat = interpreter.InterpreterBuilder.create_splat
+
 
 def run(variants: Variants, fit: Fit, arguments: Arguments) -> None:
     program = variants.program
@@ -95,8 +97,19 @@ def _language() -> Iterator[None]:
         scope.set_attr(tl.tensor, "__index__", lambda tensor: int(operator.index(tensor.handle.data.item())))
         scope.set_attr(tl, "range", counted)
         scope.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+        scope.set_attr(interpreter.InterpreterBuilder, "create_splat", splat)
         libdevice.replace(scope.set_attr)
         yield
+
+
+def splat(builder: Any, block_type: Any, scalar: Any) -> Any:
+    """Broadcasts a scalar to a block, and keeps a comparison's result boolean.
+
+    The interpreter labels that result with its operands' type and would convert it. Triton 3.9 refuses such a mask.
+    """
+    if scalar.data.dtype == np.bool_:
+        scalar = interpreter.TensorHandle(scalar.data, tl.int1)
+    return _tritons_splat(builder, block_type, scalar)
 
 
 def _call_method(function: Any, *arguments: Any, **keywords: Any) -> Any:

@@ -98,7 +98,6 @@ _HELPERS = {
     "_every_element": _every_element,
     "_declared": _declared,
     "_bfloat16": _BFLOAT16,
-    "interpreter_semantic": interpreter.interpreter_semantic,
 }
 
 
@@ -151,7 +150,8 @@ def rewritten(function: FunctionType) -> Callable[..., Any]:
     for argument in tree.args.args:
         argument.annotation = None
     module = ast.Module([interpreter.ASTTransformer().visit(_Elementwise().visit(tree))], [])
-    namespace = _HELPERS | function.__globals__ | closure(function)
+    # Triton's transformer inserts calls of its own module's names, which differ between releases.
+    namespace = vars(interpreter) | _HELPERS | function.__globals__ | closure(function)
     code = compile(ast.fix_missing_locations(module), function.__code__.co_filename, "exec", dont_inherit=True)
     made: dict[str, Any] = {}
     exec(code, namespace, made)
