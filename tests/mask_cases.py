@@ -118,7 +118,7 @@ class Grower:
         if self.random.random() < 0.5:
             return Blocks(self.bools(rows, columns), block, key_block_shape=key_block)
         shape = *self.broadcast(self.sizes.batch, self.sizes.heads), rows, self.random.randint(1, 4)
-        indices = torch.randint(-1, columns + 1, shape, generator=self.generator)
+        indices = torch.randint(-1, columns, shape, generator=self.generator)
         return Blocks.from_indices(self.ints(indices.tolist()), block, key_block_shape=key_block)
 
     def mask(self):

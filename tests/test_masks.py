@@ -121,7 +121,7 @@ def test_videos(target, data, name):
 
 def test_blocks_and_padding_in_less_than_a_box(target, data):
     """Small enough for the interpreter, as is the next."""
-    pattern = Blocks.from_indices(data.ints([1, 5], [0, 1])[None, None], 16) & Lengths(data.ints(19), data.ints(18))
+    pattern = Blocks.from_indices(data.ints([1, -1], [0, 1])[None, None], 16) & Lengths(data.ints(19), data.ints(18))
     check(target, _poisoned(inputs_for(target, (21,), batch=1, heads=1, kv_heads=1), pattern), pattern)
 
 
@@ -172,11 +172,9 @@ def test_broadcast_layouts(target, data, axes):
 
 
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
-def test_repeated_and_wild_indices_are_ignored(target, data, dtype):
+def test_repeated_indices_count_once_and_minus_one_pads(target, data, dtype):
     skip_the_interpreter(target)
-    least, most = torch.iinfo(dtype).min, torch.iinfo(dtype).max
-    wraps = 2**32 + 1 if dtype == torch.int64 else 2**26 + 1  # To block 1, in 32 bits.
-    rows = [2, 2, 2, 2], [5, 0, 5, 0], [-1, 6, least, most], [wraps, 3, -2, 7], [4, 3, 2, 1], [-6, -1, -1, 5]
+    rows = [2, 2, 2, 2], [5, 0, 5, 0], [-1, -1, -1, -1], [-1, 3, -1, 3], [4, 3, 2, 1], [-1, -1, -1, 5]
     indices = data.ints(*rows, dtype=dtype)[None, None]
     got = check(target, inputs_for(target, heads=1, kv_heads=1), Blocks.from_indices(indices, 64))
     assert (got["lse"][:, 128:192] == -math.inf).all()

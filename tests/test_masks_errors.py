@@ -1,13 +1,14 @@
-"""Bad patterns raise by name before any launch. Bad values that only a GPU sees are clamped."""
+"""Bad patterns raise by name before any launch. Bad values that only a GPU sees fail an assertion there."""
 
 import functools
 import operator
+import subprocess
+import sys
 import time
 
 import pytest
 import torch
-from mask_cases import TOKENS, Data, inputs_for
-from score_options import check
+from mask_cases import Data
 
 import foveal
 from foveal import (
@@ -130,6 +131,14 @@ BAD_VALUES = [
     (X, lambda ints: Lengths(ints(6, -1)), "key_lengths must"),
     (X, lambda ints: Lengths(ints(7, 0)) & Causal(), "key_lengths must"),
     (X, lambda ints: Lengths(ints(6, 6), ints(0, 7)), "query_lengths must"),
+    (ONE, lambda ints: Packed(ints(0, 4, 8)), "query_offsets must not exceed"),
+    (ONE, lambda ints: Packed(ints(0, 2**63 - 1, -2, 3, dtype=torch.int64)), "query_offsets must not decrease"),
+    (ONE, lambda ints: Packed(ints(2)), "query_offsets must start"),
+    (X, lambda ints: Lengths(ints(2**32, 1, dtype=torch.int64)), "key_lengths must"),
+    (X, lambda ints: Blocks.from_indices(ints(0, 3), 2), "indices must number one of the 3 key blocks.*got 3"),
+    (X, lambda ints: Causal() | Blocks.from_indices(ints(-2, 1), 2), "indices must .*got -2"),
+    (X, lambda ints: Blocks.from_indices(ints(1), 6), "indices must number one of the 1 "),
+    (X, lambda ints: Blocks.from_indices(ints(2**63 - 1, dtype=torch.int64), 2), "indices must"),
 ]
 
 
@@ -175,6 +184,8 @@ def test_values_are_checked_at_every_call():
     [
         (lambda b, h, i, j: i - j, TypeError, "fn must .*bool.*int"),
         (lambda b, h, i, j: None, TypeError, "fn must .*NoneType"),
+        (lambda b, h, i, j: j <= i and j > 0, ValueError, "Predicate's fn must take one pair.*control flow"),
+        (lambda b, h, i, j: j <= int(i), ValueError, "Predicate's fn must take one pair.*item"),
         (lambda b, h, i, j: bools(5, 7), ValueError, r"fn must .*\(5, 7\)"),
     ],
 )
@@ -258,40 +269,62 @@ def test_a_pattern_that_doubles_is_refused_quickly():
     assert time.process_time() - start < 1
 
 
-def _clamped(target, inputs, bad, meant):
-    check(
-        target,
-        inputs,
-        meant,
-        call=functools.partial(foveal.attention, pattern=bad, return_lse=True, backend=target.backend),
-    )
+@pytest.mark.parametrize(("x", "make", "message"), BAD_VALUES, ids=[case[2] for case in BAD_VALUES])
+def test_the_assertions_for_a_gpu_find_bad_values(x, make, message, monkeypatch):
+    """They are the bounds checks of `gather` and `scatter_`, which raise on a CPU."""
+    for kind in Packed, Lengths, Blocks:
+        monkeypatch.setattr(kind, "_check_values", lambda *_: None)
+    with pytest.raises(RuntimeError, match="out of bounds"):
+        foveal.attention(x, x, x, make(ints))
 
 
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
-def test_a_gpu_clamps_offsets(gpu, dtype):
-    ints, limits = functools.partial(Data(gpu.device).ints, dtype=dtype), torch.iinfo(dtype)
-    inputs, far = inputs_for(gpu, batch=1), 2**32 + 5 if dtype == torch.int64 else 400
-    for bad, meant in [
-        ((0, 200, 100, 250, 0), (0, 200, 200, 250, 250)),
-        ((-3, limits.min, 70, limits.max, 90), (0, 0, 70, TOKENS, TOKENS)),
-        ((0, -1, 130, far, far), (0, 0, 130, TOKENS, TOKENS)),
-    ]:
-        _clamped(gpu, inputs, Packed(ints(*bad)) & Causal(), Packed(ints(*meant)) & Causal())
-    good = ints(0, 10, 20, 200, 300)
-    _clamped(gpu, inputs, Packed(good, ints(*bad)) & Causal("end"), Packed(good, ints(*meant)) & Causal("end"))
+ON_A_GPU = """
+import functools, torch, foveal
+from foveal import *
+ints = functools.partial(torch.tensor, device="cuda")
+x, values = torch.randn(1, 256, 2, 64, device="cuda", dtype=torch.bfloat16), ints({good}, dtype=torch.{dtype})
+offsets, lengths = ints([0, 9, 256]), ints([9])
+def attend(values):
+    return foveal.attention({query}, x, x, {pattern}, backend={backend!r})
+run = functools.partial(torch.compile(attend, fullgraph=True) if {mode!r} == "compiled" else attend, values)
+run()
+if {mode!r} == "graph":
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        run()
+    run = graph.replay
+run()
+values.copy_(ints({bad}))
+torch.cuda.synchronize()
+print("good values pass", flush=True)
+torch.cuda.set_sync_debug_mode("error")
+run()
+torch.cuda.set_sync_debug_mode("default")
+torch.cuda.synchronize()
+"""
+_PACKED, _OFFSETS, _LISTED = "Packed(values) & Causal()", [0, 100, 200], "Blocks.from_indices(values, 64)"
+ASSERTED = {
+    "no leading zero": (_PACKED, _OFFSETS, [12, 100, 200], {}),
+    "falling offsets": (_PACKED, _OFFSETS, [0, 200, 100], {"mode": "graph"}),
+    "offsets past the end": (_PACKED, _OFFSETS, [0, 200, 257], {"mode": "compiled"}),
+    "key offsets": ("Packed(offsets, values)", _OFFSETS, [0, -1, 200], {"backend": "portable"}),
+    "negative length": ("Lengths(values)", [256], [-1], {"backend": "eager"}),
+    "length that wraps": ("Lengths(values)", [0], [2**32 + 5], {"dtype": "int64"}),
+    "decoding": ("Causal('end') & Lengths(values)", [256], [257], {"query": "x[:, :1]", "mode": "graph"}),
+    "query length": ("Lengths(lengths, values)", [256], [257], {}),
+    "index past the end": (_LISTED, [3, -1], [4, -1], {"mode": "graph"}),
+    "negative index": (_LISTED, [3, -1], [3, -2], {}),
+}
 
 
-def test_a_gpu_survives_offsets_without_a_leading_zero(gpu):
-    leaves = [tensor.requires_grad_() for tensor in inputs_for(gpu, batch=1)]
-    out = foveal.attention(*leaves, Data(gpu.device).packed(70, 200, TOKENS), backend=gpu.backend)
-    assert all(tensor.isfinite().all() for tensor in (out, *torch.autograd.grad(out, leaves, out.detach())))
-
-
-@pytest.mark.parametrize("dtype", [torch.int32, torch.int64], ids=str)
-@pytest.mark.parametrize(("queries", "keys"), [(203, TOKENS), (3, 1031)], ids=["prefill", "decoding"])
-def test_a_gpu_clamps_lengths(gpu, dtype, queries, keys):
-    ints, limits = functools.partial(Data(gpu.device).ints, dtype=dtype), torch.iinfo(dtype)
-    far = 2**32 + 5 if dtype == torch.int64 else keys + 1
-    bad = Lengths(ints(-1, limits.max, limits.min, far, 100), ints(2, limits.max, far, 2, -7))
-    meant = Lengths(ints(0, keys, 0, keys, 100), ints(2, queries, queries, 2, 0))
-    _clamped(gpu, inputs_for(gpu, (queries,), (keys,), batch=5), bad & Causal("end"), meant & Causal("end"))
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", ASSERTED)
+def test_a_gpu_fails_an_assertion(name):
+    """That ends the use of the device, so each case has a process of its own."""
+    pattern, good, bad, options = ASSERTED[name]
+    options = {"query": "x", "backend": None, "mode": "plain", "dtype": "int32"} | options
+    program = ON_A_GPU.format(pattern=pattern, good=good, bad=bad, **options)
+    done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300, check=False)
+    assert "good values pass" in done.stdout, done.stderr[-2000:]
+    assert done.returncode != 0
+    assert "index out of bounds" in done.stdout + done.stderr, done.stderr[-2000:]

@@ -44,7 +44,7 @@ PICTURES = [
     (Causal("end") & Lengths(CPU.ints(4), CPU.ints(1)), 2, 6, "####.. ......"),
     (Window(0, 0, "end") | CPU.lengths(1), 2, 6, "#...#. #....#"),
     (Blocks(_picture(".#", "#."), (2, 2), key_block_shape=3), (2, 3), 4, "...# ...# ###. ...# ...# ###."),
-    (Blocks.from_indices(CPU.ints([1, 1], [-1, 3])[None, None], 2), 3, 5, "..##. ..##. ....."),
+    (Blocks.from_indices(CPU.ints([1, 1], [-1, -1])[None, None], 2), 3, 5, "..##. ..##. ....."),
 ]
 
 

@@ -177,12 +177,6 @@ def test_compiles_once_for_prepared_predicates(native):
     assert counter.frame_count == 1
 
 
-def test_compiled_code_needs_a_predicate_prepared():
-    x, call = torch.randn(1, 9, 2, 8), torch.compile(_attend, fullgraph=True, backend="eager")
-    with pytest.raises((ValueError, RuntimeError), match=r"Predicate.*prepare"):
-        call(x, x, x, Causal() & Predicate(lambda b, h, i, j: i != j))
-
-
 def test_compiled_with_score_options(native):
     pattern = Packed(_offsets(Data(native.device), N)) & Causal()
     call = torch.compile(_attend, fullgraph=True, backend="aot_eager")
@@ -310,67 +304,6 @@ def test_traced_code_needs_a_predicate_prepared():
     prepared = foveal.prepare(pattern, x, x)
     traced = torch.jit.trace(lambda x: foveal.attention(x, x, x, prepared), x)
     torch.testing.assert_close(traced(other), foveal.attention(other, other, other, Causal()))
-
-
-OF_ONE_PAIR = {
-    "norm": lambda places, table: lambda b, h, i, j: (places[i] - places[j]).norm() < 4,
-    "all": lambda places, table: lambda b, h, i, j: (j <= i) & ((places[i] - places[j]).abs() <= h).all(),
-    "first axis": lambda places, table: lambda b, h, i, j: (places[i] * places[j]).sum(0) > 9,
-    "coordinate": lambda places, table: lambda b, h, i, j: places[i][0] <= places[j][1],
-    "unpacked": lambda places, table: lambda b, h, i, j: sum(places[i] - places[j]) > b,
-    "rows": lambda places, table: lambda b, h, i, j: table[b][i] == table[b][j],
-    "dot": lambda places, table: lambda b, h, i, j: torch.dot(places[i], places[j]) > 9,
-    "softmax": lambda places, table: lambda b, h, i, j: (places[i].softmax(0) * places[j]).sum(-1) > 2.6,
-    "sorted": lambda places, table: lambda b, h, i, j: (places[i].sort(dim=0).values <= places[j]).all(-1),
-    "flipped": lambda places, table: lambda b, h, i, j: (places[i].flip(0) <= places[j]).all(-1),
-    "last axis": lambda places, table: lambda b, h, i, j: (places[i] - places[j]).norm(dim=-1) < 4,
-}
-
-
-@pytest.mark.parametrize("name", OF_ONE_PAIR)
-def test_a_predicate_means_what_it_does_for_one_pair(name, native):
-    places, table = torch.randint(6, (7, 2)).float(), torch.randint(3, (2, 7))
-    fn, sizes = OF_ONE_PAIR[name](places, table), (2, 3, 5, 7)
-    want = torch.stack([fn(*pair) for pair in torch.cartesian_prod(*map(torch.arange, sizes))]).view(sizes)
-    pattern = Predicate(OF_ONE_PAIR[name](places.to(native.device), table.to(native.device)))
-    assert torch.equal(pattern.to_dense(5, 7, batch=2, heads=3, device=native.device).cpu().expand(sizes), want)
-
-
-def test_a_mapped_predicate_is_prepared_for_any_batch_that_it_does_not_read():
-    x = torch.randn(3, 9, 2, 8)
-    prepared = foveal.prepare(Predicate(lambda b, h, i, j: (i - j).sum() >= 0), x[:2, :, :1], x[:2, :, :1])
-    torch.testing.assert_close(foveal.attention(x, x, x, prepared), foveal.attention(x, x, x, Causal()))
-
-
-@pytest.mark.parametrize(
-    "fn",
-    [
-        lambda b, h, i, j: i[0, 0] >= j.flatten()[None] * int(j.min() >= 0),
-        lambda b, h, i, j: i >= j + b.flatten().view(len(b), 1, 1, 1),
-        lambda b, h, i, j: torch.isin(i - j, torch.arange(5).to(i)),
-        lambda b, h, i, j: torch.stack([torch.isin(i - j, torch.arange(5)), i >= j]).all(0),
-        lambda b, h, i, j: b.new_ones((), dtype=torch.bool) & (i >= j),
-    ],
-)
-def test_a_predicate_that_can_take_whole_pieces_gets_them(fn):
-    """Mapped, an operation without a batching rule would loop over the pairs."""
-    axes = []
-    pattern = Predicate(lambda *indices: axes.append(indices[2].ndim) or fn(*indices))
-    assert torch.equal(pattern.to_dense(5)[0, 0], Causal().to_dense(5)[0, 0])
-    assert axes[-1] == 4
-
-
-def test_a_predicate_may_change_its_indices():
-    lengths = torch.tensor([5, 9])
-
-    def changing(b, h, i, j):
-        h //= 2
-        i += 7
-        return (j <= i - h) & (j < lengths[b])
-
-    b, h, i, j = torch.meshgrid(*map(torch.arange, (2, 4, 3, 10)), indexing="ij")
-    want = (j <= i + 7 - h // 2) & (j < lengths[b])
-    assert torch.equal(Predicate(changing).to_dense(3, 10, batch=2, heads=4), want)
 
 
 @contextlib.contextmanager

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..patterns import Call, Pattern
 from ..patterns.checks import is_capturing
+from ..patterns.edits import check_unedited
 from ..patterns.prepared import Prepared
 from ..planning.cache import PlanCache
 from .checks import call_of, check_tensor, check_together, checked_pattern
@@ -18,14 +19,14 @@ def prepare(pattern: Pattern | None, query: Tensor, key: Tensor) -> Pattern:
     """A snapshot of `pattern` for these token shapes and this device, to share between layers and steps.
 
     Later changes to the pattern's tensors do not reach it. Predicates are evaluated now, masks are compressed, and
-    each plan is made once. It may wait for the device, and so also finds bad offsets and lengths on a GPU.
+    each plan is made once. It may wait for the device, and so also finds bad offsets, lengths and indices on a GPU.
 
     Args:
         pattern: as for `attention`.
         query, key: as for `attention`. Only their shapes and device matter.
 
     Raises:
-        ValueError, TypeError: an argument is wrong, or an offset or length is out of range.
+        ValueError, TypeError: an argument is wrong, or an offset, length or index is out of range.
     """
     if torch.compiler.is_compiling():
         raise ValueError("prepare cannot be compiled: call it outside, and pass in the pattern that it returns")
@@ -39,6 +40,7 @@ def prepare(pattern: Pattern | None, query: Tensor, key: Tensor) -> Pattern:
         raise ValueError("prepare needs data, but query is on the meta device")
     if not is_capturing(call.device):
         pattern._check_values(call)
+    check_unedited(pattern._tensors())
     return _prepared(pattern, call)
 
 

@@ -3,9 +3,9 @@
 from .base import Call, Everything, Pattern
 from .biases import Alibi, Bias, RelativeBias
 from .blocks import Blocks, Mask
-from .cells import Predicate
 from .encoding import decode, encode
 from .neighborhood import Neighborhood
+from .predicate import Predicate
 from .sequence import Causal, Prefix, Window
 from .sequences import Lengths, Packed
 

@@ -2,19 +2,21 @@
 
 from __future__ import annotations
 
+import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
-import numpy as np
 import torch
 from torch import Tensor
 
 from .checks import integer, token_shape
+from .edits import check_unedited
 from .geometry import Band, Geometry, padded
+from .limits import check_room, check_tokens
 from .rules import Grid, Join, Neighbors, Node, Rule, Sequences, Stretch, leaves
-from .selection import Selection
+from .selection import Selection, pairs_at_once
 
 Shape = tuple[int, ...]
 PACKAGE = __name__.rsplit(".", 2)[0]
@@ -35,9 +37,9 @@ class Lowering:
     """What turning a pattern into a rule has found so far."""
 
     call: Call
-    tensors: list[Tensor] = field(default_factory=list)
+    tensors: list[Any] = field(default_factory=list)
 
-    def add(self, tensor: Tensor) -> int:
+    def add(self, tensor: Tensor | Callable[..., Tensor]) -> int:
         self.tensors.append(tensor)
         return len(self.tensors) - 1
 
@@ -87,8 +89,8 @@ class Pattern:
         keys = queries if key_shape is None else token_shape("key_shape", key_shape)
         batch, heads = integer("batch", batch, 0), integer("heads", heads, 0)
         self._check(queries, keys)
-        if self._has_geometry:
-            return torch.as_tensor(_dense(self._geometry(queries, keys)), device=device)[None, None]
+        check_tokens("query_shape", queries)
+        check_tokens("key_shape", keys)
         home = (self._tensors() or [torch.empty(0, device=device)])[0].device
         call = Call(batch, heads, queries, keys, home)
         try:
@@ -97,8 +99,7 @@ class Pattern:
             raise ValueError(f"{error} (to_dense was given batch={batch} and heads={heads})") from None
         if 0 in (batch, heads, *queries, *keys):
             return torch.zeros(1, 1, math.prod(queries), math.prod(keys), dtype=torch.bool, device=device or home)
-        numbers = (torch.arange(math.prod(shape), device=home) for shape in (queries, keys))
-        return self._evaluated(call)._selection(call).visible((slice(None), slice(None)), *numbers).to(device)
+        return _dense(self._selection(call), call).to(device)
 
     def _check(self, queries: Shape, keys: Shape) -> None:
         """Raise if the pattern cannot apply to these token shapes, whose sizes may be symbolic."""
@@ -118,7 +119,8 @@ class Pattern:
 
     def _selection(self, call: Call) -> Selection:
         """For a checked call with concrete sizes."""
-        if call.device.type == "cpu":
+        check_unedited(self._tensors())
+        if call.device.type not in ("cuda", "meta"):  # On a GPU the selection asserts the same, without waiting.
             self._check_values(call)
         lowering = Lowering(call)
         return Selection(_rule(self._node(lowering, None), call), lowering.tensors, call.device)
@@ -164,20 +166,25 @@ def _rule(root: Node, call: Call) -> Rule:
     return Rule(root, queries, keys, sequences, neighbors)
 
 
-def _dense(geometry: Geometry) -> np.ndarray:
-    mask = np.zeros(geometry.row_shape + geometry.column_shape, bool)
-    for part in geometry.parts:
-        factors = []
-        for a, (axis, step) in enumerate(zip(part.axes, geometry.dilation, strict=True)):
-            low, high = axis.bounds(np.arange(axis.rows)[:, None])
-            factor = np.zeros((geometry.row_shape[a], geometry.column_shape[a]), bool)
-            for residue in part.residues[a]:
-                factor[residue::step, residue::step] = (low <= np.arange(axis.columns)) & (
-                    np.arange(axis.columns) < high
-                )
-            factors.append(factor)
-        mask |= np.einsum("ip,jq,kr->ijkpqr", *factors)
-    return mask.reshape(math.prod(geometry.row_shape), math.prod(geometry.column_shape))
+def _dense(selection: Selection, call: Call) -> Tensor:
+    """Fill in a selection's mask piece by piece, so that it needs little more memory than the result."""
+    rule, device, everywhere = selection.rule, call.device, (slice(None), slice(None))
+    planes = call.batch if rule.by_batch else 1, call.heads if rule.by_head else 1
+    shape = *planes, selection.queries, selection.keys
+    check_room(f"a mask of shape {shape}", math.prod(shape), device)
+    if device.type == "meta":
+        return torch.empty(shape, dtype=torch.bool, device=device)
+    mask, at_once = None, max(pairs_at_once(device) // math.prod(planes), 1)
+    width = min(at_once, selection.keys)
+    height = at_once // width
+    for row, column in itertools.product(range(0, selection.queries, height), range(0, selection.keys, width)):
+        rows = torch.arange(row, min(row + height, selection.queries), device=device)
+        columns = torch.arange(column, min(column + width, selection.keys), device=device)
+        piece = selection.visible(everywhere, rows, columns)
+        mask = piece.new_empty(shape) if mask is None else mask  # Under `vmap`, it is then mapped as the pieces are.
+        mask[:, :, row : row + height, column : column + width] = piece
+    assert mask is not None
+    return mask
 
 
 @dataclass(frozen=True)

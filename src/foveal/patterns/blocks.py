@@ -94,7 +94,7 @@ class Blocks(Pattern):
     ) -> Blocks:
         """The key blocks listed in `[batch, heads, query blocks, k]`, as `topk` gives them.
 
-        The leading axes broadcast. Repeats and entries that are out of range, such as -1, are ignored.
+        The leading axes broadcast. Repeats count once, and -1 pads a list. Other entries must be in range.
         """
         blocks = object.__new__(cls)
         blocks._fill(indices, True, block_shape, key_block_shape)
@@ -117,6 +117,14 @@ class Blocks(Pattern):
         full = call.batch, call.heads, rows, columns if self.indices is None else table.shape[-1]
         check_broadcast(name, tuple(table.shape), f"[batch, heads, query blocks, {last}]", full)
         check_device(name, table, call.device)
+
+    def _check_values(self, call: Call) -> None:
+        if self.indices is None or self.indices.numel() == 0:
+            return
+        blocks = self._counts(call.queries, call.keys)[1]
+        for entry in map(int, unexpanded(self.indices).aminmax()):
+            if not -1 <= entry < blocks:
+                raise ValueError(f"indices must number one of the {blocks} key blocks, or be -1 to pad, got {entry}")
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
         table, call = _as_table(self._tensors()[0]), lowering.call

@@ -1,10 +1,7 @@
-"""Predicates, and the compressed masks that they become."""
+"""The compressed masks that predicates and prepared masks become."""
 
 from __future__ import annotations
 
-import contextlib
-import dataclasses
-import functools
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -15,10 +12,10 @@ from torch import Tensor
 from .base import Call, Lowering, Pattern, Shape
 from .checks import can_read, check_broadcast, check_device, check_held
 from .geometry import RANK
-from .pairwise import Function, Watch, mapped
+from .limits import check_pairs
 from .rules import CELL, Grid, Node, Sequences
+from .selection import pairs_at_once
 
-_PAIRS_AT_ONCE = {"cpu": 1 << 21, "cuda": 1 << 25}
 _MOST_BLIND = 1 << 28  # Bytes.
 
 
@@ -55,12 +52,14 @@ class Cells(Pattern):
         first = torch.arange(min(queries, keys, 1), device=device)
         corner = piece(first, first)
         planes = tuple(corner.shape[:2])
+        what = f"a Predicate or prepared Mask of shape {(*planes, queries, keys)}"
+        check_pairs(what, math.prod(planes) * queries * keys, device, "use Blocks or a pattern without tensors")
         ids = corner.new_zeros((*planes, -(-queries // CELL), -(-keys // CELL)), dtype=torch.int32)
         is_small = ids.numel() * CELL * CELL // 8 <= _MOST_BLIND
         keeps_all = not can_read(ids) or (device.type == "cuda" and is_small and not may_wait)
         empty_and_full = torch.arange(2, dtype=torch.uint8, device=device).mul_(255)[:, None, None]
         found, count = [empty_and_full.expand(2, CELL, CELL // 8)], 2
-        at_once = max(_PAIRS_AT_ONCE.get(device.type, 1 << 23) // (CELL * CELL * max(math.prod(planes), 1)), 1)
+        at_once = max(pairs_at_once(device) // (CELL * CELL * max(math.prod(planes), 1)), 1)
         width = max(min(at_once, ids.shape[3]), 1)
         for row in range(0, ids.shape[2] if ids.numel() else 0, at_once // width):
             for column in range(0, ids.shape[3], width):
@@ -112,74 +111,3 @@ class Cells(Pattern):
     @classmethod
     def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
         return cls(tensors[0], tensors[1], *numbers)
-
-
-@dataclass(frozen=True, eq=False)
-class Predicate(Pattern):
-    """Query `i` sees key `j` in batch entry `b` and head `h` where `fn(b, h, i, j)` is true.
-
-    `fn` is as FlexAttention's `mask_mod`. It gets int64 tensors that broadcast against each other, a piece of all pairs
-    at a time, and runs on every call unless the pattern is prepared. Compiled code needs it prepared.
-    """
-
-    fn: Callable[[Tensor, Tensor, Tensor, Tensor], Tensor]
-
-    def __post_init__(self) -> None:
-        if not callable(self.fn):
-            raise TypeError(f"fn must be a function of (b, h, i, j), got {type(self.fn).__name__}")
-
-    def _evaluated(self, call: Call) -> Pattern:
-        return self._cells(call, may_wait=False)
-
-    def _snapshot(self, call: Call) -> Pattern:
-        return self._cells(call, may_wait=True)
-
-    def _cells(self, call: Call, *, may_wait: bool) -> Cells:
-        if torch.compiler.is_compiling() or torch.jit.is_tracing():
-            raise ValueError("compiled or traced code needs a Predicate prepared: call foveal.prepare outside it")
-        batches = torch.arange(call.batch, device=call.device)[:, None, None, None]
-        heads = torch.arange(call.heads, device=call.device)[None, :, None, None]
-        fn, reads = self.fn, (1, 1)
-        if 0 not in (call.batch, call.heads, *call.queries, *call.keys):
-            fn, reads = _tried(fn, call.device)
-        cells = Cells._of(functools.partial(_result, fn, batches, heads), call, may_wait)
-        return dataclasses.replace(cells, batch=call.batch * (reads[0] > 1), heads=call.heads * (reads[1] > 1))
-
-
-def _tried(fn: Function, device: torch.device) -> tuple[Function, tuple[int, int]]:
-    """The function for pieces, and its result's sizes for two batch entries and heads, which show which it reads."""
-    zeros, has_mixed = torch.zeros(2, dtype=torch.int64, device=device), False
-
-    def watched(*indices: Tensor) -> Tensor:
-        nonlocal has_mixed
-        with Watch(list(indices)) as watch:
-            result = fn(*indices)
-        has_mixed = watch.has_mixed(result)
-        return result
-
-    def reads(function: Function) -> tuple[int, int]:
-        shape = _result(function, zeros.view(2, 1, 1, 1), zeros.view(1, 2, 1, 1), zeros[:1], zeros[:1]).shape
-        return shape[0], shape[1]
-
-    over_pairs = mapped(fn)
-    try:
-        sizes = reads(watched)
-    except (IndexError, RuntimeError, ValueError):
-        with contextlib.suppress(Exception):
-            return over_pairs, reads(over_pairs)
-        raise
-    if has_mixed:
-        with contextlib.suppress(Exception):  # Then it is written for pieces.
-            return over_pairs, reads(over_pairs)
-    return fn, sizes
-
-
-def _result(fn: Function, batches: Tensor, heads: Tensor, rows: Tensor, columns: Tensor) -> Tensor:
-    indices = batches, heads, rows[None, None, :, None], columns[None, None, None]
-    result = fn(*[index.clone() for index in indices])  # It may change them, as in `h //= group`.
-    if isinstance(result, bool):
-        result = torch.full((), result, device=rows.device)
-    check_held("the result of Predicate's fn", result, (torch.bool,))
-    full = len(batches), heads.shape[1], len(rows), len(columns)
-    check_broadcast("the result of Predicate's fn", tuple(result.shape), "the shapes of (b, h, i, j)", full)
-    return result.to(rows.device)[(None,) * (4 - result.ndim)]

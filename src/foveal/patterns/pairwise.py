@@ -1,82 +1,94 @@
-"""Predicates that are written for one pair at a time, as FlexAttention's are.
-
-Most mean the same for a whole piece of pairs, which is faster. One that sums over a token's coordinates without naming
-the axis, or picks one by `places[i][0]`, would take in other pairs there. It is mapped over the pairs instead.
-"""
+"""Mapping a function of one pair over many, as FlexAttention does with a `mask_mod`."""
 
 from __future__ import annotations
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
-Function = Callable[..., Any]
+from .checks import check_held
+
+Function = Callable[[Tensor, Tensor, Tensor, Tensor], Any]
 _AXES = 4
-_AXIS_AT = {
-    **dict.fromkeys(("all", "any", "sum", "prod", "mean", "median", "std", "var", "logsumexp", "count_nonzero"), 1),
-    **dict.fromkeys(("max", "min", "amax", "amin", "argmax", "argmin", "sort", "argsort", "cumsum", "cumprod"), 1),
-    **dict.fromkeys(("softmax", "log_softmax", "flip", "unbind", "select", "narrow", "gather", "index_select"), 1),
-    **dict.fromkeys(("norm", "linalg_norm", "linalg_vector_norm", "normalize", "cosine_similarity", "cross"), 2),
-    **dict.fromkeys(("topk", "roll", "diff", "split", "chunk"), 2),
-}
-"""Where functions take an axis among their positional arguments."""
-_FIRST_BY_DEFAULT = "unbind", "split", "chunk", "roll"
 
 
-class _Derived(NamedTuple):
-    tensor: Tensor
-    """Held, so that no other takes its id."""
-    is_mixed: bool = False
-    is_stack: bool = False
-    """Its first axis is then none of the indices'."""
+def over_pairs(fn: Function, *indices: Tensor) -> Tensor:
+    """Return `fn(b, h, i, j)` for every combination of four vectors of indices.
+
+    The result has an axis for each vector, of size 1 if `fn` does not read that index.
+    """
+
+    def of_one_pair(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
+        with _BatchedIsin():
+            result = fn(b.clone(), h.clone(), i.clone(), j.clone())  # It may change them, as in `h //= group`.
+        if isinstance(result, bool):
+            return torch.full((), result, device=j.device)
+        check_held("the result of Predicate's fn", result, (torch.bool,))
+        if result.numel() != 1:
+            raise ValueError(f"Predicate's fn must return one bool for one pair, got shape {tuple(result.shape)}")
+        return result.reshape(()).to(j.device)
+
+    mapped: Callable[..., Tensor] = of_one_pair
+    for axis in reversed(range(_AXES)):
+        mapped = torch.vmap(mapped, tuple([0 if at == axis else None for at in range(_AXES)]))
+    with torch.no_grad():
+        result = mapped(*indices)
+    return result[tuple([slice(1) if stride == 0 else slice(None) for stride in result.stride()])]
 
 
-class Watch(TorchFunctionMode):
-    """Follows what is computed from the indices, to tell what has lost their axes or has worked along them."""
+def probe(fn: Function, device: torch.device) -> tuple[bool, bool, list[Tensor]]:
+    """Run `fn` on the first pair. Return whether it reads `b`, whether it reads `h`, and the tensors that it uses."""
+    zeros = torch.zeros(2, dtype=torch.int64, device=device)
+    operands = _Operands()
 
-    def __init__(self, indices: list[Tensor]) -> None:
+    def watched(*indices: Tensor) -> Any:
+        with operands:
+            return fn(*indices)
+
+    try:
+        shape = over_pairs(watched, zeros, zeros, zeros[:1], zeros[:1]).shape
+    except (torch.OutOfMemoryError, torch.AcceleratorError):
+        raise
+    except RuntimeError as error:
+        raise ValueError(
+            "Predicate's fn must take one pair, as four tensors without axes, and run under torch.vmap: "
+            f"use &, | and torch.where in place of `and`, `or` and `if`. It raised: {error}"
+        ) from error
+    return shape[0] > 1, shape[1] > 1, operands.tensors
+
+
+class _Operands(TorchFunctionMode):
+    """Collects the tensors that PyTorch's functions are called with."""
+
+    def __init__(self) -> None:
         super().__init__()
-        self._derived = {id(index): _Derived(index) for index in indices}
-
-    def has_mixed(self, value: Any) -> bool:
-        return id(value) in self._derived and self._derived[id(value)].is_mixed
+        self.tensors: list[Tensor] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        result, name = function(*args, **(kwargs or {})), getattr(function, "__name__", "")
-        read = () if name.startswith("new_") else args[:1] if name in ("to", "type_as") else (args, kwargs)
-        sources = [self._derived[id(each)] for each in tree_leaves(read) if id(each) in self._derived]
-        if sources:
-            first = self._derived.get(id(args[0])) if args else None
-            is_along = first is not None and not first.is_stack and _counts_from_the_front(name, args, kwargs or {})
-            is_mixed = is_along or any(source.is_mixed for source in sources)
-            for each in tree_leaves(result):
-                if isinstance(each, Tensor):
-                    self._derived[id(each)] = _Derived(each, is_mixed or each.ndim < _AXES, name == "stack")
-        return result
+        self.tensors += [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        return function(*args, **(kwargs or {}))
 
 
-def _counts_from_the_front(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Whether a call names an axis of its first argument that way, as `x[0]` and `x.sum(0)` do."""
-    if name == "__getitem__":
-        return (args[1][0] if isinstance(args[1], tuple) and args[1] else args[1]) is not Ellipsis
-    place = _AXIS_AT.get(name, len(args))
-    given = args[place] if place < len(args) else 0 if name in _FIRST_BY_DEFAULT else None
-    axes = next((kwargs[word] for word in ("dim", "dims", "axis") if word in kwargs), given)
-    return any(type(axis) is int and axis >= 0 for axis in tree_leaves(axes))
+class _BatchedIsin(TorchFunctionMode):
+    """Computes `torch.isin` by a binary search. `vmap` has no rule for it, and would call it once for each pair."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (_isin if function is torch.isin else function)(*args, **(kwargs or {}))
 
 
-def mapped(fn: Function) -> Function:
-    """It takes indices along one of four axes each. Its result has size 1 along those that `fn` does not read."""
-
-    def over_pairs(*indices: Tensor) -> Tensor:
-        function = fn
-        for axis in reversed(range(_AXES)):
-            function = torch.vmap(function, tuple(0 if at == axis else None for at in range(_AXES)))
-        result = function(*[index.flatten() for index in indices])
-        return result[tuple(slice(None if stride else 1) for stride in result.stride())]
-
-    return over_pairs
+def _isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    if not (isinstance(elements, Tensor) and isinstance(test_elements, Tensor)):
+        return torch.isin(elements, test_elements, invert=invert)
+    members, count = test_elements.flatten().sort().values, test_elements.numel()
+    place, step = torch.zeros_like(elements, dtype=torch.int64), 1
+    while 2 * step < count:
+        step *= 2
+    while step > 0 and count > 1:  # `torch.searchsorted` would warn of the strides that `vmap` gives it.
+        further = (place + step).clamp(max=count - 1)
+        place, step = torch.where(members[further] <= elements, further, place), step // 2
+    found = members[place] == elements if count else place != 0
+    return ~found if invert else found

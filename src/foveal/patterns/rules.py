@@ -77,6 +77,8 @@ class Grid:
     cells: int | None = None
     """If the table numbers cells of bits, which are the next tensor, how many there are. Cell 0 shows nothing, and
     cell 1 everything."""
+    is_computed: bool = False
+    """Whether a function of query numbers, key numbers and planes stands in the tensor's place."""
 
 
 @dataclass(frozen=True)

@@ -5,16 +5,26 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any, NamedTuple
+from typing import Any, Literal, NamedTuple
 
 import torch
 from torch import Tensor
 
 from .geometry import Triple
+from .limits import check_room
 from .rules import CELL, NUMBER, Block, Grid, Join, Neighbors, Node, Rule, Sequences, Stretch, block_counts
 
 Planes = tuple[slice, slice]
 """Of batch entries and heads."""
+_By = Literal["each", "some", "every"]
+"""What a test returns: a row of keys for each query, one row with at least the keys that some of the queries see, or
+one with at most those that every query sees."""
+_BYTES_IN_FLIGHT = 64  # For each query, while a span is worked out.
+
+
+def pairs_at_once(device: torch.device) -> int:
+    """How many pairs to test in one step: what a CPU's caches hold, or enough to hide a GPU's launches."""
+    return {"cpu": 1 << 21, "cuda": 1 << 25}.get(device.type, 1 << 23)
 
 
 class _Frames(NamedTuple):
@@ -70,10 +80,34 @@ def _of_planes(table: Tensor, planes: Planes) -> Tensor:
     return table[tuple(part if size > 1 else slice(None) for size, part in zip(table.shape, planes, strict=False))]
 
 
-class Selection:
-    """Offsets and lengths are forced into range, so that no value in them can mislead a kernel."""
+def _assert_up_to(values: Tensor, most: int) -> None:
+    """Fail an assertion on the device unless all of these int64 values are from 0 to `most`.
 
-    def __init__(self, rule: Rule, tensors: Sequence[Tensor], device: torch.device) -> None:
+    They serve as indices into an axis of that range, whose bounds PyTorch checks. That is one launch, where a
+    comparison, a reduction and `torch._assert_async` would be three or more.
+    """
+    if len(values):
+        values.as_strided((most + 1,), (0,)).gather(0, values)
+
+
+def _checked_lengths(lengths: Tensor, tokens: int) -> Tensor:
+    lengths = lengths.long()
+    _assert_up_to(lengths, tokens)
+    return lengths[:, None]
+
+
+def _checked_offsets(offsets: Tensor, tokens: int) -> Tensor:
+    offsets = offsets.long()
+    _assert_up_to(offsets[:1], 0)
+    _assert_up_to(offsets.diff(), tokens)
+    _assert_up_to(offsets[-1:], tokens)
+    return offsets
+
+
+class Selection:
+    """Making a table asserts that its offsets, lengths or indices are in range, so no kernel runs on bad ones."""
+
+    def __init__(self, rule: Rule, tensors: Sequence[Any], device: torch.device) -> None:
         self.rule, self.tensors, self.device = rule, tensors, device
         self.queries, self.keys = math.prod(rule.query_shape), math.prod(rule.key_shape)
         self.plans: dict[Hashable, Any] | None = None
@@ -101,15 +135,15 @@ class Selection:
     def _make_frames(self, sequences: Sequences | None) -> _Frames:
         if sequences is None:
             return _Frames(0, self.queries, 0, self.keys)
-        keys = self.tensors[sequences.key].long()
-        queries = None if sequences.query is None else self.tensors[sequences.query].long()
+        keys = self.tensors[sequences.key]
+        queries = None if sequences.query is None else self.tensors[sequences.query]
         if not sequences.is_packed:
-            query_end = self.queries if queries is None else queries.clamp(0, self.queries)[:, None]
-            return _Frames(0, query_end, 0, keys.clamp(0, self.keys)[:, None])
-        keys = keys.clamp(0, self.keys if queries is not None else min(self.keys, self.queries)).cummax(0).values
-        queries = keys if queries is None else queries.clamp(0, self.queries).cummax(0).values
+            query_end = self.queries if queries is None else _checked_lengths(queries, self.queries)
+            return _Frames(0, query_end, 0, _checked_lengths(keys, self.keys))
+        keys = _checked_offsets(keys, self.keys if queries is not None else min(self.keys, self.queries))
+        queries = keys if queries is None else _checked_offsets(queries, self.queries)
         # Queries past the last offset get an empty sequence there.
-        own = torch.searchsorted(queries[1:], self._numbers, right=True)
+        own = torch.searchsorted(queries[1:].contiguous(), self._numbers, right=True)
         following = (own + 1).clamp_max_(len(queries) - 1)
         key_ends = keys[own], keys[following]
         return _Frames(*(key_ends if queries is keys else (queries[own], queries[following])), *key_ends)
@@ -140,6 +174,8 @@ class Selection:
         """`[spans, batch or 1, 2, queries]` int32: the ends of the half-open intervals."""
         lengths = (s.sequences for s in self.rule.spans if isinstance(s, Stretch) and s.sequences is not None)
         batch = max((len(self.tensors[each.key]) for each in lengths if not each.is_packed), default=1)
+        nbytes = batch * self.queries * (8 * len(self.rule.spans) + _BYTES_IN_FLIGHT)
+        check_room(f"the plan of a pattern over {batch} by {self.queries:,} queries", nbytes, self.device)
         table = torch.empty((len(self.rule.spans), batch, 2, self.queries), dtype=torch.int32, device=self.device)
         for index, span in enumerate(self.rule.spans):
             for side, end in enumerate(self._stretch(span) if isinstance(span, Stretch) else self._neighbors(span)):
@@ -157,8 +193,10 @@ class Selection:
         if grid.listed is None:
             return tensor
         blocks = math.prod(block_counts(grid.key_block, self.rule.key_shape))
-        table = tensor.new_zeros((*tensor.shape[:3], blocks + 2), dtype=torch.bool)  # Wild entries land on the rim.
-        return table.scatter_(3, tensor.long().clamp(-1, blocks).add_(1), True)[..., 1:-1]
+        shape = *tensor.shape[:3], blocks + 1
+        check_room(f"the table of blocks for indices of shape {tuple(tensor.shape)}", math.prod(shape), self.device)
+        # The first column takes the -1 that pads a list. `scatter_` asserts that the other indices are in range.
+        return tensor.new_zeros(shape, dtype=torch.bool).scatter_(3, tensor.long() + 1, True)[..., 1:]
 
     @functools.cached_property
     def key_lengths(self) -> Tensor:
@@ -185,12 +223,12 @@ class Selection:
 
     def visible(self, planes: Planes, queries: Tensor, keys: Tensor) -> Tensor:
         """`[batch entries or 1, heads or 1, queries, keys]` bools, for these token numbers."""
-        return self._test(self.rule.root, planes, queries, keys, exact=True)
+        return self._test(self.rule.root, planes, queries, keys, "each")
 
     def reach(self, planes: Planes, queries: Tensor) -> Tensor:
         """At least the keys that any of these queries sees. It waits for the device."""
         keys = torch.arange(self.keys, device=self.device)
-        return keys[self._test(self.rule.root, planes, queries, keys, exact=False).flatten(0, 2).any(0)]
+        return keys[self._test(self.rule.root, planes, queries, keys, "some").flatten(0, 2).any(0)]
 
     def seen(self, planes: Planes, queries: Tensor) -> tuple[Tensor, Tensor]:
         """The keys that any of these queries sees, and `visible` for them. It waits for the device."""
@@ -199,27 +237,45 @@ class Selection:
         is_seen = visible.flatten(0, 2).view(torch.uint8).amax(0).bool()
         return (keys, visible) if is_seen.all() else (keys[is_seen], visible[..., is_seen])
 
-    def _test(self, node: Node, planes: Planes, queries: Tensor, keys: Tensor, *, exact: bool) -> Tensor:
-        """Unless `exact`, a single row that holds at least the keys that any of the queries sees."""
+    def viewers(self, plane: Planes, queries: Tensor, keys: Tensor) -> Tensor:
+        """Count for each key the queries that see it, in one plane. It waits for the device.
+
+        Pairs are tested only for the keys that are not plainly seen by all of these queries or by none.
+        """
+        some, every = (self._test(self.rule.root, plane, queries, keys, by).flatten() for by in ("some", "every"))
+        counts, (unsure,) = every.int() * len(queries), (some & ~every).nonzero(as_tuple=True)
+        for part in unsure.split(max(pairs_at_once(self.device) // len(queries), 1)) if len(unsure) else ():
+            counts[part] = self.visible(plane, queries, keys[part])[0, 0].sum(0, dtype=torch.int32)
+        return counts
+
+    def _test(self, node: Node, planes: Planes, queries: Tensor, keys: Tensor, by: _By) -> Tensor:
         if isinstance(node, Join):
-            parts = (self._test(part, planes, queries, keys, exact=exact) for part in node.parts)
+            parts = (self._test(part, planes, queries, keys, by) for part in node.parts)
             return functools.reduce(torch.logical_or if node.is_union else torch.logical_and, parts)
         if isinstance(node, Grid):
-            return self._look_up(node, planes, queries, keys, exact)
+            return self._look_up(node, planes, queries, keys, by)
         ends = _of_planes(self.spans[self.rule.spans.index(node)], (planes[0], slice(None)))
         low, high = ends[:, None, :, queries, None].unbind(2)
         place = coordinate(keys, self.rule.key_shape, node.coordinate).int()
-        if not exact:
+        if by == "some":
             return (low.amin(2, keepdim=True) <= place) & (place < high.amax(2, keepdim=True))
+        if by == "every":
+            return (low.amax(2, keepdim=True) <= place) & (place < high.amin(2, keepdim=True) * (node.dilation == 1))
         result = (low <= place) & (place < high)
         return result if node.dilation == 1 else result & (place % node.dilation == low % node.dilation)
 
-    def _look_up(self, grid: Grid, planes: Planes, queries: Tensor, keys: Tensor, exact: bool) -> Tensor:
+    def _look_up(self, grid: Grid, planes: Planes, queries: Tensor, keys: Tensor, by: _By) -> Tensor:
+        if grid.is_computed and by == "each":
+            return self.tensors[grid.place](queries, keys, planes)
+        if grid.is_computed:
+            return torch.full((1, 1, 1, len(keys)), by == "some", device=self.device)
         table = _of_planes(self.tables[self.rule.grids.index(grid)], planes)
         rows = block_of(queries, self.rule.query_shape, grid.query_block)
         columns = block_of(keys, self.rule.key_shape, grid.key_block)
-        if not exact:
+        if by == "some":
             return table[:, :, rows.unique()].ne(0).any(2, keepdim=True)[..., columns]
+        if by == "every":
+            return table[:, :, rows.unique()].eq(1).all(2, keepdim=True)[..., columns]
         values = table[:, :, rows[:, None], columns]
         if grid.cells is None:
             return values

@@ -1,0 +1,86 @@
+"""`Predicate`."""
+
+from __future__ import annotations
+
+import dataclasses
+import math
+import sys
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from .base import Call, Lowering, Pattern
+from .blocks import Mask
+from .cells import Cells
+from .edits import check_unedited
+from .geometry import RANK
+from .pairwise import Function, over_pairs, probe
+from .rules import Grid, Node, Sequences
+from .selection import Planes
+
+
+class _Bound(NamedTuple):
+    """A predicate's function for one call."""
+
+    fn: Function
+    call: Call
+    reads_batch: bool
+    reads_heads: bool
+
+    def __call__(self, rows: Tensor, columns: Tensor, planes: Planes = (slice(None), slice(None))) -> Tensor:
+        """Return `[batch or 1, heads or 1, rows, columns]` bools for these query and key numbers."""
+        sides = zip(self.call[:2], (self.reads_batch, self.reads_heads), planes, strict=True)
+        b, h = (torch.arange(n, device=rows.device)[part] if reads else rows.new_zeros(1) for n, reads, part in sides)
+        if 0 in (len(b), len(h), len(rows), len(columns)):
+            return rows.new_zeros((len(b), len(h), len(rows), len(columns)), dtype=torch.bool)
+        return over_pairs(self.fn, b, h, rows, columns).expand(len(b), len(h), len(rows), len(columns))
+
+
+@dataclass(frozen=True, eq=False)
+class Predicate(Pattern):
+    """Query `i` sees key `j` in batch entry `b` and head `h` where `fn(b, h, i, j)` is true.
+
+    `fn` is written for one pair, as FlexAttention's `mask_mod` is: it takes four int64 tensors without axes and returns
+    one bool. `torch.vmap` maps it over all pairs, on every call unless the pattern is prepared.
+    """
+
+    fn: Function
+
+    def __post_init__(self) -> None:
+        if not callable(self.fn):
+            raise TypeError(f"fn must be a function of (b, h, i, j), got {type(self.fn).__name__}")
+
+    def _evaluated(self, call: Call) -> Pattern:
+        if not torch.compiler.is_dynamo_compiling():
+            # Where Dynamo has given up on `fn`, it would still compile the steps. Importing it takes seconds.
+            cells = torch._disable_dynamo(Predicate._cells) if "torch._dynamo" in sys.modules else Predicate._cells
+            return cells(self, call, may_wait=False)
+        sizes = call.batch, call.heads, math.prod(call.queries), math.prod(call.keys)
+        if any([size == 0 for size in sizes]):  # noqa: C419
+            return Mask(torch.zeros((), dtype=torch.bool, device=call.device))
+        return Mask(over_pairs(self.fn, *[torch.arange(size, device=call.device) for size in sizes]))
+
+    def _snapshot(self, call: Call) -> Pattern:
+        return self._cells(call, may_wait=True)
+
+    def _cells(self, call: Call, *, may_wait: bool) -> Cells:
+        bound = self._bound(call)
+        cells = Cells._of(bound, call, may_wait)
+        return dataclasses.replace(cells, batch=call.batch * bound.reads_batch, heads=call.heads * bound.reads_heads)
+
+    def _bound(self, call: Call) -> _Bound:
+        if torch.compiler.is_compiling() or torch.jit.is_tracing():
+            raise ValueError("exported or traced code needs a Predicate prepared: call foveal.prepare outside it")
+        if 0 in (call.batch, call.heads, *call.queries, *call.keys):
+            return _Bound(self.fn, call, False, False)
+        reads_batch, reads_heads, captured = probe(self.fn, call.device)
+        check_unedited(captured)
+        return _Bound(self.fn, call, reads_batch, reads_heads)
+
+    def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
+        """A grid that is computed where it is looked up, for `to_dense` and `plot`. Backends get `_evaluated`."""
+        bound, token = self._bound(lowering.call), (*(0,) * RANK, 1)
+        planes = lowering.call.batch if bound.reads_batch else 1, lowering.call.heads if bound.reads_heads else 1
+        return Grid(lowering.add(bound), planes, token, token, is_computed=True)

@@ -1,0 +1,116 @@
+"""A pattern's tensor that is edited in place: a checkpoint refuses it before backward, and follows it between steps."""
+
+import contextlib
+import functools
+
+import pytest
+import torch
+from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
+
+import foveal
+from foveal import Blocks, Causal, Lengths, Mask, Packed, Predicate, Prefix
+
+N = 12
+KINDS = {
+    "Packed": (lambda t: Packed(t) & Causal(), [0, 4, N], [0, 8, N]),
+    "Lengths": (Lengths, [10], [3]),
+    "a view": (lambda t: Lengths(t[1:]) | Prefix(1), [0, 10], [0, 3]),
+    "Blocks": (lambda t: Blocks(t, 6), [True, False], [True, True]),
+    "indices": (lambda t: Blocks.from_indices(t, 6), [0], [1]),
+    "Mask": (Mask, [True, False] * 6, [False, True] * 6),
+    "Predicate": (lambda t: Predicate(lambda b, h, i, j: j <= i + t[b]), [0], [3]),
+}
+_SAVING = functools.partial(create_selective_checkpoint_contexts, lambda *_, **__: CheckpointPolicy.PREFER_SAVE)
+REENTRANT, PLAIN = (functools.partial(checkpoint, use_reentrant=mode) for mode in (True, False))
+WAYS = {
+    "reentrant": REENTRANT,
+    "non-reentrant": PLAIN,
+    "nested": lambda f, x: REENTRANT(lambda x: REENTRANT(f, x), x),
+    "mixed": lambda f, x: REENTRANT(lambda x: PLAIN(f, x), x),
+}
+
+
+class Run:
+    """A loss whose pattern is built anew, in each pass, from one tensor."""
+
+    def __init__(self, kind, device="cpu", *, frozen=False, prepared=False, inference=False):
+        self.build, *values = KINDS[kind]
+        self.values, self.frozen, self.prepared = torch.tensor(values, device=device), frozen, prepared
+        self.mode = torch.inference_mode if inference else contextlib.nullcontext
+        with self.mode():
+            self.tensor = self.values[0].clone()
+        self.x = torch.randn(1, N, 2, 16, device=device, requires_grad=True)
+
+    def loss(self, x):
+        inputs, pattern = x.detach() if self.frozen else x, self.build(self.tensor)
+        pattern = foveal.prepare(pattern, x, x) if self.prepared else pattern
+        return (foveal.attention(inputs, inputs, inputs, pattern) * x).sum()
+
+    def edit(self, step):
+        with self.mode():
+            self.tensor.copy_(self.values[step % 2])
+
+    def gradient(self, loss):
+        self.x.grad = None
+        loss.backward()
+        return self.x.grad
+
+    def refuses(self, way):
+        """An edit before backward, whatever else is called with the new values meanwhile."""
+        for between in lambda: None, torch.no_grad()(lambda: self.loss(self.x)), lambda: way(self.loss, self.x):
+            self.edit(0)
+            stale = way(self.loss, self.x)
+            self.edit(1)
+            if (later := between()) is not None and later.requires_grad:
+                self.gradient(later)
+            with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+                stale.backward()
+
+    def follows(self, way):
+        """Edits between steps, each of two forward passes and perhaps an evaluation."""
+        for step in range(4):
+            self.edit(step)
+            if step == 2:
+                torch.no_grad()(self.loss)(self.x)
+            got = [self.gradient(loss) for loss in [way(self.loss, self.x) for _ in range(2)]]
+            torch.testing.assert_close(got, [self.gradient(self.loss(self.x))] * 2)
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("kind", KINDS)
+def test_each_kind(native, kind, way):
+    run = Run(kind, native.device)
+    run.refuses(WAYS[way])
+    run.follows(WAYS[way])
+
+
+@pytest.mark.parametrize("way", [REENTRANT, PLAIN], ids=["reentrant", "non-reentrant"])
+@pytest.mark.parametrize("option", ["frozen", "prepared", "inference"])
+def test_where_attention_does_not_save_the_tensor(option, way):
+    run = Run("Packed", **{option: True})
+    run.refuses(way)
+    run.follows(way)
+
+
+def test_a_selective_checkpoint():
+    run, way = Run("Lengths"), functools.partial(PLAIN, context_fn=_SAVING)
+    run.refuses(way)
+    run.follows(way)
+
+
+@pytest.mark.parametrize("way", [REENTRANT, PLAIN], ids=["reentrant", "non-reentrant"])
+def test_around_compiled_code(way):
+    torch.compiler.reset()
+    run = Run("Packed")
+    run.loss = torch.compile(run.loss, fullgraph=True, backend="aot_eager")
+    run.refuses(way)
+    run.follows(way)
+
+
+def test_a_pattern_that_was_prepared_outside_keeps_the_forwards_gradient():
+    run = Run("Packed")
+    pattern = foveal.prepare(run.build(run.tensor), run.x, run.x)
+    run.build = lambda _: pattern
+    want, loss = run.gradient(run.loss(run.x)), REENTRANT(run.loss, run.x)
+    run.edit(1)
+    torch.testing.assert_close(run.gradient(loss), want)
