@@ -339,6 +339,23 @@ def test_linear_with_a_weight_that_a_hook_computes(bs, name):
         assert_matches(out, linear(densified(x, mask)), made, x, *parameters)
 
 
+@pytest.mark.parametrize("with_kwargs", [False, True])
+def test_linear_with_a_weight_that_the_programs_own_hook_computes(bs, with_kwargs):
+    mask, linear, seen = layout(2, 3, 2), torch.nn.Linear(32, 48), []
+    x, raw = blocks(mask), linear._parameters.pop("weight")
+
+    def hook(layer, inputs, *keywords):
+        layer.weight = raw.tanh()
+        seen.append(inputs[0])
+
+    linear.register_forward_pre_hook(hook, with_kwargs=with_kwargs)
+    for _ in range(2):
+        raw.data.mul_(2)
+        out, made = bs.utils.apply_torch_linear(x, mask, S, linear)
+        assert_matches(out, linear(densified(x, mask)), made, x, raw)
+        assert_close(*seen[-2:])
+
+
 def test_what_is_saved_loads_as_weights(bs):
     mask, cache, file = layout(2, 3, 2), {}, io.BytesIO()
     x = bs.ops.to_sparse(torch.randn(2, 3 * S, 2 * S), mask, S, layout_cache=cache)

@@ -66,7 +66,8 @@ def test_a_nonzero_mask_hides_whatever_the_bias(bs):
     hidden[1, 40] = of_mask[1, 2] = True
     leaf = blocks(of_bias)
     bias = leaf.masked_fill(compressed(hidden, of_bias, S), torch.nan)
-    out = bs.ops.flash_attention(*given, None, compressed(hidden * -2.0, of_mask, S), of_mask, bias, of_bias, None, at)
+    mask = compressed(hidden * (-2.0 if bs.__version__ == "2.5.0" else 1.0), of_mask, S)
+    out = bs.ops.flash_attention(*given, None, mask, of_mask, bias, of_bias, None, at)
     assert_matches(out, attention(*given, None, hidden, densified(leaf, of_bias)), at, *given[:6:2], leaf)
 
 

@@ -3,6 +3,9 @@
 import gc
 import importlib
 import inspect
+import itertools
+import subprocess
+import sys
 import threading
 import weakref
 
@@ -245,6 +248,25 @@ ERRORS = [
     ("same dtype", "ops.flash_attention_relative_embeddings", *RELATIVE[:-1], DENSE[:, :1].half(), [(0, 0)]),
     ("window_size", "layouting.build_causal_window_self_attention_layout", [3], S, 0),
     ("at least 0", "layouting.build_causal_self_attention_layout", torch.tensor([-3]), S),
+    ("not be complex", "ops.to_sparse", DENSE, L.cfloat(), S),
+    ("not supported", "ops.to_sparse", DENSE.cfloat(), L, S),
+    ("not supported", "ops.transpose", X.to(torch.float8_e4m3fn), L, S),
+    ("not supported", "ops.gather", X.cfloat(), L, 2, INDEX, L, S),
+    ("not supported", "layouting.build_sparsity_layout", DENSE.cfloat(), S),
+    ("not supported", "utils.apply_function_applicable_row_wise", X, L, S, torch.Tensor.cfloat),
+    ("provided together", "ops.flash_attention", *QKV, None, None, L),
+    ("provided together", "ops.flash_attention", *QKV, None, None, None, None, L),
+    ("only 0 or 1, got 2", "ops.flash_attention", *QKV, None, X * 2, L),
+    ("same dtype", "ops.misc.row_wise_sub", X.half(), L, X[:4], S),
+    ("floats or integers", "ops.misc.row_wise_sub", X.bool(), L, X[:4].bool(), S),
+    ("does not support torch.int8", "ops.scatter_reduce", X.char(), L, 2, INDEX, L, S),
+    ("does not support torch.bool", "ops.scatter_reduce", X.bool(), L, 2, INDEX, L, S),
+    ("must hold integers", "layouting.build_distribution_layout", X, L, 2, (2, 32, 32), S),
+    ("to be subtracted", "ops.misc.broadcast_sub", *[DENSE[0, :2].bool()] * 2, L, S),
+    ("to be subtracted", "misc.broadcast_sub", *[DENSE[0, :2].bool()] * 2, L, S),
+    ("3 dimensions", "utils.undo_shape_blocksparse", DENSE[0], (32, 32)),
+    ("at least 2 dimensions", "utils.undo_shape_blocksparse", DENSE, (32,)),
+    ("batch dimension", "utils.undo_shape_blocksparse", DENSE, (3, 32, 32)),
     ("triton_block_size", "exp", X, S, 32),
     ("power of 2", "to_dense", X, L, 3),
 ]
@@ -263,6 +285,13 @@ VALIDATORS = [  # The fragment, and arguments that pass and that fail.
     ("Mine must have shape", "shape", (X, [8, S, S]), (X, (8,), "Mine")),
     ("n must be", "positive_integer", (1, "n"), (True, "n")),
     ("n must be at least 1", "positive_integer_tuple", ((1, 2), 2, "n"), ((1, 0), 2, "n")),
+    ("float32", "dtype_float_32", (X,), (X.half(),)),
+    ("integers", "dtype_integral", (X.char(),), (X,)),
+    ("not supported", "dtype_supported", (L, X), (X.cfloat(),)),
+    ("same dtype", "same_dtype", (L, L), (L, X)),
+    ("0 or 1", "binary", (X, L), (X * 2,)),
+    ("n must be at least 0", "non_negative_integer", (0, "n"), (-1, "n")),
+    ("n must be at least 0", "non_negative_integer_tuple", ((0, 2), 2, "n"), ((1, -1), 2, "n")),
     ("a must be divisible by b", "divisible", (4, 2, "a", "b"), (3, 2, "a", "b")),
 ]
 
@@ -273,6 +302,76 @@ def test_errors(bs, case):
     package, _, name = f"blksprs.{path}".rpartition(".")
     with pytest.raises(ValueError, match=fragment):
         getattr(importlib.import_module(package), name)(*arguments)
+
+
+def test_an_argument_of_the_wrong_type_is_a_type_error(bs):
+    validation = bs.utils.validation
+    for call in (
+        lambda: validation.validate_positive_integer(True, "count"),
+        lambda: validation.validate_positive_integer_tuple((1, 2.5), 2, "counts"),
+        lambda: validation.validate_sparsity_block_size(16.0),
+        lambda: validation.validate_dimension(1.0),
+        lambda: bs.ops.split(X, L, 2.0, 2, S),
+        lambda: bs.ops.flash_attention(*QKV, causal_lengths=torch.ones(2)),
+        lambda: bs.layouting.build_causal_self_attention_layout(torch.ones(2), S),
+        lambda: bs.ops.flash_attention_relative_embeddings(*QKV, PLACES.float(), *RELATIVE[-2:], [(0, 2)]),
+    ):
+        with pytest.raises(TypeError, match="integer"):
+            call()
+
+
+def test_validators_of_dims_and_indices(bs):
+    validation = bs.utils.validation
+    assert validation.validate_dimension(-1) == 2
+    validation.validate_indices(INDEX, 0, (2, 1, 1))
+    for call in lambda: validation.validate_dimension(3), lambda: validation.validate_indices(INDEX, 1, (2, 1, 1)):
+        with pytest.raises(IndexError, match="out of"):
+            call()
+
+
+@generations("2.5")
+def test_2_5_takes_what_2_6_refuses(bs):
+    assert_close(bs.ops.flash_attention(*QKV, None, None, L), X)
+    assert bs.ops.to_sparse(DENSE.to(torch.float8_e4m3fn), L, S).dtype == torch.float8_e4m3fn
+    assert type(bs.ops.misc.row_wise_sum(X, L, S, True)[0]) is bs.BlksprsTensor
+
+
+def test_what_is_not_compressed_is_a_plain_tensor(bs):
+    x, mask, misc = bs.BlksprsTensor.wrap(X), bs.BlksprsTensor.wrap(L), bs.ops.misc
+    results = [
+        *misc.row_wise_sum(x, mask, S, True),
+        *misc.row_wise_max(x, mask, S, True),
+        bs.ops.adapt_layout(x, mask, S, S, mask)[1],
+        bs.ops.repeat(x, mask, (1, 1, 1), S, mask)[1],
+        bs.ops.transpose(x, mask, S)[1],
+        bs.ops.to_dense(x, mask, S),
+        bs.layouting.build_sparsity_layout_matmul(mask, mask),
+    ]
+    assert {type(each) for each in results} == {torch.Tensor}
+
+
+@pytest.mark.parametrize("dtype", [torch.int8, torch.uint8, torch.int16], ids=str)
+def test_a_distribution_layout_takes_narrow_indices(bs, dtype):
+    for dim in (2,), ():
+        made = bs.layouting.build_distribution_layout((X[:1] * 17).to(dtype), full(1, 1, 1), *dim, (1, S, 20 * S), S)
+        assert made.nonzero().tolist() == [[0, 0, 1]]
+
+
+@pytest.mark.parametrize("block", [4, S])
+def test_without_a_generation_the_older_calls_refuse_an_index_out_of_range(bs, block):
+    x, mask = torch.ones(1, block, block), full(1, 1, 1)
+    for function in bs.gather, bs.scatter_reduce:
+        assert function(x, mask, x.long(), mask, block).sum() == block * block
+        with pytest.raises(IndexError, match=f"holds {block}"):
+            function(x, mask, x.long() * block, mask, block)
+
+
+def test_compiled_code_refuses_an_index_out_of_range(bs):
+    torch.compiler.reset()
+    compiled = torch.compile(lambda index: bs.ops.gather(X, L, 2, index, L, S), backend="aot_eager", fullgraph=True)
+    assert_close(compiled(INDEX), X)
+    with pytest.raises(IndexError, match="holds 32"):
+        compiled(INDEX * 32)
 
 
 def test_errors_of_relative_keywords(bs):
@@ -371,23 +470,71 @@ def test_tables_are_made_once(bs, builds, mode):
     assert counts[0] == counts[1] > 0
 
 
-@pytest.mark.parametrize("how", ["in place", "view", "data", "inference", "numpy", "result", "announced"])
-def test_a_changed_layout_is_noticed(bs, how):
-    array, x, cache = np.array([[[True, False]]]), torch.ones(1, S, S), {}
-    with torch.inference_mode(how == "inference"):
-        mask = torch.from_numpy(array) if how == "numpy" else torch.tensor(array)
-        mask = bs.ops.transpose(x, mask.mT, S)[1] if how == "result" else mask
-        assert bs.ops.to_dense(x, mask, S, layout_cache=cache)[0, 0, ::S].tolist() == [1, 0]
-        if how == "numpy":
-            array ^= True
-        elif how == "data":
-            mask.data = ~mask
-        elif how == "announced":
-            mask.data.logical_not_()
-            torch.autograd.graph.increment_version(mask)
-        else:
-            (mask[0] if how == "view" else mask).logical_not_()
-        assert bs.ops.to_dense(x, mask, S, layout_cache=cache)[0, 0, ::S].tolist() == [0, 1]
+WRITES = {
+    "in place": lambda mask: mask.copy_(mask.flip(2)),
+    "view": lambda mask: mask[0].copy_(mask[0].flip(1)),
+    "data": lambda mask: mask.data.copy_(mask.flip(2)),
+    "new data": lambda mask: setattr(mask, "data", mask.flip(2)),
+    "dlpack": lambda mask: torch.from_dlpack(mask).copy_(mask.flip(2)),
+    "numpy": lambda mask: np.copyto(mask.numpy(), mask.flip(2).numpy()),
+    "swap": lambda mask: torch.utils.swap_tensors(mask, mask.flip(2)),
+}
+
+
+@pytest.mark.parametrize("device", blksprs_cases.DEVICES)
+@pytest.mark.parametrize("origin", ["bool", "float", "inference", "result", "expanded"])
+def test_a_changed_layout_is_noticed(bs, origin, device):
+    x = torch.ones(1, S, S, device=device)
+    for (how, write), cache in itertools.product(WRITES.items(), [None, {}]):
+        if (how == "numpy" and device != "cpu") or (origin == "expanded" and how in ("new data", "swap")):
+            continue
+        with torch.inference_mode(origin == "inference"):
+            mask = torch.tensor([[[1, 0]]], dtype=torch.float32 if origin == "float" else torch.bool, device=device)
+            mask = bs.ops.transpose(x, mask.mT, S)[1] if origin == "result" else mask
+            given = mask.expand(2, 1, 2) if origin == "expanded" else mask
+            for want in [1, 0], [0, 1]:
+                dense = bs.ops.to_dense(x.expand(len(given), S, S), given, S, layout_cache=cache)
+                assert dense[-1, 0, ::S].tolist() == want, how
+                write(mask)
+
+
+def test_changed_indices_and_lengths_are_checked_again(bs):
+    index, lengths = INDEX.clone(), torch.tensor([3, 4])
+    bs.ops.gather(X, L, 2, index, L, S)
+    bs.ops.flash_attention(*QKV, causal_lengths=lengths)
+    index.data[0, 0, 0] = lengths.data[0] = 33
+    with pytest.raises(IndexError, match="holds 33"):
+        bs.ops.gather(X, L, 2, index, L, S)
+    with pytest.raises(ValueError, match="got 33"):
+        bs.ops.flash_attention(*QKV, causal_lengths=lengths)
+
+
+def test_the_output_layout_in_a_cache_follows_the_call(bs):
+    cache = bs.ops.flash_attention_build_layout_cache(L, L, L, L)
+    cache["sparsity_layout_o"].data.zero_()
+    bs.ops.flash_attention(*QKV, layout_cache=cache)
+    assert cache["sparsity_layout_o"].all()
+
+
+def test_a_layout_is_compared_once_in_a_call(bs, monkeypatch):
+    calls, equal = [], torch.equal
+    bs.ops.flash_attention(*QKV)
+    monkeypatch.setattr(torch, "equal", lambda *pair: calls.append(pair) or equal(*pair))
+    bs.ops.flash_attention(*QKV)
+    bs.ops.matmul(X, L, X, L, L, S)
+    assert len(calls) == 2
+
+
+def test_an_exported_program_reads_its_layout(bs):
+    class Model(torch.nn.Module):
+        def forward(self, x, mask):
+            return bs.ops.to_dense(bs.ops.softmax(x, mask, S), mask, S)
+
+    mask = layout(2, 2, 2)
+    x = blocks(mask).detach()
+    Model()(x, mask)
+    program = torch.export.export(Model(), (x, mask)).module()
+    assert_close(program(x, mask.flip(1)), Model()(x, mask.flip(1)))
 
 
 def test_a_returned_layout_is_the_callers_own(bs):
@@ -516,3 +663,27 @@ def test_cuda_graph(bs):
     x.mul_(2)
     graph.replay()
     assert_close(out, _products(bs, x, mask, None, None)[0])
+
+
+_CHANGED_UNDER_A_GRAPH = """
+import torch, foveal.compat
+foveal.compat.install("blksprs")
+from blksprs import ops
+
+mask, x = torch.tensor([[[True, False]]], device="cuda"), torch.ones(1, 16, 16, device="cuda")
+ops.to_dense(x, mask, 16)
+with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+    out = ops.to_dense(x, mask, 16)
+graph.replay()
+print(out.sum().item(), flush=True)
+mask.logical_not_()
+graph.replay()
+torch.cuda.synchronize()
+"""
+
+
+@pytest.mark.gpu
+def test_a_cuda_graph_fails_an_assertion_once_its_layout_has_changed():
+    done = subprocess.run([sys.executable, "-c", _CHANGED_UNDER_A_GRAPH], capture_output=True, text=True, timeout=300)
+    assert done.stdout.startswith("256.0"), done.stderr
+    assert "device-side assert" in done.stderr

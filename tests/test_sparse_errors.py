@@ -84,6 +84,7 @@ VALUE_ERRORS = {
     r"fill_value -1000000000.0 does not fit torch.float16": lambda: HALF.to_dense(-1e9),
     r"rule must be": lambda: sparse.product_layout(PAIRS, PAIRS, "fast"),
     r"lengths must be at least 0, got -1": lambda: sparse.causal_layout(torch.tensor([-1]), 16),
+    r"lengths must be at least 0, got -2": lambda: sparse.causal_mask(torch.tensor([3, -2]), LAYOUT, 16),
     r"window must be at least 1, got 0": lambda: sparse.causal_layout([3], 16, 0),
     r"batch shape \(2,\), got \(1,\)": lambda: sparse.causal_mask([3], LAYOUT, 16),
     r"query and value must have the same dtype": lambda: sparse.attention(X, X, HALF, PAIRS),
@@ -114,6 +115,7 @@ TYPE_ERRORS = {
     r"clamp takes a BlockSparse only with numbers": lambda: torch.clamp(X, DENSE),
     r"unsupported operand": lambda: X + "1",
     r"no truth value": lambda: bool(X),
+    r"join layouts with & and": lambda: LAYOUT and PAIRS,
     r"torch.sparse_bsr, got torch.strided": lambda: BlockSparse.from_bsr(DENSE),
     r"lengths must be integers": lambda: sparse.causal_layout(torch.ones(1), 16),
 }

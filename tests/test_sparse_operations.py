@@ -9,6 +9,7 @@ from test_sparse_products import VIEWS
 from torch.nn import functional
 
 from foveal import sparse
+from foveal.ops import sparse_autograd
 from foveal.sparse import BlockSparse
 
 pytestmark = pytest.mark.usefixtures("deterministic")
@@ -222,16 +223,6 @@ def test_broadcast_add_and_sub(make_any, kind):
         )
 
 
-def dense_gather(source, dim, index):
-    inside = (index >= 0) & (index < source.shape[dim])
-    return source.gather(dim, index.long() * inside) * inside
-
-
-def dense_scatter_sum(source, dim, index, shape):
-    inside = (index >= 0) & (index < shape[dim])
-    return source.new_zeros(shape).scatter_add(dim, index.long() * inside, source * inside)
-
-
 @pytest.mark.parametrize("dim", [0, 1, 2, -1])
 @pytest.mark.parametrize("repeats", [True, False])
 def test_gather_and_scatter_sum(make_any, dim, repeats):
@@ -239,11 +230,11 @@ def test_gather_and_scatter_sum(make_any, dim, repeats):
     far, grid = make_any.sparse(3, 3, 2, 3), [2, 2, 2, 2]
     grid[dim] = 4
     dtype = torch.int32 if repeats else torch.int64
-    index = make_any.indices(*grid, low=-2, high=far.shape[dim] + 2, dtype=dtype)
-    compare(lambda s, i: s.gather(dim, i), lambda d, i: dense_gather(d, dim, i), far, index, layout=index.layout.mask)
+    index = make_any.indices(*grid, high=far.shape[dim], dtype=dtype)
+    compare(lambda s, i: s.gather(dim, i), lambda d, i: d.gather(dim, i.long()), far, index, layout=index.layout.mask)
     compare(
         lambda s, i: s.scatter_sum(dim, i, far.layout),
-        lambda d, i: dense_scatter_sum(d * present(index), dim, i, far.shape),
+        lambda d, i: d.new_zeros(far.shape).scatter_add(dim, i.long(), d * present(index)),
         make_any.sparse(*grid),
         index,
         layout=far.layout.mask,
@@ -258,14 +249,14 @@ def test_gather_and_scatter_of_large_or_no_blocks(make, own, other):
 
 
 @pytest.mark.parametrize("wild", [2**31, 2**32, 2**32 + 1, -(2**32), 2**63 - 1, -(2**63)])
-@pytest.mark.parametrize("dim", [0, 1, 2])
-def test_wild_indices_reach_nothing(make, wild, dim):
+@pytest.mark.parametrize("dim", [-3, -2, -1])
+def test_wild_indices_reach_nothing_in_operators_that_do_not_check(make, wild, dim):
     torch.use_deterministic_algorithms(False)
     x = make.sparse(1, 1, 1, kind="all")
-    index = x.map(lambda values: torch.full_like(values, wild, dtype=torch.int64))
-    for result in x.gather(dim, index), x.scatter_sum(dim, index, x.layout), x.scatter(dim, index, x.layout):
-        assert not result.values.any()
-    assert sparse.reached_layout(index, dim, x.shape).count == 0
+    index = torch.full_like(x.values, wild, dtype=torch.int64)
+    for primitive in sparse_autograd.gather, sparse_autograd.scatter_sum:
+        assert not primitive(x.values, index, x._index, x._index, dim).any()
+    assert not sparse_autograd.reached(index, x._index, x.layout.shape, dim).any()
 
 
 def test_scatter_keeps_the_last_element_and_only_its_gradient(make):

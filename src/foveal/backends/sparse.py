@@ -16,7 +16,7 @@ from torch._subclasses import FakeTensor
 
 from .._errors import CompileError
 from ..planning.problem import Hardware
-from ..planning.sparse import Matrix, check_blocks
+from ..planning.sparse import Matrix, check_blocks, check_range
 from . import _warn_once
 from .eager import sparse as eager
 from .support import cannot_run_portable
@@ -64,6 +64,8 @@ def run(operation: str, out: Matrix, *arguments: Any) -> torch.Tensor:
         return data
     _check(operation, out, *arguments)
     if data.numel() == 0:
+        if operation == "scatter_sum" and arguments[2].checks:  # It has indices even so.
+            check_range(arguments[1].data, arguments[2].size)
         return data
     device = data.device
     if data.is_cuda and device.index != torch._C._cuda_getDevice():

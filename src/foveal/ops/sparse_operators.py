@@ -135,21 +135,34 @@ def sparse_softmax_backward(grad: Tensor, weights: Tensor, index: Sequence[Tenso
 
 @_operator
 def sparse_gather(
-    source: Tensor, indices: Tensor, index: Sequence[Tensor], far_index: Sequence[Tensor], dim: int
+    source: Tensor,
+    indices: Tensor,
+    index: Sequence[Tensor],
+    far_index: Sequence[Tensor],
+    dim: int,
+    checks: bool = False,
 ) -> Tensor:
-    """`indices` and the result have `index`, and `source` has `far_index`. `dim` is negative."""
+    """`indices` and the result have `index`, and `source` has `far_index`. `dim` is negative.
+
+    An index out of range is an error if `checks`, and otherwise reads 0.
+    """
     block = source.shape[-1]
-    where = reach(far_index[0], block, index[0], dim)
+    where = reach(far_index[0], block, index[0], dim, checks)
     return run("gather", _new(source, index, block), Matrix.of(source, far_index), Matrix.of(indices, index), where)
 
 
 @_operator
 def sparse_scatter_sum(
-    source: Tensor, indices: Tensor, index: Sequence[Tensor], far_index: Sequence[Tensor], dim: int
+    source: Tensor,
+    indices: Tensor,
+    index: Sequence[Tensor],
+    far_index: Sequence[Tensor],
+    dim: int,
+    checks: bool = False,
 ) -> Tensor:
     """The transpose of `sparse_gather`: `indices` and `source` have `index`, and the result has `far_index`."""
     block = source.shape[-1]
-    out, where = _new(source, far_index, block), reach(far_index[0], block, index[0], dim)
+    out, where = _new(source, far_index, block), reach(far_index[0], block, index[0], dim, checks)
     return run("scatter_sum", out, Matrix.of(source, index), Matrix.of(indices, index), where)
 
 
@@ -163,11 +176,13 @@ def sparse_winners(indices: Tensor, index: Sequence[Tensor], far_index: Sequence
 
 
 @define
-def sparse_reached(indices: Tensor, index: Sequence[Tensor], grid: Sequence[int], dim: int) -> Tensor:
+def sparse_reached(
+    indices: Tensor, index: Sequence[Tensor], grid: Sequence[int], dim: int, checks: bool = False
+) -> Tensor:
     """The mask of the blocks that the indices point into, in a layout of shape `grid`."""
-    return reached(Matrix.of(indices, index), grid, dim)
+    return reached(Matrix.of(indices, index), grid, dim, checks)
 
 
 @torch.library.register_fake(sparse_reached, lib=LIBRARY)
-def _(indices: Tensor, index: Sequence[Tensor], grid: Sequence[int], dim: int) -> Tensor:
+def _(indices: Tensor, index: Sequence[Tensor], grid: Sequence[int], dim: int, checks: bool = False) -> Tensor:
     return indices.new_empty(grid, dtype=torch.bool)

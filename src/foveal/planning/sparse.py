@@ -43,7 +43,7 @@ def _running(counts: Tensor) -> Tensor:
 def _walk(slots: Tensor, count: int) -> tuple[Tensor, Tensor]:
     present, ranks = slots >= 0, torch.arange(1, count + 1, dtype=torch.int32, device=slots.device)
     cells = torch.searchsorted(_running(present), ranks, out_int32=True)
-    starts = torch.nn.functional.pad(_running(present.sum(-1)), (1, 0))
+    starts = torch.nn.functional.pad(_running(present.sum(-1, dtype=torch.int32)), (1, 0))
     return starts, torch.stack([cells, slots.flatten()[cells]], 1)
 
 
@@ -144,12 +144,25 @@ class Reach(NamedTuple):
     own_size: int
     inner: int
     """For a batch axis: the indices' size along it, and the batch entries per step. Otherwise 1."""
+    checks: bool
+    """Whether an index out of range is an error. Otherwise it points at nothing."""
 
 
-def reach(slots: Tensor, block: int, own_slots: Tensor, dim: int) -> Reach:
+def reach(slots: Tensor, block: int, own_slots: Tensor, dim: int, checks: bool = False) -> Reach:
     """`dim` is negative. Along other axes the indices may be the smaller."""
     batch, at = own_slots.shape[:-2], own_slots.ndim + dim
     cut = flat_slots(slots[tuple(slice(None) if axis == at else slice(size) for axis, size in enumerate(batch))])
     if dim >= -2:
-        return Reach(cut, 3 + dim, slots.shape[dim] * block, 1, 1)
-    return Reach(cut, 0, slots.shape[dim], batch[at], math.prod(batch[at + 1 :]))
+        return Reach(cut, 3 + dim, slots.shape[dim] * block, 1, 1, checks)
+    return Reach(cut, 0, slots.shape[dim], batch[at], math.prod(batch[at + 1 :]), checks)
+
+
+def check_range(indices: Tensor, size: int) -> None:
+    """Raises for an index outside `range(size)` on a CPU. Another device fails an assertion, with no wait for it."""
+    if indices.numel() == 0:
+        return
+    low, high = indices.aminmax()
+    if not indices.is_cpu or torch.compiler.is_dynamo_compiling():
+        torch._assert_async((low >= 0) & (high < size), "an index of a block-sparse gather or scatter is out of range")
+    elif low < 0 or high >= size:
+        raise IndexError(f"index holds {int(low if low < 0 else high)}, which is out of range for a size of {size}")

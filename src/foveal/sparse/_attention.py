@@ -22,7 +22,7 @@ from ..planning import scoring as roles
 from ..planning.sparse import Matrix
 from ._checks import Shape, block_size_for, broadcast, check_alike, check_float, check_same, fits, padded
 from ._conversion import any_within, from_dense, layout_for, reblock, to_dense, widened
-from ._layout import Layout, as_layout
+from ._layout import Layout, as_layout, layout_shape
 from ._rearranging import expanded
 from ._stored import S, Stored, check_sparse, data_of
 
@@ -100,22 +100,21 @@ def attention(
     batch = broadcast("query", tuple(query.shape[:-2]), "key", tuple(key.shape[:-2]))
     batch = broadcast("query and key", batch, "value", tuple(value.shape[:-2]))
     pairs, shape = (*batch, query.shape[-2], key.shape[-2]), (*batch, query.shape[-2], value.shape[-1])
-    layout, pattern = as_layout("layout", given), checked_pattern(options["pattern"])
-    block = block_size_for("layout", layout._grid, *pairs[-2:])
-    check_same("device", "query", data[0].device, "layout", layout.device)
-    if not fits(layout._grid[:-2], batch):
-        raise ValueError(f"layout's batch shape must broadcast to the operands', got {layout._grid[:-2]} and {batch}")
+    grid, pattern = layout_shape("layout", given), checked_pattern(options["pattern"])
+    block = block_size_for("layout", grid, *pairs[-2:])
+    check_same("device", "query", data[0].device, "layout", given.device)
+    if not fits(grid[:-2], batch):
+        raise ValueError(f"layout's batch shape must broadcast to the operands', got {grid[:-2]} and {batch}")
     mask, bias = options["mask"], options["bias"]
     if mask is not None:
         _check_pairs("mask", mask, data[0], pairs)
     if bias is not None:
         _check_pairs("bias", bias, data[0], pairs)
         check_float("bias", bias.dtype)
-    out_block, target = block, None
+    layout, out_block, target = as_layout("layout", given), block, None
     if at is not None:
-        limit = as_layout("at", at)
-        out_block = block_size_for("at", limit._grid, *shape[-2:])
-        target = layout_for("at", limit, "the result", shape, out_block, data[0].device)
+        out_block = block_size_for("at", layout_shape("at", at), *shape[-2:])
+        target = layout_for("at", at, "the result", shape, out_block, data[0].device)
     elif isinstance(value, Stored):
         check_same("block size", "value", value.block_size, f"layout, of shape {layout._grid},", block)
         target = widened(layout @ value._layout, batch)

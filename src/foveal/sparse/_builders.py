@@ -10,10 +10,10 @@ from torch import Tensor
 
 from ..ops import sparse_autograd as ops
 from ..patterns.checks import integer
-from ._checks import Shape, check_dense, check_room, check_same, checked_block_size, grid_of
+from ._checks import Shape, check_dense, check_room, check_same, checked_block_size, grid_of, reserve
 from ._conversion import any_within, covering, full, reblock
 from ._indexing import checked_axis
-from ._layout import Layout, as_layout, check_factors
+from ._layout import Layout, as_layout, layout_shape, product_of
 from ._stored import S, Stored, data_of
 
 if TYPE_CHECKING:
@@ -37,7 +37,7 @@ def full_layout(shape: Sequence[int], block_size: int, *, device: torch.device |
 def layout_of(x: Tensor | BlockSparse, block_size: int) -> Layout:
     """The blocks of this size in which `x` holds anything but 0. NaN counts."""
     data, block = data_of("x", x).detach(), checked_block_size(block_size)
-    grid_of("x", x.shape, block)
+    reserve(grid_of("x", x.shape, block), data.device)
     if not isinstance(x, Stored):
         return Layout(any_within(data != 0, block))
     size = min(block, x.block_size)
@@ -56,19 +56,24 @@ def product_layout(
     """
     if rule not in ("exact", "both", "either"):
         raise ValueError(f"rule must be 'exact', 'both' or 'either', got {rule!r}")
-    first, second = as_layout("left", left), as_layout("right", right)
-    if rule == "exact":
-        return first @ second
-    check_factors(first, second)
-    join = torch.logical_and if rule == "both" else torch.logical_or
-    return first._recall(rule, lambda: Layout(join(first.mask.any(-1, True), second.mask.any(-2, True))), second)
+    return product_of(rule, left, right)
 
 
 def reached_layout(index: BlockSparse, dim: int, shape: Sequence[int]) -> Layout:
-    """The blocks of a tensor of this shape that a gather or scatter along `dim` would touch."""
+    """The blocks of a tensor of this shape that a gather or scatter along `dim` would touch.
+
+    An index out of range is an error, as in `BlockSparse.gather`.
+    """
+    return reached(index, dim, shape, True)
+
+
+def reached(index: Any, dim: Any, shape: Any, checks: bool) -> Layout:
+    """`reached_layout`, in which an index out of range touches nothing unless `checks`."""
     sizes = _checked_shape(shape)
     axis = checked_axis(index, dim, "shape", sizes)
-    return Layout(ops.reached(index._values, index._index, grid_of("shape", sizes, index.block_size), axis))
+    grid = grid_of("shape", sizes, index.block_size)
+    reserve(grid, index.device)
+    return Layout(ops.reached(index._values, index._index, grid, axis, checks))
 
 
 def _checked_lengths(lengths: Any, device: torch.device | None) -> Tensor:
@@ -95,18 +100,25 @@ def causal_layout(lengths: Tensor | Sequence[int], block_size: int, window: int 
     if shortest < 0:
         raise ValueError(f"lengths must be at least 0, got {shortest}")
     count = -(-longest // block)
-    check_room((*tokens.shape, count, count))
+    grid = *tokens.shape, count, count
+    check_room(grid)
+    reserve(grid, tokens.device)
     starts = torch.arange(count, device=tokens.device) * block
     behind = starts[:, None] - starts
     return Layout((behind >= 0) & (behind - (block - 1) < reach) & (starts[:, None] < tokens[..., None, None]))
 
 
 def causal_mask(kind: type[S], lengths: Any, given: Any, block_size: Any, window: Any) -> S:
-    layout, block, reach = as_layout("layout", given), checked_block_size(block_size), _checked_window(window)
-    tokens, (*batch, rows, columns) = _checked_lengths(lengths, layout.device), layout._grid
-    check_same("device", "lengths", tokens.device, "layout", layout.device)
+    block, reach = checked_block_size(block_size), _checked_window(window)
+    (*batch, rows, columns), tokens = layout_shape("layout", given, block), _checked_lengths(lengths, given.device)
+    check_same("device", "lengths", tokens.device, "layout", given.device)
     if tuple(tokens.shape) != tuple(batch):
         raise ValueError(f"lengths must have the layout's batch shape {tuple(batch)}, got {tuple(tokens.shape)}")
+    if torch.compiler.is_compiling() or not tokens.is_cpu:
+        torch._assert_async((tokens >= 0).all(), "the lengths of a causal mask must be at least 0")
+    elif (tokens < 0).any():
+        raise ValueError(f"lengths must be at least 0, got {int(tokens.min())}")
+    layout = as_layout("layout", given)
 
     def hidden(length: Tensor, query: Tensor, key: Tensor) -> Tensor:
         return (key > query) | (query >= length) | (query - reach >= key)
@@ -116,6 +128,7 @@ def causal_mask(kind: type[S], lengths: Any, given: Any, block_size: Any, window
     # A block hides a pair only if it hides its top right or its bottom left one.
     needed = hidden(lengths_at, top, first_keys + (block - 1)) | hidden(lengths_at, top + (block - 1), first_keys)
     stored = Layout(needed & layout.mask)
+    reserve(stored._grid, stored.device, stored.count, 3 * block * block)
     cells, within = stored._index[2][:, 0, None, None].long(), torch.arange(block, device=layout.device)
     lines = cells // max(columns, 1)
     query, key = lines % max(rows, 1) * block + within[:, None], cells % max(columns, 1) * block + within

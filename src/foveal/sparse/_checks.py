@@ -17,6 +17,8 @@ FORMAT = 1
 """The version of what `torch.save` stores."""
 _FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _BLOCK_SIZES = tuple([1 << power for power in range(4, 16)])
+_CELL_BYTES, _BLOCK_BYTES = 14, 28
+"""The peak while tables are made, for each block of the grid and each present one."""
 
 
 def check_dense(name: str, tensor: Any, least_axes: int = 0) -> None:
@@ -50,6 +52,23 @@ def check_room(grid: Shape, block: int = 1) -> None:
         raise ValueError(f"a layout has room for at most {MOST_CELLS} blocks, got shape {grid}")
     if max(grid[-2], grid[-1]) * block > MOST_CELLS:
         raise ValueError(f"a side has at most {MOST_CELLS} elements, got a layout of shape {grid} in blocks of {block}")
+
+
+def reserve(grid: Shape, device: torch.device, blocks: int = 0, block_bytes: int = 0) -> None:
+    """Refuses a layout, with `blocks` blocks of values, that memory cannot hold, before any of it is written.
+
+    Its tables are made in many steps, which would fill the host's memory before one failed. One request for all of it
+    fails at once, and costs nothing otherwise, since no page is touched. A GPU's allocations fail at once anyway.
+    """
+    if device.type != "cpu" or torch.compiler.is_compiling():
+        return
+    size = math.prod(grid) * _CELL_BYTES + blocks * (_BLOCK_BYTES + block_bytes)
+    if type(size) is not int or size < 2**26:  # It is symbolic, or too small to matter.
+        return
+    try:
+        torch.UntypedStorage(min(size, 2**62), device=device)
+    except RuntimeError:
+        raise ValueError(f"a layout of shape {grid} needs {size / 1e9:.1f} GB, which cannot be allocated") from None
 
 
 def checked_block_size(size: Any, name: str = "block_size") -> int:

@@ -11,8 +11,8 @@ from torch import Tensor
 
 from ..ops import sparse_autograd as ops
 from ..planning.sparse import transposed
-from ._checks import Shape, check_dense, check_room, check_same, checked_block_size, fits, grid_of, is_same
-from ._layout import Layout, as_layout
+from ._checks import Shape, check_dense, check_room, check_same, checked_block_size, fits, grid_of, is_same, reserve
+from ._layout import Layout, as_layout, layout_shape
 from ._rearranging import expanded
 from ._stored import S, Stored
 
@@ -43,18 +43,21 @@ def widened(layout: Layout, batch: Shape) -> Layout:
     copies = math.prod(batch) // max(math.prod(layout._grid[:-2]), 1)
     grid = *batch, *layout._grid[-2:]
     check_room(grid)
-    return layout._recall("wide", lambda: Layout._counted(layout.mask.expand(grid), layout.count * copies), None, batch)
+
+    def make() -> Layout:
+        reserve(grid, layout.device, layout.count * copies, 16 * 16)  # The smallest values that can follow.
+        return Layout._counted(layout.mask.expand(grid), layout.count * copies)
+
+    return layout._recall("wide", make, None, batch)
 
 
 def layout_for(name: str, given: Any, owner: str, shape: Shape, block: int, device: torch.device) -> Layout:
     """A layout argument, checked against a dense shape and widened to its batch."""
-    grid, layout = grid_of(owner, shape, block), as_layout(name, given)
-    check_same("device", owner, device, name, layout.device)
-    if layout._grid[-2:] != grid[-2:] or not fits(layout._grid[:-2], grid[:-2]):
-        raise ValueError(
-            f"{name} must have shape {grid} for {owner} of shape {shape} in blocks of {block}, got {layout._grid}"
-        )
-    return widened(layout, grid[:-2])
+    grid, own = grid_of(owner, shape, block), layout_shape(name, given)
+    check_same("device", owner, device, name, given.device)
+    if own[-2:] != grid[-2:] or not fits(own[:-2], grid[:-2]):
+        raise ValueError(f"{name} must have shape {grid} for {owner} of shape {shape} in blocks of {block}, got {own}")
+    return widened(as_layout(name, given), grid[:-2])
 
 
 def from_dense(kind: type[S], x: Any, given: Any, block_size: Any) -> S:
@@ -111,7 +114,8 @@ def covering(layout: Layout, block: int, new_block: int) -> Layout:
     """The blocks of another size that hold a part of any block."""
 
     def finer() -> Layout:
-        cuts = block // new_block
+        cuts, (*batch, rows, columns) = block // new_block, layout._grid
+        reserve((*batch, rows * cuts, columns * cuts), layout.device, layout.count * cuts * cuts)
         mask = layout.mask.repeat_interleave(cuts, -1).repeat_interleave(cuts, -2)
         return Layout._counted(mask, layout.count * cuts * cuts)
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 
 from ..ops import sparse_autograd as ops
-from ._checks import Shape, check_room, check_same, negative_dim
+from ._checks import Shape, check_same, negative_dim
 from ._conversion import values_at
-from ._layout import as_layout
+from ._layout import as_layout, layout_shape
 from ._stored import S, Stored, check_sparse
 
 
@@ -35,18 +35,19 @@ def _check_with(x: Stored, index: Stored) -> None:
 def gather(x: S, dim: Any, index: Any) -> S:
     axis = checked_axis(index, dim, "the tensor", tuple(x.shape))
     _check_with(x, index)
-    return x._of(ops.gather(x._values, index._values, index._index, x._index, axis), index._layout)
+    return x._of(ops.gather(x._values, index._values, index._index, x._index, axis, True), index._layout)
 
 
 def scatter(x: S, dim: Any, index: Any, given: Any, sums: bool) -> S:
-    layout, block = as_layout("layout", given), x.block_size
-    check_room(layout._grid, block)
-    shape = *layout._grid[:-2], layout._grid[-2] * block, layout._grid[-1] * block
+    block = x.block_size
+    *batch, rows, columns = layout_shape("layout", given, block)
+    shape = *batch, rows * block, columns * block
     axis = checked_axis(index, dim, "the result", shape)
     _check_with(x, index)
-    check_same("device", "the tensor", x.device, "layout", layout.device)
+    check_same("device", "the tensor", x.device, "layout", given.device)
     check_same("shape", "the tensor", tuple(x.shape), "index", tuple(index.shape))
+    layout = as_layout("layout", given)
     values, where = values_at(x, index._layout), (index._values, index._index, layout._index, axis)
     if not sums:  # One element reaches each place, so the sum is that element, and only it has a gradient.
         values = values.masked_fill(~ops.winners(*where), 0)
-    return x._of(ops.scatter_sum(values, *where), layout)
+    return x._of(ops.scatter_sum(values, *where, True), layout)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import weakref
 from collections.abc import Callable
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
@@ -26,6 +26,7 @@ from ._checks import (
     check_same,
     checked_block_size,
     is_same,
+    reserve,
 )
 from ._memory import Memory
 from ._tracing import Operand, teach_dynamo
@@ -50,6 +51,7 @@ class Layout(Operand):
     def __init__(self, mask: Tensor) -> None:
         check_dense("layout", mask, 2)
         check_room(tuple(mask.shape))
+        reserve(tuple(mask.shape), mask.device)
         if mask.dtype != torch.bool:
             if not torch.compiler.is_compiling() and not _may_wait(mask).eq(0).logical_or_(mask == 1).all():
                 raise ValueError(f"layout must hold only 0 or 1, got {mask[(mask != 0) & (mask != 1)][0].item()}")
@@ -59,8 +61,9 @@ class Layout(Operand):
     def _build(self, mask: Tensor, count: int | None) -> None:
         teach_dynamo()
         if count is None:
-            count = _may_wait(mask).sum().item()  # type: ignore[assignment]
+            count = _may_wait(mask).count_nonzero().item()  # type: ignore[assignment]
             torch._check(count >= 0)  # type: ignore[operator]
+        reserve(tuple(mask.shape), mask.device, count)
         with _outside_inference():
             self._hold(tuple(sparse_index(mask, count)))
 
@@ -155,15 +158,18 @@ class Layout(Operand):
         return self._joined("|", torch.logical_or, other)
 
     def _joined(self, sign: str, join: Callable[[Tensor, Tensor], Tensor], given: Layout | Tensor) -> Layout:
-        other = as_layout("the other layout", given)
-        if other is self:
+        if given is self:
             return self
-        check_same("device", "one layout", self.device, "the other", other.device)
-        check_same("block rows and columns", "one layout", self._grid[-2:], "the other", other._grid[-2:])
-        broadcast("one layout", self._grid[:-2], "the other", other._grid[:-2])
+        own, theirs = self._grid, layout_shape("the other layout", given)
+        check_same("device", "one layout", self.device, "the other", given.device)
+        check_same("block rows and columns", "one layout", own[-2:], "the other", theirs[-2:])
+        grid = *broadcast("one layout", own[:-2], "the other", theirs[:-2]), *own[-2:]
+        check_room(grid)
+        other = as_layout("the other layout", given)
 
         def make() -> Layout | str:
             """Names a side that equals the result, so that its blocks need not move."""
+            reserve(grid, self.device)
             joined = Layout(join(self.mask, other.mask))
             for name, side in () if torch.compiler.is_compiling() else (("self", self), ("other", other)):
                 if is_same(side._grid, joined._grid) and side.count == joined.count:
@@ -175,9 +181,10 @@ class Layout(Operand):
 
     def __matmul__(self, other: Layout | Tensor) -> Layout:
         """The blocks that a product of matrices with these layouts can fill."""
-        right = as_layout("the right layout", other)
-        check_factors(self, right)
-        return self._recall("@", lambda: Layout(self.mask.float() @ right.mask.float() > 0), right)
+        return product_of("exact", self, other)
+
+    def __bool__(self) -> NoReturn:
+        raise TypeError("a Layout has no truth value; join layouts with & and |, not `and` and `or`, or test its count")
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -198,9 +205,10 @@ class Layout(Operand):
         check_format(state, "Layout")
         mask, count = state.get("mask"), state.get("count")
         is_whole = isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.ndim >= 2 and type(count) is int
-        if not (is_whole and (mask.is_meta or mask.sum() == count)):  # type: ignore[union-attr]
+        if is_whole:
+            check_room(tuple(mask.shape))  # type: ignore[union-attr]
+        if not (is_whole and (mask.is_meta or mask.count_nonzero() == count)):  # type: ignore[union-attr]
             raise ValueError(f"a saved Layout is damaged: it must hold a bool mask with {count} blocks")
-        check_room(tuple(mask.shape))  # type: ignore[union-attr]
         self._build(mask, count)  # type: ignore[arg-type]
 
 
@@ -218,19 +226,43 @@ def _may_wait(mask: Tensor) -> Tensor:
     return mask
 
 
+def layout_shape(name: str, layout: Any, block: int = 1) -> Shape:
+    """The shape of a layout or mask, so that a mask can be refused before its tables are made."""
+    if not isinstance(layout, Layout):
+        if not isinstance(layout, Tensor):
+            raise TypeError(f"{name} must be a Layout or a tensor, got {type(layout).__name__}")
+        check_dense(name, layout, 2)
+    grid = tuple(layout.shape)
+    check_room(grid, block)
+    return grid
+
+
 def as_layout(name: str, layout: Any) -> Layout:
     if isinstance(layout, Layout):
         return layout
-    if not isinstance(layout, Tensor):
-        raise TypeError(f"{name} must be a Layout or a tensor, got {type(layout).__name__}")
+    layout_shape(name, layout)
     return Layout(layout)
 
 
-def check_factors(left: Layout, right: Layout) -> Shape:
-    """Returns the batch shape of their product."""
+def _product_mask(rule: str, left: Tensor, right: Tensor) -> Tensor:
+    if rule == "exact":
+        return left.float() @ right.float() > 0
+    rows, columns = left.any(-1, True), right.any(-2, True)
+    return rows & columns if rule == "both" else rows | columns
+
+
+def product_of(rule: str, left: Any, right: Any) -> Layout:
+    """`product_layout` for a valid rule. The left layout remembers the result."""
+    before, after = layout_shape("the left layout", left), layout_shape("the right layout", right)
     check_same("device", "the left layout", left.device, "the right", right.device)
-    if left.shape[-1] != right.shape[-2]:
-        raise ValueError(
-            f"the left layout's columns must be the right's rows, got shapes {left._grid} and {right._grid}"
-        )
-    return broadcast("the left layout", left._grid[:-2], "the right", right._grid[:-2])
+    if before[-1] != after[-2]:
+        raise ValueError(f"the left layout's columns must be the right's rows, got shapes {before} and {after}")
+    grid = *broadcast("the left layout", before[:-2], "the right", after[:-2]), before[-2], after[-1]
+    check_room(grid)
+    first, second = as_layout("the left layout", left), as_layout("the right layout", right)
+
+    def make() -> Layout:
+        reserve(grid, first.device)
+        return Layout(_product_mask(rule, first.mask, second.mask))
+
+    return first._recall(rule, make, second)

@@ -12,7 +12,7 @@ from ..ops.checks import autocast
 from ..planning.sparse import MOST_CELLS
 from ._checks import Shape, block_size_for, broadcast, check_alike, check_dense, check_float, check_same, padded
 from ._conversion import flat, full_beside, unflat, widened
-from ._layout import Layout, as_layout
+from ._layout import Layout, as_layout, layout_shape
 from ._rearranging import expanded
 from ._rows import per_entry
 from ._stored import S, Stored, check_sparse, data_of
@@ -64,13 +64,13 @@ def matmul(kind: type[S], left: Any, right: Any, at: Any, is_dense: bool = False
     batch = broadcast("left", left_batch, "right", right_batch)
     block, layout = left.block_size if is_left_sparse else right.block_size if is_right_sparse else 0, None
     if at is not None:
-        layout = as_layout("at", at)
-        check_same("device", "left", first.device, "at", layout.device)
-        own = block_size_for("at", layout._grid, left_shape[-2], right_shape[-1])
-        if block != 0 and 0 not in layout._grid[-2:]:
-            check_same("block size", "the sparse operand", block, f"at, of shape {layout._grid},", own)
-        block, batch = block or own, broadcast("the operands", batch, "at", layout._grid[:-2])
-        layout = widened(layout, batch)
+        grid = layout_shape("at", at)
+        check_same("device", "left", first.device, "at", at.device)
+        own = block_size_for("at", grid, left_shape[-2], right_shape[-1])
+        if block != 0 and 0 not in grid[-2:]:
+            check_same("block size", "the sparse operand", block, f"at, of shape {grid},", own)
+        block, batch = block or own, broadcast("the operands", batch, "at", grid[:-2])
+        layout = widened(as_layout("at", at), batch)
     elif is_left_sparse and is_right_sparse and not is_dense:
         layout = left._layout @ right._layout
     first, left_index = _factor(left, first, left_batch, batch)

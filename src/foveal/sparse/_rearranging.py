@@ -11,8 +11,8 @@ from torch import Tensor
 from ..ops import sparse_autograd as ops
 from ..ops.sparse_operators import sparse_route
 from ..patterns.checks import integer
-from ._checks import Shape, check_room, check_same, is_same, negative_dim, padded
-from ._layout import Layout, as_layout
+from ._checks import Shape, check_room, check_same, is_same, negative_dim, padded, reserve
+from ._layout import Layout, as_layout, layout_shape
 from ._stored import S
 
 Arrange = Callable[[Tensor], Tensor]
@@ -24,14 +24,15 @@ def _route(layout: Layout, arrange: Arrange, target: Layout) -> tuple[Tensor, ..
 
 def _rearranged(x: S, key: str, arrange: Arrange, grid: Shape, copies: int, at: Any = None) -> S:
     """`arrange` gives a grid of shape `grid` that holds every place `copies` times. `key` and `grid` settle it."""
-    layout, limit = x._layout, None if at is None else as_layout("at", at)
     check_room(grid, x.block_size)
-    if limit is not None:
-        check_same("device", "the tensor", x.device, "at", limit.device)
-        if not is_same(limit._grid, grid):
-            raise ValueError(f"at must have the shape of the result's layout, {grid}, got {limit._grid}")
+    if at is not None:
+        if not is_same(own := layout_shape("at", at), grid):
+            raise ValueError(f"at must have the shape of the result's layout, {grid}, got {own}")
+        check_same("device", "the tensor", x.device, "at", at.device)
+    layout, limit = x._layout, None if at is None else as_layout("at", at)
 
     def make() -> tuple[Layout, tuple[Tensor, ...]]:
+        reserve(grid, x.device, layout.count * copies if limit is None else 0, x.block_size**2 * x.dtype.itemsize)
         mask = arrange(layout._slots) >= 0
         target = Layout._counted(mask, layout.count * copies) if limit is None else Layout(mask & limit.mask)
         return target, _route(layout, arrange, target)

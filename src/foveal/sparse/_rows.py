@@ -13,7 +13,7 @@ from ..ops.primitives import Primitive
 from ..planning.sparse import transposed
 from ._checks import block_size_for, broadcast, check_alike, check_dense, check_float, check_same, negative_dim
 from ._conversion import to_dense, widened
-from ._layout import Layout, as_layout
+from ._layout import Layout, as_layout, layout_shape
 from ._stored import S, Stored
 
 
@@ -49,12 +49,12 @@ def outer_sum(kind: type[S], rows: Any, columns: Any, given: Any, subtracts: boo
     check_dense("rows", rows, 1)
     check_dense("columns", columns, 1)
     check_alike("rows", rows, "columns", columns)
-    layout = as_layout("layout", given)
-    check_same("device", "rows", rows.device, "layout", layout.device)
+    grid = layout_shape("layout", given)
+    check_same("device", "rows", rows.device, "layout", given.device)
     height, width = rows.shape[-1], columns.shape[-1]
-    block = block_size_for("layout", layout._grid, height, width, what="rows and columns")
+    block = block_size_for("layout", grid, height, width, what="rows and columns")
     batch = broadcast("rows", tuple(rows.shape[:-1]), "columns", tuple(columns.shape[:-1]))
-    layout = widened(layout, broadcast("the operands", batch, "layout", layout._grid[:-2]))
+    layout = widened(as_layout("layout", given), broadcast("the operands", batch, "layout", grid[:-2]))
     terms = per_entry(rows, layout, height), per_entry(-columns if subtracts else columns, layout, width)
     return kind._of(ops.outer(None, *terms, layout._index, block), layout)
 

@@ -13,8 +13,8 @@ from ..patterns.base import PACKAGE
 from . import _bsr, _conversion, _indexing, _products, _rearranging, _rows
 from ._arithmetic import Arithmetic
 from ._builders import layout_of
-from ._checks import FORMAT, check_dense, check_format, check_room, check_same, checked_block_size, negative_dim
-from ._layout import Layout, as_layout
+from ._checks import FORMAT, check_dense, check_format, check_same, checked_block_size, negative_dim
+from ._layout import Layout, as_layout, layout_shape
 from ._overrides import OVERRIDES
 from ._stored import Stored
 from ._tracing import Operand
@@ -40,10 +40,10 @@ class BlockSparse(Arithmetic, Operand):
         block = checked_block_size(values.shape[2] if block_size is None else block_size)
         if block != values.shape[2]:
             raise ValueError(f"values must have blocks of block_size {block}, got shape {tuple(values.shape)}")
+        layout_shape("layout", layout, block)
+        check_same("device", "values", values.device, "layout", layout.device)
         known = as_layout("layout", layout)
-        check_same("device", "values", values.device, "layout", known.device)
         check_same("number of blocks", "values", values.shape[0], "layout", known.count)
-        check_room(known._grid, block)
         self._values, self._layout = values, known
 
     @classmethod
@@ -135,13 +135,16 @@ class BlockSparse(Arithmetic, Operand):
         return _rows.map_rows(self, function)
 
     def gather(self, dim: int, index: BlockSparse) -> Self:
-        """`torch.gather` at the blocks of `index`. Indices into absent blocks or out of range read 0."""
+        """`torch.gather` at the blocks of `index`. Indices into absent blocks read 0.
+
+        An index out of range raises `IndexError` on a CPU, and fails an assertion on a GPU.
+        """
         return _indexing.gather(self, dim, index)
 
     def scatter_sum(self, dim: int, index: BlockSparse, layout: Layout | Tensor) -> Self:
         """Add the elements at the blocks of `index` to zeros under `layout`, as `Tensor.scatter_add` does its source.
 
-        Indices into absent blocks or out of range are dropped.
+        Only the blocks of `layout` are kept. An index out of range is an error, as in `gather`.
         """
         return _indexing.scatter(self, dim, index, layout, True)
 

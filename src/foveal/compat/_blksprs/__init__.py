@@ -81,20 +81,18 @@ def _second(is_newest: bool) -> dict[str, Table]:
             **dict.fromkeys(("to_sparse_shaped", "to_blksprs"), conversion.to_sparse),
             **dict.fromkeys(("to_dense_shaped", "from_blksprs"), conversion.to_dense),
         },
-        "ops.distribution": indexing.distribution(is_newest),
-        "ops.flash_attention": attention.flash(is_newest) | _names(relative, embedded if is_newest else ""),
+        "ops.distribution": _names(indexing, "gather scatter scatter_reduce"),
+        "ops.flash_attention": _names(attention, "flash_attention flash_attention_build_layout_cache")
+        | _names(relative, embedded if is_newest else ""),
         "ops.matmul": _names(algebra, "matmul"),
-        "ops.partitioning": rearranging.partitioning(is_newest),
-        "ops.repeat": rearranging.repeating(is_newest),
+        "ops.partitioning": _names(rearranging, "split merge"),
+        "ops.repeat": _names(rearranging, "repeat repeat_interleave"),
         "ops.softmax": _names(algebra, "softmax softmax_fused"),
         "ops.transpose": _names(algebra, "transpose"),
         "ops.misc.broadcast_ops": _names(rows, "broadcast_add broadcast_sub"),
-        "ops.misc.row_wise": {
-            **_names(rows, "row_wise_sum row_wise_add row_wise_sub"),
-            "row_wise_max": rows.maximum(is_newest),
-        },
+        "ops.misc.row_wise": _names(rows, "row_wise_sum row_wise_max row_wise_add row_wise_sub"),
         "layouting.sparsity_layout": _names(layouts, f"{builders} {causal}" if is_newest else builders),
-        "layouting.distribution_layout": indexing.distribution_layout(is_newest),
+        "layouting.distribution_layout": _names(indexing, "build_distribution_layout"),
         "utils.processing": _names(processing, layers),
         "utils.tools": _TOOLS,
         "utils.validation": validators(allows_small_blocks=False) | toggles,
@@ -121,6 +119,7 @@ def _both() -> dict[str, Table]:
 
 
 def modules(release: tuple[int, ...] | None) -> dict[str, Table]:
+    switches.generation.is_newest = release is None or release >= (2, 6)
     tables = _both() if release is None else _first() if release < (2,) else _second(release >= (2, 6))
     if "misc" in tables:
         for path in "ops.exp", "ops.matmul", "ops.softmax", "ops.transpose", "misc.repeat_interleave":

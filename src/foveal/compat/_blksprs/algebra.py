@@ -11,7 +11,7 @@ from ...ops.checks import autocast
 from ...sparse import BlockSparse
 from ...sparse._checks import check_alike, check_same
 from .checks import block_size, check_flag, check_float, check_output
-from .operands import Cache, Pair, compressed, layout_from, published
+from .operands import Cache, Pair, Seen, compressed, layout_from, published
 from .tensor import wrap
 
 
@@ -24,9 +24,9 @@ def check_factors(left: Any, right: Any) -> None:
         )
 
 
-def product(x: BlockSparse, y: BlockSparse, given: Any, cache: Cache, follows_autocast: bool) -> Tensor:
+def product(x: BlockSparse, y: BlockSparse, given: Any, cache: Cache, seen: Seen, follows_autocast: bool) -> Tensor:
     """`sparse.matmul` without its checks, which these imply."""
-    layout, left, right = layout_from("sparsity_layout_output", given, cache), x.layout.shape, y.layout.shape
+    layout, left, right = layout_from("sparsity_layout_output", given, cache, seen), x.layout.shape, y.layout.shape
     first, second = autocast(x.values, y.values) if follows_autocast else (x.values, y.values)
     check_float("x", first)
     check_alike("x", first, "y", second)
@@ -47,9 +47,10 @@ def matmul(
 ) -> Tensor:
     """`x @ y` at the blocks of the output layout."""
     block = block_size(sparsity_block_size)
-    left = compressed("x", x, "sparsity_layout_x", sparsity_layout_x, block, layout_cache)
-    right = compressed("y", y, "sparsity_layout_y", sparsity_layout_y, block, layout_cache)
-    return wrap(product(left, right, sparsity_layout_output, layout_cache, True))
+    seen: Seen = {}
+    left = compressed("x", x, "sparsity_layout_x", sparsity_layout_x, block, layout_cache, seen)
+    right = compressed("y", y, "sparsity_layout_y", sparsity_layout_y, block, layout_cache, seen)
+    return wrap(product(left, right, sparsity_layout_output, layout_cache, seen, True))
 
 
 def softmax(

@@ -9,11 +9,19 @@ from torch import Tensor
 
 from ...patterns import checks
 from ...sparse._checks import Shape, check_dense, checked_block_size
+from .switches import generation
 
 FLOATS = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 INDICES = (torch.int32, torch.int64)
+INTEGERS = (torch.int8, torch.uint8, torch.int16, *INDICES)
+SUPPORTED = frozenset([*FLOATS, *INTEGERS, torch.bool])
+"""The dtypes that 2.6 takes at all."""
 SMALLEST = 16
 """The smallest block size of `foveal.sparse`, and of blksprs 2."""
+
+
+class WrongType(TypeError, ValueError):
+    """2.6 raises `TypeError` for an argument of the wrong type, and the older generations `ValueError` if anything."""
 
 
 def integer(name: str, value: Any, least: int = -(2**63)) -> int:
@@ -22,7 +30,7 @@ def integer(name: str, value: Any, least: int = -(2**63)) -> int:
     try:
         return checks.integer(name, value, least)
     except TypeError as error:
-        raise ValueError(str(error)) from None
+        raise WrongType(str(error)) from None
 
 
 def integers(name: str, values: Any, length: int, least: int) -> Shape:
@@ -54,6 +62,14 @@ def check_axes(name: str, tensor: Any, count: int = 3) -> None:
         raise ValueError(f"{name} must have {count} dimensions, got shape {tuple(tensor.shape)}")
 
 
+def check_supported(name: str, tensor: Tensor) -> None:
+    if tensor.dtype not in SUPPORTED and generation.is_newest:
+        raise ValueError(
+            f"{name}'s dtype is not supported: it must be bool, uint8, a signed integer or a float of 16 to 64 bits, "
+            f"got {tensor.dtype}"
+        )
+
+
 def check_float(name: str, tensor: Tensor) -> None:
     if tensor.dtype not in FLOATS:
         raise ValueError(f"{name} must be float16, bfloat16, float32 or float64, got {tensor.dtype}")
@@ -66,7 +82,7 @@ def check_index(name: str, tensor: Tensor) -> None:
 
 def check_whole(name: str, tensor: Tensor) -> None:
     if tensor.dtype.is_floating_point or tensor.dtype.is_complex or tensor.dtype == torch.bool:
-        raise ValueError(f"{name} must hold integers, got {tensor.dtype}")
+        raise WrongType(f"{name} must hold integers, got {tensor.dtype}")
 
 
 def check_shape(name: str, shape: Any, expected: Shape) -> None:
@@ -99,9 +115,9 @@ def grid_of(name: str, shape: Any, block: int) -> Shape:
     return batch, rows // block, columns // block
 
 
-def axis_of(dim: Any, is_strict: bool) -> int:
-    """0, 1 or 2."""
+def axis_of(dim: Any, dimensions: int = 3) -> int:
+    """From 0. Before 2.6, any `dim` wraps around."""
     axis = integer("dim", dim)
-    if is_strict and not -3 <= axis < 3:
-        raise IndexError(f"dim must be from -3 to 2, got {axis}")
-    return axis % 3
+    if generation.is_newest and not -dimensions <= axis < dimensions:
+        raise IndexError(f"dim must be from {-dimensions} to {dimensions - 1}, got {axis}, which is out of range")
+    return axis % dimensions

@@ -13,7 +13,7 @@ from ...sparse import BlockSparse, Layout
 from ...sparse._checks import check_same
 from .checks import block_size, check_output, check_shape, grid_of
 from .operands import Cache, Pair, compressed, dense, layout_from, published
-from .tensor import wrap
+from .tensor import plain, wrap
 
 
 def kept(x: Any, given: Any, block: int, cache: Cache = None) -> Tensor:
@@ -95,4 +95,4 @@ def adapt_layout(
     """In blocks of another size: those of `sparsity_layout_to`, or else those that are not all 0."""
     block, new_block = block_sizes(sparsity_block_size_from, sparsity_block_size_to)
     values, layout = adapted(rounded_up(x, sparsity_layout_from, block, new_block), new_block, sparsity_layout_to)
-    return wrap(values), published(layout) if sparsity_layout_to is None else sparsity_layout_to
+    return wrap(values), published(layout) if sparsity_layout_to is None else plain(sparsity_layout_to)

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from ... import sparse
 from .algebra import check_factors
-from .checks import block_size, check_shape, check_whole, integer
+from .checks import block_size, check_axes, check_shape, check_whole, integer
 from .conversion import block_sizes, rounded_up
-from .memo import outlier
 from .operands import Pair, dense, layout_from, published
-from .tensor import wrap
+from .tensor import plain, wrap
+from .values import outlier
 
 
 def build_sparsity_layout(x: Tensor, sparsity_block_size: int) -> Tensor:
@@ -59,7 +59,8 @@ def build_sparsity_layout_matmul_outer(sparsity_layout_x: Tensor, sparsity_layou
 def lengths_from(name: str, given: Any) -> Tensor:
     if isinstance(given, (tuple, list)):
         return torch.tensor([integer(name, length, 0) for length in given], dtype=torch.int64)
-    lengths = dense(name, given, 1)
+    lengths = plain(given)
+    check_axes(name, lengths, 1)
     check_whole(name, lengths)
     return lengths
 

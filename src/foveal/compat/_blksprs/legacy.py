@@ -12,6 +12,8 @@ import torch
 from torch import Tensor
 
 from ... import sparse
+from ...planning.sparse import check_range
+from ...sparse._builders import reached
 from . import algebra, conversion, indexing, layouts, rows
 from . import small_blocks as small
 from .checks import (
@@ -98,7 +100,7 @@ def matmul(
     block = _block(sparsity_block_size, triton_block_size)
     left = operand("x", x, "sparsity_layout_x", sparsity_layout_x, block)
     right = operand("y", y, "sparsity_layout_y", sparsity_layout_y, block)
-    return shrunk(algebra.product(left, right, sparsity_layout_output, None, False), block)
+    return shrunk(algebra.product(left, right, sparsity_layout_output, None, None, False), block)
 
 
 def softmax(
@@ -128,14 +130,12 @@ def exp(x: Tensor, sparsity_block_size: int, triton_block_size: int | None = Non
     return values.exp().contiguous()
 
 
-def _index(name: str, idx: Any, layout_name: str, given: Any, block: int) -> sparse.BlockSparse:
-    if block >= SMALLEST:
-        index = operand(name, idx, layout_name, given, block)
-        check_index(name, index.values)
-        return index
-    indices, layout = small.stored(name, idx, layout_name, given, block)
-    check_index(name, indices)
-    return sparse.BlockSparse._of(small.grown_indices(indices, block), layout)
+def _grown(name: str, indices: Tensor, columns: int, block: int) -> tuple[Tensor, bool]:
+    """The indices for blocks of at least 16 in a layout of `columns`, and whether operators must check their range."""
+    checks = indexing.checks_range(name, indices, 2, columns * block)
+    if checks and block < SMALLEST:  # Operators would take the margins for indices out of range.
+        check_range(indices, columns * block)
+    return small.grown_indices(indices, block), checks and block >= SMALLEST
 
 
 def gather(
@@ -149,8 +149,10 @@ def gather(
     """`torch.gather` along rows, at the blocks of `idx`. Absent blocks read 0."""
     block = _block(sparsity_block_size, triton_block_size)
     source = operand("src", src, "sparsity_layout_src", sparsity_layout_src, block)
-    index = _index("idx", idx, "sparsity_layout_idx", sparsity_layout_idx, block)
-    return shrunk(indexing.gathered(source, 2, index), block)
+    indices, layout = small.stored("idx", idx, "sparsity_layout_idx", sparsity_layout_idx, block)
+    check_index("idx", indices)
+    indices, checks = _grown("idx", indices, source.layout.shape[2], block)
+    return shrunk(indexing.gathered(source, 2, sparse.BlockSparse._of(indices, layout), checks), block)
 
 
 def scatter_reduce(
@@ -165,9 +167,9 @@ def scatter_reduce(
     """Add `src` to zeros under the target layout, along rows, or with `"none"` write it there."""
     block = _block(sparsity_block_size, triton_block_size)
     source = operand("src", src, "sparsity_layout_src", sparsity_layout_src, block)
-    indices = small.grown_indices(indexing.indices_for(source, idx, block), block)
     target = layout_from("sparsity_layout_tgt", sparsity_layout_tgt)
-    return shrunk(indexing.scattered(source, 2, indices, target, reduce_op), block)
+    indices, checks = _grown("idx", indexing.indices_for(source, idx, block), target.shape[2], block)
+    return shrunk(indexing.scattered(source, 2, indices, target, reduce_op, checks), block)
 
 
 def scatter(
@@ -213,9 +215,11 @@ def build_distribution_layout(
 ) -> Tensor:
     """The blocks of a dense tensor of shape `size_target` that the indices point into, along rows."""
     block = _block(sparsity_block_size, triton_block_size)
-    index = _index("indices", indices, "sparsity_layout_indices", sparsity_layout_indices, block)
+    values, layout = small.stored("indices", indices, "sparsity_layout_indices", sparsity_layout_indices, block)
     batch, height, width = grid_of("size_target", integers("size_target", size_target, 3, 0), block)
-    return published(sparse.reached_layout(index, 2, (batch, height * index.block_size, width * index.block_size)))
+    values, checks = _grown("indices", indexing.widened("indices", values), width, block)
+    size = block_size(max(block, SMALLEST))
+    return published(reached(sparse.BlockSparse._of(values, layout), 2, (batch, height * size, width * size), checks))
 
 
 def repeat_interleave(
@@ -273,7 +277,7 @@ def row_wise_sub(
 
 def _outer(x: Any, y: Any, given: Any, block: int, subtracts: bool) -> Tensor:
     first, second, layout = rows.outer_operands(x, y, given, block)
-    lines = small.grown_lines(first, block), small.grown_lines(-second if subtracts else second, block)
+    lines = small.grown_lines(first, block), small.grown_lines(rows.negated(second) if subtracts else second, block)
     return shrunk(rows.outer(*lines, layout, max(block, SMALLEST)), block)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Callable, Sequence
 
 import torch
@@ -15,13 +16,14 @@ from ...ops import sparse_autograd as ops
 from ...sparse._checks import check_dense, check_same
 from ...sparse._conversion import flat
 from ...sparse._rows import _stacked
-from .checks import block_size, check_float, check_shape
+from .checks import block_size, check_axes, check_float, check_shape
 from .operands import Cache, Pair, compressed, dense, published
+from .switches import generation
 from .tensor import plain, wrap
 
 Function = Callable[[Tensor], Tensor]
-_SETTING_PARAMETERS = SpectralNorm, WeightNorm, BasePruningMethod
-"""Hooks that compute a layer's weight or bias when it is called."""
+_IGNORING_INPUT = SpectralNorm, WeightNorm, BasePruningMethod
+"""PyTorch's hooks that compute a layer's weight or bias when it is called."""
 
 
 def do_shape_blocksparse(x: Tensor) -> tuple[Tensor, torch.Size]:
@@ -33,7 +35,23 @@ def do_shape_blocksparse(x: Tensor) -> tuple[Tensor, torch.Size]:
 def undo_shape_blocksparse(x: Tensor, shape: Sequence[int]) -> Tensor:
     """With the batch axes of `shape`."""
     check_dense("x", x, 2)
+    if len(shape) < 2:
+        raise ValueError(f"shape must have at least 2 dimensions, got {tuple(shape)}")
+    if generation.is_newest:
+        check_axes("x", x)
+        check_same("batch dimension", "x", x.shape[0], f"shape {tuple(shape)}", math.prod(shape[:-2]))
     return x.reshape(*shape[:-2], *x.shape[-2:])
+
+
+def _run_pre_hooks(linear: nn.Module, x: sparse.BlockSparse) -> None:
+    """Runs the hooks that precede a call of the layer, since any of them may compute its weight.
+
+    They get `x` as a dense tensor, unless none looks at it. What they return is ignored.
+    """
+    hooks = dict(getattr(linear, "_forward_pre_hooks", {}))
+    inputs = () if all([isinstance(hook, _IGNORING_INPUT) for hook in hooks.values()]) else (x.to_dense(),)  # noqa: C419
+    for key, hook in hooks.items():
+        hook(linear, inputs, *[{}] if key in linear._forward_pre_hooks_with_kwargs else [])
 
 
 def apply_torch_linear(
@@ -54,9 +72,7 @@ def apply_torch_linear_cached(
     """`apply_torch_linear`. The parameters are read in place, so no copy of them can go stale."""
     source = compressed("x", x, "sparsity_layout", sparsity_layout, block_size(sparsity_block_size), layout_cache)
     check_float("x", source.values)
-    for hook in getattr(linear, "_forward_pre_hooks", {}).values():
-        if isinstance(hook, _SETTING_PARAMETERS):
-            hook(linear, ())
+    _run_pre_hooks(linear, source)
     result = sparse.linear(source, linear.weight, linear.bias if bias is None else plain(bias))
     return wrap(result.values), published(result.layout)
 

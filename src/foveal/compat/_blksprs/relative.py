@@ -10,12 +10,14 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ... import sparse
+from ...ops import sparse_autograd as ops
 from ...ops.checks import autocast
 from ...sparse import BlockSparse
+from ...sparse._builders import reached
 from ...sparse._checks import Shape, check_alike, check_same
 from ...sparse._conversion import full_beside
 from .attention import Operands, attend, operands
-from .checks import check_flag, check_shape, check_whole, integers
+from .checks import WrongType, check_flag, check_shape, check_whole, integers
 from .operands import Cache, dense
 from .rows import outer
 
@@ -60,7 +62,7 @@ def _validity(name: str, given: Any, relations: int, owner: BlockSparse) -> Tens
         raise ValueError(f"query_relation_validity and key_relation_validity must be given together, but not {name}")
     tensor = _per_token(name, given, relations, owner)
     if tensor.dtype != torch.bool:
-        raise ValueError(f"{name} must be bool, got {tensor.dtype}")
+        raise WrongType(f"{name} must be bool, got {tensor.dtype}")
     return tensor.to(torch.int8)
 
 
@@ -71,8 +73,9 @@ def _looked_up(query: BlockSparse, table: Tensor, index: BlockSparse) -> Tensor:
     if table.shape[1] <= _NARROW:
         read = full_beside(query.layout, (batch, rows, table.shape[1] // block))
     else:
-        read = sparse.reached_layout(index, -1, (batch, rows * block, table.shape[1]))
-    return sparse.matmul(query, table.mT, at=read).gather(-1, index).values
+        read = reached(index, -1, (batch, rows * block, table.shape[1]), False)
+    products = sparse.matmul(query, table.mT, at=read)
+    return ops.gather(products.values, index.values, index._index, products._index, -1)
 
 
 def _bias(call: Operands, given: Any, bounds: list[Shape], places: tuple[Tensor, Tensor], valid: Any) -> BlockSparse:
@@ -127,7 +130,7 @@ def flash_attention_relative_embeddings(
     """
     given = q, sparsity_layout_q, k, sparsity_layout_k, v, sparsity_layout_v, attention_layout
     call, bounds = operands(*given, sparsity_block_size, layout_cache), _checked_bounds(relation_bounds)
-    mask = call.term("attention_mask", attention_mask, "sparsity_layout_mask", sparsity_layout_mask)
+    mask = call.mask(attention_mask, sparsity_layout_mask)
     _check_uniqueness(key_relations_are_unique, len(bounds))
     places = (
         _coordinates("query_relations", query_relations, len(bounds), call.query),
@@ -140,7 +143,7 @@ def flash_attention_relative_embeddings(
             _validity("key_relation_validity", key_relation_validity, len(bounds), call.key),
         )
     bias = _bias(call, relative_embeddings, bounds, places, valid)
-    return attend(call, scale, mask, bias, causal_lengths, sparsity_layout_o, True)
+    return attend(call, scale, mask, bias, causal_lengths, sparsity_layout_o)
 
 
 def flash_attention_relative_embedding(

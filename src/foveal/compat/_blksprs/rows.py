@@ -14,6 +14,7 @@ from ...sparse import BlockSparse, Layout
 from ...sparse._checks import check_alike, check_dense, check_room, check_same
 from .checks import INDICES, block_size, check_flag, check_float, check_output, grid_of
 from .operands import Pair, compressed, dense, layout_from, published
+from .switches import generation
 from .tensor import plain, wrap
 
 
@@ -59,6 +60,8 @@ def shifted(values: Tensor, layout: Layout, y: Any, join: Callable[[Tensor, Tens
             f"row in which x has any, got {tuple(terms.shape)}"
         )
     check_same("device", "x", values.device, "y", terms.device)
+    if torch.bool in (values.dtype, terms.dtype):
+        raise ValueError(f"x and y must be floats or integers, got {values.dtype} and {terms.dtype}")
     result = join(values, (terms if width == 1 else terms[:, :, :1]).index_select(0, owners)).contiguous()
     return result if result.dtype == values.dtype else result.to(values.dtype)
 
@@ -75,48 +78,59 @@ def outer_operands(x: Any, y: Any, given: Any, block: int) -> tuple[Tensor, Tens
     return rows, columns, layout
 
 
+def negated(y: Tensor) -> Tensor:
+    if y.dtype == torch.bool:
+        raise ValueError("y must hold numbers to be subtracted, got torch.bool")
+    return -y
+
+
 def outer(rows: Tensor, columns: Tensor, layout: Layout, block: int) -> Tensor:
     """`sparse.broadcast_add` would infer the block size, which a layout without rows and columns does not show."""
     check_room(layout._grid, block)
     return ops.outer(None, rows, columns, layout._index, block)
 
 
+def _marked(result: Pair, is_slice: bool) -> Pair:
+    """A slice is no set of square blocks, so 2.6 leaves it a plain tensor."""
+    return result if is_slice and generation.is_newest else (wrap(result[0]), result[1])
+
+
+def _with_rows(x: Any, given: Any, y: Any, size: Any, join: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
+    """The dtypes may differ under autocast, and before 2.6, where the maxima of half-precision rows are float32."""
+    source = compressed("x", detached(x), "sparsity_layout_x", given, block_size(size))
+    if generation.is_newest and not torch._C._is_any_autocast_enabled():
+        check_same("dtype", "x", source.dtype, "y", dense("y", y).dtype)
+    return wrap(shifted(source.values, source.layout, y, join))
+
+
 def row_wise_sum(x: Tensor, sparsity_layout: Tensor, sparsity_block_size: int, flag_slice_only: bool = False) -> Pair:
     """In column 0 of one block for each block row that has any, or with the flag only that column."""
     block = block_size(sparsity_block_size)
     source = compressed("x", detached(x), "sparsity_layout", sparsity_layout, block)
-    sums, layout = reduced(source, True, block, flag_slice_only, source.dtype, 0)
-    return wrap(sums), layout
+    return _marked(reduced(source, True, block, flag_slice_only, source.dtype, 0), flag_slice_only)
 
 
-def maximum(keeps_dtype: bool) -> Callable[..., Pair]:
-    """2.6 keeps the dtype and pads with -inf. 2.5 gives float32, and pads with the input's lowest finite number."""
+def row_wise_max(x: Tensor, sparsity_layout: Tensor, sparsity_block_size: int, flag_slice_only: bool = False) -> Pair:
+    """Over the present blocks, stored as by `row_wise_sum`.
 
-    def row_wise_max(
-        x: Tensor, sparsity_layout: Tensor, sparsity_block_size: int, flag_slice_only: bool = False
-    ) -> Pair:
-        """Over the present blocks, stored as by `row_wise_sum`."""
-        block = block_size(sparsity_block_size)
-        source = compressed("x", detached(x), "sparsity_layout", sparsity_layout, block)
-        check_float("x", source.values)
-        dtype = source.dtype if keeps_dtype else torch.promote_types(source.dtype, torch.float32)
-        fill = -math.inf if keeps_dtype else torch.finfo(source.dtype).min
-        peaks, layout = reduced(source, False, block, flag_slice_only, dtype, fill)
-        return wrap(peaks), layout
-
-    return row_wise_max
+    2.6 keeps the dtype and pads with -inf. 2.5 gives float32, and pads with the input's lowest finite number.
+    """
+    block = block_size(sparsity_block_size)
+    source = compressed("x", detached(x), "sparsity_layout", sparsity_layout, block)
+    check_float("x", source.values)
+    dtype = source.dtype if generation.is_newest else torch.promote_types(source.dtype, torch.float32)
+    fill = -math.inf if generation.is_newest else torch.finfo(source.dtype).min
+    return _marked(reduced(source, False, block, flag_slice_only, dtype, fill), flag_slice_only)
 
 
 def row_wise_add(x: Tensor, sparsity_layout_x: Tensor, y: Tensor, sparsity_block_size: int) -> Tensor:
     """`y` holds a number for each row, as `row_wise_sum` gives them."""
-    source = compressed("x", detached(x), "sparsity_layout_x", sparsity_layout_x, block_size(sparsity_block_size))
-    return wrap(shifted(source.values, source.layout, y, torch.add))
+    return _with_rows(x, sparsity_layout_x, y, sparsity_block_size, torch.add)
 
 
 def row_wise_sub(x: Tensor, sparsity_layout_x: Tensor, y: Tensor, sparsity_block_size: int) -> Tensor:
     """`y` holds a number for each row, as `row_wise_sum` gives them."""
-    source = compressed("x", detached(x), "sparsity_layout_x", sparsity_layout_x, block_size(sparsity_block_size))
-    return wrap(shifted(source.values, source.layout, y, torch.sub))
+    return _with_rows(x, sparsity_layout_x, y, sparsity_block_size, torch.sub)
 
 
 def broadcast_add(x: Tensor, y: Tensor, sparsity_layout_output: Tensor, sparsity_block_size: int) -> Tensor:
@@ -129,4 +143,4 @@ def broadcast_sub(x: Tensor, y: Tensor, sparsity_layout_output: Tensor, sparsity
     """`x[b, i] - y[b, j]` at the blocks of the layout."""
     block = block_size(sparsity_block_size)
     rows, columns, layout = outer_operands(x, y, sparsity_layout_output, block)
-    return wrap(outer(rows, -columns, layout, block))
+    return wrap(outer(rows, negated(columns), layout, block))

@@ -1,4 +1,4 @@
-"""The switches of `blksprs.utils`."""
+"""The switches of `blksprs.utils`, and the generation that is installed."""
 
 from __future__ import annotations
 
@@ -12,7 +12,12 @@ class _Switches(threading.local):
     makes_contiguous = True
 
 
-switches = _Switches()
+class _Generation:
+    is_newest = True
+    """Whether it is 2.6, which refuses more than the others and stores some results differently."""
+
+
+switches, generation = _Switches(), _Generation()
 
 
 def disable_validation() -> None:

@@ -6,12 +6,15 @@ import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from ...sparse._checks import check_same
 from . import checks
 from .operands import Pair, layout_from
 from .switches import switches
+from .tensor import plain
+from .values import check_binary, check_indices
 
 
 def _switched(check: Callable[..., None]) -> Callable[..., None]:
@@ -43,12 +46,47 @@ def validate_contiguous(*tensors: Tensor) -> None:
 def validate_dtype_float(*tensors: Tensor) -> None:
     for tensor in tensors:
         checks.check_float("a tensor", tensor)
-        check_same("dtype", "one tensor", tensors[0].dtype, "another", tensor.dtype)
+    validate_same_dtype(*tensors)
 
 
 def validate_dtype_int(*tensors: Tensor) -> None:
     for tensor in tensors:
         checks.check_index("a tensor", tensor)
+
+
+def validate_dtype_float_32(*tensors: Tensor) -> None:
+    for tensor in tensors:
+        if tensor.dtype != torch.float32:
+            raise ValueError(f"a tensor must be float32, got {tensor.dtype}")
+
+
+def validate_dtype_integral(*tensors: Tensor) -> None:
+    for tensor in tensors:
+        checks.check_whole("a tensor", tensor)
+
+
+def validate_dtype_supported(*tensors: Tensor) -> None:
+    for tensor in tensors:
+        checks.check_supported("a tensor", tensor)
+
+
+def validate_same_dtype(*tensors: Tensor) -> None:
+    for tensor in tensors:
+        check_same("dtype", "one tensor", tensors[0].dtype, "another", tensor.dtype)
+
+
+def validate_binary(*tensors: Tensor) -> None:
+    for tensor in tensors:
+        check_binary("a tensor", plain(tensor))
+
+
+def validate_indices(indices: Tensor, dim: int, target_size: Sequence[int]) -> None:
+    check_indices("indices", plain(indices), dim, target_size[dim])
+
+
+def validate_dimension(dim: int, dimensions: int = 3) -> int:
+    """`dim`, counted from 0."""
+    return checks.axis_of(dim, dimensions) if switches.validates else dim % dimensions
 
 
 def validate_device(*tensors: Tensor) -> None:
@@ -89,6 +127,14 @@ def validate_positive_integer_tuple(values: Sequence[int], length: int, name: st
     checks.integers(name, values, length, 1)
 
 
+def validate_non_negative_integer(value: int, name: str) -> None:
+    checks.integer(name, value, 0)
+
+
+def validate_non_negative_integer_tuple(values: Sequence[int], length: int, name: str) -> None:
+    checks.integers(name, values, length, 0)
+
+
 def validate_divisible(value: int, divisor: int, value_name: str, divisor_name: str) -> None:
     if divisor == 0 or value % divisor != 0:
         raise ValueError(f"{value_name} must be divisible by {divisor_name}, got {value} and {divisor}")
@@ -104,18 +150,30 @@ def validators(allows_small_blocks: bool) -> dict[str, Callable[..., Any]]:
                 validate_divisible(size, block, "each of the last two sizes", "sparsity_block_size")
 
     every: list[Callable[..., None]] = [
+        validate_binary,
         validate_contiguous,
         validate_device,
         validate_dimensions,
         validate_divisible,
         validate_dtype_float,
+        validate_dtype_float_32,
         validate_dtype_int,
+        validate_dtype_integral,
+        validate_dtype_supported,
+        validate_indices,
+        validate_non_negative_integer,
+        validate_non_negative_integer_tuple,
         validate_positive_integer,
         validate_positive_integer_tuple,
+        validate_same_dtype,
         validate_shape,
         validate_sparsity,
         validate_sparsity_block_size,
         validate_sparsity_dense,
         validate_sparsity_layout,
     ]
-    return {"ensure_contiguous": ensure_contiguous, **{check.__name__: _switched(check) for check in every}}
+    return {
+        "ensure_contiguous": ensure_contiguous,
+        "validate_dimension": validate_dimension,
+        **{check.__name__: _switched(check) for check in every},
+    }

@@ -15,6 +15,8 @@ from .blocks import coordinates, sum_dtype
 
 def positions(indices: Matrix, reach: Reach) -> Tensor:
     """Among the contiguous values that they point into, counted from 1. Those that miss give 0."""
+    if reach.checks:
+        sparse.check_range(indices.data, reach.size)
     size, given = indices.block, indices.data.long()
     if reach.slots.numel() == 0:
         return torch.zeros_like(given)
@@ -48,8 +50,8 @@ def winners(out: Matrix, indices: Matrix, reach: Reach, count: int) -> None:
     out.data.copy_((last[found] == numbers).view(out.data.shape))
 
 
-def reached(indices: Matrix, grid: Sequence[int], dim: int) -> Tensor:
+def reached(indices: Matrix, grid: Sequence[int], dim: int, checks: bool) -> Tensor:
     cells, size = torch.arange(math.prod(grid), dtype=torch.int32, device=indices.data.device), indices.block
-    found = positions(indices, sparse.reach(cells.view(grid), size, indices.tables.slots, dim)).flatten()
+    found = positions(indices, sparse.reach(cells.view(grid), size, indices.tables.slots, dim, checks)).flatten()
     hits = cells.new_zeros(len(cells) + 1, dtype=torch.bool).index_fill_(0, (found + (size**2 - 1)) // size**2, True)
     return hits[1:].clone().view(grid)

@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
-from ....planning.sparse import Matrix, Reach
+from ....planning.sparse import Matrix, Reach, check_range
 from ...gpu.launch import Kernel
 from ...gpu.operands import MatrixStrides
 from ...gpu.streams import current_stream
@@ -39,6 +39,12 @@ class _Blueprint(SparseBlueprint):
     block: int
     axis: int
     scatters: bool
+    checks: bool
+
+    @property
+    def options(self) -> dict[str, int]:
+        """Triton drops assertions outside its debug mode, which would also check every integer for overflow."""
+        return {**super().options, "debug": self.checks, "sanitize_overflow": False}
 
 
 _blueprint = functools.cache(_Blueprint)
@@ -60,7 +66,10 @@ def indexing_kernel(
     place, position = piece_of(lines, numbers, grid, B.side, B.block)
     size, own_size, inner = sizes
     given = tl.load(pointers(indices, place, B.side, B.side, B.orders[1]))
-    hits = exists & (given >= 0) & (given < size)
+    is_inside = (given >= 0) & (given < size)
+    if B.checks:
+        tl.device_assert(is_inside, "an index of a block-sparse gather or scatter is out of range")
+    hits = exists & is_inside
     index = tl.where(hits, given, 0).to(tl.int32)
     batch, row, column = position
     row, column = row + tl.arange(0, B.side)[:, None], column + tl.arange(0, B.side)[None, :]
@@ -84,27 +93,32 @@ _kernel = Kernel(indexing_kernel)
 
 
 def _launch(own: Matrix, indices: Matrix, far: Tensor, reach: Reach, scatters: bool) -> None:
+    """Does nothing but check the indices if either matrix is empty."""
+    is_empty = own.data.numel() == 0 or far.numel() == 0
+    if reach.checks and (is_empty or indices.data.is_cpu):  # The interpreter skips assertions.
+        check_range(indices.data, reach.size)
+    if is_empty:
+        return
     (matrices, orders, aligned), block = strided(own.data, indices.data), own.block
     aligned_too = aligned and far.data_ptr() % 16 == 0
     side = min(block, _SIDE)
     group, count, dtypes = (_SIDE // side) ** 2, own.data.numel() // side**2, (own.data.dtype, indices.data.dtype)
-    blueprint = _blueprint(dtypes[0], orders, aligned_too, 4, dtypes[1], side, group, block, reach.axis, scatters)
+    choices = side, group, block, reach.axis, scatters, reach.checks
+    blueprint = _blueprint(dtypes[0], orders, aligned_too, 4, dtypes[1], *choices)
     matrices.append(Strided(far, MatrixStrides(*far.stride())))
-    rest = lines_of(own), slots_of(reach.slots), tuple(own.tables.slots.shape[-2:]), count, reach[2:]
+    rest = lines_of(own), slots_of(reach.slots), tuple(own.tables.slots.shape[-2:]), count, reach[2:5]
     _kernel.launch(current_stream(far.device), -(-count // group), blueprint, *matrices, *rest)
 
 
 def gather(out: Matrix, source: Matrix, indices: Matrix, reach: Reach) -> None:
     if source.data.numel() == 0:
         out.data.zero_()
-    else:
-        _launch(out, indices, source.data, reach, False)
+    _launch(out, indices, source.data, reach, False)
 
 
 def scatter_sum(out: Matrix, source: Matrix, indices: Matrix, reach: Reach) -> None:
     """Through float32 atomics, so not in deterministic mode."""
     sums = out.data.zero_() if out.data.dtype == torch.float32 else torch.zeros_like(out.data, dtype=torch.float32)
-    if source.data.numel():
-        _launch(source, indices, sums, reach, True)
+    _launch(source, indices, sums, reach, True)
     if sums is not out.data:
         out.data.copy_(sums)
