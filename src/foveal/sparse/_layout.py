@@ -63,7 +63,7 @@ class Layout(Operand):
         if count is None:
             count = _may_wait(mask).count_nonzero().item()  # type: ignore[assignment]
             torch._check(count >= 0)  # type: ignore[operator]
-        reserve(tuple(mask.shape), mask.device, count)
+        reserve(tuple(mask.shape), mask.device, count)  # type: ignore[arg-type]
         with _outside_inference():
             self._hold(tuple(sparse_index(mask, count)))
 

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable
 from typing import Any, Self
 
-from torch import Tensor
+import torch
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from ..ops import sparse_autograd as ops
@@ -15,16 +17,19 @@ from ._arithmetic import Arithmetic
 from ._builders import layout_of
 from ._checks import FORMAT, check_dense, check_format, check_same, checked_block_size, negative_dim
 from ._layout import Layout, as_layout, layout_shape
+from ._module import Convertible, Registered
 from ._overrides import OVERRIDES
 from ._stored import Stored
 from ._tracing import Operand
 
 
-class BlockSparse(Arithmetic, Operand):
+class BlockSparse(Arithmetic, Convertible, Operand):
     """A `[*batch, rows, columns]` tensor that stores only some of its square blocks. The others hold 0.
 
     Every operation is differentiable in the values. Wherever a layout is taken, a mask will do, but it is counted anew
     on each call, which waits for the device.
+
+    A module registers one whose values are an `nn.Parameter` or `nn.Buffer`, and saves its values and layout.
 
     Args:
         values: `[blocks, block_size, block_size]` with any dtype and strides, in row-major order of the layout. It is
@@ -45,6 +50,18 @@ class BlockSparse(Arithmetic, Operand):
         known = as_layout("layout", layout)
         check_same("number of blocks", "values", values.shape[0], "layout", known.count)
         self._values, self._layout = values, known
+        if not torch.compiler.is_compiling() and isinstance(values, (nn.Parameter, nn.Buffer)):
+            self._become_module(values)
+
+    def _become_module(self, values: Tensor) -> None:
+        layout = self._layout
+        del self._values, self._layout
+        self.__class__ = _module_class(type(self))  # type: ignore[arg-type]
+        self._register(values, layout)  # type: ignore[attr-defined]
+
+    # `nn.Parameter(x)` and `nn.Buffer(x)` detach an object that is no plain tensor, and set these on the result.
+    _is_param = property(fset=lambda x, _: x._become_module(nn.Parameter(x._values, x.requires_grad)))
+    _is_buffer = property(fset=lambda x, _: x._become_module(nn.Buffer(x._values, persistent=x.persistent)))
 
     @classmethod
     def from_dense(cls, x: Tensor, layout: Layout | Tensor | None, block_size: int) -> Self:
@@ -71,9 +88,7 @@ class BlockSparse(Arithmetic, Operand):
     def to(self, *args: Any, **kwargs: Any) -> Self:
         """As `Tensor.to`. The layout moves with the values."""
         given: list[Any] = [other._values if isinstance(other, Stored) else other for other in args]
-        values = self._values.to(*given, **kwargs)
-        layout = self._layout if values.device == self.device else self._layout.to(values.device)
-        return self if values is self._values else self._of(values, layout)
+        return self._converted(self._values.to(*given, **kwargs))
 
     def detach(self) -> Self:
         return self._of(self._values.detach(), self._layout)
@@ -212,10 +227,34 @@ def _unflatten(leaves: Any, layout: Layout) -> BlockSparse:
     return BlockSparse._of(values, layout.to(values.device) if moved else layout)
 
 
-pytree.register_pytree_node(
-    BlockSparse,
-    lambda x: ([x._values], x._layout),
-    _unflatten,
-    serialized_type_name=f"{PACKAGE}.sparse.BlockSparse",
-    flatten_with_keys_fn=lambda x: ([(pytree.GetAttrKey("values"), x._values)], x._layout),
-)
+def _register_pytree(kind: type[BlockSparse], name: str | None) -> None:
+    pytree.register_pytree_node(
+        kind,
+        lambda x: ([x._values], x._layout),
+        _unflatten,
+        serialized_type_name=name,
+        flatten_with_keys_fn=lambda x: ([(pytree.GetAttrKey("values"), x._values)], x._layout),
+    )
+
+
+@functools.cache
+def _module_class(kind: type[BlockSparse]) -> type[BlockSparse]:
+    """The class of a `BlockSparse`, or of a subclass of it, that is a module. Results and pickles are of `kind`.
+
+    It has `kind`'s name, by which `torch.func` tells whether primals and tangents have one structure.
+    """
+
+    def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
+        values = self._values
+        if self._buffers:  # Moving a buffer drops its mark.
+            values = nn.Buffer(values, persistent=self._is_saved())
+        return kind, (values, self._layout)
+
+    names = {name: vars(Registered)[name] for name in ("_values", "_layout", "_take_layout")}
+    names |= {"_of": kind._of, "__reduce_ex__": reduce, "__module__": kind.__module__, "__doc__": kind.__doc__}
+    module_class = type(kind.__name__, (kind, Registered), names)
+    _register_pytree(module_class, None)
+    return module_class
+
+
+_register_pytree(BlockSparse, f"{PACKAGE}.sparse.BlockSparse")

@@ -14,9 +14,6 @@ from ...planning.problem import lse_dtype
 from .arguments import ArgumentError, check_rank, translated
 from .hints import checked_flag
 
-_TRUSTED = f"{PACKAGE}.", "torch."
-"""The packages whose autograd functions are known to use the gradient of an lse."""
-
 
 def merge_attentions(
     outputs: Sequence[Tensor], lse_tensors: Sequence[Tensor], torch_compile: bool = True, use_autograd_fix: bool = True
@@ -52,11 +49,17 @@ def _check_branch(out: Tensor, lse: Tensor) -> None:
             "natten.attention have; pass use_autograd_fix=False if they are constants"
         )
     node = None if torch.compiler.is_compiling() else _function_behind(lse)
-    if node is not None and not node._forward_cls.__module__.startswith(_TRUSTED) and node is _function_behind(out):
+    if node is not None and not _is_trusted(node._forward_cls) and node is _function_behind(out):
         raise NotImplementedError(
             f"use_autograd_fix=True cannot tell whether {node._forward_cls.__qualname__} drops the gradient of its "
             "lse; compute that branch with natten.attention, or pass use_autograd_fix=False if it does not"
         )
+
+
+def _is_trusted(function: type) -> bool:
+    """foveal's and PyTorch's functions use an lse's gradient, but those that wrap a custom operator may not."""
+    is_generated = function.__name__.startswith("GeneratedBackwardFor")
+    return function.__module__.startswith((f"{PACKAGE}.", "torch.")) and not is_generated
 
 
 def _function_behind(tensor: Tensor) -> Any:
