@@ -50,6 +50,16 @@ def test_every_snippet_runs_or_is_excused():
     assert [each for each in SNIPPETS if each.language not in ("python", "text") and each not in CLAIMED] == []
 
 
+def test_the_recipe_for_top_blocks_takes_a_real_videos_grid():
+    (recipe,) = (each for each in SNIPPETS if "def cube_means" in each.code)
+    x = torch.randn(1, 21, 30, 52, 2, 4)
+    means = execute([recipe.code]).cube_means(x)
+    assert means.shape == (1, 2, 6 * 8 * 13, 4)
+    torch.testing.assert_close(means[:, :, -1], x[:, 20:, 28:, 48:].mean((1, 2, 3)))
+    indices = (means @ means.mT).topk(2).indices
+    assert foveal.attention(x, x, x, foveal.Blocks.from_indices(indices, (4, 4, 4))).isfinite().all()
+
+
 def execute(snippets, **names):
     """The names that the snippets leave, given those that they assume."""
     names["foveal"] = foveal

@@ -1,5 +1,9 @@
+import random
+
 import pytest
 import torch
+from mask_cases import random_tree
+from reference import dense_mask
 
 import foveal
 from foveal import Causal, Neighborhood
@@ -14,6 +18,21 @@ def test_counts(target):
     assert 0 < explanation.masked_boxes <= explanation.boxes
     assert 1 < explanation.computed_per_wanted < 10
     assert f"{explanation.computed_per_wanted:.2f} computed per pair wanted" in str(explanation)
+
+
+def test_pairs_of_random_trees():
+    for seed in range(60):
+        pattern, (queries, keys, batch, heads, _) = random_tree(random.Random(seed))
+        query, key = (torch.zeros(batch, *tokens, heads, 1) for tokens in (queries, keys))
+        pairs = dense_mask(pattern, queries, keys, batch, heads).sum((2, 3)).double().mean()
+        assert foveal.explain(query, key, key, pattern).pairs_wanted == round(pairs.item()), pattern
+
+
+def test_long_sequences_are_counted_exactly():
+    x, n = torch.empty(1, 2**20, 1, 64, device="meta"), 2**20
+    assert foveal.explain(x, x, x, Causal()).pairs_wanted == n * (n + 1) // 2
+    x, n = torch.zeros(1, 40_000, 1, 1), 40_000
+    assert foveal.explain(x, x, x, Causal() | foveal.Prefix(4)).pairs_wanted == n * (n + 1) // 2 + 6
 
 
 def test_says_why_faster_backends_declined():

@@ -14,10 +14,11 @@ from reference import visible_pairs
 from foveal import Causal, Neighborhood, Window
 from foveal.ops.checks import checked_pattern
 from foveal.patterns import decode, encode
+from foveal.patterns.geometry import Band, Geometry, Part
 from foveal.planning import order
 from foveal.planning.boxes import fixed_boxes, gathered_boxes
 from foveal.planning.cache import PlanCache
-from foveal.planning.plan import EACH_ALONE, Run, Tile, Tiling, make_plans
+from foveal.planning.plan import EACH_ALONE, Run, Tile, Tiling, make_plans, size_of
 
 seeded = settings(max_examples=150, derandomize=True, database=None, deadline=None)
 
@@ -89,10 +90,14 @@ def test_each_visible_pair_counts_once(transposed, case, row_box, column_box, hi
     geometry, want = checked_pattern(pattern)._geometry(queries, keys), visible_pairs(*case).numpy()
     if transposed:
         geometry, want = geometry.transposed(), want.T
-    counted, written = _walk(Tiling(geometry, row_box, column_box, hide_padding, shortest_run))
+    tiling = Tiling(geometry, row_box, column_box, hide_padding, shortest_run)
+    counted, written = _walk(tiling)
     assert np.array_equal(counted, want)
     assert (written == 1).all()
     assert geometry.pairs() == want.sum()
+    plans = make_plans(tiling)
+    totals = (sum(plan.total(column) for plan in plans) for column in (Tile.BOXES, Tile.MASKED_RUNS))
+    assert size_of(tiling) == (*totals, sum(plan.nbytes for plan in plans))
 
 
 @pytest.mark.parametrize("transposed", [False, True])
@@ -156,3 +161,10 @@ def test_the_cache_is_bounded_and_keeps_what_was_used_last():
     assert [cache.get(key) for key in "abcd"] == ["A", None, "C", "D"]
     cache.put("e", "E", 500)
     assert [cache.get(key) for key in "acde"] == [None, None, "D", "E"]
+
+
+def test_the_size_of_a_dealt_plan():
+    part = Part((Band.whole(1, 1), Band.whole(1, 1), Band(5, 100, -5, 90)), (range(3), range(1), range(1)))
+    tiling = Tiling(Geometry((3, 1, 5), (3, 1, 100), (part,), (3, 1, 1), is_dealt=True), (1, 1, 4), (1, 1, 8))
+    (plan,) = make_plans(tiling)
+    assert size_of(tiling) == (plan.total(Tile.BOXES), plan.total(Tile.MASKED_RUNS), plan.nbytes)

@@ -4,6 +4,7 @@ import io
 import itertools
 import math
 import os
+import re
 import subprocess
 import sys
 import tracemalloc
@@ -212,6 +213,23 @@ def test_large_shapes(pattern, shape, caption):
     assert opacity(figure.axes[-1]).any()
 
 
+@pytest.mark.parametrize(
+    ("pattern", "shape", "seen", "percent"),
+    [
+        (Causal() | Prefix(4), 40_000, 20_001, 50),
+        (Predicate(lambda b, h, i, j: (j // 3600 - i // 3600).abs() < 3), (21, 45, 80), 18_000, 22.4),
+        (Blocks(torch.eye(21, dtype=torch.bool), (1, 45, 80)) | Neighborhood(3), (21, 45, 80), 3618, 4.8),
+    ],
+    ids=["prefix", "predicate", "blocks"],
+)
+def test_many_tested_pairs_are_sampled(pattern, shape, seen, percent):
+    figure = foveal.plot(pattern, shape)
+    assert f"It sees {seen:,} of" in words(figure)
+    assert float(re.search(r"About ([\d.]+)% of all pairs", words(figure))[1]) == pytest.approx(percent, rel=0.05)
+    assert opacity(figure.axes[0]).diagonal().all()
+    assert opacity(figure.axes[0])[0, -1] == 0
+
+
 def test_the_query_is_a_number_or_coordinates_or_central():
     captions = {words(foveal.plot(Causal(), (4, 6), query)) for query in (None, 15, np.int64(15), [2, 3])}
     (caption,) = captions
@@ -258,7 +276,7 @@ def test_without_matplotlib(monkeypatch):
         ((None, (2, 2, 2, 2)), ValueError, "shape must have 1 to 3 token axes"),
         ((None, (4, 0)), ValueError, r"shape must hold from 1 to .* got \(4, 0\)"),
         ((None, (2**20, 2**20)), ValueError, "shape must hold from 1 to 16,777,216 tokens"),
-        ((Causal() | Prefix(4), 2**15 + 1), ValueError, r"at most 32,768 tokens for Causal\(\) \| Prefix\(4\)"),
+        ((Causal() | Prefix(4), 2**21 + 1), ValueError, r"at most 2,097,152 tokens for Causal\(\) \| Prefix\(4\)"),
         ((Packed(torch.tensor([0, 9])), 8), ValueError, "query_offsets must not exceed the 8 tokens"),
         ((Mask(_bools(7, 8)), 8), ValueError, "visible must broadcast to"),
         ((Mask(_bools(8, 8).to("meta")), 8), ValueError, "plot needs data"),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import math
 import numbers
 import sys
 from typing import Any
@@ -12,12 +13,17 @@ import torch
 from torch import Tensor
 
 from ..backends import NAMES
+from ..backends.support import WIDEST
 from ..patterns import Call, Everything, Pattern
+from ..patterns.checks import can_read
+from ..patterns.limits import MOST_CHANNELS, check_room, check_tokens, exceeds
 from ..patterns.prepared import Prepared
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _NUMBERS: Any = (float, int, numbers.Real)
 _EVERYTHING = Everything()
+_MOST_PAIRS_ON_HOST = 1 << 46  # Each tile of queries looks at every key.
+_INDEX_BYTES = 128  # For each token, while `eager` works out which to gather.
 _LARGEST_SCALE = 1e38  # Kernels take it as a float32, times log2(e).
 
 
@@ -59,13 +65,39 @@ def check_together(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) 
             raise ValueError(f"{name} must be on query's device {device}, got {tensor.device}")
     if not pattern._has_geometry or isinstance(pattern, Prepared):  # The cache would keep it alive.
         _check_shapes(query.shape, key.shape, value.shape, pattern)
-        return pattern._check_tensors(call_of(query, key))
-    if not torch.compiler.is_compiling():
+        pattern._check_tensors(call_of(query, key))
+    elif torch.compiler.is_compiling():
+        _check_shapes(query.shape, key.shape, value.shape, pattern)
+    else:
         try:
-            return _check_known_shapes(query.shape, key.shape, value.shape, pattern)
+            _check_known_shapes(query.shape, key.shape, value.shape, pattern)
         except TypeError:  # Symbolic sizes have no hash.
-            pass
-    _check_shapes(query.shape, key.shape, value.shape, pattern)
+            _check_shapes(query.shape, key.shape, value.shape, pattern)
+    if query.is_cpu and _is_real(query):
+        _check_host(query, value, pattern)
+
+
+def _is_real(tensor: Tensor) -> bool:
+    """Whether it holds data and has concrete sizes."""
+    is_traced = torch.compiler.is_compiling() or torch.jit.is_tracing()
+    return not is_traced and type(tensor) is Tensor and can_read(tensor)
+
+
+def _check_host(query: Tensor, value: Tensor, pattern: Pattern) -> None:
+    """Refuse a call on the CPU that would fill its memory before it failed, or plan for hours."""
+    queries, keys = math.prod(query.shape[1:-2]), math.prod(value.shape[1:-2])
+    if not pattern._has_geometry and queries * keys >= _MOST_PAIRS_ON_HOST:
+        raise ValueError(f"this pattern takes fewer than 2**46 pairs on a CPU, got {queries:,} by {keys:,} tokens")
+    # Wide values run in slices, whose outputs are then joined.
+    check_result("the output", (*query.shape[:-1], value.shape[-1]), query, 2 if value.shape[-1] > WIDEST else 1, keys)
+
+
+def check_result(name: str, shape: tuple[int, ...], like: Tensor, copies: int = 1, keys: int = 0) -> None:
+    """Refuse work on the CPU if `[batch, *tokens, heads, dim]` results and the tokens' indices cannot be allocated."""
+    if like.is_cpu and _is_real(like) and 0 not in shape[:-1]:
+        tokens = max(math.prod(shape[1:-2]), keys)
+        nbytes = copies * math.prod(shape) * like.element_size() + _INDEX_BYTES * tokens
+        check_room(f"{name} of shape {shape} and the indices of {tokens:,} tokens", nbytes, like.device)
 
 
 def call_of(query: Tensor, key: Tensor) -> Call:
@@ -77,6 +109,9 @@ def _check_shapes(query: torch.Size, key: torch.Size, value: torch.Size, pattern
     for name, shape in (("query", q), ("key", k), ("value", v)):
         if not 4 <= len(shape) <= 6:
             raise ValueError(f"{name} must be [batch, *tokens, heads, dim] with 1 to 3 token axes, got shape {shape}")
+        check_tokens(name, shape[1:-2])
+        if exceeds(shape[-1], MOST_CHANNELS):
+            raise ValueError(f"{name} must have a head dim of at most 2**20, got shape {shape}")
     if k[0] != q[0]:
         raise ValueError(f"key must have query's batch size {q[0]}, got shape {k}")
     if k[-1] != q[-1]:

@@ -11,11 +11,17 @@ from .. import backends
 from ..backends.contract import Inputs
 from ..backends.support import WIDEST
 from ..patterns import Bias, Pattern
+from ..patterns.limits import check_pairs
+from ..patterns.selection import Selection, pairs_at_once
 from ..planning.listing import layout_for
-from ..planning.plan import Tile, make_plans
-from ..planning.selected import census
+from ..planning.plan import Tiling, size_of
+from ..planning.problem import Problem
+from ..planning.selected import Census, box_counts, census, planes_of, tiles_of
 from .attention import checked_call, checked_scores, value_slice
+from .checks import call_of
 from .operators import posed
+
+_LONGEST_AXIS, _MOST_BOXES_ALONG = 1 << 24, 1 << 20
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,13 +87,17 @@ def explain(
     query, key, value, pattern, scale = checked_call(query, key, value, pattern, scale, return_lse, backend)
     if query.is_meta and not pattern._has_geometry:
         raise ValueError(f"explain needs data to count the pairs of {pattern!r}, but query is on the meta device")
+    pattern._check_values(call_of(query, key))
     scored = checked_scores(
         query, key, value, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p
     )
     # Exactly as `attention` calls it, or the cache would hold a second Problem.
     scoring = () if scored is None else (value_slice(scored, 0).describe(),)
     problem, inputs = posed(Inputs(query, key, value[..., :WIDEST]), pattern, scale, *scoring)
-    choice, geometry = backends.choose(problem, backend), problem.geometry
+    geometry = problem.geometry
+    if max(geometry.row_shape) > _LONGEST_AXIS:
+        raise ValueError(f"explain takes at most 2**24 queries along an axis, got {max(geometry.row_shape):,}")
+    choice = backends.choose(problem, backend)
     tiling = None if problem.is_empty else choice.backend.tiling(problem)
     query_box: tuple[int, ...] = (0,)
     key_box, boxes, masked, pairs, nbytes = query_box, 0.0, 0.0, 0.0, 0
@@ -95,11 +105,10 @@ def explain(
         query_box = tiling.row_box[-1 if geometry.row_shape[:-1] == (1, 1) else 3 - query.ndim :]
         key_box = tiling.column_box[-1 if geometry.column_shape[:-1] == (1, 1) else 3 - key.ndim :]
         if inputs.selection is None:
-            plans = make_plans(tiling)
-            boxes, masked = (sum(plan.total(column) for plan in plans) for column in (Tile.BOXES, Tile.MASKED_RUNS))
-            pairs, nbytes = problem.pairs, sum(plan.nbytes for plan in plans)
+            _check_axes(tiling)
+            (boxes, masked, nbytes), pairs = size_of(tiling), problem.pairs
         else:
-            boxes, masked, pairs = census(inputs.selection, problem.batch, problem.heads, *tiling.boxes)
+            boxes, masked, pairs = _census(inputs.selection, problem, tiling)
             nbytes = 0 if choice.name == "eager" else layout_for(problem, tiling, False).nbytes
     return Explanation(
         backend=choice.name,
@@ -112,3 +121,23 @@ def explain(
         pairs_wanted=round(pairs),
         plan_bytes=nbytes,
     )
+
+
+def _check_axes(tiling: Tiling) -> None:
+    if (boxes := max(box_counts(tiling.geometry.row_shape, tiling.row_box))) > _MOST_BOXES_ALONG:
+        raise ValueError(f"explain takes at most 2**20 boxes of queries along an axis, but these need {boxes:,}")
+
+
+def _census(selection: Selection, problem: Problem, tiling: Tiling) -> Census:
+    """Count a selection's plan tile by tile, unless that would take more than minutes."""
+    rule = selection.rule
+    planes = (problem.batch if rule.by_batch else 1) * (problem.heads if rule.by_head else 1)
+    steps = planes * math.prod(box_counts(rule.query_shape, tiling.row_box))
+    check_pairs(
+        f"explain's {planes:,} by {problem.queries:,} queries and {problem.keys:,} keys, in whole tiles,",
+        steps * max(math.prod(tiling.row_box) * problem.keys, pairs_at_once(problem.device)),
+        problem.device,
+        "pass fewer batch entries, heads or tokens",
+    )
+    tiles = tiles_of(rule.query_shape, tiling.row_box, problem.device)
+    return census(selection, planes_of(rule, problem.batch, problem.heads), tiles, tiling.column_box)

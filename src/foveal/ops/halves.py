@@ -9,11 +9,11 @@ import torch
 from torch import Tensor
 
 from ..patterns import Bias, Neighborhood, encode
-from ..patterns.slots import key_steps
+from ..patterns.slots import key_steps, window
 from ..planning import scoring as roles
 from ..planning.problem import lse_dtype
 from . import halves_autograd
-from .checks import autocast, check_tensor, check_together
+from .checks import autocast, check_result, check_tensor, check_together
 from .halves_checks import check_weighted, checked_neighborhood
 from .terms import bias_terms, check_terms
 
@@ -41,6 +41,7 @@ def neighborhood_scores(
     pattern = checked_neighborhood(pattern)
     query, key = autocast(query, key)
     check_together(query, key, key, pattern)
+    check_result("the scores", (*query.shape[:-1], math.prod(window(pattern, query.ndim - 3))), query)
     if bias is None:
         return halves_autograd.scores(query, key, None, encode(pattern)[:2], False)
     terms = bias_terms(bias, query, key)
@@ -76,6 +77,8 @@ def neighborhood_apply(weights: Tensor, value: Tensor, pattern: Neighborhood) ->
     check_tensor("value", value)
     pattern = checked_neighborhood(pattern)
     check_weighted(weights, "value", value, pattern)
+    check_result("one batch entry and head of weights", (1, *weights.shape[1:-2], 1, weights.shape[-1]), weights)
+    check_result("the output", (*weights.shape[:-1], value.shape[-1]), value)
     (value,) = autocast(value)
     if weights.dtype != value.dtype:
         weights = weights.to(value.dtype)

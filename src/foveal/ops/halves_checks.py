@@ -8,6 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..patterns import Neighborhood
+from ..patterns.limits import check_tokens
 from ..patterns.slots import window
 
 
@@ -22,6 +23,7 @@ def check_weights(weights: Tensor, pattern: Neighborhood) -> None:
     shape = tuple(weights.shape)
     if not 4 <= len(shape) <= 6:
         raise ValueError(f"weights must be [batch, *tokens, heads, K] with 1 to 3 token axes, got shape {shape}")
+    check_tokens("weights", shape[1:-2])
     pattern._check(shape[1:-2], shape[1:-2])
     slots = math.prod(window(pattern, len(shape) - 3))
     if shape[-1] != slots:

@@ -14,7 +14,7 @@ from torch import Tensor
 from .checks import integer, token_shape
 from .edits import check_unedited
 from .geometry import Band, Geometry, padded
-from .limits import check_room, check_tokens
+from .limits import check_pairs, check_room, check_tokens
 from .rules import Grid, Join, Neighbors, Node, Rule, Sequences, Stretch, leaves
 from .selection import Selection, pairs_at_once
 
@@ -171,9 +171,10 @@ def _dense(selection: Selection, call: Call) -> Tensor:
     rule, device, everywhere = selection.rule, call.device, (slice(None), slice(None))
     planes = call.batch if rule.by_batch else 1, call.heads if rule.by_head else 1
     shape = *planes, selection.queries, selection.keys
-    check_room(f"a mask of shape {shape}", math.prod(shape), device)
     if device.type == "meta":
         return torch.empty(shape, dtype=torch.bool, device=device)
+    check_pairs(f"a dense mask of shape {shape}", math.prod(shape), device, "foveal.plot draws larger ones")
+    check_room(f"a dense mask of shape {shape}", math.prod(shape), device)
     mask, at_once = None, max(pairs_at_once(device) // math.prod(planes), 1)
     width = min(at_once, selection.keys)
     height = at_once // width

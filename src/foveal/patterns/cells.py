@@ -12,7 +12,7 @@ from torch import Tensor
 from .base import Call, Lowering, Pattern, Shape
 from .checks import can_read, check_broadcast, check_device, check_held
 from .geometry import RANK
-from .limits import check_pairs
+from .limits import check_pairs, check_room
 from .rules import CELL, Grid, Node, Sequences
 from .selection import pairs_at_once
 
@@ -53,13 +53,16 @@ class Cells(Pattern):
         corner = piece(first, first)
         planes = tuple(corner.shape[:2])
         what = f"a Predicate or prepared Mask of shape {(*planes, queries, keys)}"
-        check_pairs(what, math.prod(planes) * queries * keys, device, "use Blocks or a pattern without tensors")
+        pairs_in_a_cell = math.prod(planes) * CELL * CELL
+        pairs = pairs_in_a_cell * -(-queries // CELL) * -(-keys // CELL)
+        check_pairs(what, pairs, device, "use Blocks or a pattern without tensors")
+        check_room(what, 16 * pairs_in_a_cell, device)  # Two int64 for each pair of the smallest piece.
         ids = corner.new_zeros((*planes, -(-queries // CELL), -(-keys // CELL)), dtype=torch.int32)
         is_small = ids.numel() * CELL * CELL // 8 <= _MOST_BLIND
         keeps_all = not can_read(ids) or (device.type == "cuda" and is_small and not may_wait)
         empty_and_full = torch.arange(2, dtype=torch.uint8, device=device).mul_(255)[:, None, None]
         found, count = [empty_and_full.expand(2, CELL, CELL // 8)], 2
-        at_once = max(pairs_at_once(device) // (CELL * CELL * max(math.prod(planes), 1)), 1)
+        at_once = max(pairs_at_once(device) // max(pairs_in_a_cell, 1), 1)
         width = max(min(at_once, ids.shape[3]), 1)
         for row in range(0, ids.shape[2] if ids.numel() else 0, at_once // width):
             for column in range(0, ids.shape[3], width):

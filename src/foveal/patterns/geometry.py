@@ -30,6 +30,11 @@ def clamp(values: Indices, low: int, high: int) -> Indices:
     return np.minimum(np.maximum(values, low), high)
 
 
+def sum_below(end: int) -> int:
+    """Return the sum of the positive integers below `end`."""
+    return end * (end - 1) // 2 if end > 0 else 0
+
+
 @dataclass(frozen=True)
 class Axis(ABC):
     rows: int
@@ -68,6 +73,14 @@ class Band(Axis):
 
     def bounds(self, rows: Indices) -> tuple[Indices, Indices]:
         return clamp(rows + self.first, 0, self.columns), clamp(rows + (self.last + 1), 0, self.columns)
+
+    def pairs(self) -> int:
+        return self._before(self.last + 1) - self._before(self.first)
+
+    def _before(self, offset: int) -> int:
+        """Count the pairs whose column is less than their row plus `offset`."""
+        end, beyond = offset + self.rows, offset - self.columns
+        return sum_below(end) - sum_below(offset) - sum_below(beyond + self.rows) + sum_below(beyond)
 
     def likeness(self, starts: Indices, length: int) -> Indices:
         return starts * 0

@@ -13,8 +13,17 @@ MOST_CHANNELS = 2**20
 _SURELY_FITS = 1 << 28  # Bytes.
 
 
+def exceeds(size: int, most: int) -> bool:
+    """Whether a size is known to be too large. A symbolic one gets no guard: operators check again when they run."""
+    if torch.compiler.is_compiling() or isinstance(size, torch.SymInt):
+        from torch.fx.experimental.symbolic_shapes import statically_known_true  # It takes a second to import.
+
+        return statically_known_true(size > most)
+    return size > most
+
+
 def check_tokens(name: str, tokens: tuple[int, ...]) -> None:
-    if math.prod(tokens) > MOST_TOKENS:
+    if exceeds(math.prod(tokens), MOST_TOKENS):
         raise ValueError(f"{name} must have at most {MOST_TOKENS:,} tokens, got the token shape {tokens}")
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .base import Lowering, Pattern, Shape
 from .checks import integer
-from .geometry import RANK, Axis, Band, Geometry, Indices, Part, clamp, padded
+from .geometry import RANK, Axis, Band, Geometry, Indices, Part, clamp, padded, sum_below
 from .rules import Join, Neighbors, Node, Sequences
 
 _FIELDS = ("kernel_size", "stride", "dilation", "causal")
@@ -42,6 +42,15 @@ class _Neighbors(Axis):
         lead = self.size - self.stride if self.causal else self.size // 2 - self.stride // 2
         queries = np.minimum(((keys + lead) // self.stride + 1) * self.stride, self.rows)
         return np.where(keys < 0, 0, np.where(keys >= self.rows - self.size, self.rows, queries))
+
+    def pairs(self) -> int:
+        if not self.causal:
+            return self.rows * self.size
+        # Each query sees the keys up to itself, less those before its group's window.
+        groups, unmoved = self.rows // self.stride, self.size // self.stride
+        moved = max(groups - unmoved, 0)
+        starts = moved * (unmoved * self.stride - self.size) + self.stride * sum_below(moved + 1)
+        return sum_below(self.rows + 1) - self.stride * starts - self.rows % self.stride * (self.rows - self.size)
 
     def transposed(self) -> Axis:
         return replace(self, rows_are_keys=not self.rows_are_keys)

@@ -44,11 +44,12 @@ def fixed_boxes(geometry: Geometry, rows: int, columns: int) -> tuple[Triple, Tr
     for a, axis in enumerate(geometry.parts[0].axes):
         widths = np.array(column_boxes)[:, a, None]
         for height in {box[a] for box in row_boxes}:
-            count, _, unmasked = Reach.of(axis, height, hide_padding=False).boxes(widths)
+            reach, weight = Reach.sampled(axis, height, hide_padding=False)
+            count, _, unmasked = reach.boxes(widths)
             chosen = np.array(row_boxes)[:, a] == height
-            visited[chosen] *= count.sum(1)
-            full[chosen] *= unmasked.sum(1)
-            tiles[chosen] *= count.shape[1]
+            visited[chosen] *= count.sum(1) * weight
+            full[chosen] *= unmasked.sum(1) * weight
+            tiles[chosen] *= count.shape[1] * weight
     cost = visited + _MASK_COST * (visited - full) + _TILE_COST * tiles
     cost[row_boxes.index(_usual(rows, geometry)), column_boxes.index(_usual(columns, geometry))] /= _WORTH_A_VARIANT
     row, column = divmod(int(cost.argmin()), len(column_boxes))
@@ -62,12 +63,12 @@ def gathered_boxes(geometry: Geometry, most_pairs: int) -> tuple[Triple, Triple]
     for axis in geometry.parts[0].axes:
         choices = []
         for height in sorted({min(1 << n, axis.rows) for n in range(11)}):
-            reach = Reach.of(axis, height, hide_padding=True)
+            reach, weight = Reach.sampled(axis, height, hide_padding=True)
             span = max(int((reach.some[1] - reach.some[0]).max()), 1)
             # One box holds a whole short window. Long ones are cut, as they may differ in length from tile to tile.
             width = span if span <= 256 else 128
             counts = reach.boxes(width)[0]
-            choices.append((height, width, int(counts.sum()) * width, span))
+            choices.append((height, width, int(counts.sum() * weight) * width, span))
         options.append(choices)
 
     def cost(choice: tuple[tuple[int, int, int, int], ...]) -> tuple[int, int]:

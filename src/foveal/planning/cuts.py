@@ -10,6 +10,15 @@ import numpy as np
 from ..patterns.geometry import Axis, Band, Indices, clamp
 
 _BOUNDS_AT_ONCE = 1 << 16  # Keeps the planner's own memory flat on long axes.
+_MOST_SAMPLES = 1 << 14
+_MOST_ROW_BOXES = 1 << 23
+_MOST_ENTRIES = 1 << 26
+
+
+def check_entries(count: int) -> None:
+    """Refuse a plan with this many tiles or runs. The planner needs about 100 bytes for each."""
+    if count > _MOST_ENTRIES:
+        raise ValueError(f"pattern's plan for these tokens must have at most 2**26 entries, got {count:,} or more")
 
 
 def ragged(counts: Indices) -> tuple[Indices, Indices]:
@@ -27,7 +36,18 @@ class Reach(NamedTuple):
 
     @staticmethod
     def of(axis: Axis, row_box: int, hide_padding: bool) -> Reach:
-        origin = np.arange(0, axis.rows, row_box)
+        return Reach._at(axis, np.arange(0, axis.rows, row_box), row_box, hide_padding)
+
+    @staticmethod
+    def sampled(axis: Axis, row_box: int, hide_padding: bool) -> tuple[Reach, float]:
+        """Return the reach of evenly spread row boxes, and how many each stands for. A short axis gives them all."""
+        count = -(-axis.rows // row_box)
+        taken = min(count, _MOST_SAMPLES)
+        origin = np.arange(taken) * (count - 1) // max(taken - 1, 1) * row_box
+        return Reach._at(axis, origin, row_box, hide_padding), count / max(taken, 1)
+
+    @staticmethod
+    def _at(axis: Axis, origin: Indices, row_box: int, hide_padding: bool) -> Reach:
         low, high = axis.bounds(np.array([origin, np.minimum(origin + row_box, axis.rows) - 1]))
         shared_end = np.where(origin + row_box > axis.rows, 0, high[0]) if hide_padding else high[0]
         return Reach(origin, (low[0], high[1]), (low[1], shared_end))
@@ -63,9 +83,12 @@ def cut(axis: Axis, row_box: int, column_box: int, *, hide_padding: bool, join: 
     """Column boxes start where the window starts, not on a grid. With `join`, consecutive full ones form one run."""
     if row_box == column_box == 1 and axis == Band.whole(1, 1):
         return UNUSED
+    if axis.rows > _MOST_ROW_BOXES * row_box:
+        raise ValueError(f"a plan has at most 2**23 boxes on an axis, got {axis.rows:,} tokens in boxes of {row_box}")
     reach = Reach.of(axis, row_box, hide_padding)
     count, first_full, full = reach.boxes(column_box)
     saved = np.maximum(full - 1, 0) * join
+    check_entries(int((count - saved).sum()))
     owner, place = ragged(count - saved)
     box = place + saved[owner] * (place > first_full[owner])
     is_full = (box >= first_full[owner]) & (box < (first_full + full)[owner])

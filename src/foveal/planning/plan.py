@@ -7,12 +7,13 @@ import itertools
 import math
 from dataclasses import dataclass
 from enum import IntEnum
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from ..patterns.geometry import RANK, Geometry, Indices, Part, Triple
-from .cuts import UNUSED, Cut, Reach, cut, ragged
+from .cuts import UNUSED, Cut, Reach, check_entries, cut, ragged
 from .order import in_bands
 
 
@@ -127,11 +128,44 @@ def make_plans(tiling: Tiling) -> tuple[Plan, ...]:
     return tuple(_plan(part, tiling) for part in tiling.geometry.parts)
 
 
-def _plan(part: Part, tiling: Tiling) -> Plan:
-    cuts = [
+class Size(NamedTuple):
+    """What the plans of a tiling hold."""
+
+    boxes: int
+    masked_boxes: int
+    nbytes: int
+
+
+def size_of(tiling: Tiling) -> Size:
+    """Count what `make_plans` would give, without making it."""
+    sizes = [_size(part, _cuts(part, tiling), tiling)[0] for part in tiling.geometry.parts]
+    return Size(*map(sum, zip(*sizes, strict=True)))
+
+
+def _cuts(part: Part, tiling: Tiling) -> list[Cut]:
+    return [
         cut(axis, tiling.row_box[a], tiling.column_box[a], hide_padding=tiling.hide_padding, join=a == RANK - 1)
         for a, axis in enumerate(part.axes)
     ]
+
+
+def _size(part: Part, cuts: list[Cut], tiling: Tiling) -> tuple[Size, int]:
+    """Return a part's size, and its number of tiles and runs. Each count is a product over the axes."""
+    *others, last = cuts
+    is_dealt, classes = tiling.geometry.is_dealt, math.prod(map(len, part.residues))
+    lines = 0 if is_dealt else math.prod(int((c.run_mask == 0).sum()) for c in others)
+    full = last.run_length[(last.run_mask == 0) & (last.run_length >= tiling.shortest_run)]
+    boxes = math.prod(int(c.run_length.sum()) for c in cuts)
+    masked = boxes - lines * int(full.sum())
+    tiles, runs = classes * math.prod(len(c.origins) for c in cuts), masked + lines * len(full)
+    nbytes = 4 * (tiles * Tile.WIDTH + runs * Run.WIDTH) + sum(c.masks.nbytes for c in cuts)
+    copies = 1 if is_dealt else classes
+    return Size(boxes * copies, masked * copies, nbytes), tiles + runs
+
+
+def _plan(part: Part, tiling: Tiling) -> Plan:
+    cuts = _cuts(part, tiling)
+    check_entries(_size(part, cuts, tiling)[1])
     shape = [len(c.origins) for c in cuts]
     row_boxes = np.unravel_index(np.arange(math.prod(shape)), shape)
     owner, runs = _product(cuts, row_boxes)

@@ -5,7 +5,7 @@ from __future__ import annotations
 import functools
 import itertools
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -104,15 +104,15 @@ class Census(NamedTuple):
     pairs: float
 
 
-def census(selection: Selection, batch: int, heads: int, query_box: Triple, key_box: Triple) -> Census:
-    """What the plan of a selection holds, on average over its planes. It waits for the device."""
-    rule, totals = selection.rule, [0, 0, 0]
-    planes = planes_of(rule, batch, heads)
-    for queries, plane in itertools.product(tiles_of(rule.query_shape, query_box, selection.device), planes):
-        keys, visible = selection.seen(plane, queries)
-        boxes, owners = block_of(keys, rule.key_shape, (*key_box, 0)).unique(return_inverse=True)
-        pairs = torch.zeros_like(boxes).index_add_(0, owners, visible.sum((0, 1, 2)))
-        full = int((pairs == len(queries) * math.prod(key_box)).sum())
-        counts = max(len(boxes), 1), max(len(boxes), 1) - full, int(pairs.sum())
-        totals = [total + count for total, count in zip(totals, counts, strict=True)]
-    return Census(*(total / len(planes) for total in totals))
+def census(selection: Selection, planes: list[Planes], tiles: Iterable[Tensor], key_box: Triple) -> Census:
+    """Count what a plan holds for these tiles of queries, on average over these planes. It waits for the device."""
+    shape, totals = selection.rule.key_shape, torch.zeros(3, dtype=torch.int64, device=selection.device)
+    keys = torch.arange(selection.keys, device=selection.device)
+    owners, count = block_of(keys, shape, (*key_box, 0)), math.prod(box_counts(shape, key_box))
+    for queries in tiles:
+        for plane in planes:
+            viewers = selection.viewers(plane, queries, keys)
+            pairs = viewers.new_zeros(count).index_add_(0, owners, viewers)
+            boxes, full = pairs.count_nonzero().clamp_min(1), (pairs == len(queries) * math.prod(key_box)).sum()
+            totals += torch.stack([boxes, boxes - full, pairs.sum()])
+    return Census(*(total / len(planes) for total in totals.tolist()))

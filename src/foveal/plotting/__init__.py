@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from matplotlib.figure import Figure
 
 _MOST_TOKENS = 1 << 24  # One query's keys take a byte for each token.
-_MOST_TESTED_TOKENS = 1 << 15  # Where pairs are tested one by one.
+_MOST_TESTED_TOKENS = 1 << 21  # Where pairs are tested one by one.
 
 
 def plot(pattern: Pattern | None, shape: int | Sequence[int], query: int | Sequence[int] | None = None) -> Figure:

@@ -80,9 +80,9 @@ def draw(scene: Scene, name: str) -> Figure:
 
 def _mask(figure: _Picture, left: float, top: float, scene: Scene) -> None:
     tokens, cell, share = range(scene.tokens), _cell(scene.shape), scene.pairs_wanted / scene.tokens**2
-    percent = np.format_float_positional(100 * share, 3, fractional=False, trim="-")
+    percent = np.format_float_positional(100 * share, 2 if scene.is_estimated else 3, fractional=False, trim="-")
     grain = "One cell per pair" if cell == 1 else f"Cells of {_times((cell, cell))} pairs; darker ones hold more"
-    figure.caption(left, top, "Mask", f"{percent}% of all pairs are visible", grain)
+    figure.caption(left, top, "Mask", f"{'About ' * scene.is_estimated}{percent}% of all pairs are visible", grain)
     axes = figure.panel(left, top, _SIDE, _SIDE)
     panels.frame(axes, tokens, tokens, "query number", "key number")
     panels.shade(axes, scene.shares(tokens, cell))
@@ -103,9 +103,10 @@ def _boxes_caption(figure: _Picture, left: float, top: float, scene: Scene, titl
     sizes = f"{_times(scene.query_box[-rank:])} queries by {_times(scene.key_box[-rank:])} keys"
     if scene.box_tokens < scene.gpu_box:
         sizes += f" (scaled down from {scene.gpu_box})"
-    cost = "No pair is wanted"
+    cost = "No sampled pair is wanted" if scene.is_estimated else "No pair is wanted"
     if scene.pairs_wanted:
-        cost = f"{scene.pairs_computed / scene.pairs_wanted:.2f} computed per pair wanted"
+        ratio = scene.pairs_computed / scene.pairs_wanted
+        cost = f"{'About ' * scene.is_estimated}{ratio:.2f} computed per pair wanted"
     if (classes := math.prod(scene.dilation)) > 1:
         cost += f"; one of {classes:,} classes"
     figure.caption(left, top, title, sizes, cost)

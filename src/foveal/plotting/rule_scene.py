@@ -1,7 +1,11 @@
-"""The scene of any other pattern, in batch entry 0 and head 0. Its pairs are tested a box of queries at a time."""
+"""The scene of any other pattern, in batch entry 0 and head 0. Its pairs are tested a box of queries at a time.
+
+Where they are many, the mask and the totals come from a sample of the queries.
+"""
 
 from __future__ import annotations
 
+import math
 from dataclasses import replace
 
 import numpy as np
@@ -17,9 +21,12 @@ from ..patterns.prepared import Prepared
 from ..patterns.selection import Selection, block_of
 from ..planning.selected import box_counts, census, has_narrow_blocks, rule_boxes
 from .scene import GPU_BOX, Boxes, Scene
-from .shares import Shares
+from .shares import Shares, spread
 
 _PLANE = slice(0, 1), slice(0, 1)
+_MOST_COUNTED = 1 << 30  # Pairs.
+_SAMPLED_PAIRS = 1 << 28
+_FEWEST_TILES = 8
 
 
 def _first_plane(pattern: Pattern) -> Pattern:
@@ -42,7 +49,7 @@ def _selection(pattern: Pattern, shape: tuple[int, ...]) -> Selection:
         raise ValueError("plot needs data, but the pattern's tensors are on the meta device")
     pattern._check_tensors(call)
     pattern._check_values(call)
-    selection = pattern._evaluated(call)._selection(call)
+    selection = pattern._selection(call)
     if selection.rule.query_shape == selection.rule.key_shape:
         return selection
     # Only one side goes by the token axes. The other's runs of numbers could not be drawn as boxes on them.
@@ -59,46 +66,49 @@ class RuleScene(Scene):
         self._numbers = torch.arange(self.tokens, device=self._selection.device).view(rule.query_shape)
         self.has_planes = bool(rule.grids) or rule.has_lengths
         self.query_box, self.key_box = rule_boxes(rule, self.box_tokens, self.box_tokens)
-        boxes, _, pairs = census(self._selection, 1, 1, self.query_box, self.key_box)
-        self.pairs_wanted, self.pairs_computed = int(pairs), int(boxes) * self.box_tokens**2
+        self.is_estimated = self.tokens**2 > _MOST_COUNTED
+        counts = box_counts(rule.query_shape, self.query_box)
+        numbers = np.arange(math.prod(counts))
+        if self.is_estimated:
+            numbers = spread(max(_SAMPLED_PAIRS // (self.tokens * self.box_tokens), _FEWEST_TILES), len(numbers))
+        corners = np.stack(np.unravel_index(numbers, counts), 1) * self.query_box
+        tiles = [self._in_box(corner, self.query_box) for corner in corners]
+        boxes, _, pairs = census(self._selection, [_PLANE], tiles, self.key_box)
+        self.pairs_wanted = round(pairs * self.tokens / sum(map(len, tiles)))
+        self.pairs_computed = round(boxes * math.prod(counts) / len(tiles)) * self.box_tokens**2
 
-    def _seen(self, queries: Tensor) -> tuple[Tensor, Tensor]:
-        """The numbers of the keys that any of them sees, and `[queries, those keys]` bools."""
-        keys, visible = self._selection.seen(_PLANE, queries)
-        return keys.cpu(), visible[0, 0].cpu()
+    def _viewers(self, queries: Tensor, keys: slice = slice(None)) -> Indices:
+        """Count the queries that see each key."""
+        return self._selection.viewers(_PLANE, queries, self._numbers.flatten()[keys]).cpu().numpy()
 
     def _in_box(self, corner: Indices, box: Triple) -> Tensor:
         return self._numbers[tuple(map(slice, corner.tolist(), (corner + box).tolist()))].flatten()
 
     def shares(self, tokens: range, cell: int) -> Shares:
         sizes = np.diff([*tokens[::cell], tokens.stop])
-        counts = np.zeros((len(sizes), len(sizes)))
-        strips = self._numbers.flatten()[tokens.start : tokens.stop].split(cell)
-        for row, queries in zip(counts, strips, strict=True):
-            keys, visible = self._seen(queries)
-            per_key = np.zeros(self.tokens)
-            per_key[keys.numpy()] = visible.numpy().sum(0)
-            row[:] = np.add.reduceat(per_key[tokens.start : tokens.stop], sizes.cumsum() - sizes)
-        return counts / np.outer(sizes, sizes)
+        among, shares = slice(tokens.start, tokens.stop), np.zeros((len(sizes), len(sizes)))
+        most = cell if len(tokens) ** 2 <= _MOST_COUNTED else max(_SAMPLED_PAIRS // (len(sizes) * len(tokens)), 1)
+        for number, strip in enumerate(self._numbers.flatten()[among].split(cell)):
+            queries = strip if len(strip) <= most else strip[spread(most, len(strip), number).tolist()]
+            counts = np.add.reduceat(self._viewers(queries, among), sizes.cumsum() - sizes)
+            shares[number] = counts / (len(queries) * sizes)
+        return shares
 
     def keys(self, box: Triple = (1,) * RANK) -> NDArray[np.bool_]:
-        visible = np.zeros(self.tokens, bool)
-        visible[self._seen(self._in_box(self.corner(box), box))[0].numpy()] = True
-        return visible.reshape(self.shape)
+        return (self._viewers(self._in_box(self.corner(box), box)) > 0).reshape(self.shape)
 
     def boxes(self, among: range | None = None) -> Boxes:
         if among is None:
             return self._boxes_of(self.corner(self.query_box))
         size = self.box_tokens
         starts = range(among.start - among.start % size, among.stop, size)
-        rows = [self._boxes_of(np.array(padded((start,), 0))) for start in starts]
-        every = Boxes(*map(np.concatenate, zip(*rows, strict=True)))
-        meets = (among.start - size < every.key_corner[:, -1]) & (every.key_corner[:, -1] < among.stop)
-        return Boxes._make(column[meets] for column in every)
+        rows = [self._boxes_of(np.array(padded((at,), 0)), slice(starts[0], starts[-1] + size)) for at in starts]
+        return Boxes(*map(np.concatenate, zip(*rows, strict=True)))
 
-    def _boxes_of(self, corner: Indices) -> Boxes:
-        shape, (keys, visible) = self._selection.rule.key_shape, self._seen(self._in_box(corner, self.query_box))
-        pairs = np.bincount(block_of(keys, shape, (*self.key_box, 0)).numpy(), visible.numpy().sum(0))
+    def _boxes_of(self, corner: Indices, keys: slice = slice(None)) -> Boxes:
+        shape, queries = self._selection.rule.key_shape, self._in_box(corner, self.query_box)
+        owners = block_of(self._numbers.flatten()[keys].cpu(), shape, (*self.key_box, 0))
+        pairs = np.bincount(owners.numpy(), self._viewers(queries, keys))
         (visited,) = pairs.nonzero()
         corners = np.stack(np.unravel_index(visited, box_counts(shape, self.key_box)), 1) * self.key_box
-        return Boxes(np.broadcast_to(corner, corners.shape), corners, pairs[visited] < len(visible) * self.box_tokens)
+        return Boxes(np.broadcast_to(corner, corners.shape), corners, pairs[visited] < len(queries) * self.box_tokens)

@@ -31,6 +31,8 @@ class Scene(abc.ABC):
     pairs_computed: int
     dilation: Triple = (1,) * RANK
     """From one token of a box to the next."""
+    is_estimated = False
+    """Whether the counts of pairs come from a sample."""
     has_planes = False
     """Whether other batch entries or heads may look different."""
 

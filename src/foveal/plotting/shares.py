@@ -13,6 +13,15 @@ _SAMPLES = 16
 _GOLDEN = (5**0.5 - 1) / 2
 
 
+def spread(count: int, length: int, turn: int = 0) -> Indices:
+    """Sample one place from each of `count` equal stretches. Evenly spaced ones could all fall on one column of a map.
+
+    Each `turn` gives other places.
+    """
+    steps = np.arange(count)
+    return ((steps + (0.5 + (steps + turn * count) * _GOLDEN) % 1) * length / count).astype(np.int64)
+
+
 def key_ranges(geometry: Geometry, queries: Indices) -> tuple[Indices, Indices]:
     """`[axes, queries]` each: a query's first key on every axis, and how many it sees there, a dilation apart."""
     first, count = np.zeros((2, RANK, len(queries)), np.int64)
