@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 import torch
@@ -26,7 +27,7 @@ WAYS = {
     "reentrant": REENTRANT,
     "non-reentrant": PLAIN,
     "nested": lambda f, x: REENTRANT(lambda x: REENTRANT(f, x), x),
-    "mixed": lambda f, x: REENTRANT(lambda x: PLAIN(f, x), x),
+    "mixed": lambda f, x: PLAIN(lambda x: REENTRANT(f, x), x),
 }
 
 
@@ -90,6 +91,28 @@ def test_where_attention_does_not_save_the_tensor(option, way):
     run = Run("Packed", **{option: True})
     run.refuses(way)
     run.follows(way)
+
+
+@pytest.mark.parametrize("inner", [lambda f, x: f(x), REENTRANT, PLAIN], ids=["alone", "reentrant", "non-reentrant"])
+def test_backward_on_another_thread(inner):
+    """As on a GPU. Each thread numbers the nodes that it makes from 0."""
+    run = Run("Packed")
+    gradient = run.gradient
+    with ThreadPoolExecutor(1) as worker:
+        run.gradient = lambda loss: worker.submit(gradient, loss).result()
+        run.refuses(REENTRANT)
+    with ThreadPoolExecutor(1) as worker:
+        run.follows(lambda f, x: REENTRANT(functools.partial(inner, f), x))
+
+
+def test_forward_on_changing_threads():
+    run = Run("Lengths")
+
+    def on_a_new_thread(f, x):
+        with ThreadPoolExecutor(1) as worker:
+            return worker.submit(PLAIN, f, x).result()
+
+    run.follows(on_a_new_thread)
 
 
 def test_a_selective_checkpoint():

@@ -69,6 +69,15 @@ def test_to_dense_of_random_trees(random):
     assert torch.equal(*torch.broadcast_tensors(got, want)), pattern
 
 
+def test_to_dense_in_many_pieces(monkeypatch):
+    monkeypatch.setattr("foveal.patterns.base._MOST_PAIRS_IN_ONE_PIECE", 0)
+    for at_once in 20, 400:
+        monkeypatch.setattr("foveal.patterns.base.pairs_at_once", lambda _, at_once=at_once: at_once)
+        for pattern in Neighborhood((3, 2), dilation=(1, 2)), Predicate(lambda b, h, i, j: (i + 2 * j + h) % 3 == 0):
+            got, want = pattern.to_dense((5, 7), heads=2), dense_mask(pattern, (5, 7), (5, 7), 1, 2)
+            assert torch.equal(*torch.broadcast_tensors(got, want))
+
+
 def test_attention_over_random_trees(target):
     """A GPU gets sequences only, as other shapes would each compile kernels."""
     skip_the_interpreter(target)

@@ -8,18 +8,20 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, NoReturn
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from .checks import integer, token_shape
 from .edits import check_unedited
 from .geometry import Band, Geometry, padded
-from .limits import check_pairs, check_room, check_tokens
+from .limits import check_pairs, check_room, check_tokens, exceeds
 from .rules import Grid, Join, Neighbors, Node, Rule, Sequences, Stretch, leaves
 from .selection import Selection, pairs_at_once
 
 Shape = tuple[int, ...]
 PACKAGE = __name__.rsplit(".", 2)[0]
+_MOST_PAIRS_IN_ONE_PIECE = 1 << 28
 
 
 class Call(NamedTuple):
@@ -91,6 +93,8 @@ class Pattern:
         self._check(queries, keys)
         check_tokens("query_shape", queries)
         check_tokens("key_shape", keys)
+        if self._has_geometry and not exceeds(math.prod(queries) * math.prod(keys), _MOST_PAIRS_IN_ONE_PIECE):
+            return torch.as_tensor(_dense(self._geometry(queries, keys)), device=device)[None, None]
         home = (self._tensors() or [torch.empty(0, device=device)])[0].device
         call = Call(batch, heads, queries, keys, home)
         try:
@@ -99,7 +103,7 @@ class Pattern:
             raise ValueError(f"{error} (to_dense was given batch={batch} and heads={heads})") from None
         if 0 in (batch, heads, *queries, *keys):
             return torch.zeros(1, 1, math.prod(queries), math.prod(keys), dtype=torch.bool, device=device or home)
-        return _dense(self._selection(call), call).to(device)
+        return _dense_in_pieces(self._selection(call), call).to(device)
 
     def _check(self, queries: Shape, keys: Shape) -> None:
         """Raise if the pattern cannot apply to these token shapes, whose sizes may be symbolic."""
@@ -166,7 +170,24 @@ def _rule(root: Node, call: Call) -> Rule:
     return Rule(root, queries, keys, sequences, neighbors)
 
 
-def _dense(selection: Selection, call: Call) -> Tensor:
+def _dense(geometry: Geometry) -> np.ndarray:
+    """Make a geometry's mask in NumPy, which Dynamo can trace. It needs several times the result's memory."""
+    mask = np.zeros(geometry.row_shape + geometry.column_shape, bool)
+    for part in geometry.parts:
+        factors = []
+        for a, (axis, step) in enumerate(zip(part.axes, geometry.dilation, strict=True)):
+            low, high = axis.bounds(np.arange(axis.rows)[:, None])
+            factor = np.zeros((geometry.row_shape[a], geometry.column_shape[a]), bool)
+            for residue in part.residues[a]:
+                factor[residue::step, residue::step] = (low <= np.arange(axis.columns)) & (
+                    np.arange(axis.columns) < high
+                )
+            factors.append(factor)
+        mask |= np.einsum("ip,jq,kr->ijkpqr", *factors)
+    return mask.reshape(math.prod(geometry.row_shape), math.prod(geometry.column_shape))
+
+
+def _dense_in_pieces(selection: Selection, call: Call) -> Tensor:
     """Fill in a selection's mask piece by piece, so that it needs little more memory than the result."""
     rule, device, everywhere = selection.rule, call.device, (slice(None), slice(None))
     planes = call.batch if rule.by_batch else 1, call.heads if rule.by_head else 1

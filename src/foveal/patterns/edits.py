@@ -60,11 +60,16 @@ def _is_current(tensor: Tensor, uses: _Uses) -> bool:
     return torch.equal(tensor, uses.version) if isinstance(uses.version, Tensor) else tensor._version == uses.version
 
 
+def _has_saving_hooks() -> bool:
+    """Whether hooks take the tensors that autograd saves, as in a checkpoint that is not reentrant."""
+    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+
+
 def _log(tensor: Tensor) -> None:
     in_function = not torch._C._is_fwd_grad_enabled()  # Unlike `no_grad`, an autograd function turns off both modes.
-    if tensor.is_inference() and not in_function and torch._C._autograd._top_saved_tensors_default_hooks(False) is None:
-        return  # Outside any checkpoint, and comparing values would wait for the device.
     uses, now, thread = _uses.get(tensor), torch._C._autograd._get_sequence_nr(), threading.current_thread()
+    if uses is None and tensor.is_inference() and not (in_function or _has_saving_hooks()):
+        return  # Outside any checkpoint, and comparing values would wait for the device.
     if uses is None or uses.thread is not thread or not _is_current(tensor, uses):
         before, uses = uses, _Uses(tensor.clone() if tensor.is_inference() else tensor._version, thread)
         if before is not None and before.thread is thread:

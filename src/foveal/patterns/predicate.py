@@ -6,7 +6,6 @@ import dataclasses
 import math
 import sys
 from dataclasses import dataclass
-from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -21,7 +20,8 @@ from .rules import Grid, Node, Sequences
 from .selection import Planes
 
 
-class _Bound(NamedTuple):
+@dataclass(frozen=True)
+class _Bound:
     """A predicate's function for one call."""
 
     fn: Function
