@@ -63,7 +63,7 @@ def storing_a_middle_level(x, scalar, out):
 
 @refused("ind")
 def too_many_indices(x, scalar, out):
-    out = x[0, 0]  # Refused.
+    out = x[0, 0, 0]  # Refused.
 
 
 @refused()

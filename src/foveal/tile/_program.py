@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 from . import _reaches
 from ._algebra.expressions import ONE, ZERO, Expr, Kind, Var, apply, of, product
-from ._algebra.layout import Guard
+from ._algebra.layout import PROGRAM, Guard
 from ._algebra.printing import evaluator, text
 from ._lowering import lower
 from ._lowering.functions import Bound, KernelError, Origin
@@ -89,7 +89,9 @@ class Program:
             for each in tensors
             if each is tensors[0] or each in placed or each.jagged
         }
-        """Of the parameters that must agree in their number of programs."""
+        """Of the parameters that are placed by a program's number."""
+        self.grids_may_differ = bool(tensors) and tensors[0].root._sets_grid
+        """Otherwise they must agree in their number of programs."""
         self.programs = product(self.grids[tensors[0]]) if tensors else ONE
         self.needs = list(
             dict.fromkeys(
@@ -119,7 +121,8 @@ class Program:
         self._counts = evaluator([product(grid) for grid in self.grids.values()])
         self._doubts, self._extents = evaluator(self.doubts), evaluator(self.reaches)
         self.checked_sizes = evaluator([interface.on_host(each.size) for each in interface.checked])
-        self._refuse_constant_grids()
+        if not self.grids_may_differ:
+            self._refuse_constant_grids()
 
     def _padded(self, size: Expr) -> Expr:
         if size.constant is not None:
@@ -129,7 +132,16 @@ class Program:
         name = self.names.new(f"{size.atom.name}_padded" if isinstance(size.atom, Var) else "PADDED")
         return of(Var(name, Kind.CONSTEXPR, least=1))
 
+    def end_of(self, parameter: Parameter) -> Guard | None:
+        """The guard that keeps programs past the end of a parameter's grid away from it, if there can be any."""
+        count = product(self.grids[parameter])
+        if not self.grids_may_differ or (count - self.programs).is_nonnegative:
+            return None
+        return Guard(of(PROGRAM), count, count - self.programs)
+
     def _guards(self, parameter: Parameter) -> Iterator[Guard]:
+        if (end := self.end_of(parameter)) is not None:
+            yield end
         yield from (Guard(of(index), size, None) for index, size in parameter.grid if size.has(Kind.LENGTH))
         for index, size in parameter.block:
             if self.padded.get(size, size) != size:
@@ -164,12 +176,12 @@ class Program:
         return None
 
     def count(self, values: Values, idle: frozenset[Parameter]) -> int:
-        """The number of programs. Raises unless the grids agree on it."""
+        """The number of programs. Raises if grids that must agree on it do not."""
         if error := self.broken_need(values, idle):
             raise error
         counts = self._counts(values) or [1]
         for each, count in zip(self.grids, counts, strict=False):
-            if count != counts[0] and each not in idle:
+            if count != counts[0] and each not in idle and not self.grids_may_differ:
                 raise self._disagreement(each, values)
         if counts[0] >= NARROW:
             raise self.origin.error(f"a launch has at most {NARROW - 1} programs, got {counts[0]}: use larger tiles")

@@ -21,11 +21,12 @@ def of_indices(program: Program) -> Iterator[Expr]:
         if parameter in program.guards:
             layout, most = parameter.layout, _most(program, parameter)
             limits = (expr for guard in layout.guards for expr in (guard.index, guard.size) if expr)
-            for expr in (*layout.coordinates, *limits, *most.values()):
+            count = [end.size] if (end := program.end_of(parameter)) and end.size else []
+            for expr in (*layout.coordinates, *limits, *most.values(), *count):
                 yield from magnitudes(host(expr), most)
     # A counter without a bound only ever stands alone, and an opaque index has 64 bits.
     most = {each: host(bound or ONE) for each, bound in body.counters.items()} | dict.fromkeys(body.opaque, ONE)
-    indices = (index for _, place in body.places for index in place.indices if not isinstance(index.atom, Var))
+    indices = (index for _, place in body.places for index in place.all_indices if not isinstance(index.atom, Var))
     for expr in (*body.limits, *indices):
         yield from magnitudes(host(expr), most)
 

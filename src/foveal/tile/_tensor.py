@@ -36,6 +36,9 @@ class Tensor:
         name: for the sizes' symbols.
     """
 
+    _sets_grid = False
+    """Whether, as a kernel's first tensor, it allows the others any number of programs. Only ninetoothed's does."""
+
     def __init__(
         self,
         ndim: int | None = None,

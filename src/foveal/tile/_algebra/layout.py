@@ -7,6 +7,9 @@ from typing import NamedTuple
 
 from .expressions import ONE, ZERO, Expr, Kind, Op, Var, of
 
+PROGRAM = Var("program", Kind.INDEX)
+"""A program's number, in the guard of a tensor whose grid may end before the launch does."""
+
 
 class Axis(NamedTuple):
     index: Var  # type: ignore[assignment]

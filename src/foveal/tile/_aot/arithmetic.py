@@ -60,6 +60,8 @@ class Arithmetic:
         return list(map(self.is_nonnegative, dict.fromkeys(margins)))
 
     def grids_agree(self) -> list[Integer]:
+        if self._program.grids_may_differ:
+            return []
         grids = (grid for each, grid in self._program.grids.items() if each not in self._design.idle)
         counts = dict.fromkeys(map(product, grids))
         return [ex.equal(self(count), self(self._program.programs)) for count in list(counts)[1:]]

@@ -153,17 +153,21 @@ class Expressions(Context):
             return value
         return Code(self.temporary("value", self.code(value)))
 
-    def indices(self, key: ast.expr, scope: Scope) -> list[tiles.Index]:
-        value = self.value(key, scope)
-        values = value.values if isinstance(value, Items) else (value,)
+    def indices(self, owner: View | Source, key: ast.expr, value: Value) -> list[tiles.Index | None]:
+        """Those in `value`, which is that of `key`. None stands for `:`."""
+        values = _parts(value)
         nodes = key.elts if isinstance(key, ast.Tuple) else [key]
-        indices = []
+        outside = len(owner.parameter.middle) - len(owner.indices) if isinstance(owner, View) else len(values)
+        indices: list[tiles.Index | None] = []
         for at, index in enumerate(values):
-            is_slice = isinstance(index, Code) and isinstance(index.node, ast.Slice)
-            if is_slice or (isinstance(index, (Static, Items)) and expr_of(index) is None):
-                raise self.error(f"[{ast.unparse(key).strip('()')}] must have an integer for each dimension")
-            expr = expr_of(index) or tiles.checked_index(self, self.code(index))
-            indices.append(tiles.Index(expr, len(nodes) == len(values) and _is_negative_number(nodes[at])))
+            match index:
+                case Code(ast.Slice(None, None, None)):
+                    indices.append(None)
+                case Code(ast.Slice()) | Static() | Items() if expr_of(index) is None:
+                    raise self.error(f"[{ast.unparse(key).strip('()')}] must have an integer for each dimension")
+                case _:
+                    expr = expr_of(index) or tiles.checked_index(self, self.code(index), at >= outside, None in indices)
+                    indices.append(tiles.Index(expr, len(nodes) == len(values) and _is_negative_number(nodes[at])))
         return indices
 
     def folded(self, function: Callable[..., Any], *arguments: Any, **keywords: Any) -> Value:
@@ -216,23 +220,21 @@ class Expressions(Context):
         return own or Code(ast.Attribute(self.code(owner), name))
 
     def _subscript(self, owner: Value, key: ast.expr, scope: Scope) -> Value:
-        if isinstance(owner, View) and not tiles.is_block(owner):
-            return tiles.indexed(self, owner, self.indices(key, scope))
-        if isinstance(owner, Source):
-            return Code(Load(tiles.root_place(self, owner.parameter, self.indices(key, scope), "load")))
         if isinstance(owner, Items) and isinstance(key, ast.Slice):
             bounds: list[Any] = [part and python(self.value(part, scope)) for part in (key.lower, key.upper, key.step)]
             if all(bound is None or isinstance(bound, int) for bound in bounds):
                 return Items(owner.values[slice(*bounds)])
         index = self.value(key, scope)
+        if isinstance(owner, View) and is_in_memory(owner, index):
+            return tiles.indexed(self, owner, self.indices(owner, key, index))
+        if isinstance(owner, Source):
+            return Code(Load(tiles.root_place(self, owner.parameter, self.indices(owner, key, index), "load")))
         if isinstance(owner, Items) and isinstance(at := python(index), int):
             if not -len(owner.values) <= at < len(owner.values):
                 raise self.error(f"the index {at} is out of range for a tuple of {len(owner.values)}")
             return owner.values[at]
         if isinstance(owner, Static) and python(index) is not UNKNOWN:
             return self.folded(operator.getitem, owner.value, python(index))
-        if isinstance(owner, View) and expr_of(index) is not None:
-            raise self.error(f"{owner.parameter.name} is a single block here, and has no level left to index")
         return Code(ast.Subscript(self.code(owner), self.code(index)))
 
     def _unary(self, op: ast.unaryop, operand: Value) -> Value:
@@ -343,6 +345,15 @@ class Expressions(Context):
             return shape
         self.body.padded[expr] = None
         return Code(Size(expr, is_padded=True))
+
+
+def _parts(key: Value) -> tuple[Value, ...]:
+    return key.values if isinstance(key, Items) else (key,)
+
+
+def is_in_memory(owner: View, key: Value) -> bool:
+    """Whether `owner[key]` names a part of the tensor. Otherwise it adds axes to the loaded block, as `[:, None]` does."""
+    return not tiles.is_block(owner) or not any(python(part) is None for part in _parts(key))
 
 
 def _is_negative_number(node: ast.expr) -> bool:

@@ -14,15 +14,21 @@ from .interface import Parameter
 
 @dataclass(frozen=True, eq=False)
 class Place:
-    """A block of a parameter, or elements of its root."""
+    """A block of a parameter, elements of that block, or elements of its root."""
 
     parameter: Parameter
     indices: tuple[Expr, ...]
     """One for each middle axis, or else for each dimension of the root."""
     guards: tuple[Guard, ...]
-    """On those indices."""
+    """On those indices, and on the block's axes that `elements` index."""
     is_root: bool = False
     is_in_loop: bool = False
+    elements: tuple[Expr | None, ...] = ()
+    """For each axis of the block, an index into it, or None for all of it. Empty for the whole block."""
+
+    @property
+    def all_indices(self) -> tuple[Expr, ...]:
+        return *self.indices, *(index for index in self.elements if index is not None)
 
 
 @dataclass(eq=False)
@@ -75,3 +81,6 @@ class Body:
 
     def used(self, parameter: Parameter, *uses: Use) -> bool:
         return not self.uses.get(parameter, set()).isdisjoint(uses)
+
+    def is_indexed_opaquely(self, place: Place) -> bool:
+        return any(index.variables & self.opaque.keys() for index in place.all_indices)

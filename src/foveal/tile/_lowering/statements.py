@@ -10,7 +10,7 @@ from .._algebra.layout import magnitudes
 from . import constants, tiles, truths
 from .calls import Calls
 from .context import Demoted, Key, Local, Scope, Thunk, assignment
-from .expressions import is_settled
+from .expressions import is_in_memory, is_settled
 from .nodes import Load, Place, Size, Store
 from .values import Code, Items, Source, Static, Value, View, expr_of
 
@@ -230,7 +230,9 @@ class Statements(Calls):
         if isinstance(node, ast.Subscript):
             with self.having(statements=[]):
                 owner = self.value(node.value, scope)
-            return isinstance(owner, Source) or (isinstance(owner, View) and not tiles.is_block(owner))
+                if isinstance(owner, View):
+                    return is_in_memory(owner, self.value(node.slice, scope))
+            return isinstance(owner, Source)
         if not isinstance(node, ast.Name):
             return False
         binding = scope.bindings.get(node.id)
@@ -245,11 +247,12 @@ class Statements(Calls):
             return tiles.place(self, view, "store") if isinstance(view, View) else None
         if isinstance(target, ast.Subscript):
             owner = self.value(target.value, scope)
-            if isinstance(owner, Source):
-                return tiles.root_place(self, owner.parameter, self.indices(target.slice, scope), "store")
-            if isinstance(owner, View) and not tiles.is_block(owner):
-                return tiles.place(self, tiles.indexed(self, owner, self.indices(target.slice, scope)), "store")
-        raise self.error(f"{ast.unparse(target)} cannot be assigned to: blocks are stored whole, into parameters")
+            if isinstance(owner, (Source, View)):
+                indices = self.indices(owner, target.slice, self.value(target.slice, scope))
+                if isinstance(owner, Source):
+                    return tiles.root_place(self, owner.parameter, indices, "store")
+                return tiles.place(self, tiles.indexed(self, owner, indices), "store")
+        raise self.error(f"{ast.unparse(target)} cannot be assigned to: only a parameter's elements can be stored")
 
     def _store(self, place: Place, value: Value) -> None:
         self.effects += 1

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from .._algebra.expressions import ONE, ZERO, Expr, Kind, Var, of, serials
-from .._algebra.layout import guards_of
+from .._algebra.layout import Guard, guards_of
 from .._algebra.printing import call, parsed, text
 from .context import Context
 from .interface import Parameter
@@ -32,10 +32,19 @@ def is_one_block(view: View) -> bool:
     return all(axis.size == ONE for axis in view.parameter.middle[len(view.indices) :])
 
 
+def free_axes(view: View) -> list[int]:
+    """The positions of the block's axes that have no index yet."""
+    return [at for at in range(len(view.parameter.block)) if not view.elements or view.elements[at] is None]
+
+
 def attribute(context: Context, owner: Tile, name: str) -> Value | None:
     """None for an attribute of the loaded block."""
     parameter, levels = owner.parameter, owner.parameter.layout.levels
     depth = 0 if isinstance(owner, Source) else owner.depth if isinstance(owner, Level) else _depth(owner)
+    if name in ("shape", "ndim", "size") and isinstance(owner, View) and _may_gather(context, owner):
+        if free_axes(owner):
+            raise context.error(f"the {name} of these elements depends on their index: use {parameter.name}.{name}")
+        return None
     if name in ("shape", "ndim"):
         shape = _shape(owner)
         return Static(len(shape)) if name == "ndim" else Items(tuple(map(size, shape)))
@@ -50,6 +59,11 @@ def attribute(context: Context, owner: Tile, name: str) -> Value | None:
     if isinstance(owner, View):
         return None
     raise context.error(f"{_name(owner)} has no attribute {name!r} in an application")
+
+
+def _may_gather(context: Context, view: View) -> bool:
+    """Whether an index into the block may be a block itself. Only Triton knows."""
+    return any(index is not None and index.atom in context.body.opaque for index in view.elements)
 
 
 def _name(owner: Tile) -> str:
@@ -70,6 +84,8 @@ def _shape(owner: Tile) -> Sequence[Expr]:
         return parameter.shape
     if isinstance(owner, Level):
         return [axis.size for axis in levels[owner.depth]]
+    if owner.elements:
+        return [parameter.block[at].size for at in free_axes(owner)]
     axes = [axis for level in levels[1 : _depth(owner) + 1] for axis in level]
     return [axis.size for axis in axes[len(owner.indices) :]]
 
@@ -92,7 +108,7 @@ def called(context: Context, method: Method, arguments: Sequence[Value]) -> Valu
             raise context.error(f"{_name(owner)}.{method.name}() takes {takes}")
     if isinstance(owner, View) and method.name == "offsets":
         missing = (ZERO,) * (len(parameter.middle) - len(owner.indices))
-        return Code(Offsets(place(context, View(parameter, owner.indices + missing), "offsets"), dim))
+        return Code(Offsets(place(context, owner._replace(indices=owner.indices + missing), "offsets"), dim))
     return Items(tuple(map(size, sizes))) if dim is None else size(sizes[dim])
 
 
@@ -102,19 +118,34 @@ def opaque_index(context: Context, node: ast.expr) -> Expr:
     return of(variable)
 
 
-def checked_index(context: Context, node: ast.expr) -> Expr:
-    """One that the user computes. Only Triton knows its type, and the cast would cut a float short."""
+def checked_index(context: Context, node: ast.expr, is_of_block: bool, follows_slice: bool) -> Expr:
+    """One that the user computes. Only Triton knows its type and shape, and the cast would cut a float short."""
+    if context.repeated and follows_slice:
+        raise context.error("in a comprehension, only a constant or a loop's counter can follow `:` in a subscript")
     if context.repeated:  # No statement fits here, but a float has no `|`.
         return opaque_index(context, ast.BinOp(node, ast.BitOr(), ast.Constant(0)))
     node = context.temporary("given", node)
-    is_integer = call("hasattr", ast.Attribute(node, "dtype"), ast.Constant("int_bitwidth"))
-    context.emit(ast.Expr(call("tl.static_assert", is_integer, ast.Constant("an index must be an integer"))))
+    name = ast.unparse(node)
+    rules = {f"hasattr({name}.dtype, 'int_bitwidth')": "an index must be an integer"}
+    if is_of_block:  # NumPy would take it for a mask.
+        rules[f"{name}.dtype != tl.int1"] = "an index into a block must be an integer, not a bool: use ntl.where"
+    if follows_slice:
+        rules[f"len({name}.shape) == 0"] = "an index after `:` must be a single integer: give a block for each axis"
+    for test, rule in rules.items():
+        context.emit(ast.Expr(call("tl.static_assert", parsed(test), ast.Constant(rule))))
     return opaque_index(context, node)
 
 
-def _from_the_start(context: Context, indices: Sequence[Index], sizes: Sequence[Expr]) -> tuple[Expr, ...]:
-    pairs = zip(indices, sizes, strict=False)
-    return tuple(index.value + size if index.is_from_end else _safe(context, index.value) for index, size in pairs)
+def _from_the_start(context: Context, index: Index, size: Expr) -> Expr:
+    return index.value + size if index.is_from_end else _safe(context, index.value)
+
+
+def _positions(context: Context, name: str, indices: Sequence[Index | None], sizes: Sequence[Expr]) -> tuple[Expr, ...]:
+    """For the axes outside a block."""
+    given = [index for index in indices if index is not None]
+    if len(given) != len(indices):
+        raise context.error(f"{name} must have an integer for each dimension here: `:` is for the axes of a block")
+    return tuple(_from_the_start(context, index, size) for index, size in zip(given, sizes, strict=False))
 
 
 def _safe(context: Context, index: Expr) -> Expr:
@@ -125,11 +156,18 @@ def _safe(context: Context, index: Expr) -> Expr:
     return index.substitute({each: opaque_index(context, ast.Name(each.name)) for each in unbounded})
 
 
-def indexed(context: Context, view: View, indices: Sequence[Index]) -> View:
-    sizes = [axis.size for axis in view.parameter.middle[len(view.indices) :]]
-    if len(indices) > len(sizes):
-        raise context.error(f"{view.parameter.name} takes {len(sizes)} indices here, got {len(indices)}")
-    return View(view.parameter, view.indices + _from_the_start(context, indices, sizes))
+def indexed(context: Context, view: View, indices: Sequence[Index | None]) -> View:
+    """Indices go into the middle levels, and the rest into the block. None stands for `:`."""
+    parameter, free = view.parameter, free_axes(view)
+    sizes = [axis.size for axis in parameter.middle[len(view.indices) :]]
+    if len(indices) > len(sizes) + len(free):
+        raise context.error(f"{parameter.name} takes at most {len(sizes) + len(free)} indices here, got {len(indices)}")
+    outer = view.indices + _positions(context, parameter.name, indices[: len(sizes)], sizes)
+    elements = list(view.elements or [None] * len(parameter.block))
+    for at, index in zip(free, indices[len(sizes) :], strict=False):
+        if index is not None:
+            elements[at] = _from_the_start(context, index, parameter.block[at].size)
+    return View(parameter, outer, elements=tuple(elements) if any(elements) else ())
 
 
 def place(context: Context, view: View, use: Use) -> Place:
@@ -137,7 +175,7 @@ def place(context: Context, view: View, use: Use) -> Place:
     if not is_one_block(view):
         shape = ", ".join(text(axis.size) for axis in rest)
         raise context.error(f"{parameter.name} holds blocks in the shape ({shape}): index it to {use} one")
-    for axis in parameter.block:
+    for axis in (parameter.block[at] for at in free_axes(view)):
         if axis.size.has(Kind.SIZE, Kind.LENGTH):
             raise context.error(
                 f"a block of {parameter.name} has the size {text(axis.size)}, which is not known at compile time: use a"
@@ -145,23 +183,28 @@ def place(context: Context, view: View, use: Use) -> Place:
             )
         context.body.padded[axis.size] = None
     indices = view.indices + (ZERO,) * len(rest)
-    return _placed(context, parameter, indices, [axis.size for axis in parameter.middle], use, is_root=False)
+    guards = _guards(context, indices, [axis.size for axis in parameter.middle])
+    for axis, index in zip(parameter.block, view.elements, strict=False):
+        if index is not None:
+            guards += tuple(guard._replace(index=of(axis.index)) for guard in _guards(context, [index], [axis.size]))
+    return _recorded(context, use, Place(parameter, indices, guards, False, context.is_in_loop, view.elements))
 
 
-def root_place(context: Context, parameter: Parameter, indices: Sequence[Index], use: Use) -> Place:
+def root_place(context: Context, parameter: Parameter, indices: Sequence[Index | None], use: Use) -> Place:
     if len(indices) != len(parameter.shape):
         raise context.error(f"{parameter.name}.source takes {len(parameter.shape)} indices, got {len(indices)}")
     if parameter.jagged:
         raise context.error(f"{parameter.name} is jagged, so its source cannot be indexed: index its tiles")
-    coordinates = _from_the_start(context, indices, parameter.shape)
-    return _placed(context, parameter, coordinates, parameter.shape, use, is_root=True)
+    coordinates = _positions(context, f"{parameter.name}.source", indices, parameter.shape)
+    guards = _guards(context, coordinates, parameter.shape)
+    return _recorded(context, use, Place(parameter, coordinates, guards, True, context.is_in_loop))
 
 
-def _placed(
-    context: Context, parameter: Parameter, indices: tuple[Expr, ...], sizes: Sequence[Expr], use: Use, is_root: bool
-) -> Place:
-    guards = (guard for pair in zip(indices, sizes, strict=True) for guard in guards_of(*pair, context.ranges))
-    result = Place(parameter, indices, tuple(guards), is_root, context.is_in_loop)
-    context.body.places.append((use, result))
-    context.use(parameter, use)
-    return result
+def _guards(context: Context, indices: Sequence[Expr], sizes: Sequence[Expr]) -> tuple[Guard, ...]:
+    return tuple(guard for pair in zip(indices, sizes, strict=True) for guard in guards_of(*pair, context.ranges))
+
+
+def _recorded(context: Context, use: Use, place: Place) -> Place:
+    context.body.places.append((use, place))
+    context.use(place.parameter, use)
+    return place

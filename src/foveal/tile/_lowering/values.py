@@ -37,12 +37,14 @@ class Items(NamedTuple):
 
 
 class View(NamedTuple):
-    """A parameter, with indices for its first middle axes."""
+    """A parameter, with indices for its first middle axes, and after all of those for axes of its block."""
 
     parameter: Parameter
     indices: tuple[Expr, ...] = ()
     alias: tuple[Any, ...] | None = None
     """The variable that stands for it, which must hold the block instead if this is ever loaded."""
+    elements: tuple[Expr | None, ...] = ()
+    """As in `Place`."""
 
 
 class Level(NamedTuple):

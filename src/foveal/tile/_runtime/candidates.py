@@ -80,8 +80,8 @@ def _survivors(program: Program) -> list[tuple[tuple[tuple[str, int], ...], floa
         raise program.origin.error(
             f"the meta symbols have {count} combinations, over {_MOST_COMBINATIONS}: narrow their bounds"
         )
-    tensors = [each for each in program.guards if each.block and each.block[0].size in program.padded]
-    elements = evaluator([_at_most(product(axis.size for axis in each.block)) for each in tensors])
+    blocks = ([axis.size for axis in each.block if axis.size in program.padded] for each in program.guards)
+    elements = evaluator([_at_most(product(sizes)) for sizes in blocks if sizes])
     survivors = []
     for combination in itertools.product(*choices):
         values = dict(zip((meta.name for meta in metas), combination, strict=True))

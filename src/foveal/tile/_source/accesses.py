@@ -25,6 +25,7 @@ class _Resolved(NamedTuple):
     coordinates: list[Expr]
     guards: list[Guard]
     lanes: list[Expr]
+    """The index along each axis of the block."""
 
 
 def _joined(op: ast.operator, nodes: Iterable[ast.expr]) -> ast.expr | None:
@@ -75,7 +76,9 @@ class Accesses(Indices):
         if dim is None:
             resolved = self._resolve(place)
             total = _joined(ast.Add(), self._terms(parameter, resolved.coordinates, with_start=True))
-            return self._as_block(total or ast.Constant(0), parameter, resolved, is_tensor=False)
+            return self._as_block(total or ast.Constant(0), place, resolved, is_tensor=False)
+        if place.elements:
+            return self.named(self._resolve(place).coordinates[dim], f"{name}_offsets_{dim}")
         coordinate, values = parameter.layout.coordinates[dim], self._outer(place)
         own = [(at, axis) for at, axis in enumerate(parameter.block) if axis.index in coordinate.variables]
         own = [each for each in own if each[1].size != ONE] or own[:1]
@@ -85,23 +88,42 @@ class Accesses(Indices):
         return self.named(coordinate.substitute(values), f"{name}_offsets_{dim}")
 
     def _outer(self, place: Place) -> dict[Var, Expr]:
-        """The indices of the grid and the middle levels. A compound one is not multiplied out, lest a part overflow."""
-        values = self.grid_indices(place.parameter)
-        for axis, index in zip(place.parameter.middle, place.indices, strict=True):
-            is_simple = index.atom is not None or not index.has(Kind.INDEX)
-            whole = functools.partial(self, index)
-            values[axis.index] = index if is_simple else of(self.stand_in(("index", index), whole, is_varying=True))
-        return values
+        """The indices of the grid and the middle levels."""
+        pairs = zip(place.parameter.middle, place.indices, strict=True)
+        return self.grid_indices(place.parameter) | {axis.index: self._whole(index) for axis, index in pairs}
+
+    def _whole(self, index: Expr) -> Expr:
+        """A user's index. A compound one is not multiplied out, lest a part overflow."""
+        if index.atom is not None or not index.has(Kind.INDEX):
+            return index
+        return of(self.stand_in(("index", index), functools.partial(self, index), is_varying=True))
+
+    def _lanes(self, place: Place) -> list[Expr]:
+        """The index along each axis of the block. The axes of an index that is a block come before the free ones."""
+        block = place.parameter.block
+        if not place.elements:
+            return [ZERO if axis.size == ONE else self.lane(axis.size, at, len(block)) for at, axis in enumerate(block)]
+        free = [at for at, index in enumerate(place.elements) if index is None]
+
+        def leading(index: Expr) -> Expr:
+            if not free or index.atom not in self.program.body.opaque:
+                return self._whole(index)
+            axes = parsed(repr(tuple(range(-len(free), 0))))
+            return of(self.stand_in((index, len(free)), lambda: call("tl.expand_dims", self(index), axes), True))
+
+        return [
+            self.lane(block[at].size, free.index(at), len(free)) if index is None else leading(index)
+            for at, index in enumerate(place.elements)
+        ]
 
     def _resolve(self, place: Place) -> _Resolved:
         parameter, own = place.parameter, [guard for guard in place.guards if guard.slack not in self.settled]
         if place.is_root:
             return _Resolved(list(place.indices), own, [])
-        block, values = parameter.block, self._outer(place)
-        lanes = [ZERO if axis.size == ONE else self.lane(axis.size, at, len(block)) for at, axis in enumerate(block)]
-        values |= {axis.index: lane for axis, lane in zip(block, lanes, strict=True)}
+        values, lanes = self._outer(place), self._lanes(place)
+        values |= {axis.index: lane for axis, lane in zip(parameter.block, lanes, strict=True)}
         coordinates = [coordinate.substitute(values) for coordinate in parameter.layout.coordinates]
-        return _Resolved(coordinates, self._guards(self.program.guards[parameter], values) + own, lanes)
+        return _Resolved(coordinates, self._guards([*self.program.guards[parameter], *own], values), lanes)
 
     def _guards(self, guards: Iterable[Guard], values: dict[Var, Expr]) -> list[Guard]:
         kept = (Guard(g.index.substitute(values), g.size, None) for g in guards if g.slack not in self.settled)
@@ -136,13 +158,19 @@ class Accesses(Indices):
         start = self.define((parameter, fixed), f"{parameter.name}_pointers", base) if is_moved else base()
         pointers = _joined(ast.Add(), [start, *self._terms(parameter, varying, with_start=False)])
         assert pointers is not None
-        return pointers if place.is_root else self._as_block(pointers, parameter, resolved, is_tensor=True)
+        return pointers if place.is_root else self._as_block(pointers, place, resolved, is_tensor=True)
 
-    def _as_block(self, node: ast.expr, parameter: Parameter, resolved: _Resolved, is_tensor: bool) -> ast.expr:
+    def _as_block(self, node: ast.expr, place: Place, resolved: _Resolved, is_tensor: bool) -> ast.expr:
         """Broadcast along the axes that no coordinate follows."""
+        parameter = place.parameter
         present = {
             each for coordinate in resolved.coordinates[bool(parameter.jagged) :] for each in coordinate.variables
         }
+        if place.elements:  # Only Triton knows the shape of an index.
+            for lane in resolved.lanes:
+                if lane.has(Kind.INDEX) and not lane.variables <= present:
+                    node = ast.BinOp(node, ast.Add(), ast.BinOp(self(lane), ast.Mult(), ast.Constant(0)))
+            return node
         lanes = [lane.atom for lane in resolved.lanes if lane != ZERO]
         if not parameter.block or (lanes and present.issuperset(lanes)):
             return node

@@ -31,7 +31,7 @@ def box_of(parameter: Parameter, body: Body) -> Box | None:
     is_plain = not (parameter.jagged or parameter.root.other) and len(parameter.shape) <= _MOST_DIMS
     if not (body.has_product and is_plain and uses in ({"load"}, {"store"})):
         return None
-    if any(place.is_root or any(index.variables & body.opaque.keys() for index in place.indices) for place in places):
+    if any(place.is_root or place.elements or body.is_indexed_opaquely(place) for place in places):
         return None
     layout = parameter.layout.map(lambda expr: expr.substitute({i: ZERO for i, size in parameter.block if size == ONE}))
     axes = {axis.index: at for at, axis in enumerate(parameter.block) if axis.size != ONE}

@@ -6,7 +6,8 @@ import ast
 from collections.abc import Callable, Hashable, Sequence
 from typing import TYPE_CHECKING
 
-from .._algebra.expressions import ONE, ZERO, Expr, Kind, Op, Var, of
+from .._algebra.expressions import ONE, ZERO, Expr, Kind, Op, Var, apply, of
+from .._algebra.layout import PROGRAM
 from .._algebra.printing import Printer, call, parsed
 from .._lowering.context import assignment
 from .._lowering.interface import Parameter
@@ -72,6 +73,9 @@ class Indices(Printer):
         is_like_first = self.program.likeness[parameter] in self.settled
         sizes = self.program.grid if is_like_first else self.program.grids[parameter]
         shape = tuple(size for size in sizes if size != ONE)
+        end = self.program.end_of(parameter)
+        if end is not None and end.slack not in self.settled:  # Its grid may be empty, and must not divide by 0.
+            shape = tuple(apply("max", size, ONE) if size.constant is None else size for size in shape)
 
         def program_id() -> ast.expr:
             return self.define("program", "program", lambda: self.widened(call("tl.program_id", ast.Constant(0))))
@@ -83,9 +87,9 @@ class Indices(Printer):
                 self.stand_in((shape, at), lambda: self.define((shape, at), f"program_{at}", lambda: self(value)))
             )
 
-        values = unravel(of(self.stand_in("program", lambda: self._banded(program_id()))), shape)
-        indices = iter([index(at, value) for at, value in enumerate(values)])
-        return {
+        number = of(self.stand_in("program", lambda: self._banded(program_id())))
+        indices = iter([index(at, value) for at, value in enumerate(unravel(number, shape))])
+        return {PROGRAM: number} | {
             axis.index: ZERO if size == ONE else next(indices) for axis, size in zip(parameter.grid, sizes, strict=True)
         }
 

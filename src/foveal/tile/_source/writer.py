@@ -135,7 +135,8 @@ class _Writer(Accesses):
         place, (loads, value), body = statement.place, self._with_loads(statement.value), self.program.body
         yield from loads
         others = [use for use, other in body.places if other.parameter is place.parameter and use != "offsets"]
-        if len(others) == 1 and not body.used(place.parameter, "pointer"):
+        may_revisit = place.is_in_loop and body.is_indexed_opaquely(place) and bool(place.is_root or place.elements)
+        if len(others) == 1 and not body.used(place.parameter, "pointer") and not may_revisit:
             yield ast.unparse(self.store(place, value))
             return
         if not isinstance(value, (ast.Name, ast.Constant)):
