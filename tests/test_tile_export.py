@@ -17,11 +17,15 @@ import torch
 import torch.nn.functional as F
 from c_program import STRICT, Program, run
 from mock_cuda import driver_fixture, launch, needs_cpp, pytestmark  # noqa: F401
+from test_export_calling import as_if_on_a_gpu  # noqa: F401
 from tile_exports import contents, exported
 from tile_processes import in_processes
+from torch.fx.experimental.proxy_tensor import make_fx
 
 from foveal import export, tile
 from foveal.export.calling import CTensor
+from foveal.tile._aot import library
+from foveal.tile._aot.configs import Configs
 
 NAMES = "addmm", "scalars", "attention", "twice"
 BETA, ALPHA = (CTensor.holding(struct.pack("d", each)) for each in (-1.5, 0.25))
@@ -194,6 +198,23 @@ def test_whole_tiles_get_a_variant_of_their_own_and_32_bits_end_in_time(driver):
     assert [images.index(each) for each in images] == [0, 0, 2, 3, 4, 4]
     assert integers(started[0]["parameters"][:2]) == [4096, 8192]
     assert struct.pack("q", 2**31 - 8) in started[4]["parameters"]
+
+
+@pytest.mark.usefixtures("as_if_on_a_gpu")
+def test_python_calls_change_versions_and_stay_in_a_trace(driver, monkeypatch):
+    _, choices = Configs(functools.partial(tile_exports.premake, block=256), tile_exports.SELECTED, None).choices(None)
+    designs = {selection: [each.design for each in group] for selection, group in choices.items()}
+    mocked("twice")
+    monkeypatch.setattr(export, "load", lambda folder, name: mocked(name))
+    twice, x, out = library.loaded(exported(), "twice", designs), torch.zeros(512), torch.zeros(512)
+    traced = make_fx(lambda x, out: twice(x, None, out, torch.float32, True, 256, None), tracing_mode="fake")(x, out)
+    assert not driver.take("launch")
+    for call in lambda x, out: twice(x, None, out, torch.float32, True, 256, None), traced:
+        before = out._version
+        call(x, out)
+        (started,) = driver.take("launch")
+        assert integers(started["parameters"][:2]) == [x.data_ptr(), out.data_ptr()]
+        assert (x._version, out._version) == (0, before + 1)
 
 
 def test_selectors_choose_a_config(driver):

@@ -212,4 +212,4 @@ def build_together(folder, barrier):
     with mock.patch.object(variants, "variants_of", wraps=variants.variants_of) as compiling:
         barrier.wait(120)
         function = tile.build(premake, SELECTED[:1], kernel_name="twice", output_dir=folder, arch="sm_90")
-    return function.name, compiling.called
+    return function.__name__, compiling.called

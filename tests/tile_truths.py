@@ -50,6 +50,20 @@ def conversions(x, k, f, out):
     out = x + int(f) + int(x * -0.75) + float(k) / 2 + 8 * bool(f - 1) + ntl.arange(0, int(WIDTH / 1))
 
 
+def counts(x, k, f, out):
+    """`int` gives int64, and the compiler wants a variable to keep its type through a loop or a branch."""
+    count, copy, chosen, lanes, narrow = 0, 0, k, ntl.arange(0, WIDTH), 0
+    for _ in range(k):
+        count += int(f)
+        copy = count - 1
+        lanes = ntl.maximum(lanes, int(x * 2))
+        narrow += int(f).to(ntl.int32)
+    if f > 1:
+        chosen = int(f * 2.0**32)
+    ntl.static_assert(narrow.dtype == ntl.int32)
+    out = x + count + 10 * copy + 100 * (chosen >> 31) + 1000 * lanes
+
+
 def indices(x, k, f, out):
     (last,) = [x.source[index] for index in (k,)]
     out = x + x.source[int(f)] + x.source[min(WIDTH, 2)] + last
@@ -65,7 +79,7 @@ def constants(x, k, f, out):
 
 
 def everything(x, k, f, out):
-    for application in loops, logic, membership, conversions, indices, constants:
+    for application in loops, logic, membership, conversions, counts, indices, constants:
         application(x, k, f, out)
         x = out
 
@@ -75,6 +89,7 @@ ADDED = {
     logic: [142, 150, 150, 150],
     membership: [19, 23, 23, 19],
     conversions: [10.5, 11.5, 11.5, 11.5],
+    counts: [323, 2323, 4323, 6323],
     indices: [6] * 4,
     constants: [303.5, 304.5, 305.5, 306.5],
 }

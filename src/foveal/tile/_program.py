@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import ast
 import numbers
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ from ._algebra.printing import evaluator, text
 from ._lowering import lower
 from ._lowering.functions import Bound, KernelError, Origin
 from ._lowering.interface import Interface, Parameter
+from ._lowering.pointers import may_write_through
 from ._lowering.premises import may_hold
 from ._source.boxes import box_of
 from ._tensor import Tensor
@@ -115,6 +117,8 @@ class Program:
         self._index_count = len(indices)
         self.boxes = {at: box for at, each in enumerate(self.parameters) if (box := box_of(each, self.body))}
         self.written = [at for at, each in enumerate(self.parameters) if self.body.used(each, "store", "pointer")]
+        """The tensors that a launch may conceivably write. `changed` is closer."""
+        self._writes = {at: list(self._premises_of_writes(self.parameters[at])) for at in self.written}
 
         self._derive = evaluator(list(self.derived.values()))
         self._needs = evaluator([need.value for _, need in self.needs])
@@ -151,7 +155,7 @@ class Program:
     def _refuse_constant_grids(self) -> None:
         counts = {each: product(grid).constant for each, grid in self.grids.items()}
         for each, count in counts.items():
-            is_optional = all(self.body.premises.get(each, [()]))
+            is_optional = each in self.body.premises and all(tests for _, tests in self.body.premises[each])
             if None not in (count, self.programs.constant) and count != self.programs.constant and not is_optional:
                 raise self._disagreement(each, {})
 
@@ -161,8 +165,18 @@ class Program:
         return frozenset(
             each
             for each in tensors[1:]
-            if not each.jagged and not any(may_hold(use, constants) for use in self.body.premises.get(each, ()))
+            if not each.jagged and not any(may_hold(tests, constants) for _, tests in self.body.premises.get(each, ()))
         )
+
+    def _premises_of_writes(self, parameter: Parameter) -> Iterator[tuple[ast.expr, ...]]:
+        is_pointer_written = self.body.used(parameter, "pointer") and may_write_through(parameter, self.body)
+        for use, tests in self.body.premises[parameter]:
+            if use == "store" or (use == "pointer" and is_pointer_written):
+                yield tests
+
+    def changed(self, constants: Mapping[str, Any]) -> tuple[int, ...]:
+        """The positions of the tensors that are written with these constexpr scalars."""
+        return tuple(at for at, writes in self._writes.items() if any(may_hold(tests, constants) for tests in writes))
 
     def complete(self, values: Values) -> Values:
         """With the padded sizes."""

@@ -12,6 +12,7 @@ from typing import Any
 import torch
 
 from . import _cache
+from ._launcher import is_traced
 from ._lowering.functions import TooLarge
 from ._runtime import trials
 
@@ -25,7 +26,8 @@ class AutoTuner:
     tensor's shape, strides, dtype and device, the values of numbers, strings and the like, and the types of other
     objects, also inside lists, tuples and dicts. Tensors among the arguments, unless sparse, are restored after every
     trial, and trials run without autograd, so only the last call changes them. A function that runs out of memory, or
-    of a GPU's resources, is skipped.
+    of a GPU's resources, is skipped. Nothing is timed under a tracer or a dispatch mode, where a new signature gets the
+    first function that fits.
 
     Args:
         funcs: functions that take the same arguments.
@@ -50,9 +52,20 @@ class AutoTuner:
             return self._funcs[0](*args, **kwargs)
         signature = _signature((args, kwargs))
         if signature not in self._fastest:
+            if is_traced():  # It would take the trials for a part of the program.
+                return self._first_that_fits(args, kwargs)
             times = self._times(signature, args, kwargs)
             self._fastest[signature] = self._funcs[times.index(min(times))]
         return self._fastest[signature](*args, **kwargs)
+
+    def _first_that_fits(self, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
+        for func in self._funcs[:-1]:
+            try:
+                return func(*args, **kwargs)
+            except Exception as error:
+                if not _lacked_resources(error):
+                    raise
+        return self._funcs[-1](*args, **kwargs)
 
     def _times(self, signature: Hashable, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[float]:
         """In milliseconds. Infinite for a function that does not fit."""

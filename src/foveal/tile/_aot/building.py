@@ -55,9 +55,10 @@ def _built(configs: Configs, kernel_name: str | None, folder: Path, arch: str | 
     # What was tuned on a GPU serves everywhere. What was not is built again where it can be.
     on_gpu = f"{digest} tuned\n".encode()
     mark = f"{digest}\n".encode() if device is None else on_gpu
+    designs = {selection: [choice.design for choice in group] for selection, group in choices.items()}
     with library.turn(folder, name):
         if export.is_intact(folder, name, suffixes) and (folder / f"{name}.fingerprint").read_bytes() in (mark, on_gpu):
-            return library.loaded(folder, name)
+            return library.loaded(folder, name, designs)
         for group in choices.values():
             check_compiler(group[0].design)
         rows, winners, variants = tuning.recorded(folder, name, configs), {}, []
@@ -73,7 +74,7 @@ def _built(configs: Configs, kernel_name: str | None, folder: Path, arch: str | 
             others[".csv"] = tuning.table_of(configs, architecture, winners)
         parameters = next(iter(winners.values())).design.parameters
         launcher = export.Launcher(name, parameters, tuple(variants), configs.selectors, library.SUMMARY)
-        return library.written(launcher, folder, others)
+        return library.written(launcher, folder, others, designs)
 
 
 def _first_that_fits(

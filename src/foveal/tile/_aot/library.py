@@ -4,14 +4,21 @@ from __future__ import annotations
 
 import contextlib
 import os
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
+
+import numpy as np
+from torch.autograd.graph import increment_version
 
 from ... import export
 from ..._errors import CompileError
 from .. import _cache
+from .._launcher import Launcher, Named
 from .design import Design
+
+Designs = Mapping[tuple[int, ...], Sequence[Design]]
+"""Those that may serve each tuple of selectors."""
 
 SUFFIXES = ".h", ".c", ".so"
 SUMMARY = """\
@@ -56,21 +63,55 @@ def _unavailable(name: str, error: Exception) -> Callable[..., None]:
     return call
 
 
-def loaded(folder: Path, name: str) -> Callable[..., None]:
+class _Loaded(Launcher):
+    """`launch_N` in a built library. It takes the application's arguments, and then the selectors."""
+
+    def __init__(self, exported: export.Exported, designs: Designs) -> None:
+        super().__init__(exported.name)
+        self._exported = exported
+        self._changed = {
+            selection: sorted({at for design in group for at in design.program.changed(design.constants)})
+            for selection, group in designs.items()
+        }
+
+    def _ordered(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Sequence[Any]:
+        if keywords:
+            raise TypeError(f"{self.__name__} takes its arguments by position, got {', '.join(keywords)} by keyword")
+        parameters, selectors, _ = self._exported.signature
+        if len(arguments) != len(parameters) + len(selectors):
+            raise TypeError(f"{self.__name__}({', '.join((*parameters, *selectors))}) got {len(arguments)} arguments")
+        return *arguments[: len(parameters)], *map(export.encode_selector, arguments[len(parameters) :])
+
+    def _written(self, given: Sequence[Any]) -> Sequence[int]:
+        return self._changed.get(tuple(given[len(self._exported.signature.parameters) :]), ())
+
+    def _operands(self, given: Sequence[Any]) -> tuple[Named, Sequence[int]]:
+        parameters, selectors, _ = self._exported.signature
+        plain = (each.item() if isinstance(each, np.generic) else each for each in given)
+        return list(zip((*parameters, *selectors), plain, strict=True)), self._written(given)
+
+    def _launch(self, given: Sequence[Any]) -> None:
+        self._exported(*given)
+        increment_version([given[at] for at in self._written(given)])
+
+
+def loaded(folder: Path, name: str, designs: Designs) -> Callable[..., None]:
     try:
-        return export.load(folder, name)
+        return _Loaded(export.load(folder, name), designs)
     except OSError as error:  # Such as a library that a cross compiler made.
         return _unavailable(name, error)
 
 
-def written(launcher: export.Launcher, folder: Path, others: Mapping[str, bytes]) -> Callable[..., None]:
+def written(
+    launcher: export.Launcher, folder: Path, others: Mapping[str, bytes], designs: Designs
+) -> Callable[..., None]:
     """The sources are of use even where no library can be built."""
     try:
         export.export(launcher, folder, library=True, others=others)
     except CompileError as error:
         export.export(launcher, folder, others=others)
         return _unavailable(launcher.name, error)
-    return loaded(folder, launcher.name)
+    return loaded(folder, launcher.name, designs)
 
 
 def make(design: Design, name: str, folder: Path, arch: str | None) -> Callable[..., None]:
@@ -79,4 +120,5 @@ def make(design: Design, name: str, folder: Path, arch: str | None) -> Callable[
     export.check_writable(folder, name, SUFFIXES)
     variants = variants_of(design, export.architecture_of(arch))
     with turn(folder, name):
-        return written(export.Launcher(name, design.parameters, tuple(variants), summary=SUMMARY), folder, {})
+        launcher = export.Launcher(name, design.parameters, tuple(variants), summary=SUMMARY)
+        return written(launcher, folder, {}, {(): [design]})

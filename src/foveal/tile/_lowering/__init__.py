@@ -12,6 +12,7 @@ from .interface import Interface
 from .nodes import Body
 from .statements import Statements
 from .values import Code, Value, View
+from .widening import widen
 
 _FUEL = 100_000  # Nodes to visit. Passing by name can double them with every call.
 
@@ -34,4 +35,5 @@ def lower(application: Bound, interface: Interface, origin: Origin) -> tuple[Bod
             raise translator.error("this expression is nested too deeply") from None
         else:
             if len(interface.names.taken) == known:  # Otherwise a symbol that only the body uses has taken a name.
+                widen(translator.body)
                 return translator.body, translator.names

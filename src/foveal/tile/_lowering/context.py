@@ -88,7 +88,7 @@ class Context:
 
     def use(self, parameter: Parameter, use: Use) -> None:
         self.body.uses.setdefault(parameter, set()).add(use)
-        self.body.premises.setdefault(parameter, []).append(self.premises)
+        self.body.premises.setdefault(parameter, []).append((use, self.premises))
 
     def temporary(self, wish: str, node: ast.expr) -> ast.expr:
         if self.repeated:

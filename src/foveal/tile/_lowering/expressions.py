@@ -352,7 +352,7 @@ def _parts(key: Value) -> tuple[Value, ...]:
 
 
 def is_in_memory(owner: View, key: Value) -> bool:
-    """Whether `owner[key]` names a part of the tensor. Otherwise it adds axes to the loaded block, as `[:, None]` does."""
+    """Whether `owner[key]` names a part of the tensor. Otherwise it adds axes to the loaded block."""
     return not tiles.is_block(owner) or not any(python(part) is None for part in _parts(key))
 
 

@@ -64,8 +64,8 @@ class Body:
     origins: dict[ast.stmt, Origin] = field(default_factory=dict)
     places: list[tuple[Use, Place]] = field(default_factory=list)
     uses: dict[Parameter, set[Use]] = field(default_factory=dict)
-    premises: dict[Parameter, list[tuple[ast.expr, ...]]] = field(default_factory=dict)
-    """For each use, the tests of constexpr scalars that it depends on."""
+    premises: dict[Parameter, list[tuple[Use, tuple[ast.expr, ...]]]] = field(default_factory=dict)
+    """Each use, with the tests of constexpr scalars that it depends on."""
     counters: dict[Var, Expr | None] = field(default_factory=dict)
     """Loop variables, which have their own names, and bounds on their magnitudes where there are any."""
     limits: list[Expr] = field(default_factory=list)
@@ -76,6 +76,8 @@ class Body:
     """Sizes that the body needs as powers of two."""
     imports: dict[str, Any] = field(default_factory=dict)
     """Modules and Triton functions that the source refers to."""
+    conversions: set[ast.AST] = field(default_factory=set)
+    """The casts that `int()` became."""
     has_product: bool = False
     may_read_program_id: bool = False
 

@@ -35,6 +35,8 @@ def converted(context: Context, node: ast.expr, kind: type) -> ast.expr:
     of_constant = _negated(_negated(node)) if kind is bool else call(kind.__name__, node)
     if is_fixed(context, node):
         return of_constant
+    if kind is int:
+        context.body.conversions.add(of_tensor)
     if has_raw_access([node], context.body):  # It must run once.
         return of_tensor
     return ast.IfExp(_is_tensor(node), of_tensor, of_constant)

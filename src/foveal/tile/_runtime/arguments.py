@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import enum
 import numbers
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -27,6 +28,8 @@ class Arguments(NamedTuple):
     """Their slots hold empty tensors."""
     is_double: bool
     """Whether floats keep all their digits, as they do beside a float64 tensor."""
+    changed: tuple[int, ...]
+    """The positions of the tensors that the launch writes."""
 
     def types(self, program: Program) -> tuple[str, ...]:
         """Triton's names for them all."""
@@ -62,16 +65,45 @@ def ordered(program: Program, name: str, positional: tuple[Any, ...], keywords: 
     return [*positional, *(keywords[each] for each in rest)]
 
 
-def checked(program: Program, given: list[Any]) -> Arguments:
-    interface, values = program.interface, Values()
-    for (keyword, variable), value in zip(
-        sorted(interface.constexprs.items()), given[len(program.parameters) :], strict=True
-    ):
-        values[variable.name] = integer(keyword, int(value) if isinstance(value, bool) else value)
-        if variable.least is not None and values[variable.name] < variable.least:
+def _symbols(program: Program, given: Sequence[Any]) -> dict[str, int]:
+    """The values of the constexpr symbols, by keyword."""
+    found, symbols = {}, sorted(program.interface.constexprs.items())
+    for (keyword, variable), value in zip(symbols, given[len(program.parameters) :], strict=True):
+        if isinstance(value, torch.SymInt):  # Its present value would stand for all.
+            raise TypeError(f"{keyword} is compiled in, so a trace cannot keep it symbolic, got {value}")
+        found[keyword] = integer(keyword, int(value) if isinstance(value, bool) else value)
+        if variable.least is not None and found[keyword] < variable.least:
             raise ValueError(f"{keyword} must be at least {variable.least}, got {value}")
-    pairs = list(zip(program.parameters, given, strict=False))
-    idle = program.idle({each.variable: scalar(each, argument) for each, argument in pairs if each.root.constexpr})
+    return found
+
+
+def _constants(program: Program, given: Sequence[Any]) -> dict[str, Any]:
+    """The values of the constexpr scalars, by their names in the generated source."""
+    pairs = zip(program.parameters, given, strict=False)
+    return {each.variable: scalar(each, argument) for each, argument in pairs if each.root.constexpr}
+
+
+def operands(program: Program, given: Sequence[Any]) -> tuple[list[tuple[str, Any]], tuple[int, ...]]:
+    """For `Launcher._operands`. It reads no size and no address, which a tracer's tensors may lack."""
+    constants, found = _constants(program, given), []
+    idle = program.idle(constants)
+    for parameter, argument in zip(program.parameters, given, strict=False):
+        if not parameter.is_scalar:
+            _check_tensor(parameter, argument)
+        elif parameter.root.constexpr or not isinstance(argument, Tensor):
+            argument = scalar(parameter, argument)
+        if parameter in idle:  # A placeholder may be on any device, and an operator's tensors share one.
+            device = given[program.parameters.index(next(iter(program.grids)))].device
+            argument = torch.empty((), dtype=argument.dtype, device=device).expand(argument.shape)
+        found.append((parameter.name, argument))
+    return [*found, *_symbols(program, given).items()], program.changed(constants)
+
+
+def checked(program: Program, given: Sequence[Any]) -> Arguments:
+    interface, pairs = program.interface, list(zip(program.parameters, given, strict=False))
+    values: Values = {interface.constexprs[keyword].name: value for keyword, value in _symbols(program, given).items()}
+    constants = _constants(program, given)
+    idle = program.idle(constants)
     slots, offsets, shapes = [], [], {}
     for at, (parameter, argument) in enumerate(pairs):
         if parameter.is_scalar:
@@ -83,7 +115,7 @@ def checked(program: Program, given: list[Any]) -> Arguments:
         shapes[at], strides = list(argument.shape), list(argument.stride())
         if jagged := parameter.jagged:
             offsets.append(argument.offsets().contiguous())
-            shapes[at][jagged.dim], strides[0] = _longest(parameter, jagged, argument), 0
+            shapes[at][jagged.dim], strides[0] = _longest(argument), 0
             argument = argument.values()
             values[jagged.total.name] = argument.shape[jagged.dim - 1]
         slots.append(argument)
@@ -102,7 +134,7 @@ def checked(program: Program, given: list[Any]) -> Arguments:
     for at in map(program.parameters.index, idle):
         slots[at] = torch.empty(0, dtype=slots[at].dtype, device=device)
     is_double = any(isinstance(slot, Tensor) and slot.dtype == torch.float64 for slot in slots)
-    return Arguments(slots, offsets, values, device, idle, is_double)
+    return Arguments(slots, offsets, values, device, idle, is_double, program.changed(constants))
 
 
 def scalar(parameter: Parameter, argument: Any) -> Any:
@@ -138,6 +170,14 @@ def _check_tensor(parameter: Parameter, argument: Any) -> None:
         raise parameter.origin.error(message)
     if argument.dtype not in TYPES:
         raise TypeError(f"{name} has the dtype {argument.dtype}, which Triton lacks")
+    if parameter.jagged:
+        _check_ragged(name, parameter.jagged, argument)
+
+
+def _check_ragged(name: str, jagged: Jagged, nested: Any) -> None:
+    if nested._ragged_idx != jagged.dim or nested.lengths() is not None:
+        rule = f"ragged in dimension {jagged.dim}, with offsets and no lengths"
+        raise ValueError(f"{name} must be {rule}, got the shape {tuple(nested.shape)}")
 
 
 def _check_memory(name: str, argument: Tensor) -> None:
@@ -152,11 +192,8 @@ def _check_memory(name: str, argument: Tensor) -> None:
         raise TypeError(f"{name} must hold its own values in memory, which this {type(argument).__name__} does not")
 
 
-def _longest(parameter: Parameter, jagged: Jagged, nested: Any) -> int:
+def _longest(nested: Any) -> int:
     """Waits for the device, unless PyTorch knows it already."""
-    if isinstance(nested.shape[jagged.dim], int) or nested.lengths() is not None:
-        rule = f"ragged in dimension {jagged.dim}, with offsets and no lengths"
-        raise ValueError(f"{parameter.name} must be {rule}, got the shape {tuple(nested.shape)}")
     longest = getattr(nested, "_maybe_max_seqlen", None)
     if longest is None:
         longest = nested.offsets().diff().max().item() if nested.shape[0] else 0

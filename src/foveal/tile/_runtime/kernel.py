@@ -3,14 +3,17 @@
 from __future__ import annotations
 
 import threading
+from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.autograd.graph import increment_version
 from triton import knobs
 
+from .._launcher import Launcher, Named
 from .._lowering.functions import KernelError
 from .._program import Program
-from .arguments import checked, integer_type, ordered
+from .arguments import checked, integer_type, operands, ordered
 from .candidates import Candidate
 from .gpu import Gpu, Launch
 from .variants import Variants
@@ -20,18 +23,20 @@ _TENSOR, _SCALAR, _CONSTANT = range(3)
 _PLAIN = (bool, int, float)
 
 
-class Kernel:
+class Kernel(Launcher):
     """Takes an argument for each parameter of the application, and then the constexpr symbols. Returns nothing."""
 
     def __init__(self, name: str, application: Any, program: Program, candidates: list[Candidate]) -> None:
-        self.__name__, self._application, self._program = name, application, program
+        super().__init__(name)
+        self._application, self._program = application, program
         self._variants = Variants(program, candidates)
         roles = [
             _CONSTANT if each.root.constexpr else _SCALAR if each.is_scalar else _TENSOR for each in program.parameters
         ]
         self._roles = roles + [_CONSTANT] * len(program.interface.constexprs)
         self._count = len(roles)
-        self._launches: dict[tuple[Any, ...], Launch] = {}
+        self._launches: dict[tuple[Any, ...], tuple[Launch, tuple[int, ...]]] = {}
+        """Each with the positions of the tensors that it writes."""
         self._gpus: dict[torch.device, Gpu] = {}
         self._lock = threading.RLock()
 
@@ -43,19 +48,15 @@ class Kernel:
     def __repr__(self) -> str:
         return f"<foveal.tile kernel {self.__name__}({', '.join(each.name for each in self._program.parameters)})>"
 
-    def __deepcopy__(self, memo: dict[int, Any]) -> Kernel:
-        """Like a function, so that a module which holds one can be copied."""
-        return self
-
-    def __call__(self, /, *arguments: Any, **keywords: Any) -> None:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(self._launch)(arguments, keywords)
-        return self._launch(arguments, keywords)
-
-    def _launch(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
-        given: Any = arguments
+    def _ordered(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Sequence[Any]:
         if keywords or len(arguments) != len(self._roles):
-            given = ordered(self._program, self.__name__, arguments, keywords)
+            return ordered(self._program, self.__name__, arguments, keywords)
+        return arguments
+
+    def _operands(self, given: Sequence[Any]) -> tuple[Named, Sequence[int]]:
+        return operands(self._program, given)
+
+    def _launch(self, given: Sequence[Any]) -> None:
         key: list[Any] = []
         leading = []
         try:
@@ -71,20 +72,25 @@ class Kernel:
                 else:
                     key.append(None if type(value) is float else integer_type(value))
                 leading.append(value)
-            launch = self._launches.get(known := tuple(key))
+            found = self._launches.get(known := tuple(key))
         except (AttributeError, RuntimeError, TypeError):  # Unusual or wrong, which the checks will tell.
             return self._prepare(given, None)
-        if launch is None:
+        if found is None:
             return self._prepare(given, known)
+        launch, changed = found
+        increment_version([given[at] for at in changed])
         self._variants.latest = launch.loaded
         return launch.run(leading[: self._count], given)
 
-    def _prepare(self, given: list[Any], key: tuple[Any, ...] | None) -> None:
+    def _prepare(self, given: Sequence[Any], key: tuple[Any, ...] | None) -> None:
         arguments = checked(self._program, given)
+        written = [given[at] for at in arguments.changed]
         if arguments.device.type == "cpu" or knobs.runtime.interpret:
             from . import interpreting
 
-            return interpreting.run(self._variants, self._variants.fits(arguments)[0], arguments)
+            fit = self._variants.fits(arguments)[0]
+            increment_version(written)
+            return interpreting.run(self._variants, fit, arguments)
         with self._lock, torch.cuda.device(arguments.device):
             if arguments.device not in self._gpus:
                 self._gpus[arguments.device] = Gpu(self._variants, arguments.device)
@@ -98,6 +104,7 @@ class Kernel:
         if key is not None and is_final and not arguments.offsets:
             if len(self._launches) >= _MOST_LAUNCHES:
                 self._launches.clear()
-            self._launches[key] = launch
+            self._launches[key] = launch, arguments.changed
+        increment_version(written)
         self._variants.latest = launch.loaded
         return launch.run([*arguments.slots, *arguments.offsets], arguments.slots)
