@@ -97,6 +97,18 @@ def test_matmul(device, function, layout):
 
 
 @pytest.mark.gpu
+def test_float32_products_follow_pytorchs_switch(monkeypatch):
+    a, b, out = torch.randn(3, 256, 256, device="cuda")
+    wanted, errors = a.double() @ b.double(), {}
+    for switch in "ieee", "tf32", "ieee":
+        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", switch)
+        untuned("matmul")(a, b, out)
+        errors[switch] = ((out - wanted).norm() / wanted.norm()).item()
+        assert ("input_precision" in source(untuned("matmul"))) == (switch == "ieee")
+    assert errors["ieee"] < 1e-5  # TF32 errs by 3e-4 or more.
+
+
+@pytest.mark.gpu
 def test_matmul_as_tuned():
     a, b = (integers(*shape, device="cuda", dtype=torch.bfloat16) for shape in ((520, 264), (264, 392)))
     assert_equal(example("matmul").matmul(a, b), (a.double() @ b.double()).bfloat16())

@@ -12,10 +12,15 @@ import tile_truths
 import torch
 import triton
 from offline import SHARED_MEMORY, Driver
+from replacing import replaced
+from test_tile_grids import products
+from test_tile_subscripts import MATRICES
+from tile_cases import blockwise
 
 from foveal.backends.gpu import embedding, merging
 from foveal.backends.portable.dilation.powers import powers_of
 from foveal.planning.dilation import Heat
+from foveal.tile import Tensor
 from foveal.tile._runtime.arguments import checked, ordered
 from foveal.tile._runtime.gpu import Gpu
 from foveal.tile._runtime.kernel import Kernel
@@ -31,12 +36,31 @@ def example(name):
     return getattr(__import__(name), name)
 
 
+def matmul_in_float32(switch):
+    torch.backends.cuda.matmul.fp32_precision = switch
+    example("matmul")(torch.empty(200, 328), torch.empty(328, 136))
+
+
+def every_subscript(x, k, out):
+    for application in MATRICES:
+        application(x, k, out)
+
+
+def grids_that_differ():
+    with replaced("ninetoothed") as ninetoothed:
+        blockwise(products, *[ninetoothed.Tensor(2)] * 3, width=64)(half(192, 128), half(64, 64), half(128, 128))
+
+
 CASES = {
     "add": lambda: example("add")(half(1 << 16), half(1 << 16)),
     "softmax": lambda: example("softmax")(half(3, 781)),
     "matmul": lambda: example("matmul")(half(200, 328), half(328, 136)),
     "matmul-transposed": lambda: example("matmul")(half(328, 200).T, half(136, 328).T),
     "matmul-odd": lambda: example("matmul")(half(200, 327), half(327, 135)),
+    "matmul-float32": lambda: matmul_in_float32("ieee"),
+    "matmul-tf32": lambda: matmul_in_float32("tf32"),
+    "subscripts": lambda: blockwise(every_subscript, Tensor(2), Tensor(0), Tensor(2))(half(9, 9), 2, half(9, 9)),
+    "grids": grids_that_differ,
     "conv2d": lambda: example("conv2d")(half(2, 8, 20, 20), half(16, 8, 3, 3), 1),
     "attention": lambda: example("attention")(*half(3, 2, 2, 300, 80), is_causal=True),
     "truths": lambda: tile_truths.call(tile_truths.everything, half(4)),
@@ -56,6 +80,7 @@ def binaries(architecture, case, every=False):
     triton.runtime.driver.set_active(Driver(architecture))
     major = int(architecture[3:-1]) if architecture.startswith("sm_") else 0
     gpu = SimpleNamespace(name="", major=major, shared_memory_per_block_optin=SHARED_MEMORY[architecture] << 10)
+    torch.version.hip = None if major else "7"
     torch.cuda.get_device_properties, found = lambda device: gpu, []
 
     def compile_only(kernel, *given, **keywords):
@@ -76,4 +101,5 @@ if __name__ == "__main__":
             raise compiled
         code = compiled.asm.get("ptx", "")
         facts = {"descriptors": len(job.templates), "bulk": "cp.async.bulk" in code, "vectors": ".v4.b32" in code}
+        facts["precision"] = job.specialization.variant.precision
         print(json.dumps({"case": name, **facts}))

@@ -18,7 +18,7 @@ from ._lowering.pointers import may_write_through
 from ._lowering.premises import may_hold
 from ._source.boxes import box_of
 from ._tensor import Tensor
-from ._triton import lock
+from ._triton import allows_tf32, lock
 
 NARROW = 2**31
 """Offsets below this are computed in 32 bits. It also bounds the number of programs."""
@@ -44,6 +44,8 @@ class Variant(NamedTuple):
     """The tensors of 8-bit floats, to which Triton cannot cast an integer."""
     others: tuple[tuple[int, int], ...] = ()
     """The tensors of integers whose `other` is a float beyond their range, each with the nearest integer."""
+    precision: str | None = None
+    """The `input_precision` of products that name none. None leaves it to Triton, which takes TF32."""
 
     def type_of(self, variable: Var) -> str:
         """Triton's, for a size, a stride or a symbol."""
@@ -223,6 +225,17 @@ class Program:
         overflows = [extent >= NARROW for extent in self._extents(values)]
         is_wide, is_long = any(overflows), any(overflows[: self._index_count])
         return Variant(settled, is_wide, is_long, (), booleans, bytes_of_floats, self.others(types))
+
+    def precision(self, types: Sequence[str], is_nvidia: bool) -> str | None:
+        """For `Variant.precision`: float32 input loses no digits in a product, unless PyTorch's switch allows TF32.
+
+        Three TF32 products come close to float32 on NVIDIA's tensor cores. "ieee" would not use those.
+        """
+        pairs = zip(self.parameters, types, strict=False)
+        reads_float32 = any(type_ == "*fp32" and self.body.used(each, "load", "pointer") for each, type_ in pairs)
+        if not (self.body.has_product and reads_float32) or allows_tf32():
+            return None
+        return "tf32x3" if is_nvidia else "ieee"
 
     def others(self, types: Sequence[str]) -> tuple[tuple[int, int], ...]:
         """Triton's cast of such a float is undefined."""

@@ -30,6 +30,11 @@ lock = threading.RLock()
 """Held to compile or to interpret, because the interpreter replaces the language's functions while it runs."""
 
 
+def allows_tf32() -> bool:
+    """PyTorch's switch for float32 products on a GPU. Its public spelling takes several times as long to read."""
+    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+
+
 def imported(name: str) -> Any:
     try:
         return importlib.import_module(name)

@@ -38,7 +38,7 @@ def _described(design: Design) -> tuple[Any, ...]:
     needs = [(each.name, text(need.value), need.least) for each, need in program.needs]
     others = [list(map(text, each)) for each in (*program.grids.values(), program.doubts, program.reaches)]
     helpers = [(name, _helper(each)) for name, each in program.body.imports.items()]
-    source = write(program, Variant()).text
+    source = write(program, Variant(precision=program.precision(design.types, is_nvidia=True))).text
     return source, helpers, design.parameters, design.kinds, design.constants, sizes, needs, others
 
 

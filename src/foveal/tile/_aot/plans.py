@@ -98,6 +98,7 @@ class Planner:
         booleans = tuple(at for at in program.written if design.types[at] == "*u1")
         others = program.others(design.types)
         variant = Variant(frozenset(settled), tier.is_wide, tier.is_wide, tuple(boxes), booleans, others=others)
+        variant = variant._replace(precision=program.precision(design.types, is_nvidia=True))
         loaded = load(write(program, variant))
         integers = {each.name: arithmetic(of(each)) for each in loaded.source.variables}
         values = {

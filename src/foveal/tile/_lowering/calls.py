@@ -12,6 +12,7 @@ from . import constants, functions, tiles, truths
 from .context import Local, Scope, Thunk, assignment
 from .expressions import UNKNOWN, Expressions, python
 from .functions import Bound
+from .nodes import Precision
 from .values import Code, Items, Method, Static, Value, expr_of
 
 _DEEPEST = 32
@@ -69,6 +70,8 @@ class Calls(Expressions):
                          for at, each in enumerate(arguments)]  # fmt: skip
             keywords = {name: self.padded(each) if name == "shape" else each for name, each in keywords.items()}
         self.body.has_product |= route == "tl.dot"
+        if route == "tl.dot" and len(arguments) < 4 and keywords.keys().isdisjoint({"input_precision", "allow_tf32"}):
+            keywords = keywords | {"input_precision": Code(Precision())}
         if route == "tl.cdiv" and len(arguments) == 2:
             count, width = map(expr_of, arguments)
             if count and width and count.is_nonnegative and (width - 1).is_nonnegative:

@@ -50,6 +50,11 @@ class Offsets(ast.expr):
 
 
 @dataclass(eq=False)
+class Precision(ast.expr):
+    """The `input_precision` of a product that names none."""
+
+
+@dataclass(eq=False)
 class Store(ast.stmt):
     place: Place
     value: ast.expr

@@ -127,7 +127,7 @@ class Gpu:
             elif parameter.root.constexpr:
                 slots.append(repr(slot))
         constants = (arguments.values[each.name] for each in self._program.interface.constexprs.values())
-        return *slots, *constants, *arguments.types(self._program)
+        return *slots, *constants, *arguments.types(self._program), self._precision(arguments)
 
     def _winner(self, key: tuple[Any, ...]) -> Candidate | None:
         candidates = self._variants.candidates
@@ -168,12 +168,16 @@ class Gpu:
         message = f"no configuration fits this GPU. With {jobs[0].fit.candidate}, {error}"
         raise self._program.origin.error(message, TooLarge)
 
+    def _precision(self, arguments: Arguments) -> str | None:
+        return self._program.precision(arguments.types(self._program), is_nvidia=not torch.version.hip)
+
     def _job(self, fit: Fit, arguments: Arguments, describers: dict[int, Describer]) -> _Job:
         program, slots = self._program, arguments.slots
         variant = program.variant(fit.values, arguments.types(program))
         found = (each.template(slots[at], fit.values) for at, each in describers.items() if not variant.is_wide)
         templates = tuple(filter(None, found))
-        variant = variant._replace(boxes=tuple((each.parameter, each.contiguous) for each in templates))
+        boxes = tuple((each.parameter, each.contiguous) for each in templates)
+        variant = variant._replace(boxes=boxes, precision=self._precision(arguments))
         loaded, types = self._variants[variant], (*arguments.types(program), *(each.type for each in templates))
         aligned = [isinstance(slot, Tensor) and slot.data_ptr() % VECTOR_BYTES == 0 for slot in slots]
         known = facts(program, loaded, types, fit.values, slots, aligned)

@@ -13,6 +13,7 @@ from triton import knobs
 from .._launcher import Launcher, Named
 from .._lowering.functions import KernelError
 from .._program import Program
+from .._triton import allows_tf32
 from .arguments import checked, integer_type, operands, ordered
 from .candidates import Candidate
 from .gpu import Gpu, Launch
@@ -57,7 +58,7 @@ class Kernel(Launcher):
         return operands(self._program, given)
 
     def _launch(self, given: Sequence[Any]) -> None:
-        key: list[Any] = []
+        key: list[Any] = [allows_tf32()] if self._program.body.has_product else []
         leading = []
         try:
             for role, argument in zip(self._roles, given):  # noqa: B905  They are as many, and checking takes time.

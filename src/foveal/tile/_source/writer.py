@@ -11,7 +11,7 @@ from .._algebra.expressions import Kind, Var
 from .._algebra.printing import text
 from .._lowering.context import assignment
 from .._lowering.functions import Origin
-from .._lowering.nodes import Load, Offsets, Place, Size, Store
+from .._lowering.nodes import Load, Offsets, Place, Precision, Size, Store
 from .._program import Program, Variant
 from .accesses import Accesses
 
@@ -61,6 +61,10 @@ def _preamble(program: Program, body: str) -> list[str]:
     return [*lines, "", ""]
 
 
+def _is_precision(node: Any) -> bool:
+    return isinstance(node, ast.keyword) and isinstance(node.value, Precision)
+
+
 class _Writer(Accesses):
     def __init__(self, program: Program, variant: Variant) -> None:
         super().__init__(program, variant)
@@ -72,6 +76,10 @@ class _Writer(Accesses):
     def rebuilt(self, node: Any) -> Any:
         """A copy in plain Python syntax."""
         match node:
+            case list() if self.variant.precision is None and any(map(_is_precision, node)):
+                return [self.rebuilt(each) for each in node if not _is_precision(each)]
+            case Precision():
+                return ast.Constant(self.variant.precision)
             case list():
                 return [self.rebuilt(each) for each in node]
             case Size(value=value, is_padded=is_padded):
