@@ -272,9 +272,12 @@ def options():
     }
 
 
-def save_program(path, function, inputs, axes=None):
+def exported(function, inputs, axes=None):
     shapes = axes and (tuple(dict.fromkeys(each, torch.export.Dim.DYNAMIC) for each in axes),)
-    program = torch.export.export(Program(function), tuple(inputs), dynamic_shapes=shapes)
+    return torch.export.export(Program(function), tuple(inputs), dynamic_shapes=shapes)
+
+
+def save_program(path, program):
     for node in program.graph.nodes:  # These hold the paths of the machine.
         node.meta.pop("stack_trace", None)
         node.meta.pop("from_node", None)
@@ -285,11 +288,11 @@ def save_programs(folder):
     calls = {}
     for case in PROGRAMS:
         function, inputs, axes = case()
-        save_program(folder / f"{case.__name__}.pt2", function, inputs[0], axes)
+        save_program(folder / f"{case.__name__}.pt2", exported(function, inputs[0], axes))
         calls[case.__name__] = [(each, seeded_results(function, each)) for each in inputs]
         if case in JOINT:
             graph = make_fx(lambda *given, function=function: results(function, given))(*inputs[0])
-            save_program(folder / f"{case.__name__}-joint.pt2", graph, inputs[0])
+            save_program(folder / f"{case.__name__}-joint.pt2", exported(graph, inputs[0]))
     torch.save(calls, folder / "calls.pt")
 
 

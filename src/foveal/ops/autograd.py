@@ -248,4 +248,4 @@ for _name, _kernel in {
     "attention_backward": functools.partial(backward_kernel, operators.attention_backward),
     "scored_attention_backward": functools.partial(backward_kernel, operators.scored_attention_backward),
 }.items():
-    operators.LIBRARY.impl(_name, _kernel, "Autograd", with_keyset=True)
+    operators.implement(getattr(operators, _name), _kernel, "Autograd", with_keyset=True)

@@ -20,7 +20,7 @@ from ..backends.support import WIDEST
 from ..patterns import Pattern, encode
 from ..planning.problem import Problem, lse_dtype
 from .autograd import backward_kernel, below_autograd, is_plain, no_forward_mode, restored, save
-from .operators import LIBRARY, checked_problem, define, one_by_one, posed
+from .operators import LIBRARY, checked_problem, define, implement, one_by_one, posed
 from .prepare import remembered
 
 TAUS = 1e-30, 1e30
@@ -154,7 +154,7 @@ def _kernel(keys: Any, *arguments: Any) -> Any:
         return _Dispatched.apply(keys, arguments[5:], *arguments[:5])  # type: ignore[attr-defined]
 
 
-LIBRARY.impl(dilation, _kernel, "Autograd", with_keyset=True)
-LIBRARY.impl(dilation_backward, functools.partial(backward_kernel, dilation_backward), "Autograd", with_keyset=True)
+implement(dilation, _kernel, "Autograd", with_keyset=True)
+implement(dilation_backward, functools.partial(backward_kernel, dilation_backward), "Autograd", with_keyset=True)
 torch.library.register_vmap(dilation, one_by_one(dilation), lib=LIBRARY)
 torch.library.register_vmap(dilation_backward, one_by_one(dilation_backward), lib=LIBRARY)

@@ -31,8 +31,23 @@ def define(function: Callable[..., Any]) -> Any:
     """Define an operator for every device, with the function's name and signature. `autograd` adds its derivative."""
     name = function.__name__
     LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
-    LIBRARY.impl(name, torch._disable_dynamo(function), "CompositeExplicitAutograd")
-    return getattr(getattr(torch.ops, NAMESPACE), name).default
+    operator = getattr(getattr(torch.ops, NAMESPACE), name).default
+    implement(operator, torch._disable_dynamo(function), "CompositeExplicitAutograd")
+    return operator
+
+
+def implement(operator: Any, kernel: Callable[..., Any], key: str, with_keyset: bool = False) -> None:
+    """Register the operator's kernel for a dispatch key.
+
+    An AOTInductor package passes None in place of an empty list, so the kernel gets those turned back.
+    """
+    types = [None] * with_keyset + [argument.type for argument in operator._schema.arguments]
+    lists = {place for place, kind in enumerate(types) if isinstance(kind, torch.ListType)}
+
+    def with_lists(*arguments: Any) -> Any:
+        return kernel(*[[] if each is None and place in lists else each for place, each in enumerate(arguments)])
+
+    LIBRARY.impl(operator, with_lists, key, with_keyset=with_keyset)
 
 
 def posed(inputs: Inputs, pattern: Pattern, scale: float | None, *scoring: Scoring) -> tuple[Problem, Inputs]:

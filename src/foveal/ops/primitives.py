@@ -16,7 +16,7 @@ from torch.autograd import forward_ad
 from torch.autograd.function import _SingleLevelFunction
 
 from .autograd import below_autograd, is_plain
-from .operators import LIBRARY
+from .operators import implement
 
 Derivatives = tuple[Tensor | None, ...]
 
@@ -41,7 +41,7 @@ class Primitive:
     """The tensors that derivatives need, by position. -1 is the result."""
 
     def __post_init__(self) -> None:
-        LIBRARY.impl(self.operator, self._kernel, "Autograd", with_keyset=True)
+        implement(self.operator, self._kernel, "Autograd", with_keyset=True)
 
     def __call__(self, *arguments: Any) -> Tensor:
         tensors = arguments[: self.tensors]
