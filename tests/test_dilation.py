@@ -27,7 +27,7 @@ def _plain(query, key, value, shift, tau, *, pattern, erodes, scale):
     tokens = tuple(query.shape[1:-2])
     visible = dense_mask(pattern, tokens, tokens, len(query), len(tau), query.device)
     products = torch.einsum("bihd,bjhd->bhij", query.flatten(1, -3), key.flatten(1, -3))
-    scores = products * scale + shift.to(query.dtype)[:, None, None]
+    scores = products * scale + shift.to(query.dtype).expand(query.shape[:-1]).flatten(1, -2).mT[..., None]
     return aggregated(scores, value.flatten(1, -3), visible, "erosion" if erodes else "dilation", tau).view(value.shape)
 
 
@@ -76,6 +76,13 @@ PATTERNS = {
 def test_patterns(dilating, name, deterministic):
     tokens, make = PATTERNS[name]
     _compare(_inputs(dilating, tokens), make(Data(dilating.device)), erodes=len(name) % 2 == 0)
+
+
+@pytest.mark.parametrize("pattern", [Causal(), Neighborhood((3, 2), dilation=(1, 2))], ids=["tiled", "gathered"])
+def test_a_shift_for_each_query(dilating, pattern):
+    inputs = _inputs(dilating, (5, 6), batch=2)
+    inputs[3] = torch.randn(2, 6, 5, 3).to(inputs[3]).transpose(1, 2)[..., 1:]
+    _compare(inputs, pattern, erodes=True)
 
 
 def test_a_program_with_several_slabs_keeps_to_one_head(dilating, monkeypatch):
@@ -203,13 +210,28 @@ def test_the_boxes_of_bfloat16(monkeypatch, pattern):
     _compare(_inputs(Target("portable", "cpu", torch.bfloat16), (9, 10), value_dim=2), pattern)
 
 
-def test_a_lone_key_gives_tau_no_gradient_in_bfloat16(monkeypatch, device):
-    """It is a difference of sums of rounded terms, which must cancel."""
+def _portable_in_bfloat16(monkeypatch, device):
     if device == "cpu":
         teach_bfloat16(monkeypatch)
         monkeypatch.setitem(support.OBJECTIONS, "portable", lambda problem: None)
     monkeypatch.setattr(dilation.family, "named", "portable")
-    inputs = _inputs(Target("portable", device, torch.bfloat16), (20,), taus=(1.0,))
+    return Target("portable", device, torch.bfloat16)
+
+
+@pytest.mark.parametrize(("key_mean", "value_mean"), [(8, 0), (0, 4), (8, 4), (8, 30)])
+def test_keys_and_values_that_share_a_mean(monkeypatch, device, key_mean, value_mean):
+    inputs = _inputs(_portable_in_bfloat16(monkeypatch, device), (64,), taus=(1.0,), dim=16, value_dim=4)
+    for place, mean in (1, key_mean), (2, value_mean):
+        inputs[place] += mean * torch.randn_like(inputs[place][0, 0])
+    (call, plain), grads = _calls(Causal()), [_grad(inputs)]
+    wanted = results(plain, [tensor.double() for tensor in inputs], grads)
+    for got, want in zip(held(call, plain, inputs, grads)[:4], wanted, strict=False):
+        assert (got - want).norm() <= 0.006 * want.norm()
+
+
+def test_a_lone_key_gives_tau_no_gradient_in_bfloat16(monkeypatch, device):
+    """It is a difference of sums of rounded terms, which must cancel."""
+    inputs = _inputs(_portable_in_bfloat16(monkeypatch, device), (20,), taus=(1.0,))
     by_tau = results(_calls(Window(0, 0))[0], inputs, [_grad(inputs)])[-1]
     assert by_tau.abs().max() <= 1e-4
 

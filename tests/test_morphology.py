@@ -1,5 +1,6 @@
 """`foveal.morphological_attention` and its module, against the definition."""
 
+import functools
 import math
 import pickle
 from pathlib import Path
@@ -143,21 +144,95 @@ def test_morphottentions_result_and_state_dict(native):
     assert (module.half()(x) - want).float().norm() <= 2 * 6e-4 * want.float().norm()
 
 
+def _scores_and_values(*tensors, projection="sigmoid"):
+    """What is made of `heads_of`, whose own results have no gradients apart."""
+    query, key, value, baseline = heads_of(*tensors, projection)
+    products = torch.einsum("bihc,bjhc->bihj", query.to(baseline), key.to(baseline))
+    return (products - baseline).contiguous(), value
+
+
 @pytest.mark.parametrize("projection", PROJECTIONS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
 def test_the_embedding_kernels(device, monkeypatch, dtype, projection, deterministic):
     def plain(x, w_phi, gate_q, gate_k, w_v):
         gate = gate_q * gate_k
         centred = 2 * PROJECTIONS[projection]((x @ w_phi).unflatten(-1, gate.shape)) - 1
-        return centred * gate.to(centred), centred, (x @ w_v).unflatten(-1, (3, 2)), gate
+        products = torch.einsum("bihc,bjhc->bihj", (centred * gate.to(centred)).to(gate), centred.to(gate))
+        return products - gate.sum(-1, keepdim=True), (x @ w_v).unflatten(-1, (3, 2))
 
     monkeypatch.setattr(helpers, "_DEVICE", device)
     monkeypatch.setattr("foveal.ops.embedding._embedded", None)
-    x, w_phi, w_v = (torch.randint(-2, 3, shape).to(device, dtype) / 2 for shape in ((2, 41, 6), (6, 69), (6, 6)))
+    monkeypatch.setattr("foveal.ops.embedding._embedded_backward", None)
+    x, w_phi, w_v = (torch.randint(-2, 3, shape).to(device, dtype) / 2 for shape in ((2, 71, 6), (6, 69), (6, 6)))
     w_phi[:, :4] = torch.eye(6)[:, :1] * torch.tensor([1, -1, 64, -64])  # Every projection is exact in bfloat16.
-    gates, grads = torch.randn(2, 3, 23, device=device), list(torch.randn(2, 2, 41, 3, 23).to(x))
-    grads = [grads[0], grads[1][:1].expand_as(grads[0]), torch.randn(2, 41, 3, 2).to(x), torch.randn_like(gates[0])]
-    hold(lambda *t: heads_of(*t, projection), plain, [x, w_phi, *gates, w_v], grads)
+    gates, grads = (
+        torch.randn(2, 3, 23, device=device),
+        [torch.randn(2, 71, 3, size, device=device) for size in (71, 2)],
+    )
+    grads[0] /= 64  # Or the plain gradient of the identity's gates would overflow float16.
+    gates[0, :, 5:8] = torch.tensor([0, 1e-7, 0.01])
+    hold(functools.partial(_scores_and_values, projection=projection), plain, [x, w_phi, *gates, w_v], grads)
+
+
+def _around(target, mean, spread, aggregate):
+    """Operands whose projections have this mean and deviation."""
+    x, w_phi, *others = operands(target, (48,), aggregate=aggregate, dim=16, cube_dim=16, taus=(1.0, 1.0))
+    x[..., 0], w_phi = 1, w_phi * spread
+    w_phi[0] = mean
+    return [x, w_phi, *others]
+
+
+def _errors(function, tensors, grad, **options):
+    """Of the output and each gradient, relative to its norm."""
+    got = results(functools.partial(function, **options), tensors, [grad])
+    wanted = results(functools.partial(definition, **options), [tensor.double() for tensor in tensors], [grad])
+    return torch.stack([(each - want).norm() / want.norm() for each, want in zip(got, wanted, strict=True)])
+
+
+def _hold_to_the_definition_near_0(call, tensors, mean, **options):
+    """Above 1/2 plain PyTorch loses everything, so the bound is its error on the mirror image, `1 - phi`."""
+    grad, mirrored = torch.randn_like(tensors[0]), [tensors[0], tensors[1] * (-1 if mean > 0 else 1), *tensors[2:]]
+    errors, plain = _errors(call, tensors, grad, **options), _errors(definition, mirrored, grad, **options)
+    rounding = torch.finfo(grad.dtype).eps / 4 + 16 * torch.finfo(torch.float32).eps
+    assert (errors <= 2 * plain + rounding).all(), (errors, plain)
+
+
+@every_aggregate
+@pytest.mark.parametrize("mean", [-9, -6, 6, 9])
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
+def test_gradients_where_phi_is_near_0_or_1(native, dtype, mean, aggregate):
+    tensors = _around(native._replace(dtype=dtype), mean, 1, aggregate)
+    _hold_to_the_definition_near_0(fused, tensors, mean, pattern=Causal(), aggregate=aggregate)
+
+
+@pytest.mark.parametrize(("aggregate", "mean"), [("softmax", -7), ("softmax", 7), ("dilation", -7), ("erosion", 7)])
+def test_the_embedding_kernels_where_phi_is_near_0_or_1(device, monkeypatch, aggregate, mean):
+    monkeypatch.setattr(helpers, "_DEVICE", device)
+    tensors = _around(Target(None, device, torch.float16), mean, 1, aggregate)
+    _hold_to_the_definition_near_0(fused, tensors, mean, pattern=None, aggregate=aggregate)
+
+
+@pytest.mark.parametrize("aggregate", AGGREGATES[:2])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.thorough)])
+def test_compiled_gradients_where_phi_is_near_0(native, backend, aggregate):
+    torch.compiler.reset()
+    tensors = _around(native._replace(dtype=torch.bfloat16), -7, 1, aggregate)
+    call = torch.compile(fused, fullgraph=True, backend=backend)
+    _hold_to_the_definition_near_0(call, tensors, -7, pattern=None, aggregate=aggregate)
+
+
+@every_aggregate
+def test_padding_and_small_gates_where_phi_is_near_0(native, aggregate):
+    tensors, ints = _around(native._replace(dtype=torch.bfloat16), -7, 1, aggregate), Data(native.device).ints
+    tensors[2][:, ::2] *= torch.tensor([0, 1e-20, 0.01, -1] * 2, device=native.device)
+    _hold_to_the_definition_near_0(fused, tensors, -7, pattern=Lengths(ints(9, 20), ints(9, 20)), aggregate=aggregate)
+
+
+@every_aggregate
+def test_gradients_where_phi_is_near_one_half(native, aggregate):
+    """Here a formula in `phi` would lose what one in `2 * phi - 1` keeps."""
+    tensors = _around(native._replace(dtype=torch.bfloat16), 0, 0.02, aggregate)
+    assert _errors(fused, tensors, torch.randn_like(tensors[0]), pattern=None, aggregate=aggregate)[:6].max() <= 0.006
 
 
 @pytest.mark.parametrize("trained", range(5), ids=["x", "w_phi", "gate_q", "gate_k", "w_v"])
@@ -165,10 +240,10 @@ def test_the_embedding_kernels_save_and_track_only_what_is_needed(device, monkey
     def step(serves):
         monkeypatch.setattr(helpers, "_DEVICE", serves)
         leaves = [tensor.clone().requires_grad_(place == trained) for place, tensor in enumerate(tensors)]
-        outputs = heads_of(*leaves, "sigmoid")
+        outputs = _scores_and_values(*leaves)
         if trained not in (1, 4):
             leaves[0].detach().zero_()
-        loss = sum(each.square().sum() for each in outputs)
+        loss = sum(each.sin().sum() for each in outputs)
         return [each.requires_grad for each in outputs], torch.autograd.grad(loss, leaves[trained])
 
     tensors = [torch.randn(shape, device=device) for shape in ((2, 5, 6), (6, 8), (2, 4), (2, 4), (6, 6))]
@@ -180,8 +255,8 @@ def test_the_embedding_kernels_save_and_track_only_what_is_needed(device, monkey
 def test_the_embedding_kernels_take_batched_gradients(device, monkeypatch, trained):
     def rows(serves):
         monkeypatch.setattr(helpers, "_DEVICE", serves)
-        outputs = heads_of(*tensors, "sigmoid")
-        out = outputs[0].flatten(-2) + outputs[2].flatten(-2)
+        scores, values = _scores_and_values(*tensors)
+        out = (scores[..., :3] + values).flatten(-2)
         return torch.vmap(lambda grad: torch.autograd.grad(out, tensors[trained], grad, retain_graph=True))(grads)
 
     tensors = [torch.randn(shape, device=device) for shape in ((2, 5, 6), (6, 6), (2, 3), (2, 3), (6, 6))]
@@ -190,18 +265,24 @@ def test_the_embedding_kernels_take_batched_gradients(device, monkeypatch, train
     torch.testing.assert_close(rows(device), rows("meta"), atol=1e-4, rtol=1e-4)
 
 
-def test_the_embedding_kernels_leave_second_derivatives_to_pytorch(device, monkeypatch):
-    def second(x, w_phi, gate, w_v):
-        loss = sum(each.square().sum() for each in heads_of(x, w_phi, gate, gate, w_v, "sigmoid"))
-        firsts = torch.autograd.grad(loss, (x, gate), create_graph=True)
-        return torch.autograd.grad(sum(each.square().sum() for each in firsts), (x, w_phi, gate))
+@pytest.mark.parametrize("has_kernels", [False, True])
+def test_the_embedding_has_second_and_forward_derivatives(device, monkeypatch, has_kernels):
+    def embedded(*tensors):
+        query, key, value = heads_of(*tensors, "sigmoid", has_baseline=False)
+        weights = (torch.einsum("bihc,bjhc->bhij", query, key) / 2).softmax(-1)
+        return torch.einsum("bhij,bjhd->bihd", weights, value).flatten(-2)
 
-    shapes = (2, 5, 6), (6, 8), (2, 4), (6, 6)
-    tensors = [torch.randn(shape, device=device, requires_grad=len(set(shape)) > 1) for shape in shapes]
-    monkeypatch.setattr(helpers, "_DEVICE", "meta")
-    want = second(*tensors)
-    monkeypatch.setattr(helpers, "_DEVICE", device)
-    torch.testing.assert_close(second(*tensors), want, atol=1e-3, rtol=1e-4)
+    def derivatives(call):
+        firsts = torch.autograd.grad(call(*tensors).square().sum(), tensors, create_graph=True)
+        seconds = torch.autograd.grad(sum(each.square().sum() for each in firsts), tensors)
+        return seconds, torch.func.jvp(call, tensors, tensors)
+
+    tensors = operands(Target(None, device, torch.float32), (5,), aggregate="softmax", dim=6, cube_dim=4)
+    tensors[2][:, 0] = 0.01
+    tensors = tuple(tensor.requires_grad_() for tensor in tensors)
+    monkeypatch.setattr(helpers, "_DEVICE", device if has_kernels else "meta")
+    want = derivatives(functools.partial(definition, pattern=None, aggregate="softmax"))
+    torch.testing.assert_close(derivatives(embedded), want, atol=1e-3, rtol=1e-4)
 
 
 @every_aggregate

@@ -1,7 +1,7 @@
 """Running soft dilation and erosion. Calls have been validated.
 
 A backend has `forward` and `backward`. They take a problem that is not empty and has no grouped heads, and inputs whose
-padding is zeros. A score is `scale * q·k + shift[head]`.
+padding is zeros. A score is `scale * q·k + shift`, where the shift is a head's or a query's.
 """
 
 from __future__ import annotations
@@ -24,7 +24,7 @@ def _without_padding(inputs: Inputs) -> Inputs:
 
 
 def _heat(shift: Tensor, tau: Tensor, erodes: bool) -> Heat:
-    return Heat(shift.contiguous(), tau.contiguous(), -1.0 if erodes else 1.0)
+    return Heat(shift, tau.contiguous(), -1.0 if erodes else 1.0)
 
 
 def empty_outputs(query: Tensor, value: Tensor) -> Dilated:
@@ -48,4 +48,4 @@ def backward(
         return tuple(tensor.new_zeros(tensor.shape) for tensor in (*inputs[:3], shift, tau))
     heat, saved = _heat(shift, tau, erodes), (rise.contiguous(), peak.contiguous())
     sums: Sums = family.serve(problem, "backward", _without_padding(inputs), heat, *saved, grad)
-    return *sums[:3], sums.per_head[0] * heat.sign, sums.per_head[1] / tau * -heat.sign
+    return *sums[:3], sums.shift.sum_to_size(shift.shape) * heat.sign, sums.moment / tau * -heat.sign

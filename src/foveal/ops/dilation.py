@@ -34,16 +34,20 @@ def check_tau_values(tau: Tensor) -> None:
         raise ValueError(f"tau must be positive, from {TAUS[0]} to {TAUS[1]}, got {tau.tolist()}")
 
 
-def _problem(inputs: Inputs, pattern: tuple[Any, ...], scale: float, **per_head: Tensor) -> tuple[Problem, Inputs]:
+def _problem(
+    inputs: Inputs, pattern: tuple[Any, ...], scale: float, shift: Tensor, tau: Tensor
+) -> tuple[Problem, Inputs]:
     """Validates again, since an exported program reaches the operator without the public function."""
     problem, inputs = checked_problem(inputs, pattern, scale, None)
     if problem.shapes[0] != problem.shapes[1]:
         raise ValueError(f"key must have query's shape {problem.shapes[0]}, got {problem.shapes[1]}")
-    wanted = (problem.heads,), lse_dtype(problem.dtype), problem.device
-    for name, tensor in per_head.items():
+    per_head = (problem.heads,)
+    per_row = per_head if shift.ndim == 1 else tuple(inputs.query.shape[:-1])
+    for name, tensor, shape in ("shift", shift, per_row), ("tau", tau, per_head):
+        wanted = shape, lse_dtype(problem.dtype), problem.device
         if (found := (tuple(tensor.shape), tensor.dtype, tensor.device)) != wanted:
             raise ValueError(f"{name} must have the shape, dtype and device {wanted}, got {found}")
-    check_tau_values(per_head["tau"])
+    check_tau_values(tau)
     return problem, inputs
 
 
@@ -61,7 +65,7 @@ def dilation(
     erodes: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
     """A `Dilated`."""
-    problem, inputs = _problem(Inputs(query, key, value), (kind, numbers, tensors), scale, shift=shift, tau=tau)
+    problem, inputs = _problem(Inputs(query, key, value), (kind, numbers, tensors), scale, shift, tau)
     return backends.forward(problem, inputs, shift, tau, erodes)[:]
 
 
@@ -86,7 +90,7 @@ def dilation_backward(
     scale: float,
     erodes: bool,
 ) -> list[Tensor]:
-    problem, inputs = _problem(Inputs(query, key, value), (kind, numbers, tensors), scale, shift=shift, tau=tau)
+    problem, inputs = _problem(Inputs(query, key, value), (kind, numbers, tensors), scale, shift, tau)
     return list(backends.backward(problem, inputs, shift, tau, rise, peak, grad, erodes))
 
 
@@ -98,7 +102,10 @@ def _(*arguments: Any) -> list[Tensor]:
 def dilate(
     query: Tensor, key: Tensor, value: Tensor, shift: Tensor, tau: Tensor, pattern: Pattern, scale: float, erodes: bool
 ) -> Tensor:
-    """The output of a validated call, whose scores are `scale * q·k + shift[head]`. Wide values run in slices."""
+    """The output of a validated call, whose scores are `scale * q·k + shift`. Wide values run in slices.
+
+    `shift` has a number for each head, or for each query and head.
+    """
     if value.shape[-1] > WIDEST:
         parts = [dilate(query, key, part, shift, tau, pattern, scale, erodes) for part in value.split(WIDEST, -1)]
         return torch.cat(parts, -1)

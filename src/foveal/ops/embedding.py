@@ -1,4 +1,17 @@
-"""Morphological attention's queries, keys and values, from the tokens."""
+"""Morphological attention's queries, keys and values, from the tokens.
+
+With `t = 2 * phi - 1` and the gates' product `w`, the query is `w * t`, the key is `t`, and a score is
+`scale / 2 * (query_i · key_j - baseline_i)`. A *baseline* is `sum_c w_c`, plus what rounding added to the token's
+product with itself: where `phi` is near 0 or 1 the two terms nearly cancel, and similar tokens are rounded alike.
+
+Where `t` varies little, the chain rule gives `w` a gradient that is mostly rounding. Backward takes two other steps:
+
+1. It goes through the keys, as `sum_j (t_j * by_key_j / w + by_baseline_j)`. The queries' gradients are made of rounded
+   keys, which have lost their differences. A gate too small to divide by multiplies the key instead of the query.
+2. It measures `t` from its mean, weighted by the sizes of those gradients. Any point gives the same sum, since adding a
+   vector to every key, and its product with the query to each baseline, changes no score. Unlike a mean that is taken
+   in forward, this lets no token affect another's output.
+"""
 
 from __future__ import annotations
 
@@ -7,11 +20,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
 from ..backends import helpers
+from ..planning.embedding import NEAR_CUBE, SMALL_GATE
 from ..planning.problem import lse_dtype
 from .autograd import is_plain
-from .primitives import Derivatives, added
+from .primitives import added
 
 PROJECTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": lambda z: torch.tanh(z / 2),
@@ -19,90 +34,148 @@ PROJECTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "identity": lambda z: z * 2 - 1,
 }
 """Each as `2 * phi - 1`."""
+_WIDEST_CUBE = 4096
+"""A program of the kernels holds a head's whole embedding."""
 
 
 def heads_of(
-    x: Tensor, w_phi: Tensor, gate_q: Tensor, gate_k: Tensor, w_v: Tensor, projection: str
+    x: Tensor, w_phi: Tensor, gate_q: Tensor, gate_k: Tensor, w_v: Tensor, projection: str, has_baseline: bool = True
 ) -> tuple[Tensor, ...]:
-    """Query, key, value and the gates' product, of which a score is `scale / 2 * (query · key - sum_c gate_c)`.
+    """Query, key, value and, if asked for, the `[batch, *tokens, heads, 1]` baselines in the dtype of sums.
 
-    The key is the centred embedding, and the query that times the product, which has the dtype of sums.
+    The gates' gradients are right only if query, key and baseline are used through the scores alone, and their second
+    derivatives only without baselines, which a softmax's output does not need.
     """
-    tensors = x, w_phi, gate_q, gate_k, w_v
-    if not (is_plain(*tensors) and helpers.can_serve("embedding", x) and w_phi.numel()):
-        return _composed(*tensors, projection)
+    tensors, options = (x, w_phi, gate_q, gate_k, w_v), (projection, has_baseline)
+    if not (is_plain(*tensors) and helpers.can_serve("embedding", x) and 0 < gate_q.shape[1] <= _WIDEST_CUBE):
+        return _composed(*tensors, *options)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return _Fused.apply(projection, *tensors)[:4]
-    return _fused(*tensors, projection)[:4]
+        return _Fused.apply(options, *tensors)[2:]
+    return _fused(*tensors, *options)[2:]
 
 
-def _embedded(projected: Tensor, gate: Tensor, projection: str) -> tuple[Tensor, Tensor]:
-    centred = PROJECTIONS[projection](projected.to(gate.dtype))
-    return (centred * gate).to(projected.dtype), centred.to(projected.dtype)
+def _factors(gate: Tensor) -> tuple[Tensor, Tensor]:
+    """The query's and the key's, whose product is the gate. Only the key's has a derivative."""
+    of_query = torch.where(gate.abs() >= SMALL_GATE, gate.detach(), 1)
+    return of_query, gate / of_query
+
+
+def _embedded(projected: Tensor, gate: Tensor, projection: str, has_baseline: bool) -> tuple[Tensor, ...]:
+    centred, (of_query, of_key) = PROJECTIONS[projection](projected.to(gate.dtype)), _factors(gate)
+    query, key = (centred * of_query).to(projected.dtype), (centred * of_key).to(projected.dtype)
+    if not has_baseline:
+        return query, key
+    rounding = query.to(gate.dtype) * key - centred * gate * centred
+    return query, key, (gate + rounding.detach().where(centred.abs() < NEAR_CUBE, 0)).sum(-1, keepdim=True)
+
+
+def _sides(z: Tensor, projection: str) -> tuple[Tensor, Tensor, Tensor | int]:
+    """`phi`, `1 - phi` and the derivative of `2 * phi - 1`, none of them by a difference that loses digits."""
+    if projection == "sigmoid":
+        phi, rest = z.sigmoid(), (-z).sigmoid()
+        return phi, rest, 2 * phi * rest
+    if projection == "hardtanh":
+        centred = PROJECTIONS[projection](z)
+        return (1 + centred) / 2, (1 - centred) / 2, z.abs() < 1
+    return z, 1 - z, 2
+
+
+def _embedded_backward(projected: Tensor, gate: Tensor, projection: str, *incoming: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of the projection and the gate, from those of query, key and any baseline."""
+    (phi, rest, slope), (of_query, of_key) = _sides(projected.to(gate.dtype), projection), _factors(gate)
+    by_projected = (incoming[0] * of_query + incoming[1] * of_key) * slope
+    by_key, by_baseline = incoming[1] / of_query, sum(incoming[2:])
+    sizes = by_key.abs() + abs(by_baseline)
+    terms = 2 * phi * (by_baseline + by_key), 2 * rest * (by_baseline - by_key), phi * sizes, sizes
+    from_0, from_1, weighted, weight = [term.flatten(0, -3).sum(0) for term in terms]
+    by_gate = _gate_gradient(from_0, from_1, weighted, weight + 1e-30)  # There may be no tokens.
+    return by_projected.to(projected.dtype), by_gate
+
+
+def _gate_gradient(from_0: Tensor, from_1: Tensor, weighted: Tensor, weight: Tensor) -> Tensor:
+    """From its values with `phi` measured from 0 and from 1, and the two sums of the weighted mean of `phi`.
+
+    The identity's mean may lie outside the two, where extrapolating would multiply their rounding.
+    """
+    return torch.lerp(from_0, from_1, (weighted / weight).detach().clamp(0, 1))
+
+
+class _Embedded(torch.autograd.Function):
+    generate_vmap_rule = True
+
+    @staticmethod
+    def forward(projected: Tensor, gate: Tensor, projection: str, has_baseline: bool) -> tuple[Tensor, ...]:
+        return _embedded(projected, gate, projection, has_baseline)
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
+        ctx.save_for_backward(*inputs[:2])
+        ctx.projection = inputs[2]
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        projected, gate = ctx.saved_tensors
+        return *_embedded_backward(projected, gate, ctx.projection, *incoming), None, None
 
 
 def _composed(
-    x: Tensor, w_phi: Tensor, gate_q: Tensor, gate_k: Tensor, w_v: Tensor, projection: str
+    x: Tensor, w_phi: Tensor, gate_q: Tensor, gate_k: Tensor, w_v: Tensor, *options: Any
 ) -> tuple[Tensor, ...]:
     """In PyTorch's operations, which every device and transform can take, and which a compiler fuses itself."""
     heads, gate = gate_q.shape[0], gate_q.to(lse_dtype(x.dtype)) * gate_k
-    query, key = _embedded((x @ w_phi).unflatten(-1, gate.shape), gate, projection)
-    return query, key, (x @ w_v).unflatten(-1, (heads, x.shape[-1] // heads)), gate
+    embed = _embedded if forward_ad._current_level >= 0 else _Embedded.apply  # Dynamo refuses a function with a `jvp`.
+    query, key, *baseline = embed((x @ w_phi).unflatten(-1, gate.shape), gate, *options)
+    return query, key, (x @ w_v).unflatten(-1, (heads, x.shape[-1] // heads)), *baseline
 
 
-def _fused(
-    x: Tensor, w_phi: Tensor, gate_q: Tensor, gate_k: Tensor, w_v: Tensor, projection: str
-) -> tuple[Tensor, ...]:
-    """Also the projection that is embedded."""
+def _fused(x: Tensor, w_phi: Tensor, gate_q: Tensor, gate_k: Tensor, w_v: Tensor, *options: Any) -> tuple[Tensor, ...]:
+    """The projection and the gate, and then the results of `heads_of`."""
     rows, gate = x.flatten(0, -2), gate_q.float() * gate_k
     shape = *x.shape[:-1], gate.shape[0], -1
-    arguments = torch.mm(rows, w_phi).view(shape), gate, projection
-    query, key = helpers.run("embedding", "forward", x, *arguments) or _embedded(*arguments)
-    return query, key, torch.mm(rows, w_v).view(shape), gate, arguments[0]
+    arguments = torch.mm(rows, w_phi).view(shape), gate, *options
+    query, key, *baseline = helpers.run("embedding", "forward", x, *arguments) or _embedded(*arguments)
+    return *arguments[:2], query, key, torch.mm(rows, w_v).view(shape), *baseline
 
 
 class _Fused(torch.autograd.Function):
     """One node for it all: those of its dozen operations would take the host longer than the GPU takes.
 
-    It saves, and tracks, no more than those would. The projection is a result so that second derivatives reach it.
+    It saves, and tracks, no more than those would. The projection and the gate are results so that second derivatives
+    reach them.
     """
 
     @staticmethod
-    def forward(ctx: Any, projection: str, *tensors: Tensor) -> tuple[Tensor, ...]:
-        results = _fused(*tensors, projection)  # type: ignore[call-arg, arg-type]
+    def forward(ctx: Any, options: tuple[str, bool], *tensors: Tensor) -> tuple[Tensor, ...]:
+        results = _fused(*tensors, *options)  # type: ignore[arg-type]
         x, w_phi, gate_q, gate_k, w_v = ctx.needs_input_grad[1:]
-        needed = w_phi or w_v, x, gate_k, gate_q, x
-        tracked = x or w_phi or gate_q or gate_k, x or w_phi, x or w_v, gate_q or gate_k, x or w_phi
-        ctx.save_for_backward(*[t if need else None for t, need in zip(tensors, needed, strict=True)], *results[3:])
-        ctx.mark_non_differentiable(*[t for t, is_tracked in zip(results, tracked, strict=True) if not is_tracked])
+        needed, embeds = (w_phi or w_v, x, gate_k, gate_q, x), x or w_phi or gate_q or gate_k
+        tracked = x or w_phi, gate_q or gate_k, x or w_phi, embeds, x or w_v, gate_q or gate_k
+        ctx.save_for_backward(*[t if need else None for t, need in zip(tensors, needed, strict=True)], *results[:2])
+        ctx.mark_non_differentiable(*[t for t, is_tracked in zip(results, tracked, strict=False) if not is_tracked])
         ctx.set_materialize_grads(False)
-        ctx.projection, ctx.shape = projection, tensors[0].shape
+        ctx.projection, ctx.shape = options[0], tensors[0].shape
         return results
 
     @staticmethod
     def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
-        *tensors, gate, projected = ctx.saved_tensors
-        by_query, by_key, by_value, by_gate, by_projected = incoming
+        *tensors, projected, gate = ctx.saved_tensors
+        by_projected, by_gate, by_query, by_key, by_value, *by_baseline = incoming
         with torch._C._DisableAutocast():
             if by_query is not None or by_key is not None:
-                grads = _unembedded(projected, gate, ctx.projection, by_query, by_key)
+                given = [torch.zeros_like(projected) if grad is None else grad for grad in (by_query, by_key)]
+                given += [grad for grad in by_baseline if grad is not None]
+                grads = _fused_backward(projected, gate, ctx.projection, *given)
                 by_projected, by_gate = added(by_projected, grads[0]), added(by_gate, grads[1])
             return None, *_back_to_inputs(tensors, ctx.shape, ctx.needs_input_grad[1:], by_projected, by_gate, by_value)
 
 
-def _unembedded(projected: Tensor, gate: Tensor, projection: str, *incoming: Tensor | None) -> Derivatives:
-    """The gradients of the projection and the gate, from those of query and key."""
-    grads, is_recorded = [torch.zeros_like(projected) if g is None else g for g in incoming], torch.is_grad_enabled()
-    if not is_recorded and is_plain(*grads):
-        fused = helpers.run("embedding", "backward", projected, projected, gate, projection, *grads)
+def _fused_backward(projected: Tensor, gate: Tensor, projection: str, *incoming: Tensor) -> tuple[Tensor, Tensor]:
+    """As `_embedded_backward`, by the kernel unless this pass is itself recorded or transformed."""
+    if not torch.is_grad_enabled() and is_plain(*incoming):
+        fused = helpers.run("embedding", "backward", projected, projected, gate, projection, *incoming)
         if fused is not None:
-            return fused[0], fused[1].sum(0)
-    with torch.enable_grad():
-        leaves = projected.view_as(projected), gate.view_as(gate)
-        count, tracked = 1 + projected.requires_grad, [leaf for leaf in leaves if leaf.requires_grad]
-        results = _embedded(*leaves, projection)[:count]  # The gate does not reach the key.
-        found = iter(torch.autograd.grad(results, tracked, grads[:count], create_graph=is_recorded))
-    return tuple(next(found) if leaf.requires_grad else None for leaf in leaves)
+            return fused[0], _gate_gradient(*fused[1].sum(1))
+    return _embedded_backward(projected, gate, projection, *incoming)
 
 
 def _back_to_inputs(

@@ -63,11 +63,13 @@ def morphological_attention(
     tau = _checked_tau(tau, x, heads)
     pattern = _pattern_for(x, heads, pattern)
 
-    query, key, value, gate = heads_of(without_padding(x, pattern), w_phi, gate_q, gate_k, w_v, projection)
+    tensors = without_padding(x, pattern), w_phi, gate_q, gate_k, w_v
     if aggregate == "softmax":
+        query, key, value = heads_of(*tensors, projection, has_baseline=False)
         return attend_checked(query, key, value, pattern, scale / 2, None, None)[0].flatten(-2)
-    taus = tau.to(wide).expand(heads) if isinstance(tau, Tensor) else gate.new_ones(heads) * tau
-    shift = gate.sum(-1) * (-scale / 2)
+    query, key, value, baseline = heads_of(*tensors, projection)
+    taus = tau.to(wide).expand(heads) if isinstance(tau, Tensor) else baseline.new_ones(heads) * tau
+    shift = baseline.squeeze(-1) * (-scale / 2)
     return dilate(query, key, value, shift, taus, pattern, scale / 2, aggregate == "erosion").flatten(-2)
 
 

@@ -21,8 +21,9 @@ The key with a row's peak then adds at least 2**-40 to each of its sums, and a t
 
 class Heat(NamedTuple):
     shift: Tensor
+    """`[heads]` or `[batch, *tokens, heads]`, in the dtype of sums."""
     tau: Tensor
-    """Both `[heads]`, contiguous and in the dtype of sums."""
+    """`[heads]`, contiguous and in that dtype."""
     sign: float
 
 
@@ -42,6 +43,8 @@ class Sums(NamedTuple):
     query: Tensor
     key: Tensor
     value: Tensor
-    per_head: Tensor
-    """`[2, heads]`: over all rows that see something and all channels, the sum of the incoming gradient `g`, and that
-    of `g * sum_j p_ijc * (s_ij + v_jc - peak_i - rise_ic)`, where `p` are the weights."""
+    shift: Tensor
+    """`[batch, *tokens, heads]`: the incoming gradient `g` summed over the channels, or 0 if the row sees nothing."""
+    moment: Tensor
+    """`[heads]`: over all rows that see something and all channels, the sum of
+    `g * sum_j p_ijc * (s_ij + v_jc - peak_i - rise_ic)`, where `p` are the weights."""

@@ -69,11 +69,13 @@ def _rise(tiles: _Tiles) -> Tensor:
 
 def forward(problem: Problem, inputs: Inputs, heat: Heat, outputs: Dilated) -> None:
     targets = flat(outputs.out), flat(outputs.rise), flat(outputs.peak[..., None])
+    shifts = flat(heat.shift.expand_as(outputs.peak)[..., None])
     with without_autocast(problem.device):
         for tiles in _tiles(problem, inputs, heat):
             step, blind = tiles.step, tiles.peak == -torch.inf
             rise = _rise(tiles).masked_fill_(blind, 0)
-            out = (rise + (tiles.peak + heat.shift[step.heads, None, None])).mul_(heat.sign).masked_fill_(blind, 0)
+            shift = step.batch.rows.gather(shifts[step.queries], rise.dtype)
+            out = (rise + (tiles.peak + shift)).mul_(heat.sign).masked_fill_(blind, 0)
             for target, values in zip(targets, (out, rise, tiles.peak), strict=True):
                 step.batch.rows.write(target[step.queries], values)
 
@@ -88,7 +90,7 @@ def _finite(gaps: Tensor) -> Tensor:
 
 
 def _warm_gradients(tiles: _Tiles, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Those of the scores and the signed values, and the second of `Sums.per_head`."""
+    """Those of the scores and the signed values, and `Sums.moment`."""
     weights, powers = tiles.factors()
     totals = weights @ powers
     shares = grad / totals
@@ -109,7 +111,7 @@ def _cold_gradients(tiles: _Tiles, grad: Tensor) -> tuple[Tensor, Tensor, Tensor
 
 
 def backward(problem: Problem, inputs: Inputs, heat: Heat, rise: Tensor, peak: Tensor, grad: Tensor) -> Sums:
-    totals, per_head = Totals(inputs, Wanted(True, True, True)), heat.tau.new_zeros(2, problem.heads)
+    totals, moments = Totals(inputs, Wanted(True, True, True)), heat.tau.new_zeros(problem.heads)
     grads = flat(grad)
     with without_autocast(problem.device):
         for tiles in _tiles(problem, inputs, heat):
@@ -117,5 +119,6 @@ def backward(problem: Problem, inputs: Inputs, heat: Heat, rise: Tensor, peak: T
             incoming = step.batch.rows.gather(grads[step.queries], rise.dtype).masked_fill(tiles.peak == -torch.inf, 0)
             by_score, by_value, moment = (_warm_gradients if tiles.is_warm else _cold_gradients)(tiles, incoming)
             totals.add(step, *through_logits(tiles.query, tiles.key, by_score, problem.scale * heat.sign), by_value)
-            per_head[:, step.heads] += torch.stack([_per_head(incoming), moment])
-    return Sums(*totals.result()[:3], per_head)  # type: ignore[arg-type]
+            moments[step.heads] += moment
+    by_shift = grad.sum(-1, dtype=peak.dtype).masked_fill_(peak == -torch.inf, 0).contiguous()
+    return Sums(*totals.result()[:3], by_shift, moments)  # type: ignore[arg-type]

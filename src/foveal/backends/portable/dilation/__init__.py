@@ -57,14 +57,15 @@ def _run(
     _KERNELS[which].launch_all(launches.stream, calls)
 
 
-def _heads(heat: Heat, reach: Tensor) -> Heads:
-    return Heads(heat.tau, reach, heat.shift, heat.sign)  # type: ignore[call-arg]
+def _heads(problem: Problem, heat: Heat, reach: Tensor) -> Heads:
+    shifts = heat.shift.expand(problem.shapes[0][:-1]).contiguous()
+    return Heads(heat.tau, reach, shifts, heat.sign)  # type: ignore[call-arg]
 
 
 def forward(problem: Problem, inputs: Inputs, heat: Heat, outputs: Dilated) -> None:
     query, key, value = inputs[:3]
     powers, reach = powers_of(value, heat, _uses_tf32(problem))
-    peaks, heads = per_row(outputs.peak, problem.geometry.row_shape), _heads(heat, reach)
+    peaks, heads = per_row(outputs.peak, problem.geometry.row_shape), _heads(problem, heat, reach)
     _run(problem, inputs, "forward", (query, outputs.out, outputs.rise), (key, powers, value), peaks, heads)
 
 
@@ -72,11 +73,9 @@ def backward(problem: Problem, inputs: Inputs, heat: Heat, rise: Tensor, peak: T
     query, key, value = inputs[:3]
     powers, reach = powers_of(value, heat, _uses_tf32(problem))
     dq, dk, dv, shares = (tensor.new_empty(tensor.shape) for tensor in (query, key, value, powers))
-    rows, heads = peak.numel(), _heads(heat, reach)
+    rows, heads = peak.numel(), _heads(problem, heat, reach)
     terms = peak.new_empty((3, rows + -rows % 4))[:, :rows].unflatten(1, peak.shape)  # Each starts on 16 bytes.
     numbers = tuple(per_row(tensor, problem.geometry.row_shape) for tensor in (peak, *terms))
     _run(problem, inputs, "queries", (query, dq, grad, rise, shares), (key, powers, value), numbers[:3], heads)
     _run(problem, inputs, "keys", (key, powers, value, dk, dv), (query, shares, grad, rise), numbers[::3], heads)
-    sums = terms.view(3, -1, problem.heads).sum(1)
-    sums[1] += sums[2]
-    return Sums(dq, dk, dv, sums[:2])
+    return Sums(dq, dk, dv, terms[0], terms[1:].view(2, -1, problem.heads).sum((0, 1)))

@@ -10,6 +10,7 @@ import triton
 import triton.language as tl
 
 from ....planning import dilation
+from ...gpu.operands import Operand
 from ...gpu.resident import Walk
 from ...gpu.softmax import LOG2_E
 from ...gpu.walk import locate
@@ -22,11 +23,11 @@ _WARM, _LOWEST, _LN_2 = tl.constexpr(dilation.WARM), tl.constexpr(-3.4e38), tl.c
 
 
 class Heads(NamedTuple):
-    """Vectors with a number for each."""
+    """Vectors with a number for each, and the queries' shifts, which lie as their peaks do."""
 
     tau: tl.tensor
     reach: tl.tensor
-    shift: tl.tensor
+    shifts: tl.tensor
     sign: float
 
     may_be_misaligned = True  # type: ignore[misc]
@@ -37,8 +38,8 @@ class Head(NamedTuple):
     """NaN if it is not positive, which the host cannot check without waiting."""
     rate: tl.tensor
     """Its reciprocal, in base 2."""
-    shift: tl.tensor
-    """A cold head adds it before the values. Scores that it brings near 0 then round none of their digits away."""
+    shifts: tl.tensor
+    """A cold head adds them before the values. Scores that they bring near 0 then round none of their digits away."""
     sign: tl.tensor
     is_warm: tl.tensor
 
@@ -48,7 +49,13 @@ def own_head(heads: Heads, walk: Walk, gather: Gather, B: tl.constexpr) -> Head:
     head = tl.program_id(0) % gather.step if B.gathered else locate(walk, tl.program_id(0))[2]
     tau = tl.load(heads.tau + head)
     tau = tl.where(tau > 0, tau, float("nan"))  # As a global, Triton would find it changed at every launch.
-    return Head(tau, LOG2_E / tau, tl.load(heads.shift + head), heads.sign, tl.load(heads.reach + head) <= _WARM)
+    return Head(tau, LOG2_E / tau, heads.shifts, heads.sign, tl.load(heads.reach + head) <= _WARM)
+
+
+@triton.jit
+def shifts_of(own: Head, peaks: Operand) -> Operand:
+    """With the peaks' own strides, so that the two share the registers of their offsets."""
+    return Operand(own.shifts, peaks.strides)
 
 
 @triton.jit

@@ -6,16 +6,18 @@ import triton.language as tl
 from ...gpu.operands import Operand
 from ...gpu.resident import Walk
 from ...gpu.softmax import Scale
-from ..boxes import Box, Frame, load_columns, load_rows, store_per_row, store_rows
+from ..boxes import Box, Frame, load_columns, load_per_row, load_rows, store_per_row, store_rows
 from ..channels import column_channels, load_channel
 from ..pairs import hoist_shift
 from ..walking import Gather, walk_tiles
-from .common import NOTHING, Heads, as_factor, base_of, own_head, scaled_log, scored
+from .common import NOTHING, Heads, as_factor, base_of, own_head, scaled_log, scored, shifts_of
 
 
 @triton.jit
 def _hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, B: tl.constexpr) -> tuple:
-    return (load_rows(operands[0][0], frame, batch, head, B, False),)
+    """The queries and their shifts."""
+    shifts = load_per_row(shifts_of(operands[3], operands[2]), frame, batch, head)
+    return load_rows(operands[0][0], frame, batch, head, B, False), shifts
 
 
 @triton.jit
@@ -49,7 +51,7 @@ def _cold_step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.c
     own = fixed[0][3]
     scores, values = scored(fixed, frame, box, B, KIND)[0], column_channels(fixed[0][1][2], frame, box, B)
     box_sums, _, box_tops = _cold_zero(B)
-    shifted = scores + own.shift
+    shifted = scores + fixed[1][1][:, None]
     for channel in range(B.value_dim):
         terms = shifted + (load_channel(values, channel, B) * own.sign)[None, :]
         top = tl.max(terms, 1)
@@ -75,9 +77,9 @@ def _finish(
     sums, peak, own = state[0], state[1], operands[3]
     rise = scaled_log(sums, own, B)
     if len(state) == 3:
-        rise += state[2] - (peak + own.shift)[:, None]
+        rise += state[2] - (peak + rows[1])[:, None]
     blind = (peak == NOTHING)[:, None] & (sums == 0)  # A maximum drops NaN, but a sum keeps it.
-    out = (rise + (peak + own.shift)[:, None]) * own.sign
+    out = (rise + (peak + rows[1])[:, None]) * own.sign
     store_rows(tl.where(blind, 0.0, out), operands[0][1], frame, batch, head, B, True)
     store_rows(tl.where(blind, 0.0, rise), operands[0][2], frame, batch, head, B, True)
     store_per_row(peak, operands[2], frame, batch, head)

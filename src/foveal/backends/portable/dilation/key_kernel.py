@@ -9,7 +9,7 @@ from ..boxes import Box, Frame, load_columns, load_per_column, load_rows, store_
 from ..channels import column_channels, load_channel, row_channels
 from ..pairs import hoist_shift
 from ..walking import Gather, walk_tiles
-from .common import NOTHING, Heads, as_factor, base_of, own_head, scaled_log, scored
+from .common import NOTHING, Heads, as_factor, base_of, own_head, scaled_log, scored, shifts_of
 
 
 @triton.jit
@@ -46,8 +46,9 @@ def _cold_step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.c
     columns, values, own = fixed[0][1], fixed[1][1], fixed[0][3]
     scores, queries = scored(fixed, frame, box, B, KIND)
     incoming, rise = column_channels(columns[2], frame, box, B), column_channels(columns[3], frame, box, B)
-    peak = load_per_column(fixed[0][2][0], frame, box, B)
-    sees, base, shifted = peak != NOTHING, base_of(peak) + own.shift, scores + own.shift
+    peaks = fixed[0][2][0]
+    peak, shifts = load_per_column(peaks, frame, box, B), load_per_column(shifts_of(own, peaks), frame, box, B)
+    sees, base, shifted = peak != NOTHING, base_of(peak) + shifts, scores + shifts[None, :]
     incoming, grads, by_value = (incoming[0], incoming[1] & sees, incoming[2]), tl.zeros_like(scores), state[1]
     for channel in range(B.value_dim):
         terms = shifted + (load_channel(values, channel, B) * own.sign)[:, None]

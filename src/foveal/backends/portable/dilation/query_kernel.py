@@ -15,7 +15,7 @@ from ..boxes import Box, Frame, load_columns, load_per_row, load_rows, store_per
 from ..channels import column_channels, load_channel, row_channels
 from ..pairs import hoist_shift
 from ..walking import Gather, walk_tiles
-from .common import NOTHING, Heads, as_factor, base_of, finite, own_head, scored
+from .common import NOTHING, Heads, as_factor, base_of, finite, own_head, scored, shifts_of
 
 
 @triton.jit
@@ -61,13 +61,8 @@ def _cold_hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tens
         row_channels(operands[0][2], frame, batch, head, B),
         row_channels(operands[0][3], frame, batch, head, B),
     )
-    return (
-        queries,
-        tl.zeros([B.rows], tl.float32),
-        (grads[0], grads[1] & sees, grads[2]),
-        rise,
-        base + operands[3].shift,
-    )
+    shifts = load_per_row(shifts_of(operands[3], operands[2][0]), frame, batch, head)
+    return queries, tl.zeros([B.rows], tl.float32), (grads[0], grads[1] & sees, grads[2]), rise, base + shifts, shifts
 
 
 @triton.jit
@@ -75,7 +70,7 @@ def _cold_step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.c
     rows, own = fixed[1], fixed[0][3]
     scores, keys = scored(fixed, frame, box, B, KIND)
     values = column_channels(fixed[0][1][2], frame, box, B)
-    shifted, grads, moments = scores + own.shift, tl.zeros_like(scores), tl.zeros_like(scores)
+    shifted, grads, moments = scores + rows[5][:, None], tl.zeros_like(scores), tl.zeros_like(scores)
     for channel in range(B.value_dim):
         terms = shifted + (load_channel(values, channel, B) * own.sign)[None, :]
         gaps = terms - rows[4][:, None] - load_channel(rows[3], channel, B)[:, None]
@@ -112,7 +107,7 @@ def dilation_query_kernel(
     B: tl.constexpr,
 ) -> None:
     """`rows` are the query, its gradient, the incoming gradient, the rise and the shares; `columns` are as in
-    forward; `per_row` are the peaks, and the terms of both `Sums.per_head`."""
+    forward; `per_row` are the peaks, `Sums.shift` and the queries' part of the moments."""
     own = own_head(heads, walk, gather, B)
     operands = (rows, columns, per_row, own)
     if own.is_warm:
