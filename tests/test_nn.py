@@ -119,6 +119,18 @@ def test_initialisation_on_the_meta_device(dtype):
     assert module.rpb.abs().max() < 0.15
 
 
+@pytest.mark.parametrize("kind", [Packed, Lengths])
+def test_padding_reaches_no_gradient(device, kind):
+    ends = torch.tensor([0, 4, 9] if kind is Packed else [9], device=device)
+    module, x = Attention(8, 2, kind(ends, ends), device=device), torch.randn(1, 12, 8, device=device)
+    results = []
+    for padding in 0, torch.nan:
+        x[:, 9:] = padding
+        out = module(x)
+        results.append([out, *torch.autograd.grad(out.square().sum(), list(module.parameters()))])
+    torch.testing.assert_close(*results)
+
+
 def test_without_biases():
     module = Attention(8, 2, Neighborhood(3), qkv_bias=False)
     assert module.rpb is None

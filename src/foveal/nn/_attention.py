@@ -9,7 +9,7 @@ from ..ops.attention import attention
 from ..ops.checks import autocast, checked_pattern, checked_scale
 from ..ops.morphology import without_padding
 from ..ops.terms import checked_dropout, only_neighborhood
-from ..patterns import Lengths, Pattern, RelativeBias
+from ..patterns import Packed, Pattern, RelativeBias
 from ..patterns.checks import integer
 from ..patterns.joins import sequences_in
 from ._shared import check_tokens, checked_heads, described, factory, joined
@@ -106,12 +106,12 @@ class Attention(nn.Module):
         return self.proj(out.flatten(-2))
 
     def _without_padding(self, x: Tensor, pattern: Pattern) -> Tensor:
-        """With zeros for tokens past both `Lengths`, whose NaN would reach the gradient of `qkv`."""
-        lengths = sequences_in(pattern)
-        if not isinstance(lengths, Lengths) or lengths.query_lengths is None:
+        """With zeros for tokens past both `Lengths` or the last document, whose NaN would reach `qkv`'s gradient."""
+        sequences = sequences_in(pattern)
+        if sequences is None:
             return x
-        given = lengths.key_lengths, lengths.query_lengths
-        fit = [each.device == x.device and each.shape[0] == x.shape[0] for each in given]
+        is_packed = isinstance(sequences, Packed)
+        fit = [t.device == x.device and x.shape[0] == (1 if is_packed else t.shape[0]) for t in sequences._tensors()]
         return without_padding(x, pattern) if all(fit) else x  # `attention` refuses those that do not.
 
     def _projected(self, x: Tensor) -> Tensor:
