@@ -10,6 +10,7 @@ import pytest
 import torch
 from mask_cases import Data
 from morphology_reference import AGGREGATES, PROJECTIONS, compare, definition, fused, operands
+from stored_files import Program
 from targets import Target
 from unfused_reference import hold, results
 
@@ -221,6 +222,35 @@ def test_compiled_gradients_where_phi_is_near_0(native, backend, aggregate):
     _hold_to_the_definition_near_0(call, tensors, -7, pattern=None, aggregate=aggregate)
 
 
+@pytest.mark.parametrize(("aggregate", "strict"), [("softmax", True), ("dilation", False)])
+def test_exported_gradients_where_phi_is_near_0(native, aggregate, strict):
+    tensors = _around(native._replace(dtype=torch.bfloat16), -7, 1, aggregate)
+    program = Program(functools.partial(fused, aggregate=aggregate))
+    module = torch.export.export(program, tuple(tensors), strict=strict).module()
+    _hold_to_the_definition_near_0(lambda *t, **_: module(*t), tensors, -7, pattern=None, aggregate=aggregate)
+    transformed = torch.func.grad(lambda *t: module(*t).float().sum())(*tensors)
+    torch.testing.assert_close(
+        transformed, results(module, tensors, [torch.ones_like(tensors[0])])[1], atol=0.05, rtol=0.05
+    )
+
+
+@pytest.mark.parametrize(("aggregate", "mean"), [("softmax", -7), ("dilation", -7), ("erosion", 7)])
+def test_transformed_gradients_where_phi_is_near_0_or_1(native, aggregate, mean):
+    class Transformed(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, *tensors):
+            out, ctx.back = torch.func.vjp(functools.partial(fused, **options), *tensors)
+            return out.detach()
+
+        @staticmethod
+        def backward(ctx, grad):
+            return ctx.back(grad)
+
+    tensors, ends = _around(native._replace(dtype=torch.bfloat16), mean, 1, aggregate), Data(native.device).ints(9, 30)
+    options = {"pattern": Lengths(ends, ends), "aggregate": aggregate}
+    _hold_to_the_definition_near_0(lambda *t, **_: Transformed.apply(*t), tensors, mean, **options)
+
+
 @every_aggregate
 def test_padding_and_small_gates_where_phi_is_near_0(native, aggregate):
     tensors, ints = _around(native._replace(dtype=torch.bfloat16), -7, 1, aggregate), Data(native.device).ints
@@ -232,7 +262,8 @@ def test_padding_and_small_gates_where_phi_is_near_0(native, aggregate):
 def test_gradients_where_phi_is_near_one_half(native, aggregate):
     """Here a formula in `phi` would lose what one in `2 * phi - 1` keeps."""
     tensors = _around(native._replace(dtype=torch.bfloat16), 0, 0.02, aggregate)
-    assert _errors(fused, tensors, torch.randn_like(tensors[0]), pattern=None, aggregate=aggregate)[:6].max() <= 0.006
+    errors = _errors(fused, tensors, torch.randn_like(tensors[0]), pattern=None, aggregate=aggregate)
+    assert errors[:6].max() <= torch.finfo(torch.bfloat16).eps
 
 
 @pytest.mark.parametrize("trained", range(5), ids=["x", "w_phi", "gate_q", "gate_k", "w_v"])

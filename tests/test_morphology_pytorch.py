@@ -92,13 +92,15 @@ def test_any_one_gradient_and_checkpointing(native, aggregate, deterministic):
 
 
 @both_forms
-def test_gradients_per_sample(aggregate):
+@pytest.mark.parametrize("is_compiled", [False, True])
+def test_gradients_per_sample(aggregate, is_compiled):
     def loss(x, *others):
         return fused(x[None], *others, pattern=Causal(), aggregate=aggregate).square().sum()
 
     x, *others = operands(DOUBLE, (6,), aggregate=aggregate, batch=3)
     places = tuple(range(1 + len(others)))
-    got = torch.func.vmap(torch.func.grad(loss, places), (0, *[None] * len(others)))(x, *others)
+    call = torch.func.vmap(torch.func.grad(loss, places), (0, *[None] * len(others)))
+    got = (torch.compile(call, fullgraph=True, backend="aot_eager") if is_compiled else call)(x, *others)
     for entry, sample in enumerate(x):
         want = results(loss, [sample, *others], [torch.ones(())])[1:]
         torch.testing.assert_close([each[entry] for each in got], want)

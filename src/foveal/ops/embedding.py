@@ -26,6 +26,7 @@ from ..backends import helpers
 from ..planning.embedding import NEAR_CUBE, SMALL_GATE
 from ..planning.problem import lse_dtype
 from .autograd import is_plain
+from .operators import LIBRARY, NAMESPACE
 from .primitives import added
 
 PROJECTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -84,8 +85,8 @@ def _embedded_backward(projected: Tensor, gate: Tensor, projection: str, *incomi
     """The gradients of the projection and the gate, from those of query, key and any baseline."""
     (phi, rest, slope), (of_query, of_key) = _sides(projected.to(gate.dtype), projection), _factors(gate)
     by_projected = (incoming[0] * of_query + incoming[1] * of_key) * slope
-    by_key, by_baseline = incoming[1] / of_query, sum(incoming[2:])
-    sizes = by_key.abs() + abs(by_baseline)
+    by_key, by_baseline = incoming[1] / of_query, incoming[2] if incoming[2:] else gate.new_zeros(())
+    sizes = by_key.abs() + by_baseline.abs()
     terms = 2 * phi * (by_baseline + by_key), 2 * rest * (by_baseline - by_key), phi * sizes, sizes
     from_0, from_1, weighted, weight = [term.flatten(0, -3).sum(0) for term in terms]
     by_gate = _gate_gradient(from_0, from_1, weighted, weight + 1e-30)  # There may be no tokens.
@@ -101,16 +102,11 @@ def _gate_gradient(from_0: Tensor, from_1: Tensor, weighted: Tensor, weight: Ten
 
 
 class _Embedded(torch.autograd.Function):
-    generate_vmap_rule = True
-
     @staticmethod
-    def forward(projected: Tensor, gate: Tensor, projection: str, has_baseline: bool) -> tuple[Tensor, ...]:
+    def forward(ctx: Any, projected: Tensor, gate: Tensor, projection: str, has_baseline: bool) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(projected, gate)
+        ctx.projection = projection
         return _embedded(projected, gate, projection, has_baseline)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Any) -> None:
-        ctx.save_for_backward(*inputs[:2])
-        ctx.projection = inputs[2]
 
     @staticmethod
     def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
@@ -118,12 +114,41 @@ class _Embedded(torch.autograd.Function):
         return *_embedded_backward(projected, gate, ctx.projection, *incoming), None, None
 
 
+def _is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _embedded_for_transforms(projected: Tensor, gate: Tensor, projection: str, has_baseline: bool) -> list[Tensor]:
+    """`_embedded` for `torch.func` and forward mode, which cannot take an autograd function wherever they run.
+
+    The keys move by 0, with the derivative that measures `t` from its plain mean. Padding, which is 0, is left out.
+    """
+    query, key, *baseline = _embedded(projected, gate, projection, has_baseline)
+    centred, (of_query, of_key) = PROJECTIONS[projection](projected.to(gate.dtype)), _factors(gate)
+    counts = (projected != 0).flatten(0, -3)
+    mean = (centred.detach().flatten(0, -3) * counts).sum(0) / counts.sum(0)
+    move = mean.nan_to_num(0, 0, 0) * (of_key.detach() - of_key)
+    moved = [each + (centred * of_query * move).sum(-1, keepdim=True) for each in baseline]
+    return [query, (key + move).to(key.dtype), *moved]
+
+
+def embedding(projected: Tensor, gate: Tensor, projection: str, has_baseline: bool) -> list[Tensor]:
+    """Query, key and any baseline. As an operator, it lets an exported or traced program keep its backward."""
+    embed = _embedded_for_transforms if _is_transformed() else _Embedded.apply
+    return list(embed(projected, gate, projection, has_baseline))
+
+
+LIBRARY.define("embedding" + torch.library.infer_schema(embedding, mutates_args=()))
+LIBRARY.impl("embedding", embedding, "CompositeImplicitAutograd")
+_OPERATOR = getattr(torch.ops, NAMESPACE).embedding.default
+
+
 def _composed(
     x: Tensor, w_phi: Tensor, gate_q: Tensor, gate_k: Tensor, w_v: Tensor, *options: Any
 ) -> tuple[Tensor, ...]:
     """In PyTorch's operations, which every device and transform can take, and which a compiler fuses itself."""
     heads, gate = gate_q.shape[0], gate_q.to(lse_dtype(x.dtype)) * gate_k
-    embed = _embedded if forward_ad._current_level >= 0 else _Embedded.apply  # Dynamo refuses a function with a `jvp`.
+    embed = _embedded_for_transforms if _is_transformed() else _OPERATOR  # `vmap` has no rule for the operator.
     query, key, *baseline = embed((x @ w_phi).unflatten(-1, gate.shape), gate, *options)
     return query, key, (x @ w_v).unflatten(-1, (heads, x.shape[-1] // heads)), *baseline
 
@@ -132,7 +157,7 @@ def _fused(x: Tensor, w_phi: Tensor, gate_q: Tensor, gate_k: Tensor, w_v: Tensor
     """The projection and the gate, and then the results of `heads_of`."""
     rows, gate = x.flatten(0, -2), gate_q.float() * gate_k
     shape = *x.shape[:-1], gate.shape[0], -1
-    arguments = torch.mm(rows, w_phi).view(shape), gate, *options
+    arguments: tuple[Any, ...] = torch.mm(rows, w_phi).view(shape), gate, *options
     query, key, *baseline = helpers.run("embedding", "forward", x, *arguments) or _embedded(*arguments)
     return *arguments[:2], query, key, torch.mm(rows, w_v).view(shape), *baseline
 
