@@ -7,13 +7,25 @@ import numpy as np
 import torch
 
 
-def quicken(patch):
-    """Spares it work that changes no result and takes most of its time, and lets a scalar mask a block."""
+def _mend(patch):
+    """Applies the two corrections that tile kernels get at every launch."""
     from triton.runtime import interpreter
 
-    from foveal.tile._runtime.interpreting import splat
+    from foveal.tile._runtime.interpreting import index, splat
 
+    def patch_tensor(tensor, scope, original=interpreter._patch_lang_tensor):
+        original(tensor, scope)
+        scope.set_attr(tensor, "__index__", index)
+
+    patch.setattr(interpreter, "_patch_lang_tensor", patch_tensor)
     patch.setattr(interpreter.InterpreterBuilder, "create_splat", splat)
+
+
+def quicken(patch):
+    """Spares it work that changes no result and takes most of its time, after `_mend`."""
+    from triton.runtime import interpreter
+
+    _mend(patch)
 
     # It tests every integer sum and product for overflow, and then ignores the answer outside debug mode.
     builder = interpreter.interpreter_builder

@@ -161,6 +161,22 @@ def test_indices_go_through_the_middle_levels_into_the_block(device):
     assert_equal(out, [307, 105, 1100, 913])
 
 
+def test_an_element_indexes_another_tensors_blocks(device):
+    def arrangement(tokens, table, out):
+        tokens = tokens.tile((2,))
+        table, out = table.tile((1, 4)).squeeze(1).tile((-1,)), out.tile((1, 4)).squeeze(1).tile((2,))
+        return tokens, table.expand(tokens.shape), out
+
+    def application(tokens, table, out):
+        for i in range(out.shape[0]):
+            out[i] = table[tokens[i]]
+
+    tokens, table = torch.tensor([4, 0, 2], device=device), numbers(5, 3, device=device)
+    out = poisoned(3, 3, device=device)
+    tile.make(arrangement, application, (Tensor(1), Tensor(2), Tensor(2)))(tokens, table, out)
+    assert_equal(out, table[tokens])
+
+
 def test_places_in_an_expanded_block_keep_their_shape(device):
     def arrangement(x, out):
         repeated = x.tile((1,))

@@ -94,12 +94,17 @@ def _language() -> Iterator[None]:
         for name, member in list(vars(tl.tensor).items()):
             if isinstance(member, JITFunction):  # Such as `block.sum`, which only the compiler binds to its block.
                 scope.set_attr(tl.tensor, name, functools.partialmethod(functools.partial(_call_method, member)))
-        scope.set_attr(tl.tensor, "__index__", lambda tensor: int(operator.index(tensor.handle.data.item())))
+        scope.set_attr(tl.tensor, "__index__", index)
         scope.set_attr(tl, "range", counted)
         scope.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
         scope.set_attr(interpreter.InterpreterBuilder, "create_splat", splat)
         libdevice.replace(scope.set_attr)
         yield
+
+
+def index(scalar: Any) -> int:
+    """A scalar as a Python integer. Triton 3.6 converts a 1-D array for this, which NumPy 2.4 refuses."""
+    return int(operator.index(scalar.handle.data.item()))
 
 
 def splat(builder: Any, block_type: Any, scalar: Any) -> Any:
