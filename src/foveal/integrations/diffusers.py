@@ -5,20 +5,25 @@ from __future__ import annotations
 import copy
 import functools
 import inspect
+import warnings
 from collections.abc import Callable, Sequence
 from typing import Any, Literal
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
 from ..ops.checks import checked_pattern
 from ..patterns import Pattern
 from ..patterns.checks import integer
-from ._diffusers.calls import Watch, current_grid, unwatch
-from ._diffusers.families import Grid, layers_of, recognised
+from ..patterns.encoding import decode, encode
+from ._diffusers import saving
+from ._diffusers.calls import Watch, current_grid, unwatch, watch_of
+from ._diffusers.families import Grid, layers_of, named_modules, recognised
+from ._diffusers.fitting import fitted
 from ._diffusers.product import Takeover, Tokens
 
-__all__ = ["PatternProcessor", "apply", "remove"]
+__all__ = ["PatternProcessor", "apply", "register", "remove"]
 
 
 class PatternProcessor:
@@ -29,7 +34,7 @@ class PatternProcessor:
     Args:
         stock: the layer's own processor. It must call PyTorch's `scaled_dot_product_attention` or diffusers'
             `dispatch_attention_fn` once.
-        pattern: which tokens of the grid each of them sees.
+        pattern: which tokens of the grid each of them sees. A window shrinks on an axis that is too short for it.
         grid: the sizes of the one to three axes, such as `(frames, height, width)`, that the tokens run through
             row-major.
         text: `"before"` or `"after"`, if the product has other tokens on that side of the grid. They see every token,
@@ -57,16 +62,24 @@ class PatternProcessor:
         self._wrap(stock, pattern, _checked_grid(grid), text, False)
 
     def _wrap(
-        self, stock: Any, pattern: Pattern | None, grid: Grid | None, text: str | None, masks_only_text: bool
+        self,
+        stock: Any,
+        pattern: Pattern | None,
+        grid: Grid | None,
+        text: str | None,
+        masks_only_text: bool,
+        copies: dict[torch.device, Pattern] | None = None,
     ) -> None:
-        """Without a grid, it takes that of the model's call."""
+        """Without a grid, it takes that of the model's call. Layers with one loaded pattern share its `copies`."""
+        self._copies = copies
         self._stock: Any = stock._stock if isinstance(stock, PatternProcessor) else stock
         self._native = _on_native_backend(_checked_stock(self._stock))
         self._pattern, self._grid = checked_pattern(pattern), grid
         self._text, self._masks_only_text = text, masks_only_text
         if grid is not None:
-            self._pattern._check(grid, grid)
+            fitted(self._pattern, grid)._check(grid, grid)
         self.__class__ = _taking(tuple(inspect.signature(self._stock.__call__).parameters))
+        register()
 
     @property
     def _parallel_config(self) -> None:
@@ -77,7 +90,7 @@ class PatternProcessor:
         _check_not_parallel(config)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _processor, (self._stock, self._pattern, self._grid, self._text, self._masks_only_text)
+        return _processor, (self._stock, self._pattern, self._grid, self._text, self._masks_only_text, self._copies)
 
     def __call__(self, attn: Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
         context = args[0] if args else kwargs.get("encoder_hidden_states")
@@ -94,7 +107,8 @@ class PatternProcessor:
                 "than its forward or a block, and checkpoint with enable_gradient_checkpointing; or pass grid= to apply"
             )
         text_length = context.shape[1] if has_context else None  # type: ignore[union-attr]
-        takeover = Takeover(self._pattern, Tokens(grid, self._text, text_length, self._masks_only_text))
+        pattern = fitted(self._pattern_on(hidden_states.device), grid)
+        takeover = Takeover(pattern, Tokens(grid, self._text, text_length, self._masks_only_text))
         with takeover:
             result = self._native(attn, hidden_states, *args, **kwargs)
         if takeover.products != 1:
@@ -103,6 +117,18 @@ class PatternProcessor:
                 f"once, but did so {takeover.products} times"
             )
         return result
+
+    def _pattern_on(self, device: torch.device) -> Pattern:
+        """Return the pattern. A loaded one follows the model to its device, since nobody else holds its tensors."""
+        if self._copies is None:
+            return self._pattern
+        if device in self._copies:
+            return self._copies[device]
+        kind, numbers, tensors = encode(self._pattern)
+        if torch.compiler.is_compiling():
+            return decode(kind, numbers, [tensor.to(device) for tensor in tensors])
+        with torch.inference_mode(False):  # The model may train later.
+            return self._copies.setdefault(device, decode(kind, numbers, [tensor.to(device) for tensor in tensors]))
 
 
 def _processor(*arguments: Any) -> PatternProcessor:
@@ -164,6 +190,57 @@ def remove(model: Module) -> None:
         _release(module)
         if isinstance(processor := vars(module).get("processor"), PatternProcessor):
             module.set_processor(processor._stock)
+
+
+def register() -> None:
+    """Let `from_pretrained` give a model the patterns that it was saved with. Calling it again does no harm.
+
+    `apply` and `PatternProcessor` call it themselves, so that `save_pretrained` stores their patterns.
+    """
+    saving.extend(_describe, _restore)
+
+
+def _describe(model: Module) -> saving.Record | None:
+    """Return what there is to store of a model's patterns, if it has any."""
+    found = {name: vars(layer).get("processor") for name, layer in named_modules(model).items()}
+    processors = {name: each for name, each in found.items() if isinstance(each, PatternProcessor)}
+    if not processors:
+        return None
+    patterns = {id(each._pattern): each._pattern for each in processors.values()}
+    records = {key: saving.to_record(pattern) for key, pattern in patterns.items()}
+    distinct = [record for at, record in enumerate(records.values()) if record not in list(records.values())[:at]]
+    if None in distinct:
+        warnings.warn("foveal cannot save a Predicate: call apply again after loading this model", stacklevel=2)
+    layers = {
+        name: {"pattern": distinct.index(records[id(each._pattern)]), "grid": each._grid}
+        | {"text": each._text, "masks_only_text": each._masks_only_text}
+        for name, each in processors.items()
+    }
+    watch = watch_of(model)
+    return {"patterns": distinct, "layers": layers, "apply": None if watch is None else {"grid": watch.given}}
+
+
+def _restore(model: Module, record: saving.Record) -> None:
+    """Give a new model the patterns that `_describe` recorded."""
+    if None in record["patterns"]:
+        message = "foveal could not save this model's Predicate, so it attends densely until apply is called again"
+        warnings.warn(message, stacklevel=2)
+        return
+    patterns, modules = [saving.from_record(each) for each in record["patterns"]], named_modules(model)
+    copies: list[Any] = [{} if pattern._tensors() else None for pattern in patterns]
+    if record["apply"] is not None:
+        apply(model, None, grid=record["apply"]["grid"])
+    for name, layer in record["layers"].items():
+        if name in modules:  # `from_pretrained` may have been told to build fewer layers.
+            grid = None if layer["grid"] is None else _checked_grid(layer["grid"])
+            options = (
+                patterns[layer["pattern"]],
+                grid,
+                layer["text"],
+                layer["masks_only_text"],
+                copies[layer["pattern"]],
+            )
+            modules[name].set_processor(_processor(modules[name].processor, *options))
 
 
 def _release(model: Module) -> None:

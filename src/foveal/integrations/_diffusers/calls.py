@@ -75,6 +75,10 @@ class Watch:
             _thread.grid = None
 
 
+def watch_of(module: Module) -> Watch | None:
+    return vars(module).get(_WATCH)
+
+
 def unwatch(module: Module) -> None:
     if (watch := vars(module).pop(_WATCH, None)) is not None:
         for handle in watch.handles:

@@ -114,8 +114,11 @@ def recognised(model: Module) -> tuple[Module, Family]:
     return found[0]
 
 
-def layers_of(model: Module, family: Family) -> dict[str, Any]:
+def named_modules(model: Module) -> dict[str, Any]:
     """By the names that they have without the wrappers that PyTorch puts around blocks."""
     wrappers = r"(_checkpoint_wrapped_module|_fsdp_wrapped_module|_orig_mod)\."
-    named = ((re.sub(wrappers, "", name), module) for name, module in model.named_modules())
-    return {name: module for name, module in named if re.fullmatch(family.layers, name)}
+    return {re.sub(wrappers, "", name): module for name, module in model.named_modules()}
+
+
+def layers_of(model: Module, family: Family) -> dict[str, Any]:
+    return {name: module for name, module in named_modules(model).items() if re.fullmatch(family.layers, name)}
