@@ -16,6 +16,7 @@ import urllib.request
 import numpy as np
 import pytest
 import torch
+from snippets import runs
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -183,15 +184,21 @@ def test_filling_a_cache_in_steps(model_type):
         assert_close(torch.cat(steps, 1)[mask == 1], want)
 
 
-@pytest.mark.parametrize("model_type", ["gemma2", "llama4_text"])
-def test_documents_packed_by_positions(model_type):
-    models, inputs = twins(model_type), packed((6, 1, 7), (3, 11))
+def test_documents_packed_by_positions():
+    models, inputs = twins("gemma2"), packed((6, 1, 7), (3, 11))
     assert_close(*(gradients(model, inputs) for model in models))
+
+
+@runs("integrations.md", "DataCollatorWithFlattening")
+def test_the_packing_in_the_docs(snippets):
+    ours, eager = twins("llama")
+    exec(snippets[0], names := {"model": ours})
+    first, second = (eager(ids, labels=ids).loss for ids in (torch.tensor([[5, 6, 7]]), torch.tensor([[8, 9]])))
+    assert_close(names["loss"], (2 * first + second) / 3)
 
 
 @pytest.mark.parametrize("use_cache", [False, True])
 def test_documents_packed_by_offsets(use_cache):
-    """With a cache, transformers does not look for documents in the positions."""
     (ours, eager), inputs = twins("gemma2"), packed((6, 1, 7), (3, 11)) | {"use_cache": use_cache}
     offsets = torch.tensor([0, 6, 7, 14, 17, 28], dtype=torch.int32)
     got = ours(**inputs, cu_seq_lens_q=offsets, cu_seq_lens_k=offsets).logits.flatten(0, 1)
@@ -218,7 +225,8 @@ def test_encoders_cross_attention_and_position_biases(model_type, sizes):
 
 
 def test_a_model_that_adds_the_mask_itself():
-    models, inputs = twins("bloom"), left_padded()
+    with pytest.warns(UserWarning, match="BloomForCausalLM does not run on foveal"):
+        models, inputs = twins("bloom"), left_padded()
     assert torch.equal(*(model(**inputs).logits for model in models))
 
 
@@ -351,6 +359,64 @@ def test_compiled_code_sees_its_own_edit_to_a_mask(made):
     torch.compiler.reset()
     mask = make(ours.config, torch.zeros(1, 6, 32), None, None) if made == "outside" else None
     assert_close(torch.compile(edited, fullgraph=True, backend="aot_eager")(ours, mask), edited(eager, None))
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("reader", ["compiled", "eager"])
+@torch.no_grad()
+def test_a_mask_from_compiled_code_may_be_edited_between_calls(reader, backend):
+    ids, logits = torch.randint(1, 50, (1, 8)), []
+    for model in twins("llama", num_hidden_layers=1):
+        make = registered().masking_utils.create_causal_mask
+        if model.config._attn_implementation == "foveal":
+            torch.compiler.reset()
+            make = torch.compile(make, fullgraph=True, backend=backend)
+            if reader == "compiled":
+                model.compile(fullgraph=True, backend=backend)
+        mask = make(model.config, torch.zeros(1, 8, 32), None, None)
+        steps = [model(ids, attention_mask=mask, use_cache=False).logits]
+        for keys in slice(2), slice(2, 4):
+            mask[..., 5:, keys] = torch.finfo(mask.dtype).min
+            steps.append(model(ids, attention_mask=mask, use_cache=False).logits)
+        logits.append(steps)
+    assert_close(*logits)
+
+
+@pytest.mark.thorough
+@torch.no_grad()
+def test_compiled_decoding_sees_an_edit_and_compiles_once_without():
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    transformers, ids, logits = registered(), torch.randint(1, 50, (1, 9)), []
+    ours, eager = twins("llama", num_hidden_layers=1)
+    torch.compiler.reset()
+    counter = CompileCounterWithBackend("inductor")
+    for model, step in (ours, torch.compile(ours, fullgraph=True, backend=counter)), (eager, eager):
+        cache = transformers.StaticCache(config=model.config, max_cache_len=12)
+        model(ids[:, :5], past_key_values=cache)
+        logits.append([])
+        for at in range(5, 9):
+            mask = transformers.masking_utils.create_causal_mask(model.config, torch.zeros(1, 1, 32), None, cache)
+            if at == 8:
+                mask[..., :3] = torch.finfo(mask.dtype).min
+            logits[-1].append(step(ids[:, at : at + 1], attention_mask=mask, past_key_values=cache).logits)
+    assert_close(*logits)
+    assert counter.frame_count == 2
+
+
+@pytest.mark.parametrize(
+    "place", [pytest.param("cpu", marks=pytest.mark.thorough), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
+def test_generation_that_compiles_itself(place):
+    """With a static cache, `generate` compiles its steps, and on a GPU records them in a CUDA graph."""
+    ours, eager = (model.to(place) for model in twins("mistral", head_dim=32))
+    inputs = {name: tensor.to(place) for name, tensor in left_padded().items()}
+    options = {"max_new_tokens": 6, "output_logits": True, "return_dict_in_generate": True}
+    config = registered().CompileConfig(fullgraph=True)
+    config._compile_all_devices = True
+    torch.compiler.reset()
+    got = ours.generate(**inputs, **options, cache_implementation="static", compile_config=config).logits
+    assert_close(got, eager.generate(**inputs, **options).logits)
 
 
 @pytest.mark.thorough

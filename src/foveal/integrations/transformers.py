@@ -2,7 +2,6 @@
 
 __all__ = ["register"]
 
-_NAME = "foveal"
 _OLDEST = "5.17"
 
 
@@ -21,12 +20,13 @@ def register() -> None:
         raise ImportError(advice) from error
     if _release(transformers.__version__) < _release(_OLDEST):
         raise ImportError(f"found transformers {transformers.__version__}, but {advice}")
-    from ._transformers import dinat
+    from ._transformers import NAME, dinat, models
     from ._transformers.layer import attend
     from ._transformers.masks import make_mask
 
-    transformers.AttentionInterface.register(_NAME, attend)
-    transformers.AttentionMaskInterface.register(_NAME, make_mask)
+    transformers.AttentionInterface.register(NAME, attend)
+    transformers.AttentionMaskInterface.register(NAME, make_mask)
+    models.extend()
     dinat.take_over()
 
 

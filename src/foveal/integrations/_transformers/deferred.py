@@ -7,13 +7,11 @@ All of them handle the float mask of eager attention, so that is what these stan
 from __future__ import annotations
 
 import math
-import threading
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.comptime import comptime
 from torch._dynamo.symbolic_convert import InstructionTranslator
 from torch.utils._pytree import tree_map_only
 
@@ -28,7 +26,7 @@ _METADATA = (
 
 
 class Deferred(Tensor):
-    """Its own storage is one NaN, so that whatever gets past `__torch_function__` does not go unnoticed."""
+    """Unless the mask exists, its storage is one NaN, so that what gets past `__torch_function__` is noticed."""
 
     _foveal_pairs: Pairs | None
     _make: Callable[[], Tensor]
@@ -53,16 +51,17 @@ class Deferred(Tensor):
         return function(*args, **kwargs)
 
     def _moved(self, device: torch.device) -> Tensor:
+        if self._made is not None:
+            return labelled(self._made.to(device), self._foveal_pairs)
         make = self._make
         return defer(self._foveal_pairs, lambda: make().to(device), tuple(self.shape), self.dtype, device)
 
     def _dense(self) -> Tensor:
         """Once it is out, it may be edited in place, so it replaces the pairs."""
-        if self._made is None:
-            if torch.compiler.is_dynamo_compiling() and _is_in_a_subgraph():
-                return self._make()
-            self._made, self._foveal_pairs = self._make(), None
-        return self._made
+        made = self._make() if self._made is None else self._made
+        if self._foveal_pairs is not None and not (torch.compiler.is_dynamo_compiling() and _is_in_a_subgraph()):
+            self._made, self._foveal_pairs = made, None
+        return made
 
 
 @torch.compiler.assume_constant_result
@@ -85,43 +84,28 @@ def defer(
     return mask
 
 
-def labelled(mask: Tensor, pairs: Pairs) -> Tensor:
-    """The same for a mask that exists. Tensors derived from it do not inherit the label, and an edit voids it."""
-    if not torch.compiler.is_compiling():
-        if mask.is_inference():  # It would keep no count of edits.
-            with torch.inference_mode(False):
-                mask = mask.clone()
+def labelled(mask: Tensor, pairs: Pairs | None) -> Tensor:
+    """Attach pairs to a mask that exists. In compiled code, the compiler drops the mask if nothing reads it.
+
+    It becomes a `Deferred`, since Dynamo has no guard that tells whether a plain tensor has been edited. The tracer of
+    `torch.export` takes no subclass, but its masks stay within one trace, which counts their edits.
+    """
+    if torch.compiler.is_dynamo_compiling() or not torch.compiler.is_compiling():
+        made, mask = mask, mask.as_subclass(Deferred)
+        mask._made = made
+    else:
         mask._foveal_version = mask._version  # type: ignore[attr-defined]
     mask._foveal_pairs = pairs  # type: ignore[attr-defined]
     return mask
 
 
-_traced = threading.local()
-
-
-def _note_edits(context: Any) -> None:
-    """Dynamo's stand-in for a tensor counts the edits within the graph. Traced code itself cannot branch on that."""
-    _traced.is_edited = context.get_local("mask").as_fake()._version > 0
-
-
-@torch.compiler.assume_constant_result
-def _noted() -> bool:
-    return _traced.is_edited
-
-
-def _is_edited(mask: Tensor) -> bool:
-    if torch.compiler.is_dynamo_compiling():
-        comptime(_note_edits)
-        return _noted()
-    return (
-        not torch.compiler.is_compiling() and hasattr(mask, "_foveal_version") and mask._foveal_version != mask._version
-    )
-
-
 def pairs_of(mask: Tensor) -> Pairs | None:
-    if not hasattr(mask, "_foveal_pairs") or (not isinstance(mask, Deferred) and _is_edited(mask)):
-        return None
-    return mask._foveal_pairs
+    """Return the pairs that a mask stands for, unless it is someone else's or may have been edited."""
+    if isinstance(mask, Deferred):
+        return mask._foveal_pairs
+    if not torch.compiler.is_dynamo_compiling() and getattr(mask, "_foveal_version", None) is not None:
+        return mask._foveal_pairs if mask._foveal_version == mask._version else None  # type: ignore[attr-defined]
+    return None
 
 
 def dense(mask: Tensor) -> Tensor:

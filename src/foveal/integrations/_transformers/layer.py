@@ -13,11 +13,19 @@ from ...ops.attention import attention
 from ...ops.sdpa import compact
 from ...patterns import Mask
 from .deferred import dense, pairs_of
-from .pairs import Offsets, Pairs
+from .documents import KEYWORD, Offsets, given_offsets
+from .pairs import Pairs
 
 _LOGGER: Any = logging.get_logger("transformers.integrations.foveal")
 # These change the result. Models also pass on every keyword of their own forward, so unknown ones cannot be refused.
 _UNSUPPORTED = "block_indices", "cache", "head_mask"
+# Without a mask these are bidirectional, as under eager attention, though their flags say causal or windowed.
+_MISFLAGGED = (
+    "BridgeTowerSelfAttention",
+    "LightGlueAttention",
+    "Phi4MultimodalVisionAttention",
+    "DiffusionGemmaDecoderTextAttention",
+)
 
 
 def attend(
@@ -49,7 +57,7 @@ def attend(
     if query.shape[0] == 1 and key.shape[0] != 1:  # Learned queries.
         query = query.expand(key.shape[0], -1, -1, -1)
     batch, queries, keys = query.shape[0], query.shape[1], key.shape[1]
-    given = _given_offsets(kwargs.get("cu_seq_lens_q"), kwargs.get("cu_seq_lens_k"))
+    given = _offsets_to_apply(module, kwargs, attention_mask is None and queries == keys)
     biases = [] if position_bias is None else [position_bias]
     must_keep_batch = batch > 1 and (position_bias is not None or indices is not None)
 
@@ -100,12 +108,18 @@ def _listed(indices: Tensor, heads: int, keys: int) -> Tensor:
     return visible if visible.shape[1] == 1 else visible.repeat_interleave(heads // visible.shape[1], 1)
 
 
-def _given_offsets(queries: Tensor | None, keys: Tensor | None) -> Offsets | None:
-    if queries is None and keys is None:
+def _offsets_to_apply(module: torch.nn.Module, kwargs: dict[str, Any], lacks_mask: bool) -> Offsets | None:
+    """Return the layer's `cu_seq_lens`, unless they describe other tokens than its own or the masks hold them."""
+    offsets, documents = given_offsets(kwargs), kwargs.get(KEYWORD)
+    if offsets is None or documents is None:
+        return offsets
+    if not documents.concern(getattr(module, "config", None)):
         return None
-    if queries is None or keys is None:
-        raise ValueError("cu_seq_lens_q and cu_seq_lens_k must be given together, got only one of them")
-    return queries, keys
+    if not documents.is_left_to_layers and documents.is_applied and not lacks_mask:
+        return None
+    if not documents.is_applied and not torch.compiler.is_compiling():  # A compiled checkpoint may change nothing.
+        documents.is_applied = documents.is_left_to_layers = True
+    return offsets
 
 
 def _fitting_pairs(mask: Any, batch: int, queries: int, keys: int) -> Pairs | None:
@@ -118,6 +132,8 @@ def _fitting_pairs(mask: Any, batch: int, queries: int, keys: int) -> Pairs | No
 
 def _implied_pairs(module: torch.nn.Module, is_causal: bool | None, window: int | tuple[int, int] | None) -> Pairs:
     """Without a mask, the flags decide, as they do for FlashAttention."""
+    if type(module).__name__ in _MISFLAGGED:
+        return Pairs()
     if is_causal is None:
         is_causal = getattr(module, "is_causal", False)
     reaches = window if isinstance(window, tuple) else (-1 if window is None else window - 1,) * 2

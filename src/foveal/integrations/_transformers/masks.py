@@ -12,9 +12,12 @@ from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
 from ...patterns.checks import can_read
-from . import rules
+from . import documents, rules
 from .deferred import defer, labelled
 from .pairs import Pairs, from_rule
+
+# These take any mask for bools, and so would attend to just the keys that a float mask hides.
+_NEEDING_BOOLS = ("nemotron_asr_streaming_encoder",)
 
 
 def make_mask(
@@ -31,6 +34,7 @@ def make_mask(
     use_vmap: bool = False,
     dtype: torch.dtype = torch.float32,
     device: torch.device | str = "cpu",
+    config: Any = None,
     **_: Any,
 ) -> Tensor | None:
     """Eager attention's mask, together with the pairs it keeps. `use_vmap` marks a function of the caller's own."""
@@ -40,6 +44,11 @@ def make_mask(
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
     if padding is not None and not is_tracing(padding) and can_read(padding) and padding.all():
         padding = None
+    rule = None if use_vmap or (q_length == 1 and not allow_is_causal_skip) else rules.read(mask_function)
+    starts = _take_starts(config, rule, (batch_size, q_length, kv_length))
+    if starts is not None:
+        q_offset = 0  # The cache is empty.
+        mask_function, rule = _within_documents(mask_function, rule, starts.to(device), kv_length)
     if padding is None and allow_is_bidirectional_skip and mask_function is masking_utils.bidirectional_mask_function:
         return None
     visible = functools.partial(
@@ -55,12 +64,13 @@ def make_mask(
         use_vmap=use_vmap,
         device=device,
     )
+    if getattr(config, "model_type", None) in _NEEDING_BOOLS:
+        return visible()
     if q_length == 1 and not allow_is_causal_skip:
         # Decoding with a static cache. One row is cheap, and holds no position for compiled code to specialise on.
         row = visible()
         return labelled(_additive(row, dtype), Pairs(visible=row))
 
-    rule = None if use_vmap else rules.read(mask_function)
     pairs = None if rule is None else from_rule(rule, (batch_size, q_length, kv_length), q_offset, kv_offset, device)
     if pairs is None and use_vmap:
         pairs = Pairs(visible=visible())
@@ -73,6 +83,41 @@ def make_mask(
     if torch.compiler.is_compiling():  # The compiler drops the mask if nothing reads it.
         return labelled(_additive(visible(), dtype), pairs)
     return defer(pairs, lambda: _additive(visible(), dtype), (batch_size, 1, q_length, kv_length), dtype, device)
+
+
+def _take_starts(config: Any, rule: rules.Rule | None, shape: tuple[int, int, int]) -> Tensor | None:
+    """Return where the documents of the model's call start, if this mask is over its tokens, and note that."""
+    found, (batch, queries, keys) = documents.current(), shape
+    if found is None or found.starts is None or not found.concern(config) or found.shape != (batch, queries):
+        return None
+    is_bidirectional = rule is not None and rule.right != 0
+    if keys < queries or (is_bidirectional and (found.is_causal_only or keys != queries)):
+        return None
+    found.is_applied = True
+    return found.starts
+
+
+def _within_documents(
+    mask_function: Callable[..., Any], rule: rules.Rule | None, starts: Tensor, keys: int
+) -> tuple[Callable[..., Any], rules.Rule | None]:
+    """Narrow a mask function and its rule to the pairs within a document. Chunks then count from its first token."""
+    starts = torch.cat([starts, starts.new_zeros(starts.shape[0], keys - starts.shape[1])], 1)
+    numbers, positions = starts.cumsum(1), None
+    if rule is not None and rule.chunks is not None and rule.positions is None:
+        places, first = torch.arange(keys, device=starts.device), rule.chunks[1][:, None]
+        positions = places - torch.where(starts, places - first, 0).cummax(1).values.clamp(min=0)
+        rule = rule._replace(positions=positions)
+    if rule is not None:
+        rule = rule._replace(documents=numbers if rule.documents is None else numbers + rule.documents)
+    return functools.partial(_evaluate_within, mask_function, numbers, positions), rule
+
+
+def _evaluate_within(
+    mask_function: Callable[..., Tensor], numbers: Tensor, positions: Tensor | None, *indices: Tensor
+) -> Tensor:
+    b, h, i, j = indices
+    pair = (i, j) if positions is None else (positions[b, i], positions[b, j])
+    return mask_function(b, h, *pair) & (numbers[b, i] == numbers[b, j])
 
 
 def _additive(visible: Tensor, dtype: torch.dtype) -> Tensor:

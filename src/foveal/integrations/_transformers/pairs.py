@@ -13,10 +13,8 @@ from transformers.utils.import_utils import is_tracing
 from ...ops.prepare import prepare
 from ...patterns import Causal, Lengths, Mask, Packed, Pattern, Predicate, Window
 from ...patterns.checks import can_read
+from .documents import Offsets
 from .rules import Rule
-
-Offsets = tuple[Tensor, Tensor]
-"""Where sequences begin among the queries and among the keys, with the batch folded into the tokens."""
 
 
 class Pairs:
@@ -89,13 +87,13 @@ def from_rule(
     # Reading a static cache's position would sync. It has room for its queries, or its update fails.
     filled = q_offset - kv_offset + queries
     if isinstance(filled, Tensor) or filled != keys:
-        if rule.right != 0 or rule.documents is not None or not (isinstance(filled, Tensor) or 0 <= filled < keys):
+        if rule.right != 0 or not (isinstance(filled, Tensor) or 0 <= filled < keys):
             return None
         pairs.filled = torch.zeros(batch, dtype=torch.int64, device=device) + filled
     if rule.documents is not None:
-        if tuple(rule.documents.shape) != (batch, keys) or queries != keys or kv_offset != 0:
+        if tuple(rule.documents.shape) != (batch, keys) or isinstance(q_offset, Tensor) or q_offset or kv_offset:
             return None
-        pairs.offsets = _document_offsets(rule, rule.documents)
+        pairs.offsets = _document_offsets(rule, rule.documents, queries)
     elif rule.chunks is not None:
         size, first = rule.chunks[0], rule.chunks[1][:, None] - kv_offset
         starts = first % size + torch.arange(-1, keys // size + 2, device=device) * size
@@ -106,15 +104,21 @@ def from_rule(
     return pairs
 
 
-def _document_offsets(rule: Rule, documents: Tensor) -> Offsets:
-    """Documents are cut further where chunks end. In traced code there is an offset per token, most of them repeats."""
+def _document_offsets(rule: Rule, documents: Tensor, queries: int) -> Offsets:
+    """Documents are cut further where chunks end. In traced code there is an offset per token, most of them repeats.
+
+    The queries are the first keys. The rest are a static cache's unused keys, and become sequences without queries.
+    """
+    keys = documents.shape[1]
     is_first = documents.diff(prepend=documents[:, :1] - 1) != 0
     if rule.chunks is not None:
         size, first = rule.chunks
-        places = torch.arange(documents.shape[1], device=first.device) if rule.positions is None else rule.positions
+        places = torch.arange(keys, device=first.device) if rule.positions is None else rule.positions
         is_first = is_first | ((places - first[:, None]) % size == 0)
+    if queries != keys:
+        is_first = is_first | (torch.arange(keys, device=is_first.device) == queries)
     numbers = is_first.flatten().cumsum(0)
     starts = torch.searchsorted(numbers, torch.arange(1, numbers.shape[0] + 2, device=numbers.device))
     if not is_tracing(starts) and can_read(starts):
         starts = starts.unique_consecutive()
-    return starts, starts
+    return starts if queries == keys else starts // keys * queries + (starts % keys).clamp(max=queries), starts
