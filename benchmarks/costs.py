@@ -45,21 +45,6 @@ def break_even(row: Operation) -> float:
     return (low + high) / 2
 
 
-def measured_over_rounded(row: Row) -> float:
-    """Backward's time without rounded sums, over its usual time."""
-    trial = Trial(row)
-    trial.enter("foveal")
-    backward = trial.runs("backward")["foveal"]
-
-    def run(allowed: bool) -> None:
-        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = allowed
-        backward()
-        torch.backends.cuda.matmul.allow_bf16_reduced_precision_reduction = True
-
-    ms = race({"measured": functools.partial(run, False), "rounded": functools.partial(run, True)}, row.clock)
-    return ms["measured"] / ms["rounded"]
-
-
 def gpu_costs() -> list[Cost]:
     x = torch.randn(1, 32768, 1, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     costs = [
@@ -78,9 +63,6 @@ def gpu_costs() -> list[Cost]:
     million = x[:, :1].expand(1, 2**20, 1, 128)
     plan = foveal.explain(million, million, million, foveal.Causal()).plan_bytes
     costs.append(("Plan of causal attention over 1,048,576 tokens", plan / 1e6, "MB"))
-    for name in "causal", "small":
-        label = f"Backward of `{name}` [without rounded sums](reliability.md#known-fault)"
-        costs.append((label, measured_over_rounded(ROWS[name]), "times as long"))
     for block in 32, 64, 128:
         density = break_even(dataclasses.replace(ROWS["sparse-matmul"], sizes=(8192, block)))
         costs.append(

@@ -188,18 +188,6 @@ def deterministic():
     torch.use_deterministic_algorithms(False)
 
 
-@pytest.fixture
-def forbid_rounded_sums():
-    """A function that has backward measure its deltas in half precision, for the rest of the test."""
-
-    def switch(names=("fp16", "bf16"), allowed=False):
-        for name in names:
-            setattr(torch.backends.cuda.matmul, f"allow_{name}_reduced_precision_reduction", allowed)
-
-    yield switch
-    switch(allowed=True)
-
-
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run what would take CI past 15 minutes")
     parser.addoption("--replayed", action="store_true", help="on a GPU, replay every call that can be replayed")

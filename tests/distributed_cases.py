@@ -8,7 +8,8 @@ from unittest import mock
 import distributed_pool
 import torch
 import torch.distributed as dist
-from reference import compare, differentiable, substituted
+from regimes import MOST_ERROR, relative_error
+from reference import compare, dense_attention, differentiable, substituted
 from torch.utils import _pytree as pytree
 
 import foveal
@@ -60,15 +61,6 @@ def recorded(group):
         for module, name, spy in [*spies, (backends, "forward", compute), (backends, "backward", compute)]:
             stack.enter_context(mock.patch.object(module, name, functools.partial(spy, getattr(module, name))))
         yield events
-
-
-@contextlib.contextmanager
-def rounded_sums(allowed):
-    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = allowed
-    try:
-        yield
-    finally:
-        torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = True
 
 
 def batches(events, *kinds):
@@ -161,6 +153,17 @@ def check(inputs, pattern, lengths, *, keys=None, wanted=None, wrap=None, backen
     outcome = spread(inputs, pattern, lengths, return_lse=True, **how, **options)
     compare(inputs, pattern, grad=grad, through_lse=True, wanted=wanted, got=outcome.results, **options)
     return outcome
+
+
+def assert_ring_is_accurate(inputs, pattern, lengths, wanted=("dq", "dk", "dv"), **how):
+    grad, leaves = torch.randn_like(inputs[0]), [tensor.double().requires_grad_() for tensor in inputs]
+    outcome = spread(inputs, pattern, lengths, grads=[grad], **how)
+    assert outcome.kinds == {"points"}
+    exact = torch.autograd.grad(dense_attention(*leaves, pattern)[0], leaves, grad.double())
+    errors = {name: relative_error(outcome.results[name], want) for name, want in zip(("dq", "dk", "dv"), exact, strict=True)}
+    print(errors)
+    assert all(errors[name] <= MOST_ERROR[grad.dtype] for name in wanted), errors
+    assert all(result.isfinite().all() for result in outcome.results.values())
 
 
 def randn(queries, keys=None, *, batch=2, heads=2, kv_heads=None, dim=8, value_dim=None, dtype=torch.float64):

@@ -1,4 +1,4 @@
-"""Processes that form gloo groups on loopback, and run functions for the tests."""
+"""Processes that form groups on loopback, and run functions for the tests."""
 
 import atexit
 import contextlib
@@ -27,12 +27,14 @@ MEMBERS = {1: [2], 2: [1, 3], 3: [0, 2, 3]}
 _SECONDS = 120
 
 
-def _serve(rank, size, folder, pipe):
+def _serve(rank, size, backend, folder, pipe):
+    # NCCL lets ranks share a GPU if each seems to have a host of its own.
+    os.environ.update(NCCL_HOSTID=f"rank{rank}", NCCL_SOCKET_IFNAME=LOOPBACK)
     os.environ["GLOO_SOCKET_IFNAME"] = LOOPBACK
     torch.set_num_threads(1)
     gc.freeze()
     timeout = datetime.timedelta(seconds=_SECONDS)
-    dist.init_process_group("gloo", f"file://{folder}/store", timeout, size, rank)
+    dist.init_process_group(backend, f"file://{folder}/store", timeout, size, rank)
     groups = {count: dist.new_group(members, timeout) for count, members in MEMBERS.items()} | {size: None}
     with contextlib.suppress(EOFError):
         while True:
@@ -48,8 +50,8 @@ def _serve(rank, size, folder, pipe):
 class Pool:
     """It starts on first use, and again after a failure, which may have left ranks waiting."""
 
-    def __init__(self, size):
-        self._size, self._processes, self._pipes = size, [], []
+    def __init__(self, size, backend="gloo"):
+        self._size, self._backend, self._processes, self._pipes = size, backend, [], []
         atexit.register(self.stop)
 
     def _start(self):
@@ -58,7 +60,8 @@ class Pool:
         self._folder = tempfile.TemporaryDirectory(prefix="foveal-ranks-")
         for rank in range(self._size):
             ours, theirs = context.Pipe()
-            process = context.Process(target=_serve, args=(rank, self._size, self._folder.name, theirs), daemon=True)
+            arguments = rank, self._size, self._backend, self._folder.name, theirs
+            process = context.Process(target=_serve, args=arguments, daemon=True)
             process.start()
             theirs.close()
             self._processes.append(process)

@@ -29,15 +29,17 @@ def _scored(backend):
     return _attention((264,), 64, Causal(), backend, bias=bias, sink=_randn(2), **extras)
 
 
-def _out_of_range(backend):
-    """No value inside a tensor may lead a kernel astray."""
-    offsets, indices = torch.tensor([0, 90, 70, 10**6]).cuda(), torch.tensor([[[[0, -5], [1, 99], [2, 0]]]]).cuda()
+def _extreme_indices(backend):
+    """Offsets and indices at the ends of their ranges."""
+    offsets, indices = torch.tensor([0, 90, 90, 300]).cuda(), torch.tensor([[[[0, -1], [-1, -1], [2, 0]]]]).cuda()
     return _attention((300,), 64, Packed(offsets) & Blocks.from_indices(indices, 128), backend)
 
 
-def _measured():
-    torch.backends.cuda.matmul.allow_fp16_reduced_precision_reduction = False  # No other family has this dtype.
-    return foveal.attention(*(_randn(1, 300, 2, 40, dtype=torch.float16) for _ in range(3)), Causal())
+def _key_means():
+    """They differ between documents, and a mask has them checked against every key."""
+    query, key, value = (_randn(1, 300, 2, 40) for _ in range(3))
+    pattern = Packed(torch.tensor([0, 90, 90, 280]).cuda()) & foveal.Mask(torch.rand(300, 300).cuda() < 0.5)
+    return foveal.attention(query, key + 8, value, pattern)
 
 
 def _halos():
@@ -48,7 +50,7 @@ def _halos():
 
 
 def _decoding():
-    pattern = Causal("end") & Lengths(torch.tensor([1001, 10**6]).cuda())
+    pattern = Causal("end") & Lengths(torch.tensor([1001, 1500]).cuda())
     return foveal.attention(_randn(2, 1, 4, 64), _randn(2, 1500, 2, 64), _randn(2, 1500, 2, 64), pattern)
 
 
@@ -83,15 +85,15 @@ FAMILIES = {
     "hopper-256": lambda: _attention((300,), 256, None, "hopper"),
     "hopper-narrow": lambda: _attention((300,), 64, Blocks(torch.ones(5, 5).tril(-1).bool().cuda(), 64), "hopper"),
     "hopper-scored": lambda: _scored("hopper"),
-    "hopper-listed": lambda: _out_of_range("hopper"),
+    "hopper-listed": lambda: _extreme_indices("hopper"),
     "hopper-halos": _halos,
     "portable": lambda: _attention((300,), 20, Causal(), "portable"),
     "portable-scored": lambda: _scored("portable"),
-    "portable-listed": lambda: _out_of_range("portable"),
+    "portable-listed": lambda: _extreme_indices("portable"),
     "small-window": lambda: _attention(
         (13, 15), 32, Neighborhood(7), None, bias=foveal.RelativeBias(_randn(2, 13, 13))
     ),
-    "measured": _measured,
+    "key means": _key_means,
     "decoding": _decoding,
     "halves": _halves,
     "merge": lambda: foveal.merge(_randn(2, 1, 77, 2, 40).unbind(), _randn(2, 1, 77, 2, dtype=torch.float32).unbind())[

@@ -3,7 +3,8 @@
 Run `python tests/offline.py BACKEND ARCHITECTURE "DTYPE DIM [VALUE_DIM] [FLAG...]"...` for a line of JSON per kernel.
 Flags:
 
-- `deterministic`, `measured` (deltas), `misaligned`, `negative` (scale), `odd` (length) and `tf32`
+- `deterministic`, `misaligned`, `negative` (scale), `odd` (length) and `tf32`
+- `inference` saves nothing for backward, `merged` saves for a merge, and `wide` asks for a float32 query gradient
 - the patterns `map`, `small` and `dilated`, and the rules `cache`, `blocks`, `cubes` and `mask`; otherwise it is
   causal, and may be `long` or `short`
 - `decode` for four queries, and `many` for a batch of 32
@@ -28,7 +29,7 @@ from triton.backends.compiler import GPUTarget
 
 import foveal
 from foveal import backends
-from foveal.backends.contract import Incoming, Inputs, Wanted
+from foveal.backends.contract import Incoming, Inputs, Save, Wanted
 from foveal.backends.dilation import empty_outputs
 from foveal.backends.gpu.launch import Kernel
 from foveal.backends.portable import dilation, halves
@@ -49,7 +50,7 @@ PATTERNS = {
     "dilated": ((56, 56), foveal.Neighborhood((7, 7), dilation=4)),
     "cache": ((1000,), foveal.Causal("end") & foveal.Lengths(torch.tensor([5, 900]))),
     "blocks": ((1024,), foveal.Blocks(torch.ones(2, 8, 8, dtype=torch.bool), 128)),
-    "cubes": ((8, 8, 16), foveal.Blocks.from_indices(torch.arange(32).view(16, 2), (4, 4, 4))),
+    "cubes": ((8, 8, 16), foveal.Blocks.from_indices(torch.arange(32).view(16, 2) % 16, (4, 4, 4))),
     "mask": ((1000,), foveal.Predicate(lambda b, h, i, j: i > j) | foveal.Mask(torch.eye(1000).bool())),
 }
 
@@ -187,11 +188,11 @@ def compile_call(backend, architecture, dtype, dim, value_dim, flags):
         halves.spread(problem, slots, query)
         return kernels
     module = importlib.import_module(f"foveal.backends.{backend}")
-    outputs = backends.empty_outputs(problem, query)
-    outputs = outputs._replace(normaliser=outputs.lse if problem.scoring.biases else None)
+    save = Save.NOTHING if "inference" in flags else Save.FOR_MERGE if "merged" in flags else Save.FOR_BACKWARD
+    outputs = backends.empty_outputs(module, problem, query, save)
     module.forward(problem, inputs, outputs)
-    if "forward" not in flags:
-        wanted = Wanted(True, True, True, [term.is_floating_point() for term in inputs.terms], "measured" in flags)
+    if "forward" not in flags and "inference" not in flags:
+        wanted = Wanted(True, True, True, [term.is_floating_point() for term in inputs.terms], "wide" in flags)
         module.backward(problem, inputs, outputs, Incoming(value, outputs.lse), wanted)
     return kernels
 

@@ -58,18 +58,19 @@ class Warp:
 
     def attend(self, products, value, scale=1.0, sink=None, explicit=False):
         """Output and lse, from float32 products that hold -inf where hidden. `votes` counts each box's branches."""
-        kernel, half, scale = self.kernel, value.dtype, shared.scale_argument(scale)
+        kernel, half, scale = self.kernel, value.dtype, shared.scale_argument(scale, not explicit)
         boxes = (products * scale.factor if explicit else products).as_subclass(Held).split(COLUMNS, 1)
         values = value.float().split(COLUMNS)
         weights, peak, _ = kernel.advance(boxes[0], torch.full((ROWS,), -math.inf), scale, explicit)
         totals = kernel.thread_sums(weights)
-        running = kernel.Running(totals.new_zeros(ROWS, value.shape[1]), weights.to(half), peak, totals, totals * 0)
+        zeros = totals.new_zeros(ROWS, value.shape[1])
+        running = kernel.Running(zeros, weights.to(half), peak, totals, totals * 0, totals * 0)
         for scores, previous in zip(boxes[1:], values[:-1], strict=True):
             self.votes.append(0)
             sums = running.sums + running.weights.float() @ previous
-            running = kernel.hopefully(scores, sums, running, scale, explicit, half)
+            running = kernel.hopefully(scores, running._replace(sums=sums), scale, explicit, half)
         total = running.totals.sum(1)
-        factor, lse, _ = kernel.finish(running.peak, total, sink, scale, explicit)
+        factor, lse = kernel.finish(running.peak, total, sink, scale, explicit)
         sums = running.sums + running.weights.float() @ values[-1]
-        out = sums * kernel.without_excess(factor, total, running)[:, None]
+        out = sums * kernel.without_excess(factor, total, running.excess.sum(1))[:, None]
         return out.to(half).as_subclass(torch.Tensor), lse.as_subclass(torch.Tensor)

@@ -121,8 +121,6 @@ class Case(NamedTuple):
     """Bools, true where an input may hold anything."""
     bad_values: Mapping = {}
     """Integer inputs that break the rules."""
-    read_as: Mapping = {}
-    """What a GPU takes those for, where a CPU refuses them."""
     rewind: Callable = lambda: None
     """Makes the next call draw the random numbers that `plain` assumes."""
 
@@ -265,7 +263,6 @@ def _packed(draw):
         draw.operands() | offsets,
         lambda t: Packed(t["query_offsets"], t["key_offsets"]) & Causal("end"),
         bad_values={"key_offsets": draw.listed([0, -7, 9, 4, 2**31 - 1, 5])},
-        read_as={"key_offsets": draw.listed([0, 0, 9, 9, keys, keys])},
     )
 
 
@@ -281,7 +278,6 @@ def _lengths(draw):
         lambda t: Lengths(t["key_lengths"], t["query_lengths"]) & Window(HUGE, 0, "end"),
         unused={"query": queries, "key": keys, "value": keys},
         bad_values={"key_lengths": bad},
-        read_as={"key_lengths": bad.clamp(0, draw.keys)},
     )
 
 
@@ -520,7 +516,7 @@ def _padded_tokens(draw):
     lengths = draw.lengths(draw.queries)
     inputs = {"x": draw.normal(draw.batch, draw.queries, draw.heads * DIM), "lengths": lengths}
     bad = draw.listed([(2**31 - 1, -(2**31))[entry % 2] for entry in range(draw.batch)])
-    rest = {"x": _past(lengths, draw.queries)}, {"lengths": bad}, {"lengths": bad.clamp(0, draw.queries)}
+    rest = {"x": _past(lengths, draw.queries)}, {"lengths": bad}
     return inputs, rest
 
 

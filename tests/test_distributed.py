@@ -6,7 +6,8 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from distributed_cases import check, moved, own, randn, rounded_sums, spread
+from regimes import REGIMES, in_regime
+from distributed_cases import assert_ring_is_accurate, check, moved, own, randn, spread
 from distributed_pool import MARKS, run
 from torch.utils import checkpoint
 
@@ -232,19 +233,28 @@ def test_the_rings_weights_add_up_to_one_under_large_logits():
     check([torch.ones_like(query), key, value], None, (1, 1))
 
 
-def without_rounded_sums(call, *inputs):
-    with rounded_sums(False):
-        return call(*inputs)
-
-
-def test_no_rounded_outputs_are_merged_where_rounded_sums_are_forbidden():
+def test_the_ring_does_not_merge_rounded_outputs():
     """Two keys tie, with values a step apart. Their mean is rounded to the first, whose key would lose its gradient."""
     step = torch.finfo(torch.float16).eps
     query, value = torch.ones(1, 1, 1, 32).half(), torch.ones(1, 2, 1, 32).half()
     value[:, 1] += step
-    how = {"keys": (1, 1), "grads": [query], "wrap": without_rounded_sums, "scale": 1.0}
+    how = {"keys": (1, 1), "grads": [query], "scale": 1.0}
     outcome = spread([query, torch.zeros_like(value), value], None, (1, 0), **how)
     assert outcome.results["dk"][0, :, 0, 0].tolist() == [-8 * step, 8 * step]
+    assert outcome.kinds == {"points"}
+
+
+@pytest.mark.parametrize("regime", REGIMES)
+def test_the_rings_gradients_where_their_terms_cancel(regime):
+    inputs = in_regime(regime, *randn((384,), batch=1, heads=1, dim=64, dtype=torch.bfloat16))
+    assert_ring_is_accurate(inputs, Causal(), (128, 128, 128))
+
+
+@pytest.mark.parametrize("size", [1e3, 1e9])
+def test_the_ring_counts_keys_that_tie_under_huge_logits(size):
+    """Each key occurs twice in the first block and once in the second."""
+    query, key, value = randn((24,), batch=1, heads=1, dim=16, dtype=torch.bfloat16)
+    assert_ring_is_accurate([query * size, key[:, :8].repeat(1, 3, 1, 1) * size, value], None, (16, 8), ["dv"])
 
 
 @by_default("heads")

@@ -7,7 +7,7 @@ import sys
 import pytest
 import torch
 import torch.distributed as dist
-from distributed_cases import batches, recorded, rounded_sums
+from distributed_cases import batches, recorded
 from distributed_pool import MARKS, run
 from torch.autograd import forward_ad
 
@@ -58,7 +58,6 @@ def attempt(group, odd_rank, shared, odd):
         recorded(group) as events,
         torch.set_grad_enabled(arguments.pop("grad", True)),
         torch.autocast("cpu", enabled=arguments.pop("autocast", False)),
-        rounded_sums(arguments.pop("rounded", True)),
         pytest.raises(Exception, match=r".") as caught,
     ):
         foveal.distributed.attention(group=group, **arguments)
@@ -83,7 +82,6 @@ DISAGREEMENTS = {
     "value dim": ("value's shape", {}, {"value": tokens(1, 4, 2, 5)}),
     "dtype": ("the dtype", {}, all_three(dtype=torch.float64)),
     "autocast": ("the dtype", {}, {"autocast": True}),
-    "rounded sums": ("whether reduced-precision", all_three(dtype=torch.float16), {"rounded": False}),
     "requires grad": ("which inputs require grad", {}, {"key": tokens(requires_grad=True)}),
     "grad mode": ("which inputs require grad", all_three(requires_grad=True), {"grad": False}),
     "pattern": ("the pattern, got.*Causal", {}, {"pattern": Causal()}),

@@ -117,14 +117,8 @@ def test_a_late_key_that_outweighs_its_row_is_weighed_as_exactly_as_a_peak(gpu, 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("gap", [4, 6])
-@pytest.mark.parametrize("deltas", ["rounded", "measured"])
-def test_gradients_where_a_late_key_takes_nearly_all_the_weight(any_target, deltas, gap, forbid_rounded_sums, request):
+def test_gradients_where_a_late_key_takes_nearly_all_the_weight(any_target, gap):
     """One number decides a head's error, and a ratio of two such is chance. So there are many heads."""
-    if deltas == "measured":
-        forbid_rounded_sums()
-    elif any_target.is_interpreted and any_target.dtype == torch.float16 and gap == 6:
-        reason = "a known fault: backward takes its deltas from the rounded output (docs/reliability.md)"
-        request.applymarker(pytest.mark.xfail(reason=reason, raises=AssertionError))
     levels = torch.full((256,), -10.0)
     levels[0], levels[200] = 0, gap
     query, key, value = _with_logits(any_target, levels, 64, heads=20)

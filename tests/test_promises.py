@@ -396,15 +396,10 @@ def test_expanded_channels_give_what_their_copy_does(operation, served):
 
 @thorough
 @each_operation()
-def test_accuracy_where_all_channels_are_equal(operation, served, forbid_rounded_sums):
+def test_accuracy_where_all_channels_are_equal(operation, served):
     if served.backend != "hopper":
         _spare_the_gpu(operation, served, "scattered views")
-    views = {"expanded channels": lambda x: _expanded(x, -1)}
-    if served.dtype == torch.bfloat16 and operation.name in ("sdpa mask", "attention module"):
-        with pytest.raises(AssertionError, match=r"result 1: .*, against"):  # The known fault of docs/reliability.md.
-            _hold_views(operation, served, views)
-        forbid_rounded_sums()
-    _hold_views(operation, served, views)
+    _hold_views(operation, served, {"expanded channels": lambda x: _expanded(x, -1)})
 
 
 # 5. Any size
@@ -529,12 +524,10 @@ def test_bad_values_in_tensors(operation, served, deterministic):
     trial = Trial(operation, served)
     case = trial.case
     assert case.bad_values
-    if case.read_as and served.device == "cpu":
-        with pytest.raises(ValueError, match=r"lengths|offsets"):
-            case.ours(trial.inputs | case.bad_values)
-    else:
-        trial.inputs |= case.bad_values | case.read_as
-        trial.hold(lambda *floats: case.ours(trial.given(floats) | case.bad_values))
+    if served.device == "cuda":
+        pytest.skip("a failed assertion ends the use of the device, so tests in fresh processes cover it")
+    with pytest.raises((ValueError, IndexError), match=r"lengths|offsets|ind(ex|ices)"):
+        case.ours(trial.inputs | case.bad_values)
 
 
 # 7. PyTorch's conventions

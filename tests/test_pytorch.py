@@ -32,7 +32,7 @@ def _leaves(target, *shape, **options):
 @pytest.mark.parametrize("pattern", PATTERNS, ids=str)
 def test_opcheck(native, pattern):
     leaves = _leaves(native, (6, 9), kv_heads=1, value_dim=16)
-    options = *encode(pattern or Everything()), None, native.backend
+    options = *encode(Everything() if pattern is None else pattern), None, native.backend
     torch.library.opcheck(torch.ops.foveal.attention, (*leaves, *options))
     inputs = [leaf.detach() for leaf in leaves]
     out, lse = torch.ops.foveal.attention(*inputs, *options)

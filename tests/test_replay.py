@@ -317,21 +317,6 @@ def test_the_tf32_switch_is_followed(matmul):
 
 
 @pytest.mark.gpu
-def test_the_switch_for_rounded_sums_is_followed(forbid_rounded_sums):
-    leaves = _leaves()
-    out = foveal.attention(*leaves)
-
-    def key_gradient():
-        first, *_, last = (torch.autograd.grad(out, leaves[1], out, retain_graph=True)[0] for _ in range(OFTEN))
-        assert torch.equal(first, last)
-        return last
-
-    rounded = key_gradient()
-    forbid_rounded_sums()
-    assert not torch.equal(key_gradient(), rounded)
-
-
-@pytest.mark.gpu
 def test_graphs_modes_and_deterministic_mode_are_left_alone():
     class Passing(TorchDispatchMode):
         def __torch_dispatch__(self, operation, types, args=(), kwargs=None):

@@ -326,16 +326,16 @@ def test_empty_head_dims(native, dim, value_dim):
 
 
 @pytest.mark.parametrize("size", [1, 1e3, 1e9])
-def test_the_normaliser_makes_up_for_the_rounding_of_lse(target, size):
+def test_the_row_statistics_hold_what_lse_rounds_away(target, size):
     """Any backend may run the backward of this forward, and some rely on it."""
     query, key, value = target.inputs((21,), heads=1)
     bias = target.randn(21, 21) - size
     bias[0] = -math.inf
-    options = *encode(Causal()), 0.0, target.backend, "bias", [bias], None, 0.0
-    _, lse, normaliser = torch.ops.foveal.scored_attention(query, key, value, *options)
-    total = (bias.double() - lse).exp().tril().sum(-1) * normaliser[..., 0]
-    torch.testing.assert_close(total[:, 1:].float(), torch.ones_like(lse[:, 1:, 0]))
-    assert (normaliser[:, 0] == 1).all()
+    options = *encode(Causal()), 0.0, target.backend, "bias", None, 0.0, False, True
+    row_stats = torch.ops.foveal.attention_forward(query, key, value, [bias], *options)[2].double()
+    total = (bias.double() - row_stats[..., 0] - row_stats[..., 1]).exp().tril().sum(-1)
+    torch.testing.assert_close(total[:, 1:].float(), torch.ones_like(total[:, 1:]).float())
+    assert not row_stats[:, 0].any()
 
 
 @pytest.mark.parametrize("case", ["sequence", "map", "shared-bias"])

@@ -8,6 +8,7 @@ import pytest
 import torch
 from random_calls import Kind, check_sizes
 from reference import compare
+from regimes import REGIMES, assert_accurate, in_regime
 from score_options import check, make_options
 from targets import on
 
@@ -114,24 +115,46 @@ def test_the_lse_without_a_gradient_or_with_a_view_as_one(sharing, names):
     assert torch.equal(got, want)
 
 
-def test_deltas_do_not_come_from_the_rounded_output(sharing, forbid_rounded_sums):
+def test_deltas_do_not_come_from_the_rounded_output(sharing):
     """Two keys tie, with values a step apart. From their rounded mean, the gradients would be 0 and 32 steps."""
     step = torch.finfo(sharing.dtype).eps
     query, key, value = (torch.ones_like(each) for each in sharing.inputs((9, 2), dim=32))
     value[:, :, 1] += step
     key.zero_().requires_grad_()
     for is_query_wanted in True, False:
-        if not is_query_wanted:  # Without the queries' pass, it takes the switch.
-            forbid_rounded_sums()
         query.requires_grad_(is_query_wanted)
         out = foveal.attention(query, key, value, Neighborhood((1, 2)), scale=1.0, backend="hopper")
         (grad,) = torch.autograd.grad(out, key, torch.ones_like(out))
         assert (grad.movedim(2, -1).cpu() / step - torch.tensor([-16, 16])).abs().max() < 0.1
 
 
-def test_without_rounded_sums(sharing, forbid_rounded_sums):
-    forbid_rounded_sums()
-    check(sharing, sharing.inputs((27, 20), dim=32), Neighborhood(7), "table")
+@pytest.mark.parametrize("regime", REGIMES)
+@pytest.mark.parametrize("case", ["7", "wide keys"])
+def test_gradients_whose_terms_cancel(sharing, case, regime):
+    pattern, tokens = WINDOWS[case]
+    assert_accurate(in_regime(regime, *sharing.inputs(tokens, dim=32)), pattern, backend="hopper")
+
+
+def test_a_table_when_keys_and_values_share_a_mean(sharing):
+    inputs = in_regime("both means", *sharing.inputs((27, 20), dim=32))
+    options = make_options(sharing, inputs, Neighborhood(7), "table")
+    assert_accurate(inputs, Neighborhood(7), backend="hopper", through_lse=True, **options)
+
+
+def test_merged_windows_when_values_share_a_mean(sharing):
+    def halves(query, key, value):
+        parts = [foveal.attention(query, key, value, Neighborhood(7), return_lse=True, backend="hopper") for _ in "ab"]
+        return foveal.merge(*zip(*parts, strict=True))[0]
+
+    assert_accurate(in_regime("value mean", *sharing.inputs((27, 20), dim=32)), Neighborhood(7), call=halves)
+
+
+@pytest.mark.parametrize("case", ["7", "wide keys"])
+def test_the_values_gradient_under_huge_logits(sharing, case):
+    pattern, tokens = WINDOWS[case]
+    query, key, value = sharing.inputs(tokens, dim=32)
+    key[:, :, 1::2] = key[:, :, ::2]
+    assert_accurate([query * 1e4, key * 1e4, value], pattern, backend="hopper", wanted=["dv"])
 
 
 @pytest.mark.parametrize("dim", [32, 64])

@@ -5,7 +5,8 @@ from __future__ import annotations
 import functools
 import importlib
 import warnings
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import Any, NamedTuple, TypeVar
 from weakref import WeakKeyDictionary
 
 import torch
@@ -15,12 +16,13 @@ from ..planning.halos import halos_beat_tiles
 from ..planning.problem import Problem, lse_dtype
 from ..planning.shared_halos import sharing_pays
 from ..replay import allocate, replayed_as, this_thread
-from .contract import Backend, Gradients, Incoming, Inputs, Outputs, Wanted
+from .contract import Backend, Gradients, Incoming, Inputs, Outputs, Save, Wanted
 from .keyless import is_keyless, with_a_hidden_key
 from .support import OBJECTIONS
 from .terms import prepared, restored
 
 NAMES = tuple(OBJECTIONS)
+_R = TypeVar("_R")
 
 _failures: WeakKeyDictionary[Problem, dict[str, str]] = WeakKeyDictionary()
 """Why backends that support a problem could not serve it."""
@@ -65,11 +67,12 @@ def _warn_once(name: str, reason: str) -> None:
         warnings.warn(f"foveal: backend {name!r} {reason}; a slower one takes over", RuntimeWarning, stacklevel=2)
 
 
-def _serve(problem: Problem, named: str | None, method: str, *arguments: Any) -> Any:
+def _serve(problem: Problem, named: str | None, run: Callable[..., _R], *arguments: Any) -> _R:
+    """Return `run(backend, problem, *arguments)` for the first backend whose kernels compile."""
     while True:
         choice = choose(problem, named)
         try:
-            return getattr(choice.backend, method)(problem, *arguments)
+            return run(choice.backend, problem, *arguments)
         except CompileError as error:
             if named is not None:
                 raise UnsupportedError(f"backend {named!r} {error}") from error
@@ -83,55 +86,48 @@ def _is_elsewhere(problem: Problem) -> bool:
     return problem.hardware is not None and problem.device.index != torch._C._cuda_getDevice()
 
 
-def empty_outputs(problem: Problem, query: torch.Tensor) -> Outputs:
+def empty_outputs(backend: Backend, problem: Problem, query: torch.Tensor, save: Save) -> Outputs:
     out, lse = problem.output_layouts
     if allocate and query.is_cuda and this_thread.recorder is None and not torch._C._get_deterministic_algorithms():
-        return Outputs(allocate(*out, problem.dtype), allocate(*lse, lse_dtype(problem.dtype)))
-    return Outputs(query.new_empty(out[0]), query.new_empty(lse[0], dtype=lse_dtype(problem.dtype)))
+        results = allocate(*out, problem.dtype), allocate(*lse, lse_dtype(problem.dtype))
+    else:
+        results = query.new_empty(out[0]), query.new_empty(lse[0], dtype=lse_dtype(problem.dtype))
+    if not save:
+        return Outputs(*results)
+    has_residual = problem.is_half and (save == Save.FOR_MERGE or backend.reads_residual(problem))
+    residual = query.new_empty(out[0], dtype=torch.int8) if has_residual else None
+    return Outputs(*results, results[1].new_empty((*lse[0], 2)), residual)
 
 
-def forward(problem: Problem, named: str | None, inputs: Inputs) -> Outputs:
+def forward(problem: Problem, named: str | None, inputs: Inputs, save: Save = Save.NOTHING) -> Outputs:
     if problem.is_empty and is_keyless(problem):
         problem, inputs = with_a_hidden_key(problem, inputs)
     if inputs.terms:  # Outside the replay, which could not repeat a conversion.
         inputs = inputs._replace(terms=prepared(problem, inputs.terms))
     query, key, value, terms, selection = inputs
+    arguments = problem, named, _forward, inputs, save
     if selection is not None:
-        return _forward(problem, named, inputs)
-    return Outputs._make(replayed_as((problem, named), (query, key, value, *terms), _forward, (problem, named, inputs)))
+        return _serve(*arguments)
+    return Outputs._make(replayed_as((problem, named, save), (query, key, value, *terms), _serve, arguments))
 
 
-def _forward(problem: Problem, named: str | None, inputs: Inputs) -> Outputs:
+def _forward(backend: Backend, problem: Problem, inputs: Inputs, save: Save) -> Outputs:
     if _is_elsewhere(problem):
         with torch.cuda.device(problem.device):
-            return _forward(problem, named, inputs)
-    outputs = empty_outputs(problem, inputs.query)
-    if inputs.terms and problem.scoring.biases:
-        outputs = outputs._replace(normaliser=torch.empty_like(outputs.lse))
+            return _forward(backend, problem, inputs, save)
+    outputs = empty_outputs(backend, problem, inputs.query, save)
     if problem.is_empty:
-        choose(problem, named)
-        normaliser = None if outputs.normaliser is None else outputs.normaliser.fill_(1)
-        return Outputs(outputs.out.zero_(), outputs.lse.fill_(-torch.inf), normaliser)
-    _serve(problem, named, "forward", inputs, outputs)
+        for tensor in outputs:
+            if tensor is not None:
+                tensor.fill_(-torch.inf if tensor is outputs.lse else 0)
+    else:
+        backend.forward(problem, inputs, outputs)
     return outputs
-
-
-def forbids_rounded_sums(dtype: torch.dtype) -> bool:
-    """By PyTorch's switches for its own matrix products, `allow_bf16_reduced_precision_reduction` and float16's."""
-    if dtype == torch.bfloat16:
-        return not torch._C._get_cublas_allow_bf16_reduced_precision_reduction()[0]
-    return dtype == torch.float16 and not torch._C._get_cublas_allow_fp16_reduced_precision_reduction()[0]
-
-
-# What `torch.compiler.assume_constant_result` does, which would import Dynamo. It guards both switches by itself.
-vars(forbids_rounded_sums)["_dynamo_marked_constant"] = True
 
 
 def backward(
     problem: Problem, named: str | None, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted
 ) -> Gradients:
-    if forbids_rounded_sums(problem.dtype):
-        wanted = wanted._replace(measured=True)
     terms = inputs.terms
     if problem.is_empty:
         grads = _empty_backward(problem, named, inputs, outputs, incoming, wanted)
@@ -159,15 +155,7 @@ def _replayed_backward(
     arguments = problem, named, inputs, outputs, incoming, wanted
     if inputs.selection is not None:
         return _backward(*arguments)
-    options = (
-        problem,
-        named,
-        outputs.normaliser is None,
-        incoming.lse is None,
-        wanted.measured,
-        *wanted[:3],
-        *wanted.terms,
-    )
+    options = problem, named, outputs.residual is None, incoming.lse is None, wanted.wide_query, *wanted[:3], *wanted.terms
     tensors = [tensor for tensor in (*inputs[:3], *inputs.terms, *outputs, *incoming) if tensor is not None]
     query, key, value, *terms = replayed_as(options, tensors, _all_gradients, arguments)
     return Gradients(query, key, value, terms)
@@ -184,9 +172,8 @@ def _backward(
     if _is_elsewhere(problem):
         with torch.cuda.device(problem.device):
             return _backward(problem, named, inputs, outputs, incoming, wanted)
-    normaliser = None if outputs.normaliser is None else outputs.normaliser.contiguous()
-    outputs = Outputs(outputs.out.contiguous(), outputs.lse.contiguous(), normaliser)
+    outputs = Outputs._make(None if tensor is None else tensor.contiguous() for tensor in outputs)
     if inputs.selection is not None and inputs.selection.rule.has_padding:
         query, grad = (inputs.selection.cleared(tensor, of_keys=False) for tensor in (inputs.query, incoming.out))
         inputs, incoming = inputs.cleared()._replace(query=query), incoming._replace(out=grad)
-    return _serve(problem, named, "backward", inputs, outputs, incoming, wanted)
+    return _serve(problem, named, lambda backend, *call: backend.backward(*call), inputs, outputs, incoming, wanted)

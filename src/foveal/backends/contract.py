@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from enum import IntEnum
 from typing import NamedTuple, Protocol
 
 from torch import Tensor
@@ -33,14 +34,27 @@ class Inputs(NamedTuple):
         return self._replace(key=key, value=value)
 
 
+class Save(IntEnum):
+    """What forward writes beyond the output and the lse."""
+
+    NOTHING = 0
+    FOR_BACKWARD = 1
+    """The row statistics, and the residual if the backend's backward reads it."""
+    FOR_MERGE = 2
+    """Both."""
+
+
 class Outputs(NamedTuple):
-    """Contiguous."""
+    """Contiguous. `Save` says when there are the last two."""
 
     out: Tensor
     lse: Tensor
-    normaliser: Tensor | None = None
-    """With a bias only, and shaped like `lse`: a probability is `exp(logit - lse) * normaliser`. It is 1 but for the
-    rounding of `lse`, which under a huge bias swallows the whole log of the sum."""
+    row_stats: Tensor | None = None
+    """`[*lse.shape, 2]`: a row's maximum score and the log of its sum. They stay apart because a large maximum would
+    absorb the log. A probability is `exp((score - row_max) * problem.score_scale - log_sum)`. The maximum may be
+    approximate, and both are 0 for a row that sees nothing."""
+    residual: Tensor | None = None
+    """In half precision, a further byte of each element of `out`: see `backends.residual`."""
 
 
 class Incoming(NamedTuple):
@@ -55,8 +69,9 @@ class Wanted(NamedTuple):
     key: bool
     value: bool
     terms: Sequence[bool] = ()
-    measured: bool = False
-    """Whether deltas must be measured over the scores, and not taken from the rounded output."""
+    wide_query: bool = False
+    """Asks for the query's gradient in float32, because it is one term of a sum whose terms cancel. The
+    kernel for shared halos does not follow it."""
 
 
 class Gradients(NamedTuple):
@@ -72,12 +87,14 @@ class Gradients(NamedTuple):
 class Backend(Protocol):
     """`forward` and `backward` only see problems that the backend supports and that are not empty.
 
-    `lse`, the normaliser and dropout are the same in every backend,
-    so any of them can run the backward of another's forward.
+    The outputs and dropout mean the same in every backend, so any of them can run the backward of another's forward.
     """
 
     def tiling(self, problem: Problem) -> Tiling:
         """How `forward` cuts the problem."""
+
+    def reads_residual(self, problem: Problem) -> bool:
+        """Whether its half-precision backward takes `out · grad_out` from the saved output."""
 
     def forward(self, problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
         """Write every element of `outputs`."""

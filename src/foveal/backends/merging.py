@@ -19,9 +19,10 @@ def can_serve(branches: Sequence[Tensor]) -> bool:
     return helpers.can_serve("merging", out) and is_small and all(lse.dtype == torch.float32 for lse in branches[1::2])
 
 
-def forward(branches: Sequence[Tensor]) -> tuple[Tensor, Tensor] | None:
-    return helpers.run("merging", "forward", branches[0], branches)
+def forward(branches: Sequence[Tensor], residuals: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor | None] | None:
+    """`residuals` has one for every output, or none."""
+    return helpers.run("merging", "forward", branches[0], branches, residuals)
 
 
-def backward(branches: Sequence[Tensor], *incoming: Tensor) -> list[Tensor] | None:
-    return helpers.run("merging", "backward", branches[0], branches, *incoming)
+def backward(branches: Sequence[Tensor], residuals: Sequence[Tensor], *incoming: Tensor) -> list[Tensor] | None:
+    return helpers.run("merging", "backward", branches[0], branches, residuals, *incoming)

@@ -10,7 +10,6 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 import torch
 from torch import Tensor
 
-from ..backends import forbids_rounded_sums
 from ..ops.attention import _Options, _unpadded
 from ..ops.seed import drawn_seed
 from ..patterns import Causal, Neighborhood, Pattern, Window
@@ -107,7 +106,8 @@ def attention(
     if unpadded is not None:  # Kernels would show padded queries the extra tokens.
         unpadded = along(unpadded, 1, job.query_slices[wire.rank])
         query = torch.where(unpadded[..., None], query, 0)
-    out, lse = Exchanged.apply(kind(job, wire), job, wire.rank, query, key, value, *terms)
+    is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value, *terms))
+    out, lse = Exchanged.apply(kind(job, wire), job, (wire.rank, is_recorded), query, key, value, *terms)
     if unpadded is not None:
         out = torch.where(unpadded[..., None], out, 0)
     shape = call.inputs[0].shape[:-1]
@@ -131,9 +131,7 @@ def _exchange_for(call: Checked, ranks: int) -> type[Halos | Heads | Ring]:
     has_alibi = not used.isdisjoint((roles.SLOPES, roles.END_SLOPES))
     if _is_bounded(call.pattern, max(rows, columns)) and (rows == columns or not has_alibi):
         return Halos
-    # The ring merges blocks. Their outputs are rounded, and under a huge bias their lses have lost the log of the sum.
-    can_merge = used.isdisjoint(roles.BIASES) and not forbids_rounded_sums(query.dtype)
-    return Ring if heads % ranks and can_merge else Heads
+    return Ring if heads % ranks and used.isdisjoint(roles.BIASES) else Heads
 
 
 def _is_bounded(pattern: Pattern, tokens: int) -> bool:

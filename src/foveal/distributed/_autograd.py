@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..backends.contract import Incoming
+from ..backends.contract import Incoming, Save
 from ..backends.eager import without_autocast
 from ..patterns.prepared import Prepared
 from ._pieces import Exchange, Job, Kernels
@@ -30,11 +30,12 @@ def _as_written(device: torch.device) -> Iterator[None]:
 
 class Exchanged(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, exchange: Exchange, job: Job, rank: int, *tensors: Tensor) -> tuple[Tensor, Tensor]:
-        """`tensors` are query, key, value and the terms."""
+    def forward(ctx: Any, exchange: Exchange, job: Job, own: tuple[int, bool], *tensors: Tensor) -> tuple[Tensor, Tensor]:
+        """`own` is the rank and whether backward may follow. `tensors` are query, key, value and the terms."""
+        rank, save = own[0], Save.FOR_BACKWARD if own[1] else Save.NOTHING
         with _as_written(tensors[0].device):
             tensors = tuple(tensor.resolve_neg() for tensor in tensors)
-            out, lse, kept = exchange.forward(Kernels(job, rank, tensors[3:]), tensors[:3])
+            out, lse, kept = exchange.forward(Kernels(job, rank, tensors[3:], save=save), tensors[:3])
         watched = [] if isinstance(job.pattern, Prepared) else job.pattern._tensors()  # For changes in place.
         saved, ctx.layout = pytree.tree_flatten((lse, list(tensors[3:]), kept, watched))
         ctx.save_for_backward(*saved)

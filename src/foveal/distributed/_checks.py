@@ -82,7 +82,6 @@ def _own(wire: Wire, inputs: tuple[Any, ...], pattern: Any, given: dict[str, Any
     facts |= {"the dtype": str(call[0].dtype), "the kind of device": query.device.type}
     wanted = [name for name, tensor in named.items() if tensor.requires_grad and torch.is_grad_enabled()]
     facts["which inputs require grad"] = " and ".join(wanted) or "none"
-    facts["whether reduced-precision reductions are allowed"] = str(not backends.forbids_rounded_sums(call[0].dtype))
     facts["the pattern"] = spelled_pattern(pattern, query.device)
     for name, option in options.items():
         shown = _without_padding(option, options["extra_mask"]) if name in _EXTRAS else option

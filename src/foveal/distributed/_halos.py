@@ -127,7 +127,7 @@ class Halos:
             outputs = kernels.forward(work.piece, self._operands(work.piece, inputs, halos))
             self._store(out, work, outputs.out)
             self._store(lse[..., None], work, outputs.lse[..., None])
-            statistics[work.piece.number] = outputs.lse, outputs.normaliser
+            statistics[work.piece.number] = outputs[1:]
 
         for work in schedule.inner:
             run(work, ())

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..backends.contract import Incoming, Inputs, Outputs, Wanted
+from ..backends.contract import Incoming, Inputs, Outputs, Save, Wanted
 from ..backends.dropout import SPREAD
 from ..backends.support import WIDEST
 from ..ops.operators import posed
@@ -82,25 +82,37 @@ def total_for(tensor: Tensor) -> Tensor:
 class Kernels:
     """Runs a rank's pieces, and sums their gradients of the terms."""
 
-    def __init__(self, job: Job, rank: int, terms: Sequence[Tensor], wanted: Sequence[bool] = ()) -> None:
+    def __init__(self, job: Job, rank: int, terms: Sequence[Tensor], wanted: Sequence[bool] = (), save: Save = Save.NOTHING) -> None:
         """`wanted` lists query, key, value and the terms, in backward."""
         self._job, self._rank, self._terms, self.wanted = job, rank, terms, wanted[:3]
+        self._save = save
+        self.score_scale = 1.0
+        """The factor that turns the row maxima of `forward` into logits. It is the same for all pieces."""
         self.totals = [total_for(term) if want else None for term, want in zip(terms, wanted[3:], strict=False)]
 
-    def forward(self, piece: Piece, inputs: Trio) -> Outputs:
-        results = []
+    def forward(self, piece: Piece, inputs: Trio, *, is_merged: bool = False) -> Outputs:
+        """With `is_merged`, the outputs have what a merge with other pieces' needs."""
+        results, save = [], Save.FOR_MERGE if is_merged else self._save
         for channels in _slices_of(inputs[2]):
             problem, posed_inputs = self._posed(piece, inputs, channels)
-            results.append(backends.forward(problem, self._job.backend, posed_inputs))
-        return results[0] if len(results) == 1 else results[0]._replace(out=torch.cat([r.out for r in results], -1))
+            results.append(backends.forward(problem, self._job.backend, posed_inputs, save))
+            self.score_scale = problem.score_scale
+        if len(results) == 1:
+            return results[0]
+        residuals = [each.residual for each in results if each.residual is not None]
+        residual = _side_by_side(residuals) if len(residuals) == len(results) else None
+        return results[0]._replace(out=_side_by_side([each.out for each in results]), residual=residual)
 
-    def backward(self, piece: Piece, inputs: Trio, outputs: Outputs, incoming: Incoming) -> list[Tensor | None]:
-        places = self._places(piece)
-        wanted = Wanted(self.wanted[0], self.wanted[1], self.wanted[2], [self.totals[at] is not None for at in places])
+    def backward(
+        self, piece: Piece, inputs: Trio, outputs: Outputs, incoming: Incoming, *, is_merged: bool = False
+    ) -> list[Tensor | None]:
+        places, (query, key, value) = self._places(piece), self.wanted
+        wanted = Wanted(query, key, value, [self.totals[at] is not None for at in places], is_merged)
         results = []
         for channels in _slices_of(inputs[2]):
             problem, posed_inputs = self._posed(piece, inputs, channels)
-            own = outputs._replace(out=along(outputs.out, -1, channels))
+            residual = None if outputs.residual is None else along(outputs.residual, -1, channels)
+            own = outputs._replace(out=along(outputs.out, -1, channels), residual=residual)
             coming = Incoming(along(incoming.out, -1, channels), None if channels.start else incoming.lse)
             grads = backends.backward(problem, self._job.backend, posed_inputs, own, coming, wanted)
             for at, grad in zip(places, grads.terms, strict=False):

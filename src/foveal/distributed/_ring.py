@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..backends.contract import Incoming, Outputs
+from ..backends.residual import residual_of, restore
 from ..ops.merge import merge
 from ._cropping import Cropper, overlap
 from ._pieces import Job, Kernels, Piece, Trio, along, total_for
@@ -51,13 +52,28 @@ class _Step(NamedTuple):
     """Of the piece."""
 
 
-class _Merged(NamedTuple):
-    """Its lse is `peak + rest`. They stay apart, or a large sum's rounding would keep weights from adding up to 1."""
+class _Softmax(NamedTuple):
+    """Attention over some blocks. Its lse is `row_max * scale + log_sum`, as for `Outputs.row_stats`.
+
+    The two stay apart, or a large maximum would absorb the log and the blocks' weights would not add up to 1.
+    """
 
     out: Tensor
-    peak: Tensor
-    """The largest lse of a block, but finite."""
-    rest: Tensor
+    """In the dtype of sums."""
+    row_max: Tensor
+    """The lowest finite number for a row that sees nothing."""
+    log_sum: Tensor
+
+    @staticmethod
+    def of(outputs: Outputs) -> _Softmax:
+        assert outputs.row_stats is not None
+        (row_max, log_sum), blind = outputs.row_stats.unbind(-1), outputs.lse == -torch.inf
+        out = restore(outputs.out, outputs.residual)
+        return _Softmax(out, row_max.masked_fill(blind, torch.finfo(row_max.dtype).min), log_sum.masked_fill(blind, -torch.inf))
+
+    def log_sum_under(self, row_max: Tensor, scale: float) -> Tensor:
+        """Return the log of the sum as it is against a maximum that is no smaller."""
+        return (self.row_max - row_max).mul_(scale).add_(self.log_sum)
 
 
 class Ring:
@@ -69,20 +85,25 @@ class Ring:
         merged: Any = None
         for step in self._steps(inputs):
             if step.piece is not None:
-                merged = _joined(merged, kernels.forward(step.piece, step.operands))
+                part = _Softmax.of(kernels.forward(step.piece, step.operands, is_merged=True))
+                merged = part if merged is None else _joined(merged, part, kernels.score_scale)
         out = merged.out.to(inputs[0].dtype)
-        return out, merged.peak + merged.rest, (list(inputs), merged._replace(out=out))
+        residual = None if out.dtype == merged.out.dtype else residual_of(merged.out, out.dtype)
+        lse = merged.row_max * kernels.score_scale + merged.log_sum
+        return out, lse, (list(inputs), out, residual, *merged[1:])
 
     def backward(self, kernels: Kernels, kept: Any, incoming: Incoming) -> Sequence[Tensor | None]:
-        inputs, merged = kept
+        inputs, out, residual, *row_stats = kept
+        merged = _Softmax(restore(out, residual), *row_stats)
         totals = {at: total_for(tensor) for at, tensor in enumerate(inputs) if kernels.wanted[at]}
         own = {at: total for at, total in totals.items() if at > 0}
         pending: Transfer | None = None
         for step in self._steps(inputs):
             grads: Sequence[Any] = ()
             if step.piece is not None:
-                outputs = kernels.forward(step.piece, step.operands)
-                grads = kernels.backward(step.piece, step.operands, outputs, _through_merge(outputs, merged, incoming))
+                outputs = kernels.forward(step.piece, step.operands, is_merged=True)
+                coming = _through_merge(_Softmax.of(outputs), merged, incoming, kernels.score_scale)
+                grads = kernels.backward(step.piece, step.operands, outputs, coming, is_merged=True)
             sums = own if step.number == 0 else self._sums(step, self._arrived(pending, step.number - 1, own), own)
             if step.piece is not None:
                 if 0 in totals:
@@ -137,22 +158,19 @@ class Ring:
         return dict(zip(own, arrived, strict=False))
 
 
-def _joined(merged: _Merged | None, part: Outputs) -> _Merged:
-    sums = part.lse.dtype
-    if merged is None:
-        peak = part.lse.clamp_min(torch.finfo(sums).min)
-        return _Merged(part.out, peak, part.lse - peak)
-    peak = torch.maximum(merged.peak, part.lse)
-    out, rest = merge([merged.out.to(sums), part.out.to(sums)], [merged.peak - peak + merged.rest, part.lse - peak])
-    return _Merged(out, peak, rest)
+def _joined(merged: _Softmax, part: _Softmax, scale: float) -> _Softmax:
+    row_max = torch.maximum(merged.row_max, part.row_max)
+    out, log_sum = merge([merged.out, part.out], [each.log_sum_under(row_max, scale) for each in (merged, part)])
+    return _Softmax(out, row_max, log_sum)
 
 
-def _through_merge(part: Outputs, merged: _Merged, incoming: Incoming) -> Incoming:
-    """The gradients of one block's results, from those of the merged ones.
+def _through_merge(part: _Softmax, merged: _Softmax, incoming: Incoming, scale: float) -> Incoming:
+    """Return the gradients of one block's results, from those of the merged ones.
 
     A backend may take its softmax again in backward, so it must get the block's own results, not the merged ones.
     """
-    weight = (part.lse - merged.peak - merged.rest).exp_().masked_fill_(part.lse == -torch.inf, 0)
-    grad = (incoming.out * weight[..., None]).to(part.out.dtype)
-    grad_lse = (part.out.to(weight.dtype) - merged.out).mul_(grad).sum(-1)
-    return Incoming(grad, grad_lse if incoming.lse is None else grad_lse.addcmul_(weight, incoming.lse))
+    weight = part.log_sum_under(merged.row_max, scale).sub_(merged.log_sum).exp_()
+    grad = incoming.out * weight.masked_fill_(part.log_sum == -torch.inf, 0)[..., None]
+    grad_lse = (part.out - merged.out).mul_(grad).sum(-1)
+    grad_lse = grad_lse if incoming.lse is None else grad_lse.addcmul_(weight, incoming.lse)
+    return Incoming(grad.to(incoming.out.dtype), grad_lse)

@@ -13,7 +13,7 @@ from ..patterns import Bias, Pattern
 from ..patterns.joins import sequences_in
 from ..patterns.prepared import Prepared
 from ..planning import scoring as roles
-from .autograd import attend, attend_scored
+from .autograd import attend
 from .checks import autocast, call_of, check_options, check_tensor, check_together, checked_pattern, checked_scale
 from .seed import drawn_seed
 from .terms import Scored, bias_terms, check_terms, checked_dropout, checked_softcap
@@ -122,7 +122,7 @@ def attention(
     unpadded = None if extra_key is None else _unpadded(query, pattern)
     if unpadded is not None:
         query = torch.where(unpadded[..., None], query, 0)
-    out, lse = attend_checked(query, key, value, pattern, scale, backend, scored)
+    out, lse = attend_checked(query, key, value, pattern, scale, backend, scored, return_lse)
     if unpadded is not None:
         out = torch.where(unpadded[..., None], out, 0)
         lse = torch.where(unpadded, lse, -torch.inf if sink is None else sink.to(lse.dtype))
@@ -144,18 +144,15 @@ def attend_checked(
     scale: float | None,
     backend: str | None,
     scored: Scored | None,
+    is_lse_used: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """The output and lse of a validated call. Wide values run in slices."""
     if value.shape[-1] <= WIDEST:
-        if scored is None:
-            return attend(query, key, value, pattern, scale, backend)
-        return attend_scored(query, key, value, pattern, scale, backend, scored)
-    results = []
-    for index, part in enumerate(value.split(WIDEST, -1)):
-        if scored is None:
-            results.append(attend(query, key, part, pattern, scale, backend))
-        else:
-            results.append(attend_scored(query, key, part, pattern, scale, backend, value_slice(scored, index)))
+        return attend(query, key, value, pattern, scale, backend, scored, is_lse_used)
+    results = [
+        attend(query, key, part, pattern, scale, backend, None if scored is None else value_slice(scored, index), False)
+        for index, part in enumerate(value.split(WIDEST, -1))
+    ]
     return torch.cat([out for out, _ in results], -1), results[0][1]
 
 

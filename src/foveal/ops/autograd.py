@@ -18,54 +18,49 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.utils import _pytree as pytree
 
 from .. import backends
-from ..backends.contract import Incoming, Inputs, Outputs, Wanted
+from ..backends.contract import Incoming, Inputs, Outputs, Save, Wanted
 from ..patterns import Pattern, encode
 from ..patterns.blocks import unexpanded
 from ..patterns.prepared import Prepared
 from ..patterns.selection import Selection
 from ..planning.problem import Problem
-from . import operators
+from . import operators, stored  # noqa: F401  Importing `stored` defines its operators.
+from .mergeable import remember_residual, wide_query
 from .prepare import remembered
 from .terms import Scored
 
-_Posed = tuple[Problem, Selection | None]
+_Posed = tuple[Problem, Selection | None, Save]
 _PLAIN = (Tensor, torch.nn.Parameter)
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, scale: float | None, backend: str | None
-) -> tuple[Tensor, Tensor]:
-    """The output and lse of a validated call."""
-    if not is_plain(query, key, value, *pattern._tensors()):
-        return operators.attention(query, key, value, *encode(pattern), scale, backend)
-    if not pattern._has_geometry:
-        pattern = remembered(pattern, query, key)
-    problem, inputs = operators.posed(Inputs(query, key, value), pattern, scale)
-    if torch.is_grad_enabled() and (query.requires_grad or key.requires_grad or value.requires_grad):
-        return _Direct.apply(query, key, value, (problem, inputs.selection), (pattern, scale, backend))
-    return backends.forward(problem, backend, inputs)[:2]
-
-
-def attend_scored(
     query: Tensor,
     key: Tensor,
     value: Tensor,
     pattern: Pattern,
     scale: float | None,
     backend: str | None,
-    scored: Scored,
+    scored: Scored | None,
+    is_lse_used: bool,
 ) -> tuple[Tensor, Tensor]:
-    """The same for a call that changes its scores."""
-    roles, terms, softcap, dropout_p = scored
+    """Return the output and lse of a validated call. One whose lse is used may be merged, and keeps more for that."""
+    roles, terms, softcap, dropout_p = ("", (), None, 0.0) if scored is None else scored
+    options = scale, backend, roles, softcap, dropout_p
     if not is_plain(query, key, value, *terms, *pattern._tensors()):
-        return operators.scored_attention(query, key, value, *encode(pattern), scale, backend, *scored)[:2]
+        call = query, key, value, list(terms), *encode(pattern), *options
+        return operators.attention_forward(*call, is_lse_used, False)[:2]
     if not pattern._has_geometry:
         pattern = remembered(pattern, query, key)
-    problem, inputs = operators.posed(Inputs(query, key, value, terms), pattern, scale, scored.describe())
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value, *terms)):
-        options = pattern, scale, backend, roles, softcap, dropout_p
-        return _DirectScored.apply((problem, inputs.selection), options, query, key, value, *terms)
-    return backends.forward(problem, backend, inputs)[:2]
+    scoring = () if scored is None else (scored.describe(),)
+    problem, inputs = operators.posed(Inputs(query, key, value, terms), pattern, scale, *scoring)
+    if not _needs_grad(query, key, value, *terms):
+        return backends.forward(problem, backend, inputs)[:2]
+    kept, wide = (Save.FOR_MERGE, wide_query(query)) if is_lse_used else (Save.FOR_BACKWARD, None)
+    return _Direct.apply((problem, inputs.selection, kept), (pattern, *options), wide, query, key, value, *terms)
+
+
+def _needs_grad(*tensors: Tensor) -> bool:
+    return torch.is_grad_enabled() and torch._C._any_requires_grad(*tensors)
 
 
 def is_plain(*tensors: Tensor | None) -> bool:
@@ -87,7 +82,7 @@ def is_plain(*tensors: Tensor | None) -> bool:
 
 
 def save(ctx: Any, tensors: tuple[Tensor | None, ...], options: tuple[Any, ...]) -> None:
-    """`options` are the operators' trailing arguments, in which a pattern may stand for its three.
+    """`options` are arguments of the operators that start with a pattern's, and a pattern may stand for its three.
 
     Unless it is a snapshot, a pattern's tensors are kept only as saved tensors, which hooks may move and copy, and
     which refuse a change in place. Backward then goes through the operator, which takes them anew.
@@ -118,65 +113,53 @@ def restored(ctx: Any) -> tuple[tuple[Any, ...], tuple[Any, ...]]:
     return saved[: ctx.count], (*options[:2], list(saved[ctx.count :]), *options[3:])
 
 
-def _through_operator(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-    wanted, (saved, options) = list(ctx.needs_input_grad[:3]), restored(ctx)
-    grad = torch.zeros_like(saved[3]) if grad is None else grad
-    grads = operators.attention_backward(*saved, grad, grad_lse, wanted, *options)
-    return *(g if want else None for g, want in zip(grads, wanted, strict=True)), None, None
+def _keep_wide_query(ctx: Any, wide: Tensor | None) -> None:
+    """Keep it alive for later calls with the same query. It gets this call's gradient if `merge` sets the flag."""
+    ctx.wide, ctx.is_merged = wide, False
+
+
+def _is_wide(ctx: Any) -> bool:
+    return ctx.is_merged and ctx.wide is not None
+
+
+def _in_order(ctx: Any, query: Tensor | None, *others: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Both functions take two arguments without gradients, the wide query, and query, key, value and the terms."""
+    return (None, None, query, None, *others) if _is_wide(ctx) else (None, None, None, query, *others)
+
+
+def _through_operator(
+    ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, *_: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    (out, lse, row_stats, residual, query, key, value, *terms), options = restored(ctx)
+    wanted, grad = list(ctx.needs_input_grad[3:]), torch.zeros_like(out) if grad is None else grad
+    call = query, key, value, terms, *options, out, lse, row_stats, residual
+    grads = operators.attention_gradients(*call, grad, grad_lse, _is_wide(ctx), wanted)
+    return _in_order(ctx, *(g if want else None for g, want in zip(grads, wanted, strict=True)))
 
 
 class _Direct(torch.autograd.Function):
     """Has no `setup_context`, which would make `apply` inspect its signature on every call."""
 
     @staticmethod
-    def forward(
-        ctx: Any, query: Tensor, key: Tensor, value: Tensor, posed: _Posed, options: tuple[Any, ...]
-    ) -> tuple[Tensor, Tensor]:
-        ctx.problem, ctx.selection = posed
-        out, lse, _ = backends.forward(ctx.problem, options[-1], Inputs(query, key, value, (), ctx.selection))
-        save(ctx, (query, key, value, out, lse), options)
-        return out, lse
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None or ctx.problem is None or torch.is_grad_enabled() or not is_plain(grad, grad_lse):
-            return _through_operator(ctx, grad, grad_lse)
-        saved, wanted, incoming = ctx.saved_tensors, Wanted(*ctx.needs_input_grad[:3]), Incoming(grad, grad_lse)
-        inputs, outputs = Inputs(saved[0], saved[1], saved[2], (), ctx.selection), Outputs(*saved[3:])
-        return *backends.backward(ctx.problem, ctx.options[-1], inputs, outputs, incoming, wanted)[:3], None, None
-
-
-def _scored_through_operator(
-    ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, *_: Tensor | None
-) -> tuple[Tensor | None, ...]:
-    """Scored functions take their options without the terms, which follow the value as tensors of their own."""
-    (query, key, value, out, lse, normaliser, *terms), options = restored(ctx)
-    wanted = list(ctx.needs_input_grad[2:])
-    saved = query, key, value, out, lse, lse.new_empty(0) if normaliser is None else normaliser
-    grad = torch.zeros_like(out) if grad is None else grad
-    grads = operators.scored_attention_backward(*saved, grad, grad_lse, wanted, *options[:6], terms, *options[6:])
-    return None, None, *(g if want else None for g, want in zip(grads, wanted, strict=True))
-
-
-class _DirectScored(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, posed: _Posed, options: tuple[Any, ...], *tensors: Any) -> tuple[Tensor, Tensor]:
+    def forward(ctx: Any, posed: _Posed, options: tuple[Any, ...], wide: Tensor | None, *tensors: Any) -> tuple[Tensor, Tensor]:
         query, key, value, *terms = tensors
-        ctx.problem, ctx.selection = posed
-        outputs = backends.forward(ctx.problem, options[2], Inputs(query, key, value, terms, ctx.selection))
-        save(ctx, (query, key, value, *outputs, *terms), options)
+        ctx.problem, ctx.selection, kept = posed
+        outputs = backends.forward(ctx.problem, options[2], Inputs(query, key, value, terms, ctx.selection), kept)
+        save(ctx, (*outputs, *tensors), options)
+        _keep_wide_query(ctx, wide)
+        if kept == Save.FOR_MERGE:
+            remember_residual(outputs.out, outputs.residual)
         return outputs[:2]
 
     @staticmethod
     def backward(ctx: Any, grad: Tensor | None, grad_lse: Tensor | None) -> tuple[Tensor | None, ...]:
         if grad is None or ctx.problem is None or torch.is_grad_enabled() or not is_plain(grad, grad_lse):
-            return _scored_through_operator(ctx, grad, grad_lse)
-        query, key, value, out, lse, normaliser, *terms = ctx.saved_tensors
-        inputs, outputs = Inputs(query, key, value, terms, ctx.selection), Outputs(out, lse, normaliser)
-        needs = ctx.needs_input_grad
-        wanted = Wanted(needs[2], needs[3], needs[4], needs[5:])
+            return _through_operator(ctx, grad, grad_lse)
+        saved, needs = ctx.saved_tensors, ctx.needs_input_grad
+        inputs, outputs = Inputs(saved[4], saved[5], saved[6], saved[7:], ctx.selection), Outputs(*saved[:4])
+        wanted = Wanted(needs[3], needs[4], needs[5], needs[6:], _is_wide(ctx))
         grads = backends.backward(ctx.problem, ctx.options[2], inputs, outputs, Incoming(grad, grad_lse), wanted)
-        return None, None, *grads[:3], *grads.terms
+        return _in_order(ctx, *grads[:3], *grads.terms)
 
 
 def below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
@@ -194,22 +177,12 @@ class _Attention(_SingleLevelFunction):
     backward = staticmethod(_through_operator)
 
     @staticmethod
-    def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, keys: Any, options: tuple[Any, ...]) -> Any:
-        outputs = below_autograd(operators.attention, keys, query, key, value, *options)
-        save(ctx, (query, key, value, *outputs), options)
-        return outputs
-
-
-class _ScoredAttention(_SingleLevelFunction):
-    jvp = staticmethod(no_forward_mode)
-    backward = staticmethod(_scored_through_operator)
-
-    @staticmethod
-    def forward(ctx: Any, keys: Any, options: tuple[Any, ...], *tensors: Tensor) -> Any:
-        inputs, terms = tensors[:3], list(tensors[3:])
-        outputs = below_autograd(operators.scored_attention, keys, *inputs, *options[:6], terms, *options[6:])
-        save(ctx, (*inputs, *outputs, *terms), options)
-        ctx.mark_non_differentiable(outputs[2])
+    def forward(ctx: Any, keys: Any, options: tuple[Any, ...], wide: Tensor | None, *tensors: Tensor) -> Any:
+        """`options` are the operator's arguments after the terms."""
+        outputs = below_autograd(operators.attention_forward, keys, *tensors[:3], list(tensors[3:]), *options)
+        save(ctx, (*outputs, *tensors), options[:-2])
+        _keep_wide_query(ctx, wide)
+        ctx.mark_non_differentiable(*outputs[2:])
         return outputs
 
 
@@ -225,15 +198,16 @@ class _AttentionBackward(_SingleLevelFunction):
         raise NotImplementedError("foveal's fused attention has no second derivative")
 
 
-def _attention_kernel(keys: Any, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Any:
+def _attention_kernel(keys: Any, query: Tensor, key: Tensor, value: Tensor, terms: list[Tensor], *rest: Any) -> Any:
+    *options, is_lse_used, is_asked = rest
+    tensors = query, key, value, *terms
+    saves = is_asked or _needs_grad(*tensors)
+    wide = wide_query(query) if is_lse_used and torch.is_grad_enabled() else None
     with enable_single_level_autograd_function():
-        return _Attention.apply(query, key, value, keys, options)  # type: ignore[attr-defined]
-
-
-def _scored_attention_kernel(keys: Any, query: Tensor, key: Tensor, value: Tensor, *options: Any) -> Any:
-    with enable_single_level_autograd_function():
-        others = *options[:6], *options[7:]
-        return _ScoredAttention.apply(keys, others, query, key, value, *options[6])  # type: ignore[attr-defined]
+        out, lse, *saved = _Attention.apply(keys, (*options, is_lse_used, saves), wide, *tensors)  # type: ignore[attr-defined]
+    if saves and is_lse_used:
+        remember_residual(out, saved[1])
+    return out, lse, *(saved if saves == is_asked else [each.new_empty(0) for each in saved])
 
 
 def backward_kernel(operator: Any, keys: Any, *arguments: Any) -> Any:
@@ -242,10 +216,10 @@ def backward_kernel(operator: Any, keys: Any, *arguments: Any) -> Any:
         return _AttentionBackward.apply(operator, keys, arguments, *watched)  # type: ignore[attr-defined]
 
 
-for _name, _kernel in {
-    "attention": _attention_kernel,
-    "scored_attention": _scored_attention_kernel,
-    "attention_backward": functools.partial(backward_kernel, operators.attention_backward),
-    "scored_attention_backward": functools.partial(backward_kernel, operators.scored_attention_backward),
-}.items():
-    operators.implement(getattr(operators, _name), _kernel, "Autograd", with_keyset=True)
+operators.implement(operators.attention_forward, _attention_kernel, "Autograd", with_keyset=True)
+operators.implement(
+    operators.attention_gradients,
+    functools.partial(backward_kernel, operators.attention_gradients),
+    "Autograd",
+    with_keyset=True,
+)

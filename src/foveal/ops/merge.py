@@ -9,9 +9,15 @@ import torch
 from torch import Tensor
 
 from ..backends import merging
+from ..backends.residual import residual_of, restore
 from ..planning.problem import lse_dtype
 from .autograd import is_plain
 from .checks import autocast, check_tensor
+from .mergeable import remember_residual, take_part
+from .operators import define_composite
+
+_Merged = tuple[Tensor, Tensor, Tensor | None]
+"""An output, its lse, and its residual if the branches had any."""
 
 
 def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
@@ -29,32 +35,59 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
         ValueError, TypeError: an argument is wrong.
     """
     outs = _checked(outs, lses)
+    if torch.compiler.is_compiling():  # Dynamo could not follow the search for residuals.
+        return merge_branches(list(outs), list(lses))
+    return _merge(outs, lses)
+
+
+@define_composite
+def merge_branches(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    return _merge(outs, lses)
+
+
+def _merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     branches = [tensor for pair in zip(outs, lses, strict=True) for tensor in pair]
+    is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in branches)
+    residuals = _residuals(outs) if is_recorded else []
     if not (is_plain(*branches) and merging.can_serve(branches)):
-        return _composed(branches)
-    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in branches):
-        return _Fused.apply(*branches)
-    return merging.forward(branches) or _composed(branches)
+        out, lse, residual = _composed(branches, residuals)
+    elif is_recorded:
+        out, lse, residual = _Fused.apply(residuals, *branches)
+    else:
+        out, lse, residual = merging.forward(branches, []) or _composed(branches, [])
+    remember_residual(out, residual)
+    return out, lse
+
+
+def _residuals(outs: Sequence[Tensor]) -> list[Tensor]:
+    """Return a residual for every output, or none if no output has one."""
+    found = [take_part(out) for out in outs]
+    if all(residual is None for residual in found):
+        return []
+    pairs = zip(outs, found, strict=True)
+    return [residual_of(out.detach().float(), out.dtype) if residual is None else residual for out, residual in pairs]
 
 
 class _Fused(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, *branches: Tensor) -> tuple[Tensor, Tensor]:
-        ctx.save_for_backward(*branches)
-        return merging.forward(branches) or _composed(branches)
+    def forward(ctx: Any, residuals: list[Tensor], *branches: Tensor) -> _Merged:
+        ctx.save_for_backward(*branches, *residuals)
+        ctx.count = len(branches)
+        return merging.forward(branches, residuals) or _composed(branches, residuals)
 
     @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        branches, is_recorded = ctx.saved_tensors, torch.is_grad_enabled()
-        if not is_recorded and is_plain(*incoming) and (grads := merging.backward(branches, *incoming)):
-            return tuple(grads)
+    def backward(ctx: Any, *grads_of_results: Tensor) -> tuple[Tensor | None, ...]:
+        saved, incoming, is_recorded = ctx.saved_tensors, grads_of_results[:2], torch.is_grad_enabled()
+        branches, residuals = saved[: ctx.count], saved[ctx.count :]
+        if not is_recorded and is_plain(*incoming) and (grads := merging.backward(branches, residuals, *incoming)):
+            return None, *grads
         with torch.enable_grad():  # Views keep a tensor that is several branches from getting their sum each time.
             leaves = [each.view_as(each) if each.requires_grad else each.detach().requires_grad_() for each in branches]
-            results = _composed(leaves)
-        return torch.autograd.grad(results, leaves, incoming, create_graph=is_recorded)
+            results = _composed(leaves, residuals)[:2]
+        return None, *torch.autograd.grad(results, leaves, incoming, create_graph=is_recorded)
 
 
-def _composed(branches: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def _composed(branches: Sequence[Tensor], residuals: Sequence[Tensor]) -> _Merged:
     """In PyTorch's operations, which every device and transform can take."""
     outs, lses = branches[::2], branches[1::2]
     dtype = outs[0].dtype
@@ -66,8 +99,12 @@ def _composed(branches: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     shares = (logs - peak).exp()
     total = shares.sum(0).masked_fill(blind, 1)
     weights = (shares / total).masked_fill(unseen, 0)
-    out = _weighted_sum(outs, weights[..., None], unseen[..., None])
-    return out.to(dtype).contiguous(), (peak + total.log()).masked_fill(blind, -torch.inf).contiguous()
+    if residuals:
+        pairs = zip(outs, residuals, strict=True)
+        outs = [out + (restore(out.detach(), residual) - out.detach()).nan_to_num(0, 0, 0) for out, residual in pairs]
+    out = _weighted_sum(outs, weights[..., None], unseen[..., None]).contiguous()
+    lse = (peak + total.log()).masked_fill(blind, -torch.inf).contiguous()
+    return out.to(dtype), lse, residual_of(out.detach(), dtype) if residuals else None
 
 
 def _weighted_sum(outs: Sequence[Tensor], weights: Tensor, unseen: Tensor) -> Tensor:

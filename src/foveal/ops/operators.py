@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..backends.contract import Incoming, Inputs, Outputs, Wanted
+from ..backends.contract import Incoming, Inputs, Outputs, Save, Wanted
 from ..patterns import Pattern, decode
 from ..planning import scoring
 from ..planning.problem import Problem, describe, lse_dtype
@@ -29,10 +29,20 @@ LIBRARY = torch.library.Library(NAMESPACE, "DEF")
 
 def define(function: Callable[..., Any]) -> Any:
     """Define an operator for every device, with the function's name and signature. `autograd` adds its derivative."""
+    return _define(function, "CompositeExplicitAutograd")
+
+
+def define_composite(function: Callable[..., Any]) -> Any:
+    """The same for a function that only calls other operators, so that autograd and `vmap` see through it."""
+    return _define(function, "CompositeImplicitAutograd", "FuncTorchBatchedDecomposition")
+
+
+def _define(function: Callable[..., Any], *keys: str) -> Any:
     name = function.__name__
     LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
     operator = getattr(getattr(torch.ops, NAMESPACE), name).default
-    implement(operator, torch._disable_dynamo(function), "CompositeExplicitAutograd")
+    for key in keys:
+        implement(operator, torch._disable_dynamo(function), key)
     return operator
 
 
@@ -71,7 +81,7 @@ def checked_problem(
     check_together(query, key, value, decoded)
     check_options(False, backend)
     call = inputs, decoded, checked_scale(scale)
-    if scored is None:
+    if scored is None or scored.changes_nothing:
         return posed(*call)
     roles = scored.roles.split()
     check_terms(list(zip(roles, scored.terms, strict=True)), query, key, value, decoded)
@@ -82,134 +92,84 @@ def checked_problem(
 
 
 @define
-def attention(
+def attention_forward(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    kind: str,
-    numbers: Sequence[int],
-    tensors: Sequence[Tensor],
-    scale: float | None,
-    backend: str | None,
-) -> tuple[Tensor, Tensor]:
-    problem, inputs = checked_problem(Inputs(query, key, value), (kind, numbers, tensors), scale, backend)
-    return backends.forward(problem, backend, inputs)[:2]
-
-
-@torch.library.register_fake(attention, lib=LIBRARY)
-def _(query: Tensor, key: Tensor, value: Tensor, *_options: Any) -> tuple[Tensor, ...]:
-    rows = query.shape[:-1]
-    return query.new_empty((*rows, value.shape[-1])), query.new_empty(rows, dtype=lse_dtype(query.dtype))
-
-
-@define
-def attention_backward(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    wanted: Sequence[bool],
-    kind: str,
-    numbers: Sequence[int],
-    tensors: Sequence[Tensor],
-    scale: float | None,
-    backend: str | None,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """A gradient that is not wanted comes back without elements."""
-    problem, inputs = checked_problem(Inputs(query, key, value), (kind, numbers, tensors), scale, backend)
-    grads = backends.backward(
-        problem,
-        backend,
-        inputs,
-        Outputs(out, lse),
-        Incoming(grad_out, grad_lse),
-        Wanted(wanted[0], wanted[1], wanted[2]),
-    )
-    dq, dk, dv = _or_empty(grads[:3], inputs[:3], wanted)
-    return dq, dk, dv
-
-
-def _or_empty(grads: Sequence[Tensor | None], inputs: Sequence[Tensor], wanted: Sequence[bool]) -> list[Tensor]:
-    return [g if want and g is not None else t.new_empty(0) for g, t, want in zip(grads, inputs, wanted, strict=True)]
-
-
-@torch.library.register_fake(attention_backward, lib=LIBRARY)
-def _(*arguments: Any) -> tuple[Tensor, ...]:
-    inputs, wanted = arguments[:3], arguments[7]
-    return tuple(t.new_empty(t.shape if want else 0) for t, want in zip(inputs, wanted, strict=True))
-
-
-@define
-def scored_attention(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    terms: Sequence[Tensor],
     kind: str,
     numbers: Sequence[int],
     tensors: Sequence[Tensor],
     scale: float | None,
     backend: str | None,
     roles: str,
-    terms: Sequence[Tensor],
     softcap: float | None,
     dropout_p: float,
-) -> tuple[Tensor, Tensor, Tensor]:
-    """Also returns the normaliser, which has no elements unless there is a bias."""
-    scored = Scored(roles, terms, softcap, dropout_p)
-    problem, inputs = checked_problem(
-        Inputs(query, key, value, terms), (kind, numbers, tensors), scale, backend, scored
-    )
-    out, lse, normaliser = backends.forward(problem, backend, inputs)
-    return out, lse, lse.new_empty(0) if normaliser is None else normaliser
+    is_lse_used: bool,
+    for_backward: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the fields of `Outputs`. The last two have no elements unless they are asked for `for_backward`.
+
+    Callers pass False for that, and the autograd kernel turns it on when it records the call.
+    """
+    scored, pattern = Scored(roles, terms, softcap, dropout_p), (kind, numbers, tensors)
+    problem, inputs = checked_problem(Inputs(query, key, value, terms), pattern, scale, backend, scored)
+    save = Save.NOTHING
+    if for_backward:  # The results' shapes cannot depend on the backend, and only a kernel's time is worth a blank one.
+        save = Save.FOR_MERGE if is_lse_used or backends.choose(problem, backend).name == "eager" else Save.FOR_BACKWARD
+    out, lse, row_stats, residual = backends.forward(problem, backend, inputs, save)
+    if residual is None:
+        residual = out.new_empty(out.shape if for_backward and problem.is_half else 0, dtype=torch.int8)
+    return out, lse, lse.new_empty(0) if row_stats is None else row_stats, residual
 
 
-@torch.library.register_fake(scored_attention, lib=LIBRARY)
+@torch.library.register_fake(attention_forward, lib=LIBRARY)
 def _(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    lse = query.new_empty(query.shape[:-1], dtype=lse_dtype(query.dtype))
-    biased = any(role in scoring.BIASES for role in options[5].split())
-    return query.new_empty((*lse.shape, value.shape[-1])), lse, lse.new_empty(lse.shape if biased else 0)
+    rows, for_backward = query.shape[:-1], options[-1]
+    out, lse = query.new_empty((*rows, value.shape[-1])), query.new_empty(rows, dtype=lse_dtype(query.dtype))
+    residual = out.new_empty(out.shape if for_backward and out.dtype.itemsize == 2 else 0, dtype=torch.int8)
+    return out, lse, lse.new_empty((*rows, 2) if for_backward else 0), residual
 
 
 @define
-def scored_attention_backward(
+def attention_gradients(
     query: Tensor,
     key: Tensor,
     value: Tensor,
-    out: Tensor,
-    lse: Tensor,
-    normaliser: Tensor,
-    grad_out: Tensor,
-    grad_lse: Tensor | None,
-    wanted: Sequence[bool],
+    terms: Sequence[Tensor],
     kind: str,
     numbers: Sequence[int],
     tensors: Sequence[Tensor],
     scale: float | None,
     backend: str | None,
     roles: str,
-    terms: Sequence[Tensor],
     softcap: float | None,
     dropout_p: float,
+    out: Tensor,
+    lse: Tensor,
+    row_stats: Tensor,
+    residual: Tensor | None,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    wide_query: bool,
+    wanted: Sequence[bool],
 ) -> list[Tensor]:
-    """`wanted` and the result list query, key, value and then the terms."""
-    scored = Scored(roles, terms, softcap, dropout_p)
-    problem, inputs = checked_problem(
-        Inputs(query, key, value, terms), (kind, numbers, tensors), scale, backend, scored
-    )
-    outputs, incoming = Outputs(out, lse, normaliser if problem.scoring.biases else None), Incoming(grad_out, grad_lse)
-    grads = backends.backward(
-        problem, backend, inputs, outputs, incoming, Wanted(wanted[0], wanted[1], wanted[2], wanted[3:])
-    )
-    return _or_empty([*grads[:3], *grads.terms], [query, key, value, *terms], wanted)
+    """`wanted` and the result list query, key, value and then the terms. An unwanted gradient has no elements."""
+    scored, pattern = Scored(roles, terms, softcap, dropout_p), (kind, numbers, tensors)
+    problem, inputs = checked_problem(Inputs(query, key, value, terms), pattern, scale, backend, scored)
+    outputs = Outputs(out, lse, row_stats, residual if problem.is_half else None)
+    wants = Wanted(wanted[0], wanted[1], wanted[2], wanted[3:], wide_query)
+    grads = backends.backward(problem, backend, inputs, outputs, Incoming(grad_out, grad_lse), wants)
+    likes = query.new_empty(0, dtype=torch.float32) if wide_query else query, key, value, *terms
+    listed = zip([*grads[:3], *grads.terms], likes, wanted, strict=True)
+    return [grad.to(like.dtype) if want and grad is not None else like.new_empty(0) for grad, like, want in listed]
 
 
-@torch.library.register_fake(scored_attention_backward, lib=LIBRARY)
-def _(*arguments: Any) -> list[Tensor]:
-    inputs, wanted = (*arguments[:3], *arguments[15]), arguments[8]
-    return [t.new_empty(t.shape if want else 0) for t, want in zip(inputs, wanted, strict=True)]
+@torch.library.register_fake(attention_gradients, lib=LIBRARY)
+def _(query: Tensor, key: Tensor, value: Tensor, terms: Sequence[Tensor], *others: Any) -> list[Tensor]:
+    wide_query, wanted = others[-2:]
+    inputs = query.float() if wide_query else query, key, value, *terms
+    return [tensor.new_empty(tensor.shape if want else 0) for tensor, want in zip(inputs, wanted, strict=True)]
 
 
 def one_by_one(operator: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
@@ -232,11 +192,11 @@ def one_by_one(operator: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
     return rule
 
 
-def _fold_into_batch(operator: Callable[..., tuple[Tensor, ...]]) -> Callable[..., Any]:
-    """A `vmap` rule for an operator whose tensors all start with the batch axis, unless the pattern holds some."""
+def _fold_into_batch(operator: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
+    """A `vmap` rule that joins the mapped axis to the batch, unless there are terms or the pattern holds tensors."""
 
-    def rule(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[tuple[Tensor, ...], tuple[int | None, ...]]:
-        if arguments[-3]:
+    def rule(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
+        if arguments[3] or arguments[6]:
             return one_by_one(operator)(info, dims, *arguments)
 
         def in_front(tensor: Tensor, dim: int | None) -> Tensor:
@@ -244,13 +204,12 @@ def _fold_into_batch(operator: Callable[..., tuple[Tensor, ...]]) -> Callable[..
 
         mapped = [in_front(a, dim) if isinstance(a, Tensor) else a for a, dim in zip(arguments, dims, strict=True)]
         results = operator(*(a.flatten(0, 1) if isinstance(a, Tensor) else a for a in mapped))
-        unfolded = tuple(r.unflatten(0, mapped[0].shape[:2]) if r.ndim > 1 else r for r in results)
-        return unfolded, tuple(0 if r.ndim > 1 else None for r in results)
+        kind: Any = type(results)
+        unfolded = kind(r.unflatten(0, mapped[0].shape[:2]) if r.ndim > 1 else r for r in results)
+        return unfolded, kind(0 if r.ndim > 1 else None for r in results)
 
     return rule
 
 
-torch.library.register_vmap(attention, _fold_into_batch(attention), lib=LIBRARY)
-torch.library.register_vmap(attention_backward, _fold_into_batch(attention_backward), lib=LIBRARY)
-torch.library.register_vmap(scored_attention, one_by_one(scored_attention), lib=LIBRARY)
-torch.library.register_vmap(scored_attention_backward, one_by_one(scored_attention_backward), lib=LIBRARY)
+for _operator in attention_forward, attention_gradients:
+    torch.library.register_vmap(_operator, _fold_into_batch(_operator), lib=LIBRARY)

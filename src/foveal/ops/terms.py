@@ -23,13 +23,17 @@ _SOFTCAPS = 1e-18, 1e18  # Kernels divide by it and multiply with it in float32.
 
 
 class Scored(NamedTuple):
-    """The trailing arguments of the scored operators."""
+    """The options of a call that change its scores."""
 
     roles: str
     """One for each term, with spaces between."""
     terms: Sequence[Tensor]
     softcap: float | None
     dropout_p: float
+
+    @property
+    def changes_nothing(self) -> bool:
+        return not self.roles and not self.terms and self.softcap is None and self.dropout_p == 0
 
     def with_term(self, role: str, term: Tensor) -> Scored:
         return Scored(f"{self.roles} {role}".strip(), [*self.terms, term], self.softcap, self.dropout_p)

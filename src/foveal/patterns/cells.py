@@ -21,8 +21,8 @@ _MOST_BLIND = 1 << 28  # Bytes.
 
 def packed(cells: Tensor) -> Tensor:
     """Eight keys to a byte."""
-    weights = 2 ** torch.arange(8, dtype=torch.uint8, device=cells.device)
-    return (cells.unflatten(-1, (cells.shape[-1] // 8, 8)) * weights).sum(-1, dtype=torch.uint8)
+    shifts = torch.arange(8, dtype=torch.uint8, device=cells.device)  # AOTInductor gets `2 ** shifts` wrong.
+    return (cells.unflatten(-1, (cells.shape[-1] // 8, 8)).to(torch.uint8) << shifts).sum(-1, dtype=torch.uint8)
 
 
 @dataclass(frozen=True, eq=False, repr=False)

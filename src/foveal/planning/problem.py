@@ -92,6 +92,25 @@ class Problem:
         return self.heads // self.kv_heads
 
     @functools.cached_property
+    def logit_scale(self) -> float:
+        """The factor of `q·k` in a logit, or that of the tanh under a softcap."""
+        return self.scale if self.scoring.softcap is None else self.scoring.softcap
+
+    @functools.cached_property
+    def folds_scale(self) -> bool:
+        """Whether scores stay unscaled until the softmax's exponent. If not, they are logits."""
+        return self.is_half and not self.scoring.biases and 1e-20 < self.logit_scale < 1e20
+
+    @functools.cached_property
+    def score_scale(self) -> float:
+        """The factor that turns a score into its logit."""
+        return self.logit_scale if self.folds_scale else 1.0
+
+    @functools.cached_property
+    def is_half(self) -> bool:
+        return self.dtype.itemsize == 2
+
+    @functools.cached_property
     def is_empty(self) -> bool:
         return 0 in (self.batch, self.heads, self.queries, self.keys)
 

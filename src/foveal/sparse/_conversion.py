@@ -80,7 +80,7 @@ def _checked_fill(fill: Any, dtype: torch.dtype) -> Any:
     if not isinstance(fill, (bool, int, float, torch.SymInt, torch.SymFloat, numbers.Real)):
         raise TypeError(f"fill_value must be a real number, got {type(fill).__name__}")
     if torch.compiler.is_compiling() or (type(fill) is int and fill == 0):
-        return fill
+        return int(fill) if isinstance(fill, bool) else fill  # AOTInductor cannot pass a bool as a number.
     fill = int(fill) if isinstance(fill, numbers.Integral) else float(fill)
     try:
         held = torch.empty(2, dtype=dtype, device="cpu").fill_(fill)[0]  # A single one would not be checked.
@@ -92,6 +92,10 @@ def _checked_fill(fill: Any, dtype: torch.dtype) -> Any:
 
 
 def to_dense(x: Stored, fill: Any = 0) -> Tensor:
+    if torch.compiler.is_exporting() and isinstance(fill, float) and not math.isfinite(fill):
+        # An AOTInductor package cannot hold such an argument of an operator.
+        absent = to_dense(x._of(torch.zeros_like(x._values, dtype=torch.bool), x._layout), 1)
+        return to_dense(x).masked_fill(absent, fill)
     block = x.block_size
     return unflat(ops.move(x._values, x._index, (), block, block, _checked_fill(fill, x.dtype)), x._batch)
 

@@ -11,13 +11,17 @@ from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
 from . import plain, scored
 from .steps import skips_keys, tiling
 
-__all__ = ["backward", "forward", "tiling"]
+__all__ = ["backward", "forward", "reads_residual", "tiling"]
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
     if torch.amp.is_autocast_available(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
+
+
+def reads_residual(problem: Problem) -> bool:
+    return False
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:

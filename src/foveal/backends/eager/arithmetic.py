@@ -2,8 +2,25 @@
 
 from __future__ import annotations
 
+from typing import NamedTuple
+
 import torch
 from torch import Tensor
+
+_MODEST_LSE = 256  # Up to here, rounding an lse changes no probability by more than 2**-17 of itself.
+
+
+class Softmax(NamedTuple):
+    """The result of attention over tiles. Its lse is `row_max + log_sum`, each `[tiles, heads, tokens, 1]`."""
+
+    out: Tensor
+    row_max: Tensor
+    log_sum: Tensor | None
+    """None if `row_max` is the whole lse."""
+
+    def hide(self, rows: Tensor) -> Softmax:
+        """Give these rows the result of a query that sees nothing."""
+        return Softmax(self.out.masked_fill(rows, 0), self.row_max.masked_fill(rows, -torch.inf), self.log_sum)
 
 
 def can_fuse(query: Tensor, value: Tensor) -> bool:
@@ -29,20 +46,28 @@ def scaled_logits(query: Tensor, key: Tensor, mask: Tensor | None, scale: float)
     return logits if mask is None else logits.add_(mask)
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> tuple[Tensor, Tensor]:
-    """The output and `[tiles, heads, tokens, 1]` lse. A row that sees nothing gives 0 and any lse."""
-    if can_fuse(query, value):
-        out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-            *map(_apart, (query, key, value)), attn_mask=mask, scale=scale
-        )
-        return out, lse[..., None]
+def attend_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Softmax:
+    """Run PyTorch's CPU kernel, which needs `can_fuse`. A row that sees nothing gives 0 and any lse."""
+    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
+        *map(_apart, (query, key, value)), attn_mask=mask, scale=scale
+    )
+    return Softmax(out, lse[..., None], None)
+
+
+def has_modest_lse(fused: Softmax) -> bool:
+    """Whether no lse is so large that it has absorbed the log of its row's sum."""
+    return not fused.row_max.nan_to_num(neginf=0).abs_().gt_(_MODEST_LSE).any()
+
+
+def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Softmax:
+    """The same on any device, with the row's maximum apart from the log of its sum."""
     logits = scaled_logits(query, key, mask, scale)
     peak = logits.amax(-1, keepdim=True)
     peak.masked_fill_(peak == -torch.inf, 0)
     weights = logits.sub_(peak).exp_()
     total = weights.sum(-1, keepdim=True).clamp_min_(1)  # The peak alone weighs 1, so only empty rows change.
     out = (grouped(weights, key.shape[1]) @ value).view(*query.shape[:3], value.shape[-1])
-    return out.div_(total), peak + total.log()
+    return Softmax(out.div_(total), peak, total.log_())
 
 
 def differentiate(

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from ...planning.problem import Problem, lse_dtype
 from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
-from .arithmetic import attend, differentiate
+from .arithmetic import attend, attend_fused, can_fuse, differentiate, has_modest_lse
+from .results import write_results
 from .steps import Step, flat, steps
 from .totals import Totals
 
@@ -39,13 +40,12 @@ def _masks(visible: Tensor | None, entries: int, dtype: torch.dtype) -> tuple[Te
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     sources = [flat(tensor) for tensor in inputs[:3]]
-    outs, lses = flat(outputs.out), flat(outputs.lse[..., None])
     for step, mask, blind in masked_steps(problem, inputs):
-        out, lse = attend(*step.gather(sources, lses.dtype), mask, problem.scale)
-        if blind is not None:
-            out, lse = out.masked_fill(blind, 0), lse.masked_fill(blind, -torch.inf)
-        step.batch.rows.write(outs[step.queries], out)
-        step.batch.rows.write(lses[step.queries], lse)
+        tiles = step.gather(sources, outputs.lse.dtype)
+        result = attend_fused(*tiles, mask, problem.scale) if can_fuse(tiles[0], tiles[2]) else None
+        if result is None or (outputs.row_stats is not None and not has_modest_lse(result)):
+            result = attend(*tiles, mask, problem.scale)
+        write_results(problem, step, result if blind is None else result.hide(blind), outputs)
 
 
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:

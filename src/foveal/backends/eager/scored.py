@@ -12,13 +12,11 @@ from ...planning import scoring as roles
 from ...planning.problem import Problem, lse_dtype
 from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
 from ..dropout import boost
-from .arithmetic import attend, can_fuse, grouped, scaled_logits, through_logits
+from .arithmetic import Softmax, attend_fused, can_fuse, grouped, has_modest_lse, scaled_logits, through_logits
+from .results import write_results
 from .steps import Step, flat
 from .terms import Terms
 from .totals import Totals
-
-# Up to here lse is rounded by at most eight units in the last place of 1, so the normaliser may be taken for 1.
-_MODEST_LSE = 32
 
 
 class _Tiles(NamedTuple):
@@ -62,7 +60,7 @@ def _drop(problem: Problem, weights: Tensor, dropped: Tensor | None) -> Tensor:
     return weights.masked_fill_(dropped.view(weights.shape), 0).mul_(boost(problem.scoring.dropout))
 
 
-def _fused(problem: Problem, step: Step, tiles: _Tiles) -> tuple[Tensor, ...] | None:
+def _fused(problem: Problem, step: Step, tiles: _Tiles) -> Softmax | None:
     """As `_unfused`, where PyTorch's CPU kernel can serve."""
     query, key, value, offsets, dropped = tiles
     if problem.scoring.softcap is not None or dropped is not None or not can_fuse(query, value):
@@ -71,37 +69,33 @@ def _fused(problem: Problem, step: Step, tiles: _Tiles) -> tuple[Tensor, ...] | 
     if offsets is not None:
         mask = offsets if offsets.stride(-1) == 1 else offsets.contiguous()
         mask = mask.expand(*step.shape[:2], -1, -1, -1).flatten(0, 1)
-    out, lse = attend(query, key, value, mask, problem.scale)
-    if offsets is not None:
-        blind = (offsets.amax(-1, keepdim=True) == -torch.inf).expand(*step.shape, -1, -1).flatten(0, 1)
-        (out,), lse = _zero_rows(blind, out), lse.masked_fill(blind, -torch.inf)
-        if problem.scoring.biases and lse.masked_fill(blind, 0).abs_().gt_(_MODEST_LSE).any():
-            return None
-    return out, lse, torch.ones_like(lse)
+    result = attend_fused(query, key, value, mask, problem.scale)
+    if offsets is None:
+        return result
+    blind = (offsets.amax(-1, keepdim=True) == -torch.inf).expand(*step.shape, -1, -1).flatten(0, 1)
+    return result.hide(blind) if blind.any() else result
 
 
-def _unfused(problem: Problem, step: Step, tiles: _Tiles) -> tuple[Tensor, ...]:
-    """The output, lse and normaliser."""
+def _unfused(problem: Problem, step: Step, tiles: _Tiles) -> Softmax:
     logits, _ = _logits(problem, step, tiles)
     # `softmax` is several times faster than `exp` on -inf, and its largest weight is 1 over the sum.
     peak, weights = logits.amax(-1, keepdim=True), logits.softmax(-1)
     share, blind = weights.amax(-1, keepdim=True), peak == -torch.inf
-    lse = peak - share.masked_fill_(blind, 1).log()
     out = grouped(_drop(problem, weights, tiles.dropped), tiles.key.shape[1]) @ tiles.value
     out = out.view(*weights.shape[:3], problem.value_dim).masked_fill_(blind, 0)
-    return out, lse, (lse - peak).exp_().mul_(share).masked_fill_(blind, 1)
+    return Softmax(out, peak, share.masked_fill_(blind, 1).log_().neg_())
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     sources, terms = [flat(tensor) for tensor in inputs[:3]], Terms(problem, inputs, [False] * len(inputs.terms))
-    targets = [flat(outputs.out), *(flat(tensor[..., None]) for tensor in outputs[1:] if tensor is not None)]
     for alike in terms.sharing_offsets():
         offsets = terms.offsets(alike[0])
         for step in alike:
             tiles = _gather(step, sources, terms, offsets)
-            results = _fused(problem, step, tiles) or _unfused(problem, step, tiles)
-            for target, result in zip(targets, results, strict=False):
-                step.batch.rows.write(target[step.queries], result)
+            result = _fused(problem, step, tiles)
+            if result is None or (outputs.row_stats is not None and not has_modest_lse(result)):
+                result = _unfused(problem, step, tiles)
+            write_results(problem, step, result, outputs)
 
 
 def _differentiate(

@@ -12,7 +12,8 @@ from .steps import Step, flat
 class Totals:
     def __init__(self, inputs: Inputs, wanted: Wanted) -> None:
         self._dtype = inputs.query.dtype
-        self._query = inputs.query.new_empty(inputs.query.shape) if wanted.query else None
+        query_dtype = lse_dtype(self._dtype) if wanted.wide_query else self._dtype
+        self._query = inputs.query.new_empty(inputs.query.shape, dtype=query_dtype) if wanted.query else None
         self._sums = [
             tensor.new_zeros(tensor.shape, dtype=lse_dtype(self._dtype)) if want else None
             for tensor, want in zip(inputs[1:3], wanted[1:3], strict=True)

@@ -12,16 +12,20 @@ from torch import Tensor
 
 from ... import tile
 from ...tile import language as ntl
+from ..residual import SHIFTS, decode_bits, encode_bits
 
 _ROWS = tile.Symbol("rows", constexpr=True)
 _ELEMENTS = 2048  # Per program and tensor.
 
 
-def _arrangement(*pairs: tile.Tensor) -> Any:
-    """Vectors and their lses, in turn."""
-    for vectors, logs in zip(pairs[::2], pairs[1::2], strict=True):
-        yield vectors.flatten(end_dim=-1).tile((_ROWS, -1)).squeeze(1)
-        yield logs.flatten().tile((_ROWS,))
+def _arrangement(shift: tile.Tensor, *tensors: tile.Tensor) -> Any:
+    """The first tensor has a vector for each row. The others have that too, or a number."""
+    yield shift
+    for tensor in tensors:
+        if tensor.ndim == tensors[0].ndim:
+            yield tensor.flatten(end_dim=-1).tile((_ROWS, -1)).squeeze(1)
+        else:
+            yield tensor.flatten().tile((_ROWS,))
 
 
 def _sums(logs: Any) -> Any:
@@ -41,54 +45,71 @@ def _weighted(value: Any, log: Any, peak: Any, total: Any) -> Any:
     return ntl.where(log == -math.inf, 0.0, ntl.exp(log - peak) / total * value)
 
 
-def _merge(out: Any, lse: Any, *branches: Any) -> None:
-    peak, total = _sums(branches[1::2])
+def _widened(part: Any, residual: Any, shift: Any) -> Any:
+    """Return a branch's output in float32, as `residual.restore` does. A shift of 0 means that it has no residual."""
+    wide = part.to(ntl.float32)
+    if shift > 0:
+        precise = decode_bits(wide.to(ntl.int32, bitcast=True), residual.to(ntl.int32), shift)
+        wide = ntl.where(ntl.abs(wide) > 0.0, precise.to(ntl.float32, bitcast=True), wide)
+    return wide
+
+
+def _merge(shift: Any, out: Any, lse: Any, out_residual: Any, *branches: Any) -> None:
+    """Each branch is an output, an lse and a residual."""
+    peak, total = _sums(branches[1::3])
     merged = ntl.zeros(out.shape, ntl.float32)
-    for part, log in zip(branches[::2], branches[1::2], strict=True):
-        merged += _weighted(part, log[:, None], peak[:, None], total[:, None])
+    for part, log, residual in zip(branches[::3], branches[1::3], branches[2::3], strict=True):
+        merged += _weighted(_widened(part, residual, shift), log[:, None], peak[:, None], total[:, None])
     out, lse = merged, peak + ntl.log(total)
+    if shift > 0:
+        out_residual = (encode_bits(merged.to(ntl.int32, bitcast=True), shift) >> 16).to(ntl.int8)
 
 
-def _merge_backward(grad: Any, grad_lse: Any, *branches: Any) -> None:
-    """Each branch's output and lse are followed by their gradients."""
-    peak, total = _sums(branches[1::4])
+def _merge_backward(shift: Any, grad: Any, grad_lse: Any, *branches: Any) -> None:
+    """Each branch is followed by the gradients of its output and lse."""
+    peak, total = _sums(branches[1::5])
     wide, delta = grad.to(ntl.float32), grad_lse
-    for part, log in zip(branches[::4], branches[1::4], strict=True):
-        delta -= _weighted(ntl.sum(wide * part, 1), log, peak, total)
-    for part, log, grad_part, grad_log in zip(
-        branches[::4], branches[1::4], branches[2::4], branches[3::4], strict=True
+    for part, log, residual in zip(branches[::5], branches[1::5], branches[2::5], strict=True):
+        delta -= _weighted(ntl.sum(wide * _widened(part, residual, shift), 1), log, peak, total)
+    for part, log, residual, grad_part, grad_log in zip(
+        branches[::5], branches[1::5], branches[2::5], branches[3::5], branches[4::5], strict=True
     ):
         grad_part = _weighted(wide, log[:, None], peak[:, None], total[:, None])
-        grad_log = _weighted(ntl.sum(wide * part, 1) + delta, log, peak, total)
+        grad_log = _weighted(ntl.sum(wide * _widened(part, residual, shift), 1) + delta, log, peak, total)
 
 
 @functools.cache
-def _kernel(application: Callable[..., None], pairs: int, ndim: int) -> Callable[..., None]:
+def _kernel(application: Callable[..., None], ranks: tuple[int, ...]) -> Callable[..., None]:
     """The tensors share their sizes, so that a row's coordinates are divided out once and not for each of them."""
-    sizes = [tile.Symbol(f"size_{at}") for at in range(ndim - 1)]
-    pair = tile.Tensor(shape=(*sizes, tile.Symbol("dim", constexpr=True))), tile.Tensor(shape=sizes)
-    return tile.make(_arrangement, application, pair * pairs, num_warps=4, num_stages=1)
+    sizes = [*(tile.Symbol(f"size_{at}") for at in range(ranks[0] - 1)), tile.Symbol("dim", constexpr=True)]
+    tensors = tile.Tensor(0, constexpr=True), *(tile.Tensor(shape=sizes[:rank]) for rank in ranks)
+    return tile.make(_arrangement, application, tensors, num_warps=4, num_stages=1)
 
 
-def _launch(application: Callable[..., None], *tensors: Tensor) -> None:
-    dim = tensors[0].shape[-1]
+def _launch(application: Callable[..., None], has_residuals: bool, *tensors: Tensor) -> None:
+    dim, shift = tensors[0].shape[-1], SHIFTS[tensors[0].dtype] if has_residuals else 0
     rows = max(_ELEMENTS >> (dim - 1).bit_length(), 1)
-    _kernel(application, len(tensors) // 2, tensors[0].ndim)(*tensors, dim, rows)
+    _kernel(application, tuple(tensor.ndim for tensor in tensors))(shift, *tensors, dim, rows)
+
+
+def _interleaved(branches: Sequence[Tensor], residuals: Sequence[Tensor], *more: Sequence[Tensor]) -> list[Tensor]:
+    """Without residuals, the outputs stand in for them and are not read."""
+    columns = branches[::2], branches[1::2], residuals or branches[::2], *more
+    return [tensor for row in zip(*columns, strict=True) for tensor in row]
 
 
 def _like(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)
 
 
-def forward(branches: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+def forward(branches: Sequence[Tensor], residuals: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor | None]:
     """`branches` are outputs and their float32 lses, in turn."""
-    out, lse = _like(branches[0]), _like(branches[1])
-    _launch(_merge, out, lse, *branches)
-    return out, lse
+    out, lse, residual = _like(branches[0]), _like(branches[1]), _like(residuals[0]) if residuals else None
+    _launch(_merge, bool(residuals), out, lse, out if residual is None else residual, *_interleaved(branches, residuals))
+    return out, lse, residual
 
 
-def backward(branches: Sequence[Tensor], grad: Tensor, grad_lse: Tensor) -> list[Tensor]:
+def backward(branches: Sequence[Tensor], residuals: Sequence[Tensor], grad: Tensor, grad_lse: Tensor) -> list[Tensor]:
     grads = [_like(tensor) for tensor in branches]
-    pairs = ((*branches[at : at + 2], *grads[at : at + 2]) for at in range(0, len(branches), 2))
-    _launch(_merge_backward, grad, grad_lse, *(tensor for pair in pairs for tensor in pair))
+    _launch(_merge_backward, bool(residuals), grad, grad_lse, *_interleaved(branches, residuals, grads[::2], grads[1::2]))
     return grads

@@ -17,6 +17,7 @@ LOG2_E = tl.constexpr(math.log2(math.e))
 _LN_2 = tl.constexpr(math.log(2))
 _LARGEST = tl.constexpr(3.4e38)
 _NOTHING = tl.constexpr(-math.inf)
+_MODEST = tl.constexpr(256.0)  # Up to here, rounding an exponent changes no probability by more than 2**-17 of itself.
 
 
 class Scale(NamedTuple):
@@ -33,13 +34,9 @@ class Scale(NamedTuple):
     """
 
 
-def can_fold(scale: float) -> bool:
-    return 1e-20 < scale < 1e20
-
-
-def scale_argument(scale: float) -> Scale:
+def scale_argument(scale: float, is_folded: bool) -> Scale:
     rate = scale * math.log2(math.e)
-    if not can_fold(scale):
+    if not is_folded:
         return Scale(scale, rate, 0.0, 0.0)
     return Scale(scale, rate, 2.0**24 / rate, 2.0 ** (math.frexp(scale)[1] - 1))
 
@@ -73,18 +70,27 @@ def advance_to(
     base = tl.where(new_peak == _NOTHING, 0.0, new_peak)
     if EXPLICIT:
         weights = tl.exp2((scores - base[:, None]) * LOG2_E)
-        shrink = tl.exp2((peak - base) * LOG2_E)
     else:
         rate = folded_rate(new_peak, scale)
-        shift = base * rate
-        weights = tl.exp2(tl.fma(scores, rate[:, None], (shift * -1.0)[:, None]))
-        shrink = tl.exp2(peak * rate - shift)
-    return weights, new_peak, shrink
+        weights = tl.exp2(tl.fma(scores, rate[:, None], (base * rate * -1.0)[:, None]))
+    return weights, new_peak, rescaling(peak, new_peak, scale, EXPLICIT)
+
+
+@triton.jit
+def rescaling(peak: tl.tensor, new_peak: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tl.tensor:
+    """Return the factor that turns weights under `peak` into weights under `new_peak`."""
+    base = tl.where(new_peak == _NOTHING, 0.0, new_peak)
+    if EXPLICIT:
+        factor = tl.exp2((peak - base) * LOG2_E)
+    else:
+        rate = folded_rate(new_peak, scale)
+        factor = tl.exp2(peak * rate - base * rate)
+    return factor
 
 
 @triton.jit
 def finish(peak: tl.tensor, total: tl.tensor, sink: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tuple:
-    """The factor of each row's sums, its lse and its normaliser: 0, -inf and 1 for a row that saw nothing."""
+    """Return the factor of each row's sums, and its lse: 0 and -inf for a row that saw nothing."""
     if EXPLICIT:
         base = peak
     else:
@@ -97,29 +103,52 @@ def finish(peak: tl.tensor, total: tl.tensor, sink: tl.tensor, scale: tl.tuple, 
         base, total = top, tl.fma(total, share, tl.exp(sink - finite))
     blind = total == 0.0
     total = tl.where(blind, 1.0, total)
-    lse = base + tl.log(total)
-    rounded_total = tl.exp(tl.where(blind, 0.0, lse) - tl.where(blind, 0.0, base))
-    return tl.where(blind, 0.0, share / total), lse, rounded_total / total
+    return tl.where(blind, 0.0, share / total), base + tl.log(total)
 
 
 @triton.jit
-def exponent_offset(lse: tl.tensor, EXPLICIT: tl.constexpr) -> tl.tensor:
-    """What `exponents` takes for a row. It is finite even if the row's only logit is a sink of `finfo.min`."""
-    return lse * -1.0 if EXPLICIT else tl.minimum(lse * -LOG2_E, _LARGEST, tl.PropagateNan.ALL)
+def score_scale(scale: tl.tuple, EXPLICIT: tl.constexpr) -> tl.tensor:
+    """As `Problem.score_scale`."""
+    return 1.0 if EXPLICIT else scale.factor
+
+
+@triton.jit
+def row_stats(peak: tl.tensor, total: tl.tensor, sink: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tuple:
+    """Return the two numbers of `Outputs.row_stats`, from the arguments of `finish`."""
+    blind = total == 0.0
+    row_max, log_sum = tl.where(blind, 0.0, peak), tl.log(tl.where(blind, 1.0, total))
+    if not EXPLICIT:  # The weights were taken against the rounded product of the peak and the rate.
+        rate = folded_rate(peak, scale)
+        log_sum -= tl.fma(row_max, rate, row_max * rate * -1.0) * _LN_2
+    if sink is not None:
+        unit = score_scale(scale, EXPLICIT)
+        top = tl.maximum(peak, tl.minimum(tl.maximum(sink / unit, -_LARGEST), _LARGEST))
+        of_keys, of_sink = (peak - top) * unit + log_sum, sink - top * unit
+        blind &= sink == _NOTHING
+        larger = tl.where(blind, 0.0, tl.maximum(of_keys, of_sink))
+        row_max = tl.where(blind, 0.0, top)
+        log_sum = larger + tl.log(tl.where(blind, 1.0, tl.exp(of_keys - larger) + tl.exp(of_sink - larger)))
+    return row_max, log_sum
+
+
+@triton.jit
+def exponent_terms(row_max: tl.tensor, log_sum: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tuple:
+    """Turn a row's statistics into the maximum and the offset that `exponents` takes.
+
+    A modest maximum joins the offset and leaves 0, so that kernels can skip subtracting it. The offset is finite even
+    if the row's only logit is a sink of `finfo.min`.
+    """
+    offset = tl.minimum(log_sum * -LOG2_E, _LARGEST, tl.PropagateNan.ALL)
+    rate = LOG2_E if EXPLICIT else scale.rate
+    is_modest = tl.abs(row_max) * rate < _MODEST
+    return tl.where(is_modest, 0.0, row_max), tl.where(is_modest, tl.fma(row_max * -1.0, rate, offset), offset)
 
 
 @triton.jit
 def exponents(
-    scores: tl.tensor, offsets: tl.tensor, rest: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr
+    scores: tl.tensor, row_max: tl.tensor, offset: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr
 ) -> tl.tensor:
-    """The base-2 logs of the probabilities, for backward. If the mask comes after, both forms take any scale.
-
-    `rest` is None, or in the explicit form the base-2 log of the normaliser.
-    """
-    if not EXPLICIT:
-        result = tl.fma(scores, scale.rate, offsets)
-    elif rest is None:
-        result = (scores + offsets) * LOG2_E
-    else:
-        result = tl.fma(scores + offsets, LOG2_E, rest)
-    return result
+    """Return the base-2 logs of the probabilities, for backward. `row_max` may be None where it is known to be 0."""
+    if row_max is not None:
+        scores -= row_max
+    return tl.fma(scores, LOG2_E if EXPLICIT else scale.rate, offset)

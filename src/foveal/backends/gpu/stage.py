@@ -21,7 +21,7 @@ from ...planning.scoring import Scoring, Term
 from .. import dropout
 from ..support import interpreting
 from .operands import VECTOR_BYTES, PairStrides
-from .softmax import Scale, can_fold, scale_argument
+from .softmax import Scale, scale_argument
 
 _LARGEST = torch.finfo(torch.float32).max
 _AS_GIVEN = roles.TENSOR, roles.BLOCKS  # The biases that keep their dtype.
@@ -50,8 +50,6 @@ class Staged:
     """A `Kind` each."""
     terms: str | None = None
     """Settles the type of the `Stage`, whether the pass uses all of it or not. None if there is no stage."""
-    normalised: bool = False
-    """Whether probabilities come with a normaliser."""
     sink: bool = False
     dropout: bool = False
     extras: bool = False
@@ -144,7 +142,6 @@ def staged(problem: Problem, *, rows_are_keys: bool = False) -> dict[str, Any]:
         "capped": scoring.softcap is not None,
         "biases": tuple(int(_kind(term)) for term in biases),
         "terms": " ".join([*(str(term.dtype) for term in biases if term.role in _AS_GIVEN), *_carried(scoring)]),
-        "normalised": bool(scoring.biases),
         "sink": roles.SINK in scoring.places,
         "dropout": scoring.dropout > 0,
         "extras": extras,
@@ -156,18 +153,9 @@ def staged(problem: Problem, *, rows_are_keys: bool = False) -> dict[str, Any]:
     }
 
 
-def _factor(problem: Problem) -> float:
-    """Of a product, or of its tanh."""
-    return problem.scale if problem.scoring.softcap is None else problem.scoring.softcap
-
-
-def must_be_explicit(problem: Problem) -> bool:
-    return bool(problem.scoring.biases) or not can_fold(_factor(problem))
-
-
 @functools.lru_cache(maxsize=1024)
 def scale_of(problem: Problem) -> Scale:
-    return scale_argument(_factor(problem))
+    return scale_argument(problem.logit_scale, problem.folds_scale)
 
 
 @functools.lru_cache(maxsize=1024)

@@ -10,42 +10,49 @@ import triton.language as tl
 from torch import Tensor
 
 from ...planning.problem import Problem, width_of
-from ..contract import Incoming, Outputs
+from ...planning.scoring import SINK
+from ..contract import Incoming, Inputs, Outputs
+from ..residual import residual_of
+from .key_means import KeyMeans, mean_start
 from .launch import Kernel
 from .operands import VECTOR_BYTES, Operand, Strides, operand, per_row
 from .resident import Walk
-from .softmax import exponent_offset
+from .saving import restore
+from .softmax import Scale, exponent_terms, score_scale
+from .stage import scale_of
 from .streams import current_stream
 from .walk import class_offset, class_steps, is_inside
 
 _ELEMENTS = 4096  # Per program.
 _NOTHING = tl.constexpr(-math.inf)
 
-
-OFFSET, DELTA, NORMALISER, BY_LSE = (tl.constexpr(slot) for slot in range(4))
+ROW_MAX, DELTA, OFFSET, DS_SUM, SLOTS = (tl.constexpr(slot) for slot in range(5))
 
 
 class Statistics(NamedTuple):
-    """`[batch, head, x, y, residue of z, z within its class, 2 or 4]`.
+    """`[batch, head, x, y, residue of z, z within its class, slots]`. A query's slots hold:
 
-    A query's *offset* turns its scores into the logs of its probabilities. Its *delta*, `grad_lse - out · grad_out`,
-    is added to the gradients of its probabilities. Normalised statistics have two more slots: for the normaliser, and
-    for the lse's gradient. A normaliser that is not refined is a base-2 log.
+    * its row maximum and its offset, which turn its scores into probabilities: see `softmax.exponents`;
+    * its *delta*, `grad_lse - out · grad_out`, which is added to the gradients of its probabilities;
+    * the exact sum of its logits' gradients over the keys, which is 0 unless the lse has a gradient or there is a sink.
+
+    In float32 they are *refined* by a pass over the scores, which measures the delta and puts the reciprocal of the
+    row's sum in the offset's place. Until then the delta holds only the lse's gradient.
     """
 
     data: Tensor
     strides: Strides
     """That of `z` is the residue's."""
+    means: KeyMeans
 
 
-class Form(NamedTuple):
-    """Of statistics."""
+class _Sources(NamedTuple):
+    """The lse stands in for what a call does not have."""
 
-    explicit: bool
-    refined: bool = False
-    """Whether a later pass measures the normalisers."""
-    measured: bool = False
-    """Whether a later pass measures the deltas, which hold only the lse's gradient until then."""
+    out: Tensor
+    lse: Tensor
+    row_stats: Tensor
+    residual: Tensor
 
 
 @dataclass(frozen=True)
@@ -57,11 +64,10 @@ class _Blueprint:
     unit: int
     explicit: bool
     refined: bool
-    measured: bool
-    normalised: bool
     has_grad_lse: bool
-    cleared_dim: int
-    cleared_width: int
+    has_sink: bool
+    accum_dim: int
+    accum_width: int
 
     @property
     def aligned(self) -> bool:
@@ -72,56 +78,67 @@ class _Blueprint:
         return {"num_warps": 4}
 
 
-def empty_statistics(problem: Problem, lse: Tensor, normalised: bool) -> Statistics:
+class _Misaligned(NamedTuple):
+    grad_lse: Operand
+    sink: Tensor
+
+    may_be_misaligned = True  # type: ignore[misc]
+
+
+def empty_statistics(problem: Problem, lse: Tensor, means: KeyMeans) -> Statistics:
     tokens, spacing = problem.geometry.row_shape, problem.geometry.dilation[-1]
     places = *tokens[:2], spacing, -(-tokens[2] // spacing)
-    data = lse.new_empty((problem.batch, problem.heads, *places, 4 if normalised else 2))
+    data = lse.new_empty((problem.batch, problem.heads, *places, SLOTS.value))
     batch, head, x, y, z = data.stride()[:5]
-    return Statistics(data, Strides(batch, x, y, z, head, 1))
+    return Statistics(data, Strides(batch, x, y, z, head, 1), means)
 
 
 def statistics(
     problem: Problem,
+    inputs: Inputs,
     outputs: Outputs,
     incoming: Incoming,
-    form: Form,
-    clear: Tensor | None = None,
+    means: KeyMeans,
+    dq_accum: Tensor | None = None,
 ) -> Statistics:
-    """Also zeroes `clear`, a new float32 tensor of the query's shape, which saves a launch."""
-    tokens, queries = problem.geometry.row_shape, problem.queries
-    out, grad = operand(outputs.out, tokens), operand(incoming.out, tokens)
+    """Compute the statistics. The same launch starts `dq_accum`, the float32 sum of `hopper`'s single pass."""
+    tokens, queries, lse = problem.geometry.row_shape, problem.queries, outputs.lse
+    if problem.is_half and outputs.residual is None:  # The backend that ran forward could not compile its backward.
+        outputs = outputs._replace(residual=residual_of(outputs.out.float(), problem.dtype))
+    sources = _Sources._make(lse if tensor is None else tensor for tensor in outputs)
+    grad, sink = operand(incoming.out, tokens), problem.scoring.places.get(SINK)
     vector = VECTOR_BYTES // problem.dtype.itemsize
-    unit = vector if out.is_aligned and grad.is_aligned and problem.value_dim % vector == 0 else 1
-    cleared = 0 if clear is None else problem.dim
+    starts_aligned = math.gcd(*map(Tensor.data_ptr, sources)) % VECTOR_BYTES == 0
+    unit = vector if starts_aligned and grad.is_aligned and problem.value_dim % vector == 0 else 1
+    accum_dim = 0 if dq_accum is None else problem.dim
     blueprint = _Blueprint(
         dtype=problem.dtype,
         value_dim=problem.value_dim,
         value_width=width_of(problem.value_dim),
-        rows=_ELEMENTS // width_of(max(problem.value_dim, cleared), 32),
+        rows=_ELEMENTS // width_of(max(problem.value_dim, accum_dim), 32),
         unit=unit,
-        explicit=form.explicit,
-        refined=form.refined,
-        measured=form.measured,
-        normalised=form.refined or outputs.normaliser is not None,
+        explicit=not problem.folds_scale,
+        refined=not problem.is_half,
         has_grad_lse=incoming.lse is not None,
-        cleared_dim=cleared,
-        cleared_width=width_of(cleared),
+        has_sink=sink is not None,
+        accum_dim=accum_dim,
+        accum_width=width_of(accum_dim),
     )
-    result = empty_statistics(problem, outputs.lse, blueprint.normalised)
+    result = empty_statistics(problem, lse, means)
+    grad_lse = per_row(lse if incoming.lse is None else incoming.lse, tokens)
     _kernel.launch(
         current_stream(problem.device),
         problem.batch * problem.heads * -(-queries // blueprint.rows),
         blueprint,
-        outputs.out,
-        outputs.lse,
-        outputs.lse if outputs.normaliser is None else outputs.normaliser,
+        sources,
         grad.in_units(unit),
-        per_row(outputs.lse if incoming.lse is None else incoming.lse, tokens),
+        _Misaligned(grad_lse, lse if sink is None else inputs.terms[sink]),
         result,
-        outputs.lse if clear is None else clear,
+        lse if dq_accum is None else dq_accum,
         tokens,
         problem.geometry.dilation[-1],
         problem.heads,
+        scale_of(problem),
     )
     return result
 
@@ -129,31 +146,46 @@ def statistics(
 def in_token_order(stats: Statistics, problem: Problem) -> Statistics:
     """As those of an undilated sequence: `[batch, head, token, slots]`."""
     data = stats.data.transpose(4, 5).flatten(4, 5)[..., : problem.geometry.row_shape[2], :].flatten(2, 4).contiguous()
-    return Statistics(data, Strides(data.stride(0), 0, 0, 0, data.stride(1), 1))
+    return Statistics(data, Strides(data.stride(0), 0, 0, 0, data.stride(1), 1), stats.means)
 
 
-def sink_gradient(stats: Statistics, problem: Problem, sink: Tensor, lse: Tensor, form: Form) -> Tensor:
+def sink_gradient(stats: Statistics, problem: Problem, sink: Tensor, row_stats: Tensor) -> Tensor:
     """A sink's probability has no gradient but the delta."""
-    _, deltas, *others = in_token_order(stats, problem).data.unbind(-1)
-    # Where both are -inf, the delta is 0.
-    terms = (sink - lse.flatten(1, -2)).nan_to_num_(0).exp_().mT * deltas
-    if others:
-        terms *= others[0] if form.refined else others[0].exp2()
-    return terms.sum((0, 2))
+    row_max, log_sum = row_stats.flatten(1, -3).unbind(-1)
+    probabilities = (sink - row_max * problem.score_scale).sub_(log_sum).exp_()
+    return (probabilities.mT * in_token_order(stats, problem).data[..., DELTA.value]).sum((0, 2))
+
+
+@triton.jit
+def _start_accum(
+    dq_accum: tl.tensor, means: KeyMeans, rows: tl.tuple, ds_sum: tl.tensor, inside: tl.tensor, B: tl.constexpr
+) -> None:
+    """The single pass adds half of `dS @ (K - mean)`, so the sum starts as half of what that leaves out.
+
+    Of every 8 channels it holds the even ones first.
+    """
+    row, batch, head, token = rows
+    places = tl.arange(0, B.accum_width)[None, :]
+    wanted, start = inside[:, None] & (places < B.accum_dim), 0.0
+    if B.has_grad_lse or B.has_sink:
+        sequence = tl.load(means.query_sequences + token, inside & (means.sequences > 1), 0)
+        at = mean_start(means, batch, tl.minimum(tl.maximum(sequence, 0), means.sequences - 1), head // means.group)
+        channels = places // 8 * 8 + places % 4 * 2 + places // 4 % 2
+        start = tl.load(at[:, None] + channels, wanted, 0.0).to(tl.float32) * (0.5 * ds_sum)[:, None]
+    tl.store(dq_accum + row[:, None] * B.accum_dim + places, start, wanted)
 
 
 @triton.jit
 def _statistics(
-    out: tl.tensor,
-    lse: tl.tensor,
-    normaliser: tl.tensor,
+    sources: _Sources,
     grad: Operand,
-    grad_lse: Operand,
+    others: _Misaligned,
     result: Statistics,
-    clear: tl.tensor,
+    dq_accum: tl.tensor,
     shape: tl.tuple,
     spacing: tl.tensor,
     heads: tl.tensor,
+    scale: Scale,
     B: tl.constexpr,
 ) -> None:
     queries = shape[0] * shape[1] * shape[2]
@@ -164,42 +196,47 @@ def _statistics(
     place = (token // shape[2] // shape[1], token // shape[2] % shape[1], token % shape[2])
     row = (batch.to(tl.int64) * queries + token) * heads + head
 
-    delta = tl.zeros([B.rows], tl.float32)
-    if not B.measured:
-        dims = tl.arange(0, B.value_width)[None, :]
-        wanted = inside[:, None] & (dims < B.value_dim)
-        starts = grad.data + (class_offset(grad.strides, batch, head, place) * B.unit)[:, None]
-        grads = tl.load(starts + (dims if B.unit > 1 else dims * grad.strides.dim), wanted, 0)
-        outs = tl.load(out + row[:, None] * B.value_dim + dims, wanted, 0)
-        delta -= tl.sum(outs.to(tl.float32) * grads.to(tl.float32), 1)
+    blind = tl.load(sources.lse + row, inside, 0.0) == _NOTHING
+    row_max, log_sum = (
+        tl.load(sources.row_stats + 2 * row, inside, 0.0),
+        tl.load(sources.row_stats + 2 * row + 1, inside, 0.0),
+    )
     by_lse = tl.zeros([B.rows], tl.float32)
     if B.has_grad_lse:
-        by_lse += tl.load(grad_lse.data + class_offset(grad_lse.strides, batch, head, place), inside, 0)
-        delta += by_lse
-    row_lse = tl.load(lse + row, inside, 0)
-    blind = row_lse == _NOTHING
-    residue = (place[0], place[1], place[2] % spacing)
-    at = (
-        result.data
-        + class_offset(result.strides, batch, head, residue)
-        + (place[2] // spacing).to(tl.int64) * (4 if B.normalised else 2)
-    )
-    tl.store(at + OFFSET, tl.where(blind, 0.0, exponent_offset(row_lse, B.explicit)), inside)
-    if B.normalised:
-        tl.store(at + BY_LSE, tl.where(blind, 0.0, by_lse), inside)
-    tl.store(at + DELTA, tl.where(blind, 0.0, delta), inside)
-    if B.normalised and not B.refined:
-        tl.store(at + NORMALISER, tl.log2(tl.load(normaliser + row, inside, 1.0)), inside)
-    if B.cleared_dim > 0:
-        cleared = tl.arange(0, B.cleared_width)[None, :]
-        tl.store(clear + row[:, None] * B.cleared_dim + cleared, 0.0, inside[:, None] & (cleared < B.cleared_dim))
+        grad_lse = others.grad_lse
+        by_lse += tl.load(grad_lse.data + class_offset(grad_lse.strides, batch, head, place), inside & ~blind, 0.0)
+    delta, ds_sum, offset = by_lse, by_lse, tl.zeros([B.rows], tl.float32)
+    if not B.refined:
+        dims = tl.arange(0, B.value_width)[None, :]
+        wanted, elements = inside[:, None] & (dims < B.value_dim), row[:, None] * B.value_dim + dims
+        starts = grad.data + (class_offset(grad.strides, batch, head, place) * B.unit)[:, None]
+        grads = tl.load(starts + (dims if B.unit > 1 else dims * grad.strides.dim), wanted, 0)
+        if B.unit > 1:  # Wider loads of the residual would give it a layout of its own.
+            elements = tl.max_contiguous(tl.multiple_of(elements, [1, B.unit]), [1, B.unit])
+        outs = restore(tl.load(sources.out + elements, wanted, 0), tl.load(sources.residual + elements, wanted, 0))
+        delta = tl.where(blind, 0.0, by_lse - tl.sum(outs * grads.to(tl.float32), 1))
+        if B.has_sink:
+            ds_sum -= tl.exp(tl.load(others.sink + head) - row_max * score_scale(scale, B.explicit) - log_sum) * delta
+        row_max, offset = exponent_terms(row_max, log_sum, scale, B.explicit)
+    residue, slots = (place[0], place[1], place[2] % spacing), tl.arange(0, SLOTS)[None, :]
+    at = result.data + class_offset(result.strides, batch, head, residue) + (place[2] // spacing).to(tl.int64) * SLOTS
+    values = (row_max[:, None], delta[:, None], offset[:, None], ds_sum[:, None])
+    tl.store(at[:, None] + slots, in_slots(values, slots), inside[:, None])
+    if B.accum_dim > 0:
+        _start_accum(dq_accum, result.means, (row, batch, head, token), ds_sum, inside, B)
 
 
 @triton.jit
-def statistics_at(
-    stats: Statistics, walk: Walk, slab: tl.tuple, origin: tl.tuple, offsets: tl.tuple, B: tl.constexpr
-) -> tl.tensor:
-    SLOTS: tl.constexpr = 4 if B.normalised else 2
+def in_slots(numbers: tl.tuple, slots: tl.tensor) -> tl.tensor:
+    """Put `[rows, 1]` numbers side by side, given the `[1, columns]` indices of the columns."""
+    values = numbers[0]
+    for which in tl.static_range(1, len(numbers)):
+        values = tl.where(slots == which, numbers[which], values)
+    return values
+
+
+@triton.jit
+def statistics_at(stats: Statistics, walk: Walk, slab: tl.tuple, origin: tl.tuple, offsets: tl.tuple) -> tl.tensor:
     x, y, _z = class_steps(stats.strides, walk)
     start = class_offset(stats.strides, slab[0], slab[1], slab[2]) + origin[0] * x + origin[1] * y
     return (
@@ -209,22 +246,15 @@ def statistics_at(
 
 @triton.jit
 def load_statistics(
-    stats: Statistics,
-    walk: Walk,
-    slab: tl.tuple,
-    origin: tl.tuple,
-    offsets: tl.tuple,
-    extent: tl.tuple,
-    B: tl.constexpr,
+    stats: Statistics, walk: Walk, slab: tl.tuple, origin: tl.tuple, offsets: tl.tuple, extent: tl.tuple
 ) -> tuple:
-    """The offsets, deltas and any normalisers of a box, with 0 for padding. `extent` is None if it has none."""
-    at = statistics_at(stats, walk, slab, origin, offsets, B)
-    third = at + (NORMALISER if B.normalised else OFFSET)
-    if extent is None:
-        result = tl.load(at + OFFSET), tl.load(at + DELTA), tl.load(third)
-    else:
-        inside = is_inside(origin, offsets, extent)
-        result = tl.load(at + OFFSET, inside, 0.0), tl.load(at + DELTA, inside, 0.0), tl.load(third, inside, 0.0)
+    """Return a box's statistics slot by slot, with 0 for padding. `extent` is None if it has none."""
+    at, result = statistics_at(stats, walk, slab, origin, offsets), ()
+    for slot in tl.static_range(SLOTS):
+        if extent is None:
+            result = result + (tl.load(at + slot),)
+        else:
+            result = result + (tl.load(at + slot, is_inside(origin, offsets, extent), 0.0),)
     return result
 
 

@@ -19,21 +19,22 @@ from .. import portable
 from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
 from ..gpu.extras import ExtraPass, are_wanted, extra_tensors
 from ..gpu.groups import added_up, with_smaller_groups
+from ..gpu.key_means import count_sequences, key_means
 from ..gpu.launch import Call, Kernel
 from ..gpu.listing import Order, can_skirt, listed_walk
 from ..gpu.operands import VECTOR_BYTES, Operand, Strides, strides_of
 from ..gpu.resident import Walk, walks
+from ..gpu.saving import RowOutputs
 from ..gpu.softmax import Scale
 from ..gpu.stage import Stage, scale_of, stage_for
 from ..gpu.statistics import Statistics, statistics
 from ..gpu.streams import Stream, current_stream
-from ..portable.blueprint import cut_for, form_for, is_decoding
+from ..portable.blueprint import cut_for, is_decoding
 from ..portable.decoding import decode
-from ..portable.refining import refine
 from ..portable.terms import Backward, term_gradients
 from . import halos
 from .backward_kernel import backward_kernel
-from .blueprint import NOT_STREAMED, Forward, Pass, Streaming, backward_for, backward_width, forward_for, is_narrow
+from .blueprint import NOT_STREAMED, QUERY_PASSES, Forward, Pass, Streaming, backward_for, backward_width, forward_for, is_narrow
 from .descriptors import Placement, Template, addressable, can_address, describe, template
 from .forward_kernel import forward_kernel
 from .masks import encode_masks
@@ -48,6 +49,10 @@ def tiling(problem: Problem) -> Tiling:
     if shares(problem):
         return halos.tiling(problem)
     return cut_for(problem, "decode").tiling if is_decoding(problem) else forward_for(problem)[1]
+
+
+def reads_residual(problem: Problem) -> bool:
+    return is_decoding(problem) or not shares_in_backward(problem)
 
 
 class _Launch(NamedTuple):
@@ -70,9 +75,9 @@ class _Forward(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _prepare_forward(problem: Problem, streamed: Streaming, *input_strides: tuple[int, ...]) -> _Forward | None:
+def _prepare_forward(problem: Problem, streamed: Streaming, saves: bool, *input_strides: tuple[int, ...]) -> _Forward | None:
     """None if TMA cannot address one of the inputs."""
-    geometry, (blueprint, cut) = problem.geometry, forward_for(problem, streamed)
+    geometry, (blueprint, cut) = problem.geometry, forward_for(problem, streamed, saves)
     queries, keys, dilation = geometry.row_shape, geometry.column_shape, geometry.dilation
     if not all(map(can_address, problem.shapes, input_strides, (queries, keys, keys), (dilation,) * 3)):
         return None
@@ -115,23 +120,21 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     if problem.rule is not None and not can_skirt(problem):
         inputs = inputs.cleared()
     query, key, value, terms, selection = inputs
+    out, lse, saves = outputs.out, outputs.lse, outputs.row_stats is not None
     streamed = streaming(problem, terms) if terms else NOT_STREAMED
-    prepared = _prepare_forward(problem, streamed, query.stride(), key.stride(), value.stride())
+    prepared = _prepare_forward(problem, streamed, saves, query.stride(), key.stride(), value.stride())
     if prepared is None or (query.data_ptr() | key.data_ptr() | value.data_ptr()) % VECTOR_BYTES:
         query, key, value = _addressable(problem, inputs)
-        prepared = _prepare_forward(problem, streamed, query.stride(), key.stride(), value.stride())
+        prepared = _prepare_forward(problem, streamed, saves, query.stride(), key.stride(), value.stride())
         assert prepared is not None
     blueprint, cut, launches, lse_strides, scale = prepared
-    out, lse, normaliser = outputs
-    per_row: tuple[Operand, ...] = (Operand(lse, lse_strides),)
-    if normaliser is not None:
-        per_row += (Operand(normaliser, lse_strides),)
+    per_row = RowOutputs(Operand(lse, lse_strides), *(outputs[2:] if saves else ()))
     stream, stage = current_stream(problem.device), stage_for(problem, terms, selection)
     more = described(problem, terms, blueprint) if terms else NOTHING
     parts, most = _walks(problem, selection, cut, blueprint, stream)
     for walk, (templates, placements) in zip(parts, launches, strict=True):
         descriptors = map(describe, templates, (query, key, value, out))
-        rest = placements, per_row, walk, counter_for(stream), problem.group, scale, stage
+        rest = placements, per_row, problem.value_dim // 8, walk, counter_for(stream), problem.group, scale, stage
         _forward.launch(stream, min(walk.items, most), blueprint, *descriptors, *rest, *more)
 
 
@@ -140,16 +143,24 @@ def _addressable(problem: Problem, inputs: Inputs) -> tuple[Tensor, ...]:
     return tuple(map(addressable, inputs[:3], (queries, keys, keys), (dilation,) * 3))
 
 
-def _passes(problem: Problem, wanted: Wanted) -> list[Pass]:
+def _can_center_keys(problem: Problem, selection: Selection | None) -> bool:
+    """Whether the single pass can subtract the keys' mean, and have the statistics make up for it.
+
+    Under a softcap the sum of a row of dS is not known beforehand. Extra tokens meet the means of all sequences.
+    """
+    return problem.scoring.softcap is None and not (problem.scoring.extras and count_sequences(problem, selection) > 1)
+
+
+def _passes(problem: Problem, wanted: Wanted, selection: Selection | None = None) -> list[Pass]:
     """One pass where it can be. Its sums into the query's gradient land in any order, so it is not repeatable."""
-    query: list[Pass] = ["query"] if wanted.query else []
+    query: list[Pass] = ["wide query" if wanted.wide_query else "query"] if wanted.query else []
     if backward_width(problem) == 256:  # Registers hold a single gradient this wide.
         singles: list[tuple[Pass, bool]] = [("key", wanted.key), ("value", wanted.value)]
         return query + [which for which, want in singles if want]
     if not (wanted.key or wanted.value):
         return query
     is_apart = is_narrow(problem) or torch.are_deterministic_algorithms_enabled()  # Shares take two warpgroups.
-    return ["all"] if query and not is_apart else [*query, "key and value"]
+    return ["all"] if query and not is_apart and _can_center_keys(problem, selection) else [*query, "key and value"]
 
 
 class _Shared(NamedTuple):
@@ -170,21 +181,20 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
         return portable.backward(problem, inputs, outputs, incoming, wanted)
     (query, key, value), terms = _addressable(problem, inputs), inputs.terms
     grad = addressable(incoming.out, problem.geometry.row_shape, problem.geometry.dilation)
-    passes, form = _passes(problem, wanted), form_for(problem, False, wanted.measured)
+    passes, means = _passes(problem, wanted, inputs.selection), key_means(problem, inputs, wanted.query)
     total = query.new_empty(query.shape, dtype=torch.float32) if "all" in passes else None
-    stats = statistics(problem, outputs, Incoming(grad, incoming.lse), form, clear=total)
+    stats = statistics(problem, inputs, outputs, Incoming(grad, incoming.lse), means, total)
     stage = stage_for(problem, terms, inputs.selection)
-    if form.measured:
-        refine(problem, inputs, grad, stats, stage)
     shared = _Shared(problem, terms, streaming(problem, terms), stage, stats, inputs.selection)
-    dq = query.new_empty(query.shape) if "query" in passes else None
+    dq = query.new_empty(query.shape) if wanted.query and total is None else None
+    remainder = query.new_empty(query.shape) if "wide query" in passes else None
     split = with_smaller_groups(problem, False)
     dk = key.new_empty(split.shapes[1]) if {"all", "key and value", "key"} & set(passes) else None
     dv = value.new_empty(split.shapes[2]) if {"all", "key and value", "value"} & set(passes) else None
     calls: list[Call] = []
     for which in passes:
-        if which == "query":
-            calls += _calls(shared, which, (query, grad, key, value), (dq, None, None))
+        if which in QUERY_PASSES:
+            calls += _calls(shared, which, (query, grad, key, value), (dq, remainder, None))
         else:
             calls += _calls(shared._replace(problem=split), which, (key, value, query, grad), (dk, dv, total))
     extra = None
@@ -192,10 +202,13 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
         extra = ExtraPass.of(problem, extra_tensors(problem, terms), shared.stage, stats)
         calls += _extra_calls(extra, query, grad, total)
     _backward.launch_all(current_stream(problem.device), calls)
-    grads = term_gradients(Backward(problem, inputs, outputs.lse, grad, stats, form, shared.stage), wanted)
+    grads = term_gradients(Backward(problem, inputs, outputs, grad, stats, shared.stage), wanted)
     if extra is not None:
         extra.collect(grads)
-    dq = dq if total is None else narrow(total, problem.scale, problem.dtype)
+    if total is not None:  # It holds half of the gradient.
+        dq = narrow(total, 2 * problem.scale, torch.float32 if wanted.wide_query else problem.dtype)
+    elif dq is not None and remainder is not None:
+        dq = dq.float().add_(remainder)
     return added_up(Gradients(dq, dk, dv, grads), problem.kv_heads)
 
 

@@ -17,10 +17,12 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from ..gpu.centering import add_ds_sums, ds_error, load_means, no_ds_sums, without_mean
 from ..gpu.resident import Walk
+from ..gpu.saving import to_half
 from ..gpu.scores import boosted, cap, hide_extras, kept, product_scale, through_cap
 from ..gpu.softmax import Scale, exponents
-from ..gpu.statistics import DELTA, NORMALISER, OFFSET, Statistics, load_statistics
+from ..gpu.statistics import DELTA, DS_SUM, OFFSET, ROW_MAX, SLOTS, Statistics, load_statistics
 from ..gpu.walk import (
     box_offsets,
     class_offset,
@@ -32,11 +34,12 @@ from ..gpu.walk import (
     tile_residue,
     tile_runs,
 )
-from .backward_state import Memory, Program, Tensors, allocate
+from .backward_state import Memory, Program, Tensors, allocate, flag_layout, share_buffer
 from .backward_traffic import load, write_shares
 from .masks import apply_mask, load_mask, product_layout
+from .names import barrier
 from .narrow import evens_first
-from .pins import pinned
+from .pins import half_difference, pinned
 from .rings import (
     Ring,
     as_matrix,
@@ -54,6 +57,8 @@ from .schedule import make_queue, receive
 from .staging import Extras, Where, box_pairs, box_scores, make_stream, release_bias
 
 
+import os
+MAX_MODE = gl.constexpr(int(os.environ.get("MAX_MODE", 0)))
 @gluon.jit
 def _row_buffer(memory: Memory, INDEX: gl.constexpr) -> gl.shared_memory_descriptor:
     """Its wgmma descriptors are worked out at every use: hoisted out of the loop, they would spill."""
@@ -80,7 +85,7 @@ def _start_share(memory: Memory, position: gl.tensor, ME: gl.constexpr, B: gl.co
     share = gl.zeros([64, B.share_width], gl.float32, product_layout(B.share_width))
     for owner in gl.static_range(2):
         grads = memory.score_grads.buffers.index(2 * slot_of(memory.score_grads, position) + owner)
-        scorers = as_matrix(_row_buffer(memory, owner))
+        scorers = as_matrix(memory.centered.buffers.index(pinned(gl.to_tensor(owner))))
         if B.share_width == B.width:
             grads = grads.slice(ME * 64, 64, 1)
         else:
@@ -90,9 +95,25 @@ def _start_share(memory: Memory, position: gl.tensor, ME: gl.constexpr, B: gl.co
 
 
 @gluon.jit
-def _put_share(memory: Memory, position: gl.tensor, share: gl.tensor, ME: gl.constexpr) -> None:
-    wait_free(memory.shares, 2 * position + ME)
-    as_matrix(memory.shares.buffers.index(ME)).store(evens_first(share))
+def _put_share(memory: Memory, position: gl.tensor, share: gl.tensor, ME: gl.constexpr, B: gl.constexpr) -> None:
+    wait_free(memory.shares, 2 * position + ME + B.is_tight)  # In a single buffer, the other's share came last.
+    as_matrix(share_buffer(memory, ME)).store(evens_first(share))
+
+
+@gluon.jit
+def _center_keys(
+    program: Program, turn: gl.tensor, slab: gl.tuple, origin: gl.tuple, ME: gl.constexpr, B: gl.constexpr
+) -> None:
+    """Write half of `keys - mean` for this warpgroup's keys. The whole could overflow float16."""
+    memory, means = program.memory, program.stats.means
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [256 // B.width, B.width // 8], [4, 1], [1, 0])
+    rows = origin, box_offsets(gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), B.row_box), program.walk.rows
+    mean = load_means(means, means.key_sequences, slab, rows, gl.arange(0, B.width, gl.SliceLayout(0, LAYOUT)), B)
+    tma.store_wait(0)
+    barrier()
+    wait_full(memory.rows, turn)
+    keys = as_matrix(memory.rows.buffers.index(ME)).load(LAYOUT)
+    as_matrix(memory.centered.buffers.index(ME)).store(half_difference(keys, mean))
 
 
 @gluon.jit
@@ -100,10 +121,20 @@ def _statistic(
     memory: Memory, row_stats: gl.tuple, position: gl.tensor, WHICH: gl.constexpr, B: gl.constexpr
 ) -> gl.tensor:
     if B.rows_are_keys:
-        buffer = memory.stats.index(B.statistics * slot_of(memory.scorers, position) + WHICH)
+        buffer = memory.stats.index(DS_SUM * slot_of(memory.scorers, position) + WHICH)
         result = buffer.load(gl.SliceLayout(0, product_layout(B.columns)))[None, :]
     else:
         result = row_stats[WHICH][:, None]
+    return result
+
+
+@gluon.jit
+def _has_row_max(memory: Memory, row_stats: gl.tuple, position: gl.tensor, B: gl.constexpr) -> gl.tensor:
+    """Whether any of the box's queries has logits so large that its maximum must be subtracted by itself."""
+    if B.rows_are_keys:
+        result = gl.max(memory.has_row_max.index(slot_of(memory.scorers, position)).load(flag_layout(4)), 0) != 0
+    else:
+        result = row_stats[SLOTS]
     return result
 
 
@@ -127,7 +158,7 @@ def _step(
     B: gl.constexpr,
     EXTRA: gl.constexpr,
 ) -> tuple:
-    scorer_grad, carrier_grad, position = state
+    scorer_grad, carrier_grad, ds_sums, position = state
     row_stats, first_position = fixed
     memory, stage = program.memory, program.stage
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, product_layout(B.width), 2)
@@ -139,12 +170,13 @@ def _step(
     EARLY: gl.constexpr = B.scorer_grad and (B.columns == 64 and len(B.biases) == 0)
     if EARLY:
         weight_grads = _start_weight_grads(memory, row_stats, position, ME, B)
-    offsets = _statistic(memory, row_stats, position, OFFSET, B)
+    offsets, has_row_max = _statistic(memory, row_stats, position, OFFSET, B), _has_row_max(memory, row_stats, position, B)
     pairs = box_pairs(stage, program.walk, where, B, EXTRA)
     capped = cap(warpgroup_mma_wait(1 if EARLY else 0, deps=(scores,)), stage, B)
     scores = box_scores(capped, stage, program.scale, pairs, program.stream, position, ME, B, EXTRA)
-    rest = _statistic(memory, row_stats, position, NORMALISER, B) if B.normalised else None
-    logs = exponents(scores, offsets, rest, program.scale, B.explicit)
+    if (True if MAX_MODE == 1 else False if MAX_MODE == 2 else has_row_max):
+        scores -= _statistic(memory, row_stats, position, ROW_MAX, B)
+    logs = exponents(scores, None, offsets, program.scale, B.explicit)
     if B.scorer_grad and not EARLY:
         logs = pinned(logs)
         weight_grads = _start_weight_grads(memory, row_stats, position, ME, B)
@@ -156,7 +188,7 @@ def _step(
     weights = gl.exp2(logs)
     # ptxas hoists the next wait for a product above the exponentials, unless a branch stands between.
     if B.capped:
-        factors, weights = pinned(through_cap(weights, capped, B)), pinned(weights.to(HALF))
+        factors, weights = pinned(through_cap(weights, capped, B)), pinned(weights.to(HALF) if B.rows_are_keys else weights)
     else:
         factors = pinned(weights)
         weights = factors
@@ -164,7 +196,8 @@ def _step(
 
     if B.dropout:
         survives = kept(stage, pairs)
-        weights = gl.where(survives, weights, gl.zeros_like(weights))
+        if B.carrier_grad:
+            weights = gl.where(survives, weights, gl.zeros_like(weights))
     if B.scorer_grad:
         weight_grads = warpgroup_mma_wait(0, deps=(weight_grads,))
         if not B.carrier_grad:
@@ -172,7 +205,10 @@ def _step(
         if B.dropout:
             deltas = _statistic(memory, row_stats, position, DELTA, B)
             weight_grads = gl.where(survives, gl.fma(weight_grads, stage.boost, deltas), deltas)
-        score_grads = (factors * weight_grads).to(HALF)
+        if B.rows_are_keys:
+            score_grads = (factors * weight_grads).to(HALF)
+        else:
+            score_grads, rounded = to_half(factors * weight_grads, HALF, True)
     if B.column_grad:
         # A tile's first step has no share behind it. Computing a stale one is cheaper than a branch round a product.
         share = _start_share(memory, position - 1, ME, B)
@@ -182,10 +218,12 @@ def _step(
     if B.scorer_grad:
         operand = gl.convert_layout(score_grads, OPERAND)
         scorer_grad = warpgroup_mma(operand, matrix_at(memory.scorers, position), scorer_grad, is_async=True)
+    if not B.rows_are_keys:
+        ds_sums = add_ds_sums(ds_sums, rounded, weights, factors, weight_grads, B)
     if B.column_grad:
         share = warpgroup_mma_wait(2, deps=(share,))
         if position != first_position:
-            _put_share(memory, position - 1, share, ME)
+            _put_share(memory, position - 1, share, ME, B)
         memory.score_grads.buffers.index(2 * slot_of(memory.score_grads, position) + ME).store(score_grads)
         fence_async_shared()
         publish(memory.score_grads, position)
@@ -198,7 +236,24 @@ def _step(
         release_both(memory.scorers, position, memory.carriers, position)
     else:
         release(memory.scorers, position)
-    return scorer_grad, carrier_grad, position + 1
+    return scorer_grad, carrier_grad, ds_sums, position + 1
+
+
+@gluon.jit
+def _without_mean(
+    dq: gl.tensor,
+    ds_sums: gl.tuple,
+    row_stats: gl.tuple,
+    program: Program,
+    slab: gl.tuple,
+    origin: gl.tuple,
+    B: gl.constexpr,
+) -> gl.tensor:
+    ROWS: gl.constexpr = gl.SliceLayout(1, dq.type.layout)
+    means, dims = program.stats.means, gl.arange(0, B.width, gl.SliceLayout(0, dq.type.layout))
+    rows = origin, box_offsets(gl.arange(0, 64, ROWS), B.row_box), program.walk.rows
+    error = gl.convert_layout(ds_error(ds_sums, row_stats[DS_SUM], B), ROWS, assert_trivial=True)
+    return without_mean(dq, error, load_means(means, means.query_sequences, slab, rows, dims, B))
 
 
 @gluon.jit
@@ -210,13 +265,18 @@ def _differentiate(program: Program, ME: gl.constexpr, B: gl.constexpr) -> None:
         runs = tile_runs(walk, tile)
         rows, own = stepped(tile_origin(walk, tile), B.row_step, ME), (batch, head, tile_residue(walk, tile))
         if B.rows_are_keys:
-            row_stats = ()
+            row_stats, ds_sums = (), ()
         else:
             offsets = box_offsets(gl.arange(0, 64, gl.SliceLayout(1, product_layout(B.columns))), B.row_box)
-            row_stats = load_statistics(stats, walk, own, rows, offsets, walk.rows, B)
+            row_stats = load_statistics(stats, walk, own, rows, offsets, walk.rows)
+            row_stats = row_stats + (gl.max(gl.abs(row_stats[ROW_MAX]), 0) != 0.0,)
+            ds_sums = no_ds_sums(gl.zeros_like(row_stats[DS_SUM]), B)
+        if B.column_grad:
+            _center_keys(program, turn, (batch, head * group), rows, ME, B)
+        else:
+            wait_full(memory.rows, turn)
         zeros = gl.zeros([64, B.width], gl.float32, product_layout(B.width))
-        state, fixed = (zeros, zeros, position), (row_stats, position)
-        wait_full(memory.rows, turn)
+        state, fixed = (zeros, zeros, ds_sums, position), (row_stats, position)
         for member in range(group if B.rows_are_keys else 1):
             first, first_full, end, boxes = member_runs(walk, tile, runs, member, B)
             slab, mask = (batch, head * group + member, own[2]) if B.rows_are_keys else own, run_mask(walk, first)
@@ -236,25 +296,30 @@ def _differentiate(program: Program, ME: gl.constexpr, B: gl.constexpr) -> None:
         if B.extras:
             for extra in range(0, stage.extras, B.columns):
                 state = _step(state, program, fixed, Where(own, rows, (extra, extra, extra)), None, ME, B, True)
-        scorer_grad, carrier_grad, position = state
+        scorer_grad, carrier_grad, ds_sums, position = state
 
-        if B.column_grad:
-            share = warpgroup_mma_wait(0, deps=(_start_share(memory, position - 1, ME, B),))
         if not B.out_over_rows:
             release(memory.rows, turn)
         origin, residue = stepped(tile_origin(walk, tile), B.row_step, ME), tile_residue(walk, tile)
-        # Over the rows it takes this warpgroup's carriers, as the other may still be reading its scorers for a share.
-        out = memory.out.index(B.warpgroups + ME if B.out_over_rows and B.scorer_grad else ME)
+        if B.column_grad:
+            share = warpgroup_mma_wait(0, deps=(_start_share(memory, position - 1, ME, B),))
+            release(memory.centered, turn)
+            _put_share(memory, position - 1, share, ME, B)
+            fence_async_shared()
+            publish(memory.shares, 2 * (position - 1) + ME)
+            wait_free(memory.centered, turn + 1)  # The other warpgroup's share reads this one's keys too.
+        if not B.rows_are_keys:
+            scorer_grad = _without_mean(scorer_grad, ds_sums, row_stats, program, (batch, head), origin, B)
+        out = memory.out.index(ME)
         if B.carrier_grad:
             at = class_offset(placements.carrier_grad, batch, head, residue)
             store_box(boosted(carrier_grad, stage, B), out, descriptors.carrier_grad, at, origin)
-        if B.column_grad:
-            _put_share(memory, position - 1, share, ME)
-            fence_async_shared()
-            publish(memory.shares, 2 * (position - 1) + ME)
         if B.scorer_grad:
             at = class_offset(placements.scorer_grad, batch, head, residue)
-            store_box(scorer_grad * product_scale(stage, scale, B), out, descriptors.scorer_grad, at, origin)
+            scorer_grad *= product_scale(stage, scale, B)
+            store_box(scorer_grad, out, descriptors.scorer_grad, at, origin)
+            if B.with_remainder:
+                store_box(scorer_grad - scorer_grad.to(out.dtype), out, descriptors.carrier_grad, at, origin)
         if B.out_over_rows:
             tma.store_wait(0)
             release(memory.rows, turn)

@@ -7,7 +7,7 @@ from triton.experimental.gluon import language as gl
 
 from ..gpu.resident import Walk
 from ..gpu.softmax import Scale
-from ..gpu.statistics import Statistics
+from ..gpu.statistics import DS_SUM, Statistics
 from .rings import (
     Ring,
     barriers,
@@ -36,13 +36,17 @@ class Memory(NamedTuple):
     scorers: Ring
     carriers: Ring
     stats: gl.shared_memory_descriptor
-    """The statistics, which travel with the scorers."""
+    """The statistics but the last, which travel with the scorers."""
+    has_row_max: gl.shared_memory_descriptor
+    """Likewise: whether any row maximum in the box is not 0."""
     out: gl.shared_memory_descriptor
+    centered: Ring
+    """One slot: the tile's keys less their mean, for the shares. They lie in `out` until the gradients leave."""
     score_grads: Ring
     """Two slots of a buffer per warpgroup. A slot is free again once both have filled the other slot, which each
     does after reading this one."""
     shares: Ring
-    """A slot per warpgroup."""
+    """A slot per warpgroup. Where room is tight, they take turns in one buffer."""
 
 
 class Program(NamedTuple):
@@ -68,12 +72,26 @@ def allocate(descriptors: Tensors, B: gl.constexpr) -> Memory:
     scorers = make_ring(boxes_for(descriptors.scorer, B.scorer_stages), 2 if B.rows_are_keys else 1, B.warpgroups)
     carriers = make_ring(boxes_for(descriptors.carrier, B.carrier_stages), 1, B.warpgroups)
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    stats = gl.allocate_shared_memory(gl.float32, [B.statistics * B.scorer_stages, B.columns], FLAT)
+    stats = gl.allocate_shared_memory(gl.float32, [DS_SUM * B.scorer_stages, B.columns], FLAT)
+    has_row_max = gl.allocate_shared_memory(gl.int32, [B.scorer_stages, 1], FLAT)
     out = rows.buffers if B.out_over_rows else boxes_for(descriptors.scorer_grad, B.warpgroups)
     if B.column_grad:
         filled = barriers(2, 2)
         halves = gl.allocate_shared_memory(out.dtype, [4, 64, B.columns], gl.NVMMASharedLayout(128, 16))
-        score_grads, shares = Ring(halves, filled, filled), make_ring(boxes_for(descriptors.column_grad, 2), 1, 1)
+        shares = Ring(boxes_for(descriptors.column_grad, 1 if B.is_tight else 2), barriers(2, 1), barriers(2, 1))
+        done = barriers(1, 2)
+        centered, score_grads = Ring(out, done, done), Ring(halves, filled, filled)
     else:
-        score_grads, shares = rows, rows
-    return Memory(rows, scorers, carriers, stats, out, score_grads, shares)
+        centered, score_grads, shares = rows, rows, rows
+    return Memory(rows, scorers, carriers, stats, has_row_max, out, centered, score_grads, shares)
+
+
+@gluon.jit
+def share_buffer(memory: Memory, ME: gl.constexpr) -> gl.shared_memory_descriptor:
+    return memory.shares.buffers.index(ME % memory.shares.buffers.shape[0])
+
+
+@gluon.constexpr_function
+def flag_layout(warps: int) -> gl.BlockedLayout:
+    """Of one number that every thread holds."""
+    return gl.BlockedLayout([1], [32], [warps], [0])

@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     tma,
 )
 
-from ..gpu.statistics import load_statistics
+from ..gpu.statistics import DS_SUM, ROW_MAX, load_statistics
 from ..gpu.walk import (
     box_offsets,
     class_offset,
@@ -18,7 +18,7 @@ from ..gpu.walk import (
     tile_residue,
     tile_runs,
 )
-from .backward_state import Program
+from .backward_state import Program, flag_layout, share_buffer
 from .names import tma_add, tma_load
 from .rings import (
     fetch,
@@ -61,12 +61,15 @@ def _load_columns(program: Program, position: gl.tensor, slab: gl.tuple, origin:
     descriptors, placements, memory = program.descriptors, program.placements, program.memory
     if B.rows_are_keys:
         offsets = box_offsets(gl.arange(0, B.columns, gl.BlockedLayout([1], [32], [1], [0])), B.column_box)
-        numbers = load_statistics(program.stats, program.walk, slab, origin, offsets, program.walk.columns, B)
+        numbers = load_statistics(program.stats, program.walk, slab, origin, offsets, program.walk.columns)
     at = class_offset(placements.scorer, slab[0], slab[1], slab[2])
     fetch(memory.scorers, position, descriptors.scorer, at, origin)
     if B.rows_are_keys:
-        for which in gl.static_range(B.statistics):
-            memory.stats.index(B.statistics * slot_of(memory.scorers, position) + which).store(numbers[which])
+        slot = slot_of(memory.scorers, position)
+        for which in gl.static_range(DS_SUM):
+            memory.stats.index(DS_SUM * slot + which).store(numbers[which])
+        has_row_max = gl.max((numbers[ROW_MAX] != 0.0).to(gl.int32), 0)
+        memory.has_row_max.index(slot).store(gl.full([1], has_row_max, gl.int32, flag_layout(1)))
         publish(memory.scorers, position)
     at = class_offset(placements.carrier, slab[0], slab[1], slab[2])
     fetch(memory.carriers, position, descriptors.carrier, at, origin)
@@ -118,7 +121,7 @@ def write_shares(program: Program, ME: gl.constexpr, B: gl.constexpr) -> None:
                 x, y, z = stepped(run_origin(walk, run), B.share_step, ME)
                 for _box in range(run_length(walk, run)):
                     wait_full(shares, position)
-                    tma_add(program.descriptors.column_grad, [at, x, y, z, FIRST_DIM], shares.buffers.index(ME))
+                    tma_add(program.descriptors.column_grad, [at, x, y, z, FIRST_DIM], share_buffer(program.memory, ME))
                     tma.store_wait(0)
                     release(shares, position)
                     z += B.column_box[2]

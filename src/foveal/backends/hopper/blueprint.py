@@ -16,7 +16,7 @@ from ...planning.cuts import Reach
 from ...planning.plan import Tiling
 from ...planning.problem import Problem, width_of
 from ...planning.selected import fitted_boxes, has_narrow_blocks
-from ..gpu.stage import Staged, must_be_explicit, staged
+from ..gpu.stage import Staged, staged
 
 _ROWS = 64
 _NARROWEST = 32
@@ -79,6 +79,10 @@ class _Shared(Staged):
         return self.dropout or len(self.biases) > (self.streamed >= 0)
 
     @property
+    def bias_stages(self) -> int:
+        return 2
+
+    @property
     def aligned(self) -> bool:
         return True
 
@@ -114,6 +118,8 @@ class Forward(_Shared):
     """Saves reading it from shared memory at every step, where registers allow."""
     out_over_query: bool
     """The output leaves through the query's buffer, for lack of room."""
+    saves: bool
+    """Whether it also writes what backward needs."""
 
     @property
     def widest(self) -> int:
@@ -153,7 +159,7 @@ def _forward_form(problem: Problem, widest: int, is_lean: bool) -> tuple[int, in
 
 
 @functools.lru_cache(maxsize=1024)
-def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED) -> tuple[Forward, Tiling]:
+def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED, saves: bool = False) -> tuple[Forward, Tiling]:
     width, value_width = width_of(problem.dim, _NARROWEST), width_of(problem.value_dim, _NARROWEST)
     widest = max(width, value_width)
     is_lean = not problem.scoring.biases and problem.scoring.dropout == 0
@@ -169,7 +175,7 @@ def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED) -> tuple[
         columns,
         width,
         rows_are_keys=False,
-        explicit=must_be_explicit(problem),
+        explicit=not problem.folds_scale,
         streamed=streaming.bias,
         by_head=streaming.by_head,
         pair_unit=streaming.pair_unit,
@@ -180,13 +186,15 @@ def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED) -> tuple[
         query_stages=2 if warpgroups == 3 else 1,
         query_in_registers=hopeful and warpgroups < 3,
         out_over_query=width == value_width >= (256 if streaming.bias < 0 else 128),
+        saves=saves,
         **staged(problem),
     )
     return blueprint, Tiling(problem.geometry, row_box, column_box, cached=_cached(problem))
 
 
-Pass = Literal["all", "key and value", "key", "value", "query"]
+Pass = Literal["all", "key and value", "key", "value", "query", "wide query"]
 """The gradients that one launch of the backward kernel computes."""
+QUERY_PASSES = "query", "wide query"
 
 
 @dataclass(frozen=True)
@@ -202,15 +210,21 @@ class Backward(_Shared):
     """Each warpgroup computes a share of the columns' gradient: half of the tokens or half of the head dim."""
     share_step: Triple
     share_width: int
+    with_remainder: bool
+    """Whether the query's gradient leaves as two half-precision tensors, whose sum has twice the bits."""
 
     @property
     def row_buffers(self) -> int:
         return self.warpgroups * (2 if self.scorer_grad else 1)
 
     @property
-    def statistics(self) -> int:
-        """Per query."""
-        return 3 if self.normalised else 2
+    def is_tight(self) -> bool:
+        """Whether a streamed bias leaves room for only one stage of itself, and one buffer for both shares."""
+        return self.column_grad and self.streamed >= 0 and self.width == 128
+
+    @property
+    def bias_stages(self) -> int:
+        return 1 if self.is_tight else 2
 
 
 def _is_heavy(problem: Problem) -> bool:
@@ -228,8 +242,9 @@ def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[B
     width = backward_width(problem)
     warpgroups = 1 if is_narrow(problem) else 2
     columns = 128 if width <= 64 and not _is_heavy(problem) and warpgroups == 2 else 64
-    geometry = problem.geometry if which == "query" else problem.geometry.transposed()
-    row_box, column_box = fitted_boxes(problem, warpgroups * _ROWS, columns, rows_are_keys=which != "query")
+    rows_are_keys = which not in QUERY_PASSES
+    geometry = problem.geometry.transposed() if rows_are_keys else problem.geometry
+    row_box, column_box = fitted_boxes(problem, warpgroups * _ROWS, columns, rows_are_keys=rows_are_keys)
     share_box, share_step = _split(column_box, 2) if columns == 128 else (column_box, (0, 0, 0))
     blueprint = Backward(
         problem.dtype,
@@ -238,8 +253,8 @@ def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[B
         column_box,
         columns,
         width,
-        rows_are_keys=which != "query",
-        explicit=must_be_explicit(problem),
+        rows_are_keys=rows_are_keys,
+        explicit=not problem.folds_scale,
         streamed=streaming.bias,
         by_head=streaming.by_head,
         pair_unit=streaming.pair_unit,
@@ -248,11 +263,12 @@ def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[B
         column_grad=which == "all",
         scorer_stages=2,
         carrier_stages=1 if width == 256 and which != "value" else 2,
-        out_over_rows=width >= (256 if streaming.bias < 0 and warpgroups == 2 else 128),
+        out_over_rows=which != "all" and width >= (256 if streaming.bias < 0 and warpgroups == 2 else 128),
         share_box=share_box,
         share_step=share_step,
         share_width=width if columns == 128 else width // 2,
-        **staged(problem, rows_are_keys=which != "query"),
+        with_remainder=which == "wide query",
+        **staged(problem, rows_are_keys=rows_are_keys),
     )
     cached = _cached(problem, problem.group if blueprint.rows_are_keys else 1, blueprint.column_grad)
     # Padded keys must see nothing: their scores of 0 would overflow against a very negative lse.

@@ -5,6 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
 from ..gpu.resident import Walk
+from ..gpu.saving import RowOutputs, rounding_correction, store_row_stats
 from ..gpu.scores import boosted, sink_of
 from ..gpu.softmax import Scale, finish
 from ..gpu.walk import (
@@ -19,19 +20,20 @@ from ..gpu.walk import (
     tile_residue,
     tile_runs,
 )
-from .forward_steps import Four, Program, first_step, start_sums, step
+from .forward_steps import Four, Program, first_step, start_sums, step, sum_rounded, NO_STEP1
 from .masks import load_mask, product_layout
 from .pins import pinned
+from .residual import store_residual
 from .rings import boxes_for, fetch, make_ring, matrix_at, release, stepped, store_box, wait_full
 from .schedule import announce, draw, make_queue, receive
-from .softmax import Running, per_row, without_excess
+from .softmax import Running, per_row, row_totals, without_excess
 from .staging import Extras, Where, fetch_bias, fetch_extras, make_stream
 from .votes import prepare_votes
 
 
 @gluon.jit
 def _load(program: Program, counter: gl.tensor, group: gl.tensor, B: gl.constexpr) -> None:
-    descriptors, placements, rings, queue, walk, _numbers, _scale, stage, extras, stream = program
+    descriptors, placements, rings, queue, walk, _outputs, _vectors, _scale, stage, extras, stream = program
     turn, position = gl.to_tensor(0), gl.to_tensor(0)
     tile, batch, head = announce(queue, turn, walk, gl.program_id(0), B)
     while tile >= 0:
@@ -105,20 +107,31 @@ def _attend_tile(
 
 
 @gluon.jit
-def _finish_rows(program: Program, running: Running, slab: gl.tuple, origin: gl.tuple, B: gl.constexpr) -> gl.tensor:
-    """Store the numbers per row, and return the factors of the rows' sums."""
-    walk, stage, outputs, peak = program.walk, program.stage, program.numbers, running.peak
-    total = gl.convert_layout(gl.sum(running.totals, 1), peak.type.layout)
+def _finish_rows(program: Program, running: Running, slab: gl.tuple, origin: gl.tuple, B: gl.constexpr) -> tuple:
+    """Store the numbers per row. Return the factors of the rows' sums, and what their residual needs.
+
+    That is a further factor, and each row's place in the lse, or -1 for padding.
+    """
+    walk, stage, outputs, peak = program.walk, program.stage, program.outputs, running.peak
+    total = row_totals(running.totals, peak)
     sink = sink_of(stage, slab[1]) if B.sink else None
-    factor, lse, normaliser = finish(peak, total, sink, program.scale, B.explicit)
+    factor, lse = finish(peak, total, sink, program.scale, B.explicit)
+    divisor = total
     if B.hopeful:
-        factor = without_excess(factor, total, running)
+        excess = row_totals(running.excess, peak)
+        factor, divisor = without_excess(factor, total, excess), total + excess
     offsets = box_offsets(gl.arange(0, 64, peak.type.layout), B.row_box)
-    at, inside = row_places(outputs[0], walk, slab, origin, offsets), is_inside(origin, offsets, walk.rows)
-    gl.store(outputs[0].data + at, lse, inside)
-    if len(B.biases) > 0:
-        gl.store(outputs[1].data + at, normaliser, inside)
-    return boosted(factor, stage, B)
+    at, inside = row_places(outputs.lse, walk, slab, origin, offsets), is_inside(origin, offsets, walk.rows)
+    gl.store(outputs.lse.data + at, lse, inside)
+    if B.saves:
+        store_row_stats(outputs, at, inside, (peak, total), program.scale, B.explicit, sink)
+        rounded = row_totals(sum_rounded(running, program.rings.value, B), peak)
+        if NO_STEP1:
+            rounded = divisor
+        saved = (pinned(rounding_correction(divisor, rounded, program.rings.out.dtype)), gl.where(inside, at, -1))
+    else:
+        saved = ()
+    return pinned(boosted(factor, stage, B)), saved
 
 
 @gluon.jit
@@ -133,13 +146,17 @@ def _attend(program: Program, ME: gl.constexpr, B: gl.constexpr) -> None:
             wait_full(rings.value, position - 1)
         sums, weights = start_sums(running, rings.value, position, B)
         origin, residue = stepped(tile_origin(walk, tile), B.row_step, ME), tile_residue(walk, tile)
-        factor = pinned(_finish_rows(program, running, (batch, head, residue), origin, B))
+        factor, saved = _finish_rows(program, running, (batch, head, residue), origin, B)
         at = class_offset(program.placements.out, batch, head, residue)
         # ptxas hoists the wait for the product above that work, unless a branch stands between.
         wait_full(rings.value, position - 1)
         sums, weights = warpgroup_mma_wait(0, deps=(sums, weights))
         release(rings.value, position - 1)
-        store_box(sums * per_row(factor, sums), rings.out.index(ME), program.descriptors.out, at, origin)
+        result = sums * per_row(factor, sums)
+        store_box(result, rings.out.index(ME), program.descriptors.out, at, origin)
+        if B.saves:
+            precise = result * per_row(saved[0], result)
+            store_residual(program.outputs.residual, precise, saved[1], program.vectors, rings.out.dtype)
         if B.out_over_query:
             tma.store_wait(0)
             release(rings.query, own)
@@ -155,7 +172,8 @@ def forward_kernel(
     value: gl.base_value,
     out: gl.base_value,
     placements: gl.tuple,
-    numbers: gl.tuple,
+    outputs: RowOutputs,
+    vectors: gl.tensor,
     walk: Walk,
     counter: gl.tensor,
     group: gl.tensor,
@@ -180,7 +198,7 @@ def forward_kernel(
     extras = Extras((extra_key, extra_value), extra_placements) if B.extras else ()
     stream = make_stream(bias, bias_placement, B) if B.streamed >= 0 else ()
     descriptors, queue = Four(query, key, value, out), make_queue(B.warpgroups)
-    program = Program(descriptors, places, rings, queue, walk, numbers, scale, stage, extras, stream)
+    program = Program(descriptors, places, rings, queue, walk, outputs, vectors, scale, stage, extras, stream)
     fence_async_shared()
     if B.warpgroups == 1:
         gl.warp_specialize(

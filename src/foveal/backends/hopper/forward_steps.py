@@ -7,14 +7,18 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
 from ..gpu.resident import Walk
+from ..gpu.saving import RowOutputs
 from ..gpu.scores import Pairs, cap, hide_extras, kept
 from ..gpu.softmax import Scale, advance
 from .masks import apply_mask, load_mask, product_layout
 from .pins import pack, pinned, unpack
 from .rings import Ring, matrix_at, release, release_both, wait_full
-from .softmax import Running, hopefully, no_peaks, per_row, thread_sums
+from .softmax import Running, add_rounded, hopefully, no_peaks, per_row, thread_sums
 from .staging import Where, box_pairs, box_scores, release_bias
 
+
+import os
+NO_STEP1 = gl.constexpr("NO_STEP1" in os.environ)
 
 class Four(NamedTuple):
     """One thing for each tensor."""
@@ -32,8 +36,9 @@ class Program(NamedTuple):
     """The output has plain buffers."""
     queue: Ring
     walk: Walk
-    numbers: gl.tuple
-    """The lse and, with a bias, the normaliser."""
+    outputs: RowOutputs
+    vectors: gl.tensor
+    """The values' head dim, in groups of eight."""
     scale: Scale
     stage: gl.tuple
     extras: gl.tuple
@@ -52,6 +57,13 @@ def start_sums(running: Running, values: Ring, position: gl.tensor, B: gl.conste
     """Start adding the box before `position`. Its weights are the second result, which must outlast the product."""
     weights = unpack(running.weights, values.buffers.dtype, product_layout(B.value_width))
     return warpgroup_mma(weights, matrix_at(values, position - 1), running.sums, is_async=True), weights
+
+
+@gluon.jit
+def sum_rounded(running: Running, values: Ring, B: gl.constexpr) -> gl.tensor:
+    """Return the rounded totals with the box that `start_sums` adds. It runs while the warpgroup waits for products."""
+    totals = running.rounded_totals
+    return add_rounded(totals, running.weights, values.buffers.dtype) if B.saves and not NO_STEP1 else totals
 
 
 @gluon.jit
@@ -105,9 +117,9 @@ def first_step(
         scores = apply_mask(scores, mask[0])
     weights, peak, _shrink = advance(scores, no_peaks(scores), program.scale, B.explicit)
     zeros = gl.zeros([64, B.value_width], gl.float32, product_layout(B.value_width))
-    used = pack(_survivors(weights, program.stage, pairs, B), queries.dtype)
-    totals = thread_sums(weights)
-    return Running(zeros, used, peak, totals, gl.zeros_like(totals)), position + 1
+    survivors, totals = _survivors(weights, program.stage, pairs, B), thread_sums(weights)
+    dropped = thread_sums(weights - survivors) if B.saves and B.dropout else gl.zeros_like(totals)
+    return Running(zeros, pack(survivors, queries.dtype), peak, totals, gl.zeros_like(totals), dropped), position + 1
 
 
 @gluon.jit
@@ -130,26 +142,36 @@ def step(
         sums, previous = start_sums(running, values, position, B)
         wait_full(keys, position)
         products = _start_products(queries, keys, position, B)
+        rounded = sum_rounded(running, values, B)
         if B.values_ahead:
             wait_full(values, position)
+        elif B.saves:  # ptxas hoists the wait for the products above that work, unless a branch stands between.
+            wait_full(keys, position)
         products, sums, previous = warpgroup_mma_wait(0, deps=(products, sums, previous))
         release_both(keys, position, values, position - 1)
         scores, _pairs = _scores(products, program, where, position, words, ME, B, EXTRA)
-        running = hopefully(scores, sums, running, program.scale, B.explicit, queries.dtype)
+        before = Running(sums, running.weights, peak, totals, running.excess, rounded)
+        running = hopefully(scores, before, program.scale, B.explicit, queries.dtype)
     else:  # Any other starts under this warpgroup's own sums.
         wait_full(keys, position)
         wait_full(values, position - 1)
         products = _start_products(queries, keys, position, B)
         sums, previous = start_sums(running, values, position, B)
+        rounded = sum_rounded(running, values, B)
+        if B.saves:
+            wait_full(keys, position)
         products = warpgroup_mma_wait(1, deps=(products,))
         release(keys, position)
         scores, pairs = _scores(products, program, where, position, words, ME, B, EXTRA)
         weights, peak, shrink = advance(scores, peak, program.scale, B.explicit)
         used = _survivors(weights, program.stage, pairs, B)
+        rounded *= per_row(shrink, rounded)
+        if B.saves and B.dropout:  # Dropped weights meet no value, and so count as they are.
+            rounded += thread_sums(weights - used)
         # ptxas hoists the wait for the sums above the exponentials, unless a branch that needs them stands between.
         totals = pinned(gl.fma(totals, per_row(shrink, totals), thread_sums(weights)))
         wait_full(values, position - 1)
         sums, previous = warpgroup_mma_wait(0, deps=(sums, previous))
         release(values, position - 1)
-        running = Running(sums * per_row(shrink, sums), pack(used, queries.dtype), peak, totals, running.excess)
+        running = Running(sums * per_row(shrink, sums), pack(used, queries.dtype), peak, totals, running.excess, rounded)
     return running, position + 1

@@ -28,3 +28,21 @@ def unpack(pairs: gl.tensor, HALF: gl.constexpr, PRODUCT: gl.constexpr) -> gl.te
     halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).to(HALF, bitcast=True)
     halves = halves.reshape([pairs.shape[0], 2 * pairs.shape[1]])
     return gl.convert_layout(halves, gl.DotOperandLayout(0, PRODUCT, 2), assert_trivial=True)
+
+
+@gluon.jit
+def widen(pairs: gl.tensor, HALF: gl.constexpr) -> tuple:
+    """Return the even and the odd columns of what `pack` gave, in float32, at one instruction each."""
+    BFLOAT16: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;"
+    FLOAT16: gl.constexpr = "{ .reg .b16 a, b; mov.b32 {a, b}, $2; cvt.f32.f16 $0, a; cvt.f32.f16 $1, b; }"
+    ASSEMBLY: gl.constexpr = BFLOAT16 if HALF.is_bf16() else FLOAT16
+    return gl.inline_asm_elementwise(ASSEMBLY, "=&r,=r,r", [pairs], (gl.float32, gl.float32), is_pure=True, pack=1)
+
+
+@gluon.jit
+def half_difference(first: gl.tensor, second: gl.tensor) -> gl.tensor:
+    """Return `(first - second) / 2` for half-precision tensors, rounded once, two elements to an instruction."""
+    BFLOAT16: gl.constexpr = "{ .reg .b32 half; mov.b32 half, 0x3F003F00; fma.rn.bf16x2 $0, $1, half, $2; }"
+    FLOAT16: gl.constexpr = "{ .reg .b32 half; mov.b32 half, 0x38003800; fma.rn.f16x2 $0, $1, half, $2; }"
+    arguments = [first, (second * -0.5).to(first.dtype)]
+    return gl.inline_asm_elementwise(BFLOAT16 if first.dtype.is_bf16() else FLOAT16, "=r,r,r", arguments, first.dtype, True, 2)

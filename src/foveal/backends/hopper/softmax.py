@@ -18,7 +18,7 @@ from triton.experimental.gluon import language as gl
 
 from ..gpu.softmax import LOG2_E, Scale, advance_to, folded_rate
 from .masks import by_thread
-from .pins import pack, pinned
+from .pins import pack, pinned, widen
 from .votes import any_above
 
 _NOTHING = gl.constexpr(-math.inf)
@@ -39,11 +39,21 @@ class Running(NamedTuple):
     """`[rows, 4]`: the threads of a row add up their weights only once, at the end."""
     excess: gl.tensor
     """Likewise: what rounding has added to the large weights. The lse does without it."""
+    rounded_totals: gl.tensor
+    """Likewise, if the kernel saves a residual: the totals of the weights that `sums` holds, as they were rounded."""
 
 
 @gluon.jit
 def thread_sums(weights: gl.tensor) -> gl.tensor:
     return gl.sum(gl.sum(by_thread(weights), 3), 1)
+
+
+@gluon.jit
+def add_rounded(totals: gl.tensor, packed: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    """Add a box's packed weights to their threads' totals."""
+    low, high = widen(packed, HALF)
+    sums = gl.sum((low + high).reshape([packed.shape[0], packed.shape[1] // 4, 4]), 1)
+    return pinned(totals + gl.convert_layout(sums, totals.type.layout, assert_trivial=True))
 
 
 @gluon.jit
@@ -72,13 +82,14 @@ def _weights_under(scores: gl.tensor, peak: gl.tensor, scale: Scale, EXPLICIT: g
 
 @gluon.jit
 def hopefully(
-    scores: gl.tensor, sums: gl.tensor, before: Running, scale: Scale, EXPLICIT: gl.constexpr, HALF: gl.constexpr
+    scores: gl.tensor, before: Running, scale: Scale, EXPLICIT: gl.constexpr, HALF: gl.constexpr
 ) -> Running:
-    """Take in a box. `sums` are those of all boxes before it."""
-    peak, totals, excess = before.peak, before.totals, before.excess
+    """Take in a box. The sums and rounded totals of `before` must hold all boxes before it."""
+    sums, _weights, peak, totals, excess, rounded_totals = before
     weights = _weights_under(scores, peak, scale, EXPLICIT)
     packed, more = pinned(pack(weights, HALF)), thread_sums(weights)
-    most = per_row(gl.where(peak == _NOTHING, 0.0, _MOST), more)
+    # Beyond the limit, backward's exact rate would inflate weights that the coarse rate left above 1.
+    most = per_row(gl.where(peak != _NOTHING if EXPLICIT else gl.abs(peak) < scale.limit, _MOST, 0.0), more)
     usual = gl.minimum(gl.fma(totals, _OUTWEIGHS, _OUTWEIGHS), most)
     if any_above(more, usual):
         tops, is_large = gl.max(gl.max(by_thread(scores), 3), 1), more > usual
@@ -90,14 +101,19 @@ def hopefully(
             sums *= per_row(shrink, sums)
             totals *= per_row(shrink, totals)
             excess *= per_row(shrink, excess)
+            rounded_totals *= per_row(shrink, rounded_totals)
         rows = gl.convert_layout(peak, gl.SliceLayout(1, tops.type.layout), assert_trivial=True)
         largest = _weights_under(tops, rows, scale, EXPLICIT)
         excess += gl.where(is_large, largest.to(HALF).to(gl.float32) - largest, 0.0)
-    return Running(sums, packed, peak, totals + more, excess)
+    return Running(sums, packed, peak, totals + more, excess, rounded_totals)
 
 
 @gluon.jit
-def without_excess(factor: gl.tensor, total: gl.tensor, running: Running) -> gl.tensor:
-    """The factor of the rows' sums, as if their `total` had been of the rounded weights."""
-    excess = gl.convert_layout(gl.sum(running.excess, 1), total.type.layout)
+def row_totals(of_threads: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(gl.sum(of_threads, 1), like.type.layout)
+
+
+@gluon.jit
+def without_excess(factor: gl.tensor, total: gl.tensor, excess: gl.tensor) -> gl.tensor:
+    """The factor of the rows' sums, as if their `total` had held the large weights as they were rounded."""
     return gl.fma(factor, excess / gl.maximum(total + excess, _TINY) * -1.0, factor)

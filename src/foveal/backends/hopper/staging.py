@@ -15,10 +15,8 @@ from ..gpu.scores import Pairs, pairs_of, sum_biases
 from ..gpu.softmax import Scale, score
 from ..gpu.walk import box_offsets
 from .masks import product_layout
-from .names import tma_load
+from .names import reinterpret, tma_load
 from .rings import Ring, boxes_for, make_ring, matrix_at, release, slot_of, wait_free, wait_full
-
-_STAGES = gl.constexpr(2)
 
 
 class Stream(NamedTuple):
@@ -44,7 +42,7 @@ class Where(NamedTuple):
 
 @gluon.jit
 def make_stream(descriptor: gl.base_value, placement: gl.tuple, B: gl.constexpr) -> Stream:
-    return Stream(descriptor, placement, make_ring(boxes_for(descriptor, _STAGES * B.warpgroups), 1, 1))
+    return Stream(descriptor, placement, make_ring(boxes_for(descriptor, B.bias_stages * B.warpgroups), 1, 1))
 
 
 @gluon.jit
@@ -75,7 +73,7 @@ def fetch_extras(
     """A run of extra keys or values, into a buffer that is shaped for a box."""
     descriptor, placement, slot = extras.descriptors[WHICH], extras.placements[WHICH], slot_of(ring, position)
     wait_free(ring, position)
-    buffer = ring.buffers.index(slot)._reinterpret(descriptor.dtype, descriptor.block_shape, descriptor.layout)
+    buffer = reinterpret(ring.buffers.index(slot), descriptor.dtype, descriptor.block_shape, descriptor.layout)
     mbarrier.expect(ring.full.index(slot), descriptor.block_type.nbytes)
     tma_load(
         descriptor, [batch * placement.batch + head * placement.head, 0, 0, start, 0], ring.full.index(slot), buffer

@@ -5,30 +5,37 @@ Each kernel has two forms, chosen by cost: tiled, and gathered for small windows
 
 from __future__ import annotations
 
+import torch
+
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
 from ..gpu.extras import ExtraPass, are_wanted, extra_tensors
 from ..gpu.groups import added_up, repeated, with_smaller_groups
+from ..gpu.key_means import key_means
 from ..gpu.launch import Call, Kernel
 from ..gpu.listing import can_skirt
-from ..gpu.operands import per_row
+from ..gpu.saving import RowOutputs
 from ..gpu.stage import pair_unit, stage_for
 from ..gpu.statistics import statistics
 from ..gpu.streams import current_stream
 from .backward_kernel import backward_kernel
-from .blueprint import allows_tf32, cut_for, form_for, is_decoding
+from .blueprint import cut_for, is_decoding
 from .decoding import decode
 from .forward_kernel import forward_kernel
 from .launches import prepare
-from .refining import refine
+from .refine_kernel import refine_kernel
 from .terms import Backward, table_gives_queries, term_gradients
 
-_forward, _backward = Kernel(forward_kernel), Kernel(backward_kernel)
+_forward, _backward, _refine = Kernel(forward_kernel), Kernel(backward_kernel), Kernel(refine_kernel)
 
 
 def tiling(problem: Problem) -> Tiling:
     return cut_for(problem, "decode" if is_decoding(problem) else "forward").tiling
+
+
+def reads_residual(problem: Problem) -> bool:
+    return True
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
@@ -37,11 +44,11 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     query, key, value, terms, selection = inputs if can_skirt(problem) else inputs.cleared()
     extras, unit, rows = extra_tensors(problem, terms), pair_unit(problem, terms), (query, outputs.out)
     launches = prepare(problem, "forward", rows, (key, value), extras, unit_of_pairs=unit, selection=selection)
-    numbers = tuple(per_row(tensor, problem.geometry.row_shape) for tensor in outputs[1:] if tensor is not None)
-    for programs, blueprint, arguments in launches.calls(
-        (numbers, problem.group), stage_for(problem, terms, selection)
-    ):
-        _forward.launch(launches.stream, programs, blueprint, *arguments)
+    if outputs.row_stats is not None:
+        launches = launches.variant(saves=True)
+    arguments = RowOutputs.of(outputs, problem.geometry.row_shape), problem.group
+    for programs, blueprint, each in launches.calls(arguments, stage_for(problem, terms, selection)):
+        _forward.launch(launches.stream, programs, blueprint, *each)
 
 
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
@@ -52,11 +59,13 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
 def _gradients(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
     query, key, value, terms, selection = inputs
     query_side, key_side, extras = (query, incoming.out), (key, value), extra_tensors(problem, terms)
-    dq, unit = query.new_empty(query.shape) if wanted.query else None, pair_unit(problem, terms)
-    form, stage = form_for(problem, allows_tf32(problem), wanted.measured), stage_for(problem, terms, selection)
-    stats, with_table = statistics(problem, outputs, incoming, form), table_gives_queries(problem, wanted)
-    if form.measured:
-        refine(problem, inputs, incoming.out, stats, stage)
+    dq = query.new_empty(query.shape, dtype=torch.float32 if wanted.wide_query else None) if wanted.query else None
+    unit, stage = pair_unit(problem, terms), stage_for(problem, terms, selection)
+    stats = statistics(problem, inputs, outputs, incoming, key_means(problem, inputs, wanted.query))
+    with_table = table_gives_queries(problem, wanted)
+    if not problem.is_half:
+        refining = prepare(problem, "queries", query_side, key_side, extras, unit_of_pairs=unit, selection=selection)
+        _refine.launch_all(refining.stream, refining.calls((stats, problem.group), stage))
     calls: list[Call] = []
     dk = dv = extra = None
     if wanted.key or wanted.value:
@@ -69,9 +78,9 @@ def _gradients(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Inc
     if dq is not None and not with_table:
         rows = *query_side, dq
         by_query = prepare(problem, "queries", rows, key_side, extras, unit_of_pairs=unit, selection=selection)
-        calls += by_query.calls((stats, problem.group), stage)
+        calls += by_query.variant(wide_query=dq.dtype != query.dtype).calls((stats, problem.group), stage)
     _backward.launch_all(current_stream(problem.device), calls)
-    done = Backward(problem, inputs, outputs.lse, incoming.out, stats, form, stage)
+    done = Backward(problem, inputs, outputs, incoming.out, stats, stage)
     grads = term_gradients(done, wanted, dq if with_table else None)
     if extra is not None:
         extra.collect(grads)

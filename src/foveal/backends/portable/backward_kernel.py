@@ -4,17 +4,17 @@ import triton
 import triton.language as tl
 
 from ..gpu.resident import Walk
-from ..gpu.scores import boosted, kept, product_scale
+from ..gpu.scores import boosted, kept
 from ..gpu.softmax import Scale
 from ..gpu.statistics import Statistics
 from .boxes import Box, Frame, store_rows
-from .pairs import add_scorer_gradient, hoist_shift, hold_rows, logit_gradients, probabilities, recompute
+from .pairs import add_scorer_gradient, hoist_shift, hold_rows, no_scorer_gradient, probabilities, recompute, store_scorer_gradient
 from .walking import Gather, walk_tiles
 
 
 @triton.jit
 def _zero(B: tl.constexpr) -> tuple:
-    return tl.zeros([B.rows, B.width], tl.float32), tl.zeros([B.rows, B.value_width], tl.float32)
+    return no_scorer_gradient(B), tl.zeros([B.rows, B.value_width], tl.float32)
 
 
 @triton.jit
@@ -28,7 +28,7 @@ def _step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.conste
         carrier_grad = tl.dot(
             weights.to(pairs.carriers.dtype), pairs.carriers, carrier_grad, input_precision=B.precision
         )
-    return add_scorer_gradient(scorer_grad, logit_gradients(rows, pairs, frame, B), pairs, B), carrier_grad
+    return add_scorer_gradient(scorer_grad, rows, pairs, frame, B)[0], carrier_grad
 
 
 @triton.jit
@@ -43,7 +43,7 @@ def _finish(
 ) -> None:
     if B.rows_are_keys:
         store_rows(boosted(state[1], frame.stage, B), operands[0][3], frame, batch, head, B, True)
-    store_rows(state[0] * product_scale(frame.stage, frame.scale, B), operands[0][2], frame, batch, head, B, False)
+    store_scorer_gradient(state[0], operands, rows, frame, batch, head, B)
 
 
 @triton.jit

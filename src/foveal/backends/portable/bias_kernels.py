@@ -5,12 +5,12 @@ import triton.language as tl
 
 from ..gpu.operands import Operand
 from ..gpu.resident import Walk
-from ..gpu.scores import along_keys, in_blocks, product_scale
+from ..gpu.scores import along_keys, in_blocks
 from ..gpu.softmax import Scale
 from ..gpu.statistics import Statistics
 from ..gpu.walk import in_plane, is_inside, run_origin
-from .boxes import EXTRA, LONE, MASKED, Box, Frame, rows_inside, store_per_row, store_rows
-from .pairs import add_scorer_gradient, hoist_shift, hold_rows, logit_gradients, pairs_in, recompute
+from .boxes import EXTRA, LONE, MASKED, Box, Frame, rows_inside, store_per_row
+from .pairs import add_scorer_gradient, hoist_shift, hold_rows, logit_gradients, no_scorer_gradient, pairs_in, recompute, store_scorer_gradient
 from .walking import Gather, box_at, frame_of, hoist_all, last_seen, pieces_of, slab_range, walk_tiles
 
 JOB_WIDTH = tl.constexpr(5)
@@ -169,18 +169,19 @@ def box_sums_kernel(
             slab = first + member * gather.step
             batch, head = slab // walk.heads, slab % walk.heads
             held, added = hold_rows(operands, frame, batch, head, B), ()
-            query_grad = tl.zeros([B.rows, B.width], tl.float32)
+            query_grad = no_scorer_gradient(B)
             for which in tl.static_range(len(pieces)):
                 box = box_at(
                     (batch, head // group, head, in_plane(walk, place[3], batch, head, B), place[4]), pieces[which]
                 )
                 pairs = recompute((operands, held, shifts[which]), frame, box, B, KIND)
-                grads = logit_gradients(held, pairs, frame, B)
-                added = added + (totals[which] + grads,)
                 if B.with_queries:
-                    query_grad = add_scorer_gradient(query_grad, grads, pairs, B)
+                    query_grad, grads = add_scorer_gradient(query_grad, held, pairs, frame, B)
+                else:
+                    grads = logit_gradients(held, pairs, frame, B)
+                added = added + (totals[which] + grads,)
             if B.with_queries:
-                store_rows(query_grad * product_scale(stage, scale, B), rows[2], frame, batch, head, B, False)
+                store_scorer_gradient(query_grad, operands, held, frame, batch, head, B)
             totals = added
 
     frame, place, pieces = _visited(visits, first, walk, gather, stage, scale, B)

@@ -14,8 +14,7 @@ from ...planning.listing import has_long_runs
 from ...planning.plan import EACH_ALONE, Tiling
 from ...planning.problem import Hardware, Problem, width_of
 from ...planning.selected import fitted_boxes
-from ..gpu.stage import Staged, must_be_explicit, staged
-from ..gpu.statistics import Form
+from ..gpu.stage import Staged, staged
 
 Pass = Literal[
     "forward",
@@ -121,7 +120,7 @@ class Blueprint(Staged):
     """Elements in 16 bytes if every operand is aligned to that and contiguous in `dim`; otherwise 1."""
     explicit: bool
     refined: bool
-    """Whether the normalisers are those that `refine_kernel` measures."""
+    """Whether the statistics are those that `refine_kernel` measures, as in float32."""
     precision: str
     warps: int
     stages: int
@@ -133,6 +132,19 @@ class Blueprint(Staged):
     bias: int = -1
     """The number of the bias that a pass is for, where that matters: slopes weigh their sums, and a tensor's
     gradient has its dtype."""
+    saves: bool = False
+    """Whether forward also writes what backward needs."""
+    wide_query: bool = False
+    """Whether the query's gradient is written in float32."""
+
+    @property
+    def has_residual(self) -> bool:
+        return self.saves and not self.refined
+
+    @property
+    def centers(self) -> bool:
+        """Whether a pass for the query's gradient must keep the keys' mean out of it."""
+        return not self.refined and not self.rows_are_keys
 
     @property
     def padded_columns(self) -> int:
@@ -221,12 +233,6 @@ def allows_tf32(problem: Problem) -> bool:
     )
 
 
-def form_for(problem: Problem, tf32: bool, measured: bool = False) -> Form:
-    single = problem.dtype == torch.float32
-    refined = single and not tf32
-    return Form(single or must_be_explicit(problem), refined, refined or measured)
-
-
 def _pieces(columns: int, widest: int) -> tuple[int, ...]:
     """Powers of two, the widest first."""
     ends = [0]
@@ -245,13 +251,10 @@ def _usual_pieces(tiling: Tiling, pieces: tuple[int, ...]) -> int:
 def blueprint_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_unit: int, tf32: bool) -> Blueprint:
     tiling, step, gathered, lone = cut_for(problem, which)
     stage = staged(problem, rows_are_keys=which in TRANSPOSED)
-    explicit, refined, _ = form_for(problem, tf32)
     widest = 128 if which in ("forward", *_HALVES) or not gathered else _BACKWARD_PIECE
     pieces = _pieces(step.columns, widest)
     if which not in ("forward", "decode", "queries", "slopes"):
         stage |= {"extras": False, "sink": False}
-    if refined:
-        stage["normalised"] = True
     return Blueprint(
         **stage,
         dtype=problem.dtype,
@@ -277,8 +280,8 @@ def blueprint_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_uni
         width=width_of(problem.dim, 16),
         value_width=width_of(problem.value_dim, 16),
         unit=unit,
-        explicit=explicit or which == "decode",
-        refined=refined,
+        explicit=not problem.folds_scale,
+        refined=not problem.is_half,
         precision="tf32" if tf32 else "ieee",
         warps=step.warps,
         stages=step.stages if pair_unit <= 1 or which in BOX_SUMS else max(step.stages - 1, 1),  # Room for the bias.

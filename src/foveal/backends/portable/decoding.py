@@ -10,6 +10,7 @@ from ...planning.problem import Problem
 from ..contract import Inputs, Outputs
 from ..gpu.launch import Kernel
 from ..gpu.listing import can_skirt
+from ..gpu.saving import RowOutputs
 from ..gpu.stage import stage_for
 from .blueprint import INTERPRETER, cut_for, packed_heads
 from .decoding_kernels import Split, join_kernel, shares_kernel
@@ -36,10 +37,11 @@ def decode(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
         prepare(problem, "decode", (query,), (key, value), selection=selection),
         _split(problem),
     )
+    if outputs.row_stats is not None:
+        launches = launches.variant(saves=True)
     blueprint, stream, rows = launches.blueprint, launches.stream, outputs.lse.numel()
     partials = torch.empty((rows, shares, blueprint.value_width + 4), dtype=torch.float32, device=problem.device)
     split = Split(partials, shares, packed_heads(problem), problem.heads, problem.queries)
     stage = stage_for(problem, terms, selection), launches.settled.scale
     _shares.launch(stream, programs, blueprint, *launches.operands, split, problem.group, *launches.walks, *stage)
-    per_row = tuple(tensor for tensor in outputs[1:] if tensor is not None)
-    _join.launch(stream, rows, blueprint, split, outputs.out, per_row, *stage)
+    _join.launch(stream, rows, blueprint, split, outputs.out, RowOutputs.of(outputs, problem.geometry.row_shape), *stage)

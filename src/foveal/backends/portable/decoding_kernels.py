@@ -12,8 +12,9 @@ import triton.language as tl
 from torch import Tensor
 
 from ..gpu.resident import Walk
+from ..gpu.saving import RowOutputs, residual_of, rounding_correction, store_row_stats
 from ..gpu.scores import boosted, sink_of
-from ..gpu.softmax import LOG2_E, Scale, finish
+from ..gpu.softmax import Scale, finish, rescaling
 from ..gpu.walk import in_plane, run_length, run_origin, tile_runs
 from .boxes import FULL, MASKED, Frame
 from .forward_kernel import attend_box, no_sums
@@ -24,7 +25,7 @@ _NOTHING = tl.constexpr(-math.inf)
 
 class Split(NamedTuple):
     partials: Tensor
-    """`[batch, queries, heads, shares, value_width + 4]` float32: the sums, and then the peak and the total."""
+    """`[batch, queries, heads, shares, value_width + 4]` float32: the four parts of `no_sums`."""
     shares: int
     packed: int
     """Query heads per program."""
@@ -87,31 +88,36 @@ def shares_kernel(
     tl.store(at[:, None] + tl.arange(0, B.value_width)[None, :], state[0], is_real[:, None])
     tl.store(at + B.value_width, state[1], is_real)
     tl.store(at + B.value_width + 1, state[2], is_real)
+    if B.has_residual:
+        tl.store(at + B.value_width + 2, state[3], is_real)
 
 
 @triton.jit
 def join_kernel(
-    split: Split, out: tl.tensor, per_row: tl.tuple, stage: tl.tuple, scale: Scale, B: tl.constexpr
+    split: Split, out: tl.tensor, outputs: RowOutputs, stage: tl.tuple, scale: Scale, B: tl.constexpr
 ) -> None:
-    """A program for each row of the contiguous outputs. `per_row` is the lse and, with a bias, the normaliser."""
+    """A program for each row of the contiguous outputs."""
     row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, B.value_width)
-    sums, peak, total = (
-        tl.zeros([B.value_width], tl.float32),
-        tl.full([], _NOTHING, tl.float32),
-        tl.zeros([], tl.float32),
-    )
+    sums, peak = tl.zeros([B.value_width], tl.float32), tl.full([], _NOTHING, tl.float32)
+    total, rounded_total = tl.zeros([], tl.float32), tl.zeros([], tl.float32)
     for start in range(0, split.shares, B.joined):
         share = start + tl.arange(0, B.joined)
         at, is_real = split.partials + (row * split.shares + share) * (B.value_width + 4), share < split.shares
         peaks = tl.load(at + B.value_width, is_real, _NOTHING)
         top = tl.maximum(peak, tl.max(peaks, 0))
-        base = tl.where(top == _NOTHING, 0.0, top)
-        weights, shrink = tl.exp2((peaks - base) * LOG2_E), tl.exp2((peak - base) * LOG2_E)
+        weights, shrink = rescaling(peaks, top, scale, B.explicit), rescaling(peak, top, scale, B.explicit)
         sums = sums * shrink + tl.sum(tl.load(at[:, None] + dims[None, :], is_real[:, None], 0.0) * weights[:, None], 0)
         peak, total = top, total * shrink + tl.sum(tl.load(at + B.value_width + 1, is_real, 0.0) * weights, 0)
+        if B.has_residual:
+            rounded_total = rounded_total * shrink + tl.sum(tl.load(at + B.value_width + 2, is_real, 0.0) * weights, 0)
     sink = sink_of(stage, row % split.heads) if B.sink else None
-    factor, lse, normaliser = finish(peak, total, sink, scale, True)
-    tl.store(out + row * B.value_dim + dims, sums * boosted(factor, stage, B), dims < B.value_dim)
-    tl.store(per_row[0] + row, lse)
-    if len(B.biases) > 0:
-        tl.store(per_row[1] + row, normaliser)
+    factor, lse = finish(peak, total, sink, scale, B.explicit)
+    result, elements = sums * boosted(factor, stage, B), row * B.value_dim + dims
+    tl.store(out + elements, result, dims < B.value_dim)
+    tl.store(outputs.lse.data + row, lse)
+    if B.saves:
+        store_row_stats(outputs, row, None, (peak, total), scale, B.explicit, sink)
+    if B.has_residual:
+        HALF: tl.constexpr = out.dtype.element_ty
+        residual = residual_of(result * rounding_correction(total, rounded_total, HALF), HALF)
+        tl.store(outputs.residual + elements, residual, dims < B.value_dim)

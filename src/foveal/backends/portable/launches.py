@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import dataclasses
 import functools
 import math
 from collections.abc import Sequence
@@ -42,6 +43,9 @@ class Settled(NamedTuple):
     scale: Scale
 
 
+_changed = functools.lru_cache(maxsize=1024)(dataclasses.replace)
+
+
 class Launches(NamedTuple):
     blueprint: Blueprint
     settled: Settled
@@ -49,6 +53,10 @@ class Launches(NamedTuple):
     operands: tuple[tuple[Operand, ...], tuple[Operand, ...]]
     """Of the rows and of the columns."""
     walks: list[Walk]
+
+    def variant(self, **changes: int) -> Launches:
+        """The same launches, with these fields of the blueprint changed."""
+        return self._replace(blueprint=_changed(self.blueprint, **changes))
 
     def gather(self, slabs: int, step: int) -> Gather:
         return Gather(*self.settled.gathers[0][:4], slabs, step)

@@ -10,10 +10,12 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..gpu.scores import Pairs, cap, hide_extras, kept, pairs_of, sum_biases, through_cap
+from ..gpu.centering import add_ds_sums, ds_error, load_means, no_ds_sums, without_mean
+from ..gpu.saving import to_half
+from ..gpu.scores import Pairs, cap, hide_extras, kept, pairs_of, product_scale, sum_biases, through_cap
 from ..gpu.softmax import exponents, score
-from ..gpu.statistics import load_statistics
-from .boxes import EXTRA, FULL, LONE, MASKED, Box, Frame, load_columns, load_rows, visible
+from ..gpu.statistics import DELTA, DS_SUM, OFFSET, ROW_MAX, load_statistics
+from .boxes import EXTRA, FULL, LONE, MASKED, Box, Frame, load_columns, load_rows, store_rows, visible
 
 _NOTHING = tl.constexpr(-math.inf)
 
@@ -78,7 +80,7 @@ def hold_rows(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tenso
         numbers = ()
     else:
         slab = (batch, head, frame.residue)
-        numbers = load_statistics(operands[2], frame.walk, slab, frame.origin, frame.row_offsets, frame.walk.rows, B)
+        numbers = load_statistics(operands[2], frame.walk, slab, frame.origin, frame.row_offsets, frame.walk.rows)
     return Rows(scorers, carriers, numbers)
 
 
@@ -89,9 +91,9 @@ class Recomputed(NamedTuple):
     pairs: Pairs
     capped: tl.tensor
     weights: tl.tensor
-    """The probabilities, without their normalisers if those are refined."""
+    """The probabilities, not yet divided by their row's sum if the statistics are refined."""
     delta: tl.tensor
-    normaliser: tl.tensor
+    offset: tl.tensor
 
 
 @triton.jit
@@ -105,23 +107,22 @@ def recompute(fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl
     if B.rows_are_keys:
         slab, walk = (box.batch, box.head, frame.residue), frame.walk
         numbers = load_statistics(
-            operands[2], walk, slab, box.origin, box.offsets, None if KIND == FULL else walk.columns, B
+            operands[2], walk, slab, box.origin, box.offsets, None if KIND == FULL else walk.columns
         )
-        offset, delta, normaliser = numbers[0][None, :], numbers[1][None, :], numbers[2][None, :]
+        row_max, delta, offset = numbers[ROW_MAX][None, :], numbers[DELTA][None, :], numbers[OFFSET][None, :]
     else:
-        offset, delta, normaliser = rows.numbers[0][:, None], rows.numbers[1][:, None], rows.numbers[2][:, None]
+        numbers = rows.numbers
+        row_max, delta, offset = numbers[ROW_MAX][:, None], numbers[DELTA][:, None], numbers[OFFSET][:, None]
     pairs = pairs_in(frame, box, B, KIND)
     capped = cap(tl.dot(rows.scorers, scorers.T, input_precision=B.precision), frame.stage, B)
-    rest = normaliser if B.normalised and not B.refined else None
-    logs = exponents(_scored(capped, frame, pairs, shift, B, KIND), offset, rest, frame.scale, B.explicit)
-    return Recomputed(
-        scorers, carriers, pairs, capped, tl.exp2(_hide(logs, frame, box, pairs, B, KIND)), delta, normaliser
-    )
+    scores = _scored(capped, frame, pairs, shift, B, KIND)
+    logs = exponents(scores, row_max, 0.0 if B.refined else offset, frame.scale, B.explicit)
+    return Recomputed(scorers, carriers, pairs, capped, tl.exp2(_hide(logs, frame, box, pairs, B, KIND)), delta, offset)
 
 
 @triton.jit
 def probabilities(box: Recomputed, B: tl.constexpr) -> tl.tensor:
-    return box.weights * box.normaliser if B.refined else box.weights
+    return box.weights * box.offset if B.refined else box.weights
 
 
 @triton.jit
@@ -133,14 +134,45 @@ def weight_gradients(rows: Rows, box: Recomputed, frame: Frame, B: tl.constexpr)
 
 
 @triton.jit
-def logit_gradients(rows: Rows, box: Recomputed, frame: Frame, B: tl.constexpr) -> tl.tensor:
+def _with_delta(rows: Rows, box: Recomputed, frame: Frame, B: tl.constexpr) -> tl.tensor:
     grads = weight_gradients(rows, box, frame, B)
     # Triton would start the product's sum from a delta that is added, and it would then round unlike the refined one.
-    return probabilities(box, B) * (tl.fma(grads, 1.0, box.delta) if B.refined else grads + box.delta)
+    return tl.fma(grads, 1.0, box.delta) if B.refined else grads + box.delta
 
 
 @triton.jit
-def add_scorer_gradient(total: tl.tensor, grads: tl.tensor, box: Recomputed, B: tl.constexpr) -> tl.tensor:
-    """Of the rows, from the gradients of the logits, and short of `product_scale`."""
-    grads = through_cap(grads, box.capped, B).to(box.scorers.dtype)
-    return tl.dot(grads, box.scorers, total, input_precision=B.precision)
+def logit_gradients(rows: Rows, box: Recomputed, frame: Frame, B: tl.constexpr) -> tl.tensor:
+    return probabilities(box, B) * _with_delta(rows, box, frame, B)
+
+
+@triton.jit
+def no_scorer_gradient(B: tl.constexpr) -> tuple:
+    """The gradient of the rows' scorers before any box, and the sums that `centering` needs of it."""
+    return tl.zeros([B.rows, B.width], tl.float32), no_ds_sums(tl.zeros([B.rows], tl.float32), B)
+
+
+@triton.jit
+def add_scorer_gradient(state: tl.tuple, rows: Rows, box: Recomputed, frame: Frame, B: tl.constexpr) -> tuple:
+    """Add a box to the gradient of the rows' scorers. Also return the gradients of its logits."""
+    total, ds_sums = state
+    weights, grads = probabilities(box, B), _with_delta(rows, box, frame, B)
+    factors = through_cap(weights, box.capped, B)
+    if B.centers:
+        half, rounded = to_half(factors * grads, box.scorers.dtype, B.ptx)
+        ds_sums = add_ds_sums(ds_sums, rounded, weights, factors, grads, B)
+    else:
+        half = (factors * grads).to(box.scorers.dtype)
+    return (tl.dot(half, box.scorers, total, input_precision=B.precision), ds_sums), weights * grads
+
+
+@triton.jit
+def store_scorer_gradient(
+    state: tl.tuple, operands: tl.tuple, rows: Rows, frame: Frame, batch: tl.tensor, head: tl.tensor, B: tl.constexpr
+) -> None:
+    """It goes to the third operand of the rows."""
+    total, means = state[0], operands[2].means
+    if B.centers:
+        box, dims = (frame.origin, frame.row_offsets, frame.walk.rows), tl.arange(0, B.width)
+        mean = load_means(means, means.query_sequences, (batch, head), box, dims, B)
+        total = without_mean(total, ds_error(state[1], rows.numbers[DS_SUM], B), mean)
+    store_rows(total * product_scale(frame.stage, frame.scale, B), operands[0][2], frame, batch, head, B, False)

@@ -1,8 +1,7 @@
-"""A pass over the scores that makes gradients as exact as those of a plain softmax.
+"""A pass over the scores that makes float32 gradients as exact as those of a plain softmax.
 
-Backward works from the saved lse and output, whose rounding shows when logits are large or a gradient's terms cancel.
-This pass takes each query's delta from the very products that backward subtracts it from. For float32 it also notes by
-how much the probabilities miss a sum of 1, which hides under the rounding of half-precision inputs.
+Backward works from saved statistics, whose rounding shows in float32 where a gradient's terms cancel. This pass takes
+each query's delta from the very products that backward subtracts it from, and its sum from the very weights.
 """
 
 import triton
@@ -10,8 +9,8 @@ import triton.language as tl
 
 from ..gpu.resident import Walk
 from ..gpu.scores import sink_of
-from ..gpu.softmax import LOG2_E, Scale
-from ..gpu.statistics import DELTA, NORMALISER, Statistics, statistics_at
+from ..gpu.softmax import Scale
+from ..gpu.statistics import DELTA, OFFSET, ROW_MAX, Statistics, statistics_at
 from .boxes import Box, Frame, rows_inside
 from .pairs import hoist_shift, hold_rows, recompute, weight_gradients
 from .walking import Gather, walk_tiles
@@ -41,15 +40,12 @@ def _finish(
     B: tl.constexpr,
 ) -> None:
     mass, moment = state
-    offset, by_lse, normaliser = rows.numbers
     if B.sink:
-        share = tl.exp(sink_of(frame.stage, head) + (offset if B.explicit else offset / LOG2_E))
-        mass += share * tl.exp2(normaliser) if B.normalised and not B.refined else share
+        mass += tl.exp(sink_of(frame.stage, head) - rows.numbers[ROW_MAX])
     mass, inside = tl.where(mass == 0.0, 1.0, mass), rows_inside(frame)
-    at = statistics_at(operands[2], frame.walk, (batch, head, frame.residue), frame.origin, frame.row_offsets, B)
-    if B.refined:
-        tl.store(at + NORMALISER, tl.div_rn(tl.full([B.rows], 1.0, tl.float32), mass), inside)
-    tl.store(at + DELTA, by_lse - tl.div_rn(moment, mass), inside)
+    at = statistics_at(operands[2], frame.walk, (batch, head, frame.residue), frame.origin, frame.row_offsets)
+    tl.store(at + OFFSET, tl.div_rn(tl.full([B.rows], 1.0, tl.float32), mass), inside)
+    tl.store(at + DELTA, rows.numbers[DELTA] - tl.div_rn(moment, mass), inside)
 
 
 @triton.jit

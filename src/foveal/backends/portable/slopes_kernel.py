@@ -1,7 +1,7 @@
 """Each query's share of the gradient of Alibi's slopes.
 
-A delta comes from the rounded output, and distances would multiply its error by hundreds. But the gradients of a row's
-logits must add up to that of its lse. By as much as they miss it the delta is off, and that is taken out again.
+Distances would multiply a delta's rounding error by hundreds. But the gradients of a row's logits have a known sum. By
+as much as they miss it the delta is off, and that is taken out again.
 """
 
 import triton
@@ -9,10 +9,10 @@ import triton.language as tl
 
 from ..gpu.operands import Operand
 from ..gpu.resident import Walk
-from ..gpu.scores import distances, sink_of
+from ..gpu.scores import distances
 from ..gpu.softmax import Scale
-from ..gpu.statistics import BY_LSE, Statistics, statistics_at
-from .boxes import EXTRA, Box, Frame, rows_inside, store_per_row
+from ..gpu.statistics import DS_SUM, Statistics
+from .boxes import EXTRA, Box, Frame, store_per_row
 from .pairs import hoist_shift, hold_rows, logit_gradients, probabilities, recompute
 from .walking import Gather, walk_tiles
 
@@ -46,11 +46,7 @@ def _finish(
 ) -> None:
     total, moment, mean_distance = state
     if not B.refined:
-        offset, delta, normaliser = rows.numbers
-        if B.sink:
-            total += tl.exp(sink_of(frame.stage, head) + offset) * tl.exp2(normaliser) * delta
-        at = statistics_at(operands[2], frame.walk, (batch, head, frame.residue), frame.origin, frame.row_offsets, B)
-        moment -= (total - tl.load(at + BY_LSE, rows_inside(frame), 0.0)) * mean_distance
+        moment -= (total - rows.numbers[DS_SUM]) * mean_distance
     store_per_row(moment * -1.0, operands[3], frame, batch, head)
 
 

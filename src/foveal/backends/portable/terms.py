@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import dataclasses
 import functools
 import math
 from dataclasses import dataclass
@@ -19,13 +18,13 @@ from ...planning.cuts import ragged
 from ...planning.listing import envelope
 from ...planning.plan import Run, Tile, Tiling, make_plans
 from ...planning.problem import Problem
-from ..contract import Inputs, Wanted
+from ..contract import Inputs, Outputs, Wanted
 from ..gpu.extras import extra_tensors
 from ..gpu.launch import Kernel
 from ..gpu.operands import per_row
 from ..gpu.resident import Table, resident_tables
 from ..gpu.stage import Bias, Stage, pair_strides, pair_unit, scale_of, table_shape
-from ..gpu.statistics import Form, Statistics, sink_gradient
+from ..gpu.statistics import Statistics, sink_gradient
 from .bias_kernels import block_gradients_kernel, box_sums_kernel, row_sums_kernel, table_kernel
 from .blueprint import INTERPRETER, Blueprint, Pass, cut_for
 from .launches import Launches, prepare
@@ -56,11 +55,9 @@ class Backward(NamedTuple):
 
     problem: Problem
     inputs: Inputs
-    lse: Tensor
+    outputs: Outputs
     grad: Tensor
     stats: Statistics
-    form: Form
-    """Explicit if there is a bias."""
     stage: Stage | tuple[()]
 
     def prepare(self, which: Pass, *written: Tensor) -> Launches:
@@ -74,9 +71,9 @@ class Backward(NamedTuple):
 def table_gives_queries(problem: Problem, wanted: Wanted) -> bool:
     """Whether the pass for a table's gradient can give the query's as well."""
     scoring = problem.scoring
-    if len(scoring.biases) != 1 or scoring.extras or not (wanted.query and wanted.terms[scoring.biases[0]]):
+    if len(scoring.biases) != 1 or scoring.extras or wanted.wide_query:
         return False
-    return cut_for(problem, "table").lone
+    return wanted.query and wanted.terms[scoring.biases[0]] and cut_for(problem, "table").lone
 
 
 def term_gradients(call: Backward, wanted: Wanted, query_grad: Tensor | None = None) -> list[Tensor | None]:
@@ -101,13 +98,9 @@ def term_gradients(call: Backward, wanted: Wanted, query_grad: Tensor | None = N
             grads[place] = _of_tensor(call, bias, number)
     sink = scoring.places.get(roles.SINK)
     if sink is not None and wanted.terms[sink]:
-        grads[sink] = sink_gradient(call.stats, problem, inputs.terms[sink], call.lse, call.form)
+        assert call.outputs.row_stats is not None
+        grads[sink] = sink_gradient(call.stats, problem, inputs.terms[sink], call.outputs.row_stats)
     return grads
-
-
-@functools.lru_cache(maxsize=1024)
-def _for_bias(blueprint: Blueprint, number: int) -> Blueprint:
-    return dataclasses.replace(blueprint, bias=number)
 
 
 def _along_rows(call: Backward, which: Pass, slopes: int = -1) -> Tensor:
@@ -115,10 +108,9 @@ def _along_rows(call: Backward, which: Pass, slopes: int = -1) -> Tensor:
     problem, launches = call.problem, call.prepare(which)
     tokens = launches.settled.tiling.geometry.row_shape
     sums = call.stats.data.new_empty((problem.batch, problem.heads, *tokens))
-    blueprint = _for_bias(launches.blueprint, slopes)
     arguments = call.stats, problem.group, per_row(sums.movedim(1, -1), tokens)
     kernel = _slopes if which == "slopes" else _row_sums
-    kernel.launch_all(launches.stream, launches._replace(blueprint=blueprint).calls(arguments, call.stage))
+    kernel.launch_all(launches.stream, launches.variant(bias=slopes).calls(arguments, call.stage))
     return sums.flatten(2)
 
 
@@ -127,7 +119,7 @@ def _of_blocks(call: Backward, blocks: Tensor, number: int) -> Tensor:
     batch, heads = problem.scoring.terms[problem.scoring.places[roles.BLOCK_SLOTS]].shape[:2]
     copies = blocks.new_zeros((problem.batch // batch, problem.heads // heads, blocks.numel(), 1))
     arguments = call.stats, problem.group, Bias(copies, pair_strides(copies), 0)
-    calls = launches._replace(blueprint=_for_bias(launches.blueprint, number)).calls(arguments, call.stage)
+    calls = launches.variant(bias=number).calls(arguments, call.stage)
     _block_gradients.launch_all(launches.stream, calls)
     return (copies if copies.numel() == blocks.numel() else copies.sum((0, 1))).view(blocks.shape)
 
@@ -166,7 +158,7 @@ def _of_tensor(call: Backward, bias: Tensor, number: int) -> Tensor:
     grad = bias.new_empty(bias.shape) if is_covered else bias.new_zeros(bias.shape)
     batch, heads = bias.shape[:2]
     slabs, step = (problem.batch // batch) * (problem.heads // heads), heads if batch == 1 else 1
-    blueprint, stream = _for_bias(launches.blueprint, number), launches.stream
+    blueprint, stream = launches.variant(bias=number).blueprint, launches.stream
     tables, sums = _job_tables(problem, launches, 1), Bias(grad, pair_strides(grad), 0)
     for walk, jobs, visits in zip(launches.walks, tables[::2], tables[1::2], strict=True):
         arguments = call.stats, problem.group, (jobs.address, visits.address, jobs.rows), sums

@@ -8,6 +8,7 @@ import torch
 
 from ... import export
 from ...backends.gpu.operands import VECTOR_BYTES
+from ...backends.gpu.saving import RowOutputs
 from ...backends.gpu.stage import scale_of
 from ...backends.hopper.blueprint import forward_for
 from ...backends.hopper.descriptors import Placement, box_fields, describe
@@ -41,19 +42,19 @@ def variants(
 ) -> tuple[str, list[export.Variant]]:
     """With the kernel's name, and without the kinds and checks that all backends share."""
     blueprint, tiling = forward_for(problem)
-    operands, lse = views(problem, problem.geometry.row_shape), (lse_operand(problem),)
+    operands, lse = views(problem, problem.geometry.row_shape), RowOutputs(lse_operand(problem))
     most, fixed = ex.multiprocessors() * blueprint.programs, (problem.group, scale_of(problem), (), *NOTHING)
-    calls = []
+    calls, vectors = [], problem.value_dim // 8
     for walk in walks(tiling, selection, encode_masks, problem.heads, most):
         sides = zip(operands, (walk.rows, walk.columns, walk.columns, walk.rows), strict=True)
         descriptors, placements = zip(*(_described(*side, walk.dilation) for side in sides), strict=True)
-        calls.append((ex.minimum(walk.items, most), (*descriptors, placements, lse, walk, ex.counter(), *fixed)))
+        calls.append((ex.minimum(walk.items, most), (*descriptors, placements, lse, vectors, walk, ex.counter(), *fixed)))
 
     boxes = blueprint.row_box, blueprint.column_box, blueprint.column_box, blueprint.row_box
     widths = blueprint.width, blueprint.width, blueprint.value_width, blueprint.value_width
     nothing = torch.empty(0, dtype=problem.dtype, device="cpu")
     described = (describe(box_fields(problem.dtype, *each), nothing) for each in zip(boxes, widths, strict=True))
-    examples = *described, *example((placements, lse, walk), torch.float32), Address(), *fixed
+    examples = *described, *example((placements, lse, vectors, walk), torch.float32), Address(), *fixed
     launches = launches_of(forward_kernel, blueprint, architecture, examples, calls)
     conditions = tuple(ex.all_of(view.is_usable, view.is_aligned(problem.dtype.itemsize)) for view in operands)
     return "hopper", [export.Variant((), launches, conditions)]

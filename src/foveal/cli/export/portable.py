@@ -8,6 +8,7 @@ import torch
 
 from ... import export
 from ...backends.gpu.resident import Walk
+from ...backends.gpu.saving import RowOutputs
 from ...backends.portable.boxes import encode_masks
 from ...backends.portable.forward_kernel import forward_kernel
 from ...backends.portable.launches import MOST_SLABS, WARPS, Settled, settle
@@ -55,7 +56,7 @@ def _variant(
     calls = []
     for walk in parts:
         programs, gather = _spread(settled, walk)
-        calls.append((programs, ((query, out), (key, value), (lse,), problem.group, walk, gather, (), settled.scale)))
+        calls.append((programs, ((query, out), (key, value), RowOutputs(lse), problem.group, walk, gather, (), settled.scale)))
     first = calls[0][1]
     examples = *example(first[:2], problem.dtype), *example(first[2:], torch.float32)
     return export.Variant((), launches_of(forward_kernel, blueprint, architecture, examples, calls), tuple(conditions))

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -11,9 +10,7 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...backends import forbids_rounded_sums
 from ...ops.attention import attention
-from ...ops.checks import autocast
 from ...ops.merge import merge
 from ...ops.sdpa import compact
 from ...patterns import Mask, Pattern
@@ -85,15 +82,9 @@ def _product(
 
 
 def _merged(query: Tensor, parts: Sequence[tuple[Tensor, Tensor, dict[str, Any]]], options: dict[str, Any]) -> Tensor:
-    """One softmax over all parts' keys. Where sums may not be rounded, neither may the outputs that are merged."""
-    (query,) = autocast(query)
-    dtype = torch.float32 if forbids_rounded_sums(query.dtype) else query.dtype
-    with torch.autocast(query.device.type, enabled=False) if dtype != query.dtype else contextlib.nullcontext():
-        results = [
-            attention(query.to(dtype), key.to(dtype), value.to(dtype), **own, **options, return_lse=True)
-            for key, value, own in parts
-        ]
-        return merge([out for out, _ in results], [lse for _, lse in results])[0].to(query.dtype)
+    """Take one softmax over all parts' keys."""
+    results = [attention(query, key, value, **own, **options, return_lse=True) for key, value, own in parts]
+    return merge([out for out, _ in results], [lse for _, lse in results])[0]
 
 
 def _places(tokens: Tokens, query: Tensor, key: Tensor) -> tuple[slice, slice | None]:

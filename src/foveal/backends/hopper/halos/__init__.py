@@ -14,15 +14,15 @@ from ....planning.problem import Problem
 from ....planning.shared_halos import ROW_BOX, STRIP
 from ....replay import Layout
 from ...contract import Gradients, Incoming, Inputs, Outputs, Wanted
+from ...gpu.key_means import key_means
 from ...gpu.launch import Call, Kernel
 from ...gpu.operands import per_row
 from ...gpu.resident import Walk, walks
+from ...gpu.saving import RowOutputs
 from ...gpu.stage import Stage, scale_of, stage_for
-from ...gpu.statistics import Statistics, empty_statistics, statistics
+from ...gpu.statistics import Statistics, empty_statistics
 from ...gpu.streams import current_stream
-from ...portable.blueprint import form_for
-from ...portable.refining import refine
-from ...portable.terms import Backward, table_gives_queries, term_gradients
+from ...portable.terms import Backward, term_gradients
 from ..descriptors import Placement, Template, addressable, describe, template
 from .blueprint import PROGRAMS, ROWS, Blueprint, Pass, blueprint_for, slabs_per_program
 from .kernel import halo_kernel
@@ -71,11 +71,12 @@ def _calls(
     problem: Problem, blueprint: Blueprint, tensors: Sides, numbers: Any, stage: Stage | tuple[()], sums: Any = None
 ) -> Iterator[Call]:
     """`sums` has a tensor for each part, if the pass is for a table."""
+    vectors = (problem.value_dim // 8,) if blueprint.has_residual else ()
     which, layouts = blueprint.which, [None if t is None else Layout.of(t) for t in tensors]
     parts = zip(_dealt(problem, which), _templates(problem, which, *layouts), strict=True)
     for at, ((walk, deal, programs), (templates, placements)) in enumerate(parts):
         descriptors = [each and describe(each, tensor) for each, tensor in zip(templates, tensors, strict=True)]
-        rest = numbers, (sums[at],) if sums else (), walk, deal, scale_of(problem), stage
+        rest = numbers, (sums[at],) if sums else vectors, walk, deal, scale_of(problem), stage
         yield Call(programs, blueprint, (*descriptors, placements, *rest))
 
 
@@ -88,11 +89,11 @@ def _addressable(problem: Problem, *tensors: Tensor) -> list[Tensor]:
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     query, key, value = _addressable(problem, *inputs[:3])
-    numbers = tuple(per_row(tensor, problem.geometry.row_shape) for tensor in outputs[1:] if tensor is not None)
+    numbers = RowOutputs.of(outputs, problem.geometry.row_shape)
     tensors, stage = Sides(query, None, key, value, outputs.out, None), stage_for(problem, inputs.terms, None)
-    stream, (blueprint, _) = current_stream(problem.device), blueprint_for(problem, "forward")
+    blueprint, _ = blueprint_for(problem, "forward", False, outputs.row_stats is not None, outputs.residual is not None)
     for programs, _, arguments in _calls(problem, blueprint, tensors, numbers, stage):
-        _kernel.launch(stream, programs, blueprint, *arguments)
+        _kernel.launch(current_stream(problem.device), programs, blueprint, *arguments)
 
 
 def _table_sums(problem: Problem, table: Tensor) -> list[Tensor]:
@@ -105,25 +106,20 @@ def _table_sums(problem: Problem, table: Tensor) -> list[Tensor]:
 
 def _sources(problem: Problem, outputs: Outputs, incoming: Incoming, stats: Statistics) -> Sources:
     lse, tokens = outputs.lse, problem.geometry.row_shape
-    normaliser, grad = (lse if tensor is None else tensor for tensor in (outputs.normaliser, incoming.lse))
-    return Sources(per_row(lse, tokens), normaliser, per_row(grad, tokens), stats)
+    assert outputs.row_stats is not None
+    grad_lse = per_row(lse if incoming.lse is None else incoming.lse, tokens)
+    return Sources(per_row(lse, tokens), outputs.row_stats, grad_lse, stats)
 
 
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
+    """The queries' pass runs whatever is wanted, as it measures the deltas."""
     query, key, value, grad = _addressable(problem, *inputs[:3], incoming.out)
-    sums = _table_sums(problem, inputs.terms[0]) if wanted.query and any(wanted.terms) else []
-    is_left = not sums and table_gives_queries(problem, wanted)
-    form, stage = form_for(problem, False, wanted.measured), stage_for(problem, inputs.terms, None)
-    dq, dk, dv, calls = query.new_empty(query.shape) if wanted.query else None, None, None, list[Call]()
-    if wanted.query and not is_left:
-        stats = empty_statistics(problem, outputs.lse, outputs.normaliser is not None)
-        blueprint, _ = blueprint_for(problem, "table and queries" if sums else "queries", incoming.lse is not None)
-        sources = _sources(problem, outputs, incoming, stats)
-        calls += _calls(problem, blueprint, Sides(query, grad, key, value, dq, None), sources, stage, sums)
-    else:
-        stats = statistics(problem, outputs, Incoming(grad, incoming.lse), form)
-        if form.measured:
-            refine(problem, inputs, grad, stats, stage)
+    sums = _table_sums(problem, inputs.terms[0]) if any(wanted.terms) else []
+    stats = empty_statistics(problem, outputs.lse, key_means(problem, inputs, wanted.query))
+    dq, dk, dv, stage = query.new_empty(query.shape), None, None, stage_for(problem, inputs.terms, None)
+    blueprint, _ = blueprint_for(problem, "table and queries" if sums else "queries", incoming.lse is not None)
+    sources = _sources(problem, outputs, incoming, stats)
+    calls = list(_calls(problem, blueprint, Sides(query, grad, key, value, dq, None), sources, stage, sums))
     if wanted.key or wanted.value:
         dk, dv = key.new_empty(key.shape), value.new_empty(value.shape)
         blueprint, _ = blueprint_for(problem, "keys")
@@ -131,5 +127,4 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
     _kernel.launch_all(current_stream(problem.device), calls)
     if sums:
         return Gradients(dq, dk, dv, [table_gradient(inputs.terms[0], sums)])
-    done = Backward(problem, inputs, outputs.lse, grad, stats, form, stage)
-    return Gradients(dq, dk, dv, term_gradients(done, wanted, dq if is_left else None))
+    return Gradients(dq, dk, dv, term_gradients(Backward(problem, inputs, outputs, grad, stats, stage), wanted))

@@ -13,7 +13,7 @@ from ....planning.halos import problem_width
 from ....planning.plan import Tiling
 from ....planning.problem import Problem
 from ....planning.shared_halos import ROW_BOX, STRIP, lines_seen, shared_tiling
-from ...gpu.stage import Staged, must_be_explicit, staged
+from ...gpu.stage import Staged, staged
 
 Pass = Literal["forward", "keys", "queries", "table and queries"]
 """Those of backward are named after their rows."""
@@ -39,6 +39,9 @@ class Blueprint(Staged):
     explicit: bool
     has_grad_lse: bool
     """Only the queries' pass reads it."""
+    saves: bool
+    has_residual: bool
+    """Whether forward writes the rows' statistics, and the residual too."""
 
     aligned: ClassVar[bool] = True
     options: ClassVar[dict[str, int]] = {"num_warps": 4, "maxnreg": 256 // PROGRAMS}
@@ -61,7 +64,7 @@ class Blueprint(Staged):
 
     @property
     def statistics(self) -> int:
-        return 0 if self.which == "forward" else 2 + self.normalised
+        return 0 if self.which == "forward" else 3
 
     @property
     def columns(self) -> int:
@@ -89,7 +92,7 @@ class Blueprint(Staged):
 
 
 @functools.lru_cache(maxsize=1024)
-def blueprint_for(problem: Problem, which: Pass, has_grad_lse: bool = False) -> tuple[Blueprint, Tiling]:
+def blueprint_for(problem: Problem, which: Pass, has_grad_lse: bool = False, saves: bool = False, has_residual: bool = False) -> tuple[Blueprint, Tiling]:
     tiling = shared_tiling(problem.geometry.transposed() if which == "keys" else problem.geometry)
     assert tiling is not None, "the caller has checked that the halos fit"
     usual, most = lines_seen(tiling.geometry)
@@ -101,8 +104,10 @@ def blueprint_for(problem: Problem, which: Pass, has_grad_lse: bool = False) -> 
         strips=tiling.column_box[1] // STRIP[1],
         usual_lines=usual if which == "keys" else most,
         most_lines=most,
-        explicit=must_be_explicit(problem),
+        explicit=not problem.folds_scale,
         has_grad_lse=has_grad_lse,
+        saves=saves,
+        has_residual=has_residual,
     )
     return blueprint, tiling
 

@@ -4,8 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
-from ...gpu.statistics import DELTA
-from .lines import PRODUCT, add_weighted, await_slab, held_rows, line_of, own_lines, products, weights_of
+from ...gpu.softmax import exponents
+from ...gpu.statistics import DELTA, OFFSET, ROW_MAX
+from ..names import reinterpret
+from .lines import PRODUCT, Own, add_weighted, await_slab, held_rows, line_of, own_lines, products, scores_of
 from .state import CARRIER, LINE, LINES, ROW_CARRIER, ROW_SCORER, SCORER, Program, end_slab, next_slab, work_of
 
 
@@ -13,7 +15,7 @@ from .state import CARRIER, LINE, LINES, ROW_CARRIER, ROW_SCORER, SCORER, Progra
 def _statistics(program: Program, line: gl.tensor, B: gl.constexpr) -> tuple:
     """Of a line of queries, to broadcast over its pairs."""
     buffers, numbers = program.ring.buffers, ()
-    lines = buffers._reinterpret(gl.float32, [buffers.shape[0] * LINES, LINE], buffers.layout)
+    lines = reinterpret(buffers, gl.float32, [buffers.shape[0] * LINES, LINE], buffers.layout)
     for which in gl.static_range(B.statistics):
         loaded = lines.index(which * (B.stages * B.strips * LINES) + line).load(gl.SliceLayout(0, PRODUCT))
         numbers = numbers + (loaded[None, :],)
@@ -22,29 +24,53 @@ def _statistics(program: Program, line: gl.tensor, B: gl.constexpr) -> tuple:
 
 @gluon.jit
 def _add_line(
-    grads: gl.tuple, program: Program, rows: gl.tuple, line: gl.tensor, shift: gl.tensor, B: gl.constexpr
+    grads: gl.tuple, program: Program, rows: gl.tuple, line: gl.tensor, shift: gl.tensor, B: gl.constexpr, WITH_MAX: gl.constexpr
 ) -> tuple:
     queries, out_grads = line_of(program, SCORER, line, B), line_of(program, CARRIER, line, B)
     numbers = _statistics(program, line, B)
-    weights = weights_of(program, rows[0], queries, shift, numbers, B)
+    scores, row_max = scores_of(program, rows[0], queries, shift, B), numbers[ROW_MAX] if WITH_MAX else None
+    weights = gl.exp2(exponents(scores, row_max, numbers[OFFSET], program.scale, B.explicit))
     logit_grads = weights * (products(rows[1], out_grads, None) + numbers[DELTA])
     value_grad = add_weighted(grads[1], weights, out_grads)
     return add_weighted(grads[0], logit_grads, queries), value_grad
 
 
 @gluon.jit
+def _has_row_max(program: Program, slot: gl.tensor, B: gl.constexpr) -> gl.tensor:
+    """Whether any query in the halo has logits so large that its maximum must be subtracted by itself."""
+    largest = None
+    for strip in gl.static_range(B.strips):
+        buffer = program.ring.buffers.index((ROW_MAX * B.stages + slot) * B.strips + strip)
+        sizes = gl.abs(buffer.load(gl.BlockedLayout([1], [32], [4], [0])))
+        largest = sizes if strip == 0 else gl.maximum(largest, sizes)
+    return gl.max(largest.to(gl.int32, bitcast=True), 0) != 0
+
+
+@gluon.jit
+def _add_lines(program: Program, own: Own, slot: gl.tensor, first: gl.tensor, B: gl.constexpr, WITH_MAX: gl.constexpr) -> tuple:
+    zeros = gl.zeros([64, B.width], gl.float32, PRODUCT)
+    rows, grads = (held_rows(program, ROW_SCORER, slot), held_rows(program, ROW_CARRIER, slot)), (zeros, zeros)
+    for at in gl.static_range(B.usual_lines):
+        grads = _add_line(grads, program, rows, first + at, own.shifts[at], B, WITH_MAX)
+    for at in gl.static_range(B.usual_lines, B.most_lines):
+        if at < own.count:
+            grads = _add_line(grads, program, rows, first + at, own.shifts[at], B, WITH_MAX)
+    return grads
+
+import os
+MAX_MODE = gl.constexpr(int(os.environ.get("MAX_MODE", 0)))
+
+@gluon.jit
 def differentiate_keys(program: Program, B: gl.constexpr) -> None:
     work = work_of(program)
-    own, zeros = own_lines(program, work, B), gl.zeros([64, B.width], gl.float32, PRODUCT)
+    own = own_lines(program, work, B)
     batch, head = work.first
     for turn in range(work.count):
         slot, first = await_slab(program, own, turn, B)
-        rows, grads = (held_rows(program, ROW_SCORER, slot), held_rows(program, ROW_CARRIER, slot)), (zeros, zeros)
-        for at in gl.static_range(B.usual_lines):
-            grads = _add_line(grads, program, rows, first + at, own.shifts[at], B)
-        for at in gl.static_range(B.usual_lines, B.most_lines):
-            if at < own.count:
-                grads = _add_line(grads, program, rows, first + at, own.shifts[at], B)
+        if (True if MAX_MODE == 1 else False if MAX_MODE == 2 else _has_row_max(program, slot, B)):
+            grads = _add_lines(program, own, slot, first, B, True)
+        else:
+            grads = _add_lines(program, own, slot, first, B, False)
         end_slab((grads[0] * program.scale.factor, grads[1]), program, work, turn, (batch, head), True)
         batch, head = next_slab(program, batch, head)
     tma.store_wait(0)

@@ -14,9 +14,9 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from ...gpu.scores import Pairs, pairs_of, sum_biases
-from ...gpu.softmax import exponents, score
-from ...gpu.statistics import NORMALISER, OFFSET
+from ...gpu.softmax import score
 from ...gpu.walk import box_offsets, run_mask
+from ..names import reinterpret
 from ..pins import pack, pinned, unpack
 from ..rings import as_matrix, slot_of, wait_full
 from .state import LINE, LINES, ROW_BOX, STRIP, Program, Work, line_origin
@@ -90,7 +90,7 @@ def held_rows(program: Program, SIDE: gl.constexpr, slot: gl.tensor) -> gl.tenso
 def line_of(program: Program, SIDE: gl.constexpr, line: gl.tensor, B: gl.constexpr) -> gl.shared_memory_descriptor:
     strips = program.buffers[SIDE]
     SHARED: gl.constexpr = gl.NVMMASharedLayout(strips.layout.swizzle_byte_width, 16)
-    lines = strips._reinterpret(strips.dtype, [strips.shape[0] * LINES, LINE, B.width], SHARED)
+    lines = reinterpret(strips, strips.dtype, [strips.shape[0] * LINES, LINE, B.width], SHARED)
     return lines.index(line)
 
 
@@ -113,20 +113,16 @@ def scores_of(
 
 
 @gluon.jit
-def weights_of(
-    program: Program,
-    rows: gl.tensor,
-    line: gl.shared_memory_descriptor,
-    shift: gl.tensor,
-    numbers: gl.tuple,
-    B: gl.constexpr,
-) -> gl.tensor:
-    """In backward, from the queries' statistics."""
-    scores, rest = scores_of(program, rows, line, shift, B), numbers[NORMALISER] if B.normalised else None
-    return gl.exp2(exponents(scores, numbers[OFFSET], rest, program.scale, B.explicit))
+def as_operand(weights: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    return unpack(pack(weights, HALF), HALF, PRODUCT)
 
 
 @gluon.jit
 def add_weighted(sums: gl.tensor, weights: gl.tensor, line: gl.shared_memory_descriptor) -> gl.tensor:
-    rounded = unpack(pack(weights, line.dtype), line.dtype, PRODUCT)
-    return mma_v2(rounded, line.load(gl.DotOperandLayout(1, PRODUCT, 2)), sums)
+    return mma_v2(as_operand(weights, line.dtype), line.load(gl.DotOperandLayout(1, PRODUCT, 2)), sums)
+
+
+@gluon.jit
+def add_rounded(sums: gl.tensor, weights: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    """Add each row's rounded weights to all 8 columns of `sums`, by a product with ones."""
+    return mma_v2(as_operand(weights, HALF), gl.full([LINE, 8], 1.0, HALF, gl.DotOperandLayout(1, PRODUCT, 2)), sums)

@@ -4,9 +4,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
-from ...gpu.statistics import DELTA, NORMALISER, OFFSET, statistics_at
+from ...gpu.statistics import DELTA, OFFSET, ROW_MAX, statistics_at
 from ...gpu.walk import box_offsets, class_offset, class_steps, is_inside, row_places
-from ..names import tma_load
+from ..names import copy_to_shared, tma_load
 from ..rings import slot_of, wait_free
 from .state import LINES, RESULT, ROW_BOX, SCORER, STRIP, Program, Work, line_origin, next_slab, work_of
 
@@ -18,12 +18,12 @@ def _fetch_statistics(program: Program, work: Work, slot: gl.tensor, slab: gl.tu
     """Of the halo's queries, with 0 for padding."""
     ring, walk, stats = program.ring, program.walk, program.numbers
     origin, offsets = work.corner, box_offsets(gl.arange(0, ring.buffers.shape[1], _LANES), STRIP)
-    at = statistics_at(stats, walk, slab, origin, offsets, B)
+    at = statistics_at(stats, walk, slab, origin, offsets)
     for strip in gl.static_range(B.strips):
         inside = is_inside((origin[0], origin[1] + strip * LINES, origin[2]), offsets, walk.columns)
         for which in gl.static_range(B.statistics):
             buffer = ring.buffers.index((which * B.stages + slot) * B.strips + strip)
-            async_copy.async_copy_global_to_shared(buffer, at + which, inside)
+            copy_to_shared(buffer, at + which, inside)
         at += LINES * class_steps(stats.strides, walk)[1]
 
 
@@ -35,13 +35,11 @@ def _fetch_sources(program: Program, work: Work, slot: gl.tensor, slab: gl.tuple
     inside = is_inside(work.origin, offsets, walk.rows)
     at = row_places(sources.lse, walk, (0, 0, slab[2]), work.origin, offsets)
     at += slab[0] * strides.batch + slab[1] * strides.head
-    async_copy.async_copy_global_to_shared(buffers.index(OFFSET * B.stages + slot), sources.lse.data + at, inside)
-    if B.normalised:
-        buffer = buffers.index(NORMALISER * B.stages + slot)
-        async_copy.async_copy_global_to_shared(buffer, sources.normaliser + at, inside)
+    copy_to_shared(buffers.index(ROW_MAX * B.stages + slot), sources.row_stats + 2 * at, inside)
+    copy_to_shared(buffers.index(OFFSET * B.stages + slot), sources.row_stats + 2 * at + 1, inside)
     if B.has_grad_lse:
         grads = sources.grad_lse.data + row_places(sources.grad_lse, walk, slab, work.origin, offsets)
-        async_copy.async_copy_global_to_shared(buffers.index(DELTA * B.stages + slot), grads, inside)
+        copy_to_shared(buffers.index(DELTA * B.stages + slot), grads, inside)
 
 
 @gluon.jit

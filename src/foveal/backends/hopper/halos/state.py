@@ -45,11 +45,11 @@ class Deal(NamedTuple):
 
 
 class Sources(NamedTuple):
-    """What the queries' pass makes the statistics of, and their room. The lse stands in for what is missing."""
+    """What the queries' pass makes the statistics of, and their room. The lse stands in for a missing gradient."""
 
     lse: Operand
-    normaliser: Tensor
-    """With the lse's strides."""
+    """Only its strides are used, which place the rows in `row_stats`."""
+    row_stats: Tensor
     grad_lse: Operand
     statistics: Statistics
 
@@ -61,9 +61,10 @@ class Program(NamedTuple):
     ring: Ring
     """A slot is all that one slab reads. The ring's own buffers hold the queries' `numbers`."""
     numbers: gl.tuple
-    """The lse and any normaliser in forward, `Sources` in the queries' pass, and the statistics in the keys'."""
+    """`RowOutputs` in forward, `Sources` in the queries' pass, and the statistics in the keys'."""
     sums: gl.tuple
-    """For a table, the tensor of each program's sums of the logits' gradients."""
+    """For a table, the tensor of each program's sums of the logits' gradients. For a residual, its row's length in
+    groups of eight channels."""
     walk: Walk
     deal: Deal
     scale: Scale

@@ -1,0 +1,216 @@
+"""Estimating the mean of each sequence's keys, which half-precision backward keeps out of the query's gradient.
+
+A row of dS sums to zero, so whatever its keys share cancels in `dq = dS @ K`. Rounded to half precision it no longer
+does, and a large mean multiplies the error. Any vector near the keys removes that, so a sample of them is enough.
+`centering` applies it. A vector far from a row's keys would add error instead, so the estimate errs towards zero.
+"""
+
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import torch
+import triton
+import triton.language as tl
+from torch import Tensor
+
+from ...patterns.selection import Selection
+from ...planning import scoring as roles
+from ...planning.problem import Problem, width_of
+from ..contract import Inputs
+from .launch import Kernel
+from .operands import Operand, operand
+from .streams import current_stream
+from .walk import class_offset
+
+VECTOR = tl.constexpr(8)  # Half-precision elements in 16 bytes.
+_ROWS = tl.constexpr(64)  # Keys that a program reads at a time.
+_KEYS_PER_SAMPLE, _FEWEST_SAMPLES, _MOST_SAMPLES = tl.constexpr(32), tl.constexpr(16), tl.constexpr(512)
+_FAR = tl.constexpr(4.0**2)
+"""The ratio of squared norms from which a vector counts as far larger than a key."""
+_SIGNIFICANT = tl.constexpr(5.0**2)
+"""A channel's mean counts from this many squared standard errors."""
+_GOLDEN = tl.constexpr(0x9E3779B9)  # Its multiples are evenly spread in any number, and follow no period of the keys.
+_CHECKING_PROGRAMS = 1024
+
+
+class KeyMeans(NamedTuple):
+    data: Tensor
+    """`[batch, sequences, heads, vectors * 8]`, in the keys' dtype."""
+    query_sequences: Tensor
+    key_sequences: Tensor
+    """The int32 number of each token's sequence, if there are several."""
+    sequences: int
+    heads: int
+    group: int
+    """Query heads per head of the means."""
+    vectors: int
+
+
+class _Bounds(NamedTuple):
+    """Packed offsets or the keys' lengths, in int32. Without either, they are not read."""
+
+    of_queries: Tensor
+    of_keys: Tensor
+    queries: int
+
+    may_be_misaligned = True  # type: ignore[misc]
+
+
+@dataclass(frozen=True)
+class _Blueprint:
+    dtype: torch.dtype
+    dim: int
+    width: int
+    unit: int
+    is_packed: bool
+    has_lengths: bool
+    checks: bool = False
+
+    @property
+    def aligned(self) -> bool:
+        return self.unit > 1
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": 4}
+
+
+def count_sequences(problem: Problem, selection: Selection | None) -> int:
+    """Return how many sequences each batch entry holds."""
+    if selection is None or (sequences := selection.rule.sequences) is None or not sequences.is_packed:
+        return 1
+    return max(len(selection.tensors[sequences.key]) - 1, 1)
+
+
+def _may_hide_keys(problem: Problem) -> bool:
+    """Whether a mask or bias could hide keys from all queries. Those may hold anything, and fill the sample."""
+    has_mask = problem.rule is not None and (bool(problem.rule.grids) or problem.rule.sequences is None)
+    return has_mask or any(term.role in (roles.TENSOR, roles.BLOCKS) for term in problem.scoring.terms)
+
+
+def key_means(problem: Problem, inputs: Inputs, is_wanted: bool) -> KeyMeans:
+    """Estimate the means. Unless they are wanted and the dtype is half precision, the result is only a placeholder."""
+    key, selection, vectors = inputs.key, inputs.selection, -(-problem.dim // VECTOR.value)
+    sequences = count_sequences(problem, selection)
+    data = key.new_empty((problem.batch, sequences, problem.kv_heads, vectors * VECTOR.value))
+    ids = [data.view(torch.int32)] * 2
+    if sequences > 1:
+        ids = [ids[0].new_empty(tokens) for tokens in (problem.queries, problem.keys)]
+    means = KeyMeans(data, ids[0], ids[1], sequences, problem.kv_heads, problem.group, vectors)
+    if not (is_wanted and problem.is_half):
+        return means
+
+    bounds, within = _Bounds(ids[0], ids[1], problem.queries), None if selection is None else selection.rule.sequences
+    is_packed = False
+    if selection is not None and within is not None:
+        of_queries, of_keys = (
+            selection.tensors[within.key if place is None else place].int().contiguous()
+            for place in (within.query, within.key)
+        )
+        bounds, is_packed = _Bounds(of_queries, of_keys, problem.queries), within.is_packed and len(of_keys) > 1
+    tokens = problem.geometry.column_shape
+    keys = operand(key, tokens)
+    unit = VECTOR.value if keys.is_aligned and problem.dim % VECTOR.value == 0 else 1
+    has_lengths = within is not None and not within.is_packed
+    blueprint = _Blueprint(problem.dtype, problem.dim, width_of(problem.dim, 16), unit, is_packed, has_lengths)
+    stream, programs = current_stream(problem.device), problem.batch * sequences * problem.kv_heads
+    arguments = keys.in_units(unit), tokens, bounds, means
+    _kernel.launch(stream, programs, blueprint, *arguments, 1)
+    if _may_hide_keys(problem):
+        splits = max(min(_CHECKING_PROGRAMS // programs, problem.keys // _ROWS.value), 1)
+        _kernel.launch(stream, programs * splits, replace(blueprint, checks=True), *arguments, splits)
+    return means
+
+
+@triton.jit
+def mean_start(means: KeyMeans, batch: tl.tensor, sequence: tl.tensor, head: tl.tensor) -> tl.tensor:
+    number = (batch.to(tl.int64) * means.sequences + sequence) * means.heads + head
+    return means.data + number * means.vectors * VECTOR
+
+
+@triton.jit
+def _load_keys(keys: tl.tuple, tokens: tl.tensor, wanted: tl.tensor, B: tl.constexpr) -> tuple:
+    """Return these keys in float32, and their squared norms. A norm is infinite where a key is unwanted or NaN."""
+    key, shape, batch, head = keys
+    place = (tokens // shape[2] // shape[1], tokens // shape[2] % shape[1], tokens % shape[2])
+    starts, dims = key.data + class_offset(key.strides, batch, head, place) * B.unit, tl.arange(0, B.width)[None, :]
+    at = starts[:, None] + (dims if B.unit > 1 else dims * key.strides.dim)
+    values = tl.load(at, wanted[:, None] & (dims < B.dim), 0.0).to(tl.float32)
+    norms = tl.sum(values * values, 1)
+    return values, tl.where(wanted & (norms == norms), norms, float("inf"))
+
+
+@triton.jit
+def _estimate(keys: tl.tuple, start: tl.tensor, length: tl.tensor, B: tl.constexpr) -> tl.tensor:
+    """Return the mean of a sample, in the channels where it is significant.
+
+    Keys far larger than the second smallest are left out, since they may be unmarked padding. The sample starts with
+    two keys from each end, which padding spares. The very smallest key is often an attention sink.
+    """
+    samples = tl.minimum(tl.minimum(tl.maximum(length // _KEYS_PER_SAMPLE, _FEWEST_SAMPLES), _MOST_SAMPLES), length)
+    sums, squares = tl.zeros([B.width], tl.float32), tl.zeros([B.width], tl.float32)
+    count, limit = tl.zeros([], tl.float32), tl.zeros([], tl.float32)
+    for first in range(0, samples, _ROWS):
+        index = first + tl.arange(0, _ROWS)
+        spread = ((index.to(tl.int64) * _GOLDEN & 0xFFFFFFFF) * length >> 32).to(tl.int32)
+        tokens = tl.where((index < 2) | (samples == length), index, tl.where(index < 4, length + 1 - index, spread))
+        values, norms = _load_keys(keys, start + tokens, index < samples, B)
+        if first == 0:
+            limit = tl.min(tl.where(index == tl.argmin(norms, 0), float("inf"), norms), 0) * _FAR
+        kept = (norms <= limit) & (norms < float("inf"))
+        values = tl.where(kept[:, None], values, 0.0)
+        sums += tl.sum(values, 0)
+        squares += tl.sum(values * values, 0)
+        count += tl.sum(kept.to(tl.float32), 0)
+    count = tl.maximum(count, 1.0)
+    mean = sums / count
+    variance = squares / count - mean * mean
+    return tl.where(mean * mean * count > variance * _SIGNIFICANT, mean, 0.0)
+
+
+@triton.jit
+def _span(offsets: tl.tensor, sequence: tl.tensor, tokens: tl.tensor) -> tuple:
+    start = tl.minimum(tl.maximum(tl.load(offsets + sequence), 0), tokens)
+    return start, tl.minimum(tl.maximum(tl.load(offsets + sequence + 1), start), tokens)
+
+
+@triton.jit
+def _number_tokens(ids: tl.tensor, offsets: tl.tensor, sequence: tl.tensor, last: tl.tensor, tokens: tl.tensor) -> None:
+    """Write a sequence's number for its tokens. Those outside all sequences count as the first's or the last's."""
+    start, end = _span(offsets, sequence, tokens)
+    start, end = tl.where(sequence == 0, 0, start), tl.where(sequence == last, tokens, end)
+    for first in range(start, end, 1024):
+        token = first + tl.arange(0, 1024)
+        tl.store(ids + token, sequence, token < end)
+
+
+@triton.jit
+def _key_means(
+    key: Operand, shape: tl.tuple, bounds: _Bounds, means: KeyMeans, splits: tl.tensor, B: tl.constexpr
+) -> None:
+    """Estimate one mean. Or check a part of its keys, and set it to 0 if it is far larger than any of them."""
+    number, split = tl.program_id(0) // splits, tl.program_id(0) % splits
+    head, sequence = number % means.heads, number // means.heads % means.sequences
+    batch, tokens = number // means.heads // means.sequences, shape[0] * shape[1] * shape[2]
+    start, end = 0 * tokens, tokens
+    if B.is_packed:
+        start, end = _span(bounds.of_keys, sequence, tokens)
+    if B.has_lengths:
+        end = tl.minimum(tl.maximum(tl.load(bounds.of_keys + batch), 0), tokens)
+    keys, dims = (key, shape, batch, head), tl.arange(0, B.width)
+    at, exists = mean_start(means, batch, sequence, head) + dims, dims < means.vectors * VECTOR
+    if B.checks:
+        mean = tl.load(at, exists, 0.0).to(tl.float32)
+        size, smallest = tl.sum(mean * mean, 0), tl.full([_ROWS], float("inf"), tl.float32)
+        for first in range(start + split * _ROWS, tl.where(size > 0.0, end, 0), splits * _ROWS):
+            token = first + tl.arange(0, _ROWS)
+            smallest = tl.minimum(smallest, _load_keys(keys, token, token < end, B)[1])
+        tl.store(at, 0.0, exists & (size > tl.min(smallest, 0) * _FAR))
+    else:
+        tl.store(at, _estimate(keys, start, end - start, B), exists)
+        if B.is_packed and ((batch == 0) & (head == 0) & (means.sequences > 1)):
+            _number_tokens(means.query_sequences, bounds.of_queries, sequence, means.sequences - 1, bounds.queries)
+            _number_tokens(means.key_sequences, bounds.of_keys, sequence, means.sequences - 1, tokens)
+
+
+_kernel = Kernel(_key_means)

@@ -1,0 +1,68 @@
+"""What a half-precision call that returns its lse leaves for `merge`, so that merged gradients are as good as one call's.
+
+Two roundings would spoil them. The gradients of the parts' lses are differences between their outputs, so `merge` needs
+the outputs' residuals. And the parts' gradients for a shared query hold terms that cancel, so they must be added up in
+float32. Both work wherever autograd runs on Python tensors: in eager mode, and while PyTorch traces a call.
+"""
+
+from __future__ import annotations
+
+import weakref
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch._functorch.utils import enable_single_level_autograd_function
+from torch.autograd.function import _SingleLevelFunction
+from torch.utils.weak import WeakTensorKeyDictionary
+
+_residuals = WeakTensorKeyDictionary()
+
+
+def remember_residual(out: Tensor, residual: Tensor | None) -> None:
+    """Keep a residual for as long as its output lives. Both must be new, contiguous tensors."""
+    if residual is not None and out.dtype.itemsize == 2:
+        _residuals[out] = residual
+
+
+def take_part(out: Tensor) -> Tensor | None:
+    """Tell the call that made `out` that it is being merged, and return its residual. `out` may be any view."""
+    base = out if out._base is None else out._base
+    residual = _residuals.get(base) if base.dtype == out.dtype else None
+    if residual is None:
+        return None
+    if hasattr(base.grad_fn, "is_merged"):
+        base.grad_fn.is_merged = True  # type: ignore[union-attr]
+    return residual if base is out else residual.as_strided(out.shape, out.stride(), out.storage_offset())
+
+
+class _Widened(_SingleLevelFunction):
+    @staticmethod
+    def forward(ctx: Any, query: Tensor) -> Tensor:
+        ctx.set_materialize_grads(False)
+        return query.new_empty((), dtype=torch.float32).expand(query.shape)
+
+    @staticmethod
+    def jvp(ctx: Any, tangent: Tensor) -> Tensor:
+        return tangent.new_empty((), dtype=torch.float32).expand(tangent.shape)
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
+        return grad  # Autograd rounds it to the query's dtype.
+
+
+def wide_query(query: Tensor) -> Tensor | None:
+    """Return a float32 tensor without data whose gradient goes to `query`, or None if that would gain nothing.
+
+    All calls with this query get the same one, so autograd adds up their gradients before it rounds them.
+    """
+    if not query.requires_grad or query.dtype.itemsize != 2:
+        return None
+    edge = torch.autograd.graph.get_gradient_edge(query)
+    known: Any = edge.node.metadata
+    key = __name__, edge.output_nr
+    if key not in known or (wide := known[key]()) is None:
+        with enable_single_level_autograd_function():
+            wide = _Widened.apply(query)  # type: ignore[attr-defined]
+        known[key] = weakref.ref(wide)
+    return wide
