@@ -7,6 +7,7 @@ from torch.serialization import add_safe_globals as _add_safe_globals
 
 from . import compat, distributed, integrations, nn, sparse, tile
 from ._errors import UnsupportedError
+from .ops import flops as _flops  # noqa: F401
 from .ops.attention import attention
 from .ops.explain import explain
 from .ops.halves import neighborhood_apply, neighborhood_scores
