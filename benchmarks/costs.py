@@ -19,11 +19,9 @@ import torch
 
 import foveal
 from foveal.cli.bench import results
-from foveal.cli.bench.measure import Trial, measure
+from foveal.cli.bench.measure import measure
 from foveal.cli.bench.operations import Operation
-from foveal.cli.bench.row import Row
 from foveal.cli.bench.rows import ROWS
-from foveal.cli.bench.timing import race
 
 Cost = tuple[str, float, str]
 

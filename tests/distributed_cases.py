@@ -8,7 +8,7 @@ from unittest import mock
 import distributed_pool
 import torch
 import torch.distributed as dist
-from regimes import MOST_ERROR, relative_error
+from gradient_errors import MOST_ERROR, relative_error
 from reference import compare, dense_attention, differentiable, substituted
 from torch.utils import _pytree as pytree
 
@@ -160,7 +160,9 @@ def assert_ring_is_accurate(inputs, pattern, lengths, wanted=("dq", "dk", "dv"),
     outcome = spread(inputs, pattern, lengths, grads=[grad], **how)
     assert outcome.kinds == {"points"}
     exact = torch.autograd.grad(dense_attention(*leaves, pattern)[0], leaves, grad.double())
-    errors = {name: relative_error(outcome.results[name], want) for name, want in zip(("dq", "dk", "dv"), exact, strict=True)}
+    errors = {
+        name: relative_error(outcome.results[name], want) for name, want in zip(("dq", "dk", "dv"), exact, strict=True)
+    }
     print(errors)
     assert all(errors[name] <= MOST_ERROR[grad.dtype] for name in wanted), errors
     assert all(result.isfinite().all() for result in outcome.results.values())

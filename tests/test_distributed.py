@@ -6,13 +6,13 @@ import math
 import pytest
 import torch
 import torch.distributed as dist
-from regimes import REGIMES, in_regime
 from distributed_cases import assert_ring_is_accurate, check, moved, own, randn, spread
 from distributed_pool import MARKS, run
 from torch.utils import checkpoint
 
 import foveal
 from foveal import Alibi, Blocks, Causal, Lengths, Mask, Neighborhood, Packed, Predicate, Prefix, RelativeBias, Window
+from foveal.cli.bench.regimes import REGIMES, in_regime
 
 pytestmark = MARKS
 

@@ -4,9 +4,9 @@ import distributed_pool
 import pytest
 import torch
 from distributed_cases import assert_ring_is_accurate, check, moved, randn
-from regimes import REGIMES, in_regime
 
 from foveal import Causal, Neighborhood
+from foveal.cli.bench.regimes import REGIMES, in_regime
 
 pytestmark = [
     pytest.mark.gpu,

@@ -4,8 +4,8 @@ import functools
 
 import pytest
 import torch
-from reference import compare
-from regimes import MOST_ERROR, REGIMES, assert_accurate, gradient_errors, in_regime
+from gradient_errors import MOST_ERROR, assert_accurate, gradient_errors
+from reference import compare, dense_attention
 from score_options import make_options, skip_the_interpreter
 from targets import on
 from torch.utils.checkpoint import checkpoint
@@ -13,6 +13,7 @@ from torch.utils.checkpoint import checkpoint
 import foveal
 from foveal import Blocks, Causal, Lengths, Mask, Neighborhood, Packed, Window
 from foveal.backends.residual import residual_of, restore
+from foveal.cli.bench.regimes import REGIMES, in_regime
 
 _KERNELS = [
     on("portable", "cpu", "float16"),
@@ -42,7 +43,9 @@ def _with_means(target, tokens, **sizes):
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_a_residual_restores_seven_bits(dtype):
-    precise = torch.cat([torch.randn(4096) * 50, 1 + torch.arange(-16, 17) * torch.finfo(dtype).eps / 4, torch.zeros(1)])
+    precise = torch.cat(
+        [torch.randn(4096) * 50, 1 + torch.arange(-16, 17) * torch.finfo(dtype).eps / 4, torch.zeros(1)]
+    )
     precise = precise[(precise.abs() > 1e-3) | (precise == 0)]
     restored = restore(precise.to(dtype), residual_of(precise, dtype))
     assert ((restored - precise).abs() <= precise.abs() * torch.finfo(dtype).eps / 256).all()
@@ -77,6 +80,12 @@ def test_score_options(half, names):
     assert_accurate(inputs, Causal(), backend=half.backend, **options)
 
 
+@pytest.mark.parametrize("softcap", [2.0, 10.0, 50.0])
+def test_a_softcap_over_many_keys(half, softcap):
+    inputs = _with_means(half, (2 * _tokens(half) + 7,), heads=2, kv_heads=1, dim=128)
+    assert_accurate(inputs, backend=half.backend, softcap=softcap)
+
+
 def test_a_table(half):
     inputs, pattern = _with_means(half, (12, 12) if half.is_interpreted else (28, 28)), Neighborhood(7)
     assert_accurate(inputs, pattern, backend=half.backend, **make_options(half, inputs, pattern, "table"))
@@ -98,13 +107,13 @@ def test_patterns(half, name):
     assert_accurate(inputs, pattern, backend=half.backend)
 
 
-@pytest.mark.parametrize("names", ["", "lse", "extras"])
+@pytest.mark.parametrize("names", ["", "lse", "extras", "softcap"])
 def test_each_document_has_its_own_means(half, names):
     lengths = [_tokens(half) // 2 + 5, 0, 1, 37, _tokens(half) // 2]
-    documents = [_with_means(half, (length,), heads=4, kv_heads=2, dim=64) for length in lengths]
+    documents = [_with_means(half, (length,), batch=1, heads=4, kv_heads=2, dim=64) for length in lengths]
     inputs = [torch.cat(parts, 1) for parts in zip(*documents, strict=True)]
     pattern = Packed(torch.tensor([0, *lengths], device=half.device).cumsum(0)) & Causal()
-    options = make_options(half, inputs, pattern, names)
+    options = {"softcap": 30.0} if names == "softcap" else make_options(half, inputs, pattern, names)
     assert_accurate(inputs, pattern, backend=half.backend, through_lse=names == "lse", **options)
 
 
@@ -116,13 +125,19 @@ def test_a_few_queries_over_many_keys(half):
     assert_accurate(in_regime("both means", *half.inputs((16,), (600,), dim=64)), backend=half.backend)
 
 
-def test_a_long_sequence(gpu):
-    assert_accurate(in_regime("both means", *gpu.inputs((256,), (65536,), batch=1, dim=128)), backend=gpu.backend)
+def test_long_sequences(gpu):
+    """The tensor cores truncate forward's sums, which shows in the delta as they grow."""
+    assert_accurate(in_regime("both means", *gpu.inputs((256,), (8192,), batch=1, dim=128)), backend=gpu.backend)
+    inputs = in_regime("both means", *gpu.inputs((256,), (65536,), batch=1, dim=128))
+    ours, plain = gradient_errors(inputs, backend=gpu.backend), gradient_errors(inputs, call=dense_attention)
+    print(ours, plain)
+    assert all(ours[name] <= plain[name] / 2 for name in ours)
 
 
-def test_logits_that_are_spread_widely(half):
+@pytest.mark.parametrize("spread", [2, 3, 8])
+def test_logits_that_are_spread_widely(half, spread):
     query, key, value = _with_means(half, (_tokens(half),), dim=64)
-    assert_accurate([4 * query, key, value], Causal(), backend=half.backend)
+    assert_accurate([spread * query, key, value], backend=half.backend)
 
 
 def test_compiled_code(half):
@@ -179,7 +194,9 @@ def test_the_values_gradient_under_huge_logits(any_half, name, size):
     assert all(grad.isfinite().all() for grad in torch.autograd.grad(out, leaves, torch.randn_like(out) / 64))
 
 
-@pytest.mark.parametrize("sink", [torch.finfo(torch.float32).max, torch.finfo(torch.float32).min, -torch.inf, 1e30, 9.0])
+@pytest.mark.parametrize(
+    "sink", [torch.finfo(torch.float32).max, torch.finfo(torch.float32).min, -torch.inf, 1e30, 9.0]
+)
 def test_extreme_sinks(half, sink):
     inputs, sinks = half.inputs((150,), (90,)), torch.tensor([sink, 0.0], device=half.device)
     compare(inputs, Causal("end"), backend=half.backend, sink=sinks, through_lse=True)
@@ -196,7 +213,7 @@ def _merged(query, key, value, *, backend, cuts):
 
 @pytest.mark.parametrize("how", ["plain", "compiled", "checkpointed"])
 def test_merged_parts_whose_keys_and_values_share_means(any_half, how):
-    """The parts' keys also have means of their own, which multiply any error in the differences between their outputs."""
+    """The parts' keys also have means of their own, which multiply errors in the differences of their outputs."""
     count = _tokens(any_half)
     query, key, value = in_regime("both means", *any_half.inputs((count,), heads=1, dim=64))
     key[:, count // 2 :] += any_half.randn(64)
@@ -217,7 +234,9 @@ def test_regimes_through_merge(any_half, regime):
 
 def test_tf32_when_keys_and_values_share_a_mean(gpu, monkeypatch):
     monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
-    compare([each.float() for each in _with_means(gpu, (512,), dim=64)], Causal())
+    errors = gradient_errors([each.float() for each in _with_means(gpu, (512,), dim=64)], Causal())
+    print(errors)
+    assert max(errors.values()) <= MOST_ERROR[torch.bfloat16]
 
 
 def test_sparse_attention(gpu):

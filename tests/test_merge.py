@@ -190,7 +190,9 @@ def test_bad_input(outs, lses, error, message):
 def test_parts_of_attention_are_merged_with_the_bits_that_rounding_took(device, dtype):
     """The halves' mean values differ by half a step, and are rounded alike. The last merge takes a merged part."""
     step = torch.finfo(dtype).eps
-    query, key, value = (torch.full((1, n, 1, 32), fill, dtype=dtype, device=device) for n, fill in ((1, 1), (4, 0), (4, 1)))
+    query, key, value = (
+        torch.full((1, n, 1, 32), fill, dtype=dtype, device=device) for n, fill in ((1, 1), (4, 0), (4, 1))
+    )
     value[:, 3] += step
     pairs = zip(key.requires_grad_().chunk(2, 1), value.chunk(2, 1), strict=True)
     first, second = (attention(query, *pair, scale=1.0, return_lse=True) for pair in pairs)

@@ -6,14 +6,15 @@ from random import Random
 import numpy as np
 import pytest
 import torch
+from gradient_errors import assert_accurate
 from random_calls import Kind, check_sizes
 from reference import compare
-from regimes import REGIMES, assert_accurate, in_regime
 from score_options import check, make_options
 from targets import on
 
 import foveal
 from foveal import Neighborhood, backends
+from foveal.cli.bench.regimes import REGIMES, in_regime
 from foveal.planning import problem as problems
 from foveal.planning import shared_halos
 from foveal.planning.plan import Tile, make_plans

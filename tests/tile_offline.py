@@ -70,7 +70,10 @@ CASES = {
     ),
     "powers": lambda: powers_of(half(2, 9, 4, 32), Heat(*torch.ones(2, 4), 1.0), True),
     "merge": lambda: merging.backward(
-        [half(2, 9, 2, 64), torch.empty(2, 9, 2)] * 2, [half(2, 9, 2, 64).char()] * 2, half(2, 9, 2, 64), torch.empty(2, 9, 2)
+        [half(2, 9, 2, 64), torch.empty(2, 9, 2)] * 2,
+        [half(2, 9, 2, 64).char()] * 2,
+        half(2, 9, 2, 64),
+        torch.empty(2, 9, 2),
     ),
 }
 

@@ -155,7 +155,15 @@ def _replayed_backward(
     arguments = problem, named, inputs, outputs, incoming, wanted
     if inputs.selection is not None:
         return _backward(*arguments)
-    options = problem, named, outputs.residual is None, incoming.lse is None, wanted.wide_query, *wanted[:3], *wanted.terms
+    options = (
+        problem,
+        named,
+        outputs.residual is None,
+        incoming.lse is None,
+        wanted.wide_query,
+        *wanted[:3],
+        *wanted.terms,
+    )
     tensors = [tensor for tensor in (*inputs[:3], *inputs.terms, *outputs, *incoming) if tensor is not None]
     query, key, value, *terms = replayed_as(options, tensors, _all_gradients, arguments)
     return Gradients(query, key, value, terms)

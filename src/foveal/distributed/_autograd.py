@@ -30,7 +30,9 @@ def _as_written(device: torch.device) -> Iterator[None]:
 
 class Exchanged(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, exchange: Exchange, job: Job, own: tuple[int, bool], *tensors: Tensor) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, exchange: Exchange, job: Job, own: tuple[int, bool], *tensors: Tensor
+    ) -> tuple[Tensor, Tensor]:
         """`own` is the rank and whether backward may follow. `tensors` are query, key, value and the terms."""
         rank, save = own[0], Save.FOR_BACKWARD if own[1] else Save.NOTHING
         with _as_written(tensors[0].device):

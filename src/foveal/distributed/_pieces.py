@@ -82,7 +82,9 @@ def total_for(tensor: Tensor) -> Tensor:
 class Kernels:
     """Runs a rank's pieces, and sums their gradients of the terms."""
 
-    def __init__(self, job: Job, rank: int, terms: Sequence[Tensor], wanted: Sequence[bool] = (), save: Save = Save.NOTHING) -> None:
+    def __init__(
+        self, job: Job, rank: int, terms: Sequence[Tensor], wanted: Sequence[bool] = (), save: Save = Save.NOTHING
+    ) -> None:
         """`wanted` lists query, key, value and the terms, in backward."""
         self._job, self._rank, self._terms, self.wanted = job, rank, terms, wanted[:3]
         self._save = save

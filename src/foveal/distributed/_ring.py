@@ -69,7 +69,9 @@ class _Softmax(NamedTuple):
         assert outputs.row_stats is not None
         (row_max, log_sum), blind = outputs.row_stats.unbind(-1), outputs.lse == -torch.inf
         out = restore(outputs.out, outputs.residual)
-        return _Softmax(out, row_max.masked_fill(blind, torch.finfo(row_max.dtype).min), log_sum.masked_fill(blind, -torch.inf))
+        return _Softmax(
+            out, row_max.masked_fill(blind, torch.finfo(row_max.dtype).min), log_sum.masked_fill(blind, -torch.inf)
+        )
 
     def log_sum_under(self, row_max: Tensor, scale: float) -> Tensor:
         """Return the log of the sum as it is against a maximum that is no smaller."""

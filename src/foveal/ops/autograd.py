@@ -141,7 +141,9 @@ class _Direct(torch.autograd.Function):
     """Has no `setup_context`, which would make `apply` inspect its signature on every call."""
 
     @staticmethod
-    def forward(ctx: Any, posed: _Posed, options: tuple[Any, ...], wide: Tensor | None, *tensors: Any) -> tuple[Tensor, Tensor]:
+    def forward(
+        ctx: Any, posed: _Posed, options: tuple[Any, ...], wide: Tensor | None, *tensors: Any
+    ) -> tuple[Tensor, Tensor]:
         query, key, value, *terms = tensors
         ctx.problem, ctx.selection, kept = posed
         outputs = backends.forward(ctx.problem, options[2], Inputs(query, key, value, terms, ctx.selection), kept)

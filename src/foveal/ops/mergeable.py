@@ -1,4 +1,4 @@
-"""What a half-precision call that returns its lse leaves for `merge`, so that merged gradients are as good as one call's.
+"""What a half-precision call that returns its lse leaves for `merge`, to keep merged gradients accurate.
 
 Two roundings would spoil them. The gradients of the parts' lses are differences between their outputs, so `merge` needs
 the outputs' residuals. And the parts' gradients for a shared query hold terms that cancel, so they must be added up in

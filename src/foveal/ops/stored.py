@@ -6,6 +6,7 @@ Those programs saved less for backward than it needs, so their backward operator
 from __future__ import annotations
 
 from collections.abc import Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -64,7 +65,7 @@ def attention_backward(
     scale: float | None,
     backend: str | None,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    options = kind, numbers, tensors, scale, backend, "", [], None, 0.0
+    options: tuple[Any, ...] = kind, numbers, tensors, scale, backend, "", [], None, 0.0
     return tuple(scored_attention_backward(query, key, value, out, lse, lse, grad_out, grad_lse, wanted, *options))
 
 

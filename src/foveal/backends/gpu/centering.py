@@ -9,6 +9,7 @@ import triton
 import triton.language as tl
 
 from .key_means import VECTOR, KeyMeans, mean_start
+from .softmax import Scale
 from .walk import dot3, is_inside
 
 
@@ -64,3 +65,11 @@ def ds_error(sums: tl.tuple, exact_sum: tl.tensor, B: tl.constexpr) -> tl.tensor
 def without_mean(dq: tl.tensor, error: tl.tensor, means: tl.tensor) -> tl.tensor:
     """Take out of `dq` what that error has added of the mean."""
     return tl.fma((error * -1.0)[:, None], means.to(tl.float32), dq)
+
+
+@triton.jit
+def typical_square(row_max: tl.tensor, scale: Scale, EXPLICIT: tl.constexpr) -> tl.tensor:
+    """Return the square of a softcap's tanh at a row's maximum. 1 less this is a typical slope of the row."""
+    if EXPLICIT:  # A bias can take the maximum past the cap.
+        row_max = tl.minimum(tl.abs(row_max) * (1.0 / scale.factor), 1.0)
+    return row_max * row_max

@@ -23,8 +23,8 @@ from .streams import current_stream
 from .walk import class_offset
 
 VECTOR = tl.constexpr(8)  # Half-precision elements in 16 bytes.
-_ROWS = tl.constexpr(64)  # Keys that a program reads at a time.
-_KEYS_PER_SAMPLE, _FEWEST_SAMPLES, _MOST_SAMPLES = tl.constexpr(32), tl.constexpr(16), tl.constexpr(512)
+_ROWS = tl.constexpr(32)  # Keys that a program reads at a time.
+_KEYS_PER_SAMPLE, _FEWEST_SAMPLES = tl.constexpr(8), tl.constexpr(16)
 _FAR = tl.constexpr(4.0**2)
 """The ratio of squared norms from which a vector counts as far larger than a key."""
 _SIGNIFICANT = tl.constexpr(5.0**2)
@@ -35,10 +35,12 @@ _CHECKING_PROGRAMS = 1024
 
 class KeyMeans(NamedTuple):
     data: Tensor
-    """`[batch, sequences, heads, vectors * 8]`, in the keys' dtype."""
+    """`[batch, sequences, heads, (vectors + 1) * 8]`, in the keys' dtype. A 0 after a mean says that it is all 0."""
     query_sequences: Tensor
     key_sequences: Tensor
     """The int32 number of each token's sequence, if there are several."""
+    has_row_max: Tensor
+    """One int32, which the estimate's launch clears for the statistics: see `Statistics`."""
     sequences: int
     heads: int
     group: int
@@ -53,7 +55,9 @@ class _Bounds(NamedTuple):
     of_keys: Tensor
     queries: int
 
-    may_be_misaligned = True  # type: ignore[misc]
+    @property
+    def may_be_misaligned(self) -> bool:
+        return True
 
 
 @dataclass(frozen=True)
@@ -72,7 +76,7 @@ class _Blueprint:
 
     @property
     def options(self) -> dict[str, int]:
-        return {"num_warps": 4}
+        return {"num_warps": max(self.width // 32, 2)}
 
 
 def count_sequences(problem: Problem, selection: Selection | None) -> int:
@@ -88,16 +92,21 @@ def _may_hide_keys(problem: Problem) -> bool:
     return has_mask or any(term.role in (roles.TENSOR, roles.BLOCKS) for term in problem.scoring.terms)
 
 
+def _most_samples(problem: Problem) -> int:
+    """The more keys a query averages, the smaller its gradient, and the nearer the estimate must come."""
+    seen = problem.pairs // problem.queries
+    return min(max(seen // 16, 64), 256)
+
+
 def key_means(problem: Problem, inputs: Inputs, is_wanted: bool) -> KeyMeans:
-    """Estimate the means. Unless they are wanted and the dtype is half precision, the result is only a placeholder."""
+    """Estimate the means. In float32 the result is only a placeholder, and unless they are wanted they are all 0."""
     key, selection, vectors = inputs.key, inputs.selection, -(-problem.dim // VECTOR.value)
     sequences = count_sequences(problem, selection)
-    data = key.new_empty((problem.batch, sequences, problem.kv_heads, vectors * VECTOR.value))
-    ids = [data.view(torch.int32)] * 2
-    if sequences > 1:
-        ids = [ids[0].new_empty(tokens) for tokens in (problem.queries, problem.keys)]
-    means = KeyMeans(data, ids[0], ids[1], sequences, problem.kv_heads, problem.group, vectors)
-    if not (is_wanted and problem.is_half):
+    data = key.new_empty((problem.batch, sequences, problem.kv_heads, (vectors + 1) * VECTOR.value))
+    flag = key.new_empty(1, dtype=torch.int32)
+    ids = [flag.new_empty(tokens) for tokens in (problem.queries, problem.keys)] if sequences > 1 else [flag, flag]
+    means = KeyMeans(data, ids[0], ids[1], flag, sequences, problem.kv_heads, problem.group, vectors)
+    if not problem.is_half:
         return means
 
     bounds, within = _Bounds(ids[0], ids[1], problem.queries), None if selection is None else selection.rule.sequences
@@ -114,9 +123,9 @@ def key_means(problem: Problem, inputs: Inputs, is_wanted: bool) -> KeyMeans:
     has_lengths = within is not None and not within.is_packed
     blueprint = _Blueprint(problem.dtype, problem.dim, width_of(problem.dim, 16), unit, is_packed, has_lengths)
     stream, programs = current_stream(problem.device), problem.batch * sequences * problem.kv_heads
-    arguments = keys.in_units(unit), tokens, bounds, means
+    arguments = keys.in_units(unit), tokens, bounds, means, _most_samples(problem) if is_wanted else 0
     _kernel.launch(stream, programs, blueprint, *arguments, 1)
-    if _may_hide_keys(problem):
+    if is_wanted and _may_hide_keys(problem):
         splits = max(min(_CHECKING_PROGRAMS // programs, problem.keys // _ROWS.value), 1)
         _kernel.launch(stream, programs * splits, replace(blueprint, checks=True), *arguments, splits)
     return means
@@ -125,7 +134,13 @@ def key_means(problem: Problem, inputs: Inputs, is_wanted: bool) -> KeyMeans:
 @triton.jit
 def mean_start(means: KeyMeans, batch: tl.tensor, sequence: tl.tensor, head: tl.tensor) -> tl.tensor:
     number = (batch.to(tl.int64) * means.sequences + sequence) * means.heads + head
-    return means.data + number * means.vectors * VECTOR
+    return means.data + number * (means.vectors + 1) * VECTOR
+
+
+@triton.jit
+def may_have_mean(means: KeyMeans, batch: tl.tensor, query_head: tl.tensor) -> tl.tensor:
+    flag = tl.load(mean_start(means, batch, 0, query_head // means.group) + means.vectors * VECTOR)
+    return (flag != 0) | (means.sequences > 1)
 
 
 @triton.jit
@@ -141,28 +156,37 @@ def _load_keys(keys: tl.tuple, tokens: tl.tensor, wanted: tl.tensor, B: tl.const
 
 
 @triton.jit
-def _estimate(keys: tl.tuple, start: tl.tensor, length: tl.tensor, B: tl.constexpr) -> tl.tensor:
+def _spread(index: tl.tensor, length: tl.tensor) -> tl.tensor:
+    return ((index.to(tl.int64) * _GOLDEN & 0xFFFFFFFF) * length >> 32).to(tl.int32)
+
+
+@triton.jit
+def _kept(values: tl.tensor, norms: tl.tensor, limit: tl.tensor) -> tuple:
+    """Return the keys within the limit, their squares, and 1 for each."""
+    kept = (norms <= limit) & (norms < float("inf"))
+    values = tl.where(kept[:, None], values, 0.0)
+    return values, values * values, kept.to(tl.float32)
+
+
+@triton.jit
+def _estimate(keys: tl.tuple, start: tl.tensor, length: tl.tensor, most: tl.tensor, B: tl.constexpr) -> tl.tensor:
     """Return the mean of a sample, in the channels where it is significant.
 
     Keys far larger than the second smallest are left out, since they may be unmarked padding. The sample starts with
     two keys from each end, which padding spares. The very smallest key is often an attention sink.
     """
-    samples = tl.minimum(tl.minimum(tl.maximum(length // _KEYS_PER_SAMPLE, _FEWEST_SAMPLES), _MOST_SAMPLES), length)
-    sums, squares = tl.zeros([B.width], tl.float32), tl.zeros([B.width], tl.float32)
-    count, limit = tl.zeros([], tl.float32), tl.zeros([], tl.float32)
-    for first in range(0, samples, _ROWS):
-        index = first + tl.arange(0, _ROWS)
-        spread = ((index.to(tl.int64) * _GOLDEN & 0xFFFFFFFF) * length >> 32).to(tl.int32)
-        tokens = tl.where((index < 2) | (samples == length), index, tl.where(index < 4, length + 1 - index, spread))
-        values, norms = _load_keys(keys, start + tokens, index < samples, B)
-        if first == 0:
-            limit = tl.min(tl.where(index == tl.argmin(norms, 0), float("inf"), norms), 0) * _FAR
-        kept = (norms <= limit) & (norms < float("inf"))
-        values = tl.where(kept[:, None], values, 0.0)
-        sums += tl.sum(values, 0)
-        squares += tl.sum(values * values, 0)
-        count += tl.sum(kept.to(tl.float32), 0)
-    count = tl.maximum(count, 1.0)
+    samples = tl.minimum(tl.minimum(tl.maximum(length // _KEYS_PER_SAMPLE, _FEWEST_SAMPLES), most), length)
+    index = tl.arange(0, _ROWS)
+    ends = tl.where(index < 2, index, length + 1 - index)
+    tokens = tl.where(samples == length, index, tl.where(index < 4, ends, _spread(index, length)))
+    values, norms = _load_keys(keys, start + tokens, index < samples, B)
+    limit = tl.min(tl.where(index == tl.argmin(norms, 0), float("inf"), norms), 0) * _FAR
+    sums, squares, counts = _kept(values, norms, limit)
+    for first in range(_ROWS, samples, _ROWS):
+        values, norms = _load_keys(keys, start + _spread(first + index, length), first + index < samples, B)
+        more = _kept(values, norms, limit)
+        sums, squares, counts = sums + more[0], squares + more[1], counts + more[2]
+    sums, squares, count = tl.sum(sums, 0), tl.sum(squares, 0), tl.maximum(tl.sum(counts, 0), 1.0)
     mean = sums / count
     variance = squares / count - mean * mean
     return tl.where(mean * mean * count > variance * _SIGNIFICANT, mean, 0.0)
@@ -186,7 +210,7 @@ def _number_tokens(ids: tl.tensor, offsets: tl.tensor, sequence: tl.tensor, last
 
 @triton.jit
 def _key_means(
-    key: Operand, shape: tl.tuple, bounds: _Bounds, means: KeyMeans, splits: tl.tensor, B: tl.constexpr
+    key: Operand, shape: tl.tuple, bounds: _Bounds, means: KeyMeans, most: tl.tensor, splits: tl.tensor, B: tl.constexpr
 ) -> None:
     """Estimate one mean. Or check a part of its keys, and set it to 0 if it is far larger than any of them."""
     number, split = tl.program_id(0) // splits, tl.program_id(0) % splits
@@ -198,7 +222,8 @@ def _key_means(
     if B.has_lengths:
         end = tl.minimum(tl.maximum(tl.load(bounds.of_keys + batch), 0), tokens)
     keys, dims = (key, shape, batch, head), tl.arange(0, B.width)
-    at, exists = mean_start(means, batch, sequence, head) + dims, dims < means.vectors * VECTOR
+    mean_at, exists = mean_start(means, batch, sequence, head), dims < means.vectors * VECTOR
+    at = mean_at + dims
     if B.checks:
         mean = tl.load(at, exists, 0.0).to(tl.float32)
         size, smallest = tl.sum(mean * mean, 0), tl.full([_ROWS], float("inf"), tl.float32)
@@ -207,7 +232,10 @@ def _key_means(
             smallest = tl.minimum(smallest, _load_keys(keys, token, token < end, B)[1])
         tl.store(at, 0.0, exists & (size > tl.min(smallest, 0) * _FAR))
     else:
-        tl.store(at, _estimate(keys, start, end - start, B), exists)
+        mean = _estimate(keys, start, end - start, most, B)
+        tl.store(at, mean, exists)
+        tl.store(mean_at + means.vectors * VECTOR, tl.max(tl.where(mean != 0.0, 1.0, 0.0), 0))
+        tl.store(means.has_row_max, 0, number == 0)
         if B.is_packed and ((batch == 0) & (head == 0) & (means.sequences > 1)):
             _number_tokens(means.query_sequences, bounds.of_queries, sequence, means.sequences - 1, bounds.queries)
             _number_tokens(means.key_sequences, bounds.of_keys, sequence, means.sequences - 1, tokens)

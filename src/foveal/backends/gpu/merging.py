@@ -105,11 +105,15 @@ def _like(tensor: Tensor) -> Tensor:
 def forward(branches: Sequence[Tensor], residuals: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor | None]:
     """`branches` are outputs and their float32 lses, in turn."""
     out, lse, residual = _like(branches[0]), _like(branches[1]), _like(residuals[0]) if residuals else None
-    _launch(_merge, bool(residuals), out, lse, out if residual is None else residual, *_interleaved(branches, residuals))
+    _launch(
+        _merge, bool(residuals), out, lse, out if residual is None else residual, *_interleaved(branches, residuals)
+    )
     return out, lse, residual
 
 
 def backward(branches: Sequence[Tensor], residuals: Sequence[Tensor], grad: Tensor, grad_lse: Tensor) -> list[Tensor]:
     grads = [_like(tensor) for tensor in branches]
-    _launch(_merge_backward, bool(residuals), grad, grad_lse, *_interleaved(branches, residuals, grads[::2], grads[1::2]))
+    _launch(
+        _merge_backward, bool(residuals), grad, grad_lse, *_interleaved(branches, residuals, grads[::2], grads[1::2])
+    )
     return grads

@@ -1,11 +1,10 @@
 """What forward saves for backward, on the device. These functions inline into Triton and Gluon kernels alike."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ...patterns.geometry import Triple
 from ..contract import Outputs
@@ -24,8 +23,9 @@ class RowOutputs(NamedTuple):
     """A forward kernel's outputs other than `out`. All are contiguous, so a row's place in `lse` serves the others."""
 
     lse: Operand
-    row_stats: Tensor | tuple[()] = ()
-    residual: Tensor | tuple[()] = ()
+    row_stats: Any = ()
+    residual: Any = ()
+    """Each a tensor, or empty if the kernel does not write it."""
 
     @staticmethod
     def of(outputs: Outputs, tokens: Triple) -> "RowOutputs":
@@ -86,6 +86,16 @@ def residual_bits(precise: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
 @triton.jit
 def residual_of(precise: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     return (residual_bits(precise, HALF) >> 16).to(tl.int8)
+
+
+@triton.jit
+def residual_places(rows: tl.tensor, dims: tl.tensor, DIM: tl.constexpr, UNIT: tl.constexpr) -> tl.tensor:
+    """Return the offsets of rows in the residual, or in the output.
+
+    Left to itself, Triton would give each thread 16 channels of the residual and so of all other tensors, whose
+    accesses would then use half of each sector.
+    """
+    return tl.max_contiguous(tl.multiple_of(rows[:, None] * DIM + dims, [1, UNIT]), [1, UNIT])
 
 
 @triton.jit

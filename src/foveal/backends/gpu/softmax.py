@@ -57,6 +57,13 @@ def folded_rate(peak: tl.tensor, scale: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
+def folding_error(peak: tl.tensor, scale: tl.tuple) -> tl.tensor:
+    """Return the base-2 log of the peak's own weight in the folded form, which would be 0 but for rounding."""
+    rate = folded_rate(peak, scale)
+    return tl.fma(peak, rate, peak * rate * -1.0)
+
+
+@triton.jit
 def advance(scores: tl.tensor, peak: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tuple:
     """A box's weights, the rows' new peaks, and the factor by which everything summed so far shrinks."""
     return advance_to(scores, peak, tl.maximum(peak, tl.max(scores, 1)), scale, EXPLICIT)
@@ -117,9 +124,8 @@ def row_stats(peak: tl.tensor, total: tl.tensor, sink: tl.tensor, scale: tl.tupl
     """Return the two numbers of `Outputs.row_stats`, from the arguments of `finish`."""
     blind = total == 0.0
     row_max, log_sum = tl.where(blind, 0.0, peak), tl.log(tl.where(blind, 1.0, total))
-    if not EXPLICIT:  # The weights were taken against the rounded product of the peak and the rate.
-        rate = folded_rate(peak, scale)
-        log_sum -= tl.fma(row_max, rate, row_max * rate * -1.0) * _LN_2
+    if not EXPLICIT:
+        log_sum -= folding_error(row_max, scale) * _LN_2
     if sink is not None:
         unit = score_scale(scale, EXPLICIT)
         top = tl.maximum(peak, tl.minimum(tl.maximum(sink / unit, -_LARGEST), _LARGEST))
@@ -132,15 +138,17 @@ def row_stats(peak: tl.tensor, total: tl.tensor, sink: tl.tensor, scale: tl.tupl
 
 
 @triton.jit
-def exponent_terms(row_max: tl.tensor, log_sum: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tuple:
+def exponent_terms(
+    row_max: tl.tensor, log_sum: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr, may_join: tl.tensor
+) -> tuple:
     """Turn a row's statistics into the maximum and the offset that `exponents` takes.
 
-    A modest maximum joins the offset and leaves 0, so that kernels can skip subtracting it. The offset is finite even
-    if the row's only logit is a sink of `finfo.min`.
+    Where it may, a modest maximum joins the offset and leaves 0, so that kernels can skip subtracting it. The offset is
+    finite even if the row's only logit is a sink of `finfo.min`.
     """
     offset = tl.minimum(log_sum * -LOG2_E, _LARGEST, tl.PropagateNan.ALL)
     rate = LOG2_E if EXPLICIT else scale.rate
-    is_modest = tl.abs(row_max) * rate < _MODEST
+    is_modest = (tl.abs(row_max) * rate < _MODEST) & may_join
     return tl.where(is_modest, 0.0, row_max), tl.where(is_modest, tl.fma(row_max * -1.0, rate, offset), offset)
 
 

@@ -13,11 +13,12 @@ from ...planning.problem import Problem, width_of
 from ...planning.scoring import SINK
 from ..contract import Incoming, Inputs, Outputs
 from ..residual import residual_of
-from .key_means import KeyMeans, mean_start
+from .centering import typical_square
+from .key_means import KeyMeans, may_have_mean
 from .launch import Kernel
 from .operands import VECTOR_BYTES, Operand, Strides, operand, per_row
 from .resident import Walk
-from .saving import restore
+from .saving import residual_places, restore
 from .softmax import Scale, exponent_terms, score_scale
 from .stage import scale_of
 from .streams import current_stream
@@ -36,6 +37,8 @@ class Statistics(NamedTuple):
     * its *delta*, `grad_lse - out · grad_out`, which is added to the gradients of its probabilities;
     * the exact sum of its logits' gradients over the keys, which is 0 unless the lse has a gradient or there is a sink.
 
+    Most maxima are 0, having joined their offsets. Kernels subtract them only if `has_row_max` holds for the call.
+
     In float32 they are *refined* by a pass over the scores, which measures the delta and puts the reciprocal of the
     row's sum in the offset's place. Until then the delta holds only the lse's gradient.
     """
@@ -44,6 +47,15 @@ class Statistics(NamedTuple):
     strides: Strides
     """That of `z` is the residue's."""
     means: KeyMeans
+
+
+class Accumulators(NamedTuple):
+    """The float32 sums of `hopper`'s single pass, which the statistics' launch starts."""
+
+    dq: Tensor
+    """Half of `dS @ (K - mean)`, in the query's shape."""
+    ds_sums: Operand
+    """The sum of each row of dS, which is the factor of the mean. It is left unwritten where it would be all 0."""
 
 
 class _Sources(NamedTuple):
@@ -65,7 +77,9 @@ class _Blueprint:
     explicit: bool
     refined: bool
     has_grad_lse: bool
-    has_sink: bool
+    sink: bool
+    capped: bool
+    """Whether the single pass must measure the sums of dS."""
     accum_dim: int
     accum_width: int
 
@@ -82,7 +96,9 @@ class _Misaligned(NamedTuple):
     grad_lse: Operand
     sink: Tensor
 
-    may_be_misaligned = True  # type: ignore[misc]
+    @property
+    def may_be_misaligned(self) -> bool:
+        return True
 
 
 def empty_statistics(problem: Problem, lse: Tensor, means: KeyMeans) -> Statistics:
@@ -99,9 +115,8 @@ def statistics(
     outputs: Outputs,
     incoming: Incoming,
     means: KeyMeans,
-    dq_accum: Tensor | None = None,
+    accumulators: Accumulators | None = None,
 ) -> Statistics:
-    """Compute the statistics. The same launch starts `dq_accum`, the float32 sum of `hopper`'s single pass."""
     tokens, queries, lse = problem.geometry.row_shape, problem.queries, outputs.lse
     if problem.is_half and outputs.residual is None:  # The backend that ran forward could not compile its backward.
         outputs = outputs._replace(residual=residual_of(outputs.out.float(), problem.dtype))
@@ -110,7 +125,7 @@ def statistics(
     vector = VECTOR_BYTES // problem.dtype.itemsize
     starts_aligned = math.gcd(*map(Tensor.data_ptr, sources)) % VECTOR_BYTES == 0
     unit = vector if starts_aligned and grad.is_aligned and problem.value_dim % vector == 0 else 1
-    accum_dim = 0 if dq_accum is None else problem.dim
+    accum_dim = 0 if accumulators is None else problem.dim
     blueprint = _Blueprint(
         dtype=problem.dtype,
         value_dim=problem.value_dim,
@@ -120,7 +135,8 @@ def statistics(
         explicit=not problem.folds_scale,
         refined=not problem.is_half,
         has_grad_lse=incoming.lse is not None,
-        has_sink=sink is not None,
+        sink=sink is not None,
+        capped=accumulators is not None and problem.scoring.softcap is not None,
         accum_dim=accum_dim,
         accum_width=width_of(accum_dim),
     )
@@ -134,7 +150,7 @@ def statistics(
         grad.in_units(unit),
         _Misaligned(grad_lse, lse if sink is None else inputs.terms[sink]),
         result,
-        lse if dq_accum is None else dq_accum,
+        accumulators or (),
         tokens,
         problem.geometry.dilation[-1],
         problem.heads,
@@ -157,31 +173,12 @@ def sink_gradient(stats: Statistics, problem: Problem, sink: Tensor, row_stats: 
 
 
 @triton.jit
-def _start_accum(
-    dq_accum: tl.tensor, means: KeyMeans, rows: tl.tuple, ds_sum: tl.tensor, inside: tl.tensor, B: tl.constexpr
-) -> None:
-    """The single pass adds half of `dS @ (K - mean)`, so the sum starts as half of what that leaves out.
-
-    Of every 8 channels it holds the even ones first.
-    """
-    row, batch, head, token = rows
-    places = tl.arange(0, B.accum_width)[None, :]
-    wanted, start = inside[:, None] & (places < B.accum_dim), 0.0
-    if B.has_grad_lse or B.has_sink:
-        sequence = tl.load(means.query_sequences + token, inside & (means.sequences > 1), 0)
-        at = mean_start(means, batch, tl.minimum(tl.maximum(sequence, 0), means.sequences - 1), head // means.group)
-        channels = places // 8 * 8 + places % 4 * 2 + places // 4 % 2
-        start = tl.load(at[:, None] + channels, wanted, 0.0).to(tl.float32) * (0.5 * ds_sum)[:, None]
-    tl.store(dq_accum + row[:, None] * B.accum_dim + places, start, wanted)
-
-
-@triton.jit
 def _statistics(
     sources: _Sources,
     grad: Operand,
     others: _Misaligned,
     result: Statistics,
-    dq_accum: tl.tensor,
+    accumulators: Accumulators,
     shape: tl.tuple,
     spacing: tl.tensor,
     heads: tl.tensor,
@@ -208,22 +205,43 @@ def _statistics(
     delta, ds_sum, offset = by_lse, by_lse, tl.zeros([B.rows], tl.float32)
     if not B.refined:
         dims = tl.arange(0, B.value_width)[None, :]
-        wanted, elements = inside[:, None] & (dims < B.value_dim), row[:, None] * B.value_dim + dims
+        wanted, elements = inside[:, None] & (dims < B.value_dim), residual_places(row, dims, B.value_dim, B.unit)
         starts = grad.data + (class_offset(grad.strides, batch, head, place) * B.unit)[:, None]
         grads = tl.load(starts + (dims if B.unit > 1 else dims * grad.strides.dim), wanted, 0)
-        if B.unit > 1:  # Wider loads of the residual would give it a layout of its own.
-            elements = tl.max_contiguous(tl.multiple_of(elements, [1, B.unit]), [1, B.unit])
         outs = restore(tl.load(sources.out + elements, wanted, 0), tl.load(sources.residual + elements, wanted, 0))
         delta = tl.where(blind, 0.0, by_lse - tl.sum(outs * grads.to(tl.float32), 1))
-        if B.has_sink:
+        if B.sink:
             ds_sum -= tl.exp(tl.load(others.sink + head) - row_max * score_scale(scale, B.explicit) - log_sum) * delta
-        row_max, offset = exponent_terms(row_max, log_sum, scale, B.explicit)
+        may_join = True
+        if B.capped:  # The loop that subtracts the maxima also measures the sums of dS, which a mean needs.
+            may_join = ~may_have_mean(result.means, batch, head)
+            tl.store(result.means.has_row_max, 1, ~may_join)
+        row_max, offset = exponent_terms(row_max, log_sum, scale, B.explicit, may_join)
+        note_row_max(result, row_max)
     residue, slots = (place[0], place[1], place[2] % spacing), tl.arange(0, SLOTS)[None, :]
     at = result.data + class_offset(result.strides, batch, head, residue) + (place[2] // spacing).to(tl.int64) * SLOTS
     values = (row_max[:, None], delta[:, None], offset[:, None], ds_sum[:, None])
     tl.store(at[:, None] + slots, in_slots(values, slots), inside[:, None])
     if B.accum_dim > 0:
-        _start_accum(dq_accum, result.means, (row, batch, head, token), ds_sum, inside, B)
+        channels, sums = tl.arange(0, B.accum_width)[None, :], accumulators.ds_sums
+        tl.store(
+            accumulators.dq + row[:, None] * B.accum_dim + channels, 0.0, inside[:, None] & (channels < B.accum_dim)
+        )
+        if B.has_grad_lse or (B.sink or B.capped):
+            if B.capped:
+                ds_sum *= 1.0 - typical_square(row_max, scale, B.explicit)
+            tl.store(sums.data + class_offset(sums.strides, batch, head, place), ds_sum, inside)
+
+
+@triton.jit
+def note_row_max(stats: Statistics, row_max: tl.tensor) -> None:
+    is_apart = row_max != 0.0
+    tl.store(stats.means.has_row_max + is_apart.to(tl.int32) * 0, 1, is_apart)
+
+
+@triton.jit
+def has_row_max(stats: Statistics) -> tl.tensor:
+    return tl.load(stats.means.has_row_max) != 0
 
 
 @triton.jit

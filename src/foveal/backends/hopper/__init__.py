@@ -13,6 +13,7 @@ from ...patterns.selection import Selection
 from ...planning.halos import halos_beat_tiles
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
+from ...planning.scoring import SINK
 from ...planning.shared_halos import shares, shares_in_backward
 from ...replay import Layout
 from .. import portable
@@ -22,19 +23,29 @@ from ..gpu.groups import added_up, with_smaller_groups
 from ..gpu.key_means import count_sequences, key_means
 from ..gpu.launch import Call, Kernel
 from ..gpu.listing import Order, can_skirt, listed_walk
-from ..gpu.operands import VECTOR_BYTES, Operand, Strides, strides_of
+from ..gpu.operands import VECTOR_BYTES, Operand, Strides, per_row, strides_of
 from ..gpu.resident import Walk, walks
 from ..gpu.saving import RowOutputs
 from ..gpu.softmax import Scale
 from ..gpu.stage import Stage, scale_of, stage_for
-from ..gpu.statistics import Statistics, statistics
+from ..gpu.statistics import Accumulators, Statistics, statistics
 from ..gpu.streams import Stream, current_stream
 from ..portable.blueprint import cut_for, is_decoding
 from ..portable.decoding import decode
 from ..portable.terms import Backward, term_gradients
 from . import halos
 from .backward_kernel import backward_kernel
-from .blueprint import NOT_STREAMED, QUERY_PASSES, Forward, Pass, Streaming, backward_for, backward_width, forward_for, is_narrow
+from .blueprint import (
+    NOT_STREAMED,
+    QUERY_PASSES,
+    Forward,
+    Pass,
+    Streaming,
+    backward_for,
+    backward_width,
+    forward_for,
+    is_narrow,
+)
 from .descriptors import Placement, Template, addressable, can_address, describe, template
 from .forward_kernel import forward_kernel
 from .masks import encode_masks
@@ -43,6 +54,7 @@ from .schedule import counter_for
 from .terms import NOTHING, described, streaming
 
 _forward, _backward = Kernel(forward_kernel), Kernel(backward_kernel)
+_LEAST_SOFTCAP = 10
 
 
 def tiling(problem: Problem) -> Tiling:
@@ -75,7 +87,9 @@ class _Forward(NamedTuple):
 
 
 @functools.lru_cache(maxsize=1024)
-def _prepare_forward(problem: Problem, streamed: Streaming, saves: bool, *input_strides: tuple[int, ...]) -> _Forward | None:
+def _prepare_forward(
+    problem: Problem, streamed: Streaming, saves: bool, *input_strides: tuple[int, ...]
+) -> _Forward | None:
     """None if TMA cannot address one of the inputs."""
     geometry, (blueprint, cut) = problem.geometry, forward_for(problem, streamed, saves)
     queries, keys, dilation = geometry.row_shape, geometry.column_shape, geometry.dilation
@@ -128,13 +142,13 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
         prepared = _prepare_forward(problem, streamed, saves, query.stride(), key.stride(), value.stride())
         assert prepared is not None
     blueprint, cut, launches, lse_strides, scale = prepared
-    per_row = RowOutputs(Operand(lse, lse_strides), *(outputs[2:] if saves else ()))
+    row_outputs = RowOutputs(Operand(lse, lse_strides), *(outputs[2:] if saves else ()))
     stream, stage = current_stream(problem.device), stage_for(problem, terms, selection)
     more = described(problem, terms, blueprint) if terms else NOTHING
     parts, most = _walks(problem, selection, cut, blueprint, stream)
     for walk, (templates, placements) in zip(parts, launches, strict=True):
         descriptors = map(describe, templates, (query, key, value, out))
-        rest = placements, per_row, problem.value_dim // 8, walk, counter_for(stream), problem.group, scale, stage
+        rest = placements, row_outputs, problem.value_dim // 8, walk, counter_for(stream), problem.group, scale, stage
         _forward.launch(stream, min(walk.items, most), blueprint, *descriptors, *rest, *more)
 
 
@@ -144,11 +158,15 @@ def _addressable(problem: Problem, inputs: Inputs) -> tuple[Tensor, ...]:
 
 
 def _can_center_keys(problem: Problem, selection: Selection | None) -> bool:
-    """Whether the single pass can subtract the keys' mean, and have the statistics make up for it.
+    """Whether the single pass can subtract the keys' mean and make up for it afterwards.
 
-    Under a softcap the sum of a row of dS is not known beforehand. Extra tokens meet the means of all sequences.
+    Extra tokens would meet the means of all sequences, and their pass does not measure the sums that a softcap needs.
+    Under a low softcap, a row's slopes lie too far from that at its maximum for `ds_sums` to be accurate.
     """
-    return problem.scoring.softcap is None and not (problem.scoring.extras and count_sequences(problem, selection) > 1)
+    softcap, has_extras = problem.scoring.softcap, problem.scoring.extras > 0
+    if softcap is not None:
+        return softcap >= _LEAST_SOFTCAP and not has_extras
+    return not has_extras or count_sequences(problem, selection) == 1
 
 
 def _passes(problem: Problem, wanted: Wanted, selection: Selection | None = None) -> list[Pass]:
@@ -172,6 +190,7 @@ class _Shared(NamedTuple):
     stage: Stage | tuple[()]
     stats: Statistics
     selection: Selection | None = None
+    ds_sums: Operand | tuple[()] = ()
 
 
 def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
@@ -182,10 +201,11 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
     (query, key, value), terms = _addressable(problem, inputs), inputs.terms
     grad = addressable(incoming.out, problem.geometry.row_shape, problem.geometry.dilation)
     passes, means = _passes(problem, wanted, inputs.selection), key_means(problem, inputs, wanted.query)
-    total = query.new_empty(query.shape, dtype=torch.float32) if "all" in passes else None
-    stats = statistics(problem, inputs, outputs, Incoming(grad, incoming.lse), means, total)
+    sums = _accumulators(problem, outputs.lse) if "all" in passes else None
+    stats = statistics(problem, inputs, outputs, Incoming(grad, incoming.lse), means, sums)
+    total, ds_sums = sums or (None, ())
     stage = stage_for(problem, terms, inputs.selection)
-    shared = _Shared(problem, terms, streaming(problem, terms), stage, stats, inputs.selection)
+    shared = _Shared(problem, terms, streaming(problem, terms), stage, stats, inputs.selection, ds_sums)
     dq = query.new_empty(query.shape) if wanted.query and total is None else None
     remainder = query.new_empty(query.shape) if "wide query" in passes else None
     split = with_smaller_groups(problem, False)
@@ -205,11 +225,19 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
     grads = term_gradients(Backward(problem, inputs, outputs, grad, stats, shared.stage), wanted)
     if extra is not None:
         extra.collect(grads)
-    if total is not None:  # It holds half of the gradient.
-        dq = narrow(total, 2 * problem.scale, torch.float32 if wanted.wide_query else problem.dtype)
+    if sums is not None:
+        has_ds_sums = incoming.lse is not None or SINK in problem.scoring.places or problem.scoring.softcap is not None
+        dq = narrow(problem, sums, means, has_ds_sums, torch.float32 if wanted.wide_query else problem.dtype)
     elif dq is not None and remainder is not None:
         dq = dq.float().add_(remainder)
     return added_up(Gradients(dq, dk, dv, grads), problem.kv_heads)
+
+
+def _accumulators(problem: Problem, lse: Tensor) -> Accumulators:
+    """The sums of dS lie head by head, so that a box's are side by side."""
+    tokens = problem.geometry.row_shape
+    ds_sums = lse.new_empty((problem.batch, problem.heads, *tokens)).movedim(1, -1)
+    return Accumulators(lse.new_empty(problem.shapes[0]), per_row(ds_sums, tokens))
 
 
 def _extra_calls(extra: ExtraPass, query: Tensor, grad: Tensor, total: Tensor | None) -> Iterator[Call]:
@@ -240,13 +268,14 @@ def _calls(
     shared: _Shared, which: Pass, inputs: tuple[Tensor, ...], grads: tuple[Tensor | None, ...]
 ) -> Iterator[Call]:
     """`inputs` are the scorers and carriers of the rows and then the columns; each stands in for an unused gradient."""
-    problem, terms, streamed, stage, stats, selection = shared
+    problem, terms, streamed, stage, stats, selection, ds_sums = shared
     blueprint, cut = backward_for(problem, which, streamed)
     tensors = *inputs, *(tensor if grad is None else grad for tensor, grad in zip(inputs, grads, strict=False))
     stream, more = current_stream(problem.device), described(problem, terms, blueprint)
     parts, most = _walks(problem, selection, cut, blueprint, stream)
     launches = _backward_launches(problem, which, streamed, *map(Layout.of, tensors))
+    measured = ds_sums if blueprint.measures_ds else ()
     copies = problem.kv_heads // inputs[0].shape[-2] if blueprint.rows_are_keys else 1
     for walk, (templates, placements) in zip(parts, launches, strict=True):
-        rest = placements, stats, walk, counter_for(stream), problem.group, copies, scale_of(problem), stage
+        rest = placements, stats, measured, walk, counter_for(stream), problem.group, copies, scale_of(problem), stage
         yield Call(min(walk.items, most), blueprint, (*map(describe, templates, tensors), *rest, *more))

@@ -17,16 +17,19 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ..gpu.centering import add_ds_sums, ds_error, load_means, no_ds_sums, without_mean
+from ..gpu.centering import add_ds_sums, ds_error, load_means, no_ds_sums, typical_square, without_mean
+from ..gpu.operands import Operand
 from ..gpu.resident import Walk
 from ..gpu.saving import to_half
 from ..gpu.scores import boosted, cap, hide_extras, kept, product_scale, through_cap
 from ..gpu.softmax import Scale, exponents
-from ..gpu.statistics import DELTA, DS_SUM, OFFSET, ROW_MAX, SLOTS, Statistics, load_statistics
+from ..gpu.statistics import DELTA, DS_SUM, OFFSET, ROW_MAX, Statistics, has_row_max, load_statistics
 from ..gpu.walk import (
     box_offsets,
     class_offset,
+    is_inside,
     member_runs,
+    row_places,
     run_length,
     run_mask,
     run_origin,
@@ -34,12 +37,13 @@ from ..gpu.walk import (
     tile_residue,
     tile_runs,
 )
-from .backward_state import Memory, Program, Tensors, allocate, flag_layout, share_buffer
+from .backward_state import Memory, Program, Tensors, allocate, share_buffer
 from .backward_traffic import load, write_shares
+from .ds_sums import column_sums, through_slopes
 from .masks import apply_mask, load_mask, product_layout
 from .names import barrier
 from .narrow import evens_first
-from .pins import half_difference, pinned
+from .pins import half_difference, pack, pinned, unpack
 from .rings import (
     Ring,
     as_matrix,
@@ -57,8 +61,6 @@ from .schedule import make_queue, receive
 from .staging import Extras, Where, box_pairs, box_scores, make_stream, release_bias
 
 
-import os
-MAX_MODE = gl.constexpr(int(os.environ.get("MAX_MODE", 0)))
 @gluon.jit
 def _row_buffer(memory: Memory, INDEX: gl.constexpr) -> gl.shared_memory_descriptor:
     """Its wgmma descriptors are worked out at every use: hoisted out of the loop, they would spill."""
@@ -129,22 +131,23 @@ def _statistic(
 
 
 @gluon.jit
-def _has_row_max(memory: Memory, row_stats: gl.tuple, position: gl.tensor, B: gl.constexpr) -> gl.tensor:
-    """Whether any of the box's queries has logits so large that its maximum must be subtracted by itself."""
-    if B.rows_are_keys:
-        result = gl.max(memory.has_row_max.index(slot_of(memory.scorers, position)).load(flag_layout(4)), 0) != 0
-    else:
-        result = row_stats[SLOTS]
-    return result
-
-
-@gluon.jit
 def _start_weight_grads(
     memory: Memory, row_stats: gl.tuple, position: gl.tensor, ME: gl.constexpr, B: gl.constexpr
 ) -> gl.base_value:
     """With the deltas added, unless dropout must come first."""
     deltas = None if B.dropout else _statistic(memory, row_stats, position, DELTA, B)
     return _start_products(_row_buffer(memory, B.warpgroups + ME), memory.carriers, position, deltas, B)
+
+
+@gluon.jit
+def _add_ds_sums(sums: gl.tensor, program: Program, where: Where, B: gl.constexpr) -> None:
+    target, walk = program.ds_sums, program.walk
+    offsets = box_offsets(gl.arange(0, B.columns, gl.SliceLayout(0, sums.type.layout)), B.column_box)
+    at, inside = (
+        row_places(target, walk, where.slab, where.columns, offsets),
+        is_inside(where.columns, offsets, walk.columns),
+    )
+    gl.atomic_add((target.data + at)[None, :].broadcast_to(sums.shape), sums, inside[None, :], sem="relaxed")
 
 
 @gluon.jit
@@ -157,26 +160,32 @@ def _step(
     ME: gl.constexpr,
     B: gl.constexpr,
     EXTRA: gl.constexpr,
+    MEASURES: gl.constexpr,
 ) -> tuple:
     scorer_grad, carrier_grad, ds_sums, position = state
-    row_stats, first_position = fixed
+    row_stats, first_position, is_large = fixed
     memory, stage = program.memory, program.stage
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, product_layout(B.width), 2)
     HALF: gl.constexpr = memory.out.dtype
     if mask is not None:
         words = load_mask(program.walk, mask, ME, B)
     scores = _start_products(_row_buffer(memory, ME), memory.scorers, position, None, B)
-    # Registers cannot hold two wider products and offsets, or two products and a bias.
-    EARLY: gl.constexpr = B.scorer_grad and (B.columns == 64 and len(B.biases) == 0)
+    # Registers cannot hold a tanh across a branch on the row maxima. The single pass has a loop for either case.
+    SUBTRACTS: gl.constexpr = MEASURES or (B.capped and not B.measures_ds)
+    # Nor can they hold two wider products and offsets, or two products and a bias or the row maxima.
+    EARLY: gl.constexpr = B.scorer_grad and (B.columns == 64 and (len(B.biases) == 0 and not SUBTRACTS))
     if EARLY:
         weight_grads = _start_weight_grads(memory, row_stats, position, ME, B)
-    offsets, has_row_max = _statistic(memory, row_stats, position, OFFSET, B), _has_row_max(memory, row_stats, position, B)
+    offsets = _statistic(memory, row_stats, position, OFFSET, B)
     pairs = box_pairs(stage, program.walk, where, B, EXTRA)
     capped = cap(warpgroup_mma_wait(1 if EARLY else 0, deps=(scores,)), stage, B)
     scores = box_scores(capped, stage, program.scale, pairs, program.stream, position, ME, B, EXTRA)
-    if (True if MAX_MODE == 1 else False if MAX_MODE == 2 else has_row_max):
+    if SUBTRACTS or (not B.capped and is_large):
         scores -= _statistic(memory, row_stats, position, ROW_MAX, B)
     logs = exponents(scores, None, offsets, program.scale, B.explicit)
+    if MEASURES:
+        typical = typical_square(_statistic(memory, row_stats, position, ROW_MAX, B), program.scale, B.explicit)
+        deviations = pinned(pack(gl.fma(capped, capped * -1.0, typical), HALF))
     if B.scorer_grad and not EARLY:
         logs = pinned(logs)
         weight_grads = _start_weight_grads(memory, row_stats, position, ME, B)
@@ -185,12 +194,12 @@ def _step(
         logs = apply_mask(logs, words)
     if EXTRA or B.extra_rows:
         logs = hide_extras(logs, stage, pairs, B)
-    weights = gl.exp2(logs)
+    exps = gl.exp2(logs)
     # ptxas hoists the next wait for a product above the exponentials, unless a branch stands between.
-    if B.capped:
-        factors, weights = pinned(through_cap(weights, capped, B)), pinned(weights.to(HALF) if B.rows_are_keys else weights)
+    if B.capped and not MEASURES:
+        factors, weights = pinned(through_cap(exps, capped, B)), pinned(exps.to(HALF) if B.rows_are_keys else exps)
     else:
-        factors = pinned(weights)
+        factors = pinned(exps)
         weights = factors
     wait_full(memory.carriers, position)
 
@@ -205,7 +214,12 @@ def _step(
         if B.dropout:
             deltas = _statistic(memory, row_stats, position, DELTA, B)
             weight_grads = gl.where(survives, gl.fma(weight_grads, stage.boost, deltas), deltas)
-        if B.rows_are_keys:
+        if MEASURES:
+            typical = typical_square(_statistic(memory, row_stats, position, ROW_MAX, B), program.scale, B.explicit)
+            packed, measured = through_slopes(factors * weight_grads, deviations, 1.0 - typical, HALF)
+            score_grads, weights = unpack(packed, HALF, product_layout(B.width)), pinned(weights.to(HALF))
+            _add_ds_sums(column_sums(measured, HALF), program, where, B)
+        elif B.rows_are_keys:
             score_grads = (factors * weight_grads).to(HALF)
         else:
             score_grads, rounded = to_half(factors * weight_grads, HALF, True)
@@ -240,6 +254,40 @@ def _step(
 
 
 @gluon.jit
+def _over_boxes(
+    state: gl.tuple,
+    program: Program,
+    fixed: gl.tuple,
+    work: gl.tuple,
+    members: gl.tensor,
+    ME: gl.constexpr,
+    B: gl.constexpr,
+    MEASURES: gl.constexpr,
+) -> tuple:
+    """Take a tile through its boxes, for so many heads. `MEASURES` says whether to measure the sums of dS."""
+    tile, runs, start = work
+    walk, group, own, rows = program.walk, program.group, start.slab, start.rows
+    batch, head = own[0], own[1]
+    for member in range(members):
+        first, first_full, end, boxes = member_runs(walk, tile, runs, member, B)
+        slab, mask = (batch, head * group + member, own[2]) if B.rows_are_keys else own, run_mask(walk, first)
+        for run in range(first, first_full):
+            next_mask = run_mask(walk, run + 1)
+            state = _step(state, program, fixed, Where(slab, rows, run_origin(walk, run)), mask, ME, B, False, MEASURES)
+            mask = next_mask
+        if B.positional or MEASURES:
+            for run in range(first_full, end):
+                x, y, z = run_origin(walk, run)
+                for box in range(run_length(walk, run)):
+                    where = Where(slab, rows, (x, y, z + box * B.column_box[2]))
+                    state = _step(state, program, fixed, where, None, ME, B, False, MEASURES)
+        else:
+            for _box in range(first_full - first, boxes):
+                state = _step(state, program, fixed, Where(slab, rows, rows), None, ME, B, False, MEASURES)
+    return state
+
+
+@gluon.jit
 def _without_mean(
     dq: gl.tensor,
     ds_sums: gl.tuple,
@@ -258,8 +306,10 @@ def _without_mean(
 
 @gluon.jit
 def _differentiate(program: Program, ME: gl.constexpr, B: gl.constexpr) -> None:
-    descriptors, placements, memory, queue, walk, stats, group, _copies, scale, stage, _extras, _stream = program
-    turn, position = gl.to_tensor(0), gl.to_tensor(0)
+    descriptors, placements, memory, queue, walk, stats, _ds_sums, group, _copies, scale, stage, _extras, _stream = (
+        program
+    )
+    turn, position, is_large = gl.to_tensor(0), gl.to_tensor(0), has_row_max(stats)
     tile, batch, head = receive(queue, turn)
     while tile >= 0:
         runs = tile_runs(walk, tile)
@@ -269,33 +319,22 @@ def _differentiate(program: Program, ME: gl.constexpr, B: gl.constexpr) -> None:
         else:
             offsets = box_offsets(gl.arange(0, 64, gl.SliceLayout(1, product_layout(B.columns))), B.row_box)
             row_stats = load_statistics(stats, walk, own, rows, offsets, walk.rows)
-            row_stats = row_stats + (gl.max(gl.abs(row_stats[ROW_MAX]), 0) != 0.0,)
             ds_sums = no_ds_sums(gl.zeros_like(row_stats[DS_SUM]), B)
         if B.column_grad:
             _center_keys(program, turn, (batch, head * group), rows, ME, B)
         else:
             wait_full(memory.rows, turn)
         zeros = gl.zeros([64, B.width], gl.float32, product_layout(B.width))
-        state, fixed = (zeros, zeros, ds_sums, position), (row_stats, position)
-        for member in range(group if B.rows_are_keys else 1):
-            first, first_full, end, boxes = member_runs(walk, tile, runs, member, B)
-            slab, mask = (batch, head * group + member, own[2]) if B.rows_are_keys else own, run_mask(walk, first)
-            for run in range(first, first_full):
-                next_mask = run_mask(walk, run + 1)
-                state = _step(state, program, fixed, Where(slab, rows, run_origin(walk, run)), mask, ME, B, False)
-                mask = next_mask
-            if B.positional:
-                for run in range(first_full, end):
-                    x, y, z = run_origin(walk, run)
-                    for box in range(run_length(walk, run)):
-                        where = Where(slab, rows, (x, y, z + box * B.column_box[2]))
-                        state = _step(state, program, fixed, where, None, ME, B, False)
-            else:
-                for _box in range(first_full - first, boxes):
-                    state = _step(state, program, fixed, Where(slab, rows, rows), None, ME, B, False)
+        state, fixed = (zeros, zeros, ds_sums, position), (row_stats, position, is_large)
+        start, members = Where(own, rows, rows), group if B.rows_are_keys else 1
+        if B.measures_ds:  # One of the two loops is empty. Around a branch, ptxas would serialise the products.
+            measured = gl.where(is_large, group, 0)
+            state = _over_boxes(state, program, fixed, (tile, runs, start), measured, ME, B, True)
+            members -= measured
+        state = _over_boxes(state, program, fixed, (tile, runs, start), members, ME, B, False)
         if B.extras:
             for extra in range(0, stage.extras, B.columns):
-                state = _step(state, program, fixed, Where(own, rows, (extra, extra, extra)), None, ME, B, True)
+                state = _step(state, program, fixed, Where(own, rows, (extra, extra, extra)), None, ME, B, True, False)
         scorer_grad, carrier_grad, ds_sums, position = state
 
         if not B.out_over_rows:
@@ -339,6 +378,7 @@ def backward_kernel(
     column_grad: gl.base_value,
     at: gl.tuple,
     stats: Statistics,
+    ds_sums: Operand,
     walk: Walk,
     counter: gl.tensor,
     group: gl.tensor,
@@ -359,7 +399,9 @@ def backward_kernel(
     extras = Extras((extra_key, extra_value), extra_placements) if B.extras else ()
     stream = make_stream(bias, bias_placement, B) if B.streamed >= 0 else ()
     memory = allocate(descriptors, B)
-    program = Program(descriptors, placements, memory, queue, walk, stats, group, copies, scale, stage, extras, stream)
+    program = Program(
+        descriptors, placements, memory, queue, walk, stats, ds_sums, group, copies, scale, stage, extras, stream
+    )
     fence_async_shared()
     if B.column_grad:
         gl.warp_specialize(

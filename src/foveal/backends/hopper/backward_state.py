@@ -5,6 +5,7 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ..gpu.operands import Operand
 from ..gpu.resident import Walk
 from ..gpu.softmax import Scale
 from ..gpu.statistics import DS_SUM, Statistics
@@ -37,8 +38,6 @@ class Memory(NamedTuple):
     carriers: Ring
     stats: gl.shared_memory_descriptor
     """The statistics but the last, which travel with the scorers."""
-    has_row_max: gl.shared_memory_descriptor
-    """Likewise: whether any row maximum in the box is not 0."""
     out: gl.shared_memory_descriptor
     centered: Ring
     """One slot: the tile's keys less their mean, for the shares. They lie in `out` until the gradients leave."""
@@ -56,6 +55,8 @@ class Program(NamedTuple):
     queue: Ring
     walk: Walk
     stats: Statistics
+    ds_sums: Operand
+    """Of the `Accumulators`, if the pass measures them."""
     group: gl.tensor
     copies: gl.tensor
     """How many heads of the rows' gradients each head of the rows has."""
@@ -73,7 +74,6 @@ def allocate(descriptors: Tensors, B: gl.constexpr) -> Memory:
     carriers = make_ring(boxes_for(descriptors.carrier, B.carrier_stages), 1, B.warpgroups)
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     stats = gl.allocate_shared_memory(gl.float32, [DS_SUM * B.scorer_stages, B.columns], FLAT)
-    has_row_max = gl.allocate_shared_memory(gl.int32, [B.scorer_stages, 1], FLAT)
     out = rows.buffers if B.out_over_rows else boxes_for(descriptors.scorer_grad, B.warpgroups)
     if B.column_grad:
         filled = barriers(2, 2)
@@ -83,15 +83,9 @@ def allocate(descriptors: Tensors, B: gl.constexpr) -> Memory:
         centered, score_grads = Ring(out, done, done), Ring(halves, filled, filled)
     else:
         centered, score_grads, shares = rows, rows, rows
-    return Memory(rows, scorers, carriers, stats, has_row_max, out, centered, score_grads, shares)
+    return Memory(rows, scorers, carriers, stats, out, centered, score_grads, shares)
 
 
 @gluon.jit
 def share_buffer(memory: Memory, ME: gl.constexpr) -> gl.shared_memory_descriptor:
     return memory.shares.buffers.index(ME % memory.shares.buffers.shape[0])
-
-
-@gluon.constexpr_function
-def flag_layout(warps: int) -> gl.BlockedLayout:
-    """Of one number that every thread holds."""
-    return gl.BlockedLayout([1], [32], [warps], [0])

@@ -7,7 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     tma,
 )
 
-from ..gpu.statistics import DS_SUM, ROW_MAX, load_statistics
+from ..gpu.statistics import DS_SUM, load_statistics
 from ..gpu.walk import (
     box_offsets,
     class_offset,
@@ -18,7 +18,7 @@ from ..gpu.walk import (
     tile_residue,
     tile_runs,
 )
-from .backward_state import Program, flag_layout, share_buffer
+from .backward_state import Program, share_buffer
 from .names import tma_add, tma_load
 from .rings import (
     fetch,
@@ -68,8 +68,6 @@ def _load_columns(program: Program, position: gl.tensor, slab: gl.tuple, origin:
         slot = slot_of(memory.scorers, position)
         for which in gl.static_range(DS_SUM):
             memory.stats.index(DS_SUM * slot + which).store(numbers[which])
-        has_row_max = gl.max((numbers[ROW_MAX] != 0.0).to(gl.int32), 0)
-        memory.has_row_max.index(slot).store(gl.full([1], has_row_max, gl.int32, flag_layout(1)))
         publish(memory.scorers, position)
     at = class_offset(placements.carrier, slab[0], slab[1], slab[2])
     fetch(memory.carriers, position, descriptors.carrier, at, origin)

@@ -218,6 +218,10 @@ class Backward(_Shared):
         return self.warpgroups * (2 if self.scorer_grad else 1)
 
     @property
+    def measures_ds(self) -> bool:
+        return self.column_grad and self.capped
+
+    @property
     def is_tight(self) -> bool:
         """Whether a streamed bias leaves room for only one stage of itself, and one buffer for both shares."""
         return self.column_grad and self.streamed >= 0 and self.width == 128

@@ -20,7 +20,7 @@ from ..gpu.walk import (
     tile_residue,
     tile_runs,
 )
-from .forward_steps import Four, Program, first_step, start_sums, step, sum_rounded, NO_STEP1
+from .forward_steps import Four, Program, first_step, rounding_with_last, start_sums, step
 from .masks import load_mask, product_layout
 from .pins import pinned
 from .residual import store_residual
@@ -125,10 +125,11 @@ def _finish_rows(program: Program, running: Running, slab: gl.tuple, origin: gl.
     gl.store(outputs.lse.data + at, lse, inside)
     if B.saves:
         store_row_stats(outputs, at, inside, (peak, total), program.scale, B.explicit, sink)
-        rounded = row_totals(sum_rounded(running, program.rings.value, B), peak)
-        if NO_STEP1:
-            rounded = divisor
-        saved = (pinned(rounding_correction(divisor, rounded, program.rings.out.dtype)), gl.where(inside, at, -1))
+        rounded = total + row_totals(rounding_with_last(running, program.rings.value, B), peak)
+        saved = (
+            pinned(rounding_correction(divisor, rounded, program.rings.out.dtype)),
+            gl.where(inside, at.to(gl.int32), -1),
+        )
     else:
         saved = ()
     return pinned(boosted(factor, stage, B)), saved

@@ -17,9 +17,6 @@ from .softmax import Running, add_rounded, hopefully, no_peaks, per_row, thread_
 from .staging import Where, box_pairs, box_scores, release_bias
 
 
-import os
-NO_STEP1 = gl.constexpr("NO_STEP1" in os.environ)
-
 class Four(NamedTuple):
     """One thing for each tensor."""
 
@@ -60,10 +57,13 @@ def start_sums(running: Running, values: Ring, position: gl.tensor, B: gl.conste
 
 
 @gluon.jit
-def sum_rounded(running: Running, values: Ring, B: gl.constexpr) -> gl.tensor:
-    """Return the rounded totals with the box that `start_sums` adds. It runs while the warpgroup waits for products."""
-    totals = running.rounded_totals
-    return add_rounded(totals, running.weights, values.buffers.dtype) if B.saves and not NO_STEP1 else totals
+def rounding_with_last(running: Running, values: Ring, B: gl.constexpr) -> gl.tensor:
+    """Return `running.rounding`, complete. Unless the softmax is hopeful, it lacks the last box's rounded weights.
+
+    They are added a step late, while the warpgroup waits for products.
+    """
+    rounding = running.rounding
+    return add_rounded(rounding, running.weights, values.buffers.dtype) if B.saves and not B.hopeful else rounding
 
 
 @gluon.jit
@@ -118,8 +118,10 @@ def first_step(
     weights, peak, _shrink = advance(scores, no_peaks(scores), program.scale, B.explicit)
     zeros = gl.zeros([64, B.value_width], gl.float32, product_layout(B.value_width))
     survivors, totals = _survivors(weights, program.stage, pairs, B), thread_sums(weights)
-    dropped = thread_sums(weights - survivors) if B.saves and B.dropout else gl.zeros_like(totals)
-    return Running(zeros, pack(survivors, queries.dtype), peak, totals, gl.zeros_like(totals), dropped), position + 1
+    packed, rounding = pack(survivors, queries.dtype), thread_sums(survivors) * -1.0
+    if B.saves and B.hopeful:
+        rounding = add_rounded(rounding, packed, queries.dtype)
+    return Running(zeros, packed, peak, totals, gl.zeros_like(totals), rounding), position + 1
 
 
 @gluon.jit
@@ -142,36 +144,33 @@ def step(
         sums, previous = start_sums(running, values, position, B)
         wait_full(keys, position)
         products = _start_products(queries, keys, position, B)
-        rounded = sum_rounded(running, values, B)
         if B.values_ahead:
             wait_full(values, position)
-        elif B.saves:  # ptxas hoists the wait for the products above that work, unless a branch stands between.
-            wait_full(keys, position)
         products, sums, previous = warpgroup_mma_wait(0, deps=(products, sums, previous))
         release_both(keys, position, values, position - 1)
         scores, _pairs = _scores(products, program, where, position, words, ME, B, EXTRA)
-        before = Running(sums, running.weights, peak, totals, running.excess, rounded)
+        before = Running(sums, running.weights, peak, totals, running.excess, running.rounding)
         running = hopefully(scores, before, program.scale, B.explicit, queries.dtype)
     else:  # Any other starts under this warpgroup's own sums.
         wait_full(keys, position)
         wait_full(values, position - 1)
         products = _start_products(queries, keys, position, B)
         sums, previous = start_sums(running, values, position, B)
-        rounded = sum_rounded(running, values, B)
-        if B.saves:
+        rounding = rounding_with_last(running, values, B)
+        if B.saves:  # ptxas hoists the wait for the products above that work, unless a branch stands between.
             wait_full(keys, position)
         products = warpgroup_mma_wait(1, deps=(products,))
         release(keys, position)
         scores, pairs = _scores(products, program, where, position, words, ME, B, EXTRA)
         weights, peak, shrink = advance(scores, peak, program.scale, B.explicit)
         used = _survivors(weights, program.stage, pairs, B)
-        rounded *= per_row(shrink, rounded)
-        if B.saves and B.dropout:  # Dropped weights meet no value, and so count as they are.
-            rounded += thread_sums(weights - used)
+        rounding = gl.fma(rounding, per_row(shrink, rounding), thread_sums(used) * -1.0)
         # ptxas hoists the wait for the sums above the exponentials, unless a branch that needs them stands between.
         totals = pinned(gl.fma(totals, per_row(shrink, totals), thread_sums(weights)))
         wait_full(values, position - 1)
         sums, previous = warpgroup_mma_wait(0, deps=(sums, previous))
         release(values, position - 1)
-        running = Running(sums * per_row(shrink, sums), pack(used, queries.dtype), peak, totals, running.excess, rounded)
+        running = Running(
+            sums * per_row(shrink, sums), pack(used, queries.dtype), peak, totals, running.excess, rounding
+        )
     return running, position + 1

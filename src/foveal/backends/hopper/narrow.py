@@ -1,4 +1,4 @@
-"""Scaling the float32 sum of the query's gradient, and rounding it to the input's dtype.
+"""Turning the single pass's float32 sums into the query's gradient.
 
 Of every 8 channels, the sum holds the even ones first. A warpgroup can store that order without bank conflicts.
 """
@@ -10,18 +10,21 @@ import triton
 import triton.language as tl
 from torch import Tensor
 
+from ...planning.problem import Problem
+from ..gpu.key_means import VECTOR, KeyMeans, mean_start
 from ..gpu.launch import Kernel
+from ..gpu.statistics import Accumulators
 from ..gpu.streams import current_stream
 
-_VECTOR = 8  # Head dims are multiples of this.
-_VECTORS = 512  # Per program.
+_VECTORS = tl.constexpr(512)  # Per program.
 
 
 @dataclass(frozen=True)
 class _Blueprint:
     dtype: torch.dtype
-    vector: int = _VECTOR
-    vectors: int = _VECTORS
+    result: torch.dtype
+    vectors: int
+    """Of a row, if the mean's part must be added; otherwise 0."""
     aligned: bool = True
 
     @property
@@ -29,11 +32,15 @@ class _Blueprint:
         return {"num_warps": 8}
 
 
-def narrow(total: Tensor, scale: float, dtype: torch.dtype) -> Tensor:
-    result = torch.empty_like(total, dtype=dtype)
-    whole, rest = divmod(total.numel() // _VECTOR, _VECTORS)  # Each fits an int32, where their sum may not.
+def narrow(problem: Problem, sums: Accumulators, means: KeyMeans, has_ds_sums: bool, dtype: torch.dtype) -> Tensor:
+    result, blueprint = (
+        torch.empty_like(sums.dq, dtype=dtype),
+        _Blueprint(problem.dtype, dtype, means.vectors * has_ds_sums),
+    )
+    whole, rest = divmod(result.numel() // VECTOR.value, _VECTORS.value)  # Each fits an int32, where their sum may not.
+    sizes = whole, rest, problem.heads, problem.queries
     _kernel.launch(
-        current_stream(total.device), whole + (rest > 0), _Blueprint(dtype), total, result, scale, whole, rest
+        current_stream(problem.device), whole + (rest > 0), blueprint, sums, means, result, problem.scale, *sizes
     )
     return result
 
@@ -45,13 +52,32 @@ def evens_first(values: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _narrow(
-    total: tl.tensor, result: tl.tensor, scale: tl.tensor, whole: tl.tensor, rest: tl.tensor, B: tl.constexpr
+    sums: Accumulators,
+    means: KeyMeans,
+    result: tl.tensor,
+    scale: tl.tensor,
+    whole: tl.tensor,
+    rest: tl.tensor,
+    heads: tl.tensor,
+    queries: tl.tensor,
+    B: tl.constexpr,
 ) -> None:
-    within = tl.arange(0, B.vectors * B.vector)
-    inside = within < tl.where(tl.program_id(0) < whole, B.vectors, rest) * B.vector
-    at = tl.program_id(0).to(tl.int64) * (B.vectors * B.vector) + within
-    values = (tl.load(total + at, inside) * scale).to(result.dtype.element_ty)
-    tl.store(result + at, values.reshape([B.vectors, 2, 4]).permute((0, 2, 1)).reshape(values.shape), inside)
+    within, count = tl.arange(0, _VECTORS * VECTOR), tl.where(tl.program_id(0) < whole, _VECTORS, rest)
+    first = tl.program_id(0).to(tl.int64) * _VECTORS
+    at, inside = first * VECTOR + within, within < count * VECTOR
+    values = (
+        (tl.load(sums.dq + at, inside) * 2.0).reshape([_VECTORS, 2, 4]).permute((0, 2, 1)).reshape([_VECTORS, VECTOR])
+    )
+    if B.vectors > 0:
+        vector, exists = first + tl.arange(0, _VECTORS), tl.arange(0, _VECTORS) < count
+        row = (vector // B.vectors).to(tl.int32)
+        batch, token, head = row // heads // queries, row // heads % queries, row % heads
+        sequence = tl.load(means.query_sequences + token, exists & (means.sequences > 1), 0)
+        mean = mean_start(means, batch, tl.minimum(tl.maximum(sequence, 0), means.sequences - 1), head // means.group)
+        mean = tl.load((mean + vector % B.vectors * VECTOR)[:, None] + tl.arange(0, VECTOR)[None, :], exists[:, None])
+        ds_sum = tl.load(sums.ds_sums.data + ((batch * heads + head) * queries + token), exists)
+        values = tl.fma(ds_sum[:, None], mean.to(tl.float32), values)
+    tl.store(result + at, (values * scale).to(result.dtype.element_ty).reshape(at.shape), inside)
 
 
 _kernel = Kernel(_narrow)

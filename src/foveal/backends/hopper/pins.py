@@ -45,4 +45,6 @@ def half_difference(first: gl.tensor, second: gl.tensor) -> gl.tensor:
     BFLOAT16: gl.constexpr = "{ .reg .b32 half; mov.b32 half, 0x3F003F00; fma.rn.bf16x2 $0, $1, half, $2; }"
     FLOAT16: gl.constexpr = "{ .reg .b32 half; mov.b32 half, 0x38003800; fma.rn.f16x2 $0, $1, half, $2; }"
     arguments = [first, (second * -0.5).to(first.dtype)]
-    return gl.inline_asm_elementwise(BFLOAT16 if first.dtype.is_bf16() else FLOAT16, "=r,r,r", arguments, first.dtype, True, 2)
+    return gl.inline_asm_elementwise(
+        BFLOAT16 if first.dtype.is_bf16() else FLOAT16, "=r,r,r", arguments, first.dtype, True, 2
+    )

@@ -31,19 +31,18 @@ _TRANSPOSE = gl.constexpr(
 def store_residual(
     residual: gl.tensor, precise: gl.tensor, rows: gl.tensor, vectors: gl.tensor, HALF: gl.constexpr
 ) -> None:
-    """`rows` are places in the lse, or negative for padding. A row has `vectors` groups of eight channels."""
+    """`rows` are places in the lse, or -1 for padding. A row has `vectors` groups of eight channels."""
     ROWS: gl.constexpr = precise.shape[0]
     SPANS: gl.constexpr = precise.shape[1] // 32
     bits = residual_bits(precise, HALF).reshape([ROWS, SPANS, 2, 2, 4, 2]).permute((0, 1, 4, 5, 3, 2))
-    halves, pairs = gl.split(bits), ()
-    for half in gl.static_range(2):
-        groups = gl.split(halves[half])
-        pairs = pairs + gl.split(groups[0]) + gl.split(groups[1])
+    lower, upper = gl.split(bits)
+    first, second, third, fourth = gl.split(lower) + gl.split(upper)
+    pairs = gl.split(first) + gl.split(second) + gl.split(third) + gl.split(fourth)
     LAYOUT: gl.constexpr = pairs[0].type.layout
     thread = gl.arange(0, 4, gl.SliceLayout(0, gl.SliceLayout(1, LAYOUT)))[None, :][:, None, :]
     span = gl.arange(0, SPANS, gl.SliceLayout(0, gl.SliceLayout(2, LAYOUT)))[None, :][:, :, None]
     arguments = [pairs[0], pairs[1], pairs[2], pairs[3], pairs[4], pairs[5], pairs[6], pairs[7], thread]
     words = gl.inline_asm_elementwise(_TRANSPOSE, "=l,r,r,r,r,r,r,r,r,r", arguments, gl.int64, is_pure=False, pack=1)
     rows = gl.convert_layout(rows, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)), assert_trivial=True)
-    rows, vector = rows[:, None][:, :, None], 4 * span + thread
+    rows, vector = rows.to(gl.int64)[:, None][:, :, None], 4 * span + thread
     gl.store(residual.to(gl.pointer_type(gl.int64)) + rows * vectors + vector, words, (rows >= 0) & (vector < vectors))

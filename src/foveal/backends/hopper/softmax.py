@@ -39,8 +39,9 @@ class Running(NamedTuple):
     """`[rows, 4]`: the threads of a row add up their weights only once, at the end."""
     excess: gl.tensor
     """Likewise: what rounding has added to the large weights. The lse does without it."""
-    rounded_totals: gl.tensor
-    """Likewise, if the kernel saves a residual: the totals of the weights that `sums` holds, as they were rounded."""
+    rounding: gl.tensor
+    """Likewise, for the residual: what rounding has added to all weights. The hopeful form has no time to measure that
+    in every box, and notes it for a tile's first box and for each thread's largest weight where it looks at those."""
 
 
 @gluon.jit
@@ -81,11 +82,9 @@ def _weights_under(scores: gl.tensor, peak: gl.tensor, scale: Scale, EXPLICIT: g
 
 
 @gluon.jit
-def hopefully(
-    scores: gl.tensor, before: Running, scale: Scale, EXPLICIT: gl.constexpr, HALF: gl.constexpr
-) -> Running:
-    """Take in a box. The sums and rounded totals of `before` must hold all boxes before it."""
-    sums, _weights, peak, totals, excess, rounded_totals = before
+def hopefully(scores: gl.tensor, before: Running, scale: Scale, EXPLICIT: gl.constexpr, HALF: gl.constexpr) -> Running:
+    """Take in a box. The sums of `before` must hold all boxes before it."""
+    sums, _weights, peak, totals, excess, rounding = before
     weights = _weights_under(scores, peak, scale, EXPLICIT)
     packed, more = pinned(pack(weights, HALF)), thread_sums(weights)
     # Beyond the limit, backward's exact rate would inflate weights that the coarse rate left above 1.
@@ -101,11 +100,12 @@ def hopefully(
             sums *= per_row(shrink, sums)
             totals *= per_row(shrink, totals)
             excess *= per_row(shrink, excess)
-            rounded_totals *= per_row(shrink, rounded_totals)
+            rounding *= per_row(shrink, rounding)
         rows = gl.convert_layout(peak, gl.SliceLayout(1, tops.type.layout), assert_trivial=True)
         largest = _weights_under(tops, rows, scale, EXPLICIT)
-        excess += gl.where(is_large, largest.to(HALF).to(gl.float32) - largest, 0.0)
-    return Running(sums, packed, peak, totals + more, excess, rounded_totals)
+        added = largest.to(HALF).to(gl.float32) - largest
+        excess, rounding = excess + gl.where(is_large, added, 0.0), rounding + added
+    return Running(sums, packed, peak, totals + more, excess, rounding)
 
 
 @gluon.jit

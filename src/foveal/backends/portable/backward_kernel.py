@@ -8,7 +8,15 @@ from ..gpu.scores import boosted, kept
 from ..gpu.softmax import Scale
 from ..gpu.statistics import Statistics
 from .boxes import Box, Frame, store_rows
-from .pairs import add_scorer_gradient, hoist_shift, hold_rows, no_scorer_gradient, probabilities, recompute, store_scorer_gradient
+from .pairs import (
+    add_scorer_gradient,
+    hoist_shift,
+    hold_rows,
+    no_scorer_gradient,
+    probabilities,
+    recompute,
+    store_scorer_gradient,
+)
 from .walking import Gather, walk_tiles
 
 

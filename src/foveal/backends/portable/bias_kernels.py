@@ -10,7 +10,16 @@ from ..gpu.softmax import Scale
 from ..gpu.statistics import Statistics
 from ..gpu.walk import in_plane, is_inside, run_origin
 from .boxes import EXTRA, LONE, MASKED, Box, Frame, rows_inside, store_per_row
-from .pairs import add_scorer_gradient, hoist_shift, hold_rows, logit_gradients, no_scorer_gradient, pairs_in, recompute, store_scorer_gradient
+from .pairs import (
+    add_scorer_gradient,
+    hoist_shift,
+    hold_rows,
+    logit_gradients,
+    no_scorer_gradient,
+    pairs_in,
+    recompute,
+    store_scorer_gradient,
+)
 from .walking import Gather, box_at, frame_of, hoist_all, last_seen, pieces_of, slab_range, walk_tiles
 
 JOB_WIDTH = tl.constexpr(5)

@@ -44,4 +44,6 @@ def decode(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     split = Split(partials, shares, packed_heads(problem), problem.heads, problem.queries)
     stage = stage_for(problem, terms, selection), launches.settled.scale
     _shares.launch(stream, programs, blueprint, *launches.operands, split, problem.group, *launches.walks, *stage)
-    _join.launch(stream, rows, blueprint, split, outputs.out, RowOutputs.of(outputs, problem.geometry.row_shape), *stage)
+    _join.launch(
+        stream, rows, blueprint, split, outputs.out, RowOutputs.of(outputs, problem.geometry.row_shape), *stage
+    )

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from ..gpu.resident import Walk
-from ..gpu.saving import RowOutputs, residual_of, rounding_correction, store_row_stats, to_half
+from ..gpu.saving import RowOutputs, residual_of, residual_places, rounding_correction, store_row_stats, to_half
 from ..gpu.scores import boosted, kept, sink_of
 from ..gpu.softmax import Scale, advance, finish
 from ..gpu.walk import row_places
@@ -75,7 +75,8 @@ def _finish(
         HALF: tl.constexpr = out.data.dtype.element_ty
         dims = tl.arange(0, B.value_width)[None, :]
         residual = residual_of(result * rounding_correction(total, rounded_total, HALF)[:, None], HALF)
-        tl.store(outputs.residual + (at[:, None] * B.value_dim + dims), residual, inside[:, None] & (dims < B.value_dim))
+        elements = residual_places(at, dims, B.value_dim, B.unit)
+        tl.store(outputs.residual + elements, residual, inside[:, None] & (dims < B.value_dim))
 
 
 @triton.jit

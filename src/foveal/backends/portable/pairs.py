@@ -14,7 +14,7 @@ from ..gpu.centering import add_ds_sums, ds_error, load_means, no_ds_sums, witho
 from ..gpu.saving import to_half
 from ..gpu.scores import Pairs, cap, hide_extras, kept, pairs_of, product_scale, sum_biases, through_cap
 from ..gpu.softmax import exponents, score
-from ..gpu.statistics import DELTA, DS_SUM, OFFSET, ROW_MAX, load_statistics
+from ..gpu.statistics import DELTA, DS_SUM, OFFSET, ROW_MAX, has_row_max, load_statistics
 from .boxes import EXTRA, FULL, LONE, MASKED, Box, Frame, load_columns, load_rows, store_rows, visible
 
 _NOTHING = tl.constexpr(-math.inf)
@@ -68,7 +68,7 @@ class Rows(NamedTuple):
     scorers: tl.tensor
     carriers: tl.tensor
     numbers: tl.tuple
-    """Their statistics, if they are queries."""
+    """Their statistics if they are queries, and otherwise whether any query has a row maximum."""
 
 
 @triton.jit
@@ -77,7 +77,7 @@ def hold_rows(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tenso
     scorers = load_rows(operands[0][0], frame, batch, head, B, False)
     carriers = load_rows(operands[0][1], frame, batch, head, B, True)
     if B.rows_are_keys:
-        numbers = ()
+        numbers = () if B.refined else (has_row_max(operands[2]),)
     else:
         slab = (batch, head, frame.residue)
         numbers = load_statistics(operands[2], frame.walk, slab, frame.origin, frame.row_offsets, frame.walk.rows)
@@ -106,17 +106,19 @@ def recompute(fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl
     )
     if B.rows_are_keys:
         slab, walk = (box.batch, box.head, frame.residue), frame.walk
-        numbers = load_statistics(
-            operands[2], walk, slab, box.origin, box.offsets, None if KIND == FULL else walk.columns
-        )
-        row_max, delta, offset = numbers[ROW_MAX][None, :], numbers[DELTA][None, :], numbers[OFFSET][None, :]
+        extent = None if KIND == FULL else walk.columns
+        numbers = load_statistics(operands[2], walk, slab, box.origin, box.offsets, extent)
+        delta, offset = numbers[DELTA][None, :], numbers[OFFSET][None, :]
     else:
-        numbers = rows.numbers
-        row_max, delta, offset = numbers[ROW_MAX][:, None], numbers[DELTA][:, None], numbers[OFFSET][:, None]
+        delta, offset = rows.numbers[DELTA][:, None], rows.numbers[OFFSET][:, None]
     pairs = pairs_in(frame, box, B, KIND)
     capped = cap(tl.dot(rows.scorers, scorers.T, input_precision=B.precision), frame.stage, B)
     scores = _scored(capped, frame, pairs, shift, B, KIND)
-    logs = exponents(scores, row_max, 0.0 if B.refined else offset, frame.scale, B.explicit)
+    if not B.rows_are_keys:
+        scores -= rows.numbers[ROW_MAX][:, None]
+    elif B.refined or rows.numbers[0]:
+        scores -= load_statistics(operands[2], walk, slab, box.origin, box.offsets, extent)[ROW_MAX][None, :]
+    logs = exponents(scores, None, 0.0 if B.refined else offset, frame.scale, B.explicit)
     return Recomputed(scorers, carriers, pairs, capped, tl.exp2(_hide(logs, frame, box, pairs, B, KIND)), delta, offset)
 
 

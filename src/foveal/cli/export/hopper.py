@@ -48,7 +48,9 @@ def variants(
     for walk in walks(tiling, selection, encode_masks, problem.heads, most):
         sides = zip(operands, (walk.rows, walk.columns, walk.columns, walk.rows), strict=True)
         descriptors, placements = zip(*(_described(*side, walk.dilation) for side in sides), strict=True)
-        calls.append((ex.minimum(walk.items, most), (*descriptors, placements, lse, vectors, walk, ex.counter(), *fixed)))
+        calls.append(
+            (ex.minimum(walk.items, most), (*descriptors, placements, lse, vectors, walk, ex.counter(), *fixed))
+        )
 
     boxes = blueprint.row_box, blueprint.column_box, blueprint.column_box, blueprint.row_box
     widths = blueprint.width, blueprint.width, blueprint.value_width, blueprint.value_width

@@ -56,7 +56,9 @@ def _variant(
     calls = []
     for walk in parts:
         programs, gather = _spread(settled, walk)
-        calls.append((programs, ((query, out), (key, value), RowOutputs(lse), problem.group, walk, gather, (), settled.scale)))
+        calls.append(
+            (programs, ((query, out), (key, value), RowOutputs(lse), problem.group, walk, gather, (), settled.scale))
+        )
     first = calls[0][1]
     examples = *example(first[:2], problem.dtype), *example(first[2:], torch.float32)
     return export.Variant((), launches_of(forward_kernel, blueprint, architecture, examples, calls), tuple(conditions))

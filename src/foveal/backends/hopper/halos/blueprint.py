@@ -92,7 +92,9 @@ class Blueprint(Staged):
 
 
 @functools.lru_cache(maxsize=1024)
-def blueprint_for(problem: Problem, which: Pass, has_grad_lse: bool = False, saves: bool = False, has_residual: bool = False) -> tuple[Blueprint, Tiling]:
+def blueprint_for(
+    problem: Problem, which: Pass, has_grad_lse: bool = False, saves: bool = False, has_residual: bool = False
+) -> tuple[Blueprint, Tiling]:
     tiling = shared_tiling(problem.geometry.transposed() if which == "keys" else problem.geometry)
     assert tiling is not None, "the caller has checked that the halos fit"
     usual, most = lines_seen(tiling.geometry)

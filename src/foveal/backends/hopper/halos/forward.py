@@ -8,7 +8,18 @@ from ...gpu.saving import rounding_correction, store_row_stats
 from ...gpu.softmax import advance_to, finish
 from ...gpu.walk import is_inside, row_places
 from ..residual import store_residual
-from .lines import PRODUCT, Own, add_rounded, add_weighted, await_slab, held_rows, line_of, own_lines, scores_of, tile_offsets
+from .lines import (
+    PRODUCT,
+    Own,
+    add_rounded,
+    add_weighted,
+    await_slab,
+    held_rows,
+    line_of,
+    own_lines,
+    scores_of,
+    tile_offsets,
+)
 from .state import CARRIER, ROW_SCORER, SCORER, Program, end_slab, next_slab, work_of
 
 
@@ -42,15 +53,14 @@ def attend(program: Program, B: gl.constexpr) -> None:
     for turn in range(work.count):
         sums, peak, total, rounded_total = _softmax(program, own, turn, B)
         factor, lse = finish(peak, total, None, program.scale, B.explicit)
-        result = sums * factor[:, None]
-        end_slab((result,), program, work, turn, (batch, head), False)
+        end_slab((sums * factor[:, None],), program, work, turn, (batch, head), False)
         at = within + (batch * strides.batch + head * strides.head)
         gl.store(outputs.lse.data + at, lse, inside)
         if B.saves:
             store_row_stats(outputs, at, inside, (peak, total), program.scale, B.explicit, None)
         if B.has_residual:
             HALF: gl.constexpr = program.buffers.result.dtype
-            precise = result * rounding_correction(total, rounded_total, HALF)[:, None]
-            store_residual(outputs.residual, precise, gl.where(inside, at, -1), program.sums[0], HALF)
+            precise = sums * (factor * rounding_correction(total, rounded_total, HALF))[:, None]
+            store_residual(outputs.residual, precise, gl.where(inside, at.to(gl.int32), -1), program.sums[0], HALF)
         batch, head = next_slab(program, batch, head)
     tma.store_wait(0)

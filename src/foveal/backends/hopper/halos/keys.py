@@ -5,7 +5,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ...gpu.softmax import exponents
-from ...gpu.statistics import DELTA, OFFSET, ROW_MAX
+from ...gpu.statistics import DELTA, OFFSET, ROW_MAX, has_row_max
 from ..names import reinterpret
 from .lines import PRODUCT, Own, add_weighted, await_slab, held_rows, line_of, own_lines, products, scores_of
 from .state import CARRIER, LINE, LINES, ROW_CARRIER, ROW_SCORER, SCORER, Program, end_slab, next_slab, work_of
@@ -24,7 +24,13 @@ def _statistics(program: Program, line: gl.tensor, B: gl.constexpr) -> tuple:
 
 @gluon.jit
 def _add_line(
-    grads: gl.tuple, program: Program, rows: gl.tuple, line: gl.tensor, shift: gl.tensor, B: gl.constexpr, WITH_MAX: gl.constexpr
+    grads: gl.tuple,
+    program: Program,
+    rows: gl.tuple,
+    line: gl.tensor,
+    shift: gl.tensor,
+    B: gl.constexpr,
+    WITH_MAX: gl.constexpr,
 ) -> tuple:
     queries, out_grads = line_of(program, SCORER, line, B), line_of(program, CARRIER, line, B)
     numbers = _statistics(program, line, B)
@@ -36,18 +42,9 @@ def _add_line(
 
 
 @gluon.jit
-def _has_row_max(program: Program, slot: gl.tensor, B: gl.constexpr) -> gl.tensor:
-    """Whether any query in the halo has logits so large that its maximum must be subtracted by itself."""
-    largest = None
-    for strip in gl.static_range(B.strips):
-        buffer = program.ring.buffers.index((ROW_MAX * B.stages + slot) * B.strips + strip)
-        sizes = gl.abs(buffer.load(gl.BlockedLayout([1], [32], [4], [0])))
-        largest = sizes if strip == 0 else gl.maximum(largest, sizes)
-    return gl.max(largest.to(gl.int32, bitcast=True), 0) != 0
-
-
-@gluon.jit
-def _add_lines(program: Program, own: Own, slot: gl.tensor, first: gl.tensor, B: gl.constexpr, WITH_MAX: gl.constexpr) -> tuple:
+def _add_lines(
+    program: Program, own: Own, slot: gl.tensor, first: gl.tensor, B: gl.constexpr, WITH_MAX: gl.constexpr
+) -> tuple:
     zeros = gl.zeros([64, B.width], gl.float32, PRODUCT)
     rows, grads = (held_rows(program, ROW_SCORER, slot), held_rows(program, ROW_CARRIER, slot)), (zeros, zeros)
     for at in gl.static_range(B.usual_lines):
@@ -57,17 +54,15 @@ def _add_lines(program: Program, own: Own, slot: gl.tensor, first: gl.tensor, B:
             grads = _add_line(grads, program, rows, first + at, own.shifts[at], B, WITH_MAX)
     return grads
 
-import os
-MAX_MODE = gl.constexpr(int(os.environ.get("MAX_MODE", 0)))
 
 @gluon.jit
 def differentiate_keys(program: Program, B: gl.constexpr) -> None:
     work = work_of(program)
-    own = own_lines(program, work, B)
+    own, is_large = own_lines(program, work, B), has_row_max(program.numbers)
     batch, head = work.first
     for turn in range(work.count):
         slot, first = await_slab(program, own, turn, B)
-        if (True if MAX_MODE == 1 else False if MAX_MODE == 2 else _has_row_max(program, slot, B)):
+        if is_large:
             grads = _add_lines(program, own, slot, first, B, True)
         else:
             grads = _add_lines(program, own, slot, first, B, False)

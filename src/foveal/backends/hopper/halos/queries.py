@@ -10,8 +10,8 @@ from triton.experimental.gluon.language.nvidia.hopper import tma
 
 from ...gpu.centering import without_mean
 from ...gpu.key_means import VECTOR, mean_start
-from ...gpu.softmax import LOG2_E, advance_to, exponent_terms, exponents
-from ...gpu.statistics import DELTA, DS_SUM, OFFSET, ROW_MAX, SLOTS, in_slots, statistics_at
+from ...gpu.softmax import LOG2_E, advance_to, exponent_terms, exponents, folding_error
+from ...gpu.statistics import DELTA, DS_SUM, OFFSET, ROW_MAX, SLOTS, in_slots, note_row_max, statistics_at
 from ...gpu.walk import is_inside
 from .lines import (
     PRODUCT,
@@ -45,7 +45,7 @@ def _logit_gradients(program: Program, own: Own, turn: gl.tensor, B: gl.constexp
     slot, first = await_slab(program, own, turn, B)
     queries, out_grads = held_rows(program, ROW_SCORER, slot), held_rows(program, ROW_CARRIER, slot)
     peak, log_sum = _fetched(program, ROW_MAX, slot, B), _fetched(program, OFFSET, slot, B)
-    row_max, offset = exponent_terms(peak[:, None], log_sum[:, None], program.scale, B.explicit)
+    row_max, offset = exponent_terms(peak[:, None], log_sum[:, None], program.scale, B.explicit, True)
     kept, masses, moments = (), None, None
     for at in gl.static_range(B.most_lines):
         scores = scores_of(program, queries, line_of(program, SCORER, first + at, B), own.shifts[at], B)
@@ -57,9 +57,12 @@ def _logit_gradients(program: Program, own: Own, turn: gl.tensor, B: gl.constexp
         masses = weights if at == 0 else masses + weights
         moments = weights * weight_grads if at == 0 else gl.fma(weights, weight_grads, moments)
         kept = kept + ((weights, weight_grads),)
-    mass = gl.sum(masses, 1)
-    by_lse = gl.where(mass == 0.0, 0.0, _fetched(program, DELTA, slot, B)) if B.has_grad_lse else gl.zeros_like(mass)
-    mass = gl.zeros_like(mass) + 1.0 if B.explicit else gl.where(mass == 0.0, 1.0, mass)
+    by_lse = gl.zeros_like(peak)
+    if B.has_grad_lse:
+        by_lse = gl.where(gl.sum(masses, 1) == 0.0, 0.0, _fetched(program, DELTA, slot, B))
+    mass = (
+        gl.full_like(peak, 1.0) if B.explicit else gl.exp2(gl.fma(log_sum, LOG2_E, folding_error(peak, program.scale)))
+    )
     deltas, grads = (by_lse - gl.sum(moments, 1) * (1.0 / mass))[:, None], ()
     for at in gl.static_range(B.most_lines):
         grads = grads + (kept[at][0] * (kept[at][1] + deltas),)
@@ -72,6 +75,7 @@ def _store_statistics(numbers: gl.tuple, program: Program, work: Work, slab: gl.
     at = statistics_at(program.numbers.statistics, program.walk, slab, work.origin, offsets)[:, None]
     inside = is_inside(work.origin, offsets, program.walk.rows)[:, None]
     gl.store(at + slots, in_slots(numbers, slots), inside & (slots < SLOTS))
+    note_row_max(program.numbers.statistics, numbers[ROW_MAX])
 
 
 @gluon.jit

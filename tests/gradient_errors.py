@@ -1,4 +1,4 @@
-"""Inputs on which half-precision gradients cancel, as they do in trained models, and their errors against float64."""
+"""The relative errors of gradients against float64."""
 
 import functools
 import math
@@ -8,30 +8,7 @@ from reference import _results, dense_attention, differentiable, kept_pairs
 
 import foveal
 
-REGIMES = "normal", "key mean", "value mean", "both means", "first key", "query is key"
 MOST_ERROR = {torch.bfloat16: 6e-3, torch.float16: 1e-3}
-
-
-def in_regime(regime, query, key, value):
-    """Changes normal inputs. Means are eight deviations, and differ between batch entries and heads."""
-    dtype, group = query.dtype, query.shape[-2] // key.shape[-2]
-    query, key, value = query.float(), key.float(), value.float()
-
-    def shared(like):
-        return torch.randn(len(like), *[1] * (like.ndim - 3), *like.shape[-2:], device=like.device)
-
-    if regime in ("key mean", "both means"):
-        key += 8 * shared(key)
-    if regime in ("value mean", "both means"):
-        value += 8 * shared(value)
-    if regime == "first key":  # Its logit is 11, which takes about 98% of the weight from a thousand keys.
-        direction = torch.nn.functional.normalize(shared(key), dim=-1) * math.sqrt(11) * key.shape[-1] ** 0.25
-        query += 2 * direction.repeat_interleave(group, -2)
-        key.flatten(1, -3)[:, :1] = 0.5 * direction.flatten(1, -3)
-    if regime == "query is key":
-        key *= 0.9 * (128 / key.shape[-1]) ** 0.25
-        query = key.repeat_interleave(group, -2)
-    return [tensor.to(dtype) for tensor in (query, key, value)]
 
 
 def relative_error(got, want):
