@@ -385,8 +385,18 @@ def test_compiled_without_a_break():
     assert_same_with_gradients(torch.compile(program, fullgraph=True, backend="aot_eager")(x), program(x), [x])
 
 
+needs_torchscript = pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="PyTorch 2.16 has no TorchScript")
+
+
+def test_counting_flops_without_torchscript_says_so(v17, monkeypatch):
+    monkeypatch.delattr(torch.jit, "trace", raising=False)
+    with pytest.raises(ImportError, match="TorchScript"):
+        v17.flops.get_flops(torch.nn.Identity(), torch.ones(1))
+
+
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(("fused", "bias"), list(itertools.product([True, False], repeat=2)))
+@needs_torchscript
 def test_flops(v17, fused, bias):
     pytest.importorskip("fvcore")
     v17.use_fused_na(fused)
@@ -395,6 +405,7 @@ def test_flops(v17, fused, bias):
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_flops_with_arguments_that_follow_from_shapes(natten):
     pytest.importorskip("fvcore")
 
@@ -408,6 +419,7 @@ def test_flops_with_arguments_that_follow_from_shapes(natten):
 
 
 @pytest.mark.filterwarnings("ignore")
+@needs_torchscript
 def test_flops_of_a_padded_input(v14):
     pytest.importorskip("fvcore")
     flops = v14.flops.get_flops(v14.NeighborhoodAttention1D(8, 2, 5), torch.randn(1, 3, 8), True)

@@ -297,6 +297,7 @@ def test_vmap_over_what_a_predicate_reads():
 
 
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
+@pytest.mark.skipif(not hasattr(torch.jit, "trace"), reason="PyTorch 2.16 has no TorchScript")
 def test_traced_code_needs_a_predicate_prepared():
     (x, other), pattern = torch.randn(2, 1, 9, 2, 8), Predicate(lambda b, h, i, j: i >= j)
     with pytest.raises(ValueError, match="traced code needs a Predicate prepared"):

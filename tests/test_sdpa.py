@@ -204,6 +204,8 @@ def test_an_expanded_mask_under_vmap_gets_a_gradient_per_element():
 @pytest.mark.filterwarnings("ignore::torch.jit.TracerWarning", "ignore:.*torch.jit.trace")
 @pytest.mark.parametrize("tracer", ["jit", "make_fx"])
 def test_a_program_recorded_with_an_expanded_mask_takes_any(tracer):
+    if tracer == "jit" and not hasattr(torch.jit, "trace"):
+        pytest.skip("PyTorch 2.16 has no TorchScript")
     *tensors, bias = randn((1, 2, 5, 8), (1, 2, 7, 8), (1, 2, 7, 8), (5, 7))
 
     def call(query, key, value, mask):

@@ -6,6 +6,8 @@ import math
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from ...ops.operators import NAMESPACE
 from ...patterns import Neighborhood
 from ...patterns.slots import window
@@ -15,8 +17,7 @@ from ...planning.scoring import EXTRA_KEY
 def add_natten_handle(flop_ctr: Any) -> Any:
     """Teach a `FlopCountAnalysis` the two products of neighborhood attention, fused or not, and return it."""
     handles = {
-        "attention": _fused,
-        "scored_attention": _fused,
+        "attention_forward": _fused,
         "neighborhood_scores": _half,
         "neighborhood_apply": _half,
     }
@@ -25,6 +26,11 @@ def add_natten_handle(flop_ctr: Any) -> Any:
 
 def get_flops(model: Any, input: Any, disable_warnings: bool = False) -> float:
     """The multiply-adds of `model(input)`."""
+    if not hasattr(torch.jit, "trace"):
+        raise ImportError(
+            f"natten.flops.get_flops needs fvcore, which needs the TorchScript that PyTorch {torch.__version__} lacks:"
+            " use torch.utils.flop_counter.FlopCounterMode"
+        )
     try:
         from fvcore.nn import FlopCountAnalysis
     except ImportError as error:
@@ -46,10 +52,9 @@ def _fused(inputs: Sequence[Any], outputs: Sequence[Any]) -> int:
     """Counts whole windows, as the unfused products do, and for any other pattern all keys."""
     query, value = _shape(inputs[0]), _shape(inputs[2])
     keys = math.prod(value[1:-2])
-    if inputs[3].toIValue() == Neighborhood.__name__:
-        pattern: Any = Neighborhood._from_numbers([number.toIValue() for number in inputs[4].node().inputs()])
+    if inputs[4].toIValue() == Neighborhood.__name__:
+        pattern: Any = Neighborhood._from_numbers([number.toIValue() for number in inputs[5].node().inputs()])
         keys = math.prod(window(pattern, len(query) - 3))
-    if len(inputs) > 8:
-        terms = dict(zip(inputs[8].toIValue().split(), inputs[9].node().inputs(), strict=True))
-        keys += _shape(terms[EXTRA_KEY])[1] if EXTRA_KEY in terms else 0
+    terms = dict(zip(inputs[9].toIValue().split(), inputs[3].node().inputs(), strict=True))
+    keys += _shape(terms[EXTRA_KEY])[1] if EXTRA_KEY in terms else 0
     return math.prod(query[:-1]) * keys * (query[-1] + value[-1])
