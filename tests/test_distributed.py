@@ -250,6 +250,11 @@ def test_the_rings_gradients_where_their_terms_cancel(regime):
     assert_ring_is_accurate(inputs, Causal(), (128, 128, 128))
 
 
+def test_the_rings_gradients_where_every_block_weighs_alike():
+    inputs = in_regime("both means", *randn((768,), batch=1, heads=1, dim=64, dtype=torch.bfloat16))
+    assert_ring_is_accurate(inputs, None, (256, 256, 256))
+
+
 @pytest.mark.parametrize("size", [1e3, 1e9])
 def test_the_ring_counts_keys_that_tie_under_huge_logits(size):
     """Each key occurs twice in the first block and once in the second."""

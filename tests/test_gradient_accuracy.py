@@ -80,7 +80,7 @@ def test_score_options(half, names):
     assert_accurate(inputs, Causal(), backend=half.backend, **options)
 
 
-@pytest.mark.parametrize("softcap", [2.0, 10.0, 50.0])
+@pytest.mark.parametrize("softcap", [2.0, 10.0, 20.0, 50.0])
 def test_a_softcap_over_many_keys(half, softcap):
     inputs = _with_means(half, (2 * _tokens(half) + 7,), heads=2, kv_heads=1, dim=128)
     assert_accurate(inputs, backend=half.backend, softcap=softcap)

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..backends.contract import Incoming, Outputs
-from ..backends.residual import residual_of, restore
+from ..backends.residual import restore
 from ..ops.merge import merge
 from ._cropping import Cropper, overlap
 from ._pieces import Job, Kernels, Piece, Trio, along, total_for
@@ -59,7 +59,7 @@ class _Softmax(NamedTuple):
     """
 
     out: Tensor
-    """In the dtype of sums."""
+    """In the dtype of sums, also for backward: the gradients of the blocks' lses must cancel to its last bit."""
     row_max: Tensor
     """The lowest finite number for a row that sees nothing."""
     log_sum: Tensor
@@ -89,14 +89,11 @@ class Ring:
             if step.piece is not None:
                 part = _Softmax.of(kernels.forward(step.piece, step.operands, is_merged=True))
                 merged = part if merged is None else _joined(merged, part, kernels.score_scale)
-        out = merged.out.to(inputs[0].dtype)
-        residual = None if out.dtype == merged.out.dtype else residual_of(merged.out, out.dtype)
         lse = merged.row_max * kernels.score_scale + merged.log_sum
-        return out, lse, (list(inputs), out, residual, *merged[1:])
+        return merged.out.to(inputs[0].dtype), lse, (list(inputs), merged)
 
     def backward(self, kernels: Kernels, kept: Any, incoming: Incoming) -> Sequence[Tensor | None]:
-        inputs, out, residual, *row_stats = kept
-        merged = _Softmax(restore(out, residual), *row_stats)
+        inputs, merged = kept
         totals = {at: total_for(tensor) for at, tensor in enumerate(inputs) if kernels.wanted[at]}
         own = {at: total for at, total in totals.items() if at > 0}
         pending: Transfer | None = None

@@ -54,7 +54,7 @@ from .schedule import counter_for
 from .terms import NOTHING, described, streaming
 
 _forward, _backward = Kernel(forward_kernel), Kernel(backward_kernel)
-_LEAST_SOFTCAP = 10
+_LEAST_SOFTCAP = 20
 
 
 def tiling(problem: Problem) -> Tiling:
