@@ -137,3 +137,62 @@ def test_a_pattern_that_was_prepared_outside_keeps_the_forwards_gradient():
     want, loss = run.gradient(run.loss(run.x)), REENTRANT(run.loss, run.x)
     run.edit(1)
     torch.testing.assert_close(run.gradient(loss), want)
+
+
+DERIVED = {
+    "Lengths": lambda t: Lengths((torch.arange(N, device=t.device) < t[:, None]).sum(1)),
+    "Packed": lambda t: Packed(torch.cat([t * 0, t, t * 0 + N]).int()) & Causal(),
+    "Mask": lambda t: Mask(~(torch.arange(N, device=t.device) >= t)[None, None, None]),
+    "Predicate": lambda t: Predicate(functools.partial(lambda ends, b, h, i, j: j < ends[b], t + 1)),
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("kind", DERIVED)
+def test_a_tensor_that_the_function_computes(kind, way):
+    run = Run("Lengths")
+    run.build = DERIVED[kind]
+    run.refuses(WAYS[way])
+    run.follows(WAYS[way])
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_tensor_that_the_function_rewrites(native, way):
+    run = Run("Lengths", native.device)
+    kept = run.tensor.clone()
+    run.build = lambda t: Lengths(kept.copy_(t))
+    run.refuses(WAYS[way])
+    run.follows(WAYS[way])
+
+
+@pytest.mark.filterwarnings("ignore:None of the inputs have requires_grad")
+@pytest.mark.parametrize("outer", WAYS)
+@pytest.mark.parametrize("inner", [REENTRANT, PLAIN], ids=["reentrant", "non-reentrant"])
+def test_nested_checkpoints_with_lengths_of_their_own(native, outer, inner):
+    run = Run("Lengths", native.device)
+
+    def layer(cut, x):
+        return foveal.attention(x, x, x, Lengths(run.tensor - cut)).sin()
+
+    def loss(way, x):
+        return layer(3, way(functools.partial(layer, 2), way(functools.partial(layer, 1), layer(0, x)))).sum()
+
+    got = run.gradient(WAYS[outer](functools.partial(loss, inner), run.x))
+    torch.testing.assert_close(got, run.gradient(loss(lambda f, x: f(x), run.x)))
+
+
+def test_another_librarys_checkpoint():
+    class Recompute(torch.autograd.Function):
+        @staticmethod
+        def forward(state, f, x):
+            state.f, state.x = f, x.detach().requires_grad_()
+            return f(x)
+
+        @staticmethod
+        def backward(state, grad):
+            with torch.enable_grad():
+                return None, *torch.autograd.grad(state.f(state.x), state.x, grad)
+
+    run = Run("Packed")
+    run.refuses(Recompute.apply)
+    run.follows(Recompute.apply)

@@ -131,6 +131,8 @@ class Pattern:
 
     def _evaluated(self, call: Call) -> Pattern:
         """Without predicates."""
+        if not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack():
+            check_unedited(self._tensors())  # A selective checkpoint may skip the operator when it recomputes.
         return self
 
     def _snapshot(self, call: Call) -> Pattern:

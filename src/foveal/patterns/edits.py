@@ -1,17 +1,18 @@
-"""Refusing a tensor that was edited in place between a checkpointed forward pass and its recomputation.
+"""Refusing a checkpoint's recomputation whose patterns hold other values than they did in its forward pass.
 
 Autograd checks the versions of the tensors that it saves, but a checkpoint saves only its own arguments. It runs its
-function again in backward, on whatever the other tensors hold by then. So each use of a pattern's tensor is logged
-here, with its version and autograd's sequence number, which counts the nodes that a thread has made. The number of the
-node that a recomputation serves then says whether its forward pass came before the edit.
+function again in backward, on whatever the other tensors hold by then. So each checkpoint gets a list of the patterns'
+tensors that were read inside it. PyTorch does not say which checkpoints are running, so they are found on the stack.
 """
 
 from __future__ import annotations
 
-import threading
-from collections.abc import Iterable
-from dataclasses import dataclass
-from typing import Any
+import inspect
+import sys
+import weakref
+from collections.abc import Iterator, Sequence
+from types import FrameType
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -20,76 +21,130 @@ from torch.utils.weak import WeakIdKeyDictionary
 
 from .checks import can_read
 
-
-@dataclass
-class _Uses:
-    """The forward calls that have read a tensor at one version. Times are sequence numbers."""
-
-    version: int | Tensor
-    """A copy of the values stands in for it in a tensor from inference mode, which has none."""
-    thread: threading.Thread
-    first: int = 0
-    last: int = 0
-    last_before: int = 0
-    """The last use of an earlier version. With `first`, it stays 0 if the same thread made none."""
-    first_is_enclosed: bool = False
-    """Whether the first use was inside an autograd function, such as a reentrant checkpoint, whose node is older."""
-    passed_in: int | None = None
-    """The running backward pass in which the tensor has been checked."""
+_NO_CHECKPOINTS = f"{__name__.rsplit('.', 2)[0]}.", "torch._"
+"""The autograd functions of these modules, compiled code among them, save what they read."""
 
 
-_uses = WeakIdKeyDictionary()
+class _Read(NamedTuple):
+    """A tensor as a forward pass saw it."""
+
+    base: weakref.ref[Tensor]
+    view: tuple[object, ...]
+    version: int | None
+    values: Tensor | None
+    """On the host, since device memory that a compiled program's CUDA graphs allocate must not outlive them."""
 
 
-def check_unedited(tensors: Iterable[Tensor]) -> None:
-    """In a forward pass, log that these tensors are read. In backward, raise if one has changed since its forward."""
-    if torch.is_inference_mode_enabled():
+_reads = WeakIdKeyDictionary()
+"""For each checkpoint that can still be recomputed."""
+
+
+def check_unedited(tensors: Sequence[Tensor]) -> None:
+    """Note these tensors in the checkpoints that are running, and raise if one that is recomputed saw other values."""
+    if not tensors or torch.is_inference_mode_enabled():
         return
+    running, recomputed = _running(), _recomputed()
+    earlier = None if recomputed is None else _reads.get(recomputed)
+    if not running and not earlier:
+        return
+    with torch._C._DisableTorchDispatch():  # A selective checkpoint expects the same operations in both passes.
+        for tensor in filter(can_read, tensors):
+            if earlier:
+                _check(tensor, earlier)
+            if running:
+                read = _Read(weakref.ref(_base(tensor)), _view(tensor), _version(tensor), _values(tensor))
+                for checkpoint in running:
+                    _reads.setdefault(checkpoint, []).append(read)
+
+
+def _frames() -> Iterator[FrameType]:
+    """Yield this thread's frames from the innermost, as far as the start of a backward pass."""
+    frame: FrameType | None = sys._getframe(1)
+    while frame is not None and frame.f_code.co_name != "_engine_run_backward":
+        yield frame
+        frame = frame.f_back
+
+
+def _in_saving_hook(name: str) -> list[Any]:
+    """Return the variable of this name, if the hook that takes autograd's saved tensors has captured one."""
+    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
+    hook: Any = hooks and inspect.unwrap(hooks[0])
+    if not getattr(hook, "__closure__", None):
+        return []
+    cells = zip(hook.__code__.co_freevars, hook.__closure__, strict=True)
+    return [cell.cell_contents for each, cell in cells if each == name]
+
+
+def _running() -> list[object]:
+    """Return the checkpoints whose forward pass this is.
+
+    A reentrant one is an autograd function's node. Any other is the state in the hook that takes its saved tensors.
+    """
+    found = _in_saving_hook("frame")
+    in_operator = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
+    if in_operator or not torch._C._is_fwd_grad_enabled():  # Unlike `no_grad`, a function turns off both modes.
+        for frame in _frames():
+            code = frame.f_code
+            if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+                node = frame.f_locals.get(code.co_varnames[0])
+                if isinstance(node, BackwardCFunction) and not frame.f_globals["__name__"].startswith(_NO_CHECKPOINTS):
+                    found.append(node)
+    return found
+
+
+def _recomputed() -> object | None:
+    """Return what may be a checkpoint that runs its function again, as `_running` named it."""
     node = torch._C._current_autograd_node()
-    for tensor in tensors:
-        owner = tensor if tensor._base is None else tensor._base  # Views share their base's version.
-        if not can_read(tensor):  # A CUDA graph's replays will use it unseen.
-            _uses.pop(owner, None)
-        elif node is None:
-            _log(owner)
-        elif (uses := _uses.get(owner)) is not None:
-            _check(owner, uses, node)
+    if node is None:
+        return None
+    if any(frame.f_code.co_name == "unpack_hook" for frame in _frames()):
+        return next((reference() for reference in _in_saving_hook("target_frame_ref")), None)
+    return node if isinstance(node, BackwardCFunction) else None
 
 
-def _is_current(tensor: Tensor, uses: _Uses) -> bool:
-    return torch.equal(tensor, uses.version) if isinstance(uses.version, Tensor) else tensor._version == uses.version
+def _base(tensor: Tensor) -> Tensor:
+    return tensor if tensor._base is None else tensor._base
 
 
-def _has_saving_hooks() -> bool:
-    """Whether hooks take the tensors that autograd saves, as in a checkpoint that is not reentrant."""
-    return torch._C._autograd._top_saved_tensors_default_hooks(False) is not None
+def _view(tensor: Tensor) -> tuple[object, ...]:
+    return tensor.shape, tensor.stride(), tensor.storage_offset()
 
 
-def _log(tensor: Tensor) -> None:
-    in_function = not torch._C._is_fwd_grad_enabled()  # Unlike `no_grad`, an autograd function turns off both modes.
-    uses, now, thread = _uses.get(tensor), torch._C._autograd._get_sequence_nr(), threading.current_thread()
-    if uses is None and tensor.is_inference() and not (in_function or _has_saving_hooks()):
-        return  # Outside any checkpoint, and comparing values would wait for the device.
-    if uses is None or uses.thread is not thread or not _is_current(tensor, uses):
-        before, uses = uses, _Uses(tensor.clone() if tensor.is_inference() else tensor._version, thread)
-        if before is not None and before.thread is thread:
-            in_operator = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
-            uses.first, uses.last_before, uses.first_is_enclosed = now, before.last, in_function or in_operator
-        _uses[tensor] = uses
-    uses.last, uses.passed_in = now, None
+def _version(tensor: Tensor) -> int | None:
+    return None if tensor.is_inference() else tensor._version
 
 
-def _check(tensor: Tensor, uses: _Uses, node: Any) -> None:
-    task = torch._C._current_graph_task_id()
-    # A reentrant checkpoint starts a backward pass of its own, over nodes that another thread may have numbered.
-    is_nested = uses.passed_in not in (None, task)
-    oldest = uses.last_before if uses.first_is_enclosed and isinstance(node, BackwardCFunction) else uses.first
-    if not _is_current(tensor, uses) or (not is_nested and node._sequence_nr() < oldest):
-        raise RuntimeError(
-            f"a pattern's {tensor.dtype} tensor of shape {tuple(tensor.shape)} was modified by an inplace operation "
-            "after the forward pass that backward, or its checkpoint, now repeats. Edit it after backward, or give "
-            "each forward pass a clone"
-        )
-    if uses.passed_in is None:
-        uses.passed_in = task
-        torch.autograd.Variable._execution_engine.queue_callback(lambda: setattr(uses, "passed_in", None))
+def _describes_sequences(tensor: Tensor) -> bool:
+    """Whether it is shaped as lengths, offsets and padding masks are, with one row for all queries.
+
+    Others may be too large to copy, or be chosen from activations, which a recomputation may round differently.
+    """
+    return not tensor.is_floating_point() and (tensor.ndim < 2 or tensor.shape[-2] == 1)
+
+
+def _values(tensor: Tensor) -> Tensor | None:
+    is_compared = _describes_sequences(tensor) or tensor.is_inference()
+    return tensor.to("cpu", non_blocking=True, copy=True) if is_compared else None
+
+
+def _check(tensor: Tensor, reads: list[_Read]) -> None:
+    """Only a tensor that has been written to, or that has no version, makes this wait for the device."""
+    message = (
+        f"a pattern's {tensor.dtype} tensor of shape {tuple(tensor.shape)}, or what it is computed from, was modified "
+        "by an inplace operation after the forward pass that a checkpoint now repeats. Edit it after backward, or give "
+        "each forward pass a clone"
+    )
+
+    def equals(values: Tensor) -> Tensor:
+        return (tensor == values.to(tensor.device, non_blocking=True)).all()
+
+    own = [read for read in reads if read.base() is _base(tensor) and read.view == _view(tensor)]
+    for read in own:
+        is_unwritten = read.version is not None and read.version == _version(tensor)
+        if not is_unwritten and (read.values is None or not equals(read.values)):
+            raise RuntimeError(message)
+    if not own and _describes_sequences(tensor):  # The function has computed it anew.
+        copies = [read.values for read in reads if read.values is not None]
+        matches = [equals(copy) for copy in copies if (copy.shape, copy.dtype) == (tensor.shape, tensor.dtype)]
+        if matches:
+            torch._assert_async(torch.stack(matches).any(), message)
