@@ -33,6 +33,12 @@ REFUSED = {
     "neighborhood_scores(*[zeros(1, 2**20, 1, 4)] * 2, Neighborhood(2**19))": "the scores .* must fit in memory",
     "neighborhood_apply(zeros(1, 2**20, 1, 2**19), zeros(1, 2**20, 1, 4), Neighborhood(2**19))": "weights .* must fit",
     "neighborhood_apply(zeros(1, 8, 1, 3), zeros(1, 8, 1, 2**36), Neighborhood(3))": "the output .* must fit",
+    "attention(*[zeros(1, 2**12, 1, 2**20)] * 2, zeros(1, 2**12, 1, 4), Causal())": "a head of key .* must fit",
+    "attention(zeros(1, 1, 1, 4), zeros(1, 2**12, 1, 4), zeros(1, 2**12, 1, 2**20))": "a head of key .* must fit",
+    "attention(*[zeros(1, 4, 1, 4)] * 3, **extras(2**30))": "a head of extra_key .* must fit in memory",
+    "attention(*[zeros(1, 4, 1, 4)] * 3, **extras(2**33))": "extra_key must have at most 2,146,435,072 tokens",
+    "Packed(torch.tensor(0).expand(2**33))": "query_offsets must have at most 2,146,435,072 elements",
+    "attention(*[zeros(1, 4, 1, 4)] * 3, Packed(torch.tensor(0).expand(2**30)))": "query_offsets must fit in memory",
     "plot(UNION, 2**24)": "at most 2,097,152 tokens",
 }
 PROGRAM = """
@@ -44,6 +50,9 @@ def zeros(*shape):
 
 def meta(*shape):
     return torch.empty(shape, device="meta")
+
+def extras(count):
+    return dict.fromkeys(("extra_key", "extra_value"), zeros(1, count, 1, 4))
 
 def peak():
     return int(open("/proc/self/status").read().split("VmHWM:")[1].split()[0]) << 10

@@ -90,6 +90,15 @@ def _check_host(query: Tensor, value: Tensor, pattern: Pattern) -> None:
         raise ValueError(f"this pattern takes fewer than 2**46 pairs on a CPU, got {queries:,} by {keys:,} tokens")
     # Wide values run in slices, whose outputs are then joined.
     check_result("the output", (*query.shape[:-1], value.shape[-1]), query, 2 if value.shape[-1] > WIDEST else 1, keys)
+    check_gathered("key and value", keys, query, value)
+
+
+def check_gathered(name: str, tokens: int, query: Tensor, value: Tensor) -> None:
+    """Refuse work on the CPU if one head of these keys and values cannot be copied, as `eager` does for a tile."""
+    if query.is_cpu and _is_real(query) and query.numel():
+        dims = query.shape[-1], value.shape[-1]
+        nbytes = tokens * sum(dims) * max(query.element_size(), 4)
+        check_room(f"a head of {name}, with {tokens:,} tokens and dims {dims},", nbytes, query.device)
 
 
 def check_result(name: str, shape: tuple[int, ...], like: Tensor, copies: int = 1, keys: int = 0) -> None:

@@ -12,10 +12,11 @@ from torch import Tensor
 from ..patterns import Alibi, Neighborhood, Packed, Pattern, RelativeBias
 from ..patterns.checks import check_broadcast, check_device
 from ..patterns.joins import sequences_in
+from ..patterns.limits import check_tokens
 from ..patterns.sequence import check_lengths
 from ..planning import scoring as roles
 from ..planning.scoring import Scoring, Term
-from .checks import check_tensor, checked_number, is_causal_bias
+from .checks import check_gathered, check_tensor, checked_number, is_causal_bias
 
 _NAMES = {roles.TABLE: "RelativeBias's table", roles.SLOPES: "Alibi's slopes", roles.END_SLOPES: "Alibi's slopes"}
 _OF_INTEGERS = roles.SEED, roles.BLOCK_SLOTS
@@ -165,5 +166,7 @@ def _check_extras(singles: dict[str, Tensor], key: Tensor, value: Tensor) -> Non
         if singles[role].dtype != like.dtype:
             raise TypeError(f"{role} must have query's dtype {like.dtype}, got {singles[role].dtype}")
         _expect(role, singles[role], meaning, (like.shape[0], count, like.shape[-2], like.shape[-1]))
+        check_tokens(role, (count,))
+    check_gathered("extra_key and extra_value", singles[roles.EXTRA_KEY].shape[1], key, value)
     if roles.EXTRA_MASK in singles and count is not None:
         _expect(roles.EXTRA_MASK, singles[roles.EXTRA_MASK], "[batch, extra tokens]", (key.shape[0], count))

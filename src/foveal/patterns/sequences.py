@@ -11,8 +11,11 @@ from torch import Tensor
 
 from .base import Call, Lowering, Pattern
 from .checks import check_device, check_held
+from .limits import MOST_TOKENS, check_room, exceeds
 from .rules import Node, Sequences, Stretch
 from .sequence import Align
+
+_OFFSET_BYTES = 32  # For each offset, while it is checked and searched.
 
 
 def _check_vector(name: str, tensor: Tensor) -> None:
@@ -59,6 +62,8 @@ class Packed(_Sequenced):
         count = self.query_offsets.shape[0]
         if count == 0:
             raise ValueError("query_offsets must hold at least its leading 0, got no elements")
+        if exceeds(count, MOST_TOKENS):
+            raise ValueError(f"query_offsets must have at most {MOST_TOKENS:,} elements, got {count:,}")
         if self.key_offsets is not None:
             _check_vector("key_offsets", self.key_offsets)
             if self.key_offsets.shape[0] != count:
@@ -85,6 +90,8 @@ class Packed(_Sequenced):
 
     def _check_values(self, call: Call) -> None:
         queries, keys = math.prod(call.queries), math.prod(call.keys)
+        count = self.query_offsets.shape[0]
+        check_room(f"the tables of {count:,} query_offsets", _OFFSET_BYTES * count, call.device)
         limits = (min(queries, keys),) if self.key_offsets is None else (queries, keys)
         for (name, offsets), tokens in zip(self._named(), limits, strict=True):
             if offsets[0] != 0:
