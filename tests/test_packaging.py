@@ -223,7 +223,7 @@ def test_the_kernel_and_foveal_have_their_own_operators(loaded):
         names = set()
         with Recorder():
             check_attention(package, "cpu")
-        own = {f"{package.__name__}::attention", f"{package.__name__}::attention_backward"}
+        own = {f"{package.__name__}::attention_forward", f"{package.__name__}::attention_gradients"}
         assert {name for name in names if "foveal" in name} == own
     with pytest.raises(TypeError, match="Causal from another copy of foveal"):
         loaded.attention(*torch.randn(3, 1, 4, 1, 8), foveal.Causal())

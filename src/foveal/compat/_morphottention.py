@@ -115,9 +115,9 @@ def _forward(x: Tensor, w_phi: Tensor, gate_q: Tensor, gate_k: Tensor, w_v: Tens
     heads, cube_m, scale, causal = options
     pattern = _checked(x, gate_q, heads, cube_m, causal)
     x, w_phi, w_v = checked_tensors(x, w_phi, gate_q, gate_k, w_v)
-    query, key, value, gate = heads_of(x, w_phi, gate_q, gate_k, w_v, "sigmoid")
+    query, key, value, baseline = heads_of(x, w_phi, gate_q, gate_k, w_v, "sigmoid")
     out, lse = attention(query, key, value, pattern, scale=scale / 2, return_lse=True)
-    bits = (lse - gate.sum(-1) * (scale / 2)) / math.log(2)
+    bits = (lse - baseline.squeeze(-1) * (scale / 2)) / math.log(2)
     return [out.flatten(-2), bits.mT.flatten(0, 1).float().contiguous()]
 
 
