@@ -181,6 +181,14 @@ def test_nested_checkpoints_with_lengths_of_their_own(native, outer, inner):
     torch.testing.assert_close(got, run.gradient(loss(lambda f, x: f(x), run.x)))
 
 
+@pytest.mark.parametrize("way", WAYS)
+def test_a_write_that_counts_no_version(way):
+    run = Run("Lengths")
+    run.edit = lambda step: run.tensor.data.copy_(run.values[step % 2])
+    run.refuses(WAYS[way])
+    run.follows(WAYS[way])
+
+
 def test_another_librarys_checkpoint():
     class Recompute(torch.autograd.Function):
         @staticmethod

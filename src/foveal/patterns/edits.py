@@ -143,8 +143,8 @@ def _check(tensor: Tensor, reads: list[_Read]) -> None:
         is_unwritten = read.version is not None and read.version == _version(tensor)
         if not is_unwritten and (read.values is None or not equals(read.values)):
             raise RuntimeError(message)
-    if not own and _describes_sequences(tensor):  # The function has computed it anew.
-        copies = [read.values for read in reads if read.values is not None]
+    if _describes_sequences(tensor):  # It may be computed anew, or written to by NumPy, which counts no versions.
+        copies = [read.values for read in own[:1] or reads if read.values is not None]
         matches = [equals(copy) for copy in copies if (copy.shape, copy.dtype) == (tensor.shape, tensor.dtype)]
         if matches:
             torch._assert_async(torch.stack(matches).any(), message)
