@@ -29,7 +29,7 @@ def test_the_fused_switch_picks_the_kernels(v17):
         with Operators() as seen:
             module(x)
         assert v17.is_fused_na_enabled() is v17.context.is_fna_enabled() is is_fused
-        assert seen.names == ({"attention"} if is_fused else {"neighborhood_scores", "neighborhood_apply"})
+        assert seen.names == ({"attention_forward"} if is_fused else {"neighborhood_scores", "neighborhood_apply"})
 
 
 def test_tf32_is_pytorchs_switch(v17):

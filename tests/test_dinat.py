@@ -62,7 +62,7 @@ def test_it_runs_fused_and_equals_the_reference(native, attention):
     )
     with Operators() as seen:
         got = model(images, labels=labels)
-    assert seen.names == {"scored_attention"}
+    assert seen.names == {"attention_forward"}
     want = twin(images, labels=labels)
     assert_close(got.logits, want.logits)
     assert_close(torch.autograd.grad(got.loss, model.parameters()), torch.autograd.grad(want.loss, twin.parameters()))

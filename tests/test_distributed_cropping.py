@@ -9,7 +9,7 @@ import torch
 from reference import compare, visible_pairs
 
 from foveal import Causal, Mask, Neighborhood, RelativeBias, Window, backends
-from foveal.backends.contract import Incoming, Inputs, Wanted
+from foveal.backends.contract import Incoming, Inputs, Save, Wanted
 from foveal.distributed._cropping import Cropper
 from foveal.ops.operators import posed
 from foveal.ops.terms import Scored
@@ -93,7 +93,7 @@ def test_every_backend_runs_a_piece(target, pattern, tokens, counted, is_square)
     scored, grad = Scored("table", [table], None, 0.0), target.randn(*inputs[0].shape)
     terms, scoring = (scored.terms, [scored.describe()]) if is_square else ((), [])
     problem, operands = posed(Inputs(*inputs, terms), cropper.crop(counted, rows, columns), None, *scoring)
-    outputs = backends.forward(problem, target.backend, operands)
+    outputs = backends.forward(problem, target.backend, operands, Save.FOR_BACKWARD)
     wanted = Wanted(True, True, True, [True] * len(terms))
     grads = backends.backward(problem, target.backend, operands, outputs, Incoming(grad, None), wanted)
     got = dict(zip(("out", "lse", "dq", "dk", "dv", "dbias"), (*outputs[:2], *grads[:3], *grads.terms), strict=False))

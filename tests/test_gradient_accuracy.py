@@ -12,6 +12,7 @@ from torch.utils.checkpoint import checkpoint
 
 import foveal
 from foveal import Blocks, Causal, Lengths, Mask, Neighborhood, Packed, Window
+from foveal.backends import helpers
 from foveal.backends.residual import residual_of, restore
 from foveal.cli.bench.regimes import REGIMES, in_regime
 
@@ -167,6 +168,16 @@ def test_huge_keys_that_nothing_sees_do_no_harm(half, how):
     assert_accurate([query, key, value], backend=half.backend, wanted=["dq", "dk"], **options[how])
 
 
+@pytest.mark.parametrize("how", ["mask", "future"])
+def test_padding_of_zeros(half, how):
+    count = _tokens(half)
+    query, key, value = _with_means(half, (count,), dim=64)
+    seen = torch.arange(count, device=half.device) < count // 2
+    key[:, ~seen] = 0
+    query, pattern = (query, Mask(seen[None])) if how == "mask" else (query[:, : count // 2], Causal("start"))
+    assert_accurate([query, key, value], pattern, backend=half.backend)
+
+
 def test_two_keys_that_tie_with_values_a_step_apart(any_half):
     """Their mean is rounded to the first value, whose key would lose its gradient."""
     step = torch.finfo(any_half.dtype).eps
@@ -197,9 +208,11 @@ def test_the_values_gradient_under_huge_logits(any_half, name, size):
 @pytest.mark.parametrize(
     "sink", [torch.finfo(torch.float32).max, torch.finfo(torch.float32).min, -torch.inf, 1e30, 9.0]
 )
-def test_extreme_sinks(half, sink):
+@pytest.mark.parametrize("softcap", [None, 50.0])
+def test_extreme_sinks(half, sink, softcap):
+    skip_the_interpreter(half, softcap is None or abs(sink) > 1e38)
     inputs, sinks = half.inputs((150,), (90,)), torch.tensor([sink, 0.0], device=half.device)
-    compare(inputs, Causal("end"), backend=half.backend, sink=sinks, through_lse=True)
+    compare(inputs, Causal("end"), backend=half.backend, sink=sinks, softcap=softcap, through_lse=True)
 
 
 def _merged(query, key, value, *, backend, cuts):
@@ -230,6 +243,50 @@ def test_regimes_through_merge(any_half, regime):
     skip_the_interpreter(any_half)
     inputs = in_regime(regime, *any_half.inputs((512,), dim=64))
     assert_accurate(inputs, call=functools.partial(_merged, backend=any_half.backend, cuts=2))
+
+
+def _halves(query, key, value, each=lambda tensor: tensor):
+    halves = zip(key.chunk(2, 1), value.chunk(2, 1), strict=True)
+    outs, lses = zip(*(foveal.attention(each(query), *half, return_lse=True) for half in halves), strict=True)
+    return foveal.merge([each(out) for out in outs], lses)[0]
+
+
+@pytest.mark.parametrize("regime", REGIMES)
+def test_merged_copies_keep_the_promise(native, regime):
+    inputs = in_regime(regime, *(each.bfloat16() for each in native.inputs((512,), dim=64)))
+    ours = gradient_errors(inputs, call=functools.partial(_halves, each=torch.clone))
+    plain = gradient_errors(inputs, call=dense_attention)
+    print(ours, plain)
+    assert all(ours[name] <= 2 * plain[name] for name in ours)
+
+
+def test_merge_under_vmap_of_grad():
+    inputs = torch.randn(3, 2, 1, 32, 2, 16).bfloat16()
+    grad = torch.func.grad(lambda *tensors: _halves(*tensors).square().sum())
+    looped = torch.stack([grad(*each) for each in inputs.unbind(1)])
+    torch.testing.assert_close(torch.vmap(grad)(*inputs), looped, atol=0.02, rtol=0.02)
+
+
+def test_merge_of_an_output_that_was_changed_in_place():
+    query, key, value = torch.randn(3, 1, 32, 2, 16).bfloat16()
+    out, lse = foveal.merge(*zip(foveal.attention(query.requires_grad_(), key, value, return_lse=True)))
+    assert torch.equal(foveal.merge([out.mul_(0.7)], [lse])[0], out)
+
+
+def test_a_query_that_is_a_view_made_without_gradients():
+    query, key, value = (torch.randn(1, 32, 2, 16).bfloat16().requires_grad_() for _ in range(3))
+    with torch.no_grad():
+        view = query[:, :]
+    got, want = (torch.autograd.grad(_halves(each, key, value).sum(), key) for each in (view, query.detach()))
+    torch.testing.assert_close(got, want)
+
+
+@pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
+def test_the_kernel_that_restores_an_output(device, dtype, monkeypatch):
+    monkeypatch.setattr(helpers, "_DEVICE", device)
+    precise = torch.randn(2, 37, 3, 24, device=device)
+    out, residual = precise.to(dtype), residual_of(precise, dtype)
+    assert torch.equal(helpers.run("merging", "restore", out, out, residual), restore(out, residual))
 
 
 def test_tf32_when_keys_and_values_share_a_mean(gpu, monkeypatch):

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ..backends.contract import Incoming, Outputs
-from ..backends.residual import restore
+from ..backends.merging import restored
 from ..ops.merge import merge
 from ._cropping import Cropper, overlap
 from ._pieces import Job, Kernels, Piece, Trio, along, total_for
@@ -68,7 +68,7 @@ class _Softmax(NamedTuple):
     def of(outputs: Outputs) -> _Softmax:
         assert outputs.row_stats is not None
         (row_max, log_sum), blind = outputs.row_stats.unbind(-1), outputs.lse == -torch.inf
-        out = restore(outputs.out, outputs.residual)
+        out = restored(outputs.out, outputs.residual)
         return _Softmax(
             out, row_max.masked_fill(blind, torch.finfo(row_max.dtype).min), log_sum.masked_fill(blind, -torch.inf)
         )

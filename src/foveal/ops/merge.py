@@ -62,10 +62,16 @@ def _merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tens
 def _residuals(outs: Sequence[Tensor]) -> list[Tensor]:
     """Return a residual for every output, or none if no output has one."""
     found = [take_part(out) for out in outs]
-    if all(residual is None for residual in found):
+    if all(residual is None for residual in found) or not _can_view_bits():
         return []
     pairs = zip(outs, found, strict=True)
     return [residual_of(out.detach().float(), out.dtype) if residual is None else residual for out, residual in pairs]
+
+
+def _can_view_bits() -> bool:
+    """Whether a float tensor can be viewed as integers, which `jit.trace` and PyTorch 2.11's `vmap` cannot follow."""
+    transforms = [each.key() for each in torch._C._functorch.get_interpreter_stack() or ()]
+    return not torch.jit.is_tracing() and torch._C._functorch.TransformType.Vmap not in transforms
 
 
 class _Fused(torch.autograd.Function):

@@ -20,16 +20,16 @@ _residuals = WeakTensorKeyDictionary()
 
 
 def remember_residual(out: Tensor, residual: Tensor | None) -> None:
-    """Keep a residual for as long as its output lives. Both must be new, contiguous tensors."""
-    if residual is not None and out.dtype.itemsize == 2:
-        _residuals[out] = residual
+    """Keep a residual for as long as its output lives unchanged. Both must be new, contiguous tensors."""
+    if residual is not None and out.dtype.itemsize == 2 and not out.is_inference():
+        _residuals[out] = residual, out._version
 
 
 def take_part(out: Tensor) -> Tensor | None:
     """Tell the call that made `out` that it is being merged, and return its residual. `out` may be any view."""
     base = out if out._base is None else out._base
-    residual = _residuals.get(base) if base.dtype == out.dtype else None
-    if residual is None:
+    residual, version = _residuals.get(base, (None, 0))
+    if residual is None or base.dtype != out.dtype or base._version != version:
         return None
     if hasattr(base.grad_fn, "is_merged"):
         base.grad_fn.is_merged = True  # type: ignore[union-attr]
@@ -58,6 +58,8 @@ def wide_query(query: Tensor) -> Tensor | None:
     """
     if not query.requires_grad or query.dtype.itemsize != 2:
         return None
+    if query.grad_fn is None and query._base is not None and query._base.requires_grad:
+        return None  # A view made under `no_grad` has no edge.
     edge = torch.autograd.graph.get_gradient_edge(query)
     known: Any = edge.node.metadata
     key = __name__, edge.output_nr

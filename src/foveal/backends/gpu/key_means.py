@@ -145,14 +145,14 @@ def may_have_mean(means: KeyMeans, batch: tl.tensor, query_head: tl.tensor) -> t
 
 @triton.jit
 def _load_keys(keys: tl.tuple, tokens: tl.tensor, wanted: tl.tensor, B: tl.constexpr) -> tuple:
-    """Return these keys in float32, and their squared norms. A norm is infinite where a key is unwanted or NaN."""
+    """Return these keys in float32, and their squared norms. A norm is infinite for an unwanted, NaN or zero key."""
     key, shape, batch, head = keys
     place = (tokens // shape[2] // shape[1], tokens // shape[2] % shape[1], tokens % shape[2])
     starts, dims = key.data + class_offset(key.strides, batch, head, place) * B.unit, tl.arange(0, B.width)[None, :]
     at = starts[:, None] + (dims if B.unit > 1 else dims * key.strides.dim)
     values = tl.load(at, wanted[:, None] & (dims < B.dim), 0.0).to(tl.float32)
     norms = tl.sum(values * values, 1)
-    return values, tl.where(wanted & (norms == norms), norms, float("inf"))
+    return values, tl.where(wanted & (norms > 0.0), norms, float("inf"))
 
 
 @triton.jit
@@ -172,8 +172,8 @@ def _kept(values: tl.tensor, norms: tl.tensor, limit: tl.tensor) -> tuple:
 def _estimate(keys: tl.tuple, start: tl.tensor, length: tl.tensor, most: tl.tensor, B: tl.constexpr) -> tl.tensor:
     """Return the mean of a sample, in the channels where it is significant.
 
-    Keys far larger than the second smallest are left out, since they may be unmarked padding. The sample starts with
-    two keys from each end, which padding spares. The very smallest key is often an attention sink.
+    Zeros and keys far larger than the second smallest are left out, since they may be unmarked padding. The sample
+    starts with two keys from each end, which padding spares. The very smallest key is often an attention sink.
     """
     samples = tl.minimum(tl.minimum(tl.maximum(length // _KEYS_PER_SAMPLE, _FEWEST_SAMPLES), most), length)
     index = tl.arange(0, _ROWS)

@@ -78,6 +78,10 @@ def _merge_backward(shift: Any, grad: Any, grad_lse: Any, *branches: Any) -> Non
         grad_log = _weighted(ntl.sum(wide * _widened(part, residual, shift), 1) + delta, log, peak, total)
 
 
+def _restore(shift: Any, part: Any, residual: Any, wide: Any) -> None:
+    wide = _widened(part, residual, shift)
+
+
 @functools.cache
 def _kernel(application: Callable[..., None], ranks: tuple[int, ...]) -> Callable[..., None]:
     """The tensors share their sizes, so that a row's coordinates are divided out once and not for each of them."""
@@ -100,6 +104,12 @@ def _interleaved(branches: Sequence[Tensor], residuals: Sequence[Tensor], *more:
 
 def _like(tensor: Tensor) -> Tensor:
     return torch.empty_like(tensor, memory_format=torch.contiguous_format)
+
+
+def restore(out: Tensor, residual: Tensor) -> Tensor:
+    wide = out.new_empty(out.shape, dtype=torch.float32)
+    _launch(_restore, True, out, residual, wide)
+    return wide
 
 
 def forward(branches: Sequence[Tensor], residuals: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor | None]:

@@ -120,6 +120,11 @@ def score_scale(scale: tl.tuple, EXPLICIT: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _bounded(x: tl.tensor) -> tl.tensor:
+    return tl.minimum(tl.maximum(x, -_LARGEST), _LARGEST)
+
+
+@triton.jit
 def row_stats(peak: tl.tensor, total: tl.tensor, sink: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tuple:
     """Return the two numbers of `Outputs.row_stats`, from the arguments of `finish`."""
     blind = total == 0.0
@@ -128,7 +133,7 @@ def row_stats(peak: tl.tensor, total: tl.tensor, sink: tl.tensor, scale: tl.tupl
         log_sum -= folding_error(row_max, scale) * _LN_2
     if sink is not None:
         unit = score_scale(scale, EXPLICIT)
-        top = tl.maximum(peak, tl.minimum(tl.maximum(sink / unit, -_LARGEST), _LARGEST))
+        top = tl.maximum(peak, _bounded(_bounded(sink) / unit))  # Finite, also when times the unit.
         of_keys, of_sink = (peak - top) * unit + log_sum, sink - top * unit
         blind &= sink == _NOTHING
         larger = tl.where(blind, 0.0, tl.maximum(of_keys, of_sink))

@@ -118,6 +118,7 @@ def statistics(
     accumulators: Accumulators | None = None,
 ) -> Statistics:
     tokens, queries, lse = problem.geometry.row_shape, problem.queries, outputs.lse
+    assert outputs.row_stats is not None
     if problem.is_half and outputs.residual is None:  # The backend that ran forward could not compile its backward.
         outputs = outputs._replace(residual=residual_of(outputs.out.float(), problem.dtype))
     sources = _Sources._make(lse if tensor is None else tensor for tensor in outputs)

@@ -161,11 +161,12 @@ def _can_center_keys(problem: Problem, selection: Selection | None) -> bool:
     """Whether the single pass can subtract the keys' mean and make up for it afterwards.
 
     Extra tokens would meet the means of all sequences, and their pass does not measure the sums that a softcap needs.
-    Under a low softcap, a row's slopes lie too far from that at its maximum for `ds_sums` to be accurate.
+    Under a low softcap, a row's slopes lie too far from that at its maximum for `ds_sums` to be accurate, and
+    under a sink the maximum may be no key's at all.
     """
     softcap, has_extras = problem.scoring.softcap, problem.scoring.extras > 0
     if softcap is not None:
-        return softcap >= _LEAST_SOFTCAP and not has_extras
+        return softcap >= _LEAST_SOFTCAP and not has_extras and SINK not in problem.scoring.places
     return not has_extras or count_sequences(problem, selection) == 1
 
 

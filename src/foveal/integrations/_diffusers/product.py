@@ -11,6 +11,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ...ops.attention import attention
+from ...ops.checks import autocast
 from ...ops.merge import merge
 from ...ops.sdpa import compact
 from ...patterns import Mask, Pattern
@@ -83,6 +84,7 @@ def _product(
 
 def _merged(query: Tensor, parts: Sequence[tuple[Tensor, Tensor, dict[str, Any]]], options: dict[str, Any]) -> Tensor:
     """Take one softmax over all parts' keys."""
+    (query,) = autocast(query)  # Once, so that the parts' gradients are added up before they are rounded.
     results = [attention(query, key, value, **own, **options, return_lse=True) for key, value, own in parts]
     return merge([out for out, _ in results], [lse for _, lse in results])[0]
 
