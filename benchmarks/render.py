@@ -1,4 +1,4 @@
-"""Write the figures in docs/performance.md, and the README's chart, from benchmarks/results."""
+"""Write the figures in docs/performance.md and docs/accuracy.md, and the README's chart, from benchmarks/results."""
 
 import json
 from collections.abc import Iterable, Sequence
@@ -10,7 +10,7 @@ from foveal.cli.bench.row import Row
 from foveal.cli.bench.rows import ROWS
 
 ROOT = Path(__file__).resolve().parent.parent
-RESULTS, PAGE, CHART = ROOT / "benchmarks" / "results", ROOT / "docs" / "performance.md", ROOT / "docs" / "speed.svg"
+RESULTS, CHART = ROOT / "benchmarks" / "results", ROOT / "docs" / "speed.svg"
 START, END = "<!-- From here, benchmarks/render.py writes. -->\n", "<!-- To here. -->\n"
 
 _PASSES = "forward", "backward"
@@ -58,9 +58,32 @@ def figures() -> str:
     return "\n".join([*sections, "## Other costs\n\n" + _table(("Cost", "Measured", "On"), costs)])
 
 
-def page() -> str:
-    before, rest = PAGE.read_text(encoding="utf-8").split(START)
-    return f"{before}{START}\n{figures()}\n{END}{rest.split(END)[1]}"
+def _errors(record: dict[str, Any]) -> str:
+    cases = {name: (by_name, "all heads") for name, by_name in record["errors"].items()}
+    cases["GPT-2's worst head"] = record["errors"]["GPT-2"], "worst head"
+    lines = (
+        (
+            name,
+            *(" / ".join(f"{error:.{2 if error < 10 else 0}f}" for error in each[over]) for each in by_name.values()),
+        )
+        for name, (by_name, over) in cases.items()
+    )
+    setting = record["setting"]
+    title = f"Errors of the query's / key's gradient in bfloat16, in %. {setting['device']}, {_versions(setting)}."
+    return f"{title}\n\n{_table(('Inputs', *record['errors']['GPT-2']), lines)}"
+
+
+def errors() -> str:
+    files = sorted(RESULTS.glob("accuracy/*.json"))
+    return "\n".join(_errors(json.loads(path.read_text(encoding="utf-8"))) for path in files)
+
+
+def pages() -> dict[Path, str]:
+    written = {}
+    for name, text in (("performance.md", figures()), ("accuracy.md", errors())):
+        before, rest = (ROOT / "docs" / name).read_text(encoding="utf-8").split(START)
+        written[ROOT / "docs" / name] = f"{before}{START}\n{text}\n{END}{rest.split(END)[1]}"
+    return written
 
 
 def draw_chart() -> None:
@@ -91,5 +114,6 @@ def draw_chart() -> None:
 
 
 if __name__ == "__main__":
-    PAGE.write_text(page(), encoding="utf-8")
+    for path, text in pages().items():
+        path.write_text(text, encoding="utf-8")
     draw_chart()

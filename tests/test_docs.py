@@ -64,6 +64,7 @@ def test_drawn_masks():
             assert pattern.to_dense(len(drawn), 6)[0, 0].tolist() == drawn, pattern
 
 
-def test_the_performance_page_is_current():
+def test_the_figures_are_current():
     render = runpy.run_path(str(ROOT / "benchmarks/render.py"))
-    assert render["page"]() == render["PAGE"].read_text(encoding="utf-8"), "run benchmarks/render.py"
+    for path, text in render["pages"]().items():
+        assert text == path.read_text(encoding="utf-8"), "run benchmarks/render.py"

@@ -33,6 +33,7 @@ NOT_RUN = {
     ("reliability.md", "-m pytest"): "it runs this test",
     ("reliability.md", "PYTORCH_NO_CUDA_MEMORY_CACHING"): "it only prepares for compute-sanitizer",
     ("reliability.md", "compute-sanitizer"): "it needs a GPU and the CUDA toolkit",
+    ("accuracy.md", "benchmarks/accuracy.py"): "it downloads a model, and needs a GPU and FlashAttention 4",
     ("reliability.md", "benchmarks/scaling.py"): "it needs a GPU to itself",
     ("performance.md", "make bench"): "it needs a GPU to itself, and rewrites the recorded figures",
     ("performance.md", "benchmarks/record.py"): "it rewrites the recorded figures; test_bench_turns.py runs it",
