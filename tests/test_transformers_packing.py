@@ -219,3 +219,22 @@ def test_documents_on_a_gpu(with_offsets):
     ours, eager = (model.cuda() for model in twins("llama4_text", head_dim=32))
     inputs = {name: tensor.cuda() for name, tensor in batch(*ROWS, with_offsets=with_offsets).items()}
     assert_close(ours(**inputs).logits, each_alone(eager, inputs["input_ids"], *ROWS))
+
+
+@pytest.mark.parametrize("use_reentrant", [True, False])
+def test_a_checkpoint_drops_the_weights_that_its_forward_dropped(use_reentrant):
+    """GPT-2 gives the checkpoint its mask as an argument, and a reentrant one then asks for the mask's gradient."""
+    transformers = registered()
+    config = transformers.GPT2Config(vocab_size=50, n_embd=32, n_layer=2, n_head=2, attn_pdrop=0.5)
+    model = transformers.AutoModelForCausalLM.from_config(config, attn_implementation="foveal").train()
+    ids, positions = torch.randint(50, (2, 6)), torch.tensor([[0, 1, 2, 3, 0, 1], [0, 1, 0, 1, 2, 3]])
+
+    def gradients():
+        torch.manual_seed(0)
+        model.zero_grad()
+        model(ids, position_ids=positions, labels=ids, use_cache=False).loss.backward()
+        return [parameter.grad for parameter in model.parameters()]
+
+    want = gradients()
+    model.gradient_checkpointing_enable({"use_reentrant": use_reentrant})
+    torch.testing.assert_close(gradients(), want)

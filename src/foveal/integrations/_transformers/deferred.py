@@ -22,6 +22,7 @@ _METADATA = (
     *(getattr(Tensor, name).__get__ for name in _PROPERTIES),
     *(Tensor.size, Tensor.dim, Tensor.numel, Tensor.get_device, Tensor.is_floating_point, torch.is_floating_point),
     Tensor.requires_grad.__set__,  # type: ignore[attr-defined]
+    Tensor.grad.__get__,  # type: ignore[union-attr]  # A reentrant checkpoint asks it of its arguments.
 )
 
 
