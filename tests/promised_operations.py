@@ -289,6 +289,8 @@ def _blocks(draw):
 def _listed_blocks(draw):
     indices = draw.integers(blocks_in(draw.keys), draw.batch, draw.heads, blocks_in(draw.queries), 2)
     indices[:, :, :-1][:, :, :1] = -1
+    if not draw.keys:
+        indices.fill_(-1)
     bad = torch.where(draw.bools(*indices.shape), indices, torch.tensor([2**32, -HUGE], device=draw.device))
     inputs = draw.operands() | {"indices": indices}
     return _attending(draw, inputs, lambda t: Blocks.from_indices(t["indices"], BLOCK), bad_values={"indices": bad})
@@ -995,6 +997,8 @@ WITHOUT_AN_ENTRY = {
     "reads or wraps the values": [
         *map(_METHODS.format, ["values", "layout", "block_size", "shape", "ndim", "dtype", "device"]),
         *map(_METHODS.format, ["to", "detach", "clone", "requires_grad", "requires_grad_", "grad"]),
+        *map(_METHODS.format, ["cpu", "cuda", "half", "bfloat16", "float", "double", "copy_"]),
+        *map(_METHODS.format, ["is_meta", "is_floating_point", "is_complex"]),
     ],
     "is PyTorch's operations on the values": [
         *map(_METHODS.format, ["map", "abs", "exp", "log", "relu", "sigmoid", "sqrt", "tanh"]),
