@@ -516,14 +516,14 @@ _PARTS = [
 def _padded_tokens(draw):
     """`x` with its lengths, and the rest of its `Case`."""
     lengths = draw.lengths(draw.queries)
-    inputs = {"x": draw.normal(draw.batch, draw.queries, draw.heads * DIM), "lengths": lengths}
+    inputs = {"x": draw.normal(draw.batch, draw.queries, draw.heads * DIM), "key_lengths": lengths}
     bad = draw.listed([(2**31 - 1, -(2**31))[entry % 2] for entry in range(draw.batch)])
-    rest = {"x": _past(lengths, draw.queries)}, {"lengths": bad}
+    rest = {"x": _past(lengths, draw.queries)}, {"key_lengths": bad}
     return inputs, rest
 
 
 def _unpadded(t):
-    return Lengths(t["lengths"], t["lengths"])
+    return Lengths(t["key_lengths"], t["key_lengths"])
 
 
 _LOOKING_BACK = Window(HUGE, 0, "end")

@@ -493,41 +493,71 @@ class Operators(TorchDispatchMode):
 
 _TIED = ("key", "x", "right", "outs[1]", "w_v")
 """Arguments that must have the dtype of another."""
+_SIZE_RULES = {
+    "query": r"must have (query's head dim|the same last size)",
+    "outs[0]": r"must have outs\[0\]'s shape",
+    "weights": r"a slot per key of the window",
+    "x": r"heads that divide x's dim|must be \[batch, \*tokens, \d+\]|must be divisible by block_size",
+    "values": r"must be \[blocks, block_size, block_size\]",
+    "left": r"columns must be right's rows",
+    "rows": r"into square blocks whose size is a power of 2",
+}
+"""The rule that an operation's first tensor breaks when its last axis is one short."""
+_ENTRY_RULES = {
+    "key_offsets": ("key_offsets", r"must not decrease"),
+    "key_lengths": ("key_lengths", r"must be from 0 to the \d+ tokens"),
+    "indices": ("indices", r"must number one of the \d+ key blocks"),
+    "values index": ("index", r"out of range for a size of \d+"),
+}
+"""For each input with `bad_values`, the argument that holds it and the rule that they break."""
+
+
+def _has_word(text, word):
+    return re.search(rf"(?<![\w-]){re.escape(str(word))}(?!\w)", text) is not None
+
+
+def _assert_names(error, argument, values, rule):
+    """The message has the argument and one of the values as whole words. A value within the rule does not count."""
+    message = str(error)
+    assert _has_word(message, argument), message
+    assert re.search(rule, message), message
+    assert any(_has_word(re.sub(rule, "", message), value) for value in values), message
 
 
 def _spoilt(inputs, operation):
-    """Each argument's name, a wrong value for it, and what an error should say of that."""
+    """Each argument's name, a wrong value for it, how an error should show that, and the rule that it breaks."""
     names = [name for name, x in inputs.items() if isinstance(x, Tensor) and name not in operation.unchecked.split()]
     shortened = inputs[names[0]][..., :-1]
-    yield names[0], shortened, str(shortened.shape[-1])
+    yield names[0], shortened, shortened.shape[-1], _SIZE_RULES[names[0]]
     for name in names:
-        yield name, "text", "str"
+        yield name, "text", "got str", r"must be (a \w+ or )?a tensor"
         if name in _TIED and len(inputs) > 2:
-            yield name, inputs[name].double(), "float64"
+            yield name, inputs[name].double(), torch.float64, r"must have ((the )?\S+'s|the same) dtype"
         if sum(isinstance(x, Tensor | Layout) for x in inputs.values()) > 1:
-            yield name, inputs[name].to("meta"), "meta"
+            yield name, inputs[name].to("meta"), "meta", r"must (be on (the )?\S+'s?|have the same) device"
 
 
 @each_operation()
 def test_bad_input_is_refused_by_name(operation, first_choice):
     trial = Trial(operation, first_choice)
-    for name, wrong, value in _spoilt(trial.inputs, operation):
+    for name, wrong, value, rule in _spoilt(trial.inputs, operation):
         with _during(f"{name} as {value}"):
-            with pytest.raises((ValueError, TypeError), match=re.escape(name.split()[0])) as caught:
+            with pytest.raises((ValueError, TypeError)) as caught:
                 trial.case.ours(trial.inputs | {name: wrong})
-            assert value in str(caught.value)
+            _assert_names(caught.value, name.split()[0], [value], rule)
 
 
 @thorough
 @each_operation(Part.BAD_VALUES)
 def test_bad_values_in_tensors(operation, served, deterministic):
     trial = Trial(operation, served)
-    case = trial.case
-    assert case.bad_values
+    [(name, bad)] = trial.case.bad_values.items()
     if served.device == "cuda":
         pytest.skip("a failed assertion ends the use of the device, so tests in fresh processes cover it")
-    with pytest.raises((ValueError, IndexError), match=r"lengths|offsets|ind(ex|ices)"):
-        case.ours(trial.inputs | case.bad_values)
+    with pytest.raises((ValueError, IndexError)) as caught:
+        trial.case.ours(trial.inputs | {name: bad})
+    argument, rule = _ENTRY_RULES[name]
+    _assert_names(caught.value, argument, bad[~torch.isin(bad, trial.inputs[name])].unique().tolist(), rule)
 
 
 # 7. PyTorch's conventions
