@@ -153,8 +153,8 @@ def _types(argument):
 
 
 @pytest.fixture(autouse=True, scope="session")
-def _blueprints_settle_types():
-    """A kernel is compiled once per blueprint, and would misread a later argument of another type."""
+def _configs_settle_types():
+    """A kernel is compiled once per config, and would misread a later argument of another type."""
     if not HAS_TRITON:
         yield
         return
@@ -162,10 +162,10 @@ def _blueprints_settle_types():
 
     launch, seen = Kernel.launch, {}
 
-    def checked(kernel, stream, programs, blueprint, *arguments):
+    def checked(kernel, stream, programs, config, *arguments):
         types = _types(arguments)
-        assert seen.setdefault((kernel, blueprint, stream.device), types) == types, blueprint
-        launch(kernel, stream, programs, blueprint, *arguments)
+        assert seen.setdefault((kernel, config, stream.device), types) == types, config
+        launch(kernel, stream, programs, config, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(Kernel, "launch", checked)

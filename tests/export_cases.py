@@ -81,16 +81,16 @@ ON_GPU = {
 
 
 def normal_launches(case, inputs, outputs, multiprocessors=132):
-    """What a normal call would launch on an H200: a kernel, programs, a blueprint and arguments each."""
+    """What a normal call would launch on an H200: a kernel, programs, a config and arguments each."""
     from foveal.backends.gpu.launch import Kernel
 
     problem, inputs = posed(Inputs(*inputs), checked_pattern(case.pattern), case.scale)
     problem = dataclasses.replace(problem, hardware=Hardware("sm_90", multiprocessors, SM_90.shared_memory))
     launches = []
 
-    def record(kernel, stream, programs, blueprint, *arguments):
+    def record(kernel, stream, programs, config, *arguments):
         if kernel._function.fn.__name__ == "forward_kernel":
-            launches.append((kernel, programs, blueprint, arguments))
+            launches.append((kernel, programs, config, arguments))
 
     with mock.patch.object(Kernel, "launch", record):
         backend = importlib.import_module(f"foveal.backends.{case.kernel.split()[0]}")
@@ -147,9 +147,9 @@ def main(folder, *names):
         case = (CASES | ON_GPU)[name]
         assert cli.main(["export", name, "--arch=sm_90", f"--output-dir={folder}", *case.flags]) == 0
         inputs = case.inputs(2)
-        kernel, _, blueprint, arguments = normal_launches(case, inputs, case.outputs(inputs[0]))[0]
+        kernel, _, config, arguments = normal_launches(case, inputs, case.outputs(inputs[0]))[0]
         with targeting(SM_90):
-            Path(folder, f"{name}.cubin").write_bytes(kernel.compile(blueprint, arguments).asm["cubin"])
+            Path(folder, f"{name}.cubin").write_bytes(kernel.compile(config, arguments).asm["cubin"])
 
 
 if __name__ == "__main__":

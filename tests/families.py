@@ -43,9 +43,9 @@ def _key_means():
 
 
 def _halos():
-    """A program takes several slabs, and sums for the table."""
+    """A program takes several batch-heads, and sums for the table."""
     inputs, table = (_randn(9, 23, 15, 2, 24) for _ in range(3)), _randn(2, 13, 13)
-    halos.slabs_per_program = lambda *_: halos.FEWEST_SUMMED
+    halos.batch_heads_per_program = lambda *_: halos.FEWEST_SUMMED
     return foveal.attention(*inputs, Neighborhood(7), bias=foveal.RelativeBias(table), backend="hopper")
 
 

@@ -29,7 +29,7 @@ from triton.backends.compiler import GPUTarget
 
 import foveal
 from foveal import backends
-from foveal.backends.contract import Incoming, Inputs, Save, Wanted
+from foveal.backends.contract import GradOutputs, Inputs, NeedsGrad, Save
 from foveal.backends.dilation import empty_outputs
 from foveal.backends.gpu.launch import Kernel
 from foveal.backends.portable import dilation, halves
@@ -108,7 +108,7 @@ def hot_loops(sass):
 
 def summary(compiled, seconds, with_loops):
     facts = {"kernel": compiled.name, "shared": compiled.metadata.shared, "seconds": round(seconds, 1)}
-    # See `opaque` in foveal.backends.gpu.walk.
+    # See `opaque` in foveal.backends.gpu.block_schedule.
     facts["packed_shifts"] = len(re.findall(r"shl n[su]w[ a-z]* <\d+ x i32> \S+ <i32", compiled.asm["llir"]))
     if "pred ballot, ballot" in compiled.asm.get("ptx", ""):
         facts["barriers_by_vote"] = list(barriers_by_vote(dump(compiled, "-sass")))
@@ -159,9 +159,9 @@ def compile_call(backend, architecture, dtype, dim, value_dim, flags):
     torch.backends.cuda.matmul.fp32_precision = "tf32" if "tf32" in flags else "ieee"
     kernels = []
 
-    def compile_only(kernel, stream, programs, blueprint, *arguments):
+    def compile_only(kernel, stream, programs, config, *arguments):
         start = time.perf_counter()
-        kernels.append((kernel.compile(blueprint, arguments), time.perf_counter() - start))
+        kernels.append((kernel.compile(config, arguments), time.perf_counter() - start))
 
     Kernel.launch = compile_only
     tokens, pattern = next(
@@ -192,8 +192,8 @@ def compile_call(backend, architecture, dtype, dim, value_dim, flags):
     outputs = backends.empty_outputs(module, problem, query, save)
     module.forward(problem, inputs, outputs)
     if "forward" not in flags and "inference" not in flags:
-        wanted = Wanted(True, True, True, [term.is_floating_point() for term in inputs.terms], "wide" in flags)
-        module.backward(problem, inputs, outputs, Incoming(value, outputs.lse), wanted)
+        needs_grad = NeedsGrad(True, True, True, [term.is_floating_point() for term in inputs.terms], "wide" in flags)
+        module.backward(problem, inputs, outputs, GradOutputs(value, outputs.lse), needs_grad)
     return kernels
 
 

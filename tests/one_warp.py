@@ -61,16 +61,16 @@ class Warp:
         kernel, half, scale = self.kernel, value.dtype, shared.scale_argument(scale, not explicit)
         boxes = (products * scale.factor if explicit else products).as_subclass(Held).split(COLUMNS, 1)
         values = value.float().split(COLUMNS)
-        weights, peak, _ = kernel.advance(boxes[0], torch.full((ROWS,), -math.inf), scale, explicit)
-        totals = kernel.thread_sums(weights)
-        zeros = totals.new_zeros(ROWS, value.shape[1])
-        running = kernel.Running(zeros, weights.to(half), peak, totals, totals * 0, totals * 0)
+        p, row_max, _ = kernel.online_softmax_step(boxes[0], torch.full((ROWS,), -math.inf), scale, explicit)
+        row_sums = kernel.thread_sums(p)
+        zeros = row_sums.new_zeros(ROWS, value.shape[1])
+        state = kernel.SoftmaxState(zeros, p.to(half), row_max, row_sums, row_sums * 0, row_sums * 0)
         for scores, previous in zip(boxes[1:], values[:-1], strict=True):
             self.votes.append(0)
-            sums = running.sums + running.weights.float() @ previous
-            running = kernel.hopefully(scores, running._replace(sums=sums), scale, explicit, half)
-        total = running.totals.sum(1)
-        factor, lse = kernel.finish(running.peak, total, sink, scale, explicit)
-        sums = running.sums + running.weights.float() @ values[-1]
-        out = sums * kernel.without_excess(factor, total, running.excess.sum(1))[:, None]
+            acc = state.acc + state.p.float() @ previous
+            state = kernel.lazy_softmax_step(scores, state._replace(acc=acc), scale, explicit, half)
+        row_sum = state.row_sums.sum(1)
+        factor, lse = kernel.finish(state.row_max, row_sum, sink, scale, explicit)
+        acc = state.acc + state.p.float() @ values[-1]
+        out = acc * kernel.without_excess(factor, row_sum, state.excess.sum(1))[:, None]
         return out.to(half).as_subclass(torch.Tensor), lse.as_subclass(torch.Tensor)

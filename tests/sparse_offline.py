@@ -40,9 +40,9 @@ def compile_call(architecture, operation, dtype, block, flags):
     Hardware.of = staticmethod(lambda device: hardware)
     backends._named = "portable"
 
-    def compile_only(kernel, stream, programs, blueprint, *arguments):
+    def compile_only(kernel, stream, programs, config, *arguments):
         start = time.perf_counter()
-        kernels[kernel, blueprint] = kernel.compile(blueprint, arguments), time.perf_counter() - start
+        kernels[kernel, config] = kernel.compile(config, arguments), time.perf_counter() - start
 
     Kernel.launch = compile_only
     layout, skip = sparse.Layout(torch.ones(24, 24).tril()), int("misaligned" in flags)

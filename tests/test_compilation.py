@@ -18,7 +18,7 @@ from offline import SHARED_MEMORY
 
 thorough = pytest.mark.thorough
 MISREADS_PACKED_SHIFTS = triton.__version__.startswith("3.6.")
-"""See `opaque` in foveal.backends.gpu.walk."""
+"""See `opaque` in foveal.backends.gpu.block_schedule."""
 
 PASSES = "forward_kernel backward_kernel"
 FAMILIES = {  # A backend, a target, and calls with the kernels that each must launch.

@@ -85,10 +85,10 @@ def test_a_shift_for_each_query(dilating, pattern):
     _compare(inputs, pattern, erodes=True)
 
 
-def test_a_program_with_several_slabs_keeps_to_one_head(dilating, monkeypatch):
+def test_a_program_with_several_batch_heads_keeps_to_one_head(dilating, monkeypatch):
     if dilating.backend == "portable":
         monkeypatch.setattr("foveal.backends.portable.launches.WARPS", 1e-3)
-        monkeypatch.setattr("foveal.backends.portable.launches.MOST_SLABS", 2)
+        monkeypatch.setattr("foveal.backends.portable.launches.MOST_BATCH_HEADS", 2)
     _compare(_inputs(dilating, (4, 5), (1.0, 0.01, 3.0), batch=3, value_dim=2), Neighborhood((3, 3)))
 
 

@@ -9,7 +9,7 @@ import torch
 from reference import compare, visible_pairs
 
 from foveal import Causal, Mask, Neighborhood, RelativeBias, Window, backends
-from foveal.backends.contract import Incoming, Inputs, Save, Wanted
+from foveal.backends.contract import GradOutputs, Inputs, NeedsGrad, Save
 from foveal.distributed._cropping import Cropper
 from foveal.ops.operators import posed
 from foveal.ops.terms import Scored
@@ -94,8 +94,8 @@ def test_every_backend_runs_a_piece(target, pattern, tokens, counted, is_square)
     terms, scoring = (scored.terms, [scored.describe()]) if is_square else ((), [])
     problem, operands = posed(Inputs(*inputs, terms), cropper.crop(counted, rows, columns), None, *scoring)
     outputs = backends.forward(problem, target.backend, operands, Save.FOR_BACKWARD)
-    wanted = Wanted(True, True, True, [True] * len(terms))
-    grads = backends.backward(problem, target.backend, operands, outputs, Incoming(grad, None), wanted)
+    needs_grad = NeedsGrad(True, True, True, [True] * len(terms))
+    grads = backends.backward(problem, target.backend, operands, outputs, GradOutputs(grad, None), needs_grad)
     got = dict(zip(("out", "lse", "dq", "dk", "dv", "dbias"), (*outputs[:2], *grads[:3], *grads.terms), strict=False))
 
     mask = Mask(wanted_pairs(pattern, tokens, counted, rows, columns).to(target.device))

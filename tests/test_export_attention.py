@@ -26,8 +26,8 @@ from foveal.planning.plan import Run, Tile, Tiling
 
 pytest.importorskip("triton")
 
+from foveal.backends.gpu.device_tables import BlockSchedule, Planes
 from foveal.backends.gpu.operands import Strides
-from foveal.backends.gpu.resident import Planes, Walk
 from foveal.backends.portable import launches as portable
 from foveal.backends.portable.boxes import encode_masks
 from foveal.cli.export.listing import listed_tables
@@ -49,15 +49,17 @@ def number(parameter):
 
 @pytest.fixture
 def listed_on_the_host(monkeypatch):
-    def walk(problem, selection, order, stream, programs):
+    def schedule(problem, selection, order, stream, programs):
         tables = [torch.tensor(table) for table in listed_tables(selection, order.tiling, encode_masks)]
-        geometry, tiles, slabs = problem.geometry, len(tables[0]), problem.batch * problem.heads
+        geometry, tiles, batch_heads = problem.geometry, len(tables[0]), problem.batch * problem.heads
         share = int(tables[0][0, Tile.BOXES]) / int(tables[0][:, Tile.BOXES].sum())
         shapes, tail = (geometry.row_shape, geometry.column_shape, geometry.dilation), math.ceil(1.5 * programs * share)
         flat = (table.ravel() for table in tables)
-        return Walk(*flat, *shapes, tiles, problem.heads, tiles * slabs, min(tail, slabs), Planes(0, 0, 0))
+        return BlockSchedule(
+            *flat, *shapes, tiles, problem.heads, tiles * batch_heads, min(tail, batch_heads), Planes(0, 0, 0)
+        )
 
-    monkeypatch.setattr(portable, "listed_walk", walk)
+    monkeypatch.setattr(portable, "listed_schedule", schedule)
 
 
 def leaves(argument, code="i"):

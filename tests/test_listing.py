@@ -32,7 +32,7 @@ def _pose(pattern, sizes, device):
 def _order(problem, rows, columns, rows_are_keys, interleaved):
     geometry = problem.geometry.transposed() if rows_are_keys else problem.geometry
     tiling = Tiling(geometry, *fitted_boxes(problem, rows, columns, rows_are_keys=rows_are_keys), rows_are_keys)
-    return listing.Order(tiling, rows_are_keys, interleaved, not rows_are_keys and listing.can_skirt(problem))
+    return listing.Order(tiling, rows_are_keys, interleaved, not rows_are_keys and listing.can_skip_padding(problem))
 
 
 def _words(address):
@@ -63,20 +63,22 @@ def _check(pattern, sizes, device, monkeypatch, *form):
     order, made, make = _order(problem, *form), [], listing._lists
     with monkeypatch.context() as patch:
         patch.setattr(listing, "_lists", lambda *sizes: made.append(make(*sizes)) or made[-1])
-        walk = listing.listed_walk(problem, selection, order, current_stream(problem.device), 4)
+        schedule = listing.listed_schedule(problem, selection, order, current_stream(problem.device), 4)
     found, unsure = made[-1].counters.tolist()
     assert found <= made[-1].most_found
     assert unsure <= made[-1].most_unsure
 
-    (tiles, runs, masks), (row_box, column_box) = map(_words, walk[:3]), order.tiling.boxes
+    (tiles, runs, masks), (row_box, column_box) = map(_words, schedule[:3]), order.tiling.boxes
     want = dense_mask(pattern, sizes.queries, sizes.keys, sizes.batch, sizes.heads, device).cpu()
     want = want.expand(sizes.batch, sizes.heads, -1, -1).numpy()
     for entry, head in np.ndindex(want.shape[:2]):
         visible = want[entry, head].T if order.rows_are_keys else want[entry, head]
         counted, written = np.zeros(visible.shape, int), np.zeros(len(visible), int)
-        for number in range(walk.tile_count):
-            tile = tiles[(number + entry * walk.planes.batch + head * walk.planes.head) * Tile.WIDTH :][: Tile.WIDTH]
-            rows = _numbers(tile[:3], row_box, walk.rows)
+        for number in range(schedule.tile_count):
+            tile = tiles[(number + entry * schedule.planes.batch + head * schedule.planes.head) * Tile.WIDTH :][
+                : Tile.WIDTH
+            ]
+            rows = _numbers(tile[:3], row_box, schedule.rows)
             written[rows[rows >= 0]] += 1
             own = runs[tile[Tile.FIRST_RUN] * Run.WIDTH :][: tile[Tile.RUNS] * Run.WIDTH].reshape(-1, Run.WIDTH)
             assert own[:, Run.LENGTH].sum() == tile[Tile.BOXES] >= 1
@@ -88,9 +90,9 @@ def _check(pattern, sizes, device, monkeypatch, *form):
                 assert mask.all() or run[Run.LENGTH] == 1
                 assert not (order.rows_are_keys and mask[rows < 0].any())
                 for box in range(run[Run.LENGTH]):
-                    columns = _numbers(run[:3] + np.array([0, 0, box * column_box[2]]), column_box, walk.columns)
+                    columns = _numbers(run[:3] + np.array([0, 0, box * column_box[2]]), column_box, schedule.columns)
                     assert not mask[:, columns < 0].any()
-                    assert not order.skirts or columns.max() < selection.key_lengths[entry]
+                    assert not order.skips_padding or columns.max() < selection.key_lengths[entry]
                     counted[np.ix_(rows[rows >= 0], columns[columns >= 0])] += mask[rows >= 0][:, columns >= 0]
         assert np.array_equal(counted, visible)
         assert (written == 1).all()
@@ -113,7 +115,7 @@ def test_runs_that_cross_chunks(portable, monkeypatch):
 
 
 def test_a_plan_with_a_large_bound_is_counted_first(portable, monkeypatch):
-    monkeypatch.setattr(listing, "_MOST_BLIND", 0)
+    monkeypatch.setattr(listing, "_MOST_UNCOUNTED", 0)
     pattern, sizes = Data(portable.device).packed(0, 70, 150) & Causal(), Sizes((150,), (150,), 1, 1, False)
     _, lists = _check(pattern, sizes, portable.device, monkeypatch, 64, 64, False, False)
     assert lists.counters.tolist() == [lists.most_found, lists.most_unsure]

@@ -44,9 +44,9 @@ def sharing(request, monkeypatch):
     """Whatever it costs. The test must reach the kernel."""
     launch, passes = halos._kernel.launch, []
 
-    def watched(stream, programs, blueprint, *arguments):
-        passes.append(blueprint.which)
-        launch(stream, programs, blueprint, *arguments)
+    def watched(stream, programs, config, *arguments):
+        passes.append(config.which)
+        launch(stream, programs, config, *arguments)
 
     monkeypatch.setattr(shared_halos, "tiled_cost", lambda *_: float("inf"))
     monkeypatch.setattr(halos._kernel, "launch", watched)
@@ -70,16 +70,16 @@ def test_head_dims(sharing, dim, value_dim):
 
 @pytest.mark.parametrize(("case", "names"), [("7", ""), ("7", "table"), ("dilated", "table"), ("frames", "table")])
 @pytest.mark.parametrize("dim", [32, 64])
-def test_programs_that_take_several_slabs(sharing, monkeypatch, case, names, dim):
+def test_programs_that_take_several_batch_heads(sharing, monkeypatch, case, names, dim):
     """Their last program has fewer."""
-    monkeypatch.setattr(halos, "slabs_per_program", lambda *_: halos.FEWEST_SUMMED)
+    monkeypatch.setattr(halos, "batch_heads_per_program", lambda *_: halos.FEWEST_SUMMED)
     pattern, tokens = WINDOWS[case]
     check(sharing, sharing.inputs(tokens, batch=11, heads=3, dim=dim), pattern, names)
 
 
 @pytest.mark.parametrize("wanted", [["dq"], ["dk"], ["dv"], ["dbias"], ["dq", "dbias"]], ids=str)
 def test_some_gradients(sharing, monkeypatch, wanted):
-    monkeypatch.setattr(halos, "slabs_per_program", lambda *_: halos.FEWEST_SUMMED)
+    monkeypatch.setattr(halos, "batch_heads_per_program", lambda *_: halos.FEWEST_SUMMED)
     check(sharing, sharing.inputs((27, 20), dim=32), Neighborhood(7), "table", wanted=wanted)
 
 
@@ -185,10 +185,10 @@ def test_random_windows(sharing, monkeypatch, seed):
         sizes, dilation = (height, random.randint(1, 8)), (random.randint(1, 3), random.randint(1, 3))
         strides, causals = (min(stride, height), random.choice([1, sizes[1]])), (causal, random.random() < 0.2)
         tokens = [size * spacing + random.randint(0, 20) for size, spacing in zip(sizes, dilation, strict=True)]
-        shape, slabs = (random.randint(1, 10), *tokens, random.randint(1, 3)), random.choice([1, 3, 8])
-        monkeypatch.setattr(halos, "slabs_per_program", lambda *_, slabs=slabs: slabs)
+        shape, batch_heads = (random.randint(1, 10), *tokens, random.randint(1, 3)), random.choice([1, 3, 8])
+        monkeypatch.setattr(halos, "batch_heads_per_program", lambda *_, batch_heads=batch_heads: batch_heads)
         pattern = Neighborhood(sizes, stride=strides, dilation=dilation, causal=causals)
-        check_sizes(sharing, kind, random, pattern, shape, shape, slabs=slabs)
+        check_sizes(sharing, kind, random, pattern, shape, shape, batch_heads=batch_heads)
 
 
 @pytest.mark.xdist_group("large")

@@ -13,7 +13,7 @@ from foveal.planning.problem import describe
 
 pytest.importorskip("triton")
 
-from foveal.backends.hopper.blueprint import forward_for
+from foveal.backends.hopper.config import forward_for
 
 CASES = pytest.mark.parametrize(
     ("tokens", "pattern", "warpgroups"),
@@ -35,8 +35,8 @@ def test_the_choice_follows_the_boxes(tokens, pattern, warpgroups):
 @pytest.mark.parametrize(("dim", "names"), [(64, ""), (24, "softcap sink extras")])
 def test_every_program_takes_several_tiles(tokens, pattern, warpgroups, dim, names):
     target = Target("hopper", "cuda", torch.bfloat16)
-    slabs = -(-400 * 64 * max(warpgroups, 2) // tokens)
-    check(target, target.inputs((tokens,), batch=1, heads=slabs, dim=dim), pattern, names, backward=False)
+    batch_heads = -(-400 * 64 * max(warpgroups, 2) // tokens)
+    check(target, target.inputs((tokens,), batch=1, heads=batch_heads, dim=dim), pattern, names, backward=False)
 
 
 def test_a_ring_of_three_is_not_for_launches_that_could_overflow_its_count():

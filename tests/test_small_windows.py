@@ -12,7 +12,7 @@ from foveal.planning.plan import Tile, Tiling, make_plans
 
 pytest.importorskip("triton")
 
-from foveal.backends.portable import blueprint, launches, terms
+from foveal.backends.portable import config, launches, terms
 
 WINDOWS = {
     "3": (Neighborhood(3), (37,)),
@@ -31,7 +31,7 @@ def force(monkeypatch):
     """Problems key every cache, so forgetting them forgets every choice."""
 
     def force(gathered):
-        monkeypatch.setattr(blueprint, "halos_pay", lambda problem, _: gathered and problem.geometry.window is not None)
+        monkeypatch.setattr(config, "halos_pay", lambda problem, _: gathered and problem.geometry.window is not None)
         problems.describe.cache_clear()
 
     yield force
@@ -64,7 +64,7 @@ def test_head_dims(portable, force, dim, value_dim):
 
 @pytest.mark.parametrize("names", ["", "table", "table softcap sink extras dropout", EVERYTHING])
 @pytest.mark.parametrize("kv_heads", [2, 1])
-def test_programs_that_take_several_slabs(portable, force, monkeypatch, names, kv_heads):
+def test_programs_that_take_several_batch_heads(portable, force, monkeypatch, names, kv_heads):
     """Their last program has fewer."""
     skip_the_interpreter(portable, (names, kv_heads) not in [("table", 2), ("", 1)])
     force(True)

@@ -14,9 +14,9 @@ import torch
 from .._errors import CompileError, UnsupportedError
 from ..planning.halos import halos_beat_tiles
 from ..planning.problem import Problem, lse_dtype
-from ..planning.shared_halos import sharing_pays
+from ..planning.shared_halos import halo_kernel_pays
 from ..replay import allocate, replayed_as, this_thread
-from .contract import Backend, Gradients, Incoming, Inputs, Outputs, Save, Wanted
+from .contract import Backend, Gradients, GradOutputs, Inputs, NeedsGrad, Outputs, Save
 from .keyless import is_keyless, with_a_hidden_key
 from .support import OBJECTIONS
 from .terms import prepared, restored
@@ -58,7 +58,7 @@ def choose(problem: Problem, named: str | None) -> Choice:
 
 def _is_small(problem: Problem) -> bool:
     failed = "portable" in _failures.get(problem, {})
-    return not failed and halos_beat_tiles(problem) and not sharing_pays(problem)
+    return not failed and halos_beat_tiles(problem) and not halo_kernel_pays(problem)
 
 
 def _warn_once(name: str, reason: str) -> None:
@@ -126,45 +126,62 @@ def _forward(backend: Backend, problem: Problem, inputs: Inputs, save: Save) -> 
 
 
 def backward(
-    problem: Problem, named: str | None, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted
+    problem: Problem,
+    named: str | None,
+    inputs: Inputs,
+    outputs: Outputs,
+    grad_outputs: GradOutputs,
+    needs_grad: NeedsGrad,
 ) -> Gradients:
     terms = inputs.terms
     if problem.is_empty:
-        grads = _empty_backward(problem, named, inputs, outputs, incoming, wanted)
+        grads = _empty_backward(problem, named, inputs, outputs, grad_outputs, needs_grad)
     else:
         ready = inputs._replace(terms=prepared(problem, terms)) if terms else inputs
-        grads = _replayed_backward(problem, named, ready, outputs, incoming, wanted)
-    return grads._replace(terms=restored(terms, grads.terms, wanted.terms)) if terms else grads
+        grads = _replayed_backward(problem, named, ready, outputs, grad_outputs, needs_grad)
+    return grads._replace(terms=restored(terms, grads.terms, needs_grad.terms)) if terms else grads
 
 
 def _empty_backward(
-    problem: Problem, named: str | None, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted
+    problem: Problem,
+    named: str | None,
+    inputs: Inputs,
+    outputs: Outputs,
+    grad_outputs: GradOutputs,
+    needs_grad: NeedsGrad,
 ) -> Gradients:
     dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in inputs[:3])
     if not is_keyless(problem):
         return Gradients(dq, dk, dv, [None] * len(inputs.terms))
-    reach = [want and place not in problem.scoring.biases for place, want in enumerate(wanted.terms)]
+    reach = [want and place not in problem.scoring.biases for place, want in enumerate(needs_grad.terms)]
     problem, inputs = with_a_hidden_key(problem, inputs)
-    grads = backward(problem, named, inputs, outputs, incoming, wanted._replace(key=False, value=False, terms=reach))
+    grads = backward(
+        problem, named, inputs, outputs, grad_outputs, needs_grad._replace(key=False, value=False, terms=reach)
+    )
     return Gradients(grads.query, dk, dv, grads.terms)
 
 
 def _replayed_backward(
-    problem: Problem, named: str | None, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted
+    problem: Problem,
+    named: str | None,
+    inputs: Inputs,
+    outputs: Outputs,
+    grad_outputs: GradOutputs,
+    needs_grad: NeedsGrad,
 ) -> Gradients:
-    arguments = problem, named, inputs, outputs, incoming, wanted
+    arguments = problem, named, inputs, outputs, grad_outputs, needs_grad
     if inputs.selection is not None:
         return _backward(*arguments)
     options = (
         problem,
         named,
         outputs.residual is None,
-        incoming.lse is None,
-        wanted.wide_query,
-        *wanted[:3],
-        *wanted.terms,
+        grad_outputs.lse is None,
+        needs_grad.wide_query,
+        *needs_grad[:3],
+        *needs_grad.terms,
     )
-    tensors = [tensor for tensor in (*inputs[:3], *inputs.terms, *outputs, *incoming) if tensor is not None]
+    tensors = [tensor for tensor in (*inputs[:3], *inputs.terms, *outputs, *grad_outputs) if tensor is not None]
     query, key, value, *terms = replayed_as(options, tensors, _all_gradients, arguments)
     return Gradients(query, key, value, terms)
 
@@ -175,13 +192,20 @@ def _all_gradients(*arguments: Any) -> tuple[Any, ...]:
 
 
 def _backward(
-    problem: Problem, named: str | None, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted
+    problem: Problem,
+    named: str | None,
+    inputs: Inputs,
+    outputs: Outputs,
+    grad_outputs: GradOutputs,
+    needs_grad: NeedsGrad,
 ) -> Gradients:
     if _is_elsewhere(problem):
         with torch.cuda.device(problem.device):
-            return _backward(problem, named, inputs, outputs, incoming, wanted)
+            return _backward(problem, named, inputs, outputs, grad_outputs, needs_grad)
     outputs = Outputs._make(None if tensor is None else tensor.contiguous() for tensor in outputs)
     if inputs.selection is not None and inputs.selection.rule.has_padding:
-        query, grad = (inputs.selection.cleared(tensor, of_keys=False) for tensor in (inputs.query, incoming.out))
-        inputs, incoming = inputs.cleared()._replace(query=query), incoming._replace(out=grad)
-    return _serve(problem, named, lambda backend, *call: backend.backward(*call), inputs, outputs, incoming, wanted)
+        query, grad = (inputs.selection.cleared(tensor, of_keys=False) for tensor in (inputs.query, grad_outputs.out))
+        inputs, grad_outputs = inputs.cleared()._replace(query=query), grad_outputs._replace(out=grad)
+    return _serve(
+        problem, named, lambda backend, *call: backend.backward(*call), inputs, outputs, grad_outputs, needs_grad
+    )

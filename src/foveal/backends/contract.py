@@ -57,14 +57,14 @@ class Outputs(NamedTuple):
     """In half precision, a further byte of each element of `out`: see `backends.residual`."""
 
 
-class Incoming(NamedTuple):
+class GradOutputs(NamedTuple):
     """The gradients of the outputs, with any strides."""
 
     out: Tensor
     lse: Tensor | None
 
 
-class Wanted(NamedTuple):
+class NeedsGrad(NamedTuple):
     query: bool
     key: bool
     value: bool
@@ -100,6 +100,6 @@ class Backend(Protocol):
         """Write every element of `outputs`."""
 
     def backward(
-        self, problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted
+        self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_outputs: GradOutputs, needs_grad: NeedsGrad
     ) -> Gradients:
         """Bitwise repeatable while PyTorch's deterministic mode is on."""

@@ -35,17 +35,24 @@ def empty_outputs(query: Tensor, value: Tensor) -> Dilated:
 def forward(problem: Problem, inputs: Inputs, shift: Tensor, tau: Tensor, erodes: bool) -> Dilated:
     outputs = empty_outputs(inputs.query, inputs.value)
     if problem.is_empty or problem.value_dim == 0:
-        return Dilated(outputs.out.zero_(), outputs.rise.zero_(), outputs.peak.fill_(-torch.inf))
+        return Dilated(outputs.out.zero_(), outputs.rise.zero_(), outputs.row_max.fill_(-torch.inf))
     family.serve(problem, "forward", _without_padding(inputs), _heat(shift, tau, erodes), outputs)
     return outputs
 
 
 def backward(
-    problem: Problem, inputs: Inputs, shift: Tensor, tau: Tensor, rise: Tensor, peak: Tensor, grad: Tensor, erodes: bool
+    problem: Problem,
+    inputs: Inputs,
+    shift: Tensor,
+    tau: Tensor,
+    rise: Tensor,
+    row_max: Tensor,
+    grad: Tensor,
+    erodes: bool,
 ) -> tuple[Tensor, ...]:
     """The gradients of query, key, value, shift and tau."""
     if problem.is_empty or problem.value_dim == 0:
         return tuple(tensor.new_zeros(tensor.shape) for tensor in (*inputs[:3], shift, tau))
-    heat, saved = _heat(shift, tau, erodes), (rise.contiguous(), peak.contiguous())
+    heat, saved = _heat(shift, tau, erodes), (rise.contiguous(), row_max.contiguous())
     sums: Sums = family.serve(problem, "backward", _without_padding(inputs), heat, *saved, grad)
     return *sums[:3], sums.shift.sum_to_size(shift.shape) * heat.sign, sums.moment / tau * -heat.sign

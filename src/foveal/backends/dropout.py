@@ -36,8 +36,8 @@ def _mix(words: Tensor) -> Tensor:
     return _fold(_fold(_fold(words, 16) * FIRST, 13) * SECOND, 16)
 
 
-def kept(seed: Tensor, slabs: Tensor, queries: Tensor, keys: Tensor, p: float) -> Tensor:
+def kept(seed: Tensor, batch_heads: Tensor, queries: Tensor, keys: Tensor, p: float) -> Tensor:
     """All are int32, and the last three broadcast against each other. A slab is `batch * heads + head`."""
-    slab = _mix(slabs + seed[0])
-    row, column = _mix(_mix(slab ^ queries) + seed[1]), _mix(keys * SPREAD + _mix(slab + seed[1]))
+    batch_head = _mix(batch_heads + seed[0])
+    row, column = _mix(_mix(batch_head ^ queries) + seed[1]), _mix(keys * SPREAD + _mix(batch_head + seed[1]))
     return _fold((row ^ column).mul_(FIRST), 16).mul_(SECOND) >= threshold(p)

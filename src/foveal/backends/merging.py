@@ -32,5 +32,5 @@ def forward(branches: Sequence[Tensor], residuals: Sequence[Tensor]) -> tuple[Te
     return helpers.run("merging", "forward", branches[0], branches, residuals)
 
 
-def backward(branches: Sequence[Tensor], residuals: Sequence[Tensor], *incoming: Tensor) -> list[Tensor] | None:
-    return helpers.run("merging", "backward", branches[0], branches, residuals, *incoming)
+def backward(branches: Sequence[Tensor], residuals: Sequence[Tensor], *grad_outputs: Tensor) -> list[Tensor] | None:
+    return helpers.run("merging", "backward", branches[0], branches, residuals, *grad_outputs)

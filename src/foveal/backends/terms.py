@@ -35,9 +35,11 @@ def prepared(problem: Problem, terms: Sequence[Tensor]) -> tuple[Tensor, ...]:
     return tuple(result)
 
 
-def restored(terms: Sequence[Tensor], grads: Sequence[Tensor | None], wanted: Sequence[bool]) -> list[Tensor | None]:
+def restored(
+    terms: Sequence[Tensor], grads: Sequence[Tensor | None], needs_grad: Sequence[bool]
+) -> list[Tensor | None]:
     """A backend may leave out the gradient of a term that cannot reach the results."""
     return [
         None if not want else term.new_zeros(term.shape) if grad is None else grad.to(term.dtype).view_as(term)
-        for term, grad, want in zip(terms, grads, wanted, strict=True)
+        for term, grad, want in zip(terms, grads, needs_grad, strict=True)
     ]

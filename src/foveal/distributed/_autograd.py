@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..backends.contract import Incoming, Save
+from ..backends.contract import GradOutputs, Save
 from ..backends.eager import without_autocast
 from ..patterns.prepared import Prepared
 from ._pieces import Exchange, Job, Kernels
@@ -41,7 +41,11 @@ class Exchanged(torch.autograd.Function):
         watched = [] if isinstance(job.pattern, Prepared) else job.pattern._tensors()  # For changes in place.
         saved, ctx.layout = pytree.tree_flatten((lse, list(tensors[3:]), kept, watched))
         ctx.save_for_backward(*saved)
-        ctx.call, ctx.wanted, ctx.dtypes = (exchange, job, rank), ctx.needs_input_grad[3:], [t.dtype for t in tensors]
+        ctx.call, ctx.needs_grad, ctx.dtypes = (
+            (exchange, job, rank),
+            ctx.needs_input_grad[3:],
+            [t.dtype for t in tensors],
+        )
         return out, lse
 
     @staticmethod
@@ -57,9 +61,9 @@ class _Backward(torch.autograd.Function):
         ctx, terms, kept = call
         exchange, job, rank = ctx.call
         with _as_written(grad.device):
-            kernels = Kernels(job, rank, terms, ctx.wanted)
-            incoming = Incoming(grad.resolve_neg(), grad_lse.resolve_neg() if job.return_lse else None)
-            grads = [*exchange.backward(kernels, kept, incoming), *kernels.totals]
+            kernels = Kernels(job, rank, terms, ctx.needs_grad)
+            grad_outputs = GradOutputs(grad.resolve_neg(), grad_lse.resolve_neg() if job.return_lse else None)
+            grads = [*exchange.backward(kernels, kept, grad_outputs), *kernels.totals]
             return tuple(None if g is None else g.to(dtype) for g, dtype in zip(grads, ctx.dtypes, strict=True))
 
     @staticmethod

@@ -80,8 +80,8 @@ def _own(wire: Wire, inputs: tuple[Any, ...], pattern: Any, given: dict[str, Any
 
     facts = {f"{name}'s shape": str((len(t), "any", *t.shape[2:])).replace("'", "") for name, t in named.items()}
     facts |= {"the dtype": str(call[0].dtype), "the kind of device": query.device.type}
-    wanted = [name for name, tensor in named.items() if tensor.requires_grad and torch.is_grad_enabled()]
-    facts["which inputs require grad"] = " and ".join(wanted) or "none"
+    needs_grad = [name for name, tensor in named.items() if tensor.requires_grad and torch.is_grad_enabled()]
+    facts["which inputs require grad"] = " and ".join(needs_grad) or "none"
     facts["the pattern"] = spelled_pattern(pattern, query.device)
     for name, option in options.items():
         shown = _without_padding(option, options["extra_mask"]) if name in _EXTRAS else option

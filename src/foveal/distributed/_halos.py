@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..backends.contract import Incoming, Outputs
+from ..backends.contract import GradOutputs, Outputs
 from ..planning import scoring as roles
 from ..planning.problem import lse_dtype
 from ._cropping import Cropper, overlap
@@ -138,10 +138,10 @@ class Halos:
                 run(work, arrived[-1])
         return out, lse, (list(inputs), out, arrived, statistics)
 
-    def backward(self, kernels: Kernels, kept: Any, incoming: Incoming) -> Sequence[Tensor | None]:
+    def backward(self, kernels: Kernels, kept: Any, grad_outputs: GradOutputs) -> Sequence[Tensor | None]:
         schedule, (inputs, out, arrived, statistics) = self._schedule, kept
-        query_grad = inputs[0].new_empty(inputs[0].shape) if kernels.wanted[0] else None
-        sides = [side for side in (0, 1) if kernels.wanted[1 + side]]  # Of key and value.
+        query_grad = inputs[0].new_empty(inputs[0].shape) if kernels.needs_grad[0] else None
+        sides = [side for side in (0, 1) if kernels.needs_grad[1 + side]]  # Of key and value.
         totals = {side: total_for(inputs[1 + side]) for side in sides}
 
         def own(side: int, kv_heads: range) -> _Held:
@@ -150,8 +150,8 @@ class Halos:
         def run(work: _Work, halos: Sequence[Tensor], foreign: dict[int, list[_Held]]) -> None:
             piece = work.piece
             outputs = Outputs(self._padded(out, work), *statistics[piece.number])
-            grad_lse = None if incoming.lse is None else self._padded(incoming.lse[..., None], work)[..., 0]
-            coming = Incoming(self._padded(incoming.out, work), grad_lse)
+            grad_lse = None if grad_outputs.lse is None else self._padded(grad_outputs.lse[..., None], work)[..., 0]
+            coming = GradOutputs(self._padded(grad_outputs.out, work), grad_lse)
             grads: list[Any] = kernels.backward(piece, self._operands(piece, inputs, halos), outputs, coming)
             if query_grad is not None:
                 self._store(query_grad, work, grads[0])

@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.contract import Incoming, Outputs
+from ..backends.contract import GradOutputs, Outputs
 from ..patterns import Blocks, Mask, Pattern
 from ..patterns.cells import Cells
 from ..patterns.joins import Joined
@@ -163,11 +163,11 @@ class Heads:
         self._shapes = [tensor.shape for tensor in inputs]
         return out, lse, kept
 
-    def backward(self, kernels: Kernels, kept: Any, incoming: Incoming) -> Sequence[Tensor | None]:
+    def backward(self, kernels: Kernels, kept: Any, grad_outputs: GradOutputs) -> Sequence[Tensor | None]:
         numbers = range(len(self._shares))[::-1]  # A share that borrowed its keys hands their gradients on.
-        sources = [incoming.out] if incoming.lse is None else [incoming.out, incoming.lse[..., None]]
+        sources = [grad_outputs.out] if grad_outputs.lse is None else [grad_outputs.out, grad_outputs.lse[..., None]]
         dealt = [[self._queries[number].deal(tensor) for tensor in sources] for number in numbers]
-        likes = [incoming.out.new_empty(()).expand(shape) for shape in self._shapes]
+        likes = [grad_outputs.out.new_empty(()).expand(shape) for shape in self._shapes]
         owed: dict[int, Tensor] = {}
         returning = []
         for number, arriving in zip(numbers, dealt, strict=True):
@@ -175,20 +175,20 @@ class Heads:
             grads: list[Any] = [None] * 3
             if share.heads:
                 operands, outputs = kept[number]
-                coming = Incoming(grad, grad_lse[0][..., 0] if grad_lse else None)
+                coming = GradOutputs(grad, grad_lse[0][..., 0] if grad_lse else None)
                 grads[:] = kernels.backward(self._piece(number), operands, Outputs(*outputs), coming)
                 for at in 1, 2:
                     if at in owed:
                         grads[at].add_(owed.pop(at))
-                    if kernels.wanted[at] and not share.fresh:
+                    if kernels.needs_grad[at] and not share.fresh:
                         owed[at], grads[at] = grads[at], None
             for at, side in enumerate((self._queries[number], self._keys[number], self._keys[number])):
-                if kernels.wanted[at] and any(side.heads):
+                if kernels.needs_grad[at] and any(side.heads):
                     returning.append((at, side, side.collect(grads[at], likes[at])))
         totals = {
             at: like.new_zeros(like.shape, dtype=lse_dtype(like.dtype) if at and self._has_copies else like.dtype)
             for at, like in enumerate(likes)
-            if kernels.wanted[at]
+            if kernels.needs_grad[at]
         }
         for at, side, returned in returning:
             for heads, part in zip(side.heads, returned.parts(), strict=True):

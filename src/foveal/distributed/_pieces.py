@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..backends.contract import Incoming, Inputs, Outputs, Save, Wanted
+from ..backends.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
 from ..backends.dropout import SPREAD
 from ..backends.support import WIDEST
 from ..ops.operators import posed
@@ -66,7 +66,7 @@ class Exchange(Protocol):
     def forward(self, kernels: Kernels, inputs: Trio) -> tuple[Tensor, Tensor, Any]:
         """The rank's output and lse, and the tensors that backward needs, in nested lists and tuples."""
 
-    def backward(self, kernels: Kernels, kept: Any, incoming: Incoming) -> Sequence[Tensor | None]:
+    def backward(self, kernels: Kernels, kept: Any, grad_outputs: GradOutputs) -> Sequence[Tensor | None]:
         """The gradients of the rank's query, key and value, where `kernels` wants them, in any float dtype."""
 
 
@@ -83,14 +83,14 @@ class Kernels:
     """Runs a rank's pieces, and sums their gradients of the terms."""
 
     def __init__(
-        self, job: Job, rank: int, terms: Sequence[Tensor], wanted: Sequence[bool] = (), save: Save = Save.NOTHING
+        self, job: Job, rank: int, terms: Sequence[Tensor], needs_grad: Sequence[bool] = (), save: Save = Save.NOTHING
     ) -> None:
-        """`wanted` lists query, key, value and the terms, in backward."""
-        self._job, self._rank, self._terms, self.wanted = job, rank, terms, wanted[:3]
+        """`needs_grad` lists query, key, value and the terms, in backward."""
+        self._job, self._rank, self._terms, self.needs_grad = job, rank, terms, needs_grad[:3]
         self._save = save
         self.score_scale = 1.0
         """The factor that turns the row maxima of `forward` into logits. It is the same for all pieces."""
-        self.totals = [total_for(term) if want else None for term, want in zip(terms, wanted[3:], strict=False)]
+        self.totals = [total_for(term) if want else None for term, want in zip(terms, needs_grad[3:], strict=False)]
 
     def forward(self, piece: Piece, inputs: Trio, *, is_merged: bool = False) -> Outputs:
         """With `is_merged`, the outputs have what a merge with other pieces' needs."""
@@ -106,17 +106,17 @@ class Kernels:
         return results[0]._replace(out=_side_by_side([each.out for each in results]), residual=residual)
 
     def backward(
-        self, piece: Piece, inputs: Trio, outputs: Outputs, incoming: Incoming, *, is_merged: bool = False
+        self, piece: Piece, inputs: Trio, outputs: Outputs, grad_outputs: GradOutputs, *, is_merged: bool = False
     ) -> list[Tensor | None]:
-        places, (query, key, value) = self._places(piece), self.wanted
-        wanted = Wanted(query, key, value, [self.totals[at] is not None for at in places], is_merged)
+        places, (query, key, value) = self._places(piece), self.needs_grad
+        needs_grad = NeedsGrad(query, key, value, [self.totals[at] is not None for at in places], is_merged)
         results = []
         for channels in _slices_of(inputs[2]):
             problem, posed_inputs = self._posed(piece, inputs, channels)
             residual = None if outputs.residual is None else along(outputs.residual, -1, channels)
             own = outputs._replace(out=along(outputs.out, -1, channels), residual=residual)
-            coming = Incoming(along(incoming.out, -1, channels), None if channels.start else incoming.lse)
-            grads = backends.backward(problem, self._job.backend, posed_inputs, own, coming, wanted)
+            coming = GradOutputs(along(grad_outputs.out, -1, channels), None if channels.start else grad_outputs.lse)
+            grads = backends.backward(problem, self._job.backend, posed_inputs, own, coming, needs_grad)
             for at, grad in zip(places, grads.terms, strict=False):
                 if (total := self.totals[at]) is not None and grad is not None:
                     self._share(self._job.roles[at], total, piece, channels).add_(grad)
@@ -124,7 +124,7 @@ class Kernels:
         slices: list[Any] = list(zip(*results, strict=True))
         return [
             None if not want else parts[0] if len(parts) == 1 else join(parts)
-            for want, parts, join in zip(self.wanted, slices, (_summed, _summed, _side_by_side), strict=True)
+            for want, parts, join in zip(self.needs_grad, slices, (_summed, _summed, _side_by_side), strict=True)
         ]
 
     def _places(self, piece: Piece) -> list[int]:

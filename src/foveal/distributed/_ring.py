@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.contract import Incoming, Outputs
+from ..backends.contract import GradOutputs, Outputs
 from ..backends.merging import restored
 from ..ops.merge import merge
 from ._cropping import Cropper, overlap
@@ -67,10 +67,12 @@ class _Softmax(NamedTuple):
     @staticmethod
     def of(outputs: Outputs) -> _Softmax:
         assert outputs.row_stats is not None
-        (row_max, log_sum), blind = outputs.row_stats.unbind(-1), outputs.lse == -torch.inf
+        (row_max, log_sum), fully_masked = outputs.row_stats.unbind(-1), outputs.lse == -torch.inf
         out = restored(outputs.out, outputs.residual)
         return _Softmax(
-            out, row_max.masked_fill(blind, torch.finfo(row_max.dtype).min), log_sum.masked_fill(blind, -torch.inf)
+            out,
+            row_max.masked_fill(fully_masked, torch.finfo(row_max.dtype).min),
+            log_sum.masked_fill(fully_masked, -torch.inf),
         )
 
     def log_sum_under(self, row_max: Tensor, scale: float) -> Tensor:
@@ -92,16 +94,16 @@ class Ring:
         lse = merged.row_max * kernels.score_scale + merged.log_sum
         return merged.out.to(inputs[0].dtype), lse, (list(inputs), merged)
 
-    def backward(self, kernels: Kernels, kept: Any, incoming: Incoming) -> Sequence[Tensor | None]:
+    def backward(self, kernels: Kernels, kept: Any, grad_outputs: GradOutputs) -> Sequence[Tensor | None]:
         inputs, merged = kept
-        totals = {at: total_for(tensor) for at, tensor in enumerate(inputs) if kernels.wanted[at]}
+        totals = {at: total_for(tensor) for at, tensor in enumerate(inputs) if kernels.needs_grad[at]}
         own = {at: total for at, total in totals.items() if at > 0}
         pending: Transfer | None = None
         for step in self._steps(inputs):
             grads: Sequence[Any] = ()
             if step.piece is not None:
                 outputs = kernels.forward(step.piece, step.operands, is_merged=True)
-                coming = _through_merge(_Softmax.of(outputs), merged, incoming, kernels.score_scale)
+                coming = _through_merge(_Softmax.of(outputs), merged, grad_outputs, kernels.score_scale)
                 grads = kernels.backward(step.piece, step.operands, outputs, coming, is_merged=True)
             sums = own if step.number == 0 else self._sums(step, self._arrived(pending, step.number - 1, own), own)
             if step.piece is not None:
@@ -163,13 +165,13 @@ def _joined(merged: _Softmax, part: _Softmax, scale: float) -> _Softmax:
     return _Softmax(out, row_max, log_sum)
 
 
-def _through_merge(part: _Softmax, merged: _Softmax, incoming: Incoming, scale: float) -> Incoming:
+def _through_merge(part: _Softmax, merged: _Softmax, grad_outputs: GradOutputs, scale: float) -> GradOutputs:
     """Return the gradients of one block's results, from those of the merged ones.
 
     A backend may take its softmax again in backward, so it must get the block's own results, not the merged ones.
     """
     weight = part.log_sum_under(merged.row_max, scale).sub_(merged.log_sum).exp_()
-    grad = incoming.out * weight.masked_fill_(part.log_sum == -torch.inf, 0)[..., None]
+    grad = grad_outputs.out * weight.masked_fill_(part.log_sum == -torch.inf, 0)[..., None]
     grad_lse = (part.out - merged.out).mul_(grad).sum(-1)
-    grad_lse = grad_lse if incoming.lse is None else grad_lse.addcmul_(weight, incoming.lse)
-    return Incoming(grad.to(incoming.out.dtype), grad_lse)
+    grad_lse = grad_lse if grad_outputs.lse is None else grad_lse.addcmul_(weight, grad_outputs.lse)
+    return GradOutputs(grad.to(grad_outputs.out.dtype), grad_lse)

@@ -18,7 +18,7 @@ from torch.autograd.function import _SingleLevelFunction
 from torch.utils import _pytree as pytree
 
 from .. import backends
-from ..backends.contract import Incoming, Inputs, Outputs, Save, Wanted
+from ..backends.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
 from ..patterns import Pattern, encode
 from ..patterns.blocks import unexpanded
 from ..patterns.prepared import Prepared
@@ -131,10 +131,10 @@ def _through_operator(
     ctx: Any, grad: Tensor | None, grad_lse: Tensor | None, *_: Tensor | None
 ) -> tuple[Tensor | None, ...]:
     (out, lse, row_stats, residual, query, key, value, *terms), options = restored(ctx)
-    wanted, grad = list(ctx.needs_input_grad[3:]), torch.zeros_like(out) if grad is None else grad
+    needs_grad, grad = list(ctx.needs_input_grad[3:]), torch.zeros_like(out) if grad is None else grad
     call = query, key, value, terms, *options, out, lse, row_stats, residual
-    grads = operators.attention_gradients(*call, grad, grad_lse, _is_wide(ctx), wanted)
-    return _in_order(ctx, *(g if want else None for g, want in zip(grads, wanted, strict=True)))
+    grads = operators.attention_gradients(*call, grad, grad_lse, _is_wide(ctx), needs_grad)
+    return _in_order(ctx, *(g if want else None for g, want in zip(grads, needs_grad, strict=True)))
 
 
 class _Direct(torch.autograd.Function):
@@ -159,8 +159,8 @@ class _Direct(torch.autograd.Function):
             return _through_operator(ctx, grad, grad_lse)
         saved, needs = ctx.saved_tensors, ctx.needs_input_grad
         inputs, outputs = Inputs(saved[4], saved[5], saved[6], saved[7:], ctx.selection), Outputs(*saved[:4])
-        wanted = Wanted(needs[3], needs[4], needs[5], needs[6:], _is_wide(ctx))
-        grads = backends.backward(ctx.problem, ctx.options[2], inputs, outputs, Incoming(grad, grad_lse), wanted)
+        needs_grad = NeedsGrad(needs[3], needs[4], needs[5], needs[6:], _is_wide(ctx))
+        grads = backends.backward(ctx.problem, ctx.options[2], inputs, outputs, GradOutputs(grad, grad_lse), needs_grad)
         return _in_order(ctx, *grads[:3], *grads.terms)
 
 

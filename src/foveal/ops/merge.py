@@ -99,17 +99,17 @@ def _composed(branches: Sequence[Tensor], residuals: Sequence[Tensor]) -> _Merge
     dtype = outs[0].dtype
     logs = torch.stack([lse.to(lse_dtype(dtype)) for lse in lses])
     unseen = logs == -torch.inf
-    blind = unseen.all(0)
+    fully_masked = unseen.all(0)
     # Weights come from the peak and the sum apart: a huge lse would absorb the log of the sum.
-    peak = logs.detach().amax(0).masked_fill(blind, 0)
-    shares = (logs - peak).exp()
-    total = shares.sum(0).masked_fill(blind, 1)
+    row_max = logs.detach().amax(0).masked_fill(fully_masked, 0)
+    shares = (logs - row_max).exp()
+    total = shares.sum(0).masked_fill(fully_masked, 1)
     weights = (shares / total).masked_fill(unseen, 0)
     if residuals:
         pairs = zip(outs, residuals, strict=True)
         outs = [out + (restore(out.detach(), residual) - out.detach()).nan_to_num(0, 0, 0) for out, residual in pairs]
     out = _weighted_sum(outs, weights[..., None], unseen[..., None]).contiguous()
-    lse = (peak + total.log()).masked_fill(blind, -torch.inf).contiguous()
+    lse = (row_max + total.log()).masked_fill(fully_masked, -torch.inf).contiguous()
     return out.to(dtype), lse, residual_of(out.detach(), dtype) if residuals else None
 
 

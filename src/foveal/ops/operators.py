@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from .. import backends
-from ..backends.contract import Incoming, Inputs, Outputs, Save, Wanted
+from ..backends.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
 from ..patterns import Pattern, decode
 from ..planning import scoring
 from ..planning.problem import Problem, describe, lse_dtype
@@ -152,24 +152,24 @@ def attention_gradients(
     grad_out: Tensor,
     grad_lse: Tensor | None,
     wide_query: bool,
-    wanted: Sequence[bool],
+    needs_grad: Sequence[bool],
 ) -> list[Tensor]:
-    """`wanted` and the result list query, key, value and then the terms. An unwanted gradient has no elements."""
+    """`needs_grad` and the result list query, key, value and then the terms. An unwanted gradient has no elements."""
     scored, pattern = Scored(roles, terms, softcap, dropout_p), (kind, numbers, tensors)
     problem, inputs = checked_problem(Inputs(query, key, value, terms), pattern, scale, backend, scored)
     outputs = Outputs(out, lse, row_stats, residual if problem.is_half else None)
-    wants = Wanted(wanted[0], wanted[1], wanted[2], wanted[3:], wide_query)
-    grads = backends.backward(problem, backend, inputs, outputs, Incoming(grad_out, grad_lse), wants)
+    wants = NeedsGrad(needs_grad[0], needs_grad[1], needs_grad[2], needs_grad[3:], wide_query)
+    grads = backends.backward(problem, backend, inputs, outputs, GradOutputs(grad_out, grad_lse), wants)
     likes = query.new_empty(0, dtype=torch.float32) if wide_query else query, key, value, *terms
-    listed = zip([*grads[:3], *grads.terms], likes, wanted, strict=True)
+    listed = zip([*grads[:3], *grads.terms], likes, needs_grad, strict=True)
     return [grad.to(like.dtype) if want and grad is not None else like.new_empty(0) for grad, like, want in listed]
 
 
 @torch.library.register_fake(attention_gradients, lib=LIBRARY)
 def _(query: Tensor, key: Tensor, value: Tensor, terms: Sequence[Tensor], *others: Any) -> list[Tensor]:
-    wide_query, wanted = others[-2:]
+    wide_query, needs_grad = others[-2:]
     inputs = query.float() if wide_query else query, key, value, *terms
-    return [tensor.new_empty(tensor.shape if want else 0) for tensor, want in zip(inputs, wanted, strict=True)]
+    return [tensor.new_empty(tensor.shape if want else 0) for tensor, want in zip(inputs, needs_grad, strict=True)]
 
 
 def one_by_one(operator: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:

@@ -66,19 +66,21 @@ def _row_sum_backward(grad: Tensor, _: Wanted, index: Index, block: int) -> Deri
     return (spread(grad, index, block),)
 
 
-def _ties(values: Tensor, peaks: Tensor, index: Index, block: int) -> tuple[Tensor, Tensor]:
+def _ties(values: Tensor, row_maxima: Tensor, index: Index, block: int) -> tuple[Tensor, Tensor]:
     """Where the maxima lie, and how many each row has. They share its gradient, as in `torch.amax`."""
-    hits = values == spread(peaks.detach(), index, block)
+    hits = values == spread(row_maxima.detach(), index, block)
     return hits, row_sum(hits.to(lse_dtype(values.dtype)), index, block).clamp_min(1)
 
 
-def _row_max_backward(grad: Tensor, _: Wanted, values: Tensor, peaks: Tensor, index: Index, block: int) -> Derivatives:
-    hits, counts = _ties(values, peaks, index, block)
+def _row_max_backward(
+    grad: Tensor, _: Wanted, values: Tensor, row_maxima: Tensor, index: Index, block: int
+) -> Derivatives:
+    hits, counts = _ties(values, row_maxima, index, block)
     return (hits * spread((grad / counts).to(grad.dtype), index, block),)
 
 
-def _row_max_jvp(tangents: Any, values: Tensor, peaks: Tensor, index: Index, block: int) -> Tensor:
-    hits, counts = _ties(values, peaks, index, block)
+def _row_max_jvp(tangents: Any, values: Tensor, row_maxima: Tensor, index: Index, block: int) -> Tensor:
+    hits, counts = _ties(values, row_maxima, index, block)
     return (row_sum(torch.where(hits, tangents[0], 0), index, block) / counts).to(values.dtype)
 
 

@@ -14,8 +14,8 @@ from torch import Tensor
 WARM = 40
 """The largest `|v| / tau` of a warm head, in base 2.
 
-The key with a row's peak then adds at least 2**-40 to each of its sums, and a term that underflows in float32 is below
-2**-86. Backward's products stay within 2**80 of the incoming gradient.
+The key with a row's maximum then adds at least 2**-40 to each of its sums, and a term that underflows in float32 is
+below 2**-86. Backward's products stay within 2**80 of the incoming gradient.
 """
 
 
@@ -32,8 +32,8 @@ class Dilated(NamedTuple):
 
     out: Tensor
     rise: Tensor
-    peak: Tensor
-    """A row's peak is its largest score without the shift, and `out = sign * (shift + peak + rise)`. A row that sees
+    row_max: Tensor
+    """A row's largest score without the shift, so that `out = sign * (shift + row_max + rise)`. A row that sees
     nothing has -inf and 0. Both have the dtype of sums and stay apart: backward divides their rounding by `tau`."""
 
 

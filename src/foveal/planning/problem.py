@@ -19,7 +19,7 @@ PLAIN = Scoring()
 
 @dataclass(frozen=True)
 class Hardware:
-    """What blueprints need to know of a GPU."""
+    """What configs need to know of a GPU."""
 
     architecture: str
     """Such as `sm_90` or `gfx942`."""

@@ -58,7 +58,7 @@ def _cost(problem: Problem) -> float:
     return _tiles(geometry) * math.prod(ROW_BOX) * (row + lines_seen(geometry)[1] * line)
 
 
-def _can_share(problem: Problem) -> bool:
+def _can_use_halo_kernel(problem: Problem) -> bool:
     geometry, scoring = problem.geometry, problem.scoring
     is_plain = scoring.softcap is None and [term.role for term in scoring.terms] in ([], [TABLE])
     is_served = is_plain and problem.rule is None and problem.group == 1 and problem_width(problem) in _RATES
@@ -68,20 +68,20 @@ def _can_share(problem: Problem) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def shares(problem: Problem) -> bool:
+def use_halo_kernel(problem: Problem) -> bool:
     """Whether `hopper` takes this form in forward."""
-    return _can_share(problem) and _cost(problem) < tiled_cost(problem, "hopper")
+    return _can_use_halo_kernel(problem) and _cost(problem) < tiled_cost(problem, "hopper")
 
 
 @functools.lru_cache(maxsize=1024)
-def shares_in_backward(problem: Problem) -> bool:
+def use_halo_kernel_in_backward(problem: Problem) -> bool:
     """Windows shift at the edges, so keys there can have larger halos than any query."""
-    return shares(problem) and _fits(problem.geometry.transposed(), _MOST_KEY_LINES)
+    return use_halo_kernel(problem) and _fits(problem.geometry.transposed(), _MOST_KEY_LINES)
 
 
-def sharing_pays(problem: Problem) -> bool:
+def halo_kernel_pays(problem: Problem) -> bool:
     """Whether it should also beat the small-window kernel of `portable`."""
-    if problem.hardware is None or max(problem.dim, problem.value_dim) <= _NARROW_DIM or not shares(problem):
+    if problem.hardware is None or max(problem.dim, problem.value_dim) <= _NARROW_DIM or not use_halo_kernel(problem):
         return False
     tiles = problem.batch * problem.heads * math.prod(problem.geometry.dilation) * _tiles(problem.geometry)
     return tiles >= _FEWEST_TILES * problem.hardware.multiprocessors and _cost(problem) < halo_cost(problem)

@@ -7,7 +7,7 @@ import contextlib
 import torch
 
 from ...planning.problem import PLAIN, Problem
-from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
+from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
 from . import plain, scored
 from .steps import skips_keys, tiling
 
@@ -34,6 +34,10 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
         (plain if problem.scoring is PLAIN else scored).forward(problem, inputs, outputs)
 
 
-def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
+def backward(
+    problem: Problem, inputs: Inputs, outputs: Outputs, grad_outputs: GradOutputs, needs_grad: NeedsGrad
+) -> Gradients:
     with without_autocast(problem.device):
-        return (plain if problem.scoring is PLAIN else scored).backward(problem, inputs, outputs, incoming, wanted)
+        return (plain if problem.scoring is PLAIN else scored).backward(
+            problem, inputs, outputs, grad_outputs, needs_grad
+        )

@@ -62,12 +62,12 @@ def has_modest_lse(fused: Softmax) -> bool:
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Softmax:
     """The same on any device, with the row's maximum apart from the log of its sum."""
     logits = scaled_logits(query, key, mask, scale)
-    peak = logits.amax(-1, keepdim=True)
-    peak.masked_fill_(peak == -torch.inf, 0)
-    weights = logits.sub_(peak).exp_()
-    total = weights.sum(-1, keepdim=True).clamp_min_(1)  # The peak alone weighs 1, so only empty rows change.
+    row_max = logits.amax(-1, keepdim=True)
+    row_max.masked_fill_(row_max == -torch.inf, 0)
+    weights = logits.sub_(row_max).exp_()
+    total = weights.sum(-1, keepdim=True).clamp_min_(1)  # The maximum alone weighs 1, so only empty rows change.
     out = (grouped(weights, key.shape[1]) @ value).view(*query.shape[:3], value.shape[-1])
-    return Softmax(out.div_(total), peak, total.log_())
+    return Softmax(out.div_(total), row_max, total.log_())
 
 
 def differentiate(
@@ -75,7 +75,7 @@ def differentiate(
     grad: Tensor,
     grad_lse: Tensor | None,
     mask: Tensor | None,
-    blind: Tensor | None,
+    fully_masked: Tensor | None,
     scale: float,
 ) -> tuple[Tensor, ...]:
     """The gradients of query, key and value.
@@ -86,7 +86,7 @@ def differentiate(
     query, key, value = inputs
     kv_heads = key.shape[1]
     weights = scaled_logits(query, key, mask, scale).softmax(-1)
-    weights = grouped(weights if blind is None else weights.masked_fill_(blind, 0), kv_heads)
+    weights = grouped(weights if fully_masked is None else weights.masked_fill_(fully_masked, 0), kv_heads)
     grad = grouped(grad, kv_heads)
     grad_logits = torch._softmax_backward_data(grad @ value.mT, weights, -1, weights.dtype)
     if grad_lse is not None:

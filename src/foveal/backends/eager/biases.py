@@ -16,11 +16,11 @@ from .steps import Step
 
 
 class Bias(ABC):
-    def __init__(self, problem: Problem, inputs: Inputs, place: int, wanted: bool) -> None:
+    def __init__(self, problem: Problem, inputs: Inputs, place: int, needs_grad: bool) -> None:
         term, self.selection = inputs.terms[place], inputs.selection
         self.problem, self.role, self.term = problem, problem.scoring.terms[place].role, term
         self.dtype = lse_dtype(problem.dtype)
-        self.total = term.new_zeros(term.shape, dtype=self.dtype) if wanted else None
+        self.total = term.new_zeros(term.shape, dtype=self.dtype) if needs_grad else None
         """The gradient so far."""
 
     @property
@@ -135,8 +135,8 @@ class _Slopes(Bias):
 
 
 class _Blocks(Bias):
-    def __init__(self, problem: Problem, inputs: Inputs, place: int, wanted: bool) -> None:
-        super().__init__(problem, inputs, place, wanted)
+    def __init__(self, problem: Problem, inputs: Inputs, place: int, needs_grad: bool) -> None:
+        super().__init__(problem, inputs, place, needs_grad)
         self.slots = inputs.terms[problem.scoring.places[roles.BLOCK_SLOTS]]
 
     @property
@@ -162,5 +162,5 @@ class _Blocks(Bias):
 _KINDS: dict[str, type[Bias]] = {roles.TENSOR: _Dense, roles.TABLE: _Table, roles.BLOCKS: _Blocks}
 
 
-def make_bias(problem: Problem, inputs: Inputs, place: int, wanted: bool) -> Bias:
-    return _KINDS.get(problem.scoring.terms[place].role, _Slopes)(problem, inputs, place, wanted)
+def make_bias(problem: Problem, inputs: Inputs, place: int, needs_grad: bool) -> Bias:
+    return _KINDS.get(problem.scoring.terms[place].role, _Slopes)(problem, inputs, place, needs_grad)

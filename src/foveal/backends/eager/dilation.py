@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ...planning.dilation import WARM, Dilated, Heat, Sums
 from ...planning.problem import Problem
-from ..contract import Inputs, Wanted
+from ..contract import Inputs, NeedsGrad
 from . import without_autocast
 from .arithmetic import scaled_logits, through_logits
 from .plain import masked_steps
@@ -29,9 +29,9 @@ class _Tiles(NamedTuple):
     value: Tensor
     """With its sign."""
     tau: Tensor
-    peak: Tensor
+    row_max: Tensor
     gaps: Tensor
-    """The scores less their peak. A row that sees nothing has zeros."""
+    """The scores less their maximum. A row that sees nothing has zeros."""
 
     @property
     def is_warm(self) -> bool:
@@ -54,10 +54,10 @@ def _tiles(problem: Problem, inputs: Inputs, heat: Heat) -> Iterator[_Tiles]:
     for step, mask, _ in masked_steps(problem, inputs):
         query, key, value = step.gather(sources, heat.tau.dtype)
         scores = scaled_logits(query, key, mask, problem.scale)
-        peak = scores.amax(-1, keepdim=True)
-        gaps = scores.sub_(peak).masked_fill_(peak == -torch.inf, 0)
+        row_max = scores.amax(-1, keepdim=True)
+        gaps = scores.sub_(row_max).masked_fill_(row_max == -torch.inf, 0)
         tau = heat.tau[step.heads, None, None]
-        yield _Tiles(step, query, key, value * heat.sign, tau.where(tau > 0, torch.nan), peak, gaps)
+        yield _Tiles(step, query, key, value * heat.sign, tau.where(tau > 0, torch.nan), row_max, gaps)
 
 
 def _rise(tiles: _Tiles) -> Tensor:
@@ -68,15 +68,15 @@ def _rise(tiles: _Tiles) -> Tensor:
 
 
 def forward(problem: Problem, inputs: Inputs, heat: Heat, outputs: Dilated) -> None:
-    targets = flat(outputs.out), flat(outputs.rise), flat(outputs.peak[..., None])
-    shifts = flat(heat.shift.expand_as(outputs.peak)[..., None])
+    targets = flat(outputs.out), flat(outputs.rise), flat(outputs.row_max[..., None])
+    shifts = flat(heat.shift.expand_as(outputs.row_max)[..., None])
     with without_autocast(problem.device):
         for tiles in _tiles(problem, inputs, heat):
-            step, blind = tiles.step, tiles.peak == -torch.inf
-            rise = _rise(tiles).masked_fill_(blind, 0)
+            step, fully_masked = tiles.step, tiles.row_max == -torch.inf
+            rise = _rise(tiles).masked_fill_(fully_masked, 0)
             shift = step.batch.rows.gather(shifts[step.queries], rise.dtype)
-            out = (rise + (tiles.peak + shift)).mul_(heat.sign).masked_fill_(blind, 0)
-            for target, values in zip(targets, (out, rise, tiles.peak), strict=True):
+            out = (rise + (tiles.row_max + shift)).mul_(heat.sign).masked_fill_(fully_masked, 0)
+            for target, values in zip(targets, (out, rise, tiles.row_max), strict=True):
                 step.batch.rows.write(target[step.queries], values)
 
 
@@ -101,24 +101,26 @@ def _warm_gradients(tiles: _Tiles, grad: Tensor) -> tuple[Tensor, Tensor, Tensor
 
 def _cold_gradients(tiles: _Tiles, grad: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     by_score, by_value, moment = torch.zeros_like(tiles.gaps), [], tiles.tau.new_zeros(len(tiles.tau))
-    for (_, terms), incoming in zip(tiles.channels(), grad.split(1, -1), strict=True):
+    for (_, terms), grad_outputs in zip(tiles.channels(), grad.split(1, -1), strict=True):
         weights = (terms / tiles.tau).exp_()
         total = weights.sum(-1, keepdim=True)
-        by_score += weights.mul_(incoming / total)
+        by_score += weights.mul_(grad_outputs / total)
         by_value.append(weights.sum(-2))
-        moment += _per_head(weights.mul_(_finite(terms))) - _per_head(total.log_().mul_(incoming).mul_(tiles.tau))
+        moment += _per_head(weights.mul_(_finite(terms))) - _per_head(total.log_().mul_(grad_outputs).mul_(tiles.tau))
     return by_score, torch.stack(by_value, -1), moment
 
 
-def backward(problem: Problem, inputs: Inputs, heat: Heat, rise: Tensor, peak: Tensor, grad: Tensor) -> Sums:
-    totals, moments = Totals(inputs, Wanted(True, True, True)), heat.tau.new_zeros(problem.heads)
+def backward(problem: Problem, inputs: Inputs, heat: Heat, rise: Tensor, row_max: Tensor, grad: Tensor) -> Sums:
+    totals, moments = Totals(inputs, NeedsGrad(True, True, True)), heat.tau.new_zeros(problem.heads)
     grads = flat(grad)
     with without_autocast(problem.device):
         for tiles in _tiles(problem, inputs, heat):
             step = tiles.step
-            incoming = step.batch.rows.gather(grads[step.queries], rise.dtype).masked_fill(tiles.peak == -torch.inf, 0)
-            by_score, by_value, moment = (_warm_gradients if tiles.is_warm else _cold_gradients)(tiles, incoming)
+            grad_outputs = step.batch.rows.gather(grads[step.queries], rise.dtype).masked_fill(
+                tiles.row_max == -torch.inf, 0
+            )
+            by_score, by_value, moment = (_warm_gradients if tiles.is_warm else _cold_gradients)(tiles, grad_outputs)
             totals.add(step, *through_logits(tiles.query, tiles.key, by_score, problem.scale * heat.sign), by_value)
             moments[step.heads] += moment
-    by_shift = grad.sum(-1, dtype=peak.dtype).masked_fill_(peak == -torch.inf, 0).contiguous()
+    by_shift = grad.sum(-1, dtype=row_max.dtype).masked_fill_(row_max == -torch.inf, 0).contiguous()
     return Sums(*totals.result()[:3], by_shift, moments)  # type: ignore[arg-type]

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from ...planning import scoring as roles
 from ...planning.problem import Problem, lse_dtype
-from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
+from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
 from ..dropout import boost
 from .arithmetic import Softmax, attend_fused, can_fuse, grouped, has_modest_lse, scaled_logits, through_logits
 from .results import write_results
@@ -72,18 +72,18 @@ def _fused(problem: Problem, step: Step, tiles: _Tiles) -> Softmax | None:
     result = attend_fused(query, key, value, mask, problem.scale)
     if offsets is None:
         return result
-    blind = (offsets.amax(-1, keepdim=True) == -torch.inf).expand(*step.shape, -1, -1).flatten(0, 1)
-    return result.hide(blind) if blind.any() else result
+    fully_masked = (offsets.amax(-1, keepdim=True) == -torch.inf).expand(*step.shape, -1, -1).flatten(0, 1)
+    return result.hide(fully_masked) if fully_masked.any() else result
 
 
 def _unfused(problem: Problem, step: Step, tiles: _Tiles) -> Softmax:
     logits, _ = _logits(problem, step, tiles)
     # `softmax` is several times faster than `exp` on -inf, and its largest weight is 1 over the sum.
-    peak, weights = logits.amax(-1, keepdim=True), logits.softmax(-1)
-    share, blind = weights.amax(-1, keepdim=True), peak == -torch.inf
+    row_max, weights = logits.amax(-1, keepdim=True), logits.softmax(-1)
+    share, fully_masked = weights.amax(-1, keepdim=True), row_max == -torch.inf
     out = grouped(_drop(problem, weights, tiles.dropped), tiles.key.shape[1]) @ tiles.value
-    out = out.view(*weights.shape[:3], problem.value_dim).masked_fill_(blind, 0)
-    return Softmax(out, peak, share.masked_fill_(blind, 1).log_().neg_())
+    out = out.view(*weights.shape[:3], problem.value_dim).masked_fill_(fully_masked, 0)
+    return Softmax(out, row_max, share.masked_fill_(fully_masked, 1).log_().neg_())
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
@@ -99,7 +99,7 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
 
 
 def _differentiate(
-    problem: Problem, step: Step, tiles: _Tiles, lse: Tensor, *incoming: Tensor
+    problem: Problem, step: Step, tiles: _Tiles, lse: Tensor, *grad_outputs: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """The gradients of query, key, value and offsets. The softmax is taken again, as for plain calls."""
     idle = lse == -torch.inf
@@ -107,7 +107,7 @@ def _differentiate(
         idle = idle | padding.repeat(step.shape[0], 1)[:, None, :, None]
     logits, tanh = _logits(problem, step, tiles)
     kv_heads = tiles.key.shape[1]
-    weights, grad, *grad_lse = (grouped(t, kv_heads) for t in _zero_rows(idle, logits.softmax(-1), *incoming))
+    weights, grad, *grad_lse = (grouped(t, kv_heads) for t in _zero_rows(idle, logits.softmax(-1), *grad_outputs))
     grad_weights = _drop(problem, grad @ tiles.value.mT, tiles.dropped)
     grad_offsets = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
     if grad_lse:
@@ -120,10 +120,16 @@ def _differentiate(
     )
 
 
-def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
-    sources, terms = [flat(tensor) for tensor in inputs[:3]], Terms(problem, inputs, wanted.terms)
-    per_query = [outputs.lse[..., None], incoming.out, *([] if incoming.lse is None else [incoming.lse[..., None]])]
-    per_query, totals = [flat(tensor) for tensor in per_query], Totals(inputs, wanted)
+def backward(
+    problem: Problem, inputs: Inputs, outputs: Outputs, grad_outputs: GradOutputs, needs_grad: NeedsGrad
+) -> Gradients:
+    sources, terms = [flat(tensor) for tensor in inputs[:3]], Terms(problem, inputs, needs_grad.terms)
+    per_query = [
+        outputs.lse[..., None],
+        grad_outputs.out,
+        *([] if grad_outputs.lse is None else [grad_outputs.lse[..., None]]),
+    ]
+    per_query, totals = [flat(tensor) for tensor in per_query], Totals(inputs, needs_grad)
     for alike in terms.sharing_offsets():
         offsets, shared = terms.offsets(alike[0]), None
         for step in alike:

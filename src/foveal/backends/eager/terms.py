@@ -23,18 +23,18 @@ _TOKENS = roles.EXTRA_KEY, roles.EXTRA_VALUE
 
 
 class Terms:
-    def __init__(self, problem: Problem, inputs: Inputs, wanted: Sequence[bool]) -> None:
+    def __init__(self, problem: Problem, inputs: Inputs, needs_grad: Sequence[bool]) -> None:
         scoring, terms, self._selection = problem.scoring, inputs.terms, inputs.selection
         self._problem, self._dtype = problem, lse_dtype(problem.dtype)
-        self._biases = {at: make_bias(problem, inputs, at, wanted[at]) for at in scoring.biases}
+        self._biases = {at: make_bias(problem, inputs, at, needs_grad[at]) for at in scoring.biases}
         self._singles = {role: terms[at] for role, at in scoring.places.items()}
         self._totals = {
             role: terms[at].new_zeros(terms[at].shape, dtype=self._dtype)
             for role, at in scoring.places.items()
-            if wanted[at]
+            if needs_grad[at]
         }
         self._further = scoring.extras + (roles.SINK in self._singles)
-        self.wants_offsets = roles.SINK in self._totals or any(wanted[at] for at in scoring.biases)
+        self.wants_offsets = roles.SINK in self._totals or any(needs_grad[at] for at in scoring.biases)
 
     def sharing_offsets(self) -> Iterator[list[Step]]:
         """All steps, in lists that have the same offsets."""

@@ -5,18 +5,18 @@ from __future__ import annotations
 from torch import Tensor
 
 from ...planning.problem import lse_dtype
-from ..contract import Gradients, Inputs, Wanted
+from ..contract import Gradients, Inputs, NeedsGrad
 from .steps import Step, flat
 
 
 class Totals:
-    def __init__(self, inputs: Inputs, wanted: Wanted) -> None:
+    def __init__(self, inputs: Inputs, needs_grad: NeedsGrad) -> None:
         self._dtype = inputs.query.dtype
-        query_dtype = lse_dtype(self._dtype) if wanted.wide_query else self._dtype
-        self._query = inputs.query.new_empty(inputs.query.shape, dtype=query_dtype) if wanted.query else None
+        query_dtype = lse_dtype(self._dtype) if needs_grad.wide_query else self._dtype
+        self._query = inputs.query.new_empty(inputs.query.shape, dtype=query_dtype) if needs_grad.query else None
         self._sums = [
             tensor.new_zeros(tensor.shape, dtype=lse_dtype(self._dtype)) if want else None
-            for tensor, want in zip(inputs[1:3], wanted[1:3], strict=True)
+            for tensor, want in zip(inputs[1:3], needs_grad[1:3], strict=True)
         ]
 
     def add(self, step: Step, query: Tensor, key: Tensor, value: Tensor) -> None:

@@ -8,46 +8,47 @@ keys as rows, and subtracts the mean from them instead.
 import triton
 import triton.language as tl
 
+from .block_schedule import dot3, is_inside
 from .key_means import VECTOR, KeyMeans, mean_start
 from .softmax import Scale
-from .walk import dot3, is_inside
 
 
 @triton.jit
 def load_means(
-    means: KeyMeans, ids: tl.tensor, slab: tl.tuple, rows: tl.tuple, dims: tl.tensor, B: tl.constexpr
+    means: KeyMeans, ids: tl.tensor, batch_head: tl.tuple, rows: tl.tuple, dims: tl.tensor, cfg: tl.constexpr
 ) -> tl.tensor:
     """Return the means for a box of rows, `[rows or 1, dims]`.
 
-    `ids` numbers their side's sequences, `slab` has the query's head, and `rows` are an origin, offsets and an extent.
+    `ids` numbers their side's sequences, `batch_head` has the query's head, and `rows` are an origin, offsets and an
+    extent.
     """
     origin, offsets, extent = rows
-    if B.listed:
+    if cfg.listed:
         steps = (extent[1] * extent[2], extent[2], 1)
         is_numbered = is_inside(origin, offsets, extent) & (means.sequences > 1)
         sequence = tl.load(ids + (dot3(origin, steps) + dot3(offsets, steps)), is_numbered, 0)
         sequence = tl.minimum(tl.maximum(sequence, 0), means.sequences - 1)[:, None]
     else:
         sequence = 0
-    at = mean_start(means, slab[0], sequence, slab[1] // means.group)
+    at = mean_start(means, batch_head[0], sequence, batch_head[1] // means.group)
     return tl.load(at + dims[None, :], dims[None, :] < means.vectors * VECTOR, 0.0)
 
 
 @triton.jit
-def no_ds_sums(zeros: tl.tensor, B: tl.constexpr) -> tuple:
-    return (zeros, zeros, zeros) if B.capped else (zeros,)
+def no_ds_sums(zeros: tl.tensor, cfg: tl.constexpr) -> tuple:
+    return (zeros, zeros, zeros) if cfg.capped else (zeros,)
 
 
 @triton.jit
 def add_ds_sums(
-    sums: tl.tuple, rounded: tl.tensor, weights: tl.tensor, factors: tl.tensor, grads: tl.tensor, B: tl.constexpr
+    sums: tl.tuple, rounded: tl.tensor, weights: tl.tensor, factors: tl.tensor, grads: tl.tensor, cfg: tl.constexpr
 ) -> tuple:
     """Add a box to the rows' sums. `rounded` is `factors * grads` rounded to half precision, in float32.
 
     `factors` are the probabilities `weights`, times the slope of any softcap. With that slope the exact sum is not
     known beforehand, so the errors of the rounding and of the delta are measured apart.
     """
-    if B.capped:
+    if cfg.capped:
         rounding = tl.sum(rounded - factors * grads, 1)
         result = (sums[0] + rounding, sums[1] + tl.sum(weights * grads, 1), sums[2] + tl.sum(factors, 1))
     else:
@@ -56,9 +57,9 @@ def add_ds_sums(
 
 
 @triton.jit
-def ds_error(sums: tl.tuple, exact_sum: tl.tensor, B: tl.constexpr) -> tl.tensor:
+def ds_error(sums: tl.tuple, exact_sum: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Return by how much each row of the rounded dS sums to more than it should."""
-    return tl.fma(sums[1] - exact_sum, sums[2], sums[0]) if B.capped else sums[0] - exact_sum
+    return tl.fma(sums[1] - exact_sum, sums[2], sums[0]) if cfg.capped else sums[0] - exact_sum
 
 
 @triton.jit

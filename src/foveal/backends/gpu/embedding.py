@@ -20,7 +20,7 @@ _ELEMENTS = 4096  # Per program and tensor.
 
 
 def _centred(z: Any, projection: Any) -> Any:
-    """`2 * phi - 1`."""
+    """Return `2 * phi - 1`."""
     if projection == "sigmoid":
         t = ntl.libdevice.tanh(z * 0.5)
     elif projection == "hardtanh":
@@ -31,7 +31,7 @@ def _centred(z: Any, projection: Any) -> Any:
 
 
 def _sides(z: Any, projection: Any) -> Any:
-    """`phi`, `1 - phi` and the derivative of `2 * phi - 1`, none of them by a difference that loses digits."""
+    """Return `phi`, `1 - phi` and the derivative of `2 * phi - 1`, none by a difference that loses digits."""
     if projection == "sigmoid":
         odds = ntl.exp(-ntl.abs(z))
         larger = 1 / (1 + odds)
@@ -46,7 +46,7 @@ def _sides(z: Any, projection: Any) -> Any:
 
 
 def _factors(w: Any) -> Any:
-    """The query's and the key's."""
+    """Return the gate's factors for the query and for the key."""
     is_large = ntl.abs(w) >= SMALL_GATE
     return ntl.where(is_large, w, 1.0), ntl.where(is_large, 1.0, w)
 
@@ -91,7 +91,7 @@ def _embed_backward(
 def _arrangement(
     summaries: int, vectors: int, projection: tile.Tensor, gate: tile.Tensor, *tensors: tile.Tensor
 ) -> Any:
-    """A program has one head of some tokens. Of the gate and of each summary it has one row."""
+    """Give each program one head of some tokens, and one row of the gate and of each summary."""
 
     def of_one_head(tensor: tile.Tensor, rows: Any, *dropped: int) -> tile.Tensor:
         tiled = tensor.tile((rows, 1, -1))
@@ -120,7 +120,7 @@ def _rows(gate: Tensor) -> int:
 
 
 def _launch(application: Callable[..., None], projection: str, gate: Tensor, *groups: Sequence[Tensor]) -> None:
-    """The groups are the summaries, the tensors with a vector for each token and head, and those with a number."""
+    """Launch a kernel on three groups: summaries, tensors with a vector per token and head, and those with a number."""
     tensors = [tensor.flatten(0, -3) for group in groups for tensor in group]
     _kernel(application, *map(len, groups))(projection, gate, *tensors, dim=gate.shape[1], rows=_rows(gate))
 
@@ -132,9 +132,9 @@ def forward(projected: Tensor, gate: Tensor, projection: str, has_baseline: bool
     return query, key, *baselines
 
 
-def backward(projected: Tensor, gate: Tensor, projection: str, *incoming: Tensor) -> tuple[Tensor, Tensor]:
-    """The projection's gradient, and the four sums for the gate's as `[4, tiles, heads, dim]`."""
+def backward(projected: Tensor, gate: Tensor, projection: str, *grad_outputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the projection's gradient, and the four sums for the gate's as `[4, tiles, heads, dim]`."""
     grad, tiles = projected.new_empty(projected.shape), -(-projected.shape[:-2].numel() // _rows(gate))
     sums = gate.new_empty((4, tiles, *gate.shape))
-    _launch(_embed_backward, projection, gate, sums.unbind(), (projected, grad, *incoming[:2]), incoming[2:])
+    _launch(_embed_backward, projection, gate, sums.unbind(), (projected, grad, *grad_outputs[:2]), grad_outputs[2:])
     return grad, sums

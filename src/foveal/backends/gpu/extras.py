@@ -16,9 +16,9 @@ from torch import Tensor
 from ...patterns.geometry import Band, Geometry, Part
 from ...planning.problem import Problem
 from ...planning.scoring import EXTRA_KEY, EXTRA_VALUE
-from ..contract import Wanted
-from .stage import Stage, steps_of
-from .statistics import Statistics, in_token_order
+from ..contract import NeedsGrad
+from .bwd_preprocess import Statistics, in_token_order
+from .score_mod import ScoreMod, steps_of
 
 _TILE = 128  # Extra tokens.
 _LEAST_SHARE = 256  # Queries; more than any kernel's box, so that no copy is left without one.
@@ -26,14 +26,14 @@ _WAVES = 2
 
 
 def extra_tensors(problem: Problem, terms: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """Key and value, if there are any."""
+    """Return the extra keys and values, if there are any."""
     places = problem.scoring.places
     return (terms[places[EXTRA_KEY]], terms[places[EXTRA_VALUE]]) if problem.scoring.extras else ()
 
 
-def are_wanted(problem: Problem, wanted: Wanted) -> bool:
+def are_wanted(problem: Problem, needs_grad: NeedsGrad) -> bool:
     places = problem.scoring.places
-    return problem.scoring.extras > 0 and (wanted.terms[places[EXTRA_KEY]] or wanted.terms[places[EXTRA_VALUE]])
+    return problem.scoring.extras > 0 and (needs_grad.terms[places[EXTRA_KEY]] or needs_grad.terms[places[EXTRA_VALUE]])
 
 
 @functools.lru_cache(maxsize=1024)
@@ -51,7 +51,7 @@ class ExtraPass(NamedTuple):
     """What a pass with keys as rows takes, to have extra tokens as rows."""
 
     problem: Problem
-    stage: Stage
+    score_mod: ScoreMod
     stats: Statistics
     key: Tensor
     value: Tensor
@@ -59,14 +59,16 @@ class ExtraPass(NamedTuple):
     value_grad: Tensor
 
     @staticmethod
-    def of(problem: Problem, tensors: Sequence[Tensor], stage: Stage | tuple[()], stats: Statistics) -> ExtraPass:
-        """`stats` must be complete, or their kernels launched."""
-        assert isinstance(stage, Stage)
+    def of(
+        problem: Problem, tensors: Sequence[Tensor], score_mod: ScoreMod | tuple[()], stats: Statistics
+    ) -> ExtraPass:
+        """Prepare the extra tokens' pass. `stats` must be complete, or their kernels launched."""
+        assert isinstance(score_mod, ScoreMod)
         over = _over_copies(problem)
         key, value = (t[:, None, None].expand(-1, over.geometry.column_shape[0], -1, -1, -1, -1) for t in tensors)
-        stage = stage._replace(biases=(), table_dilation=(), query_steps=steps_of(over.geometry.row_shape))
+        score_mod = score_mod._replace(biases=(), table_dilation=(), query_steps=steps_of(over.geometry.row_shape))
         grads = key.new_empty(key.shape), value.new_empty(value.shape)
-        return ExtraPass(over, stage, in_token_order(stats, problem), key, value, *grads)
+        return ExtraPass(over, score_mod, in_token_order(stats, problem), key, value, *grads)
 
     def collect(self, grads: list[Tensor | None]) -> None:
         """Put the gradients among those of the terms."""

@@ -31,7 +31,7 @@ _WORTH_THE_MEMORY = 1.05
 
 @functools.lru_cache(maxsize=1)  # Every choice of copies asks.
 def _queries_of_a_key(problem: Problem) -> tuple[float, float]:
-    """The mean and the most, from a sample."""
+    """Estimate the mean and the largest number of queries that see a key, from a sample."""
     if problem.rule is not None:
         return min(problem.queries / 2, _UNDER_A_RULE), problem.queries
     axes = problem.geometry.transposed().parts[0].axes
@@ -53,7 +53,10 @@ def _seconds(problem: Problem, copies: int, waves: float, repeats_inputs: bool) 
 
 @functools.lru_cache(maxsize=1024)
 def with_smaller_groups(problem: Problem, repeats_inputs: bool) -> Problem:
-    """The problem itself, unless that pays. A backend whose kernel cannot share a key head among copies repeats it."""
+    """Split the groups of query heads if that pays, and otherwise return the problem itself.
+
+    A backend whose kernel cannot share a key head among copies repeats it.
+    """
     if problem.hardware is None or problem.group == 1 or problem.scoring.extras:
         return problem
     waves = problem.batch * problem.kv_heads * -(-problem.keys // _TILE) / problem.hardware.multiprocessors

@@ -17,10 +17,10 @@ from ...patterns.selection import Selection
 from ...planning import scoring as roles
 from ...planning.problem import Problem, width_of
 from ..contract import Inputs
+from .block_schedule import class_offset
 from .launch import Kernel
 from .operands import Operand, operand
 from .streams import current_stream
-from .walk import class_offset
 
 VECTOR = tl.constexpr(8)  # Half-precision elements in 16 bytes.
 _ROWS = tl.constexpr(32)  # Keys that a program reads at a time.
@@ -61,7 +61,7 @@ class _Bounds(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Blueprint:
+class _Config:
     dtype: torch.dtype
     dim: int
     width: int
@@ -93,7 +93,10 @@ def _may_hide_keys(problem: Problem) -> bool:
 
 
 def _most_samples(problem: Problem) -> int:
-    """The more keys a query averages, the smaller its gradient, and the nearer the estimate must come."""
+    """Choose the sample's size.
+
+    The more keys a query averages, the smaller its gradient, and the nearer the estimate must come.
+    """
     seen = problem.pairs // problem.queries
     return min(max(seen // 16, 64), 256)
 
@@ -121,13 +124,13 @@ def key_means(problem: Problem, inputs: Inputs, is_wanted: bool) -> KeyMeans:
     keys = operand(key, tokens)
     unit = VECTOR.value if keys.is_aligned and problem.dim % VECTOR.value == 0 else 1
     has_lengths = within is not None and not within.is_packed
-    blueprint = _Blueprint(problem.dtype, problem.dim, width_of(problem.dim, 16), unit, is_packed, has_lengths)
+    config = _Config(problem.dtype, problem.dim, width_of(problem.dim, 16), unit, is_packed, has_lengths)
     stream, programs = current_stream(problem.device), problem.batch * sequences * problem.kv_heads
     arguments = keys.in_units(unit), tokens, bounds, means, _most_samples(problem) if is_wanted else 0
-    _kernel.launch(stream, programs, blueprint, *arguments, 1)
+    _kernel.launch(stream, programs, config, *arguments, 1)
     if is_wanted and _may_hide_keys(problem):
         splits = max(min(_CHECKING_PROGRAMS // programs, problem.keys // _ROWS.value), 1)
-        _kernel.launch(stream, programs * splits, replace(blueprint, checks=True), *arguments, splits)
+        _kernel.launch(stream, programs * splits, replace(config, checks=True), *arguments, splits)
     return means
 
 
@@ -144,13 +147,13 @@ def may_have_mean(means: KeyMeans, batch: tl.tensor, query_head: tl.tensor) -> t
 
 
 @triton.jit
-def _load_keys(keys: tl.tuple, tokens: tl.tensor, wanted: tl.tensor, B: tl.constexpr) -> tuple:
+def _load_keys(keys: tl.tuple, tokens: tl.tensor, wanted: tl.tensor, cfg: tl.constexpr) -> tuple:
     """Return these keys in float32, and their squared norms. A norm is infinite for an unwanted, NaN or zero key."""
     key, shape, batch, head = keys
     place = (tokens // shape[2] // shape[1], tokens // shape[2] % shape[1], tokens % shape[2])
-    starts, dims = key.data + class_offset(key.strides, batch, head, place) * B.unit, tl.arange(0, B.width)[None, :]
-    at = starts[:, None] + (dims if B.unit > 1 else dims * key.strides.dim)
-    values = tl.load(at, wanted[:, None] & (dims < B.dim), 0.0).to(tl.float32)
+    starts, dims = key.data + class_offset(key.strides, batch, head, place) * cfg.unit, tl.arange(0, cfg.width)[None, :]
+    at = starts[:, None] + (dims if cfg.unit > 1 else dims * key.strides.dim)
+    values = tl.load(at, wanted[:, None] & (dims < cfg.dim), 0.0).to(tl.float32)
     norms = tl.sum(values * values, 1)
     return values, tl.where(wanted & (norms > 0.0), norms, float("inf"))
 
@@ -169,7 +172,7 @@ def _kept(values: tl.tensor, norms: tl.tensor, limit: tl.tensor) -> tuple:
 
 
 @triton.jit
-def _estimate(keys: tl.tuple, start: tl.tensor, length: tl.tensor, most: tl.tensor, B: tl.constexpr) -> tl.tensor:
+def _estimate(keys: tl.tuple, start: tl.tensor, length: tl.tensor, most: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Return the mean of a sample, in the channels where it is significant.
 
     Zeros and keys far larger than the second smallest are left out, since they may be unmarked padding. The sample
@@ -179,11 +182,11 @@ def _estimate(keys: tl.tuple, start: tl.tensor, length: tl.tensor, most: tl.tens
     index = tl.arange(0, _ROWS)
     ends = tl.where(index < 2, index, length + 1 - index)
     tokens = tl.where(samples == length, index, tl.where(index < 4, ends, _spread(index, length)))
-    values, norms = _load_keys(keys, start + tokens, index < samples, B)
+    values, norms = _load_keys(keys, start + tokens, index < samples, cfg)
     limit = tl.min(tl.where(index == tl.argmin(norms, 0), float("inf"), norms), 0) * _FAR
     sums, squares, counts = _kept(values, norms, limit)
     for first in range(_ROWS, samples, _ROWS):
-        values, norms = _load_keys(keys, start + _spread(first + index, length), first + index < samples, B)
+        values, norms = _load_keys(keys, start + _spread(first + index, length), first + index < samples, cfg)
         more = _kept(values, norms, limit)
         sums, squares, counts = sums + more[0], squares + more[1], counts + more[2]
     sums, squares, count = tl.sum(sums, 0), tl.sum(squares, 0), tl.maximum(tl.sum(counts, 0), 1.0)
@@ -210,33 +213,39 @@ def _number_tokens(ids: tl.tensor, offsets: tl.tensor, sequence: tl.tensor, last
 
 @triton.jit
 def _key_means(
-    key: Operand, shape: tl.tuple, bounds: _Bounds, means: KeyMeans, most: tl.tensor, splits: tl.tensor, B: tl.constexpr
+    key: Operand,
+    shape: tl.tuple,
+    bounds: _Bounds,
+    means: KeyMeans,
+    most: tl.tensor,
+    splits: tl.tensor,
+    cfg: tl.constexpr,
 ) -> None:
     """Estimate one mean. Or check a part of its keys, and set it to 0 if it is far larger than any of them."""
     number, split = tl.program_id(0) // splits, tl.program_id(0) % splits
     head, sequence = number % means.heads, number // means.heads % means.sequences
     batch, tokens = number // means.heads // means.sequences, shape[0] * shape[1] * shape[2]
     start, end = 0 * tokens, tokens
-    if B.is_packed:
+    if cfg.is_packed:
         start, end = _span(bounds.of_keys, sequence, tokens)
-    if B.has_lengths:
+    if cfg.has_lengths:
         end = tl.minimum(tl.maximum(tl.load(bounds.of_keys + batch), 0), tokens)
-    keys, dims = (key, shape, batch, head), tl.arange(0, B.width)
+    keys, dims = (key, shape, batch, head), tl.arange(0, cfg.width)
     mean_at, exists = mean_start(means, batch, sequence, head), dims < means.vectors * VECTOR
     at = mean_at + dims
-    if B.checks:
+    if cfg.checks:
         mean = tl.load(at, exists, 0.0).to(tl.float32)
         size, smallest = tl.sum(mean * mean, 0), tl.full([_ROWS], float("inf"), tl.float32)
         for first in range(start + split * _ROWS, tl.where(size > 0.0, end, 0), splits * _ROWS):
             token = first + tl.arange(0, _ROWS)
-            smallest = tl.minimum(smallest, _load_keys(keys, token, token < end, B)[1])
+            smallest = tl.minimum(smallest, _load_keys(keys, token, token < end, cfg)[1])
         tl.store(at, 0.0, exists & (size > tl.min(smallest, 0) * _FAR))
     else:
-        mean = _estimate(keys, start, end - start, most, B)
+        mean = _estimate(keys, start, end - start, most, cfg)
         tl.store(at, mean, exists)
         tl.store(mean_at + means.vectors * VECTOR, tl.max(tl.where(mean != 0.0, 1.0, 0.0), 0))
         tl.store(means.has_row_max, 0, number == 0)
-        if B.is_packed and ((batch == 0) & (head == 0) & (means.sequences > 1)):
+        if cfg.is_packed and ((batch == 0) & (head == 0) & (means.sequences > 1)):
             _number_tokens(means.query_sequences, bounds.of_queries, sequence, means.sequences - 1, bounds.queries)
             _number_tokens(means.key_sequences, bounds.of_keys, sequence, means.sequences - 1, tokens)
 

@@ -1,7 +1,7 @@
-"""Compiling a kernel once per blueprint, and launching it directly.
+"""Compiling a kernel once per config, and launching it directly.
 
 Triton would compile again whenever an integer argument became 1 or a multiple of 16, and spends tens of microseconds
-per launch finding that out. Here a kernel is compiled for stand-in arguments that promise nothing, so its blueprint
+per launch finding that out. Here a kernel is compiled for stand-in arguments that promise nothing, so its config
 alone must settle every argument's type.
 """
 
@@ -24,7 +24,7 @@ from .operands import Bits, MatrixStrides, PairStrides, Strides
 from .streams import Stream
 
 
-class Blueprint(Protocol):
+class Config(Protocol):
     """The compile-time choices of a kernel, which receives them as its last argument. Frozen and hashable."""
 
     @property
@@ -38,12 +38,12 @@ class Blueprint(Protocol):
 
 @dataclass(frozen=True)
 class _Constants:
-    """A blueprint whose fields are `constexpr`, as Triton needs them to be inside shapes."""
+    """A config whose fields are `constexpr`, as Triton needs them to be inside shapes."""
 
-    blueprint: Blueprint
+    config: Config
 
     def __getattr__(self, name: str) -> tl.constexpr:
-        return tl.constexpr(getattr(self.blueprint, name))
+        return tl.constexpr(getattr(self.config, name))
 
 
 @dataclass
@@ -71,40 +71,40 @@ def _stand_in(argument: Any, aligned: bool) -> Any:
 
 class Call(NamedTuple):
     programs: int
-    blueprint: Blueprint
+    config: Config
     arguments: tuple[Any, ...]
 
 
 class Kernel:
     def __init__(self, function: Any) -> None:
         self._function = function
-        self._loaded: dict[tuple[torch.device, Blueprint], Any] = {}
-        self._failed: dict[tuple[torch.device, Blueprint], str] = {}
+        self._loaded: dict[tuple[torch.device, Config], Any] = {}
+        self._failed: dict[tuple[torch.device, Config], str] = {}
 
-    def compile(self, blueprint: Blueprint, arguments: tuple[Any, ...]) -> Any:
+    def compile(self, config: Config, arguments: tuple[Any, ...]) -> Any:
         # Fusing is off because the softmax relies on which products are rounded; kernels ask for each FMA they want.
-        stand_ins = *_stand_in(arguments, blueprint.aligned), _Constants(blueprint)
-        return self._function.warmup(*stand_ins, grid=(1,), enable_fp_fusion=False, **blueprint.options)
+        stand_ins = *_stand_in(arguments, config.aligned), _Constants(config)
+        return self._function.warmup(*stand_ins, grid=(1,), enable_fp_fusion=False, **config.options)
 
-    def launch(self, stream: Stream, programs: int, blueprint: Blueprint, *arguments: Any) -> None:
-        key = stream.device, blueprint
+    def launch(self, stream: Stream, programs: int, config: Config, *arguments: Any) -> None:
+        key = stream.device, config
         compiled = self._loaded.get(key)
         if compiled is None:
             if interpreting():
-                self._function[(programs,)](*arguments, blueprint)
+                self._function[(programs,)](*arguments, config)
                 return
-            compiled = self._loaded[key] = self._load(stream.device, blueprint, arguments)
+            compiled = self._loaded[key] = self._load(stream.device, config, arguments)
         if this_thread.recorder is not None:
             this_thread.recorder.note(compiled, programs, arguments)
         if getattr(knobs.runtime.launch_enter_hook, "calls", True):  # A profiler is listening.
-            compiled[programs, 1, 1](*arguments, blueprint, stream=stream.handle)
+            compiled[programs, 1, 1](*arguments, config, stream=stream.handle)
         else:
             metadata = compiled.function, compiled.packed_metadata, None, None, None
-            compiled.run(programs, 1, 1, stream.handle, *metadata, *arguments, blueprint)
+            compiled.run(programs, 1, 1, stream.handle, *metadata, *arguments, config)
 
     def launch_all(self, stream: Stream, calls: Sequence[Call]) -> None:
-        """In order. Blueprints that are new compile side by side, as most of that time is spent outside Python."""
-        keyed = (((stream.device, call.blueprint), call) for call in calls)
+        """Launch the calls in order. New configs compile side by side, as most of that time is spent outside Python."""
+        keyed = (((stream.device, call.config), call) for call in calls)
         new = {key: call for key, call in keyed if key not in self._loaded and key not in self._failed}
         if len(new) > 1 and stream.handle is not None:
             threads = [threading.Thread(target=self._warm, args=(stream.device, call)) for call in new.values()]
@@ -112,24 +112,24 @@ class Kernel:
                 thread.start()
             for thread in threads:
                 thread.join()
-        for programs, blueprint, arguments in calls:
-            self.launch(stream, programs, blueprint, *arguments)
+        for programs, config, arguments in calls:
+            self.launch(stream, programs, config, *arguments)
 
     def _warm(self, device: torch.device, call: Call) -> None:
         """Fill Triton's cache. A failure recurs in `_load`, which reports it."""
         with contextlib.suppress(Exception), torch.cuda.device(device):
-            self.compile(call.blueprint, call.arguments)
+            self.compile(call.config, call.arguments)
 
-    def _load(self, device: torch.device, blueprint: Blueprint, arguments: tuple[Any, ...]) -> Any:
-        if (device, blueprint) in self._failed:
-            raise CompileError(self._failed[device, blueprint])
+    def _load(self, device: torch.device, config: Config, arguments: tuple[Any, ...]) -> Any:
+        if (device, config) in self._failed:
+            raise CompileError(self._failed[device, config])
         try:
-            compiled = self.compile(blueprint, arguments)
+            compiled = self.compile(config, arguments)
             compiled[1, 1, 1]  # Loads it, without a launch.
         except Exception as error:  # Triton has no common base class for what can go wrong here.
             if isinstance(error, MemoryError) or "out of memory" in str(error):
                 raise
             cause = str(error).strip().rpartition("\n")[2]
-            self._failed[device, blueprint] = f"cannot compile under this Triton ({type(error).__name__}: {cause})"
-            raise CompileError(self._failed[device, blueprint]) from error
+            self._failed[device, config] = f"cannot compile under this Triton ({type(error).__name__}: {cause})"
+            raise CompileError(self._failed[device, config]) from error
         return compiled

@@ -20,17 +20,17 @@ from ...planning.listing import FIXED_MASKS, Layout, envelope, layout_for, sides
 from ...planning.plan import Run, Tile, Tiling
 from ...planning.problem import Problem
 from ...planning.scoring import TENSOR
+from .device_tables import LOOKAHEAD, BlockSchedule, Planes, pin, resident_tables
 from .launch import Kernel
 from .listing_kernels import Form, Lists, arrange_kernel, find_kernel, mask_kernel
-from .resident import LOOKAHEAD, Planes, Walk, pin, resident_tables
 from .rule import Table, Tests
-from .stage import pair_strides, staged
+from .score_mod import pair_strides, score_mod_fields
 from .streams import Stream, address
 
 _find, _mask, _arrange = Kernel(find_kernel), Kernel(mask_kernel), Kernel(arrange_kernel)
 
 # Bytes. Where its bound is larger, a plan is counted first and given just what it needs, which waits for the device.
-_MOST_BLIND, _MOST_BLIND_TO_KEEP = 1 << 30, 1 << 24
+_MOST_UNCOUNTED, _MOST_UNCOUNTED_TO_KEEP = 1 << 30, 1 << 24
 _MASK_PROGRAMS = 8  # Per multiprocessor.
 _UNEVENNESS = 3  # Taken for the longest tile over the average one, which only the device knows.
 
@@ -42,14 +42,14 @@ class Order(NamedTuple):
     rows_are_keys: bool
     interleaved: bool
     """Whether masks are as `hopper` encodes them, or as `portable` does."""
-    skirts: bool = False
+    skips_padding: bool = False
     """As `Form` has it."""
     sums_groups: bool = False
-    """Whether a slab is a key head, whose tile is walked once for each query head."""
+    """Whether a batch-head is a key head, whose tile is walked once for each query head."""
 
 
 @dataclass(frozen=True)
-class _Blueprint:
+class _Config:
     rows_are_keys: bool
     cells: tuple[bool, ...]
     rows: int = 0
@@ -70,7 +70,7 @@ class _Blueprint:
         return {"num_warps": 4, "num_stages": 1}
 
 
-def can_skirt(problem: Problem) -> bool:
+def can_skip_padding(problem: Problem) -> bool:
     """Whether forward can keep off padded keys without a copy. A bias for every pair wants its boxes aligned."""
     if problem.rule is None or not problem.rule.has_padding or problem.geometry.column_shape[:-1] != (1, 1):
         return False
@@ -78,14 +78,14 @@ def can_skirt(problem: Problem) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _settle(problem: Problem, order: Order, repeats: bool) -> tuple[Layout, _Blueprint, _Blueprint]:
-    """Also the blueprints of the kernels that take boxes, and of the one that takes pairs."""
+def _settle(problem: Problem, order: Order, repeats: bool) -> tuple[Layout, _Config, _Config]:
+    """Return the plan's layout, and the configs of the kernels that take boxes and of the one that takes pairs."""
     assert problem.rule is not None
     common = order.rows_are_keys, tuple(grid.cells is not None for grid in problem.rule.grids)
     rows, columns = map(math.prod, order.tiling.boxes)
-    for_pairs = _Blueprint(*common, rows, columns, order.interleaved, repeats, staged(problem)["ptx"])
+    for_pairs = _Config(*common, rows, columns, order.interleaved, repeats, score_mod_fields(problem)["ptx"])
     layout = layout_for(problem, order.tiling, order.rows_are_keys)._replace(mask_words=for_pairs.words)
-    return layout, _Blueprint(*common), for_pairs
+    return layout, _Config(*common), for_pairs
 
 
 def _as_table(words: tuple[int, ...]) -> list[np.ndarray]:
@@ -104,7 +104,7 @@ def _tests(selection: Selection, layout: Layout, stream: Stream) -> Tests:
 
 
 def _allocate(make: Callable[..., Tensor], device: torch.device, *sizes: int) -> tuple[Tensor, list[Any]]:
-    """One int32 tensor, and the addresses of its parts, each on a multiple of 16 bytes."""
+    """Allocate one int32 tensor. Return it and the addresses of its parts, each on a multiple of 16 bytes."""
     *starts, total = 0, *itertools.accumulate(-(-size // 4) * 4 for size in sizes)
     memory = make(total + 4, dtype=torch.int32, device=device)
     return memory, [address(memory, start) for start in starts]
@@ -120,20 +120,25 @@ def _check_count(boxes: int) -> None:
         raise ValueError(f"pattern needs a plan of up to {boxes:,} boxes, over all batch entries and heads; 2**31 fit")
 
 
-def _write_masks(problem: Problem, stream: Stream, blueprint: _Blueprint, *arguments: Any) -> None:
+def _write_masks(problem: Problem, stream: Stream, config: _Config, *arguments: Any) -> None:
     most = _MASK_PROGRAMS * problem.hardware.multiprocessors if problem.hardware else 2
     programs = min(FIXED_MASKS + arguments[2].most_unsure, most)
-    _mask.launch(stream, programs, blueprint, *arguments, programs)
+    _mask.launch(stream, programs, config, *arguments, programs)
 
 
 def _make(problem: Problem, selection: Selection, order: Order, sorts: bool, stream: Stream) -> tuple:
-    """Its memory, and the tiles, runs and masks in that."""
+    """Plan on the device. Return the plan's memory, and the tiles, runs and masks in it."""
     (layout, for_boxes, for_pairs), device = _settle(problem, order, False), problem.device
     tests, tiles = _tests(selection, layout, stream), layout.tiles * math.prod(layout.planes)
     runs, masks = layout.runs, layout.masks
-    lengths = selection.key_lengths if order.skirts else selection.spans
-    form = Form(layout.tiles, int(layout.joins), int(order.tiling.hide_padding), int(sorts), int(order.skirts), lengths)
-    if layout.nbytes > (_MOST_BLIND if selection.plans is None else _MOST_BLIND_TO_KEEP) and not stream.is_capturing:
+    lengths = selection.key_lengths if order.skips_padding else selection.spans
+    form = Form(
+        layout.tiles, int(layout.joins), int(order.tiling.hide_padding), int(sorts), int(order.skips_padding), lengths
+    )
+    if (
+        layout.nbytes > (_MOST_UNCOUNTED if selection.plans is None else _MOST_UNCOUNTED_TO_KEEP)
+        and not stream.is_capturing
+    ):
         counted = _lists(device, tiles, 0, 0)
         _find.launch(stream, tiles, for_boxes, tests, form, counted)
         runs, masks = counted.counters.tolist()
@@ -148,7 +153,7 @@ def _make(problem: Problem, selection: Selection, order: Order, sorts: bool, str
 
 
 def _plan(problem: Problem, selection: Selection, order: Order, sorts: bool, stream: Stream) -> tuple:
-    """As `_make`, unless the selection has kept it."""
+    """Return the plan that the selection has kept, or else `_make` one."""
     kept, key = selection.plans, (order, sorts, _settle(problem, order, False)[0].planes)
     if kept is None:
         return _make(problem, selection, order, sorts, stream)
@@ -164,10 +169,13 @@ def _plan(problem: Problem, selection: Selection, order: Order, sorts: bool, str
     return by_stream[stream]
 
 
-def listed_walk(
+def listed_schedule(
     problem: Problem, selection: Selection | None, order: Order, stream: Stream, programs: int, by_head: bool = False
-) -> Walk:
-    """`programs` is how many run at a time. With `by_head`, work goes head by head instead of entry by entry."""
+) -> BlockSchedule:
+    """Return the block schedule of a plan that is made on the device.
+
+    `programs` is how many run at a time. With `by_head`, work goes head by head instead of entry by entry.
+    """
     assert selection is not None
     rule, geometry = selection.rule, order.tiling.geometry
     layout, group = _settle(problem, order, False)[0], problem.group if order.sums_groups else 1
@@ -176,23 +184,26 @@ def listed_walk(
     tiles, heads = layout.tiles, problem.heads // group
     member = tiles * rule.by_head
     planes = Planes(tiles * layout.planes[1] * rule.by_batch, member * group, member)
-    slabs = problem.batch * heads
-    tail = min(math.ceil(1.5 * programs * _UNEVENNESS / tiles), slabs) if sorts and layout.masks else 0
+    batch_heads = problem.batch * heads
+    tail = min(math.ceil(1.5 * programs * _UNEVENNESS / tiles), batch_heads) if sorts and layout.masks else 0
     shapes = geometry.row_shape, geometry.column_shape, geometry.dilation
-    return Walk._make((*plan, *shapes, tiles, problem.batch if by_head else heads, tiles * slabs, tail, planes))
+    return BlockSchedule._make(
+        (*plan, *shapes, tiles, problem.batch if by_head else heads, tiles * batch_heads, tail, planes)
+    )
 
 
 def _envelope_tables(tiling: Tiling, neighbors: tuple[Neighbors, ...]) -> list[np.ndarray]:
-    """Also its boxes as a list of unsure ones."""
+    """Return the envelope's tables, and its boxes as a list of unsure ones."""
     (tiles, runs), keys = envelope(tiling, neighbors), sides_of(tiling, False)[1]
     boxes = np.ravel_multi_index(tuple((runs[:, Run.ORIGIN : Run.ORIGIN + RANK] // keys.box).T), keys.counts)
     return [tiles, runs, np.column_stack([0 * boxes, np.arange(len(tiles)).repeat(tiles[:, Tile.RUNS]), boxes])]
 
 
-def envelope_walk(problem: Problem, selection: Selection | None, order: Order, stream: Stream) -> Walk:
-    """For kernels that sum a box over planes: all share the rule's `envelope`, and each has its own masks of it.
+def envelope_schedule(problem: Problem, selection: Selection | None, order: Order, stream: Stream) -> BlockSchedule:
+    """Return a block schedule for kernels that sum a box over planes.
 
-    A run's mask is its number plus `FIXED_MASKS`, plus the offset of the plane.
+    All planes share the rule's `envelope`, and each has its own masks of it. A run's mask is its number plus
+    `FIXED_MASKS`, plus the offset of the plane.
     """
     assert selection is not None
     rule, geometry, (layout, _, for_pairs) = selection.rule, order.tiling.geometry, _settle(problem, order, True)
@@ -208,4 +219,4 @@ def envelope_walk(problem: Problem, selection: Selection | None, order: Order, s
         (geometry.row_shape, geometry.column_shape, geometry.dilation),
         tiles.rows * problem.batch * problem.heads,
     )
-    return Walk(tiles.address, runs.address, masks, *shapes, tiles.rows, problem.heads, items, 0, planes)
+    return BlockSchedule(tiles.address, runs.address, masks, *shapes, tiles.rows, problem.heads, items, 0, planes)

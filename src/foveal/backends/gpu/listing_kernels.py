@@ -14,8 +14,8 @@ from torch import Tensor
 from ...planning import listing
 from ...planning.plan import Run, Tile
 from ...replay import Address
+from .block_schedule import opaque
 from .rule import Tests, coordinates, evaluate, judge, origin_of
-from .walk import opaque
 
 _CHUNK, _HIDDEN, _FIXED = (tl.constexpr(n) for n in (listing.CHUNK, listing.HIDDEN, listing.FIXED_MASKS))
 _TILE_WIDTH, _RUN_WIDTH = tl.constexpr(int(Tile.WIDTH)), tl.constexpr(int(Run.WIDTH))
@@ -50,16 +50,16 @@ class Form(NamedTuple):
     joins: int
     hides_padding: int
     sorts: int
-    skirts: int
+    skips_padding: int
     """Whether a box that would reach past its batch entry's keys is moved back to end with them, so that kernels
     never read the padding. It may then start before the first key."""
     key_lengths: Tensor
 
 
 @triton.jit
-def _sides(tests: Tests, B: tl.constexpr) -> tuple:
-    """Of rows and columns."""
-    if B.rows_are_keys:
+def _sides(tests: Tests, cfg: tl.constexpr) -> tuple:
+    """Return the side of the rows and that of the columns."""
+    if cfg.rows_are_keys:
         sides = tests.keys, tests.queries
     else:
         sides = tests.queries, tests.keys
@@ -75,15 +75,18 @@ def _ragged(side: tl.tuple, box: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _chunk(tests: Tests, form: Form, plane: tl.tensor, tile: tl.tensor, start: tl.tensor, B: tl.constexpr) -> tuple:
-    """Its boxes, which may hold something, which are unsure, their tags, and where runs start and end."""
-    rows, columns = _sides(tests, B)
+def _chunk(tests: Tests, form: Form, plane: tl.tensor, tile: tl.tensor, start: tl.tensor, cfg: tl.constexpr) -> tuple:
+    """Judge a chunk of a tile's boxes.
+
+    Return the boxes, which may hold something, which are unsure, their tags, and where runs start and end.
+    """
+    rows, columns = _sides(tests, cfg)
     within, count = tl.arange(0, _CHUNK), columns.counts[0] * columns.counts[1] * columns.counts[2]
     box = tl.minimum(start + within, count - 1)
-    if B.rows_are_keys:
-        some, every = judge(tests, plane, box, tile + 0 * box, B)
+    if cfg.rows_are_keys:
+        some, every = judge(tests, plane, box, tile + 0 * box, cfg)
     else:
-        some, every = judge(tests, plane, tile + 0 * box, box, B)
+        some, every = judge(tests, plane, tile + 0 * box, box, cfg)
     some &= start + within < count
     edge = _ragged(rows, tile) * 8 * form.hides_padding + _ragged(columns, box)
     full = some & every & (edge == 0)
@@ -115,15 +118,15 @@ def _list(chunk: tl.tuple, lists: Lists, plane: tl.tensor, tile: tl.tensor, run:
 
 
 @triton.jit
-def find_kernel(tests: Tests, form: Form, lists: Lists, B: tl.constexpr) -> None:
-    """A tile that finds no room lists nothing, so with none at all it only counts."""
-    plane, tile, columns = tl.program_id(0) // form.tiles, tl.program_id(0) % form.tiles, _sides(tests, B)[1]
+def find_kernel(tests: Tests, form: Form, lists: Lists, cfg: tl.constexpr) -> None:
+    """List a tile's runs and unsure boxes. A tile that finds no room lists nothing, so with no room it only counts."""
+    plane, tile, columns = tl.program_id(0) // form.tiles, tl.program_id(0) % form.tiles, _sides(tests, cfg)[1]
     count = columns.counts[0] * columns.counts[1] * columns.counts[2]
-    first = _chunk(tests, form, plane, tile, 0, B)  # Often the only one, and so not judged twice.
+    first = _chunk(tests, form, plane, tile, 0, cfg)  # Often the only one, and so not judged twice.
     first_runs, first_unsures = _count(first[4]), _count(first[2])
     runs, unsures, boxes = first_runs, first_unsures, _count(first[1])
     for start in range(_CHUNK, count, _CHUNK):
-        chunk = _chunk(tests, form, plane, tile, start, B)
+        chunk = _chunk(tests, form, plane, tile, start, cfg)
         runs, unsures, boxes = runs + _count(chunk[4]), unsures + _count(chunk[2]), boxes + _count(chunk[1])
     run = tl.atomic_add(lists.counters, tl.maximum(runs, 1).to(tl.int64), sem="relaxed")
     slot = tl.atomic_add(lists.counters + 1, unsures.to(tl.int64), sem="relaxed")
@@ -135,7 +138,7 @@ def find_kernel(tests: Tests, form: Form, lists: Lists, B: tl.constexpr) -> None
         _list(first, lists, plane, tile, run, slot)
         run, slot = run + first_runs, slot + first_unsures
         for start in range(_CHUNK, count, _CHUNK):
-            later = _chunk(tests, form, plane, tile, start, B)
+            later = _chunk(tests, form, plane, tile, start, cfg)
             _list(later, lists, plane, tile, run, slot)
             run, slot = run + _count(later[4]), slot + _count(later[2])
     else:
@@ -143,62 +146,65 @@ def find_kernel(tests: Tests, form: Form, lists: Lists, B: tl.constexpr) -> None
 
 
 @triton.jit
-def _skirted(z: tl.tensor, tests: Tests, form: Form, plane: tl.tensor) -> tl.tensor:
-    length = tl.load(form.key_lengths + plane // tests.heads, form.skirts != 0, 0)
-    return tl.where(form.skirts != 0, tl.minimum(z, length - tests.keys.box[2]), z)
+def _without_padding(z: tl.tensor, tests: Tests, form: Form, plane: tl.tensor) -> tl.tensor:
+    length = tl.load(form.key_lengths + plane // tests.heads, form.skips_padding != 0, 0)
+    return tl.where(form.skips_padding != 0, tl.minimum(z, length - tests.keys.box[2]), z)
 
 
 @triton.jit
 def _edge_origin(side: tl.tuple, ragged: tl.tensor) -> tuple:
-    """Of a box that is cut off on just these axes."""
+    """Return the origin of a box that is cut off on just these axes."""
     x = tl.where(ragged & 1 != 0, side.counts[0] - 1, -1) * side.box[0]
     y = tl.where(ragged & 2 != 0, side.counts[1] - 1, -1) * side.box[1]
     return x, y, tl.where(ragged & 4 != 0, side.counts[2] - 1, -1) * side.box[2]
 
 
 @triton.jit
-def _tokens(side: tl.tuple, origin: tl.tuple, indices: tl.tensor, B: tl.constexpr) -> tuple:
-    """Their places, and whether they lie before the ends of the axes."""
-    indices = opaque(indices, B.ptx)
+def _tokens(side: tl.tuple, origin: tl.tuple, indices: tl.tensor, cfg: tl.constexpr) -> tuple:
+    """Return the places of a box's tokens, and whether they lie before the ends of the axes."""
+    indices = opaque(indices, cfg.ptx)
     x = origin[0] + (indices >> side.bits[1] + side.bits[2])
     y, z = origin[1] + (indices >> side.bits[2] & side.box[1] - 1), origin[2] + (indices & side.box[2] - 1)
     return x, y, z, (x < side.shape[0]) & (y < side.shape[1]) & (z < side.shape[2])
 
 
 @triton.jit
-def _store_strip(visible: tl.tensor, at: tl.tensor, first_row: tl.tensor, B: tl.constexpr) -> None:
-    rows, columns = first_row + tl.arange(0, B.strip)[:, None], opaque(tl.arange(0, B.columns), B.ptx)[None, :]
-    if B.interleaved:
+def _store_strip(visible: tl.tensor, at: tl.tensor, first_row: tl.tensor, cfg: tl.constexpr) -> None:
+    rows, columns = first_row + tl.arange(0, cfg.strip)[:, None], opaque(tl.arange(0, cfg.columns), cfg.ptx)[None, :]
+    if cfg.interleaved:
         bits = visible << (columns // 8 * 2 + columns % 2)
-        words = tl.sum(tl.sum(bits.reshape(B.strip, B.columns // 8, 4, 2), 3), 1)
+        words = tl.sum(tl.sum(bits.reshape(cfg.strip, cfg.columns // 8, 4, 2), 3), 1)
         tl.store(at + rows * 4 + tl.arange(0, 4)[None, :], words)
     else:
-        WORDS: tl.constexpr = (B.columns + 31) // 32
-        words = tl.sum((visible << columns % 32).reshape(B.strip, WORDS, B.columns // WORDS), 2)
-        tl.store(at + rows + tl.arange(0, WORDS)[None, :] * B.rows, words)
+        WORDS: tl.constexpr = (cfg.columns + 31) // 32
+        words = tl.sum((visible << columns % 32).reshape(cfg.strip, WORDS, cfg.columns // WORDS), 2)
+        tl.store(at + rows + tl.arange(0, WORDS)[None, :] * cfg.rows, words)
 
 
 @triton.jit
 def _write_mask(
-    tests: Tests, form: Form, plane: tl.tensor, origins: tl.tuple, shown: tl.tuple, at: tl.tensor, B: tl.constexpr
+    tests: Tests, form: Form, plane: tl.tensor, origins: tl.tuple, shown: tl.tuple, at: tl.tensor, cfg: tl.constexpr
 ) -> tl.tensor:
-    """Returns its verdict. `shown` is the first column that may show, and whether the rule counts or only padding."""
-    rows, columns = _sides(tests, B)
-    cx, cy, cz, is_shown = _tokens(columns, origins[1], tl.arange(0, B.columns), B)
+    """Write a box's mask and return its verdict.
+
+    `shown` is the first column that may show, and whether the rule counts or only padding.
+    """
+    rows, columns = _sides(tests, cfg)
+    cx, cy, cz, is_shown = _tokens(columns, origins[1], tl.arange(0, cfg.columns), cfg)
     is_shown &= cz >= shown[0]
-    column, total = coordinates(columns, cx, cy, cz), tl.zeros([B.strip, B.columns], tl.int32)
-    for first in range(0, B.rows, B.strip):
-        x, y, z, is_inside = _tokens(rows, origins[0], first + tl.arange(0, B.strip), B)
+    column, total = coordinates(columns, cx, cy, cz), tl.zeros([cfg.strip, cfg.columns], tl.int32)
+    for first in range(0, cfg.rows, cfg.strip):
+        x, y, z, is_inside = _tokens(rows, origins[0], first + tl.arange(0, cfg.strip), cfg)
         visible = ((is_inside | (form.hides_padding == 0))[:, None] & is_shown[None, :]).to(tl.int32)
         if shown[1]:
-            if B.rows_are_keys:
-                visible &= evaluate(tests, plane, column, coordinates(rows, x, y, z), B).T
+            if cfg.rows_are_keys:
+                visible &= evaluate(tests, plane, column, coordinates(rows, x, y, z), cfg).T
             else:
-                visible &= evaluate(tests, plane, coordinates(rows, x, y, z), column, B)
-        _store_strip(visible, at, first, B)
+                visible &= evaluate(tests, plane, coordinates(rows, x, y, z), column, cfg)
+        _store_strip(visible, at, first, cfg)
         total += visible
     pairs = tl.sum(tl.sum(total, 1), 0)
-    return tl.where(pairs == 0, _EMPTY, tl.where(pairs == B.rows * B.columns, _FULL, _MIXED))
+    return tl.where(pairs == 0, _EMPTY, tl.where(pairs == cfg.rows * cfg.columns, _FULL, _MIXED))
 
 
 @triton.jit
@@ -207,10 +213,15 @@ def _last_ragged(side: tl.tuple) -> tl.tensor:
 
 
 @triton.jit
-def mask_kernel(tests: Tests, form: Form, lists: Lists, masks: tl.tensor, programs: tl.tensor, B: tl.constexpr) -> None:
-    """If `B.repeats`, a list of `most_found` boxes serves each plane in turn, until there are `most_unsure` masks."""
-    rows, columns = _sides(tests, B)
-    if B.repeats:
+def mask_kernel(
+    tests: Tests, form: Form, lists: Lists, masks: tl.tensor, programs: tl.tensor, cfg: tl.constexpr
+) -> None:
+    """Write the masks of the unsure boxes.
+
+    If `cfg.repeats`, a list of `most_found` boxes serves each plane in turn, until there are `most_unsure` masks.
+    """
+    rows, columns = _sides(tests, cfg)
+    if cfg.repeats:
         count = lists.most_unsure
     else:
         count = tl.minimum(tl.load(lists.counters + 1), lists.most_unsure).to(tl.int32)
@@ -218,7 +229,7 @@ def mask_kernel(tests: Tests, form: Form, lists: Lists, masks: tl.tensor, progra
     for number in range(tl.program_id(0), count + _FIXED, programs):
         mask = tl.cast(number, tl.int32)
         slot, is_listed = mask.to(tl.int64) - _FIXED, mask >= _FIXED
-        if B.repeats:
+        if cfg.repeats:
             entry, plane = (
                 lists.unsure + 3 * (slot % lists.most_found),
                 tl.maximum(mask - _FIXED, 0) // lists.most_found,
@@ -228,20 +239,20 @@ def mask_kernel(tests: Tests, form: Form, lists: Lists, masks: tl.tensor, progra
             plane = tl.load(entry, is_listed, 0)
         if is_listed:
             row, column = origin_of(rows, tl.load(entry + 1)), origin_of(columns, tl.load(entry + 2))
-            least, column = column[2], (column[0], column[1], _skirted(column[2], tests, form, plane))
+            least, column = column[2], (column[0], column[1], _without_padding(column[2], tests, form, plane))
         else:
             row, column = _edge_origin(rows, mask >> 3), _edge_origin(columns, mask)
             least = tl.where(mask == _HIDDEN, 0, column[2])
         if is_listed | (mask & possible == mask):
-            at = masks + mask.to(tl.int64) * B.words
-            verdict = _write_mask(tests, form, plane, (row, column), (least, is_listed), at, B)
-            if not B.repeats:
+            at = masks + mask.to(tl.int64) * cfg.words
+            verdict = _write_mask(tests, form, plane, (row, column), (least, is_listed), at, cfg)
+            if not cfg.repeats:
                 tl.store(lists.verdicts + slot, verdict, is_listed)
 
 
 @triton.jit
 def _found(lists: Lists, first: tl.tensor, start: tl.tensor, count: tl.tensor) -> tuple:
-    """A chunk of a tile's runs: their first boxes and tags, and which are masked and full."""
+    """Load a chunk of a tile's runs: their first boxes and tags, and which are masked and full."""
     number = start + tl.arange(0, _CHUNK)
     at, is_real = lists.found + 2 * (first + number), number < count
     box, tag = tl.load(at, is_real, 0), tl.load(at + 1, is_real, 0)
@@ -259,21 +270,23 @@ def _store_run(at: tl.tensor, origin: tl.tuple, length: tl.tensor, mask: tl.tens
 
 
 @triton.jit
-def _rank(lists: Lists, form: Form, plane: tl.tensor, tile: tl.tensor, B: tl.constexpr) -> tl.tensor:
-    """Longest first. Among equals, as under a mask, those that are longest if it is causal."""
+def _rank(lists: Lists, form: Form, plane: tl.tensor, tile: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """Return a tile's rank, longest first. Among equals, as under a mask, rank as a causal pattern would."""
     weights = lists.headers + 3 * plane.to(tl.int64) * form.tiles + 2
     own, rank = tl.load(weights + 3 * tile), tile * (1 - form.sorts)
     for start in range(0, form.tiles * form.sorts, _CHUNK):
         other = start + tl.arange(0, _CHUNK)
         weight = tl.load(weights + 3 * other, other < form.tiles, -1)
-        rank += _count((weight > own) | ((weight == own) & (other < tile if B.rows_are_keys else other > tile)))
+        rank += _count((weight > own) | ((weight == own) & (other < tile if cfg.rows_are_keys else other > tile)))
     return rank
 
 
 @triton.jit
-def arrange_kernel(tests: Tests, form: Form, lists: Lists, tiles: tl.tensor, runs: tl.tensor, B: tl.constexpr) -> None:
+def arrange_kernel(
+    tests: Tests, form: Form, lists: Lists, tiles: tl.tensor, runs: tl.tensor, cfg: tl.constexpr
+) -> None:
     plane, tile = tl.program_id(0) // form.tiles, tl.program_id(0) % form.tiles
-    rows, columns = _sides(tests, B)
+    rows, columns = _sides(tests, cfg)
     header = lists.headers + 3 * tl.program_id(0).to(tl.int64)
     first, count, masked = tl.load(header).to(tl.int64), tl.load(header + 1), 0 * tile
     for start in range(0, count, _CHUNK):
@@ -283,7 +296,7 @@ def arrange_kernel(tests: Tests, form: Form, lists: Lists, tiles: tl.tensor, run
     for start in range(0, count, _CHUNK):
         box, tag, is_masked, is_full = _found(lists, first, start, count)
         x, y, z = origin_of(columns, box)
-        origin = (x, y, tl.where(tag >= _FIXED, _skirted(z, tests, form, plane), z))
+        origin = (x, y, tl.where(tag >= _FIXED, _without_padding(z, tests, form, plane), z))
         at = runs + tl.where(is_full, _places(next_full, is_full), _places(next_masked, is_masked)) * _RUN_WIDTH
         length = tl.where(tag < 0, 0 - tag - box, 1)
         _store_run(at, origin, length, tl.where(is_full, 0, tag), is_masked | is_full)
@@ -292,7 +305,7 @@ def arrange_kernel(tests: Tests, form: Form, lists: Lists, tiles: tl.tensor, run
     # A tile that sees nothing still gets one box, past the last column, so that no kernel has an empty loop.
     _store_run(runs + first * _RUN_WIDTH, (0, 0, columns.counts[2] * columns.box[2]), 1, _HIDDEN, boxes == 0)
 
-    at = tiles + (plane.to(tl.int64) * form.tiles + _rank(lists, form, plane, tile, B)) * _TILE_WIDTH
+    at = tiles + (plane.to(tl.int64) * form.tiles + _rank(lists, form, plane, tile, cfg)) * _TILE_WIDTH
     corner = origin_of(rows, tile)
     for axis in tl.static_range(6):  # Then the residues.
         tl.store(at + _ORIGIN + axis, corner[axis % 3] * (axis < 3))

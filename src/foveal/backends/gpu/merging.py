@@ -19,7 +19,7 @@ _ELEMENTS = 2048  # Per program and tensor.
 
 
 def _arrangement(shift: tile.Tensor, *tensors: tile.Tensor) -> Any:
-    """The first tensor has a vector for each row. The others have that too, or a number."""
+    """Tile by rows. The first tensor has a vector for each row. The others have that too, or a number."""
     yield shift
     for tensor in tensors:
         if tensor.ndim == tensors[0].ndim:
@@ -29,20 +29,20 @@ def _arrangement(shift: tile.Tensor, *tensors: tile.Tensor) -> Any:
 
 
 def _sums(logs: Any) -> Any:
-    """The peak and the sum are kept apart: a huge lse would absorb the log of the sum."""
-    peak = logs[0]
+    """Return the lses' maximum and their sum of exponentials, apart: a huge lse would absorb the log of the sum."""
+    row_max = logs[0]
     for log in logs[1:]:
-        peak = ntl.maximum(peak, log)
-    peak = ntl.where(peak == -math.inf, 0.0, peak)
-    total = ntl.zeros_like(peak)
+        row_max = ntl.maximum(row_max, log)
+    row_max = ntl.where(row_max == -math.inf, 0.0, row_max)
+    total = ntl.zeros_like(row_max)
     for log in logs:
-        total += ntl.exp(log - peak)
-    return peak, total
+        total += ntl.exp(log - row_max)
+    return row_max, total
 
 
-def _weighted(value: Any, log: Any, peak: Any, total: Any) -> Any:
-    """A branch that saw nothing gives 0, whatever its value."""
-    return ntl.where(log == -math.inf, 0.0, ntl.exp(log - peak) / total * value)
+def _weighted(value: Any, log: Any, row_max: Any, total: Any) -> Any:
+    """Weigh a branch's value by its lse. A branch that saw nothing gives 0, whatever its value."""
+    return ntl.where(log == -math.inf, 0.0, ntl.exp(log - row_max) / total * value)
 
 
 def _widened(part: Any, residual: Any, shift: Any) -> Any:
@@ -55,27 +55,27 @@ def _widened(part: Any, residual: Any, shift: Any) -> Any:
 
 
 def _merge(shift: Any, out: Any, lse: Any, out_residual: Any, *branches: Any) -> None:
-    """Each branch is an output, an lse and a residual."""
-    peak, total = _sums(branches[1::3])
+    """Merge branches, each of which is an output, an lse and a residual."""
+    row_max, total = _sums(branches[1::3])
     merged = ntl.zeros(out.shape, ntl.float32)
     for part, log, residual in zip(branches[::3], branches[1::3], branches[2::3], strict=True):
-        merged += _weighted(_widened(part, residual, shift), log[:, None], peak[:, None], total[:, None])
-    out, lse = merged, peak + ntl.log(total)
+        merged += _weighted(_widened(part, residual, shift), log[:, None], row_max[:, None], total[:, None])
+    out, lse = merged, row_max + ntl.log(total)
     if shift > 0:
         out_residual = (encode_bits(merged.to(ntl.int32, bitcast=True), shift) >> 16).to(ntl.int8)
 
 
 def _merge_backward(shift: Any, grad: Any, grad_lse: Any, *branches: Any) -> None:
-    """Each branch is followed by the gradients of its output and lse."""
-    peak, total = _sums(branches[1::5])
+    """Write the gradients of each branch's output and lse, which follow it among the arguments."""
+    row_max, total = _sums(branches[1::5])
     wide, delta = grad.to(ntl.float32), grad_lse
     for part, log, residual in zip(branches[::5], branches[1::5], branches[2::5], strict=True):
-        delta -= _weighted(ntl.sum(wide * _widened(part, residual, shift), 1), log, peak, total)
+        delta -= _weighted(ntl.sum(wide * _widened(part, residual, shift), 1), log, row_max, total)
     for part, log, residual, grad_part, grad_log in zip(
         branches[::5], branches[1::5], branches[2::5], branches[3::5], branches[4::5], strict=True
     ):
-        grad_part = _weighted(wide, log[:, None], peak[:, None], total[:, None])
-        grad_log = _weighted(ntl.sum(wide * _widened(part, residual, shift), 1) + delta, log, peak, total)
+        grad_part = _weighted(wide, log[:, None], row_max[:, None], total[:, None])
+        grad_log = _weighted(ntl.sum(wide * _widened(part, residual, shift), 1) + delta, log, row_max, total)
 
 
 def _restore(shift: Any, part: Any, residual: Any, wide: Any) -> None:
@@ -84,7 +84,7 @@ def _restore(shift: Any, part: Any, residual: Any, wide: Any) -> None:
 
 @functools.cache
 def _kernel(application: Callable[..., None], ranks: tuple[int, ...]) -> Callable[..., None]:
-    """The tensors share their sizes, so that a row's coordinates are divided out once and not for each of them."""
+    """Make a kernel whose tensors share their sizes, so that a row's coordinates are divided out only once."""
     sizes = [*(tile.Symbol(f"size_{at}") for at in range(ranks[0] - 1)), tile.Symbol("dim", constexpr=True)]
     tensors = tile.Tensor(0, constexpr=True), *(tile.Tensor(shape=sizes[:rank]) for rank in ranks)
     return tile.make(_arrangement, application, tensors, num_warps=4, num_stages=1)
@@ -97,7 +97,7 @@ def _launch(application: Callable[..., None], has_residuals: bool, *tensors: Ten
 
 
 def _interleaved(branches: Sequence[Tensor], residuals: Sequence[Tensor], *more: Sequence[Tensor]) -> list[Tensor]:
-    """Without residuals, the outputs stand in for them and are not read."""
+    """Order the tensors branch by branch. Without residuals, the outputs stand in for them and are not read."""
     columns = branches[::2], branches[1::2], residuals or branches[::2], *more
     return [tensor for row in zip(*columns, strict=True) for tensor in row]
 
@@ -113,7 +113,7 @@ def restore(out: Tensor, residual: Tensor) -> Tensor:
 
 
 def forward(branches: Sequence[Tensor], residuals: Sequence[Tensor]) -> tuple[Tensor, Tensor, Tensor | None]:
-    """`branches` are outputs and their float32 lses, in turn."""
+    """Return the merged output, lse and residual. `branches` are outputs and their float32 lses, in turn."""
     out, lse, residual = _like(branches[0]), _like(branches[1]), _like(residuals[0]) if residuals else None
     _launch(
         _merge, bool(residuals), out, lse, out if residual is None else residual, *_interleaved(branches, residuals)

@@ -57,25 +57,31 @@ class Operand(NamedTuple):
         return self.data.data_ptr() % VECTOR_BYTES == 0 and are_aligned(self.strides, self.data.itemsize)
 
     def in_units(self, unit: int) -> Operand:
-        """With its outer strides divided by `unit`. Multiplying them back tells the compiler their alignment."""
+        """Divide the outer strides by `unit`.
+
+        Multiplying them back in the kernel tells the compiler their alignment.
+        """
         return Operand(self.data, divided(self.strides, unit))
 
 
 def operand(tensor: Tensor, tokens: Triple) -> Operand:
-    """`tensor` is `[batch, *tokens, heads, dim]`. It is copied only to number tokens that no single stride can."""
+    """Describe a `[batch, *tokens, heads, dim]` tensor.
+
+    It is copied only to number tokens that no single stride can.
+    """
     strides = strides_of(tensor.shape, tensor.stride(), tokens)
     return operand(tensor.contiguous(), tokens) if strides is None else Operand(tensor, strides)
 
 
 def per_row(tensor: Tensor, tokens: Triple) -> Operand:
-    """As `operand`, for a `[batch, *tokens, heads]` tensor."""
+    """Describe a `[batch, *tokens, heads]` tensor, as `operand` does."""
     strides = strides_of((*tensor.shape, 1), (*tensor.stride(), 0), tokens)
     return per_row(tensor.contiguous(), tokens) if strides is None else Operand(tensor, strides)
 
 
 @functools.lru_cache(maxsize=4096)
 def strides_of(shape: tuple[int, ...], strides: tuple[int, ...], tokens: Triple) -> Strides | None:
-    """None if the tokens are to be numbered, and no single stride does that."""
+    """Return a layout's strides, or None if the tokens are to be numbered and no single stride does that."""
     batch, *steps, head, dim = (0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
     sizes = tuple(shape[1:-2])
     if padded(sizes, 1) != tokens:

@@ -10,16 +10,16 @@ from torch import Tensor
 
 from ...patterns.geometry import padded
 from ...planning.problem import width_of
+from .block_schedule import class_offset
 from .launch import Kernel
 from .operands import VECTOR_BYTES, Operand, operand
 from .streams import current_stream
-from .walk import class_offset
 
 _ELEMENTS = 2048  # Per program.
 
 
 @dataclass(frozen=True)
-class _Blueprint:
+class _Config:
     dtype: torch.dtype
     dim: int
     width: int
@@ -36,14 +36,14 @@ class _Blueprint:
 
 
 def regrouped(tensor: Tensor, heads: int) -> Tensor:
-    """With each head repeated, or with neighbours added up in float32. The result has under 2**31 vectors."""
+    """Repeat each head, or add up neighbouring heads in float32. The result has under 2**31 vectors."""
     *places, own, dim = tensor.shape
     result, tokens = tensor.new_empty((*places, heads, dim)), padded(tuple(places[1:]), 1)
     source, vector, width = operand(tensor, tokens), VECTOR_BYTES // tensor.itemsize, width_of(dim)
     unit = vector if source.is_aligned and dim % vector == 0 else 1
-    blueprint, rows = _Blueprint(tensor.dtype, dim, width, _ELEMENTS // width, unit), math.prod(places) * heads
+    config, rows = _Config(tensor.dtype, dim, width, _ELEMENTS // width, unit), math.prod(places) * heads
     arguments = source.in_units(unit), result, (*tokens, heads), rows, max(heads // own, 1), max(own // heads, 1)
-    _kernel.launch(current_stream(tensor.device), -(-rows // blueprint.rows), blueprint, *arguments)
+    _kernel.launch(current_stream(tensor.device), -(-rows // config.rows), config, *arguments)
     return result
 
 
@@ -55,17 +55,17 @@ def _regroup(
     rows: tl.tensor,
     repeats: tl.tensor,
     summed: tl.tensor,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
-    row, dims = tl.program_id(0) * B.rows + tl.arange(0, B.rows), tl.arange(0, B.width)[None, :]
-    token, first, inside = row // shape[3], row % shape[3] // repeats * summed, (row < rows)[:, None] & (dims < B.dim)
+    row, dims = tl.program_id(0) * cfg.rows + tl.arange(0, cfg.rows), tl.arange(0, cfg.width)[None, :]
+    token, first, inside = row // shape[3], row % shape[3] // repeats * summed, (row < rows)[:, None] & (dims < cfg.dim)
     line = token // shape[2]
     batch, place = line // shape[1] // shape[0], (line // shape[1] % shape[0], line % shape[1], token % shape[2])
-    total = tl.zeros([B.rows, B.width], tl.float32)
+    total = tl.zeros([cfg.rows, cfg.width], tl.float32)
     for member in range(summed):
-        starts = source.data + (class_offset(source.strides, batch, first + member, place) * B.unit)[:, None]
-        total += tl.load(starts + (dims if B.unit > 1 else dims * source.strides.dim), inside, 0.0).to(tl.float32)
-    tl.store(result + row.to(tl.int64)[:, None] * B.dim + dims, total, inside)
+        starts = source.data + (class_offset(source.strides, batch, first + member, place) * cfg.unit)[:, None]
+        total += tl.load(starts + (dims if cfg.unit > 1 else dims * source.strides.dim), inside, 0.0).to(tl.float32)
+    tl.store(result + row.to(tl.int64)[:, None] * cfg.dim + dims, total, inside)
 
 
 _kernel = Kernel(_regroup)

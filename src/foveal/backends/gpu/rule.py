@@ -1,6 +1,6 @@
 """A rule on the device: its program, run on the corners of boxes or on every pair.
 
-The program is data, so patterns share kernels. Only the kinds of their grids, `B.cells`, are compiled in.
+The program is data, so patterns share kernels. Only the kinds of their grids, `cfg.cells`, are compiled in.
 """
 
 from typing import NamedTuple
@@ -51,7 +51,7 @@ def origin_of(side: Side, box: tl.tensor) -> tuple:
 
 @triton.jit
 def coordinates(side: Side, x: tl.tensor, y: tl.tensor, z: tl.tensor) -> tuple:
-    """Padding repeats the nearest token."""
+    """Return the coordinates that the rule tests. Padding repeats the nearest token."""
     x, y = tl.minimum(x, side.shape[0] - 1), tl.minimum(y, side.shape[1] - 1)
     z = tl.maximum(tl.minimum(z, side.shape[2] - 1), 0)
     return x, y, z, (x * side.shape[1] + y) * side.shape[2] + z
@@ -94,7 +94,7 @@ def _plane_of(table: Table, tests: Tests, plane: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def _block(lookup: Lookup, token: tl.tuple) -> tl.tensor:
-    """Every thread works this out for many tokens, so it is worth branching round the divisions."""
+    """Return a token's block. Every thread does this for many tokens, so it is worth branching round the divisions."""
     block = token[3]
     if lookup.sizes[3] == _ENDLESS:
         block = token[0] // lookup.sizes[0] * lookup.steps[0] + token[1] // lookup.sizes[1] * lookup.steps[1]
@@ -106,7 +106,7 @@ def _block(lookup: Lookup, token: tl.tuple) -> tl.tensor:
 
 @triton.jit
 def _touched(lookup: Lookup, first: tl.tuple, last: tl.tuple, number: tl.tensor) -> tl.tensor:
-    """One of the blocks that boxes with these corners touch. As `number` runs, some come more than once."""
+    """Return one of the blocks that boxes with these corners touch. As `number` runs, some come more than once."""
     block = tl.zeros_like(first[0])
     for which in tl.static_range(4):
         size = lookup.sizes[which]
@@ -131,8 +131,8 @@ def _judge_grid(table: Table, start: tl.tensor, query: tl.tuple, key: tl.tuple, 
 
 
 @triton.jit
-def judge(tests: Tests, plane: tl.tensor, query_box: tl.tensor, key_box: tl.tensor, B: tl.constexpr) -> tuple:
-    """For vectors of box numbers: whether a pair of them may hold some visible pair, and surely holds every one."""
+def judge(tests: Tests, plane: tl.tensor, query_box: tl.tensor, key_box: tl.tensor, cfg: tl.constexpr) -> tuple:
+    """Return, for vectors of box numbers, whether a pair of them may hold a visible pair, and surely holds no other."""
     query, key = _corners(tests.queries, query_box), _corners(tests.keys, key_box)
     some, every = tl.zeros_like(key_box), tl.zeros_like(key_box)
     for number in range(tests.instructions):
@@ -145,10 +145,10 @@ def judge(tests: Tests, plane: tl.tensor, query_box: tl.tensor, key_box: tl.tens
             first, last, slack = _pick(key[0], which), _pick(key[1], which), tl.where(dilation > 1, 2 * dilation, 0)
             some = 2 * some + ((least_low - slack <= last) & (first - slack < most_high)).to(tl.int32)
             every = 2 * every + ((most_low <= first) & (last < least_high) & (dilation == 1)).to(tl.int32)
-        for grid in tl.static_range(len(B.cells)):
+        for grid in tl.static_range(len(cfg.cells)):
             if op == _GRID + grid:
                 table = tests.tables[grid]
-                judged = _judge_grid(table, _plane_of(table, tests, plane), query, key, B.cells[grid])
+                judged = _judge_grid(table, _plane_of(table, tests, plane), query, key, cfg.cells[grid])
                 some, every = 2 * some + judged[0], 2 * every + judged[1]
     return some != 0, every != 0
 
@@ -165,8 +165,8 @@ def _look_up(table: Table, start: tl.tensor, query: tl.tuple, key: tl.tuple, HAS
 
 
 @triton.jit
-def evaluate(tests: Tests, plane: tl.tensor, query: tl.tuple, key: tl.tuple, B: tl.constexpr) -> tl.tensor:
-    """`[queries, keys]` of 0 and 1, for tokens with these coordinates."""
+def evaluate(tests: Tests, plane: tl.tensor, query: tl.tuple, key: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
+    """Return the mask of tokens with these coordinates, as `[queries, keys]` of 0 and 1."""
     stack = query[0][:, None] * 0 + key[0][None, :] * 0
     for number in range(tests.instructions):
         op, span, which, dilation = _instruction(tests, number)
@@ -179,8 +179,8 @@ def evaluate(tests: Tests, plane: tl.tensor, query: tl.tuple, key: tl.tuple, B: 
             stack = 2 * stack + is_within.to(tl.int32)
             if dilation > 1:
                 stack &= tl.where((low % dilation)[:, None] == (place % dilation)[None, :], -1, -2)
-        for grid in tl.static_range(len(B.cells)):
+        for grid in tl.static_range(len(cfg.cells)):
             if op == _GRID + grid:
                 table = tests.tables[grid]
-                stack = 2 * stack + _look_up(table, _plane_of(table, tests, plane), query, key, B.cells[grid])
+                stack = 2 * stack + _look_up(table, _plane_of(table, tests, plane), query, key, cfg.cells[grid])
     return stack

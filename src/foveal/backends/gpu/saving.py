@@ -42,7 +42,7 @@ def store_row_stats(
     EXPLICIT: tl.constexpr,
     sink: tl.tensor,
 ) -> None:
-    """`rows` are places in the lse, and `softmax` holds their peaks and totals."""
+    """Store `Outputs.row_stats`. `rows` are places in the lse, and `softmax` holds their maxima and sums."""
     row_max, log_sum = row_stats(softmax[0], softmax[1], sink, scale, EXPLICIT)
     low, high = row_max.to(tl.uint32, bitcast=True).to(tl.uint64), log_sum.to(tl.uint32, bitcast=True).to(tl.uint64)
     tl.store(outputs.row_stats.to(tl.pointer_type(tl.uint64)) + rows, low | high << 32, inside)
@@ -64,15 +64,15 @@ def to_half(values: tl.tensor, HALF: tl.constexpr, PTX: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def rounding_correction(total: tl.tensor, rounded_total: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
+def rounding_correction(row_sum: tl.tensor, rounded_sum: tl.tensor, HALF: tl.constexpr) -> tl.tensor:
     """Return the factor that gives an output as if it had been divided by the sum of its rounded weights.
 
     Those are the weights that met the values, so only their sum passes on exactly what all values share. The factor
     is kept within half a unit in the last place, for the residual to hold it.
     """
     MOST: tl.constexpr = 0.98 * (2.0**-9 if HALF.is_bf16() else 2.0**-12)
-    is_empty = rounded_total == 0.0
-    change = (total - rounded_total) / tl.where(is_empty, 1.0, rounded_total)
+    is_empty = rounded_sum == 0.0
+    change = (row_sum - rounded_sum) / tl.where(is_empty, 1.0, rounded_sum)
     return 1.0 + tl.minimum(tl.maximum(change, -MOST), MOST)
 
 
@@ -100,7 +100,7 @@ def residual_places(rows: tl.tensor, dims: tl.tensor, DIM: tl.constexpr, UNIT: t
 
 @triton.jit
 def restore(out: tl.tensor, residual: tl.tensor) -> tl.tensor:
-    """As `backends.residual.restore`."""
+    """Return `out` in float32 with the bits of its residual, as `backends.residual.restore` does."""
     SHIFT: tl.constexpr = _BFLOAT16_SHIFT if out.dtype.is_bf16() else _FLOAT16_SHIFT
     rounded = out.to(tl.float32)
     bits = rounded.to(tl.int32, bitcast=True)

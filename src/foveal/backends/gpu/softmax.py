@@ -1,4 +1,4 @@
-"""Scaling and the running softmax. These functions inline into Triton and Gluon kernels alike.
+"""Scaling and the online softmax. These functions inline into Triton and Gluon kernels alike.
 
 Scores take one of two forms, chosen at compile time:
 
@@ -16,7 +16,7 @@ import triton.language as tl
 LOG2_E = tl.constexpr(math.log2(math.e))
 _LN_2 = tl.constexpr(math.log(2))
 _LARGEST = tl.constexpr(3.4e38)
-_NOTHING = tl.constexpr(-math.inf)
+_NEG_INF = tl.constexpr(-math.inf)
 _MODEST = tl.constexpr(256.0)  # Up to here, rounding an exponent changes no probability by more than 2**-17 of itself.
 
 
@@ -26,9 +26,9 @@ class Scale(NamedTuple):
     """`factor` in base 2."""
     limit: float
     coarse_rate: float
-    """The rate of rows whose peak is beyond `limit`: a power of two.
+    """The rate of rows whose maximum is beyond `limit`: a power of two.
 
-    The folded form computes `score * rate - round(peak * rate)`. That rounding is common to a row and cancels, but
+    The folded form computes `score * rate - round(row_max * rate)`. That rounding is common to a row and cancels, but
     past 2**24 it grows until the exponential overflows. Neighbouring float32 scores are then over a unit of the
     exponent apart, so the exact rate no longer matters, and a power of two leaves nothing to round.
     """
@@ -42,80 +42,83 @@ def scale_argument(scale: float, is_folded: bool) -> Scale:
 
 
 @triton.jit
-def score(products: tl.tensor, bias: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tl.tensor:
-    """Comes before the mask. `bias` may be None; in the folded form it holds only 0 and -inf."""
+def score(qk: tl.tensor, bias: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tl.tensor:
+    """Turn `qk` into scores, before the mask. `bias` may be None; in the folded form it holds only 0 and -inf."""
     if bias is None:
-        scores = products * scale.factor if EXPLICIT else products
+        scores = qk * scale.factor if EXPLICIT else qk
     else:
-        scores = tl.fma(products, scale.factor, bias) if EXPLICIT else products + bias
+        scores = tl.fma(qk, scale.factor, bias) if EXPLICIT else qk + bias
     return scores
 
 
 @triton.jit
-def folded_rate(peak: tl.tensor, scale: tl.tuple) -> tl.tensor:
-    return tl.where(tl.abs(peak) < scale.limit, scale.rate, scale.coarse_rate)
+def folded_rate(row_max: tl.tensor, scale: tl.tuple) -> tl.tensor:
+    return tl.where(tl.abs(row_max) < scale.limit, scale.rate, scale.coarse_rate)
 
 
 @triton.jit
-def folding_error(peak: tl.tensor, scale: tl.tuple) -> tl.tensor:
-    """Return the base-2 log of the peak's own weight in the folded form, which would be 0 but for rounding."""
-    rate = folded_rate(peak, scale)
-    return tl.fma(peak, rate, peak * rate * -1.0)
+def folding_error(row_max: tl.tensor, scale: tl.tuple) -> tl.tensor:
+    """Return the base-2 log of the maximum's own weight in the folded form, which would be 0 but for rounding."""
+    rate = folded_rate(row_max, scale)
+    return tl.fma(row_max, rate, row_max * rate * -1.0)
 
 
 @triton.jit
-def advance(scores: tl.tensor, peak: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tuple:
-    """A box's weights, the rows' new peaks, and the factor by which everything summed so far shrinks."""
-    return advance_to(scores, peak, tl.maximum(peak, tl.max(scores, 1)), scale, EXPLICIT)
+def online_softmax_step(scores: tl.tensor, row_max: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tuple:
+    """Return `(p, new_max, acc_scale)` for a box. The caller rescales `acc` and `row_sum`."""
+    return online_softmax_step_to(scores, row_max, tl.maximum(row_max, tl.max(scores, 1)), scale, EXPLICIT)
 
 
 @triton.jit
-def advance_to(
-    scores: tl.tensor, peak: tl.tensor, new_peak: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr
+def online_softmax_step_to(
+    scores: tl.tensor, row_max: tl.tensor, new_max: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr
 ) -> tuple:
-    """A finite peak that stays has the factor 1 exactly, as long as the compiler fuses no operations."""
-    base = tl.where(new_peak == _NOTHING, 0.0, new_peak)
+    """Return `(p, new_max, acc_scale)` for a given `new_max`.
+
+    It needs `enable_fp_fusion=False`, so that `acc_scale` is exactly 1 where a finite maximum stays.
+    """
+    base = tl.where(new_max == _NEG_INF, 0.0, new_max)
     if EXPLICIT:
-        weights = tl.exp2((scores - base[:, None]) * LOG2_E)
+        p = tl.exp2((scores - base[:, None]) * LOG2_E)
     else:
-        rate = folded_rate(new_peak, scale)
-        weights = tl.exp2(tl.fma(scores, rate[:, None], (base * rate * -1.0)[:, None]))
-    return weights, new_peak, rescaling(peak, new_peak, scale, EXPLICIT)
+        rate = folded_rate(new_max, scale)
+        p = tl.exp2(tl.fma(scores, rate[:, None], (base * rate * -1.0)[:, None]))
+    return p, new_max, rescaling(row_max, new_max, scale, EXPLICIT)
 
 
 @triton.jit
-def rescaling(peak: tl.tensor, new_peak: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tl.tensor:
-    """Return the factor that turns weights under `peak` into weights under `new_peak`."""
-    base = tl.where(new_peak == _NOTHING, 0.0, new_peak)
+def rescaling(row_max: tl.tensor, new_max: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tl.tensor:
+    """Return the factor that turns weights under `row_max` into weights under `new_max`."""
+    base = tl.where(new_max == _NEG_INF, 0.0, new_max)
     if EXPLICIT:
-        factor = tl.exp2((peak - base) * LOG2_E)
+        factor = tl.exp2((row_max - base) * LOG2_E)
     else:
-        rate = folded_rate(new_peak, scale)
-        factor = tl.exp2(peak * rate - base * rate)
+        rate = folded_rate(new_max, scale)
+        factor = tl.exp2(row_max * rate - base * rate)
     return factor
 
 
 @triton.jit
-def finish(peak: tl.tensor, total: tl.tensor, sink: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tuple:
-    """Return the factor of each row's sums, and its lse: 0 and -inf for a row that saw nothing."""
+def finish(row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tuple:
+    """Return the factor that normalises each row of `acc`, and its lse: 0 and -inf for a fully masked row."""
     if EXPLICIT:
-        base = peak
+        base = row_max
     else:
-        base = tl.where(tl.abs(peak) < scale.limit, peak * scale.rate * _LN_2, peak * scale.factor)
+        base = tl.where(tl.abs(row_max) < scale.limit, row_max * scale.rate * _LN_2, row_max * scale.factor)
     share = 1.0
     if sink is not None:
         top = tl.maximum(base, sink)
-        finite = tl.where(top == _NOTHING, 0.0, top)
+        finite = tl.where(top == _NEG_INF, 0.0, top)
         share = tl.exp(base - finite)
-        base, total = top, tl.fma(total, share, tl.exp(sink - finite))
-    blind = total == 0.0
-    total = tl.where(blind, 1.0, total)
-    return tl.where(blind, 0.0, share / total), base + tl.log(total)
+        base, row_sum = top, tl.fma(row_sum, share, tl.exp(sink - finite))
+    fully_masked = row_sum == 0.0
+    row_sum = tl.where(fully_masked, 1.0, row_sum)
+    return tl.where(fully_masked, 0.0, share / row_sum), base + tl.log(row_sum)
 
 
 @triton.jit
 def score_scale(scale: tl.tuple, EXPLICIT: tl.constexpr) -> tl.tensor:
-    """As `Problem.score_scale`."""
+    """Return the factor that turns scores into logits, as `Problem.score_scale` does."""
     return 1.0 if EXPLICIT else scale.factor
 
 
@@ -125,21 +128,23 @@ def _bounded(x: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def row_stats(peak: tl.tensor, total: tl.tensor, sink: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr) -> tuple:
+def row_stats(
+    row_max: tl.tensor, row_sum: tl.tensor, sink: tl.tensor, scale: tl.tuple, EXPLICIT: tl.constexpr
+) -> tuple:
     """Return the two numbers of `Outputs.row_stats`, from the arguments of `finish`."""
-    blind = total == 0.0
-    row_max, log_sum = tl.where(blind, 0.0, peak), tl.log(tl.where(blind, 1.0, total))
+    fully_masked = row_sum == 0.0
+    saved_max, log_sum = tl.where(fully_masked, 0.0, row_max), tl.log(tl.where(fully_masked, 1.0, row_sum))
     if not EXPLICIT:
-        log_sum -= folding_error(row_max, scale) * _LN_2
+        log_sum -= folding_error(saved_max, scale) * _LN_2
     if sink is not None:
         unit = score_scale(scale, EXPLICIT)
-        top = tl.maximum(peak, _bounded(_bounded(sink) / unit))  # Finite, also when times the unit.
-        of_keys, of_sink = (peak - top) * unit + log_sum, sink - top * unit
-        blind &= sink == _NOTHING
-        larger = tl.where(blind, 0.0, tl.maximum(of_keys, of_sink))
-        row_max = tl.where(blind, 0.0, top)
-        log_sum = larger + tl.log(tl.where(blind, 1.0, tl.exp(of_keys - larger) + tl.exp(of_sink - larger)))
-    return row_max, log_sum
+        top = tl.maximum(row_max, _bounded(_bounded(sink) / unit))  # Finite, also when times the unit.
+        of_keys, of_sink = (row_max - top) * unit + log_sum, sink - top * unit
+        fully_masked &= sink == _NEG_INF
+        larger = tl.where(fully_masked, 0.0, tl.maximum(of_keys, of_sink))
+        saved_max = tl.where(fully_masked, 0.0, top)
+        log_sum = larger + tl.log(tl.where(fully_masked, 1.0, tl.exp(of_keys - larger) + tl.exp(of_sink - larger)))
+    return saved_max, log_sum
 
 
 @triton.jit

@@ -22,7 +22,7 @@ class Stream(NamedTuple):
 
 
 def current_stream(device: torch.device) -> Stream:
-    """`device` must be the current device."""
+    """Return the stream that launches go to. `device` must be the current device."""
     if device.index is None:
         return Stream(device, None, False)
     return Stream(device, torch._C._cuda_getCurrentRawStream(device.index), torch._C._cuda_isCurrentStreamCapturing())

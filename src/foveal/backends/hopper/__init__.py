@@ -14,28 +14,29 @@ from ...planning.halos import halos_beat_tiles
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ...planning.scoring import SINK
-from ...planning.shared_halos import shares, shares_in_backward
+from ...planning.shared_halos import use_halo_kernel, use_halo_kernel_in_backward
 from ...replay import Layout
 from .. import portable
-from ..contract import Gradients, Incoming, Inputs, Outputs, Wanted
+from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
+from ..gpu.bwd_preprocess import Accumulators, Statistics, statistics
+from ..gpu.device_tables import BlockSchedule, schedules
 from ..gpu.extras import ExtraPass, are_wanted, extra_tensors
 from ..gpu.groups import added_up, with_smaller_groups
 from ..gpu.key_means import count_sequences, key_means
 from ..gpu.launch import Call, Kernel
-from ..gpu.listing import Order, can_skirt, listed_walk
+from ..gpu.listing import Order, can_skip_padding, listed_schedule
 from ..gpu.operands import VECTOR_BYTES, Operand, Strides, per_row, strides_of
-from ..gpu.resident import Walk, walks
 from ..gpu.saving import RowOutputs
+from ..gpu.score_mod import ScoreMod, scale_of, score_mod_for
 from ..gpu.softmax import Scale
-from ..gpu.stage import Stage, scale_of, stage_for
-from ..gpu.statistics import Accumulators, Statistics, statistics
 from ..gpu.streams import Stream, current_stream
-from ..portable.blueprint import cut_for, is_decoding
+from ..portable.config import cut_for, is_decoding
 from ..portable.decoding import decode
 from ..portable.terms import Backward, term_gradients
 from . import halos
 from .backward_kernel import backward_kernel
-from .blueprint import (
+from .bwd_postprocess import bwd_postprocess
+from .config import (
     NOT_STREAMED,
     QUERY_PASSES,
     Forward,
@@ -49,22 +50,21 @@ from .blueprint import (
 from .descriptors import Placement, Template, addressable, can_address, describe, template
 from .forward_kernel import forward_kernel
 from .masks import encode_masks
-from .narrow import narrow
-from .schedule import counter_for
 from .terms import NOTHING, described, streaming
+from .tile_scheduler import counter_for
 
 _forward, _backward = Kernel(forward_kernel), Kernel(backward_kernel)
 _LEAST_SOFTCAP = 20
 
 
 def tiling(problem: Problem) -> Tiling:
-    if shares(problem):
+    if use_halo_kernel(problem):
         return halos.tiling(problem)
     return cut_for(problem, "decode").tiling if is_decoding(problem) else forward_for(problem)[1]
 
 
 def reads_residual(problem: Problem) -> bool:
-    return is_decoding(problem) or not shares_in_backward(problem)
+    return is_decoding(problem) or not use_halo_kernel_in_backward(problem)
 
 
 class _Launch(NamedTuple):
@@ -79,7 +79,7 @@ class _Launch(NamedTuple):
 
 
 class _Forward(NamedTuple):
-    blueprint: Forward
+    config: Forward
     tiling: Tiling
     launches: list[_Launch]
     lse_strides: Strides
@@ -90,8 +90,8 @@ class _Forward(NamedTuple):
 def _prepare_forward(
     problem: Problem, streamed: Streaming, saves: bool, *input_strides: tuple[int, ...]
 ) -> _Forward | None:
-    """None if TMA cannot address one of the inputs."""
-    geometry, (blueprint, cut) = problem.geometry, forward_for(problem, streamed, saves)
+    """Return what forward's launches need for these layouts, or None if TMA cannot address one of the inputs."""
+    geometry, (config, cut) = problem.geometry, forward_for(problem, streamed, saves)
     queries, keys, dilation = geometry.row_shape, geometry.column_shape, geometry.dilation
     if not all(map(can_address, problem.shapes, input_strides, (queries, keys, keys), (dilation,) * 3)):
         return None
@@ -101,37 +101,37 @@ def _prepare_forward(
     launches = []
     for part in geometry.parts:
         templates = (
-            template(query, queries, part.rows, dilation, blueprint.row_box, blueprint.width),
-            template(key, keys, part.columns, dilation, blueprint.column_box, blueprint.width),
-            template(value, keys, part.columns, dilation, blueprint.column_box, blueprint.value_width),
-            template(out, queries, part.rows, dilation, blueprint.row_box, blueprint.value_width),
+            template(query, queries, part.rows, dilation, config.row_box, config.width),
+            template(key, keys, part.columns, dilation, config.column_box, config.width),
+            template(value, keys, part.columns, dilation, config.column_box, config.value_width),
+            template(out, queries, part.rows, dilation, config.row_box, config.value_width),
         )
         launches.append(_Launch.of(templates))
     per_row = strides_of((*lse_shape, 1), (*lse_strides, 0), queries)
     assert per_row is not None
-    return _Forward(blueprint, cut, launches, per_row, scale_of(problem))
+    return _Forward(config, cut, launches, per_row, scale_of(problem))
 
 
-def _walks(
-    problem: Problem, selection: Selection | None, cut: Tiling, blueprint: Any, stream: Stream
-) -> tuple[list[Walk], int]:
-    """Also how many programs to start, at most."""
+def _schedules(
+    problem: Problem, selection: Selection | None, cut: Tiling, config: Any, stream: Stream
+) -> tuple[list[BlockSchedule], int]:
+    """Return the block schedule of each part, and the most programs to start."""
     assert problem.hardware is not None
-    most, by_key = problem.hardware.multiprocessors * blueprint.programs, blueprint.rows_are_keys
+    most, by_key = problem.hardware.multiprocessors * config.programs, config.rows_are_keys
     if selection is not None:
-        order = Order(cut, by_key, True, isinstance(blueprint, Forward) and can_skirt(problem), by_key)
-        return [listed_walk(problem, selection, order, stream, most, blueprint.by_head)], most
+        order = Order(cut, by_key, True, isinstance(config, Forward) and can_skip_padding(problem), by_key)
+        return [listed_schedule(problem, selection, order, stream, most, config.by_head)], most
     heads = problem.kv_heads if by_key else problem.heads
-    outer, inner = (heads, problem.batch) if blueprint.by_head else (problem.batch, heads)
-    return walks(cut, encode_masks, stream, outer, inner, most), most
+    outer, inner = (heads, problem.batch) if config.by_head else (problem.batch, heads)
+    return schedules(cut, encode_masks, stream, outer, inner, most), most
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     if is_decoding(problem):
         return decode(problem, inputs, outputs)
-    if shares(problem):
+    if use_halo_kernel(problem):
         return halos.forward(problem, inputs, outputs)
-    if problem.rule is not None and not can_skirt(problem):
+    if problem.rule is not None and not can_skip_padding(problem):
         inputs = inputs.cleared()
     query, key, value, terms, selection = inputs
     out, lse, saves = outputs.out, outputs.lse, outputs.row_stats is not None
@@ -141,15 +141,24 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
         query, key, value = _addressable(problem, inputs)
         prepared = _prepare_forward(problem, streamed, saves, query.stride(), key.stride(), value.stride())
         assert prepared is not None
-    blueprint, cut, launches, lse_strides, scale = prepared
+    config, cut, launches, lse_strides, scale = prepared
     row_outputs = RowOutputs(Operand(lse, lse_strides), *(outputs[2:] if saves else ()))
-    stream, stage = current_stream(problem.device), stage_for(problem, terms, selection)
-    more = described(problem, terms, blueprint) if terms else NOTHING
-    parts, most = _walks(problem, selection, cut, blueprint, stream)
-    for walk, (templates, placements) in zip(parts, launches, strict=True):
+    stream, score_mod = current_stream(problem.device), score_mod_for(problem, terms, selection)
+    more = described(problem, terms, config) if terms else NOTHING
+    parts, most = _schedules(problem, selection, cut, config, stream)
+    for schedule, (templates, placements) in zip(parts, launches, strict=True):
         descriptors = map(describe, templates, (query, key, value, out))
-        rest = placements, row_outputs, problem.value_dim // 8, walk, counter_for(stream), problem.group, scale, stage
-        _forward.launch(stream, min(walk.items, most), blueprint, *descriptors, *rest, *more)
+        rest = (
+            placements,
+            row_outputs,
+            problem.value_dim // 8,
+            schedule,
+            counter_for(stream),
+            problem.group,
+            scale,
+            score_mod,
+        )
+        _forward.launch(stream, min(schedule.items, most), config, *descriptors, *rest, *more)
 
 
 def _addressable(problem: Problem, inputs: Inputs) -> tuple[Tensor, ...]:
@@ -170,15 +179,18 @@ def _can_center_keys(problem: Problem, selection: Selection | None) -> bool:
     return not has_extras or count_sequences(problem, selection) == 1
 
 
-def _passes(problem: Problem, wanted: Wanted, selection: Selection | None = None) -> list[Pass]:
-    """One pass where it can be. Its sums into the query's gradient land in any order, so it is not repeatable."""
-    query: list[Pass] = ["wide query" if wanted.wide_query else "query"] if wanted.query else []
+def _passes(problem: Problem, needs_grad: NeedsGrad, selection: Selection | None = None) -> list[Pass]:
+    """Choose backward's passes: a single one where possible.
+
+    That one adds up dQ in any order, so deterministic mode cannot use it.
+    """
+    query: list[Pass] = ["wide query" if needs_grad.wide_query else "query"] if needs_grad.query else []
     if backward_width(problem) == 256:  # Registers hold a single gradient this wide.
-        singles: list[tuple[Pass, bool]] = [("key", wanted.key), ("value", wanted.value)]
+        singles: list[tuple[Pass, bool]] = [("key", needs_grad.key), ("value", needs_grad.value)]
         return query + [which for which, want in singles if want]
-    if not (wanted.key or wanted.value):
+    if not (needs_grad.key or needs_grad.value):
         return query
-    is_apart = is_narrow(problem) or torch.are_deterministic_algorithms_enabled()  # Shares take two warpgroups.
+    is_apart = is_narrow(problem) or torch.are_deterministic_algorithms_enabled()  # Partial dQs take two warpgroups.
     return ["all"] if query and not is_apart and _can_center_keys(problem, selection) else [*query, "key and value"]
 
 
@@ -188,26 +200,28 @@ class _Shared(NamedTuple):
     problem: Problem
     terms: Sequence[Tensor]
     streamed: Streaming
-    stage: Stage | tuple[()]
+    score_mod: ScoreMod | tuple[()]
     stats: Statistics
     selection: Selection | None = None
     ds_sums: Operand | tuple[()] = ()
 
 
-def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incoming, wanted: Wanted) -> Gradients:
-    if shares_in_backward(problem):
-        return halos.backward(problem, inputs, outputs, incoming, wanted)
-    if shares(problem) and halos_beat_tiles(problem):
-        return portable.backward(problem, inputs, outputs, incoming, wanted)
+def backward(
+    problem: Problem, inputs: Inputs, outputs: Outputs, grad_outputs: GradOutputs, needs_grad: NeedsGrad
+) -> Gradients:
+    if use_halo_kernel_in_backward(problem):
+        return halos.backward(problem, inputs, outputs, grad_outputs, needs_grad)
+    if use_halo_kernel(problem) and halos_beat_tiles(problem):
+        return portable.backward(problem, inputs, outputs, grad_outputs, needs_grad)
     (query, key, value), terms = _addressable(problem, inputs), inputs.terms
-    grad = addressable(incoming.out, problem.geometry.row_shape, problem.geometry.dilation)
-    passes, means = _passes(problem, wanted, inputs.selection), key_means(problem, inputs, wanted.query)
+    grad = addressable(grad_outputs.out, problem.geometry.row_shape, problem.geometry.dilation)
+    passes, means = _passes(problem, needs_grad, inputs.selection), key_means(problem, inputs, needs_grad.query)
     sums = _accumulators(problem, outputs.lse) if "all" in passes else None
-    stats = statistics(problem, inputs, outputs, Incoming(grad, incoming.lse), means, sums)
+    stats = statistics(problem, inputs, outputs, GradOutputs(grad, grad_outputs.lse), means, sums)
     total, ds_sums = sums or (None, ())
-    stage = stage_for(problem, terms, inputs.selection)
-    shared = _Shared(problem, terms, streaming(problem, terms), stage, stats, inputs.selection, ds_sums)
-    dq = query.new_empty(query.shape) if wanted.query and total is None else None
+    score_mod = score_mod_for(problem, terms, inputs.selection)
+    shared = _Shared(problem, terms, streaming(problem, terms), score_mod, stats, inputs.selection, ds_sums)
+    dq = query.new_empty(query.shape) if needs_grad.query and total is None else None
     remainder = query.new_empty(query.shape) if "wide query" in passes else None
     split = with_smaller_groups(problem, False)
     dk = key.new_empty(split.shapes[1]) if {"all", "key and value", "key"} & set(passes) else None
@@ -219,47 +233,51 @@ def backward(problem: Problem, inputs: Inputs, outputs: Outputs, incoming: Incom
         else:
             calls += _calls(shared._replace(problem=split), which, (key, value, query, grad), (dk, dv, total))
     extra = None
-    if are_wanted(problem, wanted) or (problem.scoring.extras and total is not None):
-        extra = ExtraPass.of(problem, extra_tensors(problem, terms), shared.stage, stats)
+    if are_wanted(problem, needs_grad) or (problem.scoring.extras and total is not None):
+        extra = ExtraPass.of(problem, extra_tensors(problem, terms), shared.score_mod, stats)
         calls += _extra_calls(extra, query, grad, total)
     _backward.launch_all(current_stream(problem.device), calls)
-    grads = term_gradients(Backward(problem, inputs, outputs, grad, stats, shared.stage), wanted)
+    grads = term_gradients(Backward(problem, inputs, outputs, grad, stats, shared.score_mod), needs_grad)
     if extra is not None:
         extra.collect(grads)
     if sums is not None:
-        has_ds_sums = incoming.lse is not None or SINK in problem.scoring.places or problem.scoring.softcap is not None
-        dq = narrow(problem, sums, means, has_ds_sums, torch.float32 if wanted.wide_query else problem.dtype)
+        has_ds_sums = (
+            grad_outputs.lse is not None or SINK in problem.scoring.places or problem.scoring.softcap is not None
+        )
+        dq = bwd_postprocess(
+            problem, sums, means, has_ds_sums, torch.float32 if needs_grad.wide_query else problem.dtype
+        )
     elif dq is not None and remainder is not None:
         dq = dq.float().add_(remainder)
     return added_up(Gradients(dq, dk, dv, grads), problem.kv_heads)
 
 
 def _accumulators(problem: Problem, lse: Tensor) -> Accumulators:
-    """The sums of dS lie head by head, so that a box's are side by side."""
+    """Allocate the single pass's float32 sums. Those of dS lie head by head, so that a box's are side by side."""
     tokens = problem.geometry.row_shape
     ds_sums = lse.new_empty((problem.batch, problem.heads, *tokens)).movedim(1, -1)
     return Accumulators(lse.new_empty(problem.shapes[0]), per_row(ds_sums, tokens))
 
 
 def _extra_calls(extra: ExtraPass, query: Tensor, grad: Tensor, total: Tensor | None) -> Iterator[Call]:
-    problem, shared = extra.problem, _Shared(extra.problem, (), NOT_STREAMED, extra.stage, extra.stats)
+    problem, shared = extra.problem, _Shared(extra.problem, (), NOT_STREAMED, extra.score_mod, extra.stats)
     query, key, value = _addressable(problem, Inputs(query, extra.key, extra.value))
     grad = addressable(grad, problem.geometry.row_shape, problem.geometry.dilation)
-    passes: list[Pass] = _passes(problem, Wanted(False, True, True)) if total is None else ["all"]
+    passes: list[Pass] = _passes(problem, NeedsGrad(False, True, True)) if total is None else ["all"]
     for which in passes:
         yield from _calls(shared, which, (key, value, query, grad), (extra.key_grad, extra.value_grad, total))
 
 
 @functools.lru_cache(maxsize=1024)
 def _backward_launches(problem: Problem, which: Pass, streamed: Streaming, *layouts: Layout) -> list[_Launch]:
-    blueprint, cut = backward_for(problem, which, streamed)
-    geometry, width = cut.geometry, blueprint.width
-    share = (blueprint.share_box, blueprint.share_width) if blueprint.column_grad else (blueprint.column_box, width)
+    config, cut = backward_for(problem, which, streamed)
+    geometry, width = cut.geometry, config.width
+    partial_dq = (config.partial_dq_box, config.partial_dq_width) if config.column_grad else (config.column_box, width)
     launches = []
     for part in geometry.parts:
-        rows = geometry.row_shape, part.rows, geometry.dilation, blueprint.row_box, width
-        columns = geometry.column_shape, part.columns, geometry.dilation, blueprint.column_box, width
-        sides = rows, rows, columns, columns, rows, rows, (*columns[:3], *share)
+        rows = geometry.row_shape, part.rows, geometry.dilation, config.row_box, width
+        columns = geometry.column_shape, part.columns, geometry.dilation, config.column_box, width
+        sides = rows, rows, columns, columns, rows, rows, (*columns[:3], *partial_dq)
         templates = [template(layout, *side) for layout, side in zip(layouts, sides, strict=True)]
         launches.append(_Launch.of(templates))
     return launches
@@ -268,15 +286,28 @@ def _backward_launches(problem: Problem, which: Pass, streamed: Streaming, *layo
 def _calls(
     shared: _Shared, which: Pass, inputs: tuple[Tensor, ...], grads: tuple[Tensor | None, ...]
 ) -> Iterator[Call]:
-    """`inputs` are the scorers and carriers of the rows and then the columns; each stands in for an unused gradient."""
-    problem, terms, streamed, stage, stats, selection, ds_sums = shared
-    blueprint, cut = backward_for(problem, which, streamed)
+    """Make the launches of one pass.
+
+    `inputs` are the Q/K and dO/V inputs of the rows and then of the columns. Each stands in for an unused gradient.
+    """
+    problem, terms, streamed, score_mod, stats, selection, ds_sums = shared
+    config, cut = backward_for(problem, which, streamed)
     tensors = *inputs, *(tensor if grad is None else grad for tensor, grad in zip(inputs, grads, strict=False))
-    stream, more = current_stream(problem.device), described(problem, terms, blueprint)
-    parts, most = _walks(problem, selection, cut, blueprint, stream)
+    stream, more = current_stream(problem.device), described(problem, terms, config)
+    parts, most = _schedules(problem, selection, cut, config, stream)
     launches = _backward_launches(problem, which, streamed, *map(Layout.of, tensors))
-    measured = ds_sums if blueprint.measures_ds else ()
-    copies = problem.kv_heads // inputs[0].shape[-2] if blueprint.rows_are_keys else 1
-    for walk, (templates, placements) in zip(parts, launches, strict=True):
-        rest = placements, stats, measured, walk, counter_for(stream), problem.group, copies, scale_of(problem), stage
-        yield Call(min(walk.items, most), blueprint, (*map(describe, templates, tensors), *rest, *more))
+    measured = ds_sums if config.measures_ds else ()
+    copies = problem.kv_heads // inputs[0].shape[-2] if config.rows_are_keys else 1
+    for schedule, (templates, placements) in zip(parts, launches, strict=True):
+        rest = (
+            placements,
+            stats,
+            measured,
+            schedule,
+            counter_for(stream),
+            problem.group,
+            copies,
+            scale_of(problem),
+            score_mod,
+        )
+        yield Call(min(schedule.items, most), config, (*map(describe, templates, tensors), *rest, *more))

@@ -5,55 +5,55 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ..gpu.bwd_preprocess import DS_SUM, Statistics
+from ..gpu.device_tables import BlockSchedule
 from ..gpu.operands import Operand
-from ..gpu.resident import Walk
 from ..gpu.softmax import Scale
-from ..gpu.statistics import DS_SUM, Statistics
-from .rings import (
-    Ring,
+from .pipelines import (
+    Pipeline,
     barriers,
     boxes_for,
-    make_ring,
+    make_pipeline,
 )
 
 
 class Tensors(NamedTuple):
     """One thing for each tensor."""
 
-    row_scorer: gl.base_value
-    row_carrier: gl.base_value
-    scorer: gl.base_value
-    carrier: gl.base_value
-    scorer_grad: gl.base_value
-    carrier_grad: gl.base_value
+    row_qk: gl.base_value
+    row_dov: gl.base_value
+    qk_input: gl.base_value
+    dov_input: gl.base_value
+    qk_grad: gl.base_value
+    dov_grad: gl.base_value
     column_grad: gl.base_value
 
 
 class Memory(NamedTuple):
     """Shared memory. What a pass does not use stands for another field."""
 
-    rows: Ring
-    """One slot, whose buffers are the warpgroups' scorers and then their carriers."""
-    scorers: Ring
-    carriers: Ring
+    rows: Pipeline
+    """One stage, whose buffers are the warpgroups' `qk_inputs` and then their `dov_inputs`."""
+    qk_inputs: Pipeline
+    dov_inputs: Pipeline
     stats: gl.shared_memory_descriptor
-    """The statistics but the last, which travel with the scorers."""
+    """The statistics but the last, which travel with the `qk_inputs`."""
     out: gl.shared_memory_descriptor
-    centered: Ring
-    """One slot: the tile's keys less their mean, for the shares. They lie in `out` until the gradients leave."""
-    score_grads: Ring
-    """Two slots of a buffer per warpgroup. A slot is free again once both have filled the other slot, which each
+    centered: Pipeline
+    """One stage: the tile's keys less their mean, for dQ. They lie in `out` until the gradients leave."""
+    ds: Pipeline
+    """Two stages of a buffer per warpgroup. A stage is empty again once both have filled the other stage, which each
     does after reading this one."""
-    shares: Ring
-    """A slot per warpgroup. Where room is tight, they take turns in one buffer."""
+    partial_dqs: Pipeline
+    """A stage per warpgroup. Where room is tight, they take turns in one buffer."""
 
 
 class Program(NamedTuple):
     descriptors: Tensors
     placements: Tensors
     memory: Memory
-    queue: Ring
-    walk: Walk
+    queue: Pipeline
+    schedule: BlockSchedule
     stats: Statistics
     ds_sums: Operand
     """Of the `Accumulators`, if the pass measures them."""
@@ -61,31 +61,35 @@ class Program(NamedTuple):
     copies: gl.tensor
     """How many heads of the rows' gradients each head of the rows has."""
     scale: Scale
-    stage: gl.tuple
+    score_mod: gl.tuple
     extras: gl.tuple
     stream: gl.tuple
     """An `Extras` and a `Stream`, each empty if the pass has none."""
 
 
 @gluon.jit
-def allocate(descriptors: Tensors, B: gl.constexpr) -> Memory:
-    rows = Ring(boxes_for(descriptors.row_scorer, B.row_buffers), barriers(1, 1), barriers(1, B.warpgroups))
-    scorers = make_ring(boxes_for(descriptors.scorer, B.scorer_stages), 2 if B.rows_are_keys else 1, B.warpgroups)
-    carriers = make_ring(boxes_for(descriptors.carrier, B.carrier_stages), 1, B.warpgroups)
+def allocate(descriptors: Tensors, cfg: gl.constexpr) -> Memory:
+    rows = Pipeline(boxes_for(descriptors.row_qk, cfg.row_buffers), barriers(1, 1), barriers(1, cfg.warpgroups))
+    qk_inputs = make_pipeline(
+        boxes_for(descriptors.qk_input, cfg.qk_stages), 2 if cfg.rows_are_keys else 1, cfg.warpgroups
+    )
+    dov_inputs = make_pipeline(boxes_for(descriptors.dov_input, cfg.dov_stages), 1, cfg.warpgroups)
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
-    stats = gl.allocate_shared_memory(gl.float32, [DS_SUM * B.scorer_stages, B.columns], FLAT)
-    out = rows.buffers if B.out_over_rows else boxes_for(descriptors.scorer_grad, B.warpgroups)
-    if B.column_grad:
+    stats = gl.allocate_shared_memory(gl.float32, [DS_SUM * cfg.qk_stages, cfg.columns], FLAT)
+    out = rows.buffers if cfg.out_over_rows else boxes_for(descriptors.qk_grad, cfg.warpgroups)
+    if cfg.column_grad:
         filled = barriers(2, 2)
-        halves = gl.allocate_shared_memory(out.dtype, [4, 64, B.columns], gl.NVMMASharedLayout(128, 16))
-        shares = Ring(boxes_for(descriptors.column_grad, 1 if B.is_tight else 2), barriers(2, 1), barriers(2, 1))
+        halves = gl.allocate_shared_memory(out.dtype, [4, 64, cfg.columns], gl.NVMMASharedLayout(128, 16))
+        partial_dqs = Pipeline(
+            boxes_for(descriptors.column_grad, 1 if cfg.is_tight else 2), barriers(2, 1), barriers(2, 1)
+        )
         done = barriers(1, 2)
-        centered, score_grads = Ring(out, done, done), Ring(halves, filled, filled)
+        centered, ds = Pipeline(out, done, done), Pipeline(halves, filled, filled)
     else:
-        centered, score_grads, shares = rows, rows, rows
-    return Memory(rows, scorers, carriers, stats, out, centered, score_grads, shares)
+        centered, ds, partial_dqs = rows, rows, rows
+    return Memory(rows, qk_inputs, dov_inputs, stats, out, centered, ds, partial_dqs)
 
 
 @gluon.jit
-def share_buffer(memory: Memory, ME: gl.constexpr) -> gl.shared_memory_descriptor:
-    return memory.shares.buffers.index(ME % memory.shares.buffers.shape[0])
+def partial_dq_buffer(memory: Memory, ME: gl.constexpr) -> gl.shared_memory_descriptor:
+    return memory.partial_dqs.buffers.index(ME % memory.partial_dqs.buffers.shape[0])

@@ -1,8 +1,8 @@
 """TMA descriptors that read boxes in place.
 
-A descriptor has five axes, `[slab, x, y, z, dim]`. The first stands for batch, head and residue together: its stride
-is the greatest common divisor of theirs, and a kernel steps along it by their multiples. So heads may lie anywhere,
-dilation is a stride, and the hardware pads both a box that leaves its axis and a head dim short of the box's width.
+A descriptor has five axes, `[batch_head, x, y, z, dim]`. The first stands for batch, head and residue together: its
+stride is the greatest common divisor of theirs, and a kernel steps along it by their multiples. So heads may lie
+anywhere, dilation is a stride, and the hardware pads both a box that leaves its axis and a head dim short of its width.
 """
 
 from __future__ import annotations
@@ -45,8 +45,11 @@ Template = dict[str, Any]
 
 
 @functools.lru_cache(maxsize=4096)
-def _slab_axis(strides: Strides, batch: int, heads: int, dilation: Triple) -> tuple[int, int, Placement] | None:
-    """The first axis's length and stride, and the steps along it, unless the hardware's fields are too narrow."""
+def _batch_head_axis(strides: Strides, batch: int, heads: int, dilation: Triple) -> tuple[int, int, Placement] | None:
+    """Fold batch, head and residue into a descriptor's first axis.
+
+    Return its length, its stride and the steps along it, unless the hardware's fields are too narrow.
+    """
     counts = (batch, *dilation, heads)
     used = [stride if count > 1 else 0 for stride, count in zip(strides, counts, strict=False)]
     stride = math.gcd(*used) or VECTOR_BYTES
@@ -59,11 +62,11 @@ def _slab_axis(strides: Strides, batch: int, heads: int, dilation: Triple) -> tu
 @functools.lru_cache(maxsize=4096)
 def can_address(shape: tuple[int, ...], steps: tuple[int, ...], tokens: Triple, dilation: Triple) -> bool:
     strides = strides_of(shape, steps, tokens)
-    return bool(strides and are_aligned(strides, 2) and _slab_axis(strides, shape[0], shape[-2], dilation))
+    return bool(strides and are_aligned(strides, 2) and _batch_head_axis(strides, shape[0], shape[-2], dilation))
 
 
 def addressable(tensor: Tensor, tokens: Triple, dilation: Triple) -> Tensor:
-    """A half-precision tensor itself if TMA can address it, otherwise a copy."""
+    """Return a half-precision tensor itself if TMA can address it, and otherwise a copy."""
     if tensor.data_ptr() % VECTOR_BYTES == 0 and can_address(tensor.shape, tensor.stride(), tokens, dilation):
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
@@ -72,13 +75,13 @@ def addressable(tensor: Tensor, tokens: Triple, dilation: Triple) -> Tensor:
 def template(
     layout: Layout, tokens: Triple, extent: Triple, dilation: Triple, box: Triple, width: int
 ) -> tuple[Template, Placement]:
-    """For the residue classes that have `extent` members."""
+    """Return a descriptor's fields and placement, for the residue classes that have `extent` members."""
     shape, dtype = layout.shape, layout.dtype
     strides = strides_of(shape, layout.strides, tokens)
     assert strides is not None, "`addressable` copies such views"
-    slabs = _slab_axis(strides, shape[0], shape[-2], dilation)
-    assert slabs is not None, "`addressable` copies such views"
-    length, stride, placement = slabs
+    batch_heads = _batch_head_axis(strides, shape[0], shape[-2], dilation)
+    assert batch_heads is not None, "`addressable` copies such views"
+    length, stride, placement = batch_heads
     steps = [step * spacing for step, spacing in zip(strides[1:], dilation, strict=False)]
     fields = {"shape": [length, *extent, shape[-1]], "strides": [stride, *steps, 1]}
     return box_fields(dtype, box, width) | fields, placement

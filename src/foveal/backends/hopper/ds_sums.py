@@ -8,7 +8,7 @@ in the delta nearly drop out of the measured part, so half precision is enough f
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from .pins import pack
+from .ptx import pack
 
 
 @gluon.constexpr_function
@@ -39,7 +39,10 @@ def through_slopes(logit_grads: gl.tensor, deviations: gl.tensor, typical: gl.te
 
 @gluon.jit
 def _halve(pairs: gl.tensor, LANES: gl.constexpr, HALF: gl.constexpr) -> gl.tensor:
-    """`pairs` are `[warps, lanes of a column, columns]`. Lanes this far apart share out the columns' halves."""
+    """Add up lanes that lie `LANES` apart, each of which keeps half of the columns.
+
+    `pairs` are `[warps, lanes of a column, columns]`.
+    """
     first, second = gl.split(pairs.reshape([4, 8, 2, pairs.shape[2] // 2]).permute((0, 1, 3, 2)))
     return gl.inline_asm_elementwise(
         _for_dtype(_EXCHANGE, HALF), "=r,r,r,r", [first, second, LANES], gl.int32, False, 1

@@ -1,4 +1,4 @@
-"""One box of the forward kernel, in a warpgroup. Its weights are multiplied with its values in the next box's step."""
+"""One step of the forward main loop, in a warpgroup. A box's P is multiplied with its V in the next box's step."""
 
 from typing import NamedTuple
 
@@ -6,15 +6,15 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
 
-from ..gpu.resident import Walk
+from ..gpu.device_tables import BlockSchedule
 from ..gpu.saving import RowOutputs
 from ..gpu.scores import Pairs, cap, hide_extras, kept
-from ..gpu.softmax import Scale, advance
+from ..gpu.softmax import Scale, online_softmax_step
 from .masks import apply_mask, load_mask, product_layout
-from .pins import pack, pinned, unpack
-from .rings import Ring, matrix_at, release, release_both, wait_full
-from .softmax import Running, add_rounded, hopefully, no_peaks, per_row, thread_sums
-from .staging import Where, box_pairs, box_scores, release_bias
+from .pipelines import Pipeline, matrix_at, release, release_both, wait_full
+from .ptx import pack, pinned, unpack
+from .score_mod import Where, box_pairs, box_scores, release_bias
+from .softmax import SoftmaxState, add_rounded, initial_row_max, lazy_softmax_step, per_row, thread_sums
 
 
 class Four(NamedTuple):
@@ -29,67 +29,69 @@ class Four(NamedTuple):
 class Program(NamedTuple):
     descriptors: Four
     placements: Four
-    rings: Four
+    pipelines: Four
     """The output has plain buffers."""
-    queue: Ring
-    walk: Walk
+    queue: Pipeline
+    schedule: BlockSchedule
     outputs: RowOutputs
     vectors: gl.tensor
     """The values' head dim, in groups of eight."""
     scale: Scale
-    stage: gl.tuple
+    score_mod: gl.tuple
     extras: gl.tuple
     stream: gl.tuple
     """An `Extras` and a `Stream`, each empty if the pass has none."""
 
 
 @gluon.jit
-def _start_products(queries: gl.base_value, keys: Ring, position: gl.tensor, B: gl.constexpr) -> gl.base_value:
-    unused = gl.zeros([64, B.columns], gl.float32, product_layout(B.columns))
+def _start_qk(queries: gl.base_value, keys: Pipeline, position: gl.tensor, cfg: gl.constexpr) -> gl.base_value:
+    unused = gl.zeros([64, cfg.columns], gl.float32, product_layout(cfg.columns))
     return warpgroup_mma(queries, matrix_at(keys, position).permute((1, 0)), unused, use_acc=False, is_async=True)
 
 
 @gluon.jit
-def start_sums(running: Running, values: Ring, position: gl.tensor, B: gl.constexpr) -> tuple:
-    """Start adding the box before `position`. Its weights are the second result, which must outlast the product."""
-    weights = unpack(running.weights, values.buffers.dtype, product_layout(B.value_width))
-    return warpgroup_mma(weights, matrix_at(values, position - 1), running.sums, is_async=True), weights
+def start_pv(softmax: SoftmaxState, values: Pipeline, position: gl.tensor, cfg: gl.constexpr) -> tuple:
+    """Start `acc += P @ V` for the box before `position`. P is the second result, and must outlast the product."""
+    p = unpack(softmax.p, values.buffers.dtype, product_layout(cfg.value_width))
+    return warpgroup_mma(p, matrix_at(values, position - 1), softmax.acc, is_async=True), p
 
 
 @gluon.jit
-def rounding_with_last(running: Running, values: Ring, B: gl.constexpr) -> gl.tensor:
-    """Return `running.rounding`, complete. Unless the softmax is hopeful, it lacks the last box's rounded weights.
+def rounding_with_last(softmax: SoftmaxState, values: Pipeline, cfg: gl.constexpr) -> gl.tensor:
+    """Return `softmax.rounding`, complete. Without lazy rescaling, it lacks the last box's rounded P.
 
-    They are added a step late, while the warpgroup waits for products.
+    That is added a step late, while the warpgroup waits for products.
     """
-    rounding = running.rounding
-    return add_rounded(rounding, running.weights, values.buffers.dtype) if B.saves and not B.hopeful else rounding
+    rounding = softmax.rounding
+    return add_rounded(rounding, softmax.p, values.buffers.dtype) if cfg.saves and not cfg.lazy_rescale else rounding
 
 
 @gluon.jit
 def _scores(
-    products: gl.tensor,
+    qk: gl.tensor,
     program: Program,
     where: Where,
     position: gl.tensor,
     words: gl.tensor,
     ME: gl.constexpr,
-    B: gl.constexpr,
+    cfg: gl.constexpr,
     EXTRA: gl.constexpr,
 ) -> tuple:
-    """And their pairs."""
-    stage = program.stage
-    pairs = box_pairs(stage, program.walk, where, B, EXTRA)
-    scores = box_scores(cap(products, stage, B), stage, program.scale, pairs, program.stream, position, ME, B, EXTRA)
-    release_bias(program.stream, position, ME, B)
+    """Apply the score mod and the mask to `qk`. Return the scores and their pairs."""
+    score_mod = program.score_mod
+    pairs = box_pairs(score_mod, program.schedule, where, cfg, EXTRA)
+    scores = box_scores(
+        cap(qk, score_mod, cfg), score_mod, program.scale, pairs, program.stream, position, ME, cfg, EXTRA
+    )
+    release_bias(program.stream, position, ME, cfg)
     if words is not None:
         scores = apply_mask(scores, words)
-    return hide_extras(scores, stage, pairs, B) if EXTRA else scores, pairs
+    return hide_extras(scores, score_mod, pairs, cfg) if EXTRA else scores, pairs
 
 
 @gluon.jit
-def _survivors(weights: gl.tensor, stage: gl.tuple, pairs: Pairs, B: gl.constexpr) -> gl.tensor:
-    return gl.where(kept(stage, pairs), weights, 0.0) if B.dropout else weights
+def _survivors(p: gl.tensor, score_mod: gl.tuple, pairs: Pairs, cfg: gl.constexpr) -> gl.tensor:
+    return gl.where(kept(score_mod, pairs), p, 0.0) if cfg.dropout else p
 
 
 @gluon.jit
@@ -100,28 +102,31 @@ def first_step(
     mask: gl.tuple,
     positions: gl.tuple,
     ME: gl.constexpr,
-    B: gl.constexpr,
+    cfg: gl.constexpr,
 ) -> tuple:
-    """`mask` is the words, and whether they hide anything. `positions` are the query's and the key's."""
-    rings, position = program.rings, positions[1]
-    wait_full(rings.key, position)
-    products = _start_products(queries, rings.key, position, B)
-    if B.values_ahead:
-        wait_full(rings.value, position)
-    products = warpgroup_mma_wait(0, deps=(products,))
-    release(rings.key, position)
-    if B.query_in_registers:  # Only their first use shows that the loads are over: see `release`.
-        release(rings.query, positions[0])
-    scores, pairs = _scores(products, program, where, position, None, ME, B, False)
+    """Start the softmax with a tile's first box.
+
+    `mask` is the mask's words, and whether they hide anything. `positions` are the query's and the key's.
+    """
+    pipelines, position = program.pipelines, positions[1]
+    wait_full(pipelines.key, position)
+    qk = _start_qk(queries, pipelines.key, position, cfg)
+    if cfg.values_ahead:
+        wait_full(pipelines.value, position)
+    qk = warpgroup_mma_wait(0, deps=(qk,))
+    release(pipelines.key, position)
+    if cfg.query_in_registers:  # Only their first use shows that the loads are over: see `release`.
+        release(pipelines.query, positions[0])
+    scores, pairs = _scores(qk, program, where, position, None, ME, cfg, False)
     if mask[1]:
         scores = apply_mask(scores, mask[0])
-    weights, peak, _shrink = advance(scores, no_peaks(scores), program.scale, B.explicit)
-    zeros = gl.zeros([64, B.value_width], gl.float32, product_layout(B.value_width))
-    survivors, totals = _survivors(weights, program.stage, pairs, B), thread_sums(weights)
+    p, row_max, _shrink = online_softmax_step(scores, initial_row_max(scores), program.scale, cfg.explicit)
+    zeros = gl.zeros([64, cfg.value_width], gl.float32, product_layout(cfg.value_width))
+    survivors, row_sums = _survivors(p, program.score_mod, pairs, cfg), thread_sums(p)
     packed, rounding = pack(survivors, queries.dtype), thread_sums(survivors) * -1.0
-    if B.saves and B.hopeful:
+    if cfg.saves and cfg.lazy_rescale:
         rounding = add_rounded(rounding, packed, queries.dtype)
-    return Running(zeros, packed, peak, totals, gl.zeros_like(totals), rounding), position + 1
+    return SoftmaxState(zeros, packed, row_max, row_sums, gl.zeros_like(row_sums), rounding), position + 1
 
 
 @gluon.jit
@@ -132,45 +137,46 @@ def step(
     where: Where,
     mask: gl.tensor,
     ME: gl.constexpr,
-    B: gl.constexpr,
+    cfg: gl.constexpr,
     EXTRA: gl.constexpr,
 ) -> tuple:
-    running, position = state
-    keys, values, peak, totals = program.rings.key, program.rings.value, running.peak, running.totals
-    words = None if mask is None else load_mask(program.walk, mask, ME, B)
-    if B.hopeful:  # Its softmax is short enough to run under another warpgroup's products.
-        if not B.values_ahead:
+    """Add one more box to the softmax. `mask` is None for a box that needs none."""
+    softmax, position = state
+    keys, values, row_max, row_sums = program.pipelines.key, program.pipelines.value, softmax.row_max, softmax.row_sums
+    words = None if mask is None else load_mask(program.schedule, mask, ME, cfg)
+    if cfg.lazy_rescale:  # Its softmax is short enough to run under another warpgroup's products.
+        if not cfg.values_ahead:
             wait_full(values, position - 1)
-        sums, previous = start_sums(running, values, position, B)
+        acc, previous = start_pv(softmax, values, position, cfg)
         wait_full(keys, position)
-        products = _start_products(queries, keys, position, B)
-        if B.values_ahead:
+        qk = _start_qk(queries, keys, position, cfg)
+        if cfg.values_ahead:
             wait_full(values, position)
-        products, sums, previous = warpgroup_mma_wait(0, deps=(products, sums, previous))
+        qk, acc, previous = warpgroup_mma_wait(0, deps=(qk, acc, previous))
         release_both(keys, position, values, position - 1)
-        scores, _pairs = _scores(products, program, where, position, words, ME, B, EXTRA)
-        before = Running(sums, running.weights, peak, totals, running.excess, running.rounding)
-        running = hopefully(scores, before, program.scale, B.explicit, queries.dtype)
+        scores, _pairs = _scores(qk, program, where, position, words, ME, cfg, EXTRA)
+        before = SoftmaxState(acc, softmax.p, row_max, row_sums, softmax.excess, softmax.rounding)
+        softmax = lazy_softmax_step(scores, before, program.scale, cfg.explicit, queries.dtype)
     else:  # Any other starts under this warpgroup's own sums.
         wait_full(keys, position)
         wait_full(values, position - 1)
-        products = _start_products(queries, keys, position, B)
-        sums, previous = start_sums(running, values, position, B)
-        rounding = rounding_with_last(running, values, B)
-        if B.saves:  # ptxas hoists the wait for the products above that work, unless a branch stands between.
+        qk = _start_qk(queries, keys, position, cfg)
+        acc, previous = start_pv(softmax, values, position, cfg)
+        rounding = rounding_with_last(softmax, values, cfg)
+        if cfg.saves:  # ptxas hoists the wait for the products above that work, unless a branch stands between.
             wait_full(keys, position)
-        products = warpgroup_mma_wait(1, deps=(products,))
+        qk = warpgroup_mma_wait(1, deps=(qk,))
         release(keys, position)
-        scores, pairs = _scores(products, program, where, position, words, ME, B, EXTRA)
-        weights, peak, shrink = advance(scores, peak, program.scale, B.explicit)
-        used = _survivors(weights, program.stage, pairs, B)
-        rounding = gl.fma(rounding, per_row(shrink, rounding), thread_sums(used) * -1.0)
+        scores, pairs = _scores(qk, program, where, position, words, ME, cfg, EXTRA)
+        p, row_max, acc_scale = online_softmax_step(scores, row_max, program.scale, cfg.explicit)
+        used = _survivors(p, program.score_mod, pairs, cfg)
+        rounding = gl.fma(rounding, per_row(acc_scale, rounding), thread_sums(used) * -1.0)
         # ptxas hoists the wait for the sums above the exponentials, unless a branch that needs them stands between.
-        totals = pinned(gl.fma(totals, per_row(shrink, totals), thread_sums(weights)))
+        row_sums = pinned(gl.fma(row_sums, per_row(acc_scale, row_sums), thread_sums(p)))
         wait_full(values, position - 1)
-        sums, previous = warpgroup_mma_wait(0, deps=(sums, previous))
+        acc, previous = warpgroup_mma_wait(0, deps=(acc, previous))
         release(values, position - 1)
-        running = Running(
-            sums * per_row(shrink, sums), pack(used, queries.dtype), peak, totals, running.excess, rounding
+        softmax = SoftmaxState(
+            acc * per_row(acc_scale, acc), pack(used, queries.dtype), row_max, row_sums, softmax.excess, rounding
         )
-    return running, position + 1
+    return softmax, position + 1

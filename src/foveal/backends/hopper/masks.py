@@ -5,11 +5,11 @@ from numpy.typing import NDArray
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ..gpu.resident import Walk
+from ..gpu.device_tables import BlockSchedule
 
 
 def encode_masks(masks: NDArray[np.bool_]) -> NDArray[np.int32]:
-    """`[masks, rows, 4]`, where bit `2g + e` of word `t` is column `8g + 2t + e`."""
+    """Pack masks into `[masks, rows, 4]` words, where bit `2g + e` of word `t` is column `8g + 2t + e`."""
     count, rows, columns = masks.shape
     pairs = np.ascontiguousarray(masks).view(np.uint16).reshape(count, rows, columns // 8, 4)
     bits = np.zeros((count, rows, 4, 16), np.uint16)
@@ -19,23 +19,23 @@ def encode_masks(masks: NDArray[np.bool_]) -> NDArray[np.int32]:
 
 @gluon.constexpr_function
 def product_layout(columns: int) -> gl.NVMMADistributedLayout:
-    """Of one warpgroup's `[64, columns]` product."""
+    """Return the register layout of one warpgroup's `[64, columns]` product."""
     return gl.NVMMADistributedLayout([3, 0], [4, 1], [16, columns, 16])
 
 
 @gluon.jit
 def by_thread(scores: gl.tensor) -> gl.tensor:
-    """`[rows, groups, threads of a row, 2]`. It moves nothing."""
+    """View scores as `[rows, groups, threads of a row, 2]`. It moves nothing."""
     return scores.reshape([scores.shape[0], scores.shape[1] // 8, 4, 2])
 
 
 @gluon.jit
-def load_mask(walk: Walk, mask: gl.tensor, ME: gl.constexpr, B: gl.constexpr) -> gl.tensor:
-    """The words of warpgroup `ME`'s rows."""
-    THREADS: gl.constexpr = by_thread(gl.zeros([64, B.columns], gl.float32, product_layout(B.columns))).type.layout
+def load_mask(schedule: BlockSchedule, mask: gl.tensor, ME: gl.constexpr, cfg: gl.constexpr) -> gl.tensor:
+    """Load a mask's words for the rows of warpgroup `ME`."""
+    THREADS: gl.constexpr = by_thread(gl.zeros([64, cfg.columns], gl.float32, product_layout(cfg.columns))).type.layout
     WORDS: gl.constexpr = gl.SliceLayout(1, gl.SliceLayout(3, THREADS))
     rows, threads = gl.arange(0, 64, gl.SliceLayout(1, WORDS)), gl.arange(0, 4, gl.SliceLayout(0, WORDS))
-    start = walk.masks + (mask.to(gl.int64) * B.warpgroups + ME) * 256
+    start = schedule.masks + (mask.to(gl.int64) * cfg.warpgroups + ME) * 256
     return gl.load(start + (rows[:, None] * 4 + threads[None, :]))
 
 

@@ -31,7 +31,10 @@ _TRANSPOSE = gl.constexpr(
 def store_residual(
     residual: gl.tensor, precise: gl.tensor, rows: gl.tensor, vectors: gl.tensor, HALF: gl.constexpr
 ) -> None:
-    """`rows` are places in the lse, or -1 for padding. A row has `vectors` groups of eight channels."""
+    """Store the residual of the float32 output `precise`.
+
+    `rows` are places in the lse, or -1 for padding. A row has `vectors` groups of eight channels.
+    """
     ROWS: gl.constexpr = precise.shape[0]
     SPANS: gl.constexpr = precise.shape[1] // 32
     bits = residual_bits(precise, HALF).reshape([ROWS, SPANS, 2, 2, 4, 2]).permute((0, 1, 4, 5, 3, 2))

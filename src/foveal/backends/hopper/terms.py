@@ -12,8 +12,8 @@ from ...planning.halos import problem_width
 from ...planning.problem import Problem
 from ...planning.scoring import TENSOR
 from ..gpu.extras import extra_tensors
-from ..gpu.stage import pair_strides, pair_unit
-from .blueprint import Backward, Forward, Streaming
+from ..gpu.score_mod import pair_strides, pair_unit
+from .config import Backward, Forward, Streaming
 from .descriptors import Layout, Placement, addressable, can_address, describe, template
 
 _UNDILATED = (1, 1, 1)
@@ -33,14 +33,16 @@ NOTHING = Described()
 
 
 def _as_tokens(problem: Problem, bias: Tensor) -> Layout:
-    """`[batch, queries, heads, keys]`: the keys stand where a head dim would."""
+    """View a bias as `[batch, queries, heads, keys]`, with the keys where a head dim would be."""
     batch, head, query, key = pair_strides(bias)
     return Layout((problem.batch, problem.queries, problem.heads, problem.keys), (batch, query, head, key), bias.dtype)
 
 
 def streaming(problem: Problem, terms: Sequence[Tensor]) -> Streaming:
     unit = pair_unit(problem, terms)
-    has_room = problem_width(problem) <= 128 and not problem.scoring.extras  # Extra tokens would put rings out of step.
+    has_room = (
+        problem_width(problem) <= 128 and not problem.scoring.extras
+    )  # Extra tokens would put pipelines out of step.
     for number, place in enumerate(problem.scoring.biases if unit > 1 and has_room else ()):
         bias = terms[place]
         if problem.scoring.terms[place].role == TENSOR and bias.itemsize == 2 and 1 not in bias.shape[2:]:
@@ -59,15 +61,15 @@ def _sequence(tensor: Tensor, layout: Layout, tokens: int, width: int) -> tuple[
     return describe(fields, tensor), placement
 
 
-def described(problem: Problem, terms: Sequence[Tensor], blueprint: Forward | Backward) -> Described:
-    if blueprint.extras:
-        widths = blueprint.width, blueprint.value_width if isinstance(blueprint, Forward) else blueprint.width
+def described(problem: Problem, terms: Sequence[Tensor], config: Forward | Backward) -> Described:
+    if config.extras:
+        widths = config.width, config.value_width if isinstance(config, Forward) else config.width
         tensors = (addressable(t, (1, 1, t.shape[1]), _UNDILATED) for t in extra_tensors(problem, terms))
-        key, value = (_sequence(t, Layout.of(t), blueprint.columns, w) for t, w in zip(tensors, widths, strict=True))
+        key, value = (_sequence(t, Layout.of(t), config.columns, w) for t, w in zip(tensors, widths, strict=True))
         return Described(key[0], value[0], extra_placements=(key[1], value[1]))
-    if blueprint.streamed < 0:
+    if config.streamed < 0:
         return NOTHING
-    bias = terms[problem.scoring.biases[blueprint.streamed]]
-    box = (blueprint.columns, 64) if blueprint.rows_are_keys else (64, blueprint.columns)
+    bias = terms[problem.scoring.biases[config.streamed]]
+    box = (config.columns, 64) if config.rows_are_keys else (64, config.columns)
     descriptor, placement = _sequence(bias, _as_tokens(problem, bias), *box)
     return Described(bias=descriptor, bias_placement=placement)

@@ -3,40 +3,38 @@
 import triton
 import triton.language as tl
 
-from ..gpu.resident import Walk
+from ..gpu.bwd_preprocess import Statistics
+from ..gpu.device_tables import BlockSchedule
 from ..gpu.scores import boosted, kept
 from ..gpu.softmax import Scale
-from ..gpu.statistics import Statistics
 from .boxes import Box, Frame, store_rows
+from .mainloop import Gather, mainloop
 from .pairs import (
-    add_scorer_gradient,
+    add_qk_gradient,
     hoist_shift,
     hold_rows,
-    no_scorer_gradient,
+    no_qk_gradient,
     probabilities,
     recompute,
-    store_scorer_gradient,
+    store_qk_gradient,
 )
-from .walking import Gather, walk_tiles
 
 
 @triton.jit
-def _zero(B: tl.constexpr) -> tuple:
-    return no_scorer_gradient(B), tl.zeros([B.rows, B.value_width], tl.float32)
+def _zero(cfg: tl.constexpr) -> tuple:
+    return no_qk_gradient(cfg), tl.zeros([cfg.rows, cfg.value_width], tl.float32)
 
 
 @triton.jit
-def _step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
-    scorer_grad, carrier_grad = state
-    rows, pairs = fixed[1], recompute(fixed, frame, box, B, KIND)
-    if B.rows_are_keys:
-        weights = probabilities(pairs, B)
-        if B.dropout:
-            weights = tl.where(kept(frame.stage, pairs.pairs), weights, 0.0)
-        carrier_grad = tl.dot(
-            weights.to(pairs.carriers.dtype), pairs.carriers, carrier_grad, input_precision=B.precision
-        )
-    return add_scorer_gradient(scorer_grad, rows, pairs, frame, B)[0], carrier_grad
+def _step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr) -> tuple:
+    qk_grad, dov_grad = state
+    rows, pairs = fixed[1], recompute(fixed, frame, box, cfg, KIND)
+    if cfg.rows_are_keys:
+        weights = probabilities(pairs, cfg)
+        if cfg.dropout:
+            weights = tl.where(kept(frame.score_mod, pairs.pairs), weights, 0.0)
+        dov_grad = tl.dot(weights.to(pairs.dov_inputs.dtype), pairs.dov_inputs, dov_grad, input_precision=cfg.precision)
+    return add_qk_gradient(qk_grad, rows, pairs, frame, cfg)[0], dov_grad
 
 
 @triton.jit
@@ -47,11 +45,11 @@ def _finish(
     frame: Frame,
     batch: tl.tensor,
     head: tl.tensor,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
-    if B.rows_are_keys:
-        store_rows(boosted(state[1], frame.stage, B), operands[0][3], frame, batch, head, B, True)
-    store_scorer_gradient(state[0], operands, rows, frame, batch, head, B)
+    if cfg.rows_are_keys:
+        store_rows(boosted(state[1], frame.score_mod, cfg), operands[0][3], frame, batch, head, cfg, True)
+    store_qk_gradient(state[0], operands, rows, frame, batch, head, cfg)
 
 
 @triton.jit
@@ -60,13 +58,27 @@ def backward_kernel(
     columns: tl.tuple,
     stats: Statistics,
     group: tl.tensor,
-    walk: Walk,
+    schedule: BlockSchedule,
     gather: Gather,
-    stage: tl.tuple,
+    score_mod: tl.tuple,
     scale: Scale,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
-    """`rows` are a scorer and a carrier, and then their gradients. Queries have no gradient for the carrier."""
-    walk_tiles(
-        hoist_shift, _zero, hold_rows, _step, _finish, (rows, columns, stats), group, walk, gather, stage, scale, B
+    """Compute the rows' gradients.
+
+    `rows` are a Q/K input and a dO/V input, and then their gradients. Queries have no gradient for dO.
+    """
+    mainloop(
+        hoist_shift,
+        _zero,
+        hold_rows,
+        _step,
+        _finish,
+        (rows, columns, stats),
+        group,
+        schedule,
+        gather,
+        score_mod,
+        scale,
+        cfg,
     )

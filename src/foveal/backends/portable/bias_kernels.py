@@ -3,24 +3,24 @@
 import triton
 import triton.language as tl
 
+from ..gpu.block_schedule import in_plane, is_inside, run_origin
+from ..gpu.bwd_preprocess import Statistics
+from ..gpu.device_tables import BlockSchedule
 from ..gpu.operands import Operand
-from ..gpu.resident import Walk
 from ..gpu.scores import along_keys, in_blocks
 from ..gpu.softmax import Scale
-from ..gpu.statistics import Statistics
-from ..gpu.walk import in_plane, is_inside, run_origin
 from .boxes import EXTRA, LONE, MASKED, Box, Frame, rows_inside, store_per_row
+from .mainloop import Gather, batch_head_range, box_at, frame_of, hoist_all, last_seen, mainloop, pieces_of
 from .pairs import (
-    add_scorer_gradient,
+    add_qk_gradient,
     hoist_shift,
     hold_rows,
     logit_gradients,
-    no_scorer_gradient,
+    no_qk_gradient,
     pairs_in,
     recompute,
-    store_scorer_gradient,
+    store_qk_gradient,
 )
-from .walking import Gather, box_at, frame_of, hoist_all, last_seen, pieces_of, slab_range, walk_tiles
 
 JOB_WIDTH = tl.constexpr(5)
 """A job is its first visit, how many it has, and how far their columns' origin lies from their rows'."""
@@ -29,13 +29,13 @@ VISIT_WIDTH = tl.constexpr(2)
 
 
 @triton.jit
-def _zero(B: tl.constexpr) -> tuple:
-    return (tl.zeros([B.rows], tl.float32),)
+def _zero(cfg: tl.constexpr) -> tuple:
+    return (tl.zeros([cfg.rows], tl.float32),)
 
 
 @triton.jit
-def _row_step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
-    return (state[0] + tl.sum(logit_gradients(fixed[1], recompute(fixed, frame, box, B, KIND), frame, B), 1),)
+def _row_step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr) -> tuple:
+    return (state[0] + tl.sum(logit_gradients(fixed[1], recompute(fixed, frame, box, cfg, KIND), frame, cfg), 1),)
 
 
 @triton.jit
@@ -46,7 +46,7 @@ def _finish(
     frame: Frame,
     batch: tl.tensor,
     head: tl.tensor,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
     store_per_row(state[0], operands[3], frame, batch, head)
 
@@ -58,23 +58,27 @@ def row_sums_kernel(
     stats: Statistics,
     group: tl.tensor,
     sums: Operand,
-    walk: Walk,
+    schedule: BlockSchedule,
     gather: Gather,
-    stage: tl.tuple,
+    score_mod: tl.tuple,
     scale: Scale,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
-    """The logits' gradients summed along each row, for every query head."""
+    """Sum the logits' gradients along each row, for every query head."""
     operands = (rows, columns, stats, sums)
-    walk_tiles(hoist_shift, _zero, hold_rows, _row_step, _finish, operands, group, walk, gather, stage, scale, B)
+    mainloop(
+        hoist_shift, _zero, hold_rows, _row_step, _finish, operands, group, schedule, gather, score_mod, scale, cfg
+    )
 
 
 @triton.jit
-def _block_step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
+def _block_step(
+    state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr
+) -> tuple:
     if KIND != EXTRA:
-        recomputed, copies = recompute(fixed, frame, box, B, KIND), fixed[0][3]
-        grads, pairs = logit_gradients(fixed[1], recomputed, frame, B), recomputed.pairs
-        offsets, present = in_blocks(frame.stage.biases[B.bias], pairs, B)
+        recomputed, copies = recompute(fixed, frame, box, cfg, KIND), fixed[0][3]
+        grads, pairs = logit_gradients(fixed[1], recomputed, frame, cfg), recomputed.pairs
+        offsets, present = in_blocks(frame.score_mod.biases[cfg.bias], pairs, cfg)
         at = copies.data + (pairs.batch * copies.strides.batch + pairs.head * copies.strides.head)
         # Padding repeats a pair with a gradient of 0, which must not replace the pair's own.
         tl.store(at + offsets, grads, present & (grads != 0) & rows_inside(frame)[:, None])
@@ -89,7 +93,7 @@ def _no_finish(
     frame: Frame,
     batch: tl.tensor,
     head: tl.tensor,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
     pass
 
@@ -101,41 +105,56 @@ def block_gradients_kernel(
     stats: Statistics,
     group: tl.tensor,
     copies: tl.tuple,
-    walk: Walk,
+    schedule: BlockSchedule,
     gather: Gather,
-    stage: tl.tuple,
+    score_mod: tl.tuple,
     scale: Scale,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
-    """The logits' gradients at a compressed bias's blocks, into zeros. Slabs that share a block have a copy each."""
+    """Write the logits' gradients at a compressed bias's blocks, into zeros.
+
+    Batch-heads that share a block have a copy each.
+    """
     operands = (rows, columns, stats, copies)
-    walk_tiles(hoist_shift, _zero, hold_rows, _block_step, _no_finish, operands, group, walk, gather, stage, scale, B)
+    mainloop(
+        hoist_shift, _zero, hold_rows, _block_step, _no_finish, operands, group, schedule, gather, score_mod, scale, cfg
+    )
 
 
 @triton.jit
 def _visited(
-    visit: tl.tensor, slab: tl.tensor, walk: Walk, gather: Gather, stage: tl.tuple, scale: Scale, B: tl.constexpr
+    visit: tl.tensor,
+    batch_head: tl.tensor,
+    schedule: BlockSchedule,
+    gather: Gather,
+    score_mod: tl.tuple,
+    scale: Scale,
+    cfg: tl.constexpr,
 ) -> tuple:
-    frame, run, head = frame_of(tl.load(visit), walk, gather, stage, scale, B), tl.load(visit + 1), slab % walk.heads
-    pieces = pieces_of(frame, gather, last_seen(frame, run, B) if B.flat else None, B, len(B.pieces) - 1)
-    return frame, (slab // walk.heads, head, head, run, run_origin(walk, run)), pieces
+    frame, run, head = (
+        frame_of(tl.load(visit), schedule, gather, score_mod, scale, cfg),
+        tl.load(visit + 1),
+        batch_head % schedule.heads,
+    )
+    pieces = pieces_of(frame, gather, last_seen(frame, run, cfg) if cfg.flat else None, cfg, len(cfg.pieces) - 1)
+    return frame, (batch_head // schedule.heads, head, head, run, run_origin(schedule, run)), pieces
 
 
 @triton.jit
-def _store_sums(total: tl.tensor, sums: tl.tuple, frame: Frame, box: Box, B: tl.constexpr) -> None:
-    if B.for_table:
-        within = tl.arange(0, B.rows)[:, None] * B.columns + box.indices[None, :]
-        tl.store(sums[0] + tl.program_id(0).to(tl.int64) * (B.rows * B.columns) + within, total)
+def _store_sums(total: tl.tensor, sums: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr) -> None:
+    if cfg.for_table:
+        within = tl.arange(0, cfg.rows)[:, None] * cfg.columns + box.indices[None, :]
+        tl.store(sums[0] + tl.program_id(0).to(tl.int64) * (cfg.rows * cfg.columns) + within, total)
     else:
-        pairs, strides = pairs_in(frame, box, B, MASKED), sums.strides
+        pairs, strides = pairs_in(frame, box, cfg, MASKED), sums.strides
         at = sums.data + (pairs.batch * strides.batch + pairs.head * strides.head)
-        if B.pair_unit > 1:
+        if cfg.pair_unit > 1:
             at = tl.multiple_of(at, 16)
-        if B.pair_unit > 0:
-            at, inside = along_keys(at, strides.query, frame.stage, pairs, B)
+        if cfg.pair_unit > 0:
+            at, inside = along_keys(at, strides.query, frame.score_mod, pairs, cfg)
         else:
             at += pairs.query * strides.query + pairs.key
-            inside = is_inside(box.origin, box.offsets, frame.walk.columns)[None, :]
+            inside = is_inside(box.origin, box.offsets, frame.schedule.columns)[None, :]
         tl.store(at, total, rows_inside(frame)[:, None] & inside)
 
 
@@ -147,55 +166,56 @@ def box_sums_kernel(
     group: tl.tensor,
     jobs: tl.tuple,
     sums: tl.tuple,
-    walk: Walk,
+    schedule: BlockSchedule,
     gather: Gather,
-    stage: tl.tuple,
+    score_mod: tl.tuple,
     scale: Scale,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
-    """The logits' gradients of a box, summed over a job's visits and over the slabs that share a bias.
+    """Write the logits' gradients of a box, summed over a job's visits and over the batch-heads that share a bias.
 
-    For a table, `sums` is `[chunks of slabs, jobs, heads, rows, columns]`; otherwise it is the bias's gradient.
+    For a table, `sums` is `[chunks of batch_heads, jobs, heads, rows, columns]`; otherwise it is the bias's gradient.
     Lone boxes can give the query's gradient too, as a third operand of the rows.
     """
     table, visits, job_count = jobs
     program, operands = tl.program_id(0), (rows, columns, stats)
-    if B.for_table:  # Neighbouring heads share lines of the cache; the tiles of a dense pattern share whole keys.
+    if cfg.for_table:  # Neighbouring heads share lines of the cache; the tiles of a dense pattern share whole keys.
         lane, number = program % gather.step, program // gather.step % job_count
     else:
         lane, number = program // job_count % gather.step, program % job_count
     job = table + number.to(tl.int64) * JOB_WIDTH
-    first, count = slab_range(walk, gather, lane, program // job_count // gather.step)
+    first, count = batch_head_range(schedule, gather, lane, program // job_count // gather.step)
     visits += tl.load(job).to(tl.int64) * VISIT_WIDTH
     totals = ()
-    for which in tl.static_range(len(B.pieces) - 1):
-        totals = totals + (tl.zeros([B.rows, B.pieces[which + 1] - B.pieces[which]], tl.float32),)
-    KIND: tl.constexpr = LONE if len(B.biases) == 1 and not B.listed else MASKED
-    for visit in range(tl.load(job + 1) if B.for_table else 1):
-        frame, place, pieces = _visited(visits + visit * VISIT_WIDTH, first, walk, gather, stage, scale, B)
-        shifts = hoist_all(hoist_shift, operands, frame, place, pieces, B) if KIND == LONE else pieces
+    for which in tl.static_range(len(cfg.pieces) - 1):
+        totals = totals + (tl.zeros([cfg.rows, cfg.pieces[which + 1] - cfg.pieces[which]], tl.float32),)
+    KIND: tl.constexpr = LONE if len(cfg.biases) == 1 and not cfg.listed else MASKED
+    for visit in range(tl.load(job + 1) if cfg.for_table else 1):
+        frame, place, pieces = _visited(visits + visit * VISIT_WIDTH, first, schedule, gather, score_mod, scale, cfg)
+        shifts = hoist_all(hoist_shift, operands, frame, place, pieces, cfg) if KIND == LONE else pieces
         for member in range(count):
-            slab = first + member * gather.step
-            batch, head = slab // walk.heads, slab % walk.heads
-            held, added = hold_rows(operands, frame, batch, head, B), ()
-            query_grad = no_scorer_gradient(B)
+            batch_head = first + member * gather.step
+            batch, head = batch_head // schedule.heads, batch_head % schedule.heads
+            held, added = hold_rows(operands, frame, batch, head, cfg), ()
+            query_grad = no_qk_gradient(cfg)
             for which in tl.static_range(len(pieces)):
                 box = box_at(
-                    (batch, head // group, head, in_plane(walk, place[3], batch, head, B), place[4]), pieces[which]
+                    (batch, head // group, head, in_plane(schedule, place[3], batch, head, cfg), place[4]),
+                    pieces[which],
                 )
-                pairs = recompute((operands, held, shifts[which]), frame, box, B, KIND)
-                if B.with_queries:
-                    query_grad, grads = add_scorer_gradient(query_grad, held, pairs, frame, B)
+                pairs = recompute((operands, held, shifts[which]), frame, box, cfg, KIND)
+                if cfg.with_queries:
+                    query_grad, grads = add_qk_gradient(query_grad, held, pairs, frame, cfg)
                 else:
-                    grads = logit_gradients(held, pairs, frame, B)
+                    grads = logit_gradients(held, pairs, frame, cfg)
                 added = added + (totals[which] + grads,)
-            if B.with_queries:
-                store_scorer_gradient(query_grad, operands, held, frame, batch, head, B)
+            if cfg.with_queries:
+                store_qk_gradient(query_grad, operands, held, frame, batch, head, cfg)
             totals = added
 
-    frame, place, pieces = _visited(visits, first, walk, gather, stage, scale, B)
+    frame, place, pieces = _visited(visits, first, schedule, gather, score_mod, scale, cfg)
     for which in tl.static_range(len(pieces)):
-        _store_sums(totals[which], sums, frame, box_at(place, pieces[which]), B)
+        _store_sums(totals[which], sums, frame, box_at(place, pieces[which]), cfg)
 
 
 @triton.jit
@@ -210,29 +230,30 @@ def table_kernel(
     shape: tl.tuple,
     spacing: tl.tuple,
     gather: Gather,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
-    """One entry of a table's gradient: the diagonal that it has in each of the boxes' sums. Later parts add to it.
+    """Add up one entry of a table's gradient: the diagonal that it has in each of the boxes' sums. Later parts add to
+    it.
 
     `spacing` is the table's dilation, in the plan's positions.
     """
     size = shape[0] * shape[1] * shape[2]
     head, entry = tl.program_id(0) // size, tl.program_id(0) % size
-    rows, row_box, column_box = tl.arange(0, B.rows)[None, :], gather.row_box, gather.column_box
+    rows, row_box, column_box = tl.arange(0, cfg.rows)[None, :], gather.row_box, gather.column_box
     x = rows // (row_box[1] * row_box[2]) + (entry // (shape[1] * shape[2]) - shape[0] // 2) * spacing[0]
     y = rows // row_box[2] % row_box[1] + (entry // shape[2] % shape[1] - shape[1] // 2) * spacing[1]
     z = rows % row_box[2] + (entry % shape[2] - shape[2] // 2) * spacing[2]
-    total = tl.zeros([B.jobs, B.rows], tl.float32)
-    for start in range(0, job_count, B.jobs):
-        job = start + tl.arange(0, B.jobs)[:, None]
+    total = tl.zeros([cfg.jobs, cfg.rows], tl.float32)
+    for start in range(0, job_count, cfg.jobs):
+        job = start + tl.arange(0, cfg.jobs)[:, None]
         at, real = jobs + job.to(tl.int64) * JOB_WIDTH, job < job_count
         cx, cy, cz = x - tl.load(at + 2, real, 0), y - tl.load(at + 3, real, 0), z - tl.load(at + 4, real, 0)
         inside = (cx >= 0) & (cx < column_box[0]) & (cy >= 0) & (cy < column_box[1]) & (cz >= 0) & (cz < column_box[2])
         inside &= real & (rows < row_box[0] * row_box[1] * row_box[2])
-        within = ((job.to(tl.int64) * heads + head) * B.rows + rows) * B.columns
+        within = ((job.to(tl.int64) * heads + head) * cfg.rows + rows) * cfg.columns
         within += (cx * column_box[1] + cy) * column_box[2] + cz
         for chunk in range(chunks):
             total += tl.load(
-                sums + (chunk * job_count).to(tl.int64) * heads * (B.rows * B.columns) + within, inside, 0.0
+                sums + (chunk * job_count).to(tl.int64) * heads * (cfg.rows * cfg.columns) + within, inside, 0.0
             )
     tl.store(grad + tl.program_id(0), tl.load(grad + tl.program_id(0), part != 0, 0.0) + tl.sum(total))

@@ -5,49 +5,51 @@ import math
 import triton
 import triton.language as tl
 
-from ..gpu.resident import Walk
+from ..gpu.block_schedule import row_places
+from ..gpu.device_tables import BlockSchedule
 from ..gpu.saving import RowOutputs, residual_of, residual_places, rounding_correction, store_row_stats, to_half
 from ..gpu.scores import boosted, kept, sink_of
-from ..gpu.softmax import Scale, advance, finish
-from ..gpu.walk import row_places
+from ..gpu.softmax import Scale, finish, online_softmax_step
 from .boxes import Box, Frame, load_columns, load_rows, rows_inside, store_rows
+from .mainloop import Gather, mainloop
 from .pairs import box_scores, hoist_shift, pairs_in
-from .walking import Gather, walk_tiles
 
-_NOTHING = tl.constexpr(-math.inf)
-
-
-@triton.jit
-def no_sums(B: tl.constexpr) -> tuple:
-    """The weighted values, the peaks, the total weights, and the totals of the weights as they were rounded."""
-    zeros = tl.zeros([B.rows], tl.float32)
-    return tl.zeros([B.rows, B.value_width], tl.float32), tl.full([B.rows], _NOTHING, tl.float32), zeros, zeros
+_NEG_INF = tl.constexpr(-math.inf)
 
 
 @triton.jit
-def _hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, B: tl.constexpr) -> tl.tensor:
-    return load_rows(operands[0][0], frame, batch, head, B, False)
+def initial_softmax(cfg: tl.constexpr) -> tuple:
+    """Return the softmax's state before any box: `acc`, `row_max`, `row_sum` and the sum of the rounded P."""
+    zeros = tl.zeros([cfg.rows], tl.float32)
+    return tl.zeros([cfg.rows, cfg.value_width], tl.float32), tl.full([cfg.rows], _NEG_INF, tl.float32), zeros, zeros
 
 
 @triton.jit
-def attend_box(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
-    sums, peak, total, rounded_total = state
+def _hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    return load_rows(operands[0][0], frame, batch, head, cfg, False)
+
+
+@triton.jit
+def attend_box(
+    state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr
+) -> tuple:
+    acc, row_max, row_sum, rounded_sum = state
     operands, queries, shift = fixed
     columns = operands[1]
-    keys, pairs = load_columns(columns, frame, box, B, False, KIND), pairs_in(frame, box, B, KIND)
-    scores = box_scores(tl.dot(queries, keys.T, input_precision=B.precision), frame, box, pairs, shift, B, KIND)
-    weights, peak, shrink = advance(scores, peak, frame.scale, B.explicit)
-    values = load_columns(columns, frame, box, B, True, KIND)
-    used = tl.where(kept(frame.stage, pairs), weights, 0.0) if B.dropout else weights
-    if B.has_residual:
-        half, rounded = to_half(used, values.dtype, B.ptx)
-        if B.dropout:  # Dropped weights meet no value, and so count as they are.
-            rounded += weights - used
-        rounded_total = tl.fma(rounded_total, shrink, tl.sum(rounded, 1))
+    keys, pairs = load_columns(columns, frame, box, cfg, False, KIND), pairs_in(frame, box, cfg, KIND)
+    scores = box_scores(tl.dot(queries, keys.T, input_precision=cfg.precision), frame, box, pairs, shift, cfg, KIND)
+    p, row_max, acc_scale = online_softmax_step(scores, row_max, frame.scale, cfg.explicit)
+    values = load_columns(columns, frame, box, cfg, True, KIND)
+    used = tl.where(kept(frame.score_mod, pairs), p, 0.0) if cfg.dropout else p
+    if cfg.has_residual:
+        half, rounded = to_half(used, values.dtype, cfg.ptx)
+        if cfg.dropout:  # Dropped weights meet no value, and so count as they are.
+            rounded += p - used
+        rounded_sum = tl.fma(rounded_sum, acc_scale, tl.sum(rounded, 1))
     else:
         half = used.to(values.dtype)
-    sums = tl.dot(half, values, sums * shrink[:, None], input_precision=B.precision)
-    return sums, peak, tl.fma(total, shrink, tl.sum(weights, 1)), rounded_total
+    acc = tl.dot(half, values, acc * acc_scale[:, None], input_precision=cfg.precision)
+    return acc, row_max, tl.fma(row_sum, acc_scale, tl.sum(p, 1)), rounded_sum
 
 
 @triton.jit
@@ -58,25 +60,25 @@ def _finish(
     frame: Frame,
     batch: tl.tensor,
     head: tl.tensor,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
-    sums, peak, total, rounded_total = state
+    acc, row_max, row_sum, rounded_sum = state
     out, outputs = operands[0][1], operands[2]
-    sink = sink_of(frame.stage, head) if B.sink else None
-    factor, lse = finish(peak, total, sink, frame.scale, B.explicit)
-    result = sums * boosted(factor, frame.stage, B)[:, None]
-    store_rows(result, out, frame, batch, head, B, True)
-    at = row_places(outputs.lse, frame.walk, (batch, head, frame.residue), frame.origin, frame.row_offsets)
+    sink = sink_of(frame.score_mod, head) if cfg.sink else None
+    factor, lse = finish(row_max, row_sum, sink, frame.scale, cfg.explicit)
+    result = acc * boosted(factor, frame.score_mod, cfg)[:, None]
+    store_rows(result, out, frame, batch, head, cfg, True)
+    at = row_places(outputs.lse, frame.schedule, (batch, head, frame.residue), frame.origin, frame.row_offsets)
     inside = rows_inside(frame)
     tl.store(outputs.lse.data + at, lse, inside)
-    if B.saves:
-        store_row_stats(outputs, at, inside, (peak, total), frame.scale, B.explicit, sink)
-    if B.has_residual:
+    if cfg.saves:
+        store_row_stats(outputs, at, inside, (row_max, row_sum), frame.scale, cfg.explicit, sink)
+    if cfg.has_residual:
         HALF: tl.constexpr = out.data.dtype.element_ty
-        dims = tl.arange(0, B.value_width)[None, :]
-        residual = residual_of(result * rounding_correction(total, rounded_total, HALF)[:, None], HALF)
-        elements = residual_places(at, dims, B.value_dim, B.unit)
-        tl.store(outputs.residual + elements, residual, inside[:, None] & (dims < B.value_dim))
+        dims = tl.arange(0, cfg.value_width)[None, :]
+        residual = residual_of(result * rounding_correction(row_sum, rounded_sum, HALF)[:, None], HALF)
+        elements = residual_places(at, dims, cfg.value_dim, cfg.unit)
+        tl.store(outputs.residual + elements, residual, inside[:, None] & (dims < cfg.value_dim))
 
 
 @triton.jit
@@ -85,13 +87,24 @@ def forward_kernel(
     columns: tl.tuple,
     outputs: RowOutputs,
     group: tl.tensor,
-    walk: Walk,
+    schedule: BlockSchedule,
     gather: Gather,
-    stage: tl.tuple,
+    score_mod: tl.tuple,
     scale: Scale,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
-    """`rows` are the query and the output."""
-    walk_tiles(
-        hoist_shift, no_sums, _hold, attend_box, _finish, (rows, columns, outputs), group, walk, gather, stage, scale, B
+    """Attend. `rows` are the query and the output."""
+    mainloop(
+        hoist_shift,
+        initial_softmax,
+        _hold,
+        attend_box,
+        _finish,
+        (rows, columns, outputs),
+        group,
+        schedule,
+        gather,
+        score_mod,
+        scale,
+        cfg,
     )

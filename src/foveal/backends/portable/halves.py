@@ -15,11 +15,11 @@ from ...patterns.geometry import RANK, Triple
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ...planning.scoring import TABLE, Scoring, Term
+from ..gpu.device_tables import resident_tables
 from ..gpu.launch import Kernel
 from ..gpu.operands import operand
-from ..gpu.resident import resident_tables
-from ..gpu.stage import stage_for, steps_of
-from .blueprint import Pass
+from ..gpu.score_mod import score_mod_for, steps_of
+from .config import Pass
 from .halves_kernels import halves_kernel
 from .launches import prepare
 
@@ -45,10 +45,10 @@ def _run(
     launches = prepare(problem, which, (rows,), (columns,), allow_flat=span < 2**31)  # Slots then take int32 offsets.
     tables = resident_tables(_starts, (launches.settled.tiling, which == "spread"), launches.stream)
     starts = [table.address for table in tables]
-    calls = launches.calls((slotted, steps_of(_window(problem)), problem.group), stage_for(problem, terms, None))
-    for part, (programs, blueprint, arguments) in enumerate(calls):
+    calls = launches.calls((slotted, steps_of(_window(problem)), problem.group), score_mod_for(problem, terms, None))
+    for part, (programs, config, arguments) in enumerate(calls):
         own = tuple(starts[RANK * part : RANK * (part + 1)])
-        _kernel.launch(launches.stream, programs, blueprint, *arguments[:5], own, *arguments[5:])
+        _kernel.launch(launches.stream, programs, config, *arguments[:5], own, *arguments[5:])
 
 
 @functools.lru_cache(maxsize=1024)

@@ -13,33 +13,34 @@ from torch import Tensor
 from ...patterns.selection import Selection
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
+from ..gpu.device_tables import BlockSchedule, schedules
 from ..gpu.launch import Call
-from ..gpu.listing import Order, can_skirt, envelope_walk, listed_walk
+from ..gpu.listing import Order, can_skip_padding, envelope_schedule, listed_schedule
 from ..gpu.operands import VECTOR_BYTES, Operand, Strides, are_aligned, divided, strides_of
-from ..gpu.resident import Walk, walks
+from ..gpu.score_mod import Kind, scale_of
 from ..gpu.softmax import Scale
-from ..gpu.stage import Kind, scale_of
 from ..gpu.streams import Stream, current_stream
-from .blueprint import INTERPRETER, KEY_PASSES, TRANSPOSED, Blueprint, Pass, allows_tf32, blueprint_for, cut_for
 from .boxes import encode_masks
-from .walking import Gather
+from .config import INTERPRETER, KEY_PASSES, TRANSPOSED, Config, Pass, allows_tf32, config_for, cut_for
+from .mainloop import Gather
 
-MOST_SLABS = 16  # Per program. With more, tokens that neighbouring tiles share leave the cache between their reads.
+MOST_BATCH_HEADS = 16
+"""Per program. With more, tokens that neighbouring tiles share leave the cache between their reads."""
 MOST_NUMBERED = 2**28  # A box may reach as far again past the end of each axis.
-WARPS = 32  # Per multiprocessor, that a launch should have before its programs take several slabs.
+WARPS = 32  # Per multiprocessor, that a launch should have before its programs take several batch-heads.
 
 
 class Settled(NamedTuple):
     """What stays the same from call to call."""
 
-    blueprint: Blueprint
+    config: Config
     tiling: Tiling
     strides: tuple[Strides, ...]
-    """Of each operand, in the blueprint's units."""
+    """Of each operand, in the config's units."""
     heads: int
     multiprocessors: int
     gathers: tuple[Gather, ...]
-    """By the slabs that a program takes, from 1."""
+    """By the batch-heads that a program takes, from 1."""
     scale: Scale
 
 
@@ -47,40 +48,45 @@ _changed = functools.lru_cache(maxsize=1024)(dataclasses.replace)
 
 
 class Launches(NamedTuple):
-    blueprint: Blueprint
+    config: Config
     settled: Settled
     stream: Stream
     operands: tuple[tuple[Operand, ...], tuple[Operand, ...]]
     """Of the rows and of the columns."""
-    walks: list[Walk]
+    schedules: list[BlockSchedule]
 
     def variant(self, **changes: int) -> Launches:
-        """The same launches, with these fields of the blueprint changed."""
-        return self._replace(blueprint=_changed(self.blueprint, **changes))
+        """Return the same launches, with these fields of the config changed."""
+        return self._replace(config=_changed(self.config, **changes))
 
-    def gather(self, slabs: int, step: int) -> Gather:
-        return Gather(*self.settled.gathers[0][:4], slabs, step)
+    def gather(self, batch_heads: int, step: int) -> Gather:
+        return Gather(*self.settled.gathers[0][:4], batch_heads, step)
 
-    def calls(self, arguments: tuple[Any, ...], stage: tuple[Any, ...], *, by_head: bool = False) -> list[Call]:
-        """One for each part. `arguments` are those between the operands and the walk.
+    def calls(self, arguments: tuple[Any, ...], score_mod: tuple[Any, ...], *, by_head: bool = False) -> list[Call]:
+        """Return a launch for each part. `arguments` are those between the operands and the schedule.
 
-        With `by_head`, all of a program's slabs have one head.
+        With `by_head`, all of a program's batch-heads have one head.
         """
-        blueprint, settled, _, operands, parts = self
-        if not blueprint.gathered:
-            return [Call(w.items, blueprint, (*operands, *arguments, w, (), stage, settled.scale)) for w in parts]
+        config, settled, _, operands, parts = self
+        if not config.gathered:
+            return [Call(w.items, config, (*operands, *arguments, w, (), score_mod, settled.scale)) for w in parts]
         calls = []
-        for walk in parts:
-            slabs = min(max(walk.items * blueprint.warps // (settled.multiprocessors * WARPS), 1), MOST_SLABS)
-            gather = self.gather(slabs, settled.heads) if by_head else settled.gathers[slabs - 1]
-            lanes = walk.tile_count * gather.step
-            programs = lanes * -(-(walk.items // lanes) // slabs)
-            calls.append(Call(programs, blueprint, (*operands, *arguments, walk, gather, stage, settled.scale)))
+        for schedule in parts:
+            batch_heads = min(
+                max(schedule.items * config.warps // (settled.multiprocessors * WARPS), 1), MOST_BATCH_HEADS
+            )
+            gather = self.gather(batch_heads, settled.heads) if by_head else settled.gathers[batch_heads - 1]
+            lanes = schedule.tile_count * gather.step
+            programs = lanes * -(-(schedule.items // lanes) // batch_heads)
+            calls.append(Call(programs, config, (*operands, *arguments, schedule, gather, score_mod, settled.scale)))
         return calls
 
 
 def _flat_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> Strides | None:
-    """As those of a sequence, if one stride steps through the tokens and an int32 holds every offset within a slab."""
+    """Return strides as for a sequence, if one stride steps through the tokens and an int32 holds every offset.
+
+    Those offsets are the ones within a batch-head.
+    """
     tokens = math.prod(shape[1:-2])
     flat = strides_of(shape, strides, (1, 1, tokens))
     fits = flat is not None and flat.z * tokens + flat.dim * shape[-1] < 2**31 and tokens < MOST_NUMBERED
@@ -98,7 +104,10 @@ def settle(
     unit_of_pairs: int,
     tf32: bool,
 ) -> Settled | int:
-    """Or the place of a tensor whose tokens no stride can number. `counts` are of the rows' and columns' tensors."""
+    """Fix a pass's config for these layouts, or return the place of a tensor whose tokens no stride can number.
+
+    `counts` are of the rows' and columns' tensors.
+    """
     cut, hardware = cut_for(problem, which), problem.hardware or INTERPRETER
     geometry, boxed = cut.tiling.geometry, sum(counts)
     flat = cut.gathered and allow_flat and all(_flat_strides(*layout) for layout in layouts[:boxed])
@@ -112,15 +121,15 @@ def settle(
     itemsize, vector = problem.dtype.itemsize, VECTOR_BYTES // problem.dtype.itemsize
     aligned = starts_aligned and problem.dim % vector == problem.value_dim % vector == 0
     unit = vector if aligned and all(are_aligned(each, itemsize) for each in strides) else 1
-    blueprint = blueprint_for(problem, which, unit, flat, unit_of_pairs, tf32)
+    config = config_for(problem, which, unit, flat, unit_of_pairs, tf32)
 
     heads = problem.kv_heads if which in KEY_PASSES else problem.heads
-    # A program's slabs then share a head, and so their biases; and a query's slots for all heads are written together.
-    step = heads if Kind.TABLE in blueprint.biases or (which == "scores" and problem.batch >= MOST_SLABS) else 1
+    # A program's batch-heads then share a head and its biases, and a query's slots for all heads are written together.
+    step = heads if Kind.TABLE in config.biases or (which == "scores" and problem.batch >= MOST_BATCH_HEADS) else 1
     boxes = cut.tiling.row_box, cut.tiling.column_box, geometry.row_shape, geometry.column_shape
-    gathers = tuple(Gather(*boxes, slabs + 1, step) for slabs in range(MOST_SLABS))
+    gathers = tuple(Gather(*boxes, batch_heads + 1, step) for batch_heads in range(MOST_BATCH_HEADS))
     strides_in_units = tuple(divided(each, unit) for each in strides)
-    return Settled(blueprint, cut.tiling, strides_in_units, heads, hardware.multiprocessors, gathers, scale_of(problem))
+    return Settled(config, cut.tiling, strides_in_units, heads, hardware.multiprocessors, gathers, scale_of(problem))
 
 
 def prepare(
@@ -134,7 +143,7 @@ def prepare(
     unit_of_pairs: int = 0,
     selection: Selection | None = None,
 ) -> Launches:
-    """A tensor that the kernel writes must be contiguous."""
+    """Prepare a pass's launches. A tensor that the kernel writes must be contiguous."""
     tensors, counts = [*rows, *columns, *extras], (len(rows), len(columns))
     while True:
         layouts = tuple([(tensor.shape, tensor.stride()) for tensor in tensors])
@@ -145,12 +154,12 @@ def prepare(
         tensors[settled] = tensors[settled].contiguous()
     operands, stream = tuple(map(Operand, tensors, settled.strides)), current_stream(problem.device)
     if selection is None:
-        parts = walks(settled.tiling, encode_masks, stream, problem.batch, settled.heads, settled.multiprocessors)
+        parts = schedules(settled.tiling, encode_masks, stream, problem.batch, settled.heads, settled.multiprocessors)
     else:
-        skirts = which in ("forward", "decode") and can_skirt(problem)
-        order = Order(settled.tiling, which in TRANSPOSED, False, skirts, which in KEY_PASSES)
-        if settled.blueprint.enveloped:
-            parts = [envelope_walk(problem, selection, order, stream)]
+        skips_padding = which in ("forward", "decode") and can_skip_padding(problem)
+        order = Order(settled.tiling, which in TRANSPOSED, False, skips_padding, which in KEY_PASSES)
+        if settled.config.enveloped:
+            parts = [envelope_schedule(problem, selection, order, stream)]
         else:
-            parts = [listed_walk(problem, selection, order, stream, settled.multiprocessors)]
-    return Launches(settled.blueprint, settled, stream, (operands[: counts[0]], operands[counts[0] :]), parts)
+            parts = [listed_schedule(problem, selection, order, stream, settled.multiprocessors)]
+    return Launches(settled.config, settled, stream, (operands[: counts[0]], operands[counts[0] :]), parts)

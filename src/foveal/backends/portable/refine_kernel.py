@@ -7,25 +7,25 @@ each query's delta from the very products that backward subtracts it from, and i
 import triton
 import triton.language as tl
 
-from ..gpu.resident import Walk
+from ..gpu.bwd_preprocess import DELTA, OFFSET, ROW_MAX, Statistics, statistics_at
+from ..gpu.device_tables import BlockSchedule
 from ..gpu.scores import sink_of
 from ..gpu.softmax import Scale
-from ..gpu.statistics import DELTA, OFFSET, ROW_MAX, Statistics, statistics_at
 from .boxes import Box, Frame, rows_inside
+from .mainloop import Gather, mainloop
 from .pairs import hoist_shift, hold_rows, recompute, weight_gradients
-from .walking import Gather, walk_tiles
 
 
 @triton.jit
-def _zero(B: tl.constexpr) -> tuple:
-    return tl.zeros([B.rows], tl.float32), tl.zeros([B.rows], tl.float32)
+def _zero(cfg: tl.constexpr) -> tuple:
+    return tl.zeros([cfg.rows], tl.float32), tl.zeros([cfg.rows], tl.float32)
 
 
 @triton.jit
-def _step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
-    rows, pairs = fixed[1], recompute(fixed, frame, box, B, KIND)
+def _step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr) -> tuple:
+    rows, pairs = fixed[1], recompute(fixed, frame, box, cfg, KIND)
     return state[0] + tl.sum(pairs.weights, 1), state[1] + tl.sum(
-        pairs.weights * weight_gradients(rows, pairs, frame, B), 1
+        pairs.weights * weight_gradients(rows, pairs, frame, cfg), 1
     )
 
 
@@ -37,14 +37,14 @@ def _finish(
     frame: Frame,
     batch: tl.tensor,
     head: tl.tensor,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
     mass, moment = state
-    if B.sink:
-        mass += tl.exp(sink_of(frame.stage, head) - rows.numbers[ROW_MAX])
+    if cfg.sink:
+        mass += tl.exp(sink_of(frame.score_mod, head) - rows.numbers[ROW_MAX])
     mass, inside = tl.where(mass == 0.0, 1.0, mass), rows_inside(frame)
-    at = statistics_at(operands[2], frame.walk, (batch, head, frame.residue), frame.origin, frame.row_offsets)
-    tl.store(at + OFFSET, tl.div_rn(tl.full([B.rows], 1.0, tl.float32), mass), inside)
+    at = statistics_at(operands[2], frame.schedule, (batch, head, frame.residue), frame.origin, frame.row_offsets)
+    tl.store(at + OFFSET, tl.div_rn(tl.full([cfg.rows], 1.0, tl.float32), mass), inside)
     tl.store(at + DELTA, rows.numbers[DELTA] - tl.div_rn(moment, mass), inside)
 
 
@@ -54,13 +54,24 @@ def refine_kernel(
     columns: tl.tuple,
     stats: Statistics,
     group: tl.tensor,
-    walk: Walk,
+    schedule: BlockSchedule,
     gather: Gather,
-    stage: tl.tuple,
+    score_mod: tl.tuple,
     scale: Scale,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
-    """Completes each query's statistics."""
-    walk_tiles(
-        hoist_shift, _zero, hold_rows, _step, _finish, (rows, columns, stats), group, walk, gather, stage, scale, B
+    """Complete each query's statistics."""
+    mainloop(
+        hoist_shift,
+        _zero,
+        hold_rows,
+        _step,
+        _finish,
+        (rows, columns, stats),
+        group,
+        schedule,
+        gather,
+        score_mod,
+        scale,
+        cfg,
     )

@@ -7,30 +7,30 @@ as much as they miss it the delta is off, and that is taken out again.
 import triton
 import triton.language as tl
 
+from ..gpu.bwd_preprocess import DS_SUM, Statistics
+from ..gpu.device_tables import BlockSchedule
 from ..gpu.operands import Operand
-from ..gpu.resident import Walk
 from ..gpu.scores import distances
 from ..gpu.softmax import Scale
-from ..gpu.statistics import DS_SUM, Statistics
 from .boxes import EXTRA, Box, Frame, store_per_row
+from .mainloop import Gather, mainloop
 from .pairs import hoist_shift, hold_rows, logit_gradients, probabilities, recompute
-from .walking import Gather, walk_tiles
 
 
 @triton.jit
-def _zero(B: tl.constexpr) -> tuple:
-    return tl.zeros([B.rows], tl.float32), tl.zeros([B.rows], tl.float32), tl.zeros([B.rows], tl.float32)
+def _zero(cfg: tl.constexpr) -> tuple:
+    return tl.zeros([cfg.rows], tl.float32), tl.zeros([cfg.rows], tl.float32), tl.zeros([cfg.rows], tl.float32)
 
 
 @triton.jit
-def _step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
+def _step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr) -> tuple:
     total, moment, mean_distance = state
-    pairs = recompute(fixed, frame, box, B, KIND)
-    grads = logit_gradients(fixed[1], pairs, frame, B)
+    pairs = recompute(fixed, frame, box, cfg, KIND)
+    grads = logit_gradients(fixed[1], pairs, frame, cfg)
     if KIND != EXTRA:
-        apart = distances(frame.stage.biases[B.bias], pairs.pairs, B)
+        apart = distances(frame.score_mod.biases[cfg.bias], pairs.pairs, cfg)
         moment += tl.sum(grads * apart, 1)
-        mean_distance += tl.sum(probabilities(pairs, B) * apart, 1)
+        mean_distance += tl.sum(probabilities(pairs, cfg) * apart, 1)
     return total + tl.sum(grads, 1), moment, mean_distance
 
 
@@ -42,10 +42,10 @@ def _finish(
     frame: Frame,
     batch: tl.tensor,
     head: tl.tensor,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
     total, moment, mean_distance = state
-    if not B.refined:
+    if not cfg.refined:
         moment -= (total - rows.numbers[DS_SUM]) * mean_distance
     store_per_row(moment * -1.0, operands[3], frame, batch, head)
 
@@ -57,11 +57,11 @@ def slopes_kernel(
     stats: Statistics,
     group: tl.tensor,
     sums: Operand,
-    walk: Walk,
+    schedule: BlockSchedule,
     gather: Gather,
-    stage: tl.tuple,
+    score_mod: tl.tuple,
     scale: Scale,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
     operands = (rows, columns, stats, sums)
-    walk_tiles(hoist_shift, _zero, hold_rows, _step, _finish, operands, group, walk, gather, stage, scale, B)
+    mainloop(hoist_shift, _zero, hold_rows, _step, _finish, operands, group, schedule, gather, score_mod, scale, cfg)

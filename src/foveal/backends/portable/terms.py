@@ -18,15 +18,15 @@ from ...planning.cuts import ragged
 from ...planning.listing import envelope
 from ...planning.plan import Run, Tile, Tiling, make_plans
 from ...planning.problem import Problem
-from ..contract import Inputs, Outputs, Wanted
+from ..contract import Inputs, NeedsGrad, Outputs
+from ..gpu.bwd_preprocess import Statistics, sink_gradient
+from ..gpu.device_tables import Table, resident_tables
 from ..gpu.extras import extra_tensors
 from ..gpu.launch import Kernel
 from ..gpu.operands import per_row
-from ..gpu.resident import Table, resident_tables
-from ..gpu.stage import Bias, Stage, pair_strides, pair_unit, scale_of, table_shape
-from ..gpu.statistics import Statistics, sink_gradient
+from ..gpu.score_mod import Bias, ScoreMod, pair_strides, pair_unit, scale_of, table_shape
 from .bias_kernels import block_gradients_kernel, box_sums_kernel, row_sums_kernel, table_kernel
-from .blueprint import INTERPRETER, Blueprint, Pass, cut_for
+from .config import INTERPRETER, Config, Pass, cut_for
 from .launches import Launches, prepare
 from .slopes_kernel import slopes_kernel
 
@@ -36,7 +36,7 @@ _WARPS = 32  # Per multiprocessor, among which a table's work is divided. More w
 
 
 @dataclass(frozen=True)
-class _TableBlueprint:
+class _TableConfig:
     rows: int
     columns: int
     aligned: bool = True
@@ -58,7 +58,7 @@ class Backward(NamedTuple):
     outputs: Outputs
     grad: Tensor
     stats: Statistics
-    stage: Stage | tuple[()]
+    score_mod: ScoreMod | tuple[()]
 
     def prepare(self, which: Pass, *written: Tensor) -> Launches:
         query_side, key_side = (self.inputs.query, self.grad, *written), self.inputs[1:3]
@@ -68,21 +68,24 @@ class Backward(NamedTuple):
         return prepare(self.problem, which, rows, columns, extras, unit_of_pairs=unit, selection=self.inputs.selection)
 
 
-def table_gives_queries(problem: Problem, wanted: Wanted) -> bool:
+def table_gives_queries(problem: Problem, needs_grad: NeedsGrad) -> bool:
     """Whether the pass for a table's gradient can give the query's as well."""
     scoring = problem.scoring
-    if len(scoring.biases) != 1 or scoring.extras or wanted.wide_query:
+    if len(scoring.biases) != 1 or scoring.extras or needs_grad.wide_query:
         return False
-    return wanted.query and wanted.terms[scoring.biases[0]] and cut_for(problem, "table").lone
+    return needs_grad.query and needs_grad.terms[scoring.biases[0]] and cut_for(problem, "table").lone
 
 
-def term_gradients(call: Backward, wanted: Wanted, query_grad: Tensor | None = None) -> list[Tensor | None]:
-    """One for each term, but none for extra tokens. It fills in `query_grad`, which needs `table_gives_queries`."""
+def term_gradients(call: Backward, needs_grad: NeedsGrad, query_grad: Tensor | None = None) -> list[Tensor | None]:
+    """Return a gradient for each term, but none for extra tokens.
+
+    It also fills in `query_grad`, which needs `table_gives_queries`.
+    """
     problem, inputs, scoring = call.problem, call.inputs, call.problem.scoring
     grads: list[Tensor | None] = [None] * len(inputs.terms)
     for number, place in enumerate(scoring.biases):
         role, bias = scoring.terms[place].role, inputs.terms[place]
-        if not wanted.terms[place]:
+        if not needs_grad.terms[place]:
             continue
         if role == roles.TABLE:
             grads[place] = _of_table(call, bias, query_grad)
@@ -97,20 +100,20 @@ def term_gradients(call: Backward, wanted: Wanted, query_grad: Tensor | None = N
         else:
             grads[place] = _of_tensor(call, bias, number)
     sink = scoring.places.get(roles.SINK)
-    if sink is not None and wanted.terms[sink]:
+    if sink is not None and needs_grad.terms[sink]:
         assert call.outputs.row_stats is not None
         grads[sink] = sink_gradient(call.stats, problem, inputs.terms[sink], call.outputs.row_stats)
     return grads
 
 
 def _along_rows(call: Backward, which: Pass, slopes: int = -1) -> Tensor:
-    """`[batch, heads, rows]`, which is no larger than the statistics."""
+    """Sum along each row, to `[batch, heads, rows]`, which is no larger than the statistics."""
     problem, launches = call.problem, call.prepare(which)
     tokens = launches.settled.tiling.geometry.row_shape
     sums = call.stats.data.new_empty((problem.batch, problem.heads, *tokens))
     arguments = call.stats, problem.group, per_row(sums.movedim(1, -1), tokens)
     kernel = _slopes if which == "slopes" else _row_sums
-    kernel.launch_all(launches.stream, launches.variant(bias=slopes).calls(arguments, call.stage))
+    kernel.launch_all(launches.stream, launches.variant(bias=slopes).calls(arguments, call.score_mod))
     return sums.flatten(2)
 
 
@@ -119,13 +122,13 @@ def _of_blocks(call: Backward, blocks: Tensor, number: int) -> Tensor:
     batch, heads = problem.scoring.terms[problem.scoring.places[roles.BLOCK_SLOTS]].shape[:2]
     copies = blocks.new_zeros((problem.batch // batch, problem.heads // heads, blocks.numel(), 1))
     arguments = call.stats, problem.group, Bias(copies, pair_strides(copies), 0)
-    calls = launches.variant(bias=number).calls(arguments, call.stage)
+    calls = launches.variant(bias=number).calls(arguments, call.score_mod)
     _block_gradients.launch_all(launches.stream, calls)
     return (copies if copies.numel() == blocks.numel() else copies.sum((0, 1))).view(blocks.shape)
 
 
 def _jobs(tiling: Tiling, within: tuple[Neighbors, ...] | None, most_visits: int) -> list[np.ndarray]:
-    """Jobs and visits, for each part. A job's visits have their columns equally far from their rows.
+    """Return jobs and visits, for each part. A job's visits have their columns equally far from their rows.
 
     Under a rule they cover its envelope, which lies `within` these spans.
     """
@@ -152,47 +155,47 @@ def _job_tables(problem: Problem, launches: Launches, most_visits: int) -> tuple
 
 
 def _of_tensor(call: Backward, bias: Tensor, number: int) -> Tensor:
-    """Written once, in the bias's dtype."""
+    """Return a tensor bias's gradient, written once and in the bias's dtype."""
     problem, launches = call.problem, call.prepare("tensor")
     is_covered = problem.pairs == problem.queries * problem.keys and not (problem.rule and problem.rule.neighbors)
     grad = bias.new_empty(bias.shape) if is_covered else bias.new_zeros(bias.shape)
     batch, heads = bias.shape[:2]
-    slabs, step = (problem.batch // batch) * (problem.heads // heads), heads if batch == 1 else 1
-    blueprint, stream = launches.variant(bias=number).blueprint, launches.stream
+    batch_heads, step = (problem.batch // batch) * (problem.heads // heads), heads if batch == 1 else 1
+    config, stream = launches.variant(bias=number).config, launches.stream
     tables, sums = _job_tables(problem, launches, 1), Bias(grad, pair_strides(grad), 0)
-    for walk, jobs, visits in zip(launches.walks, tables[::2], tables[1::2], strict=True):
+    for schedule, jobs, visits in zip(launches.schedules, tables[::2], tables[1::2], strict=True):
         arguments = call.stats, problem.group, (jobs.address, visits.address, jobs.rows), sums
-        rest = walk, launches.gather(slabs, step), call.stage, scale_of(problem)
-        _box_sums.launch(stream, jobs.rows * batch * heads, blueprint, *launches.operands, *arguments, *rest)
+        rest = schedule, launches.gather(batch_heads, step), call.score_mod, scale_of(problem)
+        _box_sums.launch(stream, jobs.rows * batch * heads, config, *launches.operands, *arguments, *rest)
     return grad
 
 
 @functools.lru_cache(maxsize=1024)
-def _table_job(problem: Problem, blueprint: Blueprint) -> tuple[int, int]:
-    """The most slabs and visits."""
-    programs = (problem.hardware or INTERPRETER).multiprocessors * _WARPS // blueprint.warps
+def _table_job(problem: Problem, config: Config) -> tuple[int, int]:
+    """Return the most batch-heads and visits that one job takes."""
+    programs = (problem.hardware or INTERPRETER).multiprocessors * _WARPS // config.warps
     pairs = problem.pairs if problem.rule is None else problem.queries * math.prod(problem.neighborhood[0])
-    boxes = problem.batch * problem.heads * pairs * 2 // (blueprint.rows * blueprint.columns)
+    boxes = problem.batch * problem.heads * pairs * 2 // (config.rows * config.columns)
     per_program = 1 << (boxes // programs).bit_length()
-    slabs = min(per_program, problem.batch)
-    return slabs, per_program // slabs
+    batch_heads = min(per_program, problem.batch)
+    return batch_heads, per_program // batch_heads
 
 
 def _of_table(call: Backward, table: Tensor, query_grad: Tensor | None) -> Tensor:
     problem = call.problem
     launches = call.prepare("table") if query_grad is None else call.prepare("table and queries", query_grad)
-    blueprint, stream, heads = launches.blueprint, launches.stream, problem.heads
-    slabs, most_visits = _table_job(problem, blueprint)
-    chunks, gather = math.ceil(problem.batch / slabs), launches.gather(slabs, heads)
+    config, stream, heads = launches.config, launches.stream, problem.heads
+    batch_heads, most_visits = _table_job(problem, config)
+    chunks, gather = math.ceil(problem.batch / batch_heads), launches.gather(batch_heads, heads)
     tables = _job_tables(problem, launches, most_visits)
     grad, shape = torch.empty_like(table), table_shape(problem)
     spacing = (1,) * RANK if problem.rule is None else problem.neighborhood[1]
-    reducer = _TableBlueprint(blueprint.rows, blueprint.columns)
-    for part, (walk, jobs, visits) in enumerate(zip(launches.walks, tables[::2], tables[1::2], strict=True)):
-        sums = table.new_empty((chunks * jobs.rows * heads, blueprint.rows, blueprint.columns))
+    reducer = _TableConfig(config.rows, config.columns)
+    for part, (schedule, jobs, visits) in enumerate(zip(launches.schedules, tables[::2], tables[1::2], strict=True)):
+        sums = table.new_empty((chunks * jobs.rows * heads, config.rows, config.columns))
         arguments = call.stats, problem.group, (jobs.address, visits.address, jobs.rows), (sums,)
-        rest = walk, gather, call.stage, scale_of(problem)
-        _box_sums.launch(stream, len(sums), blueprint, *launches.operands, *arguments, *rest)
+        rest = schedule, gather, call.score_mod, scale_of(problem)
+        _box_sums.launch(stream, len(sums), config, *launches.operands, *arguments, *rest)
         counts = jobs.rows, chunks, heads, part
         _table.launch(stream, grad.numel(), reducer, sums, grad, jobs.address, *counts, shape, spacing, gather)
     return grad

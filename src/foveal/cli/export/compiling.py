@@ -11,9 +11,9 @@ from triton.runtime import driver
 
 from ... import export
 from ..._errors import CompileError
-from ...backends.gpu.launch import Blueprint, Kernel
+from ...backends.gpu.device_tables import BlockSchedule
+from ...backends.gpu.launch import Config, Kernel
 from ...backends.gpu.operands import Operand
-from ...backends.gpu.resident import Walk
 from ...export.expressions import Expression, Integer
 from ...replay import Address
 
@@ -47,7 +47,7 @@ def targeting(architecture: export.Architecture) -> Iterator[None]:
 
 def launches_of(
     function: Any,
-    blueprint: Blueprint,
+    config: Config,
     architecture: export.Architecture,
     examples: tuple[Any, ...],
     calls: Sequence[tuple[Integer, tuple[Any, ...]]],
@@ -55,7 +55,7 @@ def launches_of(
     """`calls` are programs and arguments, with expressions in them. `examples` have the types of a normal call's."""
     try:
         with targeting(architecture):
-            compiled = Kernel(function).compile(blueprint, examples)
+            compiled = Kernel(function).compile(config, examples)
     except Exception as error:  # Triton has no common base class for what can go wrong here.
         cause = f"{type(error).__name__}: {str(error).strip().rpartition(chr(10))[2]}"
         raise CompileError(f"this Triton cannot compile the kernel for {architecture.name} ({cause})") from error
@@ -67,8 +67,8 @@ def example(argument: Any, dtype: torch.dtype = torch.int32) -> Any:
     """With plain values in place of expressions. `dtype` is that of the operands in it."""
     if isinstance(argument, Operand):
         return Operand(torch.empty(0, dtype=dtype, device="cpu"), example(argument.strides))
-    if isinstance(argument, Walk):
-        return Walk._make((*[Address()] * 3, *example(argument[3:])))
+    if isinstance(argument, BlockSchedule):
+        return BlockSchedule._make((*[Address()] * 3, *example(argument[3:])))
     if isinstance(argument, tuple):
         items = [example(item, dtype) for item in argument]
         return type(argument)(*items) if hasattr(argument, "_fields") else tuple(items)

@@ -9,8 +9,8 @@ import torch
 from ... import export
 from ...backends.gpu.operands import VECTOR_BYTES
 from ...backends.gpu.saving import RowOutputs
-from ...backends.gpu.stage import scale_of
-from ...backends.hopper.blueprint import forward_for
+from ...backends.gpu.score_mod import scale_of
+from ...backends.hopper.config import forward_for
 from ...backends.hopper.descriptors import Placement, box_fields, describe
 from ...backends.hopper.forward_kernel import forward_kernel
 from ...backends.hopper.masks import encode_masks
@@ -22,7 +22,7 @@ from ...planning.problem import Problem
 from ...replay import Address
 from .compiling import example, launches_of
 from .operands import BATCH, View, lse_operand, views
-from .walks import walks
+from .schedules import schedules
 
 
 def _described(view: View, extent: Triple, dilation: Triple) -> tuple[export.Descriptor, Placement]:
@@ -41,22 +41,22 @@ def variants(
     problem: Problem, selection: Selection | None, architecture: export.Architecture
 ) -> tuple[str, list[export.Variant]]:
     """With the kernel's name, and without the kinds and checks that all backends share."""
-    blueprint, tiling = forward_for(problem)
+    config, tiling = forward_for(problem)
     operands, lse = views(problem, problem.geometry.row_shape), RowOutputs(lse_operand(problem))
-    most, fixed = ex.multiprocessors() * blueprint.programs, (problem.group, scale_of(problem), (), *NOTHING)
+    most, fixed = ex.multiprocessors() * config.programs, (problem.group, scale_of(problem), (), *NOTHING)
     calls, vectors = [], problem.value_dim // 8
-    for walk in walks(tiling, selection, encode_masks, problem.heads, most):
-        sides = zip(operands, (walk.rows, walk.columns, walk.columns, walk.rows), strict=True)
-        descriptors, placements = zip(*(_described(*side, walk.dilation) for side in sides), strict=True)
+    for schedule in schedules(tiling, selection, encode_masks, problem.heads, most):
+        sides = zip(operands, (schedule.rows, schedule.columns, schedule.columns, schedule.rows), strict=True)
+        descriptors, placements = zip(*(_described(*side, schedule.dilation) for side in sides), strict=True)
         calls.append(
-            (ex.minimum(walk.items, most), (*descriptors, placements, lse, vectors, walk, ex.counter(), *fixed))
+            (ex.minimum(schedule.items, most), (*descriptors, placements, lse, vectors, schedule, ex.counter(), *fixed))
         )
 
-    boxes = blueprint.row_box, blueprint.column_box, blueprint.column_box, blueprint.row_box
-    widths = blueprint.width, blueprint.width, blueprint.value_width, blueprint.value_width
+    boxes = config.row_box, config.column_box, config.column_box, config.row_box
+    widths = config.width, config.width, config.value_width, config.value_width
     nothing = torch.empty(0, dtype=problem.dtype, device="cpu")
     described = (describe(box_fields(problem.dtype, *each), nothing) for each in zip(boxes, widths, strict=True))
-    examples = *described, *example((placements, lse, vectors, walk), torch.float32), Address(), *fixed
-    launches = launches_of(forward_kernel, blueprint, architecture, examples, calls)
+    examples = *described, *example((placements, lse, vectors, schedule), torch.float32), Address(), *fixed
+    launches = launches_of(forward_kernel, config, architecture, examples, calls)
     conditions = tuple(ex.all_of(view.is_usable, view.is_aligned(problem.dtype.itemsize)) for view in operands)
     return "hopper", [export.Variant((), launches, conditions)]

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from ...backends.gpu.resident import LOOKAHEAD, Encoder
+from ...backends.gpu.device_tables import LOOKAHEAD, Encoder
 from ...patterns.geometry import RANK, Triple
 from ...patterns.selection import Selection
 from ...planning.listing import has_long_runs

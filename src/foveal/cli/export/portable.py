@@ -7,18 +7,18 @@ from typing import Any
 import torch
 
 from ... import export
-from ...backends.gpu.resident import Walk
+from ...backends.gpu.device_tables import BlockSchedule
 from ...backends.gpu.saving import RowOutputs
 from ...backends.portable.boxes import encode_masks
 from ...backends.portable.forward_kernel import forward_kernel
-from ...backends.portable.launches import MOST_SLABS, WARPS, Settled, settle
+from ...backends.portable.launches import MOST_BATCH_HEADS, WARPS, Settled, settle
 from ...export import expressions as ex
 from ...export.expressions import Integer
 from ...patterns.selection import Selection
 from ...planning.problem import Problem
 from .compiling import example, launches_of
 from .operands import lse_operand, views
-from .walks import walks
+from .schedules import schedules
 
 
 def _settled(problem: Problem, allow_flat: bool) -> Settled:
@@ -31,37 +31,40 @@ def _settled(problem: Problem, allow_flat: bool) -> Settled:
     return settled
 
 
-def _spread(settled: Settled, walk: Walk) -> tuple[Integer, Any]:
-    """As `Launches.calls`: the programs, and how they gather slabs."""
-    if not settled.blueprint.gathered:
-        return walk.items, ()
-    wanted = walk.items * settled.blueprint.warps // (ex.multiprocessors() * WARPS)
-    slabs: Any = ex.minimum(ex.maximum(wanted, 1), MOST_SLABS)
-    gather = settled.gathers[0]._replace(slabs=slabs)
-    lanes = walk.tile_count * gather.step
-    return lanes * ex.ceil_div(walk.items // lanes, slabs), gather
+def _spread(settled: Settled, schedule: BlockSchedule) -> tuple[Integer, Any]:
+    """As `Launches.calls`: the programs, and how they gather batch-heads."""
+    if not settled.config.gathered:
+        return schedule.items, ()
+    wanted = schedule.items * settled.config.warps // (ex.multiprocessors() * WARPS)
+    batch_heads: Any = ex.minimum(ex.maximum(wanted, 1), MOST_BATCH_HEADS)
+    gather = settled.gathers[0]._replace(batch_heads=batch_heads)
+    lanes = schedule.tile_count * gather.step
+    return lanes * ex.ceil_div(schedule.items // lanes, batch_heads), gather
 
 
 def _variant(
-    problem: Problem, settled: Settled, parts: list[Walk], lse: Any, architecture: export.Architecture
+    problem: Problem, settled: Settled, parts: list[BlockSchedule], lse: Any, architecture: export.Architecture
 ) -> export.Variant:
-    blueprint = settled.blueprint
-    tensors = views(problem, (1, 1, problem.queries) if blueprint.flat else problem.geometry.row_shape)
+    config = settled.config
+    tensors = views(problem, (1, 1, problem.queries) if config.flat else problem.geometry.row_shape)
     conditions = [view.is_usable for view in tensors]
-    if blueprint.aligned:
+    if config.aligned:
         conditions += [view.is_aligned(problem.dtype.itemsize) for view in tensors]
-    if blueprint.flat:
+    if config.flat:
         conditions += [v.strides.z * problem.queries + v.strides.dim * v.shape[-1] < 2**31 for v in tensors]
-    query, key, value, out = (view.in_units(blueprint.unit) for view in tensors)
+    query, key, value, out = (view.in_units(config.unit) for view in tensors)
     calls = []
-    for walk in parts:
-        programs, gather = _spread(settled, walk)
+    for schedule in parts:
+        programs, gather = _spread(settled, schedule)
         calls.append(
-            (programs, ((query, out), (key, value), RowOutputs(lse), problem.group, walk, gather, (), settled.scale))
+            (
+                programs,
+                ((query, out), (key, value), RowOutputs(lse), problem.group, schedule, gather, (), settled.scale),
+            )
         )
     first = calls[0][1]
     examples = *example(first[:2], problem.dtype), *example(first[2:], torch.float32)
-    return export.Variant((), launches_of(forward_kernel, blueprint, architecture, examples, calls), tuple(conditions))
+    return export.Variant((), launches_of(forward_kernel, config, architecture, examples, calls), tuple(conditions))
 
 
 def variants(
@@ -69,7 +72,7 @@ def variants(
 ) -> tuple[str, list[export.Variant]]:
     """With the kernel's name, and without the kinds and checks that all backends share."""
     best = _settled(problem, True)
-    forms = [best, _settled(problem, False)] if best.blueprint.flat else [best]
-    parts = list(walks(best.tiling, selection, encode_masks, problem.heads, ex.multiprocessors()))
-    name, lse = "portable small-window" if best.blueprint.gathered else "portable", lse_operand(problem)
+    forms = [best, _settled(problem, False)] if best.config.flat else [best]
+    parts = list(schedules(best.tiling, selection, encode_masks, problem.heads, ex.multiprocessors()))
+    name, lse = "portable small-window" if best.config.gathered else "portable", lse_operand(problem)
     return name, [_variant(problem, settled, parts, lse, architecture) for settled in forms]

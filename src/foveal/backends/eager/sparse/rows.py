@@ -50,8 +50,8 @@ def outer(out: Matrix, values: Tensor | None, rows: Tensor | None, columns: Tens
 
 def softmax(out: Matrix, source: Matrix) -> None:
     lines = _lines(source)
-    peaks = _maxima(lines, source)
-    weights = (source.data - peaks.masked_fill_(peaks == -torch.inf, 0)[lines, :, None]).exp_()
+    row_maxima = _maxima(lines, source)
+    weights = (source.data - row_maxima.masked_fill_(row_maxima == -torch.inf, 0)[lines, :, None]).exp_()
     sums = _sums(weights, lines, source)
     out.data.copy_(weights.div_(sums.masked_fill_(sums == 0, 1)[lines, :, None]))
 

@@ -1,4 +1,4 @@
-"""What the loader and the computing warps of a halo kernel share."""
+"""What the producer and the computing warps of a halo kernel share."""
 
 from typing import NamedTuple
 
@@ -8,40 +8,40 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
 from ....planning import shared_halos
+from ...gpu.block_schedule import class_offset, run_origin, tile_origin, tile_residue, tile_runs
+from ...gpu.bwd_preprocess import Statistics
+from ...gpu.device_tables import BlockSchedule
 from ...gpu.operands import Operand
-from ...gpu.resident import Walk
 from ...gpu.softmax import Scale
-from ...gpu.statistics import Statistics
-from ...gpu.walk import class_offset, run_origin, tile_origin, tile_residue, tile_runs
-from ...portable.walking import slab_range
-from ..names import barrier, tma_store
-from ..rings import Ring, as_matrix, release
+from ...portable.mainloop import batch_head_range
+from ..pipelines import Pipeline, as_matrix, release
+from ..triton_compat import barrier, tma_store
 
 ROW_BOX, STRIP = gl.constexpr(shared_halos.ROW_BOX), gl.constexpr(shared_halos.STRIP)
 LINES, LINE = gl.constexpr(shared_halos.STRIP[1]), gl.constexpr(shared_halos.STRIP[2])
 """The lines of a strip, and the tokens of a line."""
-ROW_SCORER, ROW_CARRIER, SCORER, CARRIER, RESULT = (gl.constexpr(place) for place in range(5))
+ROW_QK, ROW_DOV, QK_INPUT, DOV_INPUT, RESULT = (gl.constexpr(place) for place in range(5))
 """Among the `Sides`."""
 
 
 class Sides(NamedTuple):
-    """One thing for each tensor. The rows of forward have no carrier, and only keys have a second result."""
+    """One thing for each tensor. The rows of forward have no dO, and only keys have a second result."""
 
-    row_scorer: gl.base_value
-    row_carrier: gl.base_value
-    scorer: gl.base_value
-    carrier: gl.base_value
+    row_qk: gl.base_value
+    row_dov: gl.base_value
+    qk_input: gl.base_value
+    dov_input: gl.base_value
     result: gl.base_value
     second_result: gl.base_value
 
 
 class Deal(NamedTuple):
-    """Of slabs to programs."""
+    """Of batch-heads to programs."""
 
-    slabs: int
+    batch_heads: int
     """Per program, at most."""
     step: int
-    """Between a program's slabs: 1, or the number of heads."""
+    """Between a program's batch-heads: 1, or the number of heads."""
 
 
 class Sources(NamedTuple):
@@ -58,21 +58,21 @@ class Program(NamedTuple):
     descriptors: Sides
     placements: Sides
     buffers: Sides
-    ring: Ring
-    """A slot is all that one slab reads. The ring's own buffers hold the queries' `numbers`."""
+    pipeline: Pipeline
+    """A stage is all that one batch-head reads. The pipeline's own buffers hold the queries' `numbers`."""
     numbers: gl.tuple
     """`RowOutputs` in forward, `Sources` in the queries' pass, and the statistics in the keys'."""
     sums: gl.tuple
     """For a table, the tensor of each program's sums of the logits' gradients. For a residual, its row's length in
     groups of eight channels."""
-    walk: Walk
+    schedule: BlockSchedule
     deal: Deal
     scale: Scale
-    stage: gl.tuple
+    score_mod: gl.tuple
 
 
 class Work(NamedTuple):
-    """A program's tile, and the slabs that it takes the tile through."""
+    """A program's tile, and the batch-heads that it takes the tile through."""
 
     origin: gl.tuple
     residue: gl.tuple
@@ -86,18 +86,22 @@ class Work(NamedTuple):
 
 @gluon.jit
 def work_of(program: Program) -> Work:
-    walk, step = program.walk, program.deal.step
-    tile = gl.program_id(0) // step % walk.tile_count
-    first, count = slab_range(walk, program.deal, gl.program_id(0) % step, gl.program_id(0) // step // walk.tile_count)
-    run, slab = tile_runs(walk, tile)[0], (first // walk.heads, first % walk.heads)
-    return Work(tile_origin(walk, tile), tile_residue(walk, tile), run, run_origin(walk, run), slab, count)
+    schedule, step = program.schedule, program.deal.step
+    tile = gl.program_id(0) // step % schedule.tile_count
+    first, count = batch_head_range(
+        schedule, program.deal, gl.program_id(0) % step, gl.program_id(0) // step // schedule.tile_count
+    )
+    run, batch_head = tile_runs(schedule, tile)[0], (first // schedule.heads, first % schedule.heads)
+    return Work(
+        tile_origin(schedule, tile), tile_residue(schedule, tile), run, run_origin(schedule, run), batch_head, count
+    )
 
 
 @gluon.jit
-def next_slab(program: Program, batch: gl.tensor, head: gl.tensor) -> tuple:
+def next_batch_head(program: Program, batch: gl.tensor, head: gl.tensor) -> tuple:
     head += program.deal.step
-    wraps = head >= program.walk.heads
-    return batch + wraps.to(gl.int32), gl.where(wraps, head - program.walk.heads, head)
+    wraps = head >= program.schedule.heads
+    return batch + wraps.to(gl.int32), gl.where(wraps, head - program.schedule.heads, head)
 
 
 @gluon.jit
@@ -106,14 +110,17 @@ def line_origin(work: Work, line: gl.tensor) -> tuple:
 
 
 @gluon.jit
-def end_slab(
-    results: gl.tuple, program: Program, work: Work, turn: gl.tensor, slab: gl.tuple, EARLY: gl.constexpr
+def end_batch_head(
+    results: gl.tuple, program: Program, work: Work, turn: gl.tensor, batch_head: gl.tuple, EARLY: gl.constexpr
 ) -> None:
-    """Start storing its results, and `release` its slot: after they are written, or early and after a further fence."""
+    """Start storing a batch-head's results, and release its stage.
+
+    The release follows the writes, or with `EARLY` comes before them and after a further fence.
+    """
     tma.store_wait(0)
     if EARLY:
         fence_async_shared()
-        release(program.ring, turn)
+        release(program.pipeline, turn)
     else:
         barrier()
     for which in gl.static_range(len(results)):
@@ -122,8 +129,8 @@ def end_slab(
     if EARLY:
         barrier()
     else:
-        release(program.ring, turn)
+        release(program.pipeline, turn)
     for which in gl.static_range(len(results)):
-        at = class_offset(program.placements[RESULT + which], slab[0], slab[1], work.residue)
+        at = class_offset(program.placements[RESULT + which], batch_head[0], batch_head[1], work.residue)
         place = [at, work.origin[0], work.origin[1], work.origin[2], 0]
         tma_store(program.descriptors[RESULT + which], place, program.buffers[RESULT + which].index(0))

@@ -11,11 +11,11 @@ from torch import Tensor
 
 from ...gpu.launch import Kernel
 from ...gpu.streams import current_stream
-from .blueprint import SUMMED_ROWS
+from .config import SUMMED_ROWS
 
 
 @dataclass(frozen=True)
-class _Blueprint:
+class _Config:
     rows: int = SUMMED_ROWS
     shares: int = 32
     """That are added at a time."""
@@ -25,25 +25,25 @@ class _Blueprint:
 
 
 def room_for_sums(table: Tensor, programs: int) -> Tensor:
-    """Programs take the heads in turn."""
+    """Allocate every program's sums. Programs take the heads in turn."""
     return table.new_empty((programs // len(table), len(table), math.prod(table.shape[1:]), SUMMED_ROWS))
 
 
 def table_gradient(table: Tensor, sums: list[Tensor]) -> Tensor:
-    """`sums` are those of each part."""
+    """Add up the sums of all parts."""
     grad = torch.empty_like(table)
     for part, each in enumerate(sums):
-        _kernel.launch(current_stream(table.device), grad.numel(), _Blueprint(), each, grad, len(each), part)
+        _kernel.launch(current_stream(table.device), grad.numel(), _Config(), each, grad, len(each), part)
     return grad
 
 
 @triton.jit
-def _add_sums(sums: tl.tensor, grad: tl.tensor, shares: tl.tensor, part: tl.tensor, B: tl.constexpr) -> None:
-    """One entry of one head. Later parts add to it."""
-    entry, total = tl.program_id(0), tl.zeros([B.shares, B.rows], tl.float32)
-    for start in range(0, shares, B.shares):
-        share = start + tl.arange(0, B.shares)[:, None]
-        at = sums + (share.to(tl.int64) * tl.num_programs(0) + entry) * B.rows + tl.arange(0, B.rows)[None, :]
+def _add_sums(sums: tl.tensor, grad: tl.tensor, shares: tl.tensor, part: tl.tensor, cfg: tl.constexpr) -> None:
+    """Add up one entry of one head. The launches of later parts add to it."""
+    entry, total = tl.program_id(0), tl.zeros([cfg.shares, cfg.rows], tl.float32)
+    for start in range(0, shares, cfg.shares):
+        share = start + tl.arange(0, cfg.shares)[:, None]
+        at = sums + (share.to(tl.int64) * tl.num_programs(0) + entry) * cfg.rows + tl.arange(0, cfg.rows)[None, :]
         total += tl.load(at, share < shares, 0.0)
     tl.store(grad + entry, tl.load(grad + entry, part != 0, 0.0) + tl.sum(total))
 

@@ -15,8 +15,8 @@ from ....planning.problem import Problem
 from ...contract import Inputs
 from ...gpu.launch import Kernel
 from ...gpu.operands import per_row
-from ...gpu.stage import stage_for
-from ..blueprint import Blueprint, Pass, allows_tf32
+from ...gpu.score_mod import score_mod_for
+from ..config import Config, Pass, allows_tf32
 from ..launches import prepare
 from .common import Heads
 from .forward_kernel import dilation_kernel
@@ -44,16 +44,16 @@ def _uses_tf32(problem: Problem) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def _adapted(blueprint: Blueprint, dtype: torch.dtype, tf32: bool) -> Blueprint:
-    return dataclasses.replace(blueprint, dtype=dtype, explicit=True, precision="tf32" if tf32 else "ieee")
+def _adapted(config: Config, dtype: torch.dtype, tf32: bool) -> Config:
+    return dataclasses.replace(config, dtype=dtype, explicit=True, precision="tf32" if tf32 else "ieee")
 
 
 def _run(
     problem: Problem, inputs: Inputs, which: Pass, rows: Sequence[Tensor], columns: Sequence[Tensor], *others: Any
 ) -> None:
     launches = prepare(_cut_like(problem), which, rows, columns, selection=inputs.selection)
-    launches = launches._replace(blueprint=_adapted(launches.blueprint, problem.dtype, _uses_tf32(problem)))
-    calls = launches.calls(others, stage_for(problem, (), inputs.selection), by_head=True)
+    launches = launches._replace(config=_adapted(launches.config, problem.dtype, _uses_tf32(problem)))
+    calls = launches.calls(others, score_mod_for(problem, (), inputs.selection), by_head=True)
     _KERNELS[which].launch_all(launches.stream, calls)
 
 
@@ -65,17 +65,17 @@ def _heads(problem: Problem, heat: Heat, reach: Tensor) -> Heads:
 def forward(problem: Problem, inputs: Inputs, heat: Heat, outputs: Dilated) -> None:
     query, key, value = inputs[:3]
     powers, reach = powers_of(value, heat, _uses_tf32(problem))
-    peaks, heads = per_row(outputs.peak, problem.geometry.row_shape), _heads(problem, heat, reach)
-    _run(problem, inputs, "forward", (query, outputs.out, outputs.rise), (key, powers, value), peaks, heads)
+    row_maxima, heads = per_row(outputs.row_max, problem.geometry.row_shape), _heads(problem, heat, reach)
+    _run(problem, inputs, "forward", (query, outputs.out, outputs.rise), (key, powers, value), row_maxima, heads)
 
 
-def backward(problem: Problem, inputs: Inputs, heat: Heat, rise: Tensor, peak: Tensor, grad: Tensor) -> Sums:
+def backward(problem: Problem, inputs: Inputs, heat: Heat, rise: Tensor, row_max: Tensor, grad: Tensor) -> Sums:
     query, key, value = inputs[:3]
     powers, reach = powers_of(value, heat, _uses_tf32(problem))
     dq, dk, dv, shares = (tensor.new_empty(tensor.shape) for tensor in (query, key, value, powers))
-    rows, heads = peak.numel(), _heads(problem, heat, reach)
-    terms = peak.new_empty((3, rows + -rows % 4))[:, :rows].unflatten(1, peak.shape)  # Each starts on 16 bytes.
-    numbers = tuple(per_row(tensor, problem.geometry.row_shape) for tensor in (peak, *terms))
+    rows, heads = row_max.numel(), _heads(problem, heat, reach)
+    terms = row_max.new_empty((3, rows + -rows % 4))[:, :rows].unflatten(1, row_max.shape)  # Each starts on 16 bytes.
+    numbers = tuple(per_row(tensor, problem.geometry.row_shape) for tensor in (row_max, *terms))
     _run(problem, inputs, "queries", (query, dq, grad, rise, shares), (key, powers, value), numbers[:3], heads)
     _run(problem, inputs, "keys", (key, powers, value, dk, dv), (query, shares, grad, rise), numbers[::3], heads)
     return Sums(dq, dk, dv, terms[0], terms[1:].view(2, -1, problem.heads).sum((0, 1)))

@@ -1,6 +1,6 @@
 """What the kernels of dilation share.
 
-A program's slabs have one head, so it decides once whether to walk its tiles warm or cold.
+A program's batch-heads have one head, so it decides once whether to walk its tiles warm or cold.
 """
 
 import math
@@ -10,20 +10,20 @@ import triton
 import triton.language as tl
 
 from ....planning import dilation
+from ...gpu.block_schedule import locate
+from ...gpu.device_tables import BlockSchedule
 from ...gpu.operands import Operand
-from ...gpu.resident import Walk
 from ...gpu.softmax import LOG2_E
-from ...gpu.walk import locate
 from ..boxes import Box, Frame, load_columns
+from ..mainloop import Gather
 from ..pairs import box_scores
-from ..walking import Gather
 
-NOTHING = tl.constexpr(-math.inf)
+NEG_INF = tl.constexpr(-math.inf)
 _WARM, _LOWEST, _LN_2 = tl.constexpr(dilation.WARM), tl.constexpr(-3.4e38), tl.constexpr(math.log(2))
 
 
 class Heads(NamedTuple):
-    """Vectors with a number for each, and the queries' shifts, which lie as their peaks do."""
+    """Vectors with a number for each, and the queries' shifts, which lie as their maxima do."""
 
     tau: tl.tensor
     reach: tl.tensor
@@ -45,30 +45,32 @@ class Head(NamedTuple):
 
 
 @triton.jit
-def own_head(heads: Heads, walk: Walk, gather: Gather, B: tl.constexpr) -> Head:
-    head = tl.program_id(0) % gather.step if B.gathered else locate(walk, tl.program_id(0))[2]
+def own_head(heads: Heads, schedule: BlockSchedule, gather: Gather, cfg: tl.constexpr) -> Head:
+    head = tl.program_id(0) % gather.step if cfg.gathered else locate(schedule, tl.program_id(0))[2]
     tau = tl.load(heads.tau + head)
     tau = tl.where(tau > 0, tau, float("nan"))  # As a global, Triton would find it changed at every launch.
     return Head(tau, LOG2_E / tau, heads.shifts, heads.sign, tl.load(heads.reach + head) <= _WARM)
 
 
 @triton.jit
-def shifts_of(own: Head, peaks: Operand) -> Operand:
-    """With the peaks' own strides, so that the two share the registers of their offsets."""
-    return Operand(own.shifts, peaks.strides)
+def shifts_of(own: Head, row_maxima: Operand) -> Operand:
+    """With the maxima's own strides, so that the two share the registers of their offsets."""
+    return Operand(own.shifts, row_maxima.strides)
 
 
 @triton.jit
-def scored(fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
-    """A box's masked scores, and its columns' scorers. Both the rows and the columns start with their scorers."""
+def scored(fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr) -> tuple:
+    """A box's masked scores, and its columns' Q or K. Both the rows and the columns start with their Q or K."""
     operands, rows, mask = fixed
-    scorers = load_columns(operands[1], frame, box, B, False, KIND)
-    return box_scores(tl.dot(rows[0], scorers.T, input_precision=B.precision), frame, box, (), mask, B, KIND), scorers
+    qk_inputs = load_columns(operands[1], frame, box, cfg, False, KIND)
+    return box_scores(
+        tl.dot(rows[0], qk_inputs.T, input_precision=cfg.precision), frame, box, (), mask, cfg, KIND
+    ), qk_inputs
 
 
 @triton.jit
-def base_of(peak: tl.tensor) -> tl.tensor:
-    return tl.where(peak == NOTHING, 0.0, peak)
+def base_of(row_max: tl.tensor) -> tl.tensor:
+    return tl.where(row_max == NEG_INF, 0.0, row_max)
 
 
 @triton.jit
@@ -85,18 +87,18 @@ def to_tf32(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def as_factor(values: tl.tensor, powers: tl.tuple, B: tl.constexpr) -> tl.tensor:
+def as_factor(values: tl.tensor, powers: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
     """For a product with the operand `powers`."""
-    return to_tf32(values) if B.precision == "tf32" else values.to(powers.data.dtype.element_ty)
+    return to_tf32(values) if cfg.precision == "tf32" else values.to(powers.data.dtype.element_ty)
 
 
 @triton.jit
-def scaled_log(values: tl.tensor, own: Head, B: tl.constexpr) -> tl.tensor:
+def scaled_log(values: tl.tensor, own: Head, cfg: tl.constexpr) -> tl.tensor:
     """`tau * log(values)`, with the log within 2**-22.
 
     The exact form takes some 25 instructions, which for a small window is a quarter of all.
     """
-    if B.ptx:
+    if cfg.ptx:
         logs = tl.inline_asm_elementwise("lg2.approx.ftz.f32 $0, $1;", "=f,f", [values], tl.float32, True, 1)
     else:
         logs = tl.log2(values)

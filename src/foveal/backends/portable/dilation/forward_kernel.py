@@ -1,67 +1,71 @@
-"""The forward kernel of dilation. Its operands are the rows', the columns', the peaks and the `Head`."""
+"""The forward kernel of dilation. Its operands are the rows', the columns', the maxima and the `Head`."""
 
 import triton
 import triton.language as tl
 
+from ...gpu.device_tables import BlockSchedule
 from ...gpu.operands import Operand
-from ...gpu.resident import Walk
 from ...gpu.softmax import Scale
 from ..boxes import Box, Frame, load_columns, load_per_row, load_rows, store_per_row, store_rows
 from ..channels import column_channels, load_channel
+from ..mainloop import Gather, mainloop
 from ..pairs import hoist_shift
-from ..walking import Gather, walk_tiles
-from .common import NOTHING, Heads, as_factor, base_of, own_head, scaled_log, scored, shifts_of
+from .common import NEG_INF, Heads, as_factor, base_of, own_head, scaled_log, scored, shifts_of
 
 
 @triton.jit
-def _hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, B: tl.constexpr) -> tuple:
+def _hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr) -> tuple:
     """The queries and their shifts."""
     shifts = load_per_row(shifts_of(operands[3], operands[2]), frame, batch, head)
-    return load_rows(operands[0][0], frame, batch, head, B, False), shifts
+    return load_rows(operands[0][0], frame, batch, head, cfg, False), shifts
 
 
 @triton.jit
-def _warm_zero(B: tl.constexpr) -> tuple:
-    return tl.zeros([B.rows, B.value_width], tl.float32), tl.full([B.rows], NOTHING, tl.float32)
+def _warm_zero(cfg: tl.constexpr) -> tuple:
+    return tl.zeros([cfg.rows, cfg.value_width], tl.float32), tl.full([cfg.rows], NEG_INF, tl.float32)
 
 
 @triton.jit
-def _warm_step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
-    sums, peak = state
+def _warm_step(
+    state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr
+) -> tuple:
+    sums, row_max = state
     columns, rate = fixed[0][1], fixed[0][3].rate
-    scores = scored(fixed, frame, box, B, KIND)[0]
-    new_peak = tl.maximum(peak, tl.max(scores, 1))
-    base = base_of(new_peak)
-    weights, shrink = tl.exp2((scores - base[:, None]) * rate), tl.exp2((peak - base) * rate)
-    powers = load_columns(columns, frame, box, B, True, KIND)
-    sums = tl.dot(as_factor(weights, columns[1], B), powers, sums * shrink[:, None], input_precision=B.precision)
-    return sums, new_peak
+    scores = scored(fixed, frame, box, cfg, KIND)[0]
+    new_max = tl.maximum(row_max, tl.max(scores, 1))
+    base = base_of(new_max)
+    weights, acc_scale = tl.exp2((scores - base[:, None]) * rate), tl.exp2((row_max - base) * rate)
+    powers = load_columns(columns, frame, box, cfg, True, KIND)
+    sums = tl.dot(as_factor(weights, columns[1], cfg), powers, sums * acc_scale[:, None], input_precision=cfg.precision)
+    return sums, new_max
 
 
 @triton.jit
-def _cold_zero(B: tl.constexpr) -> tuple:
+def _cold_zero(cfg: tl.constexpr) -> tuple:
     """Also the largest term of each sum."""
-    sums, peak = _warm_zero(B)
-    return sums, peak, tl.full([B.rows, B.value_width], NOTHING, tl.float32)
+    sums, row_max = _warm_zero(cfg)
+    return sums, row_max, tl.full([cfg.rows, cfg.value_width], NEG_INF, tl.float32)
 
 
 @triton.jit
-def _cold_step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, B: tl.constexpr, KIND: tl.constexpr) -> tuple:
-    sums, peak, tops = state
+def _cold_step(
+    state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr
+) -> tuple:
+    sums, row_max, tops = state
     own = fixed[0][3]
-    scores, values = scored(fixed, frame, box, B, KIND)[0], column_channels(fixed[0][1][2], frame, box, B)
-    box_sums, _, box_tops = _cold_zero(B)
+    scores, values = scored(fixed, frame, box, cfg, KIND)[0], column_channels(fixed[0][1][2], frame, box, cfg)
+    box_sums, _, box_tops = _cold_zero(cfg)
     shifted = scores + fixed[1][1][:, None]
-    for channel in range(B.value_dim):
-        terms = shifted + (load_channel(values, channel, B) * own.sign)[None, :]
+    for channel in range(cfg.value_dim):
+        terms = shifted + (load_channel(values, channel, cfg) * own.sign)[None, :]
         top = tl.max(terms, 1)
         total = tl.sum(tl.exp2((terms - base_of(top)[:, None]) * own.rate), 1)
-        is_here = tl.arange(0, B.value_width)[None, :] == channel
+        is_here = tl.arange(0, cfg.value_width)[None, :] == channel
         box_sums, box_tops = tl.where(is_here, total[:, None], box_sums), tl.where(is_here, top[:, None], box_tops)
     new_tops = tl.maximum(tops, box_tops)
     base = base_of(new_tops)
     sums = tl.fma(sums, tl.exp2((tops - base) * own.rate), box_sums * tl.exp2((box_tops - base) * own.rate))
-    return sums, tl.maximum(peak, tl.max(scores, 1)), new_tops
+    return sums, tl.maximum(row_max, tl.max(scores, 1)), new_tops
 
 
 @triton.jit
@@ -72,35 +76,39 @@ def _finish(
     frame: Frame,
     batch: tl.tensor,
     head: tl.tensor,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
-    sums, peak, own = state[0], state[1], operands[3]
-    rise = scaled_log(sums, own, B)
+    sums, row_max, own = state[0], state[1], operands[3]
+    rise = scaled_log(sums, own, cfg)
     if len(state) == 3:
-        rise += state[2] - (peak + rows[1])[:, None]
-    blind = (peak == NOTHING)[:, None] & (sums == 0)  # A maximum drops NaN, but a sum keeps it.
-    out = (rise + (peak + rows[1])[:, None]) * own.sign
-    store_rows(tl.where(blind, 0.0, out), operands[0][1], frame, batch, head, B, True)
-    store_rows(tl.where(blind, 0.0, rise), operands[0][2], frame, batch, head, B, True)
-    store_per_row(peak, operands[2], frame, batch, head)
+        rise += state[2] - (row_max + rows[1])[:, None]
+    fully_masked = (row_max == NEG_INF)[:, None] & (sums == 0)  # A maximum drops NaN, but a sum keeps it.
+    out = (rise + (row_max + rows[1])[:, None]) * own.sign
+    store_rows(tl.where(fully_masked, 0.0, out), operands[0][1], frame, batch, head, cfg, True)
+    store_rows(tl.where(fully_masked, 0.0, rise), operands[0][2], frame, batch, head, cfg, True)
+    store_per_row(row_max, operands[2], frame, batch, head)
 
 
 @triton.jit
 def dilation_kernel(
     rows: tl.tuple,
     columns: tl.tuple,
-    peaks: Operand,
+    row_maxima: Operand,
     heads: Heads,
-    walk: Walk,
+    schedule: BlockSchedule,
     gather: Gather,
-    stage: tl.tuple,
+    score_mod: tl.tuple,
     scale: Scale,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
     """`rows` are the query, the output and its rise; `columns` the key, the values' powers and the value."""
-    own = own_head(heads, walk, gather, B)
-    operands = (rows, columns, peaks, own)
+    own = own_head(heads, schedule, gather, cfg)
+    operands = (rows, columns, row_maxima, own)
     if own.is_warm:
-        walk_tiles(hoist_shift, _warm_zero, _hold, _warm_step, _finish, operands, 1, walk, gather, stage, scale, B)
+        mainloop(
+            hoist_shift, _warm_zero, _hold, _warm_step, _finish, operands, 1, schedule, gather, score_mod, scale, cfg
+        )
     else:
-        walk_tiles(hoist_shift, _cold_zero, _hold, _cold_step, _finish, operands, 1, walk, gather, stage, scale, B)
+        mainloop(
+            hoist_shift, _cold_zero, _hold, _cold_step, _finish, operands, 1, schedule, gather, score_mod, scale, cfg
+        )

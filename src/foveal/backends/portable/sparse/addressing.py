@@ -20,7 +20,7 @@ _BY_ROWS, _BY_COLUMNS, _VECTOR_BITS = tl.constexpr(BY_ROWS), tl.constexpr(BY_COL
 
 
 @dataclass(frozen=True)
-class SparseBlueprint:
+class SparseConfig:
     dtype: torch.dtype
     orders: tuple[int, ...]
     """For each matrix, the result's first."""

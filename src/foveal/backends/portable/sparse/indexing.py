@@ -17,7 +17,7 @@ from ...gpu.streams import current_stream
 from .addressing import (
     Lines,
     Slots,
-    SparseBlueprint,
+    SparseConfig,
     Strided,
     lines_of,
     piece_of,
@@ -32,7 +32,7 @@ _SIDE = 32
 
 
 @dataclass(frozen=True)
-class _Blueprint(SparseBlueprint):
+class _Config(SparseConfig):
     index_dtype: torch.dtype
     side: int
     group: int
@@ -47,7 +47,7 @@ class _Blueprint(SparseBlueprint):
         return {**super().options, "debug": self.checks, "sanitize_overflow": False}
 
 
-_blueprint = functools.cache(_Blueprint)
+_config = functools.cache(_Config)
 
 
 @triton.jit
@@ -60,30 +60,30 @@ def indexing_kernel(
     grid: tl.tuple,
     count: tl.tensor,
     sizes: tl.tuple,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
-    numbers, exists = pieces_of(count, B.group)
-    place, position = piece_of(lines, numbers, grid, B.side, B.block)
+    numbers, exists = pieces_of(count, cfg.group)
+    place, position = piece_of(lines, numbers, grid, cfg.side, cfg.block)
     size, own_size, inner = sizes
-    given = tl.load(pointers(indices, place, B.side, B.side, B.orders[1]))
+    given = tl.load(pointers(indices, place, cfg.side, cfg.side, cfg.orders[1]))
     is_inside = (given >= 0) & (given < size)
-    if B.checks:
+    if cfg.checks:
         tl.device_assert(is_inside, "an index of a block-sparse gather or scatter is out of range")
     hits = exists & is_inside
     index = tl.where(hits, given, 0).to(tl.int32)
     batch, row, column = position
-    row, column = row + tl.arange(0, B.side)[:, None], column + tl.arange(0, B.side)[None, :]
-    if B.axis == 0:
+    row, column = row + tl.arange(0, cfg.side)[:, None], column + tl.arange(0, cfg.side)[None, :]
+    if cfg.axis == 0:
         batch = (batch // inner // own_size * size + index) * inner + batch % inner
-    elif B.axis == 1:
+    elif cfg.axis == 1:
         row = index
     else:
         column = index
-    found = tl.load(slot_at(slots, batch, row // B.block, column // B.block), hits, -1)
+    found = tl.load(slot_at(slots, batch, row // cfg.block, column // cfg.block), hits, -1)
     strides = far.strides
-    there = far.data + (found * strides.outer + row % B.block * strides.row + column % B.block * strides.column)
-    here = pointers(own, place, B.side, B.side, B.orders[0])
-    if B.scatters:
+    there = far.data + (found * strides.outer + row % cfg.block * strides.row + column % cfg.block * strides.column)
+    here = pointers(own, place, cfg.side, cfg.side, cfg.orders[0])
+    if cfg.scatters:
         tl.atomic_add(there, tl.load(here).to(tl.float32), found >= 0, sem="relaxed")
     else:
         tl.store(here, tl.load(there, found >= 0, 0.0), exists)
@@ -104,10 +104,10 @@ def _launch(own: Matrix, indices: Matrix, far: Tensor, reach: Reach, scatters: b
     side = min(block, _SIDE)
     group, count, dtypes = (_SIDE // side) ** 2, own.data.numel() // side**2, (own.data.dtype, indices.data.dtype)
     choices = side, group, block, reach.axis, scatters, reach.checks
-    blueprint = _blueprint(dtypes[0], orders, aligned_too, 4, dtypes[1], *choices)
+    config = _config(dtypes[0], orders, aligned_too, 4, dtypes[1], *choices)
     matrices.append(Strided(far, MatrixStrides(*far.stride())))
     rest = lines_of(own), slots_of(reach.slots), tuple(own.tables.slots.shape[-2:]), count, reach[2:5]
-    _kernel.launch(current_stream(far.device), -(-count // group), blueprint, *matrices, *rest)
+    _kernel.launch(current_stream(far.device), -(-count // group), config, *matrices, *rest)
 
 
 def gather(out: Matrix, source: Matrix, indices: Matrix, reach: Reach) -> None:

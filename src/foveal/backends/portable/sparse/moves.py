@@ -15,7 +15,7 @@ from ...gpu.launch import Kernel
 from ...gpu.operands import Bits
 from ...gpu.streams import current_stream
 from .addressing import (
-    SparseBlueprint,
+    SparseConfig,
     Strided,
     lines_of,
     piece_of,
@@ -29,11 +29,11 @@ from .addressing import (
 
 _RAW = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _SIDE = 64
-_MOST_SQUARES = 4  # Transposing more shows the sign of the compiler fault that `walk.opaque` describes.
+_MOST_SQUARES = 4  # Transposing more shows the sign of the compiler fault that `schedule.opaque` describes.
 
 
 @dataclass(frozen=True)
-class _Blueprint(SparseBlueprint):
+class _Config(SparseConfig):
     side: int
     group: int
     """Squares per program."""
@@ -43,7 +43,7 @@ class _Blueprint(SparseBlueprint):
     pools: bool = False
 
 
-_blueprint = functools.cache(_Blueprint)
+_config = functools.cache(_Config)
 
 
 @triton.jit
@@ -55,35 +55,37 @@ def move_kernel(
     grid: tl.tuple,
     count: tl.tensor,
     fill: tl.tuple,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
-    numbers, exists = pieces_of(count, B.group)
-    place, position = piece_of(lines, numbers, grid, B.side, B.block)
-    if B.source_block == 0:
-        values = tl.load(pointers(source, position, B.side, B.side, B.orders[1]))
+    numbers, exists = pieces_of(count, cfg.group)
+    place, position = piece_of(lines, numbers, grid, cfg.side, cfg.block)
+    if cfg.source_block == 0:
+        values = tl.load(pointers(source, position, cfg.side, cfg.side, cfg.orders[1]))
     else:
         batch, row, column = position
-        found = tl.load(slot_at(slots, batch, row // B.source_block, column // B.source_block))
-        at = pointers(source, (found, row % B.source_block, column % B.source_block), B.side, B.side, B.orders[1])
+        found = tl.load(slot_at(slots, batch, row // cfg.source_block, column // cfg.source_block))
+        at = pointers(
+            source, (found, row % cfg.source_block, column % cfg.source_block), cfg.side, cfg.side, cfg.orders[1]
+        )
         values = tl.where(found >= 0, tl.load(at, found >= 0), fill.value.to(out.data.dtype.element_ty))
-    tl.store(pointers(out, place, B.side, B.side, B.orders[0]), values, exists)
+    tl.store(pointers(out, place, cfg.side, cfg.side, cfg.orders[0]), values, exists)
 
 
 @triton.jit
-def collect_kernel(out: Strided, source: Strided, route: tl.tuple, B: tl.constexpr) -> None:
-    CUTS: tl.constexpr = B.block // B.side
+def collect_kernel(out: Strided, source: Strided, route: tl.tuple, cfg: tl.constexpr) -> None:
+    CUTS: tl.constexpr = cfg.block // cfg.side
     sources, takers, starts = route
     piece = tl.program_id(0)
-    block, row, column = piece // (CUTS * CUTS), piece // CUTS % CUTS * B.side, piece % CUTS * B.side
-    if B.pools:
-        values = tl.zeros([B.side, B.side], tl.float32)
+    block, row, column = piece // (CUTS * CUTS), piece // CUTS % CUTS * cfg.side, piece % CUTS * cfg.side
+    if cfg.pools:
+        values = tl.zeros([cfg.side, cfg.side], tl.float32)
         for taker in range(tl.load(starts + block), tl.load(starts + block + 1)):
-            at = pointers(source, (tl.load(takers + taker), row, column), B.side, B.side, B.orders[1])
+            at = pointers(source, (tl.load(takers + taker), row, column), cfg.side, cfg.side, cfg.orders[1])
             values += tl.load(at).to(tl.float32)
     else:
         found = tl.load(sources + block)
-        values = tl.load(pointers(source, (found, row, column), B.side, B.side, B.orders[1]), found >= 0, 0.0)
-    tl.store(pointers(out, (block, row, column), B.side, B.side, B.orders[0]), values)
+        values = tl.load(pointers(source, (found, row, column), cfg.side, cfg.side, cfg.orders[1]), found >= 0, 0.0)
+    tl.store(pointers(out, (block, row, column), cfg.side, cfg.side, cfg.orders[0]), values)
 
 
 _move, _collect = Kernel(move_kernel), Kernel(collect_kernel)
@@ -104,11 +106,11 @@ def move(out: Matrix, source: Matrix, fill: Number) -> None:
     matrices, orders, aligned = strided(out.data.view(raw), source.data.view(raw))
     side = min(block or _SIDE, source_block or _SIDE, _SIDE)
     group, count, step = min((_SIDE // side) ** 2, _MOST_SQUARES), out.data.numel() // side**2, block or side
-    blueprint = _blueprint(raw, orders, aligned, warps_for(group * side**2), side, group, block, source_block)
+    config = _config(raw, orders, aligned, warps_for(group * side**2), side, group, block, source_block)
     tables = lines_of(out), () if source.index is None else slots_of(source.index.slots)
     _, rows, columns = out.shape
     rest = (rows // step, columns // step), count, _bits(fill, out.data.dtype)
-    _move.launch(current_stream(out.data.device), -(-count // group), blueprint, *matrices, *tables, *rest)
+    _move.launch(current_stream(out.data.device), -(-count // group), config, *matrices, *tables, *rest)
 
 
 def _along(out: Matrix, source: Matrix, route: Route, pools: bool) -> None:
@@ -117,9 +119,9 @@ def _along(out: Matrix, source: Matrix, route: Route, pools: bool) -> None:
         return
     block = out.data.shape[-1]
     (matrices, orders, aligned), side = strided(out.data, source.data), min(block, _SIDE)
-    blueprint = _blueprint(out.data.dtype, orders, aligned, warps_for(side**2), side, 1, block, block, pools)
+    config = _config(out.data.dtype, orders, aligned, warps_for(side**2), side, 1, block, block, pools)
     tables = tuple(table.contiguous() for table in route)
-    _collect.launch(current_stream(out.data.device), out.data.numel() // side**2, blueprint, *matrices, tables)
+    _collect.launch(current_stream(out.data.device), out.data.numel() // side**2, config, *matrices, tables)
 
 
 def take(out: Matrix, source: Matrix, route: Route) -> None:

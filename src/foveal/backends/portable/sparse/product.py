@@ -14,8 +14,8 @@ from ....planning.sparse import Matrix, members_of
 from ...gpu.launch import Kernel
 from ...gpu.operands import VECTOR_BYTES
 from ...gpu.streams import current_stream
-from ..blueprint import INTERPRETER
-from .addressing import ANY, SparseBlueprint, lines_of, slots_of, strided
+from ..config import INTERPRETER
+from .addressing import ANY, SparseConfig, lines_of, slots_of, strided
 from .product_kernel import Sizes, product_kernel
 
 _kernel = Kernel(product_kernel)
@@ -34,7 +34,7 @@ class Cut(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Blueprint(SparseBlueprint):
+class _Config(SparseConfig):
     sparse: tuple[bool, ...]
     block: int
     precision: str
@@ -68,7 +68,7 @@ def cut_for(block: int, widest: int, is_sampled: bool, is_fast: bool, itemsize: 
     return Cut(rows, columns, depth, rows < _MMA_ROWS <= columns, warps, stages)
 
 
-_blueprint = functools.cache(_Blueprint)
+_config = functools.cache(_Config)
 
 
 def product(out: Matrix, left: Matrix, right: Matrix) -> None:
@@ -89,10 +89,8 @@ def product(out: Matrix, left: Matrix, right: Matrix) -> None:
     ragged = math.gcd(length, VECTOR_BYTES // data.itemsize) if length % step else 0
     is_rough = data.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
     precision = "tf32" if is_rough and hardware.architecture.startswith("sm_") else "ieee"
-    blueprint = _blueprint(
-        data.dtype, orders, aligned, cut.warps, sparse, block, precision, ragged, *cut[:4], cut.stages
-    )
+    config = _config(data.dtype, orders, aligned, cut.warps, sparse, block, precision, ragged, *cut[:4], cut.stages)
     programs = data.numel() // cut.rows**2 if sparse[0] else batch * (rows // cut.rows) * -(-columns // cut.columns)
     tables = lines_of(out), lines_of(left), () if right.index is None else slots_of(right.index.slots)
     sizes = Sizes(batch, left_batch, right_batch, members_of(batch, left_batch, right_batch), rows, columns, inner)
-    _kernel.launch(current_stream(data.device), programs, blueprint, *matrices, *tables, sizes)
+    _kernel.launch(current_stream(data.device), programs, config, *matrices, *tables, sizes)

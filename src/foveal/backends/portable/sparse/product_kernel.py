@@ -40,27 +40,27 @@ def _below(start: tl.tensor, end: tl.tensor, LENGTH: tl.constexpr, UNIT: tl.cons
 
 
 @triton.jit
-def _add(total: tl.tensor, left: tl.tensor, right: tl.tensor, B: tl.constexpr) -> tl.tensor:
-    if B.flipped:
-        total = tl.dot(right, left.T, total, input_precision=B.precision)
+def _add(total: tl.tensor, left: tl.tensor, right: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    if cfg.flipped:
+        total = tl.dot(right, left.T, total, input_precision=cfg.precision)
     else:
-        total = tl.dot(left, right.T, total, input_precision=B.precision)
+        total = tl.dot(left, right.T, total, input_precision=cfg.precision)
     return total
 
 
 @triton.jit
 def _over_dense(
-    total: tl.tensor, left: Strided, right: Strided, tile: Tile, sizes: Sizes, B: tl.constexpr
+    total: tl.tensor, left: Strided, right: Strided, tile: Tile, sizes: Sizes, cfg: tl.constexpr
 ) -> tl.tensor:
-    for step in range(tl.cdiv(sizes.inner, B.depth)):
-        inner = step * B.depth
-        first = pointers(left, (tile.left_batch, tile.row, inner), B.rows, B.depth, B.orders[1])
-        second = pointers(right, (tile.right_batch, tile.column, inner), B.columns, B.depth, B.orders[2])
-        if B.ragged:
-            inside = _below(inner, sizes.inner, B.depth, B.ragged)[None, :]
-            total = _add(total, tl.load(first, inside, 0.0), tl.load(second, inside, 0.0), B)
+    for step in range(tl.cdiv(sizes.inner, cfg.depth)):
+        inner = step * cfg.depth
+        first = pointers(left, (tile.left_batch, tile.row, inner), cfg.rows, cfg.depth, cfg.orders[1])
+        second = pointers(right, (tile.right_batch, tile.column, inner), cfg.columns, cfg.depth, cfg.orders[2])
+        if cfg.ragged:
+            inside = _below(inner, sizes.inner, cfg.depth, cfg.ragged)[None, :]
+            total = _add(total, tl.load(first, inside, 0.0), tl.load(second, inside, 0.0), cfg)
         else:
-            total = _add(total, tl.load(first), tl.load(second), B)
+            total = _add(total, tl.load(first), tl.load(second), cfg)
     return total
 
 
@@ -72,36 +72,36 @@ def _over_line(
     slots: tl.tuple,
     tile: Tile,
     sizes: Sizes,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> tl.tensor:
-    STEPS: tl.constexpr = B.block // B.depth
+    STEPS: tl.constexpr = cfg.block // cfg.depth
     left, right = operands
-    line = tile.left_batch * (sizes.rows // B.block) + tile.row // B.block
+    line = tile.left_batch * (sizes.rows // cfg.block) + tile.row // cfg.block
     end = tl.load(lines.starts + line + 1)
     for start in range(tl.load(lines.starts + line), end, _CHUNK):
         ranks = tl.arange(0, _CHUNK)
         meets, entries = start + ranks < end, entry_at(lines, start + ranks)
-        others, places = tl.load(entries, meets, 0) - line * (sizes.inner // B.block), tl.load(entries + 1, meets, 0)
-        if B.sparse[2]:
-            others = tl.load(slot_at(slots, tile.right_batch, tile.column // B.block, others), meets, -1)
+        others, places = tl.load(entries, meets, 0) - line * (sizes.inner // cfg.block), tl.load(entries + 1, meets, 0)
+        if cfg.sparse[2]:
+            others = tl.load(slot_at(slots, tile.right_batch, tile.column // cfg.block, others), meets, -1)
             meets = others >= 0
             ranks, count = tl.where(meets, tl.cumsum(meets.to(tl.int32), 0) - 1, -1), tl.sum(meets.to(tl.int32))
         else:
             count = tl.minimum(end - start, _CHUNK)
         for step in range(count * STEPS):
-            is_next, inner = ranks == step // STEPS, step % STEPS * B.depth
+            is_next, inner = ranks == step // STEPS, step % STEPS * cfg.depth
             place, other = tl.sum(tl.where(is_next, places, 0)), tl.sum(tl.where(is_next, others, 0))
-            first = tl.load(pointers(left, (place, tile.row % B.block, inner), B.rows, B.depth, B.orders[1]))
-            if B.sparse[2]:
-                at = (other, tile.column % B.block, inner)
+            first = tl.load(pointers(left, (place, tile.row % cfg.block, inner), cfg.rows, cfg.depth, cfg.orders[1]))
+            if cfg.sparse[2]:
+                at = (other, tile.column % cfg.block, inner)
             else:
-                at = (tile.right_batch, tile.column, other * B.block + inner)
-            second = pointers(right, at, B.columns, B.depth, B.orders[2])
-            if B.ragged:
-                inside = _below(tile.column, sizes.columns, B.columns, B.ragged)[:, None]
-                total = _add(total, first, tl.load(second, inside, 0.0), B)
+                at = (tile.right_batch, tile.column, other * cfg.block + inner)
+            second = pointers(right, at, cfg.columns, cfg.depth, cfg.orders[2])
+            if cfg.ragged:
+                inside = _below(tile.column, sizes.columns, cfg.columns, cfg.ragged)[:, None]
+                total = _add(total, first, tl.load(second, inside, 0.0), cfg)
             else:
-                total = _add(total, first, tl.load(second), B)
+                total = _add(total, first, tl.load(second), cfg)
     return total
 
 
@@ -114,29 +114,29 @@ def product_kernel(
     left_lines: tl.tuple,
     right_slots: tl.tuple,
     sizes: Sizes,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
     program = tl.program_id(0)
-    if B.sparse[0]:
-        grid = (sizes.rows // B.block, sizes.columns // B.block)
-        place, position = piece_of(out_lines, program, grid, B.rows, B.block)
+    if cfg.sparse[0]:
+        grid = (sizes.rows // cfg.block, sizes.columns // cfg.block)
+        place, position = piece_of(out_lines, program, grid, cfg.rows, cfg.block)
     else:  # Down the columns, so that programs which run together keep one strip of `right` in the cache.
-        down, across = sizes.rows // B.rows, tl.cdiv(sizes.columns, B.columns)
-        place = (program // down // across, program % down * B.rows, program // down % across * B.columns)
+        down, across = sizes.rows // cfg.rows, tl.cdiv(sizes.columns, cfg.columns)
+        place = (program // down // across, program % down * cfg.rows, program // down % across * cfg.columns)
         position = place
-    total = tl.zeros([B.columns, B.rows] if B.flipped else [B.rows, B.columns], tl.float32)
+    total = tl.zeros([cfg.columns, cfg.rows] if cfg.flipped else [cfg.rows, cfg.columns], tl.float32)
     for member in range(sizes.members):
         entry = member * sizes.batch + position[0]
         tile = Tile(entry % sizes.left_batch, entry % sizes.right_batch, position[1], position[2])
-        if B.sparse[1]:
-            total = _over_line(total, (left, right), left_lines, right_slots, tile, sizes, B)
+        if cfg.sparse[1]:
+            total = _over_line(total, (left, right), left_lines, right_slots, tile, sizes, cfg)
         else:
-            total = _over_dense(total, left, right, tile, sizes, B)
+            total = _over_dense(total, left, right, tile, sizes, cfg)
     result = total.to(out.data.dtype.element_ty)
-    if B.flipped:
+    if cfg.flipped:
         result = result.T
-    at = pointers(out, place, B.rows, B.columns, B.orders[0])
-    if B.ragged and B.sparse[1]:
-        tl.store(at, result, _below(position[2], sizes.columns, B.columns, B.ragged)[None, :])
+    at = pointers(out, place, cfg.rows, cfg.columns, cfg.orders[0])
+    if cfg.ragged and cfg.sparse[1]:
+        tl.store(at, result, _below(position[2], sizes.columns, cfg.columns, cfg.ragged)[None, :])
     else:
         tl.store(at, result)

@@ -19,16 +19,16 @@ from ....planning.problem import width_of
 from ....planning.sparse import Matrix
 from ...gpu.launch import Kernel
 from ...gpu.streams import current_stream
-from .addressing import BY_COLUMNS, Lines, SparseBlueprint, Strided, entry_at, lines_of, pointers, strided
+from .addressing import BY_COLUMNS, Lines, SparseConfig, Strided, entry_at, lines_of, pointers, strided
 
-_NOTHING = tl.constexpr(-math.inf)
+_NEG_INF = tl.constexpr(-math.inf)
 _WIDEST, _USUAL, _MOST = 128, 1024, 8192  # Elements of a piece's row, and of a chunk.
 _MOST_IN_A_WARP = 2048
 _ROOM = 0.75  # A chunk's length over the mean line's, before it is rounded up to a power of two.
 
 
 @dataclass(frozen=True)
-class _Blueprint(SparseBlueprint):
+class _Config(SparseConfig):
     block: int
     pieces: int
     later_pieces: int
@@ -39,43 +39,47 @@ class _Blueprint(SparseBlueprint):
 
 
 @functools.cache
-def _blueprint(
+def _config(
     dtype: torch.dtype, orders: tuple[int, ...], aligned: bool, block: int, blocks: int, is_max: bool
-) -> _Blueprint:
+) -> _Config:
     """`blocks` is how many a chunk should hold."""
     width, least_rows = min(block, _WIDEST), 16 if BY_COLUMNS in orders else 1
     pieces = min(blocks * block, _MOST // least_rows) // width
     rows = min(max(_USUAL // (pieces * width), least_rows), block)
     warps = max(pieces * rows * width // _MOST_IN_A_WARP, 1)
-    return _Blueprint(dtype, orders, aligned, warps, block, pieces, max(pieces // 4, 1), rows, width, is_max)
+    return _Config(dtype, orders, aligned, warps, block, pieces, max(pieces // 4, 1), rows, width, is_max)
 
 
 @triton.jit
-def _span(lines: Lines, B: tl.constexpr) -> tl.tuple:
+def _span(lines: Lines, cfg: tl.constexpr) -> tl.tuple:
     """This program's first entry, its number of pieces, and its first row in the blocks."""
-    line, first_row = tl.program_id(0) // (B.block // B.rows), tl.program_id(0) % (B.block // B.rows) * B.rows
+    line, first_row = tl.program_id(0) // (cfg.block // cfg.rows), tl.program_id(0) % (cfg.block // cfg.rows) * cfg.rows
     first = tl.load(lines.starts + line)
-    return first, (tl.load(lines.starts + line + 1) - first) * (B.block // B.width), first_row
+    return first, (tl.load(lines.starts + line + 1) - first) * (cfg.block // cfg.width), first_row
 
 
 @triton.jit
-def _chunk(lines: Lines, span: tl.tuple, start: tl.tensor, PIECES: tl.constexpr, B: tl.constexpr) -> tl.tuple:
+def _chunk(lines: Lines, span: tl.tuple, start: tl.tensor, PIECES: tl.constexpr, cfg: tl.constexpr) -> tl.tuple:
     """The places of its pieces, and which exist."""
-    CUTS: tl.constexpr = B.block // B.width
+    CUTS: tl.constexpr = cfg.block // cfg.width
     pieces = start + tl.arange(0, PIECES)[:, None, None]
     exists = pieces < span[1]
-    return (tl.load(entry_at(lines, span[0] + pieces // CUTS) + 1, exists, 0), span[2], pieces % CUTS * B.width), exists
+    return (
+        tl.load(entry_at(lines, span[0] + pieces // CUTS) + 1, exists, 0),
+        span[2],
+        pieces % CUTS * cfg.width,
+    ), exists
 
 
 @triton.jit
-def _read(matrix: Strided, chunk: tl.tuple, other: tl.constexpr, B: tl.constexpr, WHICH: tl.constexpr) -> tl.tensor:
-    values = tl.load(pointers(matrix, chunk[0], B.rows, B.width, B.orders[WHICH]), chunk[1])
+def _read(matrix: Strided, chunk: tl.tuple, other: tl.constexpr, cfg: tl.constexpr, WHICH: tl.constexpr) -> tl.tensor:
+    values = tl.load(pointers(matrix, chunk[0], cfg.rows, cfg.width, cfg.orders[WHICH]), chunk[1])
     return tl.where(chunk[1], values.to(tl.float32), other)
 
 
 @triton.jit
-def _write(out: Strided, chunk: tl.tuple, values: tl.tensor, B: tl.constexpr) -> None:
-    tl.store(pointers(out, chunk[0], B.rows, B.width, B.orders[0]), values, chunk[1])
+def _write(out: Strided, chunk: tl.tuple, values: tl.tensor, cfg: tl.constexpr) -> None:
+    tl.store(pointers(out, chunk[0], cfg.rows, cfg.width, cfg.orders[0]), values, chunk[1])
 
 
 @triton.jit
@@ -89,57 +93,57 @@ def _maxima(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _finite(peaks: tl.tensor) -> tl.tensor:
-    return tl.where(peaks == _NOTHING, 0.0, peaks)
+def _finite(row_maxima: tl.tensor) -> tl.tensor:
+    return tl.where(row_maxima == _NEG_INF, 0.0, row_maxima)
 
 
 @triton.jit
-def softmax_kernel(out: Strided, source: Strided, lines: Lines, B: tl.constexpr) -> None:
-    span = _span(lines, B)
-    first = _chunk(lines, span, 0, B.pieces, B)
-    held = _read(source, first, _NOTHING, B, 1)
+def softmax_kernel(out: Strided, source: Strided, lines: Lines, cfg: tl.constexpr) -> None:
+    span = _span(lines, cfg)
+    first = _chunk(lines, span, 0, cfg.pieces, cfg)
+    held = _read(source, first, _NEG_INF, cfg, 1)
     own = _maxima(held)
     held = tl.exp(held - _finite(own))
-    peaks, sums = own, _sums(held)
-    for start in range(B.pieces, span[1], B.later_pieces):
-        logits = _read(source, _chunk(lines, span, start, B.later_pieces, B), _NOTHING, B, 1)
-        higher = tl.maximum(peaks, _maxima(logits))
-        sums = sums * tl.exp(peaks - _finite(higher)) + _sums(tl.exp(logits - _finite(higher)))
-        peaks = higher
-    shift, share = _finite(peaks), 1.0 / tl.where(sums == 0, 1.0, sums)
-    _write(out, first, held * (tl.exp(own - shift) * share), B)
-    for start in range(B.pieces, span[1], B.later_pieces):
-        chunk = _chunk(lines, span, start, B.later_pieces, B)
-        _write(out, chunk, tl.exp(_read(source, chunk, _NOTHING, B, 1) - shift) * share, B)
+    row_maxima, sums = own, _sums(held)
+    for start in range(cfg.pieces, span[1], cfg.later_pieces):
+        logits = _read(source, _chunk(lines, span, start, cfg.later_pieces, cfg), _NEG_INF, cfg, 1)
+        higher = tl.maximum(row_maxima, _maxima(logits))
+        sums = sums * tl.exp(row_maxima - _finite(higher)) + _sums(tl.exp(logits - _finite(higher)))
+        row_maxima = higher
+    shift, share = _finite(row_maxima), 1.0 / tl.where(sums == 0, 1.0, sums)
+    _write(out, first, held * (tl.exp(own - shift) * share), cfg)
+    for start in range(cfg.pieces, span[1], cfg.later_pieces):
+        chunk = _chunk(lines, span, start, cfg.later_pieces, cfg)
+        _write(out, chunk, tl.exp(_read(source, chunk, _NEG_INF, cfg, 1) - shift) * share, cfg)
 
 
 @triton.jit
-def softmax_backward_kernel(out: Strided, grad: Strided, weights: Strided, lines: Lines, B: tl.constexpr) -> None:
-    span = _span(lines, B)
-    first = _chunk(lines, span, 0, B.pieces, B)
-    held_grad, held_weights = _read(grad, first, 0.0, B, 1), _read(weights, first, 0.0, B, 2)
+def softmax_backward_kernel(out: Strided, grad: Strided, weights: Strided, lines: Lines, cfg: tl.constexpr) -> None:
+    span = _span(lines, cfg)
+    first = _chunk(lines, span, 0, cfg.pieces, cfg)
+    held_grad, held_weights = _read(grad, first, 0.0, cfg, 1), _read(weights, first, 0.0, cfg, 2)
     means = _sums(held_grad * held_weights)
-    for start in range(B.pieces, span[1], B.later_pieces):
-        chunk = _chunk(lines, span, start, B.later_pieces, B)
-        means += _sums(_read(grad, chunk, 0.0, B, 1) * _read(weights, chunk, 0.0, B, 2))
-    _write(out, first, held_weights * (held_grad - means), B)
-    for start in range(B.pieces, span[1], B.later_pieces):
-        chunk = _chunk(lines, span, start, B.later_pieces, B)
-        _write(out, chunk, _read(weights, chunk, 0.0, B, 2) * (_read(grad, chunk, 0.0, B, 1) - means), B)
+    for start in range(cfg.pieces, span[1], cfg.later_pieces):
+        chunk = _chunk(lines, span, start, cfg.later_pieces, cfg)
+        means += _sums(_read(grad, chunk, 0.0, cfg, 1) * _read(weights, chunk, 0.0, cfg, 2))
+    _write(out, first, held_weights * (held_grad - means), cfg)
+    for start in range(cfg.pieces, span[1], cfg.later_pieces):
+        chunk = _chunk(lines, span, start, cfg.later_pieces, cfg)
+        _write(out, chunk, _read(weights, chunk, 0.0, cfg, 2) * (_read(grad, chunk, 0.0, cfg, 1) - means), cfg)
 
 
 @triton.jit
-def reduce_kernel(out: tl.tensor, source: Strided, lines: Lines, B: tl.constexpr) -> None:
-    NEUTRAL: tl.constexpr = _NOTHING if B.is_max else 0.0
-    span, total = _span(lines, B), tl.full([B.pieces, B.rows, B.width], NEUTRAL, tl.float32)
-    for start in range(0, span[1], B.pieces):
-        values = _read(source, _chunk(lines, span, start, B.pieces, B), NEUTRAL, B, 0)
-        total = tl.maximum(total, values, tl.PropagateNan.ALL) if B.is_max else total + values
-    if B.is_max:  # `tl.max` passes over NaN.
+def reduce_kernel(out: tl.tensor, source: Strided, lines: Lines, cfg: tl.constexpr) -> None:
+    NEUTRAL: tl.constexpr = _NEG_INF if cfg.is_max else 0.0
+    span, total = _span(lines, cfg), tl.full([cfg.pieces, cfg.rows, cfg.width], NEUTRAL, tl.float32)
+    for start in range(0, span[1], cfg.pieces):
+        values = _read(source, _chunk(lines, span, start, cfg.pieces, cfg), NEUTRAL, cfg, 0)
+        total = tl.maximum(total, values, tl.PropagateNan.ALL) if cfg.is_max else total + values
+    if cfg.is_max:  # `tl.max` passes over NaN.
         result = _maxima(total) + _sums(tl.where(total != total, total, 0.0))
     else:
         result = _sums(total)
-    tl.store(out + tl.program_id(0).to(tl.int64) * B.rows + tl.arange(0, B.rows)[:, None], result)
+    tl.store(out + tl.program_id(0).to(tl.int64) * cfg.rows + tl.arange(0, cfg.rows)[:, None], result)
 
 
 _softmax, _softmax_backward, _reduce = Kernel(softmax_kernel), Kernel(softmax_backward_kernel), Kernel(reduce_kernel)
@@ -150,13 +154,13 @@ def _launch(kernel: Kernel, *matrices: Matrix, leading: tuple[torch.Tensor, ...]
     operands, orders, aligned = strided(*[matrix.data for matrix in matrices])
     lines = starts.shape[0] - 1
     blocks = min(width_of(math.ceil(_ROOM * data.shape[0] / lines)), width_of(matrices[0].tables.slots.shape[-1]))
-    blueprint = _blueprint(data.dtype, orders, aligned, block, min(blocks, _MOST), is_max)
-    programs = lines * (block // blueprint.rows)
-    kernel.launch(current_stream(data.device), programs, blueprint, *leading, *operands, lines_of(matrices[0]))
+    config = _config(data.dtype, orders, aligned, block, min(blocks, _MOST), is_max)
+    programs = lines * (block // config.rows)
+    kernel.launch(current_stream(data.device), programs, config, *leading, *operands, lines_of(matrices[0]))
 
 
 def _along_rows(matrix: Matrix) -> Matrix:
-    """Transposing a chunk in the kernel shows the sign of the compiler fault that `walk.opaque` describes."""
+    """Transposing a chunk in the kernel shows the sign of the compiler fault that `schedule.opaque` describes."""
     return matrix._replace(data=matrix.data.contiguous()) if matrix.data.stride(1) == 1 else matrix
 
 

@@ -1,4 +1,4 @@
-"""Keeping the compiler from moving work to where it costs registers or overlap."""
+"""Inline PTX: pins that keep the compiler from moving work, packed half-precision pairs, and warp votes."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
@@ -6,7 +6,7 @@ from triton.experimental.gluon import language as gl
 
 @gluon.jit
 def pinned(values: gl.tensor) -> gl.tensor:
-    """`values` itself, complete by this point, and unknown to the optimiser after it. It costs no instruction."""
+    """Return `values`, computed by this point and opaque to the optimiser after it. It costs no instruction."""
     PACK: gl.constexpr = 32 // values.dtype.primitive_bitwidth
     return gl.inline_asm_elementwise("mov.b32 $0, $1;", "=r,r", [values], values.dtype, is_pure=False, pack=PACK)
 
@@ -24,7 +24,7 @@ def pack(values: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
 
 @gluon.jit
 def unpack(pairs: gl.tensor, HALF: gl.constexpr, PRODUCT: gl.constexpr) -> gl.tensor:
-    """What `pack` took, as the left operand of a product with layout `PRODUCT`. It costs no instruction."""
+    """View what `pack` gave as the left operand of a product with layout `PRODUCT`. It costs no instruction."""
     halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).to(HALF, bitcast=True)
     halves = halves.reshape([pairs.shape[0], 2 * pairs.shape[1]])
     return gl.convert_layout(halves, gl.DotOperandLayout(0, PRODUCT, 2), assert_trivial=True)
@@ -48,3 +48,29 @@ def half_difference(first: gl.tensor, second: gl.tensor) -> gl.tensor:
     return gl.inline_asm_elementwise(
         BFLOAT16 if first.dtype.is_bf16() else FLOAT16, "=r,r,r", arguments, first.dtype, True, 2
     )
+
+
+@gluon.jit
+def prepare_votes() -> None:
+    """Declare the register that `any_above` uses. Call it once, at the start of a kernel."""
+    gl.inline_asm_elementwise(".reg .pred ballot; mov.b32 $0, 0;", "=r", [], gl.int32, is_pure=False, pack=1)
+
+
+@gluon.jit
+def any_above(values: gl.tensor, limits: gl.tensor) -> gl.tensor:
+    """Return whether any of this warp's values is NaN or above its limit. A thread must hold two.
+
+    Each warp then branches by itself, so nothing in that branch may need a barrier, which would hang. The vote passes
+    through a named register, because Gluon makes a scalar from a tensor only through shared memory, for all warps.
+    """
+    gl.static_assert(values.numel == 2 * 32 * gl.num_warps())
+    gl.inline_asm_elementwise(
+        "setp.gtu.f32 ballot, $2, $4; setp.gtu.or.f32 ballot, $3, $5, ballot; mov.b32 $0, 0; mov.b32 $1, 0;",
+        "=r,=r,f,f,f,f",
+        [values, limits],
+        gl.int32,
+        is_pure=False,
+        pack=2,
+    )
+    VOTE: gl.constexpr = "vote.sync.any.pred ballot, ballot, -1; selp.b32 $0, 1, 0, ballot;"
+    return gl.inline_asm_elementwise(VOTE, "=r", [], gl.int32, is_pure=False, pack=1) != 0

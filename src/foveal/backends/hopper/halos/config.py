@@ -13,7 +13,7 @@ from ....planning.halos import problem_width
 from ....planning.plan import Tiling
 from ....planning.problem import Problem
 from ....planning.shared_halos import ROW_BOX, STRIP, lines_seen, shared_tiling
-from ...gpu.stage import Staged, staged
+from ...gpu.score_mod import ScoreModConfig, score_mod_fields
 
 Pass = Literal["forward", "keys", "queries", "table and queries"]
 """Those of backward are named after their rows."""
@@ -23,12 +23,12 @@ ROWS = math.prod(ROW_BOX)
 SUMMED_ROWS = ROWS // 2  # In a program's sums for a table.
 _ROOM = 112 << 10  # Bytes of shared memory for each.
 _MOST_STAGES = 2
-_MOST_SLABS = 32  # Per program.
-_START = 2  # A program takes about as long to start as for that many slabs.
+_MOST_BATCH_HEADS = 32  # Per program.
+_START = 2  # A program takes about as long to start as for that many batch-heads.
 
 
 @dataclass(frozen=True)
-class Blueprint(Staged):
+class Config(ScoreModConfig):
     dtype: torch.dtype
     which: Pass
     width: int
@@ -75,12 +75,12 @@ class Blueprint(Staged):
         return self.strips if self.rows_are_keys else 1
 
     @property
-    def slot_bytes(self) -> int:
-        """That TMA brings for a slab."""
+    def stage_bytes(self) -> int:
+        """That TMA brings for a batch-head."""
         return (self.row_tensors * ROWS + 2 * self.columns) * self.width * self.dtype.itemsize
 
     @property
-    def loader_registers(self) -> int:
+    def producer_registers(self) -> int:
         """The addresses of a halo's statistics need more, which only the lightest pass can spare."""
         return 40 if self.rows_are_keys and not self.biases and self.width == 32 else 24
 
@@ -88,18 +88,18 @@ class Blueprint(Staged):
     def stages(self) -> int:
         results = self.results * ROWS * self.width * self.dtype.itemsize
         numbers = self.statistics * 4 * (self.columns if self.rows_are_keys else ROWS)
-        return min((_ROOM - results) // (self.slot_bytes + numbers), _MOST_STAGES)
+        return min((_ROOM - results) // (self.stage_bytes + numbers), _MOST_STAGES)
 
 
 @functools.lru_cache(maxsize=1024)
-def blueprint_for(
+def config_for(
     problem: Problem, which: Pass, has_grad_lse: bool = False, saves: bool = False, has_residual: bool = False
-) -> tuple[Blueprint, Tiling]:
+) -> tuple[Config, Tiling]:
     tiling = shared_tiling(problem.geometry.transposed() if which == "keys" else problem.geometry)
     assert tiling is not None, "the caller has checked that the halos fit"
     usual, most = lines_seen(tiling.geometry)
-    blueprint = Blueprint(
-        **staged(problem, rows_are_keys=which == "keys"),
+    config = Config(
+        **score_mod_fields(problem, rows_are_keys=which == "keys"),
         dtype=problem.dtype,
         which=which,
         width=problem_width(problem),
@@ -111,14 +111,17 @@ def blueprint_for(
         saves=saves,
         has_residual=has_residual,
     )
-    return blueprint, tiling
+    return config, tiling
 
 
 @functools.lru_cache(maxsize=1024)
-def slabs_per_program(slabs: int, lanes: int, at_once: int) -> int:
-    """`lanes` programs take each share of the slabs. A launch lasts for a whole number of waves."""
+def batch_heads_per_program(batch_heads: int, lanes: int, at_once: int) -> int:
+    """Choose how many batch-heads a program takes, given that a launch lasts a whole number of waves.
+
+    Each such chunk of batch-heads needs `lanes` programs.
+    """
 
     def time(count: int) -> int:
-        return -(-lanes * -(-slabs // count) // at_once) * (count + _START)
+        return -(-lanes * -(-batch_heads // count) // at_once) * (count + _START)
 
-    return min(range(1, _MOST_SLABS + 1), key=time)
+    return min(range(1, _MOST_BATCH_HEADS + 1), key=time)

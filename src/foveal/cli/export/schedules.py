@@ -9,7 +9,7 @@ from typing import Any
 
 import numpy as np
 
-from ...backends.gpu.resident import TAIL_WAVES, Encoder, Planes, Walk, tables_of, unevenness_of
+from ...backends.gpu.device_tables import TAIL_WAVES, BlockSchedule, Encoder, Planes, tables_of, unevenness_of
 from ...export import expressions as ex
 from ...export.expressions import Integer
 from ...patterns.selection import Selection
@@ -28,18 +28,18 @@ def _addresses(tables: tuple[np.ndarray, ...]) -> list[Integer]:
     return [start + offset for offset in itertools.accumulate(map(len, contents[:-1]), initial=0)]
 
 
-def walks(
+def schedules(
     tiling: Tiling, selection: Selection | None, encode: Encoder, heads: int, programs: Integer
-) -> Iterator[Walk]:
+) -> Iterator[BlockSchedule]:
     """One for each part, with expressions as fields. `programs` is how many run at a time."""
-    geometry, slabs = tiling.geometry, BATCH * heads
+    geometry, batch_heads = tiling.geometry, BATCH * heads
     if selection is None:
         parts = [tables_of(plan, tiling, encode) for plan in make_plans(tiling)]
     else:
         parts = [listed_tables(selection, tiling, encode)]
     for part, tables in zip(geometry.parts, parts, strict=True):
         share = Fraction(TAIL_WAVES * unevenness_of(tables[0], tiling)).limit_denominator(2**40)
-        tail = ex.minimum(ex.ceil_div(programs * share.numerator, share.denominator), slabs) if share else 0
+        tail = ex.minimum(ex.ceil_div(programs * share.numerator, share.denominator), batch_heads) if share else 0
         tiles, planes = len(tables[0]), () if selection is None else Planes(0, 0, 0)
-        fields: Any = *_addresses(tables), part.rows, part.columns, geometry.dilation, tiles, heads, tiles * slabs
-        yield Walk._make((*fields, tail, planes))
+        fields: Any = *_addresses(tables), part.rows, part.columns, geometry.dilation, tiles, heads, tiles * batch_heads
+        yield BlockSchedule._make((*fields, tail, planes))

@@ -1,4 +1,4 @@
-"""The score stage as kernels take it: its compile-time choices, and one argument with its tensors and numbers."""
+"""The score mod as kernels take it: its compile-time choices, and one argument with its tensors and numbers."""
 
 from __future__ import annotations
 
@@ -40,8 +40,8 @@ class Kind(IntFlag):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Staged:
-    """What every attention blueprint says of the stage."""
+class ScoreModConfig:
+    """What every attention config says of the score mod."""
 
     listed: bool = False
     """Whether the plan was listed from a rule."""
@@ -49,7 +49,7 @@ class Staged:
     biases: tuple[int, ...] = ()
     """A `Kind` each."""
     terms: str | None = None
-    """Settles the type of the `Stage`, whether the pass uses all of it or not. None if there is no stage."""
+    """Settles the type of the `ScoreMod`, whether the pass uses all of it or not. None if there is no stage."""
     sink: bool = False
     dropout: bool = False
     extras: bool = False
@@ -91,7 +91,7 @@ class Bias(NamedTuple):
     """Of Alibi's queries, or a compressed bias's blocks."""
 
 
-class Stage(NamedTuple):
+class ScoreMod(NamedTuple):
     """What a call does not use is an empty tuple."""
 
     biases: tuple[Bias, ...]
@@ -125,13 +125,13 @@ def _kind(term: Term) -> Kind:
 
 
 def _carried(scoring: Scoring) -> list[str]:
-    """The roles of the `Stage`'s tensors, other than biases."""
+    """Return the roles of the `ScoreMod`'s tensors, other than biases."""
     carried = (roles.SINK, roles.SEED, roles.EXTRA_MASK) if scoring.extras else (roles.SINK, roles.SEED)
     return [role for role in carried if role in scoring.places]
 
 
-def staged(problem: Problem, *, rows_are_keys: bool = False) -> dict[str, Any]:
-    """The fields of `Staged`."""
+def score_mod_fields(problem: Problem, *, rows_are_keys: bool = False) -> dict[str, Any]:
+    """Return the fields of `ScoreModConfig`."""
     scoring, extra_rows = problem.scoring, problem.geometry.is_dealt
     ptx = not interpreting() and problem.hardware is not None and problem.hardware.architecture.startswith("sm_")
     if scoring is PLAIN:
@@ -160,7 +160,7 @@ def scale_of(problem: Problem) -> Scale:
 
 @functools.lru_cache(maxsize=1024)
 def steps_of(shape: Triple) -> Triple:
-    """Row-major, and 0 on an axis of length 1."""
+    """Return row-major strides, with 0 on an axis of length 1."""
     return tuple(math.prod(shape[a + 1 :]) if shape[a] > 1 else 0 for a in range(RANK))
 
 
@@ -189,7 +189,7 @@ def _numbers(problem: Problem) -> tuple[Any, ...]:
 
 
 def pair_strides(tensor: Tensor) -> PairStrides:
-    """Of a tensor whose first axes are batch and head."""
+    """Return the strides of a tensor whose first axes are batch and head."""
     strides = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
     return PairStrides(*[*strides, 0, 0][:4])
 
@@ -204,9 +204,10 @@ def _keys_unit(problem: Problem) -> int:
 
 
 def pair_unit(problem: Problem, terms: Sequence[Tensor]) -> int:
-    """For the biases with a number for every pair: 0 unless the keys of a tiled box lie side by side in all of them.
+    """Return the alignment of the biases that have a number for every pair.
 
-    Otherwise 8 if every row of every box starts on a multiple of 16 bytes, and 1 if not.
+    It is 0 unless the keys of a tiled box lie side by side in all of them. Otherwise it is 8 if every row of every box
+    starts on a multiple of 16 bytes, and 1 if not.
     """
     scoring = problem.scoring
     tensors = [terms[place] for place in scoring.biases if scoring.terms[place].role == roles.TENSOR]
@@ -219,7 +220,7 @@ def pair_unit(problem: Problem, terms: Sequence[Tensor]) -> int:
     return _keys_unit(problem) if aligned else min(_keys_unit(problem), 1)
 
 
-def stage_for(problem: Problem, terms: Sequence[Tensor], selection: Selection | None) -> Stage | tuple[()]:
+def score_mod_for(problem: Problem, terms: Sequence[Tensor], selection: Selection | None) -> ScoreMod | tuple[()]:
     scoring = problem.scoring
     if scoring is PLAIN:
         return ()
@@ -240,7 +241,7 @@ def stage_for(problem: Problem, terms: Sequence[Tensor], selection: Selection | 
             shift = Shifts(shifts, pair_strides(shifts[:, None]))
         biases.append(Bias(data, strides, shift))
     places = scoring.places
-    return Stage(
+    return ScoreMod(
         tuple(biases),
         terms[places[roles.SINK]] if roles.SINK in places else (),
         terms[places[roles.SEED]] if roles.SEED in places else (),

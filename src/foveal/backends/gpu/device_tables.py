@@ -29,20 +29,20 @@ _MOST_READY = 16
 LOOKAHEAD = 2  # Kernels fetch a run before they know that they need it.
 _ALIGNMENT = 4  # In int32.
 TAIL_WAVES = 1.5
-"""The slabs that go together hold this many longest tiles' worth of work per program."""
+"""The batch-heads that go together hold this many longest tiles' worth of work per program."""
 
 
 class Planes(NamedTuple):
-    """Where a plan differs between slabs: the steps through its tiles."""
+    """Where a plan differs between batch-heads: the steps through its tiles."""
 
     batch: int
     head: int
     member: int
-    """From one query head of a slab's group to the next."""
+    """From one query head of a batch-head's group to the next."""
 
 
-class Walk(NamedTuple):
-    """A plan as a kernel argument. A work item is a tile in a slab, which is one batch entry and head."""
+class BlockSchedule(NamedTuple):
+    """A plan as a kernel argument. A work item is a tile in a batch-head, which is one batch entry and head."""
 
     tiles: Address | Tensor
     runs: Address | Tensor
@@ -53,18 +53,18 @@ class Walk(NamedTuple):
     tile_count: int
     heads: int
     items: int
-    tail_slabs: int
-    """Work goes slab by slab, which keeps keys cached. These last slabs go together, so that short tiles end it."""
+    tail_batch_heads: int
+    """Work goes by batch-head, which keeps keys cached. These last ones go together, so that short tiles end it."""
     planes: Planes | tuple[()] = ()
     """Of a plan that was listed from a rule."""
 
 
 class _Part(NamedTuple):
     fixed: tuple
-    """The leading fields of its `Walk`."""
+    """The leading fields of its `BlockSchedule`."""
     tile_count: int
     unevenness: float
-    """The longest tile's share of a slab's work, or 0 if the order of work does not matter."""
+    """The longest tile's share of a batch-head's work, or 0 if the order of work does not matter."""
 
 
 class Table(NamedTuple):
@@ -105,22 +105,33 @@ def _hand_out(resident: _Resident, stream: Stream, key: Hashable, value: _V) -> 
     return value
 
 
-def walks(tiling: Tiling, encode: Encoder, stream: Stream, batch: int, heads: int, programs: int) -> list[Walk]:
-    """One walk per part, ready for `stream`. `programs` is how many run at a time."""
+def schedules(
+    tiling: Tiling, encode: Encoder, stream: Stream, batch: int, heads: int, programs: int
+) -> list[BlockSchedule]:
+    """Return one block schedule per part, ready for `stream`. `programs` is how many run at a time."""
     resident = _resident(_upload_plans, (tiling, encode), stream)
     ready = resident.ready.get((stream, batch, heads))
     if ready is not None:
         return ready
-    slabs = batch * heads
+    batch_heads = batch * heads
     ready = [
-        Walk._make((*fixed, tiles, heads, tiles * slabs, min(math.ceil(TAIL_WAVES * programs * unevenness), slabs), ()))
+        BlockSchedule._make(
+            (
+                *fixed,
+                tiles,
+                heads,
+                tiles * batch_heads,
+                min(math.ceil(TAIL_WAVES * programs * unevenness), batch_heads),
+                (),
+            )
+        )
         for fixed, tiles, unevenness in resident.contents
     ]
     return _hand_out(resident, stream, (stream, batch, heads), ready)
 
 
 def resident_tables(make: Maker, arguments: tuple[Hashable, ...], stream: Stream) -> tuple[Table, ...]:
-    """The integer arrays that `make` returns for these arguments, ready for `stream`."""
+    """Upload and cache the integer arrays that `make` returns for these arguments, ready for `stream`."""
     resident = _resident(_upload_made, (make, arguments), stream)
     return resident.ready.get(stream) or _hand_out(resident, stream, stream, resident.contents)
 
@@ -151,14 +162,14 @@ def _upload_plans(tiling: Tiling, encode: Encoder, stream: Stream) -> _Resident:
 
 
 def unevenness_of(tiles: np.ndarray, tiling: Tiling) -> float:
-    """As a `_Part` has it."""
+    """Return `_Part.unevenness` for these tiles."""
     boxes = tiles[:, Tile.BOXES]
     uneven = tiling.geometry.is_sequence and boxes[0] > 1.1 * boxes[-1]  # A sequence's tiles go longest first.
     return float(boxes[0] / boxes.sum()) if uneven else 0.0
 
 
 def tables_of(plan: Plan, tiling: Tiling, encode: Encoder) -> tuple[np.ndarray, ...]:
-    """Tiles, runs and masks, as kernels read them."""
+    """Return a plan's tiles, runs and masks, as kernels read them."""
     masks = []
     for at in range(0, len(plan.masks), _MASKS_AT_ONCE):
         some = plan.masks.take(np.arange(at, min(at + _MASKS_AT_ONCE, len(plan.masks))))

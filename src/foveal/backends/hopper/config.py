@@ -16,24 +16,24 @@ from ...planning.cuts import Reach
 from ...planning.plan import Tiling
 from ...planning.problem import Problem, width_of
 from ...planning.selected import fitted_boxes, has_narrow_blocks
-from ..gpu.stage import Staged, staged
+from ..gpu.score_mod import ScoreModConfig, score_mod_fields
 
 _ROWS = 64
 _NARROWEST = 32
 _CACHE = 50 << 20  # Bytes of L2.
 _MOST_PAIRS_FOR_THREE = 2**48
-"""A ring of three slots loses its place if a program's count of boxes passes 2**32."""
+"""A pipeline of three stages loses its place if a program's count of boxes passes 2**32."""
 
 
 def _split(box: Triple, pieces: int) -> tuple[Triple, Triple]:
-    """One of the equal pieces that hold a box's tokens in order, and the step from each to the next."""
+    """Split a box into equal pieces of consecutive tokens. Return a piece's shape and the step between pieces."""
     axis = next(a for a, size in enumerate(box) if size > 1)
     piece = tuple(size // pieces if a == axis else size for a, size in enumerate(box))
     return piece, tuple(size if a == axis else 0 for a, size in enumerate(piece))
 
 
 def _cached(problem: Problem, heads: int = 1, is_summed: bool = False) -> int | None:
-    """The columns that fit the cache, with these heads each and perhaps a float32 sum of their gradient."""
+    """Return how many columns fit the L2 cache, with these heads each and perhaps a float32 sum of their gradient."""
     if problem.geometry.is_sequence or problem.rule is not None:  # They have one order, so dims share their plans.
         return None
     read = (problem.dim + problem.value_dim) * problem.dtype.itemsize
@@ -57,7 +57,7 @@ NOT_STREAMED = Streaming(-1, False)
 
 
 @dataclass(frozen=True)
-class _Shared(Staged):
+class _Shared(ScoreModConfig):
     least_pair_unit = 1
 
     dtype: torch.dtype
@@ -75,7 +75,7 @@ class _Shared(Staged):
 
     @property
     def positional(self) -> bool:
-        """Whether the stage needs to know where every box lies."""
+        """Whether the score mod needs to know where every box lies."""
         return self.dropout or len(self.biases) > (self.streamed >= 0)
 
     @property
@@ -96,7 +96,7 @@ class _Shared(Staged):
         return 2 if self.warpgroups == 1 and self.widest < 256 else 1
 
     @property
-    def lone_loader_registers(self) -> int:
+    def lone_producer_registers(self) -> int:
         """Beside a single warpgroup, which gets the rest: 232, or 248."""
         return 24 if self.programs == 2 else 88
 
@@ -110,7 +110,7 @@ class Forward(_Shared):
     value_width: int
     stages: int
     value_stages: int
-    hopeful: bool
+    lazy_rescale: bool
     """Whether the softmax takes that form. With a bias, dropout or dim 256 it is slower."""
     query_stages: int
     """With two, the next tile's loads need not wait for this one's last scores."""
@@ -128,7 +128,7 @@ class Forward(_Shared):
     @property
     def values_ahead(self) -> bool:
         """Whether a step waits for the next one's values, while it has to wait for its products anyway."""
-        return self.hopeful and self.value_stages > 2
+        return self.lazy_rescale and self.value_stages > 2
 
 
 class _Form(NamedTuple):
@@ -150,7 +150,7 @@ _FORMS = _Form(1, 64, 0.48, 0.31, 0.06), _Form(2, 128, 1.25, 1.13, 0.2), _Form(3
 
 
 def _forward_form(problem: Problem, widest: int, is_lean: bool) -> tuple[int, int]:
-    """Warpgroups and columns."""
+    """Choose the number of warpgroups, and of columns in a box."""
     if is_narrow(problem):
         return 1, 64
     if widest <= 64 and problem.geometry.is_sequence and is_lean and problem.rule is None:
@@ -165,9 +165,9 @@ def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED, saves: bo
     is_lean = not problem.scoring.biases and problem.scoring.dropout == 0
     warpgroups, columns = _forward_form(problem, widest, is_lean)
     row_box, column_box = fitted_boxes(problem, _ROWS * warpgroups, columns)
-    stages, hopeful = 4 if widest <= 64 and streaming.bias < 0 else 2, is_lean and widest <= 128
+    stages, lazy_rescale = 4 if widest <= 64 and streaming.bias < 0 else 2, is_lean and widest <= 128
     is_short = problem.batch * problem.heads * problem.queries * problem.keys < _MOST_PAIRS_FOR_THREE
-    blueprint = Forward(
+    config = Forward(
         problem.dtype,
         warpgroups,
         *_split(row_box, warpgroups),
@@ -181,15 +181,15 @@ def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED, saves: bo
         pair_unit=streaming.pair_unit,
         value_width=value_width,
         stages=stages,
-        value_stages=max(stages, 3) if hopeful and warpgroups == 2 and is_short else stages,
-        hopeful=hopeful,
+        value_stages=max(stages, 3) if lazy_rescale and warpgroups == 2 and is_short else stages,
+        lazy_rescale=lazy_rescale,
         query_stages=2 if warpgroups == 3 else 1,
-        query_in_registers=hopeful and warpgroups < 3,
+        query_in_registers=lazy_rescale and warpgroups < 3,
         out_over_query=width == value_width >= (256 if streaming.bias < 0 else 128),
         saves=saves,
-        **staged(problem),
+        **score_mod_fields(problem),
     )
-    return blueprint, Tiling(problem.geometry, row_box, column_box, cached=_cached(problem))
+    return config, Tiling(problem.geometry, row_box, column_box, cached=_cached(problem))
 
 
 Pass = Literal["all", "key and value", "key", "value", "query", "wide query"]
@@ -199,23 +199,23 @@ QUERY_PASSES = "query", "wide query"
 
 @dataclass(frozen=True)
 class Backward(_Shared):
-    scorer_grad: bool
-    carrier_grad: bool
+    qk_grad: bool
+    dov_grad: bool
     column_grad: bool
-    scorer_stages: int
-    carrier_stages: int
+    qk_stages: int
+    dov_stages: int
     out_over_rows: bool
     """Gradients leave through the rows' buffers, for lack of room."""
-    share_box: Triple
-    """Each warpgroup computes a share of the columns' gradient: half of the tokens or half of the head dim."""
-    share_step: Triple
-    share_width: int
+    partial_dq_box: Triple
+    """Each warpgroup computes a partial dQ: half of the tokens or half of the head dim."""
+    partial_dq_step: Triple
+    partial_dq_width: int
     with_remainder: bool
     """Whether the query's gradient leaves as two half-precision tensors, whose sum has twice the bits."""
 
     @property
     def row_buffers(self) -> int:
-        return self.warpgroups * (2 if self.scorer_grad else 1)
+        return self.warpgroups * (2 if self.qk_grad else 1)
 
     @property
     def measures_ds(self) -> bool:
@@ -223,7 +223,7 @@ class Backward(_Shared):
 
     @property
     def is_tight(self) -> bool:
-        """Whether a streamed bias leaves room for only one stage of itself, and one buffer for both shares."""
+        """Whether a streamed bias leaves room for only one stage of itself, and one buffer for both partial dQs."""
         return self.column_grad and self.streamed >= 0 and self.width == 128
 
     @property
@@ -232,7 +232,10 @@ class Backward(_Shared):
 
 
 def _is_heavy(problem: Problem) -> bool:
-    """Whether the stage needs so many registers that boxes must be narrow. Shares then split the head dim."""
+    """Whether the score mod needs so many registers that boxes must be narrow.
+
+    The partial dQs then split the head dim.
+    """
     scoring = problem.scoring
     return bool(scoring.biases) or scoring.dropout > 0 or scoring.softcap is not None
 
@@ -249,8 +252,8 @@ def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[B
     rows_are_keys = which not in QUERY_PASSES
     geometry = problem.geometry.transposed() if rows_are_keys else problem.geometry
     row_box, column_box = fitted_boxes(problem, warpgroups * _ROWS, columns, rows_are_keys=rows_are_keys)
-    share_box, share_step = _split(column_box, 2) if columns == 128 else (column_box, (0, 0, 0))
-    blueprint = Backward(
+    partial_dq_box, partial_dq_step = _split(column_box, 2) if columns == 128 else (column_box, (0, 0, 0))
+    config = Backward(
         problem.dtype,
         warpgroups,
         *_split(row_box, warpgroups),
@@ -262,18 +265,18 @@ def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[B
         streamed=streaming.bias,
         by_head=streaming.by_head,
         pair_unit=streaming.pair_unit,
-        scorer_grad=which != "value",
-        carrier_grad=which in ("all", "key and value", "value"),
+        qk_grad=which != "value",
+        dov_grad=which in ("all", "key and value", "value"),
         column_grad=which == "all",
-        scorer_stages=2,
-        carrier_stages=1 if width == 256 and which != "value" else 2,
+        qk_stages=2,
+        dov_stages=1 if width == 256 and which != "value" else 2,
         out_over_rows=which != "all" and width >= (256 if streaming.bias < 0 and warpgroups == 2 else 128),
-        share_box=share_box,
-        share_step=share_step,
-        share_width=width if columns == 128 else width // 2,
+        partial_dq_box=partial_dq_box,
+        partial_dq_step=partial_dq_step,
+        partial_dq_width=width if columns == 128 else width // 2,
         with_remainder=which == "wide query",
-        **staged(problem, rows_are_keys=rows_are_keys),
+        **score_mod_fields(problem, rows_are_keys=rows_are_keys),
     )
-    cached = _cached(problem, problem.group if blueprint.rows_are_keys else 1, blueprint.column_grad)
+    cached = _cached(problem, problem.group if config.rows_are_keys else 1, config.column_grad)
     # Padded keys must see nothing: their scores of 0 would overflow against a very negative lse.
-    return blueprint, Tiling(geometry, row_box, column_box, hide_padding=blueprint.rows_are_keys, cached=cached)
+    return config, Tiling(geometry, row_box, column_box, hide_padding=config.rows_are_keys, cached=cached)

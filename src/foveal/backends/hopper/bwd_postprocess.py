@@ -11,16 +11,16 @@ import triton.language as tl
 from torch import Tensor
 
 from ...planning.problem import Problem
+from ..gpu.bwd_preprocess import Accumulators
 from ..gpu.key_means import VECTOR, KeyMeans, mean_start
 from ..gpu.launch import Kernel
-from ..gpu.statistics import Accumulators
 from ..gpu.streams import current_stream
 
 _VECTORS = tl.constexpr(512)  # Per program.
 
 
 @dataclass(frozen=True)
-class _Blueprint:
+class _Config:
     dtype: torch.dtype
     result: torch.dtype
     vectors: int
@@ -32,15 +32,17 @@ class _Blueprint:
         return {"num_warps": 8}
 
 
-def narrow(problem: Problem, sums: Accumulators, means: KeyMeans, has_ds_sums: bool, dtype: torch.dtype) -> Tensor:
-    result, blueprint = (
+def bwd_postprocess(
+    problem: Problem, sums: Accumulators, means: KeyMeans, has_ds_sums: bool, dtype: torch.dtype
+) -> Tensor:
+    result, config = (
         torch.empty_like(sums.dq, dtype=dtype),
-        _Blueprint(problem.dtype, dtype, means.vectors * has_ds_sums),
+        _Config(problem.dtype, dtype, means.vectors * has_ds_sums),
     )
     whole, rest = divmod(result.numel() // VECTOR.value, _VECTORS.value)  # Each fits an int32, where their sum may not.
     sizes = whole, rest, problem.heads, problem.queries
     _kernel.launch(
-        current_stream(problem.device), whole + (rest > 0), blueprint, sums, means, result, problem.scale, *sizes
+        current_stream(problem.device), whole + (rest > 0), config, sums, means, result, problem.scale, *sizes
     )
     return result
 
@@ -51,7 +53,7 @@ def evens_first(values: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def _narrow(
+def _bwd_postprocess(
     sums: Accumulators,
     means: KeyMeans,
     result: tl.tensor,
@@ -60,7 +62,7 @@ def _narrow(
     rest: tl.tensor,
     heads: tl.tensor,
     queries: tl.tensor,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
     within, count = tl.arange(0, _VECTORS * VECTOR), tl.where(tl.program_id(0) < whole, _VECTORS, rest)
     first = tl.program_id(0).to(tl.int64) * _VECTORS
@@ -68,16 +70,16 @@ def _narrow(
     values = (
         (tl.load(sums.dq + at, inside) * 2.0).reshape([_VECTORS, 2, 4]).permute((0, 2, 1)).reshape([_VECTORS, VECTOR])
     )
-    if B.vectors > 0:
+    if cfg.vectors > 0:
         vector, exists = first + tl.arange(0, _VECTORS), tl.arange(0, _VECTORS) < count
-        row = (vector // B.vectors).to(tl.int32)
+        row = (vector // cfg.vectors).to(tl.int32)
         batch, token, head = row // heads // queries, row // heads % queries, row % heads
         sequence = tl.load(means.query_sequences + token, exists & (means.sequences > 1), 0)
         mean = mean_start(means, batch, tl.minimum(tl.maximum(sequence, 0), means.sequences - 1), head // means.group)
-        mean = tl.load((mean + vector % B.vectors * VECTOR)[:, None] + tl.arange(0, VECTOR)[None, :], exists[:, None])
+        mean = tl.load((mean + vector % cfg.vectors * VECTOR)[:, None] + tl.arange(0, VECTOR)[None, :], exists[:, None])
         ds_sum = tl.load(sums.ds_sums.data + ((batch * heads + head) * queries + token), exists)
         values = tl.fma(ds_sum[:, None], mean.to(tl.float32), values)
     tl.store(result + at, (values * scale).to(result.dtype.element_ty).reshape(at.shape), inside)
 
 
-_kernel = Kernel(_narrow)
+_kernel = Kernel(_bwd_postprocess)

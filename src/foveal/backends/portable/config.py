@@ -14,7 +14,7 @@ from ...planning.listing import has_long_runs
 from ...planning.plan import EACH_ALONE, Tiling
 from ...planning.problem import Hardware, Problem, width_of
 from ...planning.selected import fitted_boxes
-from ..gpu.stage import Staged, staged
+from ..gpu.score_mod import ScoreModConfig, score_mod_fields
 
 Pass = Literal[
     "forward",
@@ -35,7 +35,7 @@ Pass = Literal[
 atomics. The next six are for the gradients of biases, and the last three are the unfused halves."""
 
 KEY_PASSES = ("keys", "spread")
-"""Those whose slabs are key heads."""
+"""Those whose batch-heads are key heads."""
 TRANSPOSED = (*KEY_PASSES, "key sums")
 _HALVES = ("scores", "apply", "spread")
 _TABLES = ("table", "table and queries")
@@ -83,25 +83,25 @@ _LIKE = {"key sums": "keys", "query sums": "queries", "slopes": "queries", "tabl
 
 
 @dataclass(frozen=True)
-class Blueprint(Staged):
+class Config(ScoreModConfig):
     least_pair_unit = 8
 
     dtype: torch.dtype
     rows_are_keys: bool
     sums_groups: bool
-    """Whether a slab is a key head, whose rows meet the columns of each query head that reads it."""
+    """Whether a batch-head is a key head, whose rows meet the columns of each query head that reads it."""
     gathered: bool
-    """Whether boxes are shaped at run time, all are masked, and a program takes several slabs."""
+    """Whether boxes are shaped at run time, all are masked, and a program takes several batch-heads."""
     lone: bool
-    """Whether every tile has one box, whose mask and biases are the same in all of a program's slabs."""
+    """Whether every tile has one box, whose mask and biases are the same in all of a program's batch-heads."""
     flat: bool
-    """Whether one stride steps through the tokens of every operand, and offsets within a slab fit an int32."""
+    """Whether one stride steps through the tokens of every operand, and offsets within a batch-head fit an int32."""
     alone: bool
     """Whether every run is a single box."""
     enveloped: bool
     """Whether the plan is a rule's envelope, whose masks follow the order of its runs."""
-    joined: int
-    """In decoding, the shares that are joined at a time; otherwise 0."""
+    combined: int
+    """In decoding, the splits that are combined at a time; otherwise 0."""
     row_box: Triple
     column_box: Triple
     """Empty if gathered."""
@@ -185,7 +185,7 @@ def is_decoding(problem: Problem) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def packed_heads(problem: Problem) -> int:
-    """How many query heads share a program in decoding."""
+    """Return how many query heads share a program in decoding."""
     if problem.rule is not None and problem.rule.by_head:
         return 1
     most = _tiled_step(problem, "forward").rows if problem.dtype == torch.float32 else _MOST_PACKED_ROWS
@@ -234,7 +234,7 @@ def allows_tf32(problem: Problem) -> bool:
 
 
 def _pieces(columns: int, widest: int) -> tuple[int, ...]:
-    """Powers of two, the widest first."""
+    """Cut a box's columns into pieces that are powers of two, the widest first."""
     ends = [0]
     while ends[-1] < columns:
         ends.append(ends[-1] + min(widest, 1 << (columns - ends[-1]).bit_length() - 1))
@@ -248,15 +248,15 @@ def _usual_pieces(tiling: Tiling, pieces: tuple[int, ...]) -> int:
 
 
 @functools.lru_cache(maxsize=1024)
-def blueprint_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_unit: int, tf32: bool) -> Blueprint:
+def config_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_unit: int, tf32: bool) -> Config:
     tiling, step, gathered, lone = cut_for(problem, which)
-    stage = staged(problem, rows_are_keys=which in TRANSPOSED)
+    score_mod = score_mod_fields(problem, rows_are_keys=which in TRANSPOSED)
     widest = 128 if which in ("forward", *_HALVES) or not gathered else _BACKWARD_PIECE
     pieces = _pieces(step.columns, widest)
     if which not in ("forward", "decode", "queries", "slopes"):
-        stage |= {"extras": False, "sink": False}
-    return Blueprint(
-        **stage,
+        score_mod |= {"extras": False, "sink": False}
+    return Config(
+        **score_mod,
         dtype=problem.dtype,
         rows_are_keys=which in TRANSPOSED,
         sums_groups=which in KEY_PASSES,
@@ -269,7 +269,7 @@ def blueprint_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_uni
         flat=flat,
         alone=problem.rule is not None and not has_long_runs(problem.rule),
         enveloped=problem.rule is not None and which in BOX_SUMS,
-        joined=16 if which == "decode" else 0,
+        combined=16 if which == "decode" else 0,
         row_box=() if gathered else tiling.row_box,
         column_box=() if gathered else tiling.column_box,
         extra_columns=16 if problem.scoring.extras <= 16 else min(step.columns, 64),

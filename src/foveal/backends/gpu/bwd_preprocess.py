@@ -11,21 +11,21 @@ from torch import Tensor
 
 from ...planning.problem import Problem, width_of
 from ...planning.scoring import SINK
-from ..contract import Incoming, Inputs, Outputs
+from ..contract import GradOutputs, Inputs, Outputs
 from ..residual import residual_of
+from .block_schedule import class_offset, class_steps, is_inside
 from .centering import typical_square
+from .device_tables import BlockSchedule
 from .key_means import KeyMeans, may_have_mean
 from .launch import Kernel
 from .operands import VECTOR_BYTES, Operand, Strides, operand, per_row
-from .resident import Walk
 from .saving import residual_places, restore
+from .score_mod import scale_of
 from .softmax import Scale, exponent_terms, score_scale
-from .stage import scale_of
 from .streams import current_stream
-from .walk import class_offset, class_steps, is_inside
 
 _ELEMENTS = 4096  # Per program.
-_NOTHING = tl.constexpr(-math.inf)
+_NEG_INF = tl.constexpr(-math.inf)
 
 ROW_MAX, DELTA, OFFSET, DS_SUM, SLOTS = (tl.constexpr(slot) for slot in range(5))
 
@@ -68,7 +68,7 @@ class _Sources(NamedTuple):
 
 
 @dataclass(frozen=True)
-class _Blueprint:
+class _Config:
     dtype: torch.dtype
     value_dim: int
     value_width: int
@@ -113,7 +113,7 @@ def statistics(
     problem: Problem,
     inputs: Inputs,
     outputs: Outputs,
-    incoming: Incoming,
+    grad_outputs: GradOutputs,
     means: KeyMeans,
     accumulators: Accumulators | None = None,
 ) -> Statistics:
@@ -122,12 +122,12 @@ def statistics(
     if problem.is_half and outputs.residual is None:  # The backend that ran forward could not compile its backward.
         outputs = outputs._replace(residual=residual_of(outputs.out.float(), problem.dtype))
     sources = _Sources._make(lse if tensor is None else tensor for tensor in outputs)
-    grad, sink = operand(incoming.out, tokens), problem.scoring.places.get(SINK)
+    grad, sink = operand(grad_outputs.out, tokens), problem.scoring.places.get(SINK)
     vector = VECTOR_BYTES // problem.dtype.itemsize
     starts_aligned = math.gcd(*map(Tensor.data_ptr, sources)) % VECTOR_BYTES == 0
     unit = vector if starts_aligned and grad.is_aligned and problem.value_dim % vector == 0 else 1
     accum_dim = 0 if accumulators is None else problem.dim
-    blueprint = _Blueprint(
+    config = _Config(
         dtype=problem.dtype,
         value_dim=problem.value_dim,
         value_width=width_of(problem.value_dim),
@@ -135,18 +135,18 @@ def statistics(
         unit=unit,
         explicit=not problem.folds_scale,
         refined=not problem.is_half,
-        has_grad_lse=incoming.lse is not None,
+        has_grad_lse=grad_outputs.lse is not None,
         sink=sink is not None,
         capped=accumulators is not None and problem.scoring.softcap is not None,
         accum_dim=accum_dim,
         accum_width=width_of(accum_dim),
     )
     result = empty_statistics(problem, lse, means)
-    grad_lse = per_row(lse if incoming.lse is None else incoming.lse, tokens)
+    grad_lse = per_row(lse if grad_outputs.lse is None else grad_outputs.lse, tokens)
     _kernel.launch(
         current_stream(problem.device),
-        problem.batch * problem.heads * -(-queries // blueprint.rows),
-        blueprint,
+        problem.batch * problem.heads * -(-queries // config.rows),
+        config,
         sources,
         grad.in_units(unit),
         _Misaligned(grad_lse, lse if sink is None else inputs.terms[sink]),
@@ -161,13 +161,13 @@ def statistics(
 
 
 def in_token_order(stats: Statistics, problem: Problem) -> Statistics:
-    """As those of an undilated sequence: `[batch, head, token, slots]`."""
+    """Reorder the statistics as those of an undilated sequence: `[batch, head, token, slots]`."""
     data = stats.data.transpose(4, 5).flatten(4, 5)[..., : problem.geometry.row_shape[2], :].flatten(2, 4).contiguous()
     return Statistics(data, Strides(data.stride(0), 0, 0, 0, data.stride(1), 1), stats.means)
 
 
 def sink_gradient(stats: Statistics, problem: Problem, sink: Tensor, row_stats: Tensor) -> Tensor:
-    """A sink's probability has no gradient but the delta."""
+    """Return the sinks' gradient: each row's delta times the sink's probability, summed per head."""
     row_max, log_sum = row_stats.flatten(1, -3).unbind(-1)
     probabilities = (sink - row_max * problem.score_scale).sub_(log_sum).exp_()
     return (probabilities.mT * in_token_order(stats, problem).data[..., DELTA.value]).sum((0, 2))
@@ -184,53 +184,55 @@ def _statistics(
     spacing: tl.tensor,
     heads: tl.tensor,
     scale: Scale,
-    B: tl.constexpr,
+    cfg: tl.constexpr,
 ) -> None:
     queries = shape[0] * shape[1] * shape[2]
-    boxes = tl.cdiv(queries, B.rows)
+    boxes = tl.cdiv(queries, cfg.rows)
     head, box, batch = tl.program_id(0) % heads, tl.program_id(0) // heads % boxes, tl.program_id(0) // heads // boxes
-    token = box * B.rows + tl.arange(0, B.rows)
+    token = box * cfg.rows + tl.arange(0, cfg.rows)
     inside = token < queries
     place = (token // shape[2] // shape[1], token // shape[2] % shape[1], token % shape[2])
     row = (batch.to(tl.int64) * queries + token) * heads + head
 
-    blind = tl.load(sources.lse + row, inside, 0.0) == _NOTHING
+    fully_masked = tl.load(sources.lse + row, inside, 0.0) == _NEG_INF
     row_max, log_sum = (
         tl.load(sources.row_stats + 2 * row, inside, 0.0),
         tl.load(sources.row_stats + 2 * row + 1, inside, 0.0),
     )
-    by_lse = tl.zeros([B.rows], tl.float32)
-    if B.has_grad_lse:
+    by_lse = tl.zeros([cfg.rows], tl.float32)
+    if cfg.has_grad_lse:
         grad_lse = others.grad_lse
-        by_lse += tl.load(grad_lse.data + class_offset(grad_lse.strides, batch, head, place), inside & ~blind, 0.0)
-    delta, ds_sum, offset = by_lse, by_lse, tl.zeros([B.rows], tl.float32)
-    if not B.refined:
-        dims = tl.arange(0, B.value_width)[None, :]
-        wanted, elements = inside[:, None] & (dims < B.value_dim), residual_places(row, dims, B.value_dim, B.unit)
-        starts = grad.data + (class_offset(grad.strides, batch, head, place) * B.unit)[:, None]
-        grads = tl.load(starts + (dims if B.unit > 1 else dims * grad.strides.dim), wanted, 0)
+        by_lse += tl.load(
+            grad_lse.data + class_offset(grad_lse.strides, batch, head, place), inside & ~fully_masked, 0.0
+        )
+    delta, ds_sum, offset = by_lse, by_lse, tl.zeros([cfg.rows], tl.float32)
+    if not cfg.refined:
+        dims = tl.arange(0, cfg.value_width)[None, :]
+        wanted, elements = inside[:, None] & (dims < cfg.value_dim), residual_places(row, dims, cfg.value_dim, cfg.unit)
+        starts = grad.data + (class_offset(grad.strides, batch, head, place) * cfg.unit)[:, None]
+        grads = tl.load(starts + (dims if cfg.unit > 1 else dims * grad.strides.dim), wanted, 0)
         outs = restore(tl.load(sources.out + elements, wanted, 0), tl.load(sources.residual + elements, wanted, 0))
-        delta = tl.where(blind, 0.0, by_lse - tl.sum(outs * grads.to(tl.float32), 1))
-        if B.sink:
-            ds_sum -= tl.exp(tl.load(others.sink + head) - row_max * score_scale(scale, B.explicit) - log_sum) * delta
+        delta = tl.where(fully_masked, 0.0, by_lse - tl.sum(outs * grads.to(tl.float32), 1))
+        if cfg.sink:
+            ds_sum -= tl.exp(tl.load(others.sink + head) - row_max * score_scale(scale, cfg.explicit) - log_sum) * delta
         may_join = True
-        if B.capped:  # The loop that subtracts the maxima also measures the sums of dS, which a mean needs.
+        if cfg.capped:  # The loop that subtracts the maxima also measures the sums of dS, which a mean needs.
             may_join = ~may_have_mean(result.means, batch, head)
             tl.store(result.means.has_row_max, 1, ~may_join)
-        row_max, offset = exponent_terms(row_max, log_sum, scale, B.explicit, may_join)
+        row_max, offset = exponent_terms(row_max, log_sum, scale, cfg.explicit, may_join)
         note_row_max(result, row_max)
     residue, slots = (place[0], place[1], place[2] % spacing), tl.arange(0, SLOTS)[None, :]
     at = result.data + class_offset(result.strides, batch, head, residue) + (place[2] // spacing).to(tl.int64) * SLOTS
     values = (row_max[:, None], delta[:, None], offset[:, None], ds_sum[:, None])
     tl.store(at[:, None] + slots, in_slots(values, slots), inside[:, None])
-    if B.accum_dim > 0:
-        channels, sums = tl.arange(0, B.accum_width)[None, :], accumulators.ds_sums
+    if cfg.accum_dim > 0:
+        channels, sums = tl.arange(0, cfg.accum_width)[None, :], accumulators.ds_sums
         tl.store(
-            accumulators.dq + row[:, None] * B.accum_dim + channels, 0.0, inside[:, None] & (channels < B.accum_dim)
+            accumulators.dq + row[:, None] * cfg.accum_dim + channels, 0.0, inside[:, None] & (channels < cfg.accum_dim)
         )
-        if B.has_grad_lse or (B.sink or B.capped):
-            if B.capped:
-                ds_sum *= 1.0 - typical_square(row_max, scale, B.explicit)
+        if cfg.has_grad_lse or (cfg.sink or cfg.capped):
+            if cfg.capped:
+                ds_sum *= 1.0 - typical_square(row_max, scale, cfg.explicit)
             tl.store(sums.data + class_offset(sums.strides, batch, head, place), ds_sum, inside)
 
 
@@ -255,9 +257,11 @@ def in_slots(numbers: tl.tuple, slots: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def statistics_at(stats: Statistics, walk: Walk, slab: tl.tuple, origin: tl.tuple, offsets: tl.tuple) -> tl.tensor:
-    x, y, _z = class_steps(stats.strides, walk)
-    start = class_offset(stats.strides, slab[0], slab[1], slab[2]) + origin[0] * x + origin[1] * y
+def statistics_at(
+    stats: Statistics, schedule: BlockSchedule, batch_head: tl.tuple, origin: tl.tuple, offsets: tl.tuple
+) -> tl.tensor:
+    x, y, _z = class_steps(stats.strides, schedule)
+    start = class_offset(stats.strides, batch_head[0], batch_head[1], batch_head[2]) + origin[0] * x + origin[1] * y
     return (
         stats.data + (start + origin[2].to(tl.int64) * SLOTS) + (offsets[0] * x + offsets[1] * y) + offsets[2] * SLOTS
     )
@@ -265,10 +269,15 @@ def statistics_at(stats: Statistics, walk: Walk, slab: tl.tuple, origin: tl.tupl
 
 @triton.jit
 def load_statistics(
-    stats: Statistics, walk: Walk, slab: tl.tuple, origin: tl.tuple, offsets: tl.tuple, extent: tl.tuple
+    stats: Statistics,
+    schedule: BlockSchedule,
+    batch_head: tl.tuple,
+    origin: tl.tuple,
+    offsets: tl.tuple,
+    extent: tl.tuple,
 ) -> tuple:
     """Return a box's statistics slot by slot, with 0 for padding. `extent` is None if it has none."""
-    at, result = statistics_at(stats, walk, slab, origin, offsets), ()
+    at, result = statistics_at(stats, schedule, batch_head, origin, offsets), ()
     for slot in tl.static_range(SLOTS):
         if extent is None:
             result = result + (tl.load(at + slot),)

@@ -1,4 +1,4 @@
-"""The arithmetic of `hopper`'s hopeful softmax, from its own source, without a GPU."""
+"""The arithmetic of `hopper`'s lazily rescaled softmax, from its own source, without a GPU."""
 
 import math
 

@@ -15,7 +15,7 @@ tma_store = getattr(tma, "async_store", None) or tma.async_copy_shared_to_global
 
 @builtin
 def _tma_add(descriptor: Any, coordinates: Any, source: Any, _semantic: Any = None) -> None:
-    """Triton 3.6 has this operation in its builder but does not expose it."""
+    """Add shared memory to a tensor by TMA. Triton 3.6 has this operation in its builder but does not expose it."""
     values = _semantic._convert_to_ir_values(coordinates, require_i64=False)
     _semantic.builder.create_async_tma_reduce(ir.DESCRIPTOR_REDUCE_KIND.ADD, descriptor.handle, values, source.handle)
 

@@ -1,0 +1,133 @@
+"""Pipelines of shared-memory buffers, through which producers hand boxes to consumers.
+
+Each side counts the items that it has passed. That position gives an item's stage and the phase of its barriers.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
+
+from .triton_compat import barrier, tma_load, tma_store
+
+
+class Pipeline(NamedTuple):
+    buffers: gl.shared_memory_descriptor
+    full: gl.shared_memory_descriptor
+    empty: gl.shared_memory_descriptor
+
+
+@gluon.jit
+def barriers(COUNT: gl.constexpr, ARRIVALS: gl.constexpr) -> gl.shared_memory_descriptor:
+    result = gl.allocate_shared_memory(gl.int64, [COUNT, 1], mbarrier.MBarrierLayout())
+    for i in gl.static_range(COUNT):
+        mbarrier.init(result.index(i), count=ARRIVALS)
+    return result
+
+
+@gluon.jit
+def boxes_for(descriptor: gl.base_value, COUNT: gl.constexpr) -> gl.shared_memory_descriptor:
+    return gl.allocate_shared_memory(descriptor.dtype, [COUNT] + descriptor.block_shape, descriptor.layout)
+
+
+@gluon.jit
+def make_pipeline(buffers: gl.shared_memory_descriptor, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Pipeline:
+    return Pipeline(buffers, barriers(buffers.shape[0], WRITERS), barriers(buffers.shape[0], READERS))
+
+
+@gluon.jit
+def stage_of(pipeline: Pipeline, position: gl.tensor) -> gl.tensor:
+    return (position.to(gl.uint32) % pipeline.full.shape[0]).to(gl.int32)
+
+
+@gluon.jit
+def _phase(pipeline: Pipeline, position: gl.tensor) -> gl.tensor:
+    return (position.to(gl.uint32) // pipeline.full.shape[0] & 1).to(gl.int32)
+
+
+@gluon.jit
+def arrive(bar: gl.shared_memory_descriptor) -> None:
+    """Arrive at a barrier for the whole partition. One thread does so, after all of them are done."""
+    barrier()
+    mbarrier.arrive(bar)
+
+
+@gluon.jit
+def wait_empty(pipeline: Pipeline, position: gl.tensor) -> None:
+    mbarrier.wait(pipeline.empty.index(stage_of(pipeline, position)), _phase(pipeline, position) ^ 1)
+
+
+@gluon.jit
+def wait_full(pipeline: Pipeline, position: gl.tensor) -> None:
+    mbarrier.wait(pipeline.full.index(stage_of(pipeline, position)), _phase(pipeline, position))
+
+
+@gluon.jit
+def publish(pipeline: Pipeline, position: gl.tensor) -> None:
+    """Mark a stage as full."""
+    arrive(pipeline.full.index(stage_of(pipeline, position)))
+
+
+@gluon.jit
+def release(pipeline: Pipeline, position: gl.tensor) -> None:
+    """Mark a stage as empty.
+
+    A barrier does not keep TMA from overtaking a load into registers. So use what was loaded first, or fence.
+    """
+    arrive(pipeline.empty.index(stage_of(pipeline, position)))
+
+
+@gluon.jit
+def release_both(first: Pipeline, position: gl.tensor, second: Pipeline, second_position: gl.tensor) -> None:
+    release(first, position)
+    mbarrier.arrive(second.empty.index(stage_of(second, second_position)))
+
+
+@gluon.jit
+def fetch(
+    pipeline: Pipeline, position: gl.tensor, descriptor: gl.base_value, batch_head: gl.tensor, origin: gl.tuple
+) -> None:
+    """Start loading a box by TMA, once its stage is empty."""
+    wait_empty(pipeline, position)
+    stage = stage_of(pipeline, position)
+    mbarrier.expect(pipeline.full.index(stage), descriptor.block_type.nbytes)
+    tma_load(
+        descriptor,
+        [batch_head, origin[0], origin[1], origin[2], 0],
+        pipeline.full.index(stage),
+        pipeline.buffers.index(stage),
+    )
+
+
+@gluon.jit
+def as_matrix(box: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
+    return box.reshape([box.shape[1] * box.shape[2] * box.shape[3], box.shape[4]])
+
+
+@gluon.jit
+def matrix_at(pipeline: Pipeline, position: gl.tensor) -> gl.shared_memory_descriptor:
+    return as_matrix(pipeline.buffers.index(stage_of(pipeline, position)))
+
+
+@gluon.jit
+def stepped(origin: gl.tuple, STEP: gl.constexpr, TIMES: gl.constexpr) -> tuple:
+    return origin[0] + TIMES * STEP[0], origin[1] + TIMES * STEP[1], origin[2] + TIMES * STEP[2]
+
+
+@gluon.jit
+def store_box(
+    values: gl.tensor,
+    buffer: gl.shared_memory_descriptor,
+    descriptor: gl.base_value,
+    batch_head: gl.tensor,
+    origin: gl.tuple,
+) -> None:
+    """Start storing a box through a buffer that this warpgroup has to itself."""
+    values = values.to(buffer.dtype)
+    tma.store_wait(0)
+    barrier()
+    as_matrix(buffer).store(values)
+    fence_async_shared()
+    barrier()
+    tma_store(descriptor, [batch_head, origin[0], origin[1], origin[2], 0], buffer)
