@@ -1,6 +1,7 @@
 """Where tests run. Without a GPU, the portable kernels run in Triton's interpreter."""
 
 import collections
+import hashlib
 import importlib.util
 import os
 import tempfile
@@ -193,23 +194,61 @@ def pytest_addoption(parser):
     parser.addoption("--replayed", action="store_true", help="on a GPU, replay every call that can be replayed")
 
 
+_ALWAYS_INTERPRETED = {
+    "test_extreme_sinks[portable-cpu-float16-50.0-1e+30]",
+    "test_no_keys_at_all[portable-cpu-float32-extras]",
+    "test_relative_bias[portable-cpu-float32-23-]",
+    "test_results_are_those_of_one_mask[portable-cpu-float32-causal]",
+    "test_softcaps[portable-cpu-float32-10000.0-1]",
+    "test_views_of_a_bias[portable-cpu-float32-transposed]",
+}
+"""Their tests skip most other cases as too slow, and could otherwise be left with none."""
+
+
+def _digest(item):
+    return hashlib.sha256(item.name.encode()).digest()
+
+
 def pytest_collection_modifyitems(items):
-    """The interpreter is slow, so only a thorough run gives `portable` more than every fourth case of a test."""
-    seen = collections.Counter()
+    """Leaves about three in four of `portable`'s interpreted cases to a thorough run, as the interpreter is slow.
+
+    The digest of a case's name decides, so other cases and their order do not matter, except that a test always keeps
+    the case with its lowest digest. A test that names a `sample` keeps that instead.
+    """
+    tests = collections.defaultdict(list)
     for item in items:
-        if "portable-cpu" in item.name and not item.get_closest_marker("thorough"):
-            test = item.path, item.originalname
-            if seen[test] % 4:
+        if "portable-cpu" not in item.name or item.get_closest_marker("thorough") or item.get_closest_marker("skip"):
+            continue
+        if item.get_closest_marker("sample"):
+            item.add_marker(pytest.mark.thorough)
+        else:
+            tests[item.path, item.originalname].append(item)
+    for cases in tests.values():
+        for item in sorted(cases, key=_digest)[1:]:
+            if _digest(item)[0] >= 256 // 4 and item.name not in _ALWAYS_INTERPRETED:
                 item.add_marker(pytest.mark.thorough)
-            seen[test] += 1
+
+
+def _is_sampled(item):
+    return any(item.callspec.id in sample.args for sample in item.iter_markers("sample"))
+
+
+@pytest.hookimpl(wrapper=True)
+def pytest_pycollect_makeitem():
+    """Refuses a `sample` that names no case, since its test would leave CI unnoticed."""
+    made = yield
+    if isinstance(made, list) and made and (sample := made[0].get_closest_marker("sample")) and sample.args:
+        runnable = (item for item in made if not item.get_closest_marker("skip"))
+        assert any(map(_is_sampled, runnable)), f"{made[0].originalname} has no case to run among {sample.args}"
+    return made
 
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("thorough") and not item.config.getoption("thorough"):
-        pytest.skip("runs with --thorough")
     if item.get_closest_marker("hopper") and not HAS_HOPPER:
         pytest.skip("needs a Hopper GPU")
     if item.get_closest_marker("gpu") and not HAS_GPU:
         pytest.skip("needs a GPU")
     if item.get_closest_marker("interpreter") and (HAS_GPU or not HAS_TRITON):
         pytest.skip("the kernels run on the GPU instead" if HAS_GPU else "needs Triton")
+    if item.get_closest_marker("thorough") and not (item.config.getoption("thorough") or _is_sampled(item)):
+        pytest.skip("runs with --thorough")

@@ -1,4 +1,7 @@
-"""What every operation promises, for each entry of `promised_operations` on each backend."""
+"""What every operation promises, for each entry of `promised_operations` on each backend.
+
+Without `--thorough`, a CPU still checks every promise, on the operations that `each_operation` names.
+"""
 
 import contextlib
 import functools
@@ -12,7 +15,7 @@ import pytest
 import torch
 from graphs import captured
 from promised_operations import GPU_VARIANTS, NOT_ON_A_GPU, OPERATIONS, WITHOUT_AN_ENTRY, Draw, Part, Sizes
-from score_options import skip_the_interpreter, slow_in_the_interpreter
+from score_options import skip_the_interpreter
 from torch import Tensor
 from torch.autograd import forward_ad
 from torch.fx.experimental import _config as shapes
@@ -30,16 +33,39 @@ USUAL = Sizes()
 MORE_QUERIES = Sizes(queries=43, keys=21)
 thorough = pytest.mark.thorough
 
+EAGER_SAMPLE = (
+    *("window", "neighborhood"),  # Geometries
+    *("packed", "lengths", "blocks"),  # Patterns that hold tensors
+    *("scored", "sdpa bias"),  # Score options
+    *("merge", "scores", "apply", "morphological softmax", "attention module"),
+    *("sparse by dense", "sparse softmax", "sparse gather"),
+)
+TRACED_SAMPLE = ("neighborhood", "blocks", "scored", "apply", "sparse by dense")
+"""Tracing takes up to a second for each."""
+UNFUSED_SAMPLE = ("merge", "sparse by dense")
+INTERPRETED_SAMPLE = ("causal", *UNFUSED_SAMPLE)
+"""Interpreted attention takes tens of times as long as `eager`, and `causal` is among the quickest."""
 
-def each_operation(*parts):
-    """Those that lack one of these parts are skipped, for the table's reason."""
+
+def _id(name):
+    return name.replace(" ", "_")
+
+
+def each_operation(*parts, eager=EAGER_SAMPLE, interpreted=INTERPRETED_SAMPLE):
+    """Those that lack one of these parts are skipped, for the table's reason.
+
+    The operations named run on a CPU without `--thorough` too, on `eager` and on `portable` in the interpreter.
+    """
+    assert {*eager, *interpreted} <= {operation.name for operation in OPERATIONS}
+    named = {"eager": eager, "portable": interpreted}
+    sample = pytest.mark.sample(*(f"{backend}-cpu-float32-{_id(name)}" for backend in named for name in named[backend]))
 
     def entry(operation):
         marks = [pytest.mark.skip(operation.lacks[part]) for part in parts if part in operation.lacks]
         marks += [thorough] * operation.is_thorough
-        return pytest.param(operation, id=operation.name.replace(" ", "_"), marks=marks)
+        return pytest.param(operation, id=_id(operation.name), marks=marks)
 
-    return pytest.mark.parametrize("operation", [*map(entry, OPERATIONS)])
+    return lambda test: sample(pytest.mark.parametrize("operation", [*map(entry, OPERATIONS)])(test))
 
 
 def _spare_the_gpu(operation, target, variant=None):
@@ -56,9 +82,8 @@ def first_choice(native, operation):
 
 
 @pytest.fixture
-def served(target, operation, request, monkeypatch):
+def served(target, operation, monkeypatch):
     """The target, whose backend then serves every call that names none, also of functions that take no `backend`."""
-    slow_in_the_interpreter(target, request)
     _spare_the_gpu(operation, target)
     if target.backend == "hopper" and not operation.has_hopper:
         pytest.skip("it has no hopper kernels")
@@ -185,7 +210,7 @@ def test_every_public_name_has_an_entry_or_a_reason():
 # 1. Accuracy
 
 
-@each_operation()
+@each_operation(interpreted=(*INTERPRETED_SAMPLE, "scores", "apply"))
 def test_accuracy(operation, served):
     """Boxes are partial on both sides, and two groups of two heads share their keys."""
     trial = Trial(operation, served, Sizes(3, 133, 203, 4, 2) if served.device == "cuda" else Sizes(1, 37, 75, 4, 2))
@@ -193,7 +218,7 @@ def test_accuracy(operation, served):
 
 
 @thorough
-@each_operation()
+@each_operation(interpreted=UNFUSED_SAMPLE)
 def test_another_dtype_between_calls(operation, served):
     _spare_the_gpu(operation, served, "another dtype")
     others = [torch.float16] + [torch.bfloat16] * (served.backend == "eager")
@@ -213,7 +238,7 @@ def matmul():
 
 
 @thorough
-@each_operation()
+@each_operation(interpreted=UNFUSED_SAMPLE)
 def test_float32_follows_the_tf32_switch(operation, served, deterministic, matmul):
     """Under the switch, rounding is that of TF32's ten bits. It must not touch a CPU, nor outlast its being set."""
     _spare_the_gpu(operation, served, "TF32")
@@ -261,7 +286,7 @@ def test_what_sees_nothing_gives_nothing_and_passes_no_gradient(operation, serve
     assert not any(grad.any() for grad in got[len(wanted) :])
 
 
-@each_operation(Part.UNUSED_MEMORY)
+@each_operation(Part.UNUSED_MEMORY, interpreted=(*INTERPRETED_SAMPLE, "scored"))
 def test_unused_memory_may_hold_anything(operation, served, deterministic):
     trial = Trial(operation, served)
     want = trial.results()
@@ -297,7 +322,7 @@ def test_outputs_for_huge_logits(operation, served):
 
 
 @thorough
-@each_operation(Part.BIASES)
+@each_operation(Part.BIASES, interpreted=["scored"])
 def test_the_lowest_biases(operation, served):
     for lowest in torch.finfo(served.dtype).min, -math.inf:
         trial = Trial(operation, served)
@@ -377,7 +402,7 @@ def test_scattered_views_and_the_gradient_of_a_sum(operation, served):
 
 
 @thorough
-@each_operation()
+@each_operation(interpreted=UNFUSED_SAMPLE)
 def test_expanded_channels_give_what_their_copy_does(operation, served):
     """Their accuracy is the next test's matter."""
     if served.backend != "hopper":
@@ -395,7 +420,7 @@ def test_expanded_channels_give_what_their_copy_does(operation, served):
 
 
 @thorough
-@each_operation()
+@each_operation(interpreted=UNFUSED_SAMPLE)
 def test_accuracy_where_all_channels_are_equal(operation, served):
     if served.backend != "hopper":
         _spare_the_gpu(operation, served, "scattered views")
@@ -405,7 +430,7 @@ def test_accuracy_where_all_channels_are_equal(operation, served):
 # 5. Any size
 
 
-@each_operation()
+@each_operation(interpreted=(*INTERPRETED_SAMPLE, "neighborhood", "lengths", "blocks"))
 def test_empty_axes(operation, served, deterministic):
     for part, sizes in [
         (Part.NO_BATCH, Sizes(batch=0)),
@@ -430,7 +455,7 @@ def test_one_token_and_one_more_than_a_box(operation, served, deterministic):
 
 @thorough
 @pytest.mark.xdist_group("large")
-@each_operation(Part.LARGE_BATCH)
+@each_operation(Part.LARGE_BATCH, eager=["neighborhood", "sdpa bias", "sparse by dense"], interpreted=())
 def test_a_batch_past_65535(operation, served, deterministic):
     """Copies of a small batch, of which the last is judged."""
     skip_the_interpreter(served)
@@ -455,7 +480,7 @@ def test_a_batch_past_65535(operation, served, deterministic):
 
 @thorough
 @pytest.mark.xdist_group("large")
-@each_operation()
+@each_operation(interpreted=())
 def test_offsets_past_2_to_the_31(operation, served):
     """Each tensor's outermost axis is spread over one vast buffer, which a CPU maps only where it is touched."""
     if served.is_interpreted:
@@ -548,7 +573,7 @@ def test_bad_input_is_refused_by_name(operation, first_choice):
 
 
 @thorough
-@each_operation(Part.BAD_VALUES)
+@each_operation(Part.BAD_VALUES, interpreted=["packed", "lengths", "listed blocks", "sparse gather"])
 def test_bad_values_in_tensors(operation, served, deterministic):
     trial = Trial(operation, served)
     [(name, bad)] = trial.case.bad_values.items()
@@ -604,7 +629,7 @@ def _twice_backward(function, floats, grads):
 
 
 @thorough
-@each_operation(Part.TRANSFORMS)
+@each_operation(Part.TRANSFORMS, interpreted=UNFUSED_SAMPLE)
 def test_derivatives_are_right_or_raise(operation, served):
     if served.device == "cuda" and operation.has_every_derivative:
         pytest.skip("is judged in float32, which would compile further kernels")
@@ -633,7 +658,7 @@ def test_vmap(operation, first_choice):
 
 
 @thorough
-@each_operation(Part.TRACING)
+@each_operation(Part.TRACING, eager=TRACED_SAMPLE)
 def test_compile(operation, first_choice):
     """A layout's tables become dynamic once they have changed, so it is the third sizes that must find a graph."""
     torch.compiler.reset()
@@ -662,7 +687,7 @@ def test_export(operation, first_choice):
 
 
 @thorough
-@each_operation(Part.OPERATORS)
+@each_operation(Part.OPERATORS, eager=TRACED_SAMPLE)
 def test_opcheck(operation, first_choice, deterministic):
     trial = Trial(operation, first_choice)
     with Operators() as operators:
@@ -684,7 +709,7 @@ def test_threads(operation, first_choice, deterministic):
 
 @thorough
 @pytest.mark.gpu
-@each_operation(Part.TRACING)
+@each_operation(Part.TRACING, eager=(), interpreted=())
 def test_a_cuda_graph_follows_its_inputs(operation, served, deterministic):
     """Capture runs on a stream of its own, and fails at a launch on another or at any wait for the device."""
     if served.device != "cuda":
