@@ -41,13 +41,15 @@ def test_a_new_length_compiles_nothing(gpu, pattern, monkeypatch):
 @pytest.mark.unreplayed
 @pytest.mark.parametrize(("window", "dim"), [(21, 128), (7, 64)])
 def test_gpu_memory(gpu, window, dim):
-    """Beyond results: `lse`, two numbers a query, the plan, and one float32 sum of the query's gradient."""
+    """Training saves a byte an element and two numbers a query. Backward adds four more, and a float32 sum of dQ."""
     *leaves, grad = (gpu.randn(2, 64, 64, 1024 // dim, dim).requires_grad_() for _ in range(4))
     forward = functools.partial(foveal.attention, *leaves, Neighborhood(window), return_lse=True, backend=gpu.backend)
     forward_peak, step_peak = peak_bytes(forward), peak_bytes(lambda: torch.autograd.grad(forward()[0], leaves, grad))
     (out, lse), plan = forward(), 1 << 20
-    assert forward_peak <= out.nbytes + lse.nbytes + plan
-    assert step_peak <= 6 * out.nbytes + 3 * lse.nbytes + 4 * plan
+    saved = out.numel() + 2 * lse.nbytes
+    assert peak_bytes(torch.no_grad()(forward)) <= out.nbytes + lse.nbytes + plan
+    assert forward_peak <= out.nbytes + lse.nbytes + saved + plan
+    assert step_peak <= 6 * out.nbytes + 5 * lse.nbytes + saved + 4 * plan
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")

@@ -165,7 +165,8 @@ def test_the_embedding_kernels(device, monkeypatch, dtype, projection, determini
     monkeypatch.setattr("foveal.ops.embedding._embedded", None)
     monkeypatch.setattr("foveal.ops.embedding._embedded_backward", None)
     x, w_phi, w_v = (torch.randint(-2, 3, shape).to(device, dtype) / 2 for shape in ((2, 71, 6), (6, 69), (6, 6)))
-    w_phi[:, :4] = torch.eye(6)[:, :1] * torch.tensor([1, -1, 64, -64])  # Every projection is exact in bfloat16.
+    far = 2 if projection == "identity" else 64  # It would not saturate, and two channels would hold all its error.
+    w_phi[:, :4] = torch.eye(6)[:, :1] * torch.tensor([1, -1, far, -far])  # Every projection is exact in bfloat16.
     gates, grads = (
         torch.randn(2, 3, 23, device=device),
         [torch.randn(2, 71, 3, size, device=device) for size in (71, 2)],
