@@ -28,7 +28,7 @@ FAMILIES = {  # A backend, a target, and calls with the kernels that each must l
     "decoding-and-listing": (
         "hopper",
         "sm_90",
-        {"bfloat16 128 cache decode forward": "shares_kernel join_kernel find_kernel mask_kernel arrange_kernel"},
+        {"bfloat16 128 cache decode forward": "split_kv_kernel combine_kernel find_kernel mask_kernel arrange_kernel"},
     ),
     "portable": ("portable", "sm_89", {"float16 128 bias": f"{PASSES} box_sums_kernel"}),
     "portable-on-amd": ("portable", "gfx942", {"float16 32": PASSES}),
@@ -114,7 +114,7 @@ def _kernels_of(backend, call):
     if backend == "hopper" and ("small" in call or "dilated" in call):
         return "halo_kernel"
     if "forward" in call:
-        return "shares_kernel join_kernel" if "decode" in call else "forward_kernel"
+        return "split_kv_kernel combine_kernel" if "decode" in call else "forward_kernel"
     return "halves_kernel" if "halves" in call else PASSES
 
 

@@ -1,6 +1,8 @@
 """Half-precision gradients stay accurate where their terms cancel, and under any finite logits."""
 
+import dataclasses
 import functools
+import importlib
 
 import pytest
 import torch
@@ -11,10 +13,13 @@ from targets import on
 from torch.utils.checkpoint import checkpoint
 
 import foveal
-from foveal import Blocks, Causal, Lengths, Mask, Neighborhood, Packed, Window
+from foveal import Blocks, Causal, Lengths, Mask, Neighborhood, Packed, Window, backends
 from foveal.backends import helpers
+from foveal.backends.contract import Inputs, Save
 from foveal.backends.residual import residual_of, restore
 from foveal.cli.bench.regimes import REGIMES, in_regime
+from foveal.ops.operators import posed
+from foveal.planning.problem import Hardware
 
 _KERNELS = [
     on("portable", "cpu", "float16"),
@@ -176,6 +181,18 @@ def test_padding_of_zeros(half, how):
     key[:, ~seen] = 0
     query, pattern = (query, Mask(seen[None])) if how == "mask" else (query[:, : count // 2], Causal("start"))
     assert_accurate([query, key, value], pattern, backend=half.backend)
+
+
+@pytest.mark.parametrize("shape", [(0, 9, 2, 32), (2, 0, 2, 32), (2, 9, 0, 32), (2, 8, 8, 0, 32)], ids=str)
+def test_what_a_hopper_gpu_saves_of_an_empty_call(shape):
+    """It needs no GPU, as no kernel runs."""
+    pytest.importorskip("triton")
+    tensor = torch.zeros(shape, dtype=torch.bfloat16)
+    problem = dataclasses.replace(posed(Inputs(*[tensor] * 3), Causal(), None)[0], hardware=Hardware("sm_90", 132, 0))
+    outputs = backends.empty_outputs(
+        importlib.import_module("foveal.backends.hopper"), problem, tensor, Save.FOR_BACKWARD
+    )
+    assert outputs.residual.shape == shape
 
 
 def test_two_keys_that_tie_with_values_a_step_apart(any_half):

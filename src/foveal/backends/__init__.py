@@ -94,7 +94,7 @@ def empty_outputs(backend: Backend, problem: Problem, query: torch.Tensor, save:
         results = query.new_empty(out[0]), query.new_empty(lse[0], dtype=lse_dtype(problem.dtype))
     if not save:
         return Outputs(*results)
-    has_residual = problem.is_half and (save == Save.FOR_MERGE or backend.reads_residual(problem))
+    has_residual = problem.is_half and (save == Save.FOR_MERGE or problem.is_empty or backend.reads_residual(problem))
     residual = query.new_empty(out[0], dtype=torch.int8) if has_residual else None
     return Outputs(*results, results[1].new_empty((*lse[0], 2)), residual)
 
