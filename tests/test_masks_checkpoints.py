@@ -204,3 +204,27 @@ def test_another_librarys_checkpoint():
     run = Run("Packed")
     run.refuses(Recompute.apply)
     run.follows(Recompute.apply)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_backward_gets_the_old_values_under_a_hook_that_keeps_no_version(kind):
+    run = Run(kind)
+    (want,) = torch.autograd.grad(run.loss(run.x), run.x)
+    with torch.autograd.graph.save_on_cpu():
+        loss = run.loss(run.x)
+    run.edit(1)
+    torch.testing.assert_close(torch.autograd.grad(loss, run.x)[0], want)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_an_edit_is_refused_under_a_hook_inside_a_checkpoint(way):
+    def hooked(x):
+        with torch.autograd.graph.save_on_cpu():
+            loss = run.loss(x)
+        return loss.square()
+
+    run = Run("Lengths")
+    loss = WAYS[way](hooked, run.x)
+    run.edit(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        loss.backward()

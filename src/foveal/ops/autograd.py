@@ -21,6 +21,7 @@ from .. import backends
 from ..backends.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
 from ..patterns import Pattern, encode
 from ..patterns.blocks import unexpanded
+from ..patterns.edits import is_saved_unchecked
 from ..patterns.prepared import Prepared
 from ..patterns.selection import Selection
 from ..planning.problem import Problem
@@ -99,8 +100,8 @@ def save(ctx: Any, tensors: tuple[Tensor | None, ...], options: tuple[Any, ...])
 
 
 def _saveable(ctx: Any, tensor: Tensor) -> Tensor:
-    """One from inference mode has no version by which to refuse a change, so backward gets a copy."""
-    if tensor.is_inference() and any(ctx.needs_input_grad):
+    """Return a copy where no version would refuse a change: from inference mode, or under a saved-tensor hook."""
+    if any(ctx.needs_input_grad) and (tensor.is_inference() or is_saved_unchecked()):
         return unexpanded(tensor).clone().expand_as(tensor)
     return tensor
 

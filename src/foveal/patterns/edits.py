@@ -65,14 +65,28 @@ def _frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
-def _in_saving_hook(name: str) -> list[Any]:
-    """Return the variable of this name, if the hook that takes autograd's saved tensors has captured one."""
-    hooks = torch._C._autograd._top_saved_tensors_default_hooks(False)
-    hook: Any = hooks and inspect.unwrap(hooks[0])
-    if not getattr(hook, "__closure__", None):
-        return []
-    cells = zip(hook.__code__.co_freevars, hook.__closure__, strict=True)
+def _saving_hooks() -> list[Any]:
+    """Return the hooks that take autograd's saved tensors, from the innermost. PyTorch shows only that one."""
+    autograd, pairs = torch._C._autograd, []
+    while pair := autograd._top_saved_tensors_default_hooks(False):
+        pairs.append(pair)
+        autograd._pop_saved_tensors_default_hooks()
+    for pair in reversed(pairs):
+        autograd._push_saved_tensors_default_hooks(*pair)
+    return [inspect.unwrap(pack) for pack, _unpack in pairs]
+
+
+def _captured(name: str, hooks: Sequence[Any]) -> list[Any]:
+    """Return the variables of this name that these hooks have captured."""
+    closures = [hook for hook in hooks if getattr(hook, "__closure__", None)]
+    cells = (pair for hook in closures for pair in zip(hook.__code__.co_freevars, hook.__closure__, strict=True))
     return [cell.cell_contents for each, cell in cells if each == name]
+
+
+def is_saved_unchecked() -> bool:
+    """Whether a hook other than a checkpoint's takes saved tensors. Autograd then checks no versions."""
+    hook = _saving_hooks()[:1]
+    return bool(hook) and not (_captured("frame", hook) or _captured("target_frame_ref", hook))
 
 
 def _running() -> list[object]:
@@ -80,7 +94,7 @@ def _running() -> list[object]:
 
     A reentrant one is an autograd function's node. Any other is the state in the hook that takes its saved tensors.
     """
-    found = _in_saving_hook("frame")
+    found = _captured("frame", _saving_hooks())
     in_operator = torch._C._dispatch_tls_is_dispatch_key_excluded(torch._C.DispatchKey.AutogradFunctionality)
     if in_operator or not torch._C._is_fwd_grad_enabled():  # Unlike `no_grad`, a function turns off both modes.
         for frame in _frames():
@@ -98,7 +112,7 @@ def _recomputed() -> object | None:
     if node is None:
         return None
     if any(frame.f_code.co_name == "unpack_hook" for frame in _frames()):
-        return next((reference() for reference in _in_saving_hook("target_frame_ref")), None)
+        return next((reference() for reference in _captured("target_frame_ref", _saving_hooks())), None)
     return node if isinstance(node, BackwardCFunction) else None
 
 
