@@ -25,23 +25,23 @@ def arrangement(q, k, v, scale, is_causal, out):
     return q, every_block(k), every_block(v), scale, is_causal, out
 
 
-def step(scores, factor, values, peak, total, weighted):
+def step(scores, factor, values, row_max, row_sum, acc):
     """Takes a block of scores into the running softmax, by assigning to the caller's last three arguments.
 
     The factor must be positive. Applied this late, it joins the subtraction in one instruction.
     """
-    higher = ntl.maximum(peak, ntl.max(scores, 1) * factor)
-    weights, fading = ntl.exp2(scores * factor - higher[:, None]), ntl.exp2(peak - higher)
-    total = total * fading + ntl.sum(weights, 1)
-    weighted = ntl.dot(weights.to(values.dtype), values, weighted * fading[:, None])
-    peak = higher
+    new_max = ntl.maximum(row_max, ntl.max(scores, 1) * factor)
+    weights, acc_scale = ntl.exp2(scores * factor - new_max[:, None]), ntl.exp2(row_max - new_max)
+    row_sum = row_sum * acc_scale + ntl.sum(weights, 1)
+    acc = ntl.dot(weights.to(values.dtype), values, acc * acc_scale[:, None])
+    row_max = new_max
 
 
 def application(q, k, v, scale, is_causal, out):
     queries, factor = q, scale * LOG2_E
-    peak = ntl.full((QUERIES,), -math.inf, dtype=ntl.float32)
-    total = ntl.zeros((QUERIES,), dtype=ntl.float32)
-    weighted = ntl.zeros(out.shape, dtype=ntl.float32)
+    row_max = ntl.full((QUERIES,), -math.inf, dtype=ntl.float32)
+    row_sum = ntl.zeros((QUERIES,), dtype=ntl.float32)
+    acc = ntl.zeros(out.shape, dtype=ntl.float32)
 
     keys = k.source.shape[-2]
     seen_by_all, blocks = keys, k.shape[0]
@@ -50,14 +50,14 @@ def application(q, k, v, scale, is_causal, out):
         seen_by_all, blocks = min(keys, first + 1), min(blocks, ntl.cdiv(first + QUERIES, KEYS))
 
     for i in range(seen_by_all // KEYS):
-        step(ntl.dot(queries, k[i].T), factor, v[i], peak, total, weighted)
+        step(ntl.dot(queries, k[i].T), factor, v[i], row_max, row_sum, acc)
     for i in ntl.range(seen_by_all // KEYS, blocks, num_stages=1):
         visible = k[i].offsets(-2)[None, :] < keys
         if is_causal:
             visible &= k[i].offsets(-2)[None, :] <= q.offsets(-2)[:, None]
         scores = ntl.where(visible, ntl.dot(queries, k[i].T), -math.inf)
-        step(scores, factor, v[i], peak, total, weighted)
-    out = weighted / total[:, None]
+        step(scores, factor, v[i], row_max, row_sum, acc)
+    out = acc / row_sum[:, None]
 
 
 heads = Tensor(4, shape_options=(None, None, None, {"constexpr": True, "upper_bound": 128}))
