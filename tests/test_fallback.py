@@ -50,6 +50,16 @@ def _falls_back_with_one_warning(inputs):
         foveal.attention(*inputs, Causal(), backend="hopper")
 
 
+def test_a_compile_error_names_its_root_cause(monkeypatch):
+    def fail(*_):
+        raise RuntimeError("at 3:4:\n    step(x)\n    ^") from AttributeError("no attribute 'warp_specialize'")
+
+    kernel = launch.Kernel(None)
+    monkeypatch.setattr(kernel, "compile", fail)
+    with pytest.raises(launch.CompileError, match="AttributeError: no attribute 'warp_specialize'"):
+        kernel._load(None, None, ())
+
+
 @pytest.mark.hopper
 @pytest.mark.parametrize("kernel", ["_forward", "_backward"])
 def test_on_a_hopper_gpu(monkeypatch, kernel):

@@ -129,7 +129,10 @@ class Kernel:
         except Exception as error:  # Triton has no common base class for what can go wrong here.
             if isinstance(error, MemoryError) or "out of memory" in str(error):
                 raise
-            cause = str(error).strip().rpartition("\n")[2]
-            self._failed[device, config] = f"cannot compile under this Triton ({type(error).__name__}: {cause})"
+            root: BaseException = error
+            while root.__cause__ is not None:  # Each inlined function wraps the error in one that only shows a line.
+                root = root.__cause__
+            cause = str(root).strip().rpartition("\n")[2]
+            self._failed[device, config] = f"cannot compile under this Triton ({type(root).__name__}: {cause})"
             raise CompileError(self._failed[device, config]) from error
         return compiled
