@@ -30,7 +30,7 @@ bench: $(ENVIRONMENT)
 	$(BIN)/python benchmarks/render.py
 
 # Each worker holds a copy of PyTorch, and on a GPU a CUDA context. `make test THOROUGH=1` adds the slowest tests,
-# and `make test TESTS=tests/test_merge.py` runs only those named.
+# and `make test TESTS=tests/core/ops/test_merge.py` runs only those named.
 TESTS :=
 test: $(ENVIRONMENT)
 	$(BIN)/python -m pytest -n auto --maxprocesses 8 $(if $(THOROUGH),--thorough) $(TESTS)

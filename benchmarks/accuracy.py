@@ -17,8 +17,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 import foveal
-from foveal.cli.bench import results
-from foveal.cli.bench.regimes import REGIMES, in_regime
+from foveal._bench import results
+from foveal._bench.regimes import REGIMES, in_regime
 
 MODEL, TOKENS = "openai-community/gpt2", 512
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]

@@ -18,10 +18,10 @@ from pathlib import Path
 import torch
 
 import foveal
-from foveal.cli.bench import results
-from foveal.cli.bench.measure import measure
-from foveal.cli.bench.operations import Operation
-from foveal.cli.bench.rows import ROWS
+from foveal._bench import results
+from foveal._bench.measure import measure
+from foveal._bench.operations import Operation
+from foveal._bench.rows import ROWS
 
 Cost = tuple[str, float, str]
 

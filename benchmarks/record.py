@@ -10,9 +10,9 @@ from pathlib import Path
 import torch
 from turns import Turn, in_turns
 
-from foveal.cli.bench import results
-from foveal.cli.bench.measure import measure
-from foveal.cli.bench.rows import ROWS
+from foveal._bench import results
+from foveal._bench.measure import measure
+from foveal._bench.rows import ROWS
 
 
 def record(folder: Path, name: str, turn: Turn) -> None:

@@ -5,9 +5,9 @@ from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
-from foveal.cli.bench import results
-from foveal.cli.bench.row import Row
-from foveal.cli.bench.rows import ROWS
+from foveal._bench import results
+from foveal._bench.row import Row
+from foveal._bench.rows import ROWS
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS, CHART = ROOT / "benchmarks" / "results", ROOT / "docs" / "speed.svg"

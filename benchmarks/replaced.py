@@ -14,7 +14,7 @@ import torch
 
 import foveal
 from foveal import sparse
-from foveal.cli.bench import results
+from foveal._bench import results
 
 Pair = tuple[Callable[[], object], Callable[[], object]]
 ROUNDS, AT_A_TIME = 100, 20

@@ -10,11 +10,11 @@ from collections.abc import Callable
 
 import torch
 
-from foveal.cli.bench.contenders import MAKERS
-from foveal.cli.bench.operands import random_inputs
-from foveal.cli.bench.operations import Operation
-from foveal.cli.bench.row import Row
-from foveal.cli.bench.rows import ROWS
+from foveal._bench.contenders import MAKERS
+from foveal._bench.operands import random_inputs
+from foveal._bench.operations import Operation
+from foveal._bench.row import Row
+from foveal._bench.rows import ROWS
 
 LONGER = "dense", "causal", "window", "image", "video", "blocks", "decode"
 MORE = "small", "morph", "dilation"

@@ -11,10 +11,10 @@ from torch._functorch import config as compiler_config
 from turns import Turn, in_turns
 
 from foveal import Causal, Neighborhood, Pattern, Window
-from foveal.cli.bench import results
-from foveal.cli.bench.measure import Trial
-from foveal.cli.bench.row import Row
-from foveal.cli.bench.timing import race
+from foveal._bench import results
+from foveal._bench.measure import Trial
+from foveal._bench.row import Row
+from foveal._bench.timing import race
 
 LEAST_RATIO = 0.9
 MOST_MASKED = 8192

@@ -15,7 +15,7 @@ from pathlib import Path
 ROOT = Path(__file__).resolve().parent.parent
 BACKENDS = ["cpu", "cuda", "metal", "rocm"]
 SUFFIXES = ["py", "h", "typed"]
-COMMAND_LINE = ("cli", "__main__.py")
+COMMAND_LINE = ("_bench", "_cli", "__main__.py")
 """Left out: a kernel has no commands."""
 VERSION = 1
 """Of the kernel's interface. It goes up only when that breaks."""

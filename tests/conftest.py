@@ -9,14 +9,14 @@ import tempfile
 import numpy as np
 import pytest
 import torch
-from interpreter import quicken
-from replaying import always_replay
-from sparse_cases import Maker
-from targets import on
 
-from foveal import replay
-from foveal.backends import dilation
-from foveal.backends import sparse as sparse_backends
+from foveal._morphology import dilation_passes as dilation
+from foveal._runtime import replay
+from foveal.sparse import _passes as sparse_backends
+from tests.support.interpreter import quicken
+from tests.support.replaying import always_replay
+from tests.support.sparse_cases import Maker
+from tests.support.targets import on
 
 HAS_GPU = torch.cuda.is_available()
 HAS_HOPPER = HAS_GPU and not torch.version.hip and torch.cuda.get_device_capability() == (9, 0)
@@ -159,7 +159,7 @@ def _configs_settle_types():
     if not HAS_TRITON:
         yield
         return
-    from foveal.backends.gpu.launch import Kernel
+    from foveal._core.kernels.common.launch import Kernel
 
     launch, seen = Kernel.launch, {}
 

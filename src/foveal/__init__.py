@@ -5,17 +5,22 @@ The names in `__all__` are the public API. Every other submodule is private.
 
 from torch.serialization import add_safe_globals as _add_safe_globals
 
-from . import compat, distributed, integrations, nn, sparse, tile
-from ._errors import UnsupportedError
-from .ops import flops as _flops  # noqa: F401
-from .ops.attention import attention
-from .ops.explain import explain
-from .ops.halves import neighborhood_apply, neighborhood_scores
-from .ops.merge import merge
-from .ops.morphology import morphological_attention
-from .ops.prepare import prepare
-from .ops.sdpa import scaled_dot_product_attention
-from .patterns import (
+from . import (
+    _flops,  # noqa: F401
+    compat,
+    distributed,
+    integrations,
+    nn,
+    sparse,
+    tile,
+)
+from ._core.ops.attention import attention
+from ._core.ops.explain import explain
+from ._core.ops.merge import merge
+from ._core.ops.prepare import prepare
+from ._core.ops.sdpa import scaled_dot_product_attention
+from ._core.ops.unfused import neighborhood_apply, neighborhood_scores
+from ._core.patterns import (
     Alibi,
     Blocks,
     Causal,
@@ -29,12 +34,14 @@ from .patterns import (
     RelativeBias,
     Window,
 )
-from .patterns.base import Everything as _Everything
-from .patterns.cells import Cells as _Cells
-from .patterns.joins import Intersection as _Intersection
-from .patterns.joins import Union as _Union
-from .patterns.prepared import Prepared as _Prepared
-from .plotting import plot
+from ._core.patterns.base import Everything as _Everything
+from ._core.patterns.cells import Cells as _Cells
+from ._core.patterns.joins import Intersection as _Intersection
+from ._core.patterns.joins import Union as _Union
+from ._core.patterns.prepared import Prepared as _Prepared
+from ._errors import UnsupportedError
+from ._morphology.attention import morphological_attention
+from ._plotting import plot
 
 __version__ = "0.1.0"
 __all__ = [

@@ -7,3 +7,7 @@ class UnsupportedError(ValueError):
 
 class CompileError(RuntimeError):
     """The installed Triton could not build or load a kernel. Callers try the next backend."""
+
+
+class CommandError(Exception):
+    """A command cannot go on. `main` prints the message as one line on stderr and exits with status 1."""

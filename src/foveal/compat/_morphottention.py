@@ -8,13 +8,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from .._core.ops.attention import attention
+from .._core.ops.checks import check_tensor, checked_number
+from .._core.patterns import Causal
+from .._core.patterns.checks import integer
+from .._morphology.attention import checked_tensors, morphological_attention
+from .._morphology.embedding import heads_of
 from ..nn._shared import checked_heads, factory
-from ..ops.attention import attention
-from ..ops.checks import check_tensor, checked_number
-from ..ops.embedding import heads_of
-from ..ops.morphology import checked_tensors, morphological_attention
-from ..patterns import Causal
-from ..patterns.checks import integer
 
 _CAUSAL = Causal()
 

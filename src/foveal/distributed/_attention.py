@@ -10,10 +10,10 @@ from typing import TYPE_CHECKING, Any, Literal, Unpack, overload
 import torch
 from torch import Tensor
 
-from ..ops.attention import _Options, _unpadded
-from ..ops.seed import drawn_seed
-from ..patterns import Causal, Neighborhood, Pattern, Window
-from ..planning import scoring as roles
+from .._core.ops.attention import _Options, _unpadded
+from .._core.ops.seed import drawn_seed
+from .._core.patterns import Causal, Neighborhood, Pattern, Window
+from .._core.planning import scoring as roles
 from ._autograd import Exchanged
 from ._checks import Checked, checked
 from ._halos import Halos

@@ -15,9 +15,9 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ..backends.contract import GradOutputs, Save
-from ..backends.eager import without_autocast
-from ..patterns.prepared import Prepared
+from .._core.kernels.contract import GradOutputs, Save
+from .._core.kernels.eager import without_autocast
+from .._core.patterns.prepared import Prepared
 from ._pieces import Exchange, Job, Kernels
 
 

@@ -8,14 +8,14 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .. import backends
-from ..backends.support import WIDEST
-from ..ops.attention import attention, checked_call, checked_scores
-from ..ops.checks import autocast, call_of, check_tensor, checked_pattern
-from ..ops.terms import Scored, checked_dropout, checked_softcap
-from ..patterns import Everything, Pattern, Predicate
-from ..patterns.joins import _members
-from ..planning.problem import describe
+from .._core import dispatch as backends
+from .._core.kernels.support import WIDEST
+from .._core.ops.attention import attention, checked_call, checked_scores
+from .._core.ops.checks import autocast, call_of, check_tensor, checked_pattern
+from .._core.ops.terms import Scored, checked_dropout, checked_softcap
+from .._core.patterns import Everything, Pattern, Predicate
+from .._core.patterns.joins import _members
+from .._core.planning.problem import describe
 from ._agreement import Claim, agreed
 from ._spelling import check_real, spelled_option, spelled_pattern
 from ._wire import Wire

@@ -10,9 +10,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from ..patterns import Pattern
-from ..patterns.base import Shape
-from ..patterns.geometry import RANK, Axis, Band, Geometry, Indices, Part, clamp
+from .._core.patterns import Pattern
+from .._core.patterns.base import Shape
+from .._core.patterns.geometry import RANK, Axis, Band, Geometry, Indices, Part, clamp
 
 
 def overlap(one: range, other: range) -> range:

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ..backends.contract import GradOutputs, Outputs
-from ..planning import scoring as roles
-from ..planning.problem import lse_dtype
+from .._core.kernels.contract import GradOutputs, Outputs
+from .._core.planning import scoring as roles
+from .._core.planning.problem import lse_dtype
 from ._cropping import Cropper, overlap
 from ._pieces import Job, Kernels, Piece, Trio, along, total_for
 from ._wire import Expected, Transfer, Wire

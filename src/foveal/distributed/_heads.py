@@ -15,12 +15,12 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.contract import GradOutputs, Outputs
-from ..patterns import Blocks, Mask, Pattern
-from ..patterns.cells import Cells
-from ..patterns.joins import Joined
-from ..patterns.prepared import Prepared
-from ..planning.problem import lse_dtype
+from .._core.kernels.contract import GradOutputs, Outputs
+from .._core.patterns import Blocks, Mask, Pattern
+from .._core.patterns.cells import Cells
+from .._core.patterns.joins import Joined
+from .._core.patterns.prepared import Prepared
+from .._core.planning.problem import lse_dtype
 from ._pieces import Job, Kernels, Piece, Trio, along
 from ._wire import Transfer, Wire
 

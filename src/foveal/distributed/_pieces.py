@@ -10,17 +10,17 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .. import backends
-from ..backends.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
-from ..backends.dropout import SPREAD
-from ..backends.support import WIDEST
-from ..ops.operators import posed
-from ..ops.prepare import remembered
-from ..ops.terms import Scored
-from ..patterns import Pattern
-from ..patterns.base import Shape
-from ..planning import scoring as roles
-from ..planning.problem import Problem, lse_dtype
+from .._core import dispatch as backends
+from .._core.kernels.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
+from .._core.kernels.dropout import SPREAD
+from .._core.kernels.support import WIDEST
+from .._core.ops.operators import posed
+from .._core.ops.prepare import remembered
+from .._core.ops.terms import Scored
+from .._core.patterns import Pattern
+from .._core.patterns.base import Shape
+from .._core.planning import scoring as roles
+from .._core.planning.problem import Problem, lse_dtype
 
 Trio = Sequence[Tensor]
 """Query, key and value."""

@@ -13,9 +13,9 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..backends.contract import GradOutputs, Outputs
-from ..backends.merging import restored
-from ..ops.merge import merge
+from .._core.kernels.contract import GradOutputs, Outputs
+from .._core.ops.merge import merge
+from .._core.ops.merge_passes import restored
 from ._cropping import Cropper, overlap
 from ._pieces import Job, Kernels, Piece, Trio, along, total_for
 from ._wire import Expected, Transfer, Wire

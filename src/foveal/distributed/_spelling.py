@@ -9,13 +9,13 @@ import torch
 from torch import Tensor
 from torch.autograd import forward_ad
 
-from ..backends.dropout import FIRST, SECOND, SPREAD
-from ..ops.checks import check_tensor
-from ..patterns import Alibi, Pattern, Predicate, RelativeBias
-from ..patterns.blocks import unexpanded
-from ..patterns.checks import check_device
-from ..patterns.joins import Joined
-from ..patterns.prepared import Prepared
+from .._core.kernels.dropout import FIRST, SECOND, SPREAD
+from .._core.ops.checks import check_tensor
+from .._core.patterns import Alibi, Pattern, Predicate, RelativeBias
+from .._core.patterns.blocks import unexpanded
+from .._core.patterns.checks import check_device
+from .._core.patterns.joins import Joined
+from .._core.patterns.prepared import Prepared
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 _AT_ONCE = 1 << 22  # Elements, each of which takes 16 bytes while it is summed.

@@ -13,10 +13,10 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from ..ops.checks import checked_pattern
-from ..patterns import Pattern
-from ..patterns.checks import integer
-from ..patterns.encoding import decode, encode
+from .._core.ops.checks import checked_pattern
+from .._core.patterns import Pattern
+from .._core.patterns.checks import integer
+from .._core.patterns.encoding import decode, encode
 from ._diffusers import saving
 from ._diffusers.calls import Watch, current_grid, unwatch, watch_of
 from ._diffusers.families import Grid, layers_of, named_modules, recognised

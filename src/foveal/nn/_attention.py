@@ -5,13 +5,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor, nn
 
-from ..ops.attention import attention
-from ..ops.checks import autocast, checked_pattern, checked_scale
-from ..ops.morphology import without_padding
-from ..ops.terms import checked_dropout, only_neighborhood
-from ..patterns import Packed, Pattern, RelativeBias
-from ..patterns.checks import integer
-from ..patterns.joins import sequences_in
+from .._core.ops.attention import attention
+from .._core.ops.checks import autocast, checked_pattern, checked_scale
+from .._core.ops.terms import checked_dropout, only_neighborhood
+from .._core.patterns import Packed, Pattern, RelativeBias
+from .._core.patterns.checks import integer
+from .._core.patterns.joins import sequences_in
+from .._morphology.attention import without_padding
 from ._shared import check_tokens, checked_heads, described, factory, joined
 
 

@@ -7,11 +7,11 @@ import math
 import torch
 from torch import Tensor, nn
 
-from ..ops.checks import checked_pattern
-from ..ops.morphology import checked_choices, checked_tau_number, morphological_attention
-from ..patterns import Pattern
-from ..patterns.checks import integer
-from ..planning.problem import lse_dtype
+from .._core.ops.checks import checked_pattern
+from .._core.patterns import Pattern
+from .._core.patterns.checks import integer
+from .._core.planning.problem import lse_dtype
+from .._morphology.attention import checked_choices, checked_tau_number, morphological_attention
 from ._shared import check_tokens, checked_heads, described, factory, joined
 
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from ..ops.checks import check_tensor, checked_pattern
-from ..patterns import Pattern
-from ..patterns.checks import integer
+from .._core.ops.checks import check_tensor, checked_pattern
+from .._core.patterns import Pattern
+from .._core.patterns.checks import integer
 
 
 def checked_heads(dim: Any, num_heads: Any) -> tuple[int, int]:

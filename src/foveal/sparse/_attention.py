@@ -12,16 +12,16 @@ import torch
 from torch import Tensor
 from torch.nn.functional import pad
 
-from ..ops.attention import attend_checked, checked_call
-from ..ops.checks import autocast, checked_pattern
-from ..ops.terms import Scored
-from ..patterns import Blocks, Pattern
-from ..patterns.cells import Cells, packed
-from ..patterns.rules import CELL
-from ..planning import scoring as roles
-from ..planning.sparse import Matrix
+from .._core.ops.attention import attend_checked, checked_call
+from .._core.ops.checks import autocast, checked_pattern
+from .._core.ops.terms import Scored
+from .._core.patterns import Blocks, Pattern
+from .._core.patterns.cells import Cells, packed
+from .._core.patterns.rules import CELL
+from .._core.planning import scoring as roles
 from ._checks import Shape, block_size_for, broadcast, check_alike, check_float, check_same, fits, padded
 from ._conversion import any_within, from_dense, layout_for, reblock, to_dense, widened
+from ._index import Matrix
 from ._layout import Layout, as_layout, layout_shape
 from ._rearranging import expanded
 from ._stored import S, Stored, check_sparse, data_of

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Any, Literal
 import torch
 from torch import Tensor
 
-from ..ops import sparse_autograd as ops
-from ..patterns.checks import integer
+from .._core.patterns.checks import integer
+from . import _autograd as ops
 from ._checks import Shape, check_dense, check_room, check_same, checked_block_size, grid_of, reserve
 from ._conversion import any_within, covering, full, reblock
 from ._indexing import checked_axis

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..patterns.checks import integer
-from ..planning.sparse import MOST_CELLS
+from .._core.patterns.checks import integer
+from ._index import MOST_CELLS
 
 Shape = tuple[int, ...]
 FORMAT = 1

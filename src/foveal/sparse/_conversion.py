@@ -9,9 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import sparse_autograd as ops
-from ..planning.sparse import transposed
+from . import _autograd as ops
 from ._checks import Shape, check_dense, check_room, check_same, checked_block_size, fits, grid_of, is_same, reserve
+from ._index import transposed
 from ._layout import Layout, as_layout, layout_shape
 from ._rearranging import expanded
 from ._stored import S, Stored

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..ops import sparse_autograd as ops
+from . import _autograd as ops
 from ._checks import broadcast, check_alike, check_dense, check_same, fits
 from ._conversion import sampled, values_at, widened
 from ._rows import per_entry

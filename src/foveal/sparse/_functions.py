@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from ..patterns import Pattern
+from .._core.patterns import Pattern
 from . import _attention, _builders, _products, _rows
 from ._layout import Layout
 from ._tensor import BlockSparse

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from ..ops import sparse_autograd as ops
+from . import _autograd as ops
 from ._checks import Shape, check_same, negative_dim
 from ._conversion import values_at
 from ._layout import as_layout, layout_shape

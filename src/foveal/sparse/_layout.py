@@ -11,11 +11,10 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from ..ops.autograd import is_plain
-from ..ops.sparse_operators import sparse_index
-from ..patterns import Blocks
-from ..patterns.checks import is_capturing
-from ..replay import fix
+from .._core.ops.autograd import is_plain
+from .._core.patterns import Blocks
+from .._core.patterns.checks import is_capturing
+from .._runtime.replay import fix
 from ._checks import (
     FORMAT,
     Shape,
@@ -29,6 +28,7 @@ from ._checks import (
     reserve,
 )
 from ._memory import Memory
+from ._operators import sparse_index
 from ._tracing import Operand, teach_dynamo
 
 T = TypeVar("T")

@@ -9,8 +9,8 @@ from typing import Any, TypeVar
 import torch
 from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
-from ..ops.autograd import is_plain
-from ..patterns.checks import is_capturing
+from .._core.ops.autograd import is_plain
+from .._core.patterns.checks import is_capturing
 from ._checks import Shape, is_same
 
 T = TypeVar("T")

@@ -7,11 +7,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..ops import sparse_autograd as ops
-from ..ops.checks import autocast
-from ..planning.sparse import MOST_CELLS
+from .._core.ops.checks import autocast
+from . import _autograd as ops
 from ._checks import Shape, block_size_for, broadcast, check_alike, check_dense, check_float, check_same, padded
 from ._conversion import flat, full_beside, unflat, widened
+from ._index import MOST_CELLS
 from ._layout import Layout, as_layout, layout_shape
 from ._rearranging import expanded
 from ._rows import per_entry

@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..ops import sparse_autograd as ops
-from ..ops.sparse_operators import sparse_route
-from ..patterns.checks import integer
+from .._core.patterns.checks import integer
+from . import _autograd as ops
 from ._checks import Shape, check_room, check_same, is_same, negative_dim, padded, reserve
 from ._layout import Layout, as_layout, layout_shape
+from ._operators import sparse_route
 from ._stored import S
 
 Arrange = Callable[[Tensor], Tensor]

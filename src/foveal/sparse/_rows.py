@@ -8,11 +8,11 @@ from typing import Any
 
 from torch import Tensor
 
-from ..ops import sparse_autograd as ops
-from ..ops.primitives import Primitive
-from ..planning.sparse import transposed
+from .._core.ops.primitives import Primitive
+from . import _autograd as ops
 from ._checks import block_size_for, broadcast, check_alike, check_dense, check_float, check_same, negative_dim
 from ._conversion import to_dense, widened
+from ._index import transposed
 from ._layout import Layout, as_layout, layout_shape
 from ._stored import S, Stored
 

@@ -10,8 +10,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from ..ops import sparse_autograd as ops
-from ..patterns.base import PACKAGE
+from .._core.patterns.base import PACKAGE
+from . import _autograd as ops
 from . import _bsr, _conversion, _indexing, _products, _rearranging, _rows
 from ._arithmetic import Arithmetic
 from ._builders import layout_of

@@ -12,7 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
-from ..replay import this_thread
+from .._runtime.replay import this_thread
 
 Named = Sequence[tuple[str, Any]]
 

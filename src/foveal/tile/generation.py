@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from pathlib import Path as _Path
 
-from ..export import SHARED_HEADER as _SHARED_HEADER
+from .._export import SHARED_HEADER as _SHARED_HEADER
 from . import _cache
 
 __all__ = ["CACHE_DIR"]  # noqa: F822

@@ -6,9 +6,9 @@ from typing import Any
 
 from torch import Tensor
 
-from ...ops import sparse_autograd as ops
-from ...ops.checks import autocast
+from ..._core.ops.checks import autocast
 from ...sparse import BlockSparse
+from ...sparse import _autograd as ops
 from ...sparse._checks import check_alike, check_same
 from .checks import block_size, check_flag, check_float, check_output
 from .operands import Cache, Pair, Seen, compressed, layout_from, published

@@ -6,11 +6,11 @@ from typing import Any, NamedTuple
 
 from torch import Tensor
 
-from ...ops import sparse_autograd as ops
-from ...ops.attention import attend_checked, checked_call
-from ...ops.checks import autocast
-from ...patterns import Blocks, Causal, Lengths, Pattern
+from ..._core.ops.attention import attend_checked, checked_call
+from ..._core.ops.checks import autocast
+from ..._core.patterns import Blocks, Causal, Lengths, Pattern
 from ...sparse import BlockSparse, Layout
+from ...sparse import _autograd as ops
 from ...sparse._attention import _scored, _visible
 from ...sparse._checks import check_alike, check_same
 from .checks import block_size, check_float, check_output, check_shape, integer

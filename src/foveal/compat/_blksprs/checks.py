@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...patterns import checks
+from ..._core.patterns import checks
 from ...sparse._checks import Shape, check_dense, checked_block_size
 from .switches import generation
 

@@ -8,8 +8,8 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ... import sparse
-from ...ops import sparse_autograd as ops
 from ...sparse import BlockSparse, Layout
+from ...sparse import _autograd as ops
 from ...sparse._checks import check_same
 from .checks import block_size, check_output, check_shape, grid_of
 from .operands import Cache, Pair, compressed, dense, layout_from, published

@@ -7,8 +7,8 @@ from typing import Any, NoReturn
 import torch
 from torch import Tensor
 
-from ...ops import sparse_autograd as ops
 from ...sparse import BlockSparse, Layout
+from ...sparse import _autograd as ops
 from ...sparse._builders import reached
 from ...sparse._checks import check_room, check_same
 from .checks import FLOATS, INDICES, axis_of, block_size, check_blocks, check_index, check_whole, grid_of, integers

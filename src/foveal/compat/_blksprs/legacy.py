@@ -12,8 +12,8 @@ import torch
 from torch import Tensor
 
 from ... import sparse
-from ...planning.sparse import check_range
 from ...sparse._builders import reached
+from ...sparse._index import check_range
 from . import algebra, conversion, indexing, layouts, rows
 from . import small_blocks as small
 from .checks import (

@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ...patterns.checks import is_capturing
+from ..._core.patterns.checks import is_capturing
 from ...sparse import Layout
 
 

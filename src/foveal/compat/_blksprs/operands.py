@@ -8,11 +8,11 @@ import torch
 from torch import Tensor
 from torch.utils._python_dispatch import _disable_current_modes
 
-from ...ops.autograd import is_plain
-from ...patterns.checks import is_capturing
-from ...planning.sparse import MOST_CELLS
+from ..._core.ops.autograd import is_plain
+from ..._core.patterns.checks import is_capturing
 from ...sparse import BlockSparse, Layout
 from ...sparse._checks import check_dense, check_room, check_same
+from ...sparse._index import MOST_CELLS
 from ...sparse._memory import is_selectively_checkpointed
 from .checks import check_axes, check_blocks, check_supported
 from .memo import Memo, matches

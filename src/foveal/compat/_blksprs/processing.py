@@ -12,7 +12,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from ... import sparse
-from ...ops import sparse_autograd as ops
+from ...sparse import _autograd as ops
 from ...sparse._checks import check_dense, check_same
 from ...sparse._conversion import flat
 from ...sparse._rows import _stacked

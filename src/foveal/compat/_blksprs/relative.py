@@ -10,9 +10,9 @@ from torch import Tensor
 from torch.nn.functional import pad
 
 from ... import sparse
-from ...ops import sparse_autograd as ops
-from ...ops.checks import autocast
+from ..._core.ops.checks import autocast
 from ...sparse import BlockSparse
+from ...sparse import _autograd as ops
 from ...sparse._builders import reached
 from ...sparse._checks import Shape, check_alike, check_same
 from ...sparse._conversion import full_beside

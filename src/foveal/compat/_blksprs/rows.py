@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops import sparse_autograd as ops
 from ...sparse import BlockSparse, Layout
+from ...sparse import _autograd as ops
 from ...sparse._checks import check_alike, check_dense, check_room, check_same
 from .checks import INDICES, block_size, check_flag, check_float, check_output, grid_of
 from .operands import Pair, compressed, dense, layout_from, published

@@ -5,8 +5,8 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from ...ops.autograd import is_plain
-from ...patterns.checks import is_capturing
+from ..._core.ops.autograd import is_plain
+from ..._core.patterns.checks import is_capturing
 from .switches import switches
 
 

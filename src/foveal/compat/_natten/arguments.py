@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 
-from ...patterns import Neighborhood
+from ..._core.patterns import Neighborhood
 
 _NAMES = {
     "causal": "is_causal",

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...patterns import Causal, Packed, Pattern
+from ..._core.patterns import Causal, Packed, Pattern
 from . import hints
 from .arguments import ArgumentError, check_rank, translated
 from .fused import attend

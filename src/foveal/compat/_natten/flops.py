@@ -8,10 +8,10 @@ from typing import Any
 
 import torch
 
-from ...ops.operators import NAMESPACE
-from ...patterns import Neighborhood
-from ...patterns.slots import window
-from ...planning.scoring import EXTRA_KEY
+from ..._core.ops.operators import NAMESPACE
+from ..._core.patterns import Neighborhood
+from ..._core.patterns.slots import window
+from ..._core.planning.scoring import EXTRA_KEY
 
 
 def add_natten_handle(flop_ctr: Any) -> Any:

@@ -7,8 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from ...ops.attention import attention
-from ...patterns import Pattern, RelativeBias
+from ..._core.ops.attention import attention
+from ..._core.patterns import Pattern, RelativeBias
 from . import hints
 from .arguments import (
     ArgumentError,

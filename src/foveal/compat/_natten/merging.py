@@ -8,9 +8,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.merge import merge
-from ...patterns.base import PACKAGE
-from ...planning.problem import lse_dtype
+from ..._core.ops.merge import merge
+from ..._core.patterns.base import PACKAGE
+from ..._core.planning.problem import lse_dtype
 from .arguments import ArgumentError, check_rank, translated
 from .hints import checked_flag
 

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from ...ops.watched import attend_through
-from ...patterns import Neighborhood
-from ...patterns.checks import integer
+from ..._core.ops.module_dropout import attend_through
+from ..._core.patterns import Neighborhood
+from ..._core.patterns.checks import integer
 from . import switches
 from .arguments import ArgumentError, check_rank, of_newest, refuse_causal_bias, translated, unambiguous, window
 from .fused import attend

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...ops.halves import neighborhood_apply, neighborhood_scores
-from ...patterns import Neighborhood, RelativeBias
+from ..._core.ops.unfused import neighborhood_apply, neighborhood_scores
+from ..._core.patterns import Neighborhood, RelativeBias
 from .arguments import ArgumentError, check_rank, function_class, refuse_causal_bias, translated, window
 
 _LAYOUT = "[batch, heads, *tokens, dim]"

@@ -2,8 +2,8 @@
 
 from __future__ import annotations
 
-from ...patterns import Neighborhood, Pattern
-from ...patterns.joins import Joined
+from ..._core.patterns import Neighborhood, Pattern
+from ..._core.patterns.joins import Joined
 from .families import Grid
 
 

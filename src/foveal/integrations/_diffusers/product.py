@@ -10,11 +10,11 @@ import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
-from ...ops.attention import attention
-from ...ops.checks import autocast
-from ...ops.merge import merge
-from ...ops.sdpa import compact
-from ...patterns import Mask, Pattern
+from ..._core.ops.attention import attention
+from ..._core.ops.checks import autocast
+from ..._core.ops.merge import merge
+from ..._core.ops.sdpa import compact
+from ..._core.patterns import Mask, Pattern
 
 
 class Tokens(NamedTuple):

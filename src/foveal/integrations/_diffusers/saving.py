@@ -13,8 +13,8 @@ import numpy as np
 import torch
 from torch.nn import Module
 
-from ...patterns import Pattern
-from ...patterns.encoding import decode, encode
+from ..._core.patterns import Pattern
+from ..._core.patterns.encoding import decode, encode
 
 Record = dict[str, Any]
 

@@ -14,8 +14,8 @@ from unittest import mock
 import transformers.utils
 from torch import Tensor
 
-from ...ops.watched import attend_through
-from ...patterns import Neighborhood
+from ..._core.ops.module_dropout import attend_through
+from ..._core.patterns import Neighborhood
 
 _MODULE = "transformers.models.dinat.modeling_dinat"
 

@@ -17,8 +17,8 @@ import torch
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
+from ..._core.patterns.checks import can_read
 from ..._errors import UnsupportedError
-from ...patterns.checks import can_read
 from . import NAME
 from .mixing import mixing_layers, needs_offsets
 

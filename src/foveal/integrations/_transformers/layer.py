@@ -8,10 +8,10 @@ import torch
 from torch import Tensor
 from transformers.utils import logging
 
+from ..._core.ops.attention import attention
+from ..._core.ops.sdpa import compact
+from ..._core.patterns import Mask
 from ..._errors import UnsupportedError
-from ...ops.attention import attention
-from ...ops.sdpa import compact
-from ...patterns import Mask
 from .deferred import dense, pairs_of
 from .documents import KEYWORD, Offsets, given_offsets
 from .pairs import Pairs

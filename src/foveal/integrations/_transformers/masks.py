@@ -11,7 +11,7 @@ from torch import Tensor
 from transformers import masking_utils
 from transformers.utils.import_utils import is_tracing
 
-from ...patterns.checks import can_read
+from ..._core.patterns.checks import can_read
 from . import documents, rules
 from .deferred import defer, labelled
 from .pairs import Pairs, from_rule

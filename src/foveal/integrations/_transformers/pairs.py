@@ -10,9 +10,9 @@ import torch
 from torch import Tensor
 from transformers.utils.import_utils import is_tracing
 
-from ...ops.prepare import prepare
-from ...patterns import Causal, Lengths, Mask, Packed, Pattern, Predicate, Window
-from ...patterns.checks import can_read
+from ..._core.ops.prepare import prepare
+from ..._core.patterns import Causal, Lengths, Mask, Packed, Pattern, Predicate, Window
+from ..._core.patterns.checks import can_read
 from .documents import Offsets
 from .rules import Rule
 

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
-from ... import export
-from ...export import expressions as ex
+from ... import _export as export
+from ..._export import expressions as ex
 from .._runtime.compiling import VECTOR_BYTES, itemsize
 from .._runtime.descriptors import BOX_DTYPES, BOX_SIDES
 from .._triton import TYPES

@@ -8,7 +8,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from ... import export
+from ... import _export as export
 from .._lowering.functions import KernelError
 from . import library
 from .configs import Choice, Configs, Selection

@@ -6,7 +6,7 @@ import inspect
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ... import export
+from ... import _export as export
 from .. import _front as front
 from .._names import checked
 from .design import Design, designs_of, dtype_name

@@ -13,7 +13,7 @@ import triton
 from triton import knobs
 from triton.compiler.compiler import get_cache_invalidating_env_vars
 
-from ... import export
+from ... import _export as export
 from .._algebra.printing import text
 from .._program import Variant
 from .._source.writer import write

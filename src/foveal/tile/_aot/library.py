@@ -11,7 +11,7 @@ from typing import Any
 import numpy as np
 from torch.autograd.graph import increment_version
 
-from ... import export
+from ... import _export as export
 from ..._errors import CompileError
 from .. import _cache
 from .._launcher import Launcher, Named

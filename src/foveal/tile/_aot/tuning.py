@@ -12,8 +12,8 @@ from typing import Any
 
 import torch
 
-from ... import export
-from ...export.dtypes import DTYPES
+from ... import _export as export
+from ..._export.dtypes import DTYPES
 from .._lowering.functions import KernelError
 from .._runtime.kernel import Kernel
 from .._runtime.trials import race

@@ -7,7 +7,7 @@ from typing import Any
 
 from triton.runtime.interpreter import InterpretedFunction
 
-from ... import export
+from ... import _export as export
 from ..._errors import UnsupportedError
 from .._lowering.functions import KernelError
 from .._runtime.compiling import Compiler

@@ -14,7 +14,7 @@ from torch import Tensor
 from triton import knobs
 from triton.runtime.errors import OutOfResources
 
-from ...replay import this_thread
+from ..._runtime.replay import this_thread
 from .. import _cache
 from .._lowering.functions import KernelError, TooLarge
 from .._program import padded

@@ -1,0 +1,52 @@
+"""A row's tensors. Backward computes the gradients of all of them."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._core.patterns import RelativeBias
+from .row import Row
+
+
+def random_inputs(row: Row) -> list[Tensor]:
+    """For attention: query, key and value, then the bias if any, then the extra keys and values if any."""
+    tokens, count = (row.batch, *row.tokens, row.heads, row.dim), math.prod(row.tokens)
+    shapes: list[tuple[int, ...]] = [tokens] * (3 if row.call == "attention" else 2)
+    if row.decoding_heads:
+        shapes = [(row.batch, 1, row.heads, row.dim), *[(row.batch, count, row.decoding_heads, row.dim)] * 2]
+    if row.kv_heads:
+        shapes[1:] = [(*tokens[:-2], row.kv_heads, row.dim)] * 2
+    if row.call == "apply":
+        shapes[0] = (*tokens[:-1], math.prod(row.window))
+    if row.bias == "table":
+        shapes.append((row.heads, *(2 * size - 1 for size in row.window)))
+    if row.bias == "tensor":
+        shapes.append((row.heads, count, count))
+    if row.extras:
+        shapes += [(row.batch, row.extras, row.heads, row.dim)] * 2
+    return [_random(row, shapes[0]).mul_(row.spread), *(_random(row, shape) for shape in shapes[1:])]
+
+
+def _random(row: Row, shape: tuple[int, ...]) -> Tensor:
+    tensor = torch.randn(shape, device=row.device, dtype=row.dtype)
+    return tensor.movedim(-2, 1).contiguous().movedim(1, -2) if row.is_heads_first else tensor
+
+
+def random_grad(row: Row) -> Tensor:
+    last = math.prod(row.window) if row.call == "scores" else row.dim
+    return _random(row, (row.batch, *row.queries, row.heads, last))
+
+
+def options(row: Row, terms: Sequence[Tensor]) -> dict[str, Any]:
+    """The keyword arguments of `attention`, given the inputs that follow the value."""
+    given: dict[str, Any] = {"softcap": row.softcap}
+    if row.bias:
+        given["bias"] = RelativeBias(terms[0]) if row.bias == "table" else terms[0]
+    if row.extras:
+        given["extra_key"], given["extra_value"] = terms[-2:]
+    return given

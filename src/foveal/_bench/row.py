@@ -1,0 +1,103 @@
+"""A problem of attention, with its peers and targets."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+import torch
+
+from .._core.patterns import Neighborhood, Pattern, Window
+from .._core.patterns.slots import window
+from .masks import RowMask
+
+
+@dataclass(frozen=True)
+class Row:
+    name: str
+    batch: int
+    tokens: tuple[int, ...]
+    heads: int
+    dim: int
+    pattern: Pattern | None
+    peers: tuple[str, ...]
+    target: tuple[float | None, ...]
+    """Forward and backward: the least ratio of the first peer's time to ours, or the most milliseconds on Hopper."""
+    unit: Literal["ratio", "ms"] = "ratio"
+    clock: Literal["gpu", "host", "cpu"] = "gpu"
+    softcap: float | None = None
+    bias: Literal["table", "tensor"] | None = None
+    extras: int = 0
+    call: Literal["attention", "halves", "scores", "apply"] = "attention"
+    mask: RowMask | None = None
+    """In place of `pattern`."""
+    decoding_heads: int | None = None
+    """Makes the row one query over `tokens`, in so many key and value heads."""
+    kv_heads: int | None = None
+    half: torch.dtype = torch.bfloat16
+    """The dtype on a GPU."""
+    is_heads_first: bool = False
+    """In memory."""
+    spread: float = 1
+    """The standard deviation of the logits."""
+
+    def make_pattern(self) -> Pattern | None:
+        return self.mask.pattern(self) if self.mask else self.pattern
+
+    @property
+    def queries(self) -> tuple[int, ...]:
+        return (1,) if self.decoding_heads else self.tokens
+
+    @property
+    def parts(self) -> tuple[Row, ...]:
+        """What is timed: the row itself, or each of the halves."""
+        return (replace(self, call="scores"), replace(self, call="apply")) if self.call == "halves" else (self,)
+
+    @property
+    def window(self) -> list[int]:
+        assert isinstance(self.pattern, Neighborhood)
+        return window(self.pattern, len(self.tokens))
+
+    @property
+    def device(self) -> str:
+        return "cpu" if self.clock == "cpu" else "cuda"
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return torch.float32 if self.clock == "cpu" else self.half
+
+    @property
+    def passes(self) -> tuple[str, ...]:
+        return ("forward", "backward")[: len(self.target)]
+
+    def __str__(self) -> str:
+        tokens, heads = _by(self.tokens), f"{self.heads} heads"
+        if self.decoding_heads:
+            tokens, heads = f"one query over {tokens} keys", f"{heads} on {self.decoding_heads}"
+        elif self.kv_heads:
+            heads = f"{heads} on {self.kv_heads}"
+        facts = [f"{self.batch} × {tokens}, {heads}, dim {self.dim}"]
+        if self.mask:
+            facts.append(str(self.mask))
+        elif isinstance(self.pattern, Neighborhood):
+            steps = {"stride": self.pattern.stride, "dilation": self.pattern.dilation}
+            facts += [f"window {_by(self.pattern.kernel_size)}", *(f"{n} {_by(s)}" for n, s in steps.items() if s != 1)]
+        elif isinstance(self.pattern, Window):
+            facts.append(f"Window({self.pattern.left}, {self.pattern.right})")
+        elif self.pattern is not None:
+            facts.append("causal")
+        options = {
+            f"softcap {self.softcap}": self.softcap is not None,
+            "a learned RelativeBias": self.bias == "table",
+            "a learned bias per head and pair": self.bias == "tensor",
+            f"{self.extras} extra tokens": self.extras > 0,
+            "scores and apply": self.call == "halves",
+            f"logits of standard deviation {self.spread}": self.spread != 1,
+            "heads first": self.is_heads_first,
+            "float16": self.half == torch.float16,
+        }
+        return ", ".join(facts + [fact for fact, holds in options.items() if holds])
+
+
+def _by(sizes: object) -> str:
+    return "×".join(map(str, sizes)) if isinstance(sizes, tuple) else str(sizes)

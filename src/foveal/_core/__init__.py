@@ -1,0 +1,1 @@
+"""Attention: patterns, their plans, the kernels that walk those, and the operators on top."""

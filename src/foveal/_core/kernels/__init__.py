@@ -1,0 +1,1 @@
+"""The backends, named as in `backend=`, and the contract that they share."""

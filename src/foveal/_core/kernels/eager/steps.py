@@ -1,0 +1,137 @@
+"""A problem as a series of steps, each small enough to be in flight at once."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from ...._runtime.cache import PlanCache
+from ...patterns.selection import Selection
+from ...planning.boxes import gathered_boxes
+from ...planning.plan import Plan, Tiling, make_plans
+from ...planning.problem import Problem
+from ...planning.selected import has_narrow_blocks, planes_of, rule_boxes, tiles_of
+from .batches import Batch, batches, selected_batch
+
+_plans: PlanCache[tuple[Plan, ...]] = PlanCache()
+_MOST_KEPT_BYTES = 4 << 20
+_kept: PlanCache[list[Batch]] = PlanCache(most_entries=64, most_bytes=4 * _MOST_KEPT_BYTES, least_entries=1)
+
+
+class Step(NamedTuple):
+    """Some tiles, for some batch entries and heads."""
+
+    batch: Batch
+    entries: slice
+    heads: slice
+    kv_heads: slice
+
+    @property
+    def queries(self) -> tuple[slice, ...]:
+        return self.entries, slice(None), self.heads
+
+    @property
+    def keys(self) -> tuple[slice, ...]:
+        return self.entries, slice(None), self.kv_heads
+
+    @property
+    def shape(self) -> tuple[int, int, int]:
+        """How many batch entries, tiles and heads."""
+        return self.entries.stop - self.entries.start, self.batch.rows.tiles, self.heads.stop - self.heads.start
+
+    def gather(
+        self, inputs: Sequence[Tensor], dtype: torch.dtype, by_head: bool = False
+    ) -> tuple[Tensor, Tensor, Tensor]:
+        query, key, value = inputs
+        rows, columns = self.batch.rows, self.batch.columns
+        return (
+            rows.gather(query[self.queries], dtype, by_head),
+            columns.gather(key[self.keys], dtype, by_head),
+            columns.gather(value[self.keys], dtype, by_head),
+        )
+
+
+def flat(tensor: Tensor) -> Tensor:
+    return tensor.flatten(1, -3)
+
+
+def tiling(problem: Problem) -> Tiling:
+    if problem.rule is not None:  # A tile takes each key that it sees, by itself.
+        rows = 64 if has_narrow_blocks(problem.rule) else 128
+        return Tiling(problem.geometry, rule_boxes(problem.rule, rows, 1)[0], (1, 1, 1), hide_padding=True)
+    # A CPU's tiles stay near the size of its caches, until that would leave too few rows for a fast product.
+    most_pairs = min(max(128 * problem.keys, 1 << 21), 1 << 23) if problem.device.type == "cpu" else 1 << 23
+    return Tiling(problem.geometry, *gathered_boxes(problem.geometry, most_pairs // problem.group), hide_padding=True)
+
+
+def _budget(device: torch.device) -> int:
+    """Elements in flight: what a CPU's caches hold, or enough to hide an accelerator's launches."""
+    return (1 << 20) * torch.get_num_threads() if device.type == "cpu" else 1 << 26
+
+
+def _slices(length: int, step: int) -> list[slice]:
+    return [slice(at, min(at + step, length)) for at in range(0, length, step)]
+
+
+def skips_keys(device: torch.device) -> bool:
+    """Whether a rule's tiles take only the keys that they see. Finding those would make a CUDA stream wait."""
+    return device.type != "cuda"
+
+
+def _selected_steps(problem: Problem, selection: Selection) -> Iterator[list[Step]]:
+    budget, group, dims = _budget(problem.device), problem.group, problem.dim + problem.value_dim
+    for queries in tiles_of(problem.geometry.row_shape, tiling(problem).row_box, problem.device):
+        for entries, heads in planes_of(selection.rule, problem.batch, problem.heads):
+            batch = selected_batch(selection, (entries, heads), queries, dims, skips_keys(problem.device))
+            if selection.rule.by_head:
+                most_heads = max(budget // batch.cost, 1)
+                head_slices = [(heads, slice(heads.start // group, heads.start // group + 1))]
+            else:
+                some = max(budget // (batch.cost * group), 1)
+                most_heads = max(some // problem.kv_heads, 1)
+                head_slices = [(slice(s.start * group, s.stop * group), s) for s in _slices(problem.kv_heads, some)]
+            parts = [entries] if selection.rule.by_batch else _slices(problem.batch, most_heads)
+            yield [Step(batch, part, *both) for both in head_slices for part in parts]
+
+
+def _made_batches(cut: Tiling, dims: int, extras: int, budget: int, device: torch.device) -> Iterator[Batch]:
+    plans = _plans.get(cut)
+    if plans is None:
+        plans = make_plans(cut)
+        _plans.put(cut, plans, sum(plan.nbytes for plan in plans))
+    for plan in plans:
+        yield from batches(plan, cut, dims, extras, budget, device)
+
+
+def _batches(problem: Problem, budget: int) -> Iterator[Batch]:
+    """A CPU keeps them if they are small, because one thread makes them while the others wait."""
+    key = tiling(problem), problem.dim + problem.value_dim, problem.scoring.extras, budget, problem.device
+    if (known := _kept.get(key)) is not None:
+        yield from known
+        return
+    made, nbytes, room = [], 0, _MOST_KEPT_BYTES if problem.device.type == "cpu" else 0
+    for batch in _made_batches(*key):
+        nbytes += batch.nbytes
+        if nbytes < room:
+            made.append(batch)
+        yield batch
+    if nbytes < room:
+        _kept.put(key, made, nbytes)
+
+
+def steps(problem: Problem, selection: Selection | None) -> Iterator[list[Step]]:
+    """Those of one batch of tiles at a time. The first has the most batch entries, and entries change fastest."""
+    if selection is not None:
+        yield from _selected_steps(problem, selection)
+        return
+    budget, group = _budget(problem.device), problem.group
+    for batch in _batches(problem, budget // problem.heads):
+        most_heads = max(budget // (batch.cost * group), 1)
+        yield [
+            Step(batch, entries, slice(heads.start * group, heads.stop * group), heads)
+            for heads in _slices(problem.kv_heads, most_heads)
+            for entries in _slices(problem.batch, max(most_heads // problem.kv_heads, 1))
+        ]

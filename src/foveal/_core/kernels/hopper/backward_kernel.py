@@ -1,0 +1,488 @@
+"""The backward kernel: persistent programs of a producer warp and one or two warpgroups of 64 rows each.
+
+Either keys or queries can be the rows. So each side has a `qk_input` (Q or K), whose product is the scores, and a
+`dov_input` (dO or V), whose product is dP. The rows' gradients are summed in registers.
+
+With keys as rows, the same pass can compute dQ. The warpgroups exchange dS through shared memory, each computes a
+partial dQ, and a writer warp adds that to a float32 tensor. The partial dQs lag one step behind, so that the warpgroups
+need not move in step, and one's products run under the other's exponentials.
+"""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import (
+    fence_async_shared,
+    mbarrier,
+    tma,
+    warpgroup_mma,
+    warpgroup_mma_wait,
+)
+
+from ..common.block_schedule import (
+    box_offsets,
+    class_offset,
+    is_inside,
+    member_runs,
+    row_places,
+    run_length,
+    run_mask,
+    run_origin,
+    tile_origin,
+    tile_residue,
+    tile_runs,
+)
+from ..common.bwd_preprocess import DELTA, DS_SUM, OFFSET, ROW_MAX, Statistics, has_row_max, load_statistics
+from ..common.centering import add_ds_sums, ds_error, load_means, no_ds_sums, typical_square, without_mean
+from ..common.device_tables import BlockSchedule
+from ..common.operands import Operand
+from ..common.saving import to_half
+from ..common.scores import boosted, cap, hide_extras, kept, product_scale, through_cap
+from ..common.softmax import Scale, exponents
+from .backward_producer import load, write_partial_dqs
+from .backward_state import Memory, Program, Tensors, allocate, partial_dq_buffer
+from .bwd_postprocess import evens_first
+from .ds_sums import column_sums, through_slopes
+from .masks import apply_mask, load_mask, product_layout
+from .pipelines import (
+    Pipeline,
+    as_matrix,
+    matrix_at,
+    publish,
+    release,
+    release_both,
+    stage_of,
+    stepped,
+    store_box,
+    wait_empty,
+    wait_full,
+)
+from .ptx import half_difference, pack, pinned, unpack
+from .score_mod import Extras, Where, box_pairs, box_scores, make_stream, release_bias
+from .tile_scheduler import make_queue, receive
+from .triton_compat import barrier
+
+
+@gluon.jit
+def _row_buffer(memory: Memory, INDEX: gl.constexpr) -> gl.shared_memory_descriptor:
+    """Return a buffer of the tile's rows.
+
+    The index is pinned, so that its wgmma descriptors are computed at every use. Hoisted out of the loop, they spill.
+    """
+    return memory.rows.buffers.index(pinned(gl.to_tensor(INDEX)))
+
+
+@gluon.jit
+def _start_products(
+    rows: gl.shared_memory_descriptor, columns: Pipeline, position: gl.tensor, start: gl.tensor, cfg: gl.constexpr
+) -> gl.base_value:
+    """Start the products of rows and columns, added to `start` unless that is None."""
+    sums = gl.zeros([64, cfg.columns], gl.float32, product_layout(cfg.columns))
+    if start is not None:
+        sums = start.broadcast_to(sums.shape)
+    wait_full(columns, position)
+    transposed = matrix_at(columns, position).permute((1, 0))
+    return warpgroup_mma(as_matrix(rows), transposed, sums, use_acc=start is not None, is_async=True)
+
+
+@gluon.jit
+def _start_partial_dq(memory: Memory, position: gl.tensor, ME: gl.constexpr, cfg: gl.constexpr) -> gl.base_value:
+    """Start this warpgroup's partial dQ, over the keys of both warpgroups. Two products are left in flight."""
+    wait_full(memory.ds, position)
+    partial_dq = gl.zeros([64, cfg.partial_dq_width], gl.float32, product_layout(cfg.partial_dq_width))
+    for owner in gl.static_range(2):
+        grads = memory.ds.buffers.index(2 * stage_of(memory.ds, position) + owner)
+        qk_inputs = as_matrix(memory.centered.buffers.index(pinned(gl.to_tensor(owner))))
+        if cfg.partial_dq_width == cfg.width:
+            grads = grads.slice(ME * 64, 64, 1)
+        else:
+            qk_inputs = qk_inputs.slice(ME * cfg.partial_dq_width, cfg.partial_dq_width, 1)
+        partial_dq = warpgroup_mma(grads.permute((1, 0)), qk_inputs, partial_dq, use_acc=owner > 0, is_async=True)
+    return partial_dq
+
+
+@gluon.jit
+def _put_partial_dq(
+    memory: Memory, position: gl.tensor, partial_dq: gl.tensor, ME: gl.constexpr, cfg: gl.constexpr
+) -> None:
+    """Store a partial dQ in shared memory, for its writer warp."""
+    wait_empty(memory.partial_dqs, 2 * position + ME + cfg.is_tight)  # In a single buffer, the other's came last.
+    as_matrix(partial_dq_buffer(memory, ME)).store(evens_first(partial_dq))
+
+
+@gluon.jit
+def _center_keys(
+    program: Program, turn: gl.tensor, batch_head: gl.tuple, origin: gl.tuple, ME: gl.constexpr, cfg: gl.constexpr
+) -> None:
+    """Write half of `keys - mean` for this warpgroup's keys. The whole could overflow float16."""
+    memory, means = program.memory, program.stats.means
+    LAYOUT: gl.constexpr = gl.BlockedLayout([1, 8], [256 // cfg.width, cfg.width // 8], [4, 1], [1, 0])
+    rows = origin, box_offsets(gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), cfg.row_box), program.schedule.rows
+    mean = load_means(
+        means, means.key_sequences, batch_head, rows, gl.arange(0, cfg.width, gl.SliceLayout(0, LAYOUT)), cfg
+    )
+    tma.store_wait(0)
+    barrier()
+    wait_full(memory.rows, turn)
+    keys = as_matrix(memory.rows.buffers.index(ME)).load(LAYOUT)
+    as_matrix(memory.centered.buffers.index(ME)).store(half_difference(keys, mean))
+
+
+@gluon.jit
+def _statistic(
+    memory: Memory, row_stats: gl.tuple, position: gl.tensor, WHICH: gl.constexpr, cfg: gl.constexpr
+) -> gl.tensor:
+    """Return one statistic of the box's queries, shaped to broadcast over the scores."""
+    if cfg.rows_are_keys:
+        buffer = memory.stats.index(DS_SUM * stage_of(memory.qk_inputs, position) + WHICH)
+        result = buffer.load(gl.SliceLayout(0, product_layout(cfg.columns)))[None, :]
+    else:
+        result = row_stats[WHICH][:, None]
+    return result
+
+
+@gluon.jit
+def _start_dp(
+    memory: Memory, row_stats: gl.tuple, position: gl.tensor, ME: gl.constexpr, cfg: gl.constexpr
+) -> gl.base_value:
+    """Start dP, with the deltas added unless dropout must come first."""
+    deltas = None if cfg.dropout else _statistic(memory, row_stats, position, DELTA, cfg)
+    return _start_products(_row_buffer(memory, cfg.warpgroups + ME), memory.dov_inputs, position, deltas, cfg)
+
+
+@gluon.jit
+def _add_ds_sums(sums: gl.tensor, program: Program, where: Where, cfg: gl.constexpr) -> None:
+    target, schedule = program.ds_sums, program.schedule
+    offsets = box_offsets(gl.arange(0, cfg.columns, gl.SliceLayout(0, sums.type.layout)), cfg.column_box)
+    at, inside = (
+        row_places(target, schedule, where.batch_head, where.columns, offsets),
+        is_inside(where.columns, offsets, schedule.columns),
+    )
+    gl.atomic_add((target.data + at)[None, :].broadcast_to(sums.shape), sums, inside[None, :], sem="relaxed")
+
+
+@gluon.jit
+def _step(
+    state: gl.tuple,
+    program: Program,
+    fixed: gl.tuple,
+    where: Where,
+    mask: gl.tensor,
+    ME: gl.constexpr,
+    cfg: gl.constexpr,
+    EXTRA: gl.constexpr,
+    MEASURES: gl.constexpr,
+) -> tuple:
+    """Process one box of columns: compute P and dS again, and add their products to the gradients."""
+    qk_grad, dov_grad, ds_sums, position = state
+    row_stats, first_position, is_large = fixed
+    memory, score_mod = program.memory, program.score_mod
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, product_layout(cfg.width), 2)
+    HALF: gl.constexpr = memory.out.dtype
+    if mask is not None:
+        words = load_mask(program.schedule, mask, ME, cfg)
+    scores = _start_products(_row_buffer(memory, ME), memory.qk_inputs, position, None, cfg)
+    # Registers cannot hold a tanh across a branch on the row maxima. The single pass has a loop for either case.
+    SUBTRACTS: gl.constexpr = MEASURES or (cfg.capped and not cfg.measures_ds)
+    # Nor can they hold two wider products and offsets, or two products and a bias or the row maxima.
+    EARLY: gl.constexpr = cfg.qk_grad and (cfg.columns == 64 and (len(cfg.biases) == 0 and not SUBTRACTS))
+    if EARLY:
+        dp = _start_dp(memory, row_stats, position, ME, cfg)
+    offsets = _statistic(memory, row_stats, position, OFFSET, cfg)
+    pairs = box_pairs(score_mod, program.schedule, where, cfg, EXTRA)
+    capped = cap(warpgroup_mma_wait(1 if EARLY else 0, deps=(scores,)), score_mod, cfg)
+    scores = box_scores(capped, score_mod, program.scale, pairs, program.stream, position, ME, cfg, EXTRA)
+    if SUBTRACTS or (not cfg.capped and is_large):
+        scores -= _statistic(memory, row_stats, position, ROW_MAX, cfg)
+    logs = exponents(scores, None, offsets, program.scale, cfg.explicit)
+    if MEASURES:
+        typical = typical_square(_statistic(memory, row_stats, position, ROW_MAX, cfg), program.scale, cfg.explicit)
+        deviations = pinned(pack(gl.fma(capped, capped * -1.0, typical), HALF))
+    if cfg.qk_grad and not EARLY:
+        logs = pinned(logs)
+        dp = _start_dp(memory, row_stats, position, ME, cfg)
+    release_bias(program.stream, position, ME, cfg)
+    if mask is not None:
+        logs = apply_mask(logs, words)
+    if EXTRA or cfg.extra_rows:
+        logs = hide_extras(logs, score_mod, pairs, cfg)
+    exps = gl.exp2(logs)
+    # ptxas hoists the next wait for a product above the exponentials, unless a branch stands between.
+    if cfg.capped and not MEASURES:
+        factors, p = pinned(through_cap(exps, capped, cfg)), pinned(exps.to(HALF) if cfg.rows_are_keys else exps)
+    else:
+        factors = pinned(exps)
+        p = factors
+    wait_full(memory.dov_inputs, position)
+
+    if cfg.dropout:
+        survives = kept(score_mod, pairs)
+        if cfg.dov_grad:
+            p = gl.where(survives, p, gl.zeros_like(p))
+    if cfg.qk_grad:
+        dp = warpgroup_mma_wait(0, deps=(dp,))
+        if not cfg.dov_grad:
+            release(memory.dov_inputs, position)
+        if cfg.dropout:
+            deltas = _statistic(memory, row_stats, position, DELTA, cfg)
+            dp = gl.where(survives, gl.fma(dp, score_mod.boost, deltas), deltas)
+        if MEASURES:
+            typical = typical_square(_statistic(memory, row_stats, position, ROW_MAX, cfg), program.scale, cfg.explicit)
+            packed, measured = through_slopes(factors * dp, deviations, 1.0 - typical, HALF)
+            ds, p = unpack(packed, HALF, product_layout(cfg.width)), pinned(p.to(HALF))
+            _add_ds_sums(column_sums(measured, HALF), program, where, cfg)
+        elif cfg.rows_are_keys:
+            ds = (factors * dp).to(HALF)
+        else:
+            ds, rounded = to_half(factors * dp, HALF, True)
+    if cfg.column_grad:
+        # A tile's first step has no partial dQ behind it. A stale one is cheaper than a branch round a product.
+        partial_dq = _start_partial_dq(memory, position - 1, ME, cfg)
+    if cfg.dov_grad:
+        p = gl.convert_layout(p.to(HALF), OPERAND)
+        dov_grad = warpgroup_mma(p, matrix_at(memory.dov_inputs, position), dov_grad, is_async=True)
+    if cfg.qk_grad:
+        operand = gl.convert_layout(ds, OPERAND)
+        qk_grad = warpgroup_mma(operand, matrix_at(memory.qk_inputs, position), qk_grad, is_async=True)
+    if not cfg.rows_are_keys:
+        ds_sums = add_ds_sums(ds_sums, rounded, p, factors, dp, cfg)
+    if cfg.column_grad:
+        partial_dq = warpgroup_mma_wait(2, deps=(partial_dq,))
+        if position != first_position:
+            _put_partial_dq(memory, position - 1, partial_dq, ME, cfg)
+        memory.ds.buffers.index(2 * stage_of(memory.ds, position) + ME).store(ds)
+        fence_async_shared()
+        publish(memory.ds, position)
+        mbarrier.arrive(memory.partial_dqs.full.index(ME), pred=position != first_position)
+
+    if cfg.qk_grad:
+        qk_grad, operand = warpgroup_mma_wait(0, deps=(qk_grad, operand))
+    if cfg.dov_grad:
+        dov_grad, p = warpgroup_mma_wait(0, deps=(dov_grad, p))
+        release_both(memory.qk_inputs, position, memory.dov_inputs, position)
+    else:
+        release(memory.qk_inputs, position)
+    return qk_grad, dov_grad, ds_sums, position + 1
+
+
+@gluon.jit
+def _over_boxes(
+    state: gl.tuple,
+    program: Program,
+    fixed: gl.tuple,
+    work: gl.tuple,
+    members: gl.tensor,
+    ME: gl.constexpr,
+    cfg: gl.constexpr,
+    MEASURES: gl.constexpr,
+) -> tuple:
+    """Take a tile through its boxes, for so many heads. `MEASURES` says whether to measure the sums of dS."""
+    tile, runs, start = work
+    schedule, group, own, rows = program.schedule, program.group, start.batch_head, start.rows
+    batch, head = own[0], own[1]
+    for member in range(members):
+        first, first_full, end, boxes = member_runs(schedule, tile, runs, member, cfg)
+        batch_head, mask = (
+            (batch, head * group + member, own[2]) if cfg.rows_are_keys else own,
+            run_mask(schedule, first),
+        )
+        for run in range(first, first_full):
+            next_mask = run_mask(schedule, run + 1)
+            state = _step(
+                state,
+                program,
+                fixed,
+                Where(batch_head, rows, run_origin(schedule, run)),
+                mask,
+                ME,
+                cfg,
+                False,
+                MEASURES,
+            )
+            mask = next_mask
+        if cfg.positional or MEASURES:
+            for run in range(first_full, end):
+                x, y, z = run_origin(schedule, run)
+                for box in range(run_length(schedule, run)):
+                    where = Where(batch_head, rows, (x, y, z + box * cfg.column_box[2]))
+                    state = _step(state, program, fixed, where, None, ME, cfg, False, MEASURES)
+        else:
+            for _box in range(first_full - first, boxes):
+                state = _step(state, program, fixed, Where(batch_head, rows, rows), None, ME, cfg, False, MEASURES)
+    return state
+
+
+@gluon.jit
+def _without_mean(
+    dq: gl.tensor,
+    ds_sums: gl.tuple,
+    row_stats: gl.tuple,
+    program: Program,
+    batch_head: gl.tuple,
+    origin: gl.tuple,
+    cfg: gl.constexpr,
+) -> gl.tensor:
+    """Subtract from dQ what the rounding of dS has added of the keys' mean."""
+    ROWS: gl.constexpr = gl.SliceLayout(1, dq.type.layout)
+    means, dims = program.stats.means, gl.arange(0, cfg.width, gl.SliceLayout(0, dq.type.layout))
+    rows = origin, box_offsets(gl.arange(0, 64, ROWS), cfg.row_box), program.schedule.rows
+    error = gl.convert_layout(ds_error(ds_sums, row_stats[DS_SUM], cfg), ROWS, assert_trivial=True)
+    return without_mean(dq, error, load_means(means, means.query_sequences, batch_head, rows, dims, cfg))
+
+
+@gluon.jit
+def _differentiate(program: Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
+    """Run a consumer warpgroup: take tiles from the queue, sum their gradients, and store them."""
+    (
+        descriptors,
+        placements,
+        memory,
+        queue,
+        schedule,
+        stats,
+        _ds_sums,
+        group,
+        _copies,
+        scale,
+        score_mod,
+        _extras,
+        _stream,
+    ) = program
+    turn, position, is_large = gl.to_tensor(0), gl.to_tensor(0), has_row_max(stats)
+    tile, batch, head = receive(queue, turn)
+    while tile >= 0:
+        runs = tile_runs(schedule, tile)
+        rows, own = stepped(tile_origin(schedule, tile), cfg.row_step, ME), (batch, head, tile_residue(schedule, tile))
+        if cfg.rows_are_keys:
+            row_stats, ds_sums = (), ()
+        else:
+            offsets = box_offsets(gl.arange(0, 64, gl.SliceLayout(1, product_layout(cfg.columns))), cfg.row_box)
+            row_stats = load_statistics(stats, schedule, own, rows, offsets, schedule.rows)
+            ds_sums = no_ds_sums(gl.zeros_like(row_stats[DS_SUM]), cfg)
+        if cfg.column_grad:
+            _center_keys(program, turn, (batch, head * group), rows, ME, cfg)
+        else:
+            wait_full(memory.rows, turn)
+        zeros = gl.zeros([64, cfg.width], gl.float32, product_layout(cfg.width))
+        state, fixed = (zeros, zeros, ds_sums, position), (row_stats, position, is_large)
+        start, members = Where(own, rows, rows), group if cfg.rows_are_keys else 1
+        if cfg.measures_ds:  # One of the two loops is empty. Around a branch, ptxas would serialise the products.
+            measured = gl.where(is_large, group, 0)
+            state = _over_boxes(state, program, fixed, (tile, runs, start), measured, ME, cfg, True)
+            members -= measured
+        state = _over_boxes(state, program, fixed, (tile, runs, start), members, ME, cfg, False)
+        if cfg.extras:
+            for extra in range(0, score_mod.extras, cfg.columns):
+                state = _step(
+                    state, program, fixed, Where(own, rows, (extra, extra, extra)), None, ME, cfg, True, False
+                )
+        qk_grad, dov_grad, ds_sums, position = state
+
+        if not cfg.out_over_rows:
+            release(memory.rows, turn)
+        origin, residue = stepped(tile_origin(schedule, tile), cfg.row_step, ME), tile_residue(schedule, tile)
+        if cfg.column_grad:
+            partial_dq = warpgroup_mma_wait(0, deps=(_start_partial_dq(memory, position - 1, ME, cfg),))
+            release(memory.centered, turn)
+            _put_partial_dq(memory, position - 1, partial_dq, ME, cfg)
+            fence_async_shared()
+            publish(memory.partial_dqs, 2 * (position - 1) + ME)
+            wait_empty(memory.centered, turn + 1)  # The other warpgroup's dQ reads this one's keys too.
+        if not cfg.rows_are_keys:
+            qk_grad = _without_mean(qk_grad, ds_sums, row_stats, program, (batch, head), origin, cfg)
+        out = memory.out.index(ME)
+        if cfg.dov_grad:
+            at = class_offset(placements.dov_grad, batch, head, residue)
+            store_box(boosted(dov_grad, score_mod, cfg), out, descriptors.dov_grad, at, origin)
+        if cfg.qk_grad:
+            at = class_offset(placements.qk_grad, batch, head, residue)
+            qk_grad *= product_scale(score_mod, scale, cfg)
+            store_box(qk_grad, out, descriptors.qk_grad, at, origin)
+            if cfg.with_remainder:
+                store_box(qk_grad - qk_grad.to(out.dtype), out, descriptors.dov_grad, at, origin)
+        if cfg.out_over_rows:
+            tma.store_wait(0)
+            release(memory.rows, turn)
+        turn += 1
+        tile, batch, head = receive(queue, turn)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def backward_kernel(
+    row_qk: gl.base_value,
+    row_dov: gl.base_value,
+    qk_input: gl.base_value,
+    dov_input: gl.base_value,
+    qk_grad: gl.base_value,
+    dov_grad: gl.base_value,
+    column_grad: gl.base_value,
+    at: gl.tuple,
+    stats: Statistics,
+    ds_sums: Operand,
+    schedule: BlockSchedule,
+    counter: gl.tensor,
+    group: gl.tensor,
+    copies: gl.tensor,
+    scale: Scale,
+    score_mod: gl.tuple,
+    extra_key: gl.base_value,
+    extra_value: gl.base_value,
+    bias: gl.base_value,
+    extra_placements: gl.tuple,
+    bias_placement: gl.tuple,
+    cfg: gl.constexpr,
+) -> None:
+    """Allocate shared memory and start the warps.
+
+    There is a descriptor and a placement for every tensor, also for those that the pass leaves alone.
+    """
+    descriptors = Tensors(row_qk, row_dov, qk_input, dov_input, qk_grad, dov_grad, column_grad)
+    placements = Tensors(at[0], at[1], at[2], at[3], at[4], at[5], at[6])
+    queue = make_queue(4 if cfg.column_grad else cfg.warpgroups)
+    extras = Extras((extra_key, extra_value), extra_placements) if cfg.extras else ()
+    stream = make_stream(bias, bias_placement, cfg) if cfg.streamed >= 0 else ()
+    memory = allocate(descriptors, cfg)
+    program = Program(
+        descriptors,
+        placements,
+        memory,
+        queue,
+        schedule,
+        stats,
+        ds_sums,
+        group,
+        copies,
+        scale,
+        score_mod,
+        extras,
+        stream,
+    )
+    fence_async_shared()
+    if cfg.column_grad:
+        gl.warp_specialize(
+            [
+                (_differentiate, (program, gl.constexpr(0), cfg)),
+                (_differentiate, (program, gl.constexpr(1), cfg)),
+                (load, (program, counter, cfg)),
+                (write_partial_dqs, (program, gl.constexpr(0), cfg)),
+                (write_partial_dqs, (program, gl.constexpr(1), cfg)),
+            ],
+            [4, 1, 1, 1],
+            [232, 40, 40, 40],
+        )
+    elif cfg.warpgroups == 1:
+        gl.warp_specialize(
+            [(_differentiate, (program, gl.constexpr(0), cfg)), (load, (program, counter, cfg))],
+            [1],
+            [cfg.lone_producer_registers],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_differentiate, (program, gl.constexpr(0), cfg)),
+                (_differentiate, (program, gl.constexpr(1), cfg)),
+                (load, (program, counter, cfg)),
+            ],
+            [4, 1],
+            [232, 40],
+        )

@@ -1,0 +1,282 @@
+"""The compile-time choices of the Hopper kernels.
+
+A warpgroup multiplies 64 rows. Registers (64K per multiprocessor) and shared memory (227 KB) set everything else.
+"""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+
+from ...patterns.geometry import Axis, Triple
+from ...planning.cuts import Reach
+from ...planning.plan import Tiling
+from ...planning.problem import Problem, width_of
+from ...planning.selected import fitted_boxes, has_narrow_blocks
+from ..common.score_mod import ScoreModConfig, score_mod_fields
+
+_ROWS = 64
+_NARROWEST = 32
+_CACHE = 50 << 20  # Bytes of L2.
+_MOST_PAIRS_FOR_THREE = 2**48
+"""A pipeline of three stages loses its place if a program's count of boxes passes 2**32."""
+
+
+def _split(box: Triple, pieces: int) -> tuple[Triple, Triple]:
+    """Split a box into equal pieces of consecutive tokens. Return a piece's shape and the step between pieces."""
+    axis = next(a for a, size in enumerate(box) if size > 1)
+    piece = tuple(size // pieces if a == axis else size for a, size in enumerate(box))
+    return piece, tuple(size if a == axis else 0 for a, size in enumerate(piece))
+
+
+def _cached(problem: Problem, heads: int = 1, is_summed: bool = False) -> int | None:
+    """Return how many columns fit the L2 cache, with these heads each and perhaps a float32 sum of their gradient."""
+    if problem.geometry.is_sequence or problem.rule is not None:  # They have one order, so dims share their plans.
+        return None
+    read = (problem.dim + problem.value_dim) * problem.dtype.itemsize
+    return max(_CACHE // (heads * (2 * read + 4 * problem.dim * is_summed)), 1)  # Each half copies what it reads.
+
+
+def is_narrow(problem: Problem) -> bool:
+    """Whether two warpgroups would see different keys. Each then has a program of its own, with boxes of 64."""
+    return problem.rule is not None and has_narrow_blocks(problem.rule)
+
+
+class Streaming(NamedTuple):
+    bias: int
+    """The number of the bias that TMA brings, or -1."""
+    by_head: bool
+    """Whether the batch shares it. Work then goes head by head, which keeps it cached."""
+    pair_unit: int = 0
+
+
+NOT_STREAMED = Streaming(-1, False)
+
+
+@dataclass(frozen=True)
+class _Shared(ScoreModConfig):
+    least_pair_unit = 1
+
+    dtype: torch.dtype
+    warpgroups: int
+    row_box: Triple
+    """Of one warpgroup."""
+    row_step: Triple
+    column_box: Triple
+    columns: int
+    width: int
+    rows_are_keys: bool
+    explicit: bool
+    streamed: int
+    by_head: bool
+
+    @property
+    def positional(self) -> bool:
+        """Whether the score mod needs to know where every box lies."""
+        return self.dropout or len(self.biases) > (self.streamed >= 0)
+
+    @property
+    def bias_stages(self) -> int:
+        return 2
+
+    @property
+    def aligned(self) -> bool:
+        return True
+
+    @property
+    def widest(self) -> int:
+        return self.width
+
+    @property
+    def programs(self) -> int:
+        """Per multiprocessor. Narrow ones pair up, so that one's products run under the other's exponentials."""
+        return 2 if self.warpgroups == 1 and self.widest < 256 else 1
+
+    @property
+    def lone_producer_registers(self) -> int:
+        """Beside a single warpgroup, which gets the rest: 232, or 248."""
+        return 24 if self.programs == 2 else 88
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": 4, "maxnreg": 128 if self.warpgroups == 3 or self.programs == 2 else 168}
+
+
+@dataclass(frozen=True)
+class Forward(_Shared):
+    value_width: int
+    stages: int
+    value_stages: int
+    lazy_rescale: bool
+    """Whether the softmax takes that form. With a bias, dropout or dim 256 it is slower."""
+    query_stages: int
+    """With two, the next tile's loads need not wait for this one's last scores."""
+    query_in_registers: bool
+    """Saves reading it from shared memory at every step, where registers allow."""
+    out_over_query: bool
+    """The output leaves through the query's buffer, for lack of room."""
+    saves: bool
+    """Whether it also writes what backward needs."""
+
+    @property
+    def widest(self) -> int:
+        return max(self.width, self.value_width)
+
+    @property
+    def values_ahead(self) -> bool:
+        """Whether a step waits for the next one's values, while it has to wait for its products anyway."""
+        return self.lazy_rescale and self.value_stages > 2
+
+
+class _Form(NamedTuple):
+    """Of a forward program. Its costs are microseconds of a multiprocessor, fitted on an H100 at dim 64."""
+
+    warpgroups: int
+    columns: int
+    per_tile: float
+    per_box: float
+    per_mask: float
+
+    def cost(self, axis: Axis) -> float:
+        boxes, _, full = Reach.of(axis, _ROWS * self.warpgroups, hide_padding=False).boxes(self.columns)
+        return self.per_tile * len(boxes) + self.per_box * boxes.sum() + self.per_mask * (boxes - full).sum()
+
+
+_FORMS = _Form(1, 64, 0.48, 0.31, 0.06), _Form(2, 128, 1.25, 1.13, 0.2), _Form(3, 128, 1.2, 1.18, 1.8)
+"""Narrow heads are bound by the exponentials, which three warpgroups keep busy. One wastes least on short rows."""
+
+
+def _forward_form(problem: Problem, widest: int, is_lean: bool) -> tuple[int, int]:
+    """Choose the number of warpgroups, and of columns in a box."""
+    if is_narrow(problem):
+        return 1, 64
+    if widest <= 64 and problem.geometry.is_sequence and is_lean and problem.rule is None:
+        return min(_FORMS, key=lambda form: form.cost(problem.geometry.parts[0].axes[-1]))[:2]
+    return 2, 64 if widest == 256 else 128
+
+
+@functools.lru_cache(maxsize=1024)
+def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED, saves: bool = False) -> tuple[Forward, Tiling]:
+    width, value_width = width_of(problem.dim, _NARROWEST), width_of(problem.value_dim, _NARROWEST)
+    widest = max(width, value_width)
+    is_lean = not problem.scoring.biases and problem.scoring.dropout == 0
+    warpgroups, columns = _forward_form(problem, widest, is_lean)
+    row_box, column_box = fitted_boxes(problem, _ROWS * warpgroups, columns)
+    stages, lazy_rescale = 4 if widest <= 64 and streaming.bias < 0 else 2, is_lean and widest <= 128
+    is_short = problem.batch * problem.heads * problem.queries * problem.keys < _MOST_PAIRS_FOR_THREE
+    config = Forward(
+        problem.dtype,
+        warpgroups,
+        *_split(row_box, warpgroups),
+        column_box,
+        columns,
+        width,
+        rows_are_keys=False,
+        explicit=not problem.folds_scale,
+        streamed=streaming.bias,
+        by_head=streaming.by_head,
+        pair_unit=streaming.pair_unit,
+        value_width=value_width,
+        stages=stages,
+        value_stages=max(stages, 3) if lazy_rescale and warpgroups == 2 and is_short else stages,
+        lazy_rescale=lazy_rescale,
+        query_stages=2 if warpgroups == 3 else 1,
+        query_in_registers=lazy_rescale and warpgroups < 3,
+        out_over_query=width == value_width >= (256 if streaming.bias < 0 else 128),
+        saves=saves,
+        **score_mod_fields(problem),
+    )
+    return config, Tiling(problem.geometry, row_box, column_box, cached=_cached(problem))
+
+
+Pass = Literal["all", "key and value", "key", "value", "query", "wide query"]
+"""The gradients that one launch of the backward kernel computes."""
+QUERY_PASSES = "query", "wide query"
+
+
+@dataclass(frozen=True)
+class Backward(_Shared):
+    qk_grad: bool
+    dov_grad: bool
+    column_grad: bool
+    qk_stages: int
+    dov_stages: int
+    out_over_rows: bool
+    """Gradients leave through the rows' buffers, for lack of room."""
+    partial_dq_box: Triple
+    """Each warpgroup computes a partial dQ: half of the tokens or half of the head dim."""
+    partial_dq_step: Triple
+    partial_dq_width: int
+    with_remainder: bool
+    """Whether the query's gradient leaves as two half-precision tensors, whose sum has twice the bits."""
+
+    @property
+    def row_buffers(self) -> int:
+        return self.warpgroups * (2 if self.qk_grad else 1)
+
+    @property
+    def measures_ds(self) -> bool:
+        return self.column_grad and self.capped
+
+    @property
+    def is_tight(self) -> bool:
+        """Whether a streamed bias leaves room for only one stage of itself, and one buffer for both partial dQs."""
+        return self.column_grad and self.streamed >= 0 and self.width == 128
+
+    @property
+    def bias_stages(self) -> int:
+        return 1 if self.is_tight else 2
+
+
+def _is_heavy(problem: Problem) -> bool:
+    """Whether the score mod needs so many registers that boxes must be narrow.
+
+    The partial dQs then split the head dim.
+    """
+    scoring = problem.scoring
+    return bool(scoring.biases) or scoring.dropout > 0 or scoring.softcap is not None
+
+
+def backward_width(problem: Problem) -> int:
+    return width_of(max(problem.dim, problem.value_dim), 64 if _is_heavy(problem) else _NARROWEST)
+
+
+@functools.lru_cache(maxsize=1024)
+def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[Backward, Tiling]:
+    width = backward_width(problem)
+    warpgroups = 1 if is_narrow(problem) else 2
+    columns = 128 if width <= 64 and not _is_heavy(problem) and warpgroups == 2 else 64
+    rows_are_keys = which not in QUERY_PASSES
+    geometry = problem.geometry.transposed() if rows_are_keys else problem.geometry
+    row_box, column_box = fitted_boxes(problem, warpgroups * _ROWS, columns, rows_are_keys=rows_are_keys)
+    partial_dq_box, partial_dq_step = _split(column_box, 2) if columns == 128 else (column_box, (0, 0, 0))
+    config = Backward(
+        problem.dtype,
+        warpgroups,
+        *_split(row_box, warpgroups),
+        column_box,
+        columns,
+        width,
+        rows_are_keys=rows_are_keys,
+        explicit=not problem.folds_scale,
+        streamed=streaming.bias,
+        by_head=streaming.by_head,
+        pair_unit=streaming.pair_unit,
+        qk_grad=which != "value",
+        dov_grad=which in ("all", "key and value", "value"),
+        column_grad=which == "all",
+        qk_stages=2,
+        dov_stages=1 if width == 256 and which != "value" else 2,
+        out_over_rows=which != "all" and width >= (256 if streaming.bias < 0 and warpgroups == 2 else 128),
+        partial_dq_box=partial_dq_box,
+        partial_dq_step=partial_dq_step,
+        partial_dq_width=width if columns == 128 else width // 2,
+        with_remainder=which == "wide query",
+        **score_mod_fields(problem, rows_are_keys=rows_are_keys),
+    )
+    cached = _cached(problem, problem.group if config.rows_are_keys else 1, config.column_grad)
+    # Padded keys must see nothing: their scores of 0 would overflow against a very negative lse.
+    return config, Tiling(geometry, row_box, column_box, hide_padding=config.rows_are_keys, cached=cached)

@@ -1,0 +1,249 @@
+"""The forward kernel: persistent programs of a producer warp and one to three warpgroups of 64 queries each."""
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
+
+from ..common.block_schedule import (
+    box_offsets,
+    class_offset,
+    is_inside,
+    row_places,
+    run_length,
+    run_mask,
+    run_origin,
+    tile_origin,
+    tile_residue,
+    tile_runs,
+)
+from ..common.device_tables import BlockSchedule
+from ..common.saving import RowOutputs, rounding_correction, store_row_stats
+from ..common.scores import boosted, sink_of
+from ..common.softmax import Scale, finish
+from .forward_steps import Four, Program, first_step, rounding_with_last, start_pv, step
+from .masks import load_mask, product_layout
+from .pipelines import boxes_for, fetch, make_pipeline, matrix_at, release, stepped, store_box, wait_full
+from .ptx import pinned, prepare_votes
+from .residual import store_residual
+from .score_mod import Extras, Where, fetch_bias, fetch_extras, make_stream
+from .softmax import SoftmaxState, per_row, sum_over_threads, without_excess
+from .tile_scheduler import announce, make_queue, next_work_tile, receive
+
+
+@gluon.jit
+def _load(program: Program, counter: gl.tensor, group: gl.tensor, cfg: gl.constexpr) -> None:
+    """Run the producer warp: schedule tiles, and load their queries and then each box of keys and values."""
+    descriptors, placements, pipelines, queue, schedule, _outputs, _vectors, _scale, score_mod, extras, stream = program
+    turn, position = gl.to_tensor(0), gl.to_tensor(0)
+    tile, batch, head = announce(queue, turn, schedule, gl.program_id(0), cfg)
+    while tile >= 0:
+        origin, residue = tile_origin(schedule, tile), tile_residue(schedule, tile)
+        first, _first_full, end, _boxes = tile_runs(schedule, tile)
+        for me in gl.static_range(cfg.warpgroups):
+            batch_head = class_offset(placements.query, batch, head, residue)
+            fetch(
+                pipelines.query,
+                turn * cfg.warpgroups + me,
+                descriptors.query,
+                batch_head,
+                stepped(origin, cfg.row_step, me),
+            )
+        key_batch_head = class_offset(placements.key, batch, head // group, residue)
+        value_batch_head = class_offset(placements.value, batch, head // group, residue)
+        for run in range(first, end):
+            x, y, z = run_origin(schedule, run)
+            for _box in range(run_length(schedule, run)):
+                fetch(pipelines.key, position, descriptors.key, key_batch_head, (x, y, z))
+                if cfg.streamed >= 0:
+                    fetch_bias(stream, position, Where((batch, head, residue), origin, (x, y, z)), cfg)
+                fetch(pipelines.value, position, descriptors.value, value_batch_head, (x, y, z))
+                z += cfg.column_box[2]
+                position += 1
+        if cfg.extras:
+            for start in range(0, score_mod.extras, cfg.columns):
+                fetch_extras(pipelines.key, position, extras, batch, head // group, start, 0)
+                fetch_extras(pipelines.value, position, extras, batch, head // group, start, 1)
+                position += 1
+        turn += 1
+        tile, batch, head = announce(queue, turn, schedule, next_work_tile(counter, schedule), cfg)
+
+
+@gluon.jit
+def _attend_tile(
+    program: Program,
+    tile: gl.tensor,
+    batch_head: gl.tuple,
+    own: gl.tensor,
+    position: gl.tensor,
+    ME: gl.constexpr,
+    cfg: gl.constexpr,
+) -> tuple:
+    """Run the online softmax over a tile's boxes. Return its state and the pipelines' next position.
+
+    `own` is the position in the queries' pipeline.
+    """
+    pipelines, schedule = program.pipelines, program.schedule
+    first, first_full, end, boxes = tile_runs(schedule, tile)
+    words = load_mask(schedule, run_mask(schedule, first), ME, cfg)
+    mask = run_mask(schedule, first + 1)
+    rows = stepped(tile_origin(schedule, tile), cfg.row_step, ME)
+    start = Where(batch_head, rows, run_origin(schedule, first))
+    wait_full(pipelines.query, own)
+    if cfg.query_in_registers:
+        queries = matrix_at(pipelines.query, own).load(gl.DotOperandLayout(0, product_layout(cfg.columns), 2))
+    else:
+        queries = matrix_at(pipelines.query, own)
+    state = first_step(queries, program, start, (words, first < first_full), (own, position), ME, cfg)
+    for run in range(first + 1, first_full):
+        next_mask = run_mask(schedule, run + 1)
+        state = step(state, queries, program, Where(batch_head, rows, run_origin(schedule, run)), mask, ME, cfg, False)
+        mask = next_mask
+    if cfg.positional:
+        for run in range(first_full, end):
+            x, y, z = run_origin(schedule, run)
+            for box in range((run == first).to(gl.int32), run_length(schedule, run)):
+                where = Where(batch_head, rows, (x, y, z + box * cfg.column_box[2]))
+                state = step(state, queries, program, where, None, ME, cfg, False)
+    else:
+        for _box in range(gl.maximum(first_full - first, 1), boxes):
+            state = step(state, queries, program, start, None, ME, cfg, False)
+    if cfg.extras:
+        for extra in range(0, program.score_mod.extras, cfg.columns):
+            state = step(state, queries, program, Where(batch_head, rows, (extra, extra, extra)), None, ME, cfg, True)
+    if not (cfg.query_in_registers or cfg.out_over_query):
+        release(pipelines.query, own)
+    return state
+
+
+@gluon.jit
+def _finish_rows(
+    program: Program, softmax: SoftmaxState, batch_head: gl.tuple, origin: gl.tuple, cfg: gl.constexpr
+) -> tuple:
+    """Store each row's lse and statistics. Return the factors that normalise `acc`, and what the residual needs.
+
+    That is a further factor, and each row's place in the lse, or -1 for padding.
+    """
+    schedule, score_mod, outputs, row_max = program.schedule, program.score_mod, program.outputs, softmax.row_max
+    row_sum = sum_over_threads(softmax.row_sums, row_max)
+    sink = sink_of(score_mod, batch_head[1]) if cfg.sink else None
+    factor, lse = finish(row_max, row_sum, sink, program.scale, cfg.explicit)
+    divisor = row_sum
+    if cfg.lazy_rescale:
+        excess = sum_over_threads(softmax.excess, row_max)
+        factor, divisor = without_excess(factor, row_sum, excess), row_sum + excess
+    offsets = box_offsets(gl.arange(0, 64, row_max.type.layout), cfg.row_box)
+    at, inside = (
+        row_places(outputs.lse, schedule, batch_head, origin, offsets),
+        is_inside(origin, offsets, schedule.rows),
+    )
+    gl.store(outputs.lse.data + at, lse, inside)
+    if cfg.saves:
+        store_row_stats(outputs, at, inside, (row_max, row_sum), program.scale, cfg.explicit, sink)
+        rounded = row_sum + sum_over_threads(rounding_with_last(softmax, program.pipelines.value, cfg), row_max)
+        saved = (
+            pinned(rounding_correction(divisor, rounded, program.pipelines.out.dtype)),
+            gl.where(inside, at.to(gl.int32), -1),
+        )
+    else:
+        saved = ()
+    return pinned(boosted(factor, score_mod, cfg)), saved
+
+
+@gluon.jit
+def _attend(program: Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
+    """Run a consumer warpgroup: take tiles from the queue, attend, and store the outputs."""
+    pipelines, schedule = program.pipelines, program.schedule
+    turn, position = gl.to_tensor(0), gl.to_tensor(0)
+    tile, batch, head = receive(program.queue, turn)
+    while tile >= 0:
+        own = turn * cfg.warpgroups + ME
+        softmax, position = _attend_tile(
+            program, tile, (batch, head, tile_residue(schedule, tile)), own, position, ME, cfg
+        )
+        if not cfg.values_ahead:
+            wait_full(pipelines.value, position - 1)
+        acc, p = start_pv(softmax, pipelines.value, position, cfg)
+        origin, residue = stepped(tile_origin(schedule, tile), cfg.row_step, ME), tile_residue(schedule, tile)
+        factor, saved = _finish_rows(program, softmax, (batch, head, residue), origin, cfg)
+        at = class_offset(program.placements.out, batch, head, residue)
+        # ptxas hoists the wait for the product above that work, unless a branch stands between.
+        wait_full(pipelines.value, position - 1)
+        acc, p = warpgroup_mma_wait(0, deps=(acc, p))
+        release(pipelines.value, position - 1)
+        result = acc * per_row(factor, acc)
+        store_box(result, pipelines.out.index(ME), program.descriptors.out, at, origin)
+        if cfg.saves:
+            precise = result * per_row(saved[0], result)
+            store_residual(program.outputs.residual, precise, saved[1], program.vectors, pipelines.out.dtype)
+        if cfg.out_over_query:
+            tma.store_wait(0)
+            release(pipelines.query, own)
+        turn += 1
+        tile, batch, head = receive(program.queue, turn)
+    tma.store_wait(0)
+
+
+@gluon.jit
+def forward_kernel(
+    query: gl.base_value,
+    key: gl.base_value,
+    value: gl.base_value,
+    out: gl.base_value,
+    placements: gl.tuple,
+    outputs: RowOutputs,
+    vectors: gl.tensor,
+    schedule: BlockSchedule,
+    counter: gl.tensor,
+    group: gl.tensor,
+    scale: Scale,
+    score_mod: gl.tuple,
+    extra_key: gl.base_value,
+    extra_value: gl.base_value,
+    bias: gl.base_value,
+    extra_placements: gl.tuple,
+    bias_placement: gl.tuple,
+    cfg: gl.constexpr,
+) -> None:
+    prepare_votes()
+    queries = make_pipeline(boxes_for(query, cfg.warpgroups * cfg.query_stages), 1, 1)
+    pipelines = Four(
+        queries,
+        make_pipeline(boxes_for(key, cfg.stages), 1, cfg.warpgroups),
+        make_pipeline(boxes_for(value, cfg.value_stages), 1, cfg.warpgroups),
+        queries.buffers if cfg.out_over_query else boxes_for(out, cfg.warpgroups),
+    )
+    places = Four(placements[0], placements[1], placements[2], placements[3])
+    extras = Extras((extra_key, extra_value), extra_placements) if cfg.extras else ()
+    stream = make_stream(bias, bias_placement, cfg) if cfg.streamed >= 0 else ()
+    descriptors, queue = Four(query, key, value, out), make_queue(cfg.warpgroups)
+    program = Program(
+        descriptors, places, pipelines, queue, schedule, outputs, vectors, scale, score_mod, extras, stream
+    )
+    fence_async_shared()
+    if cfg.warpgroups == 1:
+        gl.warp_specialize(
+            [(_attend, (program, gl.constexpr(0), cfg)), (_load, (program, counter, group, cfg))],
+            [1],
+            [cfg.lone_producer_registers],
+        )
+    elif cfg.warpgroups == 2:
+        gl.warp_specialize(
+            [
+                (_attend, (program, gl.constexpr(0), cfg)),
+                (_attend, (program, gl.constexpr(1), cfg)),
+                (_load, (program, counter, group, cfg)),
+            ],
+            [4, 1],
+            [232, 40],
+        )
+    else:
+        gl.warp_specialize(
+            [
+                (_attend, (program, gl.constexpr(0), cfg)),
+                (_attend, (program, gl.constexpr(1), cfg)),
+                (_attend, (program, gl.constexpr(2), cfg)),
+                (_load, (program, counter, group, cfg)),
+            ],
+            [4, 4, 1],
+            [160, 160, 32],
+        )

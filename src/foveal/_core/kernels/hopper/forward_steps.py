@@ -1,0 +1,182 @@
+"""One step of the forward main loop, in a warpgroup. A box's P is multiplied with its V in the next box's step."""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+
+from ..common.device_tables import BlockSchedule
+from ..common.saving import RowOutputs
+from ..common.scores import Pairs, cap, hide_extras, kept
+from ..common.softmax import Scale, online_softmax_step
+from .masks import apply_mask, load_mask, product_layout
+from .pipelines import Pipeline, matrix_at, release, release_both, wait_full
+from .ptx import pack, pinned, unpack
+from .score_mod import Where, box_pairs, box_scores, release_bias
+from .softmax import SoftmaxState, add_rounded, initial_row_max, lazy_softmax_step, per_row, thread_sums
+
+
+class Four(NamedTuple):
+    """One thing for each tensor."""
+
+    query: gl.base_value
+    key: gl.base_value
+    value: gl.base_value
+    out: gl.base_value
+
+
+class Program(NamedTuple):
+    descriptors: Four
+    placements: Four
+    pipelines: Four
+    """The output has plain buffers."""
+    queue: Pipeline
+    schedule: BlockSchedule
+    outputs: RowOutputs
+    vectors: gl.tensor
+    """The values' head dim, in groups of eight."""
+    scale: Scale
+    score_mod: gl.tuple
+    extras: gl.tuple
+    stream: gl.tuple
+    """An `Extras` and a `Stream`, each empty if the pass has none."""
+
+
+@gluon.jit
+def _start_qk(queries: gl.base_value, keys: Pipeline, position: gl.tensor, cfg: gl.constexpr) -> gl.base_value:
+    unused = gl.zeros([64, cfg.columns], gl.float32, product_layout(cfg.columns))
+    return warpgroup_mma(queries, matrix_at(keys, position).permute((1, 0)), unused, use_acc=False, is_async=True)
+
+
+@gluon.jit
+def start_pv(softmax: SoftmaxState, values: Pipeline, position: gl.tensor, cfg: gl.constexpr) -> tuple:
+    """Start `acc += P @ V` for the box before `position`. P is the second result, and must outlast the product."""
+    p = unpack(softmax.p, values.buffers.dtype, product_layout(cfg.value_width))
+    return warpgroup_mma(p, matrix_at(values, position - 1), softmax.acc, is_async=True), p
+
+
+@gluon.jit
+def rounding_with_last(softmax: SoftmaxState, values: Pipeline, cfg: gl.constexpr) -> gl.tensor:
+    """Return `softmax.rounding`, complete. Without lazy rescaling, it lacks the last box's rounded P.
+
+    That is added a step late, while the warpgroup waits for products.
+    """
+    rounding = softmax.rounding
+    return add_rounded(rounding, softmax.p, values.buffers.dtype) if cfg.saves and not cfg.lazy_rescale else rounding
+
+
+@gluon.jit
+def _scores(
+    qk: gl.tensor,
+    program: Program,
+    where: Where,
+    position: gl.tensor,
+    words: gl.tensor,
+    ME: gl.constexpr,
+    cfg: gl.constexpr,
+    EXTRA: gl.constexpr,
+) -> tuple:
+    """Apply the score mod and the mask to `qk`. Return the scores and their pairs."""
+    score_mod = program.score_mod
+    pairs = box_pairs(score_mod, program.schedule, where, cfg, EXTRA)
+    scores = box_scores(
+        cap(qk, score_mod, cfg), score_mod, program.scale, pairs, program.stream, position, ME, cfg, EXTRA
+    )
+    release_bias(program.stream, position, ME, cfg)
+    if words is not None:
+        scores = apply_mask(scores, words)
+    return hide_extras(scores, score_mod, pairs, cfg) if EXTRA else scores, pairs
+
+
+@gluon.jit
+def _survivors(p: gl.tensor, score_mod: gl.tuple, pairs: Pairs, cfg: gl.constexpr) -> gl.tensor:
+    return gl.where(kept(score_mod, pairs), p, 0.0) if cfg.dropout else p
+
+
+@gluon.jit
+def first_step(
+    queries: gl.base_value,
+    program: Program,
+    where: Where,
+    mask: gl.tuple,
+    positions: gl.tuple,
+    ME: gl.constexpr,
+    cfg: gl.constexpr,
+) -> tuple:
+    """Start the softmax with a tile's first box.
+
+    `mask` is the mask's words, and whether they hide anything. `positions` are the query's and the key's.
+    """
+    pipelines, position = program.pipelines, positions[1]
+    wait_full(pipelines.key, position)
+    qk = _start_qk(queries, pipelines.key, position, cfg)
+    if cfg.values_ahead:
+        wait_full(pipelines.value, position)
+    qk = warpgroup_mma_wait(0, deps=(qk,))
+    release(pipelines.key, position)
+    if cfg.query_in_registers:  # Only their first use shows that the loads are over: see `release`.
+        release(pipelines.query, positions[0])
+    scores, pairs = _scores(qk, program, where, position, None, ME, cfg, False)
+    if mask[1]:
+        scores = apply_mask(scores, mask[0])
+    p, row_max, _shrink = online_softmax_step(scores, initial_row_max(scores), program.scale, cfg.explicit)
+    zeros = gl.zeros([64, cfg.value_width], gl.float32, product_layout(cfg.value_width))
+    survivors, row_sums = _survivors(p, program.score_mod, pairs, cfg), thread_sums(p)
+    packed, rounding = pack(survivors, queries.dtype), thread_sums(survivors) * -1.0
+    if cfg.saves and cfg.lazy_rescale:
+        rounding = add_rounded(rounding, packed, queries.dtype)
+    return SoftmaxState(zeros, packed, row_max, row_sums, gl.zeros_like(row_sums), rounding), position + 1
+
+
+@gluon.jit
+def step(
+    state: gl.tuple,
+    queries: gl.base_value,
+    program: Program,
+    where: Where,
+    mask: gl.tensor,
+    ME: gl.constexpr,
+    cfg: gl.constexpr,
+    EXTRA: gl.constexpr,
+) -> tuple:
+    """Add one more box to the softmax. `mask` is None for a box that needs none."""
+    softmax, position = state
+    keys, values, row_max, row_sums = program.pipelines.key, program.pipelines.value, softmax.row_max, softmax.row_sums
+    words = None if mask is None else load_mask(program.schedule, mask, ME, cfg)
+    if cfg.lazy_rescale:  # Its softmax is short enough to run under another warpgroup's products.
+        if not cfg.values_ahead:
+            wait_full(values, position - 1)
+        acc, previous = start_pv(softmax, values, position, cfg)
+        wait_full(keys, position)
+        qk = _start_qk(queries, keys, position, cfg)
+        if cfg.values_ahead:
+            wait_full(values, position)
+        qk, acc, previous = warpgroup_mma_wait(0, deps=(qk, acc, previous))
+        release_both(keys, position, values, position - 1)
+        scores, _pairs = _scores(qk, program, where, position, words, ME, cfg, EXTRA)
+        before = SoftmaxState(acc, softmax.p, row_max, row_sums, softmax.excess, softmax.rounding)
+        softmax = lazy_softmax_step(scores, before, program.scale, cfg.explicit, queries.dtype)
+    else:  # Any other starts under this warpgroup's own sums.
+        wait_full(keys, position)
+        wait_full(values, position - 1)
+        qk = _start_qk(queries, keys, position, cfg)
+        acc, previous = start_pv(softmax, values, position, cfg)
+        rounding = rounding_with_last(softmax, values, cfg)
+        if cfg.saves:  # ptxas hoists the wait for the products above that work, unless a branch stands between.
+            wait_full(keys, position)
+        qk = warpgroup_mma_wait(1, deps=(qk,))
+        release(keys, position)
+        scores, pairs = _scores(qk, program, where, position, words, ME, cfg, EXTRA)
+        p, row_max, acc_scale = online_softmax_step(scores, row_max, program.scale, cfg.explicit)
+        used = _survivors(p, program.score_mod, pairs, cfg)
+        rounding = gl.fma(rounding, per_row(acc_scale, rounding), thread_sums(used) * -1.0)
+        # ptxas hoists the wait for the sums above the exponentials, unless a branch that needs them stands between.
+        row_sums = pinned(gl.fma(row_sums, per_row(acc_scale, row_sums), thread_sums(p)))
+        wait_full(values, position - 1)
+        acc, previous = warpgroup_mma_wait(0, deps=(acc, previous))
+        release(values, position - 1)
+        softmax = SoftmaxState(
+            acc * per_row(acc_scale, acc), pack(used, queries.dtype), row_max, row_sums, softmax.excess, rounding
+        )
+    return softmax, position + 1

@@ -1,0 +1,142 @@
+"""The score mod in a warpgroup's layout, and the loads that it and extra tokens need.
+
+One tensor bias can be *streamed*: TMA brings its boxes through a pipeline with a stage for each box and warpgroup. Any
+other bias is read where it lies.
+"""
+
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
+
+from ..common.block_schedule import box_offsets
+from ..common.device_tables import BlockSchedule
+from ..common.scores import Pairs, pairs_of, sum_biases
+from ..common.softmax import Scale, score
+from .masks import product_layout
+from .pipelines import Pipeline, boxes_for, make_pipeline, matrix_at, release, stage_of, wait_empty, wait_full
+from .triton_compat import reinterpret, tma_load
+
+
+class Stream(NamedTuple):
+    descriptor: gl.base_value
+    placement: gl.tuple
+    pipeline: Pipeline
+
+
+class Extras(NamedTuple):
+    descriptors: gl.tuple
+    placements: gl.tuple
+    """Each of a key and a value."""
+
+
+class Where(NamedTuple):
+    """Of a warpgroup's rows, and of the columns that they meet."""
+
+    batch_head: gl.tuple
+    """With the query's head."""
+    rows: gl.tuple
+    columns: gl.tuple
+
+
+@gluon.jit
+def make_stream(descriptor: gl.base_value, placement: gl.tuple, cfg: gl.constexpr) -> Stream:
+    return Stream(descriptor, placement, make_pipeline(boxes_for(descriptor, cfg.bias_stages * cfg.warpgroups), 1, 1))
+
+
+@gluon.jit
+def fetch_bias(stream: Stream, position: gl.tensor, where: Where, cfg: gl.constexpr) -> None:
+    """Start loading each warpgroup's box of the streamed bias. `where.rows` are the first warpgroup's."""
+    pipeline, batch_head = (
+        stream.pipeline,
+        where.batch_head[0] * stream.placement.batch + where.batch_head[1] * stream.placement.head,
+    )
+    for me in gl.static_range(cfg.warpgroups):
+        own, row, column = position * cfg.warpgroups + me, where.rows[2] + 64 * me, where.columns[2]
+        wait_empty(pipeline, own)
+        full, buffer = pipeline.full.index(stage_of(pipeline, own)), pipeline.buffers.index(stage_of(pipeline, own))
+        mbarrier.expect(full, stream.descriptor.block_type.nbytes)
+        if cfg.rows_are_keys:
+            tma_load(stream.descriptor, [batch_head, 0, 0, column, row], full, buffer)
+        else:
+            tma_load(stream.descriptor, [batch_head, 0, 0, row, column], full, buffer)
+
+
+@gluon.jit
+def fetch_extras(
+    pipeline: Pipeline,
+    position: gl.tensor,
+    extras: Extras,
+    batch: gl.tensor,
+    head: gl.tensor,
+    start: gl.tensor,
+    WHICH: gl.constexpr,
+) -> None:
+    """Start loading a run of extra keys or values, into a buffer that is shaped for a box."""
+    descriptor, placement, stage = extras.descriptors[WHICH], extras.placements[WHICH], stage_of(pipeline, position)
+    wait_empty(pipeline, position)
+    buffer = reinterpret(pipeline.buffers.index(stage), descriptor.dtype, descriptor.block_shape, descriptor.layout)
+    mbarrier.expect(pipeline.full.index(stage), descriptor.block_type.nbytes)
+    tma_load(
+        descriptor,
+        [batch * placement.batch + head * placement.head, 0, 0, start, 0],
+        pipeline.full.index(stage),
+        buffer,
+    )
+
+
+@gluon.jit
+def box_pairs(
+    score_mod: gl.tuple, schedule: BlockSchedule, where: Where, cfg: gl.constexpr, EXTRA: gl.constexpr
+) -> Pairs:
+    """Return the token indices of a box's pairs, in the layout of its scores."""
+    PRODUCT: gl.constexpr = product_layout(cfg.columns)
+    rows = box_offsets(gl.arange(0, 64, gl.SliceLayout(1, PRODUCT)), cfg.row_box)
+    along = gl.arange(0, cfg.columns, gl.SliceLayout(0, PRODUCT))
+    columns = (along, along, along) if EXTRA else box_offsets(along, cfg.column_box)
+    return pairs_of(
+        score_mod,
+        schedule,
+        where.batch_head,
+        (where.rows, rows),
+        (where.columns, columns),
+        cfg,
+        cfg.rows_are_keys,
+        EXTRA,
+    )
+
+
+@gluon.jit
+def box_scores(
+    capped: gl.tensor,
+    score_mod: gl.tuple,
+    scale: Scale,
+    pairs: Pairs,
+    stream: Stream,
+    position: gl.tensor,
+    ME: gl.constexpr,
+    cfg: gl.constexpr,
+    EXTRA: gl.constexpr,
+) -> gl.tensor:
+    """Scale a box's capped products and add their biases."""
+    if EXTRA or len(cfg.biases) == 0:
+        scores = score(capped, None, scale, cfg.explicit)
+    elif cfg.streamed < 0:
+        scores = score(capped, sum_biases(score_mod, pairs, None, cfg, -1), scale, cfg.explicit)
+    else:
+        own = position * cfg.warpgroups + ME
+        wait_full(stream.pipeline, own)
+        box = matrix_at(stream.pipeline, own)
+        loaded = (box.permute((1, 0)) if cfg.rows_are_keys else box).load(capped.type.layout)
+        scores = score(
+            capped, sum_biases(score_mod, pairs, loaded.to(gl.float32), cfg, cfg.streamed), scale, cfg.explicit
+        )
+    return scores
+
+
+@gluon.jit
+def release_bias(stream: Stream, position: gl.tensor, ME: gl.constexpr, cfg: gl.constexpr) -> None:
+    if cfg.streamed >= 0:
+        fence_async_shared()
+        release(stream.pipeline, position * cfg.warpgroups + ME)

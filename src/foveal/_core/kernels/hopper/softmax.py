@@ -1,0 +1,130 @@
+"""The online softmax in a warpgroup's layout, with lazy rescaling.
+
+Any score of a row can stand for its maximum while no P overflows. So a box is exponentiated against the maxima as they
+are, and only a warp whose sums come out large does more:
+
+* A P that outweighs its row is rounded for the product with V, where a true maximum's 1 is exact. What that rounding
+  adds is noted, and taken out of the output at the end.
+* A row whose P nears an overflow takes a new maximum, exponentiates the box again, and rescales `acc`.
+
+Both leave every bit of the warp's other rows as it would be, so no query's result depends on another's.
+"""
+
+import math
+from typing import NamedTuple
+
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ..common.softmax import LOG2_E, Scale, folded_rate, online_softmax_step_to
+from .masks import by_thread
+from .ptx import any_above, pack, pinned, widen
+
+_NEG_INF = gl.constexpr(-math.inf)
+_TINY = gl.constexpr(2.0**-126)
+_MOST = gl.constexpr(2.0**15)
+"""Of a thread's weights in a box, within float16."""
+_OUTWEIGHS = gl.constexpr(3.0)
+"""A thread's weights in a box are large beyond this multiple of its earlier ones and the maximum's."""
+
+
+class SoftmaxState(NamedTuple):
+    acc: gl.tensor
+    """Of the boxes before the last."""
+    p: gl.tensor
+    """Of the last box, packed."""
+    row_max: gl.tensor
+    row_sums: gl.tensor
+    """`[rows, 4]`: the threads of a row add up their weights only once, at the end."""
+    excess: gl.tensor
+    """Likewise: what rounding has added to the large weights. The lse does without it."""
+    rounding: gl.tensor
+    """Likewise, for the residual: what rounding has added to all weights. Lazy rescaling has no time to measure that
+    in every box, and notes it for a tile's first box and for each thread's largest weight where it looks at those."""
+
+
+@gluon.jit
+def thread_sums(p: gl.tensor) -> gl.tensor:
+    """Sum each thread's part of each row, to `[rows, 4]`."""
+    return gl.sum(gl.sum(by_thread(p), 3), 1)
+
+
+@gluon.jit
+def add_rounded(row_sums: gl.tensor, packed: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
+    """Add a box's packed P to each thread's row sums."""
+    low, high = widen(packed, HALF)
+    acc = gl.sum((low + high).reshape([packed.shape[0], packed.shape[1] // 4, 4]), 1)
+    return pinned(row_sums + gl.convert_layout(acc, row_sums.type.layout, assert_trivial=True))
+
+
+@gluon.jit
+def per_row(values: gl.tensor, like: gl.tensor) -> gl.tensor:
+    """Broadcast a number per row to the shape of `like`.
+
+    It must move nothing between threads: a barrier in a warp's own branch would hang.
+    """
+    rows = gl.convert_layout(values, gl.SliceLayout(1, like.type.layout), assert_trivial=True)
+    return rows[:, None].broadcast_to(like.shape)
+
+
+@gluon.jit
+def initial_row_max(scores: gl.tensor) -> gl.tensor:
+    return gl.full([64], _NEG_INF, gl.float32, gl.SliceLayout(1, scores.type.layout))
+
+
+@gluon.jit
+def _p_under(scores: gl.tensor, row_max: gl.tensor, scale: Scale, EXPLICIT: gl.constexpr) -> gl.tensor:
+    """Return P as `online_softmax_step` gives it if no maximum rises.
+
+    In a row without a maximum, it only shows which scores are finite.
+    """
+    fully_masked = row_max == _NEG_INF
+    base, rate = (
+        gl.where(fully_masked, 0.0, row_max),
+        gl.where(fully_masked, _TINY, LOG2_E if EXPLICIT else folded_rate(row_max, scale)),
+    )
+    if EXPLICIT:
+        p = gl.exp2((scores - base[:, None]) * rate[:, None])
+    else:
+        p = gl.exp2(gl.fma(scores, rate[:, None], (base * rate * -1.0)[:, None]))
+    return p
+
+
+@gluon.jit
+def lazy_softmax_step(
+    scores: gl.tensor, before: SoftmaxState, scale: Scale, EXPLICIT: gl.constexpr, HALF: gl.constexpr
+) -> SoftmaxState:
+    """Add a box to the softmax, rescaling only where P would overflow. `before.acc` must hold all earlier boxes."""
+    acc, _p, row_max, row_sums, excess, rounding = before
+    p = _p_under(scores, row_max, scale, EXPLICIT)
+    packed, more = pinned(pack(p, HALF)), thread_sums(p)
+    # Beyond the limit, backward's exact rate would inflate weights that the coarse rate left above 1.
+    most = per_row(gl.where(row_max != _NEG_INF if EXPLICIT else gl.abs(row_max) < scale.limit, _MOST, 0.0), more)
+    usual = gl.minimum(gl.fma(row_sums, _OUTWEIGHS, _OUTWEIGHS), most)
+    if any_above(more, usual):
+        tops, is_large = gl.max(gl.max(by_thread(scores), 3), 1), more > usual
+        if any_above(more, most):
+            rising = gl.max(gl.where(more <= most, _NEG_INF, tops), 1)
+            new_max = gl.maximum(row_max, gl.convert_layout(rising, row_max.type.layout, assert_trivial=True))
+            p, row_max, acc_scale = online_softmax_step_to(scores, row_max, new_max, scale, EXPLICIT)
+            packed, more = pack(p, HALF), thread_sums(p)
+            acc *= per_row(acc_scale, acc)
+            row_sums *= per_row(acc_scale, row_sums)
+            excess *= per_row(acc_scale, excess)
+            rounding *= per_row(acc_scale, rounding)
+        rows = gl.convert_layout(row_max, gl.SliceLayout(1, tops.type.layout), assert_trivial=True)
+        largest = _p_under(tops, rows, scale, EXPLICIT)
+        added = largest.to(HALF).to(gl.float32) - largest
+        excess, rounding = excess + gl.where(is_large, added, 0.0), rounding + added
+    return SoftmaxState(acc, packed, row_max, row_sums + more, excess, rounding)
+
+
+@gluon.jit
+def sum_over_threads(of_threads: gl.tensor, like: gl.tensor) -> gl.tensor:
+    return gl.convert_layout(gl.sum(of_threads, 1), like.type.layout)
+
+
+@gluon.jit
+def without_excess(factor: gl.tensor, row_sum: gl.tensor, excess: gl.tensor) -> gl.tensor:
+    """Correct the factor that normalises `acc`, as if `row_sum` had held the large P as they were rounded."""
+    return gl.fma(factor, excess / gl.maximum(row_sum + excess, _TINY) * -1.0, factor)

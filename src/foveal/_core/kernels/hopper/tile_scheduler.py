@@ -1,0 +1,77 @@
+"""The tile scheduler of the persistent kernels.
+
+A program starts on the work item of its own number. Its producer takes each further one from an atomic counter, and
+passes it to the program's other warps. Whoever takes the last ticket resets the counter for the next launch.
+"""
+
+import numpy as np
+import torch
+from triton.experimental import gluon
+from triton.experimental.gluon import language as gl
+
+from ...._runtime.replay import Address
+from ..common.block_schedule import in_plane, locate
+from ..common.device_tables import BlockSchedule
+from ..common.streams import Stream, address, upload
+from .pipelines import Pipeline, make_pipeline, publish, release, stage_of, wait_empty, wait_full
+
+_counters: dict[Stream, Address | torch.Tensor] = {}
+
+
+def counter_for(stream: Stream) -> Address | torch.Tensor:
+    """Return a counter at zero that no concurrent launch uses.
+
+    There is one per stream, and one per captured launch, since a graph can be replayed on any stream.
+    """
+    if stream.is_capturing:
+        return torch.zeros(1, dtype=torch.int32, device=stream.device)
+    counter = _counters.get(stream)
+    if counter is None:
+        counter = _counters.setdefault(stream, address(upload(np.zeros(1, np.int32), stream.device)))
+    return counter
+
+
+@gluon.jit
+def make_queue(READERS: gl.constexpr) -> Pipeline:
+    return make_pipeline(gl.allocate_shared_memory(gl.int32, [2, 4], gl.SwizzledSharedLayout(1, 1, 1, [0])), 1, READERS)
+
+
+@gluon.jit
+def next_work_tile(counter: gl.tensor, schedule: BlockSchedule) -> gl.tensor:
+    """Take the next work item. Each program does so once after every item, so there are as many tickets as items."""
+    ticket = gl.atomic_add(counter, 1, sem="relaxed")
+    gl.store(counter, 0, ticket == schedule.items - 1)
+    return ticket + gl.num_programs(0)
+
+
+@gluon.jit
+def _fields() -> gl.tensor:
+    return gl.arange(0, 4, gl.BlockedLayout([4], [32], [gl.num_warps()], [0]))
+
+
+@gluon.jit
+def announce(queue: Pipeline, turn: gl.tensor, schedule: BlockSchedule, item: gl.tensor, cfg: gl.constexpr) -> tuple:
+    """Pass on an item's tile, batch entry and head, and return them. Past the last item, the tile is negative."""
+    tile, batch, head = locate(schedule, gl.minimum(item, schedule.items - 1))
+    if cfg.by_head:  # The schedule was made with the two swapped.
+        batch, head = head, batch
+    tile = gl.where(item < schedule.items, in_plane(schedule, tile, batch, head, cfg), -1)
+    wait_empty(queue, turn)
+    field = _fields()
+    queue.buffers.index(stage_of(queue, turn)).store(gl.where(field == 0, tile, gl.where(field == 1, batch, head)))
+    publish(queue, turn)
+    return tile, batch, head
+
+
+@gluon.jit
+def receive(queue: Pipeline, turn: gl.tensor) -> tuple:
+    """Wait for the producer's next item, and return its tile, batch entry and head."""
+    wait_full(queue, turn)
+    field = _fields()
+    work = queue.buffers.index(stage_of(queue, turn)).load(field.type.layout)
+    release(queue, turn)
+    return (
+        gl.sum(gl.where(field == 0, work, 0), 0),
+        gl.sum(gl.where(field == 1, work, 0), 0),
+        gl.sum(gl.where(field == 2, work, 0), 0),
+    )

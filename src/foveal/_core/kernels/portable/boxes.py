@@ -1,0 +1,238 @@
+"""Reading and writing boxes of tokens, and their masks, through pointers."""
+
+from typing import NamedTuple
+
+import numpy as np
+import triton
+import triton.language as tl
+from numpy.typing import NDArray
+
+from ...planning.device_plan import FIXED_MASKS
+from ..common.block_schedule import class_offset, class_steps, dot3, is_inside, opaque, row_places, run_mask
+from ..common.device_tables import BlockSchedule
+from ..common.operands import Operand
+from ..common.softmax import Scale
+
+_FIXED_MASKS = tl.constexpr(FIXED_MASKS)
+
+# The kinds of box. A lone one is masked and its tile's only box; its mask and biases are worked out once per program.
+FULL, MASKED, LONE, EXTRA = (tl.constexpr(kind) for kind in range(4))
+
+
+class Frame(NamedTuple):
+    """What stays the same while a program works on one tile."""
+
+    schedule: BlockSchedule
+    score_mod: tl.tuple
+    scale: Scale
+    origin: tl.tuple
+    residue: tl.tuple
+    row_offsets: tl.tuple
+    row_numbers: tl.tensor
+    """Relative to the first row's, if the config is flat."""
+    runs: tl.tuple
+    """As `tile_runs` gives them."""
+    numberings: tl.tuple
+    """Of the rows and of the columns, if the config is flat."""
+
+
+class Box(NamedTuple):
+    """Of columns, or a piece of one."""
+
+    batch: tl.tensor
+    head: tl.tensor
+    query_head: tl.tensor
+    run: tl.tensor
+    origin: tl.tuple
+    indices: tl.tensor
+    """Of the piece's columns within the box."""
+    offsets: tl.tuple
+    numbers: tl.tensor
+    """Relative to that of the box's first column, if the config is flat."""
+
+
+def encode_masks(masks: NDArray[np.bool_]) -> NDArray[np.int32]:
+    """Pack masks into `[masks, words, rows]`, where bit `b` of word `w` is column `32w + b`."""
+    count, rows, columns = masks.shape
+    packed = np.zeros((count, rows, max(columns, 32) // 8), np.uint8)
+    packed[:, :, : columns // 8] = np.packbits(masks, -1, bitorder="little")
+    return np.ascontiguousarray(packed.view(np.int32).transpose(0, 2, 1))
+
+
+@triton.jit
+def visible(frame: Frame, run: tl.tensor, indices: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    WORDS: tl.constexpr = (cfg.columns + 31) // 32
+    mask = tl.cast(run, tl.int32) + _FIXED_MASKS if cfg.enveloped else run_mask(frame.schedule, run)
+    at = frame.schedule.masks + mask.to(tl.int64) * (WORDS * cfg.rows)
+    at += frame.row_offsets[2] if cfg.combined > 0 else tl.arange(0, cfg.rows)
+    columns = indices[None, :]
+    words = tl.load(at)[:, None]
+    for word in tl.static_range(1, WORDS):
+        words = tl.where(columns < 32 * word, words, tl.load(at + word * cfg.rows)[:, None])
+    return (words & (1 << opaque(indices % 32, cfg.ptx and cfg.gathered)[None, :])) != 0
+
+
+@triton.jit
+def _pointers(
+    tensor: Operand,
+    schedule: BlockSchedule,
+    batch_head: tl.tuple,
+    origin: tl.tuple,
+    offsets: tl.tuple,
+    dims: tl.tensor,
+    cfg: tl.constexpr,
+) -> tl.tensor:
+    steps = class_steps(tensor.strides, schedule)
+    start = (class_offset(tensor.strides, batch_head[0], batch_head[1], batch_head[2]) + dot3(origin, steps)) * cfg.unit
+    within = (dot3(offsets, steps) * cfg.unit)[:, None] + (dims if cfg.unit > 1 else dims * tensor.strides.dim)
+    return tensor.data + start + within
+
+
+@triton.jit
+def unhoisted(values: tl.tensor, batch: tl.tensor) -> tl.tensor:
+    """Return `values`, but seemingly depending on the batch, which is never negative.
+
+    The compiler then does not fill the registers with all that follows from them before the loop over batch-heads.
+    """
+    return values + (batch >> 31)
+
+
+@triton.jit
+def _numbered_pointers(
+    tensor: Operand,
+    numbering: tl.tuple,
+    batch_head: tl.tuple,
+    origin: tl.tuple,
+    within: tl.tensor,
+    dims: tl.tensor,
+    cfg: tl.constexpr,
+) -> tl.tensor:
+    """Return pointers to tokens that one stride steps through.
+
+    Padding reads some other token, and so needs no predicate. All tensors share the tokens' numbers, and an address is
+    two multiply-adds away from them.
+    """
+    steps, first, last = numbering
+    numbers = tl.minimum(within + unhoisted(first + dot3(origin, steps), batch_head[0]), last)
+    start = tensor.data + (batch_head[0] * tensor.strides.batch + batch_head[1] * tensor.strides.head) * cfg.unit
+    along = tl.cast(tensor.strides.z, tl.int32) * cfg.unit
+    return start + (
+        (numbers * along)[:, None] + (dims if cfg.unit > 1 else dims * tl.cast(tensor.strides.dim, tl.int32))
+    )
+
+
+@triton.jit
+def rows_inside(frame: Frame) -> tl.tensor:
+    return is_inside(frame.origin, frame.row_offsets, frame.schedule.rows)
+
+
+@triton.jit
+def row_pointers(
+    tensor: Operand, frame: Frame, batch: tl.tensor, head: tl.tensor, dims: tl.tensor, cfg: tl.constexpr
+) -> tl.tensor:
+    batch_head = (batch, head, frame.residue)
+    if cfg.flat:
+        pointers = _numbered_pointers(
+            tensor, frame.numberings[0], batch_head, frame.origin, frame.row_numbers, dims, cfg
+        )
+    else:
+        pointers = _pointers(tensor, frame.schedule, batch_head, frame.origin, frame.row_offsets, dims, cfg)
+    return pointers
+
+
+@triton.jit
+def _rows(
+    tensor: Operand, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr, IS_VALUE: tl.constexpr
+) -> tuple:
+    dims = tl.arange(0, cfg.value_width if IS_VALUE else cfg.width)[None, :]
+    wanted = rows_inside(frame)[:, None] & (dims < (cfg.value_dim if IS_VALUE else cfg.dim))
+    return row_pointers(tensor, frame, batch, head, dims, cfg), wanted
+
+
+@triton.jit
+def load_rows(
+    tensor: Operand, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr, IS_VALUE: tl.constexpr
+) -> tl.tensor:
+    """Load a tile's rows of a tensor. Padding reads as 0."""
+    pointers, wanted = _rows(tensor, frame, batch, head, cfg, IS_VALUE)
+    return tl.load(pointers, wanted, 0.0)
+
+
+@triton.jit
+def store_rows(
+    values: tl.tensor,
+    tensor: Operand,
+    frame: Frame,
+    batch: tl.tensor,
+    head: tl.tensor,
+    cfg: tl.constexpr,
+    IS_VALUE: tl.constexpr,
+) -> None:
+    pointers, wanted = _rows(tensor, frame, batch, head, cfg, IS_VALUE)
+    tl.store(pointers, values, wanted)
+
+
+@triton.jit
+def store_per_row(values: tl.tensor, tensor: Operand, frame: Frame, batch: tl.tensor, head: tl.tensor) -> None:
+    at = row_places(tensor, frame.schedule, (batch, head, frame.residue), frame.origin, frame.row_offsets)
+    tl.store(tensor.data + at, values, rows_inside(frame))
+
+
+@triton.jit
+def load_per_row(tensor: Operand, frame: Frame, batch: tl.tensor, head: tl.tensor) -> tl.tensor:
+    at = row_places(tensor, frame.schedule, (batch, head, frame.residue), frame.origin, frame.row_offsets)
+    return tl.load(tensor.data + at, rows_inside(frame), 0.0)
+
+
+@triton.jit
+def columns_inside(frame: Frame, box: Box, cfg: tl.constexpr) -> tl.tensor:
+    inside = is_inside(box.origin, box.offsets, frame.schedule.columns)
+    if cfg.listed:  # A box that ends with its batch entry's keys may start before them.
+        inside &= box.origin[2] + box.offsets[2] >= 0
+    return inside
+
+
+@triton.jit
+def load_per_column(tensor: Operand, frame: Frame, box: Box, cfg: tl.constexpr) -> tl.tensor:
+    at = row_places(tensor, frame.schedule, (box.batch, box.head, frame.residue), box.origin, box.offsets)
+    return tl.load(tensor.data + at, columns_inside(frame, box, cfg), 0.0)
+
+
+@triton.jit
+def column_pointers(tensor: Operand, frame: Frame, box: Box, dims: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    batch_head = (box.batch, box.head, frame.residue)
+    if cfg.flat:
+        pointers = _numbered_pointers(tensor, frame.numberings[1], batch_head, box.origin, box.numbers, dims, cfg)
+    else:
+        pointers = _pointers(tensor, frame.schedule, batch_head, box.origin, box.offsets, dims, cfg)
+    return pointers
+
+
+@triton.jit
+def load_columns(
+    tensors: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, IS_VALUE: tl.constexpr, KIND: tl.constexpr
+) -> tl.tensor:
+    """Load a box's columns of one of the `tensors`: a Q/K input, a dO/V input, and then those of any extra tokens.
+
+    Only a full box cannot hold padding.
+    """
+    DIM: tl.constexpr = cfg.value_dim if IS_VALUE else cfg.dim
+    WIDTH: tl.constexpr = cfg.value_width if IS_VALUE else cfg.width
+    tensor = tensors[(1 if IS_VALUE else 0) + (2 if KIND == EXTRA else 0)]
+    dims = tl.arange(0, WIDTH)[None, :]
+    if KIND == EXTRA:
+        extra = box.origin[2] + box.offsets[2]
+        starts = (
+            box.batch * tensor.strides.batch + box.head * tensor.strides.head + extra * tensor.strides.z
+        ) * cfg.unit
+        pointers = tensor.data + starts[:, None] + (dims if cfg.unit > 1 else dims * tensor.strides.dim)
+        values = tl.load(pointers, (extra < frame.score_mod.extras)[:, None] & (dims < DIM), 0.0)
+    else:
+        pointers = column_pointers(tensor, frame, box, dims, cfg)
+        if KIND != FULL and not cfg.flat:
+            values = tl.load(pointers, columns_inside(frame, box, cfg)[:, None] & (dims < DIM), 0.0)
+        elif DIM < WIDTH:
+            values = tl.load(pointers, dims < DIM, 0.0)
+        else:
+            values = tl.load(pointers)
+    return values

@@ -1,0 +1,291 @@
+"""The compile-time choices of the portable kernels."""
+
+from __future__ import annotations
+
+import functools
+from dataclasses import dataclass
+from typing import Literal, NamedTuple
+
+import torch
+
+from ...patterns.geometry import Triple
+from ...planning.device_plan import has_long_runs
+from ...planning.halos import halo_for, halos_pay, lone_reach, may_hoist, problem_width
+from ...planning.plan import EACH_ALONE, Tiling
+from ...planning.problem import Hardware, Problem, width_of
+from ...planning.selected import fitted_boxes
+from ..common.score_mod import ScoreModConfig, score_mod_fields
+
+Pass = Literal[
+    "forward",
+    "decode",
+    "keys",
+    "queries",
+    "key sums",
+    "query sums",
+    "slopes",
+    "tensor",
+    "table",
+    "table and queries",
+    "scores",
+    "apply",
+    "spread",
+]
+"""Forward has a second form for decoding. Backward is two passes, named after their rows, so that neither needs
+atomics. The next six are for the gradients of biases, and the last three are the unfused halves."""
+
+KEY_PASSES = ("keys", "spread")
+"""Those whose batch-heads are key heads."""
+TRANSPOSED = (*KEY_PASSES, "key sums")
+_HALVES = ("scores", "apply", "spread")
+_TABLES = ("table", "table and queries")
+BOX_SUMS = ("tensor", *_TABLES)
+
+INTERPRETER = Hardware("interpreter", 4, 228 << 10)
+_ROOMY = 160 << 10  # Bytes of shared memory: data-centre NVIDIA GPUs have more, others 64 to 100 KB.
+_VAST = 200 << 10
+_BACKWARD_PIECE = 32  # Columns.
+_WORTH_A_LOOP = 0.15  # Of the work.
+_SHORTEST_RUN = 4  # Each run starts a pipelined loop of its own.
+
+
+class _Step(NamedTuple):
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+    registers: int | None = None
+    """The most per thread, where more warps at a time gain more than the spills cost."""
+
+
+# By pass and the widest head dim served.
+_HALF_ROOMY: dict[str, dict[int, _Step]] = {
+    "forward": {64: _Step(64, 64, 4, 3), 128: _Step(64, 64, 4, 3), 256: _Step(128, 32, 8, 3)},
+    "keys": {64: _Step(64, 64, 4, 3), 128: _Step(64, 32, 4, 3), 256: _Step(64, 32, 8, 2)},
+    "queries": {64: _Step(64, 64, 4, 3), 128: _Step(64, 64, 4, 2), 256: _Step(64, 32, 4, 2)},
+    "tensor": {64: _Step(64, 64, 4, 2), 128: _Step(64, 64, 4, 1), 256: _Step(64, 32, 4, 1)},
+}
+_HALF_TIGHT: dict[str, dict[int, _Step]] = {
+    "forward": {64: _Step(128, 64, 4, 2), 128: _Step(64, 32, 4, 2), 256: _Step(64, 16, 4, 2)},
+    "keys": {64: _Step(64, 64, 4, 2), 128: _Step(64, 32, 4, 2), 256: _Step(32, 16, 4, 1)},
+    "queries": {64: _Step(64, 64, 4, 2), 128: _Step(64, 32, 4, 2), 256: _Step(32, 16, 4, 1)},
+    "tensor": {64: _Step(64, 64, 4, 1), 128: _Step(64, 32, 4, 1), 256: _Step(32, 16, 4, 1)},
+}
+_SINGLE: dict[str, dict[int, _Step]] = {
+    "forward": {64: _Step(64, 32, 4, 2), 128: _Step(32, 32, 4, 1), 256: _Step(16, 16, 4, 1)},
+    "keys": {64: _Step(32, 32, 4, 1), 128: _Step(32, 16, 4, 1), 256: _Step(16, 16, 8, 1)},
+    "queries": {64: _Step(32, 32, 4, 1), 128: _Step(32, 16, 4, 1), 256: _Step(16, 16, 8, 1)},
+    "tensor": {64: _Step(32, 32, 4, 1), 128: _Step(32, 16, 4, 1), 256: _Step(16, 16, 8, 1)},
+}
+_HALF_VAST = _Step(128, 64, 8, 2)  # For a tensor's gradient, up to dim 128.
+_FEW_QUERIES, _MANY_KEYS, _MOST_PACKED_ROWS = 16, 512, 64  # Of decoding.
+_LIKE = {"key sums": "keys", "query sums": "queries", "slopes": "queries", "table": "tensor"}
+
+
+@dataclass(frozen=True)
+class Config(ScoreModConfig):
+    least_pair_unit = 8
+
+    dtype: torch.dtype
+    rows_are_keys: bool
+    sums_groups: bool
+    """Whether a batch-head is a key head, whose rows meet the columns of each query head that reads it."""
+    gathered: bool
+    """Whether boxes are shaped at run time, all are masked, and a program takes several batch-heads."""
+    lone: bool
+    """Whether every tile has one box, whose mask and biases are the same in all of a program's batch-heads."""
+    flat: bool
+    """Whether one stride steps through the tokens of every operand, and offsets within a batch-head fit an int32."""
+    alone: bool
+    """Whether every run is a single box."""
+    enveloped: bool
+    """Whether the plan is a rule's envelope, whose masks follow the order of its runs."""
+    combined: int
+    """In decoding, the splits that are combined at a time; otherwise 0."""
+    row_box: Triple
+    column_box: Triple
+    """Empty if gathered."""
+    pieces: tuple[int, ...]
+    """Where each piece of a box starts, and where the last one ends."""
+    usual_pieces: int
+    """Tiles that see no more than these get a loop of their own: keys near an edge have far more queries than most."""
+    extra_columns: int
+    rows: int
+    columns: int
+    dim: int
+    value_dim: int
+    width: int
+    value_width: int
+    unit: int
+    """Elements in 16 bytes if every operand is aligned to that and contiguous in `dim`; otherwise 1."""
+    explicit: bool
+    refined: bool
+    """Whether the statistics are those that `refine_kernel` measures, as in float32."""
+    precision: str
+    warps: int
+    stages: int
+    registers: int | None
+    writes_slots: bool
+    for_table: bool
+    with_queries: bool
+    """Whether the pass for a table also gives the query's gradient."""
+    bias: int = -1
+    """The number of the bias that a pass is for, where that matters: slopes weigh their sums, and a tensor's
+    gradient has its dtype."""
+    saves: bool = False
+    """Whether forward also writes what backward needs."""
+    wide_query: bool = False
+    """Whether the query's gradient is written in float32."""
+
+    @property
+    def has_residual(self) -> bool:
+        return self.saves and not self.refined
+
+    @property
+    def centers(self) -> bool:
+        """Whether a pass for the query's gradient must keep the keys' mean out of it."""
+        return not self.refined and not self.rows_are_keys
+
+    @property
+    def padded_columns(self) -> int:
+        return width_of(self.columns)
+
+    @property
+    def aligned(self) -> bool:
+        return self.unit > 1
+
+    @property
+    def options(self) -> dict[str, int]:
+        limit = {"maxnreg": self.registers} if self.registers and self.ptx else {}
+        return {"num_warps": self.warps, "num_stages": self.stages, **limit}
+
+
+class Cut(NamedTuple):
+    tiling: Tiling
+    step: _Step
+    gathered: bool
+    lone: bool
+
+
+def _tiled_step(problem: Problem, which: Pass) -> _Step:
+    room, width = (problem.hardware or INTERPRETER).shared_memory, max(problem_width(problem), 64)
+    table = _SINGLE if problem.dtype == torch.float32 else _HALF_ROOMY if room >= _ROOMY else _HALF_TIGHT
+    is_vast = table is _HALF_ROOMY and room >= _VAST and width <= 128
+    if which == "tensor" and is_vast and len(problem.scoring.biases) == 1:
+        return _HALF_VAST
+    return table[_LIKE.get(which, which)][width]
+
+
+@functools.lru_cache(maxsize=1024)
+def is_decoding(problem: Problem) -> bool:
+    geometry = problem.geometry
+    is_plain = geometry.is_sequence and len(geometry.parts) == 1 and not problem.scoring.extras
+    return is_plain and problem.queries <= _FEW_QUERIES and problem.keys >= _MANY_KEYS
+
+
+@functools.lru_cache(maxsize=1024)
+def packed_heads(problem: Problem) -> int:
+    """Return how many query heads share a program in decoding."""
+    if problem.rule is not None and problem.rule.by_head:
+        return 1
+    most = _tiled_step(problem, "forward").rows if problem.dtype == torch.float32 else _MOST_PACKED_ROWS
+    return max(n for n in range(1, most // problem.queries + 1) if problem.group % n == 0)
+
+
+def _decoding_step(problem: Problem) -> _Step:
+    tiled = _tiled_step(problem, "forward")
+    return _Step(width_of(packed_heads(problem) * problem.queries, 16), tiled.columns, 4, tiled.stages)
+
+
+def _halo_step(problem: Problem, rows: int, columns: int, which: Pass) -> _Step:
+    if problem.dtype == torch.float32:
+        return _Step(rows, columns, 4, 1)
+    if which in ("apply", "spread") and problem_width(problem) == 32:
+        # Weights are too narrow to load ahead, so more warps must take turns.
+        return _Step(rows, columns, rows // 16, 2, 168)
+    return _Step(rows, columns, rows // 16, 3 if which == "scores" else 2)
+
+
+@functools.lru_cache(maxsize=1024)
+def cut_for(problem: Problem, which: Pass) -> Cut:
+    geometry = problem.geometry.transposed() if which in TRANSPOSED else problem.geometry
+    if which in _HALVES or (which != "decode" and halos_pay(problem, "portable")):
+        hoist = may_hoist(problem) and (which not in KEY_PASSES or problem.group == 1)
+        halo = halo_for(geometry, problem_width(problem), problem.dtype, hoist)
+        tiling = Tiling(geometry, halo.row_box, halo.column_box, True, EACH_ALONE, (halo.rows, halo.columns))
+        return Cut(tiling, _halo_step(problem, halo.rows, halo.columns, which), True, halo.is_lone)
+    step = _decoding_step(problem) if which == "decode" else _tiled_step(problem, which)
+    sums_boxes = which in BOX_SUMS
+    tiling = Tiling(
+        geometry,
+        *fitted_boxes(problem, step.rows, step.columns, rows_are_keys=which in TRANSPOSED),
+        hide_padding=which in TRANSPOSED or sums_boxes,
+        shortest_run=EACH_ALONE if sums_boxes else 1 if geometry.is_sequence else _SHORTEST_RUN,
+    )
+    return Cut(tiling, step, False, False)
+
+
+def allows_tf32(problem: Problem) -> bool:
+    return (
+        problem.dtype == torch.float32
+        and torch.backends.cuda.matmul.fp32_precision == "tf32"
+        and (problem.hardware or INTERPRETER).architecture.startswith("sm_")
+    )
+
+
+def _pieces(columns: int, widest: int) -> tuple[int, ...]:
+    """Cut a box's columns into pieces that are powers of two, the widest first."""
+    ends = [0]
+    while ends[-1] < columns:
+        ends.append(ends[-1] + min(widest, 1 << (columns - ends[-1]).bit_length() - 1))
+    return tuple(ends)
+
+
+def _usual_pieces(tiling: Tiling, pieces: tuple[int, ...]) -> int:
+    reach = lone_reach(tiling.geometry, tiling.row_box, tiling.column_box)
+    savings = [(reach <= end).mean() * (1 - end / pieces[-1]) for end in pieces[1:]]
+    return savings.index(max(savings)) + 1 if max(savings) > _WORTH_A_LOOP else len(savings)
+
+
+@functools.lru_cache(maxsize=1024)
+def config_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_unit: int, tf32: bool) -> Config:
+    tiling, step, gathered, lone = cut_for(problem, which)
+    score_mod = score_mod_fields(problem, rows_are_keys=which in TRANSPOSED)
+    widest = 128 if which in ("forward", *_HALVES) or not gathered else _BACKWARD_PIECE
+    pieces = _pieces(step.columns, widest)
+    if which not in ("forward", "decode", "queries", "slopes"):
+        score_mod |= {"extras": False, "sink": False}
+    return Config(
+        **score_mod,
+        dtype=problem.dtype,
+        rows_are_keys=which in TRANSPOSED,
+        sums_groups=which in KEY_PASSES,
+        pieces=pieces,
+        usual_pieces=_usual_pieces(tiling, pieces) if lone and which in TRANSPOSED else len(pieces) - 1,
+        with_queries=which == "table and queries",
+        pair_unit=0 if gathered else pair_unit,
+        gathered=gathered,
+        lone=lone,
+        flat=flat,
+        alone=problem.rule is not None and not has_long_runs(problem.rule),
+        enveloped=problem.rule is not None and which in BOX_SUMS,
+        combined=16 if which == "decode" else 0,
+        row_box=() if gathered else tiling.row_box,
+        column_box=() if gathered else tiling.column_box,
+        extra_columns=16 if problem.scoring.extras <= 16 else min(step.columns, 64),
+        rows=step.rows,
+        columns=step.columns,
+        dim=problem.dim,
+        value_dim=problem.value_dim,
+        width=width_of(problem.dim, 16),
+        value_width=width_of(problem.value_dim, 16),
+        unit=unit,
+        explicit=not problem.folds_scale,
+        refined=not problem.is_half,
+        precision="tf32" if tf32 else "ieee",
+        warps=step.warps,
+        stages=step.stages if pair_unit <= 1 or which in BOX_SUMS else max(step.stages - 1, 1),  # Room for the bias.
+        registers=step.registers,
+        writes_slots=which == "scores",
+        for_table=which in _TABLES,
+    )

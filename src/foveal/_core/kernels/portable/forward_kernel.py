@@ -1,0 +1,110 @@
+"""The forward kernel."""
+
+import math
+
+import triton
+import triton.language as tl
+
+from ..common.block_schedule import row_places
+from ..common.device_tables import BlockSchedule
+from ..common.saving import RowOutputs, residual_of, residual_places, rounding_correction, store_row_stats, to_half
+from ..common.scores import boosted, kept, sink_of
+from ..common.softmax import Scale, finish, online_softmax_step
+from .boxes import Box, Frame, load_columns, load_rows, rows_inside, store_rows
+from .mainloop import Gather, mainloop
+from .pairs import box_scores, hoist_shift, pairs_in
+
+_NEG_INF = tl.constexpr(-math.inf)
+
+
+@triton.jit
+def initial_softmax(cfg: tl.constexpr) -> tuple:
+    """Return the softmax's state before any box: `acc`, `row_max`, `row_sum` and the sum of the rounded P."""
+    zeros = tl.zeros([cfg.rows], tl.float32)
+    return tl.zeros([cfg.rows, cfg.value_width], tl.float32), tl.full([cfg.rows], _NEG_INF, tl.float32), zeros, zeros
+
+
+@triton.jit
+def _hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    return load_rows(operands[0][0], frame, batch, head, cfg, False)
+
+
+@triton.jit
+def attend_box(
+    state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr
+) -> tuple:
+    acc, row_max, row_sum, rounded_sum = state
+    operands, queries, shift = fixed
+    columns = operands[1]
+    keys, pairs = load_columns(columns, frame, box, cfg, False, KIND), pairs_in(frame, box, cfg, KIND)
+    scores = box_scores(tl.dot(queries, keys.T, input_precision=cfg.precision), frame, box, pairs, shift, cfg, KIND)
+    p, row_max, acc_scale = online_softmax_step(scores, row_max, frame.scale, cfg.explicit)
+    values = load_columns(columns, frame, box, cfg, True, KIND)
+    used = tl.where(kept(frame.score_mod, pairs), p, 0.0) if cfg.dropout else p
+    if cfg.has_residual:
+        half, rounded = to_half(used, values.dtype, cfg.ptx)
+        if cfg.dropout:  # Dropped weights meet no value, and so count as they are.
+            rounded += p - used
+        rounded_sum = tl.fma(rounded_sum, acc_scale, tl.sum(rounded, 1))
+    else:
+        half = used.to(values.dtype)
+    acc = tl.dot(half, values, acc * acc_scale[:, None], input_precision=cfg.precision)
+    return acc, row_max, tl.fma(row_sum, acc_scale, tl.sum(p, 1)), rounded_sum
+
+
+@triton.jit
+def _finish(
+    state: tl.tuple,
+    operands: tl.tuple,
+    rows: tl.tuple,
+    frame: Frame,
+    batch: tl.tensor,
+    head: tl.tensor,
+    cfg: tl.constexpr,
+) -> None:
+    acc, row_max, row_sum, rounded_sum = state
+    out, outputs = operands[0][1], operands[2]
+    sink = sink_of(frame.score_mod, head) if cfg.sink else None
+    factor, lse = finish(row_max, row_sum, sink, frame.scale, cfg.explicit)
+    result = acc * boosted(factor, frame.score_mod, cfg)[:, None]
+    store_rows(result, out, frame, batch, head, cfg, True)
+    at = row_places(outputs.lse, frame.schedule, (batch, head, frame.residue), frame.origin, frame.row_offsets)
+    inside = rows_inside(frame)
+    tl.store(outputs.lse.data + at, lse, inside)
+    if cfg.saves:
+        store_row_stats(outputs, at, inside, (row_max, row_sum), frame.scale, cfg.explicit, sink)
+    if cfg.has_residual:
+        HALF: tl.constexpr = out.data.dtype.element_ty
+        dims = tl.arange(0, cfg.value_width)[None, :]
+        residual = residual_of(result * rounding_correction(row_sum, rounded_sum, HALF)[:, None], HALF)
+        elements = residual_places(at, dims, cfg.value_dim, cfg.unit)
+        tl.store(outputs.residual + elements, residual, inside[:, None] & (dims < cfg.value_dim))
+
+
+@triton.jit
+def forward_kernel(
+    rows: tl.tuple,
+    columns: tl.tuple,
+    outputs: RowOutputs,
+    group: tl.tensor,
+    schedule: BlockSchedule,
+    gather: Gather,
+    score_mod: tl.tuple,
+    scale: Scale,
+    cfg: tl.constexpr,
+) -> None:
+    """Attend. `rows` are the query and the output."""
+    mainloop(
+        hoist_shift,
+        initial_softmax,
+        _hold,
+        attend_box,
+        _finish,
+        (rows, columns, outputs),
+        group,
+        schedule,
+        gather,
+        score_mod,
+        scale,
+        cfg,
+    )

@@ -1,0 +1,198 @@
+"""A box's pairs: their scores in forward, and their probabilities and gradients in backward.
+
+Either keys or queries can be the rows. So each side has a `qk_input` (Q or K), whose product is the scores, and a
+`dov_input` (dO or V), whose product is dP.
+"""
+
+import math
+from typing import NamedTuple
+
+import triton
+import triton.language as tl
+
+from ..common.bwd_preprocess import DELTA, DS_SUM, OFFSET, ROW_MAX, has_row_max, load_statistics
+from ..common.centering import add_ds_sums, ds_error, load_means, no_ds_sums, without_mean
+from ..common.saving import to_half
+from ..common.scores import Pairs, cap, hide_extras, kept, pairs_of, product_scale, sum_biases, through_cap
+from ..common.softmax import exponents, score
+from .boxes import EXTRA, FULL, LONE, MASKED, Box, Frame, load_columns, load_rows, store_rows, visible
+
+_NEG_INF = tl.constexpr(-math.inf)
+
+
+@triton.jit
+def pairs_in(frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr) -> Pairs:
+    batch_head, rows = (box.batch, box.query_head, frame.residue), (frame.origin, frame.row_offsets)
+    return pairs_of(
+        frame.score_mod,
+        frame.schedule,
+        batch_head,
+        rows,
+        (box.origin, box.offsets),
+        cfg,
+        cfg.rows_are_keys,
+        KIND == EXTRA,
+    )
+
+
+@triton.jit
+def hoist_shift(operands: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr) -> tl.tensor:
+    """Return a box's biases and mask, as one thing to add to its scores."""
+    bias = sum_biases(frame.score_mod, pairs_in(frame, box, cfg, LONE), None, cfg, -1) if len(cfg.biases) > 0 else 0.0
+    return tl.where(visible(frame, box.run, box.indices, cfg), bias, _NEG_INF)
+
+
+@triton.jit
+def _hide(scores: tl.tensor, frame: Frame, box: Box, pairs: Pairs, cfg: tl.constexpr, KIND: tl.constexpr) -> tl.tensor:
+    if KIND == MASKED:
+        scores = tl.where(visible(frame, box.run, box.indices, cfg), scores, _NEG_INF)
+    if KIND == EXTRA or cfg.extra_rows:
+        scores = hide_extras(scores, frame.score_mod, pairs, cfg)
+    return scores
+
+
+@triton.jit
+def _scored(
+    capped: tl.tensor, frame: Frame, pairs: Pairs, shift: tl.tensor, cfg: tl.constexpr, KIND: tl.constexpr
+) -> tl.tensor:
+    if KIND == LONE:
+        scores = score(capped, shift, frame.scale, cfg.explicit)
+    elif KIND != EXTRA and len(cfg.biases) > 0:
+        scores = score(capped, sum_biases(frame.score_mod, pairs, None, cfg, -1), frame.scale, cfg.explicit)
+    else:
+        scores = score(capped, None, frame.scale, cfg.explicit)
+    return scores
+
+
+@triton.jit
+def box_scores(
+    products: tl.tensor, frame: Frame, box: Box, pairs: Pairs, shift: tl.tensor, cfg: tl.constexpr, KIND: tl.constexpr
+) -> tl.tensor:
+    return _hide(
+        _scored(cap(products, frame.score_mod, cfg), frame, pairs, shift, cfg, KIND), frame, box, pairs, cfg, KIND
+    )
+
+
+class Rows(NamedTuple):
+    """What backward holds of a tile's rows."""
+
+    qk_inputs: tl.tensor
+    dov_inputs: tl.tensor
+    numbers: tl.tuple
+    """Their statistics if they are queries, and otherwise whether any query has a row maximum."""
+
+
+@triton.jit
+def hold_rows(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr) -> Rows:
+    """Load a tile's rows.
+
+    Backward's operands start with those of the rows, those of the columns, and the statistics.
+    """
+    qk_inputs = load_rows(operands[0][0], frame, batch, head, cfg, False)
+    dov_inputs = load_rows(operands[0][1], frame, batch, head, cfg, True)
+    if cfg.rows_are_keys:
+        numbers = () if cfg.refined else (has_row_max(operands[2]),)
+    else:
+        batch_head = (batch, head, frame.residue)
+        numbers = load_statistics(
+            operands[2], frame.schedule, batch_head, frame.origin, frame.row_offsets, frame.schedule.rows
+        )
+    return Rows(qk_inputs, dov_inputs, numbers)
+
+
+class Recomputed(NamedTuple):
+    qk_inputs: tl.tensor
+    dov_inputs: tl.tensor
+    """The columns'."""
+    pairs: Pairs
+    capped: tl.tensor
+    weights: tl.tensor
+    """The probabilities, not yet divided by their row's sum if the statistics are refined."""
+    delta: tl.tensor
+    offset: tl.tensor
+
+
+@triton.jit
+def recompute(fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr) -> Recomputed:
+    operands, rows, shift = fixed
+    columns = operands[1]
+    qk_inputs, dov_inputs = (
+        load_columns(columns, frame, box, cfg, False, KIND),
+        load_columns(columns, frame, box, cfg, True, KIND),
+    )
+    if cfg.rows_are_keys:
+        batch_head, schedule = (box.batch, box.head, frame.residue), frame.schedule
+        extent = None if KIND == FULL else schedule.columns
+        numbers = load_statistics(operands[2], schedule, batch_head, box.origin, box.offsets, extent)
+        delta, offset = numbers[DELTA][None, :], numbers[OFFSET][None, :]
+    else:
+        delta, offset = rows.numbers[DELTA][:, None], rows.numbers[OFFSET][:, None]
+    pairs = pairs_in(frame, box, cfg, KIND)
+    capped = cap(tl.dot(rows.qk_inputs, qk_inputs.T, input_precision=cfg.precision), frame.score_mod, cfg)
+    scores = _scored(capped, frame, pairs, shift, cfg, KIND)
+    if not cfg.rows_are_keys:
+        scores -= rows.numbers[ROW_MAX][:, None]
+    elif cfg.refined or rows.numbers[0]:
+        scores -= load_statistics(operands[2], schedule, batch_head, box.origin, box.offsets, extent)[ROW_MAX][None, :]
+    logs = exponents(scores, None, 0.0 if cfg.refined else offset, frame.scale, cfg.explicit)
+    return Recomputed(
+        qk_inputs, dov_inputs, pairs, capped, tl.exp2(_hide(logs, frame, box, pairs, cfg, KIND)), delta, offset
+    )
+
+
+@triton.jit
+def probabilities(box: Recomputed, cfg: tl.constexpr) -> tl.tensor:
+    return box.weights * box.offset if cfg.refined else box.weights
+
+
+@triton.jit
+def weight_gradients(rows: Rows, box: Recomputed, frame: Frame, cfg: tl.constexpr) -> tl.tensor:
+    grads = tl.dot(rows.dov_inputs, box.dov_inputs.T, input_precision=cfg.precision)
+    if cfg.dropout:
+        grads = tl.where(kept(frame.score_mod, box.pairs), grads * frame.score_mod.boost, 0.0)
+    return grads
+
+
+@triton.jit
+def _with_delta(rows: Rows, box: Recomputed, frame: Frame, cfg: tl.constexpr) -> tl.tensor:
+    grads = weight_gradients(rows, box, frame, cfg)
+    # Triton would start the product's sum from a delta that is added, and it would then round unlike the refined one.
+    return tl.fma(grads, 1.0, box.delta) if cfg.refined else grads + box.delta
+
+
+@triton.jit
+def logit_gradients(rows: Rows, box: Recomputed, frame: Frame, cfg: tl.constexpr) -> tl.tensor:
+    return probabilities(box, cfg) * _with_delta(rows, box, frame, cfg)
+
+
+@triton.jit
+def no_qk_gradient(cfg: tl.constexpr) -> tuple:
+    """Return the rows' dQ or dK before any box, and the sums that `centering` needs of it."""
+    return tl.zeros([cfg.rows, cfg.width], tl.float32), no_ds_sums(tl.zeros([cfg.rows], tl.float32), cfg)
+
+
+@triton.jit
+def add_qk_gradient(state: tl.tuple, rows: Rows, box: Recomputed, frame: Frame, cfg: tl.constexpr) -> tuple:
+    """Add a box to the rows' dQ or dK. Also return the gradients of its logits."""
+    total, ds_sums = state
+    weights, grads = probabilities(box, cfg), _with_delta(rows, box, frame, cfg)
+    factors = through_cap(weights, box.capped, cfg)
+    if cfg.centers:
+        half, rounded = to_half(factors * grads, box.qk_inputs.dtype, cfg.ptx)
+        ds_sums = add_ds_sums(ds_sums, rounded, weights, factors, grads, cfg)
+    else:
+        half = (factors * grads).to(box.qk_inputs.dtype)
+    return (tl.dot(half, box.qk_inputs, total, input_precision=cfg.precision), ds_sums), weights * grads
+
+
+@triton.jit
+def store_qk_gradient(
+    state: tl.tuple, operands: tl.tuple, rows: Rows, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr
+) -> None:
+    """Store the rows' dQ or dK in their third operand."""
+    total, means = state[0], operands[2].means
+    if cfg.centers:
+        box, dims = (frame.origin, frame.row_offsets, frame.schedule.rows), tl.arange(0, cfg.width)
+        mean = load_means(means, means.query_sequences, (batch, head), box, dims, cfg)
+        total = without_mean(total, ds_error(state[1], rows.numbers[DS_SUM], cfg), mean)
+    store_rows(total * product_scale(frame.score_mod, frame.scale, cfg), operands[0][2], frame, batch, head, cfg, False)

@@ -1,0 +1,201 @@
+"""The gradients of biases and sinks, from backward's statistics. `hopper` uses them too."""
+
+from __future__ import annotations
+
+import functools
+import math
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from ...patterns.geometry import RANK
+from ...patterns.rules import Neighbors
+from ...planning import scoring as roles
+from ...planning.cuts import ragged
+from ...planning.device_plan import envelope
+from ...planning.plan import Run, Tile, Tiling, make_plans
+from ...planning.problem import Problem
+from ..common.bwd_preprocess import Statistics, sink_gradient
+from ..common.device_tables import Table, resident_tables
+from ..common.extras import extra_tensors
+from ..common.launch import Kernel
+from ..common.operands import per_row
+from ..common.score_mod import Bias, ScoreMod, pair_strides, pair_unit, scale_of, table_shape
+from ..contract import Inputs, NeedsGrad, Outputs
+from .bias_kernels import block_gradients_kernel, box_sums_kernel, row_sums_kernel, table_kernel
+from .config import INTERPRETER, Config, Pass, cut_for
+from .launches import Launches, prepare
+from .slopes_kernel import slopes_kernel
+
+_row_sums, _box_sums, _table = Kernel(row_sums_kernel), Kernel(box_sums_kernel), Kernel(table_kernel)
+_block_gradients, _slopes = Kernel(block_gradients_kernel), Kernel(slopes_kernel)
+_WARPS = 32  # Per multiprocessor, among which a table's work is divided. More would add sums and gain no speed.
+
+
+@dataclass(frozen=True)
+class _TableConfig:
+    rows: int
+    columns: int
+    aligned: bool = True
+
+    @property
+    def jobs(self) -> int:
+        return 2048 // self.rows
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": 4}
+
+
+class Backward(NamedTuple):
+    """What a backward pass has worked out before it comes to the terms."""
+
+    problem: Problem
+    inputs: Inputs
+    outputs: Outputs
+    grad: Tensor
+    stats: Statistics
+    score_mod: ScoreMod | tuple[()]
+
+    def prepare(self, which: Pass, *written: Tensor) -> Launches:
+        query_side, key_side = (self.inputs.query, self.grad, *written), self.inputs[1:3]
+        rows, columns = (key_side, query_side) if which == "key sums" else (query_side, key_side)
+        unit = pair_unit(self.problem, self.inputs.terms)
+        extras = extra_tensors(self.problem, self.inputs.terms) if which == "slopes" else ()
+        return prepare(self.problem, which, rows, columns, extras, unit_of_pairs=unit, selection=self.inputs.selection)
+
+
+def table_gives_queries(problem: Problem, needs_grad: NeedsGrad) -> bool:
+    """Whether the pass for a table's gradient can give the query's as well."""
+    scoring = problem.scoring
+    if len(scoring.biases) != 1 or scoring.extras or needs_grad.wide_query:
+        return False
+    return needs_grad.query and needs_grad.terms[scoring.biases[0]] and cut_for(problem, "table").lone
+
+
+def term_gradients(call: Backward, needs_grad: NeedsGrad, query_grad: Tensor | None = None) -> list[Tensor | None]:
+    """Return a gradient for each term, but none for extra tokens.
+
+    It also fills in `query_grad`, which needs `table_gives_queries`.
+    """
+    problem, inputs, scoring = call.problem, call.inputs, call.problem.scoring
+    grads: list[Tensor | None] = [None] * len(inputs.terms)
+    for number, place in enumerate(scoring.biases):
+        role, bias = scoring.terms[place].role, inputs.terms[place]
+        if not needs_grad.terms[place]:
+            continue
+        if role == roles.TABLE:
+            grads[place] = _of_table(call, bias, query_grad)
+        elif role == roles.BLOCKS:
+            grads[place] = _of_blocks(call, bias, number)
+        elif role != roles.TENSOR:
+            grads[place] = _along_rows(call, "slopes", number).sum(-1).sum_to_size(bias.shape)
+        elif bias.shape[3] == 1:
+            grads[place] = _along_rows(call, "query sums")[..., None].sum_to_size(bias.shape).contiguous()
+        elif bias.shape[2] == 1:
+            grads[place] = _along_rows(call, "key sums")[:, :, None].sum_to_size(bias.shape).contiguous()
+        else:
+            grads[place] = _of_tensor(call, bias, number)
+    sink = scoring.places.get(roles.SINK)
+    if sink is not None and needs_grad.terms[sink]:
+        assert call.outputs.row_stats is not None
+        grads[sink] = sink_gradient(call.stats, problem, inputs.terms[sink], call.outputs.row_stats)
+    return grads
+
+
+def _along_rows(call: Backward, which: Pass, slopes: int = -1) -> Tensor:
+    """Sum along each row, to `[batch, heads, rows]`, which is no larger than the statistics."""
+    problem, launches = call.problem, call.prepare(which)
+    tokens = launches.settled.tiling.geometry.row_shape
+    sums = call.stats.data.new_empty((problem.batch, problem.heads, *tokens))
+    arguments = call.stats, problem.group, per_row(sums.movedim(1, -1), tokens)
+    kernel = _slopes if which == "slopes" else _row_sums
+    kernel.launch_all(launches.stream, launches.variant(bias=slopes).calls(arguments, call.score_mod))
+    return sums.flatten(2)
+
+
+def _of_blocks(call: Backward, blocks: Tensor, number: int) -> Tensor:
+    problem, launches = call.problem, call.prepare("query sums")
+    batch, heads = problem.scoring.terms[problem.scoring.places[roles.BLOCK_SLOTS]].shape[:2]
+    copies = blocks.new_zeros((problem.batch // batch, problem.heads // heads, blocks.numel(), 1))
+    arguments = call.stats, problem.group, Bias(copies, pair_strides(copies), 0)
+    calls = launches.variant(bias=number).calls(arguments, call.score_mod)
+    _block_gradients.launch_all(launches.stream, calls)
+    return (copies if copies.numel() == blocks.numel() else copies.sum((0, 1))).view(blocks.shape)
+
+
+def _jobs(tiling: Tiling, within: tuple[Neighbors, ...] | None, most_visits: int) -> list[np.ndarray]:
+    """Return jobs and visits, for each part. A job's visits have their columns equally far from their rows.
+
+    Under a rule they cover its envelope, which lies `within` these spans.
+    """
+    tables = []
+    plans = [(plan.tiles, plan.runs) for plan in make_plans(tiling)] if within is None else [envelope(tiling, within)]
+    for tiles, runs in plans:
+        tile, place = ragged(tiles[:, Tile.RUNS])
+        run = tiles[tile, Tile.FIRST_RUN] + place
+        apart = runs[run, Run.ORIGIN : Run.ORIGIN + RANK] - tiles[tile, Tile.ORIGIN : Tile.ORIGIN + RANK]
+        order = starts = np.arange(len(run))
+        if most_visits > 1:
+            order = np.lexsort(apart.T)
+            changes = np.flatnonzero(np.diff(apart[order], axis=0).any(1))
+            starts = (ragged(np.diff([0, *changes + 1, len(run)]))[1] % most_visits == 0).nonzero()[0]
+        jobs = np.column_stack([starts, np.diff(starts, append=len(run)), apart[order[starts]]])
+        # In the order of their first visits, so that jobs which run together read the same tokens.
+        tables += [jobs[order[starts].argsort()], np.column_stack([tile, run])[order]]
+    return tables
+
+
+def _job_tables(problem: Problem, launches: Launches, most_visits: int) -> tuple[Table, ...]:
+    within = None if problem.rule is None else problem.rule.neighbors
+    return resident_tables(_jobs, (launches.settled.tiling, within, most_visits), launches.stream)
+
+
+def _of_tensor(call: Backward, bias: Tensor, number: int) -> Tensor:
+    """Return a tensor bias's gradient, written once and in the bias's dtype."""
+    problem, launches = call.problem, call.prepare("tensor")
+    is_covered = problem.pairs == problem.queries * problem.keys and not (problem.rule and problem.rule.neighbors)
+    grad = bias.new_empty(bias.shape) if is_covered else bias.new_zeros(bias.shape)
+    batch, heads = bias.shape[:2]
+    batch_heads, step = (problem.batch // batch) * (problem.heads // heads), heads if batch == 1 else 1
+    config, stream = launches.variant(bias=number).config, launches.stream
+    tables, sums = _job_tables(problem, launches, 1), Bias(grad, pair_strides(grad), 0)
+    for schedule, jobs, visits in zip(launches.schedules, tables[::2], tables[1::2], strict=True):
+        arguments = call.stats, problem.group, (jobs.address, visits.address, jobs.rows), sums
+        rest = schedule, launches.gather(batch_heads, step), call.score_mod, scale_of(problem)
+        _box_sums.launch(stream, jobs.rows * batch * heads, config, *launches.operands, *arguments, *rest)
+    return grad
+
+
+@functools.lru_cache(maxsize=1024)
+def _table_job(problem: Problem, config: Config) -> tuple[int, int]:
+    """Return the most batch-heads and visits that one job takes."""
+    programs = (problem.hardware or INTERPRETER).multiprocessors * _WARPS // config.warps
+    pairs = problem.pairs if problem.rule is None else problem.queries * math.prod(problem.neighborhood[0])
+    boxes = problem.batch * problem.heads * pairs * 2 // (config.rows * config.columns)
+    per_program = 1 << (boxes // programs).bit_length()
+    batch_heads = min(per_program, problem.batch)
+    return batch_heads, per_program // batch_heads
+
+
+def _of_table(call: Backward, table: Tensor, query_grad: Tensor | None) -> Tensor:
+    problem = call.problem
+    launches = call.prepare("table") if query_grad is None else call.prepare("table and queries", query_grad)
+    config, stream, heads = launches.config, launches.stream, problem.heads
+    batch_heads, most_visits = _table_job(problem, config)
+    chunks, gather = math.ceil(problem.batch / batch_heads), launches.gather(batch_heads, heads)
+    tables = _job_tables(problem, launches, most_visits)
+    grad, shape = torch.empty_like(table), table_shape(problem)
+    spacing = (1,) * RANK if problem.rule is None else problem.neighborhood[1]
+    reducer = _TableConfig(config.rows, config.columns)
+    for part, (schedule, jobs, visits) in enumerate(zip(launches.schedules, tables[::2], tables[1::2], strict=True)):
+        sums = table.new_empty((chunks * jobs.rows * heads, config.rows, config.columns))
+        arguments = call.stats, problem.group, (jobs.address, visits.address, jobs.rows), (sums,)
+        rest = schedule, gather, call.score_mod, scale_of(problem)
+        _box_sums.launch(stream, len(sums), config, *launches.operands, *arguments, *rest)
+        counts = jobs.rows, chunks, heads, part
+        _table.launch(stream, grad.numel(), reducer, sums, grad, jobs.address, *counts, shape, spacing, gather)
+    return grad

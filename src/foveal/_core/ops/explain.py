@@ -1,0 +1,143 @@
+"""`foveal.explain`."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+
+from torch import Tensor
+
+from .. import dispatch as backends
+from ..kernels.contract import Inputs
+from ..kernels.support import WIDEST
+from ..patterns import Bias, Pattern
+from ..patterns.limits import check_pairs
+from ..patterns.selection import Selection, pairs_at_once
+from ..planning.device_plan import layout_for
+from ..planning.plan import Tiling, size_of
+from ..planning.problem import Problem
+from ..planning.selected import Census, box_counts, census, planes_of, tiles_of
+from .attention import checked_call, checked_scores, value_slice
+from .checks import call_of
+from .operators import posed
+
+_LONGEST_AXIS, _MOST_BOXES_ALONG = 1 << 24, 1 << 20
+
+
+@dataclass(frozen=True, kw_only=True)
+class Explanation:
+    """How the forward pass of a call would run. Counts are per batch entry and head, without extra tokens.
+
+    Where a pattern differs between those, they are rounded averages.
+    """
+
+    backend: str
+    declined: dict[str, str]
+    """Why each faster backend was passed over."""
+    query_box: tuple[int, ...]
+    key_box: tuple[int, ...]
+    boxes: int
+    """Pairs of a query box and a key box that are visited."""
+    masked_boxes: int
+    pairs_computed: int
+    pairs_wanted: int
+    plan_bytes: int
+
+    @property
+    def computed_per_wanted(self) -> float:
+        """1 means that no work is wasted."""
+        if self.pairs_wanted == 0:
+            return math.inf if self.pairs_computed else 1.0
+        return self.pairs_computed / self.pairs_wanted
+
+    def __str__(self) -> str:
+        query_box, key_box = ("x".join(map(str, box)) for box in (self.query_box, self.key_box))
+        return "\n".join(
+            [
+                f"backend: {self.backend}",
+                *(f"  not {name}: {reason}" for name, reason in self.declined.items()),
+                f"boxes: {self.boxes:,} of {query_box} queries by {key_box} keys, {self.masked_boxes:,} of them masked",
+                f"pairs: {self.pairs_wanted:,} wanted, {self.computed_per_wanted:.2f} computed per pair wanted",
+                f"plan: {self.plan_bytes:,} bytes",
+            ]
+        )
+
+
+def explain(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pattern: Pattern | None = None,
+    *,
+    scale: float | None = None,
+    bias: Bias | tuple[Bias, ...] | None = None,
+    softcap: float | None = None,
+    sink: Tensor | None = None,
+    extra_key: Tensor | None = None,
+    extra_value: Tensor | None = None,
+    extra_mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    return_lse: bool = False,
+    backend: str | None = None,
+) -> Explanation:
+    """Say how `attention` would run with these arguments, without compiling or launching a kernel of its own.
+
+    It reads the pattern's tensors, and so waits for their device.
+    """
+    query, key, value, pattern, scale = checked_call(query, key, value, pattern, scale, return_lse, backend)
+    if query.is_meta and not pattern._has_geometry:
+        raise ValueError(f"explain needs data to count the pairs of {pattern!r}, but query is on the meta device")
+    pattern._check_values(call_of(query, key))
+    scored = checked_scores(
+        query, key, value, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p
+    )
+    # Exactly as `attention` calls it, or the cache would hold a second Problem.
+    scoring = () if scored is None else (value_slice(scored, 0).describe(),)
+    problem, inputs = posed(Inputs(query, key, value[..., :WIDEST]), pattern, scale, *scoring)
+    geometry = problem.geometry
+    if max(geometry.row_shape) > _LONGEST_AXIS:
+        raise ValueError(f"explain takes at most 2**24 queries along an axis, got {max(geometry.row_shape):,}")
+    choice = backends.choose(problem, backend)
+    tiling = None if problem.is_empty else choice.backend.tiling(problem)
+    query_box: tuple[int, ...] = (0,)
+    key_box, boxes, masked, pairs, nbytes = query_box, 0.0, 0.0, 0.0, 0
+    if tiling is not None:
+        query_box = tiling.row_box[-1 if geometry.row_shape[:-1] == (1, 1) else 3 - query.ndim :]
+        key_box = tiling.column_box[-1 if geometry.column_shape[:-1] == (1, 1) else 3 - key.ndim :]
+        if inputs.selection is None:
+            _check_axes(tiling)
+            (boxes, masked, nbytes), pairs = size_of(tiling), problem.pairs
+        else:
+            boxes, masked, pairs = _census(inputs.selection, problem, tiling)
+            nbytes = 0 if choice.name == "eager" else layout_for(problem, tiling, False).nbytes
+    return Explanation(
+        backend=choice.name,
+        declined=dict(choice.declined),
+        query_box=query_box,
+        key_box=key_box,
+        boxes=round(boxes),
+        masked_boxes=round(masked),
+        pairs_computed=round(boxes * tiling.pairs_per_step) if tiling else 0,
+        pairs_wanted=round(pairs),
+        plan_bytes=nbytes,
+    )
+
+
+def _check_axes(tiling: Tiling) -> None:
+    if (boxes := max(box_counts(tiling.geometry.row_shape, tiling.row_box))) > _MOST_BOXES_ALONG:
+        raise ValueError(f"explain takes at most 2**20 boxes of queries along an axis, but these need {boxes:,}")
+
+
+def _census(selection: Selection, problem: Problem, tiling: Tiling) -> Census:
+    """Count a selection's plan tile by tile, unless that would take more than minutes."""
+    rule = selection.rule
+    planes = (problem.batch if rule.by_batch else 1) * (problem.heads if rule.by_head else 1)
+    steps = planes * math.prod(box_counts(rule.query_shape, tiling.row_box))
+    check_pairs(
+        f"explain's {planes:,} by {problem.queries:,} queries and {problem.keys:,} keys, in whole tiles,",
+        steps * max(math.prod(tiling.row_box) * problem.keys, pairs_at_once(problem.device)),
+        problem.device,
+        "pass fewer batch entries, heads or tokens",
+    )
+    tiles = tiles_of(rule.query_shape, tiling.row_box, problem.device)
+    return census(selection, planes_of(rule, problem.batch, problem.heads), tiles, tiling.column_box)

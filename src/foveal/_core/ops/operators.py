@@ -1,0 +1,215 @@
+"""The `torch.library` operators, which compiled and exported programs call.
+
+Exported programs store these schemas: new arguments go last and have defaults.
+"""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .. import dispatch as backends
+from ..kernels.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
+from ..patterns import Pattern, decode
+from ..planning import scoring
+from ..planning.problem import Problem, describe, lse_dtype
+from ..planning.scoring import Scoring
+from .checks import call_of, check_options, check_tensor, check_together, checked_scale
+from .terms import Scored, check_terms, checked_dropout, checked_softcap
+
+NAMESPACE = re.sub(r"\W", "_", __name__.rsplit(".", 3)[0])
+"""The package's own name, so that a copy loaded under another name does not clash with this one."""
+
+LIBRARY = torch.library.Library(NAMESPACE, "DEF")
+
+
+def define(function: Callable[..., Any]) -> Any:
+    """Define an operator for every device, with the function's name and signature. `autograd` adds its derivative."""
+    return _define(function, "CompositeExplicitAutograd")
+
+
+def define_composite(function: Callable[..., Any]) -> Any:
+    """The same for a function that only calls other operators, so that autograd and `vmap` see through it."""
+    return _define(function, "CompositeImplicitAutograd", "FuncTorchBatchedDecomposition")
+
+
+def _define(function: Callable[..., Any], *keys: str) -> Any:
+    name = function.__name__
+    LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
+    operator = getattr(getattr(torch.ops, NAMESPACE), name).default
+    for key in keys:
+        implement(operator, torch._disable_dynamo(function), key)
+    return operator
+
+
+def implement(operator: Any, kernel: Callable[..., Any], key: str, with_keyset: bool = False) -> None:
+    """Register the operator's kernel for a dispatch key.
+
+    An AOTInductor package passes None in place of an empty list, so the kernel gets those turned back.
+    """
+    types = [None] * with_keyset + [argument.type for argument in operator._schema.arguments]
+    lists = {place for place, kind in enumerate(types) if isinstance(kind, torch.ListType)}
+
+    def with_lists(*arguments: Any) -> Any:
+        return kernel(*[[] if each is None and place in lists else each for place, each in enumerate(arguments)])
+
+    LIBRARY.impl(operator, with_lists, key, with_keyset=with_keyset)
+
+
+def posed(inputs: Inputs, pattern: Pattern, scale: float | None, *scoring: Scoring) -> tuple[Problem, Inputs]:
+    """The problem of a validated call, and its inputs with their selection if they need one."""
+    query, value = inputs.query, inputs.value
+    if pattern._has_geometry:
+        return describe(query.shape, value.shape, query.dtype, query.device, pattern, scale, *scoring), inputs
+    selection = pattern._selection(call_of(query, value))
+    problem = describe(query.shape, value.shape, query.dtype, query.device, selection.rule, scale, *scoring)
+    return problem, inputs._replace(selection=selection)
+
+
+def checked_problem(
+    inputs: Inputs, pattern: tuple[Any, ...], scale: float | None, backend: str | None, scored: Scored | None = None
+) -> tuple[Problem, Inputs]:
+    """Validates again, since an exported program reaches the operator without the public function."""
+    query, key, value = inputs[:3]
+    for name, tensor in zip(inputs._fields, (query, key, value), strict=False):
+        check_tensor(name, tensor)
+    decoded = decode(*pattern)
+    check_together(query, key, value, decoded)
+    check_options(False, backend)
+    call = inputs, decoded, checked_scale(scale)
+    if scored is None or scored.changes_nothing:
+        return posed(*call)
+    roles = scored.roles.split()
+    check_terms(list(zip(roles, scored.terms, strict=True)), query, key, value, decoded)
+    checked_softcap(scored.softcap)
+    if (checked_dropout(scored.dropout_p) > 0) != (scoring.SEED in roles):
+        raise ValueError(f"dropout_p and a seed come together, got {scored.dropout_p} and roles {scored.roles!r}")
+    return posed(*call, scored.describe())
+
+
+@define
+def attention_forward(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    terms: Sequence[Tensor],
+    kind: str,
+    numbers: Sequence[int],
+    tensors: Sequence[Tensor],
+    scale: float | None,
+    backend: str | None,
+    roles: str,
+    softcap: float | None,
+    dropout_p: float,
+    is_lse_used: bool,
+    for_backward: bool,
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    """Return the fields of `Outputs`. The last two have no elements unless they are asked for `for_backward`.
+
+    Callers pass False for that, and the autograd kernel turns it on when it records the call.
+    """
+    scored, pattern = Scored(roles, terms, softcap, dropout_p), (kind, numbers, tensors)
+    problem, inputs = checked_problem(Inputs(query, key, value, terms), pattern, scale, backend, scored)
+    save = Save.NOTHING
+    if for_backward:  # The results' shapes cannot depend on the backend, and only a kernel's time is worth a blank one.
+        save = Save.FOR_MERGE if is_lse_used or backends.choose(problem, backend).name == "eager" else Save.FOR_BACKWARD
+    out, lse, row_stats, residual = backends.forward(problem, backend, inputs, save)
+    if residual is None:
+        residual = out.new_empty(out.shape if for_backward and problem.is_half else 0, dtype=torch.int8)
+    return out, lse, lse.new_empty(0) if row_stats is None else row_stats, residual
+
+
+@torch.library.register_fake(attention_forward, lib=LIBRARY)
+def _(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> tuple[Tensor, ...]:
+    rows, for_backward = query.shape[:-1], options[-1]
+    out, lse = query.new_empty((*rows, value.shape[-1])), query.new_empty(rows, dtype=lse_dtype(query.dtype))
+    residual = out.new_empty(out.shape if for_backward and out.dtype.itemsize == 2 else 0, dtype=torch.int8)
+    return out, lse, lse.new_empty((*rows, 2) if for_backward else 0), residual
+
+
+@define
+def attention_gradients(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    terms: Sequence[Tensor],
+    kind: str,
+    numbers: Sequence[int],
+    tensors: Sequence[Tensor],
+    scale: float | None,
+    backend: str | None,
+    roles: str,
+    softcap: float | None,
+    dropout_p: float,
+    out: Tensor,
+    lse: Tensor,
+    row_stats: Tensor,
+    residual: Tensor | None,
+    grad_out: Tensor,
+    grad_lse: Tensor | None,
+    wide_query: bool,
+    needs_grad: Sequence[bool],
+) -> list[Tensor]:
+    """`needs_grad` and the result list query, key, value and then the terms. An unwanted gradient has no elements."""
+    scored, pattern = Scored(roles, terms, softcap, dropout_p), (kind, numbers, tensors)
+    problem, inputs = checked_problem(Inputs(query, key, value, terms), pattern, scale, backend, scored)
+    outputs = Outputs(out, lse, row_stats, residual if problem.is_half else None)
+    wants = NeedsGrad(needs_grad[0], needs_grad[1], needs_grad[2], needs_grad[3:], wide_query)
+    grads = backends.backward(problem, backend, inputs, outputs, GradOutputs(grad_out, grad_lse), wants)
+    likes = query.new_empty(0, dtype=torch.float32) if wide_query else query, key, value, *terms
+    listed = zip([*grads[:3], *grads.terms], likes, needs_grad, strict=True)
+    return [grad.to(like.dtype) if want and grad is not None else like.new_empty(0) for grad, like, want in listed]
+
+
+@torch.library.register_fake(attention_gradients, lib=LIBRARY)
+def _(query: Tensor, key: Tensor, value: Tensor, terms: Sequence[Tensor], *others: Any) -> list[Tensor]:
+    wide_query, needs_grad = others[-2:]
+    inputs = query.float() if wide_query else query, key, value, *terms
+    return [tensor.new_empty(tensor.shape if want else 0) for tensor, want in zip(inputs, needs_grad, strict=True)]
+
+
+def one_by_one(operator: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
+    """A `vmap` rule that calls the operator for each entry: terms have gradients and dropout masks of their own."""
+
+    def rule(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
+        def entry(argument: Any, dim: Any, index: int) -> Any:
+            if isinstance(dim, (list, tuple)):
+                return [entry(item, each, index) for item, each in zip(argument, dim, strict=True)]
+            if dim is None:
+                return argument
+            # Without entries, a call on zeros gives the shapes of the results.
+            return argument.select(dim, index) if info.batch_size else argument.sum(dim, dtype=argument.dtype)
+
+        calls = [operator(*entry(arguments, dims, index)) for index in range(max(info.batch_size, 1))]
+        kind = type(calls[0])
+        stacked = kind(torch.stack(each)[: info.batch_size] for each in zip(*calls, strict=True))  # type: ignore[call-arg]
+        return stacked, kind(0 for _ in stacked)  # type: ignore[call-arg]
+
+    return rule
+
+
+def _fold_into_batch(operator: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
+    """A `vmap` rule that joins the mapped axis to the batch, unless there are terms or the pattern holds tensors."""
+
+    def rule(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
+        if arguments[3] or arguments[6]:
+            return one_by_one(operator)(info, dims, *arguments)
+
+        def in_front(tensor: Tensor, dim: int | None) -> Tensor:
+            return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
+
+        mapped = [in_front(a, dim) if isinstance(a, Tensor) else a for a, dim in zip(arguments, dims, strict=True)]
+        results = operator(*(a.flatten(0, 1) if isinstance(a, Tensor) else a for a in mapped))
+        kind: Any = type(results)
+        unfolded = kind(r.unflatten(0, mapped[0].shape[:2]) if r.ndim > 1 else r for r in results)
+        return unfolded, kind(0 if r.ndim > 1 else None for r in results)
+
+    return rule
+
+
+for _operator in attention_forward, attention_gradients:
+    torch.library.register_vmap(_operator, _fold_into_batch(_operator), lib=LIBRARY)

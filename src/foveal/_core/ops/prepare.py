@@ -1,0 +1,67 @@
+"""`foveal.prepare`."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..._runtime.cache import PlanCache
+from ..patterns import Call, Pattern
+from ..patterns.checks import is_capturing
+from ..patterns.edits import check_unedited
+from ..patterns.prepared import Prepared
+from .checks import call_of, check_tensor, check_together, checked_pattern
+
+_remembered: PlanCache[Prepared] = PlanCache(most_entries=64, least_entries=4)
+
+
+def prepare(pattern: Pattern | None, query: Tensor, key: Tensor) -> Pattern:
+    """A snapshot of `pattern` for these token shapes and this device, to share between layers and steps.
+
+    Later changes to the pattern's tensors do not reach it. Predicates are evaluated now, masks are compressed, and
+    each plan is made once. It may wait for the device, and so also finds bad offsets, lengths and indices on a GPU.
+
+    Args:
+        pattern: as for `attention`.
+        query, key: as for `attention`. Only their shapes and device matter.
+
+    Raises:
+        ValueError, TypeError: an argument is wrong, or an offset, length or index is out of range.
+    """
+    if torch.compiler.is_compiling():
+        raise ValueError("prepare cannot be compiled: call it outside, and pass in the pattern that it returns")
+    check_tensor("query", query)
+    check_tensor("key", key)
+    pattern = checked_pattern(pattern)
+    like_query = query.new_empty(()).expand(key.shape) if key.device == query.device else key
+    check_together(query, like_query, like_query, pattern)
+    call = call_of(query, key)
+    if query.is_meta:
+        raise ValueError("prepare needs data, but query is on the meta device")
+    if not is_capturing(call.device):
+        pattern._check_values(call)
+    check_unedited(pattern._tensors())
+    return _prepared(pattern, call)
+
+
+def _prepared(pattern: Pattern, call: Call) -> Prepared:
+    prepared = Prepared(pattern._snapshot(call), call.queries, call.keys)
+    if not prepared._has_geometry:
+        prepared._keep(prepared._selection(call))
+    return prepared
+
+
+def remembered(pattern: Pattern, query: Tensor, key: Tensor) -> Pattern:
+    """A pattern without a geometry, prepared once if it holds no tensors.
+
+    Only for plain calls: memory that a compiled program's CUDA graphs allocate must not outlive them.
+    """
+    if isinstance(pattern, Prepared) or pattern._tensors() or is_capturing(query.device):
+        return pattern
+    stream = torch._C._cuda_getCurrentRawStream(query.device.index) if query.is_cuda else None
+    call = call_of(query, key)
+    prepared = _remembered.get((pattern, call, stream))
+    if prepared is None:
+        prepared = _prepared(pattern, call)
+    _remembered.put((pattern, call, stream), prepared, prepared._selection(call).nbytes)  # It grows with each plan.
+    return prepared

@@ -1,0 +1,108 @@
+"""`foveal.neighborhood_scores` and `foveal.neighborhood_apply`: attention's two products, unfused."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+from torch import Tensor
+
+from ..patterns import Bias, Neighborhood, encode
+from ..patterns.slots import key_steps, window
+from ..planning import scoring as roles
+from ..planning.problem import lse_dtype
+from . import unfused_autograd as halves_autograd
+from .checks import autocast, check_result, check_tensor, check_together
+from .terms import bias_terms, check_terms
+from .unfused_checks import check_weighted, checked_neighborhood
+
+
+def neighborhood_scores(
+    query: Tensor, key: Tensor, pattern: Neighborhood, *, bias: Bias | tuple[Bias, ...] | None = None
+) -> Tensor:
+    """`q·k + bias` for each query and each key of its window, with no scale and no softmax.
+
+    Args:
+        query: `[batch, *tokens, heads, dim]`, with one to three token axes and any strides.
+        key: `[batch, *tokens, kv_heads, dim]`. Query head `h` reads key head `h // (heads // kv_heads)`.
+        pattern: the windows.
+        bias: as for `attention`.
+
+    Returns:
+        The contiguous `[batch, *tokens, heads, K]` scores, where `K` is the product of the kernel sizes. Slots list a
+        window's keys in row-major order. On a causal axis, those past the query hold -inf and pass no gradient.
+
+    Raises:
+        ValueError, TypeError: an argument is wrong; nothing has been launched.
+    """
+    check_tensor("query", query)
+    check_tensor("key", key)
+    pattern = checked_neighborhood(pattern)
+    query, key = autocast(query, key)
+    check_together(query, key, key, pattern)
+    check_result("the scores", (*query.shape[:-1], math.prod(window(pattern, query.ndim - 3))), query)
+    if bias is None:
+        return halves_autograd.scores(query, key, None, encode(pattern)[:2], False)
+    terms = bias_terms(bias, query, key)
+    check_terms(terms, query, key, key, pattern)
+    sums, table = lse_dtype(query.dtype), None
+    for role, term in terms:
+        if role == roles.TABLE:
+            table = term if table is None else table.to(sums) + term.to(sums)
+    scores = halves_autograd.scores(query, key, table, encode(pattern)[:2], False)
+    others = [(role, term) for role, term in terms if role != roles.TABLE]
+    if not others:
+        return scores
+    added = _at_slots(others, pattern, query.shape[1:-2], sums)
+    return (scores.flatten(1, -3) + added).to(scores.dtype).contiguous().view(scores.shape)
+
+
+def neighborhood_apply(weights: Tensor, value: Tensor, pattern: Neighborhood) -> Tensor:
+    """For each query, the weighted sum of the values in its window.
+
+    Args:
+        weights: `[batch, *tokens, heads, K]`, in the slots of `neighborhood_scores`, with any strides. They are cast to
+            the value's dtype. Masked slots have no effect, whatever they hold, and get a gradient of 0.
+        value: `[batch, *tokens, kv_heads, dim]`. Head `h` reads value head `h // (heads // kv_heads)`.
+        pattern: the windows.
+
+    Returns:
+        The contiguous `[batch, *tokens, heads, dim]` sums.
+
+    Raises:
+        ValueError, TypeError: an argument is wrong; nothing has been launched.
+    """
+    check_tensor("weights", weights)
+    check_tensor("value", value)
+    pattern = checked_neighborhood(pattern)
+    check_weighted(weights, "value", value, pattern)
+    check_result("one batch entry and head of weights", (1, *weights.shape[1:-2], 1, weights.shape[-1]), weights)
+    check_result("the output", (*weights.shape[:-1], value.shape[-1]), value)
+    (value,) = autocast(value)
+    if weights.dtype != value.dtype:
+        weights = weights.to(value.dtype)
+    return halves_autograd.apply(weights, value, encode(pattern)[:2])
+
+
+def _at_slots(
+    terms: Sequence[tuple[str, Tensor]], pattern: Neighborhood, tokens: Sequence[int], dtype: torch.dtype
+) -> Tensor:
+    """The sum of tensor biases and Alibi, which broadcasts to `[batch, queries, heads, K]`. Masked slots hold 0."""
+    device = terms[0][1].device
+    steps, masked = key_steps(pattern, tokens, device)
+    queries = torch.arange(math.prod(tokens), device=device)[:, None]
+    parts = []
+    for role, term in terms:
+        if role != roles.TENSOR:
+            parts.append(term.to(dtype)[(None,) * (2 - term.ndim)][:, :, None, None] * -steps.abs())
+            continue
+        term = term[(None,) * (4 - term.ndim)]
+        if term.shape[3] == 1:
+            parts.append(term.to(dtype))
+        elif term.shape[2] == 1:  # Widened first, because its gradient is a sum over the queries.
+            parts.append(term.to(dtype)[:, :, 0][:, :, queries + steps])
+        else:
+            parts.append(term.gather(3, (queries + steps).expand(*term.shape[:2], -1, -1)).to(dtype))
+    total = sum(parts[1:], parts[0])
+    return (total if masked is None else torch.where(masked, 0, total)).transpose(1, 2)

@@ -1,0 +1,30 @@
+"""Which pairs count, and biases by position. Private: import them from `foveal`."""
+
+from .base import Call, Everything, Pattern
+from .biases import Alibi, Bias, RelativeBias
+from .blocks import Blocks, Mask
+from .encoding import decode, encode
+from .neighborhood import Neighborhood
+from .predicate import Predicate
+from .sequence import Causal, Prefix, Window
+from .varlen import Lengths, Packed
+
+__all__ = [
+    "Alibi",
+    "Bias",
+    "Blocks",
+    "Call",
+    "Causal",
+    "Everything",
+    "Lengths",
+    "Mask",
+    "Neighborhood",
+    "Packed",
+    "Pattern",
+    "Predicate",
+    "Prefix",
+    "RelativeBias",
+    "Window",
+    "decode",
+    "encode",
+]

@@ -1,0 +1,154 @@
+"""What `&` and `|` make."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from torch import Tensor
+
+from .base import Call, Everything, Lowering, Pattern, Shape
+from .geometry import Band, Geometry
+from .neighborhood import Neighborhood
+from .prepared import Prepared
+from .rules import Join, Node, Sequences, Stretch
+from .sequence import Causal, Window
+from .varlen import Lengths, Packed
+
+MOST_PARTS = 64
+
+
+@dataclass(frozen=True, repr=False)
+class Joined(Pattern):
+    parts: tuple[Pattern, ...]
+    """None of them of its own class."""
+    _sign: ClassVar[str]
+
+    @classmethod
+    def _of(cls, *operands: Any) -> Pattern:
+        parts: list[Pattern] = []
+        for operand in operands:
+            if operand is not None and (not isinstance(operand, Pattern) or type(operand) is Pattern):
+                hint = "; wrap a bool tensor in Mask" if isinstance(operand, Tensor) else ""
+                raise TypeError(f"{cls._sign} joins patterns, got {type(operand).__name__}{hint}")
+            pattern = operand.pattern if isinstance(operand, Prepared) else operand
+            if pattern is not None and not isinstance(pattern, Everything):
+                for part in pattern.parts if isinstance(pattern, cls) else [pattern]:
+                    if not any([_is_repeat(part, other) for other in parts]):  # noqa: C419
+                        parts.append(part)
+            elif cls is Union:
+                return Everything()
+        if len(parts) < 2:
+            return parts[0] if parts else Everything()
+        joined = cls(tuple(parts))
+        if len(_members(joined)) > MOST_PARTS:
+            raise ValueError(f"a pattern has at most {MOST_PARTS} parts; put many regions into one Blocks or Mask")
+        joined._check_parts()
+        return joined
+
+    def __repr__(self) -> str:
+        return f" {self._sign} ".join(f"({part!r})" if isinstance(part, Joined) else repr(part) for part in self.parts)
+
+    def _check_parts(self) -> None:
+        pass
+
+    def _check(self, queries: Shape, keys: Shape) -> None:
+        for part in self.parts:
+            part._check(queries, keys)
+
+    def _check_tensors(self, call: Call) -> None:
+        for part in self.parts:
+            part._check_tensors(call)
+
+    def _check_values(self, call: Call) -> None:
+        for part in self.parts:
+            part._check_values(call)
+
+    def _evaluated(self, call: Call) -> Pattern:
+        return type(self)(tuple([part._evaluated(call) for part in self.parts]))
+
+    def _snapshot(self, call: Call) -> Pattern:
+        return type(self)(tuple([part._snapshot(call) for part in self.parts]))
+
+    def _tensors(self) -> list[Tensor]:
+        return [tensor for part in self.parts for tensor in part._tensors()]
+
+
+def _is_repeat(pattern: Pattern, other: Pattern) -> bool:
+    """Dynamo cannot trace `==` of patterns with symbolic sizes."""
+    is_comparable = type(pattern) is type(other) and isinstance(pattern, (Causal, Neighborhood))
+    return pattern is other or (is_comparable and pattern._numbers() == other._numbers())
+
+
+def _members(pattern: Pattern) -> list[Pattern]:
+    if isinstance(pattern, Joined):
+        return [member for part in pattern.parts for member in _members(part)]
+    return [pattern]
+
+
+def sequences_in(pattern: Pattern) -> Packed | Lengths | None:
+    """The one that is joined to all the rest by `&`, if there is one."""
+    for part in pattern._conjuncts():
+        if isinstance(part, (Packed, Lengths)):
+            return part
+    return None
+
+
+def _numbered_with(pattern: Pattern) -> list[Pattern]:
+    """The members that have no sequences of their own."""
+    if not isinstance(pattern, Joined):
+        return [pattern]
+    return [member for part in pattern.parts if sequences_in(part) is None for member in _numbered_with(part)]
+
+
+@dataclass(frozen=True, repr=False)
+class Intersection(Joined):
+    _sign = "&"
+
+    @property
+    def _has_geometry(self) -> bool:  # type: ignore[override]
+        return all([isinstance(part, (Causal, Window)) for part in self.parts])  # noqa: C419
+
+    def _conjuncts(self) -> tuple[Pattern, ...]:
+        return self.parts
+
+    def _check_parts(self) -> None:
+        if len([part for part in self.parts if isinstance(part, (Packed, Lengths))]) > 1:
+            raise ValueError("& joins at most one Packed or Lengths, which says how tokens are numbered; got two")
+        packed = sequences_in(self)
+        if not isinstance(packed, Packed):
+            return
+        for member in _members(self):
+            if isinstance(member, Neighborhood):
+                raise ValueError("Packed & Neighborhood is undefined: packed sequences have no shape; use Window")
+        for member in _numbered_with(self):
+            if isinstance(member, (Causal, Window)):
+                packed._check_align(member.align)
+
+    def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
+        bands: list[Any] = [part._geometry(queries, keys).parts[0].axes[-1] for part in self.parts]
+        last = min(band.last for band in bands)
+        first = min(max(band.first for band in bands), last + 1)
+        return Geometry.sequence(Band(math.prod(queries), math.prod(keys), first, last), last + 1 - first)
+
+    def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
+        """All its stretches become one."""
+        own = sequences_in(self)
+        sequences = sequences if own is None else own._sequences(lowering)
+        nodes = [part._node(lowering, sequences) for part in self.parts if part is not own]
+        stretches = [node for node in nodes if isinstance(node, Stretch)]
+        others = [node for node in nodes if not isinstance(node, Stretch)]
+        parts = [each for n in others for each in (n.parts if isinstance(n, Join) and not n.is_union else [n])]
+        if stretches or own is not None:
+            prefix = min((each.prefix for each in stretches if each.prefix is not None), default=None)
+            parts.insert(0, Stretch(sequences, tuple(reach for each in stretches for reach in each.reaches), prefix))
+        return Join(False, tuple(parts)) if len(parts) > 1 else parts[0]
+
+
+@dataclass(frozen=True, repr=False)
+class Union(Joined):
+    _sign = "|"
+
+    def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
+        return Join(True, tuple(part._node(lowering, sequences) for part in self.parts))

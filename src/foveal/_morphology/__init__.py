@@ -1,0 +1,1 @@
+"""Morphological attention: its embedding, and soft dilation and erosion."""

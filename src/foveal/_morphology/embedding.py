@@ -1,0 +1,224 @@
+"""Morphological attention's queries, keys and values, from the tokens.
+
+With `t = 2 * phi - 1` and the gates' product `w`, the query is `w * t`, the key is `t`, and a score is
+`scale / 2 * (query_i · key_j - baseline_i)`. A *baseline* is `sum_c w_c`, plus what rounding added to the token's
+product with itself: where `phi` is near 0 or 1 the two terms nearly cancel, and similar tokens are rounded alike.
+
+Where `t` varies little, the chain rule gives `w` a gradient that is mostly rounding. Backward takes two other steps:
+
+1. It goes through the keys, as `sum_j (t_j * by_key_j / w + by_baseline_j)`. The queries' gradients are made of rounded
+   keys, which have lost their differences. A gate too small to divide by multiplies the key instead of the query.
+2. It measures `t` from its mean, weighted by the sizes of those gradients. Any point gives the same sum, since adding a
+   vector to every key, and its product with the query to each baseline, changes no score. Unlike a mean that is taken
+   in forward, this lets no token affect another's output.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.autograd import forward_ad
+
+from .._core import helpers
+from .._core.ops.autograd import is_plain
+from .._core.ops.operators import LIBRARY, NAMESPACE
+from .._core.ops.primitives import added
+from .._core.planning.problem import lse_dtype
+from .thresholds import NEAR_CUBE, SMALL_GATE
+
+PROJECTIONS: dict[str, Callable[[Tensor], Tensor]] = {
+    "sigmoid": lambda z: torch.tanh(z / 2),
+    "hardtanh": torch.nn.functional.hardtanh,
+    "identity": lambda z: z * 2 - 1,
+}
+"""Each as `2 * phi - 1`."""
+_WIDEST_CUBE = 4096
+"""A program of the kernels holds a head's whole embedding."""
+
+
+def heads_of(
+    x: Tensor, w_phi: Tensor, gate_q: Tensor, gate_k: Tensor, w_v: Tensor, projection: str, has_baseline: bool = True
+) -> tuple[Tensor, ...]:
+    """Query, key, value and, if asked for, the `[batch, *tokens, heads, 1]` baselines in the dtype of sums.
+
+    The gates' gradients are right only if query, key and baseline are used through the scores alone, and their second
+    derivatives only without baselines, which a softmax's output does not need.
+    """
+    tensors, options = (x, w_phi, gate_q, gate_k, w_v), (projection, has_baseline)
+    if not (is_plain(*tensors) and helpers.can_serve("embedding", x) and 0 < gate_q.shape[1] <= _WIDEST_CUBE):
+        return _composed(*tensors, *options)
+    if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
+        return _Fused.apply(options, *tensors)[2:]
+    return _fused(*tensors, *options)[2:]
+
+
+def _factors(gate: Tensor) -> tuple[Tensor, Tensor]:
+    """The query's and the key's, whose product is the gate. Only the key's has a derivative."""
+    of_query = torch.where(gate.abs() >= SMALL_GATE, gate.detach(), 1)
+    return of_query, gate / of_query
+
+
+def _embedded(projected: Tensor, gate: Tensor, projection: str, has_baseline: bool) -> tuple[Tensor, ...]:
+    centred, (of_query, of_key) = PROJECTIONS[projection](projected.to(gate.dtype)), _factors(gate)
+    query, key = (centred * of_query).to(projected.dtype), (centred * of_key).to(projected.dtype)
+    if not has_baseline:
+        return query, key
+    rounding = query.to(gate.dtype) * key - centred * gate * centred
+    return query, key, (gate + rounding.detach().where(centred.abs() < NEAR_CUBE, 0)).sum(-1, keepdim=True)
+
+
+def _sides(z: Tensor, projection: str) -> tuple[Tensor, Tensor, Tensor | int]:
+    """`phi`, `1 - phi` and the derivative of `2 * phi - 1`, none of them by a difference that loses digits."""
+    if projection == "sigmoid":
+        phi, rest = z.sigmoid(), (-z).sigmoid()
+        return phi, rest, 2 * phi * rest
+    if projection == "hardtanh":
+        centred = PROJECTIONS[projection](z)
+        return (1 + centred) / 2, (1 - centred) / 2, z.abs() < 1
+    return z, 1 - z, 2
+
+
+def _embedded_backward(projected: Tensor, gate: Tensor, projection: str, *incoming: Tensor) -> tuple[Tensor, Tensor]:
+    """The gradients of the projection and the gate, from those of query, key and any baseline."""
+    (phi, rest, slope), (of_query, of_key) = _sides(projected.to(gate.dtype), projection), _factors(gate)
+    by_projected = (incoming[0] * of_query + incoming[1] * of_key) * slope
+    by_key, by_baseline = incoming[1] / of_query, incoming[2] if incoming[2:] else gate.new_zeros(())
+    sizes = by_key.abs() + by_baseline.abs()
+    terms = 2 * phi * (by_baseline + by_key), 2 * rest * (by_baseline - by_key), phi * sizes, sizes
+    from_0, from_1, weighted, weight = [term.flatten(0, -3).sum(0) for term in terms]
+    by_gate = _gate_gradient(from_0, from_1, weighted, weight + 1e-30)  # There may be no tokens.
+    return by_projected.to(projected.dtype), by_gate
+
+
+def _gate_gradient(from_0: Tensor, from_1: Tensor, weighted: Tensor, weight: Tensor) -> Tensor:
+    """From its values with `phi` measured from 0 and from 1, and the two sums of the weighted mean of `phi`.
+
+    The identity's mean may lie outside the two, where extrapolating would multiply their rounding.
+    """
+    return torch.lerp(from_0, from_1, (weighted / weight).detach().clamp(0, 1))
+
+
+class _Embedded(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, projected: Tensor, gate: Tensor, projection: str, has_baseline: bool) -> tuple[Tensor, ...]:
+        ctx.save_for_backward(projected, gate)
+        ctx.projection = projection
+        return _embedded(projected, gate, projection, has_baseline)
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
+        projected, gate = ctx.saved_tensors
+        return *_embedded_backward(projected, gate, ctx.projection, *incoming), None, None
+
+
+def _is_transformed() -> bool:
+    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+
+
+def _embedded_for_transforms(projected: Tensor, gate: Tensor, projection: str, has_baseline: bool) -> list[Tensor]:
+    """`_embedded` for `torch.func` and forward mode, which cannot take an autograd function wherever they run.
+
+    The keys move by 0, with the derivative that measures `t` from its plain mean. Padding, which is 0, is left out.
+    """
+    query, key, *baseline = _embedded(projected, gate, projection, has_baseline)
+    centred, (of_query, of_key) = PROJECTIONS[projection](projected.to(gate.dtype)), _factors(gate)
+    counts = (projected != 0).flatten(0, -3)
+    mean = (centred.detach().flatten(0, -3) * counts).sum(0) / counts.sum(0)
+    move = mean.nan_to_num(0, 0, 0) * (of_key.detach() - of_key)
+    moved = [each + (centred * of_query * move).sum(-1, keepdim=True) for each in baseline]
+    return [query, (key + move).to(key.dtype), *moved]
+
+
+def embedding(projected: Tensor, gate: Tensor, projection: str, has_baseline: bool) -> list[Tensor]:
+    """Query, key and any baseline. As an operator, it lets an exported or traced program keep its backward."""
+    embed = _embedded_for_transforms if _is_transformed() else _Embedded.apply
+    return list(embed(projected, gate, projection, has_baseline))
+
+
+LIBRARY.define("embedding" + torch.library.infer_schema(embedding, mutates_args=()))
+LIBRARY.impl("embedding", embedding, "CompositeImplicitAutograd")
+_OPERATOR = getattr(torch.ops, NAMESPACE).embedding.default
+
+
+def _composed(
+    x: Tensor, w_phi: Tensor, gate_q: Tensor, gate_k: Tensor, w_v: Tensor, *options: Any
+) -> tuple[Tensor, ...]:
+    """In PyTorch's operations, which every device and transform can take, and which a compiler fuses itself."""
+    heads, gate = gate_q.shape[0], gate_q.to(lse_dtype(x.dtype)) * gate_k
+    embed = _embedded_for_transforms if _is_transformed() else _OPERATOR  # `vmap` has no rule for the operator.
+    query, key, *baseline = embed((x @ w_phi).unflatten(-1, gate.shape), gate, *options)
+    return query, key, (x @ w_v).unflatten(-1, (heads, x.shape[-1] // heads)), *baseline
+
+
+def _fused(x: Tensor, w_phi: Tensor, gate_q: Tensor, gate_k: Tensor, w_v: Tensor, *options: Any) -> tuple[Tensor, ...]:
+    """The projection and the gate, and then the results of `heads_of`."""
+    rows, gate = x.flatten(0, -2), gate_q.float() * gate_k
+    shape = *x.shape[:-1], gate.shape[0], -1
+    arguments: tuple[Any, ...] = torch.mm(rows, w_phi).view(shape), gate, *options
+    query, key, *baseline = helpers.run("embedding", "forward", x, *arguments) or _embedded(*arguments)
+    return *arguments[:2], query, key, torch.mm(rows, w_v).view(shape), *baseline
+
+
+class _Fused(torch.autograd.Function):
+    """One node for it all: those of its dozen operations would take the host longer than the GPU takes.
+
+    It saves, and tracks, no more than those would. The projection and the gate are results so that second derivatives
+    reach them.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, options: tuple[str, bool], *tensors: Tensor) -> tuple[Tensor, ...]:
+        results = _fused(*tensors, *options)  # type: ignore[arg-type]
+        x, w_phi, gate_q, gate_k, w_v = ctx.needs_input_grad[1:]
+        needed, embeds = (w_phi or w_v, x, gate_k, gate_q, x), x or w_phi or gate_q or gate_k
+        tracked = x or w_phi, gate_q or gate_k, x or w_phi, embeds, x or w_v, gate_q or gate_k
+        ctx.save_for_backward(*[t if need else None for t, need in zip(tensors, needed, strict=True)], *results[:2])
+        ctx.mark_non_differentiable(*[t for t, is_tracked in zip(results, tracked, strict=False) if not is_tracked])
+        ctx.set_materialize_grads(False)
+        ctx.projection, ctx.shape = options[0], tensors[0].shape
+        return results
+
+    @staticmethod
+    def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
+        *tensors, projected, gate = ctx.saved_tensors
+        by_projected, by_gate, by_query, by_key, by_value, *by_baseline = incoming
+        with torch._C._DisableAutocast():
+            if by_query is not None or by_key is not None:
+                given = [torch.zeros_like(projected) if grad is None else grad for grad in (by_query, by_key)]
+                given += [grad for grad in by_baseline if grad is not None]
+                grads = _fused_backward(projected, gate, ctx.projection, *given)
+                by_projected, by_gate = added(by_projected, grads[0]), added(by_gate, grads[1])
+            return None, *_back_to_inputs(tensors, ctx.shape, ctx.needs_input_grad[1:], by_projected, by_gate, by_value)
+
+
+def _fused_backward(projected: Tensor, gate: Tensor, projection: str, *incoming: Tensor) -> tuple[Tensor, Tensor]:
+    """As `_embedded_backward`, by the kernel unless this pass is itself recorded or transformed."""
+    if not torch.is_grad_enabled() and is_plain(*incoming):
+        fused = helpers.run("embedding", "backward", projected, projected, gate, projection, *incoming)
+        if fused is not None:
+            return fused[0], _gate_gradient(*fused[1].sum(1))
+    return _embedded_backward(projected, gate, projection, *incoming)
+
+
+def _back_to_inputs(
+    tensors: Sequence[Tensor], shape: torch.Size, wanted: Sequence[bool], *incoming: Tensor | None
+) -> tuple[Tensor | None, ...]:
+    """From the gradients of the projection, the gate and the value."""
+    (x, w_phi, gate_q, gate_k, w_v), by_gate = tensors, incoming[1]
+    by_projected, by_value = (g if g is None else g.reshape(shape[:-1].numel(), -1) for g in incoming[::2])
+    by_x: Tensor | None = None
+    for grad, weight in (by_projected, w_phi), (by_value, w_v):
+        if wanted[0] and grad is not None:
+            add = Tensor.addmm_ if is_plain(grad) else torch.addmm  # `vmap` has no rule for the first.
+            by_x = torch.mm(grad, weight.t()) if by_x is None else add(by_x, grad, weight.t())
+    columns = x if x is None else x.flatten(0, -2).t()
+    return (
+        by_x if by_x is None else by_x.view(shape),
+        torch.mm(columns, by_projected) if wanted[1] and by_projected is not None else None,
+        by_gate * gate_k if wanted[2] and by_gate is not None else None,
+        by_gate * gate_q if wanted[3] and by_gate is not None else None,
+        torch.mm(columns, by_value) if wanted[4] and by_value is not None else None,
+    )

@@ -1,0 +1,1 @@
+"""The backends of dilation, and the embedding's kernels."""

@@ -1,0 +1,63 @@
+"""What a figure shows: one query, and the plan around it."""
+
+from __future__ import annotations
+
+import abc
+import math
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._core.patterns.geometry import RANK, Indices, Triple, padded
+from .shares import Shares
+
+GPU_BOX = 128
+_FEWEST_BOXES = 8, 32  # That a sequence and a map are cut into, if need be by boxes smaller than a GPU's.
+
+
+class Boxes(NamedTuple):
+    """Pairs of a query box and a key box. Corners are `[pairs, axes]`; a sequence has its numbers on the last axis."""
+
+    query_corner: Indices
+    key_corner: Indices
+    is_masked: NDArray[np.bool_]
+
+
+class Scene(abc.ABC):
+    query_box: Triple
+    key_box: Triple
+    pairs_wanted: int
+    pairs_computed: int
+    dilation: Triple = (1,) * RANK
+    """From one token of a box to the next."""
+    is_estimated = False
+    """Whether the counts of pairs come from a sample."""
+    has_planes = False
+    """Whether other batch entries or heads may look different."""
+
+    def __init__(
+        self, shape: tuple[int, ...], query: tuple[int, ...], is_sequence: bool, gpu_box: int = GPU_BOX
+    ) -> None:
+        self.shape, self.query, self.is_sequence, self.gpu_box = shape, query, is_sequence, gpu_box
+        self.tokens = math.prod(shape)
+        self.number = int(np.ravel_multi_index(query, shape))
+        most = max(self.tokens // _FEWEST_BOXES[not is_sequence], 2)
+        self.box_tokens = min(1 << most.bit_length() - 1, gpu_box)
+
+    def corner(self, box: Triple) -> Indices:
+        """Of the box of this shape that holds the query."""
+        place = np.array(padded((self.number,) if self.is_sequence else self.query, 0))
+        return place - place // self.dilation % box * self.dilation
+
+    @abc.abstractmethod
+    def shares(self, tokens: range, cell: int) -> Shares:
+        """The share of visible pairs among these token numbers, in squares of `cell`."""
+
+    @abc.abstractmethod
+    def keys(self, box: Triple = (1,) * RANK) -> NDArray[np.bool_]:
+        """In the tokens' shape, whether the query sees each, or any query of its box of this shape does."""
+
+    @abc.abstractmethod
+    def boxes(self, among: range | None = None) -> Boxes:
+        """Those of the query's own box, or in a sequence all of its dilation class that meet `among` squared."""

@@ -1,0 +1,78 @@
+"""How `eager` gathers, pads and keeps its batches on a CPU."""
+
+import pytest
+import torch
+
+import foveal
+from foveal import Neighborhood, Window
+from foveal._core.kernels.eager import batches, steps
+from foveal._runtime.cache import PlanCache
+from tests.support.score_options import check
+from tests.support.targets import Target
+
+CPU = Target("eager", "cpu", torch.float32)
+VIEWS = {
+    "contiguous": lambda x: x[:, :, 0].contiguous(),
+    "packed": lambda x: x[:, :, 1],
+    "some heads": lambda x: x[1:, :, 2, 1:],
+    "heads first": lambda x: x[:, :, 0].transpose(1, 2).contiguous().transpose(1, 2),
+    "one entry": lambda x: x[2:, 1:, 2],
+    "expanded": lambda x: x[:1, :, 0, :1].expand(3, -1, 4, -1),
+    "one token": lambda x: x[:, :1, 0].expand(-1, 9, -1, -1),
+    "part of each vector": lambda x: x[:, :, 0, :, 3:19],
+    "uneven strides": lambda x: x[:, :, 0, :, :24],
+}
+
+
+@pytest.fixture
+def kept(monkeypatch):
+    monkeypatch.setattr(steps, "_kept", PlanCache())
+    return steps._kept._entries
+
+
+@pytest.mark.parametrize("by_head", [False, True])
+@pytest.mark.parametrize("view", VIEWS)
+def test_gathering_from_any_view(view, by_head, monkeypatch):
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
+    source, numbers = VIEWS[view](torch.randn(3, 9, 3, 4, 32)), torch.tensor([7, 0, 2, 2, 5, 7])
+    got = batches.Tokens(2, numbers).gather(source, torch.float64, by_head)
+    assert torch.equal(got, source[:, numbers].unflatten(1, (2, 3)).flatten(0, 1).transpose(1, 2).double())
+
+
+@pytest.mark.parametrize("names", ["", "tensor table alibi sink extras", "dropout"])
+def test_spare_columns_are_hidden(names, kept, monkeypatch):
+    monkeypatch.setattr(batches, "_spare_columns", lambda columns, dims: 5)
+    check(CPU, CPU.inputs((13, 18), kv_heads=1, dim=16), Neighborhood(5), names)
+
+
+@pytest.mark.parametrize("names", ["", "tensor table alibi sink extras dropout"])
+@pytest.mark.parametrize(
+    ("tokens", "pattern"),
+    [
+        ((21, 26), Neighborhood(7)),
+        ((19, 23), Neighborhood(5, dilation=(2, 1), stride=(1, 2))),
+        ((5, 9, 10), Neighborhood((3, 5, 3), causal=(True, False, True))),
+        ((301,), Window(70, 9)),
+    ],
+    ids=["image", "dilated", "volume", "window"],
+)
+def test_tiles_at_an_edge_take_fewer_keys(tokens, pattern, names, kept, monkeypatch):
+    monkeypatch.setattr(steps, "_budget", lambda device: 20_000)
+    monkeypatch.setattr(batches, "_WORTH_A_STEP", 0)
+    check(CPU, CPU.inputs(tokens, batch=1, kv_heads=1, dim=16), pattern, names)
+    *_, (made, _) = kept.values()
+    assert len({batch.cost // batch.rows.tiles for batch in made}) > 1
+
+
+def test_batches_that_were_kept_in_inference_mode_serve_training(kept):
+    inputs = CPU.inputs((13, 18), dim=16)
+    with torch.inference_mode():
+        foveal.attention(*inputs, Neighborhood(5))
+    check(CPU, inputs, Neighborhood(5), "table")
+    assert len(kept) == 1
+
+
+def test_large_batches_are_not_kept(kept, monkeypatch):
+    monkeypatch.setattr(steps, "_MOST_KEPT_BYTES", 1000)
+    check(CPU, CPU.inputs((13, 18), dim=16), Neighborhood(5))
+    assert not kept

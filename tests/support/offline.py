@@ -1,0 +1,211 @@
+"""Compile foveal's kernels for a GPU that is not there, and read what the compiler made of them.
+
+`python -m tests.support.offline BACKEND ARCHITECTURE "DTYPE DIM [VALUE_DIM] [FLAG...]"...` prints a line
+of JSON per kernel.
+Flags:
+
+- `deterministic`, `misaligned`, `negative` (scale), `odd` (length) and `tf32`
+- `inference` saves nothing for backward, `merged` saves for a merge, and `wide` asks for a float32 query gradient
+- the patterns `map`, `small` and `dilated`, and the rules `cache`, `blocks`, `cubes` and `mask`; otherwise it is
+  causal, and may be `long` or `short`
+- `decode` for four queries, and `many` for a batch of 32
+- the options `bias`, `compressed` (a bias), `padding`, `table`, `alibi`, `softcap`, `sink`, `dropout` and `extras`
+- `halves` for the unfused kernels, `dilation` for that operation's, and `forward` to stop after that pass
+- `loops` for registers, spills and each loop's instructions
+"""
+
+import dataclasses
+import importlib
+import json
+import re
+import subprocess
+import sys
+import tempfile
+import time
+from collections import Counter
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+import foveal
+from foveal._core import dispatch as backends
+from foveal._core.kernels.common.launch import Kernel
+from foveal._core.kernels.contract import GradOutputs, Inputs, NeedsGrad, Save
+from foveal._core.kernels.portable import unfused as halves
+from foveal._core.kernels.terms import prepared
+from foveal._core.ops.attention import checked_scores
+from foveal._core.ops.operators import posed
+from foveal._core.ops.terms import Scored
+from foveal._core.patterns import Call
+from foveal._core.planning.problem import Hardware
+from foveal._morphology.dilation_passes import empty_outputs
+from foveal._morphology.heat import Heat
+from foveal._morphology.kernels import portable as dilation
+
+SHARED_MEMORY = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}  # KB
+PATTERNS = {
+    "long": ((8192,), foveal.Causal()),
+    "short": ((200,), foveal.Causal()),
+    "map": ((8, 32, 32), foveal.Neighborhood((8, 17, 17))),
+    "small": ((56, 56), foveal.Neighborhood((7, 7))),
+    "dilated": ((56, 56), foveal.Neighborhood((7, 7), dilation=4)),
+    "cache": ((1000,), foveal.Causal("end") & foveal.Lengths(torch.tensor([5, 900]))),
+    "blocks": ((1024,), foveal.Blocks(torch.ones(2, 8, 8, dtype=torch.bool), 128)),
+    "cubes": ((8, 8, 16), foveal.Blocks.from_indices(torch.arange(32).view(16, 2) % 16, (4, 4, 4))),
+    "mask": ((1000,), foveal.Predicate(lambda b, h, i, j: i > j) | foveal.Mask(torch.eye(1000).bool())),
+}
+
+
+class Driver:
+    def __init__(self, architecture):
+        nvidia = architecture.startswith("sm_")
+        self.target = GPUTarget("cuda", int(architecture[3:]), 32) if nvidia else GPUTarget("hip", architecture, 64)
+
+    def get_current_device(self):
+        return 0
+
+    def get_current_stream(self, device):
+        return 0
+
+    def get_current_target(self):
+        return self.target
+
+
+def dump(compiled, flag):
+    with tempfile.NamedTemporaryFile(suffix=".cubin") as cubin:
+        cubin.write(compiled.asm["cubin"])
+        cubin.flush()
+        command = [triton.knobs.nvidia.cuobjdump.path, flag, cubin.name]
+        return subprocess.run(command, capture_output=True, text=True, check=True).stdout
+
+
+def _instructions(sass):
+    return [(int(address, 16), text) for address, text in re.findall(r"/\*([0-9a-f]{4,})\*/\s+(.*?);", sass)]
+
+
+def barriers_by_vote(sass):
+    """For each branch that a warp takes by itself, the barriers within. The other warps would never reach them."""
+    code, predicate = _instructions(sass), None
+    for start, text in code:
+        if vote := re.match(r"VOTE\.ANY (P\d),", text):
+            assert predicate is None, "the last vote's branch has a form that is not read here"
+            predicate = vote[1]
+        elif predicate and (jump := re.match(rf"@!{predicate} BRA 0x([0-9a-f]+)", text)):
+            predicate = None
+            yield sum("BAR." in each for address, each in code if start < address < int(jump[1], 16))
+
+
+def hot_loops(sass):
+    """The instruction mix of each innermost loop that holds a matrix product."""
+    code, ends = _instructions(sass), []
+    for end, text in code:
+        jump = re.search(r"BRA.* 0x([0-9a-f]+)", text)
+        if jump and (start := int(jump[1], 16)) < end and not any(start <= inner for inner in ends):
+            mix = Counter(re.sub(r"^@!?U?P\d+ ", "", t).split()[0].split(".")[0] for a, t in code if start <= a <= end)
+            if mix["HGMMA"] or mix["HMMA"]:
+                ends.append(end)
+                yield mix
+
+
+def summary(compiled, seconds, with_loops):
+    facts = {"kernel": compiled.name, "shared": compiled.metadata.shared, "seconds": round(seconds, 1)}
+    # See `opaque` in foveal._core.kernels.common.block_schedule.
+    facts["packed_shifts"] = len(re.findall(r"shl n[su]w[ a-z]* <\d+ x i32> \S+ <i32", compiled.asm["llir"]))
+    if "pred ballot, ballot" in compiled.asm.get("ptx", ""):
+        facts["barriers_by_vote"] = list(barriers_by_vote(dump(compiled, "-sass")))
+    if compiled.name == "halo_kernel":  # Its warps take different numbers of lines.
+        ptx = compiled.asm["ptx"]
+        facts["barriers_among_lines"] = len(re.findall(r"\bbar(rier)?\.", ptx[ptx.find("mma.") : ptx.rfind("mma.")]))
+    if with_loops:
+        facts["registers"], facts["stack"] = map(
+            int, re.search(r"REG:(\d+) STACK:(\d+)", dump(compiled, "-res-usage")).groups()
+        )
+        facts["loops"] = [{"all": mix.total(), **dict(mix.most_common())} for mix in hot_loops(dump(compiled, "-sass"))]
+    return facts
+
+
+def scores_for(flags, query, value, pattern):
+    tokens, floats = value.shape[1:-2].numel(), torch.ones(2)
+    biases = {
+        "bias": lambda: query.new_zeros(2, query.shape[1:-2].numel(), tokens),
+        "padding": lambda: torch.zeros(2, 1, 1, tokens),
+        "table": lambda: foveal.RelativeBias(torch.zeros(2, *(2 * size - 1 for size in pattern.kernel_size))),
+        "alibi": lambda: foveal.Alibi(floats, "end"),
+    }
+    bias = tuple(make() for flag, make in biases.items() if flag in flags)
+    extras = [tensor.flatten(1, -3)[:, :77] for tensor in (query, value)] + [torch.ones(2, 77, dtype=torch.bool)]
+    options = 30.0 if "softcap" in flags else None, floats if "sink" in flags else None
+    extras = extras if "extras" in flags else [None] * 3
+    scored = checked_scores(query, query, value, pattern, bias, *options, *extras, 0.1 * ("dropout" in flags))
+    if "compressed" in flags:
+        slots = torch.zeros(1, 2, tokens // 64, tokens // 64, dtype=torch.int32)
+        return Scored("block_bias block_slots", [query.new_zeros(1, 64, 64), slots], None, 0.0)
+    return scored.with_term("seed", floats.int()) if "dropout" in flags else scored
+
+
+def _compile_dilation(problem, inputs, flags):
+    """`tile_offline` compiles the kernel for the powers."""
+    tau, outputs = torch.ones(problem.heads), empty_outputs(inputs.query, inputs.value)
+    dtype = torch.bfloat16 if problem.dtype == torch.bfloat16 else torch.float32
+    dilation.powers_of = lambda value, *_: (torch.empty(value.shape, dtype=dtype), tau)
+    dilation.forward(problem, inputs, Heat(tau, tau, 1.0), outputs)
+    if "forward" not in flags:
+        dilation.backward(problem, inputs, Heat(tau, tau, 1.0), *outputs[1:], inputs.value)
+
+
+def compile_call(backend, architecture, dtype, dim, value_dim, flags):
+    """Every kernel that a forward and backward call would launch, with the seconds it took to compile."""
+    triton.runtime.driver.set_active(Driver(architecture))
+    torch.use_deterministic_algorithms("deterministic" in flags)
+    torch.backends.cuda.matmul.fp32_precision = "tf32" if "tf32" in flags else "ieee"
+    kernels = []
+
+    def compile_only(kernel, stream, programs, config, *arguments):
+        start = time.perf_counter()
+        kernels.append((kernel.compile(config, arguments), time.perf_counter() - start))
+
+    Kernel.launch = compile_only
+    tokens, pattern = next(
+        (PATTERNS[flag] for flag in flags if flag in PATTERNS), ((1001 if "odd" in flags else 1000,), foveal.Causal())
+    )
+    skip, batch = int("misaligned" in flags), 32 if "many" in flags else 2
+    query, key, value = (
+        torch.zeros(batch, *tokens, 2, d + skip, dtype=dtype)[..., skip:] for d in (dim, dim, value_dim)
+    )
+    if "decode" in flags:
+        query, pattern = query[:, :4], foveal.Causal("end") if isinstance(pattern, foveal.Causal) else pattern
+    pattern = pattern._evaluated(Call(2, 2, tokens, tokens, query.device))
+    scored, scale = scores_for(flags, query, value, pattern), -1.0 if "negative" in flags else None
+    scoring = () if scored is None else (scored.describe(),)
+    problem, inputs = posed(Inputs(query, key, value), pattern, scale, *scoring)
+    problem = dataclasses.replace(problem, hardware=Hardware(architecture, 100, SHARED_MEMORY[architecture] << 10))
+    inputs = inputs._replace(terms=() if scored is None else prepared(problem, scored.terms))
+    if "dilation" in flags:
+        _compile_dilation(problem, inputs, flags)
+        return kernels
+    if "halves" in flags:
+        slots = halves.scores(problem, query, key, None, 0.0)
+        halves.apply(problem, slots, value)
+        halves.spread(problem, slots, query)
+        return kernels
+    module = importlib.import_module(f"foveal._core.kernels.{backend}")
+    save = Save.NOTHING if "inference" in flags else Save.FOR_MERGE if "merged" in flags else Save.FOR_BACKWARD
+    outputs = backends.empty_outputs(module, problem, query, save)
+    module.forward(problem, inputs, outputs)
+    if "forward" not in flags and "inference" not in flags:
+        needs_grad = NeedsGrad(True, True, True, [term.is_floating_point() for term in inputs.terms], "wide" in flags)
+        module.backward(problem, inputs, outputs, GradOutputs(value, outputs.lse), needs_grad)
+    return kernels
+
+
+def main(backend, architecture, *calls):
+    for call in calls:
+        dtype, *rest = call.split()
+        dims = [int(word) for word in rest if word.isdigit()]
+        for compiled, seconds in compile_call(backend, architecture, getattr(torch, dtype), dims[0], dims[-1], rest):
+            print(json.dumps({"call": call, **summary(compiled, seconds, "loops" in rest)}))
+
+
+if __name__ == "__main__":
+    main(*sys.argv[1:])

@@ -1,0 +1,46 @@
+"""The snippets of the README and the docs, and which test runs each."""
+
+import re
+from typing import NamedTuple
+
+import pytest
+
+from tests.support.paths import ROOT
+
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+class Snippet(NamedTuple):
+    """A fenced block, or one command of a shell's block without its comment."""
+
+    page: str
+    language: str
+    code: str
+
+
+def _read(page):
+    for language, block in re.findall(r"^ *```(.*)\n((?s:.*?))^ *```", page.read_text(encoding="utf-8"), re.MULTILINE):
+        for code in block.splitlines() if language == "sh" else [block]:
+            yield Snippet(page.name, language, re.sub(r" +#.*", "", code) if language == "sh" else code)
+
+
+SNIPPETS = [snippet for page in PAGES for snippet in _read(page)]
+CLAIMED = set()
+
+
+def blocks(page, language):
+    return [each.code for each in SNIPPETS if (each.page, each.language) == (page, language)]
+
+
+def claim(page, *marks):
+    """The snippets of a page that hold any of these marks, in order, but for those that run unaided."""
+    candidates = [each for each in SNIPPETS if each.page == page and each.language not in ("python", "text")]
+    found = [each for each in candidates if any(mark in each.code for mark in marks)]
+    assert all(any(mark in each.code for each in found) for mark in marks), f"{page} lacks one of {marks}"
+    CLAIMED.update(found)
+    return [each.code for each in found]
+
+
+def runs(page, *marks):
+    """Gives a test those snippets as `snippets`."""
+    return pytest.mark.parametrize("snippets", [claim(page, *marks)], ids=[page])
