@@ -1,4 +1,4 @@
-"""What a pattern tells the planner: per axis, the interval of columns that each row sees.
+"""`Geometry`: a pattern as the interval of columns that each row sees on each axis, known from the shapes alone.
 
 Rows are queries and columns are keys, until a geometry is transposed. A pair is visible when every axis admits it.
 """
@@ -15,18 +15,19 @@ from numpy.typing import NDArray
 
 Indices = NDArray[np.signedinteger]
 Triple = tuple[int, ...]
-"""One number per token axis. Lower ranks get leading axes of length 1, so that rank is data."""
+"""One number per token axis. Lower ranks get leading axes of length 1, so that no code depends on the rank."""
 
 RANK = 3
 _T = TypeVar("_T")
 
 
 def padded(values: tuple[_T, ...], fill: _T) -> tuple[_T, ...]:
+    """Pad per-axis values to `RANK` axes by putting `fill` in front."""
     return (fill,) * (RANK - len(values)) + values
 
 
 def clamp(values: Indices, low: int, high: int) -> Indices:
-    """`np.clip`, without its overhead on short arrays."""
+    """Clamp as `np.clip` does, without its overhead on short arrays."""
     return np.minimum(np.maximum(values, low), high)
 
 
@@ -37,25 +38,29 @@ def sum_below(end: int) -> int:
 
 @dataclass(frozen=True)
 class Axis(ABC):
+    """One token axis of a pattern, on which each of `rows` rows sees one interval of `columns` columns."""
+
     rows: int
     columns: int
 
     @abstractmethod
     def bounds(self, rows: Indices) -> tuple[Indices, Indices]:
-        """The half-open interval that each of `rows` sees. Neither end ever falls as the row grows."""
+        """Return the half-open interval of columns that each of `rows` sees. Neither end may fall as the row grows."""
 
     @abstractmethod
     def likeness(self, starts: Indices, length: int) -> Indices:
-        """A number for each stretch of `length` rows. Equal numbers promise one mask, shifted along the diagonal.
+        """Return a number for each box of `length` rows that begins at one of `starts`.
 
-        The ends of the rows and of the columns may cut it off. The planner works out each mask only once.
+        Boxes with equal numbers must have the same mask, shifted along the diagonal, except where the last row or
+        column cuts it off. The planner computes each such mask only once.
         """
 
     @abstractmethod
     def transposed(self) -> Axis:
-        """The same pairs, with rows and columns swapped."""
+        """Return the axis with the same visible pairs, but with rows and columns swapped."""
 
     def pairs(self) -> int:
+        """Count the visible pairs."""
         low, high = self.bounds(np.arange(self.rows))
         return int((high - low).sum())
 
@@ -69,6 +74,7 @@ class Band(Axis):
 
     @staticmethod
     def whole(rows: int, columns: int) -> Band:
+        """Return the band in which every row sees every column."""
         return Band(rows, columns, -rows, columns)
 
     def bounds(self, rows: Indices) -> tuple[Indices, Indices]:
@@ -91,7 +97,11 @@ class Band(Axis):
 
 @dataclass(frozen=True)
 class Part:
-    """Residue classes of one size. Position `p` of class `r` is the token at coordinate `p * dilation + r`."""
+    """The residue classes of a dilated pattern that have the same size, and so can share a plan.
+
+    Dilation splits an axis into independent classes. Position `p` of class `r` is the token at coordinate `p * dilation
+    + r`. An undilated pattern has one part with one class.
+    """
 
     axes: tuple[Axis, ...]
     residues: tuple[range, ...] = (range(1),) * RANK
@@ -107,6 +117,8 @@ class Part:
 
 @dataclass(frozen=True)
 class Geometry:
+    """The visible pairs of a pattern for given token shapes. The host plans it without reading any tensor."""
+
     row_shape: Triple
     column_shape: Triple
     parts: tuple[Part, ...]
@@ -114,11 +126,11 @@ class Geometry:
     window: Triple | None = None
     """The most keys that a query sees on each axis, if the pattern bounds that whatever the lengths."""
     is_dealt: bool = False
-    """Whether the classes of the first axis are copies of one sequence, among which each tile's boxes are dealt out."""
+    """Whether the first axis's classes are copies of one sequence that divide each tile's boxes, as in split-KV."""
 
     @staticmethod
     def sequence(axis: Axis, window: int | None = None) -> Geometry:
-        """A rule over token numbers, whatever the tokens' shape."""
+        """Return the geometry of one axis over the row-major token numbers, whatever the tokens' shape."""
         parts = (Part(padded((axis,), Band.whole(1, 1))),)
         return Geometry((1, 1, axis.rows), (1, 1, axis.columns), parts, window=(1, 1, window) if window else None)
 
@@ -127,10 +139,12 @@ class Geometry:
         return self.is_dealt or self.row_shape[:-1] == self.column_shape[:-1] == (1, 1)
 
     def transposed(self) -> Geometry:
+        """Return the geometry with rows and columns swapped, for a backward pass that tiles the keys."""
         parts = tuple(replace(part, axes=tuple(axis.transposed() for axis in part.axes)) for part in self.parts)
         return replace(self, row_shape=self.column_shape, column_shape=self.row_shape, parts=parts)
 
     def pairs(self) -> int:
+        """Count the visible pairs of one batch entry and head."""
         return sum(
             math.prod(axis.pairs() * len(residues) for axis, residues in zip(part.axes, part.residues, strict=True))
             for part in self.parts

@@ -1,4 +1,4 @@
-"""Cutting one axis into boxes."""
+"""Cut one axis into boxes, and find which column boxes each row box visits and which of those need a mask."""
 
 from __future__ import annotations
 
@@ -16,19 +16,23 @@ _MOST_ENTRIES = 1 << 26
 
 
 def check_entries(count: int) -> None:
-    """Refuse a plan with this many tiles or runs. The planner needs about 100 bytes for each."""
+    """Raise if a plan would have too many tiles and runs. The planner needs about 100 bytes for each."""
     if count > _MOST_ENTRIES:
         raise ValueError(f"pattern's plan for these tokens must have at most 2**26 entries, got {count:,} or more")
 
 
 def ragged(counts: Indices) -> tuple[Indices, Indices]:
-    """For groups of these sizes laid end to end, each item's group and its place in that group."""
+    """Lay groups of these sizes end to end, and return each item's group and its index within that group."""
     group = np.arange(len(counts)).repeat(counts)
     return group, np.arange(len(group)) - (counts.cumsum() - counts)[group]
 
 
 class Reach(NamedTuple):
-    """Per row box, the columns that some of its rows see and those that all of them see."""
+    """For each row box, its first row and two half-open intervals of columns.
+
+    `some` covers the columns that any of its rows sees, and gives the loop's bounds. `every` holds those that all of
+    its rows see, which need no mask.
+    """
 
     origin: Indices
     some: tuple[Indices, Indices]
@@ -36,11 +40,15 @@ class Reach(NamedTuple):
 
     @staticmethod
     def of(axis: Axis, row_box: int, hide_padding: bool) -> Reach:
+        """Return the reach of every row box on the axis."""
         return Reach._at(axis, np.arange(0, axis.rows, row_box), row_box, hide_padding)
 
     @staticmethod
     def sampled(axis: Axis, row_box: int, hide_padding: bool) -> tuple[Reach, float]:
-        """Return the reach of evenly spread row boxes, and how many each stands for. A short axis gives them all."""
+        """Return the reach of evenly spaced row boxes, and how many boxes each one stands for.
+
+        This bounds the time that estimating a long axis takes. A short axis gives all its boxes.
+        """
         count = -(-axis.rows // row_box)
         taken = min(count, _MOST_SAMPLES)
         origin = np.arange(taken) * (count - 1) // max(taken - 1, 1) * row_box
@@ -48,12 +56,13 @@ class Reach(NamedTuple):
 
     @staticmethod
     def _at(axis: Axis, origin: Indices, row_box: int, hide_padding: bool) -> Reach:
+        """Return the reach of the row boxes that start at `origin`. Bounds never fall, so two rows of each suffice."""
         low, high = axis.bounds(np.array([origin, np.minimum(origin + row_box, axis.rows) - 1]))
         shared_end = np.where(origin + row_box > axis.rows, 0, high[0]) if hide_padding else high[0]
         return Reach(origin, (low[0], high[1]), (low[1], shared_end))
 
     def boxes(self, column_box: int | Indices) -> tuple[Indices, Indices, Indices]:
-        """Per row box: how many column boxes it visits, the first full one, and how many are full."""
+        """Return for each row box how many column boxes it visits, the first full one, and how many are full."""
         start, end = self.some
         count = np.maximum(-((start - end) // column_box), 1)
         first_full = np.minimum(-((start - self.every[0]) // column_box), count)
@@ -62,25 +71,29 @@ class Reach(NamedTuple):
 
 @dataclass(frozen=True)
 class Cut:
-    """An axis as runs of column boxes, grouped by row box."""
+    """One axis as runs of column boxes, grouped by row box."""
 
     origins: Indices
-    """Of the row boxes."""
+    """The first row of each row box."""
     runs_per_row_box: Indices
     run_origin: Indices
     run_length: Indices
     run_mask: Indices
     masks: Indices
-    """`[distinct masks, 2, rows]`: each row's interval within the box. Mask 0 hides nothing."""
+    """`[distinct masks, 2, rows]`: the interval that each row sees within the box. Mask 0 hides nothing."""
 
 
 _ZERO, _ONE = np.zeros(1, np.int64), np.ones(1, np.int64)
 UNUSED = Cut(_ZERO, _ONE, _ZERO, _ONE, _ZERO, np.array([[[0], [1]]], np.int32))
-"""Of an axis that only pads the rank."""
+"""The cut of an axis of length 1 that only pads the rank."""
 
 
 def cut(axis: Axis, row_box: int, column_box: int, *, hide_padding: bool, join: bool) -> Cut:
-    """Column boxes start where the window starts, not on a grid. With `join`, consecutive full ones form one run."""
+    """Cut an axis into row boxes, and list the column boxes that each one visits.
+
+    Column boxes start at the first column that the row box sees, not on a fixed grid, so fewer are needed. With `join`,
+    consecutive full boxes form one run.
+    """
     if row_box == column_box == 1 and axis == Band.whole(1, 1):
         return UNUSED
     if axis.rows > _MOST_ROW_BOXES * row_box:
@@ -106,7 +119,11 @@ def cut(axis: Axis, row_box: int, column_box: int, *, hide_padding: bool, join: 
 def _masks(
     axis: Axis, row_origin: Indices, column_origin: Indices, row_box: int, column_box: int, hide_padding: bool
 ) -> tuple[Indices, Indices]:
-    """The mask of each of these boxes, and the distinct masks."""
+    """Return the mask id of each pair of boxes, and the distinct masks.
+
+    Pairs of boxes with the same `Axis.likeness` and the same distance from the diagonal share a mask, so only one of
+    them is computed.
+    """
     is_cut_off = (row_origin + row_box > axis.rows) | (column_origin + column_box > axis.columns)
     kind = np.where(is_cut_off, axis.rows + row_origin, axis.likeness(row_origin, row_box))
     kind = kind << 32 | (column_origin - row_origin) & 0xFFFFFFFF

@@ -1,4 +1,9 @@
-"""Plans: for each box of rows, the boxes of columns to visit and their masks."""
+"""Plans: for each box of rows, the boxes of columns to visit and their masks.
+
+A box is a block of tokens with an extent on each axis, so on a sequence it is FlashAttention's block. Rows are queries
+and columns are keys, unless the geometry was transposed. Each axis is cut into boxes by itself (`cuts.py`), and a plan
+is the product of the axes.
+"""
 
 from __future__ import annotations
 
@@ -40,7 +45,7 @@ class Run(IntEnum):
 
 @dataclass(frozen=True)
 class Tiling:
-    """How a backend wants a geometry cut."""
+    """A geometry and the box shapes to cut it into. It determines the plans, and is their cache key."""
 
     geometry: Geometry
     row_box: Triple
@@ -48,11 +53,14 @@ class Tiling:
     hide_padding: bool = False
     """Whether rows past an axis's end see nothing. Otherwise they repeat the last row, which needs fewer masks."""
     shortest_run: int = 1
-    """Full boxes in shorter runs are listed with the masked ones, for kernels that pay for starting a loop."""
+    """The fewest full boxes that are kept as a run.
+
+    Shorter runs are listed with the masked boxes, for kernels in which starting a loop costs more than a mask.
+    """
     step: tuple[int, int] | None = None
     """The rows and columns that a kernel computes for a pair of boxes, if the boxes may not fill them."""
     cached: int | None = None
-    """How many columns the device's cache holds, if a map's tiles are to be ordered for it."""
+    """How many columns fit in the L2 cache. If it is given, the tiles of a 2-D or 3-D map are ordered to reuse them."""
 
     def __hash__(self) -> int:
         return self._hash
@@ -67,16 +75,17 @@ class Tiling:
 
     @property
     def pairs_per_step(self) -> int:
+        """The number of pairs that a kernel computes for one box of rows and one box of columns."""
         return math.prod(self.step or (*self.row_box, *self.column_box))
 
 
 EACH_ALONE = 2**31 - 1
-"""As the shortest run, it lists every box by itself."""
+"""The `shortest_run` that lists every box by itself."""
 
 
 @functools.lru_cache(maxsize=64)
 def _before(size: int) -> NDArray[np.bool_]:
-    """Row `n` is true in its first `n` columns."""
+    """Return a `[size + 1, size]` table whose row `n` is true in its first `n` columns."""
     return np.tri(size + 1, size, -1, bool)
 
 
@@ -91,7 +100,7 @@ class Masks:
         return math.prod(len(factor) for factor in self.factors)
 
     def take(self, ids: Indices) -> NDArray[np.bool_]:
-        """`[ids, rows, columns]`, with a box's tokens numbered row-major."""
+        """Return the masks with these ids as `[ids, rows, columns]` bools. A box's tokens are numbered row-major."""
         mask: NDArray[np.bool_] | None = None
         places = np.unravel_index(ids, [len(factor) for factor in self.factors])
         for factor, place, size in reversed(list(zip(self.factors, places, self.column_box, strict=True))):
@@ -109,7 +118,7 @@ class Masks:
 
 @dataclass(frozen=True)
 class Plan:
-    """The plan of one part of a geometry. Its residue classes share their runs."""
+    """The tables of tiles and runs for one part of a geometry. All residue classes of the part use the same runs."""
 
     part: Part
     tiles: Indices
@@ -121,15 +130,17 @@ class Plan:
         return self.tiles.nbytes + self.runs.nbytes + sum(factor.nbytes for factor in self.masks.factors)
 
     def total(self, column: Tile) -> int:
+        """Sum one column of the table of tiles."""
         return int(self.tiles[:, column].sum(dtype=np.int64))
 
 
 def make_plans(tiling: Tiling) -> tuple[Plan, ...]:
+    """Return one plan for each part of the tiling's geometry."""
     return tuple(_plan(part, tiling) for part in tiling.geometry.parts)
 
 
 class Size(NamedTuple):
-    """What the plans of a tiling hold."""
+    """How many boxes the plans of a tiling visit, how many of those are masked, and the bytes of their tables."""
 
     boxes: int
     masked_boxes: int
@@ -137,12 +148,13 @@ class Size(NamedTuple):
 
 
 def size_of(tiling: Tiling) -> Size:
-    """Count what `make_plans` would give, without making it."""
+    """Return the size of the plans that `make_plans` would give, without making them."""
     sizes = [_size(part, _cuts(part, tiling), tiling)[0] for part in tiling.geometry.parts]
     return Size(*map(sum, zip(*sizes, strict=True)))
 
 
 def _cuts(part: Part, tiling: Tiling) -> list[Cut]:
+    """Cut each axis of a part into boxes. Only the last axis joins full boxes into runs."""
     return [
         cut(axis, tiling.row_box[a], tiling.column_box[a], hide_padding=tiling.hide_padding, join=a == RANK - 1)
         for a, axis in enumerate(part.axes)
@@ -150,7 +162,7 @@ def _cuts(part: Part, tiling: Tiling) -> list[Cut]:
 
 
 def _size(part: Part, cuts: list[Cut], tiling: Tiling) -> tuple[Size, int]:
-    """Return a part's size, and its number of tiles and runs. Each count is a product over the axes."""
+    """Return a part's size, and its number of tiles plus runs. Each count is a product over the axes."""
     *others, last = cuts
     is_dealt, classes = tiling.geometry.is_dealt, math.prod(map(len, part.residues))
     lines = 0 if is_dealt else math.prod(int((c.run_mask == 0).sum()) for c in others)
@@ -164,6 +176,7 @@ def _size(part: Part, cuts: list[Cut], tiling: Tiling) -> tuple[Size, int]:
 
 
 def _plan(part: Part, tiling: Tiling) -> Plan:
+    """Build one part's plan from the cuts of its axes, with the tiles in the order in which they should run."""
     cuts = _cuts(part, tiling)
     check_entries(_size(part, cuts, tiling)[1])
     shape = [len(c.origins) for c in cuts]
@@ -179,7 +192,7 @@ def _plan(part: Part, tiling: Tiling) -> Plan:
     tiles[:, Tile.MASKED_RUNS] = np.bincount(owner, masked)
     tiles[:, Tile.BOXES] = np.bincount(owner, runs[:, Run.LENGTH])
     if tiling.geometry.is_sequence:
-        # Longest first. In a map that would part the neighbours that share cached keys.
+        # Longest tile first, to balance the load. In a map that would separate tiles that share cached keys.
         tiles = tiles[(-tiles[:, Tile.BOXES]).argsort(kind="stable")]
     elif tiling.cached is not None:
         reaches = [Reach.of(axis, box, False) for axis, box in zip(part.axes, tiling.row_box, strict=True)]
@@ -195,14 +208,14 @@ def _plan(part: Part, tiling: Tiling) -> Plan:
 
 
 def _deal(copies: Indices) -> None:
-    """Give each copy of a tile a share of its boxes, which are listed each alone."""
+    """Divide each tile's boxes evenly among its copies, in place, as split-KV does. Every run must be one box long."""
     cuts = np.arange(len(copies) + 1)[:, None] * copies[0, :, Tile.RUNS].astype(np.int64) // len(copies)
     copies[:, :, Tile.FIRST_RUN] += cuts[:-1]
     copies[:, :, [Tile.MASKED_RUNS, Tile.RUNS, Tile.BOXES]] = np.diff(cuts, axis=0)[:, :, None]
 
 
 def _product(cuts: list[Cut], row_boxes: tuple[Indices, ...]) -> tuple[Indices, Indices]:
-    """Every combination of one run per axis, and the tile that each belongs to."""
+    """Form every combination of one run per axis. Return the tile of each combination, and the table of runs."""
     counts = [c.runs_per_row_box[boxes] for c, boxes in zip(cuts, row_boxes, strict=True)]
     owner, place = ragged(counts[0] * counts[1] * counts[2])
     runs = np.zeros((len(owner), Run.WIDTH), np.int32)
@@ -221,7 +234,11 @@ def _product(cuts: list[Cut], row_boxes: tuple[Indices, ...]) -> tuple[Indices, 
 
 
 def _masked_first(owner: Indices, runs: Indices, tiling: Tiling) -> tuple[Indices, Indices, NDArray[np.bool_]]:
-    """Split masked runs into single boxes, and move them to the front of their tile."""
+    """Split masked runs into single boxes, and move them to the front of their tile.
+
+    Return each run's tile, the runs, and which of them are masked. A kernel then needs one masked loop and one
+    mask-free loop.
+    """
     masked = (runs[:, Run.MASK] != 0) | (runs[:, Run.LENGTH] < tiling.shortest_run) | tiling.geometry.is_dealt
     order = (2 * owner + ~masked).argsort(kind="stable")
     source, place = ragged(np.where(masked, runs[:, Run.LENGTH], 1)[order])

@@ -1,4 +1,4 @@
-"""A validated call without its data."""
+"""`Problem`: a validated call's shapes, dtype, pattern and options, without its tensors."""
 
 from __future__ import annotations
 
@@ -19,17 +19,18 @@ PLAIN = Scoring()
 
 @dataclass(frozen=True)
 class Hardware:
-    """What configs need to know of a GPU."""
+    """The properties of a GPU that kernel configs depend on."""
 
     architecture: str
-    """Such as `sm_90` or `gfx942`."""
+    """The target's name, such as `sm_90` or `gfx942`."""
     multiprocessors: int
     shared_memory: int
-    """The most bytes that one program may use."""
+    """The most bytes of shared memory that one thread block may use."""
 
     @staticmethod
     @functools.cache
     def of(device: torch.device) -> Hardware | None:
+        """Return the properties of `device`, or None if it is not a GPU."""
         if device.type != "cuda":
             return None
         gpu: Any = torch.cuda.get_device_properties(device)
@@ -40,10 +41,13 @@ class Hardware:
 
 @dataclass(frozen=True, eq=False)
 class Problem:
-    """Compared by identity, which makes it a cheap cache key: `describe` returns one object for equal calls."""
+    """Everything about an attention call that choosing a kernel and planning it depend on.
+
+    Problems compare by identity, which makes them cheap cache keys: `describe` returns one object for equal calls.
+    """
 
     shapes: tuple[tuple[int, ...], ...]
-    """Of query, key and value."""
+    """The shapes of query, key and value."""
     batch: int
     heads: int
     kv_heads: int
@@ -52,12 +56,15 @@ class Problem:
     geometry: Geometry
     scale: float
     scoring: Scoring
-    """`PLAIN` itself for a call that leaves its scores alone."""
+    """What the call does to its scores. If it does nothing, this is the object `PLAIN`, so `is` can test for it."""
     dtype: torch.dtype
     device: torch.device
     hardware: Hardware | None
     rule: Rule | None = None
-    """If there is one, the geometry is that of all pairs, and a call comes with the rule's `Selection`."""
+    """The mask expression of a pattern that has no geometry of its own.
+
+    With a rule, `geometry` covers all pairs, and each call passes the rule's tensors as a `Selection`.
+    """
 
     @functools.cached_property
     def queries(self) -> int:
@@ -75,12 +82,12 @@ class Problem:
 
     @functools.cached_property
     def pairs(self) -> int:
-        """Those of the geometry, per batch entry and head."""
+        """The number of pairs in the geometry, for one batch entry and head."""
         return self.geometry.pairs()
 
     @functools.cached_property
     def neighborhood(self) -> tuple[Triple, Triple]:
-        """The window and dilation that a relative bias goes by."""
+        """The neighborhood's kernel size and dilation on each axis, which a `RelativeBias` is indexed by."""
         if self.rule is None:
             return self.geometry.window or (), self.geometry.dilation
         axes = self.rule.neighbors
@@ -88,17 +95,20 @@ class Problem:
 
     @functools.cached_property
     def group(self) -> int:
-        """Query heads per key head."""
+        """The number of query heads that share one key head."""
         return self.heads // self.kv_heads
 
     @functools.cached_property
     def logit_scale(self) -> float:
-        """The factor of `q·k` in a logit, or that of the tanh under a softcap."""
+        """The factor of `q·k` in a logit. Under a softcap it is the factor of the tanh."""
         return self.scale if self.scoring.softcap is None else self.scoring.softcap
 
     @functools.cached_property
     def folds_scale(self) -> bool:
-        """Whether scores stay unscaled until the softmax's exponent. If not, they are logits."""
+        """Whether kernels fold the scale into the softmax's exponent, which saves a multiplication for each pair.
+
+        If so, scores stay unscaled until then. If not, scores are logits.
+        """
         return self.is_half and not self.scoring.biases and 1e-20 < self.logit_scale < 1e20
 
     @functools.cached_property
@@ -116,12 +126,12 @@ class Problem:
 
 
 def width_of(dim: int, least: int = 1) -> int:
-    """A head dim as kernels pad it."""
+    """Return the padded head dim: the smallest power of two that holds `dim`, and no less than `least`."""
     return max(1 << (dim - 1).bit_length(), least)
 
 
 def lse_dtype(dtype: torch.dtype) -> torch.dtype:
-    """The dtype of sums, and so of `lse`."""
+    """Return the dtype in which inputs of `dtype` are accumulated, which is also that of `lse`."""
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
@@ -135,7 +145,7 @@ def describe(
     scale: float | None,
     scoring: Scoring = PLAIN,
 ) -> Problem:
-    """The problem of a validated call, from the concrete shapes of its query and value."""
+    """Return the `Problem` of a validated call, given the concrete shapes of its query and value."""
     dim, tokens = query[-1], (tuple(query[1:-2]), tuple(value[1:-2]))
     return Problem(
         shapes=(tuple(query), (*value[:-1], dim), tuple(value)),
