@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from .axis_window import AxisWindow
 from .geometry import RANK, Band, Geometry, Part, Triple
 
 NUMBER = RANK
@@ -52,10 +53,15 @@ class Neighbors:
     """The span of a neighborhood on one axis. Dilated, it has gaps, and its ends may fall by less than two of them."""
 
     coordinate: int
-    size: int
-    stride: int
-    dilation: int
-    causal: bool
+    window: AxisWindow
+
+    @property
+    def size(self) -> int:
+        return self.window.size
+
+    @property
+    def dilation(self) -> int:
+        return self.window.dilation
 
 
 Span = Stretch | Neighbors

@@ -63,19 +63,6 @@ def _lesser(end: Tensor | int, limit: int) -> Tensor | int:
     return end.clamp_max(limit) if isinstance(end, Tensor) else min(end, limit)
 
 
-def neighbor_ends(span: Neighbors, place: Tensor, length: int) -> tuple[Tensor, Tensor]:
-    """For queries at these places on the span's axis."""
-    step = span.dilation
-    member, residue = place // step, place % step
-    last = (length - 1 - residue) // step
-    leader = span.stride - 1 if span.causal else span.stride // 2
-    anchor = torch.minimum(member - member % span.stride + leader, last)
-    if span.causal:
-        return (anchor - (span.size - 1)).clamp_min_(0) * step + residue, place + 1
-    low = _within(anchor - span.size // 2, 0, last - (span.size - 1)) * step + residue
-    return low, low + ((span.size - 1) * step + 1)
-
-
 def _of_planes(table: Tensor, planes: Planes) -> Tensor:
     return table[tuple(part if size > 1 else slice(None) for size, part in zip(table.shape, planes, strict=False))]
 
@@ -167,7 +154,7 @@ class Selection:
 
     def _neighbors(self, span: Neighbors) -> tuple[Tensor, Tensor]:
         shape = self.rule.query_shape
-        return neighbor_ends(span, coordinate(self._numbers, shape, span.coordinate), shape[span.coordinate])
+        return span.window.bounds(coordinate(self._numbers, shape, span.coordinate), shape[span.coordinate])
 
     @functools.cached_property
     def spans(self) -> Tensor:

@@ -12,11 +12,9 @@ from enum import IntEnum
 from typing import NamedTuple
 
 import numpy as np
-import torch
 
 from ..patterns.geometry import RANK, Indices, Triple
 from ..patterns.rules import NUMBER, Block, Grid, Join, Neighbors, Node, Rule, block_counts
-from ..patterns.selection import neighbor_ends
 from .cuts import ragged
 from .plan import Run, Tile, Tiling
 from .problem import Problem
@@ -131,7 +129,7 @@ def _met_boxes(span: Neighbors, queries: Side, keys: Side, slack: int) -> tuple[
     """On the span's axis, the first key box that each query box meets, and how many."""
     a = span.coordinate
     length, starts = queries.shape[a], np.arange(0, queries.shape[a], queries.box[a])
-    low, high = (end.numpy() for end in neighbor_ends(span, torch.arange(length, device="cpu"), length))
+    low, high = span.window.bounds(np.arange(length), length)
     first = np.maximum(np.minimum.reduceat(low, starts) - slack, 0) // keys.box[a]
     last = np.minimum(np.maximum.reduceat(high, starts) - 1 + slack, length - 1) // keys.box[a]
     return first, last + 1 - first

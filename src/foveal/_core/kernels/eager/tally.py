@@ -8,7 +8,6 @@ import torch
 from torch import Tensor
 
 from ...patterns import Neighborhood
-from ...patterns.slots import own_slots, window
 from ...planning.problem import lse_dtype
 
 _BUDGET = 1 << 24  # Elements in flight.
@@ -17,18 +16,22 @@ _BUDGET = 1 << 24  # Elements in flight.
 def tally(weights: Tensor, pattern: Neighborhood) -> Tensor:
     """`[heads, 2 * kernel_size - 1, ...]`. Gathers and plain sums only, so it is repeatable, and nothing syncs."""
     rank, dtype = weights.ndim - 3, lse_dtype(weights.dtype)
-    sizes, rules = window(pattern, rank), pattern._per_axis(rank)
+    windows = pattern._per_axis(rank)
+    sizes = [window.size for window in windows]
     if weights.numel() == 0:
         return weights.new_zeros((weights.shape[-2], *(2 * size - 1 for size in sizes)), dtype=dtype)
-    own = [own_slots(length, rule, weights.device) for length, rule in zip(weights.shape[1:-2], rules, strict=True)]
+    own = [
+        window.own_slots(torch.arange(length, device=weights.device), length)
+        for window, length in zip(windows, weights.shape[1:-2], strict=True)
+    ]
     step = max(_BUDGET // math.prod(weights.shape[2:]), 1)
     strips = (
-        _by_offset(strip.sum(0, dtype=dtype).unflatten(-1, sizes), -rank, slots, causal=rules[0][3])
+        _by_offset(strip.sum(0, dtype=dtype).unflatten(-1, sizes), -rank, slots, causal=windows[0].causal)
         for strip, slots in zip(weights.split(step, 1), own[0].split(step), strict=True)
     )
     total = sum(strips, next(strips))
     for axis in range(1, rank):
-        total = _by_offset(total, axis - rank, own[axis], causal=rules[axis][3])
+        total = _by_offset(total, axis - rank, own[axis], causal=windows[axis].causal)
     return total.contiguous()
 
 
