@@ -12,7 +12,7 @@ from foveal._core import dispatch as backends
 from foveal._core.kernels.contract import GradOutputs, Inputs, NeedsGrad, Save
 from foveal._core.ops.operators import posed
 from foveal._core.ops.terms import Scored
-from foveal._core.patterns.base import _dense
+from foveal._core.patterns.dense import geometry_to_dense
 from foveal._core.planning.plan import Run, Tile, Tiling, make_plans
 from foveal.distributed._cropping import Cropper
 from tests.support.reference import compare, visible_pairs
@@ -59,7 +59,7 @@ def test_plans_hold_exactly_the_pairs_of_the_whole(count):
             geometry = cropper.crop(counted, rows, columns)._geometry((), ())
             want = wanted_pairs(pattern, tokens, counted, rows, columns)
             geometry, want = (geometry.transposed(), want.T) if transposed else (geometry, want)
-            assert torch.equal(torch.tensor(_dense(geometry)), want), (pattern, tokens, counted)
+            assert torch.equal(torch.tensor(geometry_to_dense(geometry)), want), (pattern, tokens, counted)
             tiling = Tiling(geometry, (1, 1, draw(1, 5)), (1, 1, draw(1, 5)), bool(draw(0, 1)))
             assert torch.equal(planned_pairs(tiling), want.float()), (pattern, tokens, counted)
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from .._core.ops.attention import _Options, _unpadded
 from .._core.ops.seed import drawn_seed
-from .._core.patterns import Causal, Neighborhood, Pattern, Window
+from .._core.patterns import Causal, Pattern, Window
 from .._core.planning import scoring as roles
 from ._autograd import Exchanged
 from ._checks import Checked, checked
@@ -99,7 +99,7 @@ def attention(
     call = checked(wire, (query, key, value), pattern, options)
     wire.open()
     kind = _exchange_for(call, wire.size)
-    is_flat = kind is not Heads and not isinstance(call.pattern, Neighborhood)
+    is_flat = kind is not Heads and not call.pattern._is_spatial
     job, terms = _job(call, is_flat)
     query, key, value = (tensor.flatten(1, -3) if is_flat else tensor for tensor in call.inputs)
     unpadded = None if call.options["extra_key"] is None else _unpadded(call.wholes[0], call.pattern)
@@ -125,7 +125,7 @@ def _exchange_for(call: Checked, ranks: int) -> type[Halos | Heads | Ring]:
     heads, used = query.shape[-2], set(call.scored.roles.split() if call.scored else ())
     if heads == 0 or not call.pattern._has_geometry:
         return Heads
-    if isinstance(call.pattern, Neighborhood):
+    if call.pattern._is_spatial:
         return Halos
     rows, columns = (math.prod(tensor.shape[1:-2]) for tensor in (query, key))
     has_alibi = not used.isdisjoint((roles.SLOPES, roles.END_SLOPES))

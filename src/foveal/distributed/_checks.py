@@ -14,7 +14,7 @@ from .._core.ops.attention import attention, checked_call, checked_scores
 from .._core.ops.checks import autocast, call_of, check_tensor, checked_pattern
 from .._core.ops.terms import Scored, checked_dropout, checked_softcap
 from .._core.patterns import Everything, Pattern, Predicate
-from .._core.patterns.joins import _members
+from .._core.patterns.joins import list_members
 from .._core.planning.problem import describe
 from ._agreement import Claim, agreed
 from ._spelling import check_real, spelled_option, spelled_pattern
@@ -45,7 +45,7 @@ def checked(wire: Wire, inputs: tuple[Any, ...], pattern: Any, options: dict[str
         tensor.new_empty(()).expand(len(tensor), sum(lengths), *tensor.shape[2:])
         for tensor, lengths in zip(inputs, (queries, keys, keys), strict=True)
     )
-    if not any(isinstance(member, Predicate) for member in _members(pattern)):
+    if not any(isinstance(member, Predicate) for member in list_members(pattern)):
         return Checked(inputs, wholes, (queries, keys), *_whole(wholes, pattern, options), options)
 
     def evaluate() -> Claim[tuple[Pattern, Scored | None]]:

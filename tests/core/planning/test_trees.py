@@ -72,7 +72,7 @@ def test_to_dense_of_random_trees(random):
 def test_to_dense_in_many_pieces(monkeypatch):
     monkeypatch.setattr("foveal._core.patterns.base._MOST_PAIRS_IN_ONE_PIECE", 0)
     for at_once in 20, 400:
-        monkeypatch.setattr("foveal._core.patterns.base.pairs_at_once", lambda _, at_once=at_once: at_once)
+        monkeypatch.setattr("foveal._core.patterns.dense.pairs_at_once", lambda _, at_once=at_once: at_once)
         for pattern in Neighborhood((3, 2), dilation=(1, 2)), Predicate(lambda b, h, i, j: (i + 2 * j + h) % 3 == 0):
             got, want = pattern.to_dense((5, 7), heads=2), dense_mask(pattern, (5, 7), (5, 7), 1, 2)
             assert torch.equal(*torch.broadcast_tensors(got, want))

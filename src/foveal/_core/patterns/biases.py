@@ -7,7 +7,8 @@ from typing import Any
 
 from torch import Tensor
 
-from .sequence import Align, check_align
+from .checks import Align, check_align
+from .registry import register_pytree
 
 
 def _check_floats(name: str, tensor: Any) -> None:
@@ -17,6 +18,7 @@ def _check_floats(name: str, tensor: Any) -> None:
         raise TypeError(f"{name} must have a floating-point dtype, got {tensor.dtype}")
 
 
+@register_pytree("table")
 @dataclass(frozen=True, eq=False)
 class RelativeBias:
     """A learned bias for each head and each offset of a key from its query, for a `Neighborhood`.
@@ -31,6 +33,7 @@ class RelativeBias:
         _check_floats("table", self.table)
 
 
+@register_pytree("slopes")
 @dataclass(frozen=True, eq=False)
 class Alibi:
     """Adds `-slope * |i - j|` over token numbers. `slopes` is `[heads]` or `[batch, heads]`.

@@ -14,6 +14,7 @@ from .base import Call, Lowering, Pattern, Shape
 from .cells import Cells
 from .checks import check_broadcast, check_device, check_held, integer
 from .geometry import RANK, padded
+from .registry import register_pattern
 from .rules import Block, Grid, Node, Sequences
 
 BlockShape = int | Sequence[int]
@@ -56,6 +57,7 @@ def _as_table(tensor: Tensor) -> Tensor:
     return unexpanded(tensor if tensor.ndim == 4 else tensor[(None,) * (4 - tensor.ndim)])
 
 
+@register_pattern("layout", "indices")
 @dataclass(frozen=True, eq=False, init=False)
 class Blocks(Pattern):
     """Queries see the blocks of keys that a bool `layout` sets for their own block.
@@ -161,6 +163,7 @@ class Blocks(Pattern):
         return make(tensors[0], shapes[0], key_block_shape=shapes[1] if len(shapes) > 1 else None)
 
 
+@register_pattern("visible")
 @dataclass(frozen=True, eq=False)
 class Mask(Pattern):
     """Query `i` sees key `j` where a bool tensor that broadcasts to `[batch, heads, queries, keys]` is true."""
@@ -192,7 +195,3 @@ class Mask(Pattern):
 
     def _tensors(self) -> list[Tensor]:
         return [self.visible]
-
-    @classmethod
-    def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
-        return cls(*tensors)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -13,6 +13,7 @@ from .base import Call, Lowering, Pattern, Shape
 from .checks import can_read, check_broadcast, check_device, check_held
 from .geometry import RANK
 from .limits import check_pairs, check_room
+from .registry import register_pattern
 from .rules import CELL, Grid, Node, Sequences
 from .selection import pairs_at_once
 
@@ -25,6 +26,7 @@ def packed(cells: Tensor) -> Tensor:
     return (cells.unflatten(-1, (cells.shape[-1] // 8, 8)).to(torch.uint8) << shifts).sum(-1, dtype=torch.uint8)
 
 
+@register_pattern("ids", "bits")
 @dataclass(frozen=True, eq=False, repr=False)
 class Cells(Pattern):
     """A mask that keeps bits only for the cells which are neither empty nor full."""
@@ -110,7 +112,3 @@ class Cells(Pattern):
 
     def _numbers(self) -> list[int]:
         return [self.queries, self.keys, self.batch, self.heads]
-
-    @classmethod
-    def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
-        return cls(tensors[0], tensors[1], *numbers)

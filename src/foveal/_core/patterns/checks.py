@@ -2,15 +2,20 @@
 
 from __future__ import annotations
 
+import math
 import operator
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch._subclasses import FakeTensor
 
 from .geometry import RANK
+
+Align = Literal["start", "end"] | None
+ALIGNS: tuple[Align, ...] = (None, "start", "end")
+"""A pattern's `_numbers` store `align` as its index here."""
 
 
 def integer(name: str, value: Any, least: int, hint: str = "") -> int:
@@ -67,3 +72,18 @@ def can_read(tensor: torch.Tensor) -> bool:
             return False
         tensor = torch._C._functorch.get_unwrapped(tensor)
     return not (tensor.is_meta or isinstance(tensor, FakeTensor) or is_capturing(tensor.device))
+
+
+def check_align(align: Align) -> None:
+    if align is not None and not isinstance(align, str):
+        raise TypeError(f"align must be 'start', 'end' or None, got {align!r}")
+    if align not in ALIGNS:
+        raise ValueError(f"align must be 'start', 'end' or None, got {align!r}")
+
+
+def check_lengths(align: Align, queries: tuple[int, ...], keys: tuple[int, ...]) -> None:
+    if align is None and math.prod(queries) != math.prod(keys):
+        raise ValueError(
+            f"align must be given when the lengths differ ({math.prod(queries)} queries, {math.prod(keys)} keys): "
+            "'start' lines up the first tokens, 'end' the last ones, as a KV cache needs"
+        )

@@ -8,10 +8,8 @@ from collections.abc import Callable
 import numpy as np
 
 from .base import Pattern, Shape
-from .geometry import Band, Indices
-from .joins import Joined, Union
-from .neighborhood import Neighborhood
-from .sequence import Causal, Prefix, Window
+from .geometry import Indices
+from .joins import Joined, Union, list_members
 
 _ROWS_AT_ONCE = 1 << 16
 
@@ -26,21 +24,16 @@ def most_pairs(pattern: Pattern, queries: Shape, keys: Shape) -> int:
         return 0
     if pattern._has_geometry:
         return pattern._geometry(queries, keys).pairs()
-    sizes, windows = (math.prod(queries), math.prod(keys)), _neighborhoods(pattern)
-    pairs = _pairs_in_intervals(pattern, *sizes, windows_see=True)
+    sizes = math.prod(queries), math.prod(keys)
+    windows = [member for member in list_members(pattern) if member._is_spatial]
+    pairs = _count_in_intervals(pattern, *sizes, windows_see=True)
     if not windows:
         return pairs
     inside = sum(window._geometry(queries, keys).pairs() for window in windows)
-    return min(pairs, inside + _pairs_in_intervals(pattern, *sizes, windows_see=False))
+    return min(pairs, inside + _count_in_intervals(pattern, *sizes, windows_see=False))
 
 
-def _neighborhoods(pattern: Pattern) -> list[Pattern]:
-    if isinstance(pattern, Joined):
-        return [window for part in pattern.parts for window in _neighborhoods(part)]
-    return [pattern] if isinstance(pattern, Neighborhood) else []
-
-
-def _pairs_in_intervals(pattern: Pattern, queries: int, keys: int, windows_see: bool) -> int:
+def _count_in_intervals(pattern: Pattern, queries: int, keys: int, windows_see: bool) -> int:
     """Count as if every `Neighborhood` saw all keys, or none.
 
     Each row is cut where one of the pattern's intervals begins or ends, and the first key of each piece is tested.
@@ -48,25 +41,21 @@ def _pairs_in_intervals(pattern: Pattern, queries: int, keys: int, windows_see: 
     pairs = 0
     for first in range(0, queries, _ROWS_AT_ONCE):
         rows = np.arange(first, min(first + _ROWS_AT_ONCE, queries))[:, None]
-        ends, sees = _intervals(pattern, rows, queries, keys, windows_see)
+        ends, sees = _find_intervals(pattern, rows, queries, keys, windows_see)
         cuts = np.sort(np.hstack(ends), 1)
         pairs += int((np.diff(cuts) * sees(cuts[:, :-1])).sum())
     return pairs
 
 
-def _intervals(
+def _find_intervals(
     pattern: Pattern, rows: Indices, queries: int, keys: int, windows_see: bool
 ) -> tuple[list[Indices], Callable[[Indices], np.ndarray]]:
     """The ends of these rows' intervals, and a test of `[rows, n]` keys. Other kinds of pattern see the whole row."""
     if isinstance(pattern, Joined):
-        parts = [_intervals(part, rows, queries, keys, windows_see) for part in pattern.parts]
+        parts = [_find_intervals(part, rows, queries, keys, windows_see) for part in pattern.parts]
         join = np.logical_or if isinstance(pattern, Union) else np.logical_and
         return [end for ends, _ in parts for end in ends], lambda at: join.reduce([sees(at) for _, sees in parts])
-    is_band = isinstance(pattern, (Causal, Window))
-    axis = pattern._geometry((queries,), (keys,)).parts[0].axes[-1] if is_band else Band.whole(queries, keys)
-    low, high = axis.bounds(rows)
-    if isinstance(pattern, Prefix):
-        high = np.minimum(high, min(pattern.n, keys))
-    elif isinstance(pattern, Neighborhood) and not windows_see:
+    low, high = pattern._cover(rows, queries, keys)
+    if pattern._is_spatial and not windows_see:
         high = low
     return [low, high], lambda at: (low <= at) & (at < high)

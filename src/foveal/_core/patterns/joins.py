@@ -8,13 +8,12 @@ from typing import Any, ClassVar
 
 from torch import Tensor
 
-from .base import Call, Everything, Lowering, Pattern, Shape
+from .base import JOINS, Call, Everything, Lowering, Pattern, Shape
 from .geometry import Band, Geometry
-from .neighborhood import Neighborhood
 from .prepared import Prepared
-from .rules import Join, Node, Sequences, Stretch
-from .sequence import Causal, Window
-from .varlen import Lengths, Packed
+from .registry import register_pytree
+from .rules import Join, Node, Reach, Sequences, Stretch
+from .varlen import Varlen
 
 MOST_PARTS = 64
 
@@ -42,16 +41,17 @@ class Joined(Pattern):
         if len(parts) < 2:
             return parts[0] if parts else Everything()
         joined = cls(tuple(parts))
-        if len(_members(joined)) > MOST_PARTS:
+        members = list_members(joined)
+        if len(members) > MOST_PARTS:
             raise ValueError(f"a pattern has at most {MOST_PARTS} parts; put many regions into one Blocks or Mask")
-        joined._check_parts()
+        joined._check_parts(members)
         return joined
 
     def __repr__(self) -> str:
         return f" {self._sign} ".join(f"({part!r})" if isinstance(part, Joined) else repr(part) for part in self.parts)
 
-    def _check_parts(self) -> None:
-        pass
+    def _check_parts(self, members: list[Pattern]) -> None:
+        """Raise if its parts cannot be joined. `members` are its leaves."""
 
     def _check(self, queries: Shape, keys: Shape) -> None:
         for part in self.parts:
@@ -77,54 +77,66 @@ class Joined(Pattern):
 
 def _is_repeat(pattern: Pattern, other: Pattern) -> bool:
     """Dynamo cannot trace `==` of patterns with symbolic sizes."""
-    is_comparable = type(pattern) is type(other) and isinstance(pattern, (Causal, Neighborhood))
+    is_comparable = type(pattern) is type(other) and pattern._drops_repeats
     return pattern is other or (is_comparable and pattern._numbers() == other._numbers())
 
 
-def _members(pattern: Pattern) -> list[Pattern]:
-    if isinstance(pattern, Joined):
-        return [member for part in pattern.parts for member in _members(part)]
-    return [pattern]
+def list_members(pattern: Pattern) -> list[Pattern]:
+    if not isinstance(pattern, Joined):
+        return [pattern]
+    members = []
+    for part in pattern.parts:
+        members += list_members(part)
+    return members
 
 
-def sequences_in(pattern: Pattern) -> Packed | Lengths | None:
+def sequences_in(pattern: Pattern) -> Varlen | None:
     """The one that is joined to all the rest by `&`, if there is one."""
     for part in pattern._conjuncts():
-        if isinstance(part, (Packed, Lengths)):
+        if isinstance(part, Varlen):
             return part
     return None
 
 
-def _numbered_with(pattern: Pattern) -> list[Pattern]:
+def _list_numbered(joined: Joined) -> list[Pattern]:
     """The members that have no sequences of their own."""
-    if not isinstance(pattern, Joined):
-        return [pattern]
-    return [member for part in pattern.parts if sequences_in(part) is None for member in _numbered_with(part)]
+    members = []
+    for part in joined.parts:
+        if not isinstance(part, Joined):
+            members.append(part)
+        elif sequences_in(part) is None:
+            members += _list_numbered(part)
+    return members
 
 
+def _intersect_stretches(stretches: list[Stretch], sequences: Sequences | None) -> Stretch:
+    """Merge intervals of key numbers into one, which a kernel tests in a single step."""
+    reaches: tuple[Reach, ...] = ()
+    formulas: tuple[Any, ...] = ()
+    for each in stretches:
+        reaches, formulas = reaches + each.reaches, formulas + each.formulas
+    prefix = min([each.prefix for each in stretches if each.prefix is not None], default=None)
+    return Stretch(sequences, reaches, prefix, formulas)
+
+
+@register_pytree("parts")
 @dataclass(frozen=True, repr=False)
 class Intersection(Joined):
     _sign = "&"
 
     @property
     def _has_geometry(self) -> bool:  # type: ignore[override]
-        return all([isinstance(part, (Causal, Window)) for part in self.parts])  # noqa: C419
+        return all([part._is_band for part in self.parts])  # noqa: C419
 
     def _conjuncts(self) -> tuple[Pattern, ...]:
         return self.parts
 
-    def _check_parts(self) -> None:
-        if len([part for part in self.parts if isinstance(part, (Packed, Lengths))]) > 1:
+    def _check_parts(self, members: list[Pattern]) -> None:
+        sequences = [part for part in self.parts if isinstance(part, Varlen)]
+        if len(sequences) > 1:
             raise ValueError("& joins at most one Packed or Lengths, which says how tokens are numbered; got two")
-        packed = sequences_in(self)
-        if not isinstance(packed, Packed):
-            return
-        for member in _members(self):
-            if isinstance(member, Neighborhood):
-                raise ValueError("Packed & Neighborhood is undefined: packed sequences have no shape; use Window")
-        for member in _numbered_with(self):
-            if isinstance(member, (Causal, Window)):
-                packed._check_align(member.align)
+        if sequences:
+            sequences[0]._check_joined(members, _list_numbered(self))
 
     def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
         bands: list[Any] = [part._geometry(queries, keys).parts[0].axes[-1] for part in self.parts]
@@ -141,14 +153,17 @@ class Intersection(Joined):
         others = [node for node in nodes if not isinstance(node, Stretch)]
         parts = [each for n in others for each in (n.parts if isinstance(n, Join) and not n.is_union else [n])]
         if stretches or own is not None:
-            prefix = min((each.prefix for each in stretches if each.prefix is not None), default=None)
-            parts.insert(0, Stretch(sequences, tuple(reach for each in stretches for reach in each.reaches), prefix))
+            parts.insert(0, _intersect_stretches(stretches, sequences))
         return Join(False, tuple(parts)) if len(parts) > 1 else parts[0]
 
 
+@register_pytree("parts")
 @dataclass(frozen=True, repr=False)
 class Union(Joined):
     _sign = "|"
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
         return Join(True, tuple(part._node(lowering, sequences) for part in self.parts))
+
+
+JOINS.update({"&": Intersection, "|": Union})

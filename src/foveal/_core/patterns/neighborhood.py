@@ -14,6 +14,7 @@ from .axis_window import AxisWindow
 from .base import Lowering, Pattern, Shape
 from .checks import integer
 from .geometry import RANK, Axis, Band, Geometry, Part, padded
+from .registry import register_pattern
 from .rules import Join, Neighbors, Node, Sequences
 
 _FIELDS = ("kernel_size", "stride", "dilation", "causal")
@@ -42,6 +43,7 @@ def on_each_axis(value: Any, rank: int) -> tuple[Any, ...]:
     return value if isinstance(value, tuple) else (value,) * rank
 
 
+@register_pattern()
 @dataclass(frozen=True)
 class Neighborhood(Pattern):
     """Each query sees a window of `kernel_size` keys per axis, which shifts inward at the edges.
@@ -57,6 +59,8 @@ class Neighborhood(Pattern):
     dilation: int | Sequence[int] = 1
     causal: bool | Sequence[bool] = False
     _has_geometry = True
+    _is_spatial = True
+    _drops_repeats = True
 
     def __post_init__(self) -> None:
         rank, first = 1, None

@@ -9,9 +9,11 @@ from torch import Tensor
 
 from .base import Call, Pattern, Shape
 from .geometry import Geometry
+from .registry import register_pytree
 from .selection import Selection
 
 
+@register_pytree("pattern")
 @dataclass(frozen=True, eq=False, repr=False)
 class Prepared(Pattern):
     """A snapshot of a pattern, which keeps the plans that backends make of it."""

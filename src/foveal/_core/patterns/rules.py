@@ -6,10 +6,10 @@ import functools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from .axis_window import AxisWindow
-from .geometry import RANK, Band, Geometry, Part, Triple
+from .geometry import RANK, Band, Geometry, Part, Triple, padded
 
 NUMBER = RANK
 """A token has four *coordinates*: its place on each axis, and then its number."""
@@ -44,6 +44,8 @@ class Stretch:
     sequences: Sequences | None
     reaches: tuple[Reach, ...] = ()
     prefix: int | None = None
+    formulas: tuple[Any, ...] = ()
+    """`Interval` patterns whose `_bounds` narrow it further."""
     coordinate = NUMBER
     dilation = 1
 
@@ -163,3 +165,20 @@ class Rule:
         return Geometry(
             self.query_shape, self.key_shape, (Part(tuple(map(Band.whole, self.query_shape, self.key_shape))),)
         )
+
+
+def make_rule(root: Node, query_shape: tuple[int, ...], key_shape: tuple[int, ...]) -> Rule:
+    uses_axes = [False, False]
+    for leaf in leaves(root):
+        if isinstance(leaf, Grid):
+            uses_axes = [uses_axes[0] or any(leaf.query_block[:-1]), uses_axes[1] or any(leaf.key_block[:-1])]
+        elif isinstance(leaf, Neighbors):
+            uses_axes = [True, True]
+    queries, keys = (
+        padded(shape if used else (math.prod(shape),), 1)
+        for shape, used in zip((query_shape, key_shape), uses_axes, strict=True)
+    )
+    outermost = root.parts if isinstance(root, Join) and not root.is_union else (root,)
+    sequences = next((part.sequences for part in outermost if isinstance(part, Stretch)), None)
+    neighbors = tuple(part for part in outermost if isinstance(part, Neighbors))[: len(query_shape)]
+    return Rule(root, queries, keys, sequences, neighbors)

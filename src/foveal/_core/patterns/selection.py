@@ -147,6 +147,10 @@ class Selection:
                 high = _within(self._numbers + (shift + min(right, farthest) + 1), frames.key_start, high)
             if left is not None:
                 low = _within(self._numbers + (shift - min(left, farthest)), low, frames.key_end)
+        for formula in span.formulas:
+            first, end = formula._bounds(self._numbers + (frames.shift(formula.align == "end") - frames.key_start))
+            high = _within(end + frames.key_start, frames.key_start, high)
+            low = _within(first + frames.key_start, low, frames.key_end)
         if span.sequences is not None and not span.sequences.is_packed and span.sequences.query is not None:
             is_real = self._numbers < frames.query_end
             low, high = (torch.where(is_real, end, frames.key_end) for end in (low, high))

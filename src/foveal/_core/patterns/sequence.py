@@ -1,41 +1,30 @@
-"""Patterns over token numbers."""
+"""`Causal`, `Window` and `Prefix`: patterns over token numbers, whatever the tokens' shape.
+
+They replace the general formula of an `Interval` with closed forms, which plan faster and bound a device plan's size.
+"""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Literal
 
 from torch import Tensor
 
 from .base import Lowering, Pattern, Shape
-from .checks import integer
-from .geometry import Band, Geometry
+from .checks import ALIGNS, Align, check_align, integer
+from .checks import check_lengths as check_lengths
+from .geometry import Band, Geometry, Indices
+from .interval import Interval
+from .registry import register_pattern
 from .rules import Node, Reach, Sequences, Stretch
 
-Align = Literal["start", "end"] | None
-_ALIGNS: tuple[Align, ...] = (None, "start", "end")
 _UNBOUNDED = -1
 _FARTHEST = 2**62  # Wider than any sequence, and still an int64 for the operator's schema.
 
 
-def check_align(align: Align) -> None:
-    if align is not None and not isinstance(align, str):
-        raise TypeError(f"align must be 'start', 'end' or None, got {align!r}")
-    if align not in _ALIGNS:
-        raise ValueError(f"align must be 'start', 'end' or None, got {align!r}")
-
-
-def check_lengths(align: Align, queries: Shape, keys: Shape) -> None:
-    if align is None and math.prod(queries) != math.prod(keys):
-        raise ValueError(
-            f"align must be given when the lengths differ ({math.prod(queries)} queries, {math.prod(keys)} keys): "
-            "'start' lines up the first tokens, 'end' the last ones, as a KV cache needs"
-        )
-
-
-def _band(left: int | None, right: int | None, align: Align, queries: Shape, keys: Shape) -> Geometry:
+def _make_band(left: int | None, right: int | None, align: Align, queries: Shape, keys: Shape) -> Geometry:
+    """Return the geometry in which each query sees `left` keys back and `right` ahead. None is unbounded."""
     rows, columns = math.prod(queries), math.prod(keys)
     shift = columns - rows if align == "end" else 0
     first = -rows if left is None else max(shift - left, -rows)
@@ -44,38 +33,38 @@ def _band(left: int | None, right: int | None, align: Align, queries: Shape, key
     return Geometry.sequence(Band(rows, columns, first, last), window)
 
 
+@register_pattern()
 @dataclass(frozen=True)
-class Causal(Pattern):
+class Causal(Interval):
     """Query `i` sees keys `j <= i`.
 
     When the lengths differ, `align` must say which tokens line up: the first (`"start"`) or the last (`"end"`).
     """
 
     align: Align = None
-    _has_geometry = True
+    _is_band = True
+    _drops_repeats = True
 
     def __post_init__(self) -> None:
         check_align(self.align)
 
-    def _check(self, queries: Shape, keys: Shape) -> None:
-        check_lengths(self.align, queries, keys)
-
     def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
-        return _band(None, 0, self.align, queries, keys)
+        return _make_band(None, 0, self.align, queries, keys)
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
         return Stretch(sequences, (Reach(None, 0, self.align == "end"),))
 
     def _numbers(self) -> list[int]:
-        return [_ALIGNS.index(self.align)]
+        return [ALIGNS.index(self.align)]
 
     @classmethod
     def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
-        return cls(_ALIGNS[numbers[0]])
+        return cls(ALIGNS[numbers[0]])
 
 
+@register_pattern()
 @dataclass(frozen=True)
-class Window(Pattern):
+class Window(Interval):
     """Query `i` sees keys `i - left <= j <= i + right`, cut off at the edges. `None` leaves a side unbounded.
 
     `align` is as for `Causal`.
@@ -84,7 +73,7 @@ class Window(Pattern):
     left: int | None
     right: int | None
     align: Align = None
-    _has_geometry = True
+    _is_band = True
 
     def __post_init__(self) -> None:
         for name, reach in (("left", self.left), ("right", self.right)):
@@ -92,25 +81,23 @@ class Window(Pattern):
                 object.__setattr__(self, name, integer(name, reach, 0, "; use None for an unbounded side"))
         check_align(self.align)
 
-    def _check(self, queries: Shape, keys: Shape) -> None:
-        check_lengths(self.align, queries, keys)
-
     def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
-        return _band(self.left, self.right, self.align, queries, keys)
+        return _make_band(self.left, self.right, self.align, queries, keys)
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
         return Stretch(sequences, (Reach(self.left, self.right, self.align == "end"),))
 
     def _numbers(self) -> list[int]:
         reaches = [_UNBOUNDED if reach is None else min(reach, _FARTHEST) for reach in (self.left, self.right)]
-        return [*reaches, _ALIGNS.index(self.align)]
+        return [*reaches, ALIGNS.index(self.align)]
 
     @classmethod
     def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
         left, right = (None if reach == _UNBOUNDED else reach for reach in numbers[:2])
-        return cls(left, right, _ALIGNS[numbers[2]])
+        return cls(left, right, ALIGNS[numbers[2]])
 
 
+@register_pattern()
 @dataclass(frozen=True)
 class Prefix(Pattern):
     """Every query sees the keys `j < n`."""
@@ -123,9 +110,8 @@ class Prefix(Pattern):
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
         return Stretch(sequences, prefix=self.n)
 
+    def _cover(self, rows: Indices, queries: int, keys: int) -> tuple[Indices, Indices]:
+        return super()._cover(rows, queries, min(self.n, keys))
+
     def _numbers(self) -> list[int]:
         return [min(self.n, _FARTHEST)]
-
-    @classmethod
-    def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
-        return cls(numbers[0])

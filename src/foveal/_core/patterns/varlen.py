@@ -3,17 +3,16 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from .base import Call, Lowering, Pattern
-from .checks import check_device, check_held
+from .checks import Align, check_device, check_held
 from .limits import MOST_TOKENS, check_room, exceeds
+from .registry import register_pattern
 from .rules import Node, Sequences, Stretch
-from .sequence import Align
 
 _OFFSET_BYTES = 32  # For each offset, while it is checked and searched.
 
@@ -24,7 +23,7 @@ def _check_vector(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} must have one axis, got shape {tuple(tensor.shape)}")
 
 
-class _Sequenced(Pattern):
+class Varlen(Pattern):
     def _named(self) -> list[tuple[str, Tensor]]:
         """Its tensors."""
         raise NotImplementedError
@@ -41,13 +40,21 @@ class _Sequenced(Pattern):
     def _snapshot(self, call: Call) -> Pattern:
         return self._from_numbers((), *(tensor.clone() for tensor in self._tensors()))
 
-    @classmethod
-    def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
-        return cls(*tensors)
+    def _check_joined(self, members: list[Pattern], numbered: list[Pattern]) -> None:
+        """Raise if `&` cannot join it to `members`, of which `numbered` count their tokens within its sequences."""
+
+    def _unpadded(self, queries: int) -> Tensor | None:
+        """Return `[batch, queries]` bools that mark the queries which are not padding, or None if that is all."""
+        raise NotImplementedError
+
+    def _used(self, tokens: int) -> Tensor | None:
+        """Do as `_unpadded` for the tokens that are queries or keys, where both sides have the same shape."""
+        raise NotImplementedError
 
 
+@register_pattern("query_offsets", "key_offsets")
 @dataclass(frozen=True, eq=False)
-class Packed(_Sequenced):
+class Packed(Varlen):
     """Sequences laid end to end in a batch of 1. Each query sees the keys of its own.
 
     Offsets are cumulative, with a leading 0; a repeated one is an empty sequence, and tokens past the last see nothing.
@@ -74,6 +81,14 @@ class Packed(_Sequenced):
     def _named(self) -> list[tuple[str, Tensor]]:
         keys = [] if self.key_offsets is None else [("key_offsets", self.key_offsets)]
         return [("query_offsets", self.query_offsets), *keys]
+
+    def _check_joined(self, members: list[Pattern], numbered: list[Pattern]) -> None:
+        for member in members:
+            if member._is_spatial:
+                name = type(member).__name__
+                raise ValueError(f"Packed & {name} is undefined: packed sequences have no shape; use Window")
+        for member in numbered:
+            member._check_within(self)
 
     def _check_align(self, align: Align) -> None:
         if align is None and self.key_offsets is not None:
@@ -107,17 +122,16 @@ class Packed(_Sequenced):
         return Sequences(True, None if self.key_offsets is None else places[0], places[-1])
 
     def _unpadded(self, queries: int) -> Tensor | None:
-        """`[batch, queries]` bools, unless that is all of them."""
         return torch.arange(queries, device=self.query_offsets.device)[None] < self.query_offsets.amax()
 
     def _used(self, tokens: int) -> Tensor | None:
-        """The same for the tokens that are queries or keys, where both have one shape."""
         end = torch.cat([offsets for _, offsets in self._named()]).amax()
         return torch.arange(tokens, device=end.device)[None] < end
 
 
+@register_pattern("key_lengths", "query_lengths")
 @dataclass(frozen=True, eq=False)
-class Lengths(_Sequenced):
+class Lengths(Varlen):
     """Batch entry `b` has `key_lengths[b]` keys, and queries past `query_lengths[b]` see nothing.
 
     The padding may hold anything. Patterns that are joined to it by `&` align with these lengths.
