@@ -5,34 +5,13 @@ from __future__ import annotations
 import abc
 import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import torch
 from torch import Tensor
 
 from .._core.patterns import Blocks, Causal, Lengths, Mask, Packed, Pattern
-
-if TYPE_CHECKING:
-    from .row import Row
-
-Rule = Callable[[Tensor, Tensor], Tensor]
-"""Over the numbers of queries and keys, in the last head. Extra tokens follow the keys."""
-
-
-class RowMask(abc.ABC):
-    """Tensors are made when a row runs, on its device, and are the same every time."""
-
-    @abc.abstractmethod
-    def pattern(self, row: Row) -> Pattern: ...
-
-    @abc.abstractmethod
-    def rule(self, row: Row) -> Rule: ...
-
-    @abc.abstractmethod
-    def pairs(self, row: Row) -> float:
-        """The visible ones of a batch entry, averaged over heads."""
+from .row import Row, RowMask, Rule
 
 
 @dataclass(frozen=True)

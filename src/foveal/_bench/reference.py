@@ -10,8 +10,7 @@ import torch
 from torch import Tensor
 
 from .._core.patterns import Causal, Neighborhood, Window
-from .masks import Rule
-from .row import Row
+from .row import Row, Rule
 
 _SAMPLES = 96
 

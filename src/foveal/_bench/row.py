@@ -2,14 +2,33 @@
 
 from __future__ import annotations
 
+import abc
+from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Literal
 
 import torch
+from torch import Tensor
 
 from .._core.patterns import Neighborhood, Pattern, Window
 from .._core.patterns.slots import window
-from .masks import RowMask
+
+Rule = Callable[[Tensor, Tensor], Tensor]
+"""Over the numbers of queries and keys, in the last head. Extra tokens follow the keys."""
+
+
+class RowMask(abc.ABC):
+    """Tensors are made when a row runs, on its device, and are the same every time."""
+
+    @abc.abstractmethod
+    def pattern(self, row: Row) -> Pattern: ...
+
+    @abc.abstractmethod
+    def rule(self, row: Row) -> Rule: ...
+
+    @abc.abstractmethod
+    def pairs(self, row: Row) -> float:
+        """The visible ones of a batch entry, averaged over heads."""
 
 
 @dataclass(frozen=True)

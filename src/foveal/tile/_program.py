@@ -113,8 +113,10 @@ class Program:
         slacks = [*(guard.slack for guard in every), *self.likeness.values()]
         self.doubts = list(dict.fromkeys(slack for slack in slacks if slack and _is_doubt(slack)))
         """Each says, if it is not negative, that some masks or some arithmetic are needless."""
-        indices = dict.fromkeys(_reaches.of_indices(self))
-        self.reaches = list(indices | dict.fromkeys(_reaches.of_addresses(self)))
+        ends = {each: self.end_of(each) for each in self.guards}
+        indexing = _reaches.Indexing(interface, self.body, self.padded, ends)
+        indices = dict.fromkeys(_reaches.of_indices(indexing))
+        self.reaches = list(indices | dict.fromkeys(_reaches.of_addresses(indexing)))
         """If all are below `NARROW`, 32 bits hold every index and offset."""
         self._index_count = len(indices)
         self.boxes = {at: box for at, each in enumerate(self.parameters) if (box := box_of(each, self.body))}
