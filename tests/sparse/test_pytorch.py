@@ -1,5 +1,6 @@
 """Block-sparse operations under PyTorch's compiler, transforms and conventions, and at their largest sizes."""
 
+import contextlib
 import io
 import operator
 
@@ -19,7 +20,7 @@ from tests.support.sparse_cases import Maker
 
 CPU = Maker("eager", "cpu", torch.float32)
 STEPS = {
-    "products": lambda x, y, d, i: (x @ d, d @ y, x @ y.mT, sparse.matmul(x, y, dense=True)),
+    "products": lambda x, y, d, i: (x @ d, d @ y, torch.matmul(x, y.mT), sparse.matmul(x, y, dense=True)),
     "products at": lambda x, y, d, i: (sparse.matmul(d, d.mT, at=x.layout), sparse.matmul(x, d, at=y.layout)),
     "rows": lambda x, y, d, i: (x.softmax(), y.softmax(-2), x.sum(-1), y.amax(-2).clamp_min(-9), x - d[..., :1]),
     "arithmetic": lambda x, y, d, i: (
@@ -91,19 +92,44 @@ def test_compile_before_any_layout_is_derived(name):
     assert_same(got, with_gradients(STEPS[name], given), CPU.dtype)
 
 
-def test_compiled_operators_keep_their_operands_in_order():
+@pytest.mark.parametrize("mode", [contextlib.nullcontext(), torch.device("cpu")], ids=["alone", "under a mode"])
+def test_compiled_operators_keep_their_operands_in_order(mode):
     names = "matmul add sub mul truediv pow lt le gt ge eq ne"
     functions = [getattr(operator, name) for name in names.split()]
     in_place = [getattr(operator, f"i{name}") for name in names.split()[:6]]
 
     def step(x, dense):
-        results = [function(*pair) for pair in ((x, dense), (dense, x), (x, x.mT)) for function in functions]
-        results += [function(*pair) for pair in ((x, 2.0), (2.0, x)) for function in functions[1:10]]
-        return data([*results, *[function(x, dense) for function in in_place]])
+        results = [function(*pair) for pair in ((x, dense), (dense, x)) for function in functions]
+        results += [function(x, other) for other in (x.mT, 2.0) for function in functions[1:]]
+        results += [function(2.0, x) for function in functions[1:6]]
+        for function in in_place:
+            changed = x.clone()
+            results += [function(changed, dense), changed]
+        mask = dense[:2, :2] > 0.5
+        layouts = x.layout & mask, x.layout | mask, x.layout @ mask
+        return data([*results, dense.matmul(x), *[layout.mask for layout in layouts]])
 
     given = CPU.sparse(2, 2, kind="all").abs(), CPU.dense(32, 32).abs()
     want = step(*given)
-    assert_same(torch.compile(step, fullgraph=True, backend="eager")(*given), want, CPU.dtype)
+    with mode:
+        assert_same(torch.compile(step, fullgraph=True, backend="eager")(*given), want, CPU.dtype)
+
+
+def test_compiled_operators_without_a_tensor():
+    """PyTorch 2.11 has no rule for these, and runs them eagerly."""
+
+    def step(x, y):
+        return data([x @ y, (x.layout @ y.layout).mask, 0.5 < x, 0.5 <= x, 0.5 > x, 0.5 >= x])  # noqa: SIM300
+
+    given = CPU.sparse(2, 2), CPU.sparse(2, 2)
+    want = step(*given)
+    assert_same(torch.compile(step, fullgraph=torch.__version__ >= "2.14", backend="eager")(*given), want, CPU.dtype)
+
+
+def test_dynamo_is_left_as_it_is():
+    CPU.sparse(2, 2)
+    for member in vars(torch._dynamo.variables.BuiltinVariable).values():
+        assert not getattr(member, "__globals__", {}).get("__name__", "").startswith("foveal")
 
 
 @pytest.mark.thorough

@@ -10,13 +10,20 @@ import torch
 from torch import Tensor
 
 from ._checks import check_dense, check_same
-from ._elementwise import Binary, binary, is_operand
+from ._elementwise import Binary, binary, is_operand, update
 from ._stored import Stored
 
 
 def _operator(function: Binary, reflected: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
         return binary(function, self, other, reflected) if is_operand(other) else NotImplemented
+
+    return method
+
+
+def _augmented(function: Binary, in_place: Binary) -> Callable[[Any, Any], Any]:
+    def method(self: Any, other: Any) -> Any:
+        return update(function, in_place, self, other) if is_operand(other) else NotImplemented
 
     return method
 
@@ -54,6 +61,9 @@ class Arithmetic(Stored):
     __mul__, __rmul__ = _operator(operator.mul), _operator(operator.mul, True)
     __truediv__, __rtruediv__ = _operator(operator.truediv), _operator(operator.truediv, True)
     __pow__, __rpow__ = _operator(operator.pow), _operator(operator.pow, True)
+    __iadd__, __isub__ = _augmented(operator.add, operator.iadd), _augmented(operator.sub, operator.isub)
+    __imul__, __ipow__ = _augmented(operator.mul, operator.imul), _augmented(operator.pow, operator.ipow)
+    __itruediv__ = _augmented(operator.truediv, operator.itruediv)
     __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
     __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
     __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)

@@ -22,7 +22,7 @@ from .._core.planning import scoring as roles
 from ._checks import Shape, block_size_for, broadcast, check_alike, check_float, check_same, fits, padded
 from ._conversion import any_within, from_dense, layout_for, reblock, to_dense, widened
 from ._index import Matrix
-from ._layout import Layout, as_layout, layout_shape
+from ._layout import Layout, as_layout, layout_shape, product_of
 from ._rearranging import expanded
 from ._stored import S, Stored, check_sparse, data_of
 
@@ -117,7 +117,7 @@ def attention(
         target = layout_for("at", at, "the result", shape, out_block, data[0].device)
     elif isinstance(value, Stored):
         check_same("block size", "value", value.block_size, f"layout, of shape {layout._grid},", block)
-        target = widened(layout @ value._layout, batch)
+        target = widened(product_of("exact", layout, value._layout), batch)
 
     blocks = Blocks(_planes(layout.mask, batch), block)
     pattern = blocks & pattern if mask is None else blocks & _visible(mask, batch) & pattern

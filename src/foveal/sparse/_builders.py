@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import Any, Literal
 
 import torch
 from torch import Tensor
@@ -15,9 +15,6 @@ from ._conversion import any_within, covering, full, reblock
 from ._indexing import checked_axis
 from ._layout import Layout, as_layout, layout_shape, product_of
 from ._stored import S, Stored, data_of
-
-if TYPE_CHECKING:
-    from ._tensor import BlockSparse
 
 
 def _checked_shape(shape: Any) -> Shape:
@@ -34,7 +31,7 @@ def full_layout(shape: Sequence[int], block_size: int, *, device: torch.device |
     return full(grid, torch.empty(0, device=device).device)
 
 
-def layout_of(x: Tensor | BlockSparse, block_size: int) -> Layout:
+def layout_of(x: Tensor | Stored, block_size: int) -> Layout:
     """The blocks of this size in which `x` holds anything but 0. NaN counts."""
     data, block = data_of("x", x).detach(), checked_block_size(block_size)
     reserve(grid_of("x", x.shape, block), data.device)
@@ -59,7 +56,7 @@ def product_layout(
     return product_of(rule, left, right)
 
 
-def reached_layout(index: BlockSparse, dim: int, shape: Sequence[int]) -> Layout:
+def reached_layout(index: Stored, dim: int, shape: Sequence[int]) -> Layout:
     """The blocks of a tensor of this shape that a gather or scatter along `dim` would touch.
 
     An index out of range is an error, as in `BlockSparse.gather`.

@@ -29,12 +29,12 @@ from ._checks import (
 )
 from ._memory import Memory
 from ._operators import sparse_index
-from ._tracing import Operand, teach_dynamo
+from ._tracing import call_operator_method
 
 T = TypeVar("T")
 
 
-class Layout(Operand):
+class Layout:
     """Which blocks of a matrix are present, with the index tables that operations read. It never changes.
 
     Making one from a mask waits for the device once, to count its blocks. So does the first `&`, `|` or `@` of two
@@ -59,7 +59,6 @@ class Layout(Operand):
         self._build(mask, None)
 
     def _build(self, mask: Tensor, count: int | None) -> None:
-        teach_dynamo()
         if count is None:
             count = _may_wait(mask).count_nonzero().item()  # type: ignore[assignment]
             torch._check(count >= 0)  # type: ignore[operator]
@@ -189,6 +188,8 @@ class Layout(Operand):
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         """PyTorch's functions take a layout for its mask."""
+        if (result := call_operator_method(args, ("__and__", "__or__", "__matmul__"))) is not None:
+            return result
         args, kwargs = pytree.tree_map_only(Layout, lambda layout: layout.mask, (args, kwargs or {}))
         return function(*args, **kwargs)
 

@@ -75,12 +75,6 @@ def _matmul(input: Any, other: Any) -> Any:
     return matmul(type(input if isinstance(input, Stored) else other), input, other, None)
 
 
-def _tensor_matmul(input: Any, other: Any) -> Any:
-    if torch.compiler.is_dynamo_compiling():  # See `_tracing`.
-        raise TypeError("in compiled code, multiply a BlockSparse with `@` or `torch.matmul`, not `Tensor.matmul`")
-    return _matmul(input, other)
-
-
 def _linear(input: Any, weight: Any, bias: Any = None) -> Any:
     return (linear_by_sparse if isinstance(weight, Stored) else linear)(input, weight, bias)
 
@@ -104,7 +98,7 @@ def _table() -> dict[Any, Callable[..., Any]]:
     table: dict[Any, Callable[..., Any]] = {function: _of_values(function) for function in unary}
     table |= {function: _of_rows(function) for function in (functional.layer_norm, functional.rms_norm)}
     table |= {getattr(torch, name): _method(name) for name in ("amax", "gather", "sum", "transpose")}
-    table |= {torch.matmul: _matmul, Tensor.matmul: _tensor_matmul, Tensor.__matmul__: _tensor_matmul}
+    table |= dict.fromkeys((torch.matmul, Tensor.matmul, Tensor.__matmul__), _matmul)
     table |= {Tensor.__rmatmul__: lambda input, other: _matmul(other, input)}
     table |= {functional.linear: _linear, functional.softmax: _softmax, torch.softmax: _softmax}
     for name, function in _BINARY.items():

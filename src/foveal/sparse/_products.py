@@ -12,7 +12,7 @@ from . import _autograd as ops
 from ._checks import Shape, block_size_for, broadcast, check_alike, check_dense, check_float, check_same, padded
 from ._conversion import flat, full_beside, unflat, widened
 from ._index import MOST_CELLS
-from ._layout import Layout, as_layout, layout_shape
+from ._layout import Layout, as_layout, layout_shape, product_of
 from ._rearranging import expanded
 from ._rows import per_entry
 from ._stored import S, Stored, check_sparse, data_of
@@ -72,7 +72,7 @@ def matmul(kind: type[S], left: Any, right: Any, at: Any, is_dense: bool = False
         block, batch = block or own, broadcast("the operands", batch, "at", grid[:-2])
         layout = widened(as_layout("at", at), batch)
     elif is_left_sparse and is_right_sparse and not is_dense:
-        layout = left._layout @ right._layout
+        layout = product_of("exact", left._layout, right._layout)  # PyTorch 2.11 cannot compile `@` here.
     first, left_index = _factor(left, first, left_batch, batch)
     second, right_index = _factor(right, second, right_batch, batch)
     index = () if layout is None else layout._index

@@ -35,6 +35,12 @@ class Stored:
         """`[blocks, block_size, block_size]`, in row-major order of batch, block row and block column."""
         return self._values
 
+    @values.setter
+    def values(self, values: Tensor) -> None:
+        """Accept only the same tensor, which `x.values *= 2` assigns after writing to it."""
+        if values is not self._values:
+            raise AttributeError("values cannot be replaced; write to them in place, or make a new BlockSparse")
+
     @property
     def layout(self) -> Layout:
         return self._layout

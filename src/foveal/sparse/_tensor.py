@@ -19,11 +19,11 @@ from ._checks import FORMAT, check_dense, check_format, check_same, checked_bloc
 from ._layout import Layout, as_layout, layout_shape
 from ._module import Convertible, Registered
 from ._overrides import OVERRIDES
-from ._stored import Stored
-from ._tracing import Operand
+from ._stored import Stored, check_sparse
+from ._tracing import call_operator_method
 
 
-class BlockSparse(Arithmetic, Convertible, Operand):
+class BlockSparse(Arithmetic, Convertible):
     """A `[*batch, rows, columns]` tensor that stores only some of its square blocks. The others hold 0.
 
     Every operation is differentiable in the values. Wherever a layout is taken, a mask will do, but it is counted anew
@@ -109,6 +109,14 @@ class BlockSparse(Arithmetic, Convertible, Operand):
         """The gradient of the values, under the same layout."""
         return None if self._values.grad is None else self._of(self._values.grad, self._layout)
 
+    @grad.setter
+    def grad(self, grad: Stored | None) -> None:
+        if grad is not None:
+            check_sparse("grad", grad)
+            if grad._layout is not self._layout:
+                raise ValueError(f"grad must share the tensor's {self._layout!r}, got another {grad._layout!r}")
+        self._values.grad = None if grad is None else grad._values
+
     def __matmul__(self, other: Any) -> Any:
         return (
             _products.matmul(type(self), self, other, None) if isinstance(other, (Stored, Tensor)) else NotImplemented
@@ -193,6 +201,8 @@ class BlockSparse(Arithmetic, Convertible, Operand):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if (result := call_operator_method(args, _OPERATOR_METHODS)) is not None:
+            return result
         if function not in OVERRIDES:
             name = getattr(function, "__name__", function)
             raise TypeError(f"{name} does not take a BlockSparse; pass its values or to_dense(), or use map")
@@ -218,6 +228,9 @@ class BlockSparse(Arithmetic, Convertible, Operand):
         if not (isinstance(state.get("values"), Tensor) and isinstance(state.get("layout"), Layout)):
             raise ValueError("a saved BlockSparse is damaged: it must hold values and a layout")
         BlockSparse.__init__(self, state["values"], state["layout"])
+
+
+_OPERATOR_METHODS = (*vars(Arithmetic), "__matmul__", "__rmatmul__")
 
 
 def _unflatten(leaves: Any, layout: Layout) -> BlockSparse:

@@ -1,60 +1,44 @@
-"""Binary operators under `torch.compile`.
+"""Python's rules for an operator between a tensor and a sparse operand, under `torch.compile`.
 
-Dynamo does not follow Python's rules for an operator between a tensor and an object. PyTorch 2.11 has no rule for `@`
-between two objects, and hands `object @ tensor` to `__torch_function__` as `tensor.matmul(object)`, with the operands
-swapped. PyTorch 2.14 turns `object - tensor` into a private function of its own. This module sends operators to the
-methods of the classes that ask for it, and leaves all other operands alone. Should that stop working, `BlockSparse`
-refuses the ambiguous call.
+Dynamo skips the operand's operator methods. It calls `__torch_function__` with the tensor first, so that `x @ t` looks
+like `t @ x`, and `x *= t` like `t * x`. `__torch_function__` therefore asks which operator was written.
 """
 
 from __future__ import annotations
 
-import functools
-import operator
+from collections.abc import Container, Sequence
 from typing import Any
 
-_ARITHMETIC = ("matmul", "add", "sub", "mul", "truediv", "pow")
-_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le"}
-_METHODS = {  # The method of the left operand, and that of the right.
-    **{getattr(operator, name): (f"__{name}__", f"__r{name}__") for name in _ARITHMETIC},
-    **{getattr(operator, f"i{name}"): (f"__{name}__", "") for name in _ARITHMETIC},
-    operator.imatmul: ("__matmul__", "__rmatmul__"),  # A tensor has no such operation in place.
-    **{getattr(operator, name): (f"__{name}__", f"__{mirrored}__") for name, mirrored in _MIRRORED.items()},
+import torch
+from torch import Tensor
+
+from .._runtime.torch_compat import traced_operator
+
+_ARITHMETIC = ("matmul", "add", "sub", "mul", "truediv", "pow", "and", "or")
+_MIRRORED = {"lt": "gt", "le": "ge", "gt": "lt", "ge": "le", "eq": "eq", "ne": "ne"}
+_METHODS = {  # Those that Python tries on the left operand, and on the right.
+    **{name: ((f"__{name}__",), (f"__r{name}__",)) for name in _ARITHMETIC},
+    **{f"i{name}": ((f"__i{name}__", f"__{name}__"), ()) for name in _ARITHMETIC},
+    "imatmul": (("__matmul__",), ("__rmatmul__",)),  # A tensor has no such operation in place.
+    **{name: ((f"__{name}__",), (f"__{mirrored}__",)) for name, mirrored in _MIRRORED.items()},
 }
 
 
-class Operand:
-    """A class whose operators are traced through its methods."""
+def call_operator_method(args: Sequence[Any], methods: Container[str]) -> Any:
+    """Call the sparse operand's method for the operator being traced, as Python would, and return its result.
 
-
-def teach_dynamo() -> None:
-    """Called for every new layout, since importing Dynamo takes too long for `import foveal`."""
-    _wrap_builtins()
-
-
-teach_dynamo._dynamo_marked_constant = True  # type: ignore[attr-defined]  # Dynamo then runs it, and does not trace it.
-
-
-@functools.cache
-def _wrap_builtins() -> None:
-    from torch._dynamo import variables
-
-    original = variables.BuiltinVariable.call_function
-
-    def defines(variable: Any, method: str) -> bool:
-        if not (isinstance(variable, variables.UserDefinedObjectVariable) and isinstance(variable.value, Operand)):
-            return False
-        return getattr(type(variable.value), method, None) is not getattr(object, method, None)
-
-    @functools.wraps(original)
-    def call_function(self: Any, tx: Any, args: Any, kwargs: Any) -> Any:
-        if self.fn in _METHODS and len(args) == 2:
-            left, right = args
-            for one, method, other in zip((left, right), _METHODS[self.fn], (right, left), strict=True):
-                if defines(one, method):
-                    result = one.call_method(tx, method, [other], {})
-                    if not (isinstance(result, variables.ConstantVariable) and result.value is NotImplemented):
-                        return result
-        return original(self, tx, args, kwargs)
-
-    variables.BuiltinVariable.call_function = call_function  # type: ignore[method-assign]
+    `args` are those of `__torch_function__`, and `methods` names the ones that the operand has. The result is None
+    outside compiled code, for a call of a function, and for an operator without a method.
+    """
+    if not torch.compiler.is_dynamo_compiling() or len(args) != 2:
+        return None
+    is_tensor_first = isinstance(args[0], Tensor)
+    if is_tensor_first == isinstance(args[1], Tensor):
+        return None
+    tensor, operand = args if is_tensor_first else (args[1], args[0])
+    name, is_swapped = traced_operator()
+    on_the_left, on_the_right = _METHODS.get(name, ((), ()))
+    for method in on_the_right if is_tensor_first and not is_swapped else on_the_left:
+        if method in methods:
+            return getattr(operand, method)(tensor)
+    return None

@@ -9,7 +9,7 @@ from torch import Tensor
 from ..._core.ops.attention import attend_checked, checked_call
 from ..._core.ops.checks import autocast
 from ..._core.patterns import Blocks, Causal, Lengths, Pattern
-from ...sparse import BlockSparse, Layout
+from ...sparse import BlockSparse, Layout, product_layout
 from ...sparse import _autograd as ops
 from ...sparse._attention import _scored, _visible
 from ...sparse._checks import check_alike, check_same
@@ -81,7 +81,7 @@ def _output_layout(call: Operands, given: Any) -> Layout:
         check_same("device", "q", call.pairs.device, _OUTPUT, layout.device)
         return layout
     if generation.is_newest:
-        return call.pairs @ call.value.layout
+        return product_layout(call.pairs, call.value.layout)
     if call.value.layout.shape[2] != call.query.layout.shape[2]:
         raise ValueError(
             f"sparsity_layout_o is required, since v's last size {call.value.shape[2]} is not q's {call.query.shape[2]}"
@@ -179,7 +179,7 @@ def flash_attention_build_layout_cache(
     if target is None and not generation.is_newest:
         target = query
     elif target is None and value is not None:
-        target = pairs @ value
+        target = product_layout(pairs, value)
     if target is None:
         cache.pop(_OUTPUT, None)
     else:
