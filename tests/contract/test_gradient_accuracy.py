@@ -15,7 +15,7 @@ from foveal._core import dispatch as backends
 from foveal._core import helpers
 from foveal._core.kernels.contract import Inputs, Save
 from foveal._core.kernels.residual import residual_of, restore
-from foveal._core.ops.operators import posed
+from foveal._core.ops.operators import describe_call
 from foveal._core.planning.problem import Hardware
 from tests.support.gradient_errors import MOST_ERROR, assert_accurate, gradient_errors
 from tests.support.reference import compare, dense_attention
@@ -189,7 +189,9 @@ def test_what_a_hopper_gpu_saves_of_an_empty_call(shape):
     """It needs no GPU, as no kernel runs."""
     pytest.importorskip("triton")
     tensor = torch.zeros(shape, dtype=torch.bfloat16)
-    problem = dataclasses.replace(posed(Inputs(*[tensor] * 3), Causal(), None)[0], hardware=Hardware("sm_90", 132, 0))
+    problem = dataclasses.replace(
+        describe_call(Inputs(*[tensor] * 3), Causal(), None)[0], hardware=Hardware("sm_90", 132, 0)
+    )
     outputs = backends.empty_outputs(
         importlib.import_module("foveal._core.kernels.hopper"), problem, tensor, Save.FOR_BACKWARD
     )

@@ -10,7 +10,7 @@ import torch
 from foveal import Causal, Mask, Neighborhood, RelativeBias, Window
 from foveal._core import dispatch as backends
 from foveal._core.kernels.contract import GradOutputs, Inputs, NeedsGrad, Save
-from foveal._core.ops.operators import posed
+from foveal._core.ops.operators import describe_call
 from foveal._core.ops.terms import Scored
 from foveal._core.patterns.dense import geometry_to_dense
 from foveal._core.planning.plan import Run, Tile, Tiling, make_plans
@@ -93,7 +93,7 @@ def test_every_backend_runs_a_piece(target, pattern, tokens, counted, is_square)
     table = torch.randn(1, *(2 * size - 1 for size, *_ in pattern._per_axis(len(tokens))), device=target.device)
     scored, grad = Scored("table", [table], None, 0.0), target.randn(*inputs[0].shape)
     terms, scoring = (scored.terms, [scored.describe()]) if is_square else ((), [])
-    problem, operands = posed(Inputs(*inputs, terms), cropper.crop(counted, rows, columns), None, *scoring)
+    problem, operands = describe_call(Inputs(*inputs, terms), cropper.crop(counted, rows, columns), None, *scoring)
     outputs = backends.forward(problem, target.backend, operands, Save.FOR_BACKWARD)
     needs_grad = NeedsGrad(True, True, True, [True] * len(terms))
     grads = backends.backward(problem, target.backend, operands, outputs, GradOutputs(grad, None), needs_grad)

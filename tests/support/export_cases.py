@@ -18,7 +18,7 @@ from foveal import _export as export
 from foveal._core import dispatch as backends
 from foveal._core.kernels.contract import Inputs
 from foveal._core.ops.checks import checked_pattern
-from foveal._core.ops.operators import posed
+from foveal._core.ops.operators import describe_call
 from foveal._core.planning.problem import Hardware
 from foveal._export import expressions as ex
 from tests.support.c_program import run
@@ -86,7 +86,7 @@ def normal_launches(case, inputs, outputs, multiprocessors=132):
     """What a normal call would launch on an H200: a kernel, programs, a config and arguments each."""
     from foveal._core.kernels.common.launch import Kernel
 
-    problem, inputs = posed(Inputs(*inputs), checked_pattern(case.pattern), case.scale)
+    problem, inputs = describe_call(Inputs(*inputs), checked_pattern(case.pattern), case.scale)
     problem = dataclasses.replace(problem, hardware=Hardware("sm_90", multiprocessors, SM_90.shared_memory))
     launches = []
 

@@ -35,7 +35,7 @@ from foveal._core.kernels.contract import GradOutputs, Inputs, NeedsGrad, Save
 from foveal._core.kernels.portable import unfused as halves
 from foveal._core.kernels.terms import prepared
 from foveal._core.ops.attention import checked_scores
-from foveal._core.ops.operators import posed
+from foveal._core.ops.operators import describe_call
 from foveal._core.ops.terms import Scored
 from foveal._core.patterns import Call
 from foveal._core.planning.problem import Hardware
@@ -178,7 +178,7 @@ def compile_call(backend, architecture, dtype, dim, value_dim, flags):
     pattern = pattern._evaluated(Call(2, 2, tokens, tokens, query.device))
     scored, scale = scores_for(flags, query, value, pattern), -1.0 if "negative" in flags else None
     scoring = () if scored is None else (scored.describe(),)
-    problem, inputs = posed(Inputs(query, key, value), pattern, scale, *scoring)
+    problem, inputs = describe_call(Inputs(query, key, value), pattern, scale, *scoring)
     problem = dataclasses.replace(problem, hardware=Hardware(architecture, 100, SHARED_MEMORY[architecture] << 10))
     inputs = inputs._replace(terms=() if scored is None else prepared(problem, scored.terms))
     if "dilation" in flags:

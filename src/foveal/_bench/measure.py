@@ -15,7 +15,7 @@ from .._core.dispatch import choose
 from .._core.kernels.contract import Inputs
 from .._core.ops import unfused_passes as halves
 from .._core.ops.explain import explain
-from .._core.ops.operators import posed
+from .._core.ops.operators import describe_call
 from .._core.patterns import Everything, Neighborhood
 from .._errors import CommandError
 from .contenders import CONTIGUOUS, MAKERS, Attend, arranged, compiling, names_for, pytorch_call, restored
@@ -97,7 +97,7 @@ class Trial:
             assert isinstance(row.pattern, Neighborhood)
             return {"backend": halves.backend_name(key, key, row.pattern)}
         if row.mask:  # `explain` would go through its boxes one by one.
-            problem, _ = posed(Inputs(query, key, others[0]), row.mask.pattern(row), None)
+            problem, _ = describe_call(Inputs(query, key, others[0]), row.mask.pattern(row), None)
             return {"backend": choose(problem, None).name}
         explanation = explain(query, key, others[0], row.pattern, **options(row, others[1:]))
         return {"backend": explanation.backend, "computed_per_wanted": round(explanation.computed_per_wanted, 3)}

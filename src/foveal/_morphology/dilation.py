@@ -1,24 +1,22 @@
-"""Soft dilation and erosion: the operators, their derivatives, and the two ways into them, as in `autograd`.
+"""Soft dilation and erosion: the operators and their derivatives.
 
 Exported programs store the schemas: new arguments go last and have defaults.
 """
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd.function import _SingleLevelFunction
 
 from .._core.kernels.contract import Inputs
 from .._core.kernels.support import WIDEST
-from .._core.ops.autograd import backward_kernel, below_autograd, is_plain, no_forward_mode, restored, save
-from .._core.ops.operators import LIBRARY, checked_problem, define, implement, one_by_one, posed
-from .._core.ops.prepare import remembered
+from .._core.ops.autograd import Derivatives, Operation, apply_plain, is_plain, refuse_derivatives, register_autograd
+from .._core.ops.operators import LIBRARY, checked_problem, define, describe_call, one_by_one
+from .._core.ops.prepare import prepare_cached
+from .._core.ops.saving import load_operator_call, save_direct_call, save_operator_call
 from .._core.patterns import Pattern, encode
 from .._core.planning.problem import Problem, lse_dtype
 from . import dilation_passes as backends
@@ -113,55 +111,40 @@ def dilate(
     if not is_plain(*tensors, *pattern._tensors()):
         return dilation(*tensors, *encode(pattern), scale, erodes)[0]
     if not pattern._has_geometry:
-        pattern = remembered(pattern, query, key)
-    problem, inputs = posed(Inputs(query, key, value), pattern, scale)
+        pattern = prepare_cached(pattern, query, key)
+    problem, inputs = describe_call(Inputs(query, key, value), pattern, scale)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return _Direct.apply((problem, inputs.selection), (pattern, scale, erodes), *tensors)
+        return apply_plain(_DIRECT, (problem, inputs, pattern, scale, erodes), *tensors)
     return backends.forward(problem, inputs, shift, tau, erodes).out
 
 
-def _through_operator(ctx: Any, grad: Tensor | None, *_: Tensor | None) -> tuple[Tensor | None, ...]:
+def _forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Tensor:
+    (problem, inputs, pattern, ctx.scale, ctx.erodes), (shift, tau) = call, tensors[3:]
+    outputs = backends.forward(problem, inputs, shift, tau, ctx.erodes)
+    save_direct_call(ctx, tensors + outputs[1:], pattern, problem, inputs.selection)
+    return outputs.out
+
+
+def _save(ctx: Any, options: tuple[Any, ...], tensors: Sequence[Tensor], outputs: Sequence[Tensor]) -> None:
+    """Keep what the backward pass of a call of the operator needs."""
+    save_operator_call(ctx, (*tensors, *outputs[1:]), options[:3])
+    ctx.scale, ctx.erodes = options[3:]
+    ctx.mark_non_differentiable(*outputs[1:])
+
+
+def _backward(ctx: Any, needs_grad: Sequence[bool], grad: Tensor | None, *_: None) -> Derivatives:
     if grad is None:
-        return (None,) * 7
-    saved, options = restored(ctx)
-    return None, None, *dilation_backward(*saved, grad, *options)
+        return (None,) * len(needs_grad)
+    if ctx.problem is None or torch.is_grad_enabled() or not is_plain(grad):
+        saved, pattern = load_operator_call(ctx)
+        return dilation_backward(*saved, grad, *pattern, ctx.scale, ctx.erodes)
+    query, key, value, shift, tau, rise, row_max = ctx.saved_tensors
+    inputs = Inputs(query, key, value, (), ctx.selection)
+    return backends.backward(ctx.problem, inputs, shift, tau, rise, row_max, grad, ctx.erodes)
 
 
-class _Direct(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, call: tuple[Any, ...], options: tuple[Any, ...], *tensors: Tensor) -> Tensor:
-        (ctx.problem, ctx.selection), (query, key, value, shift, tau) = call, tensors
-        outputs = backends.forward(ctx.problem, Inputs(query, key, value, (), ctx.selection), shift, tau, options[-1])
-        save(ctx, (*tensors, *outputs[1:]), options)
-        return outputs.out
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> tuple[Tensor | None, ...]:
-        if grad is None or ctx.problem is None or torch.is_grad_enabled() or not is_plain(grad):
-            return _through_operator(ctx, grad)
-        query, key, value, shift, tau, rise, peak = ctx.saved_tensors
-        inputs = Inputs(query, key, value, (), ctx.selection)
-        return None, None, *backends.backward(ctx.problem, inputs, shift, tau, rise, peak, grad, ctx.options[-1])
-
-
-class _Dispatched(_SingleLevelFunction):
-    jvp = staticmethod(no_forward_mode)
-    backward = staticmethod(_through_operator)
-
-    @staticmethod
-    def forward(ctx: Any, keys: Any, options: tuple[Any, ...], *tensors: Tensor) -> Any:
-        outputs = below_autograd(dilation, keys, *tensors, *options)
-        save(ctx, (*tensors, *outputs[1:]), options)
-        ctx.mark_non_differentiable(*outputs[1:])
-        return outputs
-
-
-def _kernel(keys: Any, *arguments: Any) -> Any:
-    with enable_single_level_autograd_function():
-        return _Dispatched.apply(keys, arguments[5:], *arguments[:5])  # type: ignore[attr-defined]
-
-
-implement(dilation, _kernel, "Autograd", with_keyset=True)
-implement(dilation_backward, functools.partial(backward_kernel, dilation_backward), "Autograd", with_keyset=True)
+_DIRECT = Operation("fused attention", _forward, _backward)
+register_autograd(dilation, _DIRECT.name, 5, _save, _backward)
+refuse_derivatives(dilation_backward, _DIRECT.name)
 torch.library.register_vmap(dilation, one_by_one(dilation), lib=LIBRARY)
 torch.library.register_vmap(dilation_backward, one_by_one(dilation_backward), lib=LIBRARY)

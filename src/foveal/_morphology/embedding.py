@@ -20,13 +20,12 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.autograd import forward_ad
 
 from .._core import helpers
-from .._core.ops.autograd import is_plain
+from .._core.ops.autograd import Derivatives, Direct, Operation, add_optional, apply_plain, is_plain
 from .._core.ops.operators import LIBRARY, NAMESPACE
-from .._core.ops.primitives import added
 from .._core.planning.problem import lse_dtype
+from .._runtime import torch_compat
 from .thresholds import NEAR_CUBE, SMALL_GATE
 
 PROJECTIONS: dict[str, Callable[[Tensor], Tensor]] = {
@@ -51,7 +50,7 @@ def heads_of(
     if not (is_plain(*tensors) and helpers.can_serve("embedding", x) and 0 < gate_q.shape[1] <= _WIDEST_CUBE):
         return _composed(*tensors, *options)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
-        return _Fused.apply(options, *tensors)[2:]
+        return apply_plain(_FUSED, options, *tensors)[2:]
     return _fused(*tensors, *options)[2:]
 
 
@@ -101,21 +100,23 @@ def _gate_gradient(from_0: Tensor, from_1: Tensor, weighted: Tensor, weight: Ten
     return torch.lerp(from_0, from_1, (weighted / weight).detach().clamp(0, 1))
 
 
-class _Embedded(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, projected: Tensor, gate: Tensor, projection: str, has_baseline: bool) -> tuple[Tensor, ...]:
-        ctx.save_for_backward(projected, gate)
-        ctx.projection = projection
-        return _embedded(projected, gate, projection, has_baseline)
+def _composed_forward(ctx: Any, options: tuple[str, bool], projected: Tensor, gate: Tensor) -> tuple[Tensor, ...]:
+    ctx.save_for_backward(projected, gate)
+    ctx.set_materialize_grads(True)
+    ctx.projection = options[0]
+    return _embedded(projected, gate, *options)
 
-    @staticmethod
-    def backward(ctx: Any, *incoming: Tensor) -> tuple[Tensor | None, ...]:
-        projected, gate = ctx.saved_tensors
-        return *_embedded_backward(projected, gate, ctx.projection, *incoming), None, None
+
+def _composed_backward(ctx: Any, _needs_grad: Sequence[bool], *incoming: Tensor) -> Derivatives:
+    projected, gate = ctx.saved_tensors
+    return _embedded_backward(projected, gate, ctx.projection, *incoming)
+
+
+_COMPOSED = Operation("embedding", _composed_forward, _composed_backward)
 
 
 def _is_transformed() -> bool:
-    return torch._C._are_functorch_transforms_active() or forward_ad._current_level >= 0
+    return torch_compat.are_transforms_active() or torch_compat.forward_ad_level() >= 0
 
 
 def _embedded_for_transforms(projected: Tensor, gate: Tensor, projection: str, has_baseline: bool) -> list[Tensor]:
@@ -134,8 +135,9 @@ def _embedded_for_transforms(projected: Tensor, gate: Tensor, projection: str, h
 
 def embedding(projected: Tensor, gate: Tensor, projection: str, has_baseline: bool) -> list[Tensor]:
     """Query, key and any baseline. As an operator, it lets an exported or traced program keep its backward."""
-    embed = _embedded_for_transforms if _is_transformed() else _Embedded.apply
-    return list(embed(projected, gate, projection, has_baseline))
+    if _is_transformed():
+        return _embedded_for_transforms(projected, gate, projection, has_baseline)
+    return list(Direct.apply(_COMPOSED, (projection, has_baseline), projected, gate))
 
 
 LIBRARY.define("embedding" + torch.library.infer_schema(embedding, mutates_args=()))
@@ -162,39 +164,40 @@ def _fused(x: Tensor, w_phi: Tensor, gate_q: Tensor, gate_k: Tensor, w_v: Tensor
     return *arguments[:2], query, key, torch.mm(rows, w_v).view(shape), *baseline
 
 
-class _Fused(torch.autograd.Function):
-    """One node for it all: those of its dozen operations would take the host longer than the GPU takes.
+def _fused_forward(ctx: Any, options: tuple[str, bool], *tensors: Tensor) -> tuple[Tensor, ...]:
+    """Run `_fused` as one autograd node, since its dozen operations' nodes would take the host longer than the GPU.
 
-    It saves, and tracks, no more than those would. The projection and the gate are results so that second derivatives
+    It saves and tracks no more than those would. The projection and the gate are outputs so that second derivatives
     reach them.
     """
-
-    @staticmethod
-    def forward(ctx: Any, options: tuple[str, bool], *tensors: Tensor) -> tuple[Tensor, ...]:
-        results = _fused(*tensors, *options)  # type: ignore[arg-type]
-        x, w_phi, gate_q, gate_k, w_v = ctx.needs_input_grad[1:]
-        needed, embeds = (w_phi or w_v, x, gate_k, gate_q, x), x or w_phi or gate_q or gate_k
-        tracked = x or w_phi, gate_q or gate_k, x or w_phi, embeds, x or w_v, gate_q or gate_k
-        ctx.save_for_backward(*[t if need else None for t, need in zip(tensors, needed, strict=True)], *results[:2])
-        ctx.mark_non_differentiable(*[t for t, is_tracked in zip(results, tracked, strict=False) if not is_tracked])
-        ctx.set_materialize_grads(False)
-        ctx.projection, ctx.shape = options[0], tensors[0].shape
-        return results
-
-    @staticmethod
-    def backward(ctx: Any, *incoming: Any) -> tuple[Tensor | None, ...]:
-        *tensors, projected, gate = ctx.saved_tensors
-        by_projected, by_gate, by_query, by_key, by_value, *by_baseline = incoming
-        with torch._C._DisableAutocast():
-            if by_query is not None or by_key is not None:
-                given = [torch.zeros_like(projected) if grad is None else grad for grad in (by_query, by_key)]
-                given += [grad for grad in by_baseline if grad is not None]
-                grads = _fused_backward(projected, gate, ctx.projection, *given)
-                by_projected, by_gate = added(by_projected, grads[0]), added(by_gate, grads[1])
-            return None, *_back_to_inputs(tensors, ctx.shape, ctx.needs_input_grad[1:], by_projected, by_gate, by_value)
+    results = _fused(*tensors, *options)  # type: ignore[arg-type]
+    x, w_phi, gate_q, gate_k, w_v = [tensor.requires_grad for tensor in tensors]
+    needed, embeds = (w_phi or w_v, x, gate_k, gate_q, x), x or w_phi or gate_q or gate_k
+    tracked = x or w_phi, gate_q or gate_k, x or w_phi, embeds, x or w_v, gate_q or gate_k
+    ctx.save_for_backward(*[t if need else None for t, need in zip(tensors, needed, strict=True)], *results[:2])
+    ctx.mark_non_differentiable(*[t for t, is_tracked in zip(results, tracked, strict=False) if not is_tracked])
+    ctx.projection, ctx.shape = options[0], tensors[0].shape
+    return results
 
 
-def _fused_backward(projected: Tensor, gate: Tensor, projection: str, *incoming: Tensor) -> tuple[Tensor, Tensor]:
+def _fused_backward(ctx: Any, needs_grad: Sequence[bool], *incoming: Any) -> Derivatives:
+    *tensors, projected, gate = ctx.saved_tensors
+    by_projected, by_gate, by_query, by_key, by_value, *by_baseline = incoming
+    with torch_compat.disable_autocast():
+        if by_query is not None or by_key is not None:
+            given = [torch.zeros_like(projected) if grad is None else grad for grad in (by_query, by_key)]
+            given += [grad for grad in by_baseline if grad is not None]
+            grads = _embedded_backward_by_kernel(projected, gate, ctx.projection, *given)
+            by_projected, by_gate = add_optional(by_projected, grads[0]), add_optional(by_gate, grads[1])
+        return _back_to_inputs(tensors, ctx.shape, needs_grad, by_projected, by_gate, by_value)
+
+
+_FUSED = Operation("embedding", _fused_forward, _fused_backward)
+
+
+def _embedded_backward_by_kernel(
+    projected: Tensor, gate: Tensor, projection: str, *incoming: Tensor
+) -> tuple[Tensor, Tensor]:
     """As `_embedded_backward`, by the kernel unless this pass is itself recorded or transformed."""
     if not torch.is_grad_enabled() and is_plain(*incoming):
         fused = helpers.run("embedding", "backward", projected, projected, gate, projection, *incoming)

@@ -14,7 +14,7 @@ from .._core.ops.attention import _Options, _unpadded
 from .._core.ops.seed import drawn_seed
 from .._core.patterns import Causal, Pattern, Window
 from .._core.planning import scoring as roles
-from ._autograd import Exchanged
+from ._autograd import run_exchange
 from ._checks import Checked, checked
 from ._halos import Halos
 from ._heads import Heads
@@ -106,8 +106,7 @@ def attention(
     if unpadded is not None:  # Kernels would show padded queries the extra tokens.
         unpadded = along(unpadded, 1, job.query_slices[wire.rank])
         query = torch.where(unpadded[..., None], query, 0)
-    is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in (query, key, value, *terms))
-    out, lse = Exchanged.apply(kind(job, wire), job, (wire.rank, is_recorded), query, key, value, *terms)
+    out, lse = run_exchange(kind(job, wire), job, wire.rank, query, key, value, *terms)
     if unpadded is not None:
         out = torch.where(unpadded[..., None], out, 0)
     shape = call.inputs[0].shape[:-1]

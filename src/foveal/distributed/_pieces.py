@@ -14,8 +14,8 @@ from .._core import dispatch as backends
 from .._core.kernels.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
 from .._core.kernels.dropout import SPREAD
 from .._core.kernels.support import WIDEST
-from .._core.ops.operators import posed
-from .._core.ops.prepare import remembered
+from .._core.ops.operators import describe_call
+from .._core.ops.prepare import prepare_cached
 from .._core.ops.terms import Scored
 from .._core.patterns import Pattern
 from .._core.patterns.base import Shape
@@ -135,8 +135,8 @@ class Kernels:
         terms = [self._share(job.roles[at], self._terms[at], piece, channels) for at in places]
         scored = Scored(" ".join([job.roles[at] for at in places]), terms, job.softcap, job.dropout_p)
         scoring = [scored.describe()] if terms or job.softcap is not None else []
-        pattern = piece.pattern if piece.pattern._has_geometry else remembered(piece.pattern, query, key)
-        return posed(Inputs(query, key, along(value, -1, channels), terms), pattern, job.scale, *scoring)
+        pattern = piece.pattern if piece.pattern._has_geometry else prepare_cached(piece.pattern, query, key)
+        return describe_call(Inputs(query, key, along(value, -1, channels), terms), pattern, job.scale, *scoring)
 
     def _share(self, role: str, term: Tensor, piece: Piece, channels: range) -> Tensor:
         """The view of a term, or of its gradient, that a piece reads. A seed is changed into the piece's own."""

@@ -9,7 +9,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.ops.primitives import Derivatives, Primitive, added
+from .._core.ops.autograd import Derivatives, add_optional
+from .._core.ops.primitives import Primitive
 from .._core.planning.problem import lse_dtype
 from .._runtime.replay import replayed
 from . import _operators as operators
@@ -38,7 +39,7 @@ def _product_backward(grad: Tensor, wanted: Wanted, left: Tensor, right: Tensor,
 
 
 def _product_jvp(tangents: Derivatives, left: Tensor, right: Tensor, *options: Any) -> Tensor | None:
-    return added(
+    return add_optional(
         None if tangents[0] is None else product(tangents[0], right, *options),
         None if tangents[1] is None else product(left, tangents[1], *options),
     )
@@ -111,7 +112,7 @@ def _second_jvp(tangents: Derivatives, grad: Tensor, weights: Tensor, index: Ind
         by_weights = by_weights * (grad - _row_dots(grad, weights, index)) - weights * _row_dots(
             by_weights, grad, index
         )
-    return added(None if by_grad is None else softmax_backward(by_grad, weights, index), by_weights)
+    return add_optional(None if by_grad is None else softmax_backward(by_grad, weights, index), by_weights)
 
 
 product: Primitive = _primitive(operators.sparse_product, 2, _product_backward, _product_jvp, (0, 1))

@@ -8,51 +8,46 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.ops.autograd import Derivatives, Direct, Operation
 from ._checks import checked_block_size
 from ._conversion import values_at
 from ._layout import Layout
 from ._stored import S, Stored
 
 
-class _Compress(torch.autograd.Function):
-    """PyTorch's own derivative makes every gradient dense, and fails on a GPU in deterministic mode."""
-
-    @staticmethod
-    def forward(values: Tensor, starts: Tensor, columns: Tensor, shape: torch.Size) -> Tensor:
-        own = values.clone(memory_format=torch.contiguous_format)  # Autograd would miss writes to shared values.
-        return torch.sparse_bsr_tensor(starts, columns, own, shape, device=own.device, check_invariants=False)
-
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-        ctx.save_for_backward(*inputs[1:3])
-        ctx.shape = inputs[0].shape
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> tuple[Tensor, None, None, None]:
-        (starts, columns), block = ctx.saved_tensors, ctx.shape[-1]
-        is_alike = grad.layout == torch.sparse_bsr and grad.values().shape == ctx.shape
-        if is_alike and torch.equal(grad.crow_indices(), starts) and torch.equal(grad.col_indices(), columns):
-            return _Values.apply(grad), None, None, None
-        rows = torch.repeat_interleave(starts.diff().flatten(), output_size=columns.numel())
-        blocks = grad.to_dense().reshape(starts[..., 1:].numel(), block, grad.shape[-1] // block, block)
-        return blocks[rows, :, columns.flatten()].view(ctx.shape), None, None, None
+def _compress(ctx: Any, shape: torch.Size, values: Tensor, starts: Tensor, columns: Tensor) -> Tensor:
+    """Build a BSR tensor. PyTorch's derivative makes every gradient dense, and fails on a GPU in deterministic mode."""
+    ctx.save_for_backward(starts, columns)
+    ctx.set_materialize_grads(True)
+    ctx.shape = values.shape
+    own = values.clone(memory_format=torch.contiguous_format)  # Autograd would miss writes to shared values.
+    return torch.sparse_bsr_tensor(starts, columns, own, shape, device=own.device, check_invariants=False)
 
 
-class _Values(torch.autograd.Function):
-    """PyTorch's own derivative cannot be differentiated, and does not say so."""
+def _compress_backward(ctx: Any, _needs_grad: Any, grad: Tensor) -> Derivatives:
+    (starts, columns), block = ctx.saved_tensors, ctx.shape[-1]
+    is_alike = grad.layout == torch.sparse_bsr and grad.values().shape == ctx.shape
+    if is_alike and torch.equal(grad.crow_indices(), starts) and torch.equal(grad.col_indices(), columns):
+        return Direct.apply(_VALUES, None, grad), None, None
+    rows = torch.repeat_interleave(starts.diff().flatten(), output_size=columns.numel())
+    blocks = grad.to_dense().reshape(starts[..., 1:].numel(), block, grad.shape[-1] // block, block)
+    return blocks[rows, :, columns.flatten()].view(ctx.shape), None, None
 
-    @staticmethod
-    def forward(tensor: Tensor) -> Tensor:
-        return tensor.values().clone()
 
-    @staticmethod
-    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
-        ctx.save_for_backward(inputs[0].crow_indices(), inputs[0].col_indices())
-        ctx.shape = inputs[0].shape
+def _copy_values(ctx: Any, _options: None, tensor: Tensor) -> Tensor:
+    """Copy a BSR tensor's values. PyTorch's derivative cannot be differentiated, and does not say so."""
+    ctx.save_for_backward(tensor.crow_indices(), tensor.col_indices())
+    ctx.set_materialize_grads(True)
+    ctx.shape = tensor.shape
+    return tensor.values().clone()
 
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor) -> Tensor:
-        return _Compress.apply(grad, *ctx.saved_tensors, ctx.shape)
+
+def _values_backward(ctx: Any, _needs_grad: Any, grad: Tensor) -> Derivatives:
+    return (Direct.apply(_COMPRESS, ctx.shape, grad, *ctx.saved_tensors),)
+
+
+_COMPRESS = Operation("to_bsr", _compress, _compress_backward)
+_VALUES = Operation("from_bsr", _copy_values, _values_backward)
 
 
 def to_bsr(x: Stored) -> Tensor:
@@ -66,14 +61,15 @@ def to_bsr(x: Stored) -> Tensor:
     starts = torch.nn.functional.pad(mask.sum(-1).cumsum(-1), (1, 0))
     columns = (layout._index[2][:, 0].long() % max(layout.shape[-1], 1)).view(*x._batch, most)
     values = values_at(x, layout).reshape(*x._batch, most, block, block)
-    return _Compress.apply(values, starts, columns, x.shape)
+    return Direct.apply(_COMPRESS, x.shape, values, starts, columns)
 
 
 def from_bsr(kind: type[S], tensor: Any) -> S:
     if not isinstance(tensor, Tensor) or tensor.layout != torch.sparse_bsr:
         found = tensor.layout if isinstance(tensor, Tensor) else type(tensor).__name__
         raise TypeError(f"tensor must have the layout torch.sparse_bsr, got {found}")
-    values, starts, columns = _Values.apply(tensor), tensor.crow_indices().long(), tensor.col_indices().long()
+    values = Direct.apply(_VALUES, None, tensor)
+    starts, columns = tensor.crow_indices().long(), tensor.col_indices().long()
     if tensor.dense_dim() or values.shape[-1] != values.shape[-2]:
         sides = tuple(values.shape[columns.ndim :])
         raise ValueError(f"tensor must have square blocks and no dense dimensions, got blocks of {sides}")

@@ -11,7 +11,7 @@ import torch
 from ..._core.kernels.contract import Inputs
 from ..._core.kernels.support import MOST_ROWS, WIDEST
 from ..._core.ops.checks import checked_scale
-from ..._core.ops.operators import posed
+from ..._core.ops.operators import describe_call
 from ..._core.patterns import Pattern
 from ..._core.patterns.selection import Selection
 from ..._core.planning.problem import Hardware, Problem
@@ -68,6 +68,6 @@ class Request(NamedTuple):
         """For a batch of 1. No choice of kernel depends on the batch, or on the number of multiprocessors."""
         nothing = torch.empty((), dtype=self.dtype, device="cpu")
         query, key, value, *_ = (nothing.expand(1, *shape) for shape in self.shapes.values())
-        problem, inputs = posed(Inputs(query, key, value), self.pattern, self.scale)
+        problem, inputs = describe_call(Inputs(query, key, value), self.pattern, self.scale)
         hardware = Hardware(self.architecture.name, 1, self.architecture.shared_memory)
         return dataclasses.replace(problem, hardware=hardware), inputs.selection

@@ -13,7 +13,7 @@ from ..patterns import Bias, Pattern
 from ..patterns.joins import sequences_in
 from ..patterns.prepared import Prepared
 from ..planning import scoring as roles
-from .autograd import attend
+from .attention_autograd import attend
 from .checks import autocast, call_of, check_options, check_tensor, check_together, checked_pattern, checked_scale
 from .seed import drawn_seed
 from .terms import Scored, bias_terms, check_terms, checked_dropout, checked_softcap
@@ -125,6 +125,7 @@ def attention(
     out, lse = attend_checked(query, key, value, pattern, scale, backend, scored, return_lse)
     if unpadded is not None:
         out = torch.where(unpadded[..., None], out, 0)
+    if unpadded is not None and return_lse:
         lse = torch.where(unpadded, lse, -torch.inf if sink is None else sink.to(lse.dtype))
     return (out, lse) if return_lse else out
 
@@ -146,13 +147,13 @@ def attend_checked(
     scored: Scored | None,
     is_lse_used: bool = False,
 ) -> tuple[Tensor, Tensor]:
-    """The output and lse of a validated call. Wide values run in slices."""
+    """Return a validated call's output, and its lse if `is_lse_used`. Wide values run in slices."""
     if value.shape[-1] <= WIDEST:
         return attend(query, key, value, pattern, scale, backend, scored, is_lse_used)
-    results = [
-        attend(query, key, part, pattern, scale, backend, None if scored is None else value_slice(scored, index), False)
-        for index, part in enumerate(value.split(WIDEST, -1))
-    ]
+    results = []
+    for index, part in enumerate(value.split(WIDEST, -1)):
+        part_scored = None if scored is None else value_slice(scored, index)
+        results.append(attend(query, key, part, pattern, scale, backend, part_scored, is_lse_used and index == 0))
     return torch.cat([out for out, _ in results], -1), results[0][1]
 
 

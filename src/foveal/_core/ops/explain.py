@@ -19,7 +19,7 @@ from ..planning.problem import Problem
 from ..planning.selected import Census, box_counts, census, planes_of, tiles_of
 from .attention import checked_call, checked_scores, value_slice
 from .checks import call_of
-from .operators import posed
+from .operators import describe_call
 
 _LONGEST_AXIS, _MOST_BOXES_ALONG = 1 << 24, 1 << 20
 
@@ -93,7 +93,7 @@ def explain(
     )
     # Exactly as `attention` calls it, or the cache would hold a second Problem.
     scoring = () if scored is None else (value_slice(scored, 0).describe(),)
-    problem, inputs = posed(Inputs(query, key, value[..., :WIDEST]), pattern, scale, *scoring)
+    problem, inputs = describe_call(Inputs(query, key, value[..., :WIDEST]), pattern, scale, *scoring)
     geometry = problem.geometry
     if max(geometry.row_shape) > _LONGEST_AXIS:
         raise ValueError(f"explain takes at most 2**24 queries along an axis, got {max(geometry.row_shape):,}")

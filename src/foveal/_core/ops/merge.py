@@ -11,7 +11,7 @@ from torch import Tensor
 from ..kernels.residual import residual_of, restore
 from ..planning.problem import lse_dtype
 from . import merge_passes as merging
-from .autograd import is_plain
+from .autograd import Derivatives, Operation, apply_plain, is_plain
 from .checks import autocast, check_tensor
 from .mergeable import remember_residual, take_part
 from .operators import define_composite
@@ -52,7 +52,7 @@ def _merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tens
     if not (is_plain(*branches) and merging.can_serve(branches)):
         out, lse, residual = _composed(branches, residuals)
     elif is_recorded:
-        out, lse, residual = _Fused.apply(residuals, *branches)
+        out, lse, residual = apply_plain(_FUSED, residuals, *branches)
     else:
         out, lse, residual = merging.forward(branches, []) or _composed(branches, [])
     remember_residual(out, residual)
@@ -74,23 +74,25 @@ def _can_view_bits() -> bool:
     return not torch.jit.is_tracing() and torch._C._functorch.TransformType.Vmap not in transforms
 
 
-class _Fused(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, residuals: list[Tensor], *branches: Tensor) -> _Merged:
-        ctx.save_for_backward(*branches, *residuals)
-        ctx.count = len(branches)
-        return merging.forward(branches, residuals) or _composed(branches, residuals)
+def _forward(ctx: Any, residuals: list[Tensor], *branches: Tensor) -> _Merged:
+    ctx.save_for_backward(*branches, *residuals)
+    ctx.set_materialize_grads(True)
+    return merging.forward(branches, residuals) or _composed(branches, residuals)
 
-    @staticmethod
-    def backward(ctx: Any, *grads_of_results: Tensor) -> tuple[Tensor | None, ...]:
-        saved, incoming, is_recorded = ctx.saved_tensors, grads_of_results[:2], torch.is_grad_enabled()
-        branches, residuals = saved[: ctx.count], saved[ctx.count :]
-        if not is_recorded and is_plain(*incoming) and (grads := merging.backward(branches, residuals, *incoming)):
-            return None, *grads
-        with torch.enable_grad():  # Views keep a tensor that is several branches from getting their sum each time.
-            leaves = [each.view_as(each) if each.requires_grad else each.detach().requires_grad_() for each in branches]
-            results = _composed(leaves, residuals)[:2]
-        return None, *torch.autograd.grad(results, leaves, incoming, create_graph=is_recorded)
+
+def _backward(ctx: Any, needs_grad: Sequence[bool], grad: Tensor, grad_lse: Tensor, _: Tensor | None) -> Derivatives:
+    """Run the kernel, or differentiate `_composed` if this pass is itself recorded or transformed."""
+    saved, is_recorded = ctx.saved_tensors, torch.is_grad_enabled()
+    branches, residuals, grad_outputs = saved[: len(needs_grad)], saved[len(needs_grad) :], (grad, grad_lse)
+    if not is_recorded and is_plain(*grad_outputs) and (grads := merging.backward(branches, residuals, *grad_outputs)):
+        return tuple(grads)
+    with torch.enable_grad():  # Views keep a tensor that is several branches from getting their sum each time.
+        leaves = [each.view_as(each) if each.requires_grad else each.detach().requires_grad_() for each in branches]
+        results = _composed(leaves, residuals)[:2]
+    return torch.autograd.grad(results, leaves, grad_outputs, create_graph=is_recorded)
+
+
+_FUSED = Operation("merge", _forward, _backward)
 
 
 def _composed(branches: Sequence[Tensor], residuals: Sequence[Tensor]) -> _Merged:

@@ -12,9 +12,9 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch.utils import enable_single_level_autograd_function
-from torch.autograd.function import _SingleLevelFunction
 from torch.utils.weak import WeakTensorKeyDictionary
+
+from .autograd import Operation, apply_dispatched
 
 _residuals = WeakTensorKeyDictionary()
 
@@ -36,22 +36,15 @@ def take_part(out: Tensor) -> Tensor | None:
     return residual if base is out else residual.as_strided(out.shape, out.stride(), out.storage_offset())
 
 
-class _Widened(_SingleLevelFunction):
-    @staticmethod
-    def forward(ctx: Any, query: Tensor) -> Tensor:
-        ctx.set_materialize_grads(False)
-        return query.new_empty((), dtype=torch.float32).expand(query.shape)
-
-    @staticmethod
-    def jvp(ctx: Any, tangent: Tensor) -> Tensor:
-        return tangent.new_empty((), dtype=torch.float32).expand(tangent.shape)
-
-    @staticmethod
-    def backward(ctx: Any, grad: Tensor | None) -> Tensor | None:
-        return grad  # Autograd rounds it to the query's dtype.
+def _float32_like(_ctx: Any, _unused: Any, tensor: Tensor) -> Tensor:
+    return tensor.new_empty((), dtype=torch.float32).expand(tensor.shape)
 
 
-def wide_query(query: Tensor) -> Tensor | None:
+# Its backward passes the gradient on, and autograd rounds that to the query's dtype.
+_WIDEN = Operation("wide query", _float32_like, lambda _ctx, _needs_grad, grad: (grad,), _float32_like)
+
+
+def widen_query(query: Tensor) -> Tensor | None:
     """Return a float32 tensor without data whose gradient goes to `query`, or None if that would gain nothing.
 
     All calls with this query get the same one, so autograd adds up their gradients before it rounds them.
@@ -64,7 +57,6 @@ def wide_query(query: Tensor) -> Tensor | None:
     known: Any = edge.node.metadata
     key = __name__, edge.output_nr
     if key not in known or (wide := known[key]()) is None:
-        with enable_single_level_autograd_function():
-            wide = _Widened.apply(query)  # type: ignore[attr-defined]
+        wide = apply_dispatched(_WIDEN, None, query)
         known[key] = weakref.ref(wide)
     return wide

@@ -60,7 +60,7 @@ def implement(operator: Any, kernel: Callable[..., Any], key: str, with_keyset: 
     LIBRARY.impl(operator, with_lists, key, with_keyset=with_keyset)
 
 
-def posed(inputs: Inputs, pattern: Pattern, scale: float | None, *scoring: Scoring) -> tuple[Problem, Inputs]:
+def describe_call(inputs: Inputs, pattern: Pattern, scale: float | None, *scoring: Scoring) -> tuple[Problem, Inputs]:
     """The problem of a validated call, and its inputs with their selection if they need one."""
     query, value = inputs.query, inputs.value
     if pattern._has_geometry:
@@ -82,13 +82,13 @@ def checked_problem(
     check_options(False, backend)
     call = inputs, decoded, checked_scale(scale)
     if scored is None or scored.changes_nothing:
-        return posed(*call)
+        return describe_call(*call)
     roles = scored.roles.split()
     check_terms(list(zip(roles, scored.terms, strict=True)), query, key, value, decoded)
     checked_softcap(scored.softcap)
     if (checked_dropout(scored.dropout_p) > 0) != (scoring.SEED in roles):
         raise ValueError(f"dropout_p and a seed come together, got {scored.dropout_p} and roles {scored.roles!r}")
-    return posed(*call, scored.describe())
+    return describe_call(*call, scored.describe())
 
 
 @define

@@ -51,7 +51,7 @@ def _prepared(pattern: Pattern, call: Call) -> Prepared:
     return prepared
 
 
-def remembered(pattern: Pattern, query: Tensor, key: Tensor) -> Pattern:
+def prepare_cached(pattern: Pattern, query: Tensor, key: Tensor) -> Pattern:
     """A pattern without a geometry, prepared once if it holds no tensors.
 
     Only for plain calls: memory that a compiled program's CUDA graphs allocate must not outlive them.

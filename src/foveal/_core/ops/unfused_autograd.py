@@ -11,7 +11,8 @@ from torch import Tensor
 from ..patterns import decode
 from . import unfused_operators as operators
 from . import unfused_passes as halves
-from .primitives import Derivatives, Primitive, added
+from .autograd import Derivatives, add_optional
+from .primitives import Primitive
 
 Encoded = tuple[str, Sequence[int]]
 """A pattern's kind and numbers."""
@@ -52,7 +53,7 @@ def _scores_jvp(tangents: Derivatives, query: Tensor, key: Tensor, *options: Any
     (by_query, by_key, by_table), pattern = tangents, (options[0], options[1])
     if by_query is None and by_key is None:
         return None if by_table is None else _table_at_slots(by_table, query, pattern)
-    return added(
+    return add_optional(
         None if by_query is None else scores(by_query, key, by_table, pattern),
         None if by_key is None else scores(query, by_key, by_table if by_query is None else None, pattern),
     )
@@ -79,7 +80,7 @@ def _spread_backward(
 def _bilinear_jvp(
     product: Callable[..., Tensor], tangents: Derivatives, left: Tensor, right: Tensor, *options: Any
 ) -> Tensor | None:
-    return added(
+    return add_optional(
         None if tangents[0] is None else product(tangents[0], right, options[:2], *options[2:]),
         None if tangents[1] is None else product(left, tangents[1], options[:2], *options[2:]),
     )

@@ -1,0 +1,54 @@
+"""Keeping a call's pattern for backward.
+
+A pattern's own tensors are kept only as saved tensors, which hooks may move and copy, and which refuse a change in
+place. The backward pass of such a call goes through the operator, which builds the problem from them again.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+from torch import Tensor
+
+from ..patterns import Pattern, encode
+from ..patterns.blocks import unexpanded
+from ..patterns.edits import is_saved_unchecked
+from ..patterns.prepared import Prepared
+from ..patterns.selection import Selection
+from ..planning.problem import Problem
+
+Saved = Sequence[Tensor | None]
+Encoded = tuple[str, Sequence[int], Sequence[Tensor]]
+
+
+def save_direct_call(ctx: Any, tensors: Saved, pattern: Pattern, problem: Problem, selection: Selection | None) -> None:
+    """Save the tensors and the pattern of a direct call. `ctx.problem` is None if backward cannot reuse the problem."""
+    if selection is None or isinstance(pattern, Prepared) or not pattern._tensors():
+        ctx.save_for_backward(*tensors)
+        ctx.pattern, ctx.problem, ctx.selection = pattern, problem, selection
+    else:
+        save_operator_call(ctx, tensors, encode(pattern))
+
+
+def save_operator_call(ctx: Any, tensors: Saved, pattern: Encoded) -> None:
+    """Save the tensors and the pattern of a call whose backward pass goes through the operator."""
+    kind, numbers, pattern_tensors = pattern
+    ctx.save_for_backward(*tensors, *[_copy_if_unchecked(ctx, tensor) for tensor in pattern_tensors])
+    ctx.pattern, ctx.problem = (kind, numbers, len(tensors)), None
+
+
+def load_operator_call(ctx: Any) -> tuple[Sequence[Any], Encoded]:
+    """Return the tensors that either function saved, and the pattern as operators take it."""
+    saved = ctx.saved_tensors
+    if ctx.problem is not None:
+        return saved, encode(ctx.pattern)
+    kind, numbers, count = ctx.pattern
+    return saved[:count], (kind, numbers, list(saved[count:]))
+
+
+def _copy_if_unchecked(ctx: Any, tensor: Tensor) -> Tensor:
+    """Copy a tensor whose changes autograd would miss: one from inference mode, or any under a saved-tensor hook."""
+    if any(ctx.needs_input_grad) and (tensor.is_inference() or is_saved_unchecked()):
+        return unexpanded(tensor).clone().expand_as(tensor)
+    return tensor
