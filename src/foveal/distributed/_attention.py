@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from .._core.ops.attention import _Options, _unpadded
-from .._core.ops.seed import drawn_seed
+from .._core.ops.seed import draw_seed
 from .._core.patterns import Causal, Pattern, Window
 from .._core.planning import scoring as roles
 from ._autograd import run_exchange
@@ -153,7 +153,7 @@ def _job(call: Checked, is_flat: bool) -> tuple[Job, Sequence[Tensor]]:
         slices.append(tuple(itertools.starmap(range, itertools.pairwise(cuts))))
     scored, options = call.scored, call.options
     if scored is not None and scored.dropout_p > 0:
-        scored = scored.with_term(roles.SEED, drawn_seed(query.device))
+        scored = scored.with_term(roles.SEED, draw_seed(query.device))
     job = Job(
         pattern=call.pattern,
         queries=shapes[0],

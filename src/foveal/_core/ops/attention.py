@@ -15,7 +15,7 @@ from ..patterns.prepared import Prepared
 from ..planning import scoring as roles
 from .attention_autograd import attend
 from .checks import autocast, call_of, check_options, check_tensor, check_together, checked_pattern, checked_scale
-from .seed import drawn_seed
+from .seed import draw_seed
 from .terms import Scored, bias_terms, check_terms, checked_dropout, checked_softcap
 
 
@@ -118,7 +118,7 @@ def attention(
         query, key, value, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p
     )
     if scored is not None and scored.dropout_p > 0:
-        scored = scored.with_term(roles.SEED, drawn_seed(query.device))
+        scored = scored.with_term(roles.SEED, draw_seed(query.device))
     unpadded = None if extra_key is None else _unpadded(query, pattern)
     if unpadded is not None:
         query = torch.where(unpadded[..., None], query, 0)
@@ -131,7 +131,10 @@ def attention(
 
 
 def _unpadded(query: Tensor, pattern: Pattern) -> Tensor | None:
-    """`[batch, *tokens, 1]` bools, if some queries may be padding. Kernels would show those the extra tokens."""
+    """Return `[batch, *tokens, 1]` bools that are false for padded queries, or None if there can be none.
+
+    Kernels would show the extra tokens to padded queries too, so `attention` hides them itself.
+    """
     sequences = sequences_in(pattern)
     unpadded = None if sequences is None else sequences._unpadded(math.prod(query.shape[1:-2]))
     return None if unpadded is None else unpadded.view(*query.shape[:-2], 1)
@@ -152,13 +155,13 @@ def attend_checked(
         return attend(query, key, value, pattern, scale, backend, scored, is_lse_used)
     results = []
     for index, part in enumerate(value.split(WIDEST, -1)):
-        part_scored = None if scored is None else value_slice(scored, index)
+        part_scored = None if scored is None else slice_terms(scored, index)
         results.append(attend(query, key, part, pattern, scale, backend, part_scored, is_lse_used and index == 0))
     return torch.cat([out for out, _ in results], -1), results[0][1]
 
 
-def value_slice(scored: Scored, index: int) -> Scored:
-    """For one of the slices in which wide values run."""
+def slice_terms(scored: Scored, index: int) -> Scored:
+    """Return the options for one of the slices in which wide values run, with that slice of `extra_value`."""
     terms = [
         term.split(WIDEST, -1)[index] if role == roles.EXTRA_VALUE else term
         for role, term in zip(scored.roles.split(), scored.terms, strict=True)
@@ -197,7 +200,7 @@ def checked_scores(
     extra_mask: Any,
     dropout_p: Any,
 ) -> Scored | None:
-    """The same for the options that change scores. None if none is in use."""
+    """Validate the options that change scores and return them as terms, or None if none is in use."""
     has_extras = extra_key is not None or extra_value is not None or extra_mask is not None
     is_undropped = type(dropout_p) in (int, float) and dropout_p == 0
     if bias is None and softcap is None and sink is None and not has_extras and is_undropped:

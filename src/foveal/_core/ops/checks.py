@@ -28,7 +28,7 @@ _LARGEST_SCALE = 1e38  # Kernels take it as a float32, times log2(e).
 
 
 def check_tensor(name: str, tensor: Any, dtype: torch.dtype | None = None) -> None:
-    """It must have `dtype`, or else any of the float dtypes."""
+    """Require a dense tensor of `dtype`, or without one of any float dtype that the kernels take."""
     if not isinstance(tensor, Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.is_nested or tensor.layout != torch.strided:
@@ -38,7 +38,7 @@ def check_tensor(name: str, tensor: Any, dtype: torch.dtype | None = None) -> No
 
 
 def is_causal_bias(mask: Any) -> bool:
-    """Importing that module takes seconds, and whoever holds such a bias has done it."""
+    """Whether it is PyTorch's `CausalBias`. This does not import that class's module, which takes seconds."""
     if mask is None or type(mask) is Tensor:
         return False
     package: Any = torch.nn.attention
@@ -46,7 +46,7 @@ def is_causal_bias(mask: Any) -> bool:
 
 
 def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
-    """Cast as the autocast state of the first tensor's device asks."""
+    """Cast the tensors as the autocast state of the first one's device asks."""
     kind = "cuda" if tensors[0].is_cuda else tensors[0].device.type
     # Dynamo cannot trace `is_autocast_available`.
     has_autocast = kind != "meta" if torch.compiler.is_compiling() else torch.amp.is_autocast_available(kind)
@@ -57,6 +57,7 @@ def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
 
 
 def check_together(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> None:
+    """Require dtypes, devices and shapes that fit each other and the pattern."""
     dtype, device = query.dtype, query.device
     for name, tensor in (("key", key), ("value", value)):
         if tensor.dtype != dtype:
@@ -110,6 +111,7 @@ def check_result(name: str, shape: tuple[int, ...], like: Tensor, copies: int = 
 
 
 def call_of(query: Tensor, key: Tensor) -> Call:
+    """Return the sizes and the device that a pattern needs to know of a call."""
     return Call(query.shape[0], query.shape[-2], tuple(query.shape[1:-2]), tuple(key.shape[1:-2]), query.device)
 
 
@@ -138,6 +140,7 @@ _check_known_shapes = functools.lru_cache(maxsize=1024)(_check_shapes)
 
 
 def checked_pattern(pattern: Any) -> Pattern:
+    """Validate the `pattern` argument, and return `Everything` for None."""
     if pattern is None:
         return _EVERYTHING
     if not isinstance(pattern, Pattern) or type(pattern) is Pattern:
@@ -150,6 +153,7 @@ def checked_pattern(pattern: Any) -> Pattern:
 
 
 def checked_number(name: str, number: Any, alternative: str = "") -> float:
+    """Return a real number as a float. `alternative` tells the error what else the argument may be."""
     if isinstance(number, torch.SymFloat):
         return number  # type: ignore[return-value]
     if torch.compiler.is_compiling() and isinstance(number, np.ndarray):  # Dynamo's form of a NumPy scalar.

@@ -17,7 +17,7 @@ from ..planning.device_plan import layout_for
 from ..planning.plan import Tiling, size_of
 from ..planning.problem import Problem
 from ..planning.selected import Census, box_counts, census, planes_of, tiles_of
-from .attention import checked_call, checked_scores, value_slice
+from .attention import checked_call, checked_scores, slice_terms
 from .checks import call_of
 from .operators import describe_call
 
@@ -92,7 +92,7 @@ def explain(
         query, key, value, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p
     )
     # Exactly as `attention` calls it, or the cache would hold a second Problem.
-    scoring = () if scored is None else (value_slice(scored, 0).describe(),)
+    scoring = () if scored is None else (slice_terms(scored, 0).describe(),)
     problem, inputs = describe_call(Inputs(query, key, value[..., :WIDEST]), pattern, scale, *scoring)
     geometry = problem.geometry
     if max(geometry.row_shape) > _LONGEST_AXIS:

@@ -14,7 +14,7 @@ from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
 
-def drawn_seed(device: torch.device) -> Tensor:
+def draw_seed(device: torch.device) -> Tensor:
     """Two words from the generator of this device."""
     recomputed = _recomputed() if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() else None
     if recomputed == "unless marked":

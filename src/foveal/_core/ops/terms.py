@@ -1,4 +1,4 @@
-"""The options that change scores, as validated terms. Sizes may be symbolic."""
+"""Validating the options that change scores. Their tensors become *terms*, each with a role. Sizes may be symbolic."""
 
 from __future__ import annotations
 
@@ -40,12 +40,13 @@ class Scored(NamedTuple):
         return Scored(f"{self.roles} {role}".strip(), [*self.terms, term], self.softcap, self.dropout_p)
 
     def describe(self) -> Scoring:
+        """Return the part of a `Problem` that describes these options, without their data."""
         terms = (Term(role, t.shape, t.dtype) for role, t in zip(self.roles.split(), self.terms, strict=True))
         return Scoring(self.softcap, self.dropout_p, tuple(terms))
 
 
 def bias_terms(bias: Any, query: Tensor, key: Tensor, pattern: Pattern | None = None) -> list[tuple[str, Tensor]]:
-    """The `bias` argument, with a role for each of its parts."""
+    """Split the `bias` argument into its tensors, each with its role."""
     terms = []
     for part in () if bias is None else bias if isinstance(bias, (tuple, list)) else (bias,):
         if isinstance(part, Tensor):
@@ -83,7 +84,7 @@ def checked_dropout(dropout_p: Any, name: str = "dropout_p") -> float:
 
 
 def check_terms(terms: Sequence[tuple[str, Any]], query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> None:
-    """Query, key, value and pattern have been checked."""
+    """Validate each term for its role. Query, key, value and pattern must have been validated already."""
     singles, blocks = {}, []
     for role, term in terms:
         if role not in roles.BIASES and (role not in roles.SINGLES or role in singles):
@@ -113,6 +114,7 @@ def _expect(name: str, tensor: Tensor, meaning: str, shape: tuple[int, ...]) -> 
 
 
 def only_neighborhood(pattern: Pattern, subject: str) -> Neighborhood:
+    """Return the one `Neighborhood` that the pattern is or joins by `&`. Errors say that `subject` needs it."""
     found = [part for part in pattern._conjuncts() if isinstance(part, Neighborhood)]
     if len(found) != 1:
         name = {"Everything": "None", "Union": "a union"}.get(type(pattern).__name__, type(pattern).__name__)
@@ -128,10 +130,10 @@ def _check_bias(role: str, shape: tuple[int, ...], query: Tensor, key: Tensor, p
         check_broadcast("bias", shape, "[batch, heads, queries, keys]", full)
     elif role == roles.TABLE:
         neighborhood = only_neighborhood(pattern, "bias is a RelativeBias, which")
-        wanted = (heads, *(2 * rule[0] - 1 for rule in neighborhood._per_axis(len(tokens))))
-        if len(shape) != len(wanted) or shape != wanted:
+        expected = (heads, *(2 * rule[0] - 1 for rule in neighborhood._per_axis(len(tokens))))
+        if len(shape) != len(expected) or shape != expected:
             raise ValueError(
-                f"bias: RelativeBias's table must be [heads, 2 * kernel_size - 1 per axis], here {wanted}, "
+                f"bias: RelativeBias's table must be [heads, 2 * kernel_size - 1 per axis], here {expected}, "
                 f"got shape {shape}"
             )
     elif not (1 <= len(shape) <= 2 and shape[-1] == heads and (len(shape) == 1 or shape[0] == batch or shape[0] == 1)):
@@ -142,6 +144,7 @@ def _check_bias(role: str, shape: tuple[int, ...], query: Tensor, key: Tensor, p
 
 
 def _check_blocks(blocks: Sequence[Tensor], slots: Tensor | None, query: Tensor, key: Tensor) -> None:
+    """Validate a block-sparse bias: its blocks, and the table of where they lie."""
     if len(blocks) != 1 or slots is None or blocks[0].ndim != 3 or slots.ndim != 4:
         raise ValueError("a compressed bias is one tensor of blocks and one table of their places")
     (count, height, size), pairs = blocks[0].shape, (math.prod(query.shape[1:-2]), math.prod(key.shape[1:-2]))
