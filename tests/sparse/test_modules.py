@@ -122,6 +122,29 @@ def test_copies_of_the_module_keep_it_registered(way):
     assert torch.equal(reopened(linear.weight).to_dense(), linear.weight.to_dense())
 
 
+@pytest.mark.parametrize("way", ["parameter inside", "buffer inside"])
+def test_the_layout_follows_a_write_to_the_mask_buffer(way):
+    linear, source = layer(way).double(), layer(way, MASKS[1])
+    shared = linear.weight.layout
+    linear.get_buffer("weight.mask").copy_(source.get_buffer("weight.mask"))
+    assert torch.equal(linear.weight.layout.mask, MASKS[1].bool())
+    assert torch.equal(linear.state_dict()["weight._extra_state"], MASKS[1].bool())
+    assert torch.equal(shared.mask, MASKS[0].bool())
+    linear.get_buffer("weight.mask").fill_(True)
+    with pytest.raises(ValueError, match="values and the mask buffer must have the same number of blocks, got 2 and 4"):
+        linear(torch.ones(3, 32).double())
+
+
+def test_the_mask_buffer_follows_the_layout():
+    linear = layer().to("meta").to_empty(device="cpu").type(torch.float64)
+    assert_close(linear.get_buffer("weight.mask"), MASKS[0].bool())
+    linear.to("meta").load_state_dict(layer(mask=MASKS[2]).state_dict(), assign=True)
+    assert_close(linear.get_buffer("weight.mask"), MASKS[2].bool())
+    with torch.no_grad():
+        linear.weight.copy_(layer(mask=MASKS[1]).weight)
+    assert_close(linear.get_buffer("weight.mask"), MASKS[1].bool())
+
+
 def test_a_parameter_list_takes_it():
     assert len(list(nn.ParameterList([layer().weight, layer().weight]).parameters())) == 2
 

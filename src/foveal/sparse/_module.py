@@ -1,17 +1,19 @@
 """A `BlockSparse` as the state of a module.
 
 `nn.Module` registers only tensors and modules. So a `BlockSparse` whose values are a parameter or a buffer is a module
-too, with its values and its layout's mask in the state dict.
+too, with its values and its layout's mask in the state dict. The mask is also a buffer, because
+`DistributedDataParallel` broadcasts only parameters and buffers.
 """
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from .._core.patterns.checks import can_read
 from ._checks import check_same
 from ._layout import Layout, layout_shape
 from ._stored import Stored, check_sparse
@@ -22,13 +24,44 @@ class Registered(nn.Module):
 
     def _register(self, values: Tensor, layout: Layout) -> None:
         nn.Module.__init__(self)
-        self._own_layout = layout
         if isinstance(values, nn.Parameter):  # The `register_` methods refuse the name of a property.
             self._parameters["values"] = values
         else:
             self._buffers["values"] = values
             if not getattr(values, "persistent", True):
                 self._non_persistent_buffers_set.add("values")
+        self._non_persistent_buffers_set.add("mask")  # It is saved as extra state, which may change the values' shape.
+        self._hold_layout(layout)
+
+    def _hold_layout(self, layout: Layout) -> None:
+        """Keep this layout, and put a new copy of its mask into the buffer."""
+        with torch.inference_mode(False):  # Inference tensors have no version.
+            mask = self._buffers["mask"] = layout.to(self._values.device).mask
+        self._own_layout, self._seen_mask = layout, (mask, mask._version)
+
+    def _follow_mask(self) -> None:
+        """Take the layout in the buffer if that has been written to. Only then does this wait for the device.
+
+        A buffer that has been replaced is only noted, since loaders put uninitialised memory into unsaved buffers.
+        """
+        if torch.compiler.is_compiling():
+            return
+        mask, (seen, version) = self._buffers["mask"], self._seen_mask
+        if mask is None or mask.is_inference() or (mask is seen and mask._version == version) or not can_read(mask):
+            return
+        if mask is seen and not torch.equal(mask, self._own_layout.to(mask.device).mask):
+            layout = Layout(mask)
+            check_same("number of blocks", "values", self._values.shape[0], "the mask buffer", layout.count)
+            self._own_layout = layout
+        self._seen_mask = mask, mask._version
+
+    def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
+        """As a module's, but first follow the mask, which compiled code cannot do.
+
+        `DistributedDataParallel` lists the modules right after its broadcast.
+        """
+        self._follow_mask()
+        return super().named_modules(*args, **kwargs)
 
     @property
     def _values(self) -> Any:
@@ -37,21 +70,26 @@ class Registered(nn.Module):
     @property
     def _layout(self) -> Layout:
         """On the device of the values, wherever they have been put."""
+        self._follow_mask()
         layout, device = self._own_layout, self._values.device
         return layout if layout.device == device else layout.to(device)
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        """Frees the tables that it leaves behind, unless it moves to the meta device, from which nothing comes back."""
+        """Move the layout with the values, and refill the mask buffer, which `fn` may have cast or left empty.
+
+        The layout stays behind on a move to the meta device, from which nothing comes back.
+        """
+        self._follow_mask()
         super()._apply(fn, recurse)
-        if not self._values.is_meta:
-            self._own_layout = self._layout
+        self._hold_layout(self._own_layout if self._values.is_meta else self._layout)
         return self
 
     def _is_saved(self) -> bool:
         return "values" not in self._non_persistent_buffers_set
 
     def get_extra_state(self) -> Tensor:
-        """The layout's mask. As a buffer it could be written in place, which the tables would not follow."""
+        """Return the layout's mask."""
+        self._follow_mask()
         return self._own_layout.mask
 
     def _save_to_state_dict(self, destination: dict[str, Any], prefix: str, keep_vars: bool) -> None:
@@ -71,9 +109,11 @@ class Registered(nn.Module):
                 errors.append(f"cannot load the layout in {keys[1]}: {error}")
                 return
         super()._load_from_state_dict(own, prefix, *rest)
+        self._hold_layout(self._own_layout)  # With `assign=True` the values may be on another device now.
 
     def _load_layout(self, mask: Any, saved: Any) -> None:
         """Checks all that is saved before it changes anything."""
+        self._follow_mask()
         own, values = self._own_layout, self._values
         check_same("shape", "the saved layout", layout_shape("the saved layout", mask), "the module's", own._grid)
         if torch.equal(mask.to(own.device), own.mask):
@@ -96,7 +136,7 @@ class Registered(nn.Module):
                 room.new_empty(0, dtype=torch.cfloat if room.is_floating_point() else torch.float),
             )
             values.data = room
-        self._own_layout = layout
+        self._hold_layout(layout)
 
 
 def _converting(convert: Callable[..., Tensor]) -> Callable[..., Any]:

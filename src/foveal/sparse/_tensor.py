@@ -259,7 +259,7 @@ def _module_class(kind: type[BlockSparse]) -> type[BlockSparse]:
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         values = self._values
-        if self._buffers:  # Moving a buffer drops its mark.
+        if "values" in self._buffers:  # Moving a buffer drops its mark.
             values = nn.Buffer(values, persistent=self._is_saved())
         return kind, (values, self._layout)
 
