@@ -22,6 +22,7 @@ from ._core.patterns import decode
 from ._core.patterns.counting import most_pairs
 from ._core.planning.scoring import EXTRA_KEY
 from ._morphology import dilation
+from ._runtime import torch_compat
 from .sparse import _operators as sparse_operators
 from .sparse._index import Matrix
 
@@ -83,7 +84,8 @@ _FORMULAS: dict[Any, Callable[[dict[str, Any]], int]] = {
 
 
 def _by_name(operator: Any, formula: Callable[[dict[str, Any]], int], *arguments: Any, **_results: Any) -> int:
-    return formula({each.name: given for each, given in zip(operator._schema.arguments, arguments, strict=False)})
+    names = [each.name for each in torch_compat.schema_arguments(operator)]
+    return formula(dict(zip(names, arguments, strict=False)))
 
 
 def _register(flop_counter: ModuleType) -> None:

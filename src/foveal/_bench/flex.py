@@ -14,6 +14,7 @@ from torch import Tensor
 from torch.nn.attention.flex_attention import BlockMask, flex_attention
 from torch.nn.functional import pad
 
+from .._runtime import torch_compat
 from .masks import BlockSparse
 from .reference import is_visible, table_entry
 from .row import Row
@@ -100,10 +101,8 @@ def compiling(row: Row) -> contextlib.AbstractContextManager[object]:
     """
     if not _has_small_blocks(row):
         return contextlib.nullcontext()
-    from torch._inductor.choices import InductorChoices
-
     tiles = types.SimpleNamespace(block_m1=64, block_n1=64, block_m2=64, block_n2=64, num_stages=2, num_warps=4)
-    return mock.patch.object(InductorChoices, "get_flex_attention_bwd_configs", return_value=[tiles])
+    return mock.patch.object(torch_compat.inductor_choices(), "get_flex_attention_bwd_configs", return_value=[tiles])
 
 
 def call(row: Row) -> Callable[..., Tensor]:

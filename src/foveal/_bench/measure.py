@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._functorch import config as compiler_config
 
 from .._core.dispatch import choose
 from .._core.kernels.contract import Inputs
@@ -18,6 +17,7 @@ from .._core.ops.explain import explain
 from .._core.ops.operators import describe_call
 from .._core.patterns import Everything, Neighborhood
 from .._errors import CommandError
+from .._runtime.torch_compat import compiler_config
 from .contenders import CONTIGUOUS, MAKERS, Attend, arranged, compiling, names_for, pytorch_call, restored
 from .operands import options, random_grad, random_inputs
 from .operations import Operation
@@ -70,7 +70,7 @@ class Trial:
         self.contenders: dict[str, Attend] = {}
         self.missing: dict[str, str] = {}
 
-    @compiler_config.patch(donated_buffer=False)  # Or a compiled peer could run its backward only once.
+    @compiler_config().patch(donated_buffer=False)  # Or a compiled peer could run its backward only once.
     def enter(self, name: str) -> None:
         """Check a contender, which also compiles it. Any but foveal is left out if it fails, with its reason."""
         row = self.row
@@ -110,7 +110,7 @@ class Trial:
         pattern = Everything() if row.pattern is None else row.pattern
         return pattern._geometry(row.queries, row.tokens).pairs() + queries * row.extras
 
-    @compiler_config.patch(donated_buffer=False)
+    @compiler_config().patch(donated_buffer=False)
     def runs(self, which: str) -> dict[str, Run]:
         """One pass of each contender, which has been run once."""
         runs: dict[str, Run] = {}
@@ -126,7 +126,7 @@ class Trial:
             runs["copy"] = _copy(which, self.inputs, self.grad)
         return runs
 
-    @compiler_config.patch(donated_buffer=False)
+    @compiler_config().patch(donated_buffer=False)
     def times(self, which: str) -> dict[str, float]:
         return race(self.runs(which), self.row.clock)
 
@@ -159,7 +159,7 @@ def _checked_runs(row: Operation, name: str, function: Callable[..., Any], input
     return runs
 
 
-@compiler_config.patch(donated_buffer=False)
+@compiler_config().patch(donated_buffer=False)
 def _measure_operation(row: Operation, report: Callable[[str], None]) -> dict[str, Any]:
     torch.manual_seed(0)
     inputs, targets = row.inputs(), {"forward": row.target}

@@ -1,6 +1,7 @@
 """PyTorch's private names. No other module uses one, so a new release of PyTorch can only break this file.
 
-Most are aliases, which cost no Python call and which Dynamo traces as it does the originals.
+Most are aliases, which cost no Python call and which Dynamo traces as it does the originals. Importing this module
+imports neither Dynamo nor Triton.
 """
 
 from __future__ import annotations
@@ -8,21 +9,24 @@ from __future__ import annotations
 import functools
 import sys
 from collections.abc import Callable
-from typing import Any
+from operator import attrgetter
+from typing import Any, TypeVar
 
 import torch
+from torch import Tensor, _subclasses
 from torch._functorch import utils as _functorch_utils
 from torch.autograd import forward_ad
 from torch.utils import _python_dispatch, _pytree
 
 _C: Any = torch._C
+_F = TypeVar("_F", bound=Callable[..., Any])
 
 # Devices and switches
 
 # The public spellings of these take several times as long, which shows in a small call. Builds without CUDA lack some.
-current_device = getattr(_C, "_cuda_getDevice", None)
-current_raw_stream = getattr(_C, "_cuda_getCurrentRawStream", None)
-is_current_stream_capturing = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
+current_device: Any = getattr(_C, "_cuda_getDevice", None)
+current_raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+is_current_stream_capturing: Any = getattr(_C, "_cuda_isCurrentStreamCapturing", None)
 is_deterministic = _C._get_deterministic_algorithms
 fp32_precision = _C._get_fp32_precision_getter
 empty_strided_cuda = getattr(_C._dynamo.guards, "_empty_strided_cuda", None)
@@ -33,49 +37,107 @@ disable_autocast = _C._DisableAutocast
 
 # Tensors
 
+FakeTensor = _subclasses.FakeTensor
 has_storage = _C._has_storage
-is_zero_tensor = torch.Tensor._is_zerotensor
+is_zero_tensor = Tensor._is_zerotensor
 """Whether it is one of autograd's tensors of zeros, which have no memory."""
 any_requires_grad = _C._any_requires_grad
+view_base: Callable[[Tensor], Tensor | None] = _C.TensorBase._base.__get__
+"""The tensor that this one is a view of, or None."""
+tensor_version: Callable[[Tensor], int] = _C.TensorBase._version.__get__
+"""A count of the writes to a tensor and its views. An inference tensor has none, and raises."""
+make_subclass = Tensor._make_subclass
+"""Unlike `as_subclass`, it gives a tensor that is no view."""
+assert_async = torch._assert_async
+"""Asserts that a bool tensor is true, on its device, without waiting for it."""
 pytree = _pytree
+
+
+def jagged_dim(nested: Any) -> int:
+    """Return the axis of a jagged nested tensor whose length varies."""
+    return nested._ragged_idx
+
+
+def known_seqlens(nested: Any) -> tuple[int | None, int | None]:
+    """Return a jagged nested tensor's least and greatest length, or None for one that it has not computed."""
+    return nested._maybe_min_seqlen, nested._maybe_max_seqlen
+
+
+# Modules
+
+
+def has_forward_hooks(module: torch.nn.Module) -> bool:
+    """Whether a hook of this module runs before or after its `forward`."""
+    return bool(module._forward_hooks) or bool(module._forward_pre_hooks)
+
+
+def forward_pre_hooks(module: Any) -> list[tuple[Callable[..., Any], bool]]:
+    """Return each hook that runs before `forward`, and whether it takes keywords. What is no module has none."""
+    hooks = dict(getattr(module, "_forward_pre_hooks", {}))
+    return [(hook, key in module._forward_pre_hooks_with_kwargs) for key, hook in hooks.items()]
+
 
 # Modes, tracers and transforms
 
 dispatch_mode_count = _C._len_torch_dispatch_stack
+pre_dispatch_mode_count = torch._ops._len_torch_dispatch_stack_pre_dispatch
+"""`torch.export` keeps its modes on a stack of their own, above autograd."""
 disable_dispatch_modes = _python_dispatch._disable_current_modes
+is_function_mode_enabled = _C._is_torch_function_mode_enabled
+disable_subclass_functions = _C.DisableTorchFunctionSubclass
+"""A context in which no subclass's `__torch_function__` runs."""
 is_jit_tracing = _C._is_tracing
+proxy_mode = functools.partial(_C._get_dispatch_mode, _C._TorchDispatchModeKey.PROXY)
+"""The mode with which `make_fx` is recording, or None."""
 are_transforms_active = _C._are_functorch_transforms_active
 """Whether the call runs under a `torch.func` transform."""
 
-# Autograd
 
-forward_ad_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level")
-"""The innermost `dual_level`, or -1 outside forward mode."""
-set_forward_ad_enabled = forward_ad._set_fwd_grad_enabled
-SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
-"""An `autograd.Function` that records at the current level of `torch.func` only, as PyTorch's own operators do."""
-allow_single_level_functions = _functorch_utils.enable_single_level_autograd_function
+def is_under_vmap() -> bool:
+    """Whether one of the active `torch.func` transforms is `vmap`."""
+    return _C._functorch.TransformType.Vmap in [each.key() for each in _C._functorch.get_interpreter_stack() or ()]
 
 
-def strip_wrappers(function: Any) -> Callable[..., Any]:
-    """Take PyTorch's Python wrappers off an `autograd.Function`'s backward, and return its `apply` without one.
+# The compiler
 
-    The first only chooses between `backward` and `vjp`. The second looks for `torch.func` and its tensors.
-    """
-    function._backward_cls.apply = function.backward
-    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
-
-
-# Operators
+check_symbolic = torch._check
+"""Tells the compiler a fact about symbolic sizes, which the compiled program then asserts."""
+disable_dynamo = torch._disable_dynamo
+"""Like `torch.compiler.disable`, but it imports Dynamo only when the function is called."""
 
 
-def redispatch_below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
-    """Go on from an operator's autograd kernel, which got the dispatch `keys`, to its next kernel."""
-    # An autograd function turns both modes off, but the outer levels of `torch.func` have yet to see the call.
-    with torch.enable_grad(), set_forward_ad_enabled(True), _C._AutoDispatchBelowAutograd():
-        return operator.redispatch(keys & _C._after_autograd_keyset, *arguments)
+def assume_constant_result(function: _F) -> _F:
+    """Do what `torch.compiler.assume_constant_result` does, without importing Dynamo."""
+    vars(function)["_dynamo_marked_constant"] = True
+    return function
 
 
+def compiler_config() -> Any:
+    """Return AOTAutograd's settings, which decide what a compiled backward pass saves and what it computes again."""
+    from torch._functorch import config
+
+    return config
+
+
+def graph_break(reason: str) -> None:
+    """End the graph that Dynamo is tracing. Under `fullgraph=True` that is an error, which gives the reason."""
+    torch._dynamo.graph_break(reason)
+
+
+def is_in_compiler() -> bool:
+    """Whether this thread is compiling a frame, which includes Dynamo's own looks at the frame's inputs."""
+    return torch._guards.CompileContext.try_get() is not None
+
+
+@assume_constant_result
+def is_tracing_subgraph() -> bool:
+    """Whether Dynamo, which must be tracing, is inside a higher-order operator such as a checkpoint."""
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    return not InstructionTranslator.current_tx().output.is_root_tracer()
+
+
+@assume_constant_result
 def traced_operator() -> tuple[str, bool]:
     """Return the operator that Dynamo is handing to `__torch_function__`, and whether it has swapped the operands.
 
@@ -98,4 +160,45 @@ def traced_operator() -> tuple[str, bool]:
     return frame.f_locals["self"].fn.__name__.strip("_"), "tmp" in frame.f_locals
 
 
-traced_operator._dynamo_marked_constant = True  # type: ignore[attr-defined]  # The decorator would import Dynamo.
+def inductor_choices() -> type:
+    """Return the class whose methods list the configurations of Inductor's kernels."""
+    from torch._inductor.choices import InductorChoices
+
+    return InductorChoices
+
+
+# Autograd
+
+forward_ad_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level")
+"""The innermost `dual_level`, or -1 outside forward mode."""
+set_forward_ad_enabled = forward_ad._set_fwd_grad_enabled
+SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
+"""An `autograd.Function` that records at the current level of `torch.func` only, as PyTorch's own operators do."""
+allow_single_level_functions = _functorch_utils.enable_single_level_autograd_function
+
+
+def strip_wrappers(function: Any) -> Callable[..., Any]:
+    """Take PyTorch's Python wrappers off an `autograd.Function`'s backward, and return its `apply` without one.
+
+    The first only chooses between `backward` and `vjp`. The second looks for `torch.func` and its tensors.
+    """
+    function._backward_cls.apply = function.backward
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
+
+
+def function_of_node(node: Any) -> type | None:
+    """Return the `autograd.Function` that made this node of the graph, or None for a node of PyTorch's own."""
+    return getattr(node, "_forward_cls", None)
+
+
+# Operators
+
+schema_arguments = attrgetter("_schema.arguments")
+"""An operator's arguments, each with a `name` and a `type`."""
+
+
+def redispatch_below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:
+    """Go on from an operator's autograd kernel, which got the dispatch `keys`, to its next kernel."""
+    # An autograd function turns both modes off, but the outer levels of `torch.func` have yet to see the call.
+    with torch.enable_grad(), set_forward_ad_enabled(True), _C._AutoDispatchBelowAutograd():
+        return operator.redispatch(keys & _C._after_autograd_keyset, *arguments)

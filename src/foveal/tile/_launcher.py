@@ -12,6 +12,7 @@ from typing import Any, Self
 import torch
 from torch import Tensor
 
+from .._runtime import torch_compat
 from .._runtime.replay import this_thread
 
 Named = Sequence[tuple[str, Any]]
@@ -23,14 +24,14 @@ _launchers: weakref.WeakValueDictionary[str, Launcher] = weakref.WeakValueDictio
 
 def is_traced() -> bool:
     """Whether a tracer or a dispatch mode may be recording the operations on tensors."""
-    modes = torch._C._len_torch_dispatch_stack() or torch._ops._len_torch_dispatch_stack_pre_dispatch()
-    return bool(modes) or torch._C._is_tracing()
+    modes = torch_compat.dispatch_mode_count() or torch_compat.pre_dispatch_mode_count()
+    return bool(modes) or torch_compat.is_jit_tracing()
 
 
 def _is_observed() -> bool:
     """Whether `is_traced`, or a function mode is active. Tracing before dispatch always has one."""
     return bool(
-        torch._C._len_torch_dispatch_stack() or torch._C._is_torch_function_mode_enabled() or torch._C._is_tracing()
+        torch_compat.dispatch_mode_count() or torch_compat.is_function_mode_enabled() or torch_compat.is_jit_tracing()
     )
 
 
@@ -72,7 +73,7 @@ class Launcher:
 
 
 def _dispatch(token: str, operands: Named, changed: Sequence[int]) -> None:
-    if torch._C._is_tracing():  # TorchScript drops an operator that only mutates a list of tensors.
+    if torch_compat.is_jit_tracing():  # TorchScript drops an operator that only mutates a list of tensors.
         raise RuntimeError(
             f"torch.jit.trace cannot keep the tile kernel {token.partition(' ')[0]}: wrap it in a"
             " torch.library.custom_op that returns its results, or use torch.export"
@@ -90,8 +91,9 @@ def _dispatch(token: str, operands: Named, changed: Sequence[int]) -> None:
             raise ValueError(f"{name} must be on a CPU or a GPU that Triton drives, got meta")
         elif operand.layout == torch.jagged:  # Nested tensors support only the operators that they know.
             nested: Any = operand
-            longest = None if is_traced() else nested._maybe_max_seqlen  # A trace serves other lengths too.
-            slots.append((role, {"jagged_dim": nested._ragged_idx, "max_seqlen": longest}))
+            # A trace serves other lengths too.
+            longest = None if is_traced() else torch_compat.known_seqlens(nested)[1]
+            slots.append((role, {"jagged_dim": torch_compat.jagged_dim(nested), "max_seqlen": longest}))
             tensors[role].append(nested.values())
             tensors["read"].append(nested.offsets())
         else:

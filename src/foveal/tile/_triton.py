@@ -8,6 +8,8 @@ from typing import Any
 
 import torch
 
+from .._runtime import torch_compat
+
 TYPES = {
     torch.bool: "u1",
     torch.int8: "i8",
@@ -31,8 +33,8 @@ lock = threading.RLock()
 
 
 def allows_tf32() -> bool:
-    """PyTorch's switch for float32 products on a GPU. Its public spelling takes several times as long to read."""
-    return torch._C._get_fp32_precision_getter("cuda", "matmul") == "tf32"
+    """Whether PyTorch's switch lets float32 products on a GPU use TF32."""
+    return torch_compat.fp32_precision("cuda", "matmul") == "tf32"
 
 
 def imported(name: str) -> Any:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._runtime import torch_compat
 from ..kernels.residual import residual_of, restore
 from ..planning.problem import lse_dtype
 from . import merge_passes as merging
@@ -70,8 +71,7 @@ def _residuals(outs: Sequence[Tensor]) -> list[Tensor]:
 
 def _can_view_bits() -> bool:
     """Whether a float tensor can be viewed as integers, which `jit.trace` and PyTorch 2.11's `vmap` cannot follow."""
-    transforms = [each.key() for each in torch._C._functorch.get_interpreter_stack() or ()]
-    return not torch.jit.is_tracing() and torch._C._functorch.TransformType.Vmap not in transforms
+    return not torch.jit.is_tracing() and not torch_compat.is_under_vmap()
 
 
 def _forward(ctx: Any, residuals: list[Tensor], *branches: Tensor) -> _Merged:

@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 from torch.utils.weak import WeakTensorKeyDictionary
 
+from ..._runtime.torch_compat import tensor_version, view_base
 from .autograd import Operation, apply_dispatched
 
 _residuals = WeakTensorKeyDictionary()
@@ -22,14 +23,14 @@ _residuals = WeakTensorKeyDictionary()
 def remember_residual(out: Tensor, residual: Tensor | None) -> None:
     """Keep a residual for as long as its output lives unchanged. Both must be new, contiguous tensors."""
     if residual is not None and out.dtype.itemsize == 2 and not out.is_inference():
-        _residuals[out] = residual, out._version
+        _residuals[out] = residual, tensor_version(out)
 
 
 def take_part(out: Tensor) -> Tensor | None:
     """Tell the call that made `out` that it is being merged, and return its residual. `out` may be any view."""
-    base = out if out._base is None else out._base
+    base = out if (viewed := view_base(out)) is None else viewed
     residual, version = _residuals.get(base, (None, 0))
-    if residual is None or base.dtype != out.dtype or base._version != version:
+    if residual is None or base.dtype != out.dtype or tensor_version(base) != version:
         return None
     if hasattr(base.grad_fn, "is_merged"):
         base.grad_fn.is_merged = True  # type: ignore[union-attr]
@@ -51,7 +52,7 @@ def widen_query(query: Tensor) -> Tensor | None:
     """
     if not query.requires_grad or query.dtype.itemsize != 2:
         return None
-    if query.grad_fn is None and query._base is not None and query._base.requires_grad:
+    if query.grad_fn is None and (base := view_base(query)) is not None and base.requires_grad:
         return None  # A view made under `no_grad` has no edge.
     edge = torch.autograd.graph.get_gradient_edge(query)
     known: Any = edge.node.metadata

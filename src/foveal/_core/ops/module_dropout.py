@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 from torch import Tensor, nn
-from torch.autograd import forward_ad
 
+from ..._runtime import torch_compat
 from ..patterns import Neighborhood, RelativeBias
 from .attention import attention
 from .unfused import neighborhood_apply, neighborhood_scores
@@ -18,8 +18,8 @@ def attend_through(
     It runs unfused for forward-mode derivatives, and where `dropout` is hooked or replaced to see the weights.
     """
     (query, key, value), bias = heads, None if table is None else RelativeBias(table)
-    is_stock = type(dropout) is nn.Dropout and not dropout._forward_hooks and not dropout._forward_pre_hooks
-    if fuse and is_stock and forward_ad._current_level < 0:
+    is_stock = type(dropout) is nn.Dropout and not torch_compat.has_forward_hooks(dropout)
+    if fuse and is_stock and torch_compat.forward_ad_level() < 0:
         dropout_p: float = dropout.p if dropout.training else 0  # type: ignore[assignment]
         return attention(query, key, value, pattern, scale=scale, bias=bias, dropout_p=dropout_p).flatten(-2), None
     weights = dropout(neighborhood_scores(query * scale, key, pattern, bias=bias).movedim(-2, 1).softmax(-1))

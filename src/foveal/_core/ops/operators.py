@@ -12,6 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._runtime import torch_compat
 from .. import dispatch as backends
 from ..kernels.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
 from ..patterns import Pattern, decode
@@ -42,7 +43,7 @@ def _define(function: Callable[..., Any], *keys: str) -> Any:
     LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
     operator = getattr(getattr(torch.ops, NAMESPACE), name).default
     for key in keys:
-        implement(operator, torch._disable_dynamo(function), key)
+        implement(operator, torch_compat.disable_dynamo(function), key)
     return operator
 
 
@@ -51,7 +52,7 @@ def implement(operator: Any, kernel: Callable[..., Any], key: str, with_keyset: 
 
     An AOTInductor package passes None in place of an empty list, so the kernel gets those turned back.
     """
-    types = [None] * with_keyset + [argument.type for argument in operator._schema.arguments]
+    types = [None] * with_keyset + [argument.type for argument in torch_compat.schema_arguments(operator)]
     lists = {place for place, kind in enumerate(types) if isinstance(kind, torch.ListType)}
 
     def with_lists(*arguments: Any) -> Any:

@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
+from ..._runtime import torch_compat
 from ..._runtime.cache import PlanCache
 from ..patterns import Call, Pattern
 from ..patterns.checks import is_capturing
@@ -58,7 +59,7 @@ def prepare_cached(pattern: Pattern, query: Tensor, key: Tensor) -> Pattern:
     """
     if isinstance(pattern, Prepared) or pattern._tensors() or is_capturing(query.device):
         return pattern
-    stream = torch._C._cuda_getCurrentRawStream(query.device.index) if query.is_cuda else None
+    stream = torch_compat.current_raw_stream(query.device.index) if query.is_cuda else None
     call = call_of(query, key)
     prepared = _remembered.get((pattern, call, stream))
     if prepared is None:

@@ -8,13 +8,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._runtime import torch_compat
 from ..patterns import Causal, Mask, Packed, Pattern
 from ..patterns.blocks import unexpanded
 from ..patterns.checks import can_read
 from .attention import attention
 from .checks import autocast, check_tensor, is_causal_bias
-
-_RECORDING = torch._C._TorchDispatchModeKey.PROXY
 
 
 def scaled_dot_product_attention(
@@ -92,10 +91,10 @@ def scaled_dot_product_attention(
 
 def compact(mask: Tensor) -> Tensor:
     """Undo `expand`, which shows a mask that is the same for every query, say, to be that cheap kind."""
-    if torch.compiler.is_compiling() or torch._C._is_tracing() or torch._C._get_dispatch_mode(_RECORDING) is not None:
+    if torch.compiler.is_compiling() or torch_compat.is_jit_tracing() or torch_compat.proxy_mode() is not None:
         return mask  # A recorded program may be run on other strides.
     # Each element of an expanded leaf has its own gradient, and `vmap` hides whether one is wanted.
-    may_be_leaf = mask.requires_grad or (mask.is_floating_point() and torch._C._are_functorch_transforms_active())
+    may_be_leaf = mask.requires_grad or (mask.is_floating_point() and torch_compat.are_transforms_active())
     return mask if may_be_leaf else unexpanded(mask)
 
 
@@ -219,7 +218,7 @@ def _jagged(
         if not isinstance(tensor, Tensor) or tensor.layout != torch.jagged:
             raise TypeError(f"{name} must be a jagged nested tensor, as query is, got {type(tensor).__name__}")
         jagged: Any = tensor
-        if jagged.ndim != 4 or jagged._ragged_idx != 2 or jagged.lengths() is not None:
+        if jagged.ndim != 4 or torch_compat.jagged_dim(jagged) != 2 or jagged.lengths() is not None:
             raise ValueError(
                 f"{name} must be [batch, heads, jagged tokens, dim] with no gaps between its sequences, "
                 f"got shape {tuple(tensor.shape)}"
@@ -233,8 +232,9 @@ def _jagged(
     q, k, v = (tensor.transpose(1, 2) for tensor in (_expanded(q, (1, heads)), *_with_equal_heads(k, v, heads)))
     packed = Packed(query.offsets(), key.offsets())
     out = attention(q, k, v, packed if causal is None else packed & causal, scale=scale, dropout_p=dropout_p)
-    known = {"min_seqlen": query._maybe_min_seqlen, "max_seqlen": query._maybe_max_seqlen}  # Padding goes by these.
-    return torch.nested.nested_tensor_from_jagged(out[0], query.offsets(), **known).transpose(1, 2)
+    shortest, longest = torch_compat.known_seqlens(query)  # Padding goes by these.
+    nested = torch.nested.nested_tensor_from_jagged(out[0], query.offsets(), min_seqlen=shortest, max_seqlen=longest)
+    return nested.transpose(1, 2)
 
 
 def _check_same_sequences(key: Any, value: Any) -> None:

@@ -13,6 +13,8 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selective_checkpoint_contexts
 
+from ..._runtime import torch_compat
+
 
 def draw_seed(device: torch.device) -> Tensor:
     """Two words from the generator of this device."""
@@ -21,9 +23,9 @@ def draw_seed(device: torch.device) -> Tensor:
         return checkpoint(_draw, device, use_reentrant=False, context_fn=_KEEPING)
     seed = _draw(device)
     if recomputed == "always":
-        torch._dynamo.graph_break("an activation memory budget of 0 cannot keep dropout's seed; use a budget above 0")
+        torch_compat.graph_break("an activation memory budget of 0 cannot keep dropout's seed; use a budget above 0")
     if recomputed == "unmarkable":
-        torch._dynamo.graph_break("a torch.func transform cannot keep dropout's seed while the compiler saves memory")
+        torch_compat.graph_break("a torch.func transform cannot keep dropout's seed while the compiler saves memory")
     return seed
 
 
@@ -38,11 +40,12 @@ def _keep(*_arguments: Any, **_options: Any) -> CheckpointPolicy:
 _KEEPING = functools.partial(create_selective_checkpoint_contexts, _keep)
 
 
+@torch_compat.assume_constant_result
 def _recomputed() -> Literal["unless marked", "unmarkable", "always"] | None:
     """What may happen to a seed in the graph that is being traced."""
     if torch.compiler.is_exporting():  # It takes no checkpoint.
         return None
-    config, traceback = torch._functorch.config, torch.fx.traceback
+    config, traceback = torch_compat.compiler_config(), torch.fx.traceback
     annotations = traceback.get_current_meta().get("custom", {})
     budget = annotations.get(getattr(traceback, "MEMORY_BUDGET_ANNOTATION_KEY", None), config.activation_memory_budget)
     if budget == 0:
@@ -50,8 +53,4 @@ def _recomputed() -> Literal["unless marked", "unmarkable", "always"] | None:
     is_bold = budget < 1 or config.aggressive_recomputation or not config.ban_recompute_not_in_allowlist
     if not is_bold:
         return None
-    return "unmarkable" if torch._C._are_functorch_transforms_active() else "unless marked"
-
-
-# What `torch.compiler.assume_constant_result` does, which would import Dynamo.
-vars(_recomputed)["_dynamo_marked_constant"] = True
+    return "unmarkable" if torch_compat.are_transforms_active() else "unless marked"

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from ..._core.patterns import checks
+from ..._runtime import torch_compat
 from ...sparse._checks import Shape, check_dense, checked_block_size
 from .switches import generation
 
@@ -98,7 +99,7 @@ def check_output(name: str, shape: Any, expected: Shape) -> None:
 def check_blocks(name: str, values: Any, count: int, block: int) -> None:
     check_axes(name, values)
     if torch.compiler.is_compiling():  # Either count may be one that only the device knows.
-        torch._check(values.shape[0] == count)
+        torch_compat.check_symbolic(values.shape[0] == count)
     if values.shape != (count, block, block):
         raise ValueError(
             f"{name} must hold its layout's {count} blocks of {block} by {block}, got shape {tuple(values.shape)}"

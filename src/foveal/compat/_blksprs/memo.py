@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from ..._core.patterns.checks import is_capturing
+from ..._runtime import torch_compat
 from ...sparse import Layout
 
 
@@ -61,7 +62,9 @@ class Memo:
         if not is_capturing(tensor.device):
             return layout if matches(layout, mask) else None
         self._captured[key, id(layout)] = layout, None if entry.is_in_graph else tensor.detach()
-        torch._assert_async((mask == _mask_of(layout)).all(), "a layout has changed since a CUDA graph was captured")
+        torch_compat.assert_async(
+            (mask == _mask_of(layout)).all(), "a layout has changed since a CUDA graph was captured"
+        )
         return layout
 
     def put(self, tensor: Tensor, layout: Layout) -> None:

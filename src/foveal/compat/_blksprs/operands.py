@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
 
 from ..._core.ops.autograd import is_plain
 from ..._core.patterns.checks import is_capturing
+from ..._runtime import torch_compat
 from ...sparse import BlockSparse, Layout
 from ...sparse._checks import check_dense, check_room, check_same
 from ...sparse._index import MOST_CELLS
@@ -35,7 +35,7 @@ def layout_from(name: str, given: Any, cache: Cache = None, seen: Seen = None) -
     if cache is not None and not isinstance(cache, dict):
         raise ValueError(f"layout_cache must be a dict or None, got {cache!r}")
     if is_selectively_checkpointed():
-        with _disable_current_modes():
+        with torch_compat.disable_dispatch_modes():
             return layout_from(name, given, cache, seen)
     layout = None if seen is None else seen.get(id(given))
     if layout is None:
@@ -78,7 +78,7 @@ def _counted(name: str, given: Any, values: Tensor) -> Layout:
     """For compiled code, without waiting for the device. Blocks past the last of `values` are never listed."""
     mask, count = _mask(name, given), values.shape[0]
     check_room(tuple(mask.shape))
-    torch._assert_async(mask.sum() == count, "a compressed tensor must hold as many blocks as its layout")
+    torch_compat.assert_async(mask.sum() == count, "a compressed tensor must hold as many blocks as its layout")
     return Layout._counted(mask & (mask.flatten().cumsum(0) <= count).view(mask.shape), count)
 
 

@@ -12,6 +12,7 @@ from torch.nn.utils.spectral_norm import SpectralNorm
 from torch.nn.utils.weight_norm import WeightNorm
 
 from ... import sparse
+from ..._runtime import torch_compat
 from ...sparse import _autograd as ops
 from ...sparse._checks import check_dense, check_same
 from ...sparse._conversion import flat
@@ -48,10 +49,10 @@ def _run_pre_hooks(linear: nn.Module, x: sparse.BlockSparse) -> None:
 
     They get `x` as a dense tensor, unless none looks at it. What they return is ignored.
     """
-    hooks = dict(getattr(linear, "_forward_pre_hooks", {}))
-    inputs = () if all([isinstance(hook, _IGNORING_INPUT) for hook in hooks.values()]) else (x.to_dense(),)  # noqa: C419
-    for key, hook in hooks.items():
-        hook(linear, inputs, *[{}] if key in linear._forward_pre_hooks_with_kwargs else [])
+    hooks = torch_compat.forward_pre_hooks(linear)
+    inputs = () if all([isinstance(hook, _IGNORING_INPUT) for hook, _ in hooks]) else (x.to_dense(),)  # noqa: C419
+    for hook, takes_keywords in hooks:
+        hook(linear, inputs, *[{}] if takes_keywords else [])
 
 
 def apply_torch_linear(

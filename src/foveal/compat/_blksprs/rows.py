@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._runtime import torch_compat
 from ...sparse import BlockSparse, Layout
 from ...sparse import _autograd as ops
 from ...sparse._checks import check_alike, check_dense, check_room, check_same
@@ -53,7 +54,7 @@ def shifted(values: Tensor, layout: Layout, y: Any, join: Callable[[Tensor, Tens
     terms, block = dense("y", detached(y)), values.shape[-1]
     count, height, width = terms.shape
     if torch.compiler.is_compiling():  # Only the device knows the layout's count.
-        torch._check(count == rows.count)
+        torch_compat.check_symbolic(count == rows.count)
     if count != rows.count or height != block or width not in (1, block):
         raise ValueError(
             f"y must have shape {(rows.count, block, 1)} or {(rows.count, block, block)}, with a block for each block "
@@ -98,7 +99,7 @@ def _marked(result: Pair, is_slice: bool) -> Pair:
 def _with_rows(x: Any, given: Any, y: Any, size: Any, join: Callable[[Tensor, Tensor], Tensor]) -> Tensor:
     """The dtypes may differ under autocast, and before 2.6, where the maxima of half-precision rows are float32."""
     source = compressed("x", detached(x), "sparsity_layout_x", given, block_size(size))
-    if generation.is_newest and not torch._C._is_any_autocast_enabled():
+    if generation.is_newest and not torch_compat.is_any_autocast_enabled():
         check_same("dtype", "x", source.dtype, "y", dense("y", y).dtype)
     return wrap(shifted(source.values, source.layout, y, join))
 

@@ -6,12 +6,13 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._subclasses import FakeTensor
 from torch.compiler import is_dynamo_compiling
+
+from ..._runtime import torch_compat
 
 
 def _is_real(tensor: Tensor) -> bool:
-    return not (torch.compiler.is_compiling() or isinstance(tensor, FakeTensor))
+    return not (torch.compiler.is_compiling() or isinstance(tensor, torch_compat.FakeTensor))
 
 
 class BlksprsTensor(Tensor):
@@ -42,5 +43,5 @@ def plain(tensor: Any) -> Any:
         return tensor
     if not is_dynamo_compiling():
         return tensor.as_subclass(Tensor)
-    with torch._C.DisableTorchFunctionSubclass():  # Dynamo cannot trace the line above.
+    with torch_compat.disable_subclass_functions():  # Dynamo cannot trace the line above.
         return tensor.view_as(tensor)

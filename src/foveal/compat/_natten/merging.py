@@ -11,6 +11,7 @@ from torch import Tensor
 from ..._core.ops.merge import merge
 from ..._core.patterns.base import PACKAGE
 from ..._core.planning.problem import lse_dtype
+from ..._runtime import torch_compat
 from .arguments import ArgumentError, check_rank, translated
 from .hints import checked_flag
 
@@ -49,9 +50,10 @@ def _check_branch(out: Tensor, lse: Tensor) -> None:
             "natten.attention have; pass use_autograd_fix=False if they are constants"
         )
     node = None if torch.compiler.is_compiling() else _function_behind(lse)
-    if node is not None and not _is_trusted(node._forward_cls) and node is _function_behind(out):
+    function = torch_compat.function_of_node(node)
+    if function is not None and not _is_trusted(function) and node is _function_behind(out):
         raise NotImplementedError(
-            f"use_autograd_fix=True cannot tell whether {node._forward_cls.__qualname__} drops the gradient of its "
+            f"use_autograd_fix=True cannot tell whether {function.__qualname__} drops the gradient of its "
             "lse; compute that branch with natten.attention, or pass use_autograd_fix=False if it does not"
         )
 
@@ -65,7 +67,7 @@ def _is_trusted(function: type) -> bool:
 def _function_behind(tensor: Tensor) -> Any:
     """The node of the `autograd.Function` that `tensor` comes from through operations on one tensor, or None."""
     node = tensor.grad_fn
-    while node is not None and not hasattr(node, "_forward_cls"):
+    while node is not None and torch_compat.function_of_node(node) is None:
         node = node.next_functions[0][0] if len(node.next_functions) == 1 else None
     return node
 
@@ -82,7 +84,7 @@ def merge_two(output_fna: Tensor, output_sdpa: Tensor, lse_fna: Tensor, lse_sdpa
 
 def _merged(outputs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
     """In the first output's dtype, whatever the others and autocast have."""
-    if torch._C._is_any_autocast_enabled():
+    if torch_compat.is_any_autocast_enabled():
         kind = outputs[0].device.type
         if kind != "meta" and torch.is_autocast_enabled(kind):
             with torch.autocast(kind, enabled=False):

@@ -11,6 +11,8 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..._runtime import torch_compat
+
 Grid = tuple[int, ...]
 Arguments = dict[str, Any]
 
@@ -54,7 +56,7 @@ def _assert_spanning(ids: Tensor, grid: Grid) -> None:
     """Checks on the device, since a grid of the same size, such as the transposed one, would otherwise pass."""
     image, row, column = (ids[0] if ids.ndim == 3 else ids).unflatten(0, grid).unbind(-1)
     fits = (image == image[0, 0]) & (row == row[:, :1]) & (column == column[:1])
-    torch._assert_async(fits.all(), "img_ids do not list one image of the grid that apply was given, row by row")
+    torch_compat.assert_async(fits.all(), "img_ids do not list one image of the grid that apply was given, row by row")
 
 
 def _spanned_by(ids: Tensor) -> Grid:

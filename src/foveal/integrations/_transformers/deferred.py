@@ -12,9 +12,8 @@ from typing import Any
 
 import torch
 from torch import Tensor
-from torch._dynamo.symbolic_convert import InstructionTranslator
-from torch.utils._pytree import tree_map_only
 
+from ..._runtime import torch_compat
 from .pairs import Pairs
 
 _PROPERTIES = "shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cuda", "is_cpu", "is_meta", "is_nested"
@@ -37,7 +36,7 @@ class Deferred(Tensor):
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
         if function in _METADATA or _is_being_inspected():
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_compat.disable_subclass_functions():
                 return function(*args, **kwargs)
         mask = args[0] if args else None
         if isinstance(mask, Deferred) and mask._foveal_pairs is not None:
@@ -48,7 +47,7 @@ class Deferred(Tensor):
                 target = torch.empty(0, dtype=mask.dtype, device=mask.device).to(*args[1:], **kwargs)
                 if target.dtype == mask.dtype and not kwargs.get("copy"):
                     return mask if target.device == mask.device else mask._moved(target.device)
-        args, kwargs = tree_map_only(Deferred, Deferred._dense, (args, kwargs))
+        args, kwargs = torch_compat.pytree.tree_map_only(Deferred, Deferred._dense, (args, kwargs))
         return function(*args, **kwargs)
 
     def _moved(self, device: torch.device) -> Tensor:
@@ -60,27 +59,23 @@ class Deferred(Tensor):
     def _dense(self) -> Tensor:
         """Once it is out, it may be edited in place, so it replaces the pairs."""
         made = self._make() if self._made is None else self._made
-        if self._foveal_pairs is not None and not (torch.compiler.is_dynamo_compiling() and _is_in_a_subgraph()):
+        # A subgraph, such as a checkpoint, may change nothing outside itself.
+        in_subgraph = torch.compiler.is_dynamo_compiling() and torch_compat.is_tracing_subgraph()
+        if self._foveal_pairs is not None and not in_subgraph:
             self._made, self._foveal_pairs = made, None
         return made
 
 
-@torch.compiler.assume_constant_result
-def _is_in_a_subgraph() -> bool:
-    """Such as a checkpoint, which may change nothing outside itself."""
-    return not InstructionTranslator.current_tx().output.is_root_tracer()
-
-
 def _is_being_inspected() -> bool:
     """Dynamo looks at the strides, storage and flags of an input while it compiles, apart from the code it traces."""
-    return not torch.compiler.is_dynamo_compiling() and torch._guards.CompileContext.try_get() is not None
+    return not torch.compiler.is_dynamo_compiling() and torch_compat.is_in_compiler()
 
 
 def defer(
     pairs: Pairs | None, make: Callable[[], Tensor], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
     stand_in = torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device=device).fill_(math.nan)
-    mask = Tensor._make_subclass(Deferred, stand_in)
+    mask = torch_compat.make_subclass(Deferred, stand_in)
     mask._foveal_pairs, mask._make, mask._made = pairs, make, None
     return mask
 
@@ -95,7 +90,7 @@ def labelled(mask: Tensor, pairs: Pairs | None) -> Tensor:
         made, mask = mask, mask.as_subclass(Deferred)
         mask._made = made
     else:
-        mask._foveal_version = mask._version  # type: ignore[attr-defined]
+        mask._foveal_version = torch_compat.tensor_version(mask)  # type: ignore[attr-defined]
     mask._foveal_pairs = pairs  # type: ignore[attr-defined]
     return mask
 
@@ -105,7 +100,7 @@ def pairs_of(mask: Tensor) -> Pairs | None:
     if isinstance(mask, Deferred):
         return mask._foveal_pairs
     if not torch.compiler.is_dynamo_compiling() and getattr(mask, "_foveal_version", None) is not None:
-        return mask._foveal_pairs if mask._foveal_version == mask._version else None  # type: ignore[attr-defined]
+        return mask._foveal_pairs if mask._foveal_version == torch_compat.tensor_version(mask) else None  # type: ignore[attr-defined]
     return None
 
 

@@ -19,6 +19,7 @@ from transformers.utils.import_utils import is_tracing
 
 from ..._core.patterns.checks import can_read
 from ..._errors import UnsupportedError
+from ..._runtime import torch_compat
 from . import NAME
 from .mixing import mixing_layers, needs_offsets
 
@@ -220,7 +221,7 @@ def _starts_at_offsets(offsets: Offsets, shape: tuple[int, int], device: torch.d
     is_valid = (queries == keys).all() & (queries[0] == 0) & (queries.diff() >= 0).all() & (queries[-1] <= total)
     rule = "cu_seq_lens_q and cu_seq_lens_k must be equal without a cache, and rise from 0 to at most the tokens"
     if not _is_readable(is_valid):
-        torch._assert_async(is_valid, rule)
+        torch_compat.assert_async(is_valid, rule)
     elif not is_valid:
         raise ValueError(f"{rule}, here {total}; got {queries} and {keys}")
     places = torch.arange(total, dtype=queries.dtype, device=device).view(shape)
@@ -248,7 +249,7 @@ def _refuse(is_packed: Tensor, reason: str) -> None:
     """Raise if the call is packed. Where that cannot be read, as in compiled code, the device asserts it."""
     message = f"foveal cannot keep packed documents apart: {reason}. Give each document a row of the batch"
     if not _is_readable(is_packed):
-        torch._assert_async(~is_packed, message)
+        torch_compat.assert_async(~is_packed, message)
     elif is_packed:
         raise UnsupportedError(message)
 
