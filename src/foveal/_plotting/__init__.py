@@ -47,7 +47,7 @@ def plot(pattern: Pattern | None, shape: int | Sequence[int], query: int | Seque
             f"one by one, got {shape!r}"
         )
     checked._check(sizes, sizes)
-    coordinates = _coordinates(query, sizes)
+    coordinates = _check_query(query, sizes)
     try:
         importlib.import_module("matplotlib")
     except ImportError as error:
@@ -59,7 +59,7 @@ def plot(pattern: Pattern | None, shape: int | Sequence[int], query: int | Seque
     return draw(RuleScene(checked, sizes, coordinates), name_of(checked))
 
 
-def _coordinates(query: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+def _check_query(query: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
     if query is None:
         return tuple(size // 2 for size in shape)
     if isinstance(query, (tuple, list)):

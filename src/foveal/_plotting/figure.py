@@ -16,9 +16,9 @@ from matplotlib.patches import Patch
 from numpy.typing import NDArray
 
 from . import panels
+from .density import pool
 from .panels import INK, MUTED
 from .scene import Scene
-from .shares import pooled
 
 _SIDE, _STRIP, _THINNEST, _BETWEEN_SLICES = 3.2, 0.3, 0.4, 0.15
 _GUTTER, _RIGHT, _HEADING, _CAPTION, _NUMBERS, _LEGEND = 1.0, 0.35, 0.5, 0.68, 0.5, 0.4
@@ -36,7 +36,7 @@ class _Picture(Figure):
         self.savefig(encoded, format="png")
         return encoded.getvalue()
 
-    def panel(self, left: float, top: float, width: float, height: float) -> Axes:
+    def add_panel(self, left: float, top: float, width: float, height: float) -> Axes:
         across, down = self.get_size_inches()
         return self.add_axes((left / across, 1 - (top + height) / down, width / across, height / down))
 
@@ -59,38 +59,38 @@ def draw(scene: Scene, name: str) -> Figure:
     size = lefts[-1] + _SIDE + _RIGHT, bottom + _NUMBERS + _LEGEND
     figure = _Picture(figsize=size, dpi=100, facecolor=panels.PAPER)
     figure.set_layout_engine("none")
-    heading = f"{textwrap.shorten(name, _LONGEST_NAME, placeholder=' …')} on {_times(scene.shape)} tokens"
+    heading = f"{textwrap.shorten(name, _LONGEST_NAME, placeholder=' …')} on {_format_shape(scene.shape)} tokens"
     heading += ", batch entry 0, head 0" * scene.has_planes
     figure.write(_GUTTER, 0.15, heading, color=INK, fontsize=min(13, 115 * (size[0] - _GUTTER) / len(heading)))
 
     keys = scene.keys()
-    _mask(figure, lefts[0], top, scene)
+    _draw_mask(figure, lefts[0], top, scene)
     if scene.is_sequence:
-        _sequence_boxes(figure, lefts[1], top, scene, keys)
-        view = _view(scene, keys)
+        _draw_sequence_boxes(figure, lefts[1], top, scene, keys)
+        view = _choose_view(scene, keys)
     else:
-        view = _map_boxes(figure, lefts[1], top, scene)
+        view = _draw_map_boxes(figure, lefts[1], top, scene)
     if is_flat:
-        _strip(figure, lefts[0], strip_top, scene, keys, view[0])
+        _draw_strip(figure, lefts[0], strip_top, scene, keys, view[0])
     else:
-        _map_keys(figure, lefts[2], top, scene, keys, view)
-    _legend(figure, has_query_box=not scene.is_sequence)
+        _draw_map_keys(figure, lefts[2], top, scene, keys, view)
+    _draw_legend(figure, has_query_box=not scene.is_sequence)
     return figure
 
 
-def _mask(figure: _Picture, left: float, top: float, scene: Scene) -> None:
-    tokens, cell, share = range(scene.tokens), _cell(scene.shape), scene.pairs_wanted / scene.tokens**2
+def _draw_mask(figure: _Picture, left: float, top: float, scene: Scene) -> None:
+    tokens, cell, share = range(scene.tokens), _choose_cell(scene.shape), scene.pairs_wanted / scene.tokens**2
     percent = np.format_float_positional(100 * share, 2 if scene.is_estimated else 3, fractional=False, trim="-")
-    grain = "One cell per pair" if cell == 1 else f"Cells of {_times((cell, cell))} pairs; darker ones hold more"
+    grain = "One cell per pair" if cell == 1 else f"Cells of {_format_shape((cell, cell))} pairs; darker ones hold more"
     figure.caption(left, top, "Mask", f"{'About ' * scene.is_estimated}{percent}% of all pairs are visible", grain)
-    axes = figure.panel(left, top, _SIDE, _SIDE)
-    panels.frame(axes, tokens, tokens, "query number", "key number")
-    panels.shade(axes, scene.shares(tokens, cell))
-    panels.rule(axes, tokens, tokens)
-    panels.query_row(axes, scene.number)
+    axes = figure.add_panel(left, top, _SIDE, _SIDE)
+    panels.set_frame(axes, tokens, tokens, "query number", "key number")
+    panels.shade(axes, scene.density(tokens, cell))
+    panels.draw_grid(axes, tokens, tokens)
+    panels.draw_query_row(axes, scene.number)
 
 
-def _cell(shape: tuple[int, ...]) -> int:
+def _choose_cell(shape: tuple[int, ...]) -> int:
     """Tokens along a cell of the mask. Cells that straddle a map's rows or frames would draw a moiré."""
     least = -(-math.prod(shape) // _CELLS)
     periods = [math.prod(shape[a:]) for a in range(1, len(shape))]
@@ -98,9 +98,9 @@ def _cell(shape: tuple[int, ...]) -> int:
     return next(fitting, least)
 
 
-def _boxes_caption(figure: _Picture, left: float, top: float, scene: Scene, title: str) -> None:
+def _caption_boxes(figure: _Picture, left: float, top: float, scene: Scene, title: str) -> None:
     rank = 1 if scene.is_sequence else len(scene.shape)
-    sizes = f"{_times(scene.query_box[-rank:])} queries by {_times(scene.key_box[-rank:])} keys"
+    sizes = f"{_format_shape(scene.query_box[-rank:])} queries by {_format_shape(scene.key_box[-rank:])} keys"
     if scene.box_tokens < scene.gpu_box:
         sizes += f" (scaled down from {scene.gpu_box})"
     cost = "No sampled pair is wanted" if scene.is_estimated else "No pair is wanted"
@@ -112,24 +112,24 @@ def _boxes_caption(figure: _Picture, left: float, top: float, scene: Scene, titl
     figure.caption(left, top, title, sizes, cost)
 
 
-def _sequence_boxes(figure: _Picture, left: float, top: float, scene: Scene, keys: NDArray[np.bool_]) -> None:
+def _draw_sequence_boxes(figure: _Picture, left: float, top: float, scene: Scene, keys: NDArray[np.bool_]) -> None:
     step = scene.dilation[-1]
-    box, (low, high) = scene.box_tokens * step, _extent(keys.ravel(), scene.number)
+    box, (low, high) = scene.box_tokens * step, _find_extent(keys.ravel(), scene.number)
     if high - low + 4 * box > _BOXES_ACROSS[1] * box:
         low = high = scene.number
-    tokens = _around(low, high, max(high - low + 4 * box, _BOXES_ACROSS[0] * box), scene.tokens)
-    _boxes_caption(figure, left, top, scene, "Boxes visited" + ", near the query" * (len(tokens) < scene.tokens))
-    axes, boxes = figure.panel(left, top, _SIDE, _SIDE), scene.boxes(tokens)
-    panels.frame(axes, tokens, tokens, "query number", "key number")
+    tokens = _center_range(low, high, max(high - low + 4 * box, _BOXES_ACROSS[0] * box), scene.tokens)
+    _caption_boxes(figure, left, top, scene, "Boxes visited" + ", near the query" * (len(tokens) < scene.tokens))
+    axes, boxes = figure.add_panel(left, top, _SIDE, _SIDE), scene.boxes(tokens)
+    panels.set_frame(axes, tokens, tokens, "query number", "key number")
     corners = np.stack([boxes.query_corner[:, -1], boxes.key_corner[:, -1]], 1)
-    panels.boxes(axes, corners - step / 2, np.array([box, box]), boxes.is_masked)
-    panels.pale(axes, scene.shares(tokens, -(-len(tokens) // _CELLS)) > 0)
-    panels.query_row(axes, scene.number)
+    panels.draw_boxes(axes, corners - step / 2, np.array([box, box]), boxes.is_masked)
+    panels.fade(axes, scene.density(tokens, -(-len(tokens) // _CELLS)) > 0)
+    panels.draw_query_row(axes, scene.number)
 
 
-def _map_boxes(figure: _Picture, left: float, top: float, scene: Scene) -> list[range]:
+def _draw_map_boxes(figure: _Picture, left: float, top: float, scene: Scene) -> list[range]:
     """Returns the part of the map that it shows."""
-    _boxes_caption(figure, left, top, scene, "Boxes visited by the query's box")
+    _caption_boxes(figure, left, top, scene, "Boxes visited by the query's box")
     boxes, wanted, rank = scene.boxes(), scene.keys(scene.query_box), len(scene.shape)
     step = np.array(scene.dilation[-rank:])
     corners, size = boxes.key_corner[:, -rank:], step * scene.key_box[-rank:]
@@ -137,19 +137,19 @@ def _map_boxes(figure: _Picture, left: float, top: float, scene: Scene) -> list[
     lows, highs = np.vstack([corners, query_corner]), np.vstack([corners + size, np.add(scene.query, 1)])
     view = list(map(_crop, lows.min(0), highs.max(0), scene.shape))
     is_cut = (corners <= scene.query) & (scene.query < corners + size)
-    for axes, plane in _slices(figure, left, top, scene, view):
+    for axes, plane in _add_slice_panels(figure, left, top, scene, view):
         rows, columns = (view[a] for a in plane)
         shown = np.delete(is_cut, plane, 1).all(1)
-        panels.boxes(axes, (corners - step / 2)[shown][:, plane], size[plane], boxes.is_masked[shown])
-        panels.pale(axes, pooled(wanted[_through(scene.query, view, plane)], _CELLS) > 0)
+        panels.draw_boxes(axes, (corners - step / 2)[shown][:, plane], size[plane], boxes.is_masked[shown])
+        panels.fade(axes, pool(wanted[_slice_through(scene.query, view, plane)], _CELLS) > 0)
         if step[plane].max() > 1 and max(len(rows), len(columns)) <= _CELLS:
             in_class = [(np.array(view[a]) - scene.query[a]) % step[a] == 0 for a in plane]
             panels.shade(axes, 1.0 - np.outer(*in_class), panels.HIDDEN)
-        panels.query_box(axes, (query_corner - step / 2)[plane], query_size[plane])
+        panels.draw_query_box(axes, (query_corner - step / 2)[plane], query_size[plane])
     return view
 
 
-def _keys_caption(figure: _Picture, left: float, top: float, scene: Scene, keys: NDArray[np.bool_]) -> None:
+def _caption_keys(figure: _Picture, left: float, top: float, scene: Scene, keys: NDArray[np.bool_]) -> None:
     lines = [f"It sees {np.count_nonzero(keys):,} of {scene.tokens:,} keys"]
     if len(scene.shape) == 2:
         lines.append(f"Its number is {scene.number:,}")
@@ -158,28 +158,30 @@ def _keys_caption(figure: _Picture, left: float, top: float, scene: Scene, keys:
     figure.caption(left, top, f"Keys of query {scene.query if len(scene.shape) > 1 else f'{scene.number:,}'}", *lines)
 
 
-def _strip(figure: _Picture, left: float, top: float, scene: Scene, keys: NDArray[np.bool_], tokens: range) -> None:
-    _keys_caption(figure, left, top, scene, keys)
-    axes = figure.panel(left, top, 2 * _SIDE + _GUTTER, _STRIP)
-    panels.frame(axes, range(1), tokens, "", "key number")
-    panels.shade(axes, pooled(keys[None, tokens.start : tokens.stop], 2 * _CELLS))
-    panels.rule(axes, range(1), tokens)
-    panels.query_dot(axes, 0, scene.number)
+def _draw_strip(
+    figure: _Picture, left: float, top: float, scene: Scene, keys: NDArray[np.bool_], tokens: range
+) -> None:
+    _caption_keys(figure, left, top, scene, keys)
+    axes = figure.add_panel(left, top, 2 * _SIDE + _GUTTER, _STRIP)
+    panels.set_frame(axes, range(1), tokens, "", "key number")
+    panels.shade(axes, pool(keys[None, tokens.start : tokens.stop], 2 * _CELLS))
+    panels.draw_grid(axes, range(1), tokens)
+    panels.draw_query_dot(axes, 0, scene.number)
 
 
-def _map_keys(
+def _draw_map_keys(
     figure: _Picture, left: float, top: float, scene: Scene, keys: NDArray[np.bool_], view: list[range]
 ) -> None:
-    _keys_caption(figure, left, top, scene, keys)
-    for axes, plane in _slices(figure, left, top, scene, view):
-        panels.shade(axes, pooled(keys[_through(scene.query, view, plane)], _CELLS))
+    _caption_keys(figure, left, top, scene, keys)
+    for axes, plane in _add_slice_panels(figure, left, top, scene, view):
+        panels.shade(axes, pool(keys[_slice_through(scene.query, view, plane)], _CELLS))
 
 
-def _through(query: tuple[int, ...], view: list[range], plane: list[int]) -> tuple[slice | int, ...]:
+def _slice_through(query: tuple[int, ...], view: list[range], plane: list[int]) -> tuple[slice | int, ...]:
     return tuple(slice(view[a].start, view[a].stop) if a in plane else at for a, at in enumerate(query))
 
 
-def _slices(
+def _add_slice_panels(
     figure: _Picture, left: float, top: float, scene: Scene, view: list[range]
 ) -> Iterator[tuple[Axes, list[int]]]:
     """Panels for the planes through the query, each with its two token axes. Tokens are square unless too thin."""
@@ -189,21 +191,21 @@ def _slices(
     heights = np.maximum([unit * len(span) for span in view[:last]], _THINNEST)
     heights *= min(room / heights.sum(), 1)
     for a in reversed(range(last)):
-        axes = figure.panel(left, top, max(unit * len(view[last]), _THINNEST), heights[a])
-        panels.frame(axes, view[a], view[last], names[a], "" if a else names[last])
-        panels.rule(axes, view[a], view[last])
-        panels.query_dot(axes, scene.query[a], scene.query[last])
+        axes = figure.add_panel(left, top, max(unit * len(view[last]), _THINNEST), heights[a])
+        panels.set_frame(axes, view[a], view[last], names[a], "" if a else names[last])
+        panels.draw_grid(axes, view[a], view[last])
+        panels.draw_query_dot(axes, scene.query[a], scene.query[last])
         yield axes, [a, last]
         top += heights[a] + _BETWEEN_SLICES
 
 
-def _view(scene: Scene, keys: NDArray[np.bool_]) -> list[range]:
+def _choose_view(scene: Scene, keys: NDArray[np.bool_]) -> list[range]:
     others = [tuple(b for b in range(keys.ndim) if b != a) for a in range(keys.ndim)]
-    extents = (_extent(np.asarray(keys.any(axes)), at) for axes, at in zip(others, scene.query, strict=True))
+    extents = (_find_extent(np.asarray(keys.any(axes)), at) for axes, at in zip(others, scene.query, strict=True))
     return [_crop(*extent, size) for extent, size in zip(extents, scene.shape, strict=True)]
 
 
-def _extent(visible: NDArray[np.bool_], query: int) -> tuple[int, int]:
+def _find_extent(visible: NDArray[np.bool_], query: int) -> tuple[int, int]:
     """Of the query and its keys."""
     if not visible.any():
         return query, query + 1
@@ -212,15 +214,17 @@ def _extent(visible: NDArray[np.bool_], query: int) -> tuple[int, int]:
 
 def _crop(low: int, high: int, size: int) -> range:
     """All of a short axis; of a long one, this stretch and a margin."""
-    return range(size) if size <= _LONGEST_WHOLE else _around(low, high, max(2 * (high - low), _SHORTEST_CROP), size)
+    return (
+        range(size) if size <= _LONGEST_WHOLE else _center_range(low, high, max(2 * (high - low), _SHORTEST_CROP), size)
+    )
 
 
-def _around(low: int, high: int, length: int, size: int) -> range:
+def _center_range(low: int, high: int, length: int, size: int) -> range:
     start = max(min((low + high - length) // 2, size - length), 0)
     return range(start, min(start + length, size))
 
 
-def _legend(figure: _Picture, has_query_box: bool) -> None:
+def _draw_legend(figure: _Picture, has_query_box: bool) -> None:
     handles = [
         Line2D([], [], color=panels.QUERY, marker="o", markeredgecolor=panels.PAPER, markersize=7, label="query"),
         Patch(facecolor=panels.VISIBLE, linewidth=0, label="visible"),
@@ -233,5 +237,5 @@ def _legend(figure: _Picture, has_query_box: bool) -> None:
     figure.legend(handles=handles, loc="lower center", ncols=len(handles), frameon=False, fontsize=9, labelcolor=INK)
 
 
-def _times(sizes: Sequence[int]) -> str:
+def _format_shape(sizes: Sequence[int]) -> str:
     return "×".join(f"{size:,}" for size in sizes)

@@ -12,8 +12,8 @@ from .._core.patterns.geometry import RANK, Axis, Geometry, Indices, Part, Tripl
 from .._core.planning.boxes import fixed_boxes
 from .._core.planning.cuts import Reach, ragged
 from .._core.planning.plan import Plan, Run, Tile, Tiling, make_plans
+from .density import Density, find_key_ranges, mask_density
 from .scene import Boxes, Scene
-from .shares import Shares, key_ranges, mask_shares
 
 
 @dataclass(frozen=True)
@@ -39,12 +39,12 @@ class GeometryScene(Scene):
         self.geometry, self.dilation = geometry, geometry.dilation
         self.query_box, self.key_box = fixed_boxes(geometry, self.box_tokens, self.box_tokens)
         self.pairs_wanted = geometry.pairs()
-        self.pairs_computed = sum(map(self._boxes_visited, geometry.parts)) * self.box_tokens**2
+        self.pairs_computed = sum(map(self._count_boxes, geometry.parts)) * self.box_tokens**2
         self._step = np.array(geometry.dilation)
         self._position, self._residue = np.divmod(np.unravel_index(self.number, geometry.row_shape), self._step)
         (self._part,) = (p for p in geometry.parts if all(map(range.__contains__, p.residues, self._residue.tolist())))
 
-    def _boxes_visited(self, part: Part) -> int:
+    def _count_boxes(self, part: Part) -> int:
         return math.prod(
             int(Reach.of(axis, height, hide_padding=False).boxes(width)[0].sum()) * len(residues)
             for axis, residues, height, width in zip(
@@ -52,14 +52,14 @@ class GeometryScene(Scene):
             )
         )
 
-    def shares(self, tokens: range, cell: int) -> Shares:
-        return mask_shares(self.geometry, tokens, cell)
+    def density(self, tokens: range, cell: int) -> Density:
+        return mask_density(self.geometry, tokens, cell)
 
     def keys(self, box: Triple = (1,) * RANK) -> NDArray[np.bool_]:
         low = self._position - self._position % box
         corners = np.array([low, np.minimum(low + box, self._part.rows) - 1]) * self._step + self._residue
         numbers = np.asarray(np.ravel_multi_index(tuple(corners.T), self.geometry.row_shape))
-        first, count = key_ranges(self.geometry, numbers)
+        first, count = find_key_ranges(self.geometry, numbers)
         visible = np.zeros(self.geometry.column_shape, bool)
         visible[tuple(map(slice, first[:, 0], first[:, 1] + count[:, 1] * self._step, self._step))] = True
         return visible.reshape(self.shape)
@@ -69,7 +69,7 @@ class GeometryScene(Scene):
         if among is not None:
             start[-1], stop[-1] = low, high = among.start // self._step[-1], -(-among.stop // self._step[-1])
         start -= start % self.query_box
-        plan = self._plan(start, np.minimum(stop + -stop % self.query_box, self._part.rows))
+        plan = self._make_plan(start, np.minimum(stop + -stop % self.query_box, self._part.rows))
 
         tile, place = ragged(plan.tiles[:, Tile.RUNS])
         runs, width = plan.runs[plan.tiles[tile, Tile.FIRST_RUN] + place], self.key_box[-1]
@@ -81,7 +81,7 @@ class GeometryScene(Scene):
         queries = start + plan.tiles[tile[run], Tile.ORIGIN : Tile.ORIGIN + RANK]
         return Boxes(queries * self._step + self._residue, keys * self._step + self._residue, runs[run, Run.MASK] != 0)
 
-    def _plan(self, start: Indices, stop: Indices) -> Plan:
+    def _make_plan(self, start: Indices, stop: Indices) -> Plan:
         """Of the queries between these positions in the query's class."""
         axes = tuple(
             _Excerpt(high - low, axis.columns, axis, low)

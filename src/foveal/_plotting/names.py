@@ -27,11 +27,11 @@ def name_of(pattern: Pattern) -> str:
     if isinstance(pattern, (Everything, Cells)):
         return "Every key" if isinstance(pattern, Everything) else "<prepared mask>"
     assert dataclasses.is_dataclass(pattern)
-    arguments = (_argument(field, getattr(pattern, field.name)) for field in dataclasses.fields(pattern))
+    arguments = (_format_argument(field, getattr(pattern, field.name)) for field in dataclasses.fields(pattern))
     return f"{type(pattern).__name__}({', '.join(filter(None, arguments))})"
 
 
-def _argument(field: dataclasses.Field[Any], value: Any) -> str | None:
+def _format_argument(field: dataclasses.Field[Any], value: Any) -> str | None:
     if isinstance(value, Tensor):
         return field.name
     if callable(value):

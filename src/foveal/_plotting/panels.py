@@ -9,19 +9,19 @@ from matplotlib.colors import to_rgb
 from matplotlib.ticker import MaxNLocator, StrMethodFormatter
 from numpy.typing import NDArray
 
-from .shares import Shares
+from .density import Density
 
 # Colours are explicit, so that a user's style cannot hide one of them. They differ in lightness as well as in hue.
 INK, MUTED, PAPER, HIDDEN = "#1f2937", "#5f6b7a", "#ffffff", "#eef1f5"
 VISIBLE, QUERY, FULL, MASKED = "#24589c", "#e0314b", "#5bb8a6", "#fccd68"
-IN_VAIN = "#f3e4c4"  # What `pale` makes of `MASKED`.
+IN_VAIN = "#f3e4c4"  # What `fade` makes of `MASKED`.
 
 _FAINTEST = 0.4  # Keeps a thin diagonal in sight.
 _PALING = 0.65
 _MOST_RULED = 64
 
 
-def frame(axes: Axes, rows: range, columns: range, row_name: str, column_name: str) -> None:
+def set_frame(axes: Axes, rows: range, columns: range, row_name: str, column_name: str) -> None:
     """Rows run downward. An axis without a name gets no numbers."""
     axes.set(xlim=(columns.start - 0.5, columns.stop - 0.5), ylim=(rows.stop - 0.5, rows.start - 0.5), facecolor=HIDDEN)
     axes.grid(False)
@@ -39,21 +39,21 @@ def frame(axes: Axes, rows: range, columns: range, row_name: str, column_name: s
             axis.set_ticks([])
 
 
-def shade(axes: Axes, shares: Shares, colour: str = VISIBLE, opacity: float = 1) -> None:
+def shade(axes: Axes, density: Density, colour: str = VISIBLE, opacity: float = 1) -> None:
     """Fill the frame, the darker the larger a cell's share."""
-    pixels = np.empty((*shares.shape, 4))
+    pixels = np.empty((*density.shape, 4))
     pixels[..., :3] = to_rgb(colour)
-    pixels[..., 3] = (shares > 0) * opacity * (_FAINTEST + (1 - _FAINTEST) * shares)
+    pixels[..., 3] = (density > 0) * opacity * (_FAINTEST + (1 - _FAINTEST) * density)
     extent = *axes.get_xlim(), *axes.get_ylim()
     axes.imshow(pixels.clip(0, 1), extent=extent, origin="upper", aspect="auto", interpolation="nearest", zorder=2)
 
 
-def pale(axes: Axes, wanted: NDArray[np.bool_]) -> None:
+def fade(axes: Axes, wanted: NDArray[np.bool_]) -> None:
     """Fade the boxes wherever they compute in vain."""
     shade(axes, 1.0 - wanted, HIDDEN, _PALING)
 
 
-def rule(axes: Axes, rows: range, columns: range) -> None:
+def draw_grid(axes: Axes, rows: range, columns: range) -> None:
     """Thin lines between tokens, if they are few enough to tell apart."""
     if len(rows) <= _MOST_RULED and len(columns) <= _MOST_RULED * (2 if len(rows) == 1 else 1):
         width = 0.7 if len(rows) == 1 or max(len(rows), len(columns)) <= _MOST_RULED // 2 else 0.3
@@ -61,7 +61,7 @@ def rule(axes: Axes, rows: range, columns: range) -> None:
         axes.vlines(np.array(columns[1:]) - 0.5, *axes.get_ylim(), colors=PAPER, linewidth=width, zorder=3)
 
 
-def boxes(axes: Axes, corners: NDArray, size: NDArray, is_masked: NDArray[np.bool_]) -> None:
+def draw_boxes(axes: Axes, corners: NDArray, size: NDArray, is_masked: NDArray[np.bool_]) -> None:
     """`corners` is `[boxes, 2]`, rows before columns."""
     outlines = _outlines(corners, size)
     fills = [MASKED if masked else FULL for masked in is_masked]
@@ -70,7 +70,7 @@ def boxes(axes: Axes, corners: NDArray, size: NDArray, is_masked: NDArray[np.boo
     axes.add_collection(PolyCollection(outlines, facecolors="none", edgecolors=INK, linewidths=width, zorder=4), False)
 
 
-def query_box(axes: Axes, corner: NDArray, size: NDArray) -> None:
+def draw_query_box(axes: Axes, corner: NDArray, size: NDArray) -> None:
     outline = _outlines(corner[None], size)
     axes.add_collection(PolyCollection(outline, facecolors="none", edgecolors=QUERY, linewidths=2, zorder=5), False)
 
@@ -79,9 +79,9 @@ def _outlines(corners: NDArray, size: NDArray) -> list[NDArray]:
     return list((corners[:, None] + np.array([[0, 0], [0, 1], [1, 1], [1, 0]]) * size)[..., ::-1])
 
 
-def query_row(axes: Axes, number: int) -> None:
+def draw_query_row(axes: Axes, number: int) -> None:
     axes.axhline(number, color=QUERY, linewidth=1.2, zorder=6)
 
 
-def query_dot(axes: Axes, row: int, column: int) -> None:
+def draw_query_dot(axes: Axes, row: int, column: int) -> None:
     axes.plot(column, row, "o", color=QUERY, markersize=7, markeredgecolor=PAPER, zorder=6, clip_on=False)

@@ -20,8 +20,8 @@ from .._core.patterns.joins import Joined
 from .._core.patterns.prepared import Prepared
 from .._core.patterns.selection import Selection, block_of
 from .._core.planning.selected import box_counts, census, has_narrow_blocks, rule_boxes
+from .density import Density, sample_places
 from .scene import GPU_BOX, Boxes, Scene
-from .shares import Shares, spread
 
 _PLANE = slice(0, 1), slice(0, 1)
 _MOST_COUNTED = 1 << 30  # Pairs.
@@ -29,11 +29,11 @@ _SAMPLED_PAIRS = 1 << 28
 _FEWEST_TILES = 8
 
 
-def _first_plane(pattern: Pattern) -> Pattern:
+def _slice_first_plane(pattern: Pattern) -> Pattern:
     if isinstance(pattern, Prepared):
-        return _first_plane(pattern.pattern)
+        return _slice_first_plane(pattern.pattern)
     if isinstance(pattern, Joined):
-        return replace(pattern, parts=tuple(map(_first_plane, pattern.parts)))
+        return replace(pattern, parts=tuple(map(_slice_first_plane, pattern.parts)))
     if isinstance(pattern, Cells):
         return replace(pattern, ids=pattern.ids[_PLANE], batch=0, heads=0)
     if isinstance(pattern, Packed) or not pattern._tensors():
@@ -42,8 +42,8 @@ def _first_plane(pattern: Pattern) -> Pattern:
     return pattern._from_numbers(pattern._numbers(), *cut)
 
 
-def _selection(pattern: Pattern, shape: tuple[int, ...]) -> Selection:
-    pattern = _first_plane(pattern)
+def _make_selection(pattern: Pattern, shape: tuple[int, ...]) -> Selection:
+    pattern = _slice_first_plane(pattern)
     call = Call(1, 1, shape, shape, (pattern._tensors() or [torch.empty(0)])[0].device)
     if call.device.type == "meta":
         raise ValueError("plot needs data, but the pattern's tensors are on the meta device")
@@ -59,7 +59,7 @@ def _selection(pattern: Pattern, shape: tuple[int, ...]) -> Selection:
 
 class RuleScene(Scene):
     def __init__(self, pattern: Pattern, shape: tuple[int, ...], query: tuple[int, ...]) -> None:
-        self._selection = _selection(pattern, shape)
+        self._selection = _make_selection(pattern, shape)
         rule = self._selection.rule
         gpu_box = GPU_BOX // 2 if has_narrow_blocks(rule) else GPU_BOX
         super().__init__(shape, query, rule.query_shape[:-1] == (1, 1), gpu_box)
@@ -70,45 +70,45 @@ class RuleScene(Scene):
         counts = box_counts(rule.query_shape, self.query_box)
         numbers = np.arange(math.prod(counts))
         if self.is_estimated:
-            numbers = spread(max(_SAMPLED_PAIRS // (self.tokens * self.box_tokens), _FEWEST_TILES), len(numbers))
+            numbers = sample_places(max(_SAMPLED_PAIRS // (self.tokens * self.box_tokens), _FEWEST_TILES), len(numbers))
         corners = np.stack(np.unravel_index(numbers, counts), 1) * self.query_box
-        tiles = [self._in_box(corner, self.query_box) for corner in corners]
+        tiles = [self._tokens_in_box(corner, self.query_box) for corner in corners]
         boxes, _, pairs = census(self._selection, [_PLANE], tiles, self.key_box)
         self.pairs_wanted = round(pairs * self.tokens / sum(map(len, tiles)))
         self.pairs_computed = round(boxes * math.prod(counts) / len(tiles)) * self.box_tokens**2
 
-    def _viewers(self, queries: Tensor, keys: slice = slice(None)) -> Indices:
+    def _count_viewers(self, queries: Tensor, keys: slice = slice(None)) -> Indices:
         """Count the queries that see each key."""
         return self._selection.viewers(_PLANE, queries, self._numbers.flatten()[keys]).cpu().numpy()
 
-    def _in_box(self, corner: Indices, box: Triple) -> Tensor:
+    def _tokens_in_box(self, corner: Indices, box: Triple) -> Tensor:
         return self._numbers[tuple(map(slice, corner.tolist(), (corner + box).tolist()))].flatten()
 
-    def shares(self, tokens: range, cell: int) -> Shares:
+    def density(self, tokens: range, cell: int) -> Density:
         sizes = np.diff([*tokens[::cell], tokens.stop])
-        among, shares = slice(tokens.start, tokens.stop), np.zeros((len(sizes), len(sizes)))
+        among, density = slice(tokens.start, tokens.stop), np.zeros((len(sizes), len(sizes)))
         most = cell if len(tokens) ** 2 <= _MOST_COUNTED else max(_SAMPLED_PAIRS // (len(sizes) * len(tokens)), 1)
         for number, strip in enumerate(self._numbers.flatten()[among].split(cell)):
-            queries = strip if len(strip) <= most else strip[spread(most, len(strip), number).tolist()]
-            counts = np.add.reduceat(self._viewers(queries, among), sizes.cumsum() - sizes)
-            shares[number] = counts / (len(queries) * sizes)
-        return shares
+            queries = strip if len(strip) <= most else strip[sample_places(most, len(strip), number).tolist()]
+            counts = np.add.reduceat(self._count_viewers(queries, among), sizes.cumsum() - sizes)
+            density[number] = counts / (len(queries) * sizes)
+        return density
 
     def keys(self, box: Triple = (1,) * RANK) -> NDArray[np.bool_]:
-        return (self._viewers(self._in_box(self.corner(box), box)) > 0).reshape(self.shape)
+        return (self._count_viewers(self._tokens_in_box(self.corner(box), box)) > 0).reshape(self.shape)
 
     def boxes(self, among: range | None = None) -> Boxes:
         if among is None:
-            return self._boxes_of(self.corner(self.query_box))
+            return self._list_boxes(self.corner(self.query_box))
         size = self.box_tokens
         starts = range(among.start - among.start % size, among.stop, size)
-        rows = [self._boxes_of(np.array(padded((at,), 0)), slice(starts[0], starts[-1] + size)) for at in starts]
+        rows = [self._list_boxes(np.array(padded((at,), 0)), slice(starts[0], starts[-1] + size)) for at in starts]
         return Boxes(*map(np.concatenate, zip(*rows, strict=True)))
 
-    def _boxes_of(self, corner: Indices, keys: slice = slice(None)) -> Boxes:
-        shape, queries = self._selection.rule.key_shape, self._in_box(corner, self.query_box)
+    def _list_boxes(self, corner: Indices, keys: slice = slice(None)) -> Boxes:
+        shape, queries = self._selection.rule.key_shape, self._tokens_in_box(corner, self.query_box)
         owners = block_of(self._numbers.flatten()[keys].cpu(), shape, (*self.key_box, 0))
-        pairs = np.bincount(owners.numpy(), self._viewers(queries, keys))
+        pairs = np.bincount(owners.numpy(), self._count_viewers(queries, keys))
         (visited,) = pairs.nonzero()
         corners = np.stack(np.unravel_index(visited, box_counts(shape, self.key_box)), 1) * self.key_box
         return Boxes(np.broadcast_to(corner, corners.shape), corners, pairs[visited] < len(queries) * self.box_tokens)

@@ -10,7 +10,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._core.patterns.geometry import RANK, Indices, Triple, padded
-from .shares import Shares
+from .density import Density
 
 GPU_BOX = 128
 _FEWEST_BOXES = 8, 32  # That a sequence and a map are cut into, if need be by boxes smaller than a GPU's.
@@ -51,7 +51,7 @@ class Scene(abc.ABC):
         return place - place // self.dilation % box * self.dilation
 
     @abc.abstractmethod
-    def shares(self, tokens: range, cell: int) -> Shares:
+    def density(self, tokens: range, cell: int) -> Density:
         """The share of visible pairs among these token numbers, in squares of `cell`."""
 
     @abc.abstractmethod

@@ -24,7 +24,7 @@ class Claim(NamedTuple, Generic[_T]):
     """What may differ: the rank's share of the queries' and of the keys' first token axis."""
 
 
-def agreed(wire: Wire, check: Callable[[], Claim[_T]]) -> tuple[_T, list[int], list[int]]:
+def agree(wire: Wire, check: Callable[[], Claim[_T]]) -> tuple[_T, list[int], list[int]]:
     """Run `check` on every rank. Returns its result, and all ranks' lengths of queries and of keys.
 
     That takes one gather of four numbers. Only to word an error do the facts themselves travel.
@@ -38,7 +38,7 @@ def agreed(wire: Wire, check: Callable[[], Claim[_T]]) -> tuple[_T, list[int], l
         raise
     records, reports = _compare(wire, {"facts": claim.facts}, claim.lengths)
     if reports:
-        raise _failure(reports)
+        raise _make_error(reports)
     return claim.result, [record[2] for record in records], [record[3] for record in records]
 
 
@@ -53,7 +53,7 @@ def _compare(wire: Wire, report: dict, lengths: tuple[int, int]) -> tuple[list[l
     return records, [json.loads(bytes(each)) for each in texts]
 
 
-def _failure(reports: list[dict]) -> Exception:
+def _make_error(reports: list[dict]) -> Exception:
     for rank, report in enumerate(reports):
         if "error" in report:
             return _ERRORS[report["error"]](f"on rank {rank} of the group: {report['message']}")

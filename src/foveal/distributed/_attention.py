@@ -15,7 +15,7 @@ from .._core.ops.seed import draw_seed
 from .._core.patterns import Causal, Pattern, Window
 from .._core.planning import scoring as roles
 from ._autograd import run_exchange
-from ._checks import Checked, checked
+from ._checks import Checked, check_call
 from ._halos import Halos
 from ._heads import Heads
 from ._pieces import Job, along
@@ -96,11 +96,11 @@ def attention(
         UnsupportedError: likewise, if the named backend cannot serve the call on some rank.
     """
     wire = Wire(checked_group(group), query.device if isinstance(query, Tensor) else None)
-    call = checked(wire, (query, key, value), pattern, options)
+    call = check_call(wire, (query, key, value), pattern, options)
     wire.open()
-    kind = _exchange_for(call, wire.size)
+    kind = _choose_exchange(call, wire.size)
     is_flat = kind is not Heads and not call.pattern._is_spatial
-    job, terms = _job(call, is_flat)
+    job, terms = _make_job(call, is_flat)
     query, key, value = (tensor.flatten(1, -3) if is_flat else tensor for tensor in call.inputs)
     unpadded = None if call.options["extra_key"] is None else _unpadded(call.wholes[0], call.pattern)
     if unpadded is not None:  # Kernels would show padded queries the extra tokens.
@@ -119,7 +119,7 @@ def attention(
     return out, lse.view(shape)
 
 
-def _exchange_for(call: Checked, ranks: int) -> type[Halos | Heads | Ring]:
+def _choose_exchange(call: Checked, ranks: int) -> type[Halos | Heads | Ring]:
     query, key, _ = call.wholes
     heads, used = query.shape[-2], set(call.scored.roles.split() if call.scored else ())
     if heads == 0 or not call.pattern._has_geometry:
@@ -141,7 +141,7 @@ def _is_bounded(pattern: Pattern, tokens: int) -> bool:
     return all(any(reach is not None and reach < tokens for reach in side) for side in sides)
 
 
-def _job(call: Checked, is_flat: bool) -> tuple[Job, Sequence[Tensor]]:
+def _make_job(call: Checked, is_flat: bool) -> tuple[Job, Sequence[Tensor]]:
     """And its terms. With `is_flat`, tokens are numbered along one axis."""
     query, key, _ = call.wholes
     shapes, slices = [], []

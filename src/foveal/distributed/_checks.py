@@ -16,8 +16,8 @@ from .._core.ops.terms import Scored, checked_dropout, checked_softcap
 from .._core.patterns import Everything, Pattern, Predicate
 from .._core.patterns.joins import list_members
 from .._core.planning.problem import describe
-from ._agreement import Claim, agreed
-from ._spelling import check_real, spelled_option, spelled_pattern
+from ._agreement import Claim, agree
+from ._spelling import check_real, spell_option, spell_pattern
 from ._wire import Wire
 
 _DEFAULTS = {name: p.default for name, p in inspect.signature(attention).parameters.items() if p.kind == p.KEYWORD_ONLY}
@@ -38,26 +38,26 @@ class Checked(NamedTuple):
     options: dict[str, Any]
 
 
-def checked(wire: Wire, inputs: tuple[Any, ...], pattern: Any, options: dict[str, Any]) -> Checked:
+def check_call(wire: Wire, inputs: tuple[Any, ...], pattern: Any, options: dict[str, Any]) -> Checked:
     """All ranks return, or all raise."""
-    (inputs, pattern, options), queries, keys = agreed(wire, lambda: _own(wire, inputs, pattern, options))
+    (inputs, pattern, options), queries, keys = agree(wire, lambda: _check_local(wire, inputs, pattern, options))
     wholes = tuple(
         tensor.new_empty(()).expand(len(tensor), sum(lengths), *tensor.shape[2:])
         for tensor, lengths in zip(inputs, (queries, keys, keys), strict=True)
     )
     if not any(isinstance(member, Predicate) for member in list_members(pattern)):
-        return Checked(inputs, wholes, (queries, keys), *_whole(wholes, pattern, options), options)
+        return Checked(inputs, wholes, (queries, keys), *_check_whole(wholes, pattern, options), options)
 
     def evaluate() -> Claim[tuple[Pattern, Scored | None]]:
         """What a predicate keeps is known only now that the shapes are."""
-        result = _whole(wholes, pattern, options)
-        return Claim(result, {"the pairs that a Predicate keeps": spelled_pattern(result[0], wire.device)})
+        result = _check_whole(wholes, pattern, options)
+        return Claim(result, {"the pairs that a Predicate keeps": spell_pattern(result[0], wire.device)})
 
-    return Checked(inputs, wholes, (queries, keys), *agreed(wire, evaluate)[0], options)
+    return Checked(inputs, wholes, (queries, keys), *agree(wire, evaluate)[0], options)
 
 
-def _own(wire: Wire, inputs: tuple[Any, ...], pattern: Any, given: dict[str, Any]) -> Claim[Any]:
-    """The facts settle everything that `_whole` looks at, so that it raises on all ranks or on none."""
+def _check_local(wire: Wire, inputs: tuple[Any, ...], pattern: Any, given: dict[str, Any]) -> Claim[Any]:
+    """The facts settle everything that `_check_whole` looks at, so that it raises on all ranks or on none."""
     if torch._C._are_functorch_transforms_active():
         raise NotImplementedError("foveal's distributed attention cannot run under torch.func's transforms")
     for name in given:
@@ -82,10 +82,10 @@ def _own(wire: Wire, inputs: tuple[Any, ...], pattern: Any, given: dict[str, Any
     facts |= {"the dtype": str(call[0].dtype), "the kind of device": query.device.type}
     needs_grad = [name for name, tensor in named.items() if tensor.requires_grad and torch.is_grad_enabled()]
     facts["which inputs require grad"] = " and ".join(needs_grad) or "none"
-    facts["the pattern"] = spelled_pattern(pattern, query.device)
+    facts["the pattern"] = spell_pattern(pattern, query.device)
     for name, option in options.items():
-        shown = _without_padding(option, options["extra_mask"]) if name in _EXTRAS else option
-        facts[name] = repr(option) if name in _OF_NUMBERS else spelled_option(name, shown, query.device)
+        shown = _zero_hidden(option, options["extra_mask"]) if name in _EXTRAS else option
+        facts[name] = repr(option) if name in _OF_NUMBERS else spell_option(name, shown, query.device)
     return Claim((call[:3], pattern, options), facts, (query.shape[1], key.shape[1]))
 
 
@@ -96,7 +96,7 @@ def _check_backend(query: Tensor, value: Tensor, backend: str | None) -> None:
             backends.choose(describe(query.shape, part.shape, query.dtype, query.device, Everything(), None), backend)
 
 
-def _without_padding(extra: Tensor | None, mask: Any) -> Tensor | None:
+def _zero_hidden(extra: Tensor | None, mask: Any) -> Tensor | None:
     """Hidden extra tokens may hold anything, also different things on different ranks."""
     if extra is None or not isinstance(mask, Tensor) or extra.ndim != 4:
         return extra
@@ -104,7 +104,9 @@ def _without_padding(extra: Tensor | None, mask: Any) -> Tensor | None:
     return torch.where(mask[:, :, None, None], extra, 0) if fits else extra
 
 
-def _whole(wholes: tuple[Tensor, ...], pattern: Pattern, options: dict[str, Any]) -> tuple[Pattern, Scored | None]:
+def _check_whole(
+    wholes: tuple[Tensor, ...], pattern: Pattern, options: dict[str, Any]
+) -> tuple[Pattern, Scored | None]:
     query, key, value = wholes
     pattern = checked_call(query, key, value, pattern, None, False, None)[3]
     if query.device.type == "cpu":  # Planning would find bad offsets too, but only on the ranks that have heads.

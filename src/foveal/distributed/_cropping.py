@@ -35,7 +35,7 @@ class _CroppedAxis(Axis):
     of_rows: _Stretch
     of_columns: _Stretch
 
-    def _uncut(self, rows: Indices) -> tuple[Indices, Indices]:
+    def _unclamped_bounds(self, rows: Indices) -> tuple[Indices, Indices]:
         """The bounds of the nearest rows that count, which may reach past the columns that do."""
         own = self.of_rows
         nearest = clamp(rows.astype(np.int64), own.counted.start, own.counted.stop - 1)
@@ -46,7 +46,7 @@ class _CroppedAxis(Axis):
         counted, columns = self.of_rows.counted, self.of_columns.counted
         if not counted or not columns:
             return rows * 0, rows * 0
-        low, high = (clamp(end, columns.start, columns.stop) for end in self._uncut(rows))
+        low, high = (clamp(end, columns.start, columns.stop) for end in self._unclamped_bounds(rows))
         return np.where(rows >= counted.stop, high, low), np.where(rows < counted.start, low, high)
 
     def likeness(self, starts: Indices, length: int) -> Indices:
@@ -54,7 +54,9 @@ class _CroppedAxis(Axis):
         if not counted or not columns:
             return starts
         inside = (starts >= counted.start) & (starts + length <= counted.stop)
-        inside &= (self._uncut(starts)[0] >= columns.start) & (self._uncut(starts + length - 1)[1] <= columns.stop)
+        inside &= (self._unclamped_bounds(starts)[0] >= columns.start) & (
+            self._unclamped_bounds(starts + length - 1)[1] <= columns.stop
+        )
         kind = self.whole.likeness(starts + self.of_rows.start, length)
         return np.where(inside, np.where(kind < 0, 2 * kind, -1 - 2 * kind), starts)  # None of them is a start.
 
@@ -104,20 +106,23 @@ class Cropper:
         parts = []
         for part in self._whole.parts:
             whole, residues = part.axes[self._axis], part.residues[self._axis]
-            classes = [(self._cropped(whole, residue, counted, rows, columns), residue) for residue in residues]
+            classes = [(self._crop_axis(whole, residue, counted, rows, columns), residue) for residue in residues]
             for axis, alike in itertools.groupby(classes, key=lambda pair: pair[0]):
                 members = [residue for _, residue in alike]
                 own = range(members[0], members[-1] + 1)
-                parts.append(Part(self._with(part.axes, axis), self._with(part.residues, own)))
+                parts.append(Part(self._replace_axis(part.axes, axis), self._replace_axis(part.residues, own)))
         if len(parts) > 1:  # The planner fits its boxes to the first.
             parts.sort(key=lambda part: -part.axes[self._axis].pairs())
-        shapes = self._with(self._whole.row_shape, len(rows)), self._with(self._whole.column_shape, len(columns))
+        shapes = (
+            self._replace_axis(self._whole.row_shape, len(rows)),
+            self._replace_axis(self._whole.column_shape, len(columns)),
+        )
         return _Cropped(replace(self._whole, row_shape=shapes[0], column_shape=shapes[1], parts=tuple(parts)))
 
-    def _with(self, values: tuple, value: object) -> tuple:
+    def _replace_axis(self, values: tuple, value: object) -> tuple:
         return *values[: self._axis], value, *values[self._axis + 1 :]
 
-    def _cropped(self, whole: Axis, residue: int, counted: range, rows: range, columns: range) -> Axis:
+    def _crop_axis(self, whole: Axis, residue: int, counted: range, rows: range, columns: range) -> Axis:
         if isinstance(whole, Band) and counted == rows:  # Equal bands share a plan, wherever they lie.
             shift, height, width = rows.start - columns.start, len(rows), len(columns)
             first = min(max(whole.first + shift, -height), width)

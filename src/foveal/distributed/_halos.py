@@ -17,7 +17,7 @@ from .._core.kernels.contract import GradOutputs, Outputs
 from .._core.planning import scoring as roles
 from .._core.planning.problem import lse_dtype
 from ._cropping import Cropper, overlap
-from ._pieces import Job, Kernels, Piece, Trio, along, total_for
+from ._pieces import Job, Kernels, Piece, Trio, along, make_accumulator
 from ._wire import Expected, Transfer, Wire
 
 _BY_OFFSET = roles.TABLE, roles.SLOPES, roles.END_SLOPES
@@ -53,20 +53,20 @@ class _Schedule(NamedTuple):
     rounds: list[_Round]
 
 
-def _inner_rows(cropper: Cropper, rows: range, keys: range) -> range:
+def _find_inner_rows(cropper: Cropper, rows: range, keys: range) -> range:
     rest = rows[bisect.bisect(rows, False, key=lambda i: cropper.reach(range(i, rows.stop)).start >= keys.start) :]
     return rest[: bisect.bisect(rest, False, key=lambda i: cropper.reach(range(rest.start, i + 1)).stop > keys.stop)]
 
 
 @functools.lru_cache(maxsize=256)
-def _schedule(job: Job, rank: int) -> _Schedule:
+def _make_schedule(job: Job, rank: int) -> _Schedule:
     cropper, rows, keys = Cropper(job.pattern, job.queries, job.keys), job.query_slices[rank], job.key_slices[rank]
     reaches, peers = [cropper.reach(each) for each in job.query_slices], range(len(job.query_slices))
     sends = [(peer, part) for peer in peers if peer != rank and (part := overlap(reaches[peer], keys))]
     receives = [
         (peer, part) for peer in peers if peer != rank and (part := overlap(reaches[rank], job.key_slices[peer]))
     ]
-    inner = _inner_rows(cropper, rows, keys) if receives else rows
+    inner = _find_inner_rows(cropper, rows, keys) if receives else rows
     outer = [range(rows.start, inner.start), range(inner.stop, rows.stop)] if inner else [rows]
 
     # Halos as large as a slice leave no inner queries. Then half the heads travel while the other half runs.
@@ -79,18 +79,18 @@ def _schedule(job: Job, rank: int) -> _Schedule:
     is_square = cropper.dilation > 1 or any(role in _BY_OFFSET for role in job.roles)
     group, numbers = job.heads // job.kv_heads, iter(range(1 + len(outer) * len(halves)))
 
-    def works(parts: list[range], kv_heads: range) -> list[_Work]:
+    def make_works(parts: list[range], kv_heads: range) -> list[_Work]:
         found, heads = [], range(kv_heads.start * group, kv_heads.stop * group)
         for counted in filter(None, parts):
             frames = (cropper.square(counted),) * 2 if is_square else (counted, cropper.reach(counted))
             found.append(_Work(Piece(cropper.crop(counted, *frames), *frames, heads, kv_heads, next(numbers)), counted))
         return found
 
-    rounds = [_Round(half, works(outer, half)) for half in halves]
-    return _Schedule(sends, receives, works([inner], range(job.kv_heads)), rounds)
+    rounds = [_Round(half, make_works(outer, half)) for half in halves]
+    return _Schedule(sends, receives, make_works([inner], range(job.kv_heads)), rounds)
 
 
-def _framed(frame: range, sources: Sequence[_Held]) -> Tensor:
+def _assemble(frame: range, sources: Sequence[_Held]) -> Tensor:
     """These rows, with zeros where no source has them. It is a view if one has them all."""
     shared = [(source, overlap(frame, source.rows)) for source in sources]
     for source, rows in shared:
@@ -113,7 +113,7 @@ def _add(source: _Held, totals: Sequence[_Held]) -> None:
 
 class Halos:
     def __init__(self, job: Job, wire: Wire) -> None:
-        self._wire, self._schedule = wire, _schedule(job, wire.rank)
+        self._wire, self._schedule = wire, _make_schedule(job, wire.rank)
         self._rows, self._keys = job.query_slices[wire.rank], job.key_slices[wire.rank]
 
     def forward(self, kernels: Kernels, inputs: Trio) -> tuple[Tensor, Tensor, Any]:
@@ -124,7 +124,7 @@ class Halos:
         statistics = {}
 
         def run(work: _Work, halos: Sequence[Tensor]) -> None:
-            outputs = kernels.forward(work.piece, self._operands(work.piece, inputs, halos))
+            outputs = kernels.forward(work.piece, self._assemble_operands(work.piece, inputs, halos))
             self._store(out, work, outputs.out)
             self._store(lse[..., None], work, outputs.lse[..., None])
             statistics[work.piece.number] = outputs[1:]
@@ -142,17 +142,17 @@ class Halos:
         schedule, (inputs, out, arrived, statistics) = self._schedule, kept
         query_grad = inputs[0].new_empty(inputs[0].shape) if kernels.needs_grad[0] else None
         sides = [side for side in (0, 1) if kernels.needs_grad[1 + side]]  # Of key and value.
-        totals = {side: total_for(inputs[1 + side]) for side in sides}
+        totals = {side: make_accumulator(inputs[1 + side]) for side in sides}
 
         def own(side: int, kv_heads: range) -> _Held:
             return _Held(along(totals[side], -2, kv_heads), self._keys)
 
         def run(work: _Work, halos: Sequence[Tensor], foreign: dict[int, list[_Held]]) -> None:
             piece = work.piece
-            outputs = Outputs(self._padded(out, work), *statistics[piece.number])
-            grad_lse = None if grad_outputs.lse is None else self._padded(grad_outputs.lse[..., None], work)[..., 0]
-            coming = GradOutputs(self._padded(grad_outputs.out, work), grad_lse)
-            grads: list[Any] = kernels.backward(piece, self._operands(piece, inputs, halos), outputs, coming)
+            outputs = Outputs(self._pad(out, work), *statistics[piece.number])
+            grad_lse = None if grad_outputs.lse is None else self._pad(grad_outputs.lse[..., None], work)[..., 0]
+            coming = GradOutputs(self._pad(grad_outputs.out, work), grad_lse)
+            grads: list[Any] = kernels.backward(piece, self._assemble_operands(piece, inputs, halos), outputs, coming)
             if query_grad is not None:
                 self._store(query_grad, work, grads[0])
             for side in sides:
@@ -160,7 +160,9 @@ class Halos:
 
         transfers = []
         for each, halos in zip(schedule.rounds, arrived, strict=True):
-            foreign = {side: self._foreign([total_for(t) for t in self._side(halos, side)]) for side in sides}
+            foreign = {
+                side: self._locate_halos([make_accumulator(t) for t in self._side(halos, side)]) for side in sides
+            }
             for work in each.outer:
                 run(work, halos, foreign)
             likes = [along(inputs[1 + side], -2, each.kv_heads) for side in sides]
@@ -175,7 +177,7 @@ class Halos:
 
     def _fetch(self, tensors: Sequence[Tensor]) -> Transfer:
         sends = [(peer, _Held(t, self._keys).part(rows)) for t in tensors for peer, rows in self._schedule.sends]
-        return self._wire.swap(sends, _expected(tensors, self._schedule.receives))
+        return self._wire.swap(sends, _expect(tensors, self._schedule.receives))
 
     def _give_back(self, grads: Sequence[Sequence[_Held]], likes: Sequence[Tensor]) -> Transfer:
         sends = [
@@ -183,7 +185,7 @@ class Halos:
             for halos, like in zip(grads, likes, strict=True)
             for (peer, _), halo in zip(self._schedule.receives, halos, strict=True)
         ]
-        return self._wire.swap(sends, _expected(likes, self._schedule.sends))
+        return self._wire.swap(sends, _expect(likes, self._schedule.sends))
 
     @staticmethod
     def _side(halos: Sequence[Tensor], side: int) -> Sequence[Tensor]:
@@ -191,26 +193,26 @@ class Halos:
         count = len(halos) // 2
         return halos[side * count : (side + 1) * count]
 
-    def _foreign(self, tensors: Sequence[Tensor]) -> list[_Held]:
+    def _locate_halos(self, tensors: Sequence[Tensor]) -> list[_Held]:
         return [_Held(tensor, rows) for tensor, (_, rows) in zip(tensors, self._schedule.receives, strict=False)]
 
-    def _operands(self, piece: Piece, inputs: Trio, halos: Sequence[Tensor]) -> Trio:
-        operands = [_framed(piece.rows, [_Held(along(inputs[0], -2, piece.heads), self._rows)])]
+    def _assemble_operands(self, piece: Piece, inputs: Trio, halos: Sequence[Tensor]) -> Trio:
+        operands = [_assemble(piece.rows, [_Held(along(inputs[0], -2, piece.heads), self._rows)])]
         for side, tensor in enumerate(inputs[1:]):
             own = _Held(along(tensor, -2, piece.kv_heads), self._keys)
-            operands.append(_framed(piece.columns, [own, *self._foreign(self._side(halos, side))]))
+            operands.append(_assemble(piece.columns, [own, *self._locate_halos(self._side(halos, side))]))
         return operands
 
-    def _counted(self, tensor: Tensor, work: _Work) -> Tensor:
+    def _slice_counted(self, tensor: Tensor, work: _Work) -> Tensor:
         """The part that a piece gives of a tensor with a row for each of the rank's queries."""
         return _Held(along(tensor, -2, work.piece.heads), self._rows).part(work.counted)
 
     def _store(self, target: Tensor, work: _Work, result: Tensor) -> None:
-        self._counted(target, work).copy_(_Held(result, work.piece.rows).part(work.counted))
+        self._slice_counted(target, work).copy_(_Held(result, work.piece.rows).part(work.counted))
 
-    def _padded(self, tensor: Tensor, work: _Work) -> Tensor:
-        return _framed(work.piece.rows, [_Held(self._counted(tensor, work), work.counted)])
+    def _pad(self, tensor: Tensor, work: _Work) -> Tensor:
+        return _assemble(work.piece.rows, [_Held(self._slice_counted(tensor, work), work.counted)])
 
 
-def _expected(likes: Sequence[Tensor], parts: Sequence[tuple[int, range]]) -> list[Expected]:
+def _expect(likes: Sequence[Tensor], parts: Sequence[tuple[int, range]]) -> list[Expected]:
     return [Expected(peer, (len(t), len(rows), *t.shape[2:]), t.dtype) for t in likes for peer, rows in parts]

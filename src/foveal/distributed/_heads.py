@@ -1,6 +1,6 @@
 """Any pattern: all-to-all, after which a rank has every token of some heads, and back.
 
-A rank's heads are cut into *shares*, so that one travels while another runs.
+A rank's heads are cut into *chunks*, so that one travels while another runs.
 """
 
 from __future__ import annotations
@@ -25,14 +25,14 @@ from ._pieces import Job, Kernels, Piece, Trio, along
 from ._wire import Transfer, Wire
 
 
-class _Share(NamedTuple):
+class _Chunk(NamedTuple):
     heads: range = range(0)
     kv_heads: range = range(0)
     fresh: range = range(0)
-    """The key heads that travel: none, if they are those of the share before."""
+    """The key heads that travel: none, if they are those of the chunk before."""
 
 
-def _shares(heads: range, group: int) -> list[_Share]:
+def _split_heads(heads: range, group: int) -> list[_Chunk]:
     """Each is whole groups of heads, or lies within one group."""
     inner = [cut for cut in range(0, heads.stop, group) if cut > heads.start]
     cuts = {heads.start, heads.stop}
@@ -42,29 +42,29 @@ def _shares(heads: range, group: int) -> list[_Share]:
         cuts.add(inner[-1])
     if len(cuts) == 2:
         cuts.add(inner[len(inner) // 2] if inner else heads.start + len(heads) // 2)
-    shares: list[_Share] = []
+    chunks: list[_Chunk] = []
     for start, stop in itertools.pairwise(sorted(cuts)):
         kv_heads = range(start // group, (stop - 1) // group + 1)
-        is_repeat = bool(shares) and shares[-1].kv_heads == kv_heads
-        shares.append(_Share(range(start, stop), kv_heads, range(0) if is_repeat else kv_heads))
-    return shares
+        is_repeat = bool(chunks) and chunks[-1].kv_heads == kv_heads
+        chunks.append(_Chunk(range(start, stop), kv_heads, range(0) if is_repeat else kv_heads))
+    return chunks
 
 
 @functools.lru_cache(maxsize=256)
-def _rounds(heads: int, kv_heads: int, ranks: int) -> list[tuple[_Share, ...]]:
-    """In each, a share for every rank."""
+def _plan_rounds(heads: int, kv_heads: int, ranks: int) -> list[tuple[_Chunk, ...]]:
+    """In each, a chunk for every rank."""
     cuts = [heads * rank // ranks for rank in range(ranks + 1)]
-    by_rank = [_shares(range(*ends), heads // kv_heads if heads else 1) for ends in itertools.pairwise(cuts)]
-    return list(itertools.zip_longest(*by_rank, fillvalue=_Share()))
+    by_rank = [_split_heads(range(*ends), heads // kv_heads if heads else 1) for ends in itertools.pairwise(cuts)]
+    return list(itertools.zip_longest(*by_rank, fillvalue=_Chunk()))
 
 
-def _for_heads(pattern: Pattern, heads: range) -> Pattern:
+def _slice_heads(pattern: Pattern, heads: range) -> Pattern:
     """It is returned itself, and a snapshot keeps its plans, unless it tells heads apart."""
     if isinstance(pattern, Prepared):
-        own = _for_heads(pattern.pattern, heads)
+        own = _slice_heads(pattern.pattern, heads)
         return pattern if own is pattern.pattern else own
     if isinstance(pattern, Joined):
-        parts = tuple(_for_heads(part, heads) for part in pattern.parts)
+        parts = tuple(_slice_heads(part, heads) for part in pattern.parts)
         return pattern if all(a is b for a, b in zip(parts, pattern.parts, strict=True)) else type(pattern)(parts)
     if isinstance(pattern, (Blocks, Mask, Cells)) and (table := pattern._tensors()[0]).shape[-3:-2] > (1,):
         if isinstance(pattern, Cells):
@@ -84,16 +84,16 @@ class _Arriving(NamedTuple):
         return flat.view(sum(shape[0] for shape in self.shapes), *self.shapes[0][1:]).transpose(0, 1)
 
     def parts(self) -> list[Tensor]:
-        return _parts(self.transfer.wait()[0], self.shapes)
+        return _split_messages(self.transfer.wait()[0], self.shapes)
 
 
-def _parts(flat: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
+def _split_messages(flat: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Tensor]:
     parts = flat.split([math.prod(shape) for shape in shapes])
     return [part.view(shape).transpose(0, 1) for part, shape in zip(parts, shapes, strict=True)]
 
 
 class _Side(NamedTuple):
-    """How one of a round's tensors is dealt out, by rank."""
+    """How one of a round's tensors is scattered out, by rank."""
 
     wire: Wire
     slices: Sequence[range]
@@ -108,15 +108,15 @@ class _Side(NamedTuple):
         tokens, heads = self.slices[self.wire.rank], self.heads[self.wire.rank]
         return [shape(tokens, each) for each in self.heads], [shape(each, heads) for each in self.slices]
 
-    def deal(self, tensor: Tensor) -> _Arriving:
+    def scatter(self, tensor: Tensor) -> _Arriving:
         """From the rank's tokens of all heads, to all tokens of its heads."""
         sent, received = self._shapes(tensor)
         flat = tensor.new_empty(sum(map(math.prod, sent)))
-        for part, heads in zip(_parts(flat, sent), self.heads, strict=True):
+        for part, heads in zip(_split_messages(flat, sent), self.heads, strict=True):
             part.copy_(along(tensor, -2, heads))
         return _Arriving(self.wire.all_to_all(flat, sent, received), received)
 
-    def collect(self, tensor: Tensor | None, like: Tensor) -> _Arriving:
+    def gather(self, tensor: Tensor | None, like: Tensor) -> _Arriving:
         """The reverse. A rank without heads has no tensor."""
         received, sent = self._shapes(like)
         flat = like.new_empty(0) if tensor is None else tensor.transpose(0, 1).contiguous().view(-1)
@@ -125,22 +125,22 @@ class _Side(NamedTuple):
 
 class Heads:
     def __init__(self, job: Job, wire: Wire) -> None:
-        self._job, rounds = job, _rounds(job.heads, job.kv_heads, wire.size)
-        self._shares = [each[wire.rank] for each in rounds]
-        self._queries = [_Side(wire, job.query_slices, [share.heads for share in each]) for each in rounds]
-        self._keys = [_Side(wire, job.key_slices, [share.fresh for share in each]) for each in rounds]
-        self._has_copies = sum(len(share.fresh) for each in rounds for share in each) > job.kv_heads
+        self._job, rounds = job, _plan_rounds(job.heads, job.kv_heads, wire.size)
+        self._chunks = [each[wire.rank] for each in rounds]
+        self._queries = [_Side(wire, job.query_slices, [chunk.heads for chunk in each]) for each in rounds]
+        self._keys = [_Side(wire, job.key_slices, [chunk.fresh for chunk in each]) for each in rounds]
+        self._has_copies = sum(len(chunk.fresh) for each in rounds for chunk in each) > job.kv_heads
         self._shapes: list[torch.Size] = []  # Of forward's inputs, which backward does not keep.
 
-    def _piece(self, number: int) -> Piece:
-        job, share = self._job, self._shares[number]
-        pattern = _for_heads(job.pattern, share.heads)
-        return Piece(pattern, range(job.queries[0]), range(job.keys[0]), share.heads, share.kv_heads, number)
+    def _make_piece(self, number: int) -> Piece:
+        job, chunk = self._job, self._chunks[number]
+        pattern = _slice_heads(job.pattern, chunk.heads)
+        return Piece(pattern, range(job.queries[0]), range(job.keys[0]), chunk.heads, chunk.kv_heads, number)
 
     def forward(self, kernels: Kernels, inputs: Trio) -> tuple[Tensor, Tensor, Any]:
         query, key, value = inputs
-        dealt = [
-            [queries.deal(query), *(keys.deal(tensor) for tensor in (key, value) if any(keys.heads))]
+        scattered = [
+            [queries.scatter(query), *(keys.scatter(tensor) for tensor in (key, value) if any(keys.heads))]
             for queries, keys in zip(self._queries, self._keys, strict=True)
         ]
         out = query.new_empty((*query.shape[:-1], value.shape[-1]))
@@ -148,15 +148,15 @@ class Heads:
         targets = [out, lse[..., None]] if self._job.return_lse else [out]
         kept: list[Any] = []
         returning = []
-        for number, (share, side) in enumerate(zip(self._shares, self._queries, strict=True)):
-            operands = [each.whole() for each in dealt[number]]
+        for number, (chunk, side) in enumerate(zip(self._chunks, self._queries, strict=True)):
+            operands = [each.whole() for each in scattered[number]]
             results: Sequence[Tensor | None] = None, None
-            if share.heads:
-                operands = operands if share.fresh else [operands[0], *kept[-1][0][1:]]
-                outputs = kernels.forward(self._piece(number), operands)
+            if chunk.heads:
+                operands = operands if chunk.fresh else [operands[0], *kept[-1][0][1:]]
+                outputs = kernels.forward(self._make_piece(number), operands)
                 kept.append((operands, tuple(outputs)))
                 results = outputs.out, outputs.lse[..., None]
-            returning += [(like, side, side.collect(each, like)) for each, like in zip(results, targets, strict=False)]
+            returning += [(like, side, side.gather(each, like)) for each, like in zip(results, targets, strict=False)]
         for target, side, arriving in returning:
             for heads, part in zip(side.heads, arriving.parts(), strict=True):
                 along(target, -2, heads).copy_(part)
@@ -164,27 +164,27 @@ class Heads:
         return out, lse, kept
 
     def backward(self, kernels: Kernels, kept: Any, grad_outputs: GradOutputs) -> Sequence[Tensor | None]:
-        numbers = range(len(self._shares))[::-1]  # A share that borrowed its keys hands their gradients on.
+        numbers = range(len(self._chunks))[::-1]  # A chunk that borrowed its keys hands their gradients on.
         sources = [grad_outputs.out] if grad_outputs.lse is None else [grad_outputs.out, grad_outputs.lse[..., None]]
-        dealt = [[self._queries[number].deal(tensor) for tensor in sources] for number in numbers]
+        scattered = [[self._queries[number].scatter(tensor) for tensor in sources] for number in numbers]
         likes = [grad_outputs.out.new_empty(()).expand(shape) for shape in self._shapes]
         owed: dict[int, Tensor] = {}
         returning = []
-        for number, arriving in zip(numbers, dealt, strict=True):
-            share, (grad, *grad_lse) = self._shares[number], [each.whole() for each in arriving]
+        for number, arriving in zip(numbers, scattered, strict=True):
+            chunk, (grad, *grad_lse) = self._chunks[number], [each.whole() for each in arriving]
             grads: list[Any] = [None] * 3
-            if share.heads:
+            if chunk.heads:
                 operands, outputs = kept[number]
                 coming = GradOutputs(grad, grad_lse[0][..., 0] if grad_lse else None)
-                grads[:] = kernels.backward(self._piece(number), operands, Outputs(*outputs), coming)
+                grads[:] = kernels.backward(self._make_piece(number), operands, Outputs(*outputs), coming)
                 for at in 1, 2:
                     if at in owed:
                         grads[at].add_(owed.pop(at))
-                    if kernels.needs_grad[at] and not share.fresh:
+                    if kernels.needs_grad[at] and not chunk.fresh:
                         owed[at], grads[at] = grads[at], None
             for at, side in enumerate((self._queries[number], self._keys[number], self._keys[number])):
                 if kernels.needs_grad[at] and any(side.heads):
-                    returning.append((at, side, side.collect(grads[at], likes[at])))
+                    returning.append((at, side, side.gather(grads[at], likes[at])))
         totals = {
             at: like.new_zeros(like.shape, dtype=lse_dtype(like.dtype) if at and self._has_copies else like.dtype)
             for at, like in enumerate(likes)

@@ -75,7 +75,7 @@ def along(tensor: Tensor, axis: int, part: range, start: int = 0) -> Tensor:
     return tensor.narrow(axis, part.start - start if part else 0, len(part))
 
 
-def total_for(tensor: Tensor) -> Tensor:
+def make_accumulator(tensor: Tensor) -> Tensor:
     return tensor.new_zeros(tensor.shape, dtype=lse_dtype(tensor.dtype))
 
 
@@ -90,59 +90,61 @@ class Kernels:
         self._save = save
         self.score_scale = 1.0
         """The factor that turns the row maxima of `forward` into logits. It is the same for all pieces."""
-        self.totals = [total_for(term) if want else None for term, want in zip(terms, needs_grad[3:], strict=False)]
+        self.totals = [
+            make_accumulator(term) if want else None for term, want in zip(terms, needs_grad[3:], strict=False)
+        ]
 
     def forward(self, piece: Piece, inputs: Trio, *, is_merged: bool = False) -> Outputs:
         """With `is_merged`, the outputs have what a merge with other pieces' needs."""
         results, save = [], Save.FOR_MERGE if is_merged else self._save
-        for channels in _slices_of(inputs[2]):
-            problem, posed_inputs = self._posed(piece, inputs, channels)
-            results.append(backends.forward(problem, self._job.backend, posed_inputs, save))
+        for channels in _split_channels(inputs[2]):
+            problem, piece_inputs = self._make_problem(piece, inputs, channels)
+            results.append(backends.forward(problem, self._job.backend, piece_inputs, save))
             self.score_scale = problem.score_scale
         if len(results) == 1:
             return results[0]
         residuals = [each.residual for each in results if each.residual is not None]
-        residual = _side_by_side(residuals) if len(residuals) == len(results) else None
-        return results[0]._replace(out=_side_by_side([each.out for each in results]), residual=residual)
+        residual = _concatenate(residuals) if len(residuals) == len(results) else None
+        return results[0]._replace(out=_concatenate([each.out for each in results]), residual=residual)
 
     def backward(
         self, piece: Piece, inputs: Trio, outputs: Outputs, grad_outputs: GradOutputs, *, is_merged: bool = False
     ) -> list[Tensor | None]:
-        places, (query, key, value) = self._places(piece), self.needs_grad
+        places, (query, key, value) = self._select_terms(piece), self.needs_grad
         needs_grad = NeedsGrad(query, key, value, [self.totals[at] is not None for at in places], is_merged)
         results = []
-        for channels in _slices_of(inputs[2]):
-            problem, posed_inputs = self._posed(piece, inputs, channels)
+        for channels in _split_channels(inputs[2]):
+            problem, piece_inputs = self._make_problem(piece, inputs, channels)
             residual = None if outputs.residual is None else along(outputs.residual, -1, channels)
             own = outputs._replace(out=along(outputs.out, -1, channels), residual=residual)
             coming = GradOutputs(along(grad_outputs.out, -1, channels), None if channels.start else grad_outputs.lse)
-            grads = backends.backward(problem, self._job.backend, posed_inputs, own, coming, needs_grad)
+            grads = backends.backward(problem, self._job.backend, piece_inputs, own, coming, needs_grad)
             for at, grad in zip(places, grads.terms, strict=False):
                 if (total := self.totals[at]) is not None and grad is not None:
-                    self._share(self._job.roles[at], total, piece, channels).add_(grad)
+                    self._slice_term(self._job.roles[at], total, piece, channels).add_(grad)
             results.append(grads[:3])
         slices: list[Any] = list(zip(*results, strict=True))
         return [
             None if not want else parts[0] if len(parts) == 1 else join(parts)
-            for want, parts, join in zip(self.needs_grad, slices, (_summed, _summed, _side_by_side), strict=True)
+            for want, parts, join in zip(self.needs_grad, slices, (_sum_parts, _sum_parts, _concatenate), strict=True)
         ]
 
-    def _places(self, piece: Piece) -> list[int]:
+    def _select_terms(self, piece: Piece) -> list[int]:
         return [at for at, role in enumerate(self._job.roles) if piece.is_first or role not in _ONCE_PER_QUERY]
 
-    def _posed(self, piece: Piece, inputs: Trio, channels: range) -> tuple[Problem, Inputs]:
-        job, (query, key, value), places = self._job, inputs, self._places(piece)
-        terms = [self._share(job.roles[at], self._terms[at], piece, channels) for at in places]
+    def _make_problem(self, piece: Piece, inputs: Trio, channels: range) -> tuple[Problem, Inputs]:
+        job, (query, key, value), places = self._job, inputs, self._select_terms(piece)
+        terms = [self._slice_term(job.roles[at], self._terms[at], piece, channels) for at in places]
         scored = Scored(" ".join([job.roles[at] for at in places]), terms, job.softcap, job.dropout_p)
         scoring = [scored.describe()] if terms or job.softcap is not None else []
         pattern = piece.pattern if piece.pattern._has_geometry else prepare_cached(piece.pattern, query, key)
         return describe_call(Inputs(query, key, along(value, -1, channels), terms), pattern, job.scale, *scoring)
 
-    def _share(self, role: str, term: Tensor, piece: Piece, channels: range) -> Tensor:
+    def _slice_term(self, role: str, term: Tensor, piece: Piece, channels: range) -> Tensor:
         """The view of a term, or of its gradient, that a piece reads. A seed is changed into the piece's own."""
         if role == roles.TENSOR:
             term = term[(None,) * (4 - term.ndim)]
-            numbers = _numbers(piece.rows, self._job.queries), _numbers(piece.columns, self._job.keys)
+            numbers = _token_numbers(piece.rows, self._job.queries), _token_numbers(piece.columns, self._job.keys)
             for axis, part in enumerate((piece.heads, *numbers), 1):
                 term = term if term.shape[axis] == 1 else along(term, axis, part)
             return term
@@ -159,21 +161,21 @@ class Kernels:
         return term
 
 
-def _numbers(part: range, shape: Shape) -> range:
+def _token_numbers(part: range, shape: Shape) -> range:
     """Of the tokens in part of the first axis."""
-    slab = math.prod(shape[1:])
-    return range(part.start * slab, part.stop * slab)
+    inner = math.prod(shape[1:])
+    return range(part.start * inner, part.stop * inner)
 
 
-def _slices_of(value: Tensor) -> list[range]:
+def _split_channels(value: Tensor) -> list[range]:
     """Wide values run in slices."""
     width = value.shape[-1]
     return [range(start, min(start + WIDEST, width)) for start in range(0, max(width, 1), WIDEST)]
 
 
-def _summed(parts: Sequence[Tensor]) -> Tensor:
+def _sum_parts(parts: Sequence[Tensor]) -> Tensor:
     return torch.stack(list(parts)).sum(0)
 
 
-def _side_by_side(parts: Sequence[Tensor]) -> Tensor:
+def _concatenate(parts: Sequence[Tensor]) -> Tensor:
     return torch.cat(list(parts), -1)

@@ -17,7 +17,7 @@ from .._core.kernels.contract import GradOutputs, Outputs
 from .._core.ops.merge import merge
 from .._core.ops.merge_passes import restored
 from ._cropping import Cropper, overlap
-from ._pieces import Job, Kernels, Piece, Trio, along, total_for
+from ._pieces import Job, Kernels, Piece, Trio, along, make_accumulator
 from ._wire import Expected, Transfer, Wire
 
 
@@ -29,7 +29,7 @@ class _Schedule(NamedTuple):
 
 
 @functools.lru_cache(maxsize=256)
-def _schedule(job: Job, rank: int) -> _Schedule:
+def _make_schedule(job: Job, rank: int) -> _Schedule:
     cropper, ranks, rows = Cropper(job.pattern, job.queries, job.keys), len(job.key_slices), job.query_slices[rank]
     reaches = [cropper.reach(each) for each in job.query_slices]
     hops = [
@@ -82,53 +82,55 @@ class _Softmax(NamedTuple):
 
 class Ring:
     def __init__(self, job: Job, wire: Wire) -> None:
-        self._wire, self._blocks, (self._hops, self._pieces) = wire, job.key_slices, _schedule(job, wire.rank)
+        self._wire, self._blocks, (self._hops, self._pieces) = wire, job.key_slices, _make_schedule(job, wire.rank)
         self._before, self._after = (wire.rank - 1) % wire.size, (wire.rank + 1) % wire.size
 
     def forward(self, kernels: Kernels, inputs: Trio) -> tuple[Tensor, Tensor, Any]:
         merged: Any = None
-        for step in self._steps(inputs):
+        for step in self._rotate(inputs):
             if step.piece is not None:
                 part = _Softmax.of(kernels.forward(step.piece, step.operands, is_merged=True))
-                merged = part if merged is None else _joined(merged, part, kernels.score_scale)
+                merged = part if merged is None else _merge_block(merged, part, kernels.score_scale)
         lse = merged.row_max * kernels.score_scale + merged.log_sum
         return merged.out.to(inputs[0].dtype), lse, (list(inputs), merged)
 
     def backward(self, kernels: Kernels, kept: Any, grad_outputs: GradOutputs) -> Sequence[Tensor | None]:
         inputs, merged = kept
-        totals = {at: total_for(tensor) for at, tensor in enumerate(inputs) if kernels.needs_grad[at]}
+        totals = {at: make_accumulator(tensor) for at, tensor in enumerate(inputs) if kernels.needs_grad[at]}
         own = {at: total for at, total in totals.items() if at > 0}
         pending: Transfer | None = None
-        for step in self._steps(inputs):
+        for step in self._rotate(inputs):
             grads: Sequence[Any] = ()
             if step.piece is not None:
                 outputs = kernels.forward(step.piece, step.operands, is_merged=True)
-                coming = _through_merge(_Softmax.of(outputs), merged, grad_outputs, kernels.score_scale)
+                coming = _backward_merge(_Softmax.of(outputs), merged, grad_outputs, kernels.score_scale)
                 grads = kernels.backward(step.piece, step.operands, outputs, coming, is_merged=True)
-            sums = own if step.number == 0 else self._sums(step, self._arrived(pending, step.number - 1, own), own)
+            sums = (
+                own if step.number == 0 else self._start_sums(step, self._receive(pending, step.number - 1, own), own)
+            )
             if step.piece is not None:
                 if 0 in totals:
                     totals[0].add_(grads[0])
                 for at, total in sums.items():
                     along(total, 1, step.piece.columns, self._blocks[step.owner].start).add_(grads[at])
             pending = self._pass_on(step, sums, own) if step.number else None
-        self._arrived(pending, len(self._pieces) - 1, own)
+        self._receive(pending, len(self._pieces) - 1, own)
         return [totals.get(at) for at in range(3)]
 
-    def _expected(self, peer: int, owner: int, likes: Sequence[Tensor]) -> list[Expected]:
+    def _expect(self, peer: int, owner: int, likes: Sequence[Tensor]) -> list[Expected]:
         return [Expected(peer, (len(t), len(self._blocks[owner]), *t.shape[2:]), t.dtype) for t in likes]
 
-    def _comes(self, step: int) -> bool:
+    def _reaches_here(self, step: int) -> bool:
         """Whether a block gets as far as this rank at that step."""
         return step <= self._hops[(self._wire.rank - step) % self._wire.size]
 
-    def _steps(self, inputs: Trio) -> Iterator[_Step]:
+    def _rotate(self, inputs: Trio) -> Iterator[_Step]:
         """The next block travels while the caller works on a step."""
         wire, block = self._wire, inputs[1:]
         for number, piece in enumerate(self._pieces):
             owner = (wire.rank - number) % wire.size
             sends = [(self._after, tensor) for tensor in block] if number < self._hops[owner] else []
-            receives = self._expected(self._before, owner - 1, inputs[1:]) if self._comes(number + 1) else []
+            receives = self._expect(self._before, owner - 1, inputs[1:]) if self._reaches_here(number + 1) else []
             transfer = wire.swap(sends, receives)
             seen = [] if piece is None else [along(t, 1, piece.columns, self._blocks[owner].start) for t in block]
             yield _Step(number, owner, piece, [inputs[0], *seen])
@@ -138,12 +140,12 @@ class Ring:
         """At one step a rank may get both the sums of its next block and, from another rank, its own."""
         wire, likes = self._wire, list(own.values())
         peer = self._after if step.number < self._hops[step.owner] else step.owner
-        receives = self._expected(self._before, step.owner - 1, likes) if self._comes(step.number + 1) else []
+        receives = self._expect(self._before, step.owner - 1, likes) if self._reaches_here(step.number + 1) else []
         if step.number == self._hops[wire.rank]:
-            receives += self._expected((wire.rank + step.number) % wire.size, wire.rank, likes)
+            receives += self._expect((wire.rank + step.number) % wire.size, wire.rank, likes)
         return wire.swap([(peer, total) for total in sums.values()], receives)
 
-    def _arrived(self, pending: Transfer | None, step: int, own: dict[int, Tensor]) -> list[Tensor]:
+    def _receive(self, pending: Transfer | None, step: int, own: dict[int, Tensor]) -> list[Tensor]:
         """Adds what came home after that step, and returns the sums that came for the next block."""
         arrived = [] if pending is None else pending.wait()
         if step == self._hops[self._wire.rank] > 0:
@@ -151,21 +153,21 @@ class Ring:
                 total.add_(arrived.pop())
         return arrived
 
-    def _sums(self, step: _Step, arrived: list[Tensor], own: dict[int, Tensor]) -> dict[int, Tensor]:
+    def _start_sums(self, step: _Step, arrived: list[Tensor], own: dict[int, Tensor]) -> dict[int, Tensor]:
         """Of a foreign block's gradients, before this step adds to them."""
-        if step.number == 1 and self._comes(1):
-            shapes = self._expected(step.owner, step.owner, list(own.values()))
+        if step.number == 1 and self._reaches_here(1):
+            shapes = self._expect(step.owner, step.owner, list(own.values()))
             arrived = [like.new_zeros(each.shape) for like, each in zip(own.values(), shapes, strict=True)]
         return dict(zip(own, arrived, strict=False))
 
 
-def _joined(merged: _Softmax, part: _Softmax, scale: float) -> _Softmax:
+def _merge_block(merged: _Softmax, part: _Softmax, scale: float) -> _Softmax:
     row_max = torch.maximum(merged.row_max, part.row_max)
     out, log_sum = merge([merged.out, part.out], [each.log_sum_under(row_max, scale) for each in (merged, part)])
     return _Softmax(out, row_max, log_sum)
 
 
-def _through_merge(part: _Softmax, merged: _Softmax, grad_outputs: GradOutputs, scale: float) -> GradOutputs:
+def _backward_merge(part: _Softmax, merged: _Softmax, grad_outputs: GradOutputs, scale: float) -> GradOutputs:
     """Return the gradients of one block's results, from those of the merged ones.
 
     A backend may take its softmax again in backward, so it must get the block's own results, not the merged ones.

@@ -31,36 +31,36 @@ def check_real(name: str, tensor: Tensor) -> None:
         raise NotImplementedError(f"foveal's distributed attention has no forward-mode derivative, but {name} is dual")
 
 
-def spelled_pattern(pattern: Pattern, device: torch.device) -> str:
+def spell_pattern(pattern: Pattern, device: torch.device) -> str:
     """A predicate's pairs are left out."""
     if isinstance(pattern, Joined):
-        return f"({f' {pattern._sign} '.join([spelled_pattern(part, device) for part in pattern.parts])})"
+        return f"({f' {pattern._sign} '.join([spell_pattern(part, device) for part in pattern.parts])})"
     if isinstance(pattern, Prepared):
-        return f"prepare({spelled_pattern(pattern.pattern, device)}, {pattern.queries}, {pattern.keys})"
+        return f"prepare({spell_pattern(pattern.pattern, device)}, {pattern.queries}, {pattern.keys})"
     if isinstance(pattern, Predicate):
         return "Predicate"
     if not pattern._tensors():
         return repr(pattern)
     name = type(pattern).__name__
-    tensors = [_spelled_tensor(f"{name}'s tensor", tensor, device) for tensor in pattern._tensors()]
+    tensors = [_spell_tensor(f"{name}'s tensor", tensor, device) for tensor in pattern._tensors()]
     return f"{name}({', '.join([*tensors, *map(str, pattern._numbers())])})"
 
 
-def spelled_option(name: str, option: Any, device: torch.device) -> str:
+def spell_option(name: str, option: Any, device: torch.device) -> str:
     """Of one that holds tensors. What has the wrong type is refused later, by all ranks alike."""
     if isinstance(option, Tensor):
         check_tensor(name, option, torch.bool if name == "extra_mask" else None)
-        return _spelled_tensor(name, option, device)
+        return _spell_tensor(name, option, device)
     if isinstance(option, RelativeBias):
-        return f"RelativeBias({spelled_option(name, option.table, device)})"
+        return f"RelativeBias({spell_option(name, option.table, device)})"
     if isinstance(option, Alibi):
-        return f"Alibi({spelled_option(name, option.slopes, device)}, {option.align!r})"
+        return f"Alibi({spell_option(name, option.slopes, device)}, {option.align!r})"
     if isinstance(option, (tuple, list)):
-        return f"({', '.join([spelled_option(name, part, device) for part in option])})"
+        return f"({', '.join([spell_option(name, part, device) for part in option])})"
     return "None" if option is None else f"a {type(option).__name__}"
 
 
-def _spelled_tensor(name: str, tensor: Tensor, device: torch.device) -> str:
+def _spell_tensor(name: str, tensor: Tensor, device: torch.device) -> str:
     check_real(name, tensor)
     check_device(name, tensor, device)
     gradient = " that requires grad" if tensor.requires_grad and torch.is_grad_enabled() else ""
@@ -78,13 +78,13 @@ def checksum(tensor: Tensor) -> int:
     words = unexpanded(tensor.detach().resolve_neg()).view(_WORDS[tensor.itemsize])
     mixed = torch.arange(1, sum(tensor.shape) + 1, device=tensor.device)
     for high, low in (SPREAD, FIRST), (FIRST, SECOND), (SECOND, SPREAD):
-        mixed = _folded(mixed * (high << 32 | low & _LOW))
+        mixed = _fold(mixed * (high << 32 | low & _LOW))
     weights = (mixed | 1).split(list(tensor.shape)) if tensor.ndim else ()
     folded = [each if len(each) == n else each.sum(0, True) for each, n in zip(weights, words.shape, strict=True)]
     return int(_weighted_sum(words, folded)) % 2**64
 
 
-def _folded(words: Tensor) -> Tensor:
+def _fold(words: Tensor) -> Tensor:
     """Brings the high bits down, where products cannot push them out."""
     return words ^ (words >> 32) & _LOW
 
@@ -97,7 +97,7 @@ def _weighted_sum(words: Tensor, weights: Sequence[Tensor]) -> Tensor:
             for half, own in zip(words.chunk(2, axis), weights[axis].chunk(2), strict=True)
         )
         return first + second
-    total = _folded(words) if words.dtype == torch.int64 else words
+    total = _fold(words) if words.dtype == torch.int64 else words
     for each in reversed(weights):
         total = (total * each).sum(-1)
     return total

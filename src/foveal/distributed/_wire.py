@@ -60,7 +60,7 @@ def checked_group(group: Any) -> dist.ProcessGroup:
     return group
 
 
-def _current(device: torch.device) -> contextlib.AbstractContextManager[object]:
+def _device_guard(device: torch.device) -> contextlib.AbstractContextManager[object]:
     return torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext()
 
 
@@ -71,13 +71,13 @@ class Wire:
         self.group, self.rank, self.size, self.device = group, group.rank(), group.size(), device or _CPU
         self._backends = dict(item.split(":") for item in dist.get_backend_config(group).split(","))
         is_direct = self._backends.get(self.device.type, "gloo") != "gloo"  # gloo sends from host memory only.
-        self._carrier = self.device if is_direct else _CPU
+        self._buffer_device = self.device if is_direct else _CPU
 
     def check(self) -> None:
-        if self._carrier.type not in self._backends:
+        if self._buffer_device.type not in self._backends:
             kinds = " or ".join(self._backends)
             raise ValueError(f"query must be on a device that the group serves ({kinds}), got {self.device}")
-        if self._carrier != _CPU and self.group.bound_device_id not in (None, self.device):
+        if self._buffer_device != _CPU and self.group.bound_device_id not in (None, self.device):
             raise ValueError(f"query must be on the group's device {self.group.bound_device_id}, got {self.device}")
 
     def gather(self, values: Sequence[int], dtype: torch.dtype) -> list[list[int]]:
@@ -86,22 +86,22 @@ class Wire:
         if "cpu" not in self._backends:
             own = self.device if self.device.type in self._backends else torch.device(next(iter(self._backends)))
             device = self.group.bound_device_id or own
-        with _current(device), _disable_current_modes(), torch._C._DisableFuncTorch():
+        with _device_guard(device), _disable_current_modes(), torch._C._DisableFuncTorch():
             everyone = torch.empty(self.size, len(values), dtype=dtype, device=device)
             dist.all_gather(list(everyone), torch.tensor(values, dtype=dtype, device=device), self.group)
             return everyone.tolist()
 
     def open(self) -> None:
         """NCCL needs all ranks in a group's first call. A batch may lack some, and `gather` may have used the CPU."""
-        if self._carrier != _CPU and "cpu" in self._backends and self.group not in _opened:
-            with _current(self._carrier), _disable_current_modes():
-                dist.all_reduce(torch.zeros(1, device=self._carrier), group=self.group)
+        if self._buffer_device != _CPU and "cpu" in self._backends and self.group not in _opened:
+            with _device_guard(self._buffer_device), _disable_current_modes():
+                dist.all_reduce(torch.zeros(1, device=self._buffer_device), group=self.group)
             _opened.add(self.group)
 
     def swap(self, sends: Sequence[tuple[int, Tensor]], receives: Sequence[Expected]) -> Transfer:
         """Start sending tensors to peers and receiving others. Two ranks list their messages in the same order."""
-        sent = [tensor.contiguous().to(self._carrier) for _, tensor in sends]
-        received = [torch.empty(shape, dtype=dtype, device=self._carrier) for _, shape, dtype in receives]
+        sent = [tensor.contiguous().to(self._buffer_device) for _, tensor in sends]
+        received = [torch.empty(shape, dtype=dtype, device=self._buffer_device) for _, shape, dtype in receives]
         kinds: list[tuple[Any, Any, Any]] = [(dist.irecv, receives, received), (dist.isend, sends, sent)]
         batch = [
             dist.P2POp(kind, buffer, group=self.group, group_peer=message[0])
@@ -109,14 +109,14 @@ class Wire:
             for message, buffer in zip(messages, buffers, strict=True)
             if buffer.numel()
         ]
-        with _current(self._carrier):
+        with _device_guard(self._buffer_device):
             return Transfer(dist.batch_isend_irecv(batch) if batch else [], sent, received, self.device)
 
     def all_to_all(self, flat: Tensor, sent: Sequence[Sequence[int]], received: Sequence[Sequence[int]]) -> Transfer:
         """Start sending each rank its part of `flat`, given the parts' shapes. One flat tensor arrives."""
         counts = [[math.prod(shape) for shape in shapes] for shapes in (received, sent)]
-        flat = flat.to(self._carrier)
+        flat = flat.to(self._buffer_device)
         arriving = flat.new_empty(sum(counts[0]))
-        with _current(self._carrier):
+        with _device_guard(self._buffer_device):
             work = dist.all_to_all_single(arriving, flat, counts[0], counts[1], self.group, async_op=True)
         return Transfer([work], [flat], [arriving], self.device)

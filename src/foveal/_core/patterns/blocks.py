@@ -21,7 +21,7 @@ BlockShape = int | Sequence[int]
 _WHOLE: Block = (0,) * (RANK + 1)
 
 
-def _block_shape(name: str, value: Any) -> int | tuple[int, ...]:
+def _check_block_shape(name: str, value: Any) -> int | tuple[int, ...]:
     if not isinstance(value, (tuple, list)):
         return integer(name, value, 1)
     if not 1 <= len(value) <= RANK:
@@ -29,7 +29,7 @@ def _block_shape(name: str, value: Any) -> int | tuple[int, ...]:
     return tuple([integer(name, size, 1) for size in value])
 
 
-def _count(name: str, block: Any, tokens: Shape) -> int:
+def _count_blocks(name: str, block: Any, tokens: Shape) -> int:
     if not isinstance(block, tuple):
         return (math.prod(tokens) + block - 1) // block
     if len(block) != len(tokens):
@@ -37,7 +37,7 @@ def _count(name: str, block: Any, tokens: Shape) -> int:
     return math.prod([(length + size - 1) // size for length, size in zip(tokens, block, strict=True)])
 
 
-def _block(block: Any, tokens: Shape, count: int) -> Block:
+def _make_block(block: Any, tokens: Shape, count: int) -> Block:
     """`count` is the table's length on this side."""
     if count == 1:
         return _WHOLE
@@ -84,10 +84,10 @@ class Blocks(Pattern):
             raise ValueError(
                 f"{name} must broadcast to [batch, heads, query blocks, {last}], got shape {tuple(table.shape)}"
             )
-        keys = None if key_block_shape is None else _block_shape("key_block_shape", key_block_shape)
+        keys = None if key_block_shape is None else _check_block_shape("key_block_shape", key_block_shape)
         object.__setattr__(self, "layout", None if listed else table)
         object.__setattr__(self, "indices", table if listed else None)
-        object.__setattr__(self, "block_shape", _block_shape("block_shape", block_shape))
+        object.__setattr__(self, "block_shape", _check_block_shape("block_shape", block_shape))
         object.__setattr__(self, "key_block_shape", keys)
 
     @classmethod
@@ -106,15 +106,15 @@ class Blocks(Pattern):
     def _key_block(self) -> BlockShape:
         return self.block_shape if self.key_block_shape is None else self.key_block_shape
 
-    def _counts(self, queries: Shape, keys: Shape) -> tuple[int, int]:
+    def _count_both_sides(self, queries: Shape, keys: Shape) -> tuple[int, int]:
         name = "block_shape" if self.key_block_shape is None else "key_block_shape"
-        return _count("block_shape", self.block_shape, queries), _count(name, self._key_block, keys)
+        return _count_blocks("block_shape", self.block_shape, queries), _count_blocks(name, self._key_block, keys)
 
     def _check(self, queries: Shape, keys: Shape) -> None:
-        self._counts(queries, keys)
+        self._count_both_sides(queries, keys)
 
     def _check_tensors(self, call: Call) -> None:
-        (table,), (rows, columns) = self._tensors(), self._counts(call.queries, call.keys)
+        (table,), (rows, columns) = self._tensors(), self._count_both_sides(call.queries, call.keys)
         name, last = ("layout", "key blocks") if self.indices is None else ("indices", "k")
         full = call.batch, call.heads, rows, columns if self.indices is None else table.shape[-1]
         check_broadcast(name, tuple(table.shape), f"[batch, heads, query blocks, {last}]", full)
@@ -123,7 +123,7 @@ class Blocks(Pattern):
     def _check_values(self, call: Call) -> None:
         if self.indices is None or self.indices.numel() == 0:
             return
-        blocks = self._counts(call.queries, call.keys)[1]
+        blocks = self._count_both_sides(call.queries, call.keys)[1]
         for entry in map(int, unexpanded(self.indices).aminmax()):
             if not -1 <= entry < blocks:
                 raise ValueError(f"indices must number one of the {blocks} key blocks, or be -1 to pad, got {entry}")
@@ -132,9 +132,11 @@ class Blocks(Pattern):
         table, call = _as_table(self._tensors()[0]), lowering.call
         batch, heads, rows, columns = table.shape
         listed = None if self.indices is None else columns
-        key_block = _block(self._key_block, call.keys, columns if listed is None else self._counts(*call[2:4])[1])
+        key_block = _make_block(
+            self._key_block, call.keys, columns if listed is None else self._count_both_sides(*call[2:4])[1]
+        )
         return Grid(
-            lowering.add(table), (batch, heads), _block(self.block_shape, call.queries, rows), key_block, listed
+            lowering.add(table), (batch, heads), _make_block(self.block_shape, call.queries, rows), key_block, listed
         )
 
     def _snapshot(self, call: Call) -> Pattern:
@@ -185,7 +187,9 @@ class Mask(Pattern):
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
         table, call = _as_table(self.visible), lowering.call
         batch, heads, rows, columns = table.shape
-        return Grid(lowering.add(table), (batch, heads), _block(1, call.queries, rows), _block(1, call.keys, columns))
+        return Grid(
+            lowering.add(table), (batch, heads), _make_block(1, call.queries, rows), _make_block(1, call.keys, columns)
+        )
 
     def _snapshot(self, call: Call) -> Pattern:
         table = _as_table(self.visible)

@@ -17,7 +17,7 @@ from .registry import register_pattern
 from .rules import CELL, Grid, Node, Sequences
 from .selection import pairs_at_once
 
-_MOST_BLIND = 1 << 28  # Bytes.
+_MOST_UNCOMPRESSED = 1 << 28  # Bytes.
 
 
 def packed(cells: Tensor) -> Tensor:
@@ -60,7 +60,7 @@ class Cells(Pattern):
         check_pairs(what, pairs, device, "use Blocks or a pattern without tensors")
         check_room(what, 16 * pairs_in_a_cell, device)  # Two int64 for each pair of the smallest piece.
         ids = corner.new_zeros((*planes, -(-queries // CELL), -(-keys // CELL)), dtype=torch.int32)
-        is_small = ids.numel() * CELL * CELL // 8 <= _MOST_BLIND
+        is_small = ids.numel() * CELL * CELL // 8 <= _MOST_UNCOMPRESSED
         keeps_all = not can_read(ids) or (device.type == "cuda" and is_small and not may_wait)
         empty_and_full = torch.arange(2, dtype=torch.uint8, device=device).mul_(255)[:, None, None]
         found, count = [empty_and_full.expand(2, CELL, CELL // 8)], 2

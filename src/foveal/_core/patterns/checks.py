@@ -19,7 +19,7 @@ ALIGNS: tuple[Align, ...] = (None, "start", "end")
 
 
 def integer(name: str, value: Any, least: int, hint: str = "") -> int:
-    if isinstance(value, (bool, torch.Tensor)) or not (isinstance(value, (int, torch.SymInt)) or _indexes(value)):
+    if isinstance(value, (bool, torch.Tensor)) or not (isinstance(value, (int, torch.SymInt)) or _is_index(value)):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     number: Any = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
     if number < least:
@@ -27,7 +27,7 @@ def integer(name: str, value: Any, least: int, hint: str = "") -> int:
     return number
 
 
-def _indexes(value: Any) -> bool:
+def _is_index(value: Any) -> bool:
     if isinstance(value, np.ndarray):
         return value.ndim == 0 and value.dtype.kind in "iu"
     return hasattr(value, "__index__") and not isinstance(value, np.bool_)

@@ -20,17 +20,17 @@ from .rules import Join, Neighbors, Node, Sequences
 _FIELDS = ("kernel_size", "stride", "dilation", "causal")
 
 
-def _positive(name: str, value: Any) -> int:
+def _check_positive(name: str, value: Any) -> int:
     return integer(name, value, 1)
 
 
-def _flag(name: str, value: Any) -> bool:
+def _check_flag(name: str, value: Any) -> bool:
     if not isinstance(value, (bool, np.bool_)):
         raise TypeError(f"{name} must be a bool, or one bool per axis, got {value!r}")
     return bool(value)
 
 
-def _one_or_each(name: str, value: Any, check: Callable[[str, Any], Any]) -> Any:
+def _check_per_axis(name: str, value: Any, check: Callable[[str, Any], Any]) -> Any:
     if not isinstance(value, (tuple, list)):
         return check(name, value)
     if not 1 <= len(value) <= RANK:
@@ -65,7 +65,7 @@ class Neighborhood(Pattern):
     def __post_init__(self) -> None:
         rank, first = 1, None
         for name in _FIELDS:
-            value = _one_or_each(name, getattr(self, name), _flag if name == "causal" else _positive)
+            value = _check_per_axis(name, getattr(self, name), _check_flag if name == "causal" else _check_positive)
             object.__setattr__(self, name, value)
             if isinstance(value, tuple):
                 if first is not None and len(value) != rank:

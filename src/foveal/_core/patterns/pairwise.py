@@ -16,7 +16,7 @@ Function = Callable[[Tensor, Tensor, Tensor, Tensor], Any]
 _AXES = 4
 
 
-def over_pairs(fn: Function, *indices: Tensor) -> Tensor:
+def map_over_pairs(fn: Function, *indices: Tensor) -> Tensor:
     """Return `fn(b, h, i, j)` for every combination of four vectors of indices.
 
     The result has an axis for each vector, of size 1 if `fn` does not read that index.
@@ -50,7 +50,7 @@ def probe(fn: Function, device: torch.device) -> tuple[bool, bool, list[Tensor]]
             return fn(*indices)
 
     try:
-        shape = over_pairs(watched, zeros, zeros, zeros[:1], zeros[:1]).shape
+        shape = map_over_pairs(watched, zeros, zeros, zeros[:1], zeros[:1]).shape
     except (torch.OutOfMemoryError, torch.AcceleratorError):
         raise
     except RuntimeError as error:

@@ -15,7 +15,7 @@ from .blocks import Mask
 from .cells import Cells
 from .edits import check_unedited
 from .geometry import RANK
-from .pairwise import Function, over_pairs, probe
+from .pairwise import Function, map_over_pairs, probe
 from .rules import Grid, Node, Sequences
 from .selection import Planes
 
@@ -35,7 +35,7 @@ class _Bound:
         b, h = (torch.arange(n, device=rows.device)[part] if reads else rows.new_zeros(1) for n, reads, part in sides)
         if 0 in (len(b), len(h), len(rows), len(columns)):
             return rows.new_zeros((len(b), len(h), len(rows), len(columns)), dtype=torch.bool)
-        return over_pairs(self.fn, b, h, rows, columns).expand(len(b), len(h), len(rows), len(columns))
+        return map_over_pairs(self.fn, b, h, rows, columns).expand(len(b), len(h), len(rows), len(columns))
 
 
 @dataclass(frozen=True, eq=False)
@@ -55,22 +55,24 @@ class Predicate(Pattern):
     def _evaluated(self, call: Call) -> Pattern:
         if not torch.compiler.is_dynamo_compiling():
             # Where Dynamo has given up on `fn`, it would still compile the steps. Importing it takes seconds.
-            cells = torch._disable_dynamo(Predicate._cells) if "torch._dynamo" in sys.modules else Predicate._cells
+            cells = (
+                torch._disable_dynamo(Predicate._compress) if "torch._dynamo" in sys.modules else Predicate._compress
+            )
             return cells(self, call, may_wait=False)
         sizes = call.batch, call.heads, math.prod(call.queries), math.prod(call.keys)
         if any([size == 0 for size in sizes]):  # noqa: C419
             return Mask(torch.zeros((), dtype=torch.bool, device=call.device))
-        return Mask(over_pairs(self.fn, *[torch.arange(size, device=call.device) for size in sizes]))
+        return Mask(map_over_pairs(self.fn, *[torch.arange(size, device=call.device) for size in sizes]))
 
     def _snapshot(self, call: Call) -> Pattern:
-        return self._cells(call, may_wait=True)
+        return self._compress(call, may_wait=True)
 
-    def _cells(self, call: Call, *, may_wait: bool) -> Cells:
-        bound = self._bound(call)
+    def _compress(self, call: Call, *, may_wait: bool) -> Cells:
+        bound = self._bind(call)
         cells = Cells._of(bound, call, may_wait)
         return dataclasses.replace(cells, batch=call.batch * bound.reads_batch, heads=call.heads * bound.reads_heads)
 
-    def _bound(self, call: Call) -> _Bound:
+    def _bind(self, call: Call) -> _Bound:
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             raise ValueError("exported or traced code needs a Predicate prepared: call foveal.prepare outside it")
         if 0 in (call.batch, call.heads, *call.queries, *call.keys):
@@ -81,6 +83,6 @@ class Predicate(Pattern):
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
         """A grid that is computed where it is looked up, for `to_dense` and `plot`. Backends get `_evaluated`."""
-        bound, token = self._bound(lowering.call), (*(0,) * RANK, 1)
+        bound, token = self._bind(lowering.call), (*(0,) * RANK, 1)
         planes = lowering.call.batch if bound.reads_batch else 1, lowering.call.heads if bound.reads_heads else 1
         return Grid(lowering.add(bound), planes, token, token, is_computed=True)

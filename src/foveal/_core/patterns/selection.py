@@ -27,7 +27,7 @@ def pairs_at_once(device: torch.device) -> int:
     return {"cpu": 1 << 21, "cuda": 1 << 25}.get(device.type, 1 << 23)
 
 
-class _Frames(NamedTuple):
+class _SequenceBounds(NamedTuple):
     """Where each query's sequence lies. Tensors broadcast to `[batch, queries]`."""
 
     query_start: Tensor | int
@@ -53,18 +53,19 @@ def block_of(numbers: Tensor, shape: Triple, block: Block) -> Tensor:
     return result
 
 
-def _within(values: Tensor, low: Tensor | int, high: Tensor | int) -> Tensor:
+def _clamp(values: Tensor, low: Tensor | int, high: Tensor | int) -> Tensor:
     if isinstance(low, Tensor) == isinstance(high, Tensor):
         return values.clamp(low, high)  # type: ignore[arg-type]
     return values.clamp_min(low).clamp_max(high)
 
 
-def _lesser(end: Tensor | int, limit: int) -> Tensor | int:
+def _clamp_max(end: Tensor | int, limit: int) -> Tensor | int:
     return end.clamp_max(limit) if isinstance(end, Tensor) else min(end, limit)
 
 
-def _of_planes(table: Tensor, planes: Planes) -> Tensor:
-    return table[tuple(part if size > 1 else slice(None) for size, part in zip(table.shape, planes, strict=False))]
+def slice_leading(tensor: Tensor, *slices: slice) -> Tensor:
+    """Slice the leading axes, except those of length 1, which broadcast."""
+    return tensor[tuple(slice(None) if size == 1 else part for size, part in zip(tensor.shape, slices, strict=False))]
 
 
 def _assert_up_to(values: Tensor, most: int) -> None:
@@ -77,13 +78,13 @@ def _assert_up_to(values: Tensor, most: int) -> None:
         values.as_strided((most + 1,), (0,)).gather(0, values)
 
 
-def _checked_lengths(lengths: Tensor, tokens: int) -> Tensor:
+def _check_lengths(lengths: Tensor, tokens: int) -> Tensor:
     lengths = lengths.long()
     _assert_up_to(lengths, tokens)
     return lengths[:, None]
 
 
-def _checked_offsets(offsets: Tensor, tokens: int) -> Tensor:
+def _check_offsets(offsets: Tensor, tokens: int) -> Tensor:
     offsets = offsets.long()
     _assert_up_to(offsets[:1], 0)
     _assert_up_to(offsets.diff(), tokens)
@@ -101,7 +102,7 @@ class Selection:
         """Where backends leave their plans, if it will serve other calls."""
         self.nbytes = 0
         """Of its spans and those plans."""
-        self._known_frames: dict[Sequences | None, _Frames] = {}
+        self._known_bounds: dict[Sequences | None, _SequenceBounds] = {}
 
     def keep(self) -> None:
         """Make its tables now, for calls on any stream, and let backends leave their plans."""
@@ -114,49 +115,49 @@ class Selection:
     def _numbers(self) -> Tensor:
         return torch.arange(self.queries, device=self.device)
 
-    def _frames(self, sequences: Sequences | None) -> _Frames:
-        if sequences not in self._known_frames:
-            self._known_frames[sequences] = self._make_frames(sequences)
-        return self._known_frames[sequences]
+    def _sequence_bounds(self, sequences: Sequences | None) -> _SequenceBounds:
+        if sequences not in self._known_bounds:
+            self._known_bounds[sequences] = self._find_sequences(sequences)
+        return self._known_bounds[sequences]
 
-    def _make_frames(self, sequences: Sequences | None) -> _Frames:
+    def _find_sequences(self, sequences: Sequences | None) -> _SequenceBounds:
         if sequences is None:
-            return _Frames(0, self.queries, 0, self.keys)
+            return _SequenceBounds(0, self.queries, 0, self.keys)
         keys = self.tensors[sequences.key]
         queries = None if sequences.query is None else self.tensors[sequences.query]
         if not sequences.is_packed:
-            query_end = self.queries if queries is None else _checked_lengths(queries, self.queries)
-            return _Frames(0, query_end, 0, _checked_lengths(keys, self.keys))
-        keys = _checked_offsets(keys, self.keys if queries is not None else min(self.keys, self.queries))
-        queries = keys if queries is None else _checked_offsets(queries, self.queries)
+            query_end = self.queries if queries is None else _check_lengths(queries, self.queries)
+            return _SequenceBounds(0, query_end, 0, _check_lengths(keys, self.keys))
+        keys = _check_offsets(keys, self.keys if queries is not None else min(self.keys, self.queries))
+        queries = keys if queries is None else _check_offsets(queries, self.queries)
         # Queries past the last offset get an empty sequence there.
         own = torch.searchsorted(queries[1:].contiguous(), self._numbers, right=True)
         following = (own + 1).clamp_max_(len(queries) - 1)
         key_ends = keys[own], keys[following]
-        return _Frames(*(key_ends if queries is keys else (queries[own], queries[following])), *key_ends)
+        return _SequenceBounds(*(key_ends if queries is keys else (queries[own], queries[following])), *key_ends)
 
-    def _stretch(self, span: Stretch) -> tuple[Tensor | int, Tensor | int]:
-        frames, farthest = self._frames(span.sequences), self.queries + self.keys
-        low, high = frames.key_start, frames.key_end
+    def _compute_stretch(self, span: Stretch) -> tuple[Tensor | int, Tensor | int]:
+        sequence, farthest = self._sequence_bounds(span.sequences), self.queries + self.keys
+        low, high = sequence.key_start, sequence.key_end
         if span.prefix is not None:
             end = low + min(span.prefix, self.keys)
-            high = _within(end, low, high) if isinstance(end, Tensor) else _lesser(high, end)
+            high = _clamp(end, low, high) if isinstance(end, Tensor) else _clamp_max(high, end)
         for left, right, to_end in span.reaches:
-            shift = frames.shift(to_end)
+            shift = sequence.shift(to_end)
             if right is not None:
-                high = _within(self._numbers + (shift + min(right, farthest) + 1), frames.key_start, high)
+                high = _clamp(self._numbers + (shift + min(right, farthest) + 1), sequence.key_start, high)
             if left is not None:
-                low = _within(self._numbers + (shift - min(left, farthest)), low, frames.key_end)
+                low = _clamp(self._numbers + (shift - min(left, farthest)), low, sequence.key_end)
         for formula in span.formulas:
-            first, end = formula._bounds(self._numbers + (frames.shift(formula.align == "end") - frames.key_start))
-            high = _within(end + frames.key_start, frames.key_start, high)
-            low = _within(first + frames.key_start, low, frames.key_end)
+            first, end = formula._bounds(self._numbers + (sequence.shift(formula.align == "end") - sequence.key_start))
+            high = _clamp(end + sequence.key_start, sequence.key_start, high)
+            low = _clamp(first + sequence.key_start, low, sequence.key_end)
         if span.sequences is not None and not span.sequences.is_packed and span.sequences.query is not None:
-            is_real = self._numbers < frames.query_end
-            low, high = (torch.where(is_real, end, frames.key_end) for end in (low, high))
+            is_real = self._numbers < sequence.query_end
+            low, high = (torch.where(is_real, end, sequence.key_end) for end in (low, high))
         return low, high
 
-    def _neighbors(self, span: Neighbors) -> tuple[Tensor, Tensor]:
+    def _compute_neighbors(self, span: Neighbors) -> tuple[Tensor, Tensor]:
         shape = self.rule.query_shape
         return span.window.bounds(coordinate(self._numbers, shape, span.coordinate), shape[span.coordinate])
 
@@ -169,7 +170,9 @@ class Selection:
         check_room(f"the plan of a pattern over {batch} by {self.queries:,} queries", nbytes, self.device)
         table = torch.empty((len(self.rule.spans), batch, 2, self.queries), dtype=torch.int32, device=self.device)
         for index, span in enumerate(self.rule.spans):
-            for side, end in enumerate(self._stretch(span) if isinstance(span, Stretch) else self._neighbors(span)):
+            for side, end in enumerate(
+                self._compute_stretch(span) if isinstance(span, Stretch) else self._compute_neighbors(span)
+            ):
                 target = table[index, :, side]
                 target.copy_(end) if isinstance(end, Tensor) else target.fill_(end)
         return table
@@ -177,9 +180,9 @@ class Selection:
     @functools.cached_property
     def tables(self) -> tuple[Tensor, ...]:
         """One for each grid."""
-        return tuple(map(self._table, self.rule.grids))
+        return tuple(map(self._make_table, self.rule.grids))
 
-    def _table(self, grid: Grid) -> Tensor:
+    def _make_table(self, grid: Grid) -> Tensor:
         tensor = self.tensors[grid.place]
         if grid.listed is None:
             return tensor
@@ -192,21 +195,21 @@ class Selection:
     @functools.cached_property
     def key_lengths(self) -> Tensor:
         """`[batch]` int32, if the rule has padding."""
-        ends = self._frames(self.rule.sequences).key_end
+        ends = self._sequence_bounds(self.rule.sequences).key_end
         assert isinstance(ends, Tensor)
         return ends[:, 0].int()
 
     def shifts(self, to_end: bool) -> Tensor:
         """`[batch or 1, queries or 1]` int32, from a query's number to that of the key which it lines up with."""
-        shift = self._frames(self.rule.sequences).shift(to_end)
+        shift = self._sequence_bounds(self.rule.sequences).shift(to_end)
         if isinstance(shift, Tensor):
             return torch.atleast_2d(shift.int())
         return torch.full((1, 1), shift, dtype=torch.int32, device=self.device)
 
     def cleared(self, tokens: Tensor, *, of_keys: bool) -> Tensor:
         """`[batch, *tokens, heads, dim]` with zeros for its padding, as a weight of 0 does not hide a NaN."""
-        frames = self._frames(self.rule.sequences)
-        end = frames.key_end if of_keys else frames.query_end
+        sequence = self._sequence_bounds(self.rule.sequences)
+        end = sequence.key_end if of_keys else sequence.query_end
         if not self.rule.has_padding or not isinstance(end, Tensor):
             return tokens
         is_real = torch.arange(self.keys if of_keys else self.queries, device=self.device) < end
@@ -245,7 +248,7 @@ class Selection:
             return functools.reduce(torch.logical_or if node.is_union else torch.logical_and, parts)
         if isinstance(node, Grid):
             return self._look_up(node, planes, queries, keys, by)
-        ends = _of_planes(self.spans[self.rule.spans.index(node)], (planes[0], slice(None)))
+        ends = slice_leading(self.spans[self.rule.spans.index(node)], planes[0])
         low, high = ends[:, None, :, queries, None].unbind(2)
         place = coordinate(keys, self.rule.key_shape, node.coordinate).int()
         if by == "some":
@@ -260,7 +263,7 @@ class Selection:
             return self.tensors[grid.place](queries, keys, planes)
         if grid.is_computed:
             return torch.full((1, 1, 1, len(keys)), by == "some", device=self.device)
-        table = _of_planes(self.tables[self.rule.grids.index(grid)], planes)
+        table = slice_leading(self.tables[self.rule.grids.index(grid)], *planes)
         rows = block_of(queries, self.rule.query_shape, grid.query_block)
         columns = block_of(keys, self.rule.key_shape, grid.key_block)
         if by == "some":

@@ -24,7 +24,7 @@ def _check_vector(name: str, tensor: Tensor) -> None:
 
 
 class Varlen(Pattern):
-    def _named(self) -> list[tuple[str, Tensor]]:
+    def _named_tensors(self) -> list[tuple[str, Tensor]]:
         """Its tensors."""
         raise NotImplementedError
 
@@ -32,7 +32,7 @@ class Varlen(Pattern):
         raise NotImplementedError
 
     def _tensors(self) -> list[Tensor]:
-        return [tensor for _, tensor in self._named()]
+        return [tensor for _, tensor in self._named_tensors()]
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
         return Stretch(self._sequences(lowering))
@@ -78,7 +78,7 @@ class Packed(Varlen):
                     f"key_offsets must have the shape of query_offsets, {(count,)}, got {tuple(self.key_offsets.shape)}"
                 )
 
-    def _named(self) -> list[tuple[str, Tensor]]:
+    def _named_tensors(self) -> list[tuple[str, Tensor]]:
         keys = [] if self.key_offsets is None else [("key_offsets", self.key_offsets)]
         return [("query_offsets", self.query_offsets), *keys]
 
@@ -100,7 +100,7 @@ class Packed(Varlen):
     def _check_tensors(self, call: Call) -> None:
         if call.batch != 1:
             raise ValueError(f"Packed needs a batch of 1, with all sequences laid end to end; got batch {call.batch}")
-        for name, tensor in self._named():
+        for name, tensor in self._named_tensors():
             check_device(name, tensor, call.device)
 
     def _check_values(self, call: Call) -> None:
@@ -108,7 +108,7 @@ class Packed(Varlen):
         count = self.query_offsets.shape[0]
         check_room(f"the tables of {count:,} query_offsets", _OFFSET_BYTES * count, call.device)
         limits = (min(queries, keys),) if self.key_offsets is None else (queries, keys)
-        for (name, offsets), tokens in zip(self._named(), limits, strict=True):
+        for (name, offsets), tokens in zip(self._named_tensors(), limits, strict=True):
             if offsets[0] != 0:
                 raise ValueError(f"{name} must start with 0, got {int(offsets[0])}")
             if len(falls := (offsets[1:] < offsets[:-1]).nonzero()):
@@ -125,7 +125,7 @@ class Packed(Varlen):
         return torch.arange(queries, device=self.query_offsets.device)[None] < self.query_offsets.amax()
 
     def _used(self, tokens: int) -> Tensor | None:
-        end = torch.cat([offsets for _, offsets in self._named()]).amax()
+        end = torch.cat([offsets for _, offsets in self._named_tensors()]).amax()
         return torch.arange(tokens, device=end.device)[None] < end
 
 
@@ -141,21 +141,21 @@ class Lengths(Varlen):
     query_lengths: Tensor | None = None
 
     def __post_init__(self) -> None:
-        for name, tensor in self._named():
+        for name, tensor in self._named_tensors():
             _check_vector(name, tensor)
 
-    def _named(self) -> list[tuple[str, Tensor]]:
+    def _named_tensors(self) -> list[tuple[str, Tensor]]:
         queries = [] if self.query_lengths is None else [("query_lengths", self.query_lengths)]
         return [("key_lengths", self.key_lengths), *queries]
 
     def _check_tensors(self, call: Call) -> None:
-        for name, tensor in self._named():
+        for name, tensor in self._named_tensors():
             check_device(name, tensor, call.device)
             if tensor.shape[0] != call.batch:
                 raise ValueError(f"{name} must be [batch], here {(call.batch,)}, got shape {tuple(tensor.shape)}")
 
     def _check_values(self, call: Call) -> None:
-        for (name, lengths), shape in zip(self._named(), (call.keys, call.queries), strict=False):
+        for (name, lengths), shape in zip(self._named_tensors(), (call.keys, call.queries), strict=False):
             tokens = math.prod(shape)
             if len(wrong := ((lengths < 0) | (lengths > tokens)).nonzero()):
                 at = int(wrong[0])

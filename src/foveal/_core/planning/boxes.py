@@ -17,7 +17,7 @@ _TILE_COST = 1.5
 # A box shape is a kernel variant. Leaving the usual one must gain this much, so that similar maps share a kernel.
 _WORTH_A_VARIANT = 1.03
 
-_GATHER_COST = 24  # Of copying one key, in query rows that could have been multiplied with it instead.
+GATHER_COST = 24  # Of copying one key, in query rows that could have been multiplied with it instead.
 
 
 @functools.cache
@@ -27,7 +27,7 @@ def box_shapes(tokens: int) -> list[Triple]:
     return [box for box in itertools.product(powers, repeat=RANK) if math.prod(box) == tokens]
 
 
-def _usual(tokens: int, geometry: Geometry) -> Triple:
+def _default_box(tokens: int, geometry: Geometry) -> Triple:
     """The squarest box over the axes that the geometry uses."""
     unused = [a for a in range(RANK - 1) if geometry.row_shape[a] == 1]
     return min((box for box in box_shapes(tokens) if all(box[a] == 1 for a in unused)), key=max)
@@ -51,7 +51,9 @@ def fixed_boxes(geometry: Geometry, rows: int, columns: int) -> tuple[Triple, Tr
             full[chosen] *= unmasked.sum(1) * weight
             tiles[chosen] *= count.shape[1] * weight
     cost = visited + _MASK_COST * (visited - full) + _TILE_COST * tiles
-    cost[row_boxes.index(_usual(rows, geometry)), column_boxes.index(_usual(columns, geometry))] /= _WORTH_A_VARIANT
+    cost[row_boxes.index(_default_box(rows, geometry)), column_boxes.index(_default_box(columns, geometry))] /= (
+        _WORTH_A_VARIANT
+    )
     row, column = divmod(int(cost.argmin()), len(column_boxes))
     return row_boxes[row], column_boxes[column]
 
@@ -73,7 +75,7 @@ def gathered_boxes(geometry: Geometry, most_pairs: int) -> tuple[Triple, Triple]
 
     def cost(choice: tuple[tuple[int, int, int, int], ...]) -> tuple[int, int]:
         rows, _, keys, span = (math.prod(values) for values in zip(*choice, strict=True))
-        return max(rows * span, most_pairs), keys * (rows + _GATHER_COST)
+        return max(rows * span, most_pairs), keys * (rows + GATHER_COST)
 
     row_box, column_box, _, _ = zip(*min(itertools.product(*options), key=cost), strict=True)
     return row_box, column_box

@@ -83,49 +83,49 @@ class Layout(NamedTuple):
         return 4 * (words + (FIXED_MASKS + self.masks) * self.mask_words)
 
 
-def _depth(node: Node) -> int:
+def _stack_depth(node: Node) -> int:
     if not isinstance(node, Join):
         return 1
-    deepest, second, *_ = *sorted(map(_depth, node.parts), reverse=True), 0
+    deepest, second, *_ = *sorted(map(_stack_depth, node.parts), reverse=True), 0
     return max(deepest, second + 1)
 
 
-def _program(rule: Rule, node: Node) -> list[int]:
+def _compile(rule: Rule, node: Node) -> list[int]:
     """Deep parts go first, so that the stack grows with the log of the leaves."""
     if isinstance(node, Grid):
         return [Op.GRID + rule.grids.index(node), 0, 0, 0]
     if not isinstance(node, Join):
         return [Op.SPAN, rule.spans.index(node), node.coordinate, node.dilation]
-    first, *others = (_program(rule, part) for part in sorted(node.parts, key=_depth, reverse=True))
+    first, *others = (_compile(rule, part) for part in sorted(node.parts, key=_stack_depth, reverse=True))
     return first + [word for part in others for word in (*part, Op.OR if node.is_union else Op.AND, 0, 0, 0)]
 
 
-def _most_met(length: int, step: int, size: int) -> int:
+def _max_cells_met(length: int, step: int, size: int) -> int:
     """How many cells of `size` a stretch of `length` can meet, if it starts on a multiple of `step`."""
     return (size - math.gcd(step, size) + length - 1) // size + 1
 
 
-def _lookup(block: Block, side: Side) -> Lookup:
+def _make_lookup(block: Block, side: Side) -> Lookup:
     counts, (_, width, depth) = block_counts(block, side.shape), side.shape
     box = tuple(map(min, side.box, side.shape))
     numbers = ((box[0] - 1) * width + box[1] - 1) * depth + box[2]
     steps = *side.box, side.box[2] if side.shape[:-1] == (1, 1) else 1
     reach = tuple(
-        min(_most_met(length, step, size), count) if size else 1
+        min(_max_cells_met(length, step, size), count) if size else 1
         for length, step, size, count in zip((*box, numbers), steps, block, counts, strict=True)
     )
     strides = tuple(math.prod(counts[a + 1 :]) for a in range(NUMBER + 1))
     return Lookup(tuple(size or ENDLESS for size in block), strides, reach, math.prod(reach))
 
 
-def _lookups(grid: Grid, queries: Side, keys: Side) -> tuple[Lookup, Lookup]:
-    query, key = _lookup(grid.query_block, queries), _lookup(grid.key_block, keys)
+def _make_lookups(grid: Grid, queries: Side, keys: Side) -> tuple[Lookup, Lookup]:
+    query, key = _make_lookup(grid.query_block, queries), _make_lookup(grid.key_block, keys)
     if query.touched * key.touched > _MOST_LOOKUPS:
         return query._replace(touched=0), key._replace(touched=0)
     return query, key
 
 
-def _met_boxes(span: Neighbors, queries: Side, keys: Side, slack: int) -> tuple[Indices, Indices]:
+def _find_key_boxes(span: Neighbors, queries: Side, keys: Side, slack: int) -> tuple[Indices, Indices]:
     """On the span's axis, the first key box that each query box meets, and how many."""
     a = span.coordinate
     length, starts = queries.shape[a], np.arange(0, queries.shape[a], queries.box[a])
@@ -140,23 +140,23 @@ def _boxes_per_block(block: Block, side: Side) -> int:
         return math.prod(side.counts)
     sizes = *block[:2], block[2] or block[NUMBER]
     return math.prod(
-        min(_most_met(size, size, box), count) if size else count
+        min(_max_cells_met(size, size, box), count) if size else count
         for size, box, count in zip(sizes, side.box, side.counts, strict=True)
     )
 
 
-def _bounds(node: Node, queries: Side, keys: Side) -> tuple[int, int]:
+def _bound_box_pairs(node: Node, queries: Side, keys: Side) -> tuple[int, int]:
     """The most pairs of boxes in a plane that may hold something, and that are unsure."""
     everything = math.prod(queries.counts) * math.prod(keys.counts)
     if isinstance(node, Join):
-        somes, unsures = zip(*(_bounds(part, queries, keys) for part in node.parts), strict=True)
+        somes, unsures = zip(*(_bound_box_pairs(part, queries, keys) for part in node.parts), strict=True)
         some = min(sum(somes), everything) if node.is_union else min(somes)
         if not node.is_union:  # Spans on different axes multiply.
             per_axis = {p.coordinate: n for p, n in zip(node.parts, somes, strict=True) if isinstance(p, Neighbors)}
             some = min(some, everything * math.prod(per_axis.values()) // everything ** len(per_axis))
         return some, min(sum(unsures), some)
     if isinstance(node, Neighbors):
-        a, met = node.coordinate, _met_boxes(node, queries, keys, 2 * node.dilation * (node.dilation > 1))[1]
+        a, met = node.coordinate, _find_key_boxes(node, queries, keys, 2 * node.dilation * (node.dilation > 1))[1]
         some = everything // (queries.counts[a] * keys.counts[a]) * int(met.sum())
         return some, some
     if not isinstance(node, Grid):
@@ -168,7 +168,7 @@ def _bounds(node: Node, queries: Side, keys: Side) -> tuple[int, int]:
             return everything, unsure
         widest = min(widths if node.prefix is None else [*widths, node.prefix])
         return min(unsure + math.prod(queries.counts) * (widest // keys.box[2] + 1), everything), unsure
-    query, key = _lookups(node, queries, keys)
+    query, key = _make_lookups(node, queries, keys)
     some, spread = everything, _boxes_per_block(node.query_block, queries) * _boxes_per_block(node.key_block, keys)
     if node.listed is not None and query.touched:
         some = min(math.prod(block_counts(node.query_block, queries.shape)) * node.listed * spread, some)
@@ -182,14 +182,14 @@ def has_long_runs(rule: Rule) -> bool:
     return not rule.grids and rule.geometry.is_sequence
 
 
-def _side(shape: Triple, box: Triple) -> Side:
+def _make_side(shape: Triple, box: Triple) -> Side:
     return Side(shape, box, box_counts(shape, box), tuple(size.bit_length() - 1 for size in box))
 
 
 def sides_of(tiling: Tiling, rows_are_keys: bool) -> tuple[Side, Side]:
     """Of queries and keys."""
     shapes = tiling.geometry.row_shape, tiling.geometry.column_shape
-    rows, columns = (_side(shape, box) for shape, box in zip(shapes, tiling.boxes, strict=True))
+    rows, columns = (_make_side(shape, box) for shape, box in zip(shapes, tiling.boxes, strict=True))
     return (columns, rows) if rows_are_keys else (rows, columns)
 
 
@@ -199,15 +199,15 @@ def layout_for(problem: Problem, tiling: Tiling, rows_are_keys: bool) -> Layout:
     assert rule is not None
     planes = problem.batch if rule.by_batch else 1, problem.heads if rule.by_head else 1
     tiles, boxes = (math.prod(side.counts) for side in ((keys, queries) if rows_are_keys else (queries, keys)))
-    runs, masks = _bounds(rule.root, queries, keys)
+    runs, masks = _bound_box_pairs(rule.root, queries, keys)
     if has_long_runs(rule):  # Besides the unsure and the ragged boxes, each span and chunk can start a run.
         runs = min(runs, masks + boxes + tiles * (1 + len(rule.spans) + -(-boxes // CHUNK)))
     rows, columns = map(math.prod, tiling.boxes)
     return Layout(
         queries,
         keys,
-        tuple(_lookups(grid, queries, keys) for grid in rule.grids),
-        tuple(map(int, _program(rule, rule.root))),
+        tuple(_make_lookups(grid, queries, keys) for grid in rule.grids),
+        tuple(map(int, _compile(rule, rule.root))),
         planes,
         tiles,
         has_long_runs(rule),
@@ -222,7 +222,7 @@ def envelope(tiling: Tiling, neighbors: tuple[Neighbors, ...]) -> tuple[Indices,
     queries, keys = sides_of(tiling, False)
     met = [(np.zeros(rows, np.int64), np.full(rows, n)) for rows, n in zip(queries.counts, keys.counts, strict=True)]
     for span in neighbors:
-        met[span.coordinate] = _met_boxes(span, queries, keys, 0)
+        met[span.coordinate] = _find_key_boxes(span, queries, keys, 0)
     places = np.indices(queries.counts).reshape(RANK, -1)
     counts = [count[place] for (_, count), place in zip(met, places, strict=True)]
     total = counts[0] * counts[1] * counts[2]

@@ -72,33 +72,36 @@ def spans_of(axis: Axis, heights: tuple[int, ...]) -> Indices:
 
 
 @functools.lru_cache(maxsize=256)
-def _shapes(tokens: int, limits: Triple) -> Indices:
+def _list_boxes(tokens: int, limits: Triple) -> Indices:
     """All boxes of at most this many tokens."""
     sides = np.indices(limits).reshape(RANK, -1).T + 1
     return sides[sides.prod(1) <= tokens]
 
 
-def _row_boxes(geometry: Geometry, rows: int) -> Indices:
+def _list_row_boxes(geometry: Geometry, rows: int) -> Indices:
     """Those that fill most of a step."""
-    boxes = _shapes(rows, tuple(min(axis.rows, rows) for axis in geometry.parts[0].axes))
+    boxes = _list_boxes(rows, tuple(min(axis.rows, rows) for axis in geometry.parts[0].axes))
     return boxes[-1:] if geometry.is_sequence else boxes[boxes.prod(1) > 0.7 * boxes.prod(1).max()]
 
 
-def _per_box(axis: Axis, heights: Indices, measure: Callable[[Indices], Indices]) -> Indices:
+def _measure_heights(axis: Axis, heights: Indices, measure: Callable[[Indices], Indices]) -> Indices:
     """`measure` turns the spans for each distinct height into something, which this gives for each of `heights`."""
     least = int(heights.min())
     return measure(spans_of(axis, tuple(range(least, int(heights.max()) + 1))))[heights - least]
 
 
-def _summary(spans: Indices) -> Indices:
+def _summarize(spans: Indices) -> Indices:
     return np.array([np.count_nonzero(spans, 1), spans.sum(1), spans.max(1)]).T
 
 
-def _lone(geometry: Geometry, rows: int, costs: dict[int, float]) -> Halo | None:
+def _choose_lone_halo(geometry: Geometry, rows: int, costs: dict[int, float]) -> Halo | None:
     """The cheapest cut with one box for each tile, given the cost of a row for each number of columns."""
-    row_boxes, widths = _row_boxes(geometry, rows), list(costs)
+    row_boxes, widths = _list_row_boxes(geometry, rows), list(costs)
     summaries = np.array(
-        [[_per_box(axis, row_boxes[:, a], _summary) for a, axis in enumerate(part.axes)] for part in geometry.parts]
+        [
+            [_measure_heights(axis, row_boxes[:, a], _summarize) for a, axis in enumerate(part.axes)]
+            for part in geometry.parts
+        ]
     )
     tiles, seen, _ = summaries[0].prod(0).T
     column_boxes = summaries[..., 2].max(0).T
@@ -111,13 +114,15 @@ def _lone(geometry: Geometry, rows: int, costs: dict[int, float]) -> Halo | None
     return Halo(rows, widths[steps[best]], *boxes, True, float(cost[best]))
 
 
-def _looped(geometry: Geometry, rows: int, columns: int, rates: _Rates) -> Halo:
-    axes, window, row_boxes = geometry.parts[0].axes, geometry.window or (), _row_boxes(geometry, rows)
+def _choose_looped_halo(geometry: Geometry, rows: int, columns: int, rates: _Rates) -> Halo:
+    axes, window, row_boxes = geometry.parts[0].axes, geometry.window or (), _list_row_boxes(geometry, rows)
     reach = tuple(min(axis.columns, columns, 2 * size + rows) for axis, size in zip(axes, window, strict=True))
-    column_boxes = _shapes(columns, reach)
+    column_boxes = _list_boxes(columns, reach)
     tiles, boxes = np.ones((len(row_boxes), 1)), np.ones((len(row_boxes), len(column_boxes)))
     for a, axis in enumerate(axes):
-        counts = _per_box(axis, row_boxes[:, a], functools.partial(_counts, widths=np.arange(1, reach[a] + 1)))
+        counts = _measure_heights(
+            axis, row_boxes[:, a], functools.partial(_count_boxes, widths=np.arange(1, reach[a] + 1))
+        )
         tiles, boxes = tiles * counts[:, :1], boxes * counts[:, column_boxes[:, a]]
     cost = tiles * rows * rates.row + boxes * rows * columns * rates.pair
     reading = boxes * column_boxes.prod(1) * _TOKEN_COST
@@ -126,7 +131,7 @@ def _looped(geometry: Geometry, rows: int, columns: int, rates: _Rates) -> Halo:
     return Halo(rows, columns, row_box, column_box, False, float(cost[row, column]))
 
 
-def _counts(spans: Indices, widths: Indices) -> Indices:
+def _count_boxes(spans: Indices, widths: Indices) -> Indices:
     """Per height: how many tiles there are, and then how many boxes of each width."""
     lengths = np.arange(spans.max() + 1)
     repeats = np.array([np.bincount(each, minlength=len(lengths)) for each in spans])
@@ -156,8 +161,8 @@ def halo_for(geometry: Geometry, width: int, dtype: torch.dtype, may_be_lone: bo
     rows, columns = (_SINGLE_STEPS if dtype == torch.float32 else _LOOPED_STEPS)[width]
     rates = _LOOPED[width]
     steps = {rows: {columns: rates.row + columns * rates.pair}} if dtype == torch.float32 else _LONE_STEPS[width]
-    lone = [halo for step in steps.items() if may_be_lone and (halo := _lone(geometry, *step))]
-    return min(lone, key=lambda halo: halo.cost) if lone else _looped(geometry, rows, columns, rates)
+    lone = [halo for step in steps.items() if may_be_lone and (halo := _choose_lone_halo(geometry, *step))]
+    return min(lone, key=lambda halo: halo.cost) if lone else _choose_looped_halo(geometry, rows, columns, rates)
 
 
 def _bias_cost(problem: Problem) -> float:

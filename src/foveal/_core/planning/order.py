@@ -28,21 +28,21 @@ class _Bands(NamedTuple):
     """Of the tiles that run together."""
 
 
-def _spans(reach: Reach, size: int) -> Indices:
+def _count_columns(reach: Reach, size: int) -> Indices:
     """How many columns each group of `size` row boxes reads."""
     starts, (low, high) = np.arange(0, len(reach.origin), size), reach.some
     return np.maximum(np.maximum.reduceat(high, starts) - np.minimum.reduceat(low, starts), 1)
 
 
-def _even_sizes(count: int) -> list[int]:
+def _list_even_sizes(count: int) -> list[int]:
     """Those that cut `count` into nearly equal groups, largest first."""
     return sorted({-(-count // groups) for groups in range(1, min(count, _AT_ONCE) + 1)}, reverse=True)
 
 
-def _candidates(counts: Sequence[int]) -> Iterator[_Bands]:
+def _list_bands(counts: Sequence[int]) -> Iterator[_Bands]:
     """Raster order comes first."""
     for axis in (a for a in range(RANK) if counts[a] > 1):
-        for across in itertools.product(*(_even_sizes(count) for a, count in enumerate(counts) if a != axis)):
+        for across in itertools.product(*(_list_even_sizes(count) for a, count in enumerate(counts) if a != axis)):
             depth = -(-_AT_ONCE // math.prod(across))
             if depth <= counts[axis]:
                 yield _Bands(axis, (*across[:axis], depth, *across[axis:]))
@@ -56,7 +56,7 @@ def in_bands(reaches: Sequence[Reach], cached: int) -> Indices | slice:
     def read(axis: int, size: int) -> tuple[float, float]:
         """By a group, and by all of them."""
         if (axis, size) not in known:
-            spans = _spans(reaches[axis], size)
+            spans = _count_columns(reaches[axis], size)
             known[axis, size] = float(spans.mean()), float(spans.sum())
         return known[axis, size]
 
@@ -67,8 +67,8 @@ def in_bands(reaches: Sequence[Reach], cached: int) -> Indices | slice:
         once = math.prod(read(a, counts[a] if a == bands.axis else size)[1] for a, size in enumerate(bands.sizes))
         return once * max(held(bands) / cached, 1) ** _OVERFLOW
 
-    raster = next(_candidates(counts), None)
-    if raster is None or held(raster) <= cached or (best := min(_candidates(counts), key=cost)) == raster:
+    raster = next(_list_bands(counts), None)
+    if raster is None or held(raster) <= cached or (best := min(_list_bands(counts), key=cost)) == raster:
         return slice(None)
     places = np.unravel_index(np.arange(math.prod(counts)), counts)
     across = [a for a in range(RANK) if a != best.axis]

@@ -25,7 +25,7 @@ def box_counts(shape: Triple, box: Triple) -> Triple:
     return tuple(-(-extent // size) for extent, size in zip(shape, box, strict=True))
 
 
-def _on_axes(block: Block, shape: Triple) -> Triple | None:
+def _as_box(block: Block, shape: Triple) -> Triple | None:
     """A block as a box, if it is one and is large enough to choose boxes by."""
     if block[NUMBER] and shape[:-1] != (1, 1):
         return None
@@ -33,7 +33,7 @@ def _on_axes(block: Block, shape: Triple) -> Triple | None:
     return box if any(block) and math.prod(box) >= _SMALLEST_BLOCK else None
 
 
-def _overlaps(shape: Triple, box: Triple, block: Triple) -> int:
+def _count_overlaps(shape: Triple, box: Triple, block: Triple) -> int:
     """How many pairs of a box and a block share tokens."""
     both = tuple(map(math.lcm, box, block))
     return math.prod(
@@ -41,16 +41,16 @@ def _overlaps(shape: Triple, box: Triple, block: Triple) -> int:
     )
 
 
-def _box(rule: Rule, tokens: int, of_keys: bool) -> Triple:
+def _choose_box(rule: Rule, tokens: int, of_keys: bool) -> Triple:
     shape = rule.key_shape if of_keys else rule.query_shape
     if shape[:-1] == (1, 1):
         return 1, 1, tokens
-    blocks = [_on_axes(grid.key_block if of_keys else grid.query_block, shape) for grid in rule.grids]
+    blocks = [_as_box(grid.key_block if of_keys else grid.query_block, shape) for grid in rule.grids]
     spans = [span for span in rule.spans if isinstance(span, Neighbors)]
 
     def cost(box: Triple) -> tuple[float, ...]:
         halo = math.prod(1 + box[span.coordinate] / (span.size * span.dilation) for span in spans)
-        met = sum(_overlaps(shape, box, block) for block in blocks if block) or math.prod(box_counts(shape, box))
+        met = sum(_count_overlaps(shape, box, block) for block in blocks if block) or math.prod(box_counts(shape, box))
         return sum(box[a] > 1 == shape[a] for a in range(RANK - 1)), met * halo, max(box)
 
     return min(box_shapes(tokens), key=cost)
@@ -59,7 +59,7 @@ def _box(rule: Rule, tokens: int, of_keys: bool) -> Triple:
 @functools.lru_cache(maxsize=256)
 def rule_boxes(rule: Rule, queries: int, keys: int) -> tuple[Triple, Triple]:
     """The shapes of this many tokens that straddle the fewest blocks."""
-    return _box(rule, queries, False), _box(rule, keys, True)
+    return _choose_box(rule, queries, False), _choose_box(rule, keys, True)
 
 
 def fitted_boxes(problem: Problem, rows: int, columns: int, *, rows_are_keys: bool = False) -> tuple[Triple, Triple]:
@@ -78,8 +78,8 @@ def has_narrow_blocks(rule: Rule) -> bool:
     for grid in rule.grids:
         gain, shapes = 1.0, (rule.query_shape, rule.key_shape)
         for side, (block, shape) in enumerate(zip((grid.query_block, grid.key_block), shapes, strict=True)):
-            if grid.cells is None and (box := _on_axes(block, shape)):
-                wide, narrow = (n * _overlaps(shape, rule_boxes(rule, n, n)[side], box) for n in (128, 64))
+            if grid.cells is None and (box := _as_box(block, shape)):
+                wide, narrow = (n * _count_overlaps(shape, rule_boxes(rule, n, n)[side], box) for n in (128, 64))
                 gain *= wide / narrow
         if gain >= _WORTH_NARROW_BOXES:
             return True

@@ -48,14 +48,14 @@ def _fits(geometry: Geometry, most_lines: int) -> bool:
     return shared_tiling(geometry) is not None and lines_seen(geometry)[1] <= most_lines
 
 
-def _tiles(geometry: Geometry) -> int:
+def _count_tiles(geometry: Geometry) -> int:
     return math.prod(-(-rows // side) for rows, side in zip(geometry.parts[0].rows, ROW_BOX, strict=True))
 
 
-def _cost(problem: Problem) -> float:
+def _estimate_cost(problem: Problem) -> float:
     """As `tiled_cost`."""
     geometry, (row, line) = problem.geometry, _RATES[problem_width(problem)]
-    return _tiles(geometry) * math.prod(ROW_BOX) * (row + lines_seen(geometry)[1] * line)
+    return _count_tiles(geometry) * math.prod(ROW_BOX) * (row + lines_seen(geometry)[1] * line)
 
 
 def _can_use_halo_kernel(problem: Problem) -> bool:
@@ -70,7 +70,7 @@ def _can_use_halo_kernel(problem: Problem) -> bool:
 @functools.lru_cache(maxsize=1024)
 def use_halo_kernel(problem: Problem) -> bool:
     """Whether `hopper` takes this form in forward."""
-    return _can_use_halo_kernel(problem) and _cost(problem) < tiled_cost(problem, "hopper")
+    return _can_use_halo_kernel(problem) and _estimate_cost(problem) < tiled_cost(problem, "hopper")
 
 
 @functools.lru_cache(maxsize=1024)
@@ -83,5 +83,5 @@ def halo_kernel_pays(problem: Problem) -> bool:
     """Whether it should also beat the small-window kernel of `portable`."""
     if problem.hardware is None or max(problem.dim, problem.value_dim) <= _NARROW_DIM or not use_halo_kernel(problem):
         return False
-    tiles = problem.batch * problem.heads * math.prod(problem.geometry.dilation) * _tiles(problem.geometry)
-    return tiles >= _FEWEST_TILES * problem.hardware.multiprocessors and _cost(problem) < halo_cost(problem)
+    tiles = problem.batch * problem.heads * math.prod(problem.geometry.dilation) * _count_tiles(problem.geometry)
+    return tiles >= _FEWEST_TILES * problem.hardware.multiprocessors and _estimate_cost(problem) < halo_cost(problem)

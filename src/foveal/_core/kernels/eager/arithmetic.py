@@ -27,7 +27,7 @@ def can_fuse(query: Tensor, value: Tensor) -> bool:
     return query.device.type == "cpu" and value.shape[-1] == query.shape[-1] > 0
 
 
-def _apart(tensor: Tensor) -> Tensor:
+def _make_vectors_contiguous(tensor: Tensor) -> Tensor:
     """PyTorch's CPU kernel assumes, unchecked, that vectors are contiguous and that no axis steps within them."""
     dim = tensor.shape[-1]
     if tensor.stride(-1) == 1 and all(stride >= dim for stride in tensor.stride()[:-1]):
@@ -35,21 +35,21 @@ def _apart(tensor: Tensor) -> Tensor:
     return tensor.clone(memory_format=torch.contiguous_format)
 
 
-def grouped(rows: Tensor, kv_heads: int) -> Tensor:
+def stack_groups(rows: Tensor, kv_heads: int) -> Tensor:
     """Stack the rows of the query heads that share a key head."""
     tiles, heads, tokens, dim = rows.shape
     return rows.reshape(tiles, kv_heads, heads // kv_heads * tokens, dim)
 
 
 def scaled_logits(query: Tensor, key: Tensor, mask: Tensor | None, scale: float) -> Tensor:
-    logits = (grouped(query, key.shape[1]) @ key.mT).view(*query.shape[:3], key.shape[2]).mul_(scale)
+    logits = (stack_groups(query, key.shape[1]) @ key.mT).view(*query.shape[:3], key.shape[2]).mul_(scale)
     return logits if mask is None else logits.add_(mask)
 
 
 def attend_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Softmax:
     """Run PyTorch's CPU kernel, which needs `can_fuse`. A row that sees nothing gives 0 and any lse."""
     out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        *map(_apart, (query, key, value)), attn_mask=mask, scale=scale
+        *map(_make_vectors_contiguous, (query, key, value)), attn_mask=mask, scale=scale
     )
     return Softmax(out, lse[..., None], None)
 
@@ -65,9 +65,9 @@ def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale
     row_max = logits.amax(-1, keepdim=True)
     row_max.masked_fill_(row_max == -torch.inf, 0)
     weights = logits.sub_(row_max).exp_()
-    total = weights.sum(-1, keepdim=True).clamp_min_(1)  # The maximum alone weighs 1, so only empty rows change.
-    out = (grouped(weights, key.shape[1]) @ value).view(*query.shape[:3], value.shape[-1])
-    return Softmax(out.div_(total), row_max, total.log_())
+    row_sum = weights.sum(-1, keepdim=True).clamp_min_(1)  # The maximum alone weighs 1, so only empty rows change.
+    out = (stack_groups(weights, key.shape[1]) @ value).view(*query.shape[:3], value.shape[-1])
+    return Softmax(out.div_(row_sum), row_max, row_sum.log_())
 
 
 def differentiate(
@@ -86,15 +86,15 @@ def differentiate(
     query, key, value = inputs
     kv_heads = key.shape[1]
     weights = scaled_logits(query, key, mask, scale).softmax(-1)
-    weights = grouped(weights if fully_masked is None else weights.masked_fill_(fully_masked, 0), kv_heads)
-    grad = grouped(grad, kv_heads)
+    weights = stack_groups(weights if fully_masked is None else weights.masked_fill_(fully_masked, 0), kv_heads)
+    grad = stack_groups(grad, kv_heads)
     grad_logits = torch._softmax_backward_data(grad @ value.mT, weights, -1, weights.dtype)
     if grad_lse is not None:
-        grad_logits.addcmul_(weights, grouped(grad_lse, kv_heads))
+        grad_logits.addcmul_(weights, stack_groups(grad_lse, kv_heads))
     return *through_logits(query, key, grad_logits, scale), weights.mT @ grad
 
 
 def through_logits(query: Tensor, key: Tensor, grad_logits: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """The gradients of query and key. `grad_logits` is grouped."""
-    grad_query, grad_key = grad_logits @ key, grad_logits.mT @ grouped(query, key.shape[1])
+    grad_query, grad_key = grad_logits @ key, grad_logits.mT @ stack_groups(query, key.shape[1])
     return grad_query.view(query.shape).mul_(scale), grad_key.mul_(scale)

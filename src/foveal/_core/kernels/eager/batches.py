@@ -70,7 +70,7 @@ class Tokens:
         return taken.to(dtype).reshape(batch * self.tiles, tokens // self.tiles, heads, dim).transpose(1, 2)
 
     def write(self, target: Tensor, values: Tensor) -> None:
-        values = self._untiled(values).to(target.dtype)
+        values = self._untile(values).to(target.dtype)
         if isinstance(self.numbers, slice):
             target[:, self.numbers] = values
         elif self.real is None:
@@ -81,13 +81,13 @@ class Tokens:
     def add(self, target: Tensor, values: Tensor) -> None:
         """The values of padding must be 0."""
         if isinstance(self.numbers, slice):
-            target[:, self.numbers] += self._untiled(values)
+            target[:, self.numbers] += self._untile(values)
         else:
             # One batch entry at a time: PyTorch is several times faster along the first axis.
-            for entry, part in zip(target, self._untiled(values), strict=True):
+            for entry, part in zip(target, self._untile(values), strict=True):
                 entry.index_add_(0, self.numbers, part)
 
-    def _untiled(self, values: Tensor) -> Tensor:
+    def _untile(self, values: Tensor) -> Tensor:
         stacked, heads, tokens, dim = values.shape
         return values.transpose(1, 2).reshape(stacked // self.tiles, self.tiles * tokens, heads, dim)
 
@@ -131,7 +131,9 @@ class Batch:
         return sum(each.nbytes for each in held if isinstance(each, Tensor))
 
 
-def batches(plan: Plan, tiling: Tiling, dims: int, extras: int, budget: int, device: torch.device) -> Iterator[Batch]:
+def make_batches(
+    plan: Plan, tiling: Tiling, dims: int, extras: int, budget: int, device: torch.device
+) -> Iterator[Batch]:
     """Each batch holds about `budget` elements, or one tile.
 
     `dims` is the elements gathered per key, and `extras` the keys that every tile gets beyond those of the plan.
@@ -141,16 +143,16 @@ def batches(plan: Plan, tiling: Tiling, dims: int, extras: int, budget: int, dev
         alike = plan.tiles[plan.tiles[:, Tile.BOXES] == boxes]
         kinds = [(alike, tiling.column_box)]
         if is_cpu and boxes == 1 and len(alike) * math.prod(tiling.column_box) * per_column > budget:
-            kinds = _trimmed(plan, alike, tiling.column_box, _WORTH_A_STEP * budget / per_column)
+            kinds = _trim_boxes(plan, alike, tiling.column_box, _WORTH_A_STEP * budget / per_column)
         for tiles, box in kinds:
             columns = boxes * math.prod(box) + extras
             cost, spare = columns * per_column, _spare_columns(columns, dims) if is_cpu else 0
             step = max(budget // cost, 1)
             for at in range(0, len(tiles), step):
-                yield _batch(plan, tiling, tiles[at : at + step], box, cost, spare, device)
+                yield _make_batch(plan, tiling, tiles[at : at + step], box, cost, spare, device)
 
 
-def _trimmed(plan: Plan, tiles: Indices, box: Triple, least: float) -> list[tuple[Indices, Triple]]:
+def _trim_boxes(plan: Plan, tiles: Indices, box: Triple, least: float) -> list[tuple[Indices, Triple]]:
     """Tiles of one box, by the part of it that they take. Those at an edge see less than all of it.
 
     They are set apart where that saves `least` columns in all.
@@ -168,20 +170,20 @@ def _trimmed(plan: Plan, tiles: Indices, box: Triple, least: float) -> list[tupl
     return [(tiles[rest], box), *kinds]
 
 
-def selected_batch(selection: Selection, planes: Planes, queries: Tensor, dims: int, skip: bool) -> Batch:
+def make_rule_batch(selection: Selection, planes: Planes, queries: Tensor, dims: int, skip: bool) -> Batch:
     """One tile of one plane. With `skip` it takes only the keys that it sees, or else the first key."""
     if skip:
         keys, visible = selection.seen(planes, queries)
         if not len(keys):
             keys, visible = queries.new_zeros(1), visible.new_zeros(1, 1, len(queries), 1)
-        rows, columns, is_full = _ascending(queries), _ascending(keys), bool(visible.all())
+        rows, columns, is_full = _wrap_ascending(queries), _wrap_ascending(keys), bool(visible.all())
     else:
         visible = selection.visible(planes, queries, torch.arange(selection.keys, device=queries.device))
         rows, columns, is_full = Tokens(1, queries), Tokens(1, slice(0, selection.keys)), False
     return Batch(rows, columns, None if is_full else visible, columns.length * (len(queries) + dims))
 
 
-def _ascending(numbers: Tensor) -> Tokens:
+def _wrap_ascending(numbers: Tensor) -> Tokens:
     first, last = int(numbers[0]), int(numbers[-1])
     return Tokens(1, slice(first, last + 1) if last + 1 - first == len(numbers) else numbers)
 
@@ -195,12 +197,12 @@ def _spare_columns(columns: int, dims: int) -> int:
     return spare if spare * (dims + _COLUMN_COST) < columns % _LANES * _STRAGGLER_COST else 0
 
 
-def _batch(
+def _make_batch(
     plan: Plan, tiling: Tiling, tiles: Indices, box: Triple, cost: int, spare: int, device: torch.device
 ) -> Batch:
     """`box` is the part of each box of columns that is taken."""
     geometry, count = tiling.geometry, len(tiles)
-    origins, mask_ids = _boxes(plan, tiles, tiling.column_box[-1])
+    origins, mask_ids = _list_boxes(plan, tiles, tiling.column_box[-1])
     residues = tiles[:, None, Tile.RESIDUE : Tile.RESIDUE + RANK]
 
     def number(origins: Indices, sides: Triple, extent: Triple, shape: Triple) -> tuple[Indices, Any]:
@@ -224,14 +226,14 @@ def _batch(
     elif visible is not None and spare:
         columns, visible = np.pad(columns, ((0, 0), (0, spare)), "edge"), np.pad(visible, ((0, 0), (0, 0), (0, spare)))
     return Batch(
-        _tokens(rows, real_rows, device),
-        _tokens(columns, None, device),
+        _make_tokens(rows, real_rows, device),
+        _make_tokens(columns, None, device),
         None if visible is None else to_device(visible[:, None], device),
         cost * count,
     )
 
 
-def _boxes(plan: Plan, tiles: Indices, box_length: int) -> tuple[Indices, Indices]:
+def _list_boxes(plan: Plan, tiles: Indices, box_length: int) -> tuple[Indices, Indices]:
     """`[tiles, boxes, axes]` origins and `[tiles, boxes]` mask ids, in the order of the tokens."""
     tile, place = ragged(tiles[:, Tile.RUNS])
     runs = plan.runs[tiles[tile, Tile.FIRST_RUN] + place]
@@ -242,7 +244,7 @@ def _boxes(plan: Plan, tiles: Indices, box_length: int) -> tuple[Indices, Indice
     return boxes[:, :, :RANK], boxes[:, :, Run.MASK]
 
 
-def _tokens(numbers: Indices, real: np.ndarray | None, device: torch.device) -> Tokens:
+def _make_tokens(numbers: Indices, real: np.ndarray | None, device: torch.device) -> Tokens:
     flat = numbers.ravel()
     if (real is None or real.all()) and (np.diff(flat) == 1).all():
         return Tokens(len(numbers), slice(int(flat[0]), int(flat[-1]) + 1))

@@ -9,6 +9,7 @@ from abc import ABC, abstractmethod
 import torch
 from torch import Tensor
 
+from ...patterns.selection import slice_leading
 from ...planning import scoring as roles
 from ...planning.problem import Problem, lse_dtype
 from ..contract import Inputs
@@ -29,49 +30,44 @@ class Bias(ABC):
         return len(self.term) > 1
 
     @abstractmethod
-    def at(self, step: Step) -> Tensor:
+    def gather(self, step: Step) -> Tensor:
         """It may be a view of the term, and hold anything at hidden pairs."""
 
     @abstractmethod
     def add_gradient(self, total: Tensor, step: Step, grad: Tensor) -> None:
         """`grad` is that of the logits, and 0 at hidden pairs. It may have been summed over entries."""
 
-    def _numbers(self, step: Step) -> tuple[Tensor, Tensor]:
+    def _token_numbers(self, step: Step) -> tuple[Tensor, Tensor]:
         """`[tiles, rows, 1]` and `[tiles, 1, columns]`."""
         device = self.term.device
         return step.batch.rows.listed(device)[:, :, None], step.batch.columns.listed(device)[:, None]
 
 
-def _part(tensor: Tensor, *slices: slice) -> Tensor:
-    """Slice the leading axes, except those that broadcast."""
-    return tensor[tuple(slice(None) if size == 1 else part for size, part in zip(tensor.shape, slices, strict=False))]
-
-
 class _Dense(Bias):
-    def _rectangle(self, tensor: Tensor, step: Step) -> Tensor | None:
+    def _view_rectangle(self, tensor: Tensor, step: Step) -> Tensor | None:
         """A view, if the step's pairs allow one."""
         rows, columns = step.batch.rows, step.batch.columns
         if rows.tiles > 1 or not isinstance(rows.numbers, slice) or not isinstance(columns.numbers, slice):
             return None
-        return _part(tensor, step.entries, step.heads, rows.numbers, columns.numbers)[:, None]
+        return slice_leading(tensor, step.entries, step.heads, rows.numbers, columns.numbers)[:, None]
 
-    def _places(self, step: Step) -> list[Tensor]:
-        axes = zip(self._numbers(step), self.term.shape[2:], strict=True)
+    def _compute_indices(self, step: Step) -> list[Tensor]:
+        axes = zip(self._token_numbers(step), self.term.shape[2:], strict=True)
         return [numbers if size > 1 else numbers.new_zeros(1, 1, 1) for numbers, size in axes]
 
-    def at(self, step: Step) -> Tensor:
-        values = self._rectangle(self.term, step)
+    def gather(self, step: Step) -> Tensor:
+        values = self._view_rectangle(self.term, step)
         if values is None:
-            rows, columns = self._places(step)
-            values = _part(self.term, step.entries, step.heads)[:, :, rows, columns].transpose(1, 2)
+            rows, columns = self._compute_indices(step)
+            values = slice_leading(self.term, step.entries, step.heads)[:, :, rows, columns].transpose(1, 2)
         return values.to(self.dtype)
 
     def add_gradient(self, total: Tensor, step: Step, grad: Tensor) -> None:
-        if (target := self._rectangle(total, step)) is not None:
+        if (target := self._view_rectangle(total, step)) is not None:
             target += grad.sum_to_size(target.shape)
             return
-        rows, columns = self._places(step)
-        target, places = _part(total.flatten(2), step.entries, step.heads), rows * total.shape[3] + columns
+        rows, columns = self._compute_indices(step)
+        target, places = slice_leading(total.flatten(2), step.entries, step.heads), rows * total.shape[3] + columns
         grad = grad.transpose(1, 2).sum_to_size(*target.shape[:2], *places.shape).flatten(2)
         target.scatter_add_(2, places.flatten().expand_as(grad), grad)
 
@@ -81,7 +77,7 @@ class _Table(Bias):
     def is_batched(self) -> bool:
         return False
 
-    def _places(self, step: Step) -> Tensor:
+    def _compute_indices(self, step: Step) -> Tensor:
         """`[tiles, heads, pairs]` places in a head's flattened table."""
         geometry, (window, dilations) = self.problem.geometry, self.problem.neighborhood
         sizes = [2 * size - 1 for size in window]
@@ -94,20 +90,20 @@ class _Table(Bias):
                     result.add_(position, alpha=math.prod(sizes[axis + 1 :]))
             return result
 
-        rows, columns = map(offset, self._numbers(step))
+        rows, columns = map(offset, self._token_numbers(step))
         slots = math.prod(sizes)
         places = (columns + slots // 2 - rows).clamp_(0, slots - 1)  # Only hidden pairs lie outside the table.
         return places.flatten(1)[:, None].expand(*step.shape[1:], -1)
 
-    def at(self, step: Step) -> Tensor:
+    def gather(self, step: Step) -> Tensor:
         table = self.term.flatten(1)[step.heads].expand(*step.shape[1:], -1)
-        return table.gather(2, self._places(step)).view(1, *step.shape[1:], step.batch.rows.length, -1)
+        return table.gather(2, self._compute_indices(step)).view(1, *step.shape[1:], step.batch.rows.length, -1)
 
     def add_gradient(self, total: Tensor, step: Step, grad: Tensor) -> None:
         target = total.flatten(1)[step.heads]
         grad = (grad.sum(0) if len(grad) > 1 else grad[0]).flatten(2)
         # Tile by tile: one running sum over all queries would lose digits.
-        target += target.new_zeros(len(grad), *target.shape).scatter_add_(2, self._places(step), grad).sum(0)
+        target += target.new_zeros(len(grad), *target.shape).scatter_add_(2, self._compute_indices(step), grad).sum(0)
 
 
 class _Slopes(Bias):
@@ -118,20 +114,22 @@ class _Slopes(Bias):
             return None
         return self.selection.shifts(self.role == roles.END_SLOPES).expand(-1, self.problem.queries)
 
-    def _distances(self, step: Step) -> Tensor:
-        rows, columns = self._numbers(step)
+    def _compute_distances(self, step: Step) -> Tensor:
+        rows, columns = self._token_numbers(step)
         if self._shifts is None:
             shifted = rows + (self.problem.keys - self.problem.queries if self.role == roles.END_SLOPES else 0)
         else:  # They differ only between batch entries that have steps of their own.
-            shifted = rows + _part(self._shifts, step.entries)[0, rows]
+            shifted = rows + slice_leading(self._shifts, step.entries)[0, rows]
         return (shifted - columns).abs_().to(self.dtype)[:, None]
 
-    def at(self, step: Step) -> Tensor:
-        return -_part(self.term, step.entries, step.heads)[:, None, :, None, None] * self._distances(step)
+    def gather(self, step: Step) -> Tensor:
+        return -slice_leading(self.term, step.entries, step.heads)[:, None, :, None, None] * self._compute_distances(
+            step
+        )
 
     def add_gradient(self, total: Tensor, step: Step, grad: Tensor) -> None:
-        target = _part(total, step.entries, step.heads)
-        target -= (grad * self._distances(step)).sum((1, 3, 4)).sum_to_size(target.shape)
+        target = slice_leading(total, step.entries, step.heads)
+        target -= (grad * self._compute_distances(step)).sum((1, 3, 4)).sum_to_size(target.shape)
 
 
 class _Blocks(Bias):
@@ -143,19 +141,23 @@ class _Blocks(Bias):
     def is_batched(self) -> bool:
         return len(self.slots) > 1
 
-    def _places(self, step: Step) -> tuple[Tensor, Tensor]:
+    def _compute_indices(self, step: Step) -> tuple[Tensor, Tensor]:
         """Among the flattened blocks, and where there is no block."""
-        (rows, columns), size = self._numbers(step), self.term.shape[-1]
-        blocks = _part(self.slots, step.entries, step.heads)[:, :, rows // size, columns // size].transpose(1, 2).long()
+        (rows, columns), size = self._token_numbers(step), self.term.shape[-1]
+        blocks = (
+            slice_leading(self.slots, step.entries, step.heads)[:, :, rows // size, columns // size]
+            .transpose(1, 2)
+            .long()
+        )
         absent = (blocks < 0) | (blocks >= len(self.term))
         return blocks.masked_fill_(absent, 0) * size**2 + (rows % size * size + columns % size)[:, None], absent
 
-    def at(self, step: Step) -> Tensor:
-        places, absent = self._places(step)
+    def gather(self, step: Step) -> Tensor:
+        places, absent = self._compute_indices(step)
         return self.term.flatten()[places].to(self.dtype).masked_fill_(absent, 0)
 
     def add_gradient(self, total: Tensor, step: Step, grad: Tensor) -> None:
-        places, absent = self._places(step)
+        places, absent = self._compute_indices(step)
         total.view(-1).index_add_(0, places.flatten(), grad.sum_to_size(places.shape).masked_fill(absent, 0).flatten())
 
 

@@ -14,11 +14,11 @@ import torch
 from torch import Tensor
 
 from ...patterns.geometry import RANK, Geometry, Indices, Triple
+from ...planning.boxes import GATHER_COST
 from ..transfer import to_device
 from .batches import Tokens
 
 _LARGEST_BOX = 128
-_GATHER_COST = 24  # Fetching a key costs as much as multiplying it with this many queries.
 
 
 class _Cut(NamedTuple):
@@ -56,7 +56,7 @@ class Halos:
 def halos(geometry: Geometry, dim: int, budget: int, device: torch.device, with_entries: bool) -> Iterator[Halos]:
     """Each holds about `budget` elements, or one box."""
     assert geometry.window is not None
-    cuts, sizes = _cuts(geometry), geometry.window
+    cuts, sizes = _cut_axes(geometry), geometry.window
     counts, widths = [len(cut.rows) for cut in cuts], [cut.columns.shape[1] for cut in cuts]
     rows, width = math.prod(cut.rows.shape[1] for cut in cuts), math.prod(widths)
     cost = width * (rows + dim) + rows * (math.prod(sizes) + dim)
@@ -66,36 +66,36 @@ def halos(geometry: Geometry, dim: int, budget: int, device: torch.device, with_
         some = [_Cut(*(array[box] for array in cut)) for cut, box in zip(cuts, boxes, strict=True)]
         queries, keys, firsts, owns, seens = zip(*some, strict=True)
         count = len(boxes[0])
-        real = _numbered([seen == 0 for seen in seens], (1,) * RANK).ravel() == 0
+        real = _number_tokens([seen == 0 for seen in seens], (1,) * RANK).ravel() == 0
         masked = entries = None
         if any((seen < size).any() for seen, size in zip(seens, sizes, strict=True)):
-            past = _per_slot([-seen for seen in seens], sizes, device)
-            masked = _joined((past[0] >= 0) | (past[1] >= 0) | (past[2] >= 0))
+            past = _add_slots([-seen for seen in seens], sizes, device)
+            masked = _flatten_axes((past[0] >= 0) | (past[1] >= 0) | (past[2] >= 0))
         if with_entries:
             starts = [size - 1 - own for size, own in zip(sizes, owns, strict=True)]
-            entries = _slot_numbers(starts, sizes, [2 * size - 1 for size in sizes], device)
+            entries = _number_slots(starts, sizes, [2 * size - 1 for size in sizes], device)
         yield Halos(
             Tokens(
                 count,
-                to_device(_numbered(queries, geometry.row_shape).ravel(), device),
+                to_device(_number_tokens(queries, geometry.row_shape).ravel(), device),
                 None if real.all() else to_device(np.flatnonzero(real), device),
             ),
-            Tokens(count, to_device(_numbered(keys, geometry.column_shape).ravel(), device)),
+            Tokens(count, to_device(_number_tokens(keys, geometry.column_shape).ravel(), device)),
             width,
-            _slot_numbers(firsts, sizes, widths, device),
+            _number_slots(firsts, sizes, widths, device),
             masked,
             entries,
             cost * count,
         )
 
 
-def _numbered(coordinates: Sequence[Indices], shape: Triple) -> Indices:
+def _number_tokens(coordinates: Sequence[Indices], shape: Triple) -> Indices:
     """Row-major numbers for each box's tokens, from `[boxes, tokens]` coordinates per axis."""
     x, y, z = coordinates
     return (x[:, :, None, None] * shape[1] + y[:, None, :, None]) * shape[2] + z[:, None, None, :]
 
 
-def _per_slot(starts: Sequence[Indices], sizes: Triple, device: torch.device) -> list[Tensor]:
+def _add_slots(starts: Sequence[Indices], sizes: Triple, device: torch.device) -> list[Tensor]:
     """Each axis's start plus its slot, broadcasting to `[boxes, *queries per axis, *slots per axis]`."""
     results = []
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
@@ -105,34 +105,34 @@ def _per_slot(starts: Sequence[Indices], sizes: Triple, device: torch.device) ->
     return results
 
 
-def _joined(tensor: Tensor) -> Tensor:
+def _flatten_axes(tensor: Tensor) -> Tensor:
     return tensor.flatten(1 + RANK).flatten(1, RANK)[:, None]
 
 
-def _slot_numbers(starts: Sequence[Indices], sizes: Triple, shape: Sequence[int], device: torch.device) -> Tensor:
-    x, y, z = _per_slot(starts, sizes, device)
-    return _joined((x * shape[1] + y) * shape[2] + z)
+def _number_slots(starts: Sequence[Indices], sizes: Triple, shape: Sequence[int], device: torch.device) -> Tensor:
+    x, y, z = _add_slots(starts, sizes, device)
+    return _flatten_axes((x * shape[1] + y) * shape[2] + z)
 
 
 @functools.lru_cache(maxsize=16)
-def _cuts(geometry: Geometry) -> tuple[_Cut, ...]:
-    return tuple(_cut(geometry, axis, length) for axis, length in enumerate(_box(geometry)))
+def _cut_axes(geometry: Geometry) -> tuple[_Cut, ...]:
+    return tuple(_cut_axis(geometry, axis, length) for axis, length in enumerate(_choose_box(geometry)))
 
 
-def _box(geometry: Geometry) -> Triple:
+def _choose_box(geometry: Geometry) -> Triple:
     """Small boxes multiply few pairs in vain, and large ones fetch few keys twice."""
     assert geometry.window is not None
     sizes, members = geometry.window, geometry.parts[0].rows
 
     def cost(box: Triple) -> int:
         halo = math.prod(-(-n // b) * min(b + k - 1, n) for b, k, n in zip(box, sizes, members, strict=True))
-        return halo * (math.prod(box) + _GATHER_COST)
+        return halo * (math.prod(box) + GATHER_COST)
 
     boxes = itertools.product(*({min(1 << power, n) for power in range(8)} for n in members))
     return min(sorted(box for box in boxes if math.prod(box) <= _LARGEST_BOX), key=cost)
 
 
-def _cut(geometry: Geometry, axis: int, length: int) -> _Cut:
+def _cut_axis(geometry: Geometry, axis: int, length: int) -> _Cut:
     assert geometry.window is not None
     classes = []
     for rule, residues in dict.fromkeys((part.axes[axis], part.residues[axis]) for part in geometry.parts):

@@ -11,21 +11,21 @@ from ...planning.problem import Problem, lse_dtype
 from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
 from .arithmetic import attend, attend_fused, can_fuse, differentiate, has_modest_lse
 from .results import write_results
-from .steps import Step, flat, steps
+from .steps import Step, flat, make_steps
 from .totals import Totals
 
 
 def masked_steps(problem: Problem, inputs: Inputs) -> Iterator[tuple[Step, Tensor | None, Tensor | None]]:
     """Each step with its additive mask, and the rows that see nothing if there are any."""
-    for alike in steps(problem, inputs.selection):
-        mask, fully_masked = _masks(alike[0].batch.visible, alike[0].shape[0], lse_dtype(problem.dtype))
+    for alike in make_steps(problem, inputs.selection):
+        mask, fully_masked = _make_masks(alike[0].batch.visible, alike[0].shape[0], lse_dtype(problem.dtype))
         for step in alike:
             entries, tiles, _ = step.shape
             stacked = slice(entries * tiles)
             yield step, None if mask is None else mask[stacked], None if fully_masked is None else fully_masked[stacked]
 
 
-def _masks(visible: Tensor | None, entries: int, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
+def _make_masks(visible: Tensor | None, entries: int, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
     if visible is None:
         return None, None
     if visible.is_cpu:  # Its loops over bools are not vectorised, and 1 - 1 / x is several times faster.

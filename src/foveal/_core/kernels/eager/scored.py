@@ -12,7 +12,7 @@ from ...planning import scoring as roles
 from ...planning.problem import Problem, lse_dtype
 from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
 from ..dropout import boost
-from .arithmetic import Softmax, attend_fused, can_fuse, grouped, has_modest_lse, scaled_logits, through_logits
+from .arithmetic import Softmax, attend_fused, can_fuse, has_modest_lse, scaled_logits, stack_groups, through_logits
 from .results import write_results
 from .steps import Step, flat
 from .terms import Terms
@@ -31,11 +31,11 @@ class _Tiles(NamedTuple):
 
 def _gather(step: Step, sources: Sequence[Tensor], terms: Terms, offsets: Tensor | None) -> _Tiles:
     query, key, value = step.gather(sources, lse_dtype(sources[0].dtype))
-    key, value = terms.extended(step, roles.EXTRA_KEY, key), terms.extended(step, roles.EXTRA_VALUE, value)
-    return _Tiles(query, key, value, offsets, terms.dropped(step))
+    key, value = terms.append_extras(step, roles.EXTRA_KEY, key), terms.append_extras(step, roles.EXTRA_VALUE, value)
+    return _Tiles(query, key, value, offsets, terms.draw_dropout(step))
 
 
-def _logits(problem: Problem, step: Step, tiles: _Tiles) -> tuple[Tensor, Tensor | None]:
+def _compute_logits(problem: Problem, step: Step, tiles: _Tiles) -> tuple[Tensor, Tensor | None]:
     """And the tanh that they came from, under a softcap."""
     logits, tanh = scaled_logits(tiles.query, tiles.key, None, problem.scale), None
     if (softcap := problem.scoring.softcap) is not None:
@@ -60,8 +60,8 @@ def _drop(problem: Problem, weights: Tensor, dropped: Tensor | None) -> Tensor:
     return weights.masked_fill_(dropped.view(weights.shape), 0).mul_(boost(problem.scoring.dropout))
 
 
-def _fused(problem: Problem, step: Step, tiles: _Tiles) -> Softmax | None:
-    """As `_unfused`, where PyTorch's CPU kernel can serve."""
+def _attend_fused(problem: Problem, step: Step, tiles: _Tiles) -> Softmax | None:
+    """As `_attend_unfused`, where PyTorch's CPU kernel can serve."""
     query, key, value, offsets, dropped = tiles
     if problem.scoring.softcap is not None or dropped is not None or not can_fuse(query, value):
         return None
@@ -76,25 +76,25 @@ def _fused(problem: Problem, step: Step, tiles: _Tiles) -> Softmax | None:
     return result.hide(fully_masked) if fully_masked.any() else result
 
 
-def _unfused(problem: Problem, step: Step, tiles: _Tiles) -> Softmax:
-    logits, _ = _logits(problem, step, tiles)
+def _attend_unfused(problem: Problem, step: Step, tiles: _Tiles) -> Softmax:
+    logits, _ = _compute_logits(problem, step, tiles)
     # `softmax` is several times faster than `exp` on -inf, and its largest weight is 1 over the sum.
     row_max, weights = logits.amax(-1, keepdim=True), logits.softmax(-1)
-    share, fully_masked = weights.amax(-1, keepdim=True), row_max == -torch.inf
-    out = grouped(_drop(problem, weights, tiles.dropped), tiles.key.shape[1]) @ tiles.value
+    max_weight, fully_masked = weights.amax(-1, keepdim=True), row_max == -torch.inf
+    out = stack_groups(_drop(problem, weights, tiles.dropped), tiles.key.shape[1]) @ tiles.value
     out = out.view(*weights.shape[:3], problem.value_dim).masked_fill_(fully_masked, 0)
-    return Softmax(out, row_max, share.masked_fill_(fully_masked, 1).log_().neg_())
+    return Softmax(out, row_max, max_weight.masked_fill_(fully_masked, 1).log_().neg_())
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     sources, terms = [flat(tensor) for tensor in inputs[:3]], Terms(problem, inputs, [False] * len(inputs.terms))
-    for alike in terms.sharing_offsets():
-        offsets = terms.offsets(alike[0])
+    for alike in terms.group_steps():
+        offsets = terms.gather_offsets(alike[0])
         for step in alike:
             tiles = _gather(step, sources, terms, offsets)
-            result = _fused(problem, step, tiles)
+            result = _attend_fused(problem, step, tiles)
             if result is None or (outputs.row_stats is not None and not has_modest_lse(result)):
-                result = _unfused(problem, step, tiles)
+                result = _attend_unfused(problem, step, tiles)
             write_results(problem, step, result, outputs)
 
 
@@ -105,14 +105,16 @@ def _differentiate(
     idle = lse == -torch.inf
     if (padding := step.batch.rows.padding()) is not None:
         idle = idle | padding.repeat(step.shape[0], 1)[:, None, :, None]
-    logits, tanh = _logits(problem, step, tiles)
+    logits, tanh = _compute_logits(problem, step, tiles)
     kv_heads = tiles.key.shape[1]
-    weights, grad, *grad_lse = (grouped(t, kv_heads) for t in _zero_rows(idle, logits.softmax(-1), *grad_outputs))
+    weights, grad, *grad_lse = (stack_groups(t, kv_heads) for t in _zero_rows(idle, logits.softmax(-1), *grad_outputs))
     grad_weights = _drop(problem, grad @ tiles.value.mT, tiles.dropped)
     grad_offsets = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
     if grad_lse:
         grad_offsets.addcmul_(weights, grad_lse[0])
-    grad_logits = grad_offsets if tanh is None else torch.ops.aten.tanh_backward(grad_offsets, grouped(tanh, kv_heads))
+    grad_logits = (
+        grad_offsets if tanh is None else torch.ops.aten.tanh_backward(grad_offsets, stack_groups(tanh, kv_heads))
+    )
     return (
         *through_logits(tiles.query, tiles.key, grad_logits, problem.scale),
         _drop(problem, weights, tiles.dropped).mT @ grad,
@@ -130,8 +132,8 @@ def backward(
         *([] if grad_outputs.lse is None else [grad_outputs.lse[..., None]]),
     ]
     per_query, totals = [flat(tensor) for tensor in per_query], Totals(inputs, needs_grad)
-    for alike in terms.sharing_offsets():
-        offsets, shared = terms.offsets(alike[0]), None
+    for alike in terms.group_steps():
+        offsets, shared = terms.gather_offsets(alike[0]), None
         for step in alike:
             rows = [step.batch.rows.gather(tensor[step.queries], outputs.lse.dtype) for tensor in per_query]
             dq, dk, dv, grad_offsets = _differentiate(problem, step, _gather(step, sources, terms, offsets), *rows)

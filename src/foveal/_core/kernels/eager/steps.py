@@ -14,7 +14,7 @@ from ...planning.boxes import gathered_boxes
 from ...planning.plan import Plan, Tiling, make_plans
 from ...planning.problem import Problem
 from ...planning.selected import has_narrow_blocks, planes_of, rule_boxes, tiles_of
-from .batches import Batch, batches, selected_batch
+from .batches import Batch, make_batches, make_rule_batch
 
 _plans: PlanCache[tuple[Plan, ...]] = PlanCache()
 _MOST_KEPT_BYTES = 4 << 20
@@ -72,7 +72,7 @@ def _budget(device: torch.device) -> int:
     return (1 << 20) * torch.get_num_threads() if device.type == "cpu" else 1 << 26
 
 
-def _slices(length: int, step: int) -> list[slice]:
+def _split(length: int, step: int) -> list[slice]:
     return [slice(at, min(at + step, length)) for at in range(0, length, step)]
 
 
@@ -81,39 +81,39 @@ def skips_keys(device: torch.device) -> bool:
     return device.type != "cuda"
 
 
-def _selected_steps(problem: Problem, selection: Selection) -> Iterator[list[Step]]:
+def _make_rule_steps(problem: Problem, selection: Selection) -> Iterator[list[Step]]:
     budget, group, dims = _budget(problem.device), problem.group, problem.dim + problem.value_dim
     for queries in tiles_of(problem.geometry.row_shape, tiling(problem).row_box, problem.device):
         for entries, heads in planes_of(selection.rule, problem.batch, problem.heads):
-            batch = selected_batch(selection, (entries, heads), queries, dims, skips_keys(problem.device))
+            batch = make_rule_batch(selection, (entries, heads), queries, dims, skips_keys(problem.device))
             if selection.rule.by_head:
                 most_heads = max(budget // batch.cost, 1)
                 head_slices = [(heads, slice(heads.start // group, heads.start // group + 1))]
             else:
                 some = max(budget // (batch.cost * group), 1)
                 most_heads = max(some // problem.kv_heads, 1)
-                head_slices = [(slice(s.start * group, s.stop * group), s) for s in _slices(problem.kv_heads, some)]
-            parts = [entries] if selection.rule.by_batch else _slices(problem.batch, most_heads)
+                head_slices = [(slice(s.start * group, s.stop * group), s) for s in _split(problem.kv_heads, some)]
+            parts = [entries] if selection.rule.by_batch else _split(problem.batch, most_heads)
             yield [Step(batch, part, *both) for both in head_slices for part in parts]
 
 
-def _made_batches(cut: Tiling, dims: int, extras: int, budget: int, device: torch.device) -> Iterator[Batch]:
+def _plan_batches(cut: Tiling, dims: int, extras: int, budget: int, device: torch.device) -> Iterator[Batch]:
     plans = _plans.get(cut)
     if plans is None:
         plans = make_plans(cut)
         _plans.put(cut, plans, sum(plan.nbytes for plan in plans))
     for plan in plans:
-        yield from batches(plan, cut, dims, extras, budget, device)
+        yield from make_batches(plan, cut, dims, extras, budget, device)
 
 
-def _batches(problem: Problem, budget: int) -> Iterator[Batch]:
+def _get_batches(problem: Problem, budget: int) -> Iterator[Batch]:
     """A CPU keeps them if they are small, because one thread makes them while the others wait."""
     key = tiling(problem), problem.dim + problem.value_dim, problem.scoring.extras, budget, problem.device
     if (known := _kept.get(key)) is not None:
         yield from known
         return
     made, nbytes, room = [], 0, _MOST_KEPT_BYTES if problem.device.type == "cpu" else 0
-    for batch in _made_batches(*key):
+    for batch in _plan_batches(*key):
         nbytes += batch.nbytes
         if nbytes < room:
             made.append(batch)
@@ -122,16 +122,16 @@ def _batches(problem: Problem, budget: int) -> Iterator[Batch]:
         _kept.put(key, made, nbytes)
 
 
-def steps(problem: Problem, selection: Selection | None) -> Iterator[list[Step]]:
+def make_steps(problem: Problem, selection: Selection | None) -> Iterator[list[Step]]:
     """Those of one batch of tiles at a time. The first has the most batch entries, and entries change fastest."""
     if selection is not None:
-        yield from _selected_steps(problem, selection)
+        yield from _make_rule_steps(problem, selection)
         return
     budget, group = _budget(problem.device), problem.group
-    for batch in _batches(problem, budget // problem.heads):
+    for batch in _get_batches(problem, budget // problem.heads):
         most_heads = max(budget // (batch.cost * group), 1)
         yield [
             Step(batch, entries, slice(heads.start * group, heads.stop * group), heads)
-            for heads in _slices(problem.kv_heads, most_heads)
-            for entries in _slices(problem.batch, max(most_heads // problem.kv_heads, 1))
+            for heads in _split(problem.kv_heads, most_heads)
+            for entries in _split(problem.batch, max(most_heads // problem.kv_heads, 1))
         ]

@@ -26,16 +26,16 @@ def tally(weights: Tensor, pattern: Neighborhood) -> Tensor:
     ]
     step = max(_BUDGET // math.prod(weights.shape[2:]), 1)
     strips = (
-        _by_offset(strip.sum(0, dtype=dtype).unflatten(-1, sizes), -rank, slots, causal=windows[0].causal)
+        _sum_by_offset(strip.sum(0, dtype=dtype).unflatten(-1, sizes), -rank, slots, causal=windows[0].causal)
         for strip, slots in zip(weights.split(step, 1), own[0].split(step), strict=True)
     )
     total = sum(strips, next(strips))
     for axis in range(1, rank):
-        total = _by_offset(total, axis - rank, own[axis], causal=windows[axis].causal)
+        total = _sum_by_offset(total, axis - rank, own[axis], causal=windows[axis].causal)
     return total.contiguous()
 
 
-def _by_offset(weights: Tensor, axis: int, own: Tensor, causal: bool) -> Tensor:
+def _sum_by_offset(weights: Tensor, axis: int, own: Tensor, causal: bool) -> Tensor:
     """Sum over the queries along the first axis, with their slots along `axis` moved to the table's places."""
     size, shape = weights.shape[axis], list(weights.shape)
     shape[axis] = 2 * size - 1

@@ -1,6 +1,6 @@
 """A call's terms at the pairs of a step, and the sums of their gradients.
 
-Extra tokens and the sink are further columns of every tile. The sink is a token whose key and value are 0, and whose
+Extra tokens and the sink are appended columns of every tile. The sink is a token whose key and value are 0, and whose
 logit comes in as an offset.
 """
 
@@ -17,7 +17,7 @@ from ...planning.problem import Problem, lse_dtype
 from .. import dropout
 from ..contract import Inputs
 from .biases import make_bias
-from .steps import Step, steps
+from .steps import Step, make_steps
 
 _TOKENS = roles.EXTRA_KEY, roles.EXTRA_VALUE
 
@@ -33,20 +33,20 @@ class Terms:
             for role, at in scoring.places.items()
             if needs_grad[at]
         }
-        self._further = scoring.extras + (roles.SINK in self._singles)
+        self._appended = scoring.extras + (roles.SINK in self._singles)
         self.wants_offsets = roles.SINK in self._totals or any(needs_grad[at] for at in scoring.biases)
 
-    def sharing_offsets(self) -> Iterator[list[Step]]:
+    def group_steps(self) -> Iterator[list[Step]]:
         """All steps, in lists that have the same offsets."""
         is_batched = roles.EXTRA_MASK in self._singles or any(bias.is_batched for bias in self._biases.values())
-        for alike in steps(self._problem, self._selection):
+        for alike in make_steps(self._problem, self._selection):
             count = 1 if is_batched else sum(step.heads == alike[0].heads for step in alike)
             yield from (alike[at : at + count] for at in range(0, len(alike), count))
 
-    def offsets(self, step: Step) -> Tensor | None:
+    def gather_offsets(self, step: Step) -> Tensor | None:
         """What is added to the capped logits: `[entries or 1, tiles or 1, heads or 1, rows, columns]`."""
         batch, singles = step.batch, self._singles
-        biases = [bias.at(step) for bias in self._biases.values()]
+        biases = [bias.gather(step) for bias in self._biases.values()]
         if not biases and batch.visible is None and not singles.keys() & {roles.EXTRA_MASK, roles.SINK}:
             return None
         zero = torch.zeros((1,) * 5, dtype=self._dtype, device=self._problem.device)
@@ -62,11 +62,11 @@ class Terms:
             parts.append((singles[roles.SINK][None, None, step.heads, None, None], 1))
         leading = [max(part.shape[axis] for part, _ in parts) for axis in range(3)]
         expanded = [part.expand(*leading, batch.rows.length, columns) for part, columns in parts]
-        return torch.cat(expanded, -1) if self._further else expanded[0]
+        return torch.cat(expanded, -1) if self._appended else expanded[0]
 
-    def extended(self, step: Step, role: str, tokens: Tensor) -> Tensor:
-        """Gathered keys or values, with the further columns."""
-        if not self._further:
+    def append_extras(self, step: Step, role: str, tokens: Tensor) -> Tensor:
+        """Gathered keys or values, with the appended columns."""
+        if not self._appended:
             return tokens
         parts = [tokens.unflatten(0, step.shape[:2])]
         if role in self._singles:
@@ -76,19 +76,21 @@ class Terms:
             parts.append(tokens.new_zeros(*parts[0].shape[:3], 1, tokens.shape[-1]))
         return torch.cat(parts, 3).flatten(0, 1)
 
-    def dropped(self, step: Step) -> Tensor | None:
+    def draw_dropout(self, step: Step) -> Tensor | None:
         """`[entries * tiles, heads, rows, columns]` bools, if there is dropout."""
         if roles.SEED not in self._singles:
             return None
         problem, device = self._problem, self._problem.device
-        entries, heads, further = (
+        entries, heads, appended = (
             torch.arange(part.start, part.stop, device=device)
-            for part in (step.entries, step.heads, slice(problem.keys, problem.keys + self._further))
+            for part in (step.entries, step.heads, slice(problem.keys, problem.keys + self._appended))
         )
-        slabs = (entries[:, None] * problem.heads + heads)[:, None, :, None, None]
+        batch_heads = (entries[:, None] * problem.heads + heads)[:, None, :, None, None]
         rows = step.batch.rows.listed(device)[:, None, :, None]
-        columns = torch.cat([step.batch.columns.listed(device), further.expand(len(rows), -1)], 1)[:, None, None]
-        kept = dropout.kept(self._singles[roles.SEED], slabs.int(), rows.int(), columns.int(), problem.scoring.dropout)
+        columns = torch.cat([step.batch.columns.listed(device), appended.expand(len(rows), -1)], 1)[:, None, None]
+        kept = dropout.kept(
+            self._singles[roles.SEED], batch_heads.int(), rows.int(), columns.int(), problem.scoring.dropout
+        )
         return kept.logical_not_().flatten(0, 1)
 
     def take_token_gradients(self, step: Step, *grads: Tensor) -> list[Tensor]:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from ...planning.problem import Problem, lse_dtype
 from . import without_autocast
+from .arithmetic import stack_groups
 from .halos import Halos, halos
 from .steps import flat
 
@@ -19,13 +20,13 @@ def scores(problem: Problem, query: Tensor, key: Tensor, table: Tensor | None, h
     result = query.new_empty((*query.shape[:-1], math.prod(problem.geometry.window)))
     query, key, target, dtype = flat(query), flat(key), flat(result), lse_dtype(problem.dtype)
     with without_autocast(problem.device):
-        for boxes, batches in _steps(problem, with_entries=table is not None):
+        for boxes, batches in _make_steps(problem, with_entries=table is not None):
             bias = None
             if table is not None and boxes.entries is not None:
                 bias = table.flatten(1)[:, boxes.entries[:, 0]].transpose(0, 1)
             for batch in batches:
-                rows = _grouped(problem, boxes.rows.gather(query[batch], dtype))
-                products = _by_box(problem, boxes, rows @ boxes.columns.gather(key[batch], dtype).mT)
+                rows = stack_groups(boxes.rows.gather(query[batch], dtype), problem.kv_heads)
+                products = _split_by_box(problem, boxes, rows @ boxes.columns.gather(key[batch], dtype).mT)
                 slots = products.gather(-1, boxes.places.expand(*products.shape[:-1], -1))
                 if bias is not None:
                     slots += bias
@@ -39,11 +40,11 @@ def apply(problem: Problem, weights: Tensor, value: Tensor) -> Tensor:
     result = value.new_empty(problem.shapes[0])
     weights, value, target = flat(weights), flat(value), flat(result)
     with without_autocast(problem.device):
-        for boxes, batches in _steps(problem):
+        for boxes, batches in _make_steps(problem):
             for batch in batches:
-                matrix = _matrix(problem, boxes, weights[batch])
+                matrix = _scatter_weights(problem, boxes, weights[batch])
                 sums = matrix @ boxes.columns.gather(value[batch], matrix.dtype)
-                boxes.rows.write(target[batch], _by_box(problem, boxes, sums).flatten(0, 1))
+                boxes.rows.write(target[batch], _split_by_box(problem, boxes, sums).flatten(0, 1))
     return result
 
 
@@ -51,14 +52,14 @@ def spread(problem: Problem, weights: Tensor, query: Tensor) -> Tensor:
     result = query.new_zeros(problem.shapes[1], dtype=lse_dtype(problem.dtype))
     weights, query, target = flat(weights), flat(query), flat(result)
     with without_autocast(problem.device):
-        for boxes, batches in _steps(problem):
+        for boxes, batches in _make_steps(problem):
             for batch in batches:
-                rows = _grouped(problem, boxes.rows.gather(query[batch], result.dtype))
-                boxes.columns.add(target[batch], _matrix(problem, boxes, weights[batch]).mT @ rows)
+                rows = stack_groups(boxes.rows.gather(query[batch], result.dtype), problem.kv_heads)
+                boxes.columns.add(target[batch], _scatter_weights(problem, boxes, weights[batch]).mT @ rows)
     return result.to(problem.dtype)
 
 
-def _steps(problem: Problem, with_entries: bool = False) -> Iterator[tuple[Halos, list[slice]]]:
+def _make_steps(problem: Problem, with_entries: bool = False) -> Iterator[tuple[Halos, list[slice]]]:
     """Some boxes, and the batch in slices: what a CPU's caches hold, or enough to hide an accelerator's launches."""
     budget = ((1 << 20) * torch.get_num_threads() if problem.device.type == "cpu" else 1 << 24) // problem.heads
     share = budget // min(problem.batch, 8)  # Batch entries share the work of numbering the slots.
@@ -67,21 +68,15 @@ def _steps(problem: Problem, with_entries: bool = False) -> Iterator[tuple[Halos
         yield boxes, [slice(at, at + step) for at in range(0, problem.batch, step)]
 
 
-def _matrix(problem: Problem, boxes: Halos, weights: Tensor) -> Tensor:
+def _scatter_weights(problem: Problem, boxes: Halos, weights: Tensor) -> Tensor:
     """`[batch * boxes, kv_heads, the group's queries, halo]`, with each weight at its key and 0 elsewhere."""
     slots = boxes.rows.gather(weights, lse_dtype(problem.dtype)).unflatten(0, (-1, boxes.rows.tiles))
     if boxes.masked is not None:
         slots = slots.masked_fill(boxes.masked, 0)
     matrix = slots.new_zeros((*slots.shape[:-1], boxes.width)).scatter_(-1, boxes.places.expand(slots.shape), slots)
-    return _grouped(problem, matrix.flatten(0, 1))
+    return stack_groups(matrix.flatten(0, 1), problem.kv_heads)
 
 
-def _grouped(problem: Problem, rows: Tensor) -> Tensor:
-    """The heads that share a key head become more rows."""
-    stacked, _, count, last = rows.shape
-    return rows.reshape(stacked, problem.kv_heads, problem.group * count, last)
-
-
-def _by_box(problem: Problem, boxes: Halos, grouped: Tensor) -> Tensor:
+def _split_by_box(problem: Problem, boxes: Halos, grouped: Tensor) -> Tensor:
     """`[batch, boxes, heads, queries of a box, last]`."""
     return grouped.reshape(-1, boxes.rows.tiles, problem.heads, boxes.places.shape[2], grouped.shape[-1])

@@ -7,13 +7,13 @@ from numpy.typing import NDArray
 
 from .._core.patterns.geometry import RANK, Geometry, Indices
 
-Shares = NDArray[np.floating]
+Density = NDArray[np.floating]
 
 _SAMPLES = 16
 _GOLDEN = (5**0.5 - 1) / 2
 
 
-def spread(count: int, length: int, turn: int = 0) -> Indices:
+def sample_places(count: int, length: int, turn: int = 0) -> Indices:
     """Sample one place from each of `count` equal stretches. Evenly spaced ones could all fall on one column of a map.
 
     Each `turn` gives other places.
@@ -22,7 +22,7 @@ def spread(count: int, length: int, turn: int = 0) -> Indices:
     return ((steps + (0.5 + (steps + turn * count) * _GOLDEN) % 1) * length / count).astype(np.int64)
 
 
-def key_ranges(geometry: Geometry, queries: Indices) -> tuple[Indices, Indices]:
+def find_key_ranges(geometry: Geometry, queries: Indices) -> tuple[Indices, Indices]:
     """`[axes, queries]` each: a query's first key on every axis, and how many it sees there, a dilation apart."""
     first, count = np.zeros((2, RANK, len(queries)), np.int64)
     for a, coordinate in enumerate(np.unravel_index(queries, geometry.row_shape)):
@@ -34,19 +34,21 @@ def key_ranges(geometry: Geometry, queries: Indices) -> tuple[Indices, Indices]:
     return first, count
 
 
-def mask_shares(geometry: Geometry, tokens: range, cell: int) -> Shares:
+def mask_density(geometry: Geometry, tokens: range, cell: int) -> Density:
     """Among these token numbers, in squares of `cell`. Keys are counted; queries are sampled in large cells."""
     edges = np.append(np.arange(tokens.start, tokens.stop, cell), tokens.stop)
     sizes = np.diff(edges)
     # Evenly spaced samples could all fall on one column of a map.
     places = (np.arange(cell) + 0.5) / cell if cell <= _SAMPLES else np.arange(_SAMPLES) * _GOLDEN % 1
-    seen = sum(np.diff(_keys_before(geometry, edges[:-1] + (at * sizes).astype(np.int64), edges)) for at in places)
+    seen = sum(
+        np.diff(_count_keys_before(geometry, edges[:-1] + (at * sizes).astype(np.int64), edges)) for at in places
+    )
     return seen / (len(places) * sizes)
 
 
-def _keys_before(geometry: Geometry, queries: Indices, numbers: Indices) -> Indices:
+def _count_keys_before(geometry: Geometry, queries: Indices, numbers: Indices) -> Indices:
     """`[queries, numbers]`: how many of a query's keys have a lower token number."""
-    first, count = (array[:, :, None] for array in key_ranges(geometry, queries))
+    first, count = (array[:, :, None] for array in find_key_ranges(geometry, queries))
     # One more slice on the first axis gives the number past the last token a coordinate.
     coordinates = np.unravel_index(numbers, (geometry.column_shape[0] + 1, *geometry.column_shape[1:]))
     before, per_slice = np.zeros((), np.int64), np.ones((), np.int64)
@@ -58,12 +60,12 @@ def _keys_before(geometry: Geometry, queries: Indices, numbers: Indices) -> Indi
     return before
 
 
-def pooled(visible: NDArray[np.bool_], cells: int) -> Shares:
+def pool(visible: NDArray[np.bool_], cells: int) -> Density:
     """The share of true entries in at most `cells` cells per axis."""
-    shares = visible.astype(np.float32)
+    density = visible.astype(np.float32)
     for a, size in enumerate(visible.shape):
         if size > cells:
             edges = np.arange(cells + 1) * size // cells
-            sums = np.add.reduceat(shares, edges[:-1], a)
-            shares = (sums.swapaxes(a, -1) / np.diff(edges)).swapaxes(a, -1)
-    return shares
+            sums = np.add.reduceat(density, edges[:-1], a)
+            density = (sums.swapaxes(a, -1) / np.diff(edges)).swapaxes(a, -1)
+    return density
