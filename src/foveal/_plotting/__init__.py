@@ -60,6 +60,7 @@ def plot(pattern: Pattern | None, shape: int | Sequence[int], query: int | Seque
 
 
 def _check_query(query: Any, shape: tuple[int, ...]) -> tuple[int, ...]:
+    """Check the `query` argument of `plot`, and return its coordinates."""
     if query is None:
         return tuple(size // 2 for size in shape)
     if isinstance(query, (tuple, list)):

@@ -1,4 +1,4 @@
-"""The share of visible pairs in each cell of a mask, without building the mask."""
+"""Compute the fraction of visible pairs in each cell of a mask, without building the mask."""
 
 from __future__ import annotations
 
@@ -14,16 +14,16 @@ _GOLDEN = (5**0.5 - 1) / 2
 
 
 def sample_places(count: int, length: int, turn: int = 0) -> Indices:
-    """Sample one place from each of `count` equal stretches. Evenly spaced ones could all fall on one column of a map.
+    """Sample one place from each of `count` equal intervals. Each `turn` gives other places.
 
-    Each `turn` gives other places.
+    Evenly spaced places could all fall on one column of a map.
     """
     steps = np.arange(count)
     return ((steps + (0.5 + (steps + turn * count) * _GOLDEN) % 1) * length / count).astype(np.int64)
 
 
 def find_key_ranges(geometry: Geometry, queries: Indices) -> tuple[Indices, Indices]:
-    """`[axes, queries]` each: a query's first key on every axis, and how many it sees there, a dilation apart."""
+    """Return each query's first key on every axis and how many it sees there, each as `[axes, queries]`."""
     first, count = np.zeros((2, RANK, len(queries)), np.int64)
     for a, coordinate in enumerate(np.unravel_index(queries, geometry.row_shape)):
         position, residue = np.divmod(coordinate, geometry.dilation[a])
@@ -35,7 +35,7 @@ def find_key_ranges(geometry: Geometry, queries: Indices) -> tuple[Indices, Indi
 
 
 def mask_density(geometry: Geometry, tokens: range, cell: int) -> Density:
-    """Among these token numbers, in squares of `cell`. Keys are counted; queries are sampled in large cells."""
+    """Return a geometry's density among these tokens, in squares of `cell`. Large cells sample their queries."""
     edges = np.append(np.arange(tokens.start, tokens.stop, cell), tokens.stop)
     sizes = np.diff(edges)
     # Evenly spaced samples could all fall on one column of a map.
@@ -47,7 +47,7 @@ def mask_density(geometry: Geometry, tokens: range, cell: int) -> Density:
 
 
 def _count_keys_before(geometry: Geometry, queries: Indices, numbers: Indices) -> Indices:
-    """`[queries, numbers]`: how many of a query's keys have a lower token number."""
+    """Return `[queries, numbers]`: how many of each query's keys have a lower token number."""
     first, count = (array[:, :, None] for array in find_key_ranges(geometry, queries))
     # One more slice on the first axis gives the number past the last token a coordinate.
     coordinates = np.unravel_index(numbers, (geometry.column_shape[0] + 1, *geometry.column_shape[1:]))
@@ -61,7 +61,7 @@ def _count_keys_before(geometry: Geometry, queries: Indices, numbers: Indices) -
 
 
 def pool(visible: NDArray[np.bool_], cells: int) -> Density:
-    """The share of true entries in at most `cells` cells per axis."""
+    """Average a bool array down to at most `cells` cells per axis."""
     density = visible.astype(np.float32)
     for a, size in enumerate(visible.shape):
         if size > cells:

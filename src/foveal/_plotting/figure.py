@@ -1,4 +1,4 @@
-"""The figure: what each panel shows, and where. Lengths are in inches."""
+"""Lay out the figure and fill its panels. Lengths are in inches."""
 
 from __future__ import annotations
 
@@ -30,8 +30,10 @@ _AXES = "frame", "row", "column"
 
 
 class _Picture(Figure):
+    """A figure on which panels and text are placed in inches from the top left."""
+
     def _repr_png_(self) -> bytes:
-        """IPython displays a plain `Figure` only once pyplot has chosen a backend."""
+        """Return a PNG for IPython, which displays a plain `Figure` only once pyplot has chosen a backend."""
         encoded = io.BytesIO()
         self.savefig(encoded, format="png")
         return encoded.getvalue()
@@ -45,13 +47,14 @@ class _Picture(Figure):
         self.text(left / across, 1 - top / down, text, va="top", **style)
 
     def caption(self, left: float, top: float, title: str, *lines: str) -> None:
-        """Above a panel with this corner."""
+        """Write a title and lines of text above the panel that has this top left corner."""
         self.write(left, top - 0.25 - 0.17 * len(lines), title, color=INK, fontsize=10.5, fontweight="bold")
         for index, line in enumerate(lines):
             self.write(left, top - 0.04 - 0.17 * (len(lines) - index), line, color=MUTED, fontsize=8.5)
 
 
 def draw(scene: Scene, name: str) -> Figure:
+    """Draw a scene's three panels: the mask, the boxes that a kernel visits, and the query's keys."""
     is_flat, top = len(scene.shape) == 1, _HEADING + _CAPTION
     lefts = [_GUTTER + index * (_SIDE + _GUTTER) for index in range(2 if is_flat else 3)]
     strip_top = top + _SIDE + _NUMBERS + _CAPTION - 0.1
@@ -91,7 +94,7 @@ def _draw_mask(figure: _Picture, left: float, top: float, scene: Scene) -> None:
 
 
 def _choose_cell(shape: tuple[int, ...]) -> int:
-    """Tokens along a cell of the mask. Cells that straddle a map's rows or frames would draw a moiré."""
+    """Choose how many tokens one cell of the mask spans. Cells that straddle rows or frames would draw a moiré."""
     least = -(-math.prod(shape) // _CELLS)
     periods = [math.prod(shape[a:]) for a in range(1, len(shape))]
     fitting = (n for n in range(least, 2 * least) if all(period % n == 0 or n % period == 0 for period in periods))
@@ -113,6 +116,7 @@ def _caption_boxes(figure: _Picture, left: float, top: float, scene: Scene, titl
 
 
 def _draw_sequence_boxes(figure: _Picture, left: float, top: float, scene: Scene, keys: NDArray[np.bool_]) -> None:
+    """Draw the visited boxes of a sequence, as a close-up of the mask around the query."""
     step = scene.dilation[-1]
     box, (low, high) = scene.box_tokens * step, _find_extent(keys.ravel(), scene.number)
     if high - low + 4 * box > _BOXES_ACROSS[1] * box:
@@ -128,7 +132,7 @@ def _draw_sequence_boxes(figure: _Picture, left: float, top: float, scene: Scene
 
 
 def _draw_map_boxes(figure: _Picture, left: float, top: float, scene: Scene) -> list[range]:
-    """Returns the part of the map that it shows."""
+    """Draw the key boxes that the query's box visits, and return the part of the map that is shown."""
     _caption_boxes(figure, left, top, scene, "Boxes visited by the query's box")
     boxes, wanted, rank = scene.boxes(), scene.keys(scene.query_box), len(scene.shape)
     step = np.array(scene.dilation[-rank:])
@@ -161,6 +165,7 @@ def _caption_keys(figure: _Picture, left: float, top: float, scene: Scene, keys:
 def _draw_strip(
     figure: _Picture, left: float, top: float, scene: Scene, keys: NDArray[np.bool_], tokens: range
 ) -> None:
+    """Draw the keys of a sequence's query as one strip."""
     _caption_keys(figure, left, top, scene, keys)
     axes = figure.add_panel(left, top, 2 * _SIDE + _GUTTER, _STRIP)
     panels.set_frame(axes, range(1), tokens, "", "key number")
@@ -178,13 +183,14 @@ def _draw_map_keys(
 
 
 def _slice_through(query: tuple[int, ...], view: list[range], plane: list[int]) -> tuple[slice | int, ...]:
+    """Return the index of the 2-D slice through the query along the axes in `plane`."""
     return tuple(slice(view[a].start, view[a].stop) if a in plane else at for a, at in enumerate(query))
 
 
 def _add_slice_panels(
     figure: _Picture, left: float, top: float, scene: Scene, view: list[range]
 ) -> Iterator[tuple[Axes, list[int]]]:
-    """Panels for the planes through the query, each with its two token axes. Tokens are square unless too thin."""
+    """Yield a panel for each 2-D slice through the query, with its axes. Tokens are square unless too thin."""
     last, names = len(view) - 1, _AXES[-len(view) :]
     room = _SIDE - _BETWEEN_SLICES * (last - 1)
     unit = min(_SIDE / len(view[last]), room / sum(map(len, view[:last])))
@@ -200,26 +206,28 @@ def _add_slice_panels(
 
 
 def _choose_view(scene: Scene, keys: NDArray[np.bool_]) -> list[range]:
+    """Return the range to show on each axis, which holds the query and its keys."""
     others = [tuple(b for b in range(keys.ndim) if b != a) for a in range(keys.ndim)]
     extents = (_find_extent(np.asarray(keys.any(axes)), at) for axes, at in zip(others, scene.query, strict=True))
     return [_crop(*extent, size) for extent, size in zip(extents, scene.shape, strict=True)]
 
 
 def _find_extent(visible: NDArray[np.bool_], query: int) -> tuple[int, int]:
-    """Of the query and its keys."""
+    """Return the smallest interval that holds the query and its keys."""
     if not visible.any():
         return query, query + 1
     return min(int(visible.argmax()), query), max(len(visible) - int(visible[::-1].argmax()), query + 1)
 
 
 def _crop(low: int, high: int, size: int) -> range:
-    """All of a short axis; of a long one, this stretch and a margin."""
+    """Return all of a short axis, or of a long one the interval from `low` to `high` with a margin."""
     return (
         range(size) if size <= _LONGEST_WHOLE else _center_range(low, high, max(2 * (high - low), _SHORTEST_CROP), size)
     )
 
 
 def _center_range(low: int, high: int, length: int, size: int) -> range:
+    """Return `length` tokens centered on an interval, shifted to stay within the axis."""
     start = max(min((low + high - length) // 2, size - length), 0)
     return range(start, min(start + length, size))
 

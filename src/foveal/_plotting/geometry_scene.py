@@ -1,4 +1,4 @@
-"""The scene of a pattern that is an interval per axis. It is worked out from the intervals' ends, at any size."""
+"""The scene of a pattern that has a geometry. It is computed from the intervals' ends, without testing pairs."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from .scene import Boxes, Scene
 
 @dataclass(frozen=True)
 class _Excerpt(Axis):
-    """The rows of an axis from `start` on. The whole plan of a wide window on a large video takes gigabytes."""
+    """The rows of an axis from `start` on, planned alone since a large video's whole plan can take gigabytes."""
 
     whole: Axis
     start: int
@@ -82,7 +82,7 @@ class GeometryScene(Scene):
         return Boxes(queries * self._step + self._residue, keys * self._step + self._residue, runs[run, Run.MASK] != 0)
 
     def _make_plan(self, start: Indices, stop: Indices) -> Plan:
-        """Of the queries between these positions in the query's class."""
+        """Plan only the queries between these positions in the query's residue class."""
         axes = tuple(
             _Excerpt(high - low, axis.columns, axis, low)
             for axis, low, high in zip(self._part.axes, start.tolist(), stop.tolist(), strict=True)

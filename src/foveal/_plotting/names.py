@@ -1,4 +1,4 @@
-"""A pattern in a heading."""
+"""Name a pattern for a figure's heading."""
 
 from __future__ import annotations
 
@@ -14,7 +14,7 @@ from .._core.patterns.prepared import Prepared
 
 
 def name_of(pattern: Pattern) -> str:
-    """The expression that makes it, without the arguments that have their defaults. Tensors go by their names."""
+    """Return the expression that makes the pattern, without default arguments. Tensors appear as their names."""
     if isinstance(pattern, Prepared):
         return name_of(pattern.pattern)
     if isinstance(pattern, Joined):

@@ -1,4 +1,4 @@
-"""Drawing on one Matplotlib axes. Token `i` is the unit square around `i`."""
+"""Draw on one Matplotlib axes. Token `i` is the unit square around `i`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _MOST_RULED = 64
 
 
 def set_frame(axes: Axes, rows: range, columns: range, row_name: str, column_name: str) -> None:
-    """Rows run downward. An axis without a name gets no numbers."""
+    """Set a panel's limits, ticks and labels. Rows run downward, and an axis without a name gets no ticks."""
     axes.set(xlim=(columns.start - 0.5, columns.stop - 0.5), ylim=(rows.stop - 0.5, rows.start - 0.5), facecolor=HIDDEN)
     axes.grid(False)
     axes.spines[:].set_visible(False)
@@ -40,7 +40,7 @@ def set_frame(axes: Axes, rows: range, columns: range, row_name: str, column_nam
 
 
 def shade(axes: Axes, density: Density, colour: str = VISIBLE, opacity: float = 1) -> None:
-    """Fill the frame, the darker the larger a cell's share."""
+    """Fill the panel with one colour, darker where a cell's density is higher."""
     pixels = np.empty((*density.shape, 4))
     pixels[..., :3] = to_rgb(colour)
     pixels[..., 3] = (density > 0) * opacity * (_FAINTEST + (1 - _FAINTEST) * density)
@@ -49,12 +49,12 @@ def shade(axes: Axes, density: Density, colour: str = VISIBLE, opacity: float = 
 
 
 def fade(axes: Axes, wanted: NDArray[np.bool_]) -> None:
-    """Fade the boxes wherever they compute in vain."""
+    """Fade the boxes wherever they compute masked pairs."""
     shade(axes, 1.0 - wanted, HIDDEN, _PALING)
 
 
 def draw_grid(axes: Axes, rows: range, columns: range) -> None:
-    """Thin lines between tokens, if they are few enough to tell apart."""
+    """Draw thin lines between tokens, if they are few enough to tell apart."""
     if len(rows) <= _MOST_RULED and len(columns) <= _MOST_RULED * (2 if len(rows) == 1 else 1):
         width = 0.7 if len(rows) == 1 or max(len(rows), len(columns)) <= _MOST_RULED // 2 else 0.3
         axes.hlines(np.array(rows[1:]) - 0.5, *axes.get_xlim(), colors=PAPER, linewidth=width, zorder=3)
@@ -62,7 +62,7 @@ def draw_grid(axes: Axes, rows: range, columns: range) -> None:
 
 
 def draw_boxes(axes: Axes, corners: NDArray, size: NDArray, is_masked: NDArray[np.bool_]) -> None:
-    """`corners` is `[boxes, 2]`, rows before columns."""
+    """Draw full and masked boxes. `corners` is `[boxes, 2]`, with rows before columns."""
     outlines = _outlines(corners, size)
     fills = [MASKED if masked else FULL for masked in is_masked]
     width = min(0.8, 12 / max(len(fills), 1) ** 0.5)

@@ -1,6 +1,7 @@
-"""The scene of any other pattern, in batch entry 0 and head 0. Its pairs are tested a box of queries at a time.
+"""The scene of a pattern that becomes a rule, in batch entry 0 and head 0.
 
-Where they are many, the mask and the totals come from a sample of the queries.
+Pairs are tested for one box of queries at a time. Where they are many, the mask and the totals come from a sample of
+the queries.
 """
 
 from __future__ import annotations
@@ -30,6 +31,7 @@ _FEWEST_TILES = 8
 
 
 def _slice_first_plane(pattern: Pattern) -> Pattern:
+    """Return the pattern with its tensors cut down to batch entry 0 and head 0."""
     if isinstance(pattern, Prepared):
         return _slice_first_plane(pattern.pattern)
     if isinstance(pattern, Joined):
@@ -43,6 +45,7 @@ def _slice_first_plane(pattern: Pattern) -> Pattern:
 
 
 def _make_selection(pattern: Pattern, shape: tuple[int, ...]) -> Selection:
+    """Check the pattern's first plane, and lower it to a rule whose two sides have the same token shape."""
     pattern = _slice_first_plane(pattern)
     call = Call(1, 1, shape, shape, (pattern._tensors() or [torch.empty(0)])[0].device)
     if call.device.type == "meta":
@@ -106,6 +109,7 @@ class RuleScene(Scene):
         return Boxes(*map(np.concatenate, zip(*rows, strict=True)))
 
     def _list_boxes(self, corner: Indices, keys: slice = slice(None)) -> Boxes:
+        """Return the key boxes among `keys` that the query box at `corner` visits."""
         shape, queries = self._selection.rule.key_shape, self._tokens_in_box(corner, self.query_box)
         owners = block_of(self._numbers.flatten()[keys].cpu(), shape, (*self.key_box, 0))
         pairs = np.bincount(owners.numpy(), self._count_viewers(queries, keys))

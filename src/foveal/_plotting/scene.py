@@ -1,4 +1,4 @@
-"""What a figure shows: one query, and the plan around it."""
+"""`Scene`: the data that a figure shows, for one pattern and one query."""
 
 from __future__ import annotations
 
@@ -13,7 +13,7 @@ from .._core.patterns.geometry import RANK, Indices, Triple, padded
 from .density import Density
 
 GPU_BOX = 128
-_FEWEST_BOXES = 8, 32  # That a sequence and a map are cut into, if need be by boxes smaller than a GPU's.
+_FEWEST_BOXES = 8, 32  # For a sequence and for a map. Small shapes get smaller boxes than a GPU's to reach these.
 
 
 class Boxes(NamedTuple):
@@ -25,12 +25,14 @@ class Boxes(NamedTuple):
 
 
 class Scene(abc.ABC):
+    """A pattern's mask and plan around one query. Subclasses compute them from a geometry or from a rule."""
+
     query_box: Triple
     key_box: Triple
     pairs_wanted: int
     pairs_computed: int
     dilation: Triple = (1,) * RANK
-    """From one token of a box to the next."""
+    """The distance between neighbouring tokens of a box, on each axis."""
     is_estimated = False
     """Whether the counts of pairs come from a sample."""
     has_planes = False
@@ -46,18 +48,21 @@ class Scene(abc.ABC):
         self.box_tokens = min(1 << most.bit_length() - 1, gpu_box)
 
     def corner(self, box: Triple) -> Indices:
-        """Of the box of this shape that holds the query."""
+        """Return the first token's coordinates in the box of this shape that holds the query."""
         place = np.array(padded((self.number,) if self.is_sequence else self.query, 0))
         return place - place // self.dilation % box * self.dilation
 
     @abc.abstractmethod
     def density(self, tokens: range, cell: int) -> Density:
-        """The share of visible pairs among these token numbers, in squares of `cell`."""
+        """Return the fraction of visible pairs among these tokens, in squares of `cell` by `cell`."""
 
     @abc.abstractmethod
     def keys(self, box: Triple = (1,) * RANK) -> NDArray[np.bool_]:
-        """In the tokens' shape, whether the query sees each, or any query of its box of this shape does."""
+        """Return bools in the tokens' shape for the keys seen by any query in the query's box of this shape."""
 
     @abc.abstractmethod
     def boxes(self, among: range | None = None) -> Boxes:
-        """Those of the query's own box, or in a sequence all of its dilation class that meet `among` squared."""
+        """Return the boxes that the query's own box visits.
+
+        In a sequence, `among` asks for all boxes of the query's residue class that meet those queries and keys.
+        """

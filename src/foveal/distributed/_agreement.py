@@ -17,17 +17,20 @@ _ERRORS = UnsupportedError, ValueError, TypeError, NotImplementedError, RuntimeE
 
 
 class Claim(NamedTuple, Generic[_T]):
+    """The result of one rank's check, and what the ranks compare."""
+
     result: _T
     facts: dict[str, str]
     """What must be the same on every rank, by name."""
     lengths: tuple[int, int] = (0, 0)
-    """What may differ: the rank's share of the queries' and of the keys' first token axis."""
+    """The lengths of the rank's slices of queries and keys, which may differ between ranks."""
 
 
 def agree(wire: Wire, check: Callable[[], Claim[_T]]) -> tuple[_T, list[int], list[int]]:
-    """Run `check` on every rank. Returns its result, and all ranks' lengths of queries and of keys.
+    """Run `check` on every rank, and return its result with all ranks' lengths of queries and of keys.
 
-    That takes one gather of four numbers. Only to word an error do the facts themselves travel.
+    It raises on all ranks if a check fails or the facts differ. That takes one gather of four numbers. The facts
+    themselves are sent only to word an error.
     """
     try:
         claim = check()
@@ -43,7 +46,7 @@ def agree(wire: Wire, check: Callable[[], Claim[_T]]) -> tuple[_T, list[int], li
 
 
 def _compare(wire: Wire, report: dict, lengths: tuple[int, int]) -> tuple[list[list[int]], list[dict]]:
-    """All ranks' records, and their reports unless those are equal."""
+    """Gather each rank's digest and lengths, and also the reports themselves if the digests differ."""
     text = json.dumps(report).encode()
     digest = int.from_bytes(hashlib.blake2b(text, digest_size=8).digest(), signed=True)
     records = wire.gather([digest, len(text), *lengths], torch.int64)
@@ -54,6 +57,7 @@ def _compare(wire: Wire, report: dict, lengths: tuple[int, int]) -> tuple[list[l
 
 
 def _make_error(reports: list[dict]) -> Exception:
+    """Return the first error that a rank reported, or else one that names the first fact on which two ranks differ."""
     for rank, report in enumerate(reports):
         if "error" in report:
             return _ERRORS[report["error"]](f"on rank {rank} of the group: {report['message']}")

@@ -120,6 +120,10 @@ def attention(
 
 
 def _choose_exchange(call: Checked, ranks: int) -> type[Halos | Heads | Ring]:
+    """Choose how ranks exchange tokens: halos for local patterns, and otherwise all-to-all over heads.
+
+    The ring takes over where heads do not divide evenly among the ranks and the call has no bias.
+    """
     query, key, _ = call.wholes
     heads, used = query.shape[-2], set(call.scored.roles.split() if call.scored else ())
     if heads == 0 or not call.pattern._has_geometry:
@@ -134,7 +138,7 @@ def _choose_exchange(call: Checked, ranks: int) -> type[Halos | Heads | Ring]:
 
 
 def _is_bounded(pattern: Pattern, tokens: int) -> bool:
-    """Whether on either side some `Causal` or `Window` in it reaches less far than that many tokens."""
+    """Return whether `Causal` or `Window` parts limit the pattern on both sides to fewer than `tokens` keys."""
     parts = [Window(None, 0) if isinstance(part, Causal) else part for part in pattern._conjuncts()]
     windows = [part for part in parts if isinstance(part, Window)]
     sides = [window.left for window in windows], [window.right for window in windows]
@@ -142,7 +146,7 @@ def _is_bounded(pattern: Pattern, tokens: int) -> bool:
 
 
 def _make_job(call: Checked, is_flat: bool) -> tuple[Job, Sequence[Tensor]]:
-    """And its terms. With `is_flat`, tokens are numbered along one axis."""
+    """Return the `Job` of a checked call, and its terms. With `is_flat`, the token axes are flattened into one."""
     query, key, _ = call.wholes
     shapes, slices = [], []
     for tensor, lengths in zip((query, key), call.lengths, strict=True):

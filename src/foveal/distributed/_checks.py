@@ -1,4 +1,4 @@
-"""Validation: of what a rank can tell alone, and then of the whole call."""
+"""Check a distributed call: first what each rank can tell alone, and then the call on the whole tensors."""
 
 from __future__ import annotations
 
@@ -27,19 +27,21 @@ _EXTRAS = "extra_key", "extra_value"
 
 
 class Checked(NamedTuple):
+    """A call that all ranks have checked and agreed on."""
+
     inputs: tuple[Tensor, ...]
     """The rank's query, key and value, cast as autocast asks."""
     wholes: tuple[Tensor, ...]
     """Stand-ins with the shapes of the whole tensors."""
     lengths: tuple[list[int], list[int]]
-    """Of the slices of queries and of keys, by rank."""
+    """The length of each rank's slice of the queries, and of the keys."""
     pattern: Pattern
     scored: Scored | None
     options: dict[str, Any]
 
 
 def check_call(wire: Wire, inputs: tuple[Any, ...], pattern: Any, options: dict[str, Any]) -> Checked:
-    """All ranks return, or all raise."""
+    """Check the call on all ranks. Either all of them return, or all of them raise."""
     (inputs, pattern, options), queries, keys = agree(wire, lambda: _check_local(wire, inputs, pattern, options))
     wholes = tuple(
         tensor.new_empty(()).expand(len(tensor), sum(lengths), *tensor.shape[2:])
@@ -49,7 +51,7 @@ def check_call(wire: Wire, inputs: tuple[Any, ...], pattern: Any, options: dict[
         return Checked(inputs, wholes, (queries, keys), *_check_whole(wholes, pattern, options), options)
 
     def evaluate() -> Claim[tuple[Pattern, Scored | None]]:
-        """What a predicate keeps is known only now that the shapes are."""
+        """Compare the pairs that a predicate keeps, which can be evaluated only once the shapes are known."""
         result = _check_whole(wholes, pattern, options)
         return Claim(result, {"the pairs that a Predicate keeps": spell_pattern(result[0], wire.device)})
 
@@ -57,7 +59,10 @@ def check_call(wire: Wire, inputs: tuple[Any, ...], pattern: Any, options: dict[
 
 
 def _check_local(wire: Wire, inputs: tuple[Any, ...], pattern: Any, given: dict[str, Any]) -> Claim[Any]:
-    """The facts settle everything that `_check_whole` looks at, so that it raises on all ranks or on none."""
+    """Check this rank's arguments, and return the facts that all ranks must agree on.
+
+    The facts determine everything that `_check_whole` looks at, so that it raises on all ranks or on none.
+    """
     if torch._C._are_functorch_transforms_active():
         raise NotImplementedError("foveal's distributed attention cannot run under torch.func's transforms")
     for name in given:
@@ -90,14 +95,17 @@ def _check_local(wire: Wire, inputs: tuple[Any, ...], pattern: Any, given: dict[
 
 
 def _check_backend(query: Tensor, value: Tensor, backend: str | None) -> None:
-    """Ranks may have different GPUs, and some may have nothing to launch."""
+    """Raise if the named backend cannot serve this rank.
+
+    It is checked up front, because ranks may have different GPUs and some may have nothing to launch.
+    """
     if backend is not None:
         for part in value.split(WIDEST, -1):
             backends.choose(describe(query.shape, part.shape, query.dtype, query.device, Everything(), None), backend)
 
 
 def _zero_hidden(extra: Tensor | None, mask: Any) -> Tensor | None:
-    """Hidden extra tokens may hold anything, also different things on different ranks."""
+    """Zero the extra tokens that `mask` hides, since they may hold different things on different ranks."""
     if extra is None or not isinstance(mask, Tensor) or extra.ndim != 4:
         return extra
     fits = (mask.dtype, mask.shape, mask.device) == (torch.bool, extra.shape[:2], extra.device)
@@ -107,6 +115,7 @@ def _zero_hidden(extra: Tensor | None, mask: Any) -> Tensor | None:
 def _check_whole(
     wholes: tuple[Tensor, ...], pattern: Pattern, options: dict[str, Any]
 ) -> tuple[Pattern, Scored | None]:
+    """Check the pattern and the options against the shapes of the whole tensors."""
     query, key, value = wholes
     pattern = checked_call(query, key, value, pattern, None, False, None)[3]
     if query.device.type == "cpu":  # Planning would find bad offsets too, but only on the ranks that have heads.

@@ -1,4 +1,4 @@
-"""A geometry cut down to some queries and keys along the first token axis.
+"""Crop a geometry to some queries and keys along the first token axis.
 
 Windows stay where the whole tensor puts them, so they shift only at its edges, and no pair is computed twice.
 """
@@ -16,27 +16,30 @@ from .._core.patterns.geometry import RANK, Axis, Band, Geometry, Indices, Part,
 
 
 def overlap(one: range, other: range) -> range:
+    """Return the intersection of two ranges, which may be empty."""
     start = max(one.start, other.start)
     return range(start, max(min(one.stop, other.stop), start))
 
 
 @dataclass(frozen=True)
 class _Stretch:
-    """Of one side of an axis."""
+    """The part of an axis's rows or columns that a crop keeps."""
 
     start: int
     counted: range
-    """Those of its tokens that have pairs, numbered from `start`."""
+    """The tokens in it that have pairs, numbered from `start`. The others are padding."""
 
 
 @dataclass(frozen=True)
 class _CroppedAxis(Axis):
+    """An axis cut down to a stretch of its rows and a stretch of its columns."""
+
     whole: Axis
     of_rows: _Stretch
     of_columns: _Stretch
 
     def _unclamped_bounds(self, rows: Indices) -> tuple[Indices, Indices]:
-        """The bounds of the nearest rows that count, which may reach past the columns that do."""
+        """Return the bounds of the nearest counted rows, which may reach past the counted columns."""
         own = self.of_rows
         nearest = clamp(rows.astype(np.int64), own.counted.start, own.counted.stop - 1)
         low, high = self.whole.bounds(nearest + own.start)
@@ -66,6 +69,8 @@ class _CroppedAxis(Axis):
 
 @dataclass(frozen=True)
 class _Cropped(Pattern):
+    """A pattern with a given geometry, for the pieces of a call."""
+
     geometry: Geometry
     _has_geometry = True
 
@@ -74,7 +79,7 @@ class _Cropped(Pattern):
 
 
 class Cropper:
-    """For a `Neighborhood`, or a pattern with a geometry over one token axis. Ranges are of the whole tensor's."""
+    """Crops a spatial pattern, or one with a geometry over one token axis. Ranges index the whole tensors."""
 
     def __init__(self, pattern: Pattern, queries: Shape, keys: Shape) -> None:
         self._whole, self._axis = pattern._geometry(queries, keys), RANK - len(queries)
@@ -82,7 +87,7 @@ class Cropper:
         self._classes = {(part.axes[self._axis], part.residues[self._axis]) for part in self._whole.parts}
 
     def reach(self, rows: range) -> range:
-        """From the first to the last key that these queries see."""
+        """Return the range from the first to the last key that these queries see."""
         ends, step = [], self.dilation
         for axis, members in self._classes:
             residues = np.arange(members.start, members.stop)
@@ -96,13 +101,13 @@ class Cropper:
         return range(int(min(ends)), int(max(ends))) if ends else range(0)
 
     def square(self, rows: range) -> range:
-        """One frame for these queries and their keys, in which offsets and residues are those of the whole tensor."""
+        """Return one range for both these queries and their keys, which keeps offsets and residues unchanged."""
         seen, step, length = self.reach(rows), self.dilation, self._whole.row_shape[self._axis]
         start, stop = min(rows.start, seen.start, length - step), max(rows.stop, seen.stop)
         return range(start - start % step, min(stop + -stop % step, length))
 
     def crop(self, counted: range, rows: range, columns: range) -> Pattern:
-        """For tensors that hold `rows` and `columns`. Queries outside `counted` see nothing."""
+        """Return the pattern for tensors that hold `rows` and `columns`. Queries outside `counted` see nothing."""
         parts = []
         for part in self._whole.parts:
             whole, residues = part.axes[self._axis], part.residues[self._axis]
@@ -123,6 +128,7 @@ class Cropper:
         return *values[: self._axis], value, *values[self._axis + 1 :]
 
     def _crop_axis(self, whole: Axis, residue: int, counted: range, rows: range, columns: range) -> Axis:
+        """Crop one residue class of the first axis."""
         if isinstance(whole, Band) and counted == rows:  # Equal bands share a plan, wherever they lie.
             shift, height, width = rows.start - columns.start, len(rows), len(columns)
             first = min(max(whole.first + shift, -height), width)

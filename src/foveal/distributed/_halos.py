@@ -1,7 +1,7 @@
-"""Neighborhoods and windows: a rank fetches the keys that its queries see, from whichever ranks hold them.
+"""The exchange for neighborhoods and windows: each rank fetches only the keys that its queries see.
 
-Its *inner* queries see only its own keys, and run while the halos travel. Its *outer* ones wait for those. Backward
-takes the outer ones first, so that the halos' gradients travel home while the inner ones run.
+Its inner queries see only its own keys, and run while the halos are in flight. Its outer queries wait for the halos.
+Backward takes the outer ones first, so that the halos' gradients are sent back while the inner ones run.
 """
 
 from __future__ import annotations
@@ -34,19 +34,23 @@ class _Held(NamedTuple):
 
 
 class _Work(NamedTuple):
+    """A piece, and the queries that it computes."""
+
     piece: Piece
     counted: range
-    """Its queries. Any other rows of the piece are padding, and see nothing."""
+    """The queries that it computes. Any other rows of the piece are padding, and see nothing."""
 
 
 class _Round(NamedTuple):
-    """Some heads, whose halos travel together."""
+    """The key heads whose halos are sent together, and the work that waits for them."""
 
     kv_heads: range
     outer: list[_Work]
 
 
 class _Schedule(NamedTuple):
+    """One rank's messages, as (peer, rows of keys), and its work."""
+
     sends: list[tuple[int, range]]
     receives: list[tuple[int, range]]
     inner: list[_Work]
@@ -54,12 +58,14 @@ class _Schedule(NamedTuple):
 
 
 def _find_inner_rows(cropper: Cropper, rows: range, keys: range) -> range:
+    """Return the queries among `rows` that see only `keys`."""
     rest = rows[bisect.bisect(rows, False, key=lambda i: cropper.reach(range(i, rows.stop)).start >= keys.start) :]
     return rest[: bisect.bisect(rest, False, key=lambda i: cropper.reach(range(rest.start, i + 1)).stop > keys.stop)]
 
 
 @functools.lru_cache(maxsize=256)
 def _make_schedule(job: Job, rank: int) -> _Schedule:
+    """Work out which keys a rank sends and receives, and cut its queries into inner and outer pieces."""
     cropper, rows, keys = Cropper(job.pattern, job.queries, job.keys), job.query_slices[rank], job.key_slices[rank]
     reaches, peers = [cropper.reach(each) for each in job.query_slices], range(len(job.query_slices))
     sends = [(peer, part) for peer in peers if peer != rank and (part := overlap(reaches[peer], keys))]
@@ -91,7 +97,7 @@ def _make_schedule(job: Job, rank: int) -> _Schedule:
 
 
 def _assemble(frame: range, sources: Sequence[_Held]) -> Tensor:
-    """These rows, with zeros where no source has them. It is a view if one has them all."""
+    """Assemble the rows `frame` from the sources, with zeros where none has them. It is a view if one has them all."""
     shared = [(source, overlap(frame, source.rows)) for source in sources]
     for source, rows in shared:
         if len(rows) == len(frame):
@@ -106,12 +112,15 @@ def _assemble(frame: range, sources: Sequence[_Held]) -> Tensor:
 
 
 def _add(source: _Held, totals: Sequence[_Held]) -> None:
+    """Add `source` to each of the accumulators, where their rows overlap."""
     for total in totals:
         if rows := overlap(source.rows, total.rows):
             total.part(rows).add_(source.part(rows))
 
 
 class Halos:
+    """The `Exchange` that sends only the keys near each rank's edges."""
+
     def __init__(self, job: Job, wire: Wire) -> None:
         self._wire, self._schedule = wire, _make_schedule(job, wire.rank)
         self._rows, self._keys = job.query_slices[wire.rank], job.key_slices[wire.rank]
@@ -176,10 +185,12 @@ class Halos:
         return query_grad, totals.get(0), totals.get(1)
 
     def _fetch(self, tensors: Sequence[Tensor]) -> Transfer:
+        """Start sending the keys and values that peers need, and receiving this rank's halos."""
         sends = [(peer, _Held(t, self._keys).part(rows)) for t in tensors for peer, rows in self._schedule.sends]
         return self._wire.swap(sends, _expect(tensors, self._schedule.receives))
 
     def _give_back(self, grads: Sequence[Sequence[_Held]], likes: Sequence[Tensor]) -> Transfer:
+        """Start sending the halos' gradients to their owners, and receiving those of this rank's keys."""
         sends = [
             (peer, halo.tensor.to(like.dtype))
             for halos, like in zip(grads, likes, strict=True)
@@ -189,11 +200,12 @@ class Halos:
 
     @staticmethod
     def _side(halos: Sequence[Tensor], side: int) -> Sequence[Tensor]:
-        """Halos arrive as all keys, and then all values."""
+        """Return the key halos (`side` 0) or the value halos (1). All keys arrive first, then all values."""
         count = len(halos) // 2
         return halos[side * count : (side + 1) * count]
 
     def _locate_halos(self, tensors: Sequence[Tensor]) -> list[_Held]:
+        """Pair each received halo with the rows that it holds."""
         return [_Held(tensor, rows) for tensor, (_, rows) in zip(tensors, self._schedule.receives, strict=False)]
 
     def _assemble_operands(self, piece: Piece, inputs: Trio, halos: Sequence[Tensor]) -> Trio:
@@ -204,7 +216,7 @@ class Halos:
         return operands
 
     def _slice_counted(self, tensor: Tensor, work: _Work) -> Tensor:
-        """The part that a piece gives of a tensor with a row for each of the rank's queries."""
+        """Return the heads and queries that a piece computes, of a tensor that has all the rank's queries."""
         return _Held(along(tensor, -2, work.piece.heads), self._rows).part(work.counted)
 
     def _store(self, target: Tensor, work: _Work, result: Tensor) -> None:

@@ -1,6 +1,6 @@
-"""Any pattern: all-to-all, after which a rank has every token of some heads, and back.
+"""The exchange for any pattern, as in Ulysses: an all-to-all gives each rank all tokens of some heads, and back.
 
-A rank's heads are cut into *chunks*, so that one travels while another runs.
+A rank's heads are cut into chunks, so that one chunk is sent while another is computed.
 """
 
 from __future__ import annotations
@@ -26,14 +26,16 @@ from ._wire import Transfer, Wire
 
 
 class _Chunk(NamedTuple):
+    """The query heads and key heads that a rank computes in one round."""
+
     heads: range = range(0)
     kv_heads: range = range(0)
     fresh: range = range(0)
-    """The key heads that travel: none, if they are those of the chunk before."""
+    """The key heads that must be sent. It is empty if the previous chunk has the same ones."""
 
 
 def _split_heads(heads: range, group: int) -> list[_Chunk]:
-    """Each is whole groups of heads, or lies within one group."""
+    """Split a rank's heads into chunks. Each is made of whole groups of heads, or lies within one group."""
     inner = [cut for cut in range(0, heads.stop, group) if cut > heads.start]
     cuts = {heads.start, heads.stop}
     if inner and heads.start % group:
@@ -52,14 +54,17 @@ def _split_heads(heads: range, group: int) -> list[_Chunk]:
 
 @functools.lru_cache(maxsize=256)
 def _plan_rounds(heads: int, kv_heads: int, ranks: int) -> list[tuple[_Chunk, ...]]:
-    """In each, a chunk for every rank."""
+    """Return the rounds of the exchange, each with one chunk for every rank."""
     cuts = [heads * rank // ranks for rank in range(ranks + 1)]
     by_rank = [_split_heads(range(*ends), heads // kv_heads if heads else 1) for ends in itertools.pairwise(cuts)]
     return list(itertools.zip_longest(*by_rank, fillvalue=_Chunk()))
 
 
 def _slice_heads(pattern: Pattern, heads: range) -> Pattern:
-    """It is returned itself, and a snapshot keeps its plans, unless it tells heads apart."""
+    """Return the pattern for these heads.
+
+    A pattern that is the same for all heads is returned itself, so that a prepared one keeps its plans.
+    """
     if isinstance(pattern, Prepared):
         own = _slice_heads(pattern.pattern, heads)
         return pattern if own is pattern.pattern else own
@@ -74,16 +79,18 @@ def _slice_heads(pattern: Pattern, heads: range) -> Pattern:
 
 
 class _Arriving(NamedTuple):
-    """Messages have their tokens first, so that those from all ranks line up as one tensor without a copy."""
+    """An all-to-all in flight. Tokens are its first axis, so all ranks' messages form one tensor without a copy."""
 
     transfer: Transfer
     shapes: Sequence[tuple[int, ...]]
 
     def whole(self) -> Tensor:
+        """Wait, and return the messages as one tensor."""
         (flat,) = self.transfer.wait()
         return flat.view(sum(shape[0] for shape in self.shapes), *self.shapes[0][1:]).transpose(0, 1)
 
     def parts(self) -> list[Tensor]:
+        """Wait, and return each rank's message."""
         return _split_messages(self.transfer.wait()[0], self.shapes)
 
 
@@ -93,14 +100,14 @@ def _split_messages(flat: Tensor, shapes: Sequence[tuple[int, ...]]) -> list[Ten
 
 
 class _Side(NamedTuple):
-    """How one of a round's tensors is scattered out, by rank."""
+    """The tokens that each rank holds of one tensor, and the heads that it computes in one round."""
 
     wire: Wire
     slices: Sequence[range]
     heads: Sequence[range]
 
     def _shapes(self, like: Tensor) -> tuple[list[tuple[int, ...]], list[tuple[int, ...]]]:
-        """Of the messages that hold this rank's tokens, and of those that hold its heads."""
+        """Return the shapes of the messages that hold this rank's tokens, and of those that hold its heads."""
 
         def shape(tokens: range, heads: range) -> tuple[int, ...]:
             return len(tokens), len(like), *like.shape[2:-2], len(heads), like.shape[-1]
@@ -109,7 +116,7 @@ class _Side(NamedTuple):
         return [shape(tokens, each) for each in self.heads], [shape(each, heads) for each in self.slices]
 
     def scatter(self, tensor: Tensor) -> _Arriving:
-        """From the rank's tokens of all heads, to all tokens of its heads."""
+        """Start exchanging this rank's tokens of all heads for all tokens of its own heads."""
         sent, received = self._shapes(tensor)
         flat = tensor.new_empty(sum(map(math.prod, sent)))
         for part, heads in zip(_split_messages(flat, sent), self.heads, strict=True):
@@ -117,20 +124,22 @@ class _Side(NamedTuple):
         return _Arriving(self.wire.all_to_all(flat, sent, received), received)
 
     def gather(self, tensor: Tensor | None, like: Tensor) -> _Arriving:
-        """The reverse. A rank without heads has no tensor."""
+        """Start the reverse of `scatter`. A rank without heads passes None."""
         received, sent = self._shapes(like)
         flat = like.new_empty(0) if tensor is None else tensor.transpose(0, 1).contiguous().view(-1)
         return _Arriving(self.wire.all_to_all(flat, sent, received), received)
 
 
 class Heads:
+    """The `Exchange` that splits the work by heads."""
+
     def __init__(self, job: Job, wire: Wire) -> None:
         self._job, rounds = job, _plan_rounds(job.heads, job.kv_heads, wire.size)
         self._chunks = [each[wire.rank] for each in rounds]
         self._queries = [_Side(wire, job.query_slices, [chunk.heads for chunk in each]) for each in rounds]
         self._keys = [_Side(wire, job.key_slices, [chunk.fresh for chunk in each]) for each in rounds]
         self._has_copies = sum(len(chunk.fresh) for each in rounds for chunk in each) > job.kv_heads
-        self._shapes: list[torch.Size] = []  # Of forward's inputs, which backward does not keep.
+        self._shapes: list[torch.Size] = []  # The shapes of forward's inputs, which backward does not keep.
 
     def _make_piece(self, number: int) -> Piece:
         job, chunk = self._job, self._chunks[number]
@@ -164,7 +173,9 @@ class Heads:
         return out, lse, kept
 
     def backward(self, kernels: Kernels, kept: Any, grad_outputs: GradOutputs) -> Sequence[Tensor | None]:
-        numbers = range(len(self._chunks))[::-1]  # A chunk that borrowed its keys hands their gradients on.
+        numbers = range(len(self._chunks))[
+            ::-1
+        ]  # A chunk that reused the previous one's keys passes it their gradients.
         sources = [grad_outputs.out] if grad_outputs.lse is None else [grad_outputs.out, grad_outputs.lse[..., None]]
         scattered = [[self._queries[number].scatter(tensor) for tensor in sources] for number in numbers]
         likes = [grad_outputs.out.new_empty(()).expand(shape) for shape in self._shapes]

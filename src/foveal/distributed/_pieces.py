@@ -1,4 +1,4 @@
-"""What a rank computes between transfers: pieces of the whole call, each one call of a backend."""
+"""Run the pieces of a call that a rank computes between transfers. Each piece is one call of a backend."""
 
 from __future__ import annotations
 
@@ -37,7 +37,7 @@ class Job:
     """The token shapes of the whole tensors."""
     query_slices: tuple[range, ...]
     key_slices: tuple[range, ...]
-    """Of the first token axis, by rank."""
+    """Each rank's slice of the keys' first token axis, as `query_slices` has for the queries."""
     heads: int
     kv_heads: int
     scale: float | None
@@ -49,7 +49,7 @@ class Job:
 
 
 class Piece(NamedTuple):
-    """Where its operands lie in the whole tensors."""
+    """One call of a backend: its pattern, and where its operands lie in the whole tensors."""
 
     pattern: Pattern
     rows: range
@@ -57,25 +57,28 @@ class Piece(NamedTuple):
     heads: range
     kv_heads: range
     number: int
-    """Tells a rank's pieces apart, for dropout."""
+    """Its index among the rank's pieces, which gives it a dropout seed of its own."""
     is_first: bool = True
     """Whether it takes the sink and the extra tokens, which a query must meet once."""
 
 
 class Exchange(Protocol):
+    """A way to move tokens between ranks around the pieces that each computes."""
+
     def forward(self, kernels: Kernels, inputs: Trio) -> tuple[Tensor, Tensor, Any]:
-        """The rank's output and lse, and the tensors that backward needs, in nested lists and tuples."""
+        """Return the rank's output and lse, and the tensors that backward needs, in nested lists and tuples."""
 
     def backward(self, kernels: Kernels, kept: Any, grad_outputs: GradOutputs) -> Sequence[Tensor | None]:
-        """The gradients of the rank's query, key and value, where `kernels` wants them, in any float dtype."""
+        """Return the gradients of the rank's query, key and value that `kernels` needs, in any float dtype."""
 
 
 def along(tensor: Tensor, axis: int, part: range, start: int = 0) -> Tensor:
-    """`start` is where the tensor itself begins."""
+    """Narrow `tensor` to the range `part` on an axis, where the tensor's first element has the index `start`."""
     return tensor.narrow(axis, part.start - start if part else 0, len(part))
 
 
 def make_accumulator(tensor: Tensor) -> Tensor:
+    """Return zeros in the tensor's shape, in the dtype that sums are kept in."""
     return tensor.new_zeros(tensor.shape, dtype=lse_dtype(tensor.dtype))
 
 
@@ -85,7 +88,7 @@ class Kernels:
     def __init__(
         self, job: Job, rank: int, terms: Sequence[Tensor], needs_grad: Sequence[bool] = (), save: Save = Save.NOTHING
     ) -> None:
-        """`needs_grad` lists query, key, value and the terms, in backward."""
+        """In backward, `needs_grad` has a flag for query, key, value and each term."""
         self._job, self._rank, self._terms, self.needs_grad = job, rank, terms, needs_grad[:3]
         self._save = save
         self.score_scale = 1.0
@@ -95,7 +98,7 @@ class Kernels:
         ]
 
     def forward(self, piece: Piece, inputs: Trio, *, is_merged: bool = False) -> Outputs:
-        """With `is_merged`, the outputs have what a merge with other pieces' needs."""
+        """Run a piece forward. With `is_merged`, the outputs hold what a merge with other pieces needs."""
         results, save = [], Save.FOR_MERGE if is_merged else self._save
         for channels in _split_channels(inputs[2]):
             problem, piece_inputs = self._make_problem(piece, inputs, channels)
@@ -110,6 +113,7 @@ class Kernels:
     def backward(
         self, piece: Piece, inputs: Trio, outputs: Outputs, grad_outputs: GradOutputs, *, is_merged: bool = False
     ) -> list[Tensor | None]:
+        """Return a piece's dq, dk and dv, and add its gradients of the terms to `totals`."""
         places, (query, key, value) = self._select_terms(piece), self.needs_grad
         needs_grad = NeedsGrad(query, key, value, [self.totals[at] is not None for at in places], is_merged)
         results = []
@@ -130,6 +134,7 @@ class Kernels:
         ]
 
     def _select_terms(self, piece: Piece) -> list[int]:
+        """Return the indices of the terms that a piece takes."""
         return [at for at, role in enumerate(self._job.roles) if piece.is_first or role not in _ONCE_PER_QUERY]
 
     def _make_problem(self, piece: Piece, inputs: Trio, channels: range) -> tuple[Problem, Inputs]:
@@ -141,7 +146,7 @@ class Kernels:
         return describe_call(Inputs(query, key, along(value, -1, channels), terms), pattern, job.scale, *scoring)
 
     def _slice_term(self, role: str, term: Tensor, piece: Piece, channels: range) -> Tensor:
-        """The view of a term, or of its gradient, that a piece reads. A seed is changed into the piece's own."""
+        """Return the view of a term, or of its gradient, that a piece reads. A seed becomes the piece's own."""
         if role == roles.TENSOR:
             term = term[(None,) * (4 - term.ndim)]
             numbers = _token_numbers(piece.rows, self._job.queries), _token_numbers(piece.columns, self._job.keys)
@@ -162,13 +167,13 @@ class Kernels:
 
 
 def _token_numbers(part: range, shape: Shape) -> range:
-    """Of the tokens in part of the first axis."""
+    """Return the row-major numbers of the tokens in this part of the first axis."""
     inner = math.prod(shape[1:])
     return range(part.start * inner, part.stop * inner)
 
 
 def _split_channels(value: Tensor) -> list[range]:
-    """Wide values run in slices."""
+    """Split the value's channels into slices that a kernel can take."""
     width = value.shape[-1]
     return [range(start, min(start + WIDEST, width)) for start in range(0, max(width, 1), WIDEST)]
 

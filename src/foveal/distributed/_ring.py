@@ -1,7 +1,7 @@
-"""Dense and causal attention: each rank's keys go round the ring as one block, as far as anyone sees them.
+"""Ring attention, for dense and causal patterns: each rank's keys go round the ring as far as any rank sees them.
 
-At step `t` a rank holds the block of the rank `t` before it. Nothing of a foreign block is kept: backward sends the
-blocks round again, each followed by the sum of its gradients so far, which the last rank to see it sends home.
+At step `t` a rank holds the block of keys of the rank `t` before it. Other ranks' blocks are not saved: backward sends
+them round again, each followed by the sum of its gradients so far, which the last rank to see it sends to the owner.
 """
 
 from __future__ import annotations
@@ -23,9 +23,9 @@ from ._wire import Expected, Transfer, Wire
 
 class _Schedule(NamedTuple):
     hops: list[int]
-    """How far each rank's block goes."""
+    """How many ranks each rank's block is sent on to."""
     pieces: list[Piece | None]
-    """By step. The first is always there, for the sink and the extra tokens."""
+    """The piece of each step, if it has one. The first always has, for the sink and the extra tokens."""
 
 
 @functools.lru_cache(maxsize=256)
@@ -49,7 +49,7 @@ class _Step(NamedTuple):
     owner: int
     piece: Piece | None
     operands: Trio
-    """Of the piece."""
+    """The piece's query, key and value."""
 
 
 class _Softmax(NamedTuple):
@@ -59,9 +59,9 @@ class _Softmax(NamedTuple):
     """
 
     out: Tensor
-    """In the dtype of sums, also for backward: the gradients of the blocks' lses must cancel to its last bit."""
+    """It stays in the dtype of sums, also for backward, where the gradients of the blocks' lses must cancel exactly."""
     row_max: Tensor
-    """The lowest finite number for a row that sees nothing."""
+    """A fully masked row has the lowest finite number here."""
     log_sum: Tensor
 
     @staticmethod
@@ -76,11 +76,13 @@ class _Softmax(NamedTuple):
         )
 
     def log_sum_under(self, row_max: Tensor, scale: float) -> Tensor:
-        """Return the log of the sum as it is against a maximum that is no smaller."""
+        """Return `log_sum` rescaled to a new `row_max`, which is no smaller than the old one."""
         return (self.row_max - row_max).mul_(scale).add_(self.log_sum)
 
 
 class Ring:
+    """The `Exchange` that passes blocks of keys round the ranks, and merges the results by online softmax."""
+
     def __init__(self, job: Job, wire: Wire) -> None:
         self._wire, self._blocks, (self._hops, self._pieces) = wire, job.key_slices, _make_schedule(job, wire.rank)
         self._before, self._after = (wire.rank - 1) % wire.size, (wire.rank + 1) % wire.size
@@ -121,11 +123,11 @@ class Ring:
         return [Expected(peer, (len(t), len(self._blocks[owner]), *t.shape[2:]), t.dtype) for t in likes]
 
     def _reaches_here(self, step: int) -> bool:
-        """Whether a block gets as far as this rank at that step."""
+        """Return whether a block arrives at this rank at that step."""
         return step <= self._hops[(self._wire.rank - step) % self._wire.size]
 
     def _rotate(self, inputs: Trio) -> Iterator[_Step]:
-        """The next block travels while the caller works on a step."""
+        """Yield the steps of the ring. The next block is in flight while the caller computes the current one."""
         wire, block = self._wire, inputs[1:]
         for number, piece in enumerate(self._pieces):
             owner = (wire.rank - number) % wire.size
@@ -137,7 +139,10 @@ class Ring:
             block = transfer.wait()
 
     def _pass_on(self, step: _Step, sums: dict[int, Tensor], own: dict[int, Tensor]) -> Transfer:
-        """At one step a rank may get both the sums of its next block and, from another rank, its own."""
+        """Start sending a block's gradient sums to the next rank, or to their owner if this rank is the last.
+
+        In the same step a rank may receive both the sums of its next block and, from another rank, those of its own.
+        """
         wire, likes = self._wire, list(own.values())
         peer = self._after if step.number < self._hops[step.owner] else step.owner
         receives = self._expect(self._before, step.owner - 1, likes) if self._reaches_here(step.number + 1) else []
@@ -146,7 +151,7 @@ class Ring:
         return wire.swap([(peer, total) for total in sums.values()], receives)
 
     def _receive(self, pending: Transfer | None, step: int, own: dict[int, Tensor]) -> list[Tensor]:
-        """Adds what came home after that step, and returns the sums that came for the next block."""
+        """Wait for a step's transfer. Add the sums of this rank's own block, and return those of the next block."""
         arrived = [] if pending is None else pending.wait()
         if step == self._hops[self._wire.rank] > 0:
             for total in reversed(own.values()):
@@ -154,7 +159,7 @@ class Ring:
         return arrived
 
     def _start_sums(self, step: _Step, arrived: list[Tensor], own: dict[int, Tensor]) -> dict[int, Tensor]:
-        """Of a foreign block's gradients, before this step adds to them."""
+        """Return the gradient sums of another rank's block before this step adds to them. They start as zeros."""
         if step.number == 1 and self._reaches_here(1):
             shapes = self._expect(step.owner, step.owner, list(own.values()))
             arrived = [like.new_zeros(each.shape) for like, each in zip(own.values(), shapes, strict=True)]
@@ -162,6 +167,7 @@ class Ring:
 
 
 def _merge_block(merged: _Softmax, part: _Softmax, scale: float) -> _Softmax:
+    """Merge one block's result into the running result."""
     row_max = torch.maximum(merged.row_max, part.row_max)
     out, log_sum = merge([merged.out, part.out], [each.log_sum_under(row_max, scale) for each in (merged, part)])
     return _Softmax(out, row_max, log_sum)

@@ -1,4 +1,4 @@
-"""Patterns and options as text that is equal only if they are, the contents of their tensors included."""
+"""Spell patterns and options as text for ranks to compare. Tensors appear as their dtype, shape and checksum."""
 
 from __future__ import annotations
 
@@ -23,6 +23,7 @@ _LOW = 2**32 - 1
 
 
 def check_real(name: str, tensor: Tensor) -> None:
+    """Raise unless this is a plain tensor that holds data and has no forward-mode tangent."""
     if tensor.is_meta or type(tensor) not in (Tensor, torch.nn.Parameter):
         got = "one on the meta device" if tensor.is_meta else type(tensor).__name__
         hint = "; pass its to_local()" if got == "DTensor" else ""
@@ -32,7 +33,7 @@ def check_real(name: str, tensor: Tensor) -> None:
 
 
 def spell_pattern(pattern: Pattern, device: torch.device) -> str:
-    """A predicate's pairs are left out."""
+    """Return a pattern as text. The pairs that a predicate keeps are not part of it."""
     if isinstance(pattern, Joined):
         return f"({f' {pattern._sign} '.join([spell_pattern(part, device) for part in pattern.parts])})"
     if isinstance(pattern, Prepared):
@@ -47,7 +48,7 @@ def spell_pattern(pattern: Pattern, device: torch.device) -> str:
 
 
 def spell_option(name: str, option: Any, device: torch.device) -> str:
-    """Of one that holds tensors. What has the wrong type is refused later, by all ranks alike."""
+    """Return an option that holds tensors as text. One of the wrong type is refused later, by all ranks alike."""
     if isinstance(option, Tensor):
         check_tensor(name, option, torch.bool if name == "extra_mask" else None)
         return _spell_tensor(name, option, device)
@@ -68,7 +69,7 @@ def _spell_tensor(name: str, tensor: Tensor, device: torch.device) -> str:
 
 
 def checksum(tensor: Tensor) -> int:
-    """Of its bits, whatever its strides, worked out on its device.
+    """Return a checksum of the tensor's bits that does not depend on its strides. It is computed on the device.
 
     It is the sum, modulo 2**64, of each element times one odd weight per axis. So an expanded axis costs nothing: its
     weights are summed instead.
@@ -85,11 +86,12 @@ def checksum(tensor: Tensor) -> int:
 
 
 def _fold(words: Tensor) -> Tensor:
-    """Brings the high bits down, where products cannot push them out."""
+    """Mix the high bits into the low ones, where a multiplication cannot shift them out."""
     return words ^ (words >> 32) & _LOW
 
 
 def _weighted_sum(words: Tensor, weights: Sequence[Tensor]) -> Tensor:
+    """Sum `words` times one vector of weights per axis. Large tensors are halved, to bound the memory."""
     if words.numel() > _AT_ONCE:
         axis = max(range(words.ndim), key=words.size)
         first, second = (

@@ -23,13 +23,15 @@ _opened: WeakSet[Any] = WeakSet()
 
 
 class Expected(NamedTuple):
+    """A message that a rank is about to receive."""
+
     peer: int
     shape: tuple[int, ...]
     dtype: torch.dtype
 
 
 class Transfer(NamedTuple):
-    """In flight."""
+    """Messages in flight, with the buffers that must outlive them."""
 
     works: list[Any]
     sent: list[Tensor]
@@ -37,7 +39,7 @@ class Transfer(NamedTuple):
     device: torch.device
 
     def wait(self) -> list[Tensor]:
-        """What arrived. It lets go of the buffers, so call it once."""
+        """Wait, and return the received tensors. It releases the buffers, so call it only once."""
         for work in self.works:
             work.wait()
         arrived = [tensor.to(self.device) for tensor in self.received]
@@ -47,6 +49,7 @@ class Transfer(NamedTuple):
 
 
 def checked_group(group: Any) -> dist.ProcessGroup:
+    """Return the process group that `group` names, or raise."""
     if not dist.is_available():
         raise RuntimeError("foveal.distributed needs torch.distributed, which this build of PyTorch lacks")
     if not dist.is_initialized():
@@ -65,7 +68,10 @@ def _device_guard(device: torch.device) -> contextlib.AbstractContextManager[obj
 
 
 class Wire:
-    """For tensors on `device`, which is None if the query is no tensor. Ranks are numbered within the group."""
+    """Sends tensors on `device` within a group. Ranks are numbered within the group.
+
+    `device` is None if the query is no tensor, since that error must reach the other ranks too.
+    """
 
     def __init__(self, group: dist.ProcessGroup, device: torch.device | None) -> None:
         self.group, self.rank, self.size, self.device = group, group.rank(), group.size(), device or _CPU
@@ -74,6 +80,7 @@ class Wire:
         self._buffer_device = self.device if is_direct else _CPU
 
     def check(self) -> None:
+        """Raise if the group cannot send tensors from this device."""
         if self._buffer_device.type not in self._backends:
             kinds = " or ".join(self._backends)
             raise ValueError(f"query must be on a device that the group serves ({kinds}), got {self.device}")
@@ -81,7 +88,7 @@ class Wire:
             raise ValueError(f"query must be on the group's device {self.group.bound_device_id}, got {self.device}")
 
     def gather(self, values: Sequence[int], dtype: torch.dtype) -> list[list[int]]:
-        """Every rank's `values`, which are equally many. It works whatever the query is, and waits for the result."""
+        """Wait for every rank's `values`, which must be equally many. It works even if the query's device is wrong."""
         device = _CPU
         if "cpu" not in self._backends:
             own = self.device if self.device.type in self._backends else torch.device(next(iter(self._backends)))
@@ -92,7 +99,10 @@ class Wire:
             return everyone.tolist()
 
     def open(self) -> None:
-        """NCCL needs all ranks in a group's first call. A batch may lack some, and `gather` may have used the CPU."""
+        """Make the group's first NCCL call, which needs all ranks.
+
+        A batch of sends and receives may leave some ranks out, and `gather` may have gone through the CPU.
+        """
         if self._buffer_device != _CPU and "cpu" in self._backends and self.group not in _opened:
             with _device_guard(self._buffer_device), _disable_current_modes():
                 dist.all_reduce(torch.zeros(1, device=self._buffer_device), group=self.group)

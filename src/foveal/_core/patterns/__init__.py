@@ -1,4 +1,4 @@
-"""Which pairs count, and biases by position. Private: import them from `foveal`."""
+"""Patterns, which say which keys each query sees, and biases by position. Private: import them from `foveal`."""
 
 from .base import Call, Everything, Pattern
 from .biases import Alibi, Bias, RelativeBias

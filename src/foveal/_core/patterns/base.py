@@ -1,4 +1,9 @@
-"""The pattern base class."""
+"""`Pattern`, whose private members are all that the rest of foveal asks of a pattern.
+
+A pattern reaches the planner in one of two forms. `_geometry` gives intervals that follow from the shapes alone, which
+the host plans. `_node` gives a part of a `Rule`, a mask expression that may read tensors, which the device plans. Every
+pattern has a node, since any pattern can be joined to one that has no geometry.
+"""
 
 from __future__ import annotations
 
@@ -27,7 +32,7 @@ JOINS: dict[str, Any] = {}
 
 
 class Call(NamedTuple):
-    """What a pattern is applied to. Sizes may be symbolic."""
+    """The sizes and device of the call that a pattern is applied to. Sizes may be symbolic."""
 
     batch: int
     heads: int
@@ -38,12 +43,13 @@ class Call(NamedTuple):
 
 @dataclass
 class Lowering:
-    """What turning a pattern into a rule has found so far."""
+    """The state of turning a pattern into a rule: the call, and the tensors that the rule will read."""
 
     call: Call
     tensors: list[Any] = field(default_factory=list)
 
     def add(self, tensor: Tensor | Callable[..., Tensor]) -> int:
+        """Append a tensor to the rule's tensors, and return its index."""
         self.tensors.append(tensor)
         return len(self.tensors) - 1
 
@@ -52,7 +58,7 @@ class Pattern:
     """Says which keys each query sees. Patterns are immutable, and combine with `&` and `|`. Subclassing is private."""
 
     _has_geometry = False
-    """Whether it is an interval per axis that follows from the shapes. Any other pattern becomes a `Rule`."""
+    """Whether `_geometry` describes it. Any other pattern becomes a `Rule`."""
     _is_band = False
     """Whether its geometry is one `Band`. Bands that are joined by `&` form a band again, and need no rule."""
     _is_spatial = False
@@ -117,19 +123,20 @@ class Pattern:
         """Raise if the pattern cannot apply to these token shapes, whose sizes may be symbolic."""
 
     def _check_tensors(self, call: Call) -> None:
-        """The same for the shapes and devices of its tensors."""
+        """Raise if the shapes or devices of its tensors do not fit the call."""
 
     def _check_values(self, call: Call) -> None:
-        """The same for what they hold. It waits for their device."""
+        """Raise if its tensors hold values that are out of range. This waits for their device."""
 
     def _check_within(self, sequences: Any) -> None:
         """Raise if it cannot count its tokens within `sequences`, the `Packed` that `&` joins it to."""
 
     def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
+        """Return its intervals for checked, concrete token shapes. Only called if `_has_geometry`."""
         raise NotImplementedError
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
-        """Its tests, with tokens numbered within `sequences`."""
+        """Return its part of a rule, and add its tensors to `lowering`. Tokens are counted within `sequences`."""
         raise NotImplementedError
 
     def _cover(self, rows: Indices, queries: int, keys: int) -> tuple[Indices, Indices]:
@@ -137,7 +144,7 @@ class Pattern:
         return Band.whole(queries, keys).bounds(rows)
 
     def _selection(self, call: Call) -> Selection:
-        """For a checked call with concrete sizes."""
+        """Lower it to a rule with its tensors, for a checked call with concrete sizes."""
         check_unedited(self._tensors())
         if call.device.type not in ("cuda", "meta"):  # On a GPU the selection asserts the same, without waiting.
             self._check_values(call)
@@ -145,34 +152,36 @@ class Pattern:
         return Selection(make_rule(self._node(lowering, None), call.queries, call.keys), lowering.tensors, call.device)
 
     def _evaluated(self, call: Call) -> Pattern:
-        """Without predicates."""
+        """Return an equal pattern that backends can run, in which each `Predicate` is replaced by its mask."""
         if not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack():
             check_unedited(self._tensors())  # A selective checkpoint may skip the operator when it recomputes.
         return self
 
     def _snapshot(self, call: Call) -> Pattern:
-        """Without predicates, and with tensors of its own."""
+        """Return an equal pattern for `prepare`, with predicates evaluated and with its own copies of all tensors."""
         return self
 
     def _conjuncts(self) -> tuple[Pattern, ...]:
-        """The patterns that it joins by `&`, or else itself."""
+        """Return the patterns that it joins by `&`, or else just itself."""
         return (self,)
 
     def _numbers(self) -> list[int]:
-        """The pattern's arguments as integers, which may be symbolic."""
+        """Return its arguments other than tensors as integers, which may be symbolic. Exported programs store them."""
         return []
 
     def _tensors(self) -> list[Tensor]:
+        """Return the tensors that it holds, in the order that `_from_numbers` takes them."""
         return []
 
     @classmethod
     def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
+        """Rebuild a pattern from its `_numbers` and `_tensors`."""
         return cls(*tensors, *numbers)
 
 
 @dataclass(frozen=True)
 class Everything(Pattern):
-    """What `pattern=None` means."""
+    """The pattern that `pattern=None` stands for: every query sees every key."""
 
     _has_geometry = True
 

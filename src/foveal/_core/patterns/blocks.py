@@ -1,4 +1,4 @@
-"""Patterns that look pairs up in a tensor."""
+"""`Blocks` and `Mask`: patterns that look pairs up in a tensor."""
 
 from __future__ import annotations
 
@@ -30,6 +30,7 @@ def _check_block_shape(name: str, value: Any) -> int | tuple[int, ...]:
 
 
 def _count_blocks(name: str, block: Any, tokens: Shape) -> int:
+    """Return how many blocks of this shape cover the tokens."""
     if not isinstance(block, tuple):
         return (math.prod(tokens) + block - 1) // block
     if len(block) != len(tokens):
@@ -38,7 +39,7 @@ def _count_blocks(name: str, block: Any, tokens: Shape) -> int:
 
 
 def _make_block(block: Any, tokens: Shape, count: int) -> Block:
-    """`count` is the table's length on this side."""
+    """Convert a block shape to a rule's `Block`. `count` is the table's length on this side, and 1 broadcasts."""
     if count == 1:
         return _WHOLE
     if isinstance(block, tuple) and len(block) > 1:
@@ -47,13 +48,14 @@ def _make_block(block: Any, tokens: Shape, count: int) -> Block:
 
 
 def unexpanded(tensor: Tensor) -> Tensor:
-    """Undo `expand`: axes along which it only repeats itself get length 1."""
+    """Undo `expand`: return a view in which each axis with stride 0 has length 1."""
     if 0 not in tensor.stride():
         return tensor
     return tensor[tuple(slice(None) if stride else slice(1) for stride in tensor.stride())]
 
 
 def _as_table(tensor: Tensor) -> Tensor:
+    """Return a view with four axes, none of them expanded."""
     return unexpanded(tensor if tensor.ndim == 4 else tensor[(None,) * (4 - tensor.ndim)])
 
 
@@ -69,7 +71,7 @@ class Blocks(Pattern):
 
     layout: Tensor | None
     indices: Tensor | None
-    """One of the two is None."""
+    """Exactly one of `layout` and `indices` is None."""
     block_shape: BlockShape
     key_block_shape: BlockShape | None
 
@@ -77,6 +79,7 @@ class Blocks(Pattern):
         self._fill(layout, False, block_shape, key_block_shape)
 
     def _fill(self, table: Tensor, listed: bool, block_shape: BlockShape, key_block_shape: BlockShape | None) -> None:
+        """Check the arguments and set the fields, for both constructors."""
         name = "indices" if listed else "layout"
         check_held(name, table, (torch.int32, torch.int64) if listed else (torch.bool,))
         if table.ndim > 4 or (listed and table.ndim == 0):
@@ -94,7 +97,7 @@ class Blocks(Pattern):
     def from_indices(
         cls, indices: Tensor, block_shape: BlockShape, *, key_block_shape: BlockShape | None = None
     ) -> Blocks:
-        """The key blocks listed in `[batch, heads, query blocks, k]`, as `topk` gives them.
+        """Make the pattern from the key blocks listed in `[batch, heads, query blocks, k]`, as `topk` gives them.
 
         The leading axes broadcast. Repeats count once, and -1 pads a list. Other entries must be in range.
         """
@@ -107,6 +110,7 @@ class Blocks(Pattern):
         return self.block_shape if self.key_block_shape is None else self.key_block_shape
 
     def _count_both_sides(self, queries: Shape, keys: Shape) -> tuple[int, int]:
+        """Return the number of query blocks and of key blocks."""
         name = "block_shape" if self.key_block_shape is None else "key_block_shape"
         return _count_blocks("block_shape", self.block_shape, queries), _count_blocks(name, self._key_block, keys)
 
@@ -146,7 +150,7 @@ class Blocks(Pattern):
         return [tensor for tensor in (self.layout, self.indices) if tensor is not None]
 
     def _numbers(self) -> list[int]:
-        """Whether it lists indices. Then per block shape that it has, its axes (0 for a run) and its sizes."""
+        """Return whether it lists indices, then for each block shape its rank (0 for a run) and its sizes."""
         numbers = [0 if self.indices is None else 1]
         for block in (self.block_shape, self.key_block_shape):
             if block is not None:

@@ -1,4 +1,4 @@
-"""The compressed masks that predicates and prepared masks become."""
+"""`Cells`: the compressed mask that a predicate or a prepared `Mask` becomes."""
 
 from __future__ import annotations
 
@@ -21,7 +21,7 @@ _MOST_UNCOMPRESSED = 1 << 28  # Bytes.
 
 
 def packed(cells: Tensor) -> Tensor:
-    """Eight keys to a byte."""
+    """Pack bools along the last axis into bytes, with key `j` in bit `j % 8`."""
     shifts = torch.arange(8, dtype=torch.uint8, device=cells.device)  # AOTInductor gets `2 ** shifts` wrong.
     return (cells.unflatten(-1, (cells.shape[-1] // 8, 8)).to(torch.uint8) << shifts).sum(-1, dtype=torch.uint8)
 
@@ -29,26 +29,27 @@ def packed(cells: Tensor) -> Tensor:
 @register_pattern("ids", "bits")
 @dataclass(frozen=True, eq=False, repr=False)
 class Cells(Pattern):
-    """A mask that keeps bits only for the cells which are neither empty nor full."""
+    """A mask in cells of `CELL` by `CELL` pairs, which keeps bits only for cells that are neither empty nor full."""
 
     ids: Tensor
-    """`[batch or 1, heads or 1, query cells, key cells]`"""
+    """`[batch or 1, heads or 1, query cells, key cells]`: each cell's index in `bits`."""
     bits: Tensor
     """`[cells, CELL, CELL // 8]`, with key `j` in bit `j % 8`. The first cell is empty, and the second full."""
     queries: int
     keys: int
     batch: int = 0
     heads: int = 0
-    """What a predicate that reads them was evaluated for, and otherwise 0."""
+    """With `batch`, the size that a predicate was evaluated for if it reads that index, and otherwise 0."""
 
     def __repr__(self) -> str:
         return f"<mask of {self.queries} by {self.keys} tokens>"
 
     @classmethod
     def _of(cls, piece: Callable[[Tensor, Tensor], Tensor], call: Call, may_wait: bool = True) -> Cells:
-        """`piece` gives the mask of some query and key numbers, with four axes.
+        """Compress a mask piece by piece. `piece` returns the 4-D mask of some query and key numbers.
 
-        Finding the mixed cells waits for a GPU. Otherwise all keep their bits, unless those would be too many.
+        Finding the mixed cells waits for a GPU. So unless `may_wait`, every cell keeps its bits there, as long as they
+        take little enough memory.
         """
         queries, keys, device = math.prod(call.queries), math.prod(call.keys), call.device
         first = torch.arange(min(queries, keys, 1), device=device)

@@ -1,4 +1,4 @@
-"""Validation of the arguments that patterns share."""
+"""Checks of the arguments that several patterns take."""
 
 from __future__ import annotations
 
@@ -19,6 +19,7 @@ ALIGNS: tuple[Align, ...] = (None, "start", "end")
 
 
 def integer(name: str, value: Any, least: int, hint: str = "") -> int:
+    """Return `value` as an int or a symbolic int. Raise if it is no integer, or is less than `least`."""
     if isinstance(value, (bool, torch.Tensor)) or not (isinstance(value, (int, torch.SymInt)) or _is_index(value)):
         raise TypeError(f"{name} must be an integer, got {value!r}")
     number: Any = value if isinstance(value, (int, torch.SymInt)) else operator.index(value)
@@ -28,12 +29,14 @@ def integer(name: str, value: Any, least: int, hint: str = "") -> int:
 
 
 def _is_index(value: Any) -> bool:
+    """Return whether `value` is an integer scalar of another type, such as NumPy's."""
     if isinstance(value, np.ndarray):
         return value.ndim == 0 and value.dtype.kind in "iu"
     return hasattr(value, "__index__") and not isinstance(value, np.bool_)
 
 
 def token_shape(name: str, shape: int | Sequence[int]) -> tuple[int, ...]:
+    """Check the sizes of one to three token axes, and return them as a tuple."""
     sizes = tuple(shape) if isinstance(shape, Sequence) else (shape,)
     if not 1 <= len(sizes) <= RANK:
         raise ValueError(f"{name} must have 1 to {RANK} token axes, got {shape!r}")
@@ -41,7 +44,7 @@ def token_shape(name: str, shape: int | Sequence[int]) -> tuple[int, ...]:
 
 
 def check_held(name: str, tensor: Any, dtypes: tuple[torch.dtype, ...], hint: str = "") -> None:
-    """Of a tensor in a pattern."""
+    """Raise unless a pattern's argument is a dense tensor with one of these dtypes."""
     if not isinstance(tensor, torch.Tensor):
         raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
     if tensor.is_nested or tensor.layout != torch.strided:
@@ -56,17 +59,18 @@ def check_device(name: str, tensor: torch.Tensor, device: torch.device) -> None:
 
 
 def check_broadcast(name: str, shape: tuple[int, ...], meaning: str, full: tuple[int, ...]) -> None:
+    """Raise unless `shape` broadcasts to `full`, whose axes `meaning` names for the message."""
     if len(shape) > len(full) or any(n != size and n != 1 for n, size in zip(shape[::-1], full[::-1], strict=False)):
         raise ValueError(f"{name} must broadcast to {meaning}, here {full}, got shape {shape}")
 
 
 def is_capturing(device: torch.device) -> bool:
-    """Whether a CUDA graph is being recorded, so that nothing may wait for the device."""
+    """Return whether a CUDA graph is being captured, during which nothing may wait for the device."""
     return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def can_read(tensor: torch.Tensor) -> bool:
-    """Whether the host may look at its values: it has some, `vmap` does not map it, and no CUDA graph is recorded."""
+    """Return whether the host may read the tensor: it has data, `vmap` does not map it, and no graph is captured."""
     while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
         if torch._C._functorch.is_batchedtensor(tensor):
             return False
@@ -82,6 +86,7 @@ def check_align(align: Align) -> None:
 
 
 def check_lengths(align: Align, queries: tuple[int, ...], keys: tuple[int, ...]) -> None:
+    """Raise if there are not as many queries as keys, and `align` does not say how they line up."""
     if align is None and math.prod(queries) != math.prod(keys):
         raise ValueError(
             f"align must be given when the lengths differ ({math.prod(queries)} queries, {math.prod(keys)} keys): "

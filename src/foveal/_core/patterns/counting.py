@@ -1,4 +1,4 @@
-"""How many pairs a pattern keeps, as far as the shapes tell."""
+"""Count the pairs that a pattern keeps from the shapes alone, for FLOP counts."""
 
 from __future__ import annotations
 
@@ -34,9 +34,9 @@ def most_pairs(pattern: Pattern, queries: Shape, keys: Shape) -> int:
 
 
 def _count_in_intervals(pattern: Pattern, queries: int, keys: int, windows_see: bool) -> int:
-    """Count as if every `Neighborhood` saw all keys, or none.
+    """Count the pairs as if every spatial pattern saw all keys (`windows_see`), or none.
 
-    Each row is cut where one of the pattern's intervals begins or ends, and the first key of each piece is tested.
+    Each row is cut wherever one of the pattern's intervals begins or ends, and the first key of each piece is tested.
     """
     pairs = 0
     for first in range(0, queries, _ROWS_AT_ONCE):
@@ -50,7 +50,7 @@ def _count_in_intervals(pattern: Pattern, queries: int, keys: int, windows_see: 
 def _find_intervals(
     pattern: Pattern, rows: Indices, queries: int, keys: int, windows_see: bool
 ) -> tuple[list[Indices], Callable[[Indices], np.ndarray]]:
-    """The ends of these rows' intervals, and a test of `[rows, n]` keys. Other kinds of pattern see the whole row."""
+    """Return the ends of all intervals in these rows, and a function that tests `[rows, n]` key numbers."""
     if isinstance(pattern, Joined):
         parts = [_find_intervals(part, rows, queries, keys, windows_see) for part in pattern.parts]
         join = np.logical_or if isinstance(pattern, Union) else np.logical_and

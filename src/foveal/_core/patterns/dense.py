@@ -15,7 +15,10 @@ from .selection import Selection, pairs_at_once
 
 
 def geometry_to_dense(geometry: Geometry) -> np.ndarray:
-    """Make a geometry's mask in NumPy, which Dynamo can trace. It needs several times the result's memory."""
+    """Return a geometry's `[rows, columns]` mask.
+
+    It uses NumPy, which Dynamo can trace, and needs several times the result's memory.
+    """
     mask = np.zeros(geometry.row_shape + geometry.column_shape, bool)
     for part in geometry.parts:
         factors = []
@@ -32,7 +35,7 @@ def geometry_to_dense(geometry: Geometry) -> np.ndarray:
 
 
 def rule_to_dense(selection: Selection, batch: int, heads: int) -> Tensor:
-    """Fill in a selection's mask piece by piece, so that it needs little more memory than the result."""
+    """Return a rule's mask, filled in piece by piece so that it needs little more memory than the result."""
     rule, device, everywhere = selection.rule, selection.device, (slice(None), slice(None))
     planes = batch if rule.by_batch else 1, heads if rule.by_head else 1
     shape = *planes, selection.queries, selection.keys

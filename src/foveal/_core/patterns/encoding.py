@@ -1,6 +1,6 @@
-"""How patterns cross the operator boundary, and the form of patterns and biases as pytrees.
+"""Encode patterns as a string, integers and tensors, which is what an operator's schema allows.
 
-Exported programs store both.
+Exported programs store this encoding, so it may not change.
 """
 
 from __future__ import annotations
@@ -17,10 +17,10 @@ from .registry import KINDS
 
 
 def encode(pattern: Pattern) -> tuple[str, list[int], list[Tensor]]:
-    """A pattern in the types that an operator's schema allows.
+    """Return a pattern's kind, numbers and tensors.
 
-    A single pattern's kind is its name. That of a joined one is in prefix notation, where a part says how many numbers
-    and tensors it takes: `&/2 Packed/0/1 Causal/1/0`.
+    A single pattern's kind is its class name. A joined pattern's kind is in prefix notation, and each part says how
+    many numbers and tensors it takes: `&/2 Packed/0/1 Causal/1/0`.
     """
     if isinstance(pattern, Prepared):
         return encode(pattern.pattern)
@@ -36,6 +36,7 @@ def encode(pattern: Pattern) -> tuple[str, list[int], list[Tensor]]:
 
 
 def decode(kind: str, numbers: Sequence[int], tensors: Sequence[Tensor] = ()) -> Pattern:
+    """Rebuild the pattern that `encode` was given. Patterns without tensors are cached."""
     return _decode(kind, numbers, tensors) if tensors else _decode_cached(kind, tuple(numbers), ())
 
 
@@ -58,6 +59,7 @@ def _decode_single(name: str, numbers: Sequence[int], tensors: Sequence[Tensor])
 
 
 def _decode_next(words: Iterator[str], numbers: Iterator[int], tensors: Iterator[Tensor]) -> Pattern:
+    """Decode one part from the front of the three iterators."""
     name, *counts = next(words).split("/")
     if name in JOINS:
         return JOINS[name]._of(*[_decode_next(words, numbers, tensors) for _ in range(int(counts[0]))])

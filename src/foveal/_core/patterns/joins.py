@@ -1,4 +1,4 @@
-"""What `&` and `|` make."""
+"""The patterns that `&` and `|` make. They know their parts only through `Pattern` and `Varlen`."""
 
 from __future__ import annotations
 
@@ -20,12 +20,15 @@ MOST_PARTS = 64
 
 @dataclass(frozen=True, repr=False)
 class Joined(Pattern):
+    """Two or more patterns under one operator."""
+
     parts: tuple[Pattern, ...]
-    """None of them of its own class."""
+    """Nested joins under the same operator are flattened, so no part has this join's own class."""
     _sign: ClassVar[str]
 
     @classmethod
     def _of(cls, *operands: Any) -> Pattern:
+        """Join the operands, and simplify the result. None stands for all pairs."""
         parts: list[Pattern] = []
         for operand in operands:
             if operand is not None and (not isinstance(operand, Pattern) or type(operand) is Pattern):
@@ -76,12 +79,13 @@ class Joined(Pattern):
 
 
 def _is_repeat(pattern: Pattern, other: Pattern) -> bool:
-    """Dynamo cannot trace `==` of patterns with symbolic sizes."""
+    """Return whether two parts are known to be equal. It avoids `==`, which Dynamo cannot trace on symbolic sizes."""
     is_comparable = type(pattern) is type(other) and pattern._drops_repeats
     return pattern is other or (is_comparable and pattern._numbers() == other._numbers())
 
 
 def list_members(pattern: Pattern) -> list[Pattern]:
+    """Return the leaves of a pattern's tree of joins."""
     if not isinstance(pattern, Joined):
         return [pattern]
     members = []
@@ -91,7 +95,7 @@ def list_members(pattern: Pattern) -> list[Pattern]:
 
 
 def sequences_in(pattern: Pattern) -> Varlen | None:
-    """The one that is joined to all the rest by `&`, if there is one."""
+    """Return the `Packed` or `Lengths` that is joined to all the rest by `&`, if there is one."""
     for part in pattern._conjuncts():
         if isinstance(part, Varlen):
             return part
@@ -99,7 +103,7 @@ def sequences_in(pattern: Pattern) -> Varlen | None:
 
 
 def _list_numbered(joined: Joined) -> list[Pattern]:
-    """The members that have no sequences of their own."""
+    """Return the leaves that count tokens within this join's sequences, and not within those of an inner join."""
     members = []
     for part in joined.parts:
         if not isinstance(part, Joined):
@@ -122,6 +126,8 @@ def _intersect_stretches(stretches: list[Stretch], sequences: Sequences | None) 
 @register_pytree("parts")
 @dataclass(frozen=True, repr=False)
 class Intersection(Joined):
+    """The pairs that all parts keep."""
+
     _sign = "&"
 
     @property
@@ -139,13 +145,14 @@ class Intersection(Joined):
             sequences[0]._check_joined(members, _list_numbered(self))
 
     def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
+        """Intersect the parts' bands."""
         bands: list[Any] = [part._geometry(queries, keys).parts[0].axes[-1] for part in self.parts]
         last = min(band.last for band in bands)
         first = min(max(band.first for band in bands), last + 1)
         return Geometry.sequence(Band(math.prod(queries), math.prod(keys), first, last), last + 1 - first)
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
-        """All its stretches become one."""
+        """Lower the parts within this join's sequences, flatten nested `&`, and merge all stretches into one."""
         own = sequences_in(self)
         sequences = sequences if own is None else own._sequences(lowering)
         nodes = [part._node(lowering, sequences) for part in self.parts if part is not own]
@@ -160,6 +167,8 @@ class Intersection(Joined):
 @register_pytree("parts")
 @dataclass(frozen=True, repr=False)
 class Union(Joined):
+    """The pairs that any part keeps."""
+
     _sign = "|"
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:

@@ -14,7 +14,10 @@ _SURELY_FITS = 1 << 28  # Bytes.
 
 
 def exceeds(size: int, most: int) -> bool:
-    """Whether a size is known to be too large. A symbolic one gets no guard: operators check again when they run."""
+    """Return whether `size` is known to be above `most`.
+
+    A symbolic size gets no guard, so that it causes no recompilation. Operators check it again when they run.
+    """
     if torch.compiler.is_compiling() or isinstance(size, torch.SymInt):
         from torch.fx.experimental.symbolic_shapes import statically_known_true  # It takes a second to import.
 

@@ -31,6 +31,7 @@ def _check_flag(name: str, value: Any) -> bool:
 
 
 def _check_per_axis(name: str, value: Any, check: Callable[[str, Any], Any]) -> Any:
+    """Apply `check` to a single value or to each axis's value. A list comes back as a tuple."""
     if not isinstance(value, (tuple, list)):
         return check(name, value)
     if not 1 <= len(value) <= RANK:
@@ -97,6 +98,7 @@ class Neighborhood(Pattern):
                 )
 
     def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
+        """Make one part for each combination of the axes' sizes of residue class."""
         windows = self._per_axis(len(queries))
         classes = tuple(window.split(length) for window, length in zip(windows, queries, strict=True))
         unused: list[tuple[Axis, range]] = [(Band.whole(1, 1), range(1))]
@@ -112,7 +114,7 @@ class Neighborhood(Pattern):
         return Join(False, tuple(Neighbors(axis, window) for axis, window in enumerate(windows, RANK - len(windows))))
 
     def _numbers(self) -> list[int]:
-        """Per argument, how many axes it names (0 for a single value), then its values."""
+        """Return for each argument how many axes it names (0 for a single value), followed by its values."""
         numbers = []
         for name in _FIELDS:
             value = getattr(self, name)

@@ -1,4 +1,4 @@
-"""Mapping a function of one pair over many, as FlexAttention does with a `mask_mod`."""
+"""Map a function of one pair over many pairs with `torch.vmap`, as FlexAttention does with a `mask_mod`."""
 
 from __future__ import annotations
 
@@ -81,6 +81,7 @@ class _BatchedIsin(TorchFunctionMode):
 
 
 def _isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
+    """Compute `torch.isin` with operations that `vmap` can batch."""
     if not (isinstance(elements, Tensor) and isinstance(test_elements, Tensor)):
         return torch.isin(elements, test_elements, invert=invert)
     members, count = test_elements.flatten().sort().values, test_elements.numel()

@@ -1,4 +1,4 @@
-"""`Predicate`."""
+"""`Predicate`: a pattern given as a function of one pair, like FlexAttention's `mask_mod`."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ from .selection import Planes
 
 @dataclass(frozen=True)
 class _Bound:
-    """A predicate's function for one call."""
+    """A predicate's function, bound to the sizes of one call."""
 
     fn: Function
     call: Call
@@ -68,11 +68,13 @@ class Predicate(Pattern):
         return self._compress(call, may_wait=True)
 
     def _compress(self, call: Call, *, may_wait: bool) -> Cells:
+        """Evaluate the function on all pairs, into a compressed mask."""
         bound = self._bind(call)
         cells = Cells._of(bound, call, may_wait)
         return dataclasses.replace(cells, batch=call.batch * bound.reads_batch, heads=call.heads * bound.reads_heads)
 
     def _bind(self, call: Call) -> _Bound:
+        """Bind the function to a call, after probing whether it reads the batch entry and the head."""
         if torch.compiler.is_compiling() or torch.jit.is_tracing():
             raise ValueError("exported or traced code needs a Predicate prepared: call foveal.prepare outside it")
         if 0 in (call.batch, call.heads, *call.queries, *call.keys):
@@ -82,7 +84,7 @@ class Predicate(Pattern):
         return _Bound(self.fn, call, reads_batch, reads_heads)
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
-        """A grid that is computed where it is looked up, for `to_dense` and `plot`. Backends get `_evaluated`."""
+        """Return a grid that calls the function, for `to_dense` and `plot`. Backends get `_evaluated` instead."""
         bound, token = self._bind(lowering.call), (*(0,) * RANK, 1)
         planes = lowering.call.batch if bound.reads_batch else 1, lowering.call.heads if bound.reads_heads else 1
         return Grid(lowering.add(bound), planes, token, token, is_computed=True)

@@ -1,4 +1,4 @@
-"""What `prepare` returns."""
+"""`Prepared`: the pattern that `foveal.prepare` returns."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .selection import Selection
 @register_pytree("pattern")
 @dataclass(frozen=True, eq=False, repr=False)
 class Prepared(Pattern):
-    """A snapshot of a pattern, which keeps the plans that backends make of it."""
+    """A snapshot of a pattern for fixed token shapes. It keeps its selection, and so the plans that backends make."""
 
     pattern: Pattern
     queries: Shape
@@ -26,6 +26,7 @@ class Prepared(Pattern):
         return f"prepare({self.pattern!r})"
 
     def __getstate__(self) -> dict[str, Any]:
+        """Leave the kept selection out of pickles and copies."""
         return {"pattern": self.pattern, "queries": self.queries, "keys": self.keys}
 
     @property
@@ -49,6 +50,7 @@ class Prepared(Pattern):
         return self.pattern._geometry(queries, keys)
 
     def _keep(self, selection: Selection) -> None:
+        """Keep this selection for all later calls on its device."""
         selection.keep()
         self.__dict__["_kept"] = selection
 

@@ -1,4 +1,9 @@
-"""What a pattern without a `Geometry` tells the planner: a tree of tests on pairs, without the data that they read."""
+"""`Rule`: the mask expression of a pattern that has no `Geometry`.
+
+A rule is a tree of `&` and `|` over two kinds of test. A span tests whether a key lies in an interval that depends on
+the query, and a grid looks the pair up in a table. A rule holds no tensors, so it can be a cache key. A `Selection`
+adds them.
+"""
 
 from __future__ import annotations
 
@@ -12,14 +17,14 @@ from .axis_window import AxisWindow
 from .geometry import RANK, Band, Geometry, Part, Triple, padded
 
 NUMBER = RANK
-"""A token has four *coordinates*: its place on each axis, and then its number."""
+"""The index of a token's fourth coordinate, its row-major number. The first three are its place on each axis."""
 
 CELL = 128
-"""Queries and keys along a side of a cell of bits."""
+"""The number of queries, and of keys, in one cell of a compressed mask."""
 
 
 class Sequences(NamedTuple):
-    """Where a call's tensors hold the offsets or lengths of its sequences."""
+    """The indices, among a rule's tensors, of the offsets or lengths of its sequences."""
 
     is_packed: bool
     query: int | None
@@ -27,7 +32,7 @@ class Sequences(NamedTuple):
 
 
 class Reach(NamedTuple):
-    """Of a query, to either side of its own place. None is unbounded."""
+    """How many keys a query sees to the left and right of the key it lines up with. None is unbounded."""
 
     left: int | None
     right: int | None
@@ -36,9 +41,9 @@ class Reach(NamedTuple):
 
 @dataclass(frozen=True)
 class Stretch:
-    """A *span* test: each query sees an interval of one coordinate of the keys, and neither end ever falls.
+    """A span over key numbers: the keys of the query's sequence that lie within all its reaches and its prefix.
 
-    Here it is the key numbers of the query's sequence that lie within every reach, and within the prefix.
+    Neither end falls as the query grows, so a box of queries can be judged by its first and last.
     """
 
     sequences: Sequences | None
@@ -52,7 +57,10 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Neighbors:
-    """The span of a neighborhood on one axis. Dilated, it has gaps, and its ends may fall by less than two of them."""
+    """A span over one token axis: a neighborhood's window on that axis.
+
+    A dilated window has gaps, and its ends may fall from one query to the next, by less than twice the dilation.
+    """
 
     coordinate: int
     window: AxisWindow
@@ -68,7 +76,7 @@ class Neighbors:
 
 Span = Stretch | Neighbors
 Block = tuple[int, ...]
-"""Its size along each coordinate, or 0 where it has no ends."""
+"""A block's size along each of the four coordinates, or 0 along those that do not divide it."""
 
 
 @dataclass(frozen=True)
@@ -76,21 +84,26 @@ class Grid:
     """A test that looks up a pair's blocks in a `[batch or 1, heads or 1, query blocks, key blocks]` table."""
 
     place: int
-    """Of its tensor among the call's."""
+    """The index of its table among the rule's tensors."""
     planes: tuple[int, int]
+    """The table's sizes along the batch and the heads."""
     query_block: Block
     key_block: Block
     listed: int | None = None
-    """If the tensor lists key blocks instead, how many for each query block."""
+    """How many key blocks the tensor lists for each query block, if it holds such lists in place of the table."""
     cells: int | None = None
-    """If the table numbers cells of bits, which are the next tensor, how many there are. Cell 0 shows nothing, and
-    cell 1 everything."""
+    """How many cells of bits there are, if the table holds indices of cells. The cells are the next tensor.
+
+    Cell 0 is fully masked, and cell 1 fully visible.
+    """
     is_computed: bool = False
-    """Whether a function of query numbers, key numbers and planes stands in the tensor's place."""
+    """Whether the tensor is really a function of query numbers, key numbers and planes."""
 
 
 @dataclass(frozen=True)
 class Join:
+    """The `|` or the `&` of several nodes."""
+
     is_union: bool
     parts: tuple[Node, ...]
 
@@ -99,6 +112,7 @@ Node = Span | Grid | Join
 
 
 def leaves(node: Node) -> Iterator[Span | Grid]:
+    """Yield the tests in a tree, from left to right."""
     if isinstance(node, Join):
         for part in node.parts:
             yield from leaves(part)
@@ -107,22 +121,25 @@ def leaves(node: Node) -> Iterator[Span | Grid]:
 
 
 def block_counts(block: Block, shape: Triple) -> tuple[int, ...]:
-    """Along each coordinate. Blocks are numbered row-major over them."""
+    """Return the number of blocks along each coordinate. Blocks are numbered row-major over the coordinates."""
     return tuple(-(-extent // size) if size else 1 for size, extent in zip(block, extents(shape), strict=True))
 
 
 def extents(shape: Triple) -> tuple[int, ...]:
+    """Return the number of values that each of the four coordinates takes."""
     return *shape, math.prod(shape)
 
 
 @dataclass(frozen=True)
 class Rule:
+    """A tree of tests, and the token shapes that it applies to."""
+
     root: Node
     query_shape: Triple
     key_shape: Triple
-    """That of a sequence, on a side whose axes no test looks at."""
+    """Like `query_shape`, it is flattened to `(1, 1, tokens)` if no test looks at that side's axes."""
     sequences: Sequences | None
-    """Those that the whole pattern lies within."""
+    """The sequences that the whole pattern lies within, if there are any."""
     neighbors: tuple[Neighbors, ...]
     """The axes of the first neighborhood that the whole pattern lies within, if there is one."""
 
@@ -135,6 +152,7 @@ class Rule:
 
     @functools.cached_property
     def spans(self) -> tuple[Span, ...]:
+        """Its distinct spans, in the order of `Selection.spans`."""
         return tuple(dict.fromkeys(leaf for leaf in leaves(self.root) if not isinstance(leaf, Grid)))
 
     @functools.cached_property
@@ -147,11 +165,12 @@ class Rule:
 
     @functools.cached_property
     def by_batch(self) -> bool:
-        """Whether it may differ between batch entries. A *plane* is a batch entry and head that it tells apart."""
+        """Whether the mask may differ between batch entries. A plane is a batch entry and head with its own mask."""
         return self.has_lengths or any(grid.planes[0] > 1 for grid in self.grids)
 
     @functools.cached_property
     def by_head(self) -> bool:
+        """Whether the mask may differ between heads."""
         return any(grid.planes[1] > 1 for grid in self.grids)
 
     @property
@@ -161,13 +180,14 @@ class Rule:
 
     @functools.cached_property
     def geometry(self) -> Geometry:
-        """Of all pairs."""
+        """The geometry in which all pairs are visible, for the rule's token shapes."""
         return Geometry(
             self.query_shape, self.key_shape, (Part(tuple(map(Band.whole, self.query_shape, self.key_shape))),)
         )
 
 
 def make_rule(root: Node, query_shape: tuple[int, ...], key_shape: tuple[int, ...]) -> Rule:
+    """Wrap a tree in a `Rule`. A side whose axes no test looks at is flattened, so that its boxes are plain runs."""
     uses_axes = [False, False]
     for leaf in leaves(root):
         if isinstance(leaf, Grid):

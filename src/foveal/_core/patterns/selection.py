@@ -1,4 +1,7 @@
-"""A rule with its data: the tables that its tests read, made on the device without waiting for it."""
+"""`Selection`: a rule with its tensors, and the tables that its tests read.
+
+The tables are computed on the device, without waiting for it.
+"""
 
 from __future__ import annotations
 
@@ -15,20 +18,22 @@ from .limits import check_room
 from .rules import CELL, NUMBER, Block, Grid, Join, Neighbors, Node, Rule, Sequences, Stretch, block_counts
 
 Planes = tuple[slice, slice]
-"""Of batch entries and heads."""
+"""A slice of the batch entries and a slice of the heads."""
 _By = Literal["each", "some", "every"]
-"""What a test returns: a row of keys for each query, one row with at least the keys that some of the queries see, or
-one with at most those that every query sees."""
+"""What a test returns: a row of keys for each query, or a single row for all of them.
+
+The single row holds at least the keys that "some" query sees, or at most those that "every" query sees.
+"""
 _BYTES_IN_FLIGHT = 64  # For each query, while a span is worked out.
 
 
 def pairs_at_once(device: torch.device) -> int:
-    """How many pairs to test in one step: what a CPU's caches hold, or enough to hide a GPU's launches."""
+    """Return how many pairs to test in one step: what a CPU's caches hold, or enough to hide a GPU's launches."""
     return {"cpu": 1 << 21, "cuda": 1 << 25}.get(device.type, 1 << 23)
 
 
 class _SequenceBounds(NamedTuple):
-    """Where each query's sequence lies. Tensors broadcast to `[batch, queries]`."""
+    """The start and end of each query's sequence, in queries and in keys. Tensors broadcast to `[batch, queries]`."""
 
     query_start: Tensor | int
     query_end: Tensor | int
@@ -36,16 +41,18 @@ class _SequenceBounds(NamedTuple):
     key_end: Tensor | int
 
     def shift(self, to_end: bool) -> Tensor | int:
-        """From a query's number to that of the key which it lines up with."""
+        """Return what to add to a query's number to get the key that it lines up with."""
         query, key = (self.query_end, self.key_end) if to_end else (self.query_start, self.key_start)
         return 0 if query is key else key - query
 
 
 def coordinate(numbers: Tensor, shape: Triple, which: int) -> Tensor:
+    """Return one coordinate of the tokens with these numbers."""
     return numbers if which == NUMBER else numbers // math.prod(shape[which + 1 :]) % shape[which]
 
 
 def block_of(numbers: Tensor, shape: Triple, block: Block) -> Tensor:
+    """Return the number of the block that each of these tokens lies in."""
     result = torch.zeros_like(numbers)
     for which, (size, count) in enumerate(zip(block, block_counts(block, shape), strict=True)):
         if count > 1:
@@ -54,6 +61,7 @@ def block_of(numbers: Tensor, shape: Triple, block: Block) -> Tensor:
 
 
 def _clamp(values: Tensor, low: Tensor | int, high: Tensor | int) -> Tensor:
+    """Clamp between two limits. Unlike `Tensor.clamp`, it takes one tensor and one number."""
     if isinstance(low, Tensor) == isinstance(high, Tensor):
         return values.clamp(low, high)  # type: ignore[arg-type]
     return values.clamp_min(low).clamp_max(high)
@@ -79,12 +87,14 @@ def _assert_up_to(values: Tensor, most: int) -> None:
 
 
 def _check_lengths(lengths: Tensor, tokens: int) -> Tensor:
+    """Assert on the device that the lengths are in range, and return them as `[batch, 1]` int64."""
     lengths = lengths.long()
     _assert_up_to(lengths, tokens)
     return lengths[:, None]
 
 
 def _check_offsets(offsets: Tensor, tokens: int) -> Tensor:
+    """Assert on the device that the offsets start at 0, never fall and stay in range. Return them as int64."""
     offsets = offsets.long()
     _assert_up_to(offsets[:1], 0)
     _assert_up_to(offsets.diff(), tokens)
@@ -93,19 +103,23 @@ def _check_offsets(offsets: Tensor, tokens: int) -> Tensor:
 
 
 class Selection:
-    """Making a table asserts that its offsets, lengths or indices are in range, so no kernel runs on bad ones."""
+    """A rule and its tensors for one call, or for all calls with one prepared pattern.
+
+    Tables are made on first use. Making one asserts that its offsets, lengths or indices are in range, so no kernel
+    runs on bad ones.
+    """
 
     def __init__(self, rule: Rule, tensors: Sequence[Any], device: torch.device) -> None:
         self.rule, self.tensors, self.device = rule, tensors, device
         self.queries, self.keys = math.prod(rule.query_shape), math.prod(rule.key_shape)
         self.plans: dict[Hashable, Any] | None = None
-        """Where backends leave their plans, if it will serve other calls."""
+        """The backends' cached plans, or None if the selection serves only one call."""
         self.nbytes = 0
-        """Of its spans and those plans."""
+        """The device memory that its spans and cached plans take."""
         self._known_bounds: dict[Sequences | None, _SequenceBounds] = {}
 
     def keep(self) -> None:
-        """Make its tables now, for calls on any stream, and let backends leave their plans."""
+        """Make all tables now, so that calls on any stream can read them, and let backends cache their plans."""
         if self.queries and self.keys:
             _ = self.spans, self.tables, self.rule.has_padding and self.key_lengths
             self.nbytes = self.spans.nbytes
@@ -121,6 +135,7 @@ class Selection:
         return self._known_bounds[sequences]
 
     def _find_sequences(self, sequences: Sequences | None) -> _SequenceBounds:
+        """Check the offsets or lengths, and find the bounds of each query's sequence."""
         if sequences is None:
             return _SequenceBounds(0, self.queries, 0, self.keys)
         keys = self.tensors[sequences.key]
@@ -137,6 +152,7 @@ class Selection:
         return _SequenceBounds(*(key_ends if queries is keys else (queries[own], queries[following])), *key_ends)
 
     def _compute_stretch(self, span: Stretch) -> tuple[Tensor | int, Tensor | int]:
+        """Return the interval of key numbers that each query sees under a stretch."""
         sequence, farthest = self._sequence_bounds(span.sequences), self.queries + self.keys
         low, high = sequence.key_start, sequence.key_end
         if span.prefix is not None:
@@ -158,12 +174,13 @@ class Selection:
         return low, high
 
     def _compute_neighbors(self, span: Neighbors) -> tuple[Tensor, Tensor]:
+        """Return the interval on the span's axis that each query sees."""
         shape = self.rule.query_shape
         return span.window.bounds(coordinate(self._numbers, shape, span.coordinate), shape[span.coordinate])
 
     @functools.cached_property
     def spans(self) -> Tensor:
-        """`[spans, batch or 1, 2, queries]` int32: the ends of the half-open intervals."""
+        """`[spans, batch or 1, 2, queries]` int32: the half-open interval that each query sees under each span."""
         lengths = (s.sequences for s in self.rule.spans if isinstance(s, Stretch) and s.sequences is not None)
         batch = max((len(self.tensors[each.key]) for each in lengths if not each.is_packed), default=1)
         nbytes = batch * self.queries * (8 * len(self.rule.spans) + _BYTES_IN_FLIGHT)
@@ -179,10 +196,11 @@ class Selection:
 
     @functools.cached_property
     def tables(self) -> tuple[Tensor, ...]:
-        """One for each grid."""
+        """The table of each of the rule's grids."""
         return tuple(map(self._make_table, self.rule.grids))
 
     def _make_table(self, grid: Grid) -> Tensor:
+        """Return a grid's tensor. Lists of key blocks are first scattered into a bool table."""
         tensor = self.tensors[grid.place]
         if grid.listed is None:
             return tensor
@@ -194,20 +212,20 @@ class Selection:
 
     @functools.cached_property
     def key_lengths(self) -> Tensor:
-        """`[batch]` int32, if the rule has padding."""
+        """`[batch]` int32: the number of keys in each batch entry. Only for a rule that has padding."""
         ends = self._sequence_bounds(self.rule.sequences).key_end
         assert isinstance(ends, Tensor)
         return ends[:, 0].int()
 
     def shifts(self, to_end: bool) -> Tensor:
-        """`[batch or 1, queries or 1]` int32, from a query's number to that of the key which it lines up with."""
+        """Return `[batch or 1, queries or 1]` int32: each query's distance to the key that it lines up with."""
         shift = self._sequence_bounds(self.rule.sequences).shift(to_end)
         if isinstance(shift, Tensor):
             return torch.atleast_2d(shift.int())
         return torch.full((1, 1), shift, dtype=torch.int32, device=self.device)
 
     def cleared(self, tokens: Tensor, *, of_keys: bool) -> Tensor:
-        """`[batch, *tokens, heads, dim]` with zeros for its padding, as a weight of 0 does not hide a NaN."""
+        """Zero the padding of `[batch, *tokens, heads, dim]`, since a weight of 0 does not hide a NaN."""
         sequence = self._sequence_bounds(self.rule.sequences)
         end = sequence.key_end if of_keys else sequence.query_end
         if not self.rule.has_padding or not isinstance(end, Tensor):
@@ -216,16 +234,16 @@ class Selection:
         return torch.where(is_real.view(*tokens.shape[:-2], 1, 1), tokens, 0)
 
     def visible(self, planes: Planes, queries: Tensor, keys: Tensor) -> Tensor:
-        """`[batch entries or 1, heads or 1, queries, keys]` bools, for these token numbers."""
+        """Return the `[batch entries or 1, heads or 1, queries, keys]` mask for these token numbers."""
         return self._test(self.rule.root, planes, queries, keys, "each")
 
     def reach(self, planes: Planes, queries: Tensor) -> Tensor:
-        """At least the keys that any of these queries sees. It waits for the device."""
+        """Return a superset of the keys that any of these queries sees. It waits for the device."""
         keys = torch.arange(self.keys, device=self.device)
         return keys[self._test(self.rule.root, planes, queries, keys, "some").flatten(0, 2).any(0)]
 
     def seen(self, planes: Planes, queries: Tensor) -> tuple[Tensor, Tensor]:
-        """The keys that any of these queries sees, and `visible` for them. It waits for the device."""
+        """Return the keys that any of these queries sees, and their mask. It waits for the device."""
         keys = self.reach(planes, queries)
         visible = self.visible(planes, queries, keys)
         is_seen = visible.flatten(0, 2).view(torch.uint8).amax(0).bool()
@@ -243,6 +261,7 @@ class Selection:
         return counts
 
     def _test(self, node: Node, planes: Planes, queries: Tensor, keys: Tensor, by: _By) -> Tensor:
+        """Evaluate a node of the rule on these token numbers."""
         if isinstance(node, Join):
             parts = (self._test(part, planes, queries, keys, by) for part in node.parts)
             return functools.reduce(torch.logical_or if node.is_union else torch.logical_and, parts)
@@ -259,6 +278,7 @@ class Selection:
         return result if node.dilation == 1 else result & (place % node.dilation == low % node.dilation)
 
     def _look_up(self, grid: Grid, planes: Planes, queries: Tensor, keys: Tensor, by: _By) -> Tensor:
+        """Evaluate a grid on these token numbers."""
         if grid.is_computed and by == "each":
             return self.tensors[grid.place](queries, keys, planes)
         if grid.is_computed:

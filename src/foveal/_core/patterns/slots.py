@@ -1,4 +1,4 @@
-"""The slots of a neighborhood's windows, in PyTorch operations, so that lengths may be symbolic.
+"""The slots of a neighborhood's windows, which are the last axis of the unfused operations' scores.
 
 A window's keys take slots 0 to `kernel_size - 1` on each axis, and slots are numbered row-major.
 """
@@ -15,12 +15,15 @@ from .neighborhood import Neighborhood, on_each_axis
 
 
 def window(pattern: Neighborhood, rank: int) -> list[int]:
-    """The kernel size on each axis."""
+    """Return the kernel size on each axis."""
     return list(on_each_axis(pattern.kernel_size, rank))
 
 
 def key_steps(pattern: Neighborhood, tokens: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor | None]:
-    """`[queries, slots]`: the key's number minus the query's, and where any slots are masked, which."""
+    """Return `[queries, slots]` with each key's number minus its query's, and which slots are masked, if any are.
+
+    It uses only PyTorch operations, so the token shape may be symbolic.
+    """
     rank, steps, masked = len(tokens), None, None
     for axis, axis_window in enumerate(pattern._per_axis(rank)):
         own = axis_window.own_slots(torch.arange(tokens[axis], device=device), tokens[axis])

@@ -1,4 +1,4 @@
-"""Patterns that say where sequences start and end."""
+"""`Packed` and `Lengths`: patterns that say where sequences of variable length start and end."""
 
 from __future__ import annotations
 
@@ -24,11 +24,14 @@ def _check_vector(name: str, tensor: Tensor) -> None:
 
 
 class Varlen(Pattern):
+    """A pattern that divides the tokens into sequences. Patterns joined to it by `&` count within each sequence."""
+
     def _named_tensors(self) -> list[tuple[str, Tensor]]:
-        """Its tensors."""
+        """Return its tensors with their argument names, for error messages."""
         raise NotImplementedError
 
     def _sequences(self, lowering: Lowering) -> Sequences:
+        """Add its tensors to `lowering`, and return their indices."""
         raise NotImplementedError
 
     def _tensors(self) -> list[Tensor]:
@@ -91,6 +94,7 @@ class Packed(Varlen):
             member._check_within(self)
 
     def _check_align(self, align: Align) -> None:
+        """Raise if queries and keys have offsets of their own, and `align` does not say how they line up."""
         if align is None and self.key_offsets is not None:
             raise ValueError(
                 "align must be given when Packed has key_offsets: 'start' lines up the first tokens of each sequence, "

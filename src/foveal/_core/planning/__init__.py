@@ -1,1 +1,1 @@
-"""From a call to a plan: Problem, Tiling, Plan. Private."""
+"""Planning: which boxes of keys each box of queries visits, and which box shapes and kernels cost least."""

@@ -1,4 +1,4 @@
-"""Choosing box shapes by cost."""
+"""Choose the box shapes for a geometry by a cost model."""
 
 from __future__ import annotations
 
@@ -17,25 +17,25 @@ _TILE_COST = 1.5
 # A box shape is a kernel variant. Leaving the usual one must gain this much, so that similar maps share a kernel.
 _WORTH_A_VARIANT = 1.03
 
-GATHER_COST = 24  # Of copying one key, in query rows that could have been multiplied with it instead.
+GATHER_COST = 24  # Copying one key costs as much as multiplying it with this many queries.
 
 
 @functools.cache
 def box_shapes(tokens: int) -> list[Triple]:
-    """All boxes of this many tokens, a power of two. Those long on the later axes come first."""
+    """List all boxes of this many tokens, a power of two. Those that are long on the later axes come first."""
     powers = [1 << n for n in range(tokens.bit_length())]
     return [box for box in itertools.product(powers, repeat=RANK) if math.prod(box) == tokens]
 
 
 def _default_box(tokens: int, geometry: Geometry) -> Triple:
-    """The squarest box over the axes that the geometry uses."""
+    """Return the squarest box over the axes that the geometry uses."""
     unused = [a for a in range(RANK - 1) if geometry.row_shape[a] == 1]
     return min((box for box in box_shapes(tokens) if all(box[a] == 1 for a in unused)), key=max)
 
 
 @functools.lru_cache(maxsize=256)
 def fixed_boxes(geometry: Geometry, rows: int, columns: int) -> tuple[Triple, Triple]:
-    """The cheapest shapes for a kernel that takes `rows` by `columns` tokens in a step."""
+    """Return the cheapest row box and column box for a kernel whose step is `rows` by `columns` tokens."""
     if geometry.is_sequence:
         return (1, 1, rows), (1, 1, columns)
     row_boxes, column_boxes = box_shapes(rows), box_shapes(columns)
@@ -60,7 +60,10 @@ def fixed_boxes(geometry: Geometry, rows: int, columns: int) -> tuple[Triple, Tr
 
 @functools.lru_cache(maxsize=256)
 def gathered_boxes(geometry: Geometry, most_pairs: int) -> tuple[Triple, Triple]:
-    """The cheapest shapes for a backend that copies out each tile's keys, and so takes boxes of any size."""
+    """Return the cheapest boxes for a backend that gathers each tile's keys, and so takes boxes of any size.
+
+    A tile stays within `most_pairs` pairs if any shape allows that.
+    """
     options = []
     for axis in geometry.parts[0].axes:
         choices = []

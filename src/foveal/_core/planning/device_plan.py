@@ -1,7 +1,8 @@
-"""What the host knows of a plan that the device will list from a rule: a program, and the most that it can need.
+"""The host's part of planning a rule on the device: the program to run, and upper bounds on the plan's size.
 
-The device first judges each pair of boxes by their corners: it may hold *some* visible pair, or surely *every* one.
-Between the two it is *unsure*, and gets a mask. The bounds here count those judgements, whatever the data.
+The device classifies each pair of boxes from their corners alone. The pair may hold some visible pair of tokens, or
+surely hold only visible ones. If it is the first but not the second, it is unsure and gets a mask. The bounds here hold
+for any data, so the plan's buffers can be allocated without waiting for the device.
 """
 
 from __future__ import annotations
@@ -21,18 +22,21 @@ from .problem import Problem
 from .selected import box_counts
 
 CHUNK = 256
-"""Boxes that are judged at a time. No run is longer."""
+"""The number of boxes that the device classifies at a time. No run is longer."""
 HIDDEN = 64
-"""The mask that shows nothing. Those before it hide only padding, by a bit for each ragged axis of rows and columns."""
+"""The id of the fully masked mask. Lower ids hide only padding, with one bit for each axis of rows and of columns."""
 FIXED_MASKS = HIDDEN + 1
 ENDLESS = 2**30 + 1
-"""The size of a block along a coordinate that does not divide it."""
+"""The size that a block is given along a coordinate that does not divide it."""
 
-_MOST_LOOKUPS = 256  # For a pair of boxes. Beyond that its mask is no dearer.
+_MOST_LOOKUPS = 256  # For one pair of boxes. Beyond this, computing the pair's mask costs no more.
 
 
 class Op(IntEnum):
-    """An instruction is an operation, then a span's number, coordinate and dilation. Results are stacked bits."""
+    """The opcodes of a rule's program, which runs on a stack of bits.
+
+    An instruction is four integers: the opcode, then a span's index, coordinate and dilation.
+    """
 
     AND = 0
     OR = 1
@@ -41,7 +45,7 @@ class Op(IntEnum):
 
 
 class Side(NamedTuple):
-    """Queries or keys."""
+    """The queries or the keys: their token shape, their box, and the number of boxes along each axis."""
 
     shape: Triple
     box: Triple
@@ -51,39 +55,42 @@ class Side(NamedTuple):
 
 
 class Lookup(NamedTuple):
-    """From a token's coordinates to its block in a grid."""
+    """The constants that turn a token's coordinates into its block's index in a grid."""
 
     sizes: Block
     steps: Block
     reach: Block
-    """The most blocks that a box touches along each."""
+    """The most blocks that one box touches along each coordinate."""
     touched: int
-    """Their product, or 0 if the grid is too fine to judge boxes by."""
+    """The product of `reach`, or 0 if the grid is too fine to classify boxes by."""
 
 
 class Layout(NamedTuple):
+    """Everything that the host knows of a device plan: its program, and the sizes of its buffers."""
+
     queries: Side
     keys: Side
     lookups: tuple[tuple[Lookup, Lookup], ...]
     program: tuple[int, ...]
     planes: tuple[int, int]
     tiles: int
-    """Of a plane."""
+    """The number of tiles in one plane."""
     joins: bool
     """Whether consecutive full boxes form runs. Otherwise each run is one box."""
     runs: int
     masks: int
-    """The most, over all planes."""
+    """With `runs`, an upper bound on the total over all planes."""
     mask_words: int
 
     @property
     def nbytes(self) -> int:
-        """With the lists that it is made through."""
+        """The bytes of the plan, including the scratch lists that are used to build it."""
         words = math.prod(self.planes) * self.tiles * (Tile.WIDTH + 3) + self.runs * (Run.WIDTH + 2) + 4 * self.masks
         return 4 * (words + (FIXED_MASKS + self.masks) * self.mask_words)
 
 
 def _stack_depth(node: Node) -> int:
+    """Return how deep the stack gets while a node is evaluated."""
     if not isinstance(node, Join):
         return 1
     deepest, second, *_ = *sorted(map(_stack_depth, node.parts), reverse=True), 0
@@ -91,7 +98,7 @@ def _stack_depth(node: Node) -> int:
 
 
 def _compile(rule: Rule, node: Node) -> list[int]:
-    """Deep parts go first, so that the stack grows with the log of the leaves."""
+    """Compile a node to postfix instructions. Deep parts go first, so the stack grows with the log of the leaves."""
     if isinstance(node, Grid):
         return [Op.GRID + rule.grids.index(node), 0, 0, 0]
     if not isinstance(node, Join):
@@ -101,7 +108,7 @@ def _compile(rule: Rule, node: Node) -> list[int]:
 
 
 def _max_cells_met(length: int, step: int, size: int) -> int:
-    """How many cells of `size` a stretch of `length` can meet, if it starts on a multiple of `step`."""
+    """Return how many cells of `size` an interval of `length` can meet, if it starts on a multiple of `step`."""
     return (size - math.gcd(step, size) + length - 1) // size + 1
 
 
@@ -119,6 +126,7 @@ def _make_lookup(block: Block, side: Side) -> Lookup:
 
 
 def _make_lookups(grid: Grid, queries: Side, keys: Side) -> tuple[Lookup, Lookup]:
+    """Return a grid's lookups for queries and keys. If boxes touch too many blocks, all pairs are left unsure."""
     query, key = _make_lookup(grid.query_block, queries), _make_lookup(grid.key_block, keys)
     if query.touched * key.touched > _MOST_LOOKUPS:
         return query._replace(touched=0), key._replace(touched=0)
@@ -126,7 +134,10 @@ def _make_lookups(grid: Grid, queries: Side, keys: Side) -> tuple[Lookup, Lookup
 
 
 def _find_key_boxes(span: Neighbors, queries: Side, keys: Side, slack: int) -> tuple[Indices, Indices]:
-    """On the span's axis, the first key box that each query box meets, and how many."""
+    """Return the first key box that each query box meets on the span's axis, and how many it meets.
+
+    `slack` widens each window by that many keys on both sides.
+    """
     a = span.coordinate
     length, starts = queries.shape[a], np.arange(0, queries.shape[a], queries.box[a])
     low, high = span.window.bounds(np.arange(length), length)
@@ -136,6 +147,7 @@ def _find_key_boxes(span: Neighbors, queries: Side, keys: Side, slack: int) -> t
 
 
 def _boxes_per_block(block: Block, side: Side) -> int:
+    """Return the most boxes that one block can meet."""
     if block[NUMBER] and side.shape[:-1] != (1, 1):
         return math.prod(side.counts)
     sizes = *block[:2], block[2] or block[NUMBER]
@@ -146,7 +158,7 @@ def _boxes_per_block(block: Block, side: Side) -> int:
 
 
 def _bound_box_pairs(node: Node, queries: Side, keys: Side) -> tuple[int, int]:
-    """The most pairs of boxes in a plane that may hold something, and that are unsure."""
+    """Return upper bounds on the pairs of boxes in a plane that are visited, and on those that are unsure."""
     everything = math.prod(queries.counts) * math.prod(keys.counts)
     if isinstance(node, Join):
         somes, unsures = zip(*(_bound_box_pairs(part, queries, keys) for part in node.parts), strict=True)
@@ -178,7 +190,7 @@ def _bound_box_pairs(node: Node, queries: Side, keys: Side) -> tuple[int, int]:
 
 
 def has_long_runs(rule: Rule) -> bool:
-    """Whether full boxes are sure to come in a few stretches."""
+    """Return whether full boxes are sure to come in a few long runs, so that joining them pays."""
     return not rule.grids and rule.geometry.is_sequence
 
 
@@ -187,7 +199,7 @@ def _make_side(shape: Triple, box: Triple) -> Side:
 
 
 def sides_of(tiling: Tiling, rows_are_keys: bool) -> tuple[Side, Side]:
-    """Of queries and keys."""
+    """Return the `Side` of the queries and that of the keys."""
     shapes = tiling.geometry.row_shape, tiling.geometry.column_shape
     rows, columns = (_make_side(shape, box) for shape, box in zip(shapes, tiling.boxes, strict=True))
     return (columns, rows) if rows_are_keys else (rows, columns)
@@ -195,6 +207,7 @@ def sides_of(tiling: Tiling, rows_are_keys: bool) -> tuple[Side, Side]:
 
 @functools.lru_cache(maxsize=1024)
 def layout_for(problem: Problem, tiling: Tiling, rows_are_keys: bool) -> Layout:
+    """Compile the problem's rule, and bound the size of its plan for this tiling."""
     rule, (queries, keys) = problem.rule, sides_of(tiling, rows_are_keys)
     assert rule is not None
     planes = problem.batch if rule.by_batch else 1, problem.heads if rule.by_head else 1
@@ -218,7 +231,10 @@ def layout_for(problem: Problem, tiling: Tiling, rows_are_keys: bool) -> Layout:
 
 
 def envelope(tiling: Tiling, neighbors: tuple[Neighbors, ...]) -> tuple[Indices, Indices]:
-    """The tiles and runs of all pairs of boxes that lie within these spans, each box alone and without its mask."""
+    """Return the tiles and runs of all pairs of boxes within these windows. Each run is one box, with no mask.
+
+    They cover the plan of any rule that lies within the windows, and the host can list them without reading a tensor.
+    """
     queries, keys = sides_of(tiling, False)
     met = [(np.zeros(rows, np.int64), np.full(rows, n)) for rows, n in zip(queries.counts, keys.counts, strict=True)]
     for span in neighbors:

@@ -1,7 +1,7 @@
-"""Boxes for small windows, and when they pay.
+"""Choose boxes for `portable`'s small-window kernel, and estimate when it beats the tiled kernels.
 
-A *halo* is all the columns that a few rows see. Cut to its exact size (4×4 rows of a 7×7 window see 10×10 columns), it
-wastes far fewer pairs than boxes whose sides are powers of two, but is read again for every few rows.
+A halo is all the columns that a few rows see: 4×4 rows of a 7×7 window see 10×10 columns. Cut to that exact size, it
+wastes far fewer pairs than boxes whose sides are powers of two, but it is read again for every few rows.
 """
 
 from __future__ import annotations
@@ -21,7 +21,7 @@ from .scoring import TABLE
 
 
 class _Rates(NamedTuple):
-    """Picoseconds of an H200 in half precision, forward and backward together."""
+    """An H200's picoseconds for one row and for one pair, in half precision, forward and backward together."""
 
     row: float
     pair: float
@@ -34,9 +34,10 @@ _TILED = {
     "portable": {32: _Rates(340, 3.4), 64: _Rates(750, 3.7), 128: _Rates(1200, 6.2), 256: _Rates(2400, 13)},
 }
 _TILED_STEP = {"hopper": (128, 128), "portable": (64, 64)}
-_BIAS_COST = 1.4  # Of a pair, unless its bias is worked out once.
-_TOKEN_COST = 8  # Of reading a column, in picoseconds. Between boxes that fit one step, it prefers the smaller.
-_PREFERENCE = {"hopper": 1.2, "portable": 1}  # Unlike hopper's, its backward repeats and has no float32 sum to hold.
+_BIAS_COST = 1.4  # The factor on a pair's cost, unless its bias is hoisted.
+_TOKEN_COST = 8  # Picoseconds to read a column. Among boxes that fit one step, this favours the smaller.
+# The small-window kernel may be a little slower than hopper's: its backward is deterministic and needs no dq_accum.
+_PREFERENCE = {"hopper": 1.2, "portable": 1}
 _LARGEST_WINDOW = 512  # No halo beyond it pays, so larger windows skip the search.
 
 # Rows and columns of a step. Registers and shared memory set the largest.
@@ -48,10 +49,15 @@ _LONE_STEPS: dict[int, dict[int, dict[int, float]]] = {
     128: {16: {32: 1220}, 32: {64: 1330}},
     256: {},
 }
-"""The same where a tile has a *lone* box, whose mask and biases are worked out once; and the picoseconds of a row."""
+"""The steps for tiles with a lone box, whose mask and biases are computed once for all batch entries.
+
+By padded head dim, rows and columns, it gives the picoseconds of a row.
+"""
 
 
 class Halo(NamedTuple):
+    """The small-window kernel's step and boxes for a geometry, and their estimated cost in picoseconds."""
+
     rows: int
     columns: int
     """The size of a step, which the boxes need not fill."""
@@ -64,7 +70,7 @@ class Halo(NamedTuple):
 
 @functools.lru_cache(maxsize=256)
 def spans_of(axis: Axis, heights: tuple[int, ...]) -> Indices:
-    """`[heights, tiles]`: how many columns each tile sees if the axis is cut that way, or 0 past the last tile."""
+    """Return `[heights, tiles]`: how many columns each tile sees for each tile height, or 0 past the last tile."""
     height = np.array(heights)[:, None]
     first = np.arange(-(-axis.rows // min(heights))) * height
     low, high = axis.bounds(np.minimum([first, first + height - 1], axis.rows - 1))
@@ -73,29 +79,33 @@ def spans_of(axis: Axis, heights: tuple[int, ...]) -> Indices:
 
 @functools.lru_cache(maxsize=256)
 def _list_boxes(tokens: int, limits: Triple) -> Indices:
-    """All boxes of at most this many tokens."""
+    """List all boxes of at most this many tokens whose sides are within `limits`."""
     sides = np.indices(limits).reshape(RANK, -1).T + 1
     return sides[sides.prod(1) <= tokens]
 
 
 def _list_row_boxes(geometry: Geometry, rows: int) -> Indices:
-    """Those that fill most of a step."""
+    """List the row boxes that fill most of a step of `rows` rows."""
     boxes = _list_boxes(rows, tuple(min(axis.rows, rows) for axis in geometry.parts[0].axes))
     return boxes[-1:] if geometry.is_sequence else boxes[boxes.prod(1) > 0.7 * boxes.prod(1).max()]
 
 
 def _measure_heights(axis: Axis, heights: Indices, measure: Callable[[Indices], Indices]) -> Indices:
-    """`measure` turns the spans for each distinct height into something, which this gives for each of `heights`."""
+    """Apply `measure` to the tiles' spans once for each distinct height, and return a result for each box."""
     least = int(heights.min())
     return measure(spans_of(axis, tuple(range(least, int(heights.max()) + 1))))[heights - least]
 
 
 def _summarize(spans: Indices) -> Indices:
+    """Return for each height the number of tiles, the sum of their spans, and the largest span."""
     return np.array([np.count_nonzero(spans, 1), spans.sum(1), spans.max(1)]).T
 
 
 def _choose_lone_halo(geometry: Geometry, rows: int, costs: dict[int, float]) -> Halo | None:
-    """The cheapest cut with one box for each tile, given the cost of a row for each number of columns."""
+    """Choose the cheapest boxes with one column box per tile, or None if no step is wide enough.
+
+    `costs` gives the cost of a row for each width of step.
+    """
     row_boxes, widths = _list_row_boxes(geometry, rows), list(costs)
     summaries = np.array(
         [
@@ -115,6 +125,7 @@ def _choose_lone_halo(geometry: Geometry, rows: int, costs: dict[int, float]) ->
 
 
 def _choose_looped_halo(geometry: Geometry, rows: int, columns: int, rates: _Rates) -> Halo:
+    """Choose the cheapest boxes for a kernel that loops over several column boxes per tile."""
     axes, window, row_boxes = geometry.parts[0].axes, geometry.window or (), _list_row_boxes(geometry, rows)
     reach = tuple(min(axis.columns, columns, 2 * size + rows) for axis, size in zip(axes, window, strict=True))
     column_boxes = _list_boxes(columns, reach)
@@ -132,14 +143,14 @@ def _choose_looped_halo(geometry: Geometry, rows: int, columns: int, rates: _Rat
 
 
 def _count_boxes(spans: Indices, widths: Indices) -> Indices:
-    """Per height: how many tiles there are, and then how many boxes of each width."""
+    """Return for each height the number of tiles, followed by the number of column boxes for each width."""
     lengths = np.arange(spans.max() + 1)
     repeats = np.array([np.bincount(each, minlength=len(lengths)) for each in spans])
     return repeats @ np.column_stack([lengths > 0, -(-lengths[:, None] // widths)])
 
 
 def lone_reach(geometry: Geometry, row_box: Triple, column_box: Triple) -> Indices:
-    """For each tile of the first part, how far into its only box the columns that it sees go."""
+    """Return for each tile of the first part how many leading columns of its only box hold all that it sees."""
     x, y, z = np.ix_(
         *(spans_of(axis, (height,))[0] for axis, height in zip(geometry.parts[0].axes, row_box, strict=True))
     )
@@ -147,17 +158,18 @@ def lone_reach(geometry: Geometry, row_box: Triple, column_box: Triple) -> Indic
 
 
 def problem_width(problem: Problem) -> int:
+    """Return the padded head dim that the rates are looked up by."""
     return width_of(max(problem.dim, problem.value_dim), 32)
 
 
 def may_hoist(problem: Problem) -> bool:
-    """Whether a box's biases are the same for every batch entry and cheap to keep."""
+    """Return whether biases can move out of the loop over the batch: they are the same for all entries, and small."""
     return all(problem.scoring.terms[place].role == TABLE for place in problem.scoring.biases)
 
 
 @functools.lru_cache(maxsize=1024)
 def halo_for(geometry: Geometry, width: int, dtype: torch.dtype, may_be_lone: bool) -> Halo:
-    """The cheapest cut of a geometry that has a window."""
+    """Choose the small-window kernel's boxes for a geometry that has a window. A lone box is preferred."""
     rows, columns = (_SINGLE_STEPS if dtype == torch.float32 else _LOOPED_STEPS)[width]
     rates = _LOOPED[width]
     steps = {rows: {columns: rates.row + columns * rates.pair}} if dtype == torch.float32 else _LONE_STEPS[width]
@@ -170,7 +182,7 @@ def _bias_cost(problem: Problem) -> float:
 
 
 def tiled_cost(problem: Problem, backend: str) -> float:
-    """In picoseconds, for one residue class of one batch entry and head."""
+    """Estimate a backend's tiled kernel in picoseconds, for one residue class of one batch entry and head."""
     geometry, (rows, columns), rates = problem.geometry, _TILED_STEP[backend], _TILED[backend][problem_width(problem)]
     row_box, column_box = fixed_boxes(geometry, rows, columns)
     spans = [spans_of(axis, (row_box[a],)) for a, axis in enumerate(geometry.parts[0].axes)]
@@ -181,7 +193,7 @@ def tiled_cost(problem: Problem, backend: str) -> float:
 
 
 def halo_cost(problem: Problem) -> float:
-    """The same for the small-window kernel."""
+    """Estimate the small-window kernel, in the unit of `tiled_cost`."""
     geometry, width = problem.geometry, problem_width(problem)
     halo = halo_for(geometry, width, problem.dtype, may_hoist(problem))
     for_extras = math.prod(geometry.parts[0].rows) * problem.scoring.extras * _LOOPED[width].pair
@@ -190,7 +202,7 @@ def halo_cost(problem: Problem) -> float:
 
 @functools.lru_cache(maxsize=1024)
 def halos_pay(problem: Problem, rival: str) -> bool:
-    """Whether the small-window kernel should beat the tiled kernel of the backend `rival`."""
+    """Return whether the small-window kernel should beat the tiled kernel of the backend `rival`."""
     window = problem.geometry.window
     if problem.is_empty or window is None or math.prod(window) > _LARGEST_WINDOW:
         return False
@@ -198,5 +210,5 @@ def halos_pay(problem: Problem, rival: str) -> bool:
 
 
 def halos_beat_tiles(problem: Problem) -> bool:
-    """Those of both backends."""
+    """Return whether the small-window kernel should beat the tiled kernels of both backends."""
     return halos_pay(problem, "hopper") and halos_pay(problem, "portable")

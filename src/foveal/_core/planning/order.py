@@ -1,8 +1,8 @@
-"""The order of a map's tiles.
+"""Order the tiles of a 2-D or 3-D map so that they reuse keys from the L2 cache.
 
 Tiles that run together should read the same columns. In raster order, a whole slice of a volume must stay cached until
-the next slice has read it. Where that is too much, tiles go in *bands*: a band is swept along one axis, and is a few
-tiles wide on the others. What misses the cache costs power, and so clock, even while the kernel never waits for it.
+the next slice has read it. Where that is too much, tiles go in bands: a band is swept along one axis, and is a few
+tiles wide on the others. Cache misses cost power, and so clock speed, even when the kernel never waits for them.
 """
 
 from __future__ import annotations
@@ -22,25 +22,27 @@ _OVERFLOW = 3  # Reads grow about as this power of what must stay cached, once t
 
 
 class _Bands(NamedTuple):
+    """One way to order tiles in bands."""
+
     axis: int
-    """Along which they are swept."""
+    """The axis along which bands are swept."""
     sizes: tuple[int, ...]
-    """Of the tiles that run together."""
+    """How many tiles along each axis run at the same time."""
 
 
 def _count_columns(reach: Reach, size: int) -> Indices:
-    """How many columns each group of `size` row boxes reads."""
+    """Count the columns that each group of `size` row boxes reads."""
     starts, (low, high) = np.arange(0, len(reach.origin), size), reach.some
     return np.maximum(np.maximum.reduceat(high, starts) - np.minimum.reduceat(low, starts), 1)
 
 
 def _list_even_sizes(count: int) -> list[int]:
-    """Those that cut `count` into nearly equal groups, largest first."""
+    """List the group sizes that cut `count` into nearly equal groups, largest first."""
     return sorted({-(-count // groups) for groups in range(1, min(count, _AT_ONCE) + 1)}, reverse=True)
 
 
 def _list_bands(counts: Sequence[int]) -> Iterator[_Bands]:
-    """Raster order comes first."""
+    """Yield the candidate orders for a map with these numbers of tiles. Raster order comes first."""
     for axis in (a for a in range(RANK) if counts[a] > 1):
         for across in itertools.product(*(_list_even_sizes(count) for a, count in enumerate(counts) if a != axis)):
             depth = -(-_AT_ONCE // math.prod(across))
@@ -49,12 +51,12 @@ def _list_bands(counts: Sequence[int]) -> Iterator[_Bands]:
 
 
 def in_bands(reaches: Sequence[Reach], cached: int) -> Indices | slice:
-    """An order for tiles that are numbered row-major. The cache holds `cached` columns."""
+    """Return the permutation of row-major tiles that reads least, given a cache that holds `cached` columns."""
     counts = [len(reach.origin) for reach in reaches]
     known: dict[tuple[int, int], tuple[float, float]] = {}
 
     def read(axis: int, size: int) -> tuple[float, float]:
-        """By a group, and by all of them."""
+        """Return the columns that an average group of `size` row boxes reads, and the sum over all groups."""
         if (axis, size) not in known:
             spans = _count_columns(reaches[axis], size)
             known[axis, size] = float(spans.mean()), float(spans.sum())

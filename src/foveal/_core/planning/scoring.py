@@ -1,6 +1,7 @@
-"""What a call does to its scores beyond scaling and masking them, without the data.
+"""`Scoring`: what a call does to its scores beyond scaling and masking them, without the data.
 
-The tensors that this takes are the call's *terms*, each with a role. Exported programs store the roles by name.
+The auxiliary tensors that this needs are the call's terms, and each has a role. Exported programs store the roles by
+name.
 """
 
 from __future__ import annotations
@@ -16,12 +17,12 @@ TABLE = "table"
 SLOPES = "slopes"
 END_SLOPES = "end_slopes"  # With align="end".
 BLOCKS = "block_bias"  # `[blocks, size, size]`, at least one.
-BLOCK_SLOTS = "block_slots"  # Its `[batch or 1, heads or 1, query blocks, key blocks]` int32 places, or -1 for zeros.
+BLOCK_SLOTS = "block_slots"  # `[batch or 1, heads or 1, query blocks, key blocks]` int32 indices, or -1 for zeros.
 SINK = "sink"
 EXTRA_KEY = "extra_key"
 EXTRA_VALUE = "extra_value"
 EXTRA_MASK = "extra_mask"
-SEED = "seed"  # Of dropout: two int32.
+SEED = "seed"  # Dropout's seed, as two int32.
 
 BIASES = (TENSOR, TABLE, SLOPES, END_SLOPES, BLOCKS)
 """The roles that a call may have several of."""
@@ -29,6 +30,8 @@ SINGLES = (SINK, EXTRA_KEY, EXTRA_VALUE, EXTRA_MASK, SEED, BLOCK_SLOTS)
 
 
 class Term(NamedTuple):
+    """The role, shape and dtype of one auxiliary tensor."""
+
     role: str
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -42,15 +45,15 @@ class Scoring:
 
     @functools.cached_property
     def biases(self) -> tuple[int, ...]:
-        """The places of the biases among the terms."""
+        """The indices of the biases among the terms."""
         return tuple(place for place, term in enumerate(self.terms) if term.role in BIASES)
 
     @functools.cached_property
     def places(self) -> dict[str, int]:
-        """Those of the other terms, by role."""
+        """The index of each term that is not a bias, by role."""
         return {term.role: place for place, term in enumerate(self.terms) if term.role in SINGLES}
 
     @functools.cached_property
     def extras(self) -> int:
-        """How many extra tokens there are."""
+        """The number of extra tokens."""
         return self.terms[self.places[EXTRA_KEY]].shape[1] if EXTRA_KEY in self.places else 0

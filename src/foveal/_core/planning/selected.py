@@ -1,4 +1,4 @@
-"""Cutting the pairs of a rule into boxes. Unlike those of a geometry, they lie on a grid."""
+"""Choose box shapes for a rule, and count its boxes. Unlike a geometry's boxes, a rule's lie on a fixed grid."""
 
 from __future__ import annotations
 
@@ -17,16 +17,17 @@ from ..patterns.selection import Planes, Selection, block_of
 from .boxes import box_shapes, fixed_boxes
 from .problem import Problem
 
-_SMALLEST_BLOCK = 16  # Smaller ones, such as a mask's single tokens, say nothing of where whole boxes are empty.
+_SMALLEST_BLOCK = 16  # Smaller blocks, such as a mask's single tokens, say nothing about which boxes are empty.
 _WORTH_NARROW_BOXES = 1.5
 
 
 def box_counts(shape: Triple, box: Triple) -> Triple:
+    """Return how many boxes cover `shape` along each axis."""
     return tuple(-(-extent // size) for extent, size in zip(shape, box, strict=True))
 
 
 def _as_box(block: Block, shape: Triple) -> Triple | None:
-    """A block as a box, if it is one and is large enough to choose boxes by."""
+    """Return a grid's block as a box on the token axes, or None if it is no box or is too small to matter."""
     if block[NUMBER] and shape[:-1] != (1, 1):
         return None
     box = tuple(size or extent for size, extent in zip((*block[:2], block[2] or block[NUMBER]), shape, strict=True))
@@ -34,7 +35,7 @@ def _as_box(block: Block, shape: Triple) -> Triple | None:
 
 
 def _count_overlaps(shape: Triple, box: Triple, block: Triple) -> int:
-    """How many pairs of a box and a block share tokens."""
+    """Count the pairs of a box and a block that share tokens."""
     both = tuple(map(math.lcm, box, block))
     return math.prod(
         a + b - c for a, b, c in zip(*(box_counts(shape, each) for each in (box, block, both)), strict=True)
@@ -42,6 +43,7 @@ def _count_overlaps(shape: Triple, box: Triple, block: Triple) -> int:
 
 
 def _choose_box(rule: Rule, tokens: int, of_keys: bool) -> Triple:
+    """Choose the box of `tokens` tokens for one side that meets the fewest blocks and has the smallest halo."""
     shape = rule.key_shape if of_keys else rule.query_shape
     if shape[:-1] == (1, 1):
         return 1, 1, tokens
@@ -58,12 +60,12 @@ def _choose_box(rule: Rule, tokens: int, of_keys: bool) -> Triple:
 
 @functools.lru_cache(maxsize=256)
 def rule_boxes(rule: Rule, queries: int, keys: int) -> tuple[Triple, Triple]:
-    """The shapes of this many tokens that straddle the fewest blocks."""
+    """Return the query box and the key box with these numbers of tokens that straddle the fewest blocks."""
     return _choose_box(rule, queries, False), _choose_box(rule, keys, True)
 
 
 def fitted_boxes(problem: Problem, rows: int, columns: int, *, rows_are_keys: bool = False) -> tuple[Triple, Triple]:
-    """The shapes for a kernel that takes `rows` by `columns` tokens in a step, with a rule or without."""
+    """Return the row box and column box for a kernel whose step is `rows` by `columns`, for any problem."""
     if problem.rule is None:
         return fixed_boxes(problem.geometry.transposed() if rows_are_keys else problem.geometry, rows, columns)
     if not rows_are_keys:
@@ -74,7 +76,7 @@ def fitted_boxes(problem: Problem, rows: int, columns: int, *, rows_are_keys: bo
 
 @functools.lru_cache(maxsize=256)
 def has_narrow_blocks(rule: Rule) -> bool:
-    """Whether boxes of 128 tokens would take in much that boxes of 64 leave out."""
+    """Return whether boxes of 64 tokens would skip enough more pairs than boxes of 128 to be worth using."""
     for grid in rule.grids:
         gain, shapes = 1.0, (rule.query_shape, rule.key_shape)
         for side, (block, shape) in enumerate(zip((grid.query_block, grid.key_block), shapes, strict=True)):
@@ -87,18 +89,21 @@ def has_narrow_blocks(rule: Rule) -> bool:
 
 
 def planes_of(rule: Rule, batch: int, heads: int) -> list[Planes]:
+    """List the slices of batch entries and heads that share one mask."""
     axes = (batch, rule.by_batch), (heads, rule.by_head)
     return list(itertools.product(*([slice(n, n + 1) for n in range(s)] if by else [slice(0, s)] for s, by in axes)))  # type: ignore[arg-type]
 
 
 def tiles_of(shape: Triple, box: Triple, device: torch.device) -> Iterator[Tensor]:
-    """The numbers of each box's tokens, in ascending order."""
+    """Yield the token numbers of each box, in ascending order."""
     numbers = torch.arange(math.prod(shape), device=device).view(shape)
     for corner in itertools.product(*map(range, (0,) * RANK, shape, box)):
         yield numbers[tuple(slice(at, at + size) for at, size in zip(corner, box, strict=True))].flatten()
 
 
 class Census(NamedTuple):
+    """How many boxes a rule's plan visits, how many of those are masked, and how many pairs are visible."""
+
     boxes: float
     masked_boxes: float
     pairs: float

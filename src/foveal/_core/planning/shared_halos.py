@@ -1,6 +1,6 @@
-"""Halos that a tile of 8×8 rows of a map shares, and when they pay.
+"""Choose the tiling of `hopper`'s halo kernel for small windows, and estimate when it is fastest.
 
-They are `hopper`'s form for small windows. A column is read about half as often as with the halos of 16 rows.
+A tile of 8×8 rows shares one halo, so a column is read about half as often as with `portable`'s halos of 16 rows.
 """
 
 from __future__ import annotations
@@ -19,16 +19,16 @@ from .scoring import TABLE
 ROW_BOX, STRIP = (1, 8, 8), (1, 2, 16)
 """A halo is a stack of strips, each of two *lines* of 16 columns."""
 _FEWEST_STRIPS, _MOST_STRIPS = 4, 8
-_MOST_LINES, _MOST_KEY_LINES = 10, 14  # That a warp sees. Registers hold a mask for each, and in forward the scores.
+_MOST_LINES, _MOST_KEY_LINES = 10, 14  # Per warp. Registers hold a mask for each line, and in forward its scores.
 _RATES = {32: (210, 27.5), 64: (290, 85)}
 """By the widest head dim served: an H200's picoseconds for a row and for each of its lines, forward and backward."""
 _FEWEST_TILES = 32  # Per multiprocessor. With fewer, the gain is less than the host's time for TMA's descriptors.
-_NARROW_DIM = 16  # Up to which `portable` can be faster than its rates say, as its kernels are only that wide.
+_NARROW_DIM = 16  # Up to this head dim `portable` can beat its rates, as its kernels pad no further.
 
 
 @functools.lru_cache(maxsize=1024)
 def shared_tiling(geometry: Geometry) -> Tiling | None:
-    """With one box of columns for each tile, unless some halo is too large for that."""
+    """Return the tiling with one column box per tile, or None if some halo is too large for that."""
     depth, height, width = (
         max(int(spans_of(part.axes[a], (side,)).max()) for part in geometry.parts) for a, side in enumerate(ROW_BOX)
     )
@@ -39,7 +39,7 @@ def shared_tiling(geometry: Geometry) -> Tiling | None:
 
 
 def lines_seen(geometry: Geometry) -> tuple[int, int]:
-    """By the two lines of a tile that a warp holds: usually, and at most."""
+    """Return the median and the largest number of lines of keys seen by a warp, which holds two lines of a tile."""
     spans = np.sort(np.concatenate([spans_of(part.axes[1], (2,))[0] for part in geometry.parts]))
     return int(spans[(len(spans) - 1) // 2]), int(spans[-1])
 
@@ -53,12 +53,13 @@ def _count_tiles(geometry: Geometry) -> int:
 
 
 def _estimate_cost(problem: Problem) -> float:
-    """As `tiled_cost`."""
+    """Estimate the halo kernel, in the unit of `tiled_cost`."""
     geometry, (row, line) = problem.geometry, _RATES[problem_width(problem)]
     return _count_tiles(geometry) * math.prod(ROW_BOX) * (row + lines_seen(geometry)[1] * line)
 
 
 def _can_use_halo_kernel(problem: Problem) -> bool:
+    """Return whether the halo kernel supports the problem's window, head dim and options."""
     geometry, scoring = problem.geometry, problem.scoring
     is_plain = scoring.softcap is None and [term.role for term in scoring.terms] in ([], [TABLE])
     is_served = is_plain and problem.rule is None and problem.group == 1 and problem_width(problem) in _RATES
@@ -69,18 +70,21 @@ def _can_use_halo_kernel(problem: Problem) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def use_halo_kernel(problem: Problem) -> bool:
-    """Whether `hopper` takes this form in forward."""
+    """Return whether `hopper` runs its halo kernel in forward, in place of its tiled kernel."""
     return _can_use_halo_kernel(problem) and _estimate_cost(problem) < tiled_cost(problem, "hopper")
 
 
 @functools.lru_cache(maxsize=1024)
 def use_halo_kernel_in_backward(problem: Problem) -> bool:
-    """Windows shift at the edges, so keys there can have larger halos than any query."""
+    """Return whether `hopper` runs its halo kernel in backward too.
+
+    Windows shift at the edges, so keys there can have larger halos than any query.
+    """
     return use_halo_kernel(problem) and _fits(problem.geometry.transposed(), _MOST_KEY_LINES)
 
 
 def halo_kernel_pays(problem: Problem) -> bool:
-    """Whether it should also beat the small-window kernel of `portable`."""
+    """Return whether the halo kernel should also beat `portable`'s small-window kernel."""
     if problem.hardware is None or max(problem.dim, problem.value_dim) <= _NARROW_DIM or not use_halo_kernel(problem):
         return False
     tiles = problem.batch * problem.heads * math.prod(problem.geometry.dilation) * _count_tiles(problem.geometry)

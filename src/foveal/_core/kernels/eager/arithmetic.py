@@ -24,11 +24,15 @@ class Softmax(NamedTuple):
 
 
 def can_fuse(query: Tensor, value: Tensor) -> bool:
+    """Return whether PyTorch's fused CPU kernel takes these operands."""
     return query.device.type == "cpu" and value.shape[-1] == query.shape[-1] > 0
 
 
 def _make_vectors_contiguous(tensor: Tensor) -> Tensor:
-    """PyTorch's CPU kernel assumes, unchecked, that vectors are contiguous and that no axis steps within them."""
+    """Copy the tensor unless its vectors are contiguous and no other axis steps within them.
+
+    PyTorch's CPU kernel assumes both, and does not check.
+    """
     dim = tensor.shape[-1]
     if tensor.stride(-1) == 1 and all(stride >= dim for stride in tensor.stride()[:-1]):
         return tensor
@@ -42,6 +46,7 @@ def stack_groups(rows: Tensor, kv_heads: int) -> Tensor:
 
 
 def scaled_logits(query: Tensor, key: Tensor, mask: Tensor | None, scale: float) -> Tensor:
+    """Return `scale * q @ k.T + mask` as `[tiles, heads, queries, keys]`."""
     logits = (stack_groups(query, key.shape[1]) @ key.mT).view(*query.shape[:3], key.shape[2]).mul_(scale)
     return logits if mask is None else logits.add_(mask)
 
@@ -55,12 +60,12 @@ def attend_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
 
 
 def has_modest_lse(fused: Softmax) -> bool:
-    """Whether no lse is so large that it has absorbed the log of its row's sum."""
+    """Return whether every lse is small enough that rounding it has not lost the log of its row's sum."""
     return not fused.row_max.nan_to_num(neginf=0).abs_().gt_(_MODEST_LSE).any()
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Softmax:
-    """The same on any device, with the row's maximum apart from the log of its sum."""
+    """Compute attention with plain operations on any device, keeping `row_max` apart from the log of `row_sum`."""
     logits = scaled_logits(query, key, mask, scale)
     row_max = logits.amax(-1, keepdim=True)
     row_max.masked_fill_(row_max == -torch.inf, 0)
@@ -78,10 +83,10 @@ def differentiate(
     fully_masked: Tensor | None,
     scale: float,
 ) -> tuple[Tensor, ...]:
-    """The gradients of query, key and value.
+    """Return the gradients of query, key and value.
 
-    A tile holds whole rows, so the softmax is taken again. Working from the saved output and lse would let their
-    rounding through wherever the terms of a gradient cancel.
+    A tile holds whole rows, so the softmax is recomputed. Working from the saved output and lse would let their
+    rounding errors through wherever the terms of a gradient cancel.
     """
     query, key, value = inputs
     kv_heads = key.shape[1]
@@ -95,6 +100,6 @@ def differentiate(
 
 
 def through_logits(query: Tensor, key: Tensor, grad_logits: Tensor, scale: float) -> tuple[Tensor, Tensor]:
-    """The gradients of query and key. `grad_logits` is grouped."""
+    """Return the gradients of query and key from that of the logits, whose rows are as `stack_groups` gives them."""
     grad_query, grad_key = grad_logits @ key, grad_logits.mT @ stack_groups(query, key.shape[1])
     return grad_query.view(query.shape).mul_(scale), grad_key.mul_(scale)

@@ -1,4 +1,4 @@
-"""A plan as batches of equal tiles: token numbers to gather, and a mask."""
+"""Turn a plan into batches of equally large tiles, each with the token numbers to gather and a mask."""
 
 from __future__ import annotations
 
@@ -18,7 +18,7 @@ from ...planning.plan import Plan, Run, Tile, Tiling
 from ..transfer import to_device
 
 _LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
-# In a CPU's multiply-adds: a logit beyond its two products, and one that no whole vector holds.
+# In multiply-adds: the cost of a logit beyond its two products, and that of a logit outside any whole SIMD vector.
 _COLUMN_COST, _STRAGGLER_COST = 16, 200
 _SHORTEST_VECTOR = 16
 _WORTH_A_STEP = 1 / 32  # Of the budget.
@@ -31,7 +31,7 @@ class Tokens:
     tiles: int
     numbers: Tensor | slice
     real: Tensor | None = None
-    """Places of the tokens that are not padding, if there is any padding."""
+    """The indices of the tokens that are not padding, or None if there is no padding."""
 
     @property
     def length(self) -> int:
@@ -40,23 +40,24 @@ class Tokens:
         return (numbers.stop - numbers.start if isinstance(numbers, slice) else len(numbers)) // self.tiles
 
     def listed(self, device: torch.device) -> Tensor:
-        """`[tiles, tokens of a tile]` numbers."""
+        """Return the token numbers as a `[tiles, tokens of a tile]` tensor."""
         numbers = self.numbers
         if isinstance(numbers, slice):
             numbers = torch.arange(numbers.start, numbers.stop, device=device)
         return numbers.view(self.tiles, -1)
 
     def padding(self) -> Tensor | None:
-        """`[tiles, tokens of a tile]` bools, if there is any."""
+        """Return `[tiles, tokens of a tile]` bools that mark the padding, or None if there is none."""
         if self.real is None:
             return None
         everything = self.real.new_ones(self.tiles * self.length, dtype=torch.bool)
         return everything.index_fill_(0, self.real, False).view(self.tiles, -1)
 
     def gather(self, source: Tensor, dtype: torch.dtype, by_head: bool = False) -> Tensor:
-        """`[batch, tokens, heads, dim]` to `[batch * tiles, heads, tokens of a tile, dim]`.
+        """Gather `[batch, tokens, heads, dim]` into `[batch * tiles, heads, tokens of a tile, dim]`.
 
-        `by_head` prefers a contiguous result. That is slower to gather, and spares a batched product its own copy.
+        `by_head` prefers a contiguous result. That is slower to gather, but saves a batched product from making its own
+        copy.
         """
         by_head = by_head and len(source) * self.tiles > 1  # A product takes one tile's heads as they lie.
         is_plain = not by_head and source.is_contiguous() and torch.get_num_threads() == 1  # A look-up gains nothing.
@@ -70,6 +71,7 @@ class Tokens:
         return taken.to(dtype).reshape(batch * self.tiles, tokens // self.tiles, heads, dim).transpose(1, 2)
 
     def write(self, target: Tensor, values: Tensor) -> None:
+        """Scatter `values`, shaped as `gather` returns them, into `target`. Padding is skipped."""
         values = self._untile(values).to(target.dtype)
         if isinstance(self.numbers, slice):
             target[:, self.numbers] = values
@@ -79,7 +81,7 @@ class Tokens:
             target.index_copy_(1, self.numbers[self.real], values.index_select(1, self.real))
 
     def add(self, target: Tensor, values: Tensor) -> None:
-        """The values of padding must be 0."""
+        """Add `values`, shaped as `gather` returns them, to `target`. They must be 0 at padding."""
         if isinstance(self.numbers, slice):
             target[:, self.numbers] += self._untile(values)
         else:
@@ -93,14 +95,14 @@ class Tokens:
 
 
 def _is_table(source: Tensor) -> bool:
-    """Whether its vectors are rows of one contiguous matrix on a CPU, and long enough to be copied one by one."""
+    """Return whether the vectors are rows of one contiguous matrix on a CPU, and long enough to copy one by one."""
     dim, (*strides, step) = source.shape[-1], source.stride()
     is_long = source.is_cpu and dim >= _SHORTEST_VECTOR and source.numel() > 0
     return is_long and step == 1 and not any(stride % dim for stride in strides)
 
 
 def _look_up(source: Tensor, numbers: Tensor, by_head: bool) -> Tensor:
-    """`Tokens.gather` as a choice of that matrix's rows, which PyTorch copies whole and on all threads."""
+    """Do `Tokens.gather` by selecting that matrix's rows, which PyTorch copies whole and on all threads."""
     (batch, tokens, heads, dim), strides, length = source.shape, source.stride(), numbers.shape[1]
     is_joined = not by_head and strides[2] == dim and not any(stride % (heads * dim) for stride in strides[:2])
     width = heads * dim if is_joined else dim
@@ -118,10 +120,12 @@ def _look_up(source: Tensor, numbers: Tensor, by_head: bool) -> Tensor:
 
 @dataclass(frozen=True)
 class Batch:
+    """Tiles with equal numbers of rows and of columns, which one batched call computes."""
+
     rows: Tokens
     columns: Tokens
     visible: Tensor | None
-    """`[tiles, 1, rows, columns]`, unless every pair counts."""
+    """The `[tiles, 1, rows, columns]` mask, or None if every pair is visible."""
     cost: int
     """Elements in flight per batch entry and head."""
 
@@ -134,9 +138,10 @@ class Batch:
 def make_batches(
     plan: Plan, tiling: Tiling, dims: int, extras: int, budget: int, device: torch.device
 ) -> Iterator[Batch]:
-    """Each batch holds about `budget` elements, or one tile.
+    """Yield a plan's tiles in batches of about `budget` elements, and of at least one tile.
 
-    `dims` is the elements gathered per key, and `extras` the keys that every tile gets beyond those of the plan.
+    `dims` is the number of elements gathered per key, and `extras` that of the keys which every tile gets beyond the
+    plan's.
     """
     per_column, is_cpu = math.prod(tiling.row_box) + dims, device.type == "cpu"
     for boxes in np.unique(plan.tiles[:, Tile.BOXES]).tolist():
@@ -153,9 +158,9 @@ def make_batches(
 
 
 def _trim_boxes(plan: Plan, tiles: Indices, box: Triple, least: float) -> list[tuple[Indices, Triple]]:
-    """Tiles of one box, by the part of it that they take. Those at an edge see less than all of it.
+    """Group tiles that have one column box by how much of it they see. Tiles at an edge see only a part.
 
-    They are set apart where that saves `least` columns in all.
+    A group is split off only if that saves more than `least` columns in all.
     """
     factors, ids = plan.masks.factors, plan.runs[tiles[:, Tile.FIRST_RUN], Run.MASK]
     places = np.unravel_index(ids, [len(factor) for factor in factors])
@@ -171,7 +176,10 @@ def _trim_boxes(plan: Plan, tiles: Indices, box: Triple, least: float) -> list[t
 
 
 def make_rule_batch(selection: Selection, planes: Planes, queries: Tensor, dims: int, skip: bool) -> Batch:
-    """One tile of one plane. With `skip` it takes only the keys that it sees, or else the first key."""
+    """Return the batch of one tile in one plane of a rule.
+
+    With `skip` it takes only the keys that it sees, or the first key if it sees none.
+    """
     if skip:
         keys, visible = selection.seen(planes, queries)
         if not len(keys):
@@ -184,12 +192,13 @@ def make_rule_batch(selection: Selection, planes: Planes, queries: Tensor, dims:
 
 
 def _wrap_ascending(numbers: Tensor) -> Tokens:
+    """Wrap ascending token numbers as one tile, as a slice if they are consecutive."""
     first, last = int(numbers[0]), int(numbers[-1])
     return Tokens(1, slice(first, last + 1) if last + 1 - first == len(numbers) else numbers)
 
 
 def _spare_columns(columns: int, dims: int) -> int:
-    """How many hidden columns are worth adding, to make a row of logits whole vectors.
+    """Return how many masked columns are worth adding, so that a row of logits fills whole SIMD vectors.
 
     PyTorch's CPU kernel takes the exponentials past the last whole vector one at a time.
     """
@@ -200,7 +209,7 @@ def _spare_columns(columns: int, dims: int) -> int:
 def _make_batch(
     plan: Plan, tiling: Tiling, tiles: Indices, box: Triple, cost: int, spare: int, device: torch.device
 ) -> Batch:
-    """`box` is the part of each box of columns that is taken."""
+    """Build the token numbers and the mask of these tiles. Of each column box, only the part `box` is taken."""
     geometry, count = tiling.geometry, len(tiles)
     origins, mask_ids = _list_boxes(plan, tiles, tiling.column_box[-1])
     residues = tiles[:, None, Tile.RESIDUE : Tile.RESIDUE + RANK]
@@ -234,7 +243,7 @@ def _make_batch(
 
 
 def _list_boxes(plan: Plan, tiles: Indices, box_length: int) -> tuple[Indices, Indices]:
-    """`[tiles, boxes, axes]` origins and `[tiles, boxes]` mask ids, in the order of the tokens."""
+    """Expand runs into `[tiles, boxes, axes]` origins and `[tiles, boxes]` mask ids, in the order of the tokens."""
     tile, place = ragged(tiles[:, Tile.RUNS])
     runs = plan.runs[tiles[tile, Tile.FIRST_RUN] + place]
     run, place = ragged(runs[:, Run.LENGTH])
@@ -245,6 +254,7 @@ def _list_boxes(plan: Plan, tiles: Indices, box_length: int) -> tuple[Indices, I
 
 
 def _make_tokens(numbers: Indices, real: np.ndarray | None, device: torch.device) -> Tokens:
+    """Move token numbers to the device, or keep them as a slice if they are consecutive."""
     flat = numbers.ravel()
     if (real is None or real.all()) and (np.diff(flat) == 1).all():
         return Tokens(len(numbers), slice(int(flat[0]), int(flat[-1]) + 1))

@@ -1,4 +1,4 @@
-"""Each kind of bias at the pairs of a step, as `[entries, tiles, heads, rows, columns]` or what broadcasts to it."""
+"""Gather each kind of bias at the pairs of a step, and scatter its gradient back."""
 
 from __future__ import annotations
 
@@ -17,6 +17,8 @@ from .steps import Step
 
 
 class Bias(ABC):
+    """One bias of a call, and the accumulator of its gradient if that is needed."""
+
     def __init__(self, problem: Problem, inputs: Inputs, place: int, needs_grad: bool) -> None:
         term, self.selection = inputs.terms[place], inputs.selection
         self.problem, self.role, self.term = problem, problem.scoring.terms[place].role, term
@@ -31,21 +33,26 @@ class Bias(ABC):
 
     @abstractmethod
     def gather(self, step: Step) -> Tensor:
-        """It may be a view of the term, and hold anything at hidden pairs."""
+        """Return the bias at a step's pairs, broadcasting to `[entries, tiles, heads, rows, columns]`.
+
+        The result may be a view of the term, and may hold anything at masked pairs.
+        """
 
     @abstractmethod
     def add_gradient(self, total: Tensor, step: Step, grad: Tensor) -> None:
-        """`grad` is that of the logits, and 0 at hidden pairs. It may have been summed over entries."""
+        """Add the logits' gradient to `total`. It is 0 at masked pairs, and may be summed over entries already."""
 
     def _token_numbers(self, step: Step) -> tuple[Tensor, Tensor]:
-        """`[tiles, rows, 1]` and `[tiles, 1, columns]`."""
+        """Return a step's query numbers as `[tiles, rows, 1]` and key numbers as `[tiles, 1, columns]`."""
         device = self.term.device
         return step.batch.rows.listed(device)[:, :, None], step.batch.columns.listed(device)[:, None]
 
 
 class _Dense(Bias):
+    """A tensor that broadcasts to `[batch, heads, queries, keys]`."""
+
     def _view_rectangle(self, tensor: Tensor, step: Step) -> Tensor | None:
-        """A view, if the step's pairs allow one."""
+        """Return a view of the step's pairs if they form one rectangle, and otherwise None."""
         rows, columns = step.batch.rows, step.batch.columns
         if rows.tiles > 1 or not isinstance(rows.numbers, slice) or not isinstance(columns.numbers, slice):
             return None
@@ -73,12 +80,14 @@ class _Dense(Bias):
 
 
 class _Table(Bias):
+    """A `RelativeBias`."""
+
     @property
     def is_batched(self) -> bool:
         return False
 
     def _compute_indices(self, step: Step) -> Tensor:
-        """`[tiles, heads, pairs]` places in a head's flattened table."""
+        """Return `[tiles, heads, pairs]` indices into a head's flattened table."""
         geometry, (window, dilations) = self.problem.geometry, self.problem.neighborhood
         sizes = [2 * size - 1 for size in window]
 
@@ -107,9 +116,11 @@ class _Table(Bias):
 
 
 class _Slopes(Bias):
+    """An `Alibi`."""
+
     @functools.cached_property
     def _shifts(self) -> Tensor | None:
-        """`[batch or 1, queries]`"""
+        """`[batch or 1, queries]`: under a rule, each query's distance to the key that it lines up with."""
         if self.selection is None:
             return None
         return self.selection.shifts(self.role == roles.END_SLOPES).expand(-1, self.problem.queries)
@@ -133,6 +144,8 @@ class _Slopes(Bias):
 
 
 class _Blocks(Bias):
+    """A block-sparse bias."""
+
     def __init__(self, problem: Problem, inputs: Inputs, place: int, needs_grad: bool) -> None:
         super().__init__(problem, inputs, place, needs_grad)
         self.slots = inputs.terms[problem.scoring.places[roles.BLOCK_SLOTS]]
@@ -142,7 +155,7 @@ class _Blocks(Bias):
         return len(self.slots) > 1
 
     def _compute_indices(self, step: Step) -> tuple[Tensor, Tensor]:
-        """Among the flattened blocks, and where there is no block."""
+        """Return each pair's index into the flattened blocks, and which pairs have no block."""
         (rows, columns), size = self._token_numbers(step), self.term.shape[-1]
         blocks = (
             slice_leading(self.slots, step.entries, step.heads)[:, :, rows // size, columns // size]
@@ -165,4 +178,5 @@ _KINDS: dict[str, type[Bias]] = {roles.TENSOR: _Dense, roles.TABLE: _Table, role
 
 
 def make_bias(problem: Problem, inputs: Inputs, place: int, needs_grad: bool) -> Bias:
+    """Return the `Bias` for the term at index `place`."""
     return _KINDS.get(problem.scoring.terms[place].role, _Slopes)(problem, inputs, place, needs_grad)

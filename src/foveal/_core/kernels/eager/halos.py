@@ -1,4 +1,4 @@
-"""A neighborhood as boxes of queries, each with the halo of keys that its windows cover."""
+"""Cut a neighborhood into boxes of queries, each with the halo of keys that its windows cover."""
 
 from __future__ import annotations
 
@@ -22,11 +22,11 @@ _LARGEST_BOX = 128
 
 
 class _Cut(NamedTuple):
-    """One axis in boxes. Arrays are `[boxes, queries of a box]`, but for `columns`. Padding repeats a real token."""
+    """One axis in boxes. All arrays but `columns` are `[boxes, queries of a box]`. Padding repeats a real token."""
 
     rows: Indices
     columns: Indices
-    """`[boxes, keys of a halo]`."""
+    """`[boxes, keys of a halo]`: the coordinates of each halo's keys."""
     first: Indices
     """Where in the halo the window starts."""
     own: Indices
@@ -37,7 +37,7 @@ class _Cut(NamedTuple):
 
 @dataclass(frozen=True)
 class Halos:
-    """Some boxes. Tensors are `[boxes, 1, queries of a box, slots]`, which broadcasts over heads."""
+    """A group of boxes. Tensors are `[boxes, 1, queries of a box, slots]`, which broadcasts over heads."""
 
     rows: Tokens
     columns: Tokens
@@ -46,7 +46,7 @@ class Halos:
     places: Tensor
     """Where in the halo each slot's key is."""
     masked: Tensor | None
-    """Includes the slots of padding."""
+    """Which slots are masked, including those of padding, or None if none is."""
     entries: Tensor | None
     """Where in one head's flattened table each slot's bias is."""
     cost: int
@@ -54,7 +54,7 @@ class Halos:
 
 
 def halos(geometry: Geometry, dim: int, budget: int, device: torch.device, with_entries: bool) -> Iterator[Halos]:
-    """Each holds about `budget` elements, or one box."""
+    """Yield a geometry's boxes in groups of about `budget` elements, and of at least one box."""
     assert geometry.window is not None
     cuts, sizes = _cut_axes(geometry), geometry.window
     counts, widths = [len(cut.rows) for cut in cuts], [cut.columns.shape[1] for cut in cuts]
@@ -90,13 +90,13 @@ def halos(geometry: Geometry, dim: int, budget: int, device: torch.device, with_
 
 
 def _number_tokens(coordinates: Sequence[Indices], shape: Triple) -> Indices:
-    """Row-major numbers for each box's tokens, from `[boxes, tokens]` coordinates per axis."""
+    """Return the row-major numbers of each box's tokens, from `[boxes, tokens]` coordinates on each axis."""
     x, y, z = coordinates
     return (x[:, :, None, None] * shape[1] + y[:, None, :, None]) * shape[2] + z[:, None, None, :]
 
 
 def _add_slots(starts: Sequence[Indices], sizes: Triple, device: torch.device) -> list[Tensor]:
-    """Each axis's start plus its slot, broadcasting to `[boxes, *queries per axis, *slots per axis]`."""
+    """Add the slots to each axis's starts. The results broadcast to `[boxes, *queries per axis, *slots per axis]`."""
     results = []
     for axis, (start, size) in enumerate(zip(starts, sizes, strict=True)):
         shape = [len(start)] + [1] * (2 * RANK)
@@ -106,10 +106,12 @@ def _add_slots(starts: Sequence[Indices], sizes: Triple, device: torch.device) -
 
 
 def _flatten_axes(tensor: Tensor) -> Tensor:
+    """Flatten the three axes of queries and of slots, into `[boxes, 1, queries, slots]`."""
     return tensor.flatten(1 + RANK).flatten(1, RANK)[:, None]
 
 
 def _number_slots(starts: Sequence[Indices], sizes: Triple, shape: Sequence[int], device: torch.device) -> Tensor:
+    """Return each slot's row-major index in an array of `shape`, where windows begin at `starts`."""
     x, y, z = _add_slots(starts, sizes, device)
     return _flatten_axes((x * shape[1] + y) * shape[2] + z)
 
@@ -120,7 +122,7 @@ def _cut_axes(geometry: Geometry) -> tuple[_Cut, ...]:
 
 
 def _choose_box(geometry: Geometry) -> Triple:
-    """Small boxes multiply few pairs in vain, and large ones fetch few keys twice."""
+    """Choose the box of queries. Small boxes multiply few masked pairs, and large ones fetch few keys twice."""
     assert geometry.window is not None
     sizes, members = geometry.window, geometry.parts[0].rows
 
@@ -133,6 +135,7 @@ def _choose_box(geometry: Geometry) -> Triple:
 
 
 def _cut_axis(geometry: Geometry, axis: int, length: int) -> _Cut:
+    """Cut each residue class of one axis into boxes of `length` queries, whose halos all have one width."""
     assert geometry.window is not None
     classes = []
     for rule, residues in dict.fromkeys((part.axes[axis], part.residues[axis]) for part in geometry.parts):

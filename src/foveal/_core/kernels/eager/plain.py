@@ -1,4 +1,4 @@
-"""Calls that leave their scores alone."""
+"""Forward and backward for calls that only scale and mask their scores."""
 
 from __future__ import annotations
 
@@ -16,7 +16,7 @@ from .totals import Totals
 
 
 def masked_steps(problem: Problem, inputs: Inputs) -> Iterator[tuple[Step, Tensor | None, Tensor | None]]:
-    """Each step with its additive mask, and the rows that see nothing if there are any."""
+    """Yield each step with its additive mask and its fully masked rows. Either is None if it is not needed."""
     for alike in make_steps(problem, inputs.selection):
         mask, fully_masked = _make_masks(alike[0].batch.visible, alike[0].shape[0], lse_dtype(problem.dtype))
         for step in alike:
@@ -26,6 +26,7 @@ def masked_steps(problem: Problem, inputs: Inputs) -> Iterator[tuple[Step, Tenso
 
 
 def _make_masks(visible: Tensor | None, entries: int, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
+    """Turn a bool mask into an additive one, and find its fully masked rows. Both repeat for each batch entry."""
     if visible is None:
         return None, None
     if visible.is_cpu:  # Its loops over bools are not vectorised, and 1 - 1 / x is several times faster.

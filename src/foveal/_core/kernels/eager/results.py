@@ -1,4 +1,4 @@
-"""Writing the results of a step into a call's outputs."""
+"""Write the results of a step into a call's outputs."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from .steps import Step, flat
 
 
 def write_results(problem: Problem, step: Step, result: Softmax, outputs: Outputs) -> None:
+    """Scatter a step's output and lse to its queries, with the row statistics and residual if they are wanted."""
     out, row_max, log_sum = result
     pairs = [(outputs.out, out), (outputs.lse[..., None], row_max if log_sum is None else row_max + log_sum)]
     if outputs.row_stats is not None:

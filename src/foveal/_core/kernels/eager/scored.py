@@ -1,4 +1,4 @@
-"""Calls that change their scores."""
+"""Forward and backward for calls with a bias, a softcap, a sink, extra tokens or dropout."""
 
 from __future__ import annotations
 
@@ -30,13 +30,14 @@ class _Tiles(NamedTuple):
 
 
 def _gather(step: Step, sources: Sequence[Tensor], terms: Terms, offsets: Tensor | None) -> _Tiles:
+    """Gather a step's operands, with the extra tokens and the sink appended."""
     query, key, value = step.gather(sources, lse_dtype(sources[0].dtype))
     key, value = terms.append_extras(step, roles.EXTRA_KEY, key), terms.append_extras(step, roles.EXTRA_VALUE, value)
     return _Tiles(query, key, value, offsets, terms.draw_dropout(step))
 
 
 def _compute_logits(problem: Problem, step: Step, tiles: _Tiles) -> tuple[Tensor, Tensor | None]:
-    """And the tanh that they came from, under a softcap."""
+    """Return a step's logits, and under a softcap the tanh that backward needs."""
     logits, tanh = scaled_logits(tiles.query, tiles.key, None, problem.scale), None
     if (softcap := problem.scoring.softcap) is not None:
         tanh = logits.div_(softcap).tanh_()
@@ -47,21 +48,21 @@ def _compute_logits(problem: Problem, step: Step, tiles: _Tiles) -> tuple[Tensor
 
 
 def _zero_rows(rows: Tensor, *tensors: Tensor) -> list[Tensor]:
-    """Only a CPU can look whether there are any without waiting."""
+    """Zero these rows of each tensor. A CPU skips it if there are none, which a GPU cannot tell without waiting."""
     if rows.device.type == "cpu" and not rows.any():
         return list(tensors)
     return [tensor.masked_fill(rows, 0) for tensor in tensors]
 
 
 def _drop(problem: Problem, weights: Tensor, dropped: Tensor | None) -> Tensor:
-    """In place."""
+    """Apply dropout to `weights` in place."""
     if dropped is None:
         return weights
     return weights.masked_fill_(dropped.view(weights.shape), 0).mul_(boost(problem.scoring.dropout))
 
 
 def _attend_fused(problem: Problem, step: Step, tiles: _Tiles) -> Softmax | None:
-    """As `_attend_unfused`, where PyTorch's CPU kernel can serve."""
+    """Run a step through PyTorch's fused CPU kernel, or return None if that cannot serve it."""
     query, key, value, offsets, dropped = tiles
     if problem.scoring.softcap is not None or dropped is not None or not can_fuse(query, value):
         return None
@@ -77,6 +78,7 @@ def _attend_fused(problem: Problem, step: Step, tiles: _Tiles) -> Softmax | None
 
 
 def _attend_unfused(problem: Problem, step: Step, tiles: _Tiles) -> Softmax:
+    """Run a step with plain operations."""
     logits, _ = _compute_logits(problem, step, tiles)
     # `softmax` is several times faster than `exp` on -inf, and its largest weight is 1 over the sum.
     row_max, weights = logits.amax(-1, keepdim=True), logits.softmax(-1)
@@ -101,7 +103,7 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
 def _differentiate(
     problem: Problem, step: Step, tiles: _Tiles, lse: Tensor, *grad_outputs: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    """The gradients of query, key, value and offsets. The softmax is taken again, as for plain calls."""
+    """Return the gradients of query, key, value and offsets. The softmax is recomputed, as for plain calls."""
     idle = lse == -torch.inf
     if (padding := step.batch.rows.padding()) is not None:
         idle = idle | padding.repeat(step.shape[0], 1)[:, None, :, None]

@@ -1,4 +1,4 @@
-"""A problem as a series of steps, each small enough to be in flight at once."""
+"""Split a problem into steps, each small enough to be computed by one batched call."""
 
 from __future__ import annotations
 
@@ -22,7 +22,7 @@ _kept: PlanCache[list[Batch]] = PlanCache(most_entries=64, most_bytes=4 * _MOST_
 
 
 class Step(NamedTuple):
-    """Some tiles, for some batch entries and heads."""
+    """One batch of tiles, for a slice of the batch entries and of the heads."""
 
     batch: Batch
     entries: slice
@@ -31,20 +31,23 @@ class Step(NamedTuple):
 
     @property
     def queries(self) -> tuple[slice, ...]:
+        """The index of its entries and heads in a `[batch, tokens, heads, dim]` tensor."""
         return self.entries, slice(None), self.heads
 
     @property
     def keys(self) -> tuple[slice, ...]:
+        """The index of its entries and key heads in such a tensor."""
         return self.entries, slice(None), self.kv_heads
 
     @property
     def shape(self) -> tuple[int, int, int]:
-        """How many batch entries, tiles and heads."""
+        """Its numbers of batch entries, tiles and heads."""
         return self.entries.stop - self.entries.start, self.batch.rows.tiles, self.heads.stop - self.heads.start
 
     def gather(
         self, inputs: Sequence[Tensor], dtype: torch.dtype, by_head: bool = False
     ) -> tuple[Tensor, Tensor, Tensor]:
+        """Gather its tiles of query, key and value, each as `[entries * tiles, heads, tokens, dim]`."""
         query, key, value = inputs
         rows, columns = self.batch.rows, self.batch.columns
         return (
@@ -55,10 +58,12 @@ class Step(NamedTuple):
 
 
 def flat(tensor: Tensor) -> Tensor:
+    """Flatten the token axes into one."""
     return tensor.flatten(1, -3)
 
 
 def tiling(problem: Problem) -> Tiling:
+    """Choose the boxes that this backend cuts a problem into."""
     if problem.rule is not None:  # A tile takes each key that it sees, by itself.
         rows = 64 if has_narrow_blocks(problem.rule) else 128
         return Tiling(problem.geometry, rule_boxes(problem.rule, rows, 1)[0], (1, 1, 1), hide_padding=True)
@@ -68,7 +73,7 @@ def tiling(problem: Problem) -> Tiling:
 
 
 def _budget(device: torch.device) -> int:
-    """Elements in flight: what a CPU's caches hold, or enough to hide an accelerator's launches."""
+    """Return the elements of one step: what a CPU's caches hold, or enough to hide an accelerator's launches."""
     return (1 << 20) * torch.get_num_threads() if device.type == "cpu" else 1 << 26
 
 
@@ -77,11 +82,12 @@ def _split(length: int, step: int) -> list[slice]:
 
 
 def skips_keys(device: torch.device) -> bool:
-    """Whether a rule's tiles take only the keys that they see. Finding those would make a CUDA stream wait."""
+    """Return whether a rule's tiles gather only the keys they see. Finding those would make a CUDA stream wait."""
     return device.type != "cuda"
 
 
 def _make_rule_steps(problem: Problem, selection: Selection) -> Iterator[list[Step]]:
+    """Yield the steps of a rule, for one tile and one plane at a time."""
     budget, group, dims = _budget(problem.device), problem.group, problem.dim + problem.value_dim
     for queries in tiles_of(problem.geometry.row_shape, tiling(problem).row_box, problem.device):
         for entries, heads in planes_of(selection.rule, problem.batch, problem.heads):
@@ -98,6 +104,7 @@ def _make_rule_steps(problem: Problem, selection: Selection) -> Iterator[list[St
 
 
 def _plan_batches(cut: Tiling, dims: int, extras: int, budget: int, device: torch.device) -> Iterator[Batch]:
+    """Yield the batches of a tiling's plans, which are cached."""
     plans = _plans.get(cut)
     if plans is None:
         plans = make_plans(cut)
@@ -107,7 +114,7 @@ def _plan_batches(cut: Tiling, dims: int, extras: int, budget: int, device: torc
 
 
 def _get_batches(problem: Problem, budget: int) -> Iterator[Batch]:
-    """A CPU keeps them if they are small, because one thread makes them while the others wait."""
+    """Yield a problem's batches. A CPU caches small ones, because one thread makes them while the others wait."""
     key = tiling(problem), problem.dim + problem.value_dim, problem.scoring.extras, budget, problem.device
     if (known := _kept.get(key)) is not None:
         yield from known
@@ -123,7 +130,10 @@ def _get_batches(problem: Problem, budget: int) -> Iterator[Batch]:
 
 
 def make_steps(problem: Problem, selection: Selection | None) -> Iterator[list[Step]]:
-    """Those of one batch of tiles at a time. The first has the most batch entries, and entries change fastest."""
+    """Yield the steps of one batch of tiles at a time.
+
+    In each list the first step has the most batch entries, and entries change fastest.
+    """
     if selection is not None:
         yield from _make_rule_steps(problem, selection)
         return

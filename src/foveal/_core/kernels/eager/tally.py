@@ -14,7 +14,10 @@ _BUDGET = 1 << 24  # Elements in flight.
 
 
 def tally(weights: Tensor, pattern: Neighborhood) -> Tensor:
-    """`[heads, 2 * kernel_size - 1, ...]`. Gathers and plain sums only, so it is repeatable, and nothing syncs."""
+    """Sum the slots' gradients by the key's offset from its query, into `[heads, 2 * kernel_size - 1, ...]`.
+
+    It uses only gathers and plain sums, so it is deterministic and never waits for the device.
+    """
     rank, dtype = weights.ndim - 3, lse_dtype(weights.dtype)
     windows = pattern._per_axis(rank)
     sizes = [window.size for window in windows]

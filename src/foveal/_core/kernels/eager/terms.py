@@ -1,7 +1,7 @@
-"""A call's terms at the pairs of a step, and the sums of their gradients.
+"""Apply a call's biases, sink, extra tokens and dropout to each step, and accumulate their gradients.
 
-Extra tokens and the sink are appended columns of every tile. The sink is a token whose key and value are 0, and whose
-logit comes in as an offset.
+Extra tokens and the sink are appended to every tile as more columns. The sink is a token whose key and value are 0, and
+whose logit comes in as an offset.
 """
 
 from __future__ import annotations
@@ -23,6 +23,8 @@ _TOKENS = roles.EXTRA_KEY, roles.EXTRA_VALUE
 
 
 class Terms:
+    """A call's auxiliary tensors, and the accumulators of their gradients."""
+
     def __init__(self, problem: Problem, inputs: Inputs, needs_grad: Sequence[bool]) -> None:
         scoring, terms, self._selection = problem.scoring, inputs.terms, inputs.selection
         self._problem, self._dtype = problem, lse_dtype(problem.dtype)
@@ -37,14 +39,17 @@ class Terms:
         self.wants_offsets = roles.SINK in self._totals or any(needs_grad[at] for at in scoring.biases)
 
     def group_steps(self) -> Iterator[list[Step]]:
-        """All steps, in lists that have the same offsets."""
+        """Yield all steps, in lists that have the same offsets, so that those are gathered once per list."""
         is_batched = roles.EXTRA_MASK in self._singles or any(bias.is_batched for bias in self._biases.values())
         for alike in make_steps(self._problem, self._selection):
             count = 1 if is_batched else sum(step.heads == alike[0].heads for step in alike)
             yield from (alike[at : at + count] for at in range(0, len(alike), count))
 
     def gather_offsets(self, step: Step) -> Tensor | None:
-        """What is added to the capped logits: `[entries or 1, tiles or 1, heads or 1, rows, columns]`."""
+        """Return the sum of biases and masks to add to the capped logits, or None if there are none.
+
+        Its shape is `[entries or 1, tiles or 1, heads or 1, rows, columns]`.
+        """
         batch, singles = step.batch, self._singles
         biases = [bias.gather(step) for bias in self._biases.values()]
         if not biases and batch.visible is None and not singles.keys() & {roles.EXTRA_MASK, roles.SINK}:
@@ -65,7 +70,7 @@ class Terms:
         return torch.cat(expanded, -1) if self._appended else expanded[0]
 
     def append_extras(self, step: Step, role: str, tokens: Tensor) -> Tensor:
-        """Gathered keys or values, with the appended columns."""
+        """Append the extra tokens and the sink's column to gathered keys or values."""
         if not self._appended:
             return tokens
         parts = [tokens.unflatten(0, step.shape[:2])]
@@ -77,7 +82,7 @@ class Terms:
         return torch.cat(parts, 3).flatten(0, 1)
 
     def draw_dropout(self, step: Step) -> Tensor | None:
-        """`[entries * tiles, heads, rows, columns]` bools, if there is dropout."""
+        """Return `[entries * tiles, heads, rows, columns]` bools for the dropped pairs, or None without dropout."""
         if roles.SEED not in self._singles:
             return None
         problem, device = self._problem, self._problem.device
@@ -94,7 +99,7 @@ class Terms:
         return kept.logical_not_().flatten(0, 1)
 
     def take_token_gradients(self, step: Step, *grads: Tensor) -> list[Tensor]:
-        """From those of the extended keys and values. Returns what is left for the step's own."""
+        """Accumulate the extra tokens' part of dk and dv, and return the part for the step's own keys."""
         columns = step.batch.columns.length
         for role, grad in zip(_TOKENS, grads, strict=True):
             if role in self._totals:
@@ -103,7 +108,7 @@ class Terms:
         return [grad[:, :, :columns] for grad in grads]
 
     def add_offset_gradients(self, step: Step, grad: Tensor) -> None:
-        """`grad` is `[entries or 1, tiles, heads, rows, columns]`."""
+        """Accumulate the biases' and the sink's gradients from `[entries or 1, tiles, heads, rows, columns]`."""
         for bias in self._biases.values():
             if bias.total is not None:
                 bias.add_gradient(bias.total, step, grad[..., : step.batch.columns.length])
@@ -111,6 +116,7 @@ class Terms:
             self._totals[roles.SINK][step.heads] += grad[..., -1].sum((0, 1, 3))
 
     def gradients(self) -> list[Tensor | None]:
+        """Return each term's gradient, or None where it is not needed."""
         return [
             self._biases[at].total if at in self._biases else self._totals.get(term.role)
             for at, term in enumerate(self._problem.scoring.terms)

@@ -1,4 +1,4 @@
-"""The gradients of query, key and value, put together from those of steps."""
+"""Accumulate the gradients of query, key and value over the steps of a backward pass."""
 
 from __future__ import annotations
 
@@ -10,6 +10,8 @@ from .steps import Step, flat
 
 
 class Totals:
+    """The accumulators of dq, dk and dv."""
+
     def __init__(self, inputs: Inputs, needs_grad: NeedsGrad) -> None:
         self._dtype = inputs.query.dtype
         query_dtype = lse_dtype(self._dtype) if needs_grad.wide_query else self._dtype
@@ -20,6 +22,7 @@ class Totals:
         ]
 
     def add(self, step: Step, query: Tensor, key: Tensor, value: Tensor) -> None:
+        """Take one step's gradients. Each query is in one tile, so dq is written, while dk and dv are added."""
         if self._query is not None:
             step.batch.rows.write(flat(self._query)[step.queries], query)
         for total, part in zip(self._sums, (key, value), strict=True):

@@ -1,4 +1,4 @@
-"""The unfused halves as batched matrix products of boxes of queries with their halos of keys."""
+"""The unfused operations, as batched matrix products of boxes of queries with their halos of keys."""
 
 from __future__ import annotations
 
@@ -16,6 +16,7 @@ from .steps import flat
 
 
 def scores(problem: Problem, query: Tensor, key: Tensor, table: Tensor | None, hidden: float) -> Tensor:
+    """Return each query's products with the keys in its window's slots, plus the bias. Masked slots get `hidden`."""
     assert problem.geometry.window is not None
     result = query.new_empty((*query.shape[:-1], math.prod(problem.geometry.window)))
     query, key, target, dtype = flat(query), flat(key), flat(result), lse_dtype(problem.dtype)
@@ -37,6 +38,7 @@ def scores(problem: Problem, query: Tensor, key: Tensor, table: Tensor | None, h
 
 
 def apply(problem: Problem, weights: Tensor, value: Tensor) -> Tensor:
+    """Return each query's sum of the values in its window, weighted by slot."""
     result = value.new_empty(problem.shapes[0])
     weights, value, target = flat(weights), flat(value), flat(result)
     with without_autocast(problem.device):
@@ -49,6 +51,7 @@ def apply(problem: Problem, weights: Tensor, value: Tensor) -> Tensor:
 
 
 def spread(problem: Problem, weights: Tensor, query: Tensor) -> Tensor:
+    """Apply the transpose of `apply`: add each query's vector to the keys in its window, weighted by slot."""
     result = query.new_zeros(problem.shapes[1], dtype=lse_dtype(problem.dtype))
     weights, query, target = flat(weights), flat(query), flat(result)
     with without_autocast(problem.device):
@@ -60,7 +63,10 @@ def spread(problem: Problem, weights: Tensor, query: Tensor) -> Tensor:
 
 
 def _make_steps(problem: Problem, with_entries: bool = False) -> Iterator[tuple[Halos, list[slice]]]:
-    """Some boxes, and the batch in slices: what a CPU's caches hold, or enough to hide an accelerator's launches."""
+    """Yield groups of boxes, each with slices of the batch.
+
+    One group and slice is what a CPU's caches hold, or enough to hide an accelerator's launches.
+    """
     budget = ((1 << 20) * torch.get_num_threads() if problem.device.type == "cpu" else 1 << 24) // problem.heads
     share = budget // min(problem.batch, 8)  # Batch entries share the work of numbering the slots.
     for boxes in halos(problem.geometry, problem.dim, share, problem.device, with_entries):
@@ -69,7 +75,7 @@ def _make_steps(problem: Problem, with_entries: bool = False) -> Iterator[tuple[
 
 
 def _scatter_weights(problem: Problem, boxes: Halos, weights: Tensor) -> Tensor:
-    """`[batch * boxes, kv_heads, the group's queries, halo]`, with each weight at its key and 0 elsewhere."""
+    """Scatter slot weights into `[batch * boxes, kv_heads, the group's queries, halo]`, with 0 elsewhere."""
     slots = boxes.rows.gather(weights, lse_dtype(problem.dtype)).unflatten(0, (-1, boxes.rows.tiles))
     if boxes.masked is not None:
         slots = slots.masked_fill(boxes.masked, 0)
@@ -78,5 +84,5 @@ def _scatter_weights(problem: Problem, boxes: Halos, weights: Tensor) -> Tensor:
 
 
 def _split_by_box(problem: Problem, boxes: Halos, grouped: Tensor) -> Tensor:
-    """`[batch, boxes, heads, queries of a box, last]`."""
+    """Undo `stack_groups`, and return `[batch, boxes, heads, queries of a box, last]`."""
     return grouped.reshape(-1, boxes.rows.tiles, problem.heads, boxes.places.shape[2], grouped.shape[-1])
