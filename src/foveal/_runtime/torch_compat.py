@@ -91,6 +91,11 @@ proxy_mode = functools.partial(_C._get_dispatch_mode, _C._TorchDispatchModeKey.P
 """The mode with which `make_fx` is recording, or None."""
 are_transforms_active = _C._are_functorch_transforms_active
 """Whether the call runs under a `torch.func` transform."""
+disable_transforms = _C._DisableFuncTorch
+"""A context in which no `torch.func` transform sees an operation."""
+is_transform_wrapper = _C._functorch.is_functorch_wrapped_tensor
+is_batched_by_vmap = _C._functorch.is_batchedtensor
+unwrap_transform = _C._functorch.get_unwrapped
 
 
 def is_under_vmap() -> bool:
@@ -195,6 +200,9 @@ def function_of_node(node: Any) -> type | None:
 
 schema_arguments = attrgetter("_schema.arguments")
 """An operator's arguments, each with a `name` and a `type`."""
+flash_attention_for_cpu = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu
+"""Unlike `scaled_dot_product_attention`, it returns the lse too."""
+softmax_backward = torch._softmax_backward_data
 
 
 def redispatch_below_autograd(operator: Any, keys: Any, *arguments: Any) -> Any:

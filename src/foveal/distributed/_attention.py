@@ -14,6 +14,7 @@ from .._core.ops.attention import _Options, _unpadded
 from .._core.ops.seed import draw_seed
 from .._core.patterns import Causal, Pattern, Window
 from .._core.planning import scoring as roles
+from .._runtime.torch_compat import disable_dynamo
 from ._autograd import run_exchange
 from ._checks import Checked, check_call
 from ._halos import Halos
@@ -65,7 +66,7 @@ def attention(
 ) -> Tensor | tuple[Tensor, Tensor]: ...
 
 
-@torch._disable_dynamo
+@disable_dynamo
 def attention(
     query: Tensor,
     key: Tensor,

@@ -16,6 +16,7 @@ from .._core.ops.terms import Scored, checked_dropout, checked_softcap
 from .._core.patterns import Everything, Pattern, Predicate
 from .._core.patterns.joins import list_members
 from .._core.planning.problem import describe
+from .._runtime.torch_compat import are_transforms_active
 from ._agreement import Claim, agree
 from ._spelling import check_real, spell_option, spell_pattern
 from ._wire import Wire
@@ -63,7 +64,7 @@ def _check_local(wire: Wire, inputs: tuple[Any, ...], pattern: Any, given: dict[
 
     The facts determine everything that `_check_whole` looks at, so that it raises on all ranks or on none.
     """
-    if torch._C._are_functorch_transforms_active():
+    if are_transforms_active():
         raise NotImplementedError("foveal's distributed attention cannot run under torch.func's transforms")
     for name in given:
         if name not in _DEFAULTS:

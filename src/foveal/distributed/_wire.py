@@ -16,7 +16,8 @@ from weakref import WeakSet
 import torch
 import torch.distributed as dist
 from torch import Tensor
-from torch.utils._python_dispatch import _disable_current_modes
+
+from .._runtime.torch_compat import disable_dispatch_modes, disable_transforms
 
 _CPU = torch.device("cpu")
 _opened: WeakSet[Any] = WeakSet()
@@ -93,7 +94,7 @@ class Wire:
         if "cpu" not in self._backends:
             own = self.device if self.device.type in self._backends else torch.device(next(iter(self._backends)))
             device = self.group.bound_device_id or own
-        with _device_guard(device), _disable_current_modes(), torch._C._DisableFuncTorch():
+        with _device_guard(device), disable_dispatch_modes(), disable_transforms():
             everyone = torch.empty(self.size, len(values), dtype=dtype, device=device)
             dist.all_gather(list(everyone), torch.tensor(values, dtype=dtype, device=device), self.group)
             return everyone.tolist()
@@ -104,7 +105,7 @@ class Wire:
         A batch of sends and receives may leave some ranks out, and `gather` may have gone through the CPU.
         """
         if self._buffer_device != _CPU and "cpu" in self._backends and self.group not in _opened:
-            with _device_guard(self._buffer_device), _disable_current_modes():
+            with _device_guard(self._buffer_device), disable_dispatch_modes():
                 dist.all_reduce(torch.zeros(1, device=self._buffer_device), group=self.group)
             _opened.add(self.group)
 

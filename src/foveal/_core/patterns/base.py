@@ -15,6 +15,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch import Tensor
 
+from ..._runtime.torch_compat import dispatch_mode_count
 from .checks import integer, token_shape
 from .dense import geometry_to_dense, rule_to_dense
 from .edits import check_unedited
@@ -153,7 +154,7 @@ class Pattern:
 
     def _evaluated(self, call: Call) -> Pattern:
         """Return an equal pattern that backends can run, in which each `Predicate` is replaced by its mask."""
-        if not torch.compiler.is_compiling() and torch._C._len_torch_dispatch_stack():
+        if not torch.compiler.is_compiling() and dispatch_mode_count():
             check_unedited(self._tensors())  # A selective checkpoint may skip the operator when it recomputes.
         return self
 

@@ -9,8 +9,8 @@ from typing import Any, Literal
 
 import numpy as np
 import torch
-from torch._subclasses import FakeTensor
 
+from ..._runtime.torch_compat import FakeTensor, is_batched_by_vmap, is_transform_wrapper, unwrap_transform
 from .geometry import RANK
 
 Align = Literal["start", "end"] | None
@@ -71,10 +71,10 @@ def is_capturing(device: torch.device) -> bool:
 
 def can_read(tensor: torch.Tensor) -> bool:
     """Return whether the host may read the tensor: it has data, `vmap` does not map it, and no graph is captured."""
-    while torch._C._functorch.is_functorch_wrapped_tensor(tensor):
-        if torch._C._functorch.is_batchedtensor(tensor):
+    while is_transform_wrapper(tensor):
+        if is_batched_by_vmap(tensor):
             return False
-        tensor = torch._C._functorch.get_unwrapped(tensor)
+        tensor = unwrap_transform(tensor)
     return not (tensor.is_meta or isinstance(tensor, FakeTensor) or is_capturing(tensor.device))
 
 

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
-from torch.utils._pytree import tree_leaves
 
+from ..._runtime.torch_compat import pytree
 from .checks import check_held
 
 Function = Callable[[Tensor, Tensor, Tensor, Tensor], Any]
@@ -69,7 +69,7 @@ class _Operands(TorchFunctionMode):
         self.tensors: list[Tensor] = []
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        self.tensors += [leaf for leaf in tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
+        self.tensors += [leaf for leaf in pytree.tree_leaves((args, kwargs)) if isinstance(leaf, Tensor)]
         return function(*args, **(kwargs or {}))
 
 

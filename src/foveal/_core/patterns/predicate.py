@@ -10,6 +10,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from ..._runtime.torch_compat import disable_dynamo
 from .base import Call, Lowering, Pattern
 from .blocks import Mask
 from .cells import Cells
@@ -55,9 +56,7 @@ class Predicate(Pattern):
     def _evaluated(self, call: Call) -> Pattern:
         if not torch.compiler.is_dynamo_compiling():
             # Where Dynamo has given up on `fn`, it would still compile the steps. Importing it takes seconds.
-            cells = (
-                torch._disable_dynamo(Predicate._compress) if "torch._dynamo" in sys.modules else Predicate._compress
-            )
+            cells = disable_dynamo(Predicate._compress) if "torch._dynamo" in sys.modules else Predicate._compress
             return cells(self, call, may_wait=False)
         sizes = call.batch, call.heads, math.prod(call.queries), math.prod(call.keys)
         if any([size == 0 for size in sizes]):  # noqa: C419

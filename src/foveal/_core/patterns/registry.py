@@ -10,8 +10,7 @@ import json
 from collections.abc import Callable
 from typing import Any, TypeVar
 
-from torch.utils import _pytree as pytree
-
+from ..._runtime.torch_compat import pytree
 from .base import PACKAGE, Everything, Pattern
 
 _Class = TypeVar("_Class", bound=type)

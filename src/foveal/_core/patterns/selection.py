@@ -80,7 +80,7 @@ def _assert_up_to(values: Tensor, most: int) -> None:
     """Fail an assertion on the device unless all of these int64 values are from 0 to `most`.
 
     They serve as indices into an axis of that range, whose bounds PyTorch checks. That is one launch, where a
-    comparison, a reduction and `torch._assert_async` would be three or more.
+    comparison, a reduction and `assert_async` would be three or more.
     """
     if len(values):
         values.as_strided((most + 1,), (0,)).gather(0, values)

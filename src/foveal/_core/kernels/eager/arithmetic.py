@@ -7,6 +7,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...._runtime.torch_compat import flash_attention_for_cpu, softmax_backward
+
 _MODEST_LSE = 256  # Up to here, rounding an lse changes no probability by more than 2**-17 of itself.
 
 
@@ -53,9 +55,7 @@ def scaled_logits(query: Tensor, key: Tensor, mask: Tensor | None, scale: float)
 
 def attend_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Softmax:
     """Run PyTorch's CPU kernel, which needs `can_fuse`. A row that sees nothing gives 0 and any lse."""
-    out, lse = torch.ops.aten._scaled_dot_product_flash_attention_for_cpu(
-        *map(_make_vectors_contiguous, (query, key, value)), attn_mask=mask, scale=scale
-    )
+    out, lse = flash_attention_for_cpu(*map(_make_vectors_contiguous, (query, key, value)), attn_mask=mask, scale=scale)
     return Softmax(out, lse[..., None], None)
 
 
@@ -93,7 +93,7 @@ def differentiate(
     weights = scaled_logits(query, key, mask, scale).softmax(-1)
     weights = stack_groups(weights if fully_masked is None else weights.masked_fill_(fully_masked, 0), kv_heads)
     grad = stack_groups(grad, kv_heads)
-    grad_logits = torch._softmax_backward_data(grad @ value.mT, weights, -1, weights.dtype)
+    grad_logits = softmax_backward(grad @ value.mT, weights, -1, weights.dtype)
     if grad_lse is not None:
         grad_logits.addcmul_(weights, stack_groups(grad_lse, kv_heads))
     return *through_logits(query, key, grad_logits, scale), weights.mT @ grad

@@ -8,6 +8,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...._runtime.torch_compat import softmax_backward
 from ...planning import scoring as roles
 from ...planning.problem import Problem, lse_dtype
 from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
@@ -111,7 +112,7 @@ def _differentiate(
     kv_heads = tiles.key.shape[1]
     weights, grad, *grad_lse = (stack_groups(t, kv_heads) for t in _zero_rows(idle, logits.softmax(-1), *grad_outputs))
     grad_weights = _drop(problem, grad @ tiles.value.mT, tiles.dropped)
-    grad_offsets = torch._softmax_backward_data(grad_weights, weights, -1, weights.dtype)
+    grad_offsets = softmax_backward(grad_weights, weights, -1, weights.dtype)
     if grad_lse:
         grad_offsets.addcmul_(weights, grad_lse[0])
     grad_logits = (
