@@ -88,7 +88,7 @@ class Kernels:
     def __init__(
         self, job: Job, rank: int, terms: Sequence[Tensor], needs_grad: Sequence[bool] = (), save: Save = Save.NOTHING
     ) -> None:
-        """Allocate the terms' accumulators. In backward, `needs_grad` has a flag for query, key, value and each term."""
+        """Allocate the terms' accumulators. In backward, `needs_grad` covers query, key, value and each term."""
         self._job, self._rank, self._terms, self.needs_grad = job, rank, terms, needs_grad[:3]
         self._save = save
         self.score_scale = 1.0
