@@ -7,9 +7,11 @@ imports neither Dynamo nor Triton.
 from __future__ import annotations
 
 import functools
+import inspect
 import sys
 from collections.abc import Callable
 from operator import attrgetter
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -83,6 +85,8 @@ dispatch_mode_count = _C._len_torch_dispatch_stack
 pre_dispatch_mode_count = torch._ops._len_torch_dispatch_stack_pre_dispatch
 """`torch.export` keeps its modes on a stack of their own, above autograd."""
 disable_dispatch_modes = _python_dispatch._disable_current_modes
+disable_dispatch = _C._DisableTorchDispatch
+"""A context whose operations no dispatch mode or subclass sees."""
 is_function_mode_enabled = _C._is_torch_function_mode_enabled
 disable_subclass_functions = _C.DisableTorchFunctionSubclass
 """A context in which no subclass's `__torch_function__` runs."""
@@ -177,6 +181,17 @@ def inductor_choices() -> type:
 forward_ad_level: Callable[[], int] = functools.partial(getattr, forward_ad, "_current_level")
 """The innermost `dual_level`, or -1 outside forward mode."""
 set_forward_ad_enabled = forward_ad._set_fwd_grad_enabled
+is_forward_ad_enabled = _C._is_fwd_grad_enabled
+is_below_autograd = functools.partial(_C._dispatch_tls_is_dispatch_key_excluded, _C.DispatchKey.AutogradFunctionality)
+"""Whether the call comes from an operator's kernel."""
+current_autograd_node = _C._current_autograd_node
+"""The node whose backward this thread is running, or None."""
+current_backward_id = _C._current_graph_task_id
+"""A number for the backward pass that this thread is running, or -1."""
+call_after_backward = torch.autograd.Variable._execution_engine.queue_callback
+"""Has a function called when the backward pass that this thread is running ends."""
+RUN_BACKWARD = "_engine_run_backward"
+"""The name of the Python function through which every backward pass starts."""
 SingleLevelFunction: Any = torch.autograd.function._SingleLevelFunction
 """An `autograd.Function` that records at the current level of `torch.func` only, as PyTorch's own operators do."""
 allow_single_level_functions = _functorch_utils.enable_single_level_autograd_function
@@ -194,6 +209,48 @@ def strip_wrappers(function: Any) -> Callable[..., Any]:
 def function_of_node(node: Any) -> type | None:
     """Return the `autograd.Function` that made this node of the graph, or None for a node of PyTorch's own."""
     return getattr(node, "_forward_cls", None)
+
+
+# Checkpoints
+
+
+def _saving_hooks() -> list[Any]:
+    """Return the hooks that take autograd's saved tensors, from the innermost. PyTorch shows only that one."""
+    autograd, pairs = _C._autograd, []
+    while pair := autograd._top_saved_tensors_default_hooks(False):
+        pairs.append(pair)
+        autograd._pop_saved_tensors_default_hooks()
+    for pair in reversed(pairs):
+        autograd._push_saved_tensors_default_hooks(*pair)
+    return [inspect.unwrap(pack) for pack, _unpack in pairs]
+
+
+def _captured(name: str, hooks: list[Any]) -> list[Any]:
+    """Return the variables of this name that these hooks have captured."""
+    closures = [hook for hook in hooks if getattr(hook, "__closure__", None)]
+    cells = (pair for hook in closures for pair in zip(hook.__code__.co_freevars, hook.__closure__, strict=True))
+    return [cell.cell_contents for each, cell in cells if each == name]
+
+
+def saving_checkpoints() -> list[object]:
+    """Return the state of each non-reentrant checkpoint whose forward pass this is."""
+    return _captured("frame", _saving_hooks())
+
+
+def recomputing_checkpoint() -> object | None:
+    """Return the state of the innermost non-reentrant checkpoint that runs its function again, or None."""
+    return next((reference() for reference in _captured("target_frame_ref", _saving_hooks())), None)
+
+
+def is_saved_unchecked() -> bool:
+    """Whether a hook other than a checkpoint's takes saved tensors. Autograd then checks no versions."""
+    hook = _saving_hooks()[:1]
+    return bool(hook) and not (_captured("frame", hook) or _captured("target_frame_ref", hook))
+
+
+def is_selective_checkpoint(frame: FrameType) -> bool:
+    """Whether this frame is a selective checkpoint's, which is running an operator."""
+    return frame.f_code.co_name == "__torch_dispatch__" and frame.f_globals["__name__"] == "torch.utils.checkpoint"
 
 
 # Operators

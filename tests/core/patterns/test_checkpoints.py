@@ -2,6 +2,8 @@
 
 import contextlib
 import functools
+import gc
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -10,6 +12,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 
 import foveal
 from foveal import Blocks, Causal, Lengths, Mask, Packed, Predicate, Prefix
+from foveal._core.patterns import recomputing
 
 N = 12
 KINDS = {
@@ -154,6 +157,134 @@ def test_a_tensor_that_the_function_computes(kind, way):
     run.build = DERIVED[kind]
     run.refuses(WAYS[way])
     run.follows(WAYS[way])
+
+
+def _documents(t):
+    return (torch.arange(N, device=t.device) >= t).long()
+
+
+CHOSEN = {
+    "Mask": lambda t: Mask(_documents(t)[:, None] == _documents(t)),
+    "expanded": lambda t: Mask((_documents(t)[:, None] == _documents(t)).expand(1, 2, N, N)) & Causal(),
+    "Blocks": lambda t: Blocks(_documents(t)[::3, None] == _documents(t)[::3], 3) | Prefix(1),
+    "top-k": lambda t: Blocks.from_indices(
+        (t - torch.arange(N, device=t.device).view(4, 3).T).abs().argsort()[:, :2], 4, key_block_shape=3
+    ),
+    "one row": lambda t: Blocks.from_indices(t // 3, 3),
+    "Predicate": lambda t: Predicate(
+        functools.partial(lambda doc, b, h, i, j: doc[0, i, 0] == doc[0, j, 0], _documents(t).view(1, N, 1))
+    ),
+}
+
+
+def keeps_the_forwards_gradient(run, way):
+    """Two steps' forward passes, with an edit after each, and then their backward passes, the first one twice."""
+    wanted, losses = [], []
+    for step in range(2):
+        run.edit(step)
+        wanted.append(run.gradient(run.loss(run.x)))
+        losses.append(way(run.loss, run.x))
+    assert not torch.allclose(*wanted)
+    run.x.grad = None
+    losses[0].backward(retain_graph=True)
+    got = [run.x.grad, run.gradient(losses[0])]
+    run.edit(0)
+    torch.testing.assert_close([*got, run.gradient(losses[1])], [wanted[0], *wanted])
+
+
+@pytest.mark.parametrize("way", WAYS)
+@pytest.mark.parametrize("kind", CHOSEN)
+@pytest.mark.parametrize("prepared", [False, True])
+def test_a_mask_that_the_function_computes(native, kind, way, prepared):
+    run = Run("Lengths", native.device, prepared=prepared)
+    run.build = CHOSEN[kind]
+    keeps_the_forwards_gradient(run, WAYS[way])
+
+
+@pytest.mark.parametrize("policy", [CheckpointPolicy.PREFER_SAVE, CheckpointPolicy.PREFER_RECOMPUTE])
+def test_a_mask_that_a_selective_checkpoint_computes(policy):
+    def choose(_, operator, *args, **kwargs):
+        return policy if operator.namespace == "foveal" else CheckpointPolicy.PREFER_RECOMPUTE
+
+    run = Run("Lengths")
+    run.build = CHOSEN["Mask"]
+    want = run.gradient(run.loss(run.x))
+    loss = PLAIN(run.loss, run.x, context_fn=functools.partial(create_selective_checkpoint_contexts, choose))
+    run.edit(1)
+    torch.testing.assert_close(run.gradient(loss), want)
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("way", [REENTRANT, PLAIN], ids=["reentrant", "non-reentrant"])
+@pytest.mark.parametrize("kind", ["Mask", "top-k"])
+def test_masks_that_compiled_code_computes(native, kind, way, backend):
+    def loss(x):
+        hidden = foveal.attention(x, x, x, CHOSEN[kind](run.tensor)).sin()
+        return (foveal.attention(hidden, x, x, CHOSEN[kind](N - run.tensor)) * x).sum()
+
+    torch.compiler.reset()
+    run = Run("Lengths", native.device)
+    run.loss = torch.compile(loss, fullgraph=True, backend=backend)
+    with torch._functorch.config.patch(donated_buffer=False):  # Or backward could run only once.
+        keeps_the_forwards_gradient(run, way)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_each_call_gets_its_own_mask_though_a_cached_one_is_skipped(way):
+    run, cache = Run("Lengths"), []
+
+    def loss(x):
+        if not cache:
+            cache.append(foveal.prepare(CHOSEN["Mask"](torch.tensor(6)), x, x))
+        hidden = foveal.attention(x, x, x, cache[0])
+        for cut in range(2):
+            hidden = foveal.attention(hidden, x, x, foveal.prepare(CHOSEN["Mask"](run.tensor - cut), x, x))
+        return hidden.square().sum()
+
+    stale, want = WAYS[way](loss, run.x), run.gradient(loss(run.x))
+    run.edit(1)
+    torch.testing.assert_close(run.gradient(stale), want)
+
+
+@pytest.mark.parametrize("way", [REENTRANT, PLAIN], ids=["reentrant", "non-reentrant"])
+def test_a_mask_that_is_replaced_before_backward_is_left_as_it_is(way):
+    torch.compiler.reset()
+    run = Run("Lengths")
+    masks = [CHOSEN["Mask"](values) for values in run.values]
+    compiled = torch.compile(lambda x, mask: foveal.attention(x, x, x, mask).square(), backend="aot_eager")
+    wanted = [run.gradient(compiled(run.x, mask).sum()) for mask in masks]
+    loss = way(lambda x: compiled(x, masks[0]).sum(), run.x)
+    masks.reverse()
+    torch.testing.assert_close([run.gradient(loss), run.gradient(compiled(run.x, masks[0]).sum())], wanted)
+
+
+def test_a_mask_is_kept_once_as_bits_and_goes_with_its_checkpoints():
+    x, mask = torch.randn(1, N, 2, 16, requires_grad=True), torch.rand(N, N) < 0.5
+    before = set(map(id, recomputing._logs))
+    outs = [PLAIN(lambda x: foveal.attention(x, x, x, Mask(mask.expand(1, 2, N, N))), x) for _ in range(3)]
+    logs = [log for each, log in recomputing._logs.items() if id(each) not in before]
+    (data,) = {id(calls[0][0].data): calls[0][0].data for log in logs for calls in log.copies.values()}.values()
+    assert (len(logs), data.nbytes) == (3, N * N // 8)
+    data = weakref.ref(data)
+    del outs, logs
+    mask = None
+    gc.collect()
+    assert data() is None
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("way", [REENTRANT, PLAIN], ids=["reentrant", "non-reentrant"])
+@pytest.mark.parametrize("kind", ["Mask", "top-k"])
+def test_keeping_a_mask_does_not_wait_for_the_gpu(kind, way):
+    run = Run("Lengths", "cuda")
+    run.build = CHOSEN[kind]
+    want = run.gradient(way(run.loss, run.x))
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        got = run.gradient(way(run.loss, run.x))
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    torch.testing.assert_close(got, want)
 
 
 @pytest.mark.parametrize("way", WAYS)

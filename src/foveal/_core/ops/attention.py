@@ -12,6 +12,7 @@ from ..kernels.support import WIDEST
 from ..patterns import Bias, Pattern
 from ..patterns.joins import sequences_in
 from ..patterns.prepared import Prepared
+from ..patterns.recomputing import as_in_forward
 from ..planning import scoring as roles
 from .attention_autograd import attend
 from .checks import autocast, call_of, check_options, check_tensor, check_together, checked_pattern, checked_scale
@@ -182,6 +183,7 @@ def checked_call(
     check_together(query, key, value, pattern)
     if not pattern._has_geometry:
         pattern = pattern._evaluated(call_of(query, key))
+        pattern = pattern if torch.compiler.is_compiling() else as_in_forward(pattern)
     elif isinstance(pattern, Prepared):
         pattern = pattern.pattern
     return query, key, value, pattern, scale

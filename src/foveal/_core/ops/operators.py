@@ -16,6 +16,7 @@ from ..._runtime import torch_compat
 from .. import dispatch as backends
 from ..kernels.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
 from ..patterns import Pattern, decode
+from ..patterns.recomputing import as_in_forward
 from ..planning import scoring
 from ..planning.problem import Problem, describe, lse_dtype
 from ..planning.scoring import Scoring
@@ -81,7 +82,7 @@ def checked_problem(
     decoded = decode(*pattern)
     check_together(query, key, value, decoded)
     check_options(False, backend)
-    call = inputs, decoded, checked_scale(scale)
+    call = inputs, as_in_forward(decoded, in_operator=True), checked_scale(scale)
     if scored is None or scored.changes_nothing:
         return describe_call(*call)
     roles = scored.roles.split()

@@ -11,6 +11,7 @@ from ..patterns import Call, Pattern
 from ..patterns.checks import is_capturing
 from ..patterns.edits import check_unedited
 from ..patterns.prepared import Prepared
+from ..patterns.recomputing import as_in_forward
 from .checks import call_of, check_tensor, check_together, checked_pattern
 
 _remembered: PlanCache[Prepared] = PlanCache(most_entries=64, least_entries=4)
@@ -41,12 +42,14 @@ def prepare(pattern: Pattern | None, query: Tensor, key: Tensor) -> Pattern:
         raise ValueError("prepare needs data, but query is on the meta device")
     if not is_capturing(call.device):
         pattern._check_values(call)
+    pattern = as_in_forward(pattern)
     check_unedited(pattern._tensors())
     return _prepared(pattern, call)
 
 
 def _prepared(pattern: Pattern, call: Call) -> Prepared:
-    prepared = Prepared(pattern._snapshot(call), call.queries, call.keys)
+    # A predicate has tensors only once it is evaluated.
+    prepared = Prepared(as_in_forward(pattern._snapshot(call)), call.queries, call.keys)
     if not prepared._has_geometry:
         prepared._keep(prepared._selection(call))
     return prepared

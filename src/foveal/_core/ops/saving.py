@@ -11,9 +11,9 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._runtime.torch_compat import is_saved_unchecked
 from ..patterns import Pattern, encode
 from ..patterns.blocks import unexpanded
-from ..patterns.edits import is_saved_unchecked
 from ..patterns.prepared import Prepared
 from ..patterns.selection import Selection
 from ..planning.problem import Problem
