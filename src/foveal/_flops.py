@@ -15,8 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._core.ops import operators
-from ._core.ops import unfused_operators as halves_operators
+from ._core.ops import operators, unfused_operators
 from ._core.ops.imports import once_imported
 from ._core.patterns import decode
 from ._core.patterns.counting import most_pairs
@@ -27,7 +26,9 @@ from .sparse import _operators as sparse_operators
 from .sparse._index import Matrix
 
 
-def _pairs(rows: Tensor, keys: Sequence[int], kind: str, numbers: Sequence[int], tensors: Sequence[Tensor] = ()) -> int:
+def _count_pairs(
+    rows: Tensor, keys: Sequence[int], kind: str, numbers: Sequence[int], tensors: Sequence[Tensor] = ()
+) -> int:
     """Count the pairs of all batch entries and heads. `rows` is `[batch, *query tokens, heads, any]`."""
     queries = rows.shape[1:-2]
     # A compiler asks too. Its symbols count as their examples, which must not become guards.
@@ -39,23 +40,23 @@ def _pairs(rows: Tensor, keys: Sequence[int], kind: str, numbers: Sequence[int],
     return rows.shape[0] * rows.shape[-2] * most_pairs(decode(kind, known[0], tensors), known[1], known[2])
 
 
-def _attention(by_dim: int, by_value_dim: int, call: dict[str, Any]) -> int:
-    """Attention or dilation, with so many products over the head dim and so many over the value's."""
+def _count_attention(by_dim: int, by_value_dim: int, call: dict[str, Any]) -> int:
+    """Count attention or dilation, given its number of products over the head dim and over the value dim."""
     query, value = call["query"], call["value"]
-    pairs = _pairs(query, value.shape[1:-2], call["kind"], call["numbers"], call["tensors"])
+    pairs = _count_pairs(query, value.shape[1:-2], call["kind"], call["numbers"], call["tensors"])
     terms = dict(zip(call.get("roles", "").split(), call.get("terms", ()), strict=True))
     if EXTRA_KEY in terms:
         pairs += math.prod(query.shape[:-1]) * terms[EXTRA_KEY].shape[1]
     return 2 * pairs * (by_dim * query.shape[-1] + by_value_dim * value.shape[-1])
 
 
-def _half(rows: str, vectors: str, call: dict[str, Any]) -> int:
-    """One product of the unfused form, given the names of a tensor of the queries' rows and of one of vectors."""
-    return 2 * _pairs(call[rows], call[rows].shape[1:-2], call["kind"], call["numbers"]) * call[vectors].shape[-1]
+def _count_unfused(rows: str, vectors: str, call: dict[str, Any]) -> int:
+    """Count one unfused product, given the names of an argument with a row per query and of one with the head dim."""
+    return 2 * _count_pairs(call[rows], call[rows].shape[1:-2], call["kind"], call["numbers"]) * call[vectors].shape[-1]
 
 
-def _sparse_product(call: dict[str, Any]) -> int:
-    """The products that meet a block of the sparsest matrix, which is exact if the other two are dense."""
+def _count_sparse_product(call: dict[str, Any]) -> int:
+    """Count the products that meet a block of the sparsest matrix, which is exact if the other two are dense."""
     left, right = Matrix.of(call["left"], call["left_index"]), Matrix.of(call["right"], call["right_index"])
     (left_batch, rows, inner), (right_batch, _, columns) = left.shape, right.shape
     counts = []
@@ -70,20 +71,20 @@ def _sparse_product(call: dict[str, Any]) -> int:
     return 2 * call["block"] ** 2 * functools.reduce(torch.sym_min, counts)
 
 
-_FORWARD, _BACKWARD = functools.partial(_attention, 1, 1), functools.partial(_attention, 3, 2)
+_FORWARD, _BACKWARD = functools.partial(_count_attention, 1, 1), functools.partial(_count_attention, 3, 2)
 _FORMULAS: dict[Any, Callable[[dict[str, Any]], int]] = {
     operators.attention_forward: _FORWARD,
     operators.attention_gradients: _BACKWARD,
     dilation.dilation: _FORWARD,
     dilation.dilation_backward: _BACKWARD,
-    halves_operators.neighborhood_scores: functools.partial(_half, "query", "query"),
-    halves_operators.neighborhood_apply: functools.partial(_half, "weights", "value"),
-    halves_operators.neighborhood_spread: functools.partial(_half, "weights", "query"),
-    sparse_operators.OPERATORS[sparse_operators.sparse_product]: _sparse_product,
+    unfused_operators.neighborhood_scores: functools.partial(_count_unfused, "query", "query"),
+    unfused_operators.neighborhood_apply: functools.partial(_count_unfused, "weights", "value"),
+    unfused_operators.neighborhood_spread: functools.partial(_count_unfused, "weights", "query"),
+    sparse_operators.OPERATORS[sparse_operators.sparse_product]: _count_sparse_product,
 }
 
 
-def _by_name(operator: Any, formula: Callable[[dict[str, Any]], int], *arguments: Any, **_results: Any) -> int:
+def _call_with_names(operator: Any, formula: Callable[[dict[str, Any]], int], *arguments: Any, **_results: Any) -> int:
     names = [each.name for each in torch_compat.schema_arguments(operator)]
     return formula(dict(zip(names, arguments, strict=False)))
 
@@ -91,7 +92,7 @@ def _by_name(operator: Any, formula: Callable[[dict[str, Any]], int], *arguments
 def _register(flop_counter: ModuleType) -> None:
     for operator, formula in _FORMULAS.items():
         register = flop_counter.register_flop_formula(operator.overloadpacket, get_raw=True)
-        register(functools.partial(_by_name, operator, formula))
+        register(functools.partial(_call_with_names, operator, formula))
 
 
 # That module imports Triton, which takes time and settles whether kernels are interpreted.

@@ -11,7 +11,7 @@ import torch
 import foveal
 from foveal import Blocks, Causal, Lengths, Mask, Neighborhood, Packed, Predicate, Window
 from foveal._core import helpers
-from foveal._morphology.embedding import heads_of
+from foveal._morphology.embedding import project_heads
 from foveal.nn import MorphologicalAttention
 from tests.support.mask_cases import Data
 from tests.support.morphology_reference import AGGREGATES, PROJECTIONS, compare, definition, fused, operands
@@ -146,8 +146,8 @@ def test_morphottentions_result_and_state_dict(native):
 
 
 def _scores_and_values(*tensors, projection="sigmoid"):
-    """What is made of `heads_of`, whose own results have no gradients apart."""
-    query, key, value, baseline = heads_of(*tensors, projection)
+    """What is made of `project_heads`, whose own results have no gradients apart."""
+    query, key, value, baseline = project_heads(*tensors, projection)
     products = torch.einsum("bihc,bjhc->bihj", query.to(baseline), key.to(baseline))
     return (products - baseline).contiguous(), value
 
@@ -162,8 +162,8 @@ def test_the_embedding_kernels(device, monkeypatch, dtype, projection, determini
         return products - gate.sum(-1, keepdim=True), (x @ w_v).unflatten(-1, (3, 2))
 
     monkeypatch.setattr(helpers, "_DEVICE", device)
-    monkeypatch.setattr("foveal._morphology.embedding._embedded", None)
-    monkeypatch.setattr("foveal._morphology.embedding._embedded_backward", None)
+    monkeypatch.setattr("foveal._morphology.embedding._embed", None)
+    monkeypatch.setattr("foveal._morphology.embedding._embed_backward", None)
     x, w_phi, w_v = (torch.randint(-2, 3, shape).to(device, dtype) / 2 for shape in ((2, 71, 6), (6, 69), (6, 6)))
     far = 2 if projection == "identity" else 64  # It would not saturate, and two channels would hold all its error.
     w_phi[:, :4] = torch.eye(6)[:, :1] * torch.tensor([1, -1, far, -far])  # Every projection is exact in bfloat16.
@@ -300,7 +300,7 @@ def test_the_embedding_kernels_take_batched_gradients(device, monkeypatch, train
 @pytest.mark.parametrize("has_kernels", [False, True])
 def test_the_embedding_has_second_and_forward_derivatives(device, monkeypatch, has_kernels):
     def embedded(*tensors):
-        query, key, value = heads_of(*tensors, "sigmoid", has_baseline=False)
+        query, key, value = project_heads(*tensors, "sigmoid", has_baseline=False)
         weights = (torch.einsum("bihc,bjhc->bhij", query, key) / 2).softmax(-1)
         return torch.einsum("bhij,bjhd->bihd", weights, value).flatten(-2)
 

@@ -15,7 +15,7 @@ from .._core.patterns import Pattern
 from .._core.patterns.joins import sequences_in
 from .._core.planning.problem import lse_dtype
 from .dilation import TAUS, check_tau_values, dilate
-from .embedding import PROJECTIONS, heads_of
+from .embedding import PROJECTIONS, project_heads
 
 AGGREGATES = ("softmax", "dilation", "erosion")
 
@@ -61,34 +61,35 @@ def morphological_attention(
     x, w_phi, w_v = checked_tensors(x, w_phi, gate_q, gate_k, w_v)
     heads, wide = gate_q.shape[0], lse_dtype(x.dtype)
     tau = _checked_tau(tau, x, heads)
-    pattern = _pattern_for(x, heads, pattern)
+    pattern = _checked_pattern_for(x, heads, pattern)
 
-    tensors = without_padding(x, pattern), w_phi, gate_q, gate_k, w_v
+    tensors = zero_padding(x, pattern), w_phi, gate_q, gate_k, w_v
     if aggregate == "softmax":
-        query, key, value = heads_of(*tensors, projection, has_baseline=False)
+        query, key, value = project_heads(*tensors, projection, has_baseline=False)
         return attend_checked(query, key, value, pattern, scale / 2, None, None)[0].flatten(-2)
-    query, key, value, baseline = heads_of(*tensors, projection)
+    query, key, value, baseline = project_heads(*tensors, projection)
     taus = tau.to(wide).expand(heads) if isinstance(tau, Tensor) else baseline.new_ones(heads) * tau
     shift = baseline.squeeze(-1) * (-scale / 2)
     return dilate(query, key, value, shift, taus, pattern, scale / 2, aggregate == "erosion").flatten(-2)
 
 
-def _pattern_for(x: Tensor, heads: int, given: Any) -> Pattern:
+def _checked_pattern_for(x: Tensor, heads: int, given: Any) -> Pattern:
+    """Validate the pattern for self-attention over the tokens of `x`."""
     if given is None:
         return checked_pattern(None)
     like = x.detach().unsqueeze(-2).expand(*x.shape[:-1], heads, x.shape[-1])
     return checked_call(like, like, like, given, None, False, None)[3]
 
 
-def without_padding(x: Tensor, pattern: Pattern) -> Tensor:
-    """With zeros for tokens that are neither queries nor keys, whose NaN would reach the weights' gradients."""
+def zero_padding(x: Tensor, pattern: Pattern) -> Tensor:
+    """Zero the tokens that are neither queries nor keys, whose NaN would reach the weights' gradients."""
     sequences = sequences_in(pattern)
     used = None if sequences is None else sequences._used(math.prod(x.shape[1:-1]))
     return x if used is None else torch.where(used.view(*x.shape[:-1], 1), x, 0)
 
 
 def checked_choices(scale: Any, projection: Any, aggregate: Any) -> float:
-    """Returns the scale."""
+    """Validate the options that are not tensors, and return the scale as a float."""
     for name, given, known in (("projection", projection, tuple(PROJECTIONS)), ("aggregate", aggregate, AGGREGATES)):
         if not isinstance(given, str) or given not in known:
             raise ValueError(f"{name} must be one of {known}, got {given!r}")
@@ -118,7 +119,7 @@ def _checked_tau(tau: Any, x: Tensor, heads: int) -> float | Tensor:
 
 
 def checked_tensors(x: Any, w_phi: Any, gate_q: Any, gate_k: Any, w_v: Any) -> tuple[Tensor, ...]:
-    """`x` and the weights, cast as autocast asks."""
+    """Validate the tensors, and return `x`, `w_phi` and `w_v` cast as autocast asks."""
     for name, tensor in (("x", x), ("w_phi", w_phi), ("gate_q", gate_q), ("gate_k", gate_k), ("w_v", w_v)):
         check_tensor(name, tensor)
         if tensor.device != x.device:

@@ -14,37 +14,37 @@ from torch import Tensor
 from .._core.kernels.contract import Inputs
 from .._core.kernels.support import WIDEST
 from .._core.ops.autograd import Derivatives, Operation, apply_plain, is_plain, refuse_derivatives, register_autograd
-from .._core.ops.operators import LIBRARY, checked_problem, define, describe_call, one_by_one
+from .._core.ops.operators import LIBRARY, checked_problem, define, describe_call, vmap_by_loop
 from .._core.ops.prepare import prepare_cached
 from .._core.ops.saving import load_operator_call, save_direct_call, save_operator_call
 from .._core.patterns import Pattern, encode
 from .._core.planning.problem import Problem, lse_dtype
-from . import dilation_passes as backends
+from . import dilation_passes as passes
 
 TAUS = 1e-30, 1e30
 """The least and the largest. Kernels divide by it in float32."""
 
 
 def check_tau_values(tau: Tensor) -> None:
-    """On any device but the CPU this would wait. There, a head whose `tau` is not positive gives NaN."""
+    """Require `tau` within `TAUS`, on the CPU. Elsewhere that would wait, and a `tau` of 0 or less gives NaN."""
     least, largest = TAUS[0] / 2, TAUS[1] * 2  # The bounds themselves may have been rounded.
     if tau.is_cpu and not ((tau.double() >= least) & (tau.double() <= largest)).all():
         raise ValueError(f"tau must be positive, from {TAUS[0]} to {TAUS[1]}, got {tau.tolist()}")
 
 
-def _problem(
+def _checked_problem(
     inputs: Inputs, pattern: tuple[Any, ...], scale: float, shift: Tensor, tau: Tensor
 ) -> tuple[Problem, Inputs]:
-    """Validates again, since an exported program reaches the operator without the public function."""
+    """Validate an operator's arguments and describe the call. An exported program skips the public checks."""
     problem, inputs = checked_problem(inputs, pattern, scale, None)
     if problem.shapes[0] != problem.shapes[1]:
         raise ValueError(f"key must have query's shape {problem.shapes[0]}, got {problem.shapes[1]}")
     per_head = (problem.heads,)
     per_row = per_head if shift.ndim == 1 else tuple(inputs.query.shape[:-1])
     for name, tensor, shape in ("shift", shift, per_row), ("tau", tau, per_head):
-        wanted = shape, lse_dtype(problem.dtype), problem.device
-        if (found := (tuple(tensor.shape), tensor.dtype, tensor.device)) != wanted:
-            raise ValueError(f"{name} must have the shape, dtype and device {wanted}, got {found}")
+        expected = shape, lse_dtype(problem.dtype), problem.device
+        if (found := (tuple(tensor.shape), tensor.dtype, tensor.device)) != expected:
+            raise ValueError(f"{name} must have the shape, dtype and device {expected}, got {found}")
     check_tau_values(tau)
     return problem, inputs
 
@@ -62,14 +62,14 @@ def dilation(
     scale: float,
     erodes: bool,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """A `Dilated`."""
-    problem, inputs = _problem(Inputs(query, key, value), (kind, numbers, tensors), scale, shift, tau)
-    return backends.forward(problem, inputs, shift, tau, erodes)[:]
+    """Return the fields of a `Dilated`."""
+    problem, inputs = _checked_problem(Inputs(query, key, value), (kind, numbers, tensors), scale, shift, tau)
+    return passes.forward(problem, inputs, shift, tau, erodes)[:]
 
 
 @torch.library.register_fake(dilation, lib=LIBRARY)
 def _(query: Tensor, key: Tensor, value: Tensor, *_others: Any) -> tuple[Tensor, ...]:
-    return backends.empty_outputs(query, value)[:]
+    return passes.empty_outputs(query, value)[:]
 
 
 @define
@@ -88,8 +88,9 @@ def dilation_backward(
     scale: float,
     erodes: bool,
 ) -> list[Tensor]:
-    problem, inputs = _problem(Inputs(query, key, value), (kind, numbers, tensors), scale, shift, tau)
-    return list(backends.backward(problem, inputs, shift, tau, rise, peak, grad, erodes))
+    """Return the gradients of query, key, value, shift and tau. `peak` is the schema's name for `Dilated.row_max`."""
+    problem, inputs = _checked_problem(Inputs(query, key, value), (kind, numbers, tensors), scale, shift, tau)
+    return list(passes.backward(problem, inputs, shift, tau, rise, peak, grad, erodes))
 
 
 @torch.library.register_fake(dilation_backward, lib=LIBRARY)
@@ -100,7 +101,7 @@ def _(*arguments: Any) -> list[Tensor]:
 def dilate(
     query: Tensor, key: Tensor, value: Tensor, shift: Tensor, tau: Tensor, pattern: Pattern, scale: float, erodes: bool
 ) -> Tensor:
-    """The output of a validated call, whose scores are `scale * q·k + shift`. Wide values run in slices.
+    """Return the output of a validated call, whose scores are `scale * q·k + shift`. Wide values run in slices.
 
     `shift` has a number for each head, or for each query and head.
     """
@@ -115,12 +116,12 @@ def dilate(
     problem, inputs = describe_call(Inputs(query, key, value), pattern, scale)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return apply_plain(_DIRECT, (problem, inputs, pattern, scale, erodes), *tensors)
-    return backends.forward(problem, inputs, shift, tau, erodes).out
+    return passes.forward(problem, inputs, shift, tau, erodes).out
 
 
 def _forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Tensor:
     (problem, inputs, pattern, ctx.scale, ctx.erodes), (shift, tau) = call, tensors[3:]
-    outputs = backends.forward(problem, inputs, shift, tau, ctx.erodes)
+    outputs = passes.forward(problem, inputs, shift, tau, ctx.erodes)
     save_direct_call(ctx, tensors + outputs[1:], pattern, problem, inputs.selection)
     return outputs.out
 
@@ -140,11 +141,11 @@ def _backward(ctx: Any, needs_grad: Sequence[bool], grad: Tensor | None, *_: Non
         return dilation_backward(*saved, grad, *pattern, ctx.scale, ctx.erodes)
     query, key, value, shift, tau, rise, row_max = ctx.saved_tensors
     inputs = Inputs(query, key, value, (), ctx.selection)
-    return backends.backward(ctx.problem, inputs, shift, tau, rise, row_max, grad, ctx.erodes)
+    return passes.backward(ctx.problem, inputs, shift, tau, rise, row_max, grad, ctx.erodes)
 
 
 _DIRECT = Operation("fused attention", _forward, _backward)
 register_autograd(dilation, _DIRECT.name, 5, _save, _backward)
 refuse_derivatives(dilation_backward, _DIRECT.name)
-torch.library.register_vmap(dilation, one_by_one(dilation), lib=LIBRARY)
-torch.library.register_vmap(dilation_backward, one_by_one(dilation_backward), lib=LIBRARY)
+torch.library.register_vmap(dilation, vmap_by_loop(dilation), lib=LIBRARY)
+torch.library.register_vmap(dilation_backward, vmap_by_loop(dilation_backward), lib=LIBRARY)

@@ -6,8 +6,8 @@ product with itself: where `phi` is near 0 or 1 the two terms nearly cancel, and
 
 Where `t` varies little, the chain rule gives `w` a gradient that is mostly rounding. Backward takes two other steps:
 
-1. It goes through the keys, as `sum_j (t_j * by_key_j / w + by_baseline_j)`. The queries' gradients are made of rounded
-   keys, which have lost their differences. A gate too small to divide by multiplies the key instead of the query.
+1. It goes through the keys, as `sum_j (t_j * grad_key_j / w + grad_baseline_j)`. The queries' gradients are made of
+   rounded keys, which have lost their differences. A gate too small to divide by multiplies the key, not the query.
 2. It measures `t` from its mean, weighted by the sizes of those gradients. Any point gives the same sum, since adding a
    vector to every key, and its product with the query to each baseline, changes no score. Unlike a mean that is taken
    in forward, this lets no token affect another's output.
@@ -38,39 +38,40 @@ _WIDEST_CUBE = 4096
 """A program of the kernels holds a head's whole embedding."""
 
 
-def heads_of(
+def project_heads(
     x: Tensor, w_phi: Tensor, gate_q: Tensor, gate_k: Tensor, w_v: Tensor, projection: str, has_baseline: bool = True
 ) -> tuple[Tensor, ...]:
-    """Query, key, value and, if asked for, the `[batch, *tokens, heads, 1]` baselines in the dtype of sums.
+    """Return query, key, value and, if asked for, the `[batch, *tokens, heads, 1]` baselines in lse's dtype.
 
     The gates' gradients are right only if query, key and baseline are used through the scores alone, and their second
     derivatives only without baselines, which a softmax's output does not need.
     """
     tensors, options = (x, w_phi, gate_q, gate_k, w_v), (projection, has_baseline)
     if not (is_plain(*tensors) and helpers.can_serve("embedding", x) and 0 < gate_q.shape[1] <= _WIDEST_CUBE):
-        return _composed(*tensors, *options)
+        return _project_eager(*tensors, *options)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return apply_plain(_FUSED, options, *tensors)[2:]
-    return _fused(*tensors, *options)[2:]
+    return _project_fused(*tensors, *options)[2:]
 
 
-def _factors(gate: Tensor) -> tuple[Tensor, Tensor]:
-    """The query's and the key's, whose product is the gate. Only the key's has a derivative."""
-    of_query = torch.where(gate.abs() >= SMALL_GATE, gate.detach(), 1)
-    return of_query, gate / of_query
+def _split_gate(gate: Tensor) -> tuple[Tensor, Tensor]:
+    """Split the gate into the query's factor and the key's. Only the key's has a derivative."""
+    query_factor = torch.where(gate.abs() >= SMALL_GATE, gate.detach(), 1)
+    return query_factor, gate / query_factor
 
 
-def _embedded(projected: Tensor, gate: Tensor, projection: str, has_baseline: bool) -> tuple[Tensor, ...]:
-    centred, (of_query, of_key) = PROJECTIONS[projection](projected.to(gate.dtype)), _factors(gate)
-    query, key = (centred * of_query).to(projected.dtype), (centred * of_key).to(projected.dtype)
+def _embed(projected: Tensor, gate: Tensor, projection: str, has_baseline: bool) -> tuple[Tensor, ...]:
+    """Return query, key and any baseline, from the projected tokens and the gate."""
+    centred, (query_factor, key_factor) = PROJECTIONS[projection](projected.to(gate.dtype)), _split_gate(gate)
+    query, key = (centred * query_factor).to(projected.dtype), (centred * key_factor).to(projected.dtype)
     if not has_baseline:
         return query, key
     rounding = query.to(gate.dtype) * key - centred * gate * centred
     return query, key, (gate + rounding.detach().where(centred.abs() < NEAR_CUBE, 0)).sum(-1, keepdim=True)
 
 
-def _sides(z: Tensor, projection: str) -> tuple[Tensor, Tensor, Tensor | int]:
-    """`phi`, `1 - phi` and the derivative of `2 * phi - 1`, none of them by a difference that loses digits."""
+def _activate(z: Tensor, projection: str) -> tuple[Tensor, Tensor, Tensor | int]:
+    """Return `phi`, `1 - phi` and the derivative of `2 * phi - 1`, none of them by a difference that loses digits."""
     if projection == "sigmoid":
         phi, rest = z.sigmoid(), (-z).sigmoid()
         return phi, rest, 2 * phi * rest
@@ -80,64 +81,67 @@ def _sides(z: Tensor, projection: str) -> tuple[Tensor, Tensor, Tensor | int]:
     return z, 1 - z, 2
 
 
-def _embedded_backward(projected: Tensor, gate: Tensor, projection: str, *incoming: Tensor) -> tuple[Tensor, Tensor]:
-    """The gradients of the projection and the gate, from those of query, key and any baseline."""
-    (phi, rest, slope), (of_query, of_key) = _sides(projected.to(gate.dtype), projection), _factors(gate)
-    by_projected = (incoming[0] * of_query + incoming[1] * of_key) * slope
-    by_key, by_baseline = incoming[1] / of_query, incoming[2] if incoming[2:] else gate.new_zeros(())
-    sizes = by_key.abs() + by_baseline.abs()
-    terms = 2 * phi * (by_baseline + by_key), 2 * rest * (by_baseline - by_key), phi * sizes, sizes
+def _embed_backward(projected: Tensor, gate: Tensor, projection: str, *grad_outputs: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the gradients of the projection and the gate, from those of query, key and any baseline."""
+    (phi, rest, slope), (query_factor, key_factor) = _activate(projected.to(gate.dtype), projection), _split_gate(gate)
+    grad_projected = (grad_outputs[0] * query_factor + grad_outputs[1] * key_factor) * slope
+    grad_key, grad_baseline = (
+        grad_outputs[1] / query_factor,
+        grad_outputs[2] if grad_outputs[2:] else gate.new_zeros(()),
+    )
+    sizes = grad_key.abs() + grad_baseline.abs()
+    terms = 2 * phi * (grad_baseline + grad_key), 2 * rest * (grad_baseline - grad_key), phi * sizes, sizes
     from_0, from_1, weighted, weight = [term.flatten(0, -3).sum(0) for term in terms]
-    by_gate = _gate_gradient(from_0, from_1, weighted, weight + 1e-30)  # There may be no tokens.
-    return by_projected.to(projected.dtype), by_gate
+    grad_gate = _blend_gate_gradient(from_0, from_1, weighted, weight + 1e-30)  # There may be no tokens.
+    return grad_projected.to(projected.dtype), grad_gate
 
 
-def _gate_gradient(from_0: Tensor, from_1: Tensor, weighted: Tensor, weight: Tensor) -> Tensor:
-    """From its values with `phi` measured from 0 and from 1, and the two sums of the weighted mean of `phi`.
+def _blend_gate_gradient(from_0: Tensor, from_1: Tensor, weighted: Tensor, weight: Tensor) -> Tensor:
+    """Return the gate's gradient with `phi` measured from its mean, `weighted / weight`, given it from 0 and from 1.
 
     The identity's mean may lie outside the two, where extrapolating would multiply their rounding.
     """
     return torch.lerp(from_0, from_1, (weighted / weight).detach().clamp(0, 1))
 
 
-def _composed_forward(ctx: Any, options: tuple[str, bool], projected: Tensor, gate: Tensor) -> tuple[Tensor, ...]:
+def _eager_forward(ctx: Any, options: tuple[str, bool], projected: Tensor, gate: Tensor) -> tuple[Tensor, ...]:
     ctx.save_for_backward(projected, gate)
     ctx.set_materialize_grads(True)
     ctx.projection = options[0]
-    return _embedded(projected, gate, *options)
+    return _embed(projected, gate, *options)
 
 
-def _composed_backward(ctx: Any, _needs_grad: Sequence[bool], *incoming: Tensor) -> Derivatives:
+def _eager_backward(ctx: Any, _needs_grad: Sequence[bool], *grad_outputs: Tensor) -> Derivatives:
     projected, gate = ctx.saved_tensors
-    return _embedded_backward(projected, gate, ctx.projection, *incoming)
+    return _embed_backward(projected, gate, ctx.projection, *grad_outputs)
 
 
-_COMPOSED = Operation("embedding", _composed_forward, _composed_backward)
+_EAGER = Operation("embedding", _eager_forward, _eager_backward)
 
 
 def _is_transformed() -> bool:
     return torch_compat.are_transforms_active() or torch_compat.forward_ad_level() >= 0
 
 
-def _embedded_for_transforms(projected: Tensor, gate: Tensor, projection: str, has_baseline: bool) -> list[Tensor]:
-    """`_embedded` for `torch.func` and forward mode, which cannot take an autograd function wherever they run.
+def _embed_for_transforms(projected: Tensor, gate: Tensor, projection: str, has_baseline: bool) -> list[Tensor]:
+    """Run `_embed` under `torch.func` and forward mode, which cannot take an autograd function wherever they run.
 
     The keys move by 0, with the derivative that measures `t` from its plain mean. Padding, which is 0, is left out.
     """
-    query, key, *baseline = _embedded(projected, gate, projection, has_baseline)
-    centred, (of_query, of_key) = PROJECTIONS[projection](projected.to(gate.dtype)), _factors(gate)
+    query, key, *baseline = _embed(projected, gate, projection, has_baseline)
+    centred, (query_factor, key_factor) = PROJECTIONS[projection](projected.to(gate.dtype)), _split_gate(gate)
     counts = (projected != 0).flatten(0, -3)
     mean = (centred.detach().flatten(0, -3) * counts).sum(0) / counts.sum(0)
-    move = mean.nan_to_num(0, 0, 0) * (of_key.detach() - of_key)
-    moved = [each + (centred * of_query * move).sum(-1, keepdim=True) for each in baseline]
+    move = mean.nan_to_num(0, 0, 0) * (key_factor.detach() - key_factor)
+    moved = [each + (centred * query_factor * move).sum(-1, keepdim=True) for each in baseline]
     return [query, (key + move).to(key.dtype), *moved]
 
 
 def embedding(projected: Tensor, gate: Tensor, projection: str, has_baseline: bool) -> list[Tensor]:
-    """Query, key and any baseline. As an operator, it lets an exported or traced program keep its backward."""
+    """Return query, key and any baseline. As an operator, it lets an exported or traced program keep its backward."""
     if _is_transformed():
-        return _embedded_for_transforms(projected, gate, projection, has_baseline)
-    return list(Direct.apply(_COMPOSED, (projection, has_baseline), projected, gate))
+        return _embed_for_transforms(projected, gate, projection, has_baseline)
+    return list(Direct.apply(_EAGER, (projection, has_baseline), projected, gate))
 
 
 LIBRARY.define("embedding" + torch.library.infer_schema(embedding, mutates_args=()))
@@ -145,32 +149,34 @@ LIBRARY.impl("embedding", embedding, "CompositeImplicitAutograd")
 _OPERATOR = getattr(torch.ops, NAMESPACE).embedding.default
 
 
-def _composed(
+def _project_eager(
     x: Tensor, w_phi: Tensor, gate_q: Tensor, gate_k: Tensor, w_v: Tensor, *options: Any
 ) -> tuple[Tensor, ...]:
-    """In PyTorch's operations, which every device and transform can take, and which a compiler fuses itself."""
+    """Project with PyTorch's operations, which every device and transform takes, and which a compiler fuses."""
     heads, gate = gate_q.shape[0], gate_q.to(lse_dtype(x.dtype)) * gate_k
-    embed = _embedded_for_transforms if _is_transformed() else _OPERATOR  # `vmap` has no rule for the operator.
+    embed = _embed_for_transforms if _is_transformed() else _OPERATOR  # `vmap` has no rule for the operator.
     query, key, *baseline = embed((x @ w_phi).unflatten(-1, gate.shape), gate, *options)
     return query, key, (x @ w_v).unflatten(-1, (heads, x.shape[-1] // heads)), *baseline
 
 
-def _fused(x: Tensor, w_phi: Tensor, gate_q: Tensor, gate_k: Tensor, w_v: Tensor, *options: Any) -> tuple[Tensor, ...]:
-    """The projection and the gate, and then the results of `heads_of`."""
+def _project_fused(
+    x: Tensor, w_phi: Tensor, gate_q: Tensor, gate_k: Tensor, w_v: Tensor, *options: Any
+) -> tuple[Tensor, ...]:
+    """Project with the kernel. Return the projection and the gate, and then the results of `project_heads`."""
     rows, gate = x.flatten(0, -2), gate_q.float() * gate_k
     shape = *x.shape[:-1], gate.shape[0], -1
     arguments: tuple[Any, ...] = torch.mm(rows, w_phi).view(shape), gate, *options
-    query, key, *baseline = helpers.run("embedding", "forward", x, *arguments) or _embedded(*arguments)
+    query, key, *baseline = helpers.run("embedding", "forward", x, *arguments) or _embed(*arguments)
     return *arguments[:2], query, key, torch.mm(rows, w_v).view(shape), *baseline
 
 
 def _fused_forward(ctx: Any, options: tuple[str, bool], *tensors: Tensor) -> tuple[Tensor, ...]:
-    """Run `_fused` as one autograd node, since its dozen operations' nodes would take the host longer than the GPU.
+    """Run `_project_fused` as one autograd node. The nodes of its dozen operations would keep the GPU waiting.
 
     It saves and tracks no more than those would. The projection and the gate are outputs so that second derivatives
     reach them.
     """
-    results = _fused(*tensors, *options)  # type: ignore[arg-type]
+    results = _project_fused(*tensors, *options)  # type: ignore[arg-type]
     x, w_phi, gate_q, gate_k, w_v = [tensor.requires_grad for tensor in tensors]
     needed, embeds = (w_phi or w_v, x, gate_k, gate_q, x), x or w_phi or gate_q or gate_k
     tracked = x or w_phi, gate_q or gate_k, x or w_phi, embeds, x or w_v, gate_q or gate_k
@@ -180,48 +186,48 @@ def _fused_forward(ctx: Any, options: tuple[str, bool], *tensors: Tensor) -> tup
     return results
 
 
-def _fused_backward(ctx: Any, needs_grad: Sequence[bool], *incoming: Any) -> Derivatives:
+def _fused_backward(ctx: Any, needs_grad: Sequence[bool], *grad_outputs: Any) -> Derivatives:
     *tensors, projected, gate = ctx.saved_tensors
-    by_projected, by_gate, by_query, by_key, by_value, *by_baseline = incoming
+    grad_projected, grad_gate, grad_query, grad_key, grad_value, *grad_baseline = grad_outputs
     with torch_compat.disable_autocast():
-        if by_query is not None or by_key is not None:
-            given = [torch.zeros_like(projected) if grad is None else grad for grad in (by_query, by_key)]
-            given += [grad for grad in by_baseline if grad is not None]
-            grads = _embedded_backward_by_kernel(projected, gate, ctx.projection, *given)
-            by_projected, by_gate = add_optional(by_projected, grads[0]), add_optional(by_gate, grads[1])
-        return _back_to_inputs(tensors, ctx.shape, needs_grad, by_projected, by_gate, by_value)
+        if grad_query is not None or grad_key is not None:
+            given = [torch.zeros_like(projected) if grad is None else grad for grad in (grad_query, grad_key)]
+            given += [grad for grad in grad_baseline if grad is not None]
+            grads = _run_backward_kernel(projected, gate, ctx.projection, *given)
+            grad_projected, grad_gate = add_optional(grad_projected, grads[0]), add_optional(grad_gate, grads[1])
+        return _backpropagate_products(tensors, ctx.shape, needs_grad, grad_projected, grad_gate, grad_value)
 
 
 _FUSED = Operation("embedding", _fused_forward, _fused_backward)
 
 
-def _embedded_backward_by_kernel(
-    projected: Tensor, gate: Tensor, projection: str, *incoming: Tensor
+def _run_backward_kernel(
+    projected: Tensor, gate: Tensor, projection: str, *grad_outputs: Tensor
 ) -> tuple[Tensor, Tensor]:
-    """As `_embedded_backward`, by the kernel unless this pass is itself recorded or transformed."""
-    if not torch.is_grad_enabled() and is_plain(*incoming):
-        fused = helpers.run("embedding", "backward", projected, projected, gate, projection, *incoming)
+    """Return what `_embed_backward` does, by the kernel unless this pass is itself recorded or transformed."""
+    if not torch.is_grad_enabled() and is_plain(*grad_outputs):
+        fused = helpers.run("embedding", "backward", projected, projected, gate, projection, *grad_outputs)
         if fused is not None:
-            return fused[0], _gate_gradient(*fused[1].sum(1))
-    return _embedded_backward(projected, gate, projection, *incoming)
+            return fused[0], _blend_gate_gradient(*fused[1].sum(1))
+    return _embed_backward(projected, gate, projection, *grad_outputs)
 
 
-def _back_to_inputs(
-    tensors: Sequence[Tensor], shape: torch.Size, wanted: Sequence[bool], *incoming: Tensor | None
+def _backpropagate_products(
+    tensors: Sequence[Tensor], shape: torch.Size, needs_grad: Sequence[bool], *grad_outputs: Tensor | None
 ) -> tuple[Tensor | None, ...]:
-    """From the gradients of the projection, the gate and the value."""
-    (x, w_phi, gate_q, gate_k, w_v), by_gate = tensors, incoming[1]
-    by_projected, by_value = (g if g is None else g.reshape(shape[:-1].numel(), -1) for g in incoming[::2])
-    by_x: Tensor | None = None
-    for grad, weight in (by_projected, w_phi), (by_value, w_v):
-        if wanted[0] and grad is not None:
+    """Return the gradients of `project_heads`'s tensors, from those of the projection, the gate and the value."""
+    (x, w_phi, gate_q, gate_k, w_v), grad_gate = tensors, grad_outputs[1]
+    grad_projected, grad_value = (g if g is None else g.reshape(shape[:-1].numel(), -1) for g in grad_outputs[::2])
+    grad_x: Tensor | None = None
+    for grad, weight in (grad_projected, w_phi), (grad_value, w_v):
+        if needs_grad[0] and grad is not None:
             add = Tensor.addmm_ if is_plain(grad) else torch.addmm  # `vmap` has no rule for the first.
-            by_x = torch.mm(grad, weight.t()) if by_x is None else add(by_x, grad, weight.t())
+            grad_x = torch.mm(grad, weight.t()) if grad_x is None else add(grad_x, grad, weight.t())
     columns = x if x is None else x.flatten(0, -2).t()
     return (
-        by_x if by_x is None else by_x.view(shape),
-        torch.mm(columns, by_projected) if wanted[1] and by_projected is not None else None,
-        by_gate * gate_k if wanted[2] and by_gate is not None else None,
-        by_gate * gate_q if wanted[3] and by_gate is not None else None,
-        torch.mm(columns, by_value) if wanted[4] and by_value is not None else None,
+        grad_x if grad_x is None else grad_x.view(shape),
+        torch.mm(columns, grad_projected) if needs_grad[1] and grad_projected is not None else None,
+        grad_gate * gate_k if needs_grad[2] and grad_gate is not None else None,
+        grad_gate * gate_q if needs_grad[3] and grad_gate is not None else None,
+        torch.mm(columns, grad_value) if needs_grad[4] and grad_value is not None else None,
     )

@@ -1,7 +1,7 @@
 """What the backends of soft dilation share.
 
 Dilation is `tau * log(sum_j exp((s_ij + v_jc) / tau))`, and erosion the same with a `sign` of -1 on the values and the
-result. The sum is a matrix product of `exp((s_ij - peak_i) / tau)` and `exp(v_jc / tau)`. Only *warm* heads, whose
+result. The sum is a matrix product of `exp((s_ij - row_max_i) / tau)` and `exp(v_jc / tau)`. Only *warm* heads, whose
 values are small beside `tau`, take it that way. *Cold* ones take an exponential for every pair and channel.
 """
 
@@ -20,6 +20,8 @@ below 2**-86. Backward's products stay within 2**80 of the incoming gradient.
 
 
 class Heat(NamedTuple):
+    """The options of a call: the scores' shift, the temperature, and -1 for erosion or 1 for dilation."""
+
     shift: Tensor
     """`[heads]` or `[batch, *tokens, heads]`, in the dtype of sums."""
     tau: Tensor
@@ -28,7 +30,7 @@ class Heat(NamedTuple):
 
 
 class Dilated(NamedTuple):
-    """Contiguous."""
+    """The results of forward, all contiguous."""
 
     out: Tensor
     rise: Tensor
@@ -38,7 +40,7 @@ class Dilated(NamedTuple):
 
 
 class Sums(NamedTuple):
-    """What a backend's backward gives."""
+    """The results of a backend's backward."""
 
     query: Tensor
     key: Tensor
@@ -47,4 +49,4 @@ class Sums(NamedTuple):
     """`[batch, *tokens, heads]`: the incoming gradient `g` summed over the channels, or 0 if the row sees nothing."""
     moment: Tensor
     """`[heads]`: over all rows that see something and all channels, the sum of
-    `g * sum_j p_ijc * (s_ij + v_jc - peak_i - rise_ic)`, where `p` are the weights."""
+    `g * sum_j p_ijc * (s_ij + v_jc - row_max_i - rise_ic)`, where `p` are the weights."""

@@ -13,8 +13,8 @@ from .._core.ops.checks import check_tensor, checked_number
 from .._core.patterns import Causal
 from .._core.patterns.checks import integer
 from .._morphology.attention import checked_tensors, morphological_attention
-from .._morphology.embedding import heads_of
-from ..nn._shared import checked_heads, factory
+from .._morphology.embedding import project_heads
+from ..nn._shared import checked_heads, factory_kwargs
 
 _CAUSAL = Causal()
 
@@ -78,7 +78,7 @@ class MorphoAttention(nn.Module):
         super().__init__()
         self.dim, self.num_heads = checked_heads(dim, num_heads)
         self.cube_m, self.scale, self.causal = integer("cube_m", cube_m, 1), checked_number("scale", scale), causal
-        options, gates = factory(device, dtype), (self.num_heads, self.cube_m)
+        options, gates = factory_kwargs(device, dtype), (self.num_heads, self.cube_m)
         self.W_phi = nn.Parameter(torch.empty(self.dim, math.prod(gates), **options))
         self.gate_q, self.gate_k = (nn.Parameter(torch.empty(gates, **options)) for _ in range(2))
         self.W_V = nn.Parameter(torch.empty(self.dim, self.dim, **options))
@@ -115,7 +115,7 @@ def _forward(x: Tensor, w_phi: Tensor, gate_q: Tensor, gate_k: Tensor, w_v: Tens
     heads, cube_m, scale, causal = options
     pattern = _checked(x, gate_q, heads, cube_m, causal)
     x, w_phi, w_v = checked_tensors(x, w_phi, gate_q, gate_k, w_v)
-    query, key, value, baseline = heads_of(x, w_phi, gate_q, gate_k, w_v, "sigmoid")
+    query, key, value, baseline = project_heads(x, w_phi, gate_q, gate_k, w_v, "sigmoid")
     out, lse = attention(query, key, value, pattern, scale=scale / 2, return_lse=True)
     bits = (lse - baseline.squeeze(-1) * (scale / 2)) / math.log(2)
     return [out.flatten(-2), bits.mT.flatten(0, 1).float().contiguous()]

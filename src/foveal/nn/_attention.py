@@ -11,8 +11,8 @@ from .._core.ops.terms import checked_dropout, only_neighborhood
 from .._core.patterns import Packed, Pattern, RelativeBias
 from .._core.patterns.checks import integer
 from .._core.patterns.joins import sequences_in
-from .._morphology.attention import without_padding
-from ._shared import check_tokens, checked_heads, described, factory, joined
+from .._morphology.attention import zero_padding
+from ._shared import check_tokens, checked_heads, factory_kwargs, format_options, join_patterns
 
 
 class Attention(nn.Module):
@@ -66,9 +66,9 @@ class Attention(nn.Module):
         self.pattern = pattern
         self.scale = checked_scale(scale)
         self.dropout = checked_dropout(dropout, "dropout")
-        offsets = _offsets(pattern) if relative_bias else None
+        offsets = _size_table(pattern) if relative_bias else None
 
-        options = factory(device, dtype)
+        options = factory_kwargs(device, dtype)
         self.qkv = nn.Linear(self.dim, (self.num_heads + 2 * self.kv_heads) * self.head_dim, qkv_bias, **options)
         self.proj = nn.Linear(self.dim, self.dim, **options)
         table = None if offsets is None else nn.Parameter(torch.empty(self.num_heads, *offsets, **options))
@@ -89,10 +89,10 @@ class Attention(nn.Module):
                 self.rpb.copy_(nn.init.trunc_normal_(drawn, std=0.02, a=-2.0, b=2.0))
 
     def forward(self, x: Tensor, pattern: Pattern | None = None) -> Tensor:
-        """Returns a tensor of the shape of `x`. `pattern` is joined to the module's own by `&`."""
+        """Return a tensor of the shape of `x`. `pattern` is joined to the module's own by `&`."""
         check_tokens(x, self.dim)
-        pattern = checked_pattern(joined(self.pattern, pattern))
-        heads = self._projected(self._without_padding(x, pattern))
+        pattern = checked_pattern(join_patterns(self.pattern, pattern))
+        heads = self._project(self._zero_padding(x, pattern))
         query, key, value = heads.split([self.num_heads, self.kv_heads, self.kv_heads], -2)
         out = attention(
             query,
@@ -105,17 +105,21 @@ class Attention(nn.Module):
         )
         return self.proj(out.flatten(-2))
 
-    def _without_padding(self, x: Tensor, pattern: Pattern) -> Tensor:
-        """With zeros for tokens past both `Lengths` or the last document, whose NaN would reach `qkv`'s gradient."""
+    def _zero_padding(self, x: Tensor, pattern: Pattern) -> Tensor:
+        """Zero the tokens past both `Lengths` or past the last document, whose NaN would reach `qkv`'s gradient."""
         sequences = sequences_in(pattern)
         if sequences is None:
             return x
         is_packed = isinstance(sequences, Packed)
         fit = [t.device == x.device and x.shape[0] == (1 if is_packed else t.shape[0]) for t in sequences._tensors()]
-        return without_padding(x, pattern) if all(fit) else x  # `attention` refuses those that do not.
+        return zero_padding(x, pattern) if all(fit) else x  # `attention` refuses those that do not.
 
-    def _projected(self, x: Tensor) -> Tensor:
-        """`x` is blamed only once `qkv` refuses it: an offloaded or quantised layer takes other devices and dtypes."""
+    def _project(self, x: Tensor) -> Tensor:
+        """Apply `qkv` and split the result into heads.
+
+        The device and dtype of `x` are checked only after `qkv` fails, since an offloaded or quantised layer takes
+        others.
+        """
         try:
             heads = self.qkv(x)
         except RuntimeError as error:
@@ -129,7 +133,7 @@ class Attention(nn.Module):
         return heads.unflatten(-1, (self.num_heads + 2 * self.kv_heads, self.head_dim))
 
     def extra_repr(self) -> str:
-        return described(
+        return format_options(
             ("dim", self.dim, None),
             ("num_heads", self.num_heads, None),
             ("pattern", self.pattern, None),
@@ -140,8 +144,8 @@ class Attention(nn.Module):
         )
 
 
-def _offsets(given: Pattern | None) -> list[int]:
-    """The table's size on each token axis.
+def _size_table(given: Pattern | None) -> list[int]:
+    """Return the relative bias table's size on each token axis.
 
     A table shaped by the first input would be missed by whatever wraps, shards, counts or copies parameters before it.
     """

@@ -12,7 +12,7 @@ from .._core.patterns import Pattern
 from .._core.patterns.checks import integer
 from .._core.planning.problem import lse_dtype
 from .._morphology.attention import checked_choices, checked_tau_number, morphological_attention
-from ._shared import check_tokens, checked_heads, described, factory, joined
+from ._shared import check_tokens, checked_heads, factory_kwargs, format_options, join_patterns
 
 
 class MorphologicalAttention(nn.Module):
@@ -60,7 +60,7 @@ class MorphologicalAttention(nn.Module):
         self.projection, self.aggregate = projection, aggregate
         self._first_tau = checked_tau_number(tau)
 
-        options = factory(device, dtype)
+        options = factory_kwargs(device, dtype)
         self.W_phi = nn.Parameter(torch.empty(self.dim, self.num_heads * self.cube_dim, **options))
         self.gate_q = nn.Parameter(torch.empty(self.num_heads, self.cube_dim, **options))
         self.gate_k = nn.Parameter(torch.empty(self.num_heads, self.cube_dim, **options))
@@ -78,7 +78,7 @@ class MorphologicalAttention(nn.Module):
             nn.init.constant_(self.log_tau, math.log(self._first_tau))
 
     def forward(self, x: Tensor, pattern: Pattern | None = None) -> Tensor:
-        """Returns a tensor of the shape of `x`. `pattern` is joined to the module's own by `&`."""
+        """Return a tensor of the shape of `x`. `pattern` is joined to the module's own by `&`."""
         check_tokens(x, self.dim)
         return morphological_attention(
             x,
@@ -86,7 +86,7 @@ class MorphologicalAttention(nn.Module):
             self.gate_q,
             self.gate_k,
             self.W_V,
-            joined(self.pattern, pattern),
+            join_patterns(self.pattern, pattern),
             scale=self.scale,
             projection=self.projection,
             aggregate=self.aggregate,
@@ -94,7 +94,7 @@ class MorphologicalAttention(nn.Module):
         )
 
     def extra_repr(self) -> str:
-        return described(
+        return format_options(
             ("dim", self.dim, None),
             ("num_heads", self.num_heads, None),
             ("cube_dim", self.cube_dim, None),

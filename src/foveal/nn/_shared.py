@@ -1,4 +1,4 @@
-"""What the modules do alike."""
+"""Validation and formatting that the modules share."""
 
 from __future__ import annotations
 
@@ -18,8 +18,8 @@ def checked_heads(dim: Any, num_heads: Any) -> tuple[int, int]:
     return sizes
 
 
-def factory(device: Any, dtype: Any) -> dict[str, Any]:
-    """The keywords for new parameters."""
+def factory_kwargs(device: Any, dtype: Any) -> dict[str, Any]:
+    """Return the keywords with which to make new parameters."""
     if dtype is not None and not (isinstance(dtype, torch.dtype) and dtype.is_floating_point):
         raise TypeError(f"dtype must be None or a floating-point dtype, got {dtype!r}")
     return {"device": device, "dtype": dtype}
@@ -31,12 +31,13 @@ def check_tokens(x: Any, dim: int) -> None:
         raise ValueError(f"x must be [batch, *tokens, {dim}] with 1 to 3 token axes, got shape {tuple(x.shape)}")
 
 
-def joined(own: Pattern | None, given: Pattern | None) -> Pattern | None:
+def join_patterns(own: Pattern | None, given: Pattern | None) -> Pattern | None:
+    """Join a module's own pattern and that of a call by `&`. Either may be None."""
     if own is None or given is None:
         return given if own is None else own
     return own & checked_pattern(given)
 
 
-def described(*options: tuple[str, object, object]) -> str:
-    """From names, values and defaults."""
+def format_options(*options: tuple[str, object, object]) -> str:
+    """Format `(name, value, default)` triples for `extra_repr`, leaving out values that are the default."""
     return ", ".join(f"{name}={value}" for name, value, default in options if value != default)

@@ -24,7 +24,7 @@ class _Finder:
     action: Callable[[ModuleType], None]
 
     def find_spec(self, name: str, *where: Any) -> ModuleSpec | None:
-        """For its one module, what the finders after it find, with a loader that ends in the action."""
+        """Return the later finders' spec for this one module, with a loader that runs the action at its end."""
         if name == self.name:
             for finder in sys.meta_path[sys.meta_path.index(self) + 1 :]:
                 if (spec := finder.find_spec(name, *where)) is not None:

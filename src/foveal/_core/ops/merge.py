@@ -11,10 +11,10 @@ from torch import Tensor
 from ..._runtime import torch_compat
 from ..kernels.residual import residual_of, restore
 from ..planning.problem import lse_dtype
-from . import merge_passes as merging
+from . import merge_passes as passes
 from .autograd import Derivatives, Operation, apply_plain, is_plain
 from .checks import autocast, check_tensor
-from .mergeable import remember_residual, take_part
+from .mergeable import claim_residual, remember_residual
 from .operators import define_composite
 
 _Merged = tuple[Tensor, Tensor, Tensor | None]
@@ -35,7 +35,7 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
     Raises:
         ValueError, TypeError: an argument is wrong.
     """
-    outs = _checked(outs, lses)
+    outs = _validate(outs, lses)
     if torch.compiler.is_compiling():  # Dynamo could not follow the search for residuals.
         return merge_branches(list(outs), list(lses))
     return _merge(outs, lses)
@@ -43,26 +43,28 @@ def merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tenso
 
 @define_composite
 def merge_branches(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Merge as an operator, which Dynamo does not look into."""
     return _merge(outs, lses)
 
 
 def _merge(outs: Sequence[Tensor], lses: Sequence[Tensor]) -> tuple[Tensor, Tensor]:
+    """Merge validated branches, by the kernel where it can serve, and keep the result's residual for further merges."""
     branches = [tensor for pair in zip(outs, lses, strict=True) for tensor in pair]
     is_recorded = torch.is_grad_enabled() and any(tensor.requires_grad for tensor in branches)
-    residuals = _residuals(outs) if is_recorded else []
-    if not (is_plain(*branches) and merging.can_serve(branches)):
-        out, lse, residual = _composed(branches, residuals)
+    residuals = _collect_residuals(outs) if is_recorded else []
+    if not (is_plain(*branches) and passes.can_serve(branches)):
+        out, lse, residual = _merge_eager(branches, residuals)
     elif is_recorded:
         out, lse, residual = apply_plain(_FUSED, residuals, *branches)
     else:
-        out, lse, residual = merging.forward(branches, []) or _composed(branches, [])
+        out, lse, residual = passes.forward(branches, []) or _merge_eager(branches, [])
     remember_residual(out, residual)
     return out, lse
 
 
-def _residuals(outs: Sequence[Tensor]) -> list[Tensor]:
+def _collect_residuals(outs: Sequence[Tensor]) -> list[Tensor]:
     """Return a residual for every output, or none if no output has one."""
-    found = [take_part(out) for out in outs]
+    found = [claim_residual(out) for out in outs]
     if all(residual is None for residual in found) or not _can_view_bits():
         return []
     pairs = zip(outs, found, strict=True)
@@ -75,48 +77,49 @@ def _can_view_bits() -> bool:
 
 
 def _forward(ctx: Any, residuals: list[Tensor], *branches: Tensor) -> _Merged:
+    """Run the kernel as one autograd node. `branches` are outputs and their lses, in turn."""
     ctx.save_for_backward(*branches, *residuals)
     ctx.set_materialize_grads(True)
-    return merging.forward(branches, residuals) or _composed(branches, residuals)
+    return passes.forward(branches, residuals) or _merge_eager(branches, residuals)
 
 
 def _backward(ctx: Any, needs_grad: Sequence[bool], grad: Tensor, grad_lse: Tensor, _: Tensor | None) -> Derivatives:
-    """Run the kernel, or differentiate `_composed` if this pass is itself recorded or transformed."""
+    """Run the kernel, or differentiate `_merge_eager` if this pass is itself recorded or transformed."""
     saved, is_recorded = ctx.saved_tensors, torch.is_grad_enabled()
     branches, residuals, grad_outputs = saved[: len(needs_grad)], saved[len(needs_grad) :], (grad, grad_lse)
-    if not is_recorded and is_plain(*grad_outputs) and (grads := merging.backward(branches, residuals, *grad_outputs)):
+    if not is_recorded and is_plain(*grad_outputs) and (grads := passes.backward(branches, residuals, *grad_outputs)):
         return tuple(grads)
     with torch.enable_grad():  # Views keep a tensor that is several branches from getting their sum each time.
         leaves = [each.view_as(each) if each.requires_grad else each.detach().requires_grad_() for each in branches]
-        results = _composed(leaves, residuals)[:2]
+        results = _merge_eager(leaves, residuals)[:2]
     return torch.autograd.grad(results, leaves, grad_outputs, create_graph=is_recorded)
 
 
 _FUSED = Operation("merge", _forward, _backward)
 
 
-def _composed(branches: Sequence[Tensor], residuals: Sequence[Tensor]) -> _Merged:
-    """In PyTorch's operations, which every device and transform can take."""
+def _merge_eager(branches: Sequence[Tensor], residuals: Sequence[Tensor]) -> _Merged:
+    """Merge with PyTorch's operations, which every device and transform can take."""
     outs, lses = branches[::2], branches[1::2]
     dtype = outs[0].dtype
     logs = torch.stack([lse.to(lse_dtype(dtype)) for lse in lses])
     unseen = logs == -torch.inf
     fully_masked = unseen.all(0)
-    # Weights come from the peak and the sum apart: a huge lse would absorb the log of the sum.
+    # Weights come from the maximum and the sum apart: a huge lse would absorb the log of the sum.
     row_max = logs.detach().amax(0).masked_fill(fully_masked, 0)
-    shares = (logs - row_max).exp()
-    total = shares.sum(0).masked_fill(fully_masked, 1)
-    weights = (shares / total).masked_fill(unseen, 0)
+    p = (logs - row_max).exp()
+    row_sum = p.sum(0).masked_fill(fully_masked, 1)
+    weights = (p / row_sum).masked_fill(unseen, 0)
     if residuals:
         pairs = zip(outs, residuals, strict=True)
         outs = [out + (restore(out.detach(), residual) - out.detach()).nan_to_num(0, 0, 0) for out, residual in pairs]
-    out = _weighted_sum(outs, weights[..., None], unseen[..., None]).contiguous()
-    lse = (row_max + total.log()).masked_fill(fully_masked, -torch.inf).contiguous()
+    out = _sum_weighted(outs, weights[..., None], unseen[..., None]).contiguous()
+    lse = (row_max + row_sum.log()).masked_fill(fully_masked, -torch.inf).contiguous()
     return out.to(dtype), lse, residual_of(out.detach(), dtype) if residuals else None
 
 
-def _weighted_sum(outs: Sequence[Tensor], weights: Tensor, unseen: Tensor) -> Tensor:
-    """Products widen the outputs as they read them, so autograd keeps no copy of any."""
+def _sum_weighted(outs: Sequence[Tensor], weights: Tensor, unseen: Tensor) -> Tensor:
+    """Add up the weighted outputs. The products widen them as they read them, so autograd keeps no float32 copies."""
 
     def term(index: int) -> Tensor:
         return (outs[index] * weights[index]).masked_fill_(unseen[index], 0)
@@ -128,7 +131,7 @@ def _weighted_sum(outs: Sequence[Tensor], weights: Tensor, unseen: Tensor) -> Te
     return total
 
 
-def _checked(outs: Any, lses: Any) -> tuple[Tensor, ...]:
+def _validate(outs: Any, lses: Any) -> tuple[Tensor, ...]:
     """Validate a call, and cast its outputs as autocast asks."""
     for name, tensors in (("outs", outs), ("lses", lses)):
         if not isinstance(tensors, (list, tuple)):

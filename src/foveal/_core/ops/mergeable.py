@@ -26,8 +26,8 @@ def remember_residual(out: Tensor, residual: Tensor | None) -> None:
         _residuals[out] = residual, tensor_version(out)
 
 
-def take_part(out: Tensor) -> Tensor | None:
-    """Tell the call that made `out` that it is being merged, and return its residual. `out` may be any view."""
+def claim_residual(out: Tensor) -> Tensor | None:
+    """Return the residual of `out`, which may be any view, and tell the call that made it that it is being merged."""
     base = out if (viewed := view_base(out)) is None else viewed
     residual, version = _residuals.get(base, (None, 0))
     if residual is None or base.dtype != out.dtype or tensor_version(base) != version:

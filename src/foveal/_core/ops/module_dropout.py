@@ -13,7 +13,7 @@ from .unfused import neighborhood_apply, neighborhood_scores
 def attend_through(
     dropout: nn.Module, heads: tuple[Tensor, ...], pattern: Neighborhood, scale: float, table: Tensor | None, fuse: bool
 ) -> tuple[Tensor, Tensor | None]:
-    """The output with its heads joined, and the heads-first weights unless it ran fused.
+    """Return the output with its heads joined, and the heads-first weights unless the call ran fused.
 
     It runs unfused for forward-mode derivatives, and where `dropout` is hooked or replaced to see the weights.
     """

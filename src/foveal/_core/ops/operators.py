@@ -30,12 +30,12 @@ LIBRARY = torch.library.Library(NAMESPACE, "DEF")
 
 
 def define(function: Callable[..., Any]) -> Any:
-    """Define an operator for every device, with the function's name and signature. `autograd` adds its derivative."""
+    """Define an operator for every device, with the function's name and signature. It has no derivative yet."""
     return _define(function, "CompositeExplicitAutograd")
 
 
 def define_composite(function: Callable[..., Any]) -> Any:
-    """The same for a function that only calls other operators, so that autograd and `vmap` see through it."""
+    """Define an operator from a function that only calls others, so that autograd and `vmap` see through it."""
     return _define(function, "CompositeImplicitAutograd", "FuncTorchBatchedDecomposition")
 
 
@@ -63,7 +63,7 @@ def implement(operator: Any, kernel: Callable[..., Any], key: str, with_keyset: 
 
 
 def describe_call(inputs: Inputs, pattern: Pattern, scale: float | None, *scoring: Scoring) -> tuple[Problem, Inputs]:
-    """The problem of a validated call, and its inputs with their selection if they need one."""
+    """Return the problem of a validated call, and its inputs with their selection if they need one."""
     query, value = inputs.query, inputs.value
     if pattern._has_geometry:
         return describe(query.shape, value.shape, query.dtype, query.device, pattern, scale, *scoring), inputs
@@ -75,7 +75,7 @@ def describe_call(inputs: Inputs, pattern: Pattern, scale: float | None, *scorin
 def checked_problem(
     inputs: Inputs, pattern: tuple[Any, ...], scale: float | None, backend: str | None, scored: Scored | None = None
 ) -> tuple[Problem, Inputs]:
-    """Validates again, since an exported program reaches the operator without the public function."""
+    """Validate an operator's arguments and describe the call. An exported program skips the public checks."""
     query, key, value = inputs[:3]
     for name, tensor in zip(inputs._fields, (query, key, value), strict=False):
         check_tensor(name, tensor)
@@ -156,26 +156,33 @@ def attention_gradients(
     wide_query: bool,
     needs_grad: Sequence[bool],
 ) -> list[Tensor]:
-    """`needs_grad` and the result list query, key, value and then the terms. An unwanted gradient has no elements."""
+    """Return the gradients of query, key, value and the terms. One that `needs_grad` leaves out has no elements."""
     scored, pattern = Scored(roles, terms, softcap, dropout_p), (kind, numbers, tensors)
     problem, inputs = checked_problem(Inputs(query, key, value, terms), pattern, scale, backend, scored)
     outputs = Outputs(out, lse, row_stats, residual if problem.is_half else None)
-    wants = NeedsGrad(needs_grad[0], needs_grad[1], needs_grad[2], needs_grad[3:], wide_query)
-    grads = backends.backward(problem, backend, inputs, outputs, GradOutputs(grad_out, grad_lse), wants)
-    likes = query.new_empty(0, dtype=torch.float32) if wide_query else query, key, value, *terms
-    listed = zip([*grads[:3], *grads.terms], likes, needs_grad, strict=True)
-    return [grad.to(like.dtype) if want and grad is not None else like.new_empty(0) for grad, like, want in listed]
+    needs = NeedsGrad(needs_grad[0], needs_grad[1], needs_grad[2], needs_grad[3:], wide_query)
+    grads = backends.backward(problem, backend, inputs, outputs, GradOutputs(grad_out, grad_lse), needs)
+    templates = query.new_empty(0, dtype=torch.float32) if wide_query else query, key, value, *terms
+    listed = zip([*grads[:3], *grads.terms], templates, needs_grad, strict=True)
+    return [
+        grad.to(like.dtype) if is_needed and grad is not None else like.new_empty(0) for grad, like, is_needed in listed
+    ]
 
 
 @torch.library.register_fake(attention_gradients, lib=LIBRARY)
 def _(query: Tensor, key: Tensor, value: Tensor, terms: Sequence[Tensor], *others: Any) -> list[Tensor]:
     wide_query, needs_grad = others[-2:]
     inputs = query.float() if wide_query else query, key, value, *terms
-    return [tensor.new_empty(tensor.shape if want else 0) for tensor, want in zip(inputs, needs_grad, strict=True)]
+    return [
+        tensor.new_empty(tensor.shape if is_needed else 0) for tensor, is_needed in zip(inputs, needs_grad, strict=True)
+    ]
 
 
-def one_by_one(operator: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
-    """A `vmap` rule that calls the operator for each entry: terms have gradients and dropout masks of their own."""
+def vmap_by_loop(operator: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
+    """Return a `vmap` rule that calls the operator once for each entry.
+
+    Each entry then gets its own gradients for the terms, and its own dropout mask.
+    """
 
     def rule(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
         def entry(argument: Any, dim: Any, index: int) -> Any:
@@ -195,11 +202,11 @@ def one_by_one(operator: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
 
 
 def _fold_into_batch(operator: Callable[..., Sequence[Tensor]]) -> Callable[..., Any]:
-    """A `vmap` rule that joins the mapped axis to the batch, unless there are terms or the pattern holds tensors."""
+    """Return a `vmap` rule that joins the mapped axis to the batch. It loops if there are terms or pattern tensors."""
 
     def rule(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Any, Any]:
         if arguments[3] or arguments[6]:
-            return one_by_one(operator)(info, dims, *arguments)
+            return vmap_by_loop(operator)(info, dims, *arguments)
 
         def in_front(tensor: Tensor, dim: int | None) -> Tensor:
             return tensor.expand(info.batch_size, *tensor.shape) if dim is None else tensor.movedim(dim, 0)

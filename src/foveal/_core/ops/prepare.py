@@ -14,11 +14,11 @@ from ..patterns.prepared import Prepared
 from ..patterns.recomputing import as_in_forward
 from .checks import call_of, check_tensor, check_together, checked_pattern
 
-_remembered: PlanCache[Prepared] = PlanCache(most_entries=64, least_entries=4)
+_cache: PlanCache[Prepared] = PlanCache(most_entries=64, least_entries=4)
 
 
 def prepare(pattern: Pattern | None, query: Tensor, key: Tensor) -> Pattern:
-    """A snapshot of `pattern` for these token shapes and this device, to share between layers and steps.
+    """Return a snapshot of `pattern` for these token shapes and this device, to share between layers and steps.
 
     Later changes to the pattern's tensors do not reach it. Predicates are evaluated now, masks are compressed, and
     each plan is made once. It may wait for the device, and so also finds bad offsets, lengths and indices on a GPU.
@@ -44,10 +44,10 @@ def prepare(pattern: Pattern | None, query: Tensor, key: Tensor) -> Pattern:
         pattern._check_values(call)
     pattern = as_in_forward(pattern)
     check_unedited(pattern._tensors())
-    return _prepared(pattern, call)
+    return _take_snapshot(pattern, call)
 
 
-def _prepared(pattern: Pattern, call: Call) -> Prepared:
+def _take_snapshot(pattern: Pattern, call: Call) -> Prepared:
     # A predicate has tensors only once it is evaluated.
     prepared = Prepared(as_in_forward(pattern._snapshot(call)), call.queries, call.keys)
     if not prepared._has_geometry:
@@ -56,16 +56,16 @@ def _prepared(pattern: Pattern, call: Call) -> Prepared:
 
 
 def prepare_cached(pattern: Pattern, query: Tensor, key: Tensor) -> Pattern:
-    """A pattern without a geometry, prepared once if it holds no tensors.
+    """Prepare a pattern that has no geometry once, and reuse that. One that holds tensors is returned as it is.
 
-    Only for plain calls: memory that a compiled program's CUDA graphs allocate must not outlive them.
+    Only plain calls may use this: memory that a compiled program's CUDA graphs allocate must not outlive them.
     """
     if isinstance(pattern, Prepared) or pattern._tensors() or is_capturing(query.device):
         return pattern
     stream = torch_compat.current_raw_stream(query.device.index) if query.is_cuda else None
     call = call_of(query, key)
-    prepared = _remembered.get((pattern, call, stream))
+    prepared = _cache.get((pattern, call, stream))
     if prepared is None:
-        prepared = _prepared(pattern, call)
-    _remembered.put((pattern, call, stream), prepared, prepared._selection(call).nbytes)  # It grows with each plan.
+        prepared = _take_snapshot(pattern, call)
+    _cache.put((pattern, call, stream), prepared, prepared._selection(call).nbytes)  # It grows with each plan.
     return prepared

@@ -54,31 +54,31 @@ def scaled_dot_product_attention(
         scale = float(scale)
     pattern: Pattern | None = Causal("start") if is_causal else None
     if isinstance(query, Tensor) and query.layout == torch.jagged:
-        return _jagged(query, key, value, attn_mask, pattern, dropout_p, scale, enable_gqa)
+        return _attend_jagged(query, key, value, attn_mask, pattern, dropout_p, scale, enable_gqa)
     _check_operands(query, key, value)
     query, key, value = autocast(query, key, value)
     if is_causal_bias(attn_mask):
-        pattern, attn_mask = _causal_pattern(attn_mask, is_causal, query, key), None
+        pattern, attn_mask = _translate_causal_bias(attn_mask, is_causal, query, key), None
     elif attn_mask is not None:
         _check_mask(attn_mask, query, key)
 
-    leading = _leading_shape(query, key, value, attn_mask, enable_gqa)
+    leading = _broadcast_leading(query, key, value, attn_mask, enable_gqa)
     result_shape = (*leading, query.shape[-2], value.shape[-1])
     leading = [1] * (2 - len(leading)) + leading
-    query, key, value = (_with_rank(tensor, len(leading) + 2) for tensor in (query, key, value))
-    mask = None if attn_mask is None else _with_rank(compact(attn_mask), len(leading) + 2)
+    query, key, value = (_pad_rank(tensor, len(leading) + 2) for tensor in (query, key, value))
+    mask = None if attn_mask is None else _pad_rank(compact(attn_mask), len(leading) + 2)
     batch_axes, head_axes = _split_axes(leading, mask)
-    key, value = _with_equal_heads(key, value, leading[-1])
+    key, value = _equalize_heads(key, value, leading[-1])
 
     bias = None
     if mask is not None:
-        mask = _folded(mask, batch_axes, head_axes)
+        mask = _fold_to_4d(mask, batch_axes, head_axes)
         if mask.dtype != torch.bool:
             bias = mask
         else:
             pattern = Mask(mask) if pattern is None else pattern & Mask(mask)
     query, key, value = (
-        _folded(_expanded(tensor, (*leading[:-1], heads)), batch_axes, head_axes).transpose(1, 2)
+        _fold_to_4d(_expand_leading(tensor, (*leading[:-1], heads)), batch_axes, head_axes).transpose(1, 2)
         for tensor, heads in ((query, leading[-1]), (key, key.shape[-3]), (value, value.shape[-3]))
     )
     out = attention(query, key, value, pattern, scale=scale, bias=bias, dropout_p=dropout_p).transpose(1, 2)
@@ -90,10 +90,10 @@ def scaled_dot_product_attention(
 
 
 def compact(mask: Tensor) -> Tensor:
-    """Undo `expand`, which shows a mask that is the same for every query, say, to be that cheap kind."""
+    """Undo `expand`, so that a mask that is the same for every query, say, is seen to be of that cheap kind."""
     if torch.compiler.is_compiling() or torch_compat.is_jit_tracing() or torch_compat.proxy_mode() is not None:
         return mask  # A recorded program may be run on other strides.
-    # Each element of an expanded leaf has its own gradient, and `vmap` hides whether one is wanted.
+    # Each element of an expanded leaf has its own gradient, and `vmap` hides whether one is needed.
     may_be_leaf = mask.requires_grad or (mask.is_floating_point() and torch_compat.are_transforms_active())
     return mask if may_be_leaf else unexpanded(mask)
 
@@ -127,7 +127,7 @@ def _check_mask(mask: Any, query: Tensor, key: Tensor) -> None:
         )
 
 
-def _causal_pattern(bias: Any, is_causal: bool, query: Tensor, key: Tensor) -> Pattern:
+def _translate_causal_bias(bias: Any, is_causal: bool, query: Tensor, key: Tensor) -> Pattern:
     if is_causal:
         raise ValueError("is_causal must be False when attn_mask is a causal bias, got True")
     made_for, lengths = (bias.seq_len_q, bias.seq_len_kv), (query.shape[-2], key.shape[-2])
@@ -138,8 +138,8 @@ def _causal_pattern(bias: Any, is_causal: bool, query: Tensor, key: Tensor) -> P
     return Causal("end")
 
 
-def _leading_shape(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> list[int]:
-    """The result's sizes before its last two."""
+def _broadcast_leading(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> list[int]:
+    """Return the result's sizes before its last two."""
     leading = list(query.shape[:-2])
     for name, tensor in (("key", key), ("value", value), ("attn_mask", mask)):
         if tensor is None:
@@ -164,16 +164,16 @@ def _leading_shape(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | Non
     return leading
 
 
-def _with_rank(tensor: Tensor, rank: int) -> Tensor:
+def _pad_rank(tensor: Tensor, rank: int) -> Tensor:
     return tensor if tensor.ndim == rank else tensor[(None,) * (rank - tensor.ndim)]
 
 
-def _expanded(tensor: Tensor, leading: tuple[int, ...]) -> Tensor:
+def _expand_leading(tensor: Tensor, leading: tuple[int, ...]) -> Tensor:
     return tensor if tuple(tensor.shape[:-2]) == leading else tensor.expand(*leading, -1, -1)
 
 
-def _with_equal_heads(key: Tensor, value: Tensor, query_heads: int) -> tuple[Tensor, Tensor]:
-    """PyTorch groups the heads of each on their own. Kernels want one number."""
+def _equalize_heads(key: Tensor, value: Tensor, query_heads: int) -> tuple[Tensor, Tensor]:
+    """Repeat heads until key and value have equally many. PyTorch groups each on its own, but the kernels do not."""
     counts = key.shape[-3], value.shape[-3]
     if counts[0] == counts[1]:
         return key, value
@@ -186,10 +186,10 @@ def _with_equal_heads(key: Tensor, value: Tensor, query_heads: int) -> tuple[Ten
 
 
 def _split_axes(leading: list[int], mask: Tensor | None) -> tuple[list[int], list[int]]:
-    """Which leading axes make up the kernels' batch, and which their heads.
+    """Return which leading axes make up the kernels' batch, and which their heads.
 
-    Merging an axis along which the mask varies with one along which it broadcasts would copy it for every entry.
-    Where the batch axes are of both kinds, those of the heads' kind join the heads.
+    Merging an axis along which the mask varies with one along which it broadcasts would copy it for every entry. Where
+    the batch axes are of both kinds, those of the heads' kind join the heads.
     """
     *axes, last = range(len(leading))
     if mask is not None and len(axes) > 1:
@@ -200,18 +200,18 @@ def _split_axes(leading: list[int], mask: Tensor | None) -> tuple[list[int], lis
     return axes, [last]
 
 
-def _folded(tensor: Tensor, batch_axes: list[int], head_axes: list[int]) -> Tensor:
-    """As `[batch, heads, rows, columns]`."""
+def _fold_to_4d(tensor: Tensor, batch_axes: list[int], head_axes: list[int]) -> Tensor:
+    """Reshape to `[batch, heads, rows, columns]`."""
     if tensor.ndim == 4:
         return tensor
     sizes = [math.prod([tensor.shape[axis] for axis in axes]) for axes in (batch_axes, head_axes)]
     return tensor.permute(*batch_axes, *head_axes, -2, -1).reshape(*sizes, *tensor.shape[-2:])
 
 
-def _jagged(
+def _attend_jagged(
     query: Any, key: Any, value: Any, mask: Any, causal: Pattern | None, dropout_p: Any, scale: Any, enable_gqa: bool
 ) -> Tensor:
-    """Nested tensors hold their sequences packed already."""
+    """Attend over jagged nested tensors, whose sequences are packed already."""
     if mask is not None:
         raise ValueError(f"attn_mask must be None for nested tensors, got {type(mask).__name__}")
     for name, tensor in (("query", query), ("key", key), ("value", value)):
@@ -228,8 +228,8 @@ def _jagged(
     _check_same_sequences(key, value)
     q, k, v = (tensor.values()[None] for tensor in (query, key, value))
     _check_operands(q, k, v)
-    heads = _leading_shape(q, k, v, None, enable_gqa)[-1]
-    q, k, v = (tensor.transpose(1, 2) for tensor in (_expanded(q, (1, heads)), *_with_equal_heads(k, v, heads)))
+    heads = _broadcast_leading(q, k, v, None, enable_gqa)[-1]
+    q, k, v = (tensor.transpose(1, 2) for tensor in (_expand_leading(q, (1, heads)), *_equalize_heads(k, v, heads)))
     packed = Packed(query.offsets(), key.offsets())
     out = attention(q, k, v, packed if causal is None else packed & causal, scale=scale, dropout_p=dropout_p)
     shortest, longest = torch_compat.known_seqlens(query)  # Padding goes by these.
@@ -238,7 +238,7 @@ def _jagged(
 
 
 def _check_same_sequences(key: Any, value: Any) -> None:
-    """Only tensors with offsets of their own are compared, which waits for their device."""
+    """Require equal sequence lengths. Offsets that are not shared are compared, which waits for their device."""
     if torch.compiler.is_compiling() or key.shape[2] == value.shape[2] or not can_read(key.offsets()):
         return
     keys, values = key.offsets().diff().tolist(), value.offsets().diff().tolist()

@@ -17,10 +17,10 @@ from ..._runtime import torch_compat
 
 
 def draw_seed(device: torch.device) -> Tensor:
-    """Two words from the generator of this device."""
-    recomputed = _recomputed() if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() else None
+    """Draw two 32-bit words from this device's generator, in a way that a compiled backward pass will not repeat."""
+    recomputed = _predict_recomputation() if torch.compiler.is_dynamo_compiling() and torch.is_grad_enabled() else None
     if recomputed == "unless marked":
-        return checkpoint(_draw, device, use_reentrant=False, context_fn=_KEEPING)
+        return checkpoint(_draw, device, use_reentrant=False, context_fn=_SAVING_CONTEXTS)
     seed = _draw(device)
     if recomputed == "always":
         torch_compat.graph_break("an activation memory budget of 0 cannot keep dropout's seed; use a budget above 0")
@@ -33,16 +33,16 @@ def _draw(device: torch.device) -> Tensor:
     return torch.randint(-(2**31), 2**31 - 1, (2,), dtype=torch.int32, device=device)
 
 
-def _keep(*_arguments: Any, **_options: Any) -> CheckpointPolicy:
+def _save_everything(*_arguments: Any, **_options: Any) -> CheckpointPolicy:
     return CheckpointPolicy.MUST_SAVE
 
 
-_KEEPING = functools.partial(create_selective_checkpoint_contexts, _keep)
+_SAVING_CONTEXTS = functools.partial(create_selective_checkpoint_contexts, _save_everything)
 
 
 @torch_compat.assume_constant_result
-def _recomputed() -> Literal["unless marked", "unmarkable", "always"] | None:
-    """What may happen to a seed in the graph that is being traced."""
+def _predict_recomputation() -> Literal["unless marked", "unmarkable", "always"] | None:
+    """Return when the compiler may draw a seed again in the graph that is being traced, or None if it never will."""
     if torch.compiler.is_exporting():  # It takes no checkpoint.
         return None
     config, traceback = torch_compat.compiler_config(), torch.fx.traceback

@@ -43,7 +43,7 @@ def scored_attention(
     softcap: float | None,
     dropout_p: float,
 ) -> tuple[Tensor, Tensor, Tensor]:
-    """The third result only feeds `scored_attention_backward`, which no longer reads it."""
+    """Return the output, the lse, and a placeholder that old programs pass to `scored_attention_backward`."""
     call = query, key, value, terms, kind, numbers, tensors, scale, backend, roles, softcap, dropout_p
     out, lse, _, _ = attention_forward(*call, True, False)
     return out, lse, lse.new_ones(lse.shape if any(role in BIASES for role in roles.split()) else 0)

@@ -12,7 +12,7 @@ from ..patterns import Bias, Neighborhood, encode
 from ..patterns.slots import key_steps, window
 from ..planning import scoring as roles
 from ..planning.problem import lse_dtype
-from . import unfused_autograd as halves_autograd
+from . import unfused_autograd
 from .checks import autocast, check_result, check_tensor, check_together
 from .terms import bias_terms, check_terms
 from .unfused_checks import check_weighted, checked_neighborhood
@@ -21,7 +21,7 @@ from .unfused_checks import check_weighted, checked_neighborhood
 def neighborhood_scores(
     query: Tensor, key: Tensor, pattern: Neighborhood, *, bias: Bias | tuple[Bias, ...] | None = None
 ) -> Tensor:
-    """`q·k + bias` for each query and each key of its window, with no scale and no softmax.
+    """Return `q·k + bias` for each query and each key of its window, with no scale and no softmax.
 
     Args:
         query: `[batch, *tokens, heads, dim]`, with one to three token axes and any strides.
@@ -43,23 +43,23 @@ def neighborhood_scores(
     check_together(query, key, key, pattern)
     check_result("the scores", (*query.shape[:-1], math.prod(window(pattern, query.ndim - 3))), query)
     if bias is None:
-        return halves_autograd.scores(query, key, None, encode(pattern)[:2], False)
+        return unfused_autograd.scores(query, key, None, encode(pattern)[:2], False)
     terms = bias_terms(bias, query, key)
     check_terms(terms, query, key, key, pattern)
     sums, table = lse_dtype(query.dtype), None
     for role, term in terms:
         if role == roles.TABLE:
             table = term if table is None else table.to(sums) + term.to(sums)
-    scores = halves_autograd.scores(query, key, table, encode(pattern)[:2], False)
+    scores = unfused_autograd.scores(query, key, table, encode(pattern)[:2], False)
     others = [(role, term) for role, term in terms if role != roles.TABLE]
     if not others:
         return scores
-    added = _at_slots(others, pattern, query.shape[1:-2], sums)
+    added = _gather_biases(others, pattern, query.shape[1:-2], sums)
     return (scores.flatten(1, -3) + added).to(scores.dtype).contiguous().view(scores.shape)
 
 
 def neighborhood_apply(weights: Tensor, value: Tensor, pattern: Neighborhood) -> Tensor:
-    """For each query, the weighted sum of the values in its window.
+    """Return, for each query, the weighted sum of the values in its window.
 
     Args:
         weights: `[batch, *tokens, heads, K]`, in the slots of `neighborhood_scores`, with any strides. They are cast to
@@ -82,13 +82,13 @@ def neighborhood_apply(weights: Tensor, value: Tensor, pattern: Neighborhood) ->
     (value,) = autocast(value)
     if weights.dtype != value.dtype:
         weights = weights.to(value.dtype)
-    return halves_autograd.apply(weights, value, encode(pattern)[:2])
+    return unfused_autograd.apply(weights, value, encode(pattern)[:2])
 
 
-def _at_slots(
+def _gather_biases(
     terms: Sequence[tuple[str, Tensor]], pattern: Neighborhood, tokens: Sequence[int], dtype: torch.dtype
 ) -> Tensor:
-    """The sum of tensor biases and Alibi, which broadcasts to `[batch, queries, heads, K]`. Masked slots hold 0."""
+    """Add up tensor biases and Alibi, broadcastable to `[batch, queries, heads, K]`. Masked slots get 0."""
     device = terms[0][1].device
     steps, masked = key_steps(pattern, tokens, device)
     queries = torch.arange(math.prod(tokens), device=device)[:, None]

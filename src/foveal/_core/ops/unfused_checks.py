@@ -1,4 +1,4 @@
-"""Validation for the unfused halves. Sizes may be symbolic."""
+"""Validating the arguments of unfused attention. Sizes may be symbolic."""
 
 from __future__ import annotations
 
@@ -34,7 +34,7 @@ def check_weights(weights: Tensor, pattern: Neighborhood) -> None:
 
 
 def check_weighted(weights: Tensor, name: str, tensor: Tensor, pattern: Neighborhood) -> None:
-    """Of weights and the tensor that they weigh."""
+    """Validate weights together with the tensor that they multiply, which errors call `name`."""
     check_weights(weights, pattern)
     if tensor.device != weights.device:
         raise ValueError(f"{name} must be on weights' device {weights.device}, got {tensor.device}")

@@ -1,4 +1,4 @@
-"""The operators of the unfused halves. Exported programs store these schemas: new arguments go last, with defaults.
+"""The operators of unfused attention. Exported programs store these schemas: new arguments go last, with defaults.
 
 With `j` the key in slot `m` of query `i`, take the sum over all slots that are not masked of
 
@@ -23,15 +23,15 @@ from ..patterns import Neighborhood, decode
 from ..patterns.slots import window
 from ..planning import scoring
 from ..planning.problem import lse_dtype
-from . import unfused_passes as halves
+from . import unfused_passes as passes
 from .checks import check_tensor, check_together
 from .operators import LIBRARY, define
 from .terms import check_terms
 from .unfused_checks import check_groups, check_weighted, check_weights, checked_neighborhood
 
 
-def _checked(pattern: tuple[Any, ...], **tensors: Tensor) -> Neighborhood:
-    """Operators validate again, since an exported program reaches them without the public function."""
+def _validate(pattern: tuple[Any, ...], **tensors: Tensor) -> Neighborhood:
+    """Validate the tensors and return the pattern. An exported program skips the public checks."""
     (first, like), *_ = tensors.items()
     for name, tensor in tensors.items():
         check_tensor(name, tensor)
@@ -40,7 +40,7 @@ def _checked(pattern: tuple[Any, ...], **tensors: Tensor) -> Neighborhood:
     return checked_neighborhood(decode(*pattern))
 
 
-def _window(numbers: Sequence[int], like: Tensor) -> list[int]:
+def _decode_window(numbers: Sequence[int], like: Tensor) -> list[int]:
     return window(checked_neighborhood(Neighborhood._from_numbers(numbers)), like.ndim - 3)
 
 
@@ -53,24 +53,25 @@ def neighborhood_scores(
     numbers: Sequence[int],
     zero_masked: bool,
 ) -> Tensor:
-    """Masked slots hold -inf, or with `zero_masked` 0, as derivatives need."""
-    pattern = _checked((kind, numbers), query=query, key=key)
+    """Return the score at each slot. Masked slots hold -inf, or with `zero_masked` 0, as derivatives need."""
+    pattern = _validate((kind, numbers), query=query, key=key)
     check_together(query, key, key, pattern)
     if table is not None:
         check_terms([(scoring.TABLE, table)], query, key, key, pattern)
-    return halves.scores(query, key, table, pattern, zero_masked)
+    return passes.scores(query, key, table, pattern, zero_masked)
 
 
 @torch.library.register_fake(neighborhood_scores, lib=LIBRARY)
 def _(query: Tensor, key: Tensor, table: Tensor | None, kind: str, numbers: Sequence[int], *_options: Any) -> Tensor:
-    return query.new_empty((*query.shape[:-1], math.prod(_window(numbers, query))))
+    return query.new_empty((*query.shape[:-1], math.prod(_decode_window(numbers, query))))
 
 
 @define
 def neighborhood_apply(weights: Tensor, value: Tensor, kind: str, numbers: Sequence[int]) -> Tensor:
-    pattern = _checked((kind, numbers), weights=weights, value=value)
+    """Return each query's weighted sum of the values in its window."""
+    pattern = _validate((kind, numbers), weights=weights, value=value)
     check_weighted(weights, "value", value, pattern)
-    return halves.apply(weights, value, pattern)
+    return passes.apply(weights, value, pattern)
 
 
 @torch.library.register_fake(neighborhood_apply, lib=LIBRARY)
@@ -86,14 +87,17 @@ def neighborhood_spread(
     numbers: Sequence[int],
     key_shape: Sequence[int],
 ) -> Tensor:
-    """The transpose of `neighborhood_apply`. `key_shape` is the result's `[*tokens, kv_heads]`."""
-    pattern = _checked((kind, numbers), weights=weights, query=query)
+    """Return each key's weighted sum of the queries that see it: the transpose of `neighborhood_apply`.
+
+    `key_shape` is the result's `[*tokens, kv_heads]`.
+    """
+    pattern = _validate((kind, numbers), weights=weights, query=query)
     check_weighted(weights, "query", query, pattern)
     if query.shape[-2] != weights.shape[-2]:
         raise ValueError(f"query must have weights' {weights.shape[-2]} heads, got shape {tuple(query.shape)}")
     pattern._check(tuple(query.shape[1:-2]), tuple(key_shape[:-1]))
     check_groups("key_shape", key_shape[-1], weights.shape[-2])
-    return halves.spread(weights, query, pattern, key_shape)
+    return passes.spread(weights, query, pattern, key_shape)
 
 
 @torch.library.register_fake(neighborhood_spread, lib=LIBRARY)
@@ -103,49 +107,51 @@ def _(weights: Tensor, query: Tensor, *options: Any) -> Tensor:
 
 @define
 def neighborhood_tally(weights: Tensor, kind: str, numbers: Sequence[int]) -> Tensor:
-    """The weights summed by head and by the key's offset from the query, as a table in the dtype of sums."""
-    pattern = _checked((kind, numbers), weights=weights)
+    """Sum the weights by head and by the key's offset from the query, into a table in the accumulator's dtype."""
+    pattern = _validate((kind, numbers), weights=weights)
     check_weights(weights, pattern)
-    return halves.tally(weights, pattern)
+    return passes.tally(weights, pattern)
 
 
 @torch.library.register_fake(neighborhood_tally, lib=LIBRARY)
 def _(weights: Tensor, kind: str, numbers: Sequence[int], *_options: Any) -> Tensor:
-    shape = weights.shape[-2], *(2 * size - 1 for size in _window(numbers, weights))
+    shape = weights.shape[-2], *(2 * size - 1 for size in _decode_window(numbers, weights))
     return weights.new_empty(shape, dtype=lse_dtype(weights.dtype))
 
 
-def _mapped_at(axis: int, count: int, tensor: Tensor, dim: int | None) -> Tensor:
-    """With the mapped axis in front of `axis`."""
+def _move_mapped_axis(axis: int, count: int, tensor: Tensor, dim: int | None) -> Tensor:
+    """Move `vmap`'s axis in front of `axis`. A tensor that is not mapped is expanded to `count` entries."""
     tensor = tensor.expand(count, *tensor.shape) if dim is None else tensor.movedim(dim, 0)
     return tensor.movedim(0, axis if axis >= 0 else axis - 1)
 
 
-def _into_batch(operator: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, int]]:
-    """A `vmap` rule for an operator whose first two arguments have a batch axis."""
+def _fold_into_batch(operator: Callable[..., Tensor]) -> Callable[..., tuple[Tensor, int]]:
+    """Return a `vmap` rule that joins the mapped axis to the batch of the operator's first two arguments."""
 
     def rule(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Tensor, int]:
-        first, second = (_mapped_at(0, info.batch_size, arguments[place], dims[place]) for place in range(2))
+        first, second = (_move_mapped_axis(0, info.batch_size, arguments[place], dims[place]) for place in range(2))
         return operator(first.flatten(0, 1), second.flatten(0, 1), *arguments[2:]).unflatten(0, first.shape[:2]), 0
 
     return rule
 
 
-def _mapped_scores(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Tensor, int]:
-    """Tables have no batch axis, so mapped ones become more heads."""
+def _vmap_scores(info: Any, dims: tuple[Any, ...], *arguments: Any) -> tuple[Tensor, int]:
+    """Join the mapped axis to the batch, or to the heads if the table is mapped, since a table has no batch axis."""
     if dims[2] is None:
-        return _into_batch(neighborhood_scores)(info, dims, *arguments)
-    query, key, table = (_mapped_at(a, info.batch_size, arguments[p], dims[p]) for p, a in enumerate((-2, -2, 0)))
+        return _fold_into_batch(neighborhood_scores)(info, dims, *arguments)
+    query, key, table = (
+        _move_mapped_axis(a, info.batch_size, arguments[p], dims[p]) for p, a in enumerate((-2, -2, 0))
+    )
     scores = neighborhood_scores(query.flatten(-3, -2), key.flatten(-3, -2), table.flatten(0, 1), *arguments[3:])
     return scores.unflatten(-2, table.shape[:2]), scores.ndim - 2
 
 
-def _mapped_tally(info: Any, dims: tuple[Any, ...], weights: Tensor, *pattern: Any) -> tuple[Tensor, int]:
-    weights = _mapped_at(-2, info.batch_size, weights, dims[0])
+def _vmap_tally(info: Any, dims: tuple[Any, ...], weights: Tensor, *pattern: Any) -> tuple[Tensor, int]:
+    weights = _move_mapped_axis(-2, info.batch_size, weights, dims[0])
     return neighborhood_tally(weights.flatten(-3, -2), *pattern).unflatten(0, weights.shape[-3:-1]), 0
 
 
-torch.library.register_vmap(neighborhood_scores, _mapped_scores, lib=LIBRARY)
-torch.library.register_vmap(neighborhood_apply, _into_batch(neighborhood_apply), lib=LIBRARY)
-torch.library.register_vmap(neighborhood_spread, _into_batch(neighborhood_spread), lib=LIBRARY)
-torch.library.register_vmap(neighborhood_tally, _mapped_tally, lib=LIBRARY)
+torch.library.register_vmap(neighborhood_scores, _vmap_scores, lib=LIBRARY)
+torch.library.register_vmap(neighborhood_apply, _fold_into_batch(neighborhood_apply), lib=LIBRARY)
+torch.library.register_vmap(neighborhood_spread, _fold_into_batch(neighborhood_spread), lib=LIBRARY)
+torch.library.register_vmap(neighborhood_tally, _vmap_tally, lib=LIBRARY)
