@@ -15,11 +15,10 @@ NOT_YET_MOVED = (
     "_core/kernels/common/",
     "_core/kernels/eager/",
     "_core/kernels/hopper/",
-    "_core/patterns/",
+    "_core/patterns/predicate.py",
     "_runtime/replay/",
-    "compat/_blksprs/compiling.py",
     "distributed/",
-    "sparse/",
+    "sparse/_passes.py",
     "tile/_runtime/",
 )
 """Files and folders that still use some."""

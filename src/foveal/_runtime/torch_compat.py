@@ -11,7 +11,7 @@ import inspect
 import sys
 from collections.abc import Callable
 from operator import attrgetter
-from types import FrameType
+from types import FrameType, FunctionType
 from typing import Any, TypeVar
 
 import torch
@@ -68,6 +68,21 @@ def known_seqlens(nested: Any) -> tuple[int | None, int | None]:
 # Modules
 
 
+def own_parameters(module: torch.nn.Module) -> dict[str, Any]:
+    """Return the dict that holds a module's parameters, without its children's."""
+    return module._parameters
+
+
+def own_buffers(module: torch.nn.Module) -> dict[str, Any]:
+    """Return the dict that holds a module's buffers, without its children's."""
+    return module._buffers
+
+
+def unsaved_buffer_names(module: torch.nn.Module) -> set[str]:
+    """Return the set that names the buffers which a module leaves out of its state dict."""
+    return module._non_persistent_buffers_set
+
+
 def has_forward_hooks(module: torch.nn.Module) -> bool:
     """Whether a hook of this module runs before or after its `forward`."""
     return bool(module._forward_hooks) or bool(module._forward_pre_hooks)
@@ -82,6 +97,7 @@ def forward_pre_hooks(module: Any) -> list[tuple[Callable[..., Any], bool]]:
 # Modes, tracers and transforms
 
 dispatch_mode_count = _C._len_torch_dispatch_stack
+dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 pre_dispatch_mode_count = torch._ops._len_torch_dispatch_stack_pre_dispatch
 """`torch.export` keeps its modes on a stack of their own, above autograd."""
 disable_dispatch_modes = _python_dispatch._disable_current_modes
@@ -167,6 +183,27 @@ def traced_operator() -> tuple[str, bool]:
             "call torch.matmul, torch.sub and so on, or upgrade foveal"
         )
     return frame.f_locals["self"].fn.__name__.strip("_"), "tmp" in frame.f_locals
+
+
+def never_compile_alone(function: FunctionType) -> None:
+    """Have Dynamo run this function and its callees eagerly, unless it traces them as part of a caller."""
+    from torch._dynamo.eval_frame import set_code_exec_strategy
+    from torch._dynamo.types import FrameAction, FrameExecStrategy
+
+    set_code_exec_strategy(function.__code__, FrameExecStrategy(FrameAction.SKIP, FrameAction.SKIP))
+
+
+def admit_graph_input(subclass: type[Tensor]) -> None:
+    """Let compiled graphs take a tensor subclass that has no `__torch_dispatch__`. No other class is affected.
+
+    A mode watches each graph's first run. In PyTorch 2.11 and 2.14 it fails on any class that a list of its own lacks.
+    """
+    import torch._dynamo  # noqa: F401  First, or the next import is circular.
+    from torch._functorch._aot_autograd import runtime_wrappers
+
+    listed = vars(runtime_wrappers).get("HANDLED_TYPES")
+    if listed is not None and subclass not in listed:
+        vars(runtime_wrappers)["HANDLED_TYPES"] = *listed, subclass
 
 
 def inductor_choices() -> type:

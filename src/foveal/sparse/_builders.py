@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from .._core.patterns.checks import integer
+from .._runtime.torch_compat import assert_async
 from . import _autograd as ops
 from ._checks import Shape, check_dense, check_room, check_same, checked_block_size, grid_of, reserve
 from ._conversion import any_within, covering, full, reblock
@@ -112,7 +113,7 @@ def causal_mask(kind: type[S], lengths: Any, given: Any, block_size: Any, window
     if tuple(tokens.shape) != tuple(batch):
         raise ValueError(f"lengths must have the layout's batch shape {tuple(batch)}, got {tuple(tokens.shape)}")
     if torch.compiler.is_compiling() or not tokens.is_cpu:
-        torch._assert_async((tokens >= 0).all(), "the lengths of a causal mask must be at least 0")
+        assert_async((tokens >= 0).all(), "the lengths of a causal mask must be at least 0")
     elif (tokens < 0).any():
         raise ValueError(f"lengths must be at least 0, got {int(tokens.min())}")
     layout = as_layout("layout", given)

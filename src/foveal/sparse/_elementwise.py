@@ -10,6 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._runtime.torch_compat import assert_async
 from . import _autograd as ops
 from ._checks import broadcast, check_alike, check_dense, check_same, fits
 from ._conversion import sampled, values_at, widened
@@ -99,7 +100,7 @@ def update(function: Binary, in_place: Binary, x: S, other: Any) -> S:
         check_same("batch shape", "a tensor that is changed in place", x._batch, "the result", layout._grid[:-2])
         if torch.compiler.is_compiling():
             if layout is not x._layout:
-                torch._assert_async((layout.mask == x._layout.mask).all(), _KEEPS_BLOCKS)
+                assert_async((layout.mask == x._layout.mask).all(), _KEEPS_BLOCKS)
         elif layout.count != x._layout.count:  # One layout contains the other, so equal counts mean equal blocks.
             raise ValueError(f"{_KEEPS_BLOCKS}: it has {x._layout.count}, and the result {layout.count}")
         other = values_at(other, x._layout)

@@ -13,6 +13,8 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from .._runtime.torch_compat import assert_async
+
 MOST_CELLS = 2**31 - 2**16
 """Cells, lines and the elements along a side are numbered in int32, with room for a tile past the end."""
 
@@ -163,6 +165,6 @@ def check_range(indices: Tensor, size: int) -> None:
         return
     low, high = indices.aminmax()
     if not indices.is_cpu or torch.compiler.is_dynamo_compiling():
-        torch._assert_async((low >= 0) & (high < size), "an index of a block-sparse gather or scatter is out of range")
+        assert_async((low >= 0) & (high < size), "an index of a block-sparse gather or scatter is out of range")
     elif low < 0 or high >= size:
         raise IndexError(f"index holds {int(low if low < 0 else high)}, which is out of range for a size of {size}")

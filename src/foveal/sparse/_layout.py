@@ -9,12 +9,12 @@ from typing import Any, NoReturn, TypeVar
 
 import torch
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from .._core.ops.autograd import is_plain
 from .._core.patterns import Blocks
 from .._core.patterns.checks import is_capturing
 from .._runtime.replay import fix
+from .._runtime.torch_compat import check_symbolic, pytree
 from ._checks import (
     FORMAT,
     Shape,
@@ -61,7 +61,7 @@ class Layout:
     def _build(self, mask: Tensor, count: int | None) -> None:
         if count is None:
             count = _may_wait(mask).count_nonzero().item()  # type: ignore[assignment]
-            torch._check(count >= 0)  # type: ignore[operator]
+            check_symbolic(count >= 0)  # type: ignore[operator]
         reserve(tuple(mask.shape), mask.device, count)  # type: ignore[arg-type]
         with _outside_inference():
             self._hold(tuple(sparse_index(mask, count)))

@@ -7,10 +7,10 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch.utils._python_dispatch import _disable_current_modes, _get_current_dispatch_mode_stack
 
 from .._core.ops.autograd import is_plain
 from .._core.patterns.checks import is_capturing
+from .._runtime.torch_compat import disable_dispatch_modes, dispatch_mode_count, dispatch_modes
 from ._checks import Shape, is_same
 
 T = TypeVar("T")
@@ -20,9 +20,9 @@ _COMPILED_PARTNERS = 4
 
 def is_selectively_checkpointed() -> bool:
     """That matches operations by their order, so work which its second run may find done must be hidden from it."""
-    if torch.compiler.is_compiling() or not torch._C._len_torch_dispatch_stack():
+    if torch.compiler.is_compiling() or not dispatch_mode_count():
         return False
-    return all(type(mode).__module__ == "torch.utils.checkpoint" for mode in _get_current_dispatch_mode_stack())
+    return all(type(mode).__module__ == "torch.utils.checkpoint" for mode in dispatch_modes())
 
 
 class Memory:
@@ -43,7 +43,7 @@ class Memory:
                     self._wait(device)
                 return known
         if is_selectively_checkpointed():
-            with _disable_current_modes():
+            with disable_dispatch_modes():
                 return self.recall(key, sizes, partner, device, make)
         if not is_plain() or is_capturing(device):
             return make()

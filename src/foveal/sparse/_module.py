@@ -14,6 +14,7 @@ import torch
 from torch import Tensor, nn
 
 from .._core.patterns.checks import can_read
+from .._runtime.torch_compat import own_buffers, own_parameters, tensor_version, unsaved_buffer_names
 from ._checks import check_same
 from ._layout import Layout, layout_shape
 from ._stored import Stored, check_sparse
@@ -25,19 +26,19 @@ class Registered(nn.Module):
     def _register(self, values: Tensor, layout: Layout) -> None:
         nn.Module.__init__(self)
         if isinstance(values, nn.Parameter):  # The `register_` methods refuse the name of a property.
-            self._parameters["values"] = values
+            own_parameters(self)["values"] = values
         else:
-            self._buffers["values"] = values
+            own_buffers(self)["values"] = values
             if not getattr(values, "persistent", True):
-                self._non_persistent_buffers_set.add("values")
-        self._non_persistent_buffers_set.add("mask")  # It is saved as extra state, which may change the values' shape.
+                unsaved_buffer_names(self).add("values")
+        unsaved_buffer_names(self).add("mask")  # It is saved as extra state, which may change the values' shape.
         self._hold_layout(layout)
 
     def _hold_layout(self, layout: Layout) -> None:
         """Keep this layout, and put a new copy of its mask into the buffer."""
         with torch.inference_mode(False):  # Inference tensors have no version.
-            mask = self._buffers["mask"] = layout.to(self._values.device).mask
-        self._own_layout, self._seen_mask = layout, (mask, mask._version)
+            mask = own_buffers(self)["mask"] = layout.to(self._values.device).mask
+        self._own_layout, self._seen_mask = layout, (mask, tensor_version(mask))
 
     def _follow_mask(self) -> None:
         """Take the layout in the buffer if that has been written to. Only then does this wait for the device.
@@ -46,14 +47,19 @@ class Registered(nn.Module):
         """
         if torch.compiler.is_compiling():
             return
-        mask, (seen, version) = self._buffers["mask"], self._seen_mask
-        if mask is None or mask.is_inference() or (mask is seen and mask._version == version) or not can_read(mask):
+        mask, (seen, version) = own_buffers(self)["mask"], self._seen_mask
+        if (
+            mask is None
+            or mask.is_inference()
+            or (mask is seen and tensor_version(mask) == version)
+            or not can_read(mask)
+        ):
             return
         if mask is seen and not torch.equal(mask, self._own_layout.to(mask.device).mask):
             layout = Layout(mask)
             check_same("number of blocks", "values", self._values.shape[0], "the mask buffer", layout.count)
             self._own_layout = layout
-        self._seen_mask = mask, mask._version
+        self._seen_mask = mask, tensor_version(mask)
 
     def named_modules(self, *args: Any, **kwargs: Any) -> Iterator[tuple[str, nn.Module]]:
         """As a module's, but first follow the mask, which compiled code cannot do.
@@ -65,7 +71,7 @@ class Registered(nn.Module):
 
     @property
     def _values(self) -> Any:
-        return self._parameters["values"] if "values" in self._parameters else self._buffers["values"]
+        return own_parameters(self)["values"] if "values" in own_parameters(self) else own_buffers(self)["values"]
 
     @property
     def _layout(self) -> Layout:
@@ -85,7 +91,7 @@ class Registered(nn.Module):
         return self
 
     def _is_saved(self) -> bool:
-        return "values" not in self._non_persistent_buffers_set
+        return "values" not in unsaved_buffer_names(self)
 
     def get_extra_state(self) -> Tensor:
         """Return the layout's mask."""

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from .._core.patterns.base import PACKAGE
+from .._runtime.torch_compat import own_buffers, pytree
 from . import _autograd as ops
 from . import _bsr, _conversion, _indexing, _products, _rearranging, _rows
 from ._arithmetic import Arithmetic
@@ -259,7 +259,7 @@ def _module_class(kind: type[BlockSparse]) -> type[BlockSparse]:
 
     def reduce(self: Any, protocol: int) -> tuple[Any, ...]:
         values = self._values
-        if "values" in self._buffers:  # Moving a buffer drops its mark.
+        if "values" in own_buffers(self):  # Moving a buffer drops its mark.
             values = nn.Buffer(values, persistent=self._is_saved())
         return kind, (values, self._layout)
 

@@ -86,7 +86,7 @@ def as_in_forward(pattern: Pattern, *, in_operator: bool = False) -> Pattern:
     if in_operator and any(map(torch_compat.is_selective_checkpoint, frames())):
         return pattern  # Its recomputation may skip operators, and the calls would be miscounted.
     with torch_compat.disable_dispatch():  # A selective checkpoint expects the same operations in both passes.
-        key = None if in_operator else _caller(), type(pattern), tuple(pattern._numbers()), tensors[0].shape
+        key = None if in_operator else _caller(), type(pattern).__name__, tuple(pattern._numbers()), tensors[0].shape
         if recomputed is not None and recomputed not in _logs:
             copies = [_saved_for_backward(tensor) if in_operator else None for tensor in tensors]
         else:

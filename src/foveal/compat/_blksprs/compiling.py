@@ -1,30 +1,21 @@
-"""What `torch.compile` must be told. Both settings are private to PyTorch, and concern this package's objects alone."""
+"""What `torch.compile` must be told about this package's own functions and tensor class."""
 
 from __future__ import annotations
 
-import importlib
 from collections.abc import Iterable
 from types import FunctionType
 from typing import Any
 
+from ..._runtime.torch_compat import admit_graph_input, never_compile_alone
 from .tensor import BlksprsTensor
 
 
 def prepare_compiler(values: Iterable[Any]) -> None:
-    frames = importlib.import_module("torch._dynamo.types")  # First, or the import in `_admit_subclass` is circular.
-    _admit_subclass()
-    # Counting a result's blocks may break the graph. The function then runs eagerly, where its tables are remembered,
-    # and is not compiled in dozens of fragments. Callers still trace through it where nothing breaks.
-    set_strategy = getattr(importlib.import_module("torch._C._dynamo.eval_frame"), "set_code_exec_strategy", None)
-    if set_strategy is not None and hasattr(frames, "FrameExecStrategy"):
-        for value in values:
-            if isinstance(value, FunctionType):
-                set_strategy(value.__code__, frames.FrameExecStrategy(frames.FrameAction.SKIP, frames.FrameAction.SKIP))
+    """Let graphs take a `BlksprsTensor`, and keep the functions among `values` from being compiled in fragments.
 
-
-def _admit_subclass() -> None:
-    """A graph's first run is watched by a mode that fails on an input of any subclass that it does not list."""
-    wrappers = importlib.import_module("torch._functorch._aot_autograd.runtime_wrappers")
-    handled = getattr(wrappers, "HANDLED_TYPES", None)
-    if isinstance(handled, tuple) and BlksprsTensor not in handled:
-        vars(wrappers)["HANDLED_TYPES"] = *handled, BlksprsTensor
+    Counting a result's blocks may break the graph. The function then runs eagerly, where its tables are remembered.
+    """
+    admit_graph_input(BlksprsTensor)
+    for value in values:
+        if isinstance(value, FunctionType):
+            never_compile_alone(value)
