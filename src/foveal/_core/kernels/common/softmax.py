@@ -14,6 +14,7 @@ import triton
 import triton.language as tl
 
 LOG2_E = tl.constexpr(math.log2(math.e))
+PARTIALS = tl.constexpr(8)
 _LN_2 = tl.constexpr(math.log(2))
 _LARGEST = tl.constexpr(3.4e38)
 _NEG_INF = tl.constexpr(-math.inf)
@@ -170,3 +171,9 @@ def exponents(
     if row_max is not None:
         scores -= row_max
     return tl.fma(scores, LOG2_E if EXPLICIT else scale.rate, offset)
+
+
+@triton.jit
+def partial_row_sums(values: tl.tensor) -> tl.tensor:
+    """Sum each row into `PARTIALS` columns, as far as a thread holds a product's result. It needs no shuffle."""
+    return tl.sum(values.reshape([values.shape[0], values.shape[1] // PARTIALS, PARTIALS]), 1)

@@ -94,7 +94,7 @@ def split_kv_kernel(
     tl.store(at + cfg.value_width, state[1], is_real)
     tl.store(at + cfg.value_width + 1, state[2], is_real)
     if cfg.has_residual:
-        tl.store(at + cfg.value_width + 2, state[3], is_real)
+        tl.store(at + cfg.value_width + 2, tl.sum(state[3], 1), is_real)
 
 
 @triton.jit

@@ -9,7 +9,7 @@ from ..common.block_schedule import row_places
 from ..common.device_tables import BlockSchedule
 from ..common.saving import RowOutputs, residual_of, residual_places, rounding_correction, store_row_stats, to_half
 from ..common.scores import boosted, kept, sink_of
-from ..common.softmax import Scale, finish, online_softmax_step
+from ..common.softmax import PARTIALS, Scale, finish, online_softmax_step, partial_row_sums
 from .boxes import Box, Frame, load_columns, load_rows, rows_inside, store_rows
 from .mainloop import Gather, mainloop
 from .pairs import box_scores, hoist_shift, pairs_in
@@ -19,9 +19,9 @@ _NEG_INF = tl.constexpr(-math.inf)
 
 @triton.jit
 def initial_softmax(cfg: tl.constexpr) -> tuple:
-    """Return the softmax's state before any box: `acc`, `row_max`, `row_sum` and the sum of the rounded P."""
-    zeros = tl.zeros([cfg.rows], tl.float32)
-    return tl.zeros([cfg.rows, cfg.value_width], tl.float32), tl.full([cfg.rows], _NEG_INF, tl.float32), zeros, zeros
+    """Return the softmax's state before any box: `acc`, `row_max`, `row_sum` and partial sums of the rounded P."""
+    acc, row_max = tl.zeros([cfg.rows, cfg.value_width], tl.float32), tl.full([cfg.rows], _NEG_INF, tl.float32)
+    return acc, row_max, tl.zeros([cfg.rows], tl.float32), tl.zeros([cfg.rows, PARTIALS], tl.float32)
 
 
 @triton.jit
@@ -45,7 +45,7 @@ def attend_box(
         half, rounded = to_half(used, values.dtype, cfg.ptx)
         if cfg.dropout:  # Dropped weights meet no value, and so count as they are.
             rounded += p - used
-        rounded_sum = tl.fma(rounded_sum, acc_scale, tl.sum(rounded, 1))
+        rounded_sum = tl.fma(rounded_sum, acc_scale[:, None], partial_row_sums(rounded))
     else:
         half = used.to(values.dtype)
     acc = tl.dot(half, values, acc * acc_scale[:, None], input_precision=cfg.precision)
@@ -76,7 +76,7 @@ def _finish(
     if cfg.has_residual:
         HALF: tl.constexpr = out.data.dtype.element_ty
         dims = tl.arange(0, cfg.value_width)[None, :]
-        residual = residual_of(result * rounding_correction(row_sum, rounded_sum, HALF)[:, None], HALF)
+        residual = residual_of(result * rounding_correction(row_sum, tl.sum(rounded_sum, 1), HALF)[:, None], HALF)
         elements = residual_places(at, dims, cfg.value_dim, cfg.unit)
         tl.store(outputs.residual + elements, residual, inside[:, None] & (dims < cfg.value_dim))
 

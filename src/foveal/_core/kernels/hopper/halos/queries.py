@@ -81,18 +81,15 @@ def _store_statistics(numbers: gl.tuple, program: Program, work: Work, batch_hea
 
 
 @gluon.jit
-def _query_gradient(
-    program: Program,
-    logit_grads: gl.tuple,
-    first: gl.tensor,
-    ds_sum: gl.tensor,
-    batch_head: gl.tuple,
-    cfg: gl.constexpr,
-) -> gl.tensor:
+def _load_mean(program: Program, batch: gl.tensor, head: gl.tensor, cfg: gl.constexpr) -> gl.tensor:
     means, dims = program.numbers.statistics.means, gl.arange(0, cfg.width, gl.SliceLayout(0, PRODUCT))
-    mean = gl.load(mean_start(means, batch_head[0], 0, batch_head[1]) + dims, dims < means.vectors * VECTOR, 0.0)[
-        None, :
-    ]
+    return gl.load(mean_start(means, batch, 0, head) + dims, dims < means.vectors * VECTOR, 0.0)[None, :]
+
+
+@gluon.jit
+def _query_gradient(
+    program: Program, logit_grads: gl.tuple, first: gl.tensor, ds_sum: gl.tensor, mean: gl.tensor, cfg: gl.constexpr
+) -> gl.tensor:
     grad, error = gl.zeros([64, cfg.width], gl.float32, PRODUCT), (ds_sum * -1.0).broadcast_to([64, 8])
     for at in gl.static_range(cfg.most_lines):
         keys = line_of(program, QK_INPUT, first + at, cfg)
@@ -106,8 +103,9 @@ def differentiate_queries(program: Program, cfg: gl.constexpr) -> None:
     own, sums = own_lines(program, work, cfg), start_sums(program, cfg) if cfg.for_table else ()
     batch, head = work.first
     for turn in range(work.count):
+        mean = _load_mean(program, batch, head, cfg)  # Loaded where it is used, it costs the pass 15%.
         logit_grads, mass, first, numbers = _logit_gradients(program, own, turn, cfg)
-        grad = _query_gradient(program, logit_grads, first, numbers[DS_SUM] * mass, (batch, head), cfg)
+        grad = _query_gradient(program, logit_grads, first, numbers[DS_SUM] * mass, mean, cfg)
         if cfg.for_table:
             sums = add_to_sums(sums, logit_grads)
         end_batch_head((grad * (program.scale.factor * (1.0 / mass)),), program, work, turn, (batch, head), True)
