@@ -1,6 +1,7 @@
 """Where tests run. Without a GPU, the portable kernels run in Triton's interpreter."""
 
 import collections
+import contextlib
 import hashlib
 import importlib.util
 import os
@@ -10,11 +11,12 @@ import numpy as np
 import pytest
 import torch
 
-from foveal._morphology import dilation_passes as dilation
-from foveal._runtime import replay
-from foveal.sparse import _passes as sparse_backends
+from foveal import _runtime
+from foveal._core import dispatch
+from foveal._morphology import dilation_passes
+from foveal._runtime import binding
+from foveal.sparse import _passes as sparse_passes
 from tests.support.interpreter import quicken
-from tests.support.replaying import always_replay
 from tests.support.sparse_cases import Maker
 from tests.support.targets import on
 
@@ -79,21 +81,28 @@ def device(request):
     return request.param
 
 
-def _dilating(request, monkeypatch):
-    monkeypatch.setattr(dilation.family, "named", request.param.backend)
+@pytest.fixture
+def serve_by():
+    """`serve_by(backend, *operations)` has that backend serve those operations, or all, until the test ends."""
+    with contextlib.ExitStack() as stack:
+        yield lambda backend, *operations: stack.enter_context(dispatch.override(backend, *operations))
+
+
+def _dilating(request, serve_by):
+    serve_by(request.param.backend, dilation_passes.KERNELS)
     return request.param
 
 
 @pytest.fixture(params=_USUAL[:3])
-def dilating(request, monkeypatch):
+def dilating(request, serve_by):
     """Has each of dilation's backends serve it, in one dtype."""
-    return _dilating(request, monkeypatch)
+    return _dilating(request, serve_by)
 
 
 @pytest.fixture(params=_USUAL[:3] + _OTHERS[:-1])
-def any_dilating(request, monkeypatch):
+def any_dilating(request, serve_by):
     """The same in every dtype."""
-    return _dilating(request, monkeypatch)
+    return _dilating(request, serve_by)
 
 
 _SPARSE = _USUAL[:3]
@@ -105,21 +114,21 @@ _OTHER_SPARSE = [
 ]
 
 
-def _sparse_maker(request, monkeypatch):
-    monkeypatch.setattr(sparse_backends, "_named", request.param.backend)
+def _sparse_maker(request, serve_by):
+    serve_by(request.param.backend, sparse_passes.SUMMING, sparse_passes.MOVING, sparse_passes.SCATTERING)
     return Maker(*request.param)
 
 
 @pytest.fixture(params=_SPARSE)
-def make(request, monkeypatch):
+def make(request, serve_by):
     """Makes operands for `foveal.sparse`, and has each of its backends serve them, in one dtype."""
-    return _sparse_maker(request, monkeypatch)
+    return _sparse_maker(request, serve_by)
 
 
 @pytest.fixture(params=_SPARSE + _OTHER_SPARSE)
-def make_any(request, monkeypatch):
+def make_any(request, serve_by):
     """The same in every dtype."""
-    return _sparse_maker(request, monkeypatch)
+    return _sparse_maker(request, serve_by)
 
 
 @pytest.fixture(params=_SPARSE[::2])
@@ -131,7 +140,7 @@ def make_native(request):
 @pytest.fixture(autouse=True)
 def _isolate():
     torch.manual_seed(0)
-    replay._known.clear()  # Tests change which backend serves a call.
+    _runtime.clear()  # Tests change how calls are planned.
     yield
     if HAS_GPU and torch.cuda.memory_reserved() > 1 << 30:  # Workers share the GPU.
         torch.cuda.empty_cache()
@@ -146,11 +155,11 @@ def _symmetric_products(request, monkeypatch):
 
 
 def _types(argument):
+    if isinstance(argument, _runtime.Descriptor):
+        return argument.base.dtype, tuple(argument.form.block_shape)
     if isinstance(argument, tuple):
         return tuple(map(_types, argument))
-    if getattr(argument, "dtype", None) == torch.int32:  # Or the address of such a tensor.
-        return False
-    return getattr(argument, "dtype", None) or getattr(argument, "block_shape", None) or type(argument) is float
+    return getattr(argument, "dtype", None) or type(argument) is float
 
 
 @pytest.fixture(autouse=True, scope="session")
@@ -159,31 +168,36 @@ def _configs_settle_types():
     if not HAS_TRITON:
         yield
         return
-    from foveal._core.kernels.common.launch import Kernel
+    launch, seen = _runtime.Planner.launch, {}
 
-    launch, seen = Kernel.launch, {}
-
-    def checked(kernel, stream, programs, config, *arguments):
+    def checked(planner, kernel, programs, config, *arguments):
         types = _types(arguments)
-        assert seen.setdefault((kernel, config, stream.device), types) == types, config
-        launch(kernel, stream, programs, config, *arguments)
+        assert seen.setdefault((kernel, config), types) == types, config
+        launch(planner, kernel, programs, config, *arguments)
 
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr(Kernel, "launch", checked)
+        patch.setattr(_runtime.Planner, "launch", checked)
         if not HAS_GPU:
             quicken(patch)
         yield
 
 
-@pytest.fixture(autouse=True)
-def _replayed(request, monkeypatch):
-    if HAS_GPU and request.config.getoption("replayed") and not request.node.get_closest_marker("unreplayed"):
-        always_replay(monkeypatch)
+@pytest.fixture
+def matmul():
+    """PyTorch's switches for products, with TF32's put back afterwards."""
+    before = torch.backends.cuda.matmul.fp32_precision
+    yield torch.backends.cuda.matmul
+    torch.backends.cuda.matmul.fp32_precision = before
 
 
 @pytest.fixture
-def deterministic():
+def deterministic(monkeypatch):
     """Also fills new tensors with NaN, which shows any element that is left unwritten."""
+
+    def filling(device):
+        return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)
+
+    monkeypatch.setattr(binding, "allocator_for", filling)
     torch.use_deterministic_algorithms(True)
     yield
     torch.use_deterministic_algorithms(False)
@@ -191,7 +205,6 @@ def deterministic():
 
 def pytest_addoption(parser):
     parser.addoption("--thorough", action="store_true", help="also run what would take CI past 15 minutes")
-    parser.addoption("--replayed", action="store_true", help="on a GPU, replay every call that can be replayed")
 
 
 _ALWAYS_INTERPRETED = {

@@ -27,7 +27,7 @@ def test_a_million_tokens_plan_in_little_memory(transposed, pattern):
 
 @pytest.mark.parametrize("pattern", [None, Causal(), Window(4095, 0)], ids=str)
 def test_a_new_length_compiles_nothing(gpu, pattern, monkeypatch):
-    from foveal._core.kernels.common.launch import Kernel
+    from foveal._runtime import Kernel
 
     *inputs, grad = gpu.randn(4, 1, 32768, 1, 128)
     for length in [32768, 1, 16, 17, *range(32700, 32703)]:
@@ -38,7 +38,6 @@ def test_a_new_length_compiles_nothing(gpu, pattern, monkeypatch):
         assert out.isfinite().all()
 
 
-@pytest.mark.unreplayed
 @pytest.mark.parametrize(("window", "dim"), [(21, 128), (7, 64)])
 def test_gpu_memory(gpu, window, dim):
     """Training saves a byte an element and two numbers a query. Backward adds four more, and a float32 sum of dQ."""

@@ -28,7 +28,7 @@ def _held():
 @pytest.mark.thorough
 @pytest.mark.gpu
 def test_changing_shapes_leave_memory_flat():
-    """The first half fills the caches. Every hundredth shape comes back until it is replayed."""
+    """The first half fills the caches. Every hundredth shape comes back."""
     random, held = Random(0), []
     memory = torch.randn(3, 4, 3000, 2, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     for call in range(1, CALLS + 1):

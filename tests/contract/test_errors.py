@@ -8,7 +8,7 @@ import torch
 
 import foveal
 from foveal import Alibi, Causal, Neighborhood, RelativeBias, Window
-from foveal._core import dispatch as backends
+from foveal._core import passes
 
 X, MAP = torch.zeros(2, 6, 4, 8), torch.zeros(2, 6, 5, 4, 8)
 EXTRAS = {"extra_key": X[:, :3], "extra_value": X[:, :3]}
@@ -110,7 +110,7 @@ PATTERNS = [
 @pytest.mark.parametrize(("changes", "error", "message"), CALLS, ids=[str(n) for n in range(len(CALLS))])
 def test_calls(function, changes, error, message, monkeypatch):
     foveal.attention(X, X, X)
-    monkeypatch.setattr(backends, "forward", lambda *_: pytest.fail("launched"))
+    monkeypatch.setattr(passes, "forward", lambda *_: pytest.fail("launched"))
     with pytest.raises(error, match=message):
         function(**{"query": X, "key": X, "value": X} | changes)
 

@@ -3,6 +3,7 @@
 import dataclasses
 import functools
 import importlib
+import types
 
 import pytest
 import torch
@@ -11,10 +12,10 @@ from torch.utils.checkpoint import checkpoint
 import foveal
 from foveal import Blocks, Causal, Lengths, Mask, Neighborhood, Packed, Window
 from foveal._bench.regimes import REGIMES, in_regime
-from foveal._core import dispatch as backends
-from foveal._core import helpers
+from foveal._core import passes
 from foveal._core.kernels.contract import Inputs, Save
 from foveal._core.kernels.residual import residual_of, restore
+from foveal._core.ops import merge_passes
 from foveal._core.ops.operators import describe_call
 from foveal._core.planning.problem import Hardware
 from tests.support.gradient_errors import MOST_ERROR, assert_accurate, gradient_errors
@@ -192,9 +193,8 @@ def test_what_a_hopper_gpu_saves_of_an_empty_call(shape):
     problem = dataclasses.replace(
         describe_call(Inputs(*[tensor] * 3), Causal(), None)[0], hardware=Hardware("sm_90", 132, 0)
     )
-    outputs = backends.empty_outputs(
-        importlib.import_module("foveal._core.kernels.hopper"), problem, tensor, Save.FOR_BACKWARD
-    )
+    choice = types.SimpleNamespace(module=importlib.import_module("foveal._core.kernels.hopper.halos"))
+    outputs = passes.empty_outputs(choice, problem, tensor, Save.FOR_BACKWARD)
     assert outputs.residual.shape == shape
 
 
@@ -302,15 +302,16 @@ def test_a_query_that_is_a_view_made_without_gradients():
 
 
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16])
-def test_the_kernel_that_restores_an_output(device, dtype, monkeypatch):
-    monkeypatch.setattr(helpers, "_DEVICE", device)
+def test_the_kernel_that_restores_an_output(device, dtype, serve_by):
+    serve_by("portable")
     precise = torch.randn(2, 37, 3, 24, device=device)
     out, residual = precise.to(dtype), residual_of(precise, dtype)
-    assert torch.equal(helpers.run("merging", "restore", out, out, residual), restore(out, residual))
+    assert merge_passes.can_serve([out])
+    assert torch.equal(merge_passes.restored(out, residual), restore(out, residual))
 
 
-def test_tf32_when_keys_and_values_share_a_mean(gpu, monkeypatch):
-    monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", "tf32")
+def test_tf32_when_keys_and_values_share_a_mean(gpu, matmul):
+    matmul.fp32_precision = "tf32"
     errors = gradient_errors([each.float() for each in _with_means(gpu, (512,), dim=64)], Causal())
     print(errors)
     assert max(errors.values()) <= MOST_ERROR[torch.bfloat16]

@@ -9,19 +9,6 @@ from tests.support.paths import ROOT
 
 PACKAGE = ROOT / "src" / "foveal"
 HOMES = "_runtime/torch_compat.py", "_runtime/triton_compat.py"
-NOT_YET_MOVED = (
-    "_cli/export/",
-    "_core/dispatch.py",
-    "_core/kernels/common/",
-    "_core/kernels/eager/",
-    "_core/kernels/hopper/",
-    "_core/patterns/predicate.py",
-    "_runtime/replay/",
-    "distributed/",
-    "sparse/_passes.py",
-    "tile/_runtime/",
-)
-"""Files and folders that still use some."""
 OF_OTHER_LIBRARIES = {
     *("_asdict", "_fields", "_getframe", "_make", "_replace"),  # Python's.
     *("_attention_backend", "_attn_implementation", "_diffusers_hook", "_parallel_config"),  # Hugging Face's.
@@ -79,7 +66,7 @@ def private_uses(tree, own):
 def test_private_names_are_used_only_in_their_homes():
     trees = {path.relative_to(PACKAGE).as_posix(): ast.parse(path.read_bytes()) for path in PACKAGE.rglob("*.py")}
     own = OF_OTHER_LIBRARIES.union(*map(defined_names, trees.values()))
-    uses = {name: private_uses(tree, own) for name, tree in trees.items() if not name.startswith(HOMES + NOT_YET_MOVED)}
+    uses = {name: private_uses(tree, own) for name, tree in trees.items() if not name.startswith(HOMES)}
     assert {name: found for name, found in uses.items() if found} == {}
 
 

@@ -20,12 +20,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils.checkpoint import checkpoint
 
 import foveal
-from foveal._core import dispatch as backends
-from foveal._core import helpers
-from foveal._core.ops import unfused_passes as halves
-from foveal._morphology import dilation_passes as dilation
 from foveal.sparse import BlockSparse, Layout
-from foveal.sparse import _passes as sparse_backends
 from tests.support.graphs import captured
 from tests.support.promised_operations import (
     GPU_VARIANTS,
@@ -92,21 +87,13 @@ def first_choice(native, operation):
 
 
 @pytest.fixture
-def served(target, operation, monkeypatch):
+def served(target, operation, serve_by):
     """The target, whose backend then serves every call that names none, also of functions that take no `backend`."""
     _spare_the_gpu(operation, target)
     if target.backend == "hopper" and not operation.has_hopper:
         pytest.skip("it has no hopper kernels")
-    choose = backends.choose
-    monkeypatch.setattr(backends, "choose", lambda problem, named: choose(problem, named or target.backend))
-    others = "eager" if target.backend == "eager" else "portable"
-    monkeypatch.setattr(halves.family, "named", others)
-    monkeypatch.setattr(dilation.family, "named", others)
-    monkeypatch.setattr(sparse_backends, "_named", others)
-    if target.is_interpreted:
-        monkeypatch.setattr(helpers, "_DEVICE", "cpu")
-    yield target
-    assert not helpers._failures
+    serve_by(target.backend)
+    return target
 
 
 @pytest.fixture(autouse=True, scope="module")

@@ -86,7 +86,6 @@ def test_inputs_are_left_alone(target):
     assert all(map(torch.equal, (*inputs, grad), copies))
 
 
-@pytest.mark.unreplayed
 @pytest.mark.parametrize("view", ["heads-first", "from-qkv", "cropped", "expanded-batch", "expanded-heads"])
 def test_addressable_views_are_not_copied(gpu, view):
     inputs = [VIEWS[view](tensor) for tensor in gpu.inputs((64, 64), heads=8, dim=64)]

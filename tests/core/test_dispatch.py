@@ -1,6 +1,5 @@
-"""A Triton that cannot build a kernel costs speed and one warning, never a result."""
+"""Which kernel serves a call. A Triton that cannot build one costs speed and one warning, never a result."""
 
-import dataclasses
 import subprocess
 import sys
 import warnings
@@ -9,84 +8,142 @@ import pytest
 import torch
 
 import foveal
-from foveal import Causal
-from foveal._core import dispatch as backends
-from foveal._core.ops import operators
+from foveal import Causal, Neighborhood, _runtime
+from foveal._core import dispatch
 from foveal._core.planning.problem import Hardware
+from foveal._errors import CompileError
+from foveal._runtime import Kernel, binding
 from tests.support.reference import compare
 
-pytest.importorskip("triton")
-
-from foveal._core.kernels import support
-from foveal._core.kernels.common import launch
+triton = pytest.importorskip("triton")
 
 
 @pytest.fixture(autouse=True)
-def _forget_failures(monkeypatch):
-    monkeypatch.setattr(backends, "_failures", {})
-    monkeypatch.setattr(backends, "_warned", set())
-    backends.choose.cache_clear()
-    yield
-    backends.choose.cache_clear()
+def _forget_warnings(monkeypatch):
+    monkeypatch.setattr(dispatch, "_warned", set())
 
 
-def _break(monkeypatch, kernel):
-    def fail(*_):
-        raise AttributeError("module 'gluon' has no attribute 'warp_specialize'")
+@pytest.fixture
+def pretended_hopper(monkeypatch):
+    for name in "hopper.forward", "hopper.halos", "portable.forward", "portable.decoding":
+        pytest.importorskip(f"foveal._core.kernels.{name}")  # In the mode in which Triton was imported.
+    monkeypatch.setenv("TRITON_INTERPRET", "0")
+    monkeypatch.setattr(Hardware, "of", lambda _: Hardware("sm_90", 132, 227 << 10))
 
-    monkeypatch.setattr(kernel, "_loaded", {})
-    monkeypatch.setattr(kernel, "_failed", {})
-    monkeypatch.setattr(kernel, "compile", fail)
+
+def _break(monkeypatch, *kernels):
+    for kernel in kernels:
+        monkeypatch.setattr(kernel, "_loaded", {})
+        monkeypatch.setattr(kernel, "compile", lambda *_: triton.language.warp_specialize)
 
 
-def _falls_back_with_one_warning(inputs):
+def _warnings_of(call):
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        for _ in range(2):
-            compare(inputs, Causal())
-    (message,) = (str(warning.message) for warning in caught if "foveal" in str(warning.message))
+        call()
+        call()
+    return [str(warning.message) for warning in caught if "foveal" in str(warning.message)]
+
+
+@pytest.mark.usefixtures("pretended_hopper")
+@pytest.mark.parametrize(
+    ("queries", "keys", "pattern", "named", "backend", "kernel"),
+    [
+        ((1000,), (1000,), Causal(), None, "hopper", "hopper tiled"),
+        ((1000,), (1000,), Causal(), "portable", "portable", "portable tiled"),
+        ((1,), (1000,), None, None, "portable", "portable decoding"),
+        ((1,), (1000,), None, "hopper", "hopper", "portable decoding"),
+        ((256, 256), (256, 256), Neighborhood(7), None, "hopper", "hopper halo"),
+        ((14, 14), (14, 14), Neighborhood(7), None, "portable", "portable small-window"),
+        ((1000,), (1000,), None, "eager", "eager", "eager"),
+    ],
+)
+def test_explain_names_the_kernel_that_runs(queries, keys, pattern, named, backend, kernel):
+    query, key = (torch.zeros(2, *tokens, 4, 32, dtype=torch.bfloat16, device="meta") for tokens in (queries, keys))
+    explanation = foveal.explain(query, key, key, pattern, backend=named)
+    assert (explanation.backend, explanation.kernel) == (backend, kernel)
+    assert f"kernel: {kernel}" in str(explanation)
+
+
+def _load(error):
+    def fail(*_):
+        try:
+            raise error
+        except Exception as cause:
+            raise triton.CompilationError("step(x)", None, repr(cause)) from None
+
+    kernel = Kernel(None)
+    kernel.compile = fail
+    kernel.load(None, None, ())
+
+
+def _raised(function):
+    with pytest.raises((AttributeError, NameError)) as caught:
+        function()
+    return caught.value
+
+
+def test_a_compile_error_names_its_root_cause():
+    with pytest.raises(CompileError, match=r"AttributeError: .* no attribute 'warp_specialize'"):
+        _load(_raised(lambda: triton.language.warp_specialize))
+
+
+@pytest.mark.parametrize("typo", [lambda: row_mxa, lambda: Causal().aling], ids=["name", "attribute"])  # noqa: F821
+def test_a_typo_in_a_kernel_is_no_reason_to_fall_back(typo):
+    with pytest.raises(triton.CompilationError, match=r"row_mxa|aling"):
+        _load(_raised(typo))
+
+
+@pytest.mark.parametrize(
+    ("source", "error"),
+    [("import foveal\nfoveal.atention", AttributeError), ("from foveal import atention", ImportError)],
+)
+def test_nor_is_one_in_its_module(tmp_path, monkeypatch, source, error):
+    (tmp_path / "_misspelt.py").write_text(source)
+    monkeypatch.setattr(foveal, "__path__", [*foveal.__path__, str(tmp_path)])
+    operation = dispatch.portable_or_eager("_misspelt", None, lambda _: None)
+    with pytest.raises(error, match="atention"):
+        operation.choose(dispatch.Site(torch.device("cpu"), torch.float32), "portable")
+
+
+@pytest.mark.usefixtures("pretended_hopper")
+@pytest.mark.parametrize("source", ["import triton\ntriton.gone", "from triton import gone", "import triton.gone"])
+def test_a_name_that_triton_has_dropped_costs_one_warning(tmp_path, monkeypatch, source):
+    (tmp_path / "_outdated.py").write_text(source)
+    monkeypatch.setattr(foveal, "__path__", [*foveal.__path__, str(tmp_path)])
+    operation, site = dispatch.portable_or_eager("_outdated", None, lambda _: None), dispatch.Site("cpu", None)
+    (message,) = _warnings_of(lambda: operation.call(site, "forward"))
+    assert "'portable' cannot be imported" in message
+    assert "gone" in message
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("which", ["forward", "backward"])
+def test_portable_takes_over_on_a_hopper_gpu(monkeypatch, which):
+    _break(monkeypatch, pytest.importorskip(f"foveal._core.kernels.hopper.{which}")._kernel)
+    inputs = [torch.randn(2, 200, 2, 32, device="cuda", dtype=torch.bfloat16) for _ in range(3)]
+    (message,) = _warnings_of(lambda: compare(inputs, Causal()))
     assert "'hopper' cannot compile" in message
     assert "warp_specialize" in message
     with pytest.raises(foveal.UnsupportedError, match="cannot compile"):
         foveal.attention(*inputs, Causal(), backend="hopper")
-
-
-def test_a_compile_error_names_its_root_cause(monkeypatch):
-    def fail(*_):
-        raise RuntimeError("at 3:4:\n    step(x)\n    ^") from AttributeError("no attribute 'warp_specialize'")
-
-    kernel = launch.Kernel(None)
-    monkeypatch.setattr(kernel, "compile", fail)
-    with pytest.raises(launch.CompileError, match="AttributeError: no attribute 'warp_specialize'"):
-        kernel._load(None, None, ())
-
-
-@pytest.mark.hopper
-@pytest.mark.parametrize("kernel", ["_forward", "_backward"])
-def test_on_a_hopper_gpu(monkeypatch, kernel):
-    from foveal._core.kernels import hopper
-
-    _break(monkeypatch, getattr(hopper, kernel))
-    inputs = [torch.randn(2, 200, 2, 32, device="cuda", dtype=torch.bfloat16) for _ in range(3)]
-    _falls_back_with_one_warning(inputs)
     assert foveal.explain(*inputs, Causal()).backend == "portable"
     assert foveal.explain(*(tensor.half() for tensor in inputs), Causal()).backend == "hopper"
 
 
-@pytest.mark.interpreter
-def test_on_a_pretended_hopper_gpu(monkeypatch):
-    """The interpreter stands in for the GPU on which `portable` takes over."""
-    from foveal._core.kernels import hopper
-
-    describe, hardware = operators.describe, Hardware("sm_90", 4, 227 << 10)
-    monkeypatch.setattr(operators, "describe", lambda *call: dataclasses.replace(describe(*call), hardware=hardware))
-    monkeypatch.setattr(torch._C, "_cuda_getDevice", lambda: None, raising=False)
-    monkeypatch.setitem(support.OBJECTIONS, "hopper", lambda problem: None)
-    monkeypatch.setattr(
-        hopper._forward, "launch", lambda *call: launch.Kernel._load(hopper._forward, None, call[2], ())
-    )
-    _break(monkeypatch, hopper._forward)
-    _falls_back_with_one_warning([torch.randn(1, 20, 1, 32).half() for _ in range(3)])
+@pytest.mark.usefixtures("pretended_hopper")
+def test_each_backend_gives_way_with_one_warning(monkeypatch):
+    modules = (pytest.importorskip(f"foveal._core.kernels.{name}.forward") for name in ("hopper", "portable"))
+    _break(monkeypatch, *(module._kernel for module in modules))
+    monkeypatch.setattr(binding, "compile_together", lambda *_: None)
+    inputs = [torch.randn(1, 20, 1, 32).half() for _ in range(3)]
+    first, second = _warnings_of(lambda: compare(inputs, Causal()))
+    assert "'hopper' cannot compile" in first
+    assert "'portable' cannot compile" in second
+    assert foveal.explain(*inputs, Causal()).backend == "eager"
+    _runtime.clear()
+    with dispatch.override("portable"), pytest.raises(foveal.UnsupportedError, match="warp_specialize"):
+        foveal.attention(*inputs, Causal())
 
 
 def test_the_cpu_needs_no_triton():

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from foveal import Causal, Mask, Neighborhood, RelativeBias, Window
-from foveal._core import dispatch as backends
+from foveal._core import passes
 from foveal._core.kernels.contract import GradOutputs, Inputs, NeedsGrad, Save
 from foveal._core.ops.operators import describe_call
 from foveal._core.ops.terms import Scored
@@ -94,9 +94,9 @@ def test_every_backend_runs_a_piece(target, pattern, tokens, counted, is_square)
     scored, grad = Scored("table", [table], None, 0.0), target.randn(*inputs[0].shape)
     terms, scoring = (scored.terms, [scored.describe()]) if is_square else ((), [])
     problem, operands = describe_call(Inputs(*inputs, terms), cropper.crop(counted, rows, columns), None, *scoring)
-    outputs = backends.forward(problem, target.backend, operands, Save.FOR_BACKWARD)
+    outputs = passes.forward(problem, target.backend, operands, Save.FOR_BACKWARD)
     needs_grad = NeedsGrad(True, True, True, [True] * len(terms))
-    grads = backends.backward(problem, target.backend, operands, outputs, GradOutputs(grad, None), needs_grad)
+    grads = passes.backward(problem, target.backend, operands, outputs, GradOutputs(grad, None), needs_grad)
     got = dict(zip(("out", "lse", "dq", "dk", "dv", "dbias"), (*outputs[:2], *grads[:3], *grads.terms), strict=False))
 
     mask = Mask(wanted_pairs(pattern, tokens, counted, rows, columns).to(target.device))

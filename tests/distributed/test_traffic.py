@@ -11,7 +11,7 @@ from torch.multiprocessing.reductions import StorageWeakRef
 
 import foveal
 from foveal import Causal, Neighborhood, Window
-from foveal._core import dispatch as backends
+from foveal._core import passes
 from tests.support.distributed_cases import Batch, batches, check, randn, spread
 from tests.support.distributed_pool import MARKS, Pool, run
 from tests.support.paths import ROOT
@@ -206,7 +206,7 @@ def held_by_the_ring(group):
     with pytest.MonkeyPatch.context() as patch, torch.autograd.graph.saved_tensors_hooks(pack, lambda tensor: tensor):
         patch.setattr(dist, "batch_isend_irecv", watched)
         for name in "forward", "backward":
-            patch.setattr(backends, name, measured(getattr(backends, name)))
+            patch.setattr(passes, name, measured(getattr(passes, name)))
         out = foveal.distributed.attention(*leaves, group=group)
         assert all(buffer in own or buffer.expired() for buffer in buffers)
         forward = max(alive)

@@ -19,18 +19,17 @@ from foveal._core.patterns import Call
 from foveal._core.planning.plan import Run, Tile, Tiling
 from foveal._export.calling import CTensor
 from tests.support.c_program import STRICT, run
-from tests.support.export_cases import CASES, exported, normal_launches
+from tests.support.export_cases import CASES, exported, normal_plan
 from tests.support.mock_cuda import build, driver_fixture, launch, needs_cpp, pytestmark  # noqa: F401
 from tests.support.reference import compare, dense_mask
 from tests.support.snippets import blocks
 
 pytest.importorskip("triton")
 
-from foveal._cli.export.listing import listed_tables
-from foveal._core.kernels.common.device_tables import BlockSchedule, Planes
-from foveal._core.kernels.common.operands import Strides
-from foveal._core.kernels.portable import launches as portable
-from foveal._core.kernels.portable.boxes import encode_masks
+from foveal._cli.export.host_plan import listed_tables
+from foveal._core.kernels.selection_input import SelectionInput
+from foveal._runtime.tables import Tables
+from tests.support.parameters import check_launches
 
 
 @functools.cache
@@ -47,46 +46,6 @@ def number(parameter):
     return int.from_bytes(parameter, "little")
 
 
-@pytest.fixture
-def listed_on_the_host(monkeypatch):
-    def schedule(problem, selection, order, stream, programs):
-        tables = [torch.tensor(table) for table in listed_tables(selection, order.tiling, encode_masks)]
-        geometry, tiles, batch_heads = problem.geometry, len(tables[0]), problem.batch * problem.heads
-        share = int(tables[0][0, Tile.BOXES]) / int(tables[0][:, Tile.BOXES].sum())
-        shapes, tail = (geometry.row_shape, geometry.column_shape, geometry.dilation), math.ceil(1.5 * programs * share)
-        flat = (table.ravel() for table in tables)
-        return BlockSchedule(
-            *flat, *shapes, tiles, problem.heads, tiles * batch_heads, min(tail, batch_heads), Planes(0, 0, 0)
-        )
-
-    monkeypatch.setattr(portable, "listed_schedule", schedule)
-
-
-def leaves(argument, code="i"):
-    """As Triton's launcher flattens them."""
-    if isinstance(argument, tuple):
-        for each in argument:
-            yield from leaves(each, "q" if isinstance(argument, Strides) else "i")
-    elif hasattr(argument, "block_shape"):
-        yield argument
-        yield from (*leaves(tuple(argument.shape)), *(struct.pack("q", stride) for stride in argument.strides))
-    elif isinstance(argument, (int, float)):
-        yield struct.pack("f" if isinstance(argument, float) else code, argument)
-    elif argument is not None:
-        yield argument
-
-
-def check_descriptor(parameter, descriptor, encodings):
-    encoded, swizzle = encodings[number(parameter[:8])], descriptor.layout.swizzle_byte_width
-    assert encoded["address"] == descriptor.base.data_ptr()
-    assert encoded["shape"] == descriptor.shape[::-1]
-    assert encoded["strides"] == [2 * stride for stride in descriptor.strides[-2::-1]]
-    assert encoded["box"] == [swizzle // 2, *descriptor.block_shape[-2::-1]]
-    element = {torch.float16: 6, torch.bfloat16: 9}[descriptor.base.dtype]
-    assert encoded["codes"] == [element, 0, {32: 1, 64: 2, 128: 3}[swizzle], 2, 0]
-
-
-@pytest.mark.usefixtures("listed_on_the_host")
 @pytest.mark.parametrize("name", CASES)
 @pytest.mark.parametrize(
     ("batch", "layout", "device"),
@@ -104,27 +63,9 @@ def test_a_crop_is_read_in_place(driver, name):
 
 def check_parameters(driver, name, tensors, multiprocessors):
     assert launch(launcher(name), *tensors) == 0
-    events = driver.take()
-    encodings = {event["number"]: event for event in events if event["call"] == "encode"}
-    blocks = [(e["address"], e["address"] + e["size"]) for e in events if e["call"] == "allocate"]
-    started = [event for event in events if event["call"] == "launch"]
-    normal = normal_launches(CASES[name], tensors[:3], tensors[3:], multiprocessors)
-    assert len(started) == len(normal) == (2 if name == "dilated" else 1)
-    for event, (_, programs, _, arguments) in zip(started, normal, strict=True):
-        assert event["programs"] == programs
-        for parameter, wanted in zip(event["parameters"], [*leaves(arguments), bytes(8), bytes(8)], strict=True):
-            if isinstance(wanted, bytes):
-                assert parameter == wanted
-            elif not torch.is_tensor(wanted):
-                check_descriptor(parameter, wanted, encodings)
-            elif wanted.dtype != torch.int32:
-                assert parameter == struct.pack("Q", wanted.data_ptr())
-            else:
-                address = number(parameter)
-                room = next(end - address for start, end in blocks if start <= address < end)
-                size = min(room, wanted.nbytes)  # A normal call's table is a view of all that follows it.
-                assert address % 16 == 0
-                assert ctypes.string_at(address, size) == wanted.numpy().tobytes()[:size]
+    plan = normal_plan(CASES[name], tensors[:3], tensors[3:], multiprocessors)
+    assert len(plan.steps) == (2 if name == "dilated" else 1)
+    check_launches(driver.take(), plan, dict(enumerate(tensor.data_ptr() for tensor in tensors)))
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -255,9 +196,12 @@ def test_a_plan_listed_on_the_host_holds_each_pair_once(pattern, tokens, row_box
 
 
 @pytest.mark.interpreter
-@pytest.mark.usefixtures("listed_on_the_host")
 @pytest.mark.parametrize(
     ("pattern", "tokens"), [((foveal.Causal() | foveal.Prefix(70)), (130,)), (RULES[3][0], (9, 10))], ids=repr
 )
-def test_the_kernel_walks_a_plan_listed_on_the_host(pattern, tokens):
+def test_the_kernel_walks_a_plan_listed_on_the_host(pattern, tokens, monkeypatch):
+    def on_the_host(selection, handle):
+        return SelectionInput(selection.rule, handle, 0, lambda *form: Tables(listed_tables(selection, *form)))
+
+    monkeypatch.setattr(SelectionInput, "of", on_the_host)
     compare([torch.randn(1, *tokens, 1, 16) for _ in range(3)], pattern, backend="portable", backward=False)

@@ -13,7 +13,7 @@ import torch
 
 from foveal import _export as export
 from foveal._export import Ignored, Launch, Launcher, Scalar, ScalarValue, Variant, calling
-from foveal._export.dtypes import DTYPES
+from foveal._runtime.dtypes import DTYPES
 from tests.support.fake_launchers import STATEFUL, VECTOR, built, fake, stateful, vector
 from tests.support.mock_cuda import driver_fixture, launch, library_path, pytestmark  # noqa: F401
 

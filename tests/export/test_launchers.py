@@ -17,9 +17,10 @@ import pytest
 import foveal
 from foveal import _export as export
 from foveal._export import Ignored, Launch, Launcher, Scalar, ScalarValue, Tensor, Variant
-from foveal._export import expressions as ex
 from foveal._export.calling import CTensor
-from foveal._export.model import POINTER, Slot, TensorMap
+from foveal._runtime import expressions as ex
+from foveal._runtime.parameters import POINTER, TensorMap
+from foveal._runtime.parameters import Parameter as Slot
 from tests.support.c_program import run
 from tests.support.fake_launchers import STATEFUL, VECTOR, built, fake, stateful, values, vector
 from tests.support.mock_cuda import cuda_include, driver_fixture, launch, needs_cpp, pytestmark  # noqa: F401

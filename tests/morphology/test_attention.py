@@ -10,7 +10,7 @@ import torch
 
 import foveal
 from foveal import Blocks, Causal, Lengths, Mask, Neighborhood, Packed, Predicate, Window
-from foveal._core import helpers
+from foveal._morphology import embedding as embedding_module
 from foveal._morphology.embedding import project_heads
 from foveal.nn import MorphologicalAttention
 from tests.support.mask_cases import Data
@@ -154,14 +154,14 @@ def _scores_and_values(*tensors, projection="sigmoid"):
 
 @pytest.mark.parametrize("projection", PROJECTIONS)
 @pytest.mark.parametrize("dtype", [torch.float16, torch.bfloat16, torch.float32], ids=str)
-def test_the_embedding_kernels(device, monkeypatch, dtype, projection, deterministic):
+def test_the_embedding_kernels(device, monkeypatch, dtype, projection, deterministic, serve_by):
     def plain(x, w_phi, gate_q, gate_k, w_v):
         gate = gate_q * gate_k
         centred = 2 * PROJECTIONS[projection]((x @ w_phi).unflatten(-1, gate.shape)) - 1
         products = torch.einsum("bihc,bjhc->bihj", (centred * gate.to(centred)).to(gate), centred.to(gate))
         return products - gate.sum(-1, keepdim=True), (x @ w_v).unflatten(-1, (3, 2))
 
-    monkeypatch.setattr(helpers, "_DEVICE", device)
+    serve_by("portable", embedding_module.KERNELS)
     monkeypatch.setattr("foveal._morphology.embedding._embed", None)
     monkeypatch.setattr("foveal._morphology.embedding._embed_backward", None)
     x, w_phi, w_v = (torch.randint(-2, 3, shape).to(device, dtype) / 2 for shape in ((2, 71, 6), (6, 69), (6, 6)))
@@ -208,8 +208,8 @@ def test_gradients_where_phi_is_near_0_or_1(native, dtype, mean, aggregate):
 
 
 @pytest.mark.parametrize(("aggregate", "mean"), [("softmax", -7), ("softmax", 7), ("dilation", -7), ("erosion", 7)])
-def test_the_embedding_kernels_where_phi_is_near_0_or_1(device, monkeypatch, aggregate, mean):
-    monkeypatch.setattr(helpers, "_DEVICE", device)
+def test_the_embedding_kernels_where_phi_is_near_0_or_1(device, aggregate, mean, serve_by):
+    serve_by("portable", embedding_module.KERNELS)
     tensors = _around(Target(None, device, torch.float16), mean, 1, aggregate)
     _hold_to_the_definition_near_0(fused, tensors, mean, pattern=None, aggregate=aggregate)
 
@@ -268,9 +268,9 @@ def test_gradients_where_phi_is_near_one_half(native, aggregate):
 
 
 @pytest.mark.parametrize("trained", range(5), ids=["x", "w_phi", "gate_q", "gate_k", "w_v"])
-def test_the_embedding_kernels_save_and_track_only_what_is_needed(device, monkeypatch, trained):
+def test_the_embedding_kernels_save_and_track_only_what_is_needed(device, trained, serve_by):
     def step(serves):
-        monkeypatch.setattr(helpers, "_DEVICE", serves)
+        serve_by("portable" if serves == device else "eager", embedding_module.KERNELS)
         leaves = [tensor.clone().requires_grad_(place == trained) for place, tensor in enumerate(tensors)]
         outputs = _scores_and_values(*leaves)
         if trained not in (1, 4):
@@ -284,9 +284,9 @@ def test_the_embedding_kernels_save_and_track_only_what_is_needed(device, monkey
 
 @pytest.mark.filterwarnings("error:There is a performance drop")
 @pytest.mark.parametrize("trained", [0, 2], ids=["x", "gate_q"])
-def test_the_embedding_kernels_take_batched_gradients(device, monkeypatch, trained):
+def test_the_embedding_kernels_take_batched_gradients(device, trained, serve_by):
     def rows(serves):
-        monkeypatch.setattr(helpers, "_DEVICE", serves)
+        serve_by("portable" if serves == device else "eager", embedding_module.KERNELS)
         scores, values = _scores_and_values(*tensors)
         out = (scores[..., :3] + values).flatten(-2)
         return torch.vmap(lambda grad: torch.autograd.grad(out, tensors[trained], grad, retain_graph=True))(grads)
@@ -298,7 +298,7 @@ def test_the_embedding_kernels_take_batched_gradients(device, monkeypatch, train
 
 
 @pytest.mark.parametrize("has_kernels", [False, True])
-def test_the_embedding_has_second_and_forward_derivatives(device, monkeypatch, has_kernels):
+def test_the_embedding_has_second_and_forward_derivatives(device, has_kernels, serve_by):
     def embedded(*tensors):
         query, key, value = project_heads(*tensors, "sigmoid", has_baseline=False)
         weights = (torch.einsum("bihc,bjhc->bhij", query, key) / 2).softmax(-1)
@@ -312,7 +312,7 @@ def test_the_embedding_has_second_and_forward_derivatives(device, monkeypatch, h
     tensors = operands(Target(None, device, torch.float32), (5,), aggregate="softmax", dim=6, cube_dim=4)
     tensors[2][:, 0] = 0.01
     tensors = tuple(tensor.requires_grad_() for tensor in tensors)
-    monkeypatch.setattr(helpers, "_DEVICE", device if has_kernels else "meta")
+    serve_by("portable" if has_kernels else "eager", embedding_module.KERNELS)
     want = derivatives(functools.partial(definition, pattern=None, aggregate="softmax"))
     torch.testing.assert_close(derivatives(embedded), want, atol=1e-3, rtol=1e-4)
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 
 from foveal import Blocks, Causal, Lengths, Mask, Neighborhood, Prefix, Window
-from foveal._core.kernels import support
 from foveal._core.ops.checks import checked_pattern
 from foveal._morphology import dilation_passes as dilation
 from foveal._morphology.dilation import dilate
@@ -88,8 +87,7 @@ def test_a_shift_for_each_query(dilating, pattern):
 
 def test_a_program_with_several_batch_heads_keeps_to_one_head(dilating, monkeypatch):
     if dilating.backend == "portable":
-        monkeypatch.setattr("foveal._core.kernels.portable.launches.WARPS", 1e-3)
-        monkeypatch.setattr("foveal._core.kernels.portable.launches.MOST_BATCH_HEADS", 2)
+        monkeypatch.setattr("foveal._core.kernels.portable.launches.maximum", lambda wanted, least: 2)
     _compare(_inputs(dilating, (4, 5), (1.0, 0.01, 3.0), batch=3, value_dim=2), Neighborhood((3, 3)))
 
 
@@ -204,24 +202,24 @@ def test_beyond_what_a_kernel_holds(native, dim, value_dim):
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize("pattern", [Causal(), Neighborhood((7, 7))], ids=["tiled", "gathered"])
-def test_the_boxes_of_bfloat16(monkeypatch, pattern):
+def test_the_boxes_of_bfloat16(monkeypatch, pattern, serve_by):
     teach_bfloat16(monkeypatch)
-    monkeypatch.setattr(dilation.family, "named", "portable")
-    monkeypatch.setitem(support.OBJECTIONS, "portable", lambda problem: None)
+    serve_by("portable", dilation.KERNELS)
+    monkeypatch.setattr(dilation.KERNELS, "_objection", lambda *_, **__: None)
     _compare(_inputs(Target("portable", "cpu", torch.bfloat16), (9, 10), value_dim=2), pattern)
 
 
-def _portable_in_bfloat16(monkeypatch, device):
+def _portable_in_bfloat16(monkeypatch, serve_by, device):
     if device == "cpu":
         teach_bfloat16(monkeypatch)
-        monkeypatch.setitem(support.OBJECTIONS, "portable", lambda problem: None)
-    monkeypatch.setattr(dilation.family, "named", "portable")
+        monkeypatch.setattr(dilation.KERNELS, "_objection", lambda *_, **__: None)
+    serve_by("portable", dilation.KERNELS)
     return Target("portable", device, torch.bfloat16)
 
 
 @pytest.mark.parametrize(("key_mean", "value_mean"), [(8, 0), (0, 4), (8, 4), (8, 30)])
-def test_keys_and_values_that_share_a_mean(monkeypatch, device, key_mean, value_mean):
-    inputs = _inputs(_portable_in_bfloat16(monkeypatch, device), (64,), taus=(1.0,), dim=16, value_dim=4)
+def test_keys_and_values_that_share_a_mean(monkeypatch, device, key_mean, value_mean, serve_by):
+    inputs = _inputs(_portable_in_bfloat16(monkeypatch, serve_by, device), (64,), taus=(1.0,), dim=16, value_dim=4)
     for place, mean in (1, key_mean), (2, value_mean):
         inputs[place] += mean * torch.randn_like(inputs[place][0, 0])
     (call, plain), grads = _calls(Causal()), [_grad(inputs)]
@@ -230,9 +228,9 @@ def test_keys_and_values_that_share_a_mean(monkeypatch, device, key_mean, value_
         assert (got - want).norm() <= 0.006 * want.norm()
 
 
-def test_a_lone_key_gives_tau_no_gradient_in_bfloat16(monkeypatch, device):
+def test_a_lone_key_gives_tau_no_gradient_in_bfloat16(monkeypatch, device, serve_by):
     """It is a difference of sums of rounded terms, which must cancel."""
-    inputs = _inputs(_portable_in_bfloat16(monkeypatch, device), (20,), taus=(1.0,))
+    inputs = _inputs(_portable_in_bfloat16(monkeypatch, serve_by, device), (20,), taus=(1.0,))
     by_tau = results(_calls(Window(0, 0))[0], inputs, [_grad(inputs)])[-1]
     assert by_tau.abs().max() <= 1e-4
 
@@ -241,8 +239,8 @@ def test_a_lone_key_gives_tau_no_gradient_in_bfloat16(monkeypatch, device):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
 @pytest.mark.parametrize("dim", [32, 64, 128, 256])
 @pytest.mark.parametrize("pattern", [Causal(), Neighborhood((7, 7))], ids=["tiled", "gathered"])
-def test_aligned_widths(monkeypatch, dtype, dim, pattern):
-    monkeypatch.setattr(dilation.family, "named", "portable")
+def test_aligned_widths(dtype, dim, pattern, serve_by):
+    serve_by("portable", dilation.KERNELS)
     inputs = _inputs(Target("portable", "cuda", dtype), (17, 19), batch=2, dim=dim, value_dim=dim)
     _compare(inputs, pattern, scale=dim**-0.5)
 

@@ -6,7 +6,7 @@ import pytest
 import torch
 
 import foveal
-from foveal import Causal, Neighborhood, Window
+from foveal import Causal, Neighborhood, Window, _runtime
 from tests.support.reference import compare
 
 
@@ -49,7 +49,7 @@ def test_a_new_length_does_not_wait_for_queued_work(gpu):
 
 @pytest.mark.parametrize("planned", [True, False], ids=["planned-before", "planned-while-capturing"])
 def test_a_graph_outlives_the_plan_cache(gpu, planned):
-    pattern = Window(50 + planned, 7)
+    pattern = Neighborhood(600 + planned)
     stream = torch.cuda.Stream()
     with torch.cuda.stream(stream):
         leaves = [tensor.requires_grad_() for tensor in gpu.inputs((2000,), heads=8)]
@@ -57,8 +57,9 @@ def test_a_graph_outlives_the_plan_cache(gpu, planned):
     graph = torch.cuda.CUDAGraph()
     with torch.cuda.graph(graph, stream=stream):
         results = _step(leaves, pattern, gpu.backend)
-    for length in range(1, 600):
-        foveal.attention(*(leaf.detach()[:, :length] for leaf in leaves), Causal(), backend=gpu.backend)
+    _runtime.clear()
+    for length in range(1, 20):
+        foveal.attention(*(leaf.detach()[:, : 99 + length] for leaf in leaves), Neighborhood(99), backend=gpu.backend)
     for _ in range(2):
         for leaf in leaves:
             leaf.detach().normal_()

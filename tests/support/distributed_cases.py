@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch.utils import _pytree as pytree
 
 import foveal
-from foveal._core import dispatch as backends
+from foveal._core import passes
 from tests.support import distributed_pool
 from tests.support.gradient_errors import MOST_ERROR, relative_error
 from tests.support.reference import compare, dense_attention, differentiable, substituted
@@ -58,7 +58,7 @@ def recorded(group):
 
     spies = [(dist, spy.__name__, spy) for spy in (batch_isend_irecv, all_to_all_single, all_gather)]
     with contextlib.ExitStack() as stack:
-        for module, name, spy in [*spies, (backends, "forward", compute), (backends, "backward", compute)]:
+        for module, name, spy in [*spies, (passes, "forward", compute), (passes, "backward", compute)]:
             stack.enter_context(mock.patch.object(module, name, functools.partial(spy, getattr(module, name))))
         yield events
 

@@ -8,19 +8,20 @@ import sys
 import tempfile
 from pathlib import Path
 from typing import NamedTuple
-from unittest import mock
 
 import torch
 
 import foveal
 from foveal import _cli as cli
 from foveal import _export as export
-from foveal._core import dispatch as backends
-from foveal._core.kernels.contract import Inputs
+from foveal._core.kernels.contract import Inputs, Outputs
+from foveal._core.kernels.selection_input import SelectionInput
 from foveal._core.ops.checks import checked_pattern
 from foveal._core.ops.operators import describe_call
 from foveal._core.planning.problem import Hardware
-from foveal._export import expressions as ex
+from foveal._runtime import Layout, Planner
+from foveal._runtime import expressions as ex
+from foveal._runtime.tables import Tables
 from tests.support.c_program import run
 
 SM_90 = export.architecture_of("sm_90")
@@ -82,22 +83,20 @@ ON_GPU = {
 """More than the tests without a GPU have time to compile."""
 
 
-def normal_launches(case, inputs, outputs, multiprocessors=132):
-    """What a normal call would launch on an H200: a kernel, programs, a config and arguments each."""
-    from foveal._core.kernels.common.launch import Kernel
+def normal_plan(case, inputs, outputs, multiprocessors=132):
+    """The plan of a normal call on an H200, but that a rule's tables are made on the host."""
+    from foveal._cli.export.host_plan import listed_tables
 
-    problem, inputs = describe_call(Inputs(*inputs), checked_pattern(case.pattern), case.scale)
+    problem, posed = describe_call(Inputs(*inputs), checked_pattern(case.pattern), case.scale)
     problem = dataclasses.replace(problem, hardware=Hardware("sm_90", multiprocessors, SM_90.shared_memory))
-    launches = []
-
-    def record(kernel, stream, programs, config, *arguments):
-        if kernel._function.fn.__name__ == "forward_kernel":
-            launches.append((kernel, programs, config, arguments))
-
-    with mock.patch.object(Kernel, "launch", record):
-        backend = importlib.import_module(f"foveal._core.kernels.{case.kernel.split()[0]}")
-        backend.forward(problem, inputs, backends.Outputs(*outputs))
-    return launches
+    planner, selection = Planner(torch.device("cpu")), posed.selection
+    buffers = [planner.input(Layout.of(tensor)) for tensor in (*inputs, *outputs)]
+    listed = selection and SelectionInput(
+        selection.rule, buffers[0], 0, lambda *a: Tables(listed_tables(selection, *a))
+    )
+    kernels = importlib.import_module(f"foveal._core.kernels.{case.kernel.split()[0]}.forward")
+    kernels.forward(problem, Inputs(*buffers[:3], (), listed), Outputs(*buffers[3:]))
+    return planner.finish(None)
 
 
 def addmm_launcher(architecture):
@@ -150,15 +149,15 @@ def exported():
 
 def main(folder, *names):
     """Beside each attention export goes the device code of a normal call, as `N.cubin`."""
-    from foveal._cli.export.compiling import targeting
+    from foveal._runtime.triton_compat import targeting
 
     export.export(addmm_launcher(SM_90), folder)
     for name in names:
         case = (CASES | ON_GPU)[name]
         assert cli.main(["export", name, "--arch=sm_90", f"--output-dir={folder}", *case.flags]) == 0
         inputs = case.inputs(2)
-        kernel, _, config, arguments = normal_launches(case, inputs, case.outputs(inputs[0]))[0]
-        with targeting(SM_90):
+        kernel, _, config, arguments = normal_plan(case, inputs, case.outputs(inputs[0])).steps[0]
+        with targeting(SM_90.name, SM_90.target), export.without_paths():
             Path(folder, f"{name}.cubin").write_bytes(kernel.compile(config, arguments).asm["cubin"])
 
 

@@ -6,10 +6,11 @@ import tempfile
 
 from foveal import _export as export
 from foveal._export import Launch, Launcher, Tensor, Variant
-from foveal._export import expressions as ex
 from foveal._export.calling import CTensor
-from foveal._export.dtypes import DTYPES
-from foveal._export.model import POINTER, Slot, TensorMap
+from foveal._runtime import expressions as ex
+from foveal._runtime.dtypes import DTYPES
+from foveal._runtime.parameters import POINTER, TensorMap
+from foveal._runtime.parameters import Parameter as Slot
 from tests.support.c_program import STRICT, run
 from tests.support.mock_cuda import build
 

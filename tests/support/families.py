@@ -12,6 +12,7 @@ import torch
 import foveal
 from foveal import Blocks, Causal, Lengths, Neighborhood, Packed, sparse
 from foveal._core.kernels.hopper import halos
+from foveal._runtime import binding
 
 
 def _randn(*shape, dtype=torch.bfloat16):
@@ -108,6 +109,7 @@ FAMILIES = {
 }
 
 if __name__ == "__main__":
+    binding.SCRATCH_ALIGNMENT = 0
     for name in sys.argv[1:] or FAMILIES:
         out = FAMILIES[name]()
         out.backward(torch.ones_like(out))

@@ -14,36 +14,28 @@ Flags:
 - `loops` for registers, spills and each loop's instructions
 """
 
-import dataclasses
-import importlib
 import json
 import re
 import subprocess
 import sys
 import tempfile
-import time
 from collections import Counter
 
 import torch
 import triton
-from triton.backends.compiler import GPUTarget
 
 import foveal
-from foveal._core import dispatch as backends
-from foveal._core.kernels.common.launch import Kernel
+from foveal._core import dispatch, passes
 from foveal._core.kernels.contract import GradOutputs, Inputs, NeedsGrad, Save
-from foveal._core.kernels.portable import unfused as halves
-from foveal._core.kernels.terms import prepared
+from foveal._core.ops import unfused_passes
 from foveal._core.ops.attention import checked_scores
 from foveal._core.ops.operators import describe_call
 from foveal._core.ops.terms import Scored
 from foveal._core.patterns import Call
-from foveal._core.planning.problem import Hardware
-from foveal._morphology.dilation_passes import empty_outputs
-from foveal._morphology.heat import Heat
+from foveal._morphology import dilation_passes
 from foveal._morphology.kernels import portable as dilation
+from tests.support.pretend import compiling_for
 
-SHARED_MEMORY = {"sm_80": 163, "sm_89": 99, "sm_90": 227, "sm_100": 227, "sm_120": 99, "gfx942": 64}  # KB
 PATTERNS = {
     "long": ((8192,), foveal.Causal()),
     "short": ((200,), foveal.Causal()),
@@ -55,21 +47,6 @@ PATTERNS = {
     "cubes": ((8, 8, 16), foveal.Blocks.from_indices(torch.arange(32).view(16, 2) % 16, (4, 4, 4))),
     "mask": ((1000,), foveal.Predicate(lambda b, h, i, j: i > j) | foveal.Mask(torch.eye(1000).bool())),
 }
-
-
-class Driver:
-    def __init__(self, architecture):
-        nvidia = architecture.startswith("sm_")
-        self.target = GPUTarget("cuda", int(architecture[3:]), 32) if nvidia else GPUTarget("hip", architecture, 64)
-
-    def get_current_device(self):
-        return 0
-
-    def get_current_stream(self, device):
-        return 0
-
-    def get_current_target(self):
-        return self.target
 
 
 def dump(compiled, flag):
@@ -146,26 +123,23 @@ def scores_for(flags, query, value, pattern):
 
 def _compile_dilation(problem, inputs, flags):
     """`tile_offline` compiles the kernel for the powers."""
-    tau, outputs = torch.ones(problem.heads), empty_outputs(inputs.query, inputs.value)
-    dtype = torch.bfloat16 if problem.dtype == torch.bfloat16 else torch.float32
+    tau, dtype = torch.ones(problem.heads), torch.bfloat16 if problem.dtype == torch.bfloat16 else torch.float32
     dilation.powers_of = lambda value, *_: (torch.empty(value.shape, dtype=dtype), tau)
-    dilation.forward(problem, inputs, Heat(tau, tau, 1.0), outputs)
+    outputs = dilation_passes.forward(problem, inputs, tau, tau, False)
     if "forward" not in flags:
-        dilation.backward(problem, inputs, Heat(tau, tau, 1.0), *outputs[1:], inputs.value)
+        dilation_passes.backward(problem, inputs, tau, tau, *outputs[1:], inputs.value, False)
 
 
 def compile_call(backend, architecture, dtype, dim, value_dim, flags):
     """Every kernel that a forward and backward call would launch, with the seconds it took to compile."""
-    triton.runtime.driver.set_active(Driver(architecture))
     torch.use_deterministic_algorithms("deterministic" in flags)
     torch.backends.cuda.matmul.fp32_precision = "tf32" if "tf32" in flags else "ieee"
-    kernels = []
+    with compiling_for(architecture) as kernels, dispatch.override(backend):
+        _call(backend, dtype, dim, value_dim, flags)
+    return kernels.values()
 
-    def compile_only(kernel, stream, programs, config, *arguments):
-        start = time.perf_counter()
-        kernels.append((kernel.compile(config, arguments), time.perf_counter() - start))
 
-    Kernel.launch = compile_only
+def _call(backend, dtype, dim, value_dim, flags):
     tokens, pattern = next(
         (PATTERNS[flag] for flag in flags if flag in PATTERNS), ((1001 if "odd" in flags else 1000,), foveal.Causal())
     )
@@ -179,24 +153,19 @@ def compile_call(backend, architecture, dtype, dim, value_dim, flags):
     scored, scale = scores_for(flags, query, value, pattern), -1.0 if "negative" in flags else None
     scoring = () if scored is None else (scored.describe(),)
     problem, inputs = describe_call(Inputs(query, key, value), pattern, scale, *scoring)
-    problem = dataclasses.replace(problem, hardware=Hardware(architecture, 100, SHARED_MEMORY[architecture] << 10))
-    inputs = inputs._replace(terms=() if scored is None else prepared(problem, scored.terms))
+    inputs = inputs._replace(terms=() if scored is None else scored.terms)
     if "dilation" in flags:
-        _compile_dilation(problem, inputs, flags)
-        return kernels
+        return _compile_dilation(problem, inputs, flags)
     if "halves" in flags:
-        slots = halves.scores(problem, query, key, None, 0.0)
-        halves.apply(problem, slots, value)
-        halves.spread(problem, slots, query)
-        return kernels
-    module = importlib.import_module(f"foveal._core.kernels.{backend}")
+        slots = unfused_passes.scores(query, key, None, pattern, True)
+        return unfused_passes.apply(slots, value, pattern), unfused_passes.spread(
+            slots, query, pattern, key.shape[1:-1]
+        )
     save = Save.NOTHING if "inference" in flags else Save.FOR_MERGE if "merged" in flags else Save.FOR_BACKWARD
-    outputs = backends.empty_outputs(module, problem, query, save)
-    module.forward(problem, inputs, outputs)
+    outputs = passes.forward(problem, backend, inputs, save)
     if "forward" not in flags and "inference" not in flags:
         needs_grad = NeedsGrad(True, True, True, [term.is_floating_point() for term in inputs.terms], "wide" in flags)
-        module.backward(problem, inputs, outputs, GradOutputs(value, outputs.lse), needs_grad)
-    return kernels
+        passes.backward(problem, backend, inputs, outputs, GradOutputs(outputs.out, outputs.lse), needs_grad)
 
 
 def main(backend, architecture, *calls):

@@ -1,15 +1,12 @@
-"""The GPU memory that a call takes. Mark the test `unreplayed`, as `--replayed` copies every input."""
+"""The GPU memory that a call takes."""
 
 import torch
 
-from tests.support.replaying import OFTEN, replays
 
-
-def peak_bytes(call, is_replayed=True):
-    """The most of any call, from the first to a replay, which allocates all its temporaries at once."""
+def peak_bytes(call):
+    """The most of a first call, which plans, and of a second."""
     torch.cuda.reset_peak_memory_stats()
     before = torch.cuda.memory_allocated()
-    for _ in range(OFTEN):
-        call()
-    assert bool(replays()) == is_replayed, f"{replays()} calls are replayed"
+    call()
+    call()
     return torch.cuda.max_memory_allocated() - before

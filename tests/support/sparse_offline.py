@@ -8,17 +8,14 @@ and `loops`.
 import json
 import re
 import sys
-import time
 from collections import Counter
 
 import torch
-import triton
 
 from foveal import sparse
-from foveal._core.kernels.common.launch import Kernel
-from foveal._core.planning.problem import Hardware
-from foveal.sparse import _passes as backends
+from foveal._core import dispatch
 from tests.support import offline
+from tests.support.pretend import compiling_for
 
 OPERATIONS = {
     "product": lambda x, dense, index: x @ dense,
@@ -35,17 +32,13 @@ OPERATIONS = {
 
 
 def compile_call(architecture, operation, dtype, block, flags):
-    triton.runtime.driver.set_active(offline.Driver(architecture))
     torch.backends.cuda.matmul.fp32_precision = "tf32" if "tf32" in flags else "ieee"
-    hardware, kernels = Hardware(architecture, 100, offline.SHARED_MEMORY[architecture] << 10), {}
-    Hardware.of = staticmethod(lambda device: hardware)
-    backends._named = "portable"
+    with compiling_for(architecture) as kernels, dispatch.override("portable"):
+        _call(operation, dtype, block, flags)
+    return kernels.values()
 
-    def compile_only(kernel, stream, programs, config, *arguments):
-        start = time.perf_counter()
-        kernels[kernel, config] = kernel.compile(config, arguments), time.perf_counter() - start
 
-    Kernel.launch = compile_only
+def _call(operation, dtype, block, flags):
     layout, skip = sparse.Layout(torch.ones(24, 24).tril()), int("misaligned" in flags)
     values = torch.zeros(layout.count, block, block + skip, dtype=dtype)[..., skip:].requires_grad_()
     dense = torch.zeros(24 * block, 517 if "odd" in flags else 512, dtype=dtype, requires_grad=True)
@@ -54,7 +47,6 @@ def compile_call(architecture, operation, dtype, block, flags):
     if "forward" not in flags:
         out = out.values if isinstance(out, sparse.BlockSparse) else out
         out.backward(torch.empty_like(out))
-    return kernels.values()
 
 
 def accesses(compiled):

@@ -8,19 +8,19 @@ import sys
 from types import SimpleNamespace
 
 import torch
-import triton
 
 from foveal._core.kernels.common import merging
 from foveal._morphology.heat import Heat
 from foveal._morphology.kernels import embedding
 from foveal._morphology.kernels.portable.powers import powers_of
+from foveal._runtime.triton_compat import targeting
 from foveal.tile import Tensor
 from foveal.tile._runtime.arguments import checked, ordered
 from foveal.tile._runtime.gpu import Gpu
 from foveal.tile._runtime.kernel import Kernel
 from tests.support import tile_truths
-from tests.support.offline import SHARED_MEMORY, Driver
 from tests.support.paths import ROOT
+from tests.support.pretend import SHARED_MEMORY, target_of
 from tests.support.replacing import replaced
 from tests.support.tile_cases import blockwise
 from tests.tile.test_grids import products
@@ -81,7 +81,6 @@ CASES = {
 
 def binaries(architecture, case, every=False):
     """The job and the binary of the candidate that would run untuned, or of them all."""
-    triton.runtime.driver.set_active(Driver(architecture))
     major = int(architecture[3:-1]) if architecture.startswith("sm_") else 0
     gpu = SimpleNamespace(name="", major=major, shared_memory_per_block_optin=SHARED_MEMORY[architecture] << 10)
     torch.version.hip = None if major else "7"
@@ -94,7 +93,8 @@ def binaries(architecture, case, every=False):
         found.extend(zip(jobs, gpu._compiler.compile_all([job[1:3] for job in jobs]), strict=True))
 
     Kernel.__call__ = compile_only
-    case()
+    with targeting(architecture, target_of(architecture)):
+        case()
     return found
 
 

@@ -97,11 +97,11 @@ def test_matmul(device, function, layout):
 
 
 @pytest.mark.gpu
-def test_float32_products_follow_pytorchs_switch(monkeypatch):
+def test_float32_products_follow_pytorchs_switch(matmul):
     a, b, out = torch.randn(3, 256, 256, device="cuda")
     wanted, errors = a.double() @ b.double(), {}
     for switch in "ieee", "tf32", "ieee":
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", switch)
+        matmul.fp32_precision = switch
         untuned("matmul")(a, b, out)
         errors[switch] = ((out - wanted).norm() / wanted.norm()).item()
         assert ("input_precision" in source(untuned("matmul"))) == (switch == "ieee")

@@ -10,11 +10,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core.dispatch import choose
 from .._core.kernels.contract import Inputs
 from .._core.ops import unfused_passes as halves
 from .._core.ops.explain import explain
 from .._core.ops.operators import describe_call
+from .._core.passes import FORWARD
 from .._core.patterns import Everything, Neighborhood
 from .._errors import CommandError
 from .._runtime.torch_compat import compiler_config
@@ -98,7 +98,7 @@ class Trial:
             return {"backend": halves.backend_name(key, key, row.pattern)}
         if row.mask:  # `explain` would go through its boxes one by one.
             problem, _ = describe_call(Inputs(query, key, others[0]), row.mask.pattern(row), None)
-            return {"backend": choose(problem, None).name}
+            return {"backend": FORWARD.choose(problem, None).backend}
         explanation = explain(query, key, others[0], row.pattern, **options(row, others[1:]))
         return {"backend": explanation.backend, "computed_per_wanted": round(explanation.computed_per_wanted, 3)}
 

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 import torch
 
 from .. import UnsupportedError, __version__, attention
-from .._core.dispatch import NAMES
+from .._core.dispatch import BACKENDS
 
 _DTYPES = ("float16", "bfloat16", "float32", "float64")
 
@@ -23,7 +23,7 @@ def run(args: argparse.Namespace) -> int:
         print(f"{name:<9}{version}")
     for device, description in _devices():
         print(f"\n{device}: {description}", flush=True)
-        for backend in NAMES:
+        for backend in BACKENDS:
             for index, verdict in enumerate(_verdicts(device, backend)):
                 print(f"  {'' if index else backend:<10}{verdict}", flush=True)
     return 0

@@ -4,14 +4,14 @@ A `Launcher` says which kernels one C function starts, and with what. `export` w
 `load` calls the last from Python. Nothing here knows where the kernels came from.
 """
 
-from . import expressions
 from .architecture import Architecture, architecture_of
 from .calling import Exported, LaunchError, encode_selector, load
 from .files import check_writable, is_intact, write_files
 from .header import FORMAT, SHARED_HEADER, header_of
-from .kernels import check_compiler, compile_kernel, embed, run_time_arguments, without_paths
+from .kernels import check_compiler, compile_kernel, embed, without_paths
 from .library import build_library, export
 from .model import Descriptor, Ignored, Kernel, Launch, Launcher, Scalar, ScalarValue, Tensor, Variant, check_name
+from .plans import launches_of
 from .source import source_of
 
 __all__ = [
@@ -38,11 +38,10 @@ __all__ = [
     "embed",
     "encode_selector",
     "export",
-    "expressions",
     "header_of",
     "is_intact",
+    "launches_of",
     "load",
-    "run_time_arguments",
     "source_of",
     "without_paths",
     "write_files",

@@ -5,9 +5,10 @@ from __future__ import annotations
 import struct
 from collections.abc import Callable
 
-from .dtypes import DTYPES
-from .expressions import LARGEST, Expression, Integer, Table, checked
-from .model import POINTER, Argument, Descriptor, Kernel, Launch, Scalar, ScalarValue, Slot, Tensor, TensorMap, Variant
+from .._runtime.dtypes import DTYPES
+from .._runtime.expressions import LARGEST, Expression, Integer, Table, checked, is_constant
+from .._runtime.parameters import POINTER, Parameter, TensorMap
+from .model import Argument, Descriptor, Kernel, Launch, Scalar, ScalarValue, Tensor, Variant
 
 _OF_DEVICE = ("multiprocessors", "table", "counter")
 _MOST_PROGRAMS = 2**31 - 1
@@ -92,7 +93,7 @@ class _Body:
             self._require(f"foveal_fits({text}, {_literal(least)}, {_literal(most)}, {multiple})")
         return text
 
-    def _scalar(self, parameter: int, slot: Slot) -> str:
+    def _scalar(self, parameter: int, slot: Parameter) -> str:
         kind = dict(enumerate(self._variant.kinds)).get(parameter)
         if not isinstance(kind, Scalar):
             raise ValueError(f"parameter {parameter} is not a scalar")
@@ -128,7 +129,7 @@ class _Body:
         width = 8 * DTYPES[dtype].size
         return self._define(f"uint{width}_t @ = UINT{width}_C({bits:#x}); /* {float(value)!r} */")
 
-    def _argument(self, argument: Argument, slot: Slot) -> list[str]:
+    def _argument(self, argument: Argument, slot: Parameter) -> list[str]:
         """The variables that hold its bytes."""
         if isinstance(slot.type, TensorMap):
             if isinstance(argument, Descriptor):
@@ -172,7 +173,7 @@ class _Body:
         self._read()
         for tests, macro in ((variant.conditions, "FOVEAL_MATCH"), (variant.checks, "FOVEAL_REQUIRE")):
             for test in tests:
-                if test != 1:
+                if not is_constant(test, 1):
                     self._require(f"foveal_holds({self._integer(test)})", macro)
         if variant.launches:
             if not any(_needs_device(launch.programs, set()) for launch in variant.launches):

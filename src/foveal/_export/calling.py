@@ -14,8 +14,8 @@ from typing import Any
 
 import torch
 
+from .._runtime.dtypes import DTYPES, NUMBERED
 from . import signature
-from .dtypes import DTYPES, NUMBERED
 from .model import Kind, Scalar, Tensor, check_name
 
 _INVALID_VALUE, _INVALID_CONTEXT = 1, 201

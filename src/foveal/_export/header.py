@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import re
 
-from .dtypes import DTYPES, NUMBERED
+from .._runtime.dtypes import DTYPES, NUMBERED
 from .model import Kind, Launcher, Scalar, Tensor
 
 FORMAT = 1

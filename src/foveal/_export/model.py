@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import re
 from dataclasses import dataclass, field
-from typing import NamedTuple
 
-from .dtypes import check_dtype
-from .expressions import Expression, Integer
+from .._runtime.dtypes import check_dtype
+from .._runtime.expressions import Expression, Integer
+from .._runtime.parameters import Parameter
 
 _LONGEST_NAME = 200  # File names end at 255 bytes.
-POINTER = "pointer"
 
 
 def _check_identifier(what: str, name: str) -> None:
@@ -60,24 +59,6 @@ class Ignored:
 Kind = Tensor | Scalar | Ignored
 
 
-class TensorMap(NamedTuple):
-    """What a kernel was compiled to expect of a TMA descriptor. Codes are the driver's."""
-
-    element_type: int
-    element_size: int
-    swizzle: int
-    box: tuple[int, ...]
-
-
-class Slot(NamedTuple):
-    """A kernel's parameter."""
-
-    type: str | TensorMap
-    """A string is a dtype or `POINTER`."""
-    multiple: int = 1
-    """What the compiler took its value to be a multiple of. Launchers check that."""
-
-
 @dataclass(frozen=True)
 class Kernel:
     """Device code, as `embed` makes it."""
@@ -87,7 +68,7 @@ class Kernel:
     cubin: bytes = field(repr=False)
     threads: int
     shared_memory: int
-    slots: tuple[Slot, ...]
+    slots: tuple[Parameter, ...]
     null_pointers: int
     """The parameters for scratch memory that Triton appends, and this kernel does not use."""
 

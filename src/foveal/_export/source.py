@@ -6,9 +6,9 @@ import struct
 import textwrap
 from importlib import resources
 
+from .._runtime.expressions import Table
 from . import signature
 from .body import statements_of
-from .expressions import Table
 from .header import FORMAT, header_of
 from .model import Kernel, Launcher
 

@@ -9,12 +9,13 @@ from __future__ import annotations
 import torch
 from torch import Tensor
 
-from .._core.family import Family
+from .._core.dispatch import portable_or_eager
 from .._core.kernels.contract import Inputs
+from .._core.kernels.support import portable_cannot_serve
 from .._core.planning.problem import Problem, lse_dtype
 from .heat import Dilated, Heat, Sums
 
-family = Family(__package__, ".kernels.eager", ".kernels.portable")
+KERNELS = portable_or_eager("_morphology.kernels.portable", "_morphology.kernels.eager", portable_cannot_serve)
 
 
 def _without_padding(inputs: Inputs) -> Inputs:
@@ -36,7 +37,7 @@ def forward(problem: Problem, inputs: Inputs, shift: Tensor, tau: Tensor, erodes
     outputs = empty_outputs(inputs.query, inputs.value)
     if problem.is_empty or problem.value_dim == 0:
         return Dilated(outputs.out.zero_(), outputs.rise.zero_(), outputs.row_max.fill_(-torch.inf))
-    family.serve(problem, "forward", _without_padding(inputs), _heat(shift, tau, erodes), outputs)
+    KERNELS.call(problem, "forward", problem, _without_padding(inputs), _heat(shift, tau, erodes), outputs)
     return outputs
 
 
@@ -54,5 +55,5 @@ def backward(
     if problem.is_empty or problem.value_dim == 0:
         return tuple(tensor.new_zeros(tensor.shape) for tensor in (*inputs[:3], shift, tau))
     heat, saved = _heat(shift, tau, erodes), (rise.contiguous(), row_max.contiguous())
-    sums: Sums = family.serve(problem, "backward", _without_padding(inputs), heat, *saved, grad)
+    sums: Sums = KERNELS.call(problem, "backward", problem, _without_padding(inputs), heat, *saved, grad)
     return *sums[:3], sums.shift.sum_to_size(shift.shape) * heat.sign, sums.moment / tau * -heat.sign

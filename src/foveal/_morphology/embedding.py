@@ -21,7 +21,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._core import helpers
+from .._core.dispatch import Site, portable_or_eager
+from .._core.kernels.support import cannot_sum
 from .._core.ops.autograd import Derivatives, Direct, Operation, add_optional, apply_plain, is_plain
 from .._core.ops.operators import LIBRARY, NAMESPACE
 from .._core.planning.problem import lse_dtype
@@ -36,6 +37,11 @@ PROJECTIONS: dict[str, Callable[[Tensor], Tensor]] = {
 """Each as `2 * phi - 1`."""
 _WIDEST_CUBE = 4096
 """A program of the kernels holds a head's whole embedding."""
+KERNELS = portable_or_eager("_morphology.kernels.embedding", None, cannot_sum)
+
+
+def _has_kernel(x: Tensor) -> bool:
+    return x.numel() > 0 and KERNELS.choose(Site(x.device, x.dtype), None).backend != "eager"
 
 
 def project_heads(
@@ -47,7 +53,7 @@ def project_heads(
     derivatives only without baselines, which a softmax's output does not need.
     """
     tensors, options = (x, w_phi, gate_q, gate_k, w_v), (projection, has_baseline)
-    if not (is_plain(*tensors) and helpers.can_serve("embedding", x) and 0 < gate_q.shape[1] <= _WIDEST_CUBE):
+    if not (is_plain(*tensors) and _has_kernel(x) and 0 < gate_q.shape[1] <= _WIDEST_CUBE):
         return _project_eager(*tensors, *options)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return apply_plain(_FUSED, options, *tensors)[2:]
@@ -166,7 +172,7 @@ def _project_fused(
     rows, gate = x.flatten(0, -2), gate_q.float() * gate_k
     shape = *x.shape[:-1], gate.shape[0], -1
     arguments: tuple[Any, ...] = torch.mm(rows, w_phi).view(shape), gate, *options
-    query, key, *baseline = helpers.run("embedding", "forward", x, *arguments) or _embed(*arguments)
+    query, key, *baseline = KERNELS.call(Site(x.device, x.dtype), "forward", *arguments) or _embed(*arguments)
     return *arguments[:2], query, key, torch.mm(rows, w_v).view(shape), *baseline
 
 
@@ -206,7 +212,9 @@ def _run_backward_kernel(
 ) -> tuple[Tensor, Tensor]:
     """Return what `_embed_backward` does, by the kernel unless this pass is itself recorded or transformed."""
     if not torch.is_grad_enabled() and is_plain(*grad_outputs):
-        fused = helpers.run("embedding", "backward", projected, projected, gate, projection, *grad_outputs)
+        fused = KERNELS.call(
+            Site(projected.device, projected.dtype), "backward", projected, gate, projection, *grad_outputs
+        )
         if fused is not None:
             return fused[0], _blend_gate_gradient(*fused[1].sum(1))
     return _embed_backward(projected, gate, projection, *grad_outputs)

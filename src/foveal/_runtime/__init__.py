@@ -1,1 +1,27 @@
-"""Compiling kernels, launching them, and the device memory that launches read. It knows nothing of attention."""
+"""Compiling kernels, launching them, and the device memory that launches read. It knows nothing of attention.
+
+A *planning function* takes `Buffer`s in place of tensors and tells their `Planner` what to allocate and launch. The
+result is a `LaunchPlan`, a value without data. `binding` makes it ready to run, and `_export` prints it as C.
+"""
+
+from .buffers import Buffer, Descriptor, Layout
+from .cache import clear, memoize
+from .calls import bind_call, planned, run, run_function
+from .kernel import Config, Kernel
+from .launch_plan import LaunchPlan, Planner
+
+__all__ = [
+    "Buffer",
+    "Config",
+    "Descriptor",
+    "Kernel",
+    "LaunchPlan",
+    "Layout",
+    "Planner",
+    "bind_call",
+    "clear",
+    "memoize",
+    "planned",
+    "run",
+    "run_function",
+]

@@ -1,46 +1,85 @@
-"""A cache of plans, bounded in entries and in bytes."""
+"""Bounded caches, and the one function that clears them."""
 
 from __future__ import annotations
 
+import functools
 import threading
 from collections import OrderedDict
-from collections.abc import Hashable
-from typing import Generic, TypeVar
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+from typing import Any, Generic, TypeVar
 
 _V = TypeVar("_V")
+_F = TypeVar("_F", bound=Callable[..., Any])
+
+_clearers: list[Callable[[], None]] = []
+
+
+def clear() -> None:
+    """Forget every plan and choice. Compiled kernels stay, and so does whatever a CUDA graph still reads."""
+    for clearer in _clearers:
+        clearer()
+
+
+def memoize(function: _F) -> _F:
+    """Remember a pure function's latest results until `clear`."""
+    cached: Any = functools.lru_cache(maxsize=1024)(function)
+    _clearers.append(cached.cache_clear)
+    return cached
+
+
+@dataclass(slots=True)
+class _Entry(Generic[_V]):
+    value: _V
+    nbytes: int
+    was_used: bool = True
 
 
 class PlanCache(Generic[_V]):
-    """Drops the least recently used entries, but never a pinned one. Safe across threads.
+    """A cache that is bounded in entries and in bytes, and safe across threads.
 
-    The newest few stay whatever their size, or the plans of one training step could drive each other out.
+    It drops the oldest entry that was not used since it last looked (second chance), so a hit takes no lock. A few
+    entries stay whatever their size, or the plans of one training step could drive each other out.
     """
 
     def __init__(self, most_entries: int = 512, most_bytes: int = 128 << 20, least_entries: int = 16) -> None:
-        self._most_entries, self._most_bytes = most_entries, most_bytes
-        self._least_entries = least_entries
-        self._entries: OrderedDict[Hashable, tuple[_V, int]] = OrderedDict()
-        self._pinned: dict[int, object] = {}
+        self._most_entries, self._most_bytes, self._least_entries = most_entries, most_bytes, least_entries
+        self._entries: OrderedDict[Hashable, _Entry[_V]] = OrderedDict()
         self._bytes = 0
-        self._lock = threading.Lock()
+        self._lock = threading.RLock()  # The garbage collector may discard an entry while another is put.
+        _clearers.append(self.clear)
+
+    def __len__(self) -> int:
+        return len(self._entries)
 
     def get(self, key: Hashable) -> _V | None:
-        with self._lock:
-            entry = self._entries.get(key)
-            if entry is None:
-                return None
-            self._entries.move_to_end(key)
-            return entry[0]
+        entry = self._entries.get(key)
+        if entry is None:
+            return None
+        entry.was_used = True
+        return entry.value
 
-    def put(self, key: Hashable, value: _V, nbytes: int) -> None:
+    def put(self, key: Hashable, value: _V, nbytes: int = 0) -> _V:
         with self._lock:
-            self._bytes += nbytes - self._entries.pop(key, (value, 0))[1]
-            self._entries[key] = value, nbytes
-            while len(self._entries) > self._least_entries and (
-                len(self._entries) > self._most_entries or self._bytes > self._most_bytes
+            self.discard(key)
+            self._bytes += nbytes
+            while len(self._entries) >= self._least_entries and (
+                len(self._entries) >= self._most_entries or self._bytes > self._most_bytes
             ):
-                self._bytes -= self._entries.popitem(last=False)[1][1]
+                oldest, entry = self._entries.popitem(last=False)
+                if entry.was_used:
+                    entry.was_used, self._entries[oldest] = False, entry
+                else:
+                    self._bytes -= entry.nbytes
+            self._entries[key] = _Entry(value, nbytes, was_used=False)
+        return value
 
-    def pin(self, value: object) -> None:
-        """Keep `value` alive for good: a CUDA graph has captured its address."""
-        self._pinned[id(value)] = value
+    def discard(self, key: Hashable) -> None:
+        with self._lock:
+            if (entry := self._entries.pop(key, None)) is not None:
+                self._bytes -= entry.nbytes
+
+    def clear(self) -> None:
+        with self._lock:
+            self._entries.clear()
+            self._bytes = 0

@@ -131,6 +131,10 @@ disable_dynamo = torch._disable_dynamo
 """Like `torch.compiler.disable`, but it imports Dynamo only when the function is called."""
 
 
+def is_dynamo_imported() -> bool:
+    return "torch._dynamo" in sys.modules
+
+
 def assume_constant_result(function: _F) -> _F:
     """Do what `torch.compiler.assume_constant_result` does, without importing Dynamo."""
     vars(function)["_dynamo_marked_constant"] = True

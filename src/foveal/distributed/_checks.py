@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core import dispatch as backends
+from .._core import passes
 from .._core.kernels.support import WIDEST
 from .._core.ops.attention import attention, checked_call, checked_scores
 from .._core.ops.checks import autocast, call_of, check_tensor, checked_pattern
@@ -102,7 +102,9 @@ def _check_backend(query: Tensor, value: Tensor, backend: str | None) -> None:
     """
     if backend is not None:
         for part in value.split(WIDEST, -1):
-            backends.choose(describe(query.shape, part.shape, query.dtype, query.device, Everything(), None), backend)
+            passes.FORWARD.choose(
+                describe(query.shape, part.shape, query.dtype, query.device, Everything(), None), backend
+            )
 
 
 def _zero_hidden(extra: Tensor | None, mask: Any) -> Tensor | None:

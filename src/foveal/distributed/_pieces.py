@@ -10,7 +10,7 @@ from typing import Any, NamedTuple, Protocol
 import torch
 from torch import Tensor
 
-from .._core import dispatch as backends
+from .._core import passes
 from .._core.kernels.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
 from .._core.kernels.dropout import SPREAD
 from .._core.kernels.support import WIDEST
@@ -102,7 +102,7 @@ class Kernels:
         results, save = [], Save.FOR_MERGE if is_merged else self._save
         for channels in _split_channels(inputs[2]):
             problem, piece_inputs = self._make_problem(piece, inputs, channels)
-            results.append(backends.forward(problem, self._job.backend, piece_inputs, save))
+            results.append(passes.forward(problem, self._job.backend, piece_inputs, save))
             self.score_scale = problem.score_scale
         if len(results) == 1:
             return results[0]
@@ -122,7 +122,7 @@ class Kernels:
             residual = None if outputs.residual is None else along(outputs.residual, -1, channels)
             own = outputs._replace(out=along(outputs.out, -1, channels), residual=residual)
             coming = GradOutputs(along(grad_outputs.out, -1, channels), None if channels.start else grad_outputs.lse)
-            grads = backends.backward(problem, self._job.backend, piece_inputs, own, coming, needs_grad)
+            grads = passes.backward(problem, self._job.backend, piece_inputs, own, coming, needs_grad)
             for at, grad in zip(places, grads.terms, strict=False):
                 if (total := self.totals[at]) is not None and grad is not None:
                     self._slice_term(self._job.roles[at], total, piece, channels).add_(grad)

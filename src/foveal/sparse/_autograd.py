@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -12,7 +11,6 @@ from torch import Tensor
 from .._core.ops.autograd import Derivatives, add_optional
 from .._core.ops.primitives import Primitive
 from .._core.planning.problem import lse_dtype
-from .._runtime.replay import replayed
 from . import _operators as operators
 from ._index import dense_shape, transposed
 
@@ -21,7 +19,7 @@ NeedsGrad = Sequence[bool]
 
 
 def _make_primitive(compute: Callable[..., Tensor], tensors: int, *rest: Any) -> Primitive:
-    return Primitive(operators.OPERATORS[compute], tensors, functools.partial(replayed, compute), *rest)
+    return Primitive(operators.OPERATORS[compute], tensors, compute, *rest)
 
 
 def _count_batch(data: Tensor, index: Index) -> int:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -22,14 +22,14 @@ MOST_CELLS = 2**31 - 2**16
 class Index(NamedTuple):
     """All int32."""
 
-    slots: Tensor
+    slots: Any
     """`[*batch, block rows, block columns]`: each block's place, or -1."""
-    starts: Tensor
+    starts: Any
     """`[lines + 1]`: where each line starts in `entries`."""
-    entries: Tensor
+    entries: Any
     """`[blocks, 2]`: a cell and a place, in the order of cells."""
-    column_starts: Tensor
-    column_entries: Tensor
+    column_starts: Any
+    column_entries: Any
     """The same two of the transposed layout, with the places of this one."""
 
 
@@ -58,11 +58,11 @@ def make_index(mask: Tensor, count: int) -> Index:
 class Route(NamedTuple):
     """How one set of blocks is taken from another. All int32."""
 
-    sources: Tensor
+    sources: Any
     """For each block that is taken, the place that it comes from, or -1 for zeros."""
-    takers: Tensor
+    takers: Any
     """The taken blocks, sorted by their source."""
-    starts: Tensor
+    starts: Any
     """`[source blocks + 1]`: where each source's takers start."""
 
 
@@ -76,7 +76,8 @@ def make_route(sources: Tensor, count: int) -> Route:
 class Matrix(NamedTuple):
     """A batch of matrices with any strides: `[batch, rows, columns]` if dense, and else `[blocks, size, size]`."""
 
-    data: Tensor
+    data: Any
+    """A tensor, or while `portable` plans a buffer, as are the index's."""
     index: Index | None = None  # type: ignore[assignment]
 
     @staticmethod
@@ -110,7 +111,7 @@ class Matrix(NamedTuple):
         return self.index
 
 
-def check_blocks(values: Tensor, count: int) -> None:
+def check_blocks(values: Any, count: int) -> None:
     side = values.shape[-1] if values.ndim else 0
     if values.shape != (count, side, side) or side < 16 or side & side - 1:
         raise ValueError(
@@ -129,7 +130,7 @@ def members_of(batch: int, left: int, right: int) -> int:
     return max(batch, left, right) // batch
 
 
-def flat_slots(slots: Tensor) -> Tensor:
+def flat_slots(slots: Any) -> Any:
     """With one batch axis."""
     return slots[None] if slots.ndim == 2 else slots.flatten(0, -3)
 
@@ -137,7 +138,7 @@ def flat_slots(slots: Tensor) -> Tensor:
 class Reach(NamedTuple):
     """Where the indices of a gather or scatter point. One coordinate of each element is replaced by its index."""
 
-    slots: Tensor
+    slots: Any
     """Of the matrix that is pointed into, as `[batch, block rows, block columns]`."""
     axis: int
     """0 for a batch axis, 1 for rows and 2 for columns."""

@@ -10,10 +10,8 @@ from typing import Any, NoReturn, TypeVar
 import torch
 from torch import Tensor
 
-from .._core.ops.autograd import is_plain
 from .._core.patterns import Blocks
 from .._core.patterns.checks import is_capturing
-from .._runtime.replay import fix
 from .._runtime.torch_compat import check_symbolic, pytree
 from ._checks import (
     FORMAT,
@@ -68,8 +66,6 @@ class Layout:
 
     def _hold(self, index: tuple[Tensor, ...]) -> None:
         self._index, self._memory = index, Memory()
-        if is_plain(*index) and index[0].is_cuda:
-            fix(self, index)
 
     @classmethod
     def _counted(cls, mask: Tensor, count: int) -> Layout:

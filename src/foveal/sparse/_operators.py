@@ -15,18 +15,25 @@ import torch
 from torch import Tensor
 from torch.types import Number
 
+from .._core.dispatch import Operation
 from .._core.ops.operators import LIBRARY, define, vmap_by_loop
+from .._runtime.lifetimes import own
 from ._index import Matrix, Route, dense_shape, make_index, make_route, reach
 from ._kernels.eager.indexing import reached
-from ._passes import run
+from ._passes import EAGER_ONLY, MOVING, SCATTERING, SUMMING, run, serve_from
 
 OPERATORS: dict[Callable[..., Tensor], Any] = {}
 
 
-def _register(function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def _operator(table: Operation) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+    """Define an operator whose backends are in this table."""
+    return lambda function: _register(serve_from(table, function), function)
+
+
+def _register(function: Callable[..., Tensor], fake: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Define the function's operator, fake and `vmap` rule. List the operator in `OPERATORS`."""
-    operator = OPERATORS[function] = define(function)
-    torch.library.register_fake(operator, function, lib=LIBRARY)
+    operator = OPERATORS[function] = define(fake, function)
+    torch.library.register_fake(operator, fake, lib=LIBRARY)
     rule = vmap_by_loop(lambda *arguments: (operator(*arguments),))
     torch.library.register_vmap(operator, functools.partial(_unpack_single, rule), lib=LIBRARY)
     return function
@@ -44,7 +51,8 @@ def _allocate(like: Tensor, index: Sequence[Tensor], block: int) -> Matrix:
 @define
 def sparse_index(mask: Tensor, count: int) -> list[Tensor]:
     """Return the index of a mask that has `count` blocks."""
-    return list(make_index(mask, count))
+    own(index := make_index(mask, count))
+    return list(index)
 
 
 @torch.library.register_fake(sparse_index, lib=LIBRARY)
@@ -56,7 +64,8 @@ def _(mask: Tensor, count: int) -> list[Tensor]:
 
 @define
 def sparse_route(sources: Tensor, count: int) -> list[Tensor]:
-    return list(make_route(sources, count))
+    own(route := make_route(sources, count))
+    return list(route)
 
 
 @torch.library.register_fake(sparse_route, lib=LIBRARY)
@@ -64,7 +73,7 @@ def _(sources: Tensor, count: int) -> list[Tensor]:
     return [sources.new_empty(length) for length in (sources.shape[0], sources.shape[0], count + 1)]
 
 
-@_register
+@_operator(SUMMING)
 def sparse_product(
     left: Tensor,
     right: Tensor,
@@ -83,7 +92,7 @@ def sparse_product(
     return run("product", out, first, second)
 
 
-@_register
+@_operator(MOVING)
 def sparse_move(
     source: Tensor, source_index: Sequence[Tensor], index: Sequence[Tensor], source_block: int, block: int, fill: Number
 ) -> Tensor:
@@ -94,7 +103,7 @@ def sparse_move(
     )
 
 
-@_register
+@_operator(SUMMING)
 def sparse_collect(values: Tensor, route: Sequence[Tensor], backwards: bool) -> Tensor:
     """Take blocks along a route, or with `backwards` sum them back along it."""
     count = route[2].shape[0] - 1 if backwards else route[0].shape[0]
@@ -107,19 +116,19 @@ def _reduce_rows(operation: str, values: Tensor, index: Sequence[Tensor]) -> Ten
     return run(operation, Matrix(values.new_empty(matrix.shape[:2])), matrix)
 
 
-@_register
+@_operator(SUMMING)
 def sparse_row_sum(values: Tensor, index: Sequence[Tensor], block: int) -> Tensor:
     """Return the `[batch, rows]` sums of the rows."""
     return _reduce_rows("row_sum", values, index)
 
 
-@_register
+@_operator(SUMMING)
 def sparse_row_max(values: Tensor, index: Sequence[Tensor], block: int) -> Tensor:
     """Return the `[batch, rows]` maxima of the rows."""
     return _reduce_rows("row_max", values, index)
 
 
-@_register
+@_operator(EAGER_ONLY)
 def sparse_outer(
     values: Tensor | None, rows: Tensor | None, columns: Tensor | None, index: Sequence[Tensor], block: int
 ) -> Tensor:
@@ -128,18 +137,18 @@ def sparse_outer(
     return run("outer", _allocate(like, index, block), values, rows, columns)
 
 
-@_register
+@_operator(SUMMING)
 def sparse_softmax(values: Tensor, index: Sequence[Tensor]) -> Tensor:
     return run("softmax", _allocate(values, index, values.shape[-1]), Matrix.of(values, index))
 
 
-@_register
+@_operator(SUMMING)
 def sparse_softmax_backward(grad: Tensor, weights: Tensor, index: Sequence[Tensor]) -> Tensor:
     out = _allocate(grad, index, grad.shape[-1])
     return run("softmax_backward", out, Matrix.of(grad, index), Matrix.of(weights, index))
 
 
-@_register
+@_operator(SUMMING)
 def sparse_gather(
     source: Tensor,
     indices: Tensor,
@@ -159,7 +168,7 @@ def sparse_gather(
     )
 
 
-@_register
+@_operator(SCATTERING)
 def sparse_scatter_sum(
     source: Tensor,
     indices: Tensor,
@@ -174,7 +183,7 @@ def sparse_scatter_sum(
     return run("scatter_sum", out, Matrix.of(source, index), Matrix.of(indices, index), where)
 
 
-@_register
+@_operator(EAGER_ONLY)
 def sparse_winners(indices: Tensor, index: Sequence[Tensor], far_index: Sequence[Tensor], dim: int) -> Tensor:
     """Mark the last of the elements that a scatter would write to each place."""
     out, block = Matrix.of(indices.new_empty(indices.shape, dtype=torch.bool), index), indices.shape[-1]

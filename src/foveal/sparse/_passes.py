@@ -8,39 +8,67 @@ from __future__ import annotations
 
 import functools
 import importlib
-from types import ModuleType
-from typing import Any
+from collections.abc import Callable
+from typing import Any, NamedTuple
 
 import torch
-from torch._subclasses import FakeTensor
+from torch import Tensor
 
-from .._core.dispatch import _warn_once
-from .._core.kernels.support import cannot_run_portable
+from .._core.dispatch import Backend, Candidate, Choice, Operation, portable_or_eager
+from .._core.kernels.support import cannot_run_portable, cannot_sum
 from .._core.planning.problem import Hardware
-from .._errors import CompileError
+from .._runtime import Buffer, run_function
+from .._runtime.lifetimes import use
+from .._runtime.torch_compat import FakeTensor, current_raw_stream, is_deterministic
 from ._index import Matrix, check_blocks, check_range
 from ._kernels import eager
 
-_named: str | None = None
-"""Tests set it to a backend's name. `portable` then also takes CPU tensors, and raises where it would give way."""
-_SUMMED = (torch.float16, torch.bfloat16, torch.float32)
+
+class _Problem(NamedTuple):
+    device: torch.device
+    dtype: torch.dtype
+    is_deterministic: bool
+
+    @property
+    def hardware(self) -> Hardware | None:
+        return Hardware.of(self.device)
 
 
-@functools.lru_cache(maxsize=1024)
-def choose(operation: str, device: torch.device, dtype: torch.dtype, named: str | None) -> ModuleType:
-    hardware = Hardware.of(device)
-    if named == "eager" or (named is None and hardware is None) or cannot_run_portable(device, hardware):
-        return eager
-    if dtype.is_complex or (dtype not in _SUMMED and operation != "move"):
-        return eager
-    try:
-        portable = importlib.import_module("._kernels.portable", __package__)
-    except (ImportError, AttributeError) as error:  # No Triton, or one whose names have moved.
-        if named is not None:
-            raise
-        _warn_once("portable", f"cannot be imported ({error})")
-        return eager
-    return portable if operation in portable.__all__ else eager
+def _cannot_move(problem: _Problem) -> str | None:
+    return (
+        "moves no complex numbers"
+        if problem.dtype.is_complex
+        else cannot_run_portable(problem.device, problem.hardware)
+    )
+
+
+def _cannot_scatter(problem: _Problem) -> str | None:
+    return "adds in any order, which deterministic mode forbids" if problem.is_deterministic else cannot_sum(problem)
+
+
+SUMMING, MOVING, SCATTERING = (
+    portable_or_eager("sparse._kernels.portable", "sparse._kernels.eager", cannot_serve)
+    for cannot_serve in (cannot_sum, _cannot_move, _cannot_scatter)
+)
+EAGER_ONLY = Operation({"eager": Backend([Candidate("eager", "sparse._kernels.eager")])})
+
+
+def serve_from(table: Operation, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+    """Return an operator's function, with the backend chosen from `table`. For `portable` it runs on buffers."""
+
+    @functools.wraps(function)
+    def served(*arguments: Any) -> Tensor:
+        like = arguments[0] if arguments[0] is not None else next(each for each in arguments if each is not None)
+        if like.is_cuda and current_raw_stream(like.get_device()):  # A side stream, or a capture.
+            use(table for argument in arguments if isinstance(argument, (list, tuple)) for table in argument)
+        problem = _Problem(like.device, like.dtype, is_deterministic())
+        return table.serve(problem, None, _serve, function, arguments)
+
+    return served
+
+
+def _serve(choice: Choice, problem: _Problem, function: Callable[..., Tensor], arguments: tuple[Any, ...]) -> Tensor:
+    return function(*arguments) if choice.backend == "eager" else run_function(function, *arguments)
 
 
 def _check(operation: str, out: Matrix, *arguments: Any) -> None:
@@ -57,26 +85,18 @@ def _check(operation: str, out: Matrix, *arguments: Any) -> None:
                 raise ValueError(f"operands must have one dtype, got {out.data.dtype} and {matrix.data.dtype}")
 
 
-def run(operation: str, out: Matrix, *arguments: Any) -> torch.Tensor:
-    """Fill `out`, unless it is fake, and return its data."""
-    data = out.data
-    if type(data) is FakeTensor or data.is_meta:
+def run(operation: str, out: Matrix, *arguments: Any) -> Any:
+    """Fill `out`, unless it is fake, and return its data. If it is a buffer, `portable` plans that."""
+    data: Any = out.data
+    is_planned = isinstance(data, Buffer)
+    if not is_planned and (type(data) is FakeTensor or data.is_meta):
         return data
     _check(operation, out, *arguments)
-    if data.numel() == 0:
-        if operation == "scatter_sum" and arguments[2].checks:  # It has indices even so.
-            check_range(arguments[1].data, arguments[2].size)
-        return data
-    device = data.device
-    if data.is_cuda and device.index != torch._C._cuda_getDevice():
-        with torch.cuda.device(device):
-            return run(operation, out, *arguments)
-    must_repeat = operation == "scatter_sum" and torch.are_deterministic_algorithms_enabled()
-    try:
-        getattr(eager if must_repeat else choose(operation, device, data.dtype, _named), operation)(out, *arguments)
-    except CompileError as error:
-        if _named is not None:
-            raise
-        _warn_once("portable", str(error))
-        getattr(eager, operation)(out, *arguments)
+    if data.numel():
+        kernels = importlib.import_module("._kernels.portable", __package__) if is_planned else eager
+        getattr(kernels, operation)(out, *arguments)
+    elif operation == "scatter_sum" and arguments[2].checks:  # It has indices even so.
+        (functools.partial(data.planner.compute, check_range) if is_planned else check_range)(
+            arguments[1].data, arguments[2].size
+        )
     return data

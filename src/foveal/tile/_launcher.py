@@ -13,7 +13,6 @@ import torch
 from torch import Tensor
 
 from .._runtime import torch_compat
-from .._runtime.replay import this_thread
 
 Named = Sequence[tuple[str, Any]]
 
@@ -55,7 +54,7 @@ class Launcher:
 
     def _call(self, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> None:
         given = self._ordered(arguments, keywords)
-        if _is_observed() and this_thread.recorder is None:  # A replay's recorder is told of the launch itself.
+        if _is_observed():
             return _dispatch(self._token, *self._operands(given))
         return self._launch(given)
 

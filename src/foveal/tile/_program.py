@@ -12,11 +12,11 @@ from ._algebra.expressions import ONE, ZERO, Expr, Kind, Var, apply, of, product
 from ._algebra.layout import PROGRAM, Guard
 from ._algebra.printing import evaluator, text
 from ._lowering import lower
+from ._lowering.boxes import box_of
 from ._lowering.functions import Bound, KernelError, Origin
 from ._lowering.interface import Interface, Parameter
 from ._lowering.pointers import may_write_through
 from ._lowering.premises import may_hold
-from ._source.boxes import box_of
 from ._tensor import Tensor
 from ._triton import allows_tf32, lock
 

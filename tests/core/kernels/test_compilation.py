@@ -15,7 +15,7 @@ pytest.importorskip("triton")
 
 import triton
 
-from tests.support.offline import SHARED_MEMORY
+from tests.support.pretend import SHARED_MEMORY
 
 thorough = pytest.mark.thorough
 MISREADS_PACKED_SHIFTS = triton.__version__.startswith("3.6.")

@@ -60,7 +60,7 @@ def test_tiles_at_an_edge_take_fewer_keys(tokens, pattern, names, kept, monkeypa
     monkeypatch.setattr(steps, "_budget", lambda device: 20_000)
     monkeypatch.setattr(batches, "_WORTH_A_STEP", 0)
     check(CPU, CPU.inputs(tokens, batch=1, kv_heads=1, dim=16), pattern, names)
-    *_, (made, _) = kept.values()
+    made = list(kept.values())[-1].value
     assert len({batch.cost // batch.rows.tiles for batch in made}) > 1
 
 

@@ -5,10 +5,10 @@ import dataclasses
 import pytest
 import torch
 
-from foveal import Blocks, Causal, Lengths, Neighborhood, Window, attention
+from foveal import Blocks, Causal, Lengths, Neighborhood, Window
 from foveal._core.planning.problem import Hardware, describe
+from foveal._runtime import run_function
 from tests.support.mask_cases import Data
-from tests.support.replaying import replays
 from tests.support.score_options import check, slow_in_the_interpreter
 
 pytest.importorskip("triton")
@@ -38,8 +38,8 @@ def test_repeated_inputs_stay_small():
 def test_heads_are_repeated_and_added_up_in_any_view(portable, dim, skip):
     whole = torch.randint(-8, 8, (2, 6, 3, 7, 5, dim + skip)).to(portable.device, portable.dtype)
     heads = whole[..., skip:].movedim(1, -2)
-    assert torch.equal(regrouping.regrouped(heads, 18), heads.repeat_interleave(3, -2))
-    assert torch.equal(regrouping.regrouped(heads, 2), heads.unflatten(-2, (2, 3)).sum(-2))
+    assert torch.equal(run_function(regrouping.regrouped, heads, 18), heads.repeat_interleave(3, -2))
+    assert torch.equal(run_function(regrouping.regrouped, heads, 2), heads.unflatten(-2, (2, 3)).sum(-2))
 
 
 CASES = {
@@ -59,7 +59,8 @@ def test_the_copies_gradients_add_up(target, monkeypatch, request, name):
 
     (tokens, kv_heads, options, pattern), made = CASES[name], []
     monkeypatch.setattr(groups, "_seconds", lambda problem, copies, *_: abs(copies - 2))
-    monkeypatch.setattr(f"foveal._core.kernels.{target.backend}.with_smaller_groups", in_two, raising=False)
+    if target.backend != "eager":
+        monkeypatch.setattr(f"foveal._core.kernels.{target.backend}.backward.with_smaller_groups", in_two)
     check(target, target.inputs(tokens, batch=1, heads=8, kv_heads=kv_heads), pattern(Data(target.device)), options)
     assert {problem.kv_heads for problem in made} == (set() if target.backend == "eager" else {2 * kv_heads})
 
@@ -71,12 +72,3 @@ def test_every_pass_takes_split_groups(gpu, request, repeatable, dim):
         request.getfixturevalue("deterministic")
     assert _copies(1, 1024, 12, 2, Causal(), True) > 1
     check(gpu, gpu.inputs((1024,), batch=1, heads=12, kv_heads=2, dim=dim), Causal(), "")
-
-
-@pytest.mark.gpu
-def test_a_split_backward_is_replayed():
-    leaves = [torch.randn(1, 1024, heads, 128).to("cuda", torch.bfloat16).requires_grad_() for heads in (32, 4, 4)]
-    out = attention(*leaves, Causal())
-    grads = [torch.autograd.grad(out, leaves, leaves[0], retain_graph=True) for _ in range(20)]
-    assert replays()
-    torch.testing.assert_close(grads[-1][1:], grads[0][1:], rtol=0, atol=0)

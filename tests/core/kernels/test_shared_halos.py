@@ -8,9 +8,8 @@ import pytest
 import torch
 
 import foveal
-from foveal import Neighborhood
+from foveal import Neighborhood, _runtime
 from foveal._bench.regimes import REGIMES, in_regime
-from foveal._core import dispatch as backends
 from foveal._core.planning import problem as problems
 from foveal._core.planning import shared_halos
 from foveal._core.planning.plan import Tile, make_plans
@@ -34,26 +33,21 @@ WINDOWS = {
 }
 
 
-def _forget():
-    """Problems key every cache."""
-    problems.describe.cache_clear()
-    backends.choose.cache_clear()
-
-
 @pytest.fixture(params=[on("hopper", "cuda", "bfloat16"), on("hopper", "cuda", "float16")])
 def sharing(request, monkeypatch):
     """Whatever it costs. The test must reach the kernel."""
-    launch, passes = halos._kernel.launch, []
+    launch, passes = _runtime.Planner.launch, []
 
-    def watched(stream, programs, config, *arguments):
-        passes.append(config.which)
-        launch(stream, programs, config, *arguments)
+    def watched(planner, kernel, programs, config, *arguments):
+        if kernel is halos._kernel:
+            passes.append(config.which)
+        launch(planner, kernel, programs, config, *arguments)
 
     monkeypatch.setattr(shared_halos, "tiled_cost", lambda *_: float("inf"))
-    monkeypatch.setattr(halos._kernel, "launch", watched)
-    _forget()
+    monkeypatch.setattr(_runtime.Planner, "launch", watched)
+    _runtime.clear()
     yield request.param
-    _forget()
+    _runtime.clear()
     assert passes
 
 
@@ -170,7 +164,7 @@ def test_a_full_gpu_repeats_its_bits_and_agrees_with_portable(sharing, dim):
         return out, *torch.autograd.grad(out, leaves, grad)
 
     first = results("hopper")
-    for _ in range(25):  # The later ones are replayed.
+    for _ in range(25):
         assert all(map(torch.equal, first, results("hopper")))
     for got, want in zip(first, results("portable"), strict=True):
         assert (got - want).abs().max() <= 2 * torch.finfo(sharing.dtype).eps * want.abs().max()
@@ -188,6 +182,7 @@ def test_random_windows(sharing, monkeypatch, seed):
         tokens = [size * spacing + random.randint(0, 20) for size, spacing in zip(sizes, dilation, strict=True)]
         shape, batch_heads = (random.randint(1, 10), *tokens, random.randint(1, 3)), random.choice([1, 3, 8])
         monkeypatch.setattr(halos, "batch_heads_per_program", lambda *_, batch_heads=batch_heads: batch_heads)
+        _runtime.clear()
         pattern = Neighborhood(sizes, stride=strides, dilation=dilation, causal=causals)
         check_sizes(sharing, kind, random, pattern, shape, shape, batch_heads=batch_heads)
 
@@ -254,6 +249,6 @@ def test_the_choice_on_a_pretended_hopper_gpu(monkeypatch, pattern, shape, backe
     try:
         explanation = foveal.explain(x, x, x, pattern)
     finally:
-        _forget()
+        _runtime.clear()
     assert explanation.backend == backend
     assert (backend == "hopper" and explanation.query_box[-2:] == (8, 8)) == is_shared

@@ -4,8 +4,7 @@ import pytest
 import torch
 
 import foveal
-from foveal import Neighborhood, Window
-from foveal._core import dispatch as backends
+from foveal import Neighborhood, Window, _runtime
 from foveal._core.planning import problem as problems
 from foveal._core.planning.halos import halo_for
 from foveal._core.planning.plan import Tile, Tiling, make_plans
@@ -29,14 +28,12 @@ WINDOWS = {
 
 @pytest.fixture
 def force(monkeypatch):
-    """Problems key every cache, so forgetting them forgets every choice."""
-
     def force(gathered):
         monkeypatch.setattr(config, "halos_pay", lambda problem, _: gathered and problem.geometry.window is not None)
-        problems.describe.cache_clear()
+        _runtime.clear()
 
     yield force
-    problems.describe.cache_clear()
+    _runtime.clear()
 
 
 @pytest.mark.parametrize("names", ["", "table"])
@@ -115,7 +112,8 @@ def test_backward_repeats_without_being_asked(portable, force, case):
     ids=str,
 )
 def test_the_choice_on_a_pretended_hopper_gpu(monkeypatch, pattern, tokens, dim, backend, most_waste):
-    pytest.importorskip("foveal._core.kernels.hopper")  # In the mode in which Triton was imported.
+    for name in "hopper.forward", "hopper.halos", "portable.forward":
+        pytest.importorskip(f"foveal._core.kernels.{name}")  # In the mode in which Triton was imported.
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setattr(problems.Hardware, "of", lambda _: problems.Hardware("sm_90", 132, 227 << 10))
     x = torch.zeros(1, *tokens, 1, dim, dtype=torch.bfloat16, device="meta")
@@ -123,8 +121,7 @@ def test_the_choice_on_a_pretended_hopper_gpu(monkeypatch, pattern, tokens, dim,
         explanation = foveal.explain(x, x, x, pattern)
         assert foveal.explain(x, x, x, pattern, backend="hopper").backend == "hopper"
     finally:
-        problems.describe.cache_clear()
-        backends.choose.cache_clear()
+        _runtime.clear()
     assert explanation.backend == backend
     assert explanation.computed_per_wanted < most_waste
     assert ("small windows" in explanation.declined.get("hopper", "")) == (backend == "portable")

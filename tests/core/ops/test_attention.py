@@ -149,12 +149,12 @@ def test_gradcheck(pattern):
 
 
 @pytest.mark.gpu
-def test_tf32_follows_pytorch(monkeypatch):
+def test_tf32_follows_pytorch(matmul):
     inputs = [torch.randn(1, 300, 2, 64, device="cuda") for _ in range(3)]
     exact = foveal.attention(*(tensor.double() for tensor in inputs))
     errors = {}
     for precision in ("ieee", "tf32"):
-        monkeypatch.setattr(torch.backends.cuda.matmul, "fp32_precision", precision)
+        matmul.fp32_precision = precision
         errors[precision] = (foveal.attention(*inputs, backend="portable") - exact).abs().max()
     assert errors["ieee"] < 5e-6
     assert 1e-5 < errors["tf32"] < 5e-3

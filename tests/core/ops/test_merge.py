@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from foveal import attention, merge
-from foveal._core import helpers
+from foveal._core.ops import merge_passes
 from tests.support.paths import STORED
 from tests.support.reference import compare
 from tests.support.unfused_reference import hold, results
@@ -45,12 +45,11 @@ def test_results_and_gradients(count, shape, dtype, device):
         pytest.param("cuda", marks=pytest.mark.gpu),
     ]
 )
-def device(request, monkeypatch):
+def device(request, serve_by):
     """PyTorch's operations, and the kernels in the interpreter and on a GPU."""
     if request.param == "interpreter":
-        monkeypatch.setattr(helpers, "_DEVICE", "cpu")
-    yield request.param.replace("interpreter", "cpu")
-    assert not helpers._failures
+        serve_by("portable", merge_passes.KERNELS)
+    return request.param.replace("interpreter", "cpu")
 
 
 def test_views(device):

@@ -370,7 +370,6 @@ def test_gradcheck(tokens, pattern):
     assert torch.autograd.gradcheck(call, tuple(leaves.values()), fast_mode=len(tokens) > 1)
 
 
-@pytest.mark.unreplayed
 @pytest.mark.parametrize("shape", [(2048, 2048), (8, 1, 1, 2048), (4, 2048, 1)], ids=str)
 def test_the_memory_of_a_bias_gradient(gpu, shape):
     """Beyond a plain backward: the gradient and its float32 sum. That of all logits would take 512 MB."""
@@ -378,8 +377,7 @@ def test_the_memory_of_a_bias_gradient(gpu, shape):
     leaves = [tensor.requires_grad_() for tensor in (*inputs, bias)]
     out = foveal.attention(*inputs, bias=bias, backend=gpu.backend)
     grad, plans = torch.randn_like(out), 4 << 20
-    is_replayed = 1 not in shape  # Otherwise PyTorch adds up the gradient.
-    peak = peak_bytes(lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True), is_replayed)
+    peak = peak_bytes(lambda: torch.autograd.grad(out, leaves, grad, retain_graph=True))
     assert peak <= 6 * out.nbytes + bias.nbytes + 4 * bias.numel() + plans
 
 

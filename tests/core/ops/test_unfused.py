@@ -1,23 +1,17 @@
 """`neighborhood_scores` and `neighborhood_apply`: results and gradients on each backend."""
 
-import dataclasses
 import json
 import math
 import re
-import sys
-import types
-import warnings
 
 import numpy as np
 import pytest
 import torch
 
 from foveal import Alibi, Causal, Neighborhood, RelativeBias, attention, neighborhood_apply, neighborhood_scores
-from foveal._core import dispatch as backends
 from foveal._core.kernels.eager import tally
 from foveal._core.kernels.eager import unfused as eager
 from foveal._core.ops import unfused_passes as halves
-from foveal._core.planning.problem import Hardware
 from foveal._errors import CompileError
 from tests import conftest
 from tests.support.paths import STORED
@@ -35,8 +29,8 @@ def _targets(params, interpreted=True):
     kept = [param for param in params if param.values[0].backend in ("eager", "portable")]
 
     @pytest.fixture(params=[param for param in kept if interpreted or not param.values[0].is_interpreted])
-    def fixture(request, monkeypatch):
-        monkeypatch.setattr(halves.family, "named", request.param.backend)
+    def fixture(request, serve_by):
+        serve_by(request.param.backend, halves.KERNELS)
         return request.param
 
     return fixture
@@ -121,8 +115,7 @@ def test_dims(fast_target, dim):
 @pytest.mark.parametrize(
     "sizes", [{"batch": 0}, {"heads": 0}, {"heads": 0, "kv_heads": 2}, {"dim": 0}, {"dim": 300}], ids=str
 )
-def test_sizes_beyond_the_kernels(fast_target, sizes, deterministic, monkeypatch):
-    monkeypatch.setattr(halves.family, "named", None)
+def test_sizes_beyond_the_kernels(fast_target, sizes, deterministic):
     _compare(fast_target, *MIXED, **sizes)
 
 
@@ -233,8 +226,8 @@ def test_nattens_results(fast_target, path):
 
 @pytest.mark.interpreter
 @pytest.mark.parametrize("name", ["v014_natten1dqkrpb_rpb", "v017_na2d_qk_mixed_causal", "v017_na2d_av_mixed_causal"])
-def test_nattens_smallest_results_in_the_interpreter(name, monkeypatch):
-    monkeypatch.setattr(halves.family, "named", "portable")
+def test_nattens_smallest_results_in_the_interpreter(name, serve_by):
+    serve_by("portable", halves.KERNELS)
     _check_case(Target("portable", "cpu", torch.float32), VECTORS / f"{name}.npz")
 
 
@@ -252,7 +245,6 @@ def test_autocast_and_the_weights_dtype(fast_target):
 
 
 @pytest.mark.gpu
-@pytest.mark.unreplayed
 def test_no_unfolded_copy():
     pattern = Neighborhood(7)
     query, key, value = (torch.randn(16, 56, 56, 4, 32, device="cuda").bfloat16().requires_grad_() for _ in range(3))
@@ -288,26 +280,6 @@ def test_a_cuda_graph_and_repeatable_gradients():
 
 def _cannot_compile(*_):
     raise CompileError("cannot compile a kernel")
-
-
-@pytest.mark.parametrize(
-    ("module", "reason"),
-    [
-        (None, "cannot be imported"),
-        (types.SimpleNamespace(**dict.fromkeys(["scores", "apply", "spread"], _cannot_compile)), "cannot compile"),
-    ],
-)
-def test_eager_takes_over_with_one_warning(monkeypatch, module, reason):
-    describe, hardware = halves.describe, Hardware("sm_90", 4, 227 << 10)
-    monkeypatch.setattr(halves, "describe", lambda *call: dataclasses.replace(describe(*call), hardware=hardware))
-    monkeypatch.setattr("foveal._core.family._is_elsewhere", lambda problem: False)
-    monkeypatch.setattr(backends, "_warned", set())
-    monkeypatch.setitem(sys.modules, "foveal._core.kernels.portable.unfused", module)
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always")
-        _compare(Target("eager", "cpu", torch.float32), *MIXED)
-    (message,) = (str(warning.message) for warning in caught if "foveal" in str(warning.message))
-    assert reason in message
 
 
 X, W, THREE = torch.zeros(2, 5, 6, 4, 8), torch.zeros(2, 5, 6, 4, 9), Neighborhood(3)

@@ -11,7 +11,7 @@ import torch
 
 import foveal
 from foveal import Alibi, Blocks, Causal, Lengths, Mask, Neighborhood, Packed, Predicate, Prefix, RelativeBias, Window
-from foveal._core import dispatch as backends
+from foveal._core import passes
 from tests.support.mask_cases import Data
 
 X, ONE, MAP = torch.zeros(2, 6, 4, 8), torch.zeros(1, 6, 4, 8), torch.zeros(2, 6, 5, 4, 8)
@@ -132,7 +132,7 @@ BAD_VALUES = [
 
 @pytest.fixture
 def _no_launch(monkeypatch):
-    monkeypatch.setattr(backends, "forward", lambda *_: pytest.fail("launched"))
+    monkeypatch.setattr(passes, "forward", lambda *_: pytest.fail("launched"))
 
 
 @pytest.mark.usefixtures("_no_launch")

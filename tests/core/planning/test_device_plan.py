@@ -14,13 +14,15 @@ pytest.importorskip("triton")
 
 from foveal import Causal, Mask, Packed, Prefix, Window, attention
 from foveal._core.kernels.common import device_plan as listing
-from foveal._core.kernels.common.streams import current_stream
+from foveal._core.kernels.selection_input import SelectionInput
+from foveal._core.kernels.support import can_skip_padding
 from foveal._core.patterns import Call
 from foveal._core.patterns.cells import Cells
 from foveal._core.planning.device_plan import CHUNK, layout_for
 from foveal._core.planning.plan import Run, Tile, Tiling
 from foveal._core.planning.problem import describe
 from foveal._core.planning.selected import fitted_boxes
+from foveal._runtime import Planner, run_function
 
 
 def _pose(pattern, sizes, device):
@@ -33,13 +35,7 @@ def _pose(pattern, sizes, device):
 def _order(problem, rows, columns, rows_are_keys, interleaved):
     geometry = problem.geometry.transposed() if rows_are_keys else problem.geometry
     tiling = Tiling(geometry, *fitted_boxes(problem, rows, columns, rows_are_keys=rows_are_keys), rows_are_keys)
-    return listing.Order(tiling, rows_are_keys, interleaved, not rows_are_keys and listing.can_skip_padding(problem))
-
-
-def _words(address):
-    if isinstance(address, torch.Tensor):
-        return address.numpy()
-    return address.memory[(address - address.memory.data_ptr()) // 4 :].cpu().numpy()
+    return listing.Order(tiling, rows_are_keys, None, interleaved, not rows_are_keys and can_skip_padding(problem))
 
 
 def _mask(words, number, rows, columns, interleaved):
@@ -61,15 +57,18 @@ def _numbers(origin, box, shape):
 
 def _check(pattern, sizes, device, monkeypatch, *form):
     problem, selection = _pose(pattern, sizes, device)
-    order, made, make = _order(problem, *form), [], listing._lists
+    order, calls = _order(problem, *form), []
+    handle = SelectionInput.of(selection, Planner(problem.device).input(None))
+    schedule, (step,) = listing.listed_schedule(problem, handle, order, 4), handle.handle.planner.finish(None).steps
     with monkeypatch.context() as patch:
-        patch.setattr(listing, "_lists", lambda *sizes: made.append(make(*sizes)) or made[-1])
-        schedule = listing.listed_schedule(problem, selection, order, current_stream(problem.device), 4)
-    found, unsure = made[-1].counters.tolist()
-    assert found <= made[-1].most_found
-    assert unsure <= made[-1].most_unsure
+        patch.setattr(listing, "run_function", lambda *call: calls.append(call) or run_function(*call))
+        tiles, runs, masks = (table.cpu().numpy() for table in step.function(selection, *step.arguments[1:]))
+    *call, most_found, most_unsure = calls[-1][:6]
+    found, unsure = run_function(*call, 0, 0, *calls[-1][6:]).tolist()
+    assert found <= most_found
+    assert unsure <= most_unsure
 
-    (tiles, runs, masks), (row_box, column_box) = map(_words, schedule[:3]), order.tiling.boxes
+    row_box, column_box = order.tiling.boxes
     want = dense_mask(pattern, sizes.queries, sizes.keys, sizes.batch, sizes.heads, device).cpu()
     want = want.expand(sizes.batch, sizes.heads, -1, -1).numpy()
     for entry, head in np.ndindex(want.shape[:2]):
@@ -97,7 +96,7 @@ def _check(pattern, sizes, device, monkeypatch, *form):
                     counted[np.ix_(rows[rows >= 0], columns[columns >= 0])] += mask[rows >= 0][:, columns >= 0]
         assert np.array_equal(counted, visible)
         assert (written == 1).all()
-    return made
+    return (found, unsure), (most_found, most_unsure)
 
 
 def test_random_rules(portable, monkeypatch, request):
@@ -118,8 +117,8 @@ def test_runs_that_cross_chunks(portable, monkeypatch):
 def test_a_plan_with_a_large_bound_is_counted_first(portable, monkeypatch):
     monkeypatch.setattr(listing, "_MOST_UNCOUNTED", 0)
     pattern, sizes = Data(portable.device).packed(0, 70, 150) & Causal(), Sizes((150,), (150,), 1, 1, False)
-    _, lists = _check(pattern, sizes, portable.device, monkeypatch, 64, 64, False, False)
-    assert lists.counters.tolist() == [lists.most_found, lists.most_unsure]
+    needed, room = _check(pattern, sizes, portable.device, monkeypatch, 64, 64, False, False)
+    assert needed == room
 
 
 def test_cells_that_break_their_bound_stay_inside_the_plan(portable):

@@ -195,7 +195,7 @@ CUresult cuFuncSetAttribute(CUfunction function, CUfunction_attribute attribute,
     return function->shared = value, CUDA_SUCCESS;
 }
 
-/* The map gets a number, by which a launch's log refers to this one's, and then ones. */
+/* The map gets a number, by which a launch's log refers to this one's, its address in the third word, and ones. */
 CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuuint32_t rank, void *address,
                                 const cuuint64_t *shape, const cuuint64_t *strides, const cuuint32_t *box,
                                 const cuuint32_t *steps, CUtensorMapInterleave interleave, CUtensorMapSwizzle swizzle,
@@ -209,6 +209,7 @@ CUresult cuTensorMapEncodeTiled(CUtensorMap *map, CUtensorMapDataType type, cuui
     const int codes[] = {type, interleave, swizzle, promotion, fill};
     FILE *log = begin("encode");
     map->opaque[0] = next_id();
+    map->opaque[2] = (uintptr_t)address;
     fprintf(log, ", \"number\": %llu, \"address\": %zu", (unsigned long long)map->opaque[0], (size_t)address);
     LIST(log, "shape", shape, rank);
     LIST(log, "strides", strides, rank - 1);
@@ -234,4 +235,17 @@ CUresult cuLaunchKernel(CUfunction function, unsigned x, unsigned y, unsigned z,
     }
     fputc('"', log);
     return end(log);
+}
+
+CUresult cuLaunchKernelEx(const CUlaunchConfig *c, CUfunction function, void **parameters, void **extra) {
+    if (c->numAttrs) return CUDA_ERROR_INVALID_VALUE;
+    return cuLaunchKernel(function, c->gridDimX, c->gridDimY, c->gridDimZ, c->blockDimX, c->blockDimY, c->blockDimZ,
+                          c->sharedMemBytes, c->hStream, parameters, extra);
+}
+
+CUresult cuTensorMapReplaceAddress(CUtensorMap *map, void *address) {
+    IN_CONTEXT();
+    if ((uintptr_t)map % 128 || (uintptr_t)address % 16) return CUDA_ERROR_INVALID_VALUE;
+    map->opaque[2] = (uintptr_t)address;
+    return CUDA_SUCCESS;
 }

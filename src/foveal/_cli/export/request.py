@@ -64,7 +64,7 @@ class Request(NamedTuple):
         if self.architecture.capability < _OLDEST:
             raise ValueError(f"attention's kernels need sm_{_OLDEST} or newer, got {self.architecture.name}")
 
-    def posed(self) -> tuple[Problem, Selection | None]:
+    def describe(self) -> tuple[Problem, Selection | None]:
         """For a batch of 1. No choice of kernel depends on the batch, or on the number of multiprocessors."""
         nothing = torch.empty((), dtype=self.dtype, device="cpu")
         query, key, value, *_ = (nothing.expand(1, *shape) for shape in self.shapes.values())

@@ -1,33 +1,34 @@
-"""What a backend provides."""
+"""What a kernel's module provides. `eager` gets tensors and computes. The others get `Buffer`s and plan."""
 
 from __future__ import annotations
 
 from collections.abc import Sequence
 from enum import IntEnum
-from typing import NamedTuple, Protocol
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
-from torch import Tensor
-
-from ..patterns.selection import Selection
 from ..planning.plan import Tiling
 from ..planning.problem import Problem
 
+_T = TypeVar("_T")
+"""A tensor, or a buffer."""
 
-class Inputs(NamedTuple):
+
+class Inputs(NamedTuple, Generic[_T]):
     """Heads-last, with any strides."""
 
-    query: Tensor
-    key: Tensor
-    value: Tensor
-    terms: Sequence[Tensor] = ()
+    query: _T
+    key: _T
+    value: _T
+    terms: Sequence[_T] = ()
     """Those of the problem's scoring. A backend gets a tensor bias with four axes, and extra tokens as zeros where
     they are hidden. The others are contiguous, and but for a compressed bias in lse's dtype if they are floats. Slopes
     are `[batch or 1, heads]`."""
-    selection: Selection | None = None
-    """Of the problem's rule. Forward gets its padding as it came, and backward as zeros."""
+    selection: Any = None
+    """The `Selection` of the problem's rule, or beside buffers its `SelectionInput`. Forward may get padding as it
+    came, and backward gets zeros there."""
 
     def cleared(self) -> Inputs:
-        """With zeros for padded keys and values."""
+        """Return the tensors with zeros for padded keys and values."""
         if self.selection is None or not self.selection.rule.has_padding:
             return self
         key, value = (self.selection.cleared(tensor, of_keys=True) for tensor in (self.key, self.value))
@@ -44,24 +45,24 @@ class Save(IntEnum):
     """Both."""
 
 
-class Outputs(NamedTuple):
+class Outputs(NamedTuple, Generic[_T]):
     """Contiguous. `Save` says when there are the last two."""
 
-    out: Tensor
-    lse: Tensor
-    row_stats: Tensor | None = None
+    out: _T
+    lse: _T
+    row_stats: _T | None = None
     """`[*lse.shape, 2]`: a row's maximum score and the log of its sum. They stay apart because a large maximum would
     absorb the log. A probability is `exp((score - row_max) * problem.score_scale - log_sum)`. The maximum may be
     approximate, and both are 0 for a row that sees nothing."""
-    residual: Tensor | None = None
-    """In half precision, a further byte of each element of `out`: see `backends.residual`."""
+    residual: _T | None = None
+    """In half precision, a further byte of each element of `out`: see `residual.py`."""
 
 
-class GradOutputs(NamedTuple):
+class GradOutputs(NamedTuple, Generic[_T]):
     """The gradients of the outputs, with any strides."""
 
-    out: Tensor
-    lse: Tensor | None
+    out: _T
+    lse: _T | None
 
 
 class NeedsGrad(NamedTuple):
@@ -74,24 +75,24 @@ class NeedsGrad(NamedTuple):
     kernel for shared halos does not follow it."""
 
 
-class Gradients(NamedTuple):
+class Gradients(NamedTuple, Generic[_T]):
     """Contiguous. One that is not wanted may be missing."""
 
-    query: Tensor | None
-    key: Tensor | None
-    value: Tensor | None
-    terms: Sequence[Tensor | None] = ()
+    query: _T | None
+    key: _T | None
+    value: _T | None
+    terms: Sequence[_T | None] = ()
     """One for each term. A backend may give them in any float dtype."""
 
 
-class Backend(Protocol):
+class Kernels(Protocol):
     """`forward` and `backward` only see problems that the backend supports and that are not empty.
 
     The outputs and dropout mean the same in every backend, so any of them can run the backward of another's forward.
     """
 
     def tiling(self, problem: Problem) -> Tiling:
-        """How `forward` cuts the problem."""
+        """Return how `forward` cuts the problem."""
 
     def reads_residual(self, problem: Problem) -> bool:
         """Whether its half-precision backward takes `out · grad_out` from the saved output."""
@@ -102,4 +103,4 @@ class Backend(Protocol):
     def backward(
         self, problem: Problem, inputs: Inputs, outputs: Outputs, grad_outputs: GradOutputs, needs_grad: NeedsGrad
     ) -> Gradients:
-        """Bitwise repeatable while PyTorch's deterministic mode is on."""
+        """Return the gradients, which are bitwise repeatable while PyTorch's deterministic mode is on."""

@@ -2,13 +2,14 @@
 
 from __future__ import annotations
 
-import os
 import re
-from collections.abc import Callable
+from typing import Any
 
 import torch
 
+from ..._runtime.kernel import interpreting
 from ..planning.problem import Hardware, Problem
+from ..planning.scoring import TENSOR
 
 WIDEST = 256
 """The largest head dim that GPU kernels hold."""
@@ -17,11 +18,7 @@ _MOST_ITEMS = 2**30  # Tokens and work items are numbered in int32, with room fo
 MOST_ROWS = _MOST_ITEMS * 2 - _MOST_ITEMS // 16
 """Over all batch entries and heads."""
 _HALF = (torch.float16, torch.bfloat16)
-
-
-def interpreting() -> bool:
-    """Whether Triton runs kernels in its interpreter, which also takes CPU tensors."""
-    return os.environ.get("TRITON_INTERPRET") == "1"
+_FEW_QUERIES, _MANY_KEYS = 16, 512  # Of decoding.
 
 
 def _beyond_kernels(problem: Problem) -> str | None:
@@ -35,7 +32,7 @@ def _beyond_kernels(problem: Problem) -> str | None:
     return None
 
 
-def _hopper(problem: Problem) -> str | None:
+def hopper_cannot_serve(problem: Problem) -> str | None:
     if problem.hardware is None or problem.hardware.architecture != "sm_90":
         found = problem.hardware.architecture if problem.hardware else problem.device.type
         return f"needs a Hopper GPU (sm_90), got {found}"
@@ -58,19 +55,30 @@ def cannot_run_portable(device: torch.device, hardware: Hardware | None) -> str 
     return None
 
 
-def _portable(problem: Problem) -> str | None:
-    if reason := cannot_run_portable(problem.device, problem.hardware):
+def cannot_sum(site: Any) -> str | None:
+    """Return why no portable kernel that sums in float32 serves this device and dtype, if none does."""
+    is_summed = site.dtype in (*_HALF, torch.float32)
+    wrong_dtype = None if is_summed else f"needs float16, bfloat16 or float32, got {site.dtype}"
+    return cannot_run_portable(site.device, site.hardware) or wrong_dtype
+
+
+def portable_cannot_serve(problem: Problem) -> str | None:
+    if reason := cannot_sum(problem):
         return reason
-    if problem.dtype not in (*_HALF, torch.float32):
-        return f"needs float16, bfloat16 or float32, got {problem.dtype}"
     if interpreting() and problem.dtype == torch.bfloat16:
         return "cannot multiply bfloat16 in Triton's interpreter"
     return _beyond_kernels(problem)
 
 
-OBJECTIONS: dict[str, Callable[[Problem], str | None]] = {
-    "hopper": _hopper,
-    "portable": _portable,
-    "eager": lambda problem: None,
-}
-"""Per backend, fastest first: why it cannot serve a problem, or None if it can."""
+def is_decoding(problem: Problem) -> bool:
+    """Whether a few queries meet so many keys that forward should split those among programs."""
+    geometry = problem.geometry
+    is_plain = geometry.is_sequence and len(geometry.parts) == 1 and not problem.scoring.extras
+    return is_plain and problem.queries <= _FEW_QUERIES and problem.keys >= _MANY_KEYS
+
+
+def can_skip_padding(problem: Problem) -> bool:
+    """Whether forward can keep off padded keys without a copy. A bias for every pair wants its boxes aligned."""
+    if problem.rule is None or not problem.rule.has_padding or problem.geometry.column_shape[:-1] != (1, 1):
+        return False
+    return not any(term.role == TENSOR and 1 not in (1, 1, *term.shape)[-2:] for term in problem.scoring.terms)

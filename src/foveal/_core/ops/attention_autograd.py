@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime.torch_compat import any_requires_grad, redispatch_below_autograd
-from .. import dispatch
+from .. import passes
 from ..kernels.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
 from ..patterns import Pattern, encode
 from . import stored  # noqa: F401  Importing it defines its operators.
@@ -46,7 +46,7 @@ def attend(
     scoring = () if scored is None else (scored.describe(),)
     problem, inputs = describe_call(Inputs(query, key, value, terms), pattern, scale, *scoring)
     if not (torch.is_grad_enabled() and any_requires_grad(*tensors)):
-        return dispatch.forward(problem, backend, inputs)[:2]
+        return passes.forward(problem, backend, inputs)[:2]
     call = problem, inputs, pattern, options, is_lse_used
     if is_lse_used:
         return apply_plain(_DIRECT, call, widen_query(query), *tensors)
@@ -56,7 +56,7 @@ def attend(
 def _forward(ctx: Any, call: tuple[Any, ...], wide_query: Tensor | None, *tensors: Tensor) -> Any:
     """Run the kernel. The lse is an output only if it is used, since autograd spends time on each output."""
     problem, inputs, pattern, options, is_lse_used = call
-    outputs = dispatch.forward(problem, options[1], inputs, Save.FOR_MERGE if is_lse_used else Save.FOR_BACKWARD)
+    outputs = passes.forward(problem, options[1], inputs, Save.FOR_MERGE if is_lse_used else Save.FOR_BACKWARD)
     save_direct_call(ctx, outputs + tensors, pattern, problem, inputs.selection)
     ctx.options, ctx.wide_query, ctx.is_merged = options, wide_query, False
     if not is_lse_used:
@@ -74,7 +74,7 @@ def _backward(
         dq, dk, dv, *term_grads = _operator_backward(ctx, list(needs_grad[1:]), grad, grad_lse, is_wide)
     else:
         out, lse, row_stats, residual, query, key, value, *terms = ctx.saved_tensors
-        dq, dk, dv, term_grads = dispatch.backward(  # type: ignore[assignment]
+        dq, dk, dv, term_grads = passes.backward(  # type: ignore[assignment]
             ctx.problem,
             ctx.options[1],
             Inputs(query, key, value, terms, ctx.selection),

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from ..dispatch import NAMES
+from ..dispatch import BACKENDS
 from ..kernels.support import WIDEST
 from ..patterns import Call, Everything, Pattern
 from ..patterns.checks import can_read
@@ -179,6 +179,6 @@ def check_options(return_lse: Any, backend: Any) -> None:
     if not isinstance(return_lse, bool):
         raise TypeError(f"return_lse must be a bool, got {return_lse!r}")
     if backend is not None and not isinstance(backend, str):
-        raise TypeError(f"backend must be None or one of {NAMES}, got {backend!r}")
-    if backend is not None and backend not in NAMES:
-        raise ValueError(f"backend must be None or one of {NAMES}, got {backend!r}")
+        raise TypeError(f"backend must be None or one of {BACKENDS}, got {backend!r}")
+    if backend is not None and backend not in BACKENDS:
+        raise ValueError(f"backend must be None or one of {BACKENDS}, got {backend!r}")

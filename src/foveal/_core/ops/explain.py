@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
-from .. import dispatch as backends
+from .. import passes
 from ..kernels.contract import Inputs
 from ..kernels.support import WIDEST
 from ..patterns import Bias, Pattern
@@ -32,6 +32,8 @@ class Explanation:
     """
 
     backend: str
+    kernel: str
+    """The one that runs, such as `"hopper tiled"`. A backend may borrow another's."""
     declined: dict[str, str]
     """Why each faster backend was passed over."""
     query_box: tuple[int, ...]
@@ -56,6 +58,7 @@ class Explanation:
             [
                 f"backend: {self.backend}",
                 *(f"  not {name}: {reason}" for name, reason in self.declined.items()),
+                f"kernel: {self.kernel}",
                 f"boxes: {self.boxes:,} of {query_box} queries by {key_box} keys, {self.masked_boxes:,} of them masked",
                 f"pairs: {self.pairs_wanted:,} wanted, {self.computed_per_wanted:.2f} computed per pair wanted",
                 f"plan: {self.plan_bytes:,} bytes",
@@ -97,8 +100,8 @@ def explain(
     geometry = problem.geometry
     if max(geometry.row_shape) > _LONGEST_AXIS:
         raise ValueError(f"explain takes at most 2**24 queries along an axis, got {max(geometry.row_shape):,}")
-    choice = backends.choose(problem, backend)
-    tiling = None if problem.is_empty else choice.backend.tiling(problem)
+    choice = passes.FORWARD.choose(problem, backend)
+    tiling = None if problem.is_empty else choice.module.tiling(problem)
     query_box: tuple[int, ...] = (0,)
     key_box, boxes, masked, pairs, nbytes = query_box, 0.0, 0.0, 0.0, 0
     if tiling is not None:
@@ -109,9 +112,10 @@ def explain(
             (boxes, masked, nbytes), pairs = size_of(tiling), problem.pairs
         else:
             boxes, masked, pairs = _census(inputs.selection, problem, tiling)
-            nbytes = 0 if choice.name == "eager" else layout_for(problem, tiling, False).nbytes
+            nbytes = 0 if choice.backend == "eager" else layout_for(problem, tiling, False).nbytes
     return Explanation(
-        backend=choice.name,
+        backend=choice.backend,
+        kernel=choice.kernel,
         declined=dict(choice.declined),
         query_box=query_box,
         key_box=key_box,

@@ -13,7 +13,8 @@ import torch
 from torch import Tensor
 
 from ..._runtime import torch_compat
-from .. import dispatch as backends
+from ..._runtime.lifetimes import use
+from .. import passes
 from ..kernels.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
 from ..patterns import Pattern, decode
 from ..patterns.recomputing import as_in_forward
@@ -29,22 +30,22 @@ NAMESPACE = re.sub(r"\W", "_", __name__.rsplit(".", 3)[0])
 LIBRARY = torch.library.Library(NAMESPACE, "DEF")
 
 
-def define(function: Callable[..., Any]) -> Any:
+def define(function: Callable[..., Any], kernel: Callable[..., Any] | None = None) -> Any:
     """Define an operator for every device, with the function's name and signature. It has no derivative yet."""
-    return _define(function, "CompositeExplicitAutograd")
+    return _define(function, kernel or function, "CompositeExplicitAutograd")
 
 
 def define_composite(function: Callable[..., Any]) -> Any:
     """Define an operator from a function that only calls others, so that autograd and `vmap` see through it."""
-    return _define(function, "CompositeImplicitAutograd", "FuncTorchBatchedDecomposition")
+    return _define(function, function, "CompositeImplicitAutograd", "FuncTorchBatchedDecomposition")
 
 
-def _define(function: Callable[..., Any], *keys: str) -> Any:
+def _define(function: Callable[..., Any], kernel: Callable[..., Any], *keys: str) -> Any:
     name = function.__name__
     LIBRARY.define(name + torch.library.infer_schema(function, mutates_args=()), tags=(torch.Tag.pt2_compliant_tag,))
     operator = getattr(getattr(torch.ops, NAMESPACE), name).default
     for key in keys:
-        implement(operator, torch_compat.disable_dynamo(function), key)
+        implement(operator, torch_compat.disable_dynamo(kernel), key)
     return operator
 
 
@@ -68,6 +69,7 @@ def describe_call(inputs: Inputs, pattern: Pattern, scale: float | None, *scorin
     if pattern._has_geometry:
         return describe(query.shape, value.shape, query.dtype, query.device, pattern, scale, *scoring), inputs
     selection = pattern._selection(call_of(query, value))
+    use(selection.kept or selection.tensors)
     problem = describe(query.shape, value.shape, query.dtype, query.device, selection.rule, scale, *scoring)
     return problem, inputs._replace(selection=selection)
 
@@ -118,8 +120,12 @@ def attention_forward(
     problem, inputs = checked_problem(Inputs(query, key, value, terms), pattern, scale, backend, scored)
     save = Save.NOTHING
     if for_backward:  # The results' shapes cannot depend on the backend, and only a kernel's time is worth a blank one.
-        save = Save.FOR_MERGE if is_lse_used or backends.choose(problem, backend).name == "eager" else Save.FOR_BACKWARD
-    out, lse, row_stats, residual = backends.forward(problem, backend, inputs, save)
+        save = (
+            Save.FOR_MERGE
+            if is_lse_used or passes.FORWARD.choose(problem, backend).backend == "eager"
+            else Save.FOR_BACKWARD
+        )
+    out, lse, row_stats, residual = passes.forward(problem, backend, inputs, save)
     if residual is None:
         residual = out.new_empty(out.shape if for_backward and problem.is_half else 0, dtype=torch.int8)
     return out, lse, lse.new_empty(0) if row_stats is None else row_stats, residual
@@ -161,7 +167,7 @@ def attention_gradients(
     problem, inputs = checked_problem(Inputs(query, key, value, terms), pattern, scale, backend, scored)
     outputs = Outputs(out, lse, row_stats, residual if problem.is_half else None)
     needs = NeedsGrad(needs_grad[0], needs_grad[1], needs_grad[2], needs_grad[3:], wide_query)
-    grads = backends.backward(problem, backend, inputs, outputs, GradOutputs(grad_out, grad_lse), needs)
+    grads = passes.backward(problem, backend, inputs, outputs, GradOutputs(grad_out, grad_lse), needs)
     templates = query.new_empty(0, dtype=torch.float32) if wide_query else query, key, value, *terms
     listed = zip([*grads[:3], *grads.terms], templates, needs_grad, strict=True)
     return [

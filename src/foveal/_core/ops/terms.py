@@ -10,10 +10,9 @@ import torch
 from torch import Tensor
 
 from ..patterns import Alibi, Neighborhood, Packed, Pattern, RelativeBias
-from ..patterns.checks import check_broadcast, check_device
+from ..patterns.checks import check_broadcast, check_device, check_lengths
 from ..patterns.joins import sequences_in
 from ..patterns.limits import check_tokens
-from ..patterns.sequence import check_lengths
 from ..planning import scoring as roles
 from ..planning.scoring import Scoring, Term
 from .checks import check_gathered, check_tensor, checked_number, is_causal_bias

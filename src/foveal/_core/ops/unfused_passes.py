@@ -1,4 +1,4 @@
-"""Running the unfused halves. Calls have been validated.
+"""Running the unfused operations. Calls have been validated.
 
 A backend has `scores`, `apply` and `spread`. They take a problem that is not empty and tensors with any strides, and
 return new contiguous tensors. A table is contiguous and in the dtype of sums.
@@ -11,16 +11,16 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..._runtime.replay import replayed
-from ..family import Family
+from ..dispatch import portable_or_eager
 from ..kernels.eager.tally import tally
+from ..kernels.support import portable_cannot_serve
 from ..patterns import Neighborhood
 from ..patterns.slots import window
 from ..planning.problem import describe, lse_dtype
 
 __all__ = ["apply", "backend_name", "scores", "spread", "tally"]
 
-family = Family(__package__, "..kernels.eager.unfused", "..kernels.portable.unfused")
+KERNELS = portable_or_eager("_core.kernels.portable.unfused", "_core.kernels.eager.unfused", portable_cannot_serve)
 
 
 def scores(query: Tensor, key: Tensor, table: Tensor | None, pattern: Neighborhood, zero_masked: bool) -> Tensor:
@@ -29,7 +29,7 @@ def scores(query: Tensor, key: Tensor, table: Tensor | None, pattern: Neighborho
         return query.new_empty((*query.shape[:-1], math.prod(window(pattern, query.ndim - 3))))
     if table is not None:
         table = table.to(lse_dtype(problem.dtype)).contiguous()
-    return replayed(family.serve, problem, "scores", query, key, table, 0.0 if zero_masked else -math.inf)
+    return KERNELS.call(problem, "scores", problem, query, key, table, 0.0 if zero_masked else -math.inf)
 
 
 def apply(weights: Tensor, value: Tensor, pattern: Neighborhood) -> Tensor:
@@ -37,7 +37,7 @@ def apply(weights: Tensor, value: Tensor, pattern: Neighborhood) -> Tensor:
     problem = describe(shape, value.shape, value.dtype, value.device, pattern, 1.0)
     if problem.is_empty or problem.dim == 0:
         return value.new_empty(shape)
-    return replayed(family.serve, problem, "apply", weights, value)
+    return KERNELS.call(problem, "apply", problem, weights, value)
 
 
 def spread(weights: Tensor, query: Tensor, pattern: Neighborhood, key_shape: Sequence[int]) -> Tensor:
@@ -45,9 +45,9 @@ def spread(weights: Tensor, query: Tensor, pattern: Neighborhood, key_shape: Seq
     problem = describe(query.shape, shape, query.dtype, query.device, pattern, 1.0)
     if problem.is_empty or problem.dim == 0:
         return query.new_zeros(shape)
-    return replayed(family.serve, problem, "spread", weights, query)
+    return KERNELS.call(problem, "spread", problem, weights, query)
 
 
 def backend_name(query: Tensor, key: Tensor, pattern: Neighborhood) -> str:
     problem = describe(query.shape, key.shape, query.dtype, query.device, pattern, 1.0)
-    return family.backend_name(problem)
+    return KERNELS.choose(problem, None).backend

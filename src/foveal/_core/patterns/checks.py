@@ -10,6 +10,7 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
+from ..._runtime.lifetimes import is_capturing
 from ..._runtime.torch_compat import FakeTensor, is_batched_by_vmap, is_transform_wrapper, unwrap_transform
 from .geometry import RANK
 
@@ -62,11 +63,6 @@ def check_broadcast(name: str, shape: tuple[int, ...], meaning: str, full: tuple
     """Raise unless `shape` broadcasts to `full`, whose axes `meaning` names for the message."""
     if len(shape) > len(full) or any(n != size and n != 1 for n, size in zip(shape[::-1], full[::-1], strict=False)):
         raise ValueError(f"{name} must broadcast to {meaning}, here {full}, got shape {shape}")
-
-
-def is_capturing(device: torch.device) -> bool:
-    """Return whether a CUDA graph is being captured, during which nothing may wait for the device."""
-    return device.type == "cuda" and torch.cuda.is_current_stream_capturing()
 
 
 def can_read(tensor: torch.Tensor) -> bool:

@@ -4,13 +4,12 @@ from __future__ import annotations
 
 import dataclasses
 import math
-import sys
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from ..._runtime.torch_compat import disable_dynamo
+from ..._runtime.torch_compat import disable_dynamo, is_dynamo_imported
 from .base import Call, Lowering, Pattern
 from .blocks import Mask
 from .cells import Cells
@@ -56,7 +55,7 @@ class Predicate(Pattern):
     def _evaluated(self, call: Call) -> Pattern:
         if not torch.compiler.is_dynamo_compiling():
             # Where Dynamo has given up on `fn`, it would still compile the steps. Importing it takes seconds.
-            cells = disable_dynamo(Predicate._compress) if "torch._dynamo" in sys.modules else Predicate._compress
+            cells = disable_dynamo(Predicate._compress) if is_dynamo_imported() else Predicate._compress
             return cells(self, call, may_wait=False)
         sizes = call.batch, call.heads, math.prod(call.queries), math.prod(call.keys)
         if any([size == 0 for size in sizes]):  # noqa: C419

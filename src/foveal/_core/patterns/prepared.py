@@ -7,6 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._runtime.lifetimes import own
 from .base import Call, Pattern, Shape
 from .geometry import Geometry
 from .registry import register_pytree
@@ -56,7 +57,10 @@ class Prepared(Pattern):
 
     def _selection(self, call: Call) -> Selection:
         kept = self.__dict__.get("_kept")
-        return kept if kept is not None and kept.device == call.device else self.pattern._selection(call)
+        if kept is not None and kept.device == call.device:
+            return kept
+        own(self._tensors())  # A copy keeps no selection.
+        return self.pattern._selection(call)
 
     def _snapshot(self, call: Call) -> Pattern:
         return self.pattern

@@ -13,6 +13,8 @@ from typing import Any, Literal, NamedTuple
 import torch
 from torch import Tensor
 
+from ..._runtime.lifetimes import own
+from ..._runtime.torch_compat import pytree
 from .geometry import Triple
 from .limits import check_room
 from .rules import CELL, NUMBER, Block, Grid, Join, Neighbors, Node, Rule, Sequences, Stretch, block_counts
@@ -114,6 +116,8 @@ class Selection:
         self.queries, self.keys = math.prod(rule.query_shape), math.prod(rule.key_shape)
         self.plans: dict[Hashable, Any] | None = None
         """The backends' cached plans, or None if the selection serves only one call."""
+        self.kept: list[Tensor] = []
+        """All its tensors, if it serves many calls."""
         self.nbytes = 0
         """The device memory that its spans and cached plans take."""
         self._known_bounds: dict[Sequences | None, _SequenceBounds] = {}
@@ -123,7 +127,9 @@ class Selection:
         if self.queries and self.keys:
             _ = self.spans, self.tables, self.rule.has_padding and self.key_lengths
             self.nbytes = self.spans.nbytes
+        self.kept = [leaf for leaf in pytree.tree_leaves(vars(self)) if isinstance(leaf, Tensor)]
         self.plans = {}
+        own(self.kept)
 
     @functools.cached_property
     def _numbers(self) -> Tensor:

@@ -13,7 +13,6 @@ from torch import Tensor
 
 from .base import Lowering, Pattern, Shape
 from .checks import ALIGNS, Align, check_align, integer
-from .checks import check_lengths as check_lengths
 from .geometry import Band, Geometry, Indices
 from .interval import Interval
 from .registry import register_pattern

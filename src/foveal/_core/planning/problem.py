@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 
+from ..._runtime import memoize
 from ..patterns import Pattern
 from ..patterns.geometry import Geometry, Triple, padded
 from ..patterns.rules import Rule
@@ -135,7 +136,7 @@ def lse_dtype(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
-@functools.lru_cache(maxsize=1024)
+@memoize
 def describe(
     query: tuple[int, ...],
     value: tuple[int, ...],

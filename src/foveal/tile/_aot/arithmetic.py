@@ -5,8 +5,8 @@ from __future__ import annotations
 import operator
 from collections.abc import Callable
 
-from ..._export import expressions as ex
-from ..._export.expressions import Integer
+from ..._runtime import expressions as ex
+from ..._runtime.expressions import Integer
 from .._algebra.expressions import Expr, Var, product
 from .design import Design
 

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import NamedTuple
 
 from ... import _export as export
-from ..._export import expressions as ex
+from ..._runtime import expressions as ex
 from .._runtime.compiling import VECTOR_BYTES, itemsize
 from .._runtime.descriptors import BOX_DTYPES, BOX_SIDES
 from .._triton import TYPES

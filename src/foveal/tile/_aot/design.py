@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from ... import _export as export
-from ..._export.dtypes import DTYPES
+from ..._runtime.dtypes import DTYPES
 from .._algebra.expressions import Expr, Kind, Var, of
 from .._algebra.printing import text
 from .._lowering.interface import Parameter

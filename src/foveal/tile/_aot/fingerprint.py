@@ -54,7 +54,7 @@ def _helper(value: Any) -> str:
 def _own_code() -> str:
     """In place of a version, which a checkout keeps as it changes."""
     digest = hashlib.sha256()
-    for package in Path(__file__).parents[1], Path(export.__file__).parent:
+    for package in Path(__file__).parents[1], Path(export.__file__).parent, Path(__file__).parents[2] / "_runtime":
         for path in sorted([*package.rglob("*.py"), *package.glob("*.h")]):
             digest.update(path.read_bytes())
     return digest.hexdigest()

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any, NamedTuple
 
 from ... import _export as export
-from ..._export import expressions as ex
+from ..._runtime import expressions as ex
 from .._algebra.expressions import ONE, Kind, of
 from .._lowering.interface import Parameter
 from .._program import NARROW, Variant

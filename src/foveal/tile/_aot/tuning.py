@@ -13,7 +13,7 @@ from typing import Any
 import torch
 
 from ... import _export as export
-from ..._export.dtypes import DTYPES
+from ..._runtime.dtypes import DTYPES
 from .._lowering.functions import KernelError
 from .._runtime.kernel import Kernel
 from .._runtime.trials import race

@@ -11,6 +11,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ..._runtime.torch_compat import jagged_dim, known_seqlens
 from .._algebra.expressions import Var
 from .._lowering.interface import Jagged, Parameter
 from .._program import Program, Values
@@ -175,7 +176,7 @@ def _check_tensor(parameter: Parameter, argument: Any) -> None:
 
 
 def _check_ragged(name: str, jagged: Jagged, nested: Any) -> None:
-    if nested._ragged_idx != jagged.dim or nested.lengths() is not None:
+    if jagged_dim(nested) != jagged.dim or nested.lengths() is not None:
         rule = f"ragged in dimension {jagged.dim}, with offsets and no lengths"
         raise ValueError(f"{name} must be {rule}, got the shape {tuple(nested.shape)}")
 
@@ -194,7 +195,7 @@ def _check_memory(name: str, argument: Tensor) -> None:
 
 def _longest(nested: Any) -> int:
     """Waits for the device, unless PyTorch knows it already."""
-    longest = getattr(nested, "_maybe_max_seqlen", None)
+    longest = known_seqlens(nested)[1]
     if longest is None:
         longest = nested.offsets().diff().max().item() if nested.shape[0] else 0
     return max(int(longest), 0)

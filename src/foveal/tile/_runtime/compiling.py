@@ -14,6 +14,7 @@ from triton.compiler import ASTSource
 from triton.compiler.errors import CompilationError
 from triton.runtime.jit import JITFunction
 
+from ..._runtime.kernel import compiler_knobs
 from .. import _cache
 from .._algebra.expressions import Kind
 from .._program import Program, Values, Variant
@@ -144,8 +145,7 @@ class Compiler:
             try:
                 return _whole(triton.compile(source, self._target, options))
             except (OSError, ValueError, LookupError, TypeError, AttributeError):  # What a corrupt entry raises.
-                with knobs.compilation.scope():
-                    knobs.compilation.always_compile = True
+                with compiler_knobs(always_compile=True):
                     return triton.compile(source, self._target, options)
         except CompilationError as error:
             raise loaded.compiler_error(error) from error

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor
 from triton.tools.tensor_descriptor import TensorDescriptor
 
+from ..._runtime.buffers import NoData
 from .._algebra.printing import evaluator
+from .._lowering.boxes import Box
 from .._program import Program, Values
-from .._source.boxes import Box
 from .._triton import TYPES
 from .compiling import VECTOR_BYTES
 
@@ -18,25 +19,12 @@ BOX_DTYPES = (torch.float16, torch.bfloat16, torch.float32)
 BOX_SIDES = range(16, 257)
 
 
-class _Nowhere(NamedTuple):
-    """Stands for the tensor in a template, which must not keep one alive."""
-
-    dtype: torch.dtype
-
-    def data_ptr(self) -> int:
-        return 0
-
-
 class Template(NamedTuple):
     parameter: int
     contiguous: int
     type: str
-    fields: dict[str, Any]
-
-    def describe(self, tensor: Tensor) -> Any:
-        descriptor = object.__new__(TensorDescriptor)  # The constructor would check it all again.
-        descriptor.__dict__ = {**self.fields, "base": tensor}
-        return descriptor
+    form: Any
+    """Triton's descriptor, without a tensor."""
 
 
 class Describer:
@@ -72,5 +60,5 @@ class Describer:
         if any(each % vector for each in aligned) or not all(steps):
             return None
         block = [padded[lanes[dim]] if dim in lanes else 1 for dim in order]
-        descriptor = TensorDescriptor(_Nowhere(tensor.dtype), [shape[dim] for dim in order], [*steps, 1], block)
-        return Template(self._at, contiguous, f"tensordesc<{TYPES[tensor.dtype]}{block}>", vars(descriptor))
+        descriptor = TensorDescriptor(NoData(tensor.dtype), [shape[dim] for dim in order], [*steps, 1], block)
+        return Template(self._at, contiguous, f"tensordesc<{TYPES[tensor.dtype]}{block}>", descriptor)

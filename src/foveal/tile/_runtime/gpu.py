@@ -5,16 +5,16 @@ from __future__ import annotations
 import contextlib
 import functools
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
 import triton
 from torch import Tensor
-from triton import knobs
 from triton.runtime.errors import OutOfResources
 
-from ..._runtime.replay import this_thread
+from ..._runtime import Descriptor, torch_compat
+from ..._runtime.launchers import View, launch_of
 from .. import _cache
 from .._lowering.functions import KernelError, TooLarge
 from .._program import padded
@@ -33,37 +33,34 @@ class Launch(NamedTuple):
     """Good for all arguments with the same shapes, strides, types and alignments."""
 
     loaded: Loaded
-    compiled: Any
-    programs: int
     device: int
-    templates: tuple[Template, ...]
-    integers: tuple[Any, ...]
+    start: Callable[..., None] | None
+    """None if there are no programs."""
 
-    def run(self, leading: Sequence[Any], slots: Sequence[Any]) -> None:
-        """`leading` are the parameters and their offsets. Triton takes an address sooner than a tensor."""
-        _, compiled, programs, device, templates, integers = self
-        if not programs:
+    def run(self, tensors: Sequence[Any], addresses: Sequence[Any]) -> None:
+        """Launch on the parameters and their offsets. `addresses` are the same, with an address for each tensor."""
+        _, device, start = self
+        if start is None:
             return
-        if torch._C._cuda_getDevice() != device:
+        if torch_compat.current_device() != device:
             with torch.cuda.device(device):
-                return self.run(leading, slots)
-        if templates:
-            _have_context(device)
-            leading = [*leading, *[template.describe(slots[template.parameter]) for template in templates]]
-        if this_thread.recorder is not None:
-            tensors = {at: slot for at, slot in enumerate(slots) if isinstance(slot, Tensor)}
-            arguments = [tensors.get(at, argument) for at, argument in enumerate(leading)]
-            this_thread.recorder.note(compiled, programs, [*arguments, *integers])
-        stream = torch._C._cuda_getCurrentRawStream(device)
-        if getattr(knobs.runtime.launch_enter_hook, "calls", True):  # A profiler is listening.
-            compiled[programs, 1, 1](*leading, *integers, stream=stream)
-        else:
-            metadata = compiled.function, compiled.packed_metadata, None, None, None
-            compiled.run(programs, 1, 1, stream, *metadata, *leading, *integers)
+                return self.run(tensors, addresses)
+        _have_context(device)
+        start(tensors, addresses, torch_compat.current_raw_stream(device))
+
+
+def _bind(compiled: Any, programs: int, values: int, templates: Sequence[Template], integers: Sequence[Any]) -> Any:
+    """Pack a launch whose first `values` arguments come with each call."""
+    forms = (Descriptor(View(each.parameter), each.form.shape, each.form.strides, each.form) for each in templates)
+    return launch_of(compiled, programs, (*map(View, range(values)), *forms, *integers)).bind()
+
+
+def addresses_of(values: Sequence[Any]) -> list[Any]:
+    return [value.data_ptr() if isinstance(value, Tensor) else value for value in values]
 
 
 def _have_context(device: int) -> None:
-    """A new thread has none until it calls CUDA, and encoding a descriptor needs one."""
+    """A new thread has none until it calls CUDA, and the driver needs one."""
     if not hasattr(_thread, "has_context"):
         torch.cuda.set_device(device)
         _thread.has_context = True
@@ -104,7 +101,7 @@ class Gpu:
             return self._first(fits, arguments), len(fits) == 1 or not fits[0].programs
         launches = self._launches(fits, arguments)
         leading = [*arguments.slots, *arguments.offsets]
-        runs = [functools.partial(launch.run, leading, arguments.slots) for _, launch in launches]
+        runs = [functools.partial(launch.run, leading, addresses_of(leading)) for _, launch in launches]
         written = [arguments.slots[at] for at in self._program.written]
         try:
             times = race(runs, written, self._device) if len(runs) > 1 else [0.0]
@@ -148,7 +145,7 @@ class Gpu:
     def _launches(self, fits: list[Fit], arguments: Arguments) -> list[tuple[Candidate, Launch]]:
         """Of those that compile and fit the GPU. Raises if none does."""
         if not fits[0].programs:
-            return [(fits[0].candidate, Launch(self._variants.latest, None, 0, self._device.index, (), ()))]
+            return [(fits[0].candidate, Launch(self._variants.latest, self._device.index, None))]
         jobs = self._built([self._job(fit, arguments, self._describers) for fit in fits])
         # Stores through descriptors take shared memory, and not every use of a box compiles.
         again = [job.fit for job in jobs if job.templates and isinstance(self._binaries[job.specialization], Exception)]
@@ -158,8 +155,10 @@ class Gpu:
         for fit, loaded, specialization, templates in jobs:
             if not isinstance(compiled := self._binaries[specialization], Exception):
                 integers = tuple(fit.values[each.name] for each in loaded.source.variables)
-                launch = Launch(loaded, compiled, fit.programs, self._device.index, templates, integers)
-                launches.append((fit.candidate, launch))
+                start = _bind(
+                    compiled, fit.programs, len(arguments.slots) + len(arguments.offsets), templates, integers
+                )
+                launches.append((fit.candidate, Launch(loaded, self._device.index, start)))
         if launches:
             return launches
         error = self._binaries[jobs[0].specialization]

@@ -16,6 +16,7 @@ from torch import Tensor
 from triton.runtime import interpreter
 from triton.runtime.jit import JITFunction
 
+from ..._runtime.triton_compat import interpreted_language
 from .._triton import lock
 from . import libdevice
 from .arguments import Arguments
@@ -77,28 +78,21 @@ def _on_cpu(slots: list[Any]) -> list[Any]:
 def _language() -> Iterator[None]:
     """Replaces the language once for the whole launch. Triton would at every call, and not always put it back."""
     builder = interpreter.interpreter_builder
-    with contextlib.ExitStack() as stack:
-        for module in tl.core, tl:
-            scope = interpreter._LangPatchScope()
-            stack.callback(scope.restore)
-            for owner in module, module.tensor, tl.math, tl.core.tensor_descriptor_base:
-                interpreter._patch_builtin(owner, builder, scope)
-            interpreter._patch_lang_tensor(module.tensor, scope)
-            interpreter._patch_lang_core(module, scope)
+    with interpreted_language() as assign:
 
         def call(function: Any, *arguments: Any, **keywords: Any) -> Any:
             return rewritten(function.fn)(*arguments, **keywords)
 
         for kind in JITFunction, interpreter.InterpretedFunction:
-            scope.set_attr(kind, "__call__", call)
+            assign(kind, "__call__", call)
         for name, member in list(vars(tl.tensor).items()):
             if isinstance(member, JITFunction):  # Such as `block.sum`, which only the compiler binds to its block.
-                scope.set_attr(tl.tensor, name, functools.partialmethod(functools.partial(_call_method, member)))
-        scope.set_attr(tl.tensor, "__index__", index)
-        scope.set_attr(tl, "range", counted)
-        scope.set_attr(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
-        scope.set_attr(interpreter.InterpreterBuilder, "create_splat", splat)
-        libdevice.replace(scope.set_attr)
+                assign(tl.tensor, name, functools.partialmethod(functools.partial(_call_method, member)))
+        assign(tl.tensor, "__index__", index)
+        assign(tl, "range", counted)
+        assign(builder, "options", dataclasses.replace(builder.options, sanitize_overflow=False))
+        assign(interpreter.InterpreterBuilder, "create_splat", splat)
+        libdevice.replace(assign)
         yield
 
 

@@ -16,7 +16,7 @@ from .._program import Program
 from .._triton import allows_tf32
 from .arguments import checked, integer_type, operands, ordered
 from .candidates import Candidate
-from .gpu import Gpu, Launch
+from .gpu import Gpu, Launch, addresses_of
 from .variants import Variants
 
 _MOST_LAUNCHES = 4096
@@ -35,7 +35,6 @@ class Kernel(Launcher):
             _CONSTANT if each.root.constexpr else _SCALAR if each.is_scalar else _TENSOR for each in program.parameters
         ]
         self._roles = roles + [_CONSTANT] * len(program.interface.constexprs)
-        self._count = len(roles)
         self._launches: dict[tuple[Any, ...], tuple[Launch, tuple[int, ...]]] = {}
         """Each with the positions of the tensors that it writes."""
         self._gpus: dict[torch.device, Gpu] = {}
@@ -81,7 +80,7 @@ class Kernel(Launcher):
         launch, changed = found
         increment_version([given[at] for at in changed])
         self._variants.latest = launch.loaded
-        return launch.run(leading[: self._count], given)
+        return launch.run(given, leading)
 
     def _prepare(self, given: Sequence[Any], key: tuple[Any, ...] | None) -> None:
         arguments = checked(self._program, given)
@@ -108,4 +107,5 @@ class Kernel(Launcher):
             self._launches[key] = launch, arguments.changed
         increment_version(written)
         self._variants.latest = launch.loaded
-        return launch.run([*arguments.slots, *arguments.offsets], arguments.slots)
+        values = [*arguments.slots, *arguments.offsets]
+        return launch.run(values, addresses_of(values))

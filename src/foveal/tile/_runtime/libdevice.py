@@ -14,6 +14,8 @@ from torch import special
 from triton.language.extra import libdevice
 from triton.runtime import interpreter
 
+from ..._runtime.triton_compat import numpy_dtype
+
 _NAMESAKES = (
     "abs acos acosh asin asinh atan atan2 atanh ceil copysign cos cosh erf erfc erfinv exp exp2 expm1 floor fmod hypot"
     " isinf isnan ldexp lgamma log log10 log1p log2 nextafter pow rsqrt signbit sin sinh sqrt tan tanh trunc"
@@ -57,6 +59,6 @@ def _apply(name: str, *arguments: Any) -> Any:
         raise TypeError(f"libdevice.{name} takes float32 or float64, got {dtype}")
     result = _FUNCTIONS[name](*(torch.from_numpy(np.array(each.handle.data)) for each in tensors)).numpy()
     dtype = tl.int1 if result.dtype == np.bool_ else dtype
-    handle = interpreter.TensorHandle(result.astype(interpreter._get_np_dtype(dtype)), dtype)
+    handle = interpreter.TensorHandle(result.astype(numpy_dtype(dtype)), dtype)
     is_block = any(each.type.is_block() for each in tensors)
     return tl.tensor(handle, tl.block_type(dtype, list(result.shape)) if is_block else dtype)

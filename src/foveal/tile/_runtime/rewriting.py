@@ -15,6 +15,7 @@ import triton.language as tl
 from torch import Tensor
 from triton.runtime import interpreter
 
+from ..._runtime.triton_compat import numpy_dtype
 from .._lowering.functions import closure, definition
 
 _BFLOAT16 = tl.dtype("fp32")
@@ -25,7 +26,7 @@ def interpreted(value: Any, type_: str) -> Any:
     if type_ == "constexpr":
         return value
     dtype = tl.pointer_type(_BFLOAT16) if type_ == "*bf16" else tl.str_to_ty(type_, None)
-    data = np.array([value.data_ptr() if isinstance(value, Tensor) else value], interpreter._get_np_dtype(dtype))
+    data = np.array([value.data_ptr() if isinstance(value, Tensor) else value], numpy_dtype(dtype))
     return tl.tensor(interpreter.TensorHandle(data, dtype), dtype)
 
 

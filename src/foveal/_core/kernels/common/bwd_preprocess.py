@@ -7,8 +7,9 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from ...._runtime import Buffer, Kernel
+from ...._runtime.kernel import may_be_misaligned
 from ...planning.problem import Problem, width_of
 from ...planning.scoring import SINK
 from ..contract import GradOutputs, Inputs, Outputs
@@ -17,12 +18,10 @@ from .block_schedule import class_offset, class_steps, is_inside
 from .centering import typical_square
 from .device_tables import BlockSchedule
 from .key_means import KeyMeans, may_have_mean
-from .launch import Kernel
 from .operands import VECTOR_BYTES, Operand, Strides, operand, per_row
 from .saving import residual_places, restore
 from .score_mod import scale_of
 from .softmax import Scale, exponent_terms, score_scale
-from .streams import current_stream
 
 _ELEMENTS = 4096  # Per program.
 _NEG_INF = tl.constexpr(-math.inf)
@@ -43,7 +42,7 @@ class Statistics(NamedTuple):
     row's sum in the offset's place. Until then the delta holds only the lse's gradient.
     """
 
-    data: Tensor
+    data: Buffer
     strides: Strides
     """That of `z` is the residue's."""
     means: KeyMeans
@@ -52,7 +51,7 @@ class Statistics(NamedTuple):
 class Accumulators(NamedTuple):
     """The float32 sums of `hopper`'s single pass, which the statistics' launch starts."""
 
-    dq: Tensor
+    dq: Buffer
     """Half of `dS @ (K - mean)`, in the query's shape."""
     ds_sums: Operand
     """The sum of each row of dS, which is the factor of the mean. It is left unwritten where it would be all 0."""
@@ -61,10 +60,10 @@ class Accumulators(NamedTuple):
 class _Sources(NamedTuple):
     """The lse stands in for what a call does not have."""
 
-    out: Tensor
-    lse: Tensor
-    row_stats: Tensor
-    residual: Tensor
+    out: Buffer
+    lse: Buffer
+    row_stats: Buffer
+    residual: Buffer
 
 
 @dataclass(frozen=True)
@@ -92,16 +91,13 @@ class _Config:
         return {"num_warps": 4}
 
 
+@may_be_misaligned
 class _Misaligned(NamedTuple):
     grad_lse: Operand
-    sink: Tensor
-
-    @property
-    def may_be_misaligned(self) -> bool:
-        return True
+    sink: Buffer
 
 
-def empty_statistics(problem: Problem, lse: Tensor, means: KeyMeans) -> Statistics:
+def empty_statistics(problem: Problem, lse: Buffer, means: KeyMeans) -> Statistics:
     tokens, spacing = problem.geometry.row_shape, problem.geometry.dilation[-1]
     places = *tokens[:2], spacing, -(-tokens[2] // spacing)
     data = lse.new_empty((problem.batch, problem.heads, *places, SLOTS.value))
@@ -120,11 +116,11 @@ def statistics(
     tokens, queries, lse = problem.geometry.row_shape, problem.queries, outputs.lse
     assert outputs.row_stats is not None
     if problem.is_half and outputs.residual is None:  # The backend that ran forward could not compile its backward.
-        outputs = outputs._replace(residual=residual_of(outputs.out.float(), problem.dtype))
+        outputs = outputs._replace(residual=outputs.out.apply(lambda out: residual_of(out.float(), out.dtype)))
     sources = _Sources._make(lse if tensor is None else tensor for tensor in outputs)
     grad, sink = operand(grad_outputs.out, tokens), problem.scoring.places.get(SINK)
     vector = VECTOR_BYTES // problem.dtype.itemsize
-    starts_aligned = math.gcd(*map(Tensor.data_ptr, sources)) % VECTOR_BYTES == 0
+    starts_aligned = all(source.is_aligned for source in sources)
     unit = vector if starts_aligned and grad.is_aligned and problem.value_dim % vector == 0 else 1
     accum_dim = 0 if accumulators is None else problem.dim
     config = _Config(
@@ -143,8 +139,8 @@ def statistics(
     )
     result = empty_statistics(problem, lse, means)
     grad_lse = per_row(lse if grad_outputs.lse is None else grad_outputs.lse, tokens)
-    _kernel.launch(
-        current_stream(problem.device),
+    lse.planner.launch(
+        _kernel,
         problem.batch * problem.heads * -(-queries // config.rows),
         config,
         sources,
@@ -162,15 +158,26 @@ def statistics(
 
 def in_token_order(stats: Statistics, problem: Problem) -> Statistics:
     """Reorder the statistics as those of an undilated sequence: `[batch, head, token, slots]`."""
-    data = stats.data.transpose(4, 5).flatten(4, 5)[..., : problem.geometry.row_shape[2], :].flatten(2, 4).contiguous()
-    return Statistics(data, Strides(data.stride(0), 0, 0, 0, data.stride(1), 1), stats.means)
+    data = stats.data.apply(_by_token, problem.geometry.row_shape[2])
+    return Statistics(data, Strides(data.strides[0], 0, 0, 0, data.strides[1], 1), stats.means)
 
 
-def sink_gradient(stats: Statistics, problem: Problem, sink: Tensor, row_stats: Tensor) -> Tensor:
+def _by_token(data: torch.Tensor, length: int) -> torch.Tensor:
+    return data.transpose(4, 5).flatten(4, 5)[..., :length, :].flatten(2, 4).contiguous()
+
+
+def sink_gradient(stats: Statistics, problem: Problem, sink: Buffer, row_stats: Buffer) -> Buffer:
     """Return the sinks' gradient: each row's delta times the sink's probability, summed per head."""
+    arguments = sink, row_stats, stats.data, problem.score_scale, problem.geometry.row_shape[2]
+    return sink.planner.compute_new(sink.shape, sink.dtype, _sink_gradient, *arguments)
+
+
+def _sink_gradient(
+    sink: torch.Tensor, row_stats: torch.Tensor, stats: torch.Tensor, scale: float, length: int
+) -> torch.Tensor:
     row_max, log_sum = row_stats.flatten(1, -3).unbind(-1)
-    probabilities = (sink - row_max * problem.score_scale).sub_(log_sum).exp_()
-    return (probabilities.mT * in_token_order(stats, problem).data[..., DELTA.value]).sum((0, 2))
+    probabilities = (sink - row_max * scale).sub_(log_sum).exp_()
+    return (probabilities.mT * _by_token(stats, length)[..., DELTA.value]).sum((0, 2))
 
 
 @triton.jit

@@ -2,10 +2,8 @@
 
 from __future__ import annotations
 
-import functools
 import itertools
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -13,19 +11,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from .... import _runtime
+from ...._runtime import Buffer, Kernel, memoize, run_function
+from ...._runtime.lifetimes import hold_for_graph, is_capturing
+from ...._runtime.tables import make_tables
+from ...._runtime.torch_compat import current_raw_stream
 from ...patterns.geometry import RANK
 from ...patterns.rules import Neighbors
 from ...patterns.selection import Selection
 from ...planning.device_plan import FIXED_MASKS, Layout, envelope, layout_for, sides_of
 from ...planning.plan import Run, Tile, Tiling
 from ...planning.problem import Problem
-from ...planning.scoring import TENSOR
+from ..selection_input import SelectionInput
 from .device_plan_kernels import Form, Lists, arrange_kernel, find_kernel, mask_kernel
-from .device_tables import LOOKAHEAD, BlockSchedule, Planes, pin, resident_tables
-from .launch import Kernel
+from .device_tables import LOOKAHEAD, BlockSchedule, Encoder, Planes, tail_batch_heads
 from .rule import Table, Tests
 from .score_mod import pair_strides, score_mod_fields
-from .streams import Stream, address
 
 _find, _mask, _arrange = Kernel(find_kernel), Kernel(mask_kernel), Kernel(arrange_kernel)
 
@@ -40,8 +41,10 @@ class Order(NamedTuple):
 
     tiling: Tiling
     rows_are_keys: bool
+    encode: Encoder
+    """Of masks. The kernels here know `hopper`'s encoding and `portable`'s."""
     interleaved: bool
-    """Whether masks are as `hopper` encodes them, or as `portable` does."""
+    """Whether it is `hopper`'s."""
     skips_padding: bool = False
     """As `Form` has it."""
     sums_groups: bool = False
@@ -70,14 +73,7 @@ class _Config:
         return {"num_warps": 4, "num_stages": 1}
 
 
-def can_skip_padding(problem: Problem) -> bool:
-    """Whether forward can keep off padded keys without a copy. A bias for every pair wants its boxes aligned."""
-    if problem.rule is None or not problem.rule.has_padding or problem.geometry.column_shape[:-1] != (1, 1):
-        return False
-    return not any(term.role == TENSOR and 1 not in (1, 1, *term.shape)[-2:] for term in problem.scoring.terms)
-
-
-@functools.lru_cache(maxsize=1024)
+@memoize
 def _settle(problem: Problem, order: Order, repeats: bool) -> tuple[Layout, _Config, _Config]:
     """Return the plan's layout, and the configs of the kernels that take boxes and of the one that takes pairs."""
     assert problem.rule is not None
@@ -92,27 +88,34 @@ def _as_table(words: tuple[int, ...]) -> list[np.ndarray]:
     return [np.array(words).reshape(-1, 4)]
 
 
-def _tests(selection: Selection, layout: Layout, stream: Stream) -> Tests:
-    tables = []
-    for grid, table, lookups in zip(selection.rule.grids, selection.tables, layout.lookups, strict=True):
+def _sources(selection: Selection) -> tuple[Any, ...]:
+    """Return the tensors that the kernels read: the spans, each grid's table, and the bits of those with cells."""
+    bits = [selection.tensors[grid.place + 1] for grid in selection.rule.grids if grid.cells is not None]
+    return selection.spans, list(selection.tables), bits
+
+
+def _tests(
+    problem: Problem, layout: Layout, spans: Buffer, tables: tuple[Buffer, ...], bits: tuple[Buffer, ...]
+) -> Tests:
+    assert problem.rule is not None
+    unused, grids = iter(bits), []
+    for grid, table, lookups in zip(problem.rule.grids, tables, layout.lookups, strict=True):
         if grid.cells is None:
-            tables.append(Table(table.view(torch.uint8), pair_strides(table), *lookups, (), 0))
+            grids.append(Table(table.view(torch.uint8), pair_strides(table), *lookups, (), 0))
         else:
-            tables.append(Table(table, pair_strides(table), *lookups, selection.tensors[grid.place + 1], grid.cells))
-    (program,), spans = resident_tables(_as_table, (layout.program,), stream), selection.spans
-    return Tests._make((*program, spans, spans.shape[1], tuple(tables), layout.queries, layout.keys, layout.planes[1]))
+            grids.append(Table(table, pair_strides(table), *lookups, next(unused), grid.cells))
+    (program,) = spans.planner.read(make_tables(_as_table, layout.program))
+    sides = layout.queries, layout.keys
+    return Tests(program, len(program), spans, spans.shape[1], tuple(grids), *sides, layout.planes[1])
 
 
-def _allocate(make: Callable[..., Tensor], device: torch.device, *sizes: int) -> tuple[Tensor, list[Any]]:
-    """Allocate one int32 tensor. Return it and the addresses of its parts, each on a multiple of 16 bytes."""
+def _lists(like: Buffer, tiles: int, runs: int, masks: int) -> Lists:
+    """Allocate the lists as one tensor of zeros, each on a multiple of 16 bytes."""
+    sizes = 4, 3 * tiles, 2 * runs, 3 * masks, masks
     *starts, total = 0, *itertools.accumulate(-(-size // 4) * 4 for size in sizes)
-    memory = make(total + 4, dtype=torch.int32, device=device)
-    return memory, [address(memory, start) for start in starts]
-
-
-def _lists(device: torch.device, tiles: int, runs: int, masks: int) -> Lists:
-    memory, (_, *parts) = _allocate(torch.zeros, device, 4, 3 * tiles, 2 * runs, 3 * masks, masks)
-    return Lists._make((memory[:4].view(torch.int64), *parts, runs, masks))
+    memory = like.new_full((total + 4,), 0, torch.int32)
+    counters, *parts = (memory.as_strided((size,), (1,), start) for size, start in zip(sizes, starts, strict=True))
+    return Lists._make((counters.view(torch.int64), *parts, runs, masks))
 
 
 def _check_count(boxes: int) -> None:
@@ -120,76 +123,84 @@ def _check_count(boxes: int) -> None:
         raise ValueError(f"pattern needs a plan of up to {boxes:,} boxes, over all batch entries and heads; 2**31 fit")
 
 
-def _write_masks(problem: Problem, stream: Stream, config: _Config, *arguments: Any) -> None:
+def _write_masks(problem: Problem, config: _Config, tests: Tests, form: Form, lists: Lists, masks: Buffer) -> None:
     most = _MASK_PROGRAMS * problem.hardware.multiprocessors if problem.hardware else 2
-    programs = min(FIXED_MASKS + arguments[2].most_unsure, most)
-    _mask.launch(stream, programs, config, *arguments, programs)
+    programs = min(FIXED_MASKS + lists.most_unsure, most)
+    masks.planner.launch(_mask, programs, config, tests, form, lists, masks, programs)
 
 
-def _make(problem: Problem, selection: Selection, order: Order, sorts: bool, stream: Stream) -> tuple:
-    """Plan on the device. Return the plan's memory, and the tiles, runs and masks in it."""
-    (layout, for_boxes, for_pairs), device = _settle(problem, order, False), problem.device
-    tests, tiles = _tests(selection, layout, stream), layout.tiles * math.prod(layout.planes)
-    runs, masks = layout.runs, layout.masks
-    lengths = selection.key_lengths if order.skips_padding else selection.spans
-    form = Form(
-        layout.tiles, int(layout.joins), int(order.tiling.hide_padding), int(sorts), int(order.skips_padding), lengths
-    )
-    if (
-        layout.nbytes > (_MOST_UNCOUNTED if selection.plans is None else _MOST_UNCOUNTED_TO_KEEP)
-        and not stream.is_capturing
-    ):
-        counted = _lists(device, tiles, 0, 0)
-        _find.launch(stream, tiles, for_boxes, tests, form, counted)
-        runs, masks = counted.counters.tolist()
-    _check_count(max(runs, masks))
-    lists = _lists(device, tiles, runs, masks)
+def _plan_lists(
+    problem: Problem, order: Order, sorts: bool, runs: int, masks: int, lengths: Buffer, *sources: Any
+) -> Buffer | tuple[Buffer, ...]:
+    """Plan the launches that write tiles, runs and masks. Without room for runs, only count the last two."""
+    (layout, for_boxes, for_pairs), planner = _settle(problem, order, False), lengths.planner
+    tests, tiles = _tests(problem, layout, *sources), layout.tiles * math.prod(layout.planes)
+    flags = layout.joins, order.tiling.hide_padding, sorts, order.skips_padding
+    form, lists = Form._make((layout.tiles, *map(int, flags), lengths)), _lists(lengths, tiles, runs, masks)
+    planner.launch(_find, tiles, for_boxes, tests, form, lists)
+    if not runs:
+        return lists.counters
     sizes = tiles * Tile.WIDTH, (runs + 1 + LOOKAHEAD) * Run.WIDTH, (FIXED_MASKS + masks) * for_pairs.words
-    memory, plan = _allocate(torch.empty, device, *sizes)
-    _find.launch(stream, tiles, for_boxes, tests, form, lists)
-    _write_masks(problem, stream, for_pairs, tests, form, lists, plan[2])
-    _arrange.launch(stream, tiles, for_boxes, tests, form, lists, *plan[:2])
-    return memory, *plan
+    plan = tuple(planner.empty((size,), torch.int32) for size in sizes)
+    _write_masks(problem, for_pairs, tests, form, lists, plan[2])
+    planner.launch(_arrange, tiles, for_boxes, tests, form, lists, *plan[:2])
+    return plan
 
 
-def _plan(problem: Problem, selection: Selection, order: Order, sorts: bool, stream: Stream) -> tuple:
-    """Return the plan that the selection has kept, or else `_make` one."""
-    kept, key = selection.plans, (order, sorts, _settle(problem, order, False)[0].planes)
-    if kept is None:
-        return _make(problem, selection, order, sorts, stream)
-    by_stream = kept.setdefault(key, {})
-    if stream.is_capturing:  # A captured plan is made only when its graph is replayed, and so is not kept.
+def _make(selection: Selection, problem: Problem, order: Order, sorts: bool) -> tuple[Tensor, ...]:
+    """Plan on the device. Return the tiles, runs and masks."""
+    layout = _settle(problem, order, False)[0]
+    tensors = selection.key_lengths if order.skips_padding else selection.spans, *_sources(selection)
+    runs, masks = layout.runs, layout.masks
+    most = _MOST_UNCOUNTED if selection.plans is None else _MOST_UNCOUNTED_TO_KEEP
+    if layout.nbytes > most and not is_capturing(problem.device):
+        runs, masks = run_function(_plan_lists, problem, order, sorts, 0, 0, *tensors).tolist()
+    _check_count(max(runs, masks))
+    return run_function(_plan_lists, problem, order, sorts, max(runs, 1), masks, *tensors)
+
+
+def _tables(selection: Selection, problem: Problem, order: Order, sorts: bool) -> tuple[Tensor, ...]:
+    """Return the plan that a prepared pattern has kept for this stream, or else `_make` one."""
+    if selection.plans is None:
+        return _make(selection, problem, order, sorts)
+    by_stream = selection.plans.setdefault((order, sorts, _settle(problem, order, False)[0].planes), {})
+    if is_capturing(problem.device):  # A captured plan is made only when its graph is replayed, and so is not kept.
         for plan in list(by_stream.values()):
-            pin(plan)
+            hold_for_graph(plan)
             return plan
-        return _make(problem, selection, order, sorts, stream)
+        return _make(selection, problem, order, sorts)
+    stream = current_raw_stream(problem.device.index) if problem.device.type == "cuda" else None
     if stream not in by_stream:
-        by_stream[stream] = _make(problem, selection, order, sorts, stream)
-        selection.nbytes += by_stream[stream][0].nbytes
+        by_stream[stream] = _make(selection, problem, order, sorts)
+        selection.nbytes += sum(table.nbytes for table in by_stream[stream])
     return by_stream[stream]
 
 
+_WORDS = _runtime.Layout((0,), (1,), torch.int32)
+"""Of a table whose length only the call knows. Kernels need just its address."""
+
+
 def listed_schedule(
-    problem: Problem, selection: Selection | None, order: Order, stream: Stream, programs: int, by_head: bool = False
+    problem: Problem, selection: SelectionInput, order: Order, programs: int, by_head: bool = False
 ) -> BlockSchedule:
     """Return the block schedule of a plan that is made on the device.
 
     `programs` is how many run at a time. With `by_head`, work goes head by head instead of entry by entry.
     """
-    assert selection is not None
-    rule, geometry = selection.rule, order.tiling.geometry
+    rule, geometry, planner = selection.rule, order.tiling.geometry, selection.handle.planner
     layout, group = _settle(problem, order, False)[0], problem.group if order.sums_groups else 1
     sorts = geometry.is_sequence and not (rule.by_head and group > 1)  # The heads of a group must agree on a tile.
-    _, *plan = _plan(problem, selection, order, sorts, stream)
+    if selection.on_host is None:
+        plan = planner.compute_several([_WORDS] * 3, _tables, selection.handle, problem, order, sorts)
+    else:
+        plan = planner.read(selection.on_host(order.tiling, order.encode))
     tiles, heads = layout.tiles, problem.heads // group
-    member = tiles * rule.by_head
+    member, batch_heads = tiles * rule.by_head, problem.batch * heads
     planes = Planes(tiles * layout.planes[1] * rule.by_batch, member * group, member)
-    batch_heads = problem.batch * heads
-    tail = min(math.ceil(1.5 * programs * _UNEVENNESS / tiles), batch_heads) if sorts and layout.masks else 0
+    tail = tail_batch_heads(_UNEVENNESS / tiles if sorts and layout.masks else 0.0, programs, batch_heads)
     shapes = geometry.row_shape, geometry.column_shape, geometry.dilation
-    return BlockSchedule._make(
-        (*plan, *shapes, tiles, problem.batch if by_head else heads, tiles * batch_heads, tail, planes)
-    )
+    counts = tiles, problem.batch if by_head else heads, tiles * batch_heads
+    return BlockSchedule._make((*plan, *shapes, *counts, tail, planes))
 
 
 def _envelope_tables(tiling: Tiling, neighbors: tuple[Neighbors, ...]) -> list[np.ndarray]:
@@ -199,24 +210,32 @@ def _envelope_tables(tiling: Tiling, neighbors: tuple[Neighbors, ...]) -> list[n
     return [tiles, runs, np.column_stack([0 * boxes, np.arange(len(tiles)).repeat(tiles[:, Tile.RUNS]), boxes])]
 
 
-def envelope_schedule(problem: Problem, selection: Selection | None, order: Order, stream: Stream) -> BlockSchedule:
+def _plan_envelope_masks(problem: Problem, order: Order, spans: Buffer, *grids: Any) -> Buffer:
+    assert problem.rule is not None
+    layout, _, for_pairs = _settle(problem, order, True)
+    tiles, runs, unsure = spans.planner.read(make_tables(_envelope_tables, order.tiling, problem.rule.neighbors))
+    count = len(runs) * math.prod(layout.planes)
+    _check_count(count)
+    masks = spans.new_empty(((FIXED_MASKS + count) * for_pairs.words,))
+    lists, form = Lists(spans, masks, masks, unsure, masks, len(runs), count), Form(len(tiles), 0, 1, 0, 0, spans)
+    _write_masks(problem, for_pairs, _tests(problem, layout, spans, *grids), form, lists, masks)
+    return masks
+
+
+def _envelope_masks(selection: Selection, problem: Problem, order: Order) -> Tensor:
+    return run_function(_plan_envelope_masks, problem, order, *_sources(selection))
+
+
+def envelope_schedule(problem: Problem, selection: SelectionInput, order: Order) -> BlockSchedule:
     """Return a block schedule for kernels that sum a box over planes.
 
     All planes share the rule's `envelope`, and each has its own masks of it. A run's mask is its number plus
     `FIXED_MASKS`, plus the offset of the plane.
     """
-    assert selection is not None
-    rule, geometry, (layout, _, for_pairs) = selection.rule, order.tiling.geometry, _settle(problem, order, True)
-    tiles, runs, unsure = resident_tables(_envelope_tables, (order.tiling, rule.neighbors), stream)
-    count = runs.rows * math.prod(layout.planes)
-    _check_count(count)
-    _, (masks,) = _allocate(torch.empty, problem.device, (FIXED_MASKS + count) * for_pairs.words)
-    lists = Lists(selection.spans, masks, masks, unsure.address, masks, runs.rows, count)
-    form, tests = Form(tiles.rows, 0, 1, 0, 0, selection.spans), _tests(selection, layout, stream)
-    _write_masks(problem, stream, for_pairs, tests, form, lists, masks)
-    planes = Planes(runs.rows * layout.planes[1] * rule.by_batch, runs.rows * rule.by_head, 0)
-    shapes, items = (
-        (geometry.row_shape, geometry.column_shape, geometry.dilation),
-        tiles.rows * problem.batch * problem.heads,
-    )
-    return BlockSchedule(tiles.address, runs.address, masks, *shapes, tiles.rows, problem.heads, items, 0, planes)
+    rule, geometry, planner = selection.rule, order.tiling.geometry, selection.handle.planner
+    tiles, runs, _ = planner.read(make_tables(_envelope_tables, order.tiling, rule.neighbors))
+    (masks,) = planner.compute_several([_WORDS], _envelope_masks, selection.handle, problem, order)
+    heads = _settle(problem, order, True)[0].planes[1]
+    planes = Planes(len(runs) * heads * rule.by_batch, len(runs) * rule.by_head, 0)
+    shapes, items = (geometry.row_shape, geometry.column_shape, geometry.dilation), problem.batch * problem.heads
+    return BlockSchedule(tiles, runs, masks, *shapes, len(tiles), problem.heads, len(tiles) * items, 0, planes)

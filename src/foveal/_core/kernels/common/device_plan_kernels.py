@@ -9,9 +9,8 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ...._runtime.replay import Address
+from ...._runtime import Buffer
 from ...planning import device_plan as listing
 from ...planning.plan import Run, Tile
 from .block_schedule import opaque
@@ -29,15 +28,15 @@ _EMPTY, _MIXED, _FULL = (tl.constexpr(verdict) for verdict in range(3))
 class Lists(NamedTuple):
     """All start as zeros."""
 
-    counters: Tensor
+    counters: tl.tensor
     """Two int64, for found runs and unsure boxes."""
-    headers: Address | Tensor
+    headers: tl.tensor
     """Per tile: its first found run, how many it has, and their boxes."""
-    found: Address | Tensor
+    found: tl.tensor
     """Per run: its first box, then its mask, or minus its end if it is full."""
-    unsure: Address | Tensor
+    unsure: tl.tensor
     """A plane, tile and box each."""
-    verdicts: Address | Tensor
+    verdicts: tl.tensor
     most_found: int
     most_unsure: int
 
@@ -53,7 +52,7 @@ class Form(NamedTuple):
     skips_padding: int
     """Whether a box that would reach past its batch entry's keys is moved back to end with them, so that kernels
     never read the padding. It may then start before the first key."""
-    key_lengths: Tensor
+    key_lengths: Buffer
 
 
 @triton.jit

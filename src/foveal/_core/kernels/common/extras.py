@@ -7,12 +7,12 @@ that work out instead, and their gradients are added up afterwards.
 from __future__ import annotations
 
 import dataclasses
-import functools
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from torch import Tensor
+import torch
 
+from ...._runtime import Buffer
 from ...patterns.geometry import Band, Geometry, Part
 from ...planning.problem import Problem
 from ...planning.scoring import EXTRA_KEY, EXTRA_VALUE
@@ -25,7 +25,7 @@ _LEAST_SHARE = 256  # Queries; more than any kernel's box, so that no copy is le
 _WAVES = 2
 
 
-def extra_tensors(problem: Problem, terms: Sequence[Tensor]) -> tuple[Tensor, ...]:
+def extra_tensors(problem: Problem, terms: Sequence[Buffer]) -> tuple[Buffer, ...]:
     """Return the extra keys and values, if there are any."""
     places = problem.scoring.places
     return (terms[places[EXTRA_KEY]], terms[places[EXTRA_VALUE]]) if problem.scoring.extras else ()
@@ -36,7 +36,6 @@ def are_wanted(problem: Problem, needs_grad: NeedsGrad) -> bool:
     return problem.scoring.extras > 0 and (needs_grad.terms[places[EXTRA_KEY]] or needs_grad.terms[places[EXTRA_VALUE]])
 
 
-@functools.lru_cache(maxsize=1024)
 def _over_copies(problem: Problem) -> Problem:
     extras, queries = problem.scoring.extras, problem.queries
     programs = _WAVES * (problem.hardware.multiprocessors if problem.hardware else 2)
@@ -53,25 +52,26 @@ class ExtraPass(NamedTuple):
     problem: Problem
     score_mod: ScoreMod
     stats: Statistics
-    key: Tensor
-    value: Tensor
-    key_grad: Tensor
-    value_grad: Tensor
+    key: Buffer
+    value: Buffer
+    key_grad: Buffer
+    value_grad: Buffer
 
     @staticmethod
     def of(
-        problem: Problem, tensors: Sequence[Tensor], score_mod: ScoreMod | tuple[()], stats: Statistics
+        problem: Problem, tensors: Sequence[Buffer], score_mod: ScoreMod | tuple[()], stats: Statistics
     ) -> ExtraPass:
         """Prepare the extra tokens' pass. `stats` must be complete, or their kernels launched."""
         assert isinstance(score_mod, ScoreMod)
         over = _over_copies(problem)
-        key, value = (t[:, None, None].expand(-1, over.geometry.column_shape[0], -1, -1, -1, -1) for t in tensors)
+        copies = over.geometry.column_shape[0]
+        key, value = (t.apply(lambda t: t[:, None, None].expand(-1, copies, -1, -1, -1, -1)) for t in tensors)
         score_mod = score_mod._replace(biases=(), table_dilation=(), query_steps=steps_of(over.geometry.row_shape))
         grads = key.new_empty(key.shape), value.new_empty(value.shape)
         return ExtraPass(over, score_mod, in_token_order(stats, problem), key, value, *grads)
 
-    def collect(self, grads: list[Tensor | None]) -> None:
+    def collect(self, grads: list[Buffer | None]) -> None:
         """Put the gradients among those of the terms."""
         for role, copies in ((EXTRA_KEY, self.key_grad), (EXTRA_VALUE, self.value_grad)):
-            total = copies[:, 0, 0] if copies.shape[1] == 1 else copies.sum((1, 2))
+            total = copies[:, 0, 0] if copies.shape[1] == 1 else copies.apply(torch.sum, (1, 2))
             grads[self.problem.scoring.places[role]] = total

@@ -12,8 +12,8 @@ import functools
 import math
 
 import numpy as np
-from torch import Tensor
 
+from ...._runtime import Buffer
 from ...planning.problem import Problem, width_of
 from ..contract import Gradients, Inputs
 from .regrouping import regrouped
@@ -51,7 +51,6 @@ def _seconds(problem: Problem, copies: int, waves: float, repeats_inputs: bool) 
     return products + (copies > 1) * (1 + repeats_inputs) * (moved / _BYTES + 2 * _LAUNCH)
 
 
-@functools.lru_cache(maxsize=1024)
 def with_smaller_groups(problem: Problem, repeats_inputs: bool) -> Problem:
     """Split the groups of query heads if that pays, and otherwise return the problem itself.
 
@@ -72,10 +71,14 @@ def with_smaller_groups(problem: Problem, repeats_inputs: bool) -> Problem:
     return dataclasses.replace(problem, shapes=shapes, kv_heads=heads)
 
 
-def _with_heads(tensor: Tensor, heads: int) -> Tensor:
+def _with_heads(tensor: Buffer, heads: int) -> Buffer:
     if tensor.shape[-2] == heads:
         return tensor
-    return tensor.expand(*tensor.shape[:-2], heads, -1) if tensor.shape[-2] == 1 else regrouped(tensor, heads)
+    if tensor.shape[-2] > 1:
+        return regrouped(tensor, heads)
+    return tensor.as_strided(
+        (*tensor.shape[:-2], heads, tensor.shape[-1]), (*tensor.strides[:-2], 0, tensor.strides[-1])
+    )
 
 
 def repeated(inputs: Inputs, heads: int) -> Inputs:

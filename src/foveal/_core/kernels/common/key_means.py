@@ -11,16 +11,15 @@ from typing import NamedTuple
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ...patterns.selection import Selection
+from ...._runtime import Buffer, Kernel
+from ...._runtime.kernel import may_be_misaligned
 from ...planning import scoring as roles
 from ...planning.problem import Problem, width_of
 from ..contract import Inputs
+from ..selection_input import SelectionInput
 from .block_schedule import class_offset
-from .launch import Kernel
 from .operands import Operand, operand
-from .streams import current_stream
 
 VECTOR = tl.constexpr(8)  # Half-precision elements in 16 bytes.
 _ROWS = tl.constexpr(32)  # Keys that a program reads at a time.
@@ -34,12 +33,12 @@ _CHECKING_PROGRAMS = 1024
 
 
 class KeyMeans(NamedTuple):
-    data: Tensor
+    data: Buffer
     """`[batch, sequences, heads, (vectors + 1) * 8]`, in the keys' dtype. A 0 after a mean says that it is all 0."""
-    query_sequences: Tensor
-    key_sequences: Tensor
+    query_sequences: Buffer
+    key_sequences: Buffer
     """The int32 number of each token's sequence, if there are several."""
-    has_row_max: Tensor
+    has_row_max: Buffer
     """One int32, which the estimate's launch clears for the statistics: see `Statistics`."""
     sequences: int
     heads: int
@@ -48,16 +47,13 @@ class KeyMeans(NamedTuple):
     vectors: int
 
 
+@may_be_misaligned
 class _Bounds(NamedTuple):
     """Packed offsets or the keys' lengths, in int32. Without either, they are not read."""
 
-    of_queries: Tensor
-    of_keys: Tensor
+    of_queries: Buffer
+    of_keys: Buffer
     queries: int
-
-    @property
-    def may_be_misaligned(self) -> bool:
-        return True
 
 
 @dataclass(frozen=True)
@@ -79,11 +75,11 @@ class _Config:
         return {"num_warps": max(self.width // 32, 2)}
 
 
-def count_sequences(problem: Problem, selection: Selection | None) -> int:
+def count_sequences(problem: Problem, selection: SelectionInput | None) -> int:
     """Return how many sequences each batch entry holds."""
     if selection is None or (sequences := selection.rule.sequences) is None or not sequences.is_packed:
         return 1
-    return max(len(selection.tensors[sequences.key]) - 1, 1)
+    return max(selection.bounds - 1, 1)
 
 
 def _may_hide_keys(problem: Problem) -> bool:
@@ -106,8 +102,8 @@ def key_means(problem: Problem, inputs: Inputs, is_wanted: bool) -> KeyMeans:
     key, selection, vectors = inputs.key, inputs.selection, -(-problem.dim // VECTOR.value)
     sequences = count_sequences(problem, selection)
     data = key.new_empty((problem.batch, sequences, problem.kv_heads, (vectors + 1) * VECTOR.value))
-    flag = key.new_empty(1, dtype=torch.int32)
-    ids = [flag.new_empty(tokens) for tokens in (problem.queries, problem.keys)] if sequences > 1 else [flag, flag]
+    flag = key.new_empty((1,), dtype=torch.int32)
+    ids = [flag.new_empty((tokens,)) for tokens in (problem.queries, problem.keys)] if sequences > 1 else [flag, flag]
     means = KeyMeans(data, ids[0], ids[1], flag, sequences, problem.kv_heads, problem.group, vectors)
     if not problem.is_half:
         return means
@@ -115,22 +111,20 @@ def key_means(problem: Problem, inputs: Inputs, is_wanted: bool) -> KeyMeans:
     bounds, within = _Bounds(ids[0], ids[1], problem.queries), None if selection is None else selection.rule.sequences
     is_packed = False
     if selection is not None and within is not None:
-        of_queries, of_keys = (
-            selection.tensors[within.key if place is None else place].int().contiguous()
-            for place in (within.query, within.key)
-        )
+        of_keys = selection.int32(within.key)
+        of_queries = of_keys if within.query is None else selection.int32(within.query)
         bounds, is_packed = _Bounds(of_queries, of_keys, problem.queries), within.is_packed and len(of_keys) > 1
     tokens = problem.geometry.column_shape
     keys = operand(key, tokens)
     unit = VECTOR.value if keys.is_aligned and problem.dim % VECTOR.value == 0 else 1
     has_lengths = within is not None and not within.is_packed
     config = _Config(problem.dtype, problem.dim, width_of(problem.dim, 16), unit, is_packed, has_lengths)
-    stream, programs = current_stream(problem.device), problem.batch * sequences * problem.kv_heads
+    planner, programs = key.planner, problem.batch * sequences * problem.kv_heads
     arguments = keys.in_units(unit), tokens, bounds, means, _most_samples(problem) if is_wanted else 0
-    _kernel.launch(stream, programs, config, *arguments, 1)
+    planner.launch(_kernel, programs, config, *arguments, 1)
     if is_wanted and _may_hide_keys(problem):
         splits = max(min(_CHECKING_PROGRAMS // programs, problem.keys // _ROWS.value), 1)
-        _kernel.launch(stream, programs * splits, replace(config, checks=True), *arguments, splits)
+        planner.launch(_kernel, programs * splits, replace(config, checks=True), *arguments, splits)
     return means
 
 

@@ -1,18 +1,18 @@
-"""Tensors as kernels address them: `[batch, x, y, z, head, dim]`, whatever their rank and layout."""
+"""Buffers as kernels address them: `[batch, x, y, z, head, dim]`, whatever their rank and layout."""
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import NamedTuple
 
-from torch import Tensor
-
+from ...._runtime import Buffer
+from ...._runtime.buffers import VECTOR_BYTES
+from ...._runtime.expressions import all_of, gcd, is_multiple, where
+from ...._runtime.kernel import int64_fields
 from ...patterns.geometry import Triple, padded
 
-VECTOR_BYTES = 16
 
-
+@int64_fields
 class Strides(NamedTuple):
     """Kernels take these as int64. An axis of length 1 has stride 0."""
 
@@ -24,6 +24,7 @@ class Strides(NamedTuple):
     dim: int
 
 
+@int64_fields
 class PairStrides(NamedTuple):
     """The same for a tensor with a number for every pair."""
 
@@ -33,6 +34,7 @@ class PairStrides(NamedTuple):
     key: int
 
 
+@int64_fields
 class MatrixStrides(NamedTuple):
     """The same for a batch of matrices."""
 
@@ -41,6 +43,7 @@ class MatrixStrides(NamedTuple):
     column: int
 
 
+@int64_fields
 class Bits(NamedTuple):
     """An element of any dtype, which kernels take as an int64."""
 
@@ -48,13 +51,13 @@ class Bits(NamedTuple):
 
 
 class Operand(NamedTuple):
-    data: Tensor
+    data: Buffer
     strides: Strides
 
     @property
     def is_aligned(self) -> bool:
         """Whether every token's vector is contiguous and starts on a multiple of 16 bytes."""
-        return self.data.data_ptr() % VECTOR_BYTES == 0 and are_aligned(self.strides, self.data.itemsize)
+        return self.data.is_aligned and are_aligned(self.strides, self.data.itemsize)
 
     def in_units(self, unit: int) -> Operand:
         """Divide the outer strides by `unit`.
@@ -64,7 +67,7 @@ class Operand(NamedTuple):
         return Operand(self.data, divided(self.strides, unit))
 
 
-def operand(tensor: Tensor, tokens: Triple) -> Operand:
+def operand(tensor: Buffer, tokens: Triple) -> Operand:
     """Describe a `[batch, *tokens, heads, dim]` tensor.
 
     It is copied only to number tokens that no single stride can.
@@ -73,31 +76,42 @@ def operand(tensor: Tensor, tokens: Triple) -> Operand:
     return operand(tensor.contiguous(), tokens) if strides is None else Operand(tensor, strides)
 
 
-def per_row(tensor: Tensor, tokens: Triple) -> Operand:
+def per_row(tensor: Buffer, tokens: Triple) -> Operand:
     """Describe a `[batch, *tokens, heads]` tensor, as `operand` does."""
     strides = strides_of((*tensor.shape, 1), (*tensor.stride(), 0), tokens)
     return per_row(tensor.contiguous(), tokens) if strides is None else Operand(tensor, strides)
 
 
-@functools.lru_cache(maxsize=4096)
+def broadcast_strides(shape: tuple[int, ...], strides: tuple[int, ...]) -> list[int]:
+    """Return the strides with 0 on every axis of length 1."""
+    return [where(size == 1, 0, stride) for size, stride in zip(shape, strides, strict=True)]
+
+
+def token_stride(shape: tuple[int, ...], strides: tuple[int, ...]) -> tuple[int, int]:
+    """Return the stride from one token to the next in row-major order, and whether it holds between all of them."""
+    sizes, steps = shape[1:-2], strides[1:-2]
+    stride = 0
+    for size, step in zip(sizes, steps, strict=True):
+        stride = where(size > 1, step, stride)
+    fits = (where(size > 1, steps[a] == stride * math.prod(sizes[a + 1 :]), 1) for a, size in enumerate(sizes[:-1]))
+    return stride, all_of(*fits)
+
+
 def strides_of(shape: tuple[int, ...], strides: tuple[int, ...], tokens: Triple) -> Strides | None:
     """Return a layout's strides, or None if the tokens are to be numbered and no single stride does that."""
-    batch, *steps, head, dim = (0 if size == 1 else stride for size, stride in zip(shape, strides, strict=True))
-    sizes = tuple(shape[1:-2])
-    if padded(sizes, 1) != tokens:
-        step = next((step for size, step in zip(sizes[::-1], steps[::-1], strict=True) if size > 1), 0)
-        if any(size > 1 and steps[a] != step * math.prod(sizes[a + 1 :]) for a, size in enumerate(sizes)):
+    batch, *steps, head, dim = broadcast_strides(shape, strides)
+    if padded(tuple(shape[1:-2]), 1) != tokens:
+        stride, is_regular = token_stride(shape, strides)
+        if not is_regular:
             return None
-        steps = [step]
+        steps = [stride]
     x, y, z = padded(tuple(steps), 0)
     return Strides(batch, x, y, z, head, dim)
 
 
-@functools.lru_cache(maxsize=4096)
 def are_aligned(strides: Strides, itemsize: int) -> bool:
-    return strides.dim == 1 and math.gcd(*strides[:-1]) * itemsize % VECTOR_BYTES == 0
+    return bool(all_of(strides.dim == 1, is_multiple(gcd(*strides[:-1]), VECTOR_BYTES // itemsize)))
 
 
-@functools.lru_cache(maxsize=4096)
 def divided(strides: Strides, unit: int) -> Strides:
     return Strides._make([*(stride // unit for stride in strides[:-1]), strides.dim])

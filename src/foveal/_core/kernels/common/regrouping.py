@@ -1,4 +1,4 @@
-"""Repeating heads, and adding them up again. Unlike PyTorch's operations, a kernel's launch can be replayed."""
+"""Repeating heads, and adding them up again. A launch costs the host less than PyTorch's operations."""
 
 import math
 from dataclasses import dataclass
@@ -6,14 +6,12 @@ from dataclasses import dataclass
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from ...._runtime import Buffer, Kernel
 from ...patterns.geometry import padded
 from ...planning.problem import width_of
 from .block_schedule import class_offset
-from .launch import Kernel
 from .operands import VECTOR_BYTES, Operand, operand
-from .streams import current_stream
 
 _ELEMENTS = 2048  # Per program.
 
@@ -35,7 +33,7 @@ class _Config:
         return {"num_warps": 4}
 
 
-def regrouped(tensor: Tensor, heads: int) -> Tensor:
+def regrouped(tensor: Buffer, heads: int) -> Buffer:
     """Repeat each head, or add up neighbouring heads in float32. The result has under 2**31 vectors."""
     *places, own, dim = tensor.shape
     result, tokens = tensor.new_empty((*places, heads, dim)), padded(tuple(places[1:]), 1)
@@ -43,7 +41,7 @@ def regrouped(tensor: Tensor, heads: int) -> Tensor:
     unit = vector if source.is_aligned and dim % vector == 0 else 1
     config, rows = _Config(tensor.dtype, dim, width, _ELEMENTS // width, unit), math.prod(places) * heads
     arguments = source.in_units(unit), result, (*tokens, heads), rows, max(heads // own, 1), max(own // heads, 1)
-    _kernel.launch(current_stream(tensor.device), -(-rows // config.rows), config, *arguments)
+    tensor.planner.launch(_kernel, -(-rows // config.rows), config, *arguments)
     return result
 
 

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ...._runtime.replay import Address
+from ...._runtime import Buffer
+from ...._runtime.kernel import may_be_misaligned
 from ...patterns.rules import CELL
 from ...planning.device_plan import ENDLESS, Lookup, Op, Side
 from .operands import PairStrides
@@ -21,26 +21,25 @@ _CELL, _ENDLESS = tl.constexpr(CELL), tl.constexpr(ENDLESS)
 class Table(NamedTuple):
     """Of a grid."""
 
-    data: Tensor
+    data: Buffer
     strides: PairStrides
     query: Lookup
     key: Lookup
-    bits: Tensor | tuple[()]
+    bits: Buffer | tuple[()]
     cells: int
 
 
+@may_be_misaligned
 class Tests(NamedTuple):
-    program: Address | Tensor
+    program: Buffer
     instructions: int
-    spans: Tensor
+    spans: Buffer
     span_batch: int
     tables: tuple[Table, ...]
     queries: Side
     keys: Side
     heads: int
     """Planes per batch entry."""
-
-    may_be_misaligned = True  # type: ignore[misc]
 
 
 @triton.jit

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -11,16 +10,17 @@ from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from ...._runtime import Buffer
+from ...._runtime.expressions import where
+from ...._runtime.kernel import interpreting, may_be_misaligned
 from ...patterns.geometry import RANK, Triple
-from ...patterns.selection import Selection
 from ...planning import scoring as roles
 from ...planning.problem import PLAIN, Problem
 from ...planning.scoring import Scoring, Term
 from .. import dropout
-from ..support import interpreting
-from .operands import VECTOR_BYTES, PairStrides
+from ..selection_input import SelectionInput
+from .operands import PairStrides, broadcast_strides
 from .softmax import Scale, scale_argument
 
 _LARGEST = torch.finfo(torch.float32).max
@@ -70,34 +70,35 @@ class ScoreModConfig:
 class Shifts(NamedTuple):
     """Under a rule, each query's own."""
 
-    data: Tensor
+    data: Buffer
     strides: PairStrides
 
 
 class Blocks(NamedTuple):
     """Of a compressed bias."""
 
-    data: Tensor
+    data: Buffer
     length: int
     bits: int
     """The logarithm of their size."""
 
 
 class Bias(NamedTuple):
-    data: Tensor
+    data: Buffer
     """For a compressed bias, the table of its blocks' places."""
     strides: PairStrides
     shift: int | Shifts | Blocks
     """Of Alibi's queries, or a compressed bias's blocks."""
 
 
+@may_be_misaligned
 class ScoreMod(NamedTuple):
     """What a call does not use is an empty tuple."""
 
     biases: tuple[Bias, ...]
-    sink: Tensor | tuple[()]
-    seed: Tensor | tuple[()]
-    extra_mask: Tensor | tuple[()]
+    sink: Buffer | tuple[()]
+    seed: Buffer | tuple[()]
+    extra_mask: Buffer | tuple[()]
     query_steps: Triple
     key_steps: Triple
     """Between the numbers of neighbouring tokens."""
@@ -113,8 +114,6 @@ class ScoreMod(NamedTuple):
     scale: float
     table_dilation: Triple | tuple[()]
     """Under a rule, whose plan has no residue classes."""
-
-    may_be_misaligned = True  # type: ignore[misc]
 
 
 def _kind(term: Term) -> Kind:
@@ -153,15 +152,13 @@ def score_mod_fields(problem: Problem, *, rows_are_keys: bool = False) -> dict[s
     }
 
 
-@functools.lru_cache(maxsize=1024)
 def scale_of(problem: Problem) -> Scale:
     return scale_argument(problem.logit_scale, problem.folds_scale)
 
 
-@functools.lru_cache(maxsize=1024)
 def steps_of(shape: Triple) -> Triple:
     """Return row-major strides, with 0 on an axis of length 1."""
-    return tuple(math.prod(shape[a + 1 :]) if shape[a] > 1 else 0 for a in range(RANK))
+    return tuple(where(shape[a] > 1, math.prod(shape[a + 1 :]), 0) for a in range(RANK))
 
 
 def table_shape(problem: Problem) -> Triple:
@@ -169,7 +166,6 @@ def table_shape(problem: Problem) -> Triple:
     return tuple(2 * size - 1 for size in problem.neighborhood[0]) if has_table else (1,) * RANK
 
 
-@functools.lru_cache(maxsize=1024)
 def _numbers(problem: Problem) -> tuple[Any, ...]:
     scoring, geometry, table = problem.scoring, problem.geometry, table_shape(problem)
     return (
@@ -188,13 +184,11 @@ def _numbers(problem: Problem) -> tuple[Any, ...]:
     )
 
 
-def pair_strides(tensor: Tensor) -> PairStrides:
+def pair_strides(tensor: Buffer) -> PairStrides:
     """Return the strides of a tensor whose first axes are batch and head."""
-    strides = [0 if size == 1 else stride for size, stride in zip(tensor.shape, tensor.stride(), strict=True)]
-    return PairStrides(*[*strides, 0, 0][:4])
+    return PairStrides(*[*broadcast_strides(tensor.shape, tensor.strides), 0, 0][:4])
 
 
-@functools.lru_cache(maxsize=1024)
 def _keys_unit(problem: Problem) -> int:
     geometry = problem.geometry
     if not geometry.is_sequence or geometry.dilation != (1,) * RANK:
@@ -203,7 +197,7 @@ def _keys_unit(problem: Problem) -> int:
     return 1 if problem.keys % _PAIR_VECTOR or (starts % _PAIR_VECTOR).any() else _PAIR_VECTOR
 
 
-def pair_unit(problem: Problem, terms: Sequence[Tensor]) -> int:
+def pair_unit(problem: Problem, terms: Sequence[Buffer]) -> int:
     """Return the alignment of the biases that have a number for every pair.
 
     It is 0 unless the keys of a tiled box lie side by side in all of them. Otherwise it is 8 if every row of every box
@@ -213,14 +207,14 @@ def pair_unit(problem: Problem, terms: Sequence[Tensor]) -> int:
     tensors = [terms[place] for place in scoring.biases if scoring.terms[place].role == roles.TENSOR]
     if not tensors:
         return 0
-    full = [(tensor.data_ptr(), pair_strides(tensor)) for tensor in tensors if 1 not in tensor.shape[2:]]
+    full = [(tensor.is_aligned, pair_strides(tensor)) for tensor in tensors if 1 not in tensor.shape[2:]]
     if not full or any(strides.key != 1 for _, strides in full):
         return 0
-    aligned = all(start % VECTOR_BYTES == math.gcd(*strides[:3]) % _PAIR_VECTOR == 0 for start, strides in full)
+    aligned = all(starts and math.gcd(*strides[:3]) % _PAIR_VECTOR == 0 for starts, strides in full)
     return _keys_unit(problem) if aligned else min(_keys_unit(problem), 1)
 
 
-def score_mod_for(problem: Problem, terms: Sequence[Tensor], selection: Selection | None) -> ScoreMod | tuple[()]:
+def score_mod_for(problem: Problem, terms: Sequence[Buffer], selection: SelectionInput | None) -> ScoreMod | tuple[()]:
     scoring = problem.scoring
     if scoring is PLAIN:
         return ()
@@ -237,7 +231,7 @@ def score_mod_for(problem: Problem, terms: Sequence[Tensor], selection: Selectio
         strides = PairStrides(0, data.numel() // len(data), 0, 0) if role == roles.TABLE else pair_strides(data)
         shift: int | Shifts = problem.keys - problem.queries if role == roles.END_SLOPES else 0
         if selection is not None and role in (roles.SLOPES, roles.END_SLOPES):
-            shifts = selection.shifts(role == roles.END_SLOPES)
+            shifts = selection.shifts(problem.queries, role == roles.END_SLOPES)
             shift = Shifts(shifts, pair_strides(shifts[:, None]))
         biases.append(Bias(data, strides, shift))
     places = scoring.places

@@ -11,11 +11,11 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...._runtime.tables import to_device
 from ...patterns.geometry import RANK, Indices, Triple
 from ...patterns.selection import Planes, Selection
 from ...planning.cuts import ragged
 from ...planning.plan import Plan, Run, Tile, Tiling
-from ..transfer import to_device
 
 _LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 # In multiply-adds: the cost of a logit beyond its two products, and that of a logit outside any whole SIMD vector.

@@ -13,9 +13,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from ...._runtime.tables import to_device
 from ...patterns.geometry import RANK, Geometry, Indices, Triple
 from ...planning.boxes import GATHER_COST
-from ..transfer import to_device
 from .batches import Tokens
 
 _LARGEST_BOX = 128

@@ -18,6 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
+from ...._runtime.triton_compat import barrier
 from ..common.block_schedule import (
     box_offsets,
     class_offset,
@@ -59,7 +60,6 @@ from .pipelines import (
 from .ptx import half_difference, pack, pinned, unpack
 from .score_mod import Extras, Where, box_pairs, box_scores, make_stream, release_bias
 from .tile_scheduler import make_queue, receive
-from .triton_compat import barrier
 
 
 @gluon.jit

@@ -7,6 +7,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     tma,
 )
 
+from ...._runtime.triton_compat import tma_add, tma_load
 from ..common.block_schedule import (
     box_offsets,
     class_offset,
@@ -22,7 +23,6 @@ from .backward_state import Program, partial_dq_buffer
 from .pipelines import fetch, publish, release, stage_of, stepped, wait_empty, wait_full
 from .score_mod import Where, fetch_bias, fetch_extras
 from .tile_scheduler import announce, next_work_tile, receive
-from .triton_compat import tma_add, tma_load
 
 
 @gluon.jit

@@ -8,13 +8,11 @@ from dataclasses import dataclass
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
+from ...._runtime import Buffer, Kernel
 from ...planning.problem import Problem
 from ..common.bwd_preprocess import Accumulators
 from ..common.key_means import VECTOR, KeyMeans, mean_start
-from ..common.launch import Kernel
-from ..common.streams import current_stream
 
 _VECTORS = tl.constexpr(512)  # Per program.
 
@@ -34,16 +32,12 @@ class _Config:
 
 def bwd_postprocess(
     problem: Problem, sums: Accumulators, means: KeyMeans, has_ds_sums: bool, dtype: torch.dtype
-) -> Tensor:
-    result, config = (
-        torch.empty_like(sums.dq, dtype=dtype),
-        _Config(problem.dtype, dtype, means.vectors * has_ds_sums),
-    )
-    whole, rest = divmod(result.numel() // VECTOR.value, _VECTORS.value)  # Each fits an int32, where their sum may not.
+) -> Buffer:
+    result, config = sums.dq.new_empty(sums.dq.shape, dtype), _Config(problem.dtype, dtype, means.vectors * has_ds_sums)
+    vectors = result.numel() // VECTOR.value
+    whole, rest = vectors // _VECTORS.value, vectors % _VECTORS.value  # Each fits an int32, where their sum may not.
     sizes = whole, rest, problem.heads, problem.queries
-    _kernel.launch(
-        current_stream(problem.device), whole + (rest > 0), config, sums, means, result, problem.scale, *sizes
-    )
+    result.planner.launch(_kernel, whole + (rest > 0), config, sums, means, result, problem.scale, *sizes)
     return result
 
 

@@ -5,7 +5,6 @@ A warpgroup multiplies 64 rows. Registers (64K per multiprocessor) and shared me
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
@@ -158,7 +157,6 @@ def _forward_form(problem: Problem, widest: int, is_lean: bool) -> tuple[int, in
     return 2, 64 if widest == 256 else 128
 
 
-@functools.lru_cache(maxsize=1024)
 def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED, saves: bool = False) -> tuple[Forward, Tiling]:
     width, value_width = width_of(problem.dim, _NARROWEST), width_of(problem.value_dim, _NARROWEST)
     widest = max(width, value_width)
@@ -244,7 +242,6 @@ def backward_width(problem: Problem) -> int:
     return width_of(max(problem.dim, problem.value_dim), 64 if _is_heavy(problem) else _NARROWEST)
 
 
-@functools.lru_cache(maxsize=1024)
 def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[Backward, Tiling]:
     width = backward_width(problem)
     warpgroups = 1 if is_narrow(problem) else 2

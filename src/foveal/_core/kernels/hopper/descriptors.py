@@ -8,17 +8,17 @@ anywhere, dilation is a stride, and the hardware pads both a box that leaves its
 from __future__ import annotations
 
 import functools
-import math
 from typing import Any, NamedTuple
 
 import torch
-from torch import Tensor
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
-from ...._runtime.replay import Layout
-from ...patterns.geometry import Triple
-from ..common.operands import VECTOR_BYTES, Strides, are_aligned, strides_of
+from ...._runtime import Buffer, Descriptor
+from ...._runtime.buffers import VECTOR_BYTES, NoData
+from ...._runtime.expressions import all_of, gcd, is_constant, maximum, where
+from ...patterns.geometry import Geometry, Triple
+from ..common.operands import Strides, are_aligned, strides_of
 
 
 class Placement(NamedTuple):
@@ -31,70 +31,52 @@ class Placement(NamedTuple):
     head: int
 
 
-class _Nowhere(NamedTuple):
-    """Stands for the tensor in a cached descriptor, which must not keep one alive."""
-
-    dtype: torch.dtype
-
-    def data_ptr(self) -> int:
-        return 0
-
-
-Template = dict[str, Any]
-"""The fields of a descriptor."""
+def _batch_head_axis(buffer: Buffer, strides: Strides, dilation: Triple) -> tuple[int, int, Placement]:
+    """Fold batch, head and residue into a descriptor's first axis. Return its length, stride and steps."""
+    residues = (stride if count > 1 else 0 for stride, count in zip(strides[1:], dilation, strict=False))
+    used, counts = (strides.batch, *residues, strides.head), (buffer.shape[0], *dilation, buffer.shape[-2])
+    stride = where(common := gcd(*used), common, VECTOR_BYTES)
+    placement = Placement._make(0 if is_constant(each, 0) else each // stride for each in used)
+    return 1 + sum(step * (count - 1) for step, count in zip(placement, counts, strict=True)), stride, placement
 
 
-@functools.lru_cache(maxsize=4096)
-def _batch_head_axis(strides: Strides, batch: int, heads: int, dilation: Triple) -> tuple[int, int, Placement] | None:
-    """Fold batch, head and residue into a descriptor's first axis.
-
-    Return its length, its stride and the steps along it, unless the hardware's fields are too narrow.
-    """
-    counts = (batch, *dilation, heads)
-    used = [stride if count > 1 else 0 for stride, count in zip(strides, counts, strict=False)]
-    stride = math.gcd(*used) or VECTOR_BYTES
-    placement = Placement._make(each // stride for each in used)
-    length = 1 + sum(step * (count - 1) for step, count in zip(placement, counts, strict=True))
-    widest = max(stride, *(step * spacing for step, spacing in zip(strides[1:], dilation, strict=False)))
-    return (length, stride, placement) if length < 2**31 and widest < 2**38 else None
+def _token_steps(strides: Strides, dilation: Triple) -> list[int]:
+    return [step * spacing for step, spacing in zip(strides[1:], dilation, strict=False)]
 
 
-@functools.lru_cache(maxsize=4096)
-def can_address(shape: tuple[int, ...], steps: tuple[int, ...], tokens: Triple, dilation: Triple) -> bool:
-    strides = strides_of(shape, steps, tokens)
-    return bool(strides and are_aligned(strides, 2) and _batch_head_axis(strides, shape[0], shape[-2], dilation))
+def can_address(buffer: Buffer, tokens: Triple, dilation: Triple) -> bool:
+    """Whether a half-precision buffer is aligned, and its layout fits the hardware's fields."""
+    strides = strides_of(buffer.shape, buffer.strides, tokens)
+    if strides is None or not buffer.is_aligned or not are_aligned(strides, 2):
+        return False
+    length, stride, _ = _batch_head_axis(buffer, strides, dilation)
+    return bool(all_of(length < 2**31, maximum(stride, *_token_steps(strides, dilation)) < 2**38))
 
 
-def addressable(tensor: Tensor, tokens: Triple, dilation: Triple) -> Tensor:
-    """Return a half-precision tensor itself if TMA can address it, and otherwise a copy."""
-    if tensor.data_ptr() % VECTOR_BYTES == 0 and can_address(tensor.shape, tensor.stride(), tokens, dilation):
-        return tensor
-    return tensor.clone(memory_format=torch.contiguous_format)
+def addressable(buffer: Buffer, tokens: Triple, dilation: Triple) -> Buffer:
+    """Return the buffer itself if TMA can address it, and otherwise a copy."""
+    return buffer if can_address(buffer, tokens, dilation) else buffer.clone()
 
 
-def template(
-    layout: Layout, tokens: Triple, extent: Triple, dilation: Triple, box: Triple, width: int
-) -> tuple[Template, Placement]:
-    """Return a descriptor's fields and placement, for the residue classes that have `extent` members."""
-    shape, dtype = layout.shape, layout.dtype
-    strides = strides_of(shape, layout.strides, tokens)
+def all_addressable(geometry: Geometry, *buffers: Buffer) -> list[Buffer]:
+    """Make the query, key and value, and perhaps the output's gradient, addressable."""
+    shapes = geometry.row_shape, geometry.column_shape, geometry.column_shape, geometry.row_shape
+    return [addressable(buffer, shape, geometry.dilation) for buffer, shape in zip(buffers, shapes, strict=False)]
+
+
+def describe(
+    buffer: Buffer, tokens: Triple, extent: Triple, dilation: Triple, box: Triple, width: int
+) -> tuple[Descriptor, Placement]:
+    """Return an addressable buffer's descriptor and placement, for the residue classes that have `extent` members."""
+    strides = strides_of(buffer.shape, buffer.strides, tokens)
     assert strides is not None, "`addressable` copies such views"
-    batch_heads = _batch_head_axis(strides, shape[0], shape[-2], dilation)
-    assert batch_heads is not None, "`addressable` copies such views"
-    length, stride, placement = batch_heads
-    steps = [step * spacing for step, spacing in zip(strides[1:], dilation, strict=False)]
-    fields = {"shape": [length, *extent, shape[-1]], "strides": [stride, *steps, 1]}
-    return box_fields(dtype, box, width) | fields, placement
+    length, stride, placement = _batch_head_axis(buffer, strides, dilation)
+    shape, steps = (length, *extent, buffer.shape[-1]), (stride, *_token_steps(strides, dilation), 1)
+    return Descriptor(buffer, shape, steps, _form(buffer.dtype, box, width)), placement
 
 
 @functools.cache
-def box_fields(dtype: torch.dtype, box: Triple, width: int) -> Template:
+def _form(dtype: torch.dtype, box: Triple, width: int) -> Any:
     shared = gl.NVMMASharedLayout(min(width * dtype.itemsize, 128), 8 * dtype.itemsize, rank=5)
     block = [1, *box, width]
-    return vars(TensorDescriptor(_Nowhere(dtype), block, [VECTOR_BYTES] * 4 + [1], block, shared))
-
-
-def describe(fields: Template, tensor: Tensor) -> Any:
-    descriptor = object.__new__(TensorDescriptor)  # The constructor would repeat what `addressable` has checked.
-    descriptor.__dict__ = {**fields, "base": tensor}
-    return descriptor
+    return TensorDescriptor(NoData(dtype), block, [VECTOR_BYTES] * 4 + [1], block, shared)

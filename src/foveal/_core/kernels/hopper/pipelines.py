@@ -9,7 +9,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
-from .triton_compat import barrier, tma_load, tma_store
+from ...._runtime.triton_compat import barrier, tma_load, tma_store
 
 
 class Pipeline(NamedTuple):

@@ -10,13 +10,13 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
+from ...._runtime.triton_compat import reinterpret, tma_load
 from ..common.block_schedule import box_offsets
 from ..common.device_tables import BlockSchedule
 from ..common.scores import Pairs, pairs_of, sum_biases
 from ..common.softmax import Scale, score
 from .masks import product_layout
 from .pipelines import Pipeline, boxes_for, make_pipeline, matrix_at, release, stage_of, wait_empty, wait_full
-from .triton_compat import reinterpret, tma_load
 
 
 class Stream(NamedTuple):

@@ -4,31 +4,12 @@ A program starts on the work item of its own number. Its producer takes each fur
 passes it to the program's other warps. Whoever takes the last ticket resets the counter for the next launch.
 """
 
-import numpy as np
-import torch
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
-from ...._runtime.replay import Address
 from ..common.block_schedule import in_plane, locate
 from ..common.device_tables import BlockSchedule
-from ..common.streams import Stream, address, upload
 from .pipelines import Pipeline, make_pipeline, publish, release, stage_of, wait_empty, wait_full
-
-_counters: dict[Stream, Address | torch.Tensor] = {}
-
-
-def counter_for(stream: Stream) -> Address | torch.Tensor:
-    """Return a counter at zero that no concurrent launch uses.
-
-    There is one per stream, and one per captured launch, since a graph can be replayed on any stream.
-    """
-    if stream.is_capturing:
-        return torch.zeros(1, dtype=torch.int32, device=stream.device)
-    counter = _counters.get(stream)
-    if counter is None:
-        counter = _counters.setdefault(stream, address(upload(np.zeros(1, np.int32), stream.device)))
-    return counter
 
 
 @gluon.jit

@@ -2,12 +2,12 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 from typing import Literal, NamedTuple
 
 import torch
 
+from ...._runtime import memoize
 from ...patterns.geometry import Triple
 from ...planning.device_plan import has_long_runs
 from ...planning.halos import halo_for, halos_pay, lone_reach, may_hoist, problem_width
@@ -78,7 +78,7 @@ _SINGLE: dict[str, dict[int, _Step]] = {
     "tensor": {64: _Step(32, 32, 4, 1), 128: _Step(32, 16, 4, 1), 256: _Step(16, 16, 8, 1)},
 }
 _HALF_VAST = _Step(128, 64, 8, 2)  # For a tensor's gradient, up to dim 128.
-_FEW_QUERIES, _MANY_KEYS, _MOST_PACKED_ROWS = 16, 512, 64  # Of decoding.
+_MOST_PACKED_ROWS = 64  # Of decoding.
 _LIKE = {"key sums": "keys", "query sums": "queries", "slopes": "queries", "table": "tensor"}
 
 
@@ -176,14 +176,6 @@ def _tiled_step(problem: Problem, which: Pass) -> _Step:
     return table[_LIKE.get(which, which)][width]
 
 
-@functools.lru_cache(maxsize=1024)
-def is_decoding(problem: Problem) -> bool:
-    geometry = problem.geometry
-    is_plain = geometry.is_sequence and len(geometry.parts) == 1 and not problem.scoring.extras
-    return is_plain and problem.queries <= _FEW_QUERIES and problem.keys >= _MANY_KEYS
-
-
-@functools.lru_cache(maxsize=1024)
 def packed_heads(problem: Problem) -> int:
     """Return how many query heads share a program in decoding."""
     if problem.rule is not None and problem.rule.by_head:
@@ -206,7 +198,7 @@ def _halo_step(problem: Problem, rows: int, columns: int, which: Pass) -> _Step:
     return _Step(rows, columns, rows // 16, 3 if which == "scores" else 2)
 
 
-@functools.lru_cache(maxsize=1024)
+@memoize
 def cut_for(problem: Problem, which: Pass) -> Cut:
     geometry = problem.geometry.transposed() if which in TRANSPOSED else problem.geometry
     if which in _HALVES or (which != "decode" and halos_pay(problem, "portable")):
@@ -225,12 +217,8 @@ def cut_for(problem: Problem, which: Pass) -> Cut:
     return Cut(tiling, step, False, False)
 
 
-def allows_tf32(problem: Problem) -> bool:
-    return (
-        problem.dtype == torch.float32
-        and torch.backends.cuda.matmul.fp32_precision == "tf32"
-        and (problem.hardware or INTERPRETER).architecture.startswith("sm_")
-    )
+def has_tf32(problem: Problem) -> bool:
+    return (problem.hardware or INTERPRETER).architecture.startswith("sm_")
 
 
 def _pieces(columns: int, widest: int) -> tuple[int, ...]:
@@ -247,7 +235,6 @@ def _usual_pieces(tiling: Tiling, pieces: tuple[int, ...]) -> int:
     return savings.index(max(savings)) + 1 if max(savings) > _WORTH_A_LOOP else len(savings)
 
 
-@functools.lru_cache(maxsize=1024)
 def config_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_unit: int, tf32: bool) -> Config:
     tiling, step, gathered, lone = cut_for(problem, which)
     score_mod = score_mod_fields(problem, rows_are_keys=which in TRANSPOSED)

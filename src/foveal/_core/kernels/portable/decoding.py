@@ -1,16 +1,14 @@
-"""Forward for a few queries over many keys. `hopper` uses it too: bytes set its speed, not arithmetic."""
+"""Planning split-KV, the forward for a few queries over many keys. Bytes set its speed, so all GPUs share it."""
 
 from __future__ import annotations
 
-import functools
-
 import torch
 
+from ...._runtime import Kernel
+from ...planning.plan import Tiling
 from ...planning.problem import Problem
-from ..common.device_plan import can_skip_padding
-from ..common.launch import Kernel
 from ..common.saving import RowOutputs
-from ..common.score_mod import score_mod_for
+from ..common.score_mod import scale_of, score_mod_for
 from ..contract import Inputs, Outputs
 from .config import INTERPRETER, cut_for, packed_heads
 from .decoding_kernels import SplitKV, combine_kernel, split_kv_kernel
@@ -21,7 +19,6 @@ _PROGRAMS = 4  # Per multiprocessor.
 _LEAST_BOXES = 4  # Of a split.
 
 
-@functools.lru_cache(maxsize=1024)
 def _count_splits(problem: Problem) -> tuple[int, int]:
     """Return the number of KV splits of a tile, and that of programs, which take one split each."""
     batch_heads = problem.batch * problem.heads // packed_heads(problem)
@@ -31,21 +28,24 @@ def _count_splits(problem: Problem) -> tuple[int, int]:
     return splits, splits * batch_heads
 
 
-def decode(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
-    query, key, value, terms, selection = inputs if can_skip_padding(problem) else inputs.cleared()
-    launches, (splits, programs) = (
-        prepare(problem, "decode", (query,), (key, value), selection=selection),
-        _count_splits(problem),
-    )
-    if outputs.row_stats is not None:
-        launches = launches.variant(saves=True)
-    config, stream, rows = launches.config, launches.stream, outputs.lse.numel()
-    partials = torch.empty((rows, splits, config.value_width + 4), dtype=torch.float32, device=problem.device)
+def tiling(problem: Problem) -> Tiling:
+    return cut_for(problem, "decode").tiling
+
+
+def reads_residual(problem: Problem) -> bool:
+    return True
+
+
+def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
+    query, key, value, terms, selection = inputs
+    launches = prepare(problem, "decode", (query,), (key, value), selection=selection)
+    planner, config = launches.planner, launches.variant(saves=outputs.row_stats is not None).config
+    (splits, programs), rows = _count_splits(problem), outputs.lse.numel()
+    partials = planner.empty((rows, splits, config.value_width + 4), torch.float32)
     split_kv = SplitKV(partials, splits, packed_heads(problem), problem.heads, problem.queries)
-    score_mod = score_mod_for(problem, terms, selection), launches.settled.scale
-    _split_kv.launch(
-        stream, programs, config, *launches.operands, split_kv, problem.group, *launches.schedules, *score_mod
+    scoring = score_mod_for(problem, terms, selection), scale_of(problem)
+    planner.launch(
+        _split_kv, programs, config, *launches.operands, split_kv, problem.group, *launches.schedules, *scoring
     )
-    _combine.launch(
-        stream, rows, config, split_kv, outputs.out, RowOutputs.of(outputs, problem.geometry.row_shape), *score_mod
-    )
+    row_outputs = RowOutputs.of(outputs, problem.geometry.row_shape)
+    planner.launch(_combine, rows, config, split_kv, outputs.out, row_outputs, *scoring)

@@ -9,7 +9,6 @@ from typing import NamedTuple
 
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ..common.block_schedule import in_plane, run_length, run_origin, tile_runs
 from ..common.device_tables import BlockSchedule
@@ -24,7 +23,7 @@ _NEG_INF = tl.constexpr(-math.inf)
 
 
 class SplitKV(NamedTuple):
-    partials: Tensor
+    partials: tl.tensor
     """`[batch, queries, heads, splits, value_width + 4]` float32: the four parts of `initial_softmax`."""
     splits: int
     packed: int

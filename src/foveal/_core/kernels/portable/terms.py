@@ -2,15 +2,15 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 import torch
-from torch import Tensor
 
+from ...._runtime import Buffer, Kernel
+from ...._runtime.tables import make_tables
 from ...patterns.geometry import RANK
 from ...patterns.rules import Neighbors
 from ...planning import scoring as roles
@@ -19,9 +19,7 @@ from ...planning.device_plan import envelope
 from ...planning.plan import Run, Tile, Tiling, make_plans
 from ...planning.problem import Problem
 from ..common.bwd_preprocess import Statistics, sink_gradient
-from ..common.device_tables import Table, resident_tables
 from ..common.extras import extra_tensors
-from ..common.launch import Kernel
 from ..common.operands import per_row
 from ..common.score_mod import Bias, ScoreMod, pair_strides, pair_unit, scale_of, table_shape
 from ..contract import Inputs, NeedsGrad, Outputs
@@ -56,11 +54,11 @@ class Backward(NamedTuple):
     problem: Problem
     inputs: Inputs
     outputs: Outputs
-    grad: Tensor
+    grad: Buffer
     stats: Statistics
     score_mod: ScoreMod | tuple[()]
 
-    def prepare(self, which: Pass, *written: Tensor) -> Launches:
+    def prepare(self, which: Pass, *written: Buffer) -> Launches:
         query_side, key_side = (self.inputs.query, self.grad, *written), self.inputs[1:3]
         rows, columns = (key_side, query_side) if which == "key sums" else (query_side, key_side)
         unit = pair_unit(self.problem, self.inputs.terms)
@@ -76,13 +74,13 @@ def table_gives_queries(problem: Problem, needs_grad: NeedsGrad) -> bool:
     return needs_grad.query and needs_grad.terms[scoring.biases[0]] and cut_for(problem, "table").lone
 
 
-def term_gradients(call: Backward, needs_grad: NeedsGrad, query_grad: Tensor | None = None) -> list[Tensor | None]:
+def term_gradients(call: Backward, needs_grad: NeedsGrad, query_grad: Buffer | None = None) -> list[Buffer | None]:
     """Return a gradient for each term, but none for extra tokens.
 
     It also fills in `query_grad`, which needs `table_gives_queries`.
     """
     problem, inputs, scoring = call.problem, call.inputs, call.problem.scoring
-    grads: list[Tensor | None] = [None] * len(inputs.terms)
+    grads: list[Buffer | None] = [None] * len(inputs.terms)
     for number, place in enumerate(scoring.biases):
         role, bias = scoring.terms[place].role, inputs.terms[place]
         if not needs_grad.terms[place]:
@@ -92,11 +90,11 @@ def term_gradients(call: Backward, needs_grad: NeedsGrad, query_grad: Tensor | N
         elif role == roles.BLOCKS:
             grads[place] = _of_blocks(call, bias, number)
         elif role != roles.TENSOR:
-            grads[place] = _along_rows(call, "slopes", number).sum(-1).sum_to_size(bias.shape)
+            grads[place] = _along_rows(call, "slopes", number).apply(_sum_rows_to, bias.shape)
         elif bias.shape[3] == 1:
-            grads[place] = _along_rows(call, "query sums")[..., None].sum_to_size(bias.shape).contiguous()
+            grads[place] = _along_rows(call, "query sums")[..., None].apply(torch.Tensor.sum_to_size, bias.shape)
         elif bias.shape[2] == 1:
-            grads[place] = _along_rows(call, "key sums")[:, :, None].sum_to_size(bias.shape).contiguous()
+            grads[place] = _along_rows(call, "key sums")[:, :, None].apply(torch.Tensor.sum_to_size, bias.shape)
         else:
             grads[place] = _of_tensor(call, bias, number)
     sink = scoring.places.get(roles.SINK)
@@ -106,25 +104,28 @@ def term_gradients(call: Backward, needs_grad: NeedsGrad, query_grad: Tensor | N
     return grads
 
 
-def _along_rows(call: Backward, which: Pass, slopes: int = -1) -> Tensor:
+def _sum_rows_to(sums: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
+    return sums.sum(-1).sum_to_size(shape)
+
+
+def _along_rows(call: Backward, which: Pass, slopes: int = -1) -> Buffer:
     """Sum along each row, to `[batch, heads, rows]`, which is no larger than the statistics."""
     problem, launches = call.problem, call.prepare(which)
-    tokens = launches.settled.tiling.geometry.row_shape
+    tokens = launches.tiling.geometry.row_shape
     sums = call.stats.data.new_empty((problem.batch, problem.heads, *tokens))
-    arguments = call.stats, problem.group, per_row(sums.movedim(1, -1), tokens)
+    arguments = call.stats, problem.group, per_row(sums.permute(0, 2, 3, 4, 1), tokens)
     kernel = _slopes if which == "slopes" else _row_sums
-    kernel.launch_all(launches.stream, launches.variant(bias=slopes).calls(arguments, call.score_mod))
+    launches.variant(bias=slopes).add(kernel, arguments, call.score_mod)
     return sums.flatten(2)
 
 
-def _of_blocks(call: Backward, blocks: Tensor, number: int) -> Tensor:
+def _of_blocks(call: Backward, blocks: Buffer, number: int) -> Buffer:
     problem, launches = call.problem, call.prepare("query sums")
     batch, heads = problem.scoring.terms[problem.scoring.places[roles.BLOCK_SLOTS]].shape[:2]
-    copies = blocks.new_zeros((problem.batch // batch, problem.heads // heads, blocks.numel(), 1))
+    copies = blocks.new_full((problem.batch // batch, problem.heads // heads, blocks.numel(), 1), 0)
     arguments = call.stats, problem.group, Bias(copies, pair_strides(copies), 0)
-    calls = launches.variant(bias=number).calls(arguments, call.score_mod)
-    _block_gradients.launch_all(launches.stream, calls)
-    return (copies if copies.numel() == blocks.numel() else copies.sum((0, 1))).view(blocks.shape)
+    launches.variant(bias=number).add(_block_gradients, arguments, call.score_mod)
+    return (copies if copies.numel() == blocks.numel() else copies.apply(torch.sum, (0, 1))).view(blocks.shape)
 
 
 def _jobs(tiling: Tiling, within: tuple[Neighbors, ...] | None, most_visits: int) -> list[np.ndarray]:
@@ -149,28 +150,27 @@ def _jobs(tiling: Tiling, within: tuple[Neighbors, ...] | None, most_visits: int
     return tables
 
 
-def _job_tables(problem: Problem, launches: Launches, most_visits: int) -> tuple[Table, ...]:
+def _job_tables(problem: Problem, launches: Launches, most_visits: int) -> list[Buffer]:
     within = None if problem.rule is None else problem.rule.neighbors
-    return resident_tables(_jobs, (launches.settled.tiling, within, most_visits), launches.stream)
+    return launches.planner.read(make_tables(_jobs, launches.tiling, within, most_visits))
 
 
-def _of_tensor(call: Backward, bias: Tensor, number: int) -> Tensor:
+def _of_tensor(call: Backward, bias: Buffer, number: int) -> Buffer:
     """Return a tensor bias's gradient, written once and in the bias's dtype."""
     problem, launches = call.problem, call.prepare("tensor")
     is_covered = problem.pairs == problem.queries * problem.keys and not (problem.rule and problem.rule.neighbors)
-    grad = bias.new_empty(bias.shape) if is_covered else bias.new_zeros(bias.shape)
+    grad = bias.new_empty(bias.shape) if is_covered else bias.new_full(bias.shape, 0)
     batch, heads = bias.shape[:2]
     batch_heads, step = (problem.batch // batch) * (problem.heads // heads), heads if batch == 1 else 1
-    config, stream = launches.variant(bias=number).config, launches.stream
+    config, planner = launches.variant(bias=number).config, launches.planner
     tables, sums = _job_tables(problem, launches, 1), Bias(grad, pair_strides(grad), 0)
     for schedule, jobs, visits in zip(launches.schedules, tables[::2], tables[1::2], strict=True):
-        arguments = call.stats, problem.group, (jobs.address, visits.address, jobs.rows), sums
+        arguments = call.stats, problem.group, (jobs, visits, len(jobs)), sums
         rest = schedule, launches.gather(batch_heads, step), call.score_mod, scale_of(problem)
-        _box_sums.launch(stream, jobs.rows * batch * heads, config, *launches.operands, *arguments, *rest)
+        planner.launch(_box_sums, len(jobs) * batch * heads, config, *launches.operands, *arguments, *rest)
     return grad
 
 
-@functools.lru_cache(maxsize=1024)
 def _table_job(problem: Problem, config: Config) -> tuple[int, int]:
     """Return the most batch-heads and visits that one job takes."""
     programs = (problem.hardware or INTERPRETER).multiprocessors * _WARPS // config.warps
@@ -181,21 +181,21 @@ def _table_job(problem: Problem, config: Config) -> tuple[int, int]:
     return batch_heads, per_program // batch_heads
 
 
-def _of_table(call: Backward, table: Tensor, query_grad: Tensor | None) -> Tensor:
+def _of_table(call: Backward, table: Buffer, query_grad: Buffer | None) -> Buffer:
     problem = call.problem
     launches = call.prepare("table") if query_grad is None else call.prepare("table and queries", query_grad)
-    config, stream, heads = launches.config, launches.stream, problem.heads
+    config, planner, heads = launches.config, launches.planner, problem.heads
     batch_heads, most_visits = _table_job(problem, config)
     chunks, gather = math.ceil(problem.batch / batch_heads), launches.gather(batch_heads, heads)
     tables = _job_tables(problem, launches, most_visits)
-    grad, shape = torch.empty_like(table), table_shape(problem)
+    grad, shape = table.new_empty(table.shape), table_shape(problem)
     spacing = (1,) * RANK if problem.rule is None else problem.neighborhood[1]
     reducer = _TableConfig(config.rows, config.columns)
     for part, (schedule, jobs, visits) in enumerate(zip(launches.schedules, tables[::2], tables[1::2], strict=True)):
-        sums = table.new_empty((chunks * jobs.rows * heads, config.rows, config.columns))
-        arguments = call.stats, problem.group, (jobs.address, visits.address, jobs.rows), (sums,)
+        sums = table.new_empty((chunks * len(jobs) * heads, config.rows, config.columns))
+        arguments = call.stats, problem.group, (jobs, visits, len(jobs)), (sums,)
         rest = schedule, gather, call.score_mod, scale_of(problem)
-        _box_sums.launch(stream, len(sums), config, *launches.operands, *arguments, *rest)
-        counts = jobs.rows, chunks, heads, part
-        _table.launch(stream, grad.numel(), reducer, sums, grad, jobs.address, *counts, shape, spacing, gather)
+        planner.launch(_box_sums, len(sums), config, *launches.operands, *arguments, *rest)
+        counts = len(jobs), chunks, heads, part
+        planner.launch(_table, grad.numel(), reducer, sums, grad, jobs, *counts, shape, spacing, gather)
     return grad

@@ -3,20 +3,20 @@
 from __future__ import annotations
 
 import dataclasses
-import functools
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...._core.kernels.common.launch import Kernel
 from ...._core.kernels.common.operands import per_row
-from ...._core.kernels.common.score_mod import score_mod_for
 from ...._core.kernels.contract import Inputs
-from ...._core.kernels.portable.config import Config, Pass, allows_tf32
+from ...._core.kernels.portable.config import Pass, has_tf32
 from ...._core.kernels.portable.launches import prepare
+from ...._core.kernels.selection_input import SelectionInput
 from ...._core.planning.problem import Problem
+from ...._runtime import Buffer, Kernel, run_function
+from ...._runtime.torch_compat import fp32_precision
 from ...heat import Dilated, Heat, Sums
 from .common import Heads
 from .forward_kernel import dilation_kernel
@@ -31,51 +31,64 @@ _KERNELS = {
 }
 
 
-@functools.lru_cache(maxsize=1024)
 def _cut_like(problem: Problem) -> Problem:
     """float16 has too little range for the powers. They are float32, and need float32's boxes."""
     return dataclasses.replace(problem, dtype=torch.float32) if problem.dtype == torch.float16 else problem
 
 
 def _uses_tf32(problem: Problem) -> bool:
-    """It has float16's digits."""
-    has_tf32 = problem.hardware is None or problem.hardware.architecture.startswith("sm_")
-    return (problem.dtype == torch.float16 and has_tf32) or allows_tf32(problem)
+    """Whether the powers are multiplied in TF32. It has float16's digits, so that dtype always may."""
+    if problem.dtype == torch.float16:
+        return problem.hardware is None or has_tf32(problem)
+    return problem.dtype == torch.float32 and has_tf32(problem) and fp32_precision("cuda", "matmul") == "tf32"
 
 
-@functools.lru_cache(maxsize=1024)
-def _adapted(config: Config, dtype: torch.dtype, tf32: bool) -> Config:
-    return dataclasses.replace(config, dtype=dtype, explicit=True, precision="tf32" if tf32 else "ieee")
+class _Call(NamedTuple):
+    """What a call's launches depend on beyond their tensors."""
+
+    problem: Problem
+    sign: float
+    tf32: bool
 
 
-def _run(
-    problem: Problem, inputs: Inputs, which: Pass, rows: Sequence[Tensor], columns: Sequence[Tensor], *others: Any
+def _plan_pass(
+    call: _Call,
+    which: Pass,
+    rows: Sequence[Buffer],
+    columns: Sequence[Buffer],
+    numbers: Sequence[Buffer],
+    heads: Sequence[Buffer],
+    handle: Buffer | None = None,
 ) -> None:
-    launches = prepare(_cut_like(problem), which, rows, columns, selection=inputs.selection)
-    launches = launches._replace(config=_adapted(launches.config, problem.dtype, _uses_tf32(problem)))
-    calls = launches.calls(others, score_mod_for(problem, (), inputs.selection), by_head=True)
-    _KERNELS[which].launch_all(launches.stream, calls)
+    """Add a pass's launches. `numbers` have one for each row, and `heads` are the leading fields of `Heads`."""
+    problem = call.problem
+    selection = None if problem.rule is None or handle is None else SelectionInput(problem.rule, handle, 0)
+    launches = prepare(_cut_like(problem), which, rows, columns, selection=selection)
+    launches = launches.variant(dtype=problem.dtype, explicit=True, precision="tf32" if call.tf32 else "ieee")
+    operands = tuple(per_row(buffer, problem.geometry.row_shape) for buffer in numbers)
+    arguments = operands[0] if which == "forward" else operands, Heads._make((*heads, call.sign))
+    launches.add(_KERNELS[which], arguments, (), by_head=True)
 
 
-def _heads(problem: Problem, heat: Heat, reach: Tensor) -> Heads:
-    shifts = heat.shift.expand(problem.shapes[0][:-1]).contiguous()
-    return Heads(heat.tau, reach, shifts, heat.sign)  # type: ignore[call-arg]
+def _start(problem: Problem, inputs: Inputs, heat: Heat) -> tuple[Tensor, Callable[..., Any]]:
+    """Return the values' powers, and a function that runs a pass on its rows, columns and numbers."""
+    call = _Call(problem, heat.sign, _uses_tf32(problem))
+    powers, reach = powers_of(inputs.value, heat, call.tf32)
+    heads = heat.tau, reach, heat.shift.expand(problem.shapes[0][:-1]).contiguous()
+    return powers, lambda *tensors: run_function(_plan_pass, call, *tensors, heads, extra=inputs.selection)
 
 
 def forward(problem: Problem, inputs: Inputs, heat: Heat, outputs: Dilated) -> None:
-    query, key, value = inputs[:3]
-    powers, reach = powers_of(value, heat, _uses_tf32(problem))
-    row_maxima, heads = per_row(outputs.row_max, problem.geometry.row_shape), _heads(problem, heat, reach)
-    _run(problem, inputs, "forward", (query, outputs.out, outputs.rise), (key, powers, value), row_maxima, heads)
+    (query, key, value), (powers, run_pass) = inputs[:3], _start(problem, inputs, heat)
+    run_pass("forward", (query, outputs.out, outputs.rise), (key, powers, value), (outputs.row_max,))
 
 
 def backward(problem: Problem, inputs: Inputs, heat: Heat, rise: Tensor, row_max: Tensor, grad: Tensor) -> Sums:
-    query, key, value = inputs[:3]
-    powers, reach = powers_of(value, heat, _uses_tf32(problem))
+    (query, key, value), (powers, run_pass) = inputs[:3], _start(problem, inputs, heat)
     dq, dk, dv, shares = (tensor.new_empty(tensor.shape) for tensor in (query, key, value, powers))
-    rows, heads = row_max.numel(), _heads(problem, heat, reach)
+    rows = row_max.numel()
     terms = row_max.new_empty((3, rows + -rows % 4))[:, :rows].unflatten(1, row_max.shape)  # Each starts on 16 bytes.
-    numbers = tuple(per_row(tensor, problem.geometry.row_shape) for tensor in (row_max, *terms))
-    _run(problem, inputs, "queries", (query, dq, grad, rise, shares), (key, powers, value), numbers[:3], heads)
-    _run(problem, inputs, "keys", (key, powers, value, dk, dv), (query, shares, grad, rise), numbers[::3], heads)
+    numbers = row_max, *terms
+    run_pass("queries", (query, dq, grad, rise, shares), (key, powers, value), numbers[:3])
+    run_pass("keys", (key, powers, value, dk, dv), (query, shares, grad, rise), numbers[::3])
     return Sums(dq, dk, dv, terms[0], terms[1:].view(2, -1, problem.heads).sum((0, 1)))

@@ -16,12 +16,14 @@ from ...._core.kernels.common.softmax import LOG2_E
 from ...._core.kernels.portable.boxes import Box, Frame, load_columns
 from ...._core.kernels.portable.mainloop import Gather
 from ...._core.kernels.portable.pairs import box_scores
+from ...._runtime.kernel import may_be_misaligned
 from ... import heat as dilation
 
 NEG_INF = tl.constexpr(-math.inf)
 _WARM, _LOWEST, _LN_2 = tl.constexpr(dilation.WARM), tl.constexpr(-3.4e38), tl.constexpr(math.log(2))
 
 
+@may_be_misaligned
 class Heads(NamedTuple):
     """Vectors with a number for each, and the queries' shifts, which lie as their maxima do."""
 
@@ -29,8 +31,6 @@ class Heads(NamedTuple):
     reach: tl.tensor
     shifts: tl.tensor
     sign: float
-
-    may_be_misaligned = True  # type: ignore[misc]
 
 
 class Head(NamedTuple):

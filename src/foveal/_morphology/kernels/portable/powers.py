@@ -8,9 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ...._errors import CompileError
 from ....tile import language as ntl
-from ....tile._lowering.functions import KernelError
 from ...heat import Heat
 from .. import by_column
 from .common import to_tf32
@@ -28,7 +26,4 @@ def powers_of(value: Tensor, heat: Heat, tf32: bool) -> tuple[Tensor, Tensor]:
     """`exp(sign * value / tau)` in a dtype with float32's range, and each head's largest exponent in base 2."""
     powers = value.new_empty(value.shape, dtype=torch.bfloat16 if value.dtype == torch.bfloat16 else torch.float32)
     rates = (heat.sign * math.log2(math.e)) / heat.tau[:, None].expand(value.shape[-2:])
-    try:
-        return powers, by_column.summarise(_raise, tf32, rates, (value, powers)).amax((0, 2))
-    except KernelError as error:
-        raise CompileError(f"cannot compile under this Triton ({str(error).partition(chr(10))[0]})") from error
+    return powers, by_column.summarise(_raise, tf32, rates, (value, powers)).amax((0, 2))

@@ -2,16 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
 from ...._core.kernels.common.operands import VECTOR_BYTES, MatrixStrides
+from ...._runtime import Buffer
+from ...._runtime.kernel import may_be_misaligned
 from ..._index import Matrix, flat_slots
 
 ANY, BY_ROWS, BY_COLUMNS = 0, 1, 2
@@ -38,25 +38,23 @@ class Strided(NamedTuple):
     """Unless the order is `ANY`, those that are not 1 count vectors."""
 
 
+@may_be_misaligned
 class Lines(NamedTuple):
     """A sparse matrix's blocks in order."""
 
-    starts: Tensor
-    entries: Tensor
-
-    may_be_misaligned = True  # type: ignore[misc]
+    starts: Buffer
+    entries: Buffer
 
 
+@may_be_misaligned
 class Slots(NamedTuple):
     """A sparse matrix's blocks by position."""
 
-    table: Tensor
+    table: Buffer
     batch: int
     row: int
     column: int
     """Strides."""
-
-    may_be_misaligned = True  # type: ignore[misc]
 
 
 def lines_of(matrix: Matrix) -> Lines | tuple[()]:
@@ -64,12 +62,11 @@ def lines_of(matrix: Matrix) -> Lines | tuple[()]:
     return () if index is None else Lines._make((index.starts.contiguous(), index.entries.contiguous()))
 
 
-def slots_of(table: Tensor) -> Slots:
+def slots_of(table: Buffer) -> Slots:
     table = flat_slots(table)
     return Slots(table, *table.stride())
 
 
-@functools.lru_cache(maxsize=4096)
 def _ordered(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) -> tuple[int, MatrixStrides]:
     unit, outer, (_, row, column) = VECTOR_BYTES // itemsize, strides[0] if shape[0] > 1 else 0, strides
     if column == 1 and not (outer % unit or row % unit or shape[2] % unit):
@@ -79,9 +76,9 @@ def _ordered(shape: tuple[int, ...], strides: tuple[int, ...], itemsize: int) ->
     return ANY, MatrixStrides(outer, row, column)
 
 
-def strided(*tensors: Tensor) -> tuple[list[Strided], tuple[int, ...], bool]:
+def strided(*tensors: Buffer) -> tuple[list[Strided], tuple[int, ...], bool]:
     """Tensors with three axes as kernels take them, their orders, and whether all start on a vector."""
-    if any(tensor.data_ptr() % VECTOR_BYTES for tensor in tensors):
+    if any(not tensor.is_aligned for tensor in tensors):
         return [Strided(tensor, MatrixStrides(*tensor.stride())) for tensor in tensors], (ANY,) * len(tensors), False
     orders, strides = zip(*[_ordered(t.shape, t.stride(), t.itemsize) for t in tensors], strict=True)
     return list(map(Strided, tensors, strides)), orders, True

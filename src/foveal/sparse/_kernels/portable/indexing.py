@@ -2,17 +2,14 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 
 import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ...._core.kernels.common.launch import Kernel
 from ...._core.kernels.common.operands import MatrixStrides
-from ...._core.kernels.common.streams import current_stream
+from ...._runtime import Buffer, Kernel
 from ..._index import Matrix, Reach, check_range
 from .addressing import (
     Lines,
@@ -45,9 +42,6 @@ class _Config(SparseConfig):
     def options(self) -> dict[str, int]:
         """Triton drops assertions outside its debug mode, which would also check every integer for overflow."""
         return {**super().options, "debug": self.checks, "sanitize_overflow": False}
-
-
-_config = functools.cache(_Config)
 
 
 @triton.jit
@@ -92,33 +86,33 @@ def indexing_kernel(
 _kernel = Kernel(indexing_kernel)
 
 
-def _launch(own: Matrix, indices: Matrix, far: Tensor, reach: Reach, scatters: bool) -> None:
+def _launch(own: Matrix, indices: Matrix, far: Buffer, reach: Reach, scatters: bool) -> None:
     """Does nothing but check the indices if either matrix is empty."""
     is_empty = own.data.numel() == 0 or far.numel() == 0
-    if reach.checks and (is_empty or indices.data.is_cpu):  # The interpreter skips assertions.
-        check_range(indices.data, reach.size)
+    if reach.checks and (is_empty or far.planner.device.type == "cpu"):  # The interpreter skips assertions.
+        far.planner.compute(check_range, indices.data, reach.size)
     if is_empty:
         return
     (matrices, orders, aligned), block = strided(own.data, indices.data), own.block
-    aligned_too = aligned and far.data_ptr() % 16 == 0
+    aligned_too = aligned and far.is_aligned
     side = min(block, _SIDE)
     group, count, dtypes = (_SIDE // side) ** 2, own.data.numel() // side**2, (own.data.dtype, indices.data.dtype)
     choices = side, group, block, reach.axis, scatters, reach.checks
-    config = _config(dtypes[0], orders, aligned_too, 4, dtypes[1], *choices)
+    config = _Config(dtypes[0], orders, aligned_too, 4, dtypes[1], *choices)
     matrices.append(Strided(far, MatrixStrides(*far.stride())))
     rest = lines_of(own), slots_of(reach.slots), tuple(own.tables.slots.shape[-2:]), count, reach[2:5]
-    _kernel.launch(current_stream(far.device), -(-count // group), config, *matrices, *rest)
+    far.planner.launch(_kernel, -(-count // group), config, *matrices, *rest)
 
 
 def gather(out: Matrix, source: Matrix, indices: Matrix, reach: Reach) -> None:
     if source.data.numel() == 0:
-        out.data.zero_()
+        out.data.fill_(0)
     _launch(out, indices, source.data, reach, False)
 
 
 def scatter_sum(out: Matrix, source: Matrix, indices: Matrix, reach: Reach) -> None:
     """Through float32 atomics, so not in deterministic mode."""
-    sums = out.data.zero_() if out.data.dtype == torch.float32 else torch.zeros_like(out.data, dtype=torch.float32)
+    sums = out.data.fill_(0) if out.data.dtype == torch.float32 else out.data.new_full(out.data.shape, 0, torch.float32)
     _launch(source, indices, sums, reach, True)
     if sums is not out.data:
-        out.data.copy_(sums)
+        sums.planner.compute(torch.Tensor.copy_, out.data, sums)

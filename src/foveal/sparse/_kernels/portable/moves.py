@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 from dataclasses import dataclass
 
 import torch
@@ -10,9 +9,8 @@ import triton
 import triton.language as tl
 from torch.types import Number
 
-from ...._core.kernels.common.launch import Kernel
 from ...._core.kernels.common.operands import Bits
-from ...._core.kernels.common.streams import current_stream
+from ...._runtime import Kernel
 from ..._index import Matrix, Route
 from .addressing import (
     SparseConfig,
@@ -41,9 +39,6 @@ class _Config(SparseConfig):
     source_block: int
     """0 for a dense matrix."""
     pools: bool = False
-
-
-_config = functools.cache(_Config)
 
 
 @triton.jit
@@ -106,22 +101,22 @@ def move(out: Matrix, source: Matrix, fill: Number) -> None:
     matrices, orders, aligned = strided(out.data.view(raw), source.data.view(raw))
     side = min(block or _SIDE, source_block or _SIDE, _SIDE)
     group, count, step = min((_SIDE // side) ** 2, _MOST_SQUARES), out.data.numel() // side**2, block or side
-    config = _config(raw, orders, aligned, warps_for(group * side**2), side, group, block, source_block)
+    config = _Config(raw, orders, aligned, warps_for(group * side**2), side, group, block, source_block)
     tables = lines_of(out), () if source.index is None else slots_of(source.index.slots)
     _, rows, columns = out.shape
     rest = (rows // step, columns // step), count, _bits(fill, out.data.dtype)
-    _move.launch(current_stream(out.data.device), -(-count // group), config, *matrices, *tables, *rest)
+    out.data.planner.launch(_move, -(-count // group), config, *matrices, *tables, *rest)
 
 
 def _along(out: Matrix, source: Matrix, route: Route, pools: bool) -> None:
     if source.data.numel() == 0:
-        out.data.zero_()
+        out.data.fill_(0)
         return
     block = out.data.shape[-1]
     (matrices, orders, aligned), side = strided(out.data, source.data), min(block, _SIDE)
-    config = _config(out.data.dtype, orders, aligned, warps_for(side**2), side, 1, block, block, pools)
+    config = _Config(out.data.dtype, orders, aligned, warps_for(side**2), side, 1, block, block, pools)
     tables = tuple(table.contiguous() for table in route)
-    _collect.launch(current_stream(out.data.device), out.data.numel() // side**2, config, *matrices, tables)
+    out.data.planner.launch(_collect, out.data.numel() // side**2, config, *matrices, tables)
 
 
 def take(out: Matrix, source: Matrix, route: Route) -> None:

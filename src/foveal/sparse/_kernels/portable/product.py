@@ -2,18 +2,16 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 
-from ...._core.kernels.common.launch import Kernel
 from ...._core.kernels.common.operands import VECTOR_BYTES
-from ...._core.kernels.common.streams import current_stream
 from ...._core.kernels.portable.config import INTERPRETER
 from ...._core.planning.problem import Hardware, width_of
+from ...._runtime import Kernel
 from ..._index import Matrix, members_of
 from .addressing import ANY, SparseConfig, lines_of, slots_of, strided
 from .product_kernel import Sizes, product_kernel
@@ -51,7 +49,6 @@ class _Config(SparseConfig):
         return {"num_warps": self.warps, "num_stages": self.stages}
 
 
-@functools.cache
 def cut_for(block: int, widest: int, is_sampled: bool, is_fast: bool, itemsize: int, hardware: Hardware) -> Cut:
     """`widest` is the most columns that a tile can use, or 0 for a square. `is_fast` means half precision in vectors.
 
@@ -68,12 +65,9 @@ def cut_for(block: int, widest: int, is_sampled: bool, is_fast: bool, itemsize: 
     return Cut(rows, columns, depth, rows < _MMA_ROWS <= columns, warps, stages)
 
 
-_config = functools.cache(_Config)
-
-
 def product(out: Matrix, left: Matrix, right: Matrix) -> None:
     if left.data.numel() == 0 or right.data.numel() == 0:
-        out.data.zero_()
+        out.data.fill_(0)
         return
     right = right.mT
     if left.index is None and right.index is not None:
@@ -83,14 +77,14 @@ def product(out: Matrix, left: Matrix, right: Matrix) -> None:
     matrices, orders, aligned = strided(data, left.data, right.data)
     sparse = out.index is not None, left.index is not None, right.index is not None
     widest = 0 if sparse[0] or sparse[2] else min(width_of(columns, 16), 256)
-    is_fast, hardware = data.itemsize == 2 and ANY not in orders, Hardware.of(data.device) or INTERPRETER
+    is_fast, hardware = data.itemsize == 2 and ANY not in orders, Hardware.of(data.planner.device) or INTERPRETER
     cut = cut_for(block, widest, not sparse[1], is_fast, data.itemsize, hardware)
     length, step = (columns, cut.columns) if sparse[1] else (inner, cut.depth)
     ragged = math.gcd(length, VECTOR_BYTES // data.itemsize) if length % step else 0
-    is_rough = data.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision == "tf32"
+    is_rough = data.dtype == torch.float32 and data.planner.allows_tf32
     precision = "tf32" if is_rough and hardware.architecture.startswith("sm_") else "ieee"
-    config = _config(data.dtype, orders, aligned, cut.warps, sparse, block, precision, ragged, *cut[:4], cut.stages)
+    config = _Config(data.dtype, orders, aligned, cut.warps, sparse, block, precision, ragged, *cut[:4], cut.stages)
     programs = data.numel() // cut.rows**2 if sparse[0] else batch * (rows // cut.rows) * -(-columns // cut.columns)
     tables = lines_of(out), lines_of(left), () if right.index is None else slots_of(right.index.slots)
     sizes = Sizes(batch, left_batch, right_batch, members_of(batch, left_batch, right_batch), rows, columns, inner)
-    _kernel.launch(current_stream(data.device), programs, config, *matrices, *tables, sizes)
+    data.planner.launch(_kernel, programs, config, *matrices, *tables, sizes)

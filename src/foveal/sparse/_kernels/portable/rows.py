@@ -7,7 +7,6 @@ twice, in shorter chunks. A chunk has as few warps as can hold it, since sums ac
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 
@@ -15,9 +14,8 @@ import torch
 import triton
 import triton.language as tl
 
-from ...._core.kernels.common.launch import Kernel
-from ...._core.kernels.common.streams import current_stream
 from ...._core.planning.problem import width_of
+from ...._runtime import Buffer, Kernel
 from ..._index import Matrix
 from .addressing import BY_COLUMNS, Lines, SparseConfig, Strided, entry_at, lines_of, pointers, strided
 
@@ -38,7 +36,6 @@ class _Config(SparseConfig):
     is_max: bool
 
 
-@functools.cache
 def _config(
     dtype: torch.dtype, orders: tuple[int, ...], aligned: bool, block: int, blocks: int, is_max: bool
 ) -> _Config:
@@ -149,19 +146,19 @@ def reduce_kernel(out: tl.tensor, source: Strided, lines: Lines, cfg: tl.constex
 _softmax, _softmax_backward, _reduce = Kernel(softmax_kernel), Kernel(softmax_backward_kernel), Kernel(reduce_kernel)
 
 
-def _launch(kernel: Kernel, *matrices: Matrix, leading: tuple[torch.Tensor, ...] = (), is_max: bool = False) -> None:
+def _launch(kernel: Kernel, *matrices: Matrix, leading: tuple[Buffer, ...] = (), is_max: bool = False) -> None:
     data, block, starts = matrices[0].data, matrices[0].block, matrices[0].tables.starts
     operands, orders, aligned = strided(*[matrix.data for matrix in matrices])
     lines = starts.shape[0] - 1
     blocks = min(width_of(math.ceil(_ROOM * data.shape[0] / lines)), width_of(matrices[0].tables.slots.shape[-1]))
     config = _config(data.dtype, orders, aligned, block, min(blocks, _MOST), is_max)
     programs = lines * (block // config.rows)
-    kernel.launch(current_stream(data.device), programs, config, *leading, *operands, lines_of(matrices[0]))
+    data.planner.launch(kernel, programs, config, *leading, *operands, lines_of(matrices[0]))
 
 
 def _along_rows(matrix: Matrix) -> Matrix:
     """Transposing a chunk in the kernel shows the sign of the compiler fault that `schedule.opaque` describes."""
-    return matrix._replace(data=matrix.data.contiguous()) if matrix.data.stride(1) == 1 else matrix
+    return matrix._replace(data=matrix.data.contiguous()) if matrix.data.strides[1] == 1 else matrix
 
 
 def softmax(out: Matrix, source: Matrix) -> None:

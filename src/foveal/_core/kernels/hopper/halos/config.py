@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from dataclasses import dataclass
 from typing import ClassVar, Literal
@@ -91,7 +90,6 @@ class Config(ScoreModConfig):
         return min((_ROOM - results) // (self.stage_bytes + numbers), _MOST_STAGES)
 
 
-@functools.lru_cache(maxsize=1024)
 def config_for(
     problem: Problem, which: Pass, has_grad_lse: bool = False, saves: bool = False, has_residual: bool = False
 ) -> tuple[Config, Tiling]:
@@ -114,7 +112,6 @@ def config_for(
     return config, tiling
 
 
-@functools.lru_cache(maxsize=1024)
 def batch_heads_per_program(batch_heads: int, lanes: int, at_once: int) -> int:
     """Choose how many batch-heads a program takes, given that a launch lasts a whole number of waves.
 

@@ -4,9 +4,9 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import tma
 
+from ....._runtime.triton_compat import reinterpret
 from ...common.bwd_preprocess import DELTA, OFFSET, ROW_MAX, has_row_max
 from ...common.softmax import exponents
-from ..triton_compat import reinterpret
 from .lines import PRODUCT, Own, add_weighted, await_batch_head, held_rows, line_of, own_lines, products, scores_of
 from .state import DOV_INPUT, LINE, LINES, QK_INPUT, ROW_DOV, ROW_QK, Program, end_batch_head, next_batch_head, work_of
 

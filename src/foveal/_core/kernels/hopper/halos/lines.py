@@ -13,12 +13,12 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
+from ....._runtime.triton_compat import reinterpret
 from ...common.block_schedule import box_offsets, run_mask
 from ...common.scores import Pairs, pairs_of, sum_biases
 from ...common.softmax import score
 from ..pipelines import as_matrix, stage_of, wait_full
 from ..ptx import pack, pinned, unpack
-from ..triton_compat import reinterpret
 from .state import LINE, LINES, ROW_BOX, STRIP, Program, Work, line_origin
 
 PRODUCT = gl.constexpr(gl.NVMMADistributedLayout([2, 0], [4, 1], [16, 8]))

@@ -4,10 +4,10 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import async_copy, mbarrier
 
+from ....._runtime.triton_compat import copy_to_shared, tma_load
 from ...common.block_schedule import box_offsets, class_offset, class_steps, is_inside, row_places
 from ...common.bwd_preprocess import DELTA, OFFSET, ROW_MAX, statistics_at
 from ..pipelines import stage_of, wait_empty
-from ..triton_compat import copy_to_shared, tma_load
 from .state import LINES, QK_INPUT, RESULT, ROW_BOX, STRIP, Program, Work, line_origin, next_batch_head, work_of
 
 _LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))

@@ -2,11 +2,12 @@
 
 from typing import NamedTuple
 
-from torch import Tensor
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma
 
+from ....._runtime import Buffer
+from ....._runtime.triton_compat import barrier, tma_store
 from ....planning import shared_halos
 from ...common.block_schedule import class_offset, run_origin, tile_origin, tile_residue, tile_runs
 from ...common.bwd_preprocess import Statistics
@@ -15,7 +16,6 @@ from ...common.operands import Operand
 from ...common.softmax import Scale
 from ...portable.mainloop import batch_head_range
 from ..pipelines import Pipeline, as_matrix, release
-from ..triton_compat import barrier, tma_store
 
 ROW_BOX, STRIP = gl.constexpr(shared_halos.ROW_BOX), gl.constexpr(shared_halos.STRIP)
 LINES, LINE = gl.constexpr(shared_halos.STRIP[1]), gl.constexpr(shared_halos.STRIP[2])
@@ -49,7 +49,7 @@ class Sources(NamedTuple):
 
     lse: Operand
     """Only its strides are used, which place the rows in `row_stats`."""
-    row_stats: Tensor
+    row_stats: Buffer
     grad_lse: Operand
     statistics: Statistics
 

@@ -4,13 +4,10 @@ import math
 from dataclasses import dataclass
 from typing import ClassVar
 
-import torch
 import triton
 import triton.language as tl
-from torch import Tensor
 
-from ...common.launch import Kernel
-from ...common.streams import current_stream
+from ....._runtime import Buffer, Kernel
 from .config import SUMMED_ROWS
 
 
@@ -24,16 +21,16 @@ class _Config:
     options: ClassVar[dict[str, int]] = {"num_warps": 4}
 
 
-def room_for_sums(table: Tensor, programs: int) -> Tensor:
+def room_for_sums(table: Buffer, programs: int) -> Buffer:
     """Allocate every program's sums. Programs take the heads in turn."""
     return table.new_empty((programs // len(table), len(table), math.prod(table.shape[1:]), SUMMED_ROWS))
 
 
-def table_gradient(table: Tensor, sums: list[Tensor]) -> Tensor:
+def table_gradient(table: Buffer, sums: list[Buffer]) -> Buffer:
     """Add up the sums of all parts."""
-    grad = torch.empty_like(table)
+    grad = table.new_empty(table.shape)
     for part, each in enumerate(sums):
-        _kernel.launch(current_stream(table.device), grad.numel(), _Config(), each, grad, len(each), part)
+        table.planner.launch(_kernel, grad.numel(), _Config(), each, grad, len(each), part)
     return grad
 
 

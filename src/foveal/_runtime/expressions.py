@@ -1,4 +1,4 @@
-"""Integers that a launcher works out at each call.
+"""Integers that are worked out at each call, from its sizes and strides.
 
 Arithmetic is Python's, in 64 bits. A result that does not fit, or a division by zero, is *undefined*, and so is all
 that is computed from it: as a condition it does not hold, and as an argument it is an error. Only `where` and `all_of`
@@ -11,7 +11,7 @@ import functools
 import math
 import operator
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, TypeAlias
 
 LARGEST = 2**63 - 1
@@ -45,9 +45,56 @@ class Expression:
         raise TypeError("an expression has no value until the launch; use where, all_of, minimum or maximum")
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@dataclass(frozen=True, eq=False)
+class Symbolic(Expression):
+    """An expression that a planning function can use as an int, because it has the value of one example.
+
+    Whatever the function decides from that value becomes a *guard*: its plan serves the calls for which all hold.
+    `where`, `minimum` and the like decide nothing, and so let a plan serve more calls.
+    """
+
+    example: int = 0
+    guards: list[Integer] = field(default_factory=list, repr=False)
+    """Shared by all expressions of one plan."""
+
+    __hash__ = Expression.__hash__
+
+    def __eq__(self, other: object) -> Any:
+        return equal(self, other) if isinstance(other, (int, Expression)) else NotImplemented
+
+    def __ne__(self, other: object) -> Any:
+        return equal(equal(self, other), 0) if isinstance(other, (int, Expression)) else NotImplemented
+
+    def __bool__(self) -> bool:
+        self.guards.append(self if self.example else equal(self, 0))
+        return bool(self.example)
+
+    def __index__(self) -> int:
+        self.guards.append(equal(self, self.example))
+        return self.example
+
+
+def with_example(expression: Expression, example: int, guards: list[Integer]) -> Any:
+    """Return an expression that can stand for an int."""
+    return Symbolic(expression.operation, expression.operands, example, guards)
+
+
+def _combine(name: str, fold: Callable[..., int], *operands: Integer) -> Expression:
+    symbolic = [operand for operand in operands if isinstance(operand, Symbolic)]
+    if not symbolic or any(type(operand) is Expression for operand in operands):
+        return Expression(name, operands)
+    examples = (operand.example if isinstance(operand, Symbolic) else operand for operand in operands)
+    return Symbolic(name, operands, int(fold(*examples)), symbolic[0].guards)
+
+
+def is_constant(value: Integer, number: int | None) -> bool:
+    """Whether it is this very int. Unlike `==`, it adds no guard."""
+    return isinstance(value, int) and value == number
+
+
+@dataclass(frozen=True, repr=False)
 class Table:
-    """Device memory that is set up once per context, and shared by all launches there."""
+    """Device memory that an exported launcher sets up once per context, and shares among all launches there."""
 
     contents: bytes
     zeros: int = 0
@@ -86,48 +133,52 @@ def _apply(name: str, left: Integer, right: Integer) -> Integer:
     left, right = checked(left), checked(right)
     if isinstance(left, int) and isinstance(right, int):
         return checked(_FOLDS[name](left, right))
-    if right == _NEUTRAL_RIGHT.get(name):
+    if is_constant(right, _NEUTRAL_RIGHT.get(name)):
         return left
-    return right if left == _NEUTRAL_LEFT.get(name) else Expression(name, (left, right))
+    if is_constant(left, _NEUTRAL_LEFT.get(name)):
+        return right
+    return _combine(name, _FOLDS[name], left, right)
 
 
-def equal(left: Integer, right: Integer) -> Integer:
+def equal(left: Integer, right: Integer) -> Any:
     return _apply("equal", left, right)
 
 
-def bitwise_and(left: Integer, right: Integer) -> Integer:
+def bitwise_and(left: Integer, right: Integer) -> Any:
     return _apply("bitwise_and", left, right)
 
 
-def minimum(*values: Integer) -> Integer:
+def minimum(*values: Integer) -> Any:
     return functools.reduce(functools.partial(_apply, "minimum"), values)
 
 
-def maximum(*values: Integer) -> Integer:
+def maximum(*values: Integer) -> Any:
     return functools.reduce(functools.partial(_apply, "maximum"), values)
 
 
-def gcd(*values: Integer) -> Integer:
+def gcd(*values: Integer) -> Any:
     start: Integer = 0
-    return functools.reduce(functools.partial(_apply, "gcd"), (value for value in values if value != 0), start)
+    return functools.reduce(
+        functools.partial(_apply, "gcd"), (value for value in values if not is_constant(value, 0)), start
+    )
 
 
-def ceil_div(value: Integer, divisor: Integer) -> Integer:
+def ceil_div(value: Integer, divisor: Integer) -> Any:
     return -(-value // divisor)
 
 
-def is_multiple(value: Integer, divisor: Integer) -> Integer:
+def is_multiple(value: Integer, divisor: Integer) -> Any:
     return equal(value % divisor, 0)
 
 
-def where(condition: Integer, chosen: Integer, otherwise: Integer) -> Integer:
+def where(condition: Integer, chosen: Integer, otherwise: Integer) -> Any:
     condition, chosen, otherwise = checked(condition), checked(chosen), checked(otherwise)
     if isinstance(condition, int):
         return chosen if condition else otherwise
-    return Expression("where", (condition, chosen, otherwise))
+    return _combine("where", lambda test, yes, no: yes if test else no, condition, chosen, otherwise)
 
 
-def all_of(*conditions: Integer) -> Integer:
+def all_of(*conditions: Integer) -> Any:
     result: Integer = 1
     for condition in reversed(conditions):
         result = where(condition, result, 0)

@@ -1,0 +1,31 @@
+"""The block schedules of the persistent kernels."""
+
+from __future__ import annotations
+
+from ...._runtime import Planner
+from ...._runtime.expressions import minimum
+from ...planning.plan import Tiling
+from ...planning.problem import Problem
+from ..common.device_plan import Order, listed_schedule
+from ..common.device_tables import BlockSchedule, schedules
+from ..selection_input import SelectionInput
+from ..support import can_skip_padding
+from .config import Backward, Forward
+from .masks import encode_masks
+
+
+def schedules_for(
+    planner: Planner, problem: Problem, selection: SelectionInput | None, tiling: Tiling, config: Forward | Backward
+) -> list[tuple[BlockSchedule, int]]:
+    """Return the block schedule of each part, and the number of programs to start for it."""
+    assert problem.hardware is not None
+    most, by_key = problem.hardware.multiprocessors * config.programs, config.rows_are_keys
+    if selection is not None:
+        skips_padding = isinstance(config, Forward) and can_skip_padding(problem)
+        order = Order(tiling, by_key, encode_masks, True, skips_padding, by_key)
+        parts = [listed_schedule(problem, selection, order, most, config.by_head)]
+    else:
+        heads = problem.kv_heads if by_key else problem.heads
+        outer, inner = (heads, problem.batch) if config.by_head else (problem.batch, heads)
+        parts = schedules(planner, tiling, encode_masks, outer, inner, most)
+    return [(schedule, minimum(schedule.items, most)) for schedule in parts]

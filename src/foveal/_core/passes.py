@@ -1,0 +1,226 @@
+"""Attention's forward and backward on tensors: choose a kernel, then run its plan, or `eager` itself."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .._runtime import Buffer, Planner, bind_call, run
+from .._runtime.binding import BoundPlan
+from .dispatch import Backend, Candidate, Choice, Operation
+from .kernels import support
+from .kernels.contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs, Save
+from .kernels.keyless import is_keyless, with_a_hidden_key
+from .kernels.selection_input import SelectionInput, selection_key
+from .kernels.terms import prepared, restored
+from .patterns.selection import Selection
+from .planning.halos import halos_beat_tiles, halos_pay
+from .planning.problem import Problem, lse_dtype
+from .planning.shared_halos import halo_kernel_pays, use_halo_kernel, use_halo_kernel_in_backward
+
+
+def _has_small_window(problem: Problem) -> bool:
+    return halos_pay(problem, "portable")
+
+
+def _outgrows_halo_kernel(problem: Problem) -> bool:
+    """Whether forward takes `hopper`'s halo kernel, but the keys' halos are too wide for it."""
+    return use_halo_kernel(problem) and halos_beat_tiles(problem)
+
+
+def _hopper_is_slower(problem: Problem) -> str | None:
+    is_small = halos_beat_tiles(problem) and not halo_kernel_pays(problem)
+    return "is slower than portable's kernel for small windows" if is_small else None
+
+
+def _hopper_forward_is_slower(problem: Problem) -> str | None:
+    return "has no kernel of its own for decoding" if support.is_decoding(problem) else _hopper_is_slower(problem)
+
+
+_EAGER = Backend([Candidate("eager", "_core.kernels.eager")])
+_DECODING = Candidate("portable decoding", "_core.kernels.portable.decoding", support.is_decoding)
+FORWARD = Operation(
+    {
+        "hopper": Backend(
+            [
+                _DECODING,
+                Candidate("hopper halo", "_core.kernels.hopper.halos", use_halo_kernel),
+                Candidate("hopper tiled", "_core.kernels.hopper.forward"),
+            ],
+            support.hopper_cannot_serve,
+            _hopper_forward_is_slower,
+        ),
+        "portable": Backend(
+            [
+                _DECODING,
+                Candidate("portable small-window", "_core.kernels.portable.forward", _has_small_window),
+                Candidate("portable tiled", "_core.kernels.portable.forward"),
+            ],
+            support.portable_cannot_serve,
+        ),
+        "eager": _EAGER,
+    }
+)
+BACKWARD = Operation(
+    {
+        "hopper": Backend(
+            [
+                Candidate("hopper halo", "_core.kernels.hopper.halos", use_halo_kernel_in_backward),
+                Candidate("portable small-window", "_core.kernels.portable.backward", _outgrows_halo_kernel),
+                Candidate("hopper tiled", "_core.kernels.hopper.backward"),
+            ],
+            support.hopper_cannot_serve,
+            _hopper_is_slower,
+        ),
+        "portable": Backend(
+            [
+                Candidate("portable small-window", "_core.kernels.portable.backward", _has_small_window),
+                Candidate("portable tiled", "_core.kernels.portable.backward"),
+            ],
+            support.portable_cannot_serve,
+        ),
+        "eager": _EAGER,
+    }
+)
+
+
+def empty_outputs(choice: Choice, problem: Problem, query: Any, save: Save) -> Outputs:
+    """Allocate forward's results beside `query`, which is a tensor or a buffer."""
+    rows, sums = problem.shapes[0][:-1], lse_dtype(problem.dtype)
+    out, lse = query.new_empty((*rows, problem.value_dim)), query.new_empty(rows, dtype=sums)
+    if not save:
+        return Outputs(out, lse)
+    is_read = save == Save.FOR_MERGE or problem.is_empty or choice.module.reads_residual(problem)
+    residual = query.new_empty(out.shape, dtype=torch.int8) if problem.is_half and is_read else None
+    return Outputs(out, lse, query.new_empty((*rows, 2), dtype=sums), residual)
+
+
+def forward(problem: Problem, named: str | None, inputs: Inputs, save: Save = Save.NOTHING) -> Outputs:
+    """Attend. `named` is a backend, or None for the fastest."""
+    if problem.is_empty and is_keyless(problem):
+        problem, inputs = with_a_hidden_key(problem, inputs)
+    if inputs.terms:
+        inputs = inputs._replace(terms=prepared(problem, inputs.terms))
+    return FORWARD.serve(problem, named, _run_forward, inputs, save)
+
+
+def _run_forward(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -> Outputs:
+    if choice.backend == "eager" or problem.is_empty:
+        return _eager_forward(choice, problem, inputs, save)
+    if inputs.selection is not None and not support.can_skip_padding(problem):
+        inputs = inputs.cleared()
+    query, key, value, terms, selection = inputs
+    layouts = choice, save, query.stride(), key.stride(), value.stride()
+    if terms or selection is not None:
+        layouts = *layouts, *map(Tensor.stride, terms), selection_key(selection)  # type: ignore[assignment]
+    tensors = [query, key, value, *terms]
+    return Outputs._make(run(layouts, tensors, _bind_forward, choice, problem, selection, save, extra=selection))
+
+
+def _eager_forward(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -> Outputs:
+    outputs = empty_outputs(choice, problem, inputs.query, save)
+    if not problem.is_empty:
+        choice.module.forward(problem, inputs, outputs)
+        return outputs
+    for tensor in outputs:
+        if tensor is not None:
+            tensor.fill_(-torch.inf if tensor is outputs.lse else 0)
+    return outputs
+
+
+def _inputs_of(problem: Problem, buffers: Sequence[Buffer], selection: Selection | None) -> Inputs:
+    """Name the leading buffers of a call. The last one stands for its selection, if it has one."""
+    terms = tuple(buffers[3 : 3 + len(problem.scoring.terms)])
+    return Inputs(buffers[0], buffers[1], buffers[2], terms, selection and SelectionInput.of(selection, buffers[-1]))
+
+
+def _bind_forward(
+    planner: Planner, buffers: list[Buffer], choice: Choice, problem: Problem, selection: Selection | None, save: Save
+) -> BoundPlan:
+    outputs = empty_outputs(choice, problem, buffers[0], save)
+    choice.module.forward(problem, _inputs_of(problem, buffers, selection), outputs)
+    return bind_call(planner, outputs)
+
+
+def backward(
+    problem: Problem,
+    named: str | None,
+    inputs: Inputs,
+    outputs: Outputs,
+    grad_outputs: GradOutputs,
+    needs_grad: NeedsGrad,
+) -> Gradients:
+    """Return the gradients of query, key, value and the terms, given forward's outputs and their gradients."""
+    terms, selection = inputs.terms, inputs.selection
+    if problem.is_empty:
+        grads = _empty_backward(problem, named, inputs, outputs, grad_outputs, needs_grad)
+    else:
+        if terms:
+            inputs = inputs._replace(terms=prepared(problem, terms))
+        if selection is not None and selection.rule.has_padding:
+            query, grad = (selection.cleared(tensor, of_keys=False) for tensor in (inputs.query, grad_outputs.out))
+            inputs, grad_outputs = inputs.cleared()._replace(query=query), grad_outputs._replace(out=grad)
+        grads = BACKWARD.serve(problem, named, _run_backward, inputs, outputs, grad_outputs, needs_grad)
+    return grads._replace(terms=restored(terms, grads.terms, needs_grad.terms)) if terms else grads
+
+
+def _empty_backward(
+    problem: Problem,
+    named: str | None,
+    inputs: Inputs,
+    outputs: Outputs,
+    grad_outputs: GradOutputs,
+    needs_grad: NeedsGrad,
+) -> Gradients:
+    dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in inputs[:3])
+    if not is_keyless(problem):
+        return Gradients(dq, dk, dv, [None] * len(inputs.terms))
+    reach = [want and place not in problem.scoring.biases for place, want in enumerate(needs_grad.terms)]
+    problem, inputs = with_a_hidden_key(problem, inputs)
+    needs_grad = needs_grad._replace(key=False, value=False, terms=reach)
+    grads = backward(problem, named, inputs, outputs, grad_outputs, needs_grad)
+    return Gradients(grads.query, dk, dv, grads.terms)
+
+
+def _run_backward(
+    choice: Choice, problem: Problem, inputs: Inputs, outputs: Outputs, grad_outputs: GradOutputs, needs_grad: NeedsGrad
+) -> Gradients:
+    if choice.backend == "eager":
+        return choice.module.backward(problem, inputs, _contiguous(outputs), grad_outputs, needs_grad)
+    query, key, value, terms, selection = inputs
+    (out, lse, row_stats, residual), (grad, grad_lse) = outputs, grad_outputs
+    tensors: list[Any] = [query, key, value, *terms, out, lse, row_stats, grad]
+    if residual is not None:
+        tensors.append(residual)
+    if grad_lse is not None:
+        tensors.append(grad_lse)
+    needs = *needs_grad[:3], tuple(needs_grad.terms), needs_grad.wide_query
+    options = choice, needs, residual is not None, grad_lse is not None
+    layouts = options, *map(Tensor.stride, tensors), grad.dtype, selection and selection_key(selection)
+    dq, dk, dv, *others = run(layouts, tensors, _bind_backward, problem, selection, *options, extra=selection)
+    return Gradients(dq, dk, dv, others)
+
+
+def _contiguous(outputs: Outputs) -> Outputs:
+    return Outputs._make(None if each is None else each.contiguous() for each in outputs)
+
+
+def _bind_backward(
+    planner: Planner,
+    buffers: list[Buffer],
+    problem: Problem,
+    selection: Selection | None,
+    choice: Choice,
+    needs: tuple[Any, ...],
+    has_residual: bool,
+    has_grad_lse: bool,
+) -> BoundPlan:
+    inputs = _inputs_of(problem, buffers, selection)
+    out, lse, row_stats, grad, *rest = buffers[3 + len(inputs.terms) :]
+    outputs = _contiguous(Outputs(out, lse, row_stats, rest[0] if has_residual else None))
+    grad_outputs = GradOutputs(grad, rest[has_residual] if has_grad_lse else None)
+    grads = choice.module.backward(problem, inputs, outputs, grad_outputs, NeedsGrad(*needs))
+    return bind_call(planner, (*grads[:3], *grads.terms))
