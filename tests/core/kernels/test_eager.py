@@ -6,6 +6,7 @@ import torch
 import foveal
 from foveal import Neighborhood, Window
 from foveal._core.kernels.eager import batches, steps
+from foveal._core.kernels.eager.tokens import Tokens
 from foveal._runtime.cache import PlanCache
 from tests.support.score_options import check
 from tests.support.targets import Target
@@ -35,7 +36,7 @@ def kept(monkeypatch):
 def test_gathering_from_any_view(view, by_head, monkeypatch):
     monkeypatch.setattr(torch, "get_num_threads", lambda: 2)
     source, numbers = VIEWS[view](torch.randn(3, 9, 3, 4, 32)), torch.tensor([7, 0, 2, 2, 5, 7])
-    got = batches.Tokens(2, numbers).gather(source, torch.float64, by_head)
+    got = Tokens(2, numbers).gather(source, torch.float64, by_head)
     assert torch.equal(got, source[:, numbers].unflatten(1, (2, 3)).flatten(0, 1).transpose(1, 2).double())
 
 

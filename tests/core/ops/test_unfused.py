@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from foveal import Alibi, Causal, Neighborhood, RelativeBias, attention, neighborhood_apply, neighborhood_scores
-from foveal._core.kernels.eager import tally
+from foveal._core.kernels.eager import table_gradient
 from foveal._core.kernels.eager import unfused as eager
 from foveal._core.ops import unfused_passes as halves
 from foveal._errors import CompileError
@@ -122,7 +122,7 @@ def test_sizes_beyond_the_kernels(fast_target, sizes, deterministic):
 def test_work_in_small_pieces(monkeypatch):
     halos = eager.halos
     monkeypatch.setattr(eager, "halos", lambda geometry, dim, budget, *rest: halos(geometry, 1 << 30, budget, *rest))
-    monkeypatch.setattr(tally, "_BUDGET", 200)
+    monkeypatch.setattr(table_gradient, "_BUDGET", 200)
     _compare(Target("eager", "cpu", torch.float32), (13, 18), MIXED[1], batch=3, dim=4)
 
 

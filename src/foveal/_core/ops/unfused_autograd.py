@@ -117,4 +117,4 @@ _APPLY = _make_primitive(
 _SPREAD = _make_primitive(
     operators.neighborhood_spread, 2, passes.spread, _spread_backward, functools.partial(_bilinear_jvp, spread)
 )
-_TALLY = _make_primitive(operators.neighborhood_tally, 1, passes.tally, _tally_backward, _tally_jvp)
+_TALLY = _make_primitive(operators.neighborhood_tally, 1, passes.table_gradient, _tally_backward, _tally_jvp)

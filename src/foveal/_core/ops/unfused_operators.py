@@ -110,7 +110,7 @@ def neighborhood_tally(weights: Tensor, kind: str, numbers: Sequence[int]) -> Te
     """Sum the weights by head and by the key's offset from the query, into a table in the accumulator's dtype."""
     pattern = _validate((kind, numbers), weights=weights)
     check_weights(weights, pattern)
-    return passes.tally(weights, pattern)
+    return passes.table_gradient(weights, pattern)
 
 
 @torch.library.register_fake(neighborhood_tally, lib=LIBRARY)

@@ -12,13 +12,13 @@ from collections.abc import Sequence
 from torch import Tensor
 
 from ..dispatch import portable_or_eager
-from ..kernels.eager.tally import tally
+from ..kernels.eager.table_gradient import table_gradient
 from ..kernels.support import portable_cannot_serve
 from ..patterns import Neighborhood
 from ..patterns.slots import window
 from ..planning.problem import describe, lse_dtype
 
-__all__ = ["apply", "backend_name", "scores", "spread", "tally"]
+__all__ = ["apply", "backend_name", "scores", "spread", "table_gradient"]
 
 KERNELS = portable_or_eager("_core.kernels.portable.unfused", "_core.kernels.eager.unfused", portable_cannot_serve)
 

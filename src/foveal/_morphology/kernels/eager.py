@@ -14,10 +14,10 @@ from torch import Tensor
 
 from ..._core.kernels.contract import Inputs, NeedsGrad
 from ..._core.kernels.eager import without_autocast
+from ..._core.kernels.eager.accumulators import Accumulators
 from ..._core.kernels.eager.arithmetic import scaled_logits, through_logits
 from ..._core.kernels.eager.plain import masked_steps
 from ..._core.kernels.eager.steps import Step, flat
-from ..._core.kernels.eager.totals import Totals
 from ..._core.planning.problem import Problem
 from ..heat import WARM, Dilated, Heat, Sums
 
@@ -111,7 +111,7 @@ def _cold_gradients(tiles: _Tiles, grad: Tensor) -> tuple[Tensor, Tensor, Tensor
 
 
 def backward(problem: Problem, inputs: Inputs, heat: Heat, rise: Tensor, row_max: Tensor, grad: Tensor) -> Sums:
-    totals, moments = Totals(inputs, NeedsGrad(True, True, True)), heat.tau.new_zeros(problem.heads)
+    accumulators, moments = Accumulators(inputs, NeedsGrad(True, True, True)), heat.tau.new_zeros(problem.heads)
     grads = flat(grad)
     with without_autocast(problem.device):
         for tiles in _tiles(problem, inputs, heat):
@@ -120,7 +120,9 @@ def backward(problem: Problem, inputs: Inputs, heat: Heat, rise: Tensor, row_max
                 tiles.row_max == -torch.inf, 0
             )
             by_score, by_value, moment = (_warm_gradients if tiles.is_warm else _cold_gradients)(tiles, grad_outputs)
-            totals.add(step, *through_logits(tiles.query, tiles.key, by_score, problem.scale * heat.sign), by_value)
+            accumulators.add(
+                step, *through_logits(tiles.query, tiles.key, by_score, problem.scale * heat.sign), by_value
+            )
             moments[step.heads] += moment
     by_shift = grad.sum(-1, dtype=row_max.dtype).masked_fill_(row_max == -torch.inf, 0).contiguous()
-    return Sums(*totals.result()[:3], by_shift, moments)  # type: ignore[arg-type]
+    return Sums(*accumulators.result()[:3], by_shift, moments)  # type: ignore[arg-type]

@@ -23,7 +23,7 @@ class Bias(ABC):
         term, self.selection = inputs.terms[place], inputs.selection
         self.problem, self.role, self.term = problem, problem.scoring.terms[place].role, term
         self.dtype = lse_dtype(problem.dtype)
-        self.total = term.new_zeros(term.shape, dtype=self.dtype) if needs_grad else None
+        self.accumulator = term.new_zeros(term.shape, dtype=self.dtype) if needs_grad else None
         """The gradient so far."""
 
     @property
@@ -39,8 +39,8 @@ class Bias(ABC):
         """
 
     @abstractmethod
-    def add_gradient(self, total: Tensor, step: Step, grad: Tensor) -> None:
-        """Add the logits' gradient to `total`. It is 0 at masked pairs, and may be summed over entries already."""
+    def add_gradient(self, accumulator: Tensor, step: Step, grad: Tensor) -> None:
+        """Accumulate the logits' gradient. It is 0 at masked pairs, and may be summed over entries already."""
 
     def _token_numbers(self, step: Step) -> tuple[Tensor, Tensor]:
         """Return a step's query numbers as `[tiles, rows, 1]` and key numbers as `[tiles, 1, columns]`."""
@@ -69,12 +69,15 @@ class _Dense(Bias):
             values = slice_leading(self.term, step.entries, step.heads)[:, :, rows, columns].transpose(1, 2)
         return values.to(self.dtype)
 
-    def add_gradient(self, total: Tensor, step: Step, grad: Tensor) -> None:
-        if (target := self._view_rectangle(total, step)) is not None:
+    def add_gradient(self, accumulator: Tensor, step: Step, grad: Tensor) -> None:
+        if (target := self._view_rectangle(accumulator, step)) is not None:
             target += grad.sum_to_size(target.shape)
             return
         rows, columns = self._compute_indices(step)
-        target, places = slice_leading(total.flatten(2), step.entries, step.heads), rows * total.shape[3] + columns
+        target, places = (
+            slice_leading(accumulator.flatten(2), step.entries, step.heads),
+            rows * accumulator.shape[3] + columns,
+        )
         grad = grad.transpose(1, 2).sum_to_size(*target.shape[:2], *places.shape).flatten(2)
         target.scatter_add_(2, places.flatten().expand_as(grad), grad)
 
@@ -108,8 +111,8 @@ class _Table(Bias):
         table = self.term.flatten(1)[step.heads].expand(*step.shape[1:], -1)
         return table.gather(2, self._compute_indices(step)).view(1, *step.shape[1:], step.batch.rows.length, -1)
 
-    def add_gradient(self, total: Tensor, step: Step, grad: Tensor) -> None:
-        target = total.flatten(1)[step.heads]
+    def add_gradient(self, accumulator: Tensor, step: Step, grad: Tensor) -> None:
+        target = accumulator.flatten(1)[step.heads]
         grad = (grad.sum(0) if len(grad) > 1 else grad[0]).flatten(2)
         # Tile by tile: one running sum over all queries would lose digits.
         target += target.new_zeros(len(grad), *target.shape).scatter_add_(2, self._compute_indices(step), grad).sum(0)
@@ -138,8 +141,8 @@ class _Slopes(Bias):
             step
         )
 
-    def add_gradient(self, total: Tensor, step: Step, grad: Tensor) -> None:
-        target = slice_leading(total, step.entries, step.heads)
+    def add_gradient(self, accumulator: Tensor, step: Step, grad: Tensor) -> None:
+        target = slice_leading(accumulator, step.entries, step.heads)
         target -= (grad * self._compute_distances(step)).sum((1, 3, 4)).sum_to_size(target.shape)
 
 
@@ -169,9 +172,11 @@ class _Blocks(Bias):
         places, absent = self._compute_indices(step)
         return self.term.flatten()[places].to(self.dtype).masked_fill_(absent, 0)
 
-    def add_gradient(self, total: Tensor, step: Step, grad: Tensor) -> None:
+    def add_gradient(self, accumulator: Tensor, step: Step, grad: Tensor) -> None:
         places, absent = self._compute_indices(step)
-        total.view(-1).index_add_(0, places.flatten(), grad.sum_to_size(places.shape).masked_fill(absent, 0).flatten())
+        accumulator.view(-1).index_add_(
+            0, places.flatten(), grad.sum_to_size(places.shape).masked_fill(absent, 0).flatten()
+        )
 
 
 _KINDS: dict[str, type[Bias]] = {roles.TENSOR: _Dense, roles.TABLE: _Table, roles.BLOCKS: _Blocks}

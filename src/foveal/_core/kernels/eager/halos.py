@@ -16,7 +16,7 @@ from torch import Tensor
 from ...._runtime.tables import to_device
 from ...patterns.geometry import RANK, Geometry, Indices, Triple
 from ...planning.boxes import GATHER_COST
-from .batches import Tokens
+from .tokens import Tokens
 
 _LARGEST_BOX = 128
 

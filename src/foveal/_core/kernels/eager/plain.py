@@ -9,10 +9,10 @@ from torch import Tensor
 
 from ...planning.problem import Problem, lse_dtype
 from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
+from .accumulators import Accumulators
 from .arithmetic import attend, attend_fused, can_fuse, differentiate, has_modest_lse
 from .results import write_results
 from .steps import Step, flat, make_steps
-from .totals import Totals
 
 
 def masked_steps(problem: Problem, inputs: Inputs) -> Iterator[tuple[Step, Tensor | None, Tensor | None]]:
@@ -55,12 +55,12 @@ def backward(
     dtype = outputs.lse.dtype
     sources = [flat(tensor) for tensor in inputs[:3]]
     per_query = [flat(grad_outputs.out), *([] if grad_outputs.lse is None else [flat(grad_outputs.lse[..., None])])]
-    totals = Totals(inputs, needs_grad)
+    accumulators = Accumulators(inputs, needs_grad)
     for step, mask, fully_masked in masked_steps(problem, inputs):
         rows = [step.batch.rows.gather(tensor[step.queries], dtype, by_head=True) for tensor in per_query]
         if fully_masked is not None:
             rows = [tensor.masked_fill(fully_masked, 0) for tensor in rows]
         grad, grad_lse = rows[0], None if grad_outputs.lse is None else rows[1]
         tiles = step.gather(sources, dtype, by_head=True)
-        totals.add(step, *differentiate(tiles, grad, grad_lse, mask, fully_masked, problem.scale))
-    return totals.result()
+        accumulators.add(step, *differentiate(tiles, grad, grad_lse, mask, fully_masked, problem.scale))
+    return accumulators.result()

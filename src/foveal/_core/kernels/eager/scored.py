@@ -13,11 +13,11 @@ from ...planning import scoring as roles
 from ...planning.problem import Problem, lse_dtype
 from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
 from ..dropout import boost
+from .accumulators import Accumulators
 from .arithmetic import Softmax, attend_fused, can_fuse, has_modest_lse, scaled_logits, stack_groups, through_logits
 from .results import write_results
 from .steps import Step, flat
 from .terms import Terms
-from .totals import Totals
 
 
 class _Tiles(NamedTuple):
@@ -134,13 +134,13 @@ def backward(
         grad_outputs.out,
         *([] if grad_outputs.lse is None else [grad_outputs.lse[..., None]]),
     ]
-    per_query, totals = [flat(tensor) for tensor in per_query], Totals(inputs, needs_grad)
+    per_query, accumulators = [flat(tensor) for tensor in per_query], Accumulators(inputs, needs_grad)
     for alike in terms.group_steps():
         offsets, shared = terms.gather_offsets(alike[0]), None
         for step in alike:
             rows = [step.batch.rows.gather(tensor[step.queries], outputs.lse.dtype) for tensor in per_query]
             dq, dk, dv, grad_offsets = _differentiate(problem, step, _gather(step, sources, terms, offsets), *rows)
-            totals.add(step, dq, *terms.take_token_gradients(step, dk, dv))
+            accumulators.add(step, dq, *terms.take_token_gradients(step, dk, dv))
             if not terms.wants_offsets:
                 continue
             if shared is None:
@@ -149,4 +149,4 @@ def backward(
                 shared[: len(grad_offsets)] += grad_offsets
         if shared is not None:
             terms.add_offset_gradients(alike[0], shared)
-    return totals.result()._replace(terms=terms.gradients())
+    return accumulators.result()._replace(terms=terms.gradients())

@@ -30,13 +30,13 @@ class Terms:
         self._problem, self._dtype = problem, lse_dtype(problem.dtype)
         self._biases = {at: make_bias(problem, inputs, at, needs_grad[at]) for at in scoring.biases}
         self._singles = {role: terms[at] for role, at in scoring.places.items()}
-        self._totals = {
+        self._accumulators = {
             role: terms[at].new_zeros(terms[at].shape, dtype=self._dtype)
             for role, at in scoring.places.items()
             if needs_grad[at]
         }
         self._appended = scoring.extras + (roles.SINK in self._singles)
-        self.wants_offsets = roles.SINK in self._totals or any(needs_grad[at] for at in scoring.biases)
+        self.wants_offsets = roles.SINK in self._accumulators or any(needs_grad[at] for at in scoring.biases)
 
     def group_steps(self) -> Iterator[list[Step]]:
         """Yield all steps, in lists that have the same offsets, so that those are gathered once per list."""
@@ -102,22 +102,22 @@ class Terms:
         """Accumulate the extra tokens' part of dk and dv, and return the part for the step's own keys."""
         columns = step.batch.columns.length
         for role, grad in zip(_TOKENS, grads, strict=True):
-            if role in self._totals:
+            if role in self._accumulators:
                 extra = grad[:, :, columns : columns + self._problem.scoring.extras]
-                self._totals[role][step.keys] += extra.unflatten(0, step.shape[:2]).sum(1).transpose(1, 2)
+                self._accumulators[role][step.keys] += extra.unflatten(0, step.shape[:2]).sum(1).transpose(1, 2)
         return [grad[:, :, :columns] for grad in grads]
 
     def add_offset_gradients(self, step: Step, grad: Tensor) -> None:
         """Accumulate the biases' and the sink's gradients from `[entries or 1, tiles, heads, rows, columns]`."""
         for bias in self._biases.values():
-            if bias.total is not None:
-                bias.add_gradient(bias.total, step, grad[..., : step.batch.columns.length])
-        if roles.SINK in self._totals:
-            self._totals[roles.SINK][step.heads] += grad[..., -1].sum((0, 1, 3))
+            if bias.accumulator is not None:
+                bias.add_gradient(bias.accumulator, step, grad[..., : step.batch.columns.length])
+        if roles.SINK in self._accumulators:
+            self._accumulators[roles.SINK][step.heads] += grad[..., -1].sum((0, 1, 3))
 
     def gradients(self) -> list[Tensor | None]:
         """Return each term's gradient, or None where it is not needed."""
         return [
-            self._biases[at].total if at in self._biases else self._totals.get(term.role)
+            self._biases[at].accumulator if at in self._biases else self._accumulators.get(term.role)
             for at, term in enumerate(self._problem.scoring.terms)
         ]

@@ -13,7 +13,7 @@ from ...planning.problem import lse_dtype
 _BUDGET = 1 << 24  # Elements in flight.
 
 
-def tally(weights: Tensor, pattern: Neighborhood) -> Tensor:
+def table_gradient(weights: Tensor, pattern: Neighborhood) -> Tensor:
     """Sum the slots' gradients by the key's offset from its query, into `[heads, 2 * kernel_size - 1, ...]`.
 
     It uses only gathers and plain sums, so it is deterministic and never waits for the device.

@@ -9,7 +9,7 @@ from ..contract import Gradients, Inputs, NeedsGrad
 from .steps import Step, flat
 
 
-class Totals:
+class Accumulators:
     """The accumulators of dq, dk and dv."""
 
     def __init__(self, inputs: Inputs, needs_grad: NeedsGrad) -> None:
@@ -25,10 +25,10 @@ class Totals:
         """Take one step's gradients. Each query is in one tile, so dq is written, while dk and dv are added."""
         if self._query is not None:
             step.batch.rows.write(flat(self._query)[step.queries], query)
-        for total, part in zip(self._sums, (key, value), strict=True):
-            if total is not None:
-                step.batch.columns.add(flat(total)[step.keys], part)
+        for accumulator, part in zip(self._sums, (key, value), strict=True):
+            if accumulator is not None:
+                step.batch.columns.add(flat(accumulator)[step.keys], part)
 
     def result(self) -> Gradients:
-        key, value = (None if total is None else total.to(self._dtype) for total in self._sums)
+        key, value = (None if accumulator is None else accumulator.to(self._dtype) for accumulator in self._sums)
         return Gradients(self._query, key, value)
