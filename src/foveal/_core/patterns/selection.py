@@ -243,14 +243,14 @@ class Selection:
         """Return the `[batch entries or 1, heads or 1, queries, keys]` mask for these token numbers."""
         return self._test(self.rule.root, planes, queries, keys, "each")
 
-    def reach(self, planes: Planes, queries: Tensor) -> Tensor:
-        """Return a superset of the keys that any of these queries sees. It waits for the device."""
-        keys = torch.arange(self.keys, device=self.device)
+    def reach(self, planes: Planes, queries: Tensor, among: Tensor | None = None) -> Tensor:
+        """Return a superset of the keys, of all or `among` some, that these queries see. It waits for the device."""
+        keys = torch.arange(self.keys, device=self.device) if among is None else among
         return keys[self._test(self.rule.root, planes, queries, keys, "some").flatten(0, 2).any(0)]
 
-    def seen(self, planes: Planes, queries: Tensor) -> tuple[Tensor, Tensor]:
+    def seen(self, planes: Planes, queries: Tensor, among: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """Return the keys that any of these queries sees, and their mask. It waits for the device."""
-        keys = self.reach(planes, queries)
+        keys = self.reach(planes, queries, among)
         visible = self.visible(planes, queries, keys)
         is_seen = visible.flatten(0, 2).view(torch.uint8).amax(0).bool()
         return (keys, visible) if is_seen.all() else (keys[is_seen], visible[..., is_seen])
