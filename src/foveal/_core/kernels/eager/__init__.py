@@ -3,15 +3,16 @@
 from __future__ import annotations
 
 import contextlib
+import functools
 
 import torch
 
 from ...planning.problem import PLAIN, Problem
 from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
-from . import plain, scored
-from .steps import skips_keys, tiling
+from . import nonfinite, plain, scored, steps
+from .steps import cuts_sequences, tiling
 
-__all__ = ["backward", "forward", "reads_residual", "tiling"]
+__all__ = ["backward", "forward", "reads_padding", "reads_residual", "tiling"]
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
@@ -26,22 +27,37 @@ def reads_residual(problem: Problem) -> bool:
     return False
 
 
+def reads_padding(problem: Problem) -> bool:
+    """Return whether tiles may hold the padding of `Lengths`. Extra tokens are shown to padded queries too."""
+    has_padding = problem.rule is not None and problem.rule.has_padding
+    return has_padding and (problem.scoring.extras > 0 or not cuts_sequences(problem))
+
+
+def _mixes_sequences(problem: Problem) -> bool:
+    """Return whether a tile may hold several sequences of `Packed`."""
+    sequences = None if problem.rule is None else problem.rule.sequences
+    return sequences is not None and sequences.is_packed and not cuts_sequences(problem)
+
+
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     """Fill `outputs`. Padding may hold NaN, so it is zeroed first unless no tile would read it."""
-    selection = inputs.selection
-    if selection is not None and selection.rule.has_padding:
-        inputs = inputs._replace(query=selection.cleared(inputs.query, of_keys=False))
-        if not (skips_keys(problem.device) and selection.key_lengths.all()):
+    if reads_padding(problem):
+        inputs = inputs._replace(query=inputs.selection.cleared(inputs.query, of_keys=False))
+        if not steps.skips_keys(problem.device):
             inputs = inputs.cleared()
+    run = (plain if problem.scoring is PLAIN else scored).forward
+    if _mixes_sequences(problem):
+        run = functools.partial(nonfinite.forward, run)
     with without_autocast(problem.device):
-        (plain if problem.scoring is PLAIN else scored).forward(problem, inputs, outputs)
+        run(problem, inputs, outputs)
 
 
 def backward(
     problem: Problem, inputs: Inputs, outputs: Outputs, grad_outputs: GradOutputs, needs_grad: NeedsGrad
 ) -> Gradients:
-    """Return the gradients that `needs_grad` asks for."""
+    """Return the gradients that `needs_grad` asks for. If `reads_padding`, the padding must be zeros."""
+    run = (plain if problem.scoring is PLAIN else scored).backward
+    if _mixes_sequences(problem):
+        run = functools.partial(nonfinite.backward, run)
     with without_autocast(problem.device):
-        return (plain if problem.scoring is PLAIN else scored).backward(
-            problem, inputs, outputs, grad_outputs, needs_grad
-        )
+        return run(problem, inputs, outputs, grad_outputs, needs_grad)

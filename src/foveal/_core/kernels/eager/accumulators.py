@@ -26,8 +26,13 @@ class Accumulators:
         if self._query is not None:
             step.batch.rows.write(flat(self._query)[step.queries], query)
         for accumulator, part in zip(self._sums, (key, value), strict=True):
-            if accumulator is not None:
+            if accumulator is not None and step.batch.columns.length:
                 step.batch.columns.add(flat(accumulator)[step.keys], part)
+
+    def skip(self, step: Step) -> None:
+        """Take a step whose queries see nothing, and so have a gradient of 0."""
+        if self._query is not None:
+            step.batch.rows.fill(flat(self._query)[step.queries], 0)
 
     def result(self) -> Gradients:
         key, value = (None if accumulator is None else accumulator.to(self._dtype) for accumulator in self._sums)

@@ -61,7 +61,7 @@ def attend_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None,
 
 def has_modest_lse(fused: Softmax) -> bool:
     """Return whether every lse is small enough that rounding it has not lost the log of its row's sum."""
-    return not fused.row_max.nan_to_num(neginf=0).abs_().gt_(_MODEST_LSE).any()
+    return not fused.row_max.nan_to_num(0, 0, 0).abs_().gt_(_MODEST_LSE).any()
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Softmax:

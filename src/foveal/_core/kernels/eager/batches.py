@@ -18,7 +18,7 @@ from ...planning.cuts import ragged
 from ...planning.plan import Plan, Run, Tile, Tiling
 from .tokens import Tokens
 
-_LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 # In multiply-adds: the cost of a logit beyond its two products, and that of a logit outside any whole SIMD vector.
 _COLUMN_COST, _STRAGGLER_COST = 16, 200
 _WORTH_A_STEP = 1 / 32  # Of the budget.
@@ -31,7 +31,7 @@ class Batch:
     rows: Tokens
     columns: Tokens
     visible: Tensor | None
-    """The `[tiles, 1, rows, columns]` mask, or None if every pair is visible."""
+    """The `[tiles, 1, rows, columns]` mask, or None if every pair is visible. Its rows may broadcast."""
     cost: int
     """Elements in flight per batch entry and head."""
 
@@ -39,6 +39,11 @@ class Batch:
     def nbytes(self) -> int:
         held = self.rows.numbers, self.rows.real, self.columns.numbers, self.visible
         return sum(each.nbytes for each in held if isinstance(each, Tensor))
+
+
+def most_pairs(keys: Any) -> Any:
+    """Return how many pairs a CPU's tile may hold: what its caches do, until that leaves too few rows to be fast."""
+    return np.clip(128 * keys, 1 << 21, 1 << 23)
 
 
 def make_batches(
@@ -81,25 +86,25 @@ def _trim_boxes(plan: Plan, tiles: Indices, box: Triple, least: float) -> list[t
     return [(tiles[rest], box), *kinds]
 
 
-def make_rule_batch(selection: Selection, planes: Planes, queries: Tensor, dims: int, skip: bool) -> Batch:
-    """Return the batch of one tile in one plane of a rule.
+def make_rule_batch(
+    selection: Selection, planes: Planes, queries: Tensor, keys: Tensor, dims: int, skip: bool
+) -> Batch:
+    """Return the batch of one tile in one plane of a rule. The tile sees none but `keys`, which are consecutive.
 
-    With `skip` it takes only the keys that it sees, or the first key if it sees none.
+    With `skip` it takes only the keys that it sees. Without, `keys` must be all keys.
     """
     if skip:
-        keys, visible = selection.seen(planes, queries)
-        if not len(keys):
-            keys, visible = queries.new_zeros(1), visible.new_zeros(1, 1, len(queries), 1)
+        keys, visible = selection.seen(planes, queries, keys)
         rows, columns, is_full = _wrap_ascending(queries), _wrap_ascending(keys), bool(visible.all())
     else:
-        visible = selection.visible(planes, queries, torch.arange(selection.keys, device=queries.device))
+        visible = selection.visible(planes, queries, keys)
         rows, columns, is_full = Tokens(1, queries), Tokens(1, slice(0, selection.keys)), False
-    return Batch(rows, columns, None if is_full else visible, columns.length * (len(queries) + dims))
+    return Batch(rows, columns, None if is_full else visible, max(columns.length, 1) * (len(queries) + dims))
 
 
 def _wrap_ascending(numbers: Tensor) -> Tokens:
     """Wrap ascending token numbers as one tile, as a slice if they are consecutive."""
-    first, last = int(numbers[0]), int(numbers[-1])
+    first, last = (int(numbers[0]), int(numbers[-1])) if len(numbers) else (0, -1)
     return Tokens(1, slice(first, last + 1) if last + 1 - first == len(numbers) else numbers)
 
 
@@ -108,8 +113,8 @@ def _spare_columns(columns: int, dims: int) -> int:
 
     PyTorch's CPU kernel takes the exponentials past the last whole vector one at a time.
     """
-    spare = -columns % _LANES
-    return spare if spare * (dims + _COLUMN_COST) < columns % _LANES * _STRAGGLER_COST else 0
+    spare = -columns % LANES
+    return spare if spare * (dims + _COLUMN_COST) < columns % LANES * _STRAGGLER_COST else 0
 
 
 def _make_batch(
@@ -141,8 +146,8 @@ def _make_batch(
     elif visible is not None and spare:
         columns, visible = np.pad(columns, ((0, 0), (0, spare)), "edge"), np.pad(visible, ((0, 0), (0, 0), (0, spare)))
     return Batch(
-        _make_tokens(rows, real_rows, device),
-        _make_tokens(columns, None, device),
+        make_tokens(rows, real_rows, device),
+        make_tokens(columns, None, device),
         None if visible is None else to_device(visible[:, None], device),
         cost * count,
     )
@@ -159,10 +164,11 @@ def _list_boxes(plan: Plan, tiles: Indices, box_length: int) -> tuple[Indices, I
     return boxes[:, :, :RANK], boxes[:, :, Run.MASK]
 
 
-def _make_tokens(numbers: Indices, real: np.ndarray | None, device: torch.device) -> Tokens:
-    """Move token numbers to the device, or keep them as a slice if they are consecutive."""
-    flat = numbers.ravel()
-    if (real is None or real.all()) and (np.diff(flat) == 1).all():
+def make_tokens(
+    numbers: Indices, real: np.ndarray | None, device: torch.device, entries: Tensor | None = None
+) -> Tokens:
+    """Move token numbers to the device, or keep them as a slice if they are consecutive in every batch entry."""
+    flat, places = numbers.ravel(), None if real is None or real.all() else to_device(np.flatnonzero(real), device)
+    if entries is None and places is None and len(flat) and (np.diff(flat) == 1).all():
         return Tokens(len(numbers), slice(int(flat[0]), int(flat[-1]) + 1))
-    places = None if real is None or real.all() else to_device(np.flatnonzero(real), device)
-    return Tokens(len(numbers), to_device(flat, device), places)
+    return Tokens(len(numbers), to_device(flat, device), places, entries)

@@ -47,6 +47,13 @@ class Bias(ABC):
         device = self.term.device
         return step.batch.rows.listed(device)[:, :, None], step.batch.columns.listed(device)[:, None]
 
+    def _index_pairs(self, tensor: Tensor, step: Step, rows: Tensor, columns: Tensor) -> Tensor:
+        """Index the last two axes of a `[batch or 1, heads or 1, ·, ·]` tensor. The result is laid out as a bias."""
+        tensor, entries = slice_leading(tensor, step.entries, step.heads), step.batch.rows.entries
+        if entries is None or len(tensor) == 1:
+            return tensor[:, :, rows, columns].transpose(1, 2)
+        return tensor.transpose(0, 1)[:, entries[:, None, None], rows, columns].transpose(0, 1)[None]
+
 
 class _Dense(Bias):
     """A tensor that broadcasts to `[batch, heads, queries, keys]`."""
@@ -65,8 +72,7 @@ class _Dense(Bias):
     def gather(self, step: Step) -> Tensor:
         values = self._view_rectangle(self.term, step)
         if values is None:
-            rows, columns = self._compute_indices(step)
-            values = slice_leading(self.term, step.entries, step.heads)[:, :, rows, columns].transpose(1, 2)
+            values = self._index_pairs(self.term, step, *self._compute_indices(step))
         return values.to(self.dtype)
 
     def add_gradient(self, accumulator: Tensor, step: Step, grad: Tensor) -> None:
@@ -74,12 +80,17 @@ class _Dense(Bias):
             target += grad.sum_to_size(target.shape)
             return
         rows, columns = self._compute_indices(step)
-        target, places = (
-            slice_leading(accumulator.flatten(2), step.entries, step.heads),
-            rows * accumulator.shape[3] + columns,
-        )
-        grad = grad.transpose(1, 2).sum_to_size(*target.shape[:2], *places.shape).flatten(2)
-        target.scatter_add_(2, places.flatten().expand_as(grad), grad)
+        places, entries = rows * accumulator.shape[3] + columns, step.batch.rows.entries
+        target = slice_leading(accumulator.flatten(2), step.entries, step.heads)
+        if entries is not None and len(target) > 1:
+            places = places[:, None] + torch.arange(target.shape[1], device=grad.device)[:, None, None] * target.stride(
+                1
+            )
+            places = places + (entries * target.stride(0) + target.storage_offset())[:, None, None, None]
+            accumulator.view(-1).index_add_(0, places.flatten(), grad.sum_to_size(places.shape).flatten())
+        else:
+            grad = grad.transpose(1, 2).sum_to_size(*target.shape[:2], *places.shape).flatten(2)
+            target.scatter_add_(2, places.flatten().expand_as(grad), grad)
 
 
 class _Table(Bias):
@@ -132,18 +143,18 @@ class _Slopes(Bias):
         rows, columns = self._token_numbers(step)
         if self._shifts is None:
             shifted = rows + (self.problem.keys - self.problem.queries if self.role == roles.END_SLOPES else 0)
-        else:  # They differ only between batch entries that have steps of their own.
-            shifted = rows + slice_leading(self._shifts, step.entries)[0, rows]
+        else:  # They differ only between batch entries that have tiles of their own.
+            entries = step.list_entries(rows.device)[0, :, None, None] if len(self._shifts) > 1 else 0
+            shifted = rows + self._shifts[entries, rows]
         return (shifted - columns).abs_().to(self.dtype)[:, None]
 
     def gather(self, step: Step) -> Tensor:
-        return -slice_leading(self.term, step.entries, step.heads)[:, None, :, None, None] * self._compute_distances(
-            step
-        )
+        slopes = step.take_entries(slice_leading(self.term, slice(None), step.heads))
+        return -slopes[..., None, None] * self._compute_distances(step)
 
     def add_gradient(self, accumulator: Tensor, step: Step, grad: Tensor) -> None:
-        target = slice_leading(accumulator, step.entries, step.heads)
-        target -= (grad * self._compute_distances(step)).sum((1, 3, 4)).sum_to_size(target.shape)
+        target = slice_leading(accumulator, slice(None), step.heads)
+        step.add_to_entries(target, (grad * self._compute_distances(step)).sum((3, 4)).neg_())
 
 
 class _Blocks(Bias):
@@ -160,11 +171,7 @@ class _Blocks(Bias):
     def _compute_indices(self, step: Step) -> tuple[Tensor, Tensor]:
         """Return each pair's index into the flattened blocks, and which pairs have no block."""
         (rows, columns), size = self._token_numbers(step), self.term.shape[-1]
-        blocks = (
-            slice_leading(self.slots, step.entries, step.heads)[:, :, rows // size, columns // size]
-            .transpose(1, 2)
-            .long()
-        )
+        blocks = self._index_pairs(self.slots, step, rows // size, columns // size).long()
         absent = (blocks < 0) | (blocks >= len(self.term))
         return blocks.masked_fill_(absent, 0) * size**2 + (rows % size * size + columns % size)[:, None], absent
 

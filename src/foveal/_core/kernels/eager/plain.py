@@ -11,7 +11,7 @@ from ...planning.problem import Problem, lse_dtype
 from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
 from .accumulators import Accumulators
 from .arithmetic import attend, attend_fused, can_fuse, differentiate, has_modest_lse
-from .results import write_results
+from .results import write_fully_masked, write_results
 from .steps import Step, flat, make_steps
 
 
@@ -42,6 +42,9 @@ def _make_masks(visible: Tensor | None, entries: int, dtype: torch.dtype) -> tup
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     sources = [flat(tensor) for tensor in inputs[:3]]
     for step, mask, fully_masked in masked_steps(problem, inputs):
+        if not step.batch.columns.length:
+            write_fully_masked(step, outputs)
+            continue
         tiles = step.gather(sources, outputs.lse.dtype)
         result = attend_fused(*tiles, mask, problem.scale) if can_fuse(tiles[0], tiles[2]) else None
         if result is None or (outputs.row_stats is not None and not has_modest_lse(result)):
@@ -57,7 +60,10 @@ def backward(
     per_query = [flat(grad_outputs.out), *([] if grad_outputs.lse is None else [flat(grad_outputs.lse[..., None])])]
     accumulators = Accumulators(inputs, needs_grad)
     for step, mask, fully_masked in masked_steps(problem, inputs):
-        rows = [step.batch.rows.gather(tensor[step.queries], dtype, by_head=True) for tensor in per_query]
+        if not step.batch.columns.length:
+            accumulators.skip(step)
+            continue
+        rows = [step.gather_gradient(tensor, dtype, by_head=True) for tensor in per_query]
         if fully_masked is not None:
             rows = [tensor.masked_fill(fully_masked, 0) for tensor in rows]
         grad, grad_lse = rows[0], None if grad_outputs.lse is None else rows[1]

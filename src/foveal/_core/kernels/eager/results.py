@@ -22,3 +22,11 @@ def write_results(problem: Problem, step: Step, result: Softmax, outputs: Output
         pairs.append((outputs.residual, residual_of(out, problem.dtype)))
     for target, values in pairs:
         step.batch.rows.write(flat(target)[step.queries], values)
+
+
+def write_fully_masked(step: Step, outputs: Outputs) -> None:
+    """Give a step's queries the results of those that see nothing."""
+    step.batch.rows.fill(flat(outputs.lse[..., None])[step.queries], -torch.inf)
+    for target in outputs.out, outputs.row_stats, outputs.residual:
+        if target is not None:
+            step.batch.rows.fill(flat(target)[step.queries], 0)

@@ -15,7 +15,7 @@ from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
 from ..dropout import boost
 from .accumulators import Accumulators
 from .arithmetic import Softmax, attend_fused, can_fuse, has_modest_lse, scaled_logits, stack_groups, through_logits
-from .results import write_results
+from .results import write_fully_masked, write_results
 from .steps import Step, flat
 from .terms import Terms
 
@@ -33,6 +33,8 @@ class _Tiles(NamedTuple):
 def _gather(step: Step, sources: Sequence[Tensor], terms: Terms, offsets: Tensor | None) -> _Tiles:
     """Gather a step's operands, with the extra tokens and the sink appended."""
     query, key, value = step.gather(sources, lse_dtype(sources[0].dtype))
+    if not step.batch.columns.length and not terms.has_extras:  # Padding may hold NaN, and meets the sink's key of 0.
+        query = torch.zeros_like(query)
     key, value = terms.append_extras(step, roles.EXTRA_KEY, key), terms.append_extras(step, roles.EXTRA_VALUE, value)
     return _Tiles(query, key, value, offsets, terms.draw_dropout(step))
 
@@ -94,6 +96,9 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     for alike in terms.group_steps():
         offsets = terms.gather_offsets(alike[0])
         for step in alike:
+            if not terms.count_columns(step):
+                write_fully_masked(step, outputs)
+                continue
             tiles = _gather(step, sources, terms, offsets)
             result = _attend_fused(problem, step, tiles)
             if result is None or (outputs.row_stats is not None and not has_modest_lse(result)):
@@ -138,7 +143,12 @@ def backward(
     for alike in terms.group_steps():
         offsets, shared = terms.gather_offsets(alike[0]), None
         for step in alike:
+            if not terms.count_columns(step):
+                accumulators.skip(step)
+                continue
             rows = [step.batch.rows.gather(tensor[step.queries], outputs.lse.dtype) for tensor in per_query]
+            if not step.batch.columns.length and not terms.has_extras:  # The output is 0, whatever the sink is.
+                rows[1] = torch.zeros_like(rows[1])
             dq, dk, dv, grad_offsets = _differentiate(problem, step, _gather(step, sources, terms, offsets), *rows)
             accumulators.add(step, dq, *terms.take_token_gradients(step, dk, dv))
             if not terms.wants_offsets:

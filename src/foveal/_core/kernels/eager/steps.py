@@ -9,12 +9,14 @@ import torch
 from torch import Tensor
 
 from ...._runtime.cache import PlanCache
-from ...patterns.selection import Selection
+from ...patterns.rules import Stretch
+from ...patterns.selection import Planes, Selection, slice_leading
 from ...planning.boxes import gathered_boxes
 from ...planning.plan import Plan, Tiling, make_plans
 from ...planning.problem import Problem
 from ...planning.selected import has_narrow_blocks, planes_of, rule_boxes, tiles_of
-from .batches import Batch, make_batches, make_rule_batch
+from .batches import Batch, make_batches, make_rule_batch, most_pairs
+from .varlen import make_varlen_batches
 
 _plans: PlanCache[tuple[Plan, ...]] = PlanCache()
 _MOST_KEPT_BYTES = 4 << 20
@@ -22,7 +24,10 @@ _kept: PlanCache[list[Batch]] = PlanCache(most_entries=64, most_bytes=4 * _MOST_
 
 
 class Step(NamedTuple):
-    """One batch of tiles, for a slice of the batch entries and of the heads."""
+    """One batch of tiles, for a slice of the batch entries and of the heads.
+
+    Tiles that name their own batch entries get the slice of all entries, which then counts as one.
+    """
 
     batch: Batch
     entries: slice
@@ -42,7 +47,28 @@ class Step(NamedTuple):
     @property
     def shape(self) -> tuple[int, int, int]:
         """Its numbers of batch entries, tiles and heads."""
-        return self.entries.stop - self.entries.start, self.batch.rows.tiles, self.heads.stop - self.heads.start
+        entries = self.entries.stop - self.entries.start if self.batch.rows.entries is None else 1
+        return entries, self.batch.rows.tiles, self.heads.stop - self.heads.start
+
+    def list_entries(self, device: torch.device) -> Tensor:
+        """Return the batch entry of each tile, as `[entries, 1]` or `[1, tiles]`."""
+        if (entries := self.batch.rows.entries) is not None:
+            return entries[None]
+        return torch.arange(self.entries.start, self.entries.stop, device=device)[:, None]
+
+    def take_entries(self, tensor: Tensor) -> Tensor:
+        """Return each tile's part of a `[batch or 1, ...]` tensor, as `[entries or 1, tiles or 1, ...]`."""
+        if (entries := self.batch.rows.entries) is not None and len(tensor) > 1:
+            return tensor[entries][None]
+        return slice_leading(tensor, self.entries)[:, None]
+
+    def add_to_entries(self, target: Tensor, values: Tensor) -> None:
+        """Add `[entries, tiles, ...]` values to their batch entries in a `[batch or 1, ...]` tensor."""
+        if (entries := self.batch.rows.entries) is not None and len(target) > 1:
+            target.index_add_(0, entries, values[0])
+        else:
+            target = self.take_entries(target)
+            target += values.sum_to_size(target.shape)
 
     def gather(
         self, inputs: Sequence[Tensor], dtype: torch.dtype, by_head: bool = False
@@ -56,6 +82,13 @@ class Step(NamedTuple):
             columns.gather(value[self.keys], dtype, by_head),
         )
 
+    def gather_gradient(self, grad: Tensor, dtype: torch.dtype, by_head: bool = False) -> Tensor:
+        """Gather a gradient for its queries, with zeros at the tiles' padding, so that no query counts twice."""
+        rows, padding = self.batch.rows.gather(grad[self.queries], dtype, by_head), self.batch.rows.padding()
+        if padding is not None:  # Then `rows` is a copy.
+            rows.unflatten(0, self.shape[:2]).masked_fill_(padding[:, None, :, None], 0)
+        return rows
+
 
 def flat(tensor: Tensor) -> Tensor:
     """Flatten the token axes into one."""
@@ -67,9 +100,8 @@ def tiling(problem: Problem) -> Tiling:
     if problem.rule is not None:  # A tile takes each key that it sees, by itself.
         rows = 64 if has_narrow_blocks(problem.rule) else 128
         return Tiling(problem.geometry, rule_boxes(problem.rule, rows, 1)[0], (1, 1, 1), hide_padding=True)
-    # A CPU's tiles stay near the size of its caches, until that would leave too few rows for a fast product.
-    most_pairs = min(max(128 * problem.keys, 1 << 21), 1 << 23) if problem.device.type == "cpu" else 1 << 23
-    return Tiling(problem.geometry, *gathered_boxes(problem.geometry, most_pairs // problem.group), hide_padding=True)
+    pairs = int(most_pairs(problem.keys)) if problem.device.type == "cpu" else 1 << 23
+    return Tiling(problem.geometry, *gathered_boxes(problem.geometry, pairs // problem.group), hide_padding=True)
 
 
 def _budget(device: torch.device) -> int:
@@ -86,21 +118,39 @@ def skips_keys(device: torch.device) -> bool:
     return device.type != "cuda"
 
 
+def cuts_sequences(problem: Problem) -> bool:
+    """Return whether tiles follow the sequences of `Packed` or `Lengths`, and so never read their padding."""
+    rule = problem.rule
+    if rule is None or rule.sequences is None or not skips_keys(problem.device):
+        return False
+    return rule.sequences.is_packed or isinstance(rule.root, Stretch)
+
+
+def _make_rule_batches(problem: Problem, selection: Selection, budget: int) -> Iterator[tuple[Planes, Batch]]:
+    """Yield the batches of a rule, each with the planes that it is for."""
+    box, device = tiling(problem).row_box, problem.device
+    if cuts_sequences(problem):
+        yield from make_varlen_batches(problem, selection, box[-1], budget)
+        return
+    keys, dims = torch.arange(problem.keys, device=device), problem.dim + problem.value_dim
+    for queries in tiles_of(problem.geometry.row_shape, box, device):
+        for planes in planes_of(selection.rule, problem.batch, problem.heads):
+            yield planes, make_rule_batch(selection, planes, queries, keys, dims, skips_keys(device))
+
+
 def _make_rule_steps(problem: Problem, selection: Selection) -> Iterator[list[Step]]:
-    """Yield the steps of a rule, for one tile and one plane at a time."""
-    budget, group, dims = _budget(problem.device), problem.group, problem.dim + problem.value_dim
-    for queries in tiles_of(problem.geometry.row_shape, tiling(problem).row_box, problem.device):
-        for entries, heads in planes_of(selection.rule, problem.batch, problem.heads):
-            batch = make_rule_batch(selection, (entries, heads), queries, dims, skips_keys(problem.device))
-            if selection.rule.by_head:
-                most_heads = max(budget // batch.cost, 1)
-                head_slices = [(heads, slice(heads.start // group, heads.start // group + 1))]
-            else:
-                some = max(budget // (batch.cost * group), 1)
-                most_heads = max(some // problem.kv_heads, 1)
-                head_slices = [(slice(s.start * group, s.stop * group), s) for s in _split(problem.kv_heads, some)]
-            parts = [entries] if selection.rule.by_batch else _split(problem.batch, most_heads)
-            yield [Step(batch, part, *both) for both in head_slices for part in parts]
+    """Yield the steps of a rule, for one batch of tiles at a time."""
+    budget, group = _budget(problem.device), problem.group
+    for (entries, heads), batch in _make_rule_batches(problem, selection, budget):
+        if selection.rule.by_head:
+            most_heads = max(budget // batch.cost, 1)
+            head_slices = [(heads, slice(heads.start // group, heads.start // group + 1))]
+        else:
+            some = max(budget // (batch.cost * group), 1)
+            most_heads = max(some // problem.kv_heads, 1)
+            head_slices = [(slice(s.start * group, s.stop * group), s) for s in _split(problem.kv_heads, some)]
+        parts = [entries] if selection.rule.by_batch else _split(problem.batch, most_heads)
+        yield [Step(batch, part, *both) for both in head_slices for part in parts]
 
 
 def _plan_batches(cut: Tiling, dims: int, extras: int, budget: int, device: torch.device) -> Iterator[Batch]:

@@ -36,6 +36,7 @@ class Terms:
             if needs_grad[at]
         }
         self._appended = scoring.extras + (roles.SINK in self._singles)
+        self.has_extras = scoring.extras > 0
         self.wants_offsets = roles.SINK in self._accumulators or any(needs_grad[at] for at in scoring.biases)
 
     def group_steps(self) -> Iterator[list[Step]]:
@@ -45,13 +46,17 @@ class Terms:
             count = 1 if is_batched else sum(step.heads == alike[0].heads for step in alike)
             yield from (alike[at : at + count] for at in range(0, len(alike), count))
 
+    def count_columns(self, step: Step) -> int:
+        """Return the number of logits in each of a step's rows, with those of the extra tokens and the sink."""
+        return step.batch.columns.length + self._appended
+
     def gather_offsets(self, step: Step) -> Tensor | None:
         """Return the sum of biases and masks to add to the capped logits, or None if there are none.
 
         Its shape is `[entries or 1, tiles or 1, heads or 1, rows, columns]`.
         """
         batch, singles = step.batch, self._singles
-        biases = [bias.gather(step) for bias in self._biases.values()]
+        biases = [bias.gather(step) for bias in self._biases.values() if batch.columns.length]
         if not biases and batch.visible is None and not singles.keys() & {roles.EXTRA_MASK, roles.SINK}:
             return None
         zero = torch.zeros((1,) * 5, dtype=self._dtype, device=self._problem.device)
@@ -61,7 +66,7 @@ class Terms:
         parts = [(offsets, batch.columns.length)]
         if roles.EXTRA_KEY in singles:
             mask = singles.get(roles.EXTRA_MASK)
-            hiding = zero if mask is None else torch.where(mask[step.entries, None, None, None], zero, -torch.inf)
+            hiding = zero if mask is None else torch.where(step.take_entries(mask)[:, :, None, None], zero, -torch.inf)
             parts.append((hiding, self._problem.scoring.extras))
         if roles.SINK in singles:
             parts.append((singles[roles.SINK][None, None, step.heads, None, None], 1))
@@ -75,8 +80,8 @@ class Terms:
             return tokens
         parts = [tokens.unflatten(0, step.shape[:2])]
         if role in self._singles:
-            extra = self._singles[role][step.keys].to(self._dtype).transpose(1, 2)
-            parts.append(extra[:, None].expand(*step.shape[:2], *extra.shape[1:]))
+            extra = step.take_entries(self._singles[role][:, :, step.kv_heads]).to(self._dtype).transpose(2, 3)
+            parts.append(extra.expand(*step.shape[:2], *extra.shape[2:]))
         if roles.SINK in self._singles:
             parts.append(tokens.new_zeros(*parts[0].shape[:3], 1, tokens.shape[-1]))
         return torch.cat(parts, 3).flatten(0, 1)
@@ -86,11 +91,9 @@ class Terms:
         if roles.SEED not in self._singles:
             return None
         problem, device = self._problem, self._problem.device
-        entries, heads, appended = (
-            torch.arange(part.start, part.stop, device=device)
-            for part in (step.entries, step.heads, slice(problem.keys, problem.keys + self._appended))
-        )
-        batch_heads = (entries[:, None] * problem.heads + heads)[:, None, :, None, None]
+        heads = torch.arange(step.heads.start, step.heads.stop, device=device)
+        appended = torch.arange(problem.keys, problem.keys + self._appended, device=device)
+        batch_heads = (step.list_entries(device)[..., None] * problem.heads + heads)[..., None, None]
         rows = step.batch.rows.listed(device)[:, None, :, None]
         columns = torch.cat([step.batch.columns.listed(device), appended.expand(len(rows), -1)], 1)[:, None, None]
         kept = dropout.kept(
@@ -104,13 +107,14 @@ class Terms:
         for role, grad in zip(_TOKENS, grads, strict=True):
             if role in self._accumulators:
                 extra = grad[:, :, columns : columns + self._problem.scoring.extras]
-                self._accumulators[role][step.keys] += extra.unflatten(0, step.shape[:2]).sum(1).transpose(1, 2)
+                target = self._accumulators[role][:, :, step.kv_heads]
+                step.add_to_entries(target, extra.unflatten(0, step.shape[:2]).transpose(2, 3))
         return [grad[:, :, :columns] for grad in grads]
 
     def add_offset_gradients(self, step: Step, grad: Tensor) -> None:
         """Accumulate the biases' and the sink's gradients from `[entries or 1, tiles, heads, rows, columns]`."""
         for bias in self._biases.values():
-            if bias.accumulator is not None:
+            if bias.accumulator is not None and step.batch.columns.length:
                 bias.add_gradient(bias.accumulator, step, grad[..., : step.batch.columns.length])
         if roles.SINK in self._accumulators:
             self._accumulators[roles.SINK][step.heads] += grad[..., -1].sum((0, 1, 3))

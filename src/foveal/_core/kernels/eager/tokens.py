@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from dataclasses import dataclass
 
 import torch
@@ -18,6 +19,8 @@ class Tokens:
     numbers: Tensor | slice
     real: Tensor | None = None
     """The indices of the tokens that are not padding, or None if there is no padding."""
+    entries: Tensor | None = None
+    """The batch entry of each tile. If None, every entry has all the tiles."""
 
     @property
     def length(self) -> int:
@@ -30,7 +33,7 @@ class Tokens:
         numbers = self.numbers
         if isinstance(numbers, slice):
             numbers = torch.arange(numbers.start, numbers.stop, device=device)
-        return numbers.view(self.tiles, -1)
+        return numbers.view(self.tiles, self.length)
 
     def padding(self) -> Tensor | None:
         """Return `[tiles, tokens of a tile]` bools that mark the padding, or None if there is none."""
@@ -40,44 +43,78 @@ class Tokens:
         return everything.index_fill_(0, self.real, False).view(self.tiles, -1)
 
     def gather(self, source: Tensor, dtype: torch.dtype, by_head: bool = False) -> Tensor:
-        """Gather `[batch, tokens, heads, dim]` into `[batch * tiles, heads, tokens of a tile, dim]`.
+        """Gather `[batch, tokens, heads, dim]` into `[batch * tiles or tiles, heads, tokens of a tile, dim]`.
 
         `by_head` prefers a contiguous result. That is slower to gather, but saves a batched product from making its own
         copy.
         """
-        by_head = by_head and len(source) * self.tiles > 1  # A product takes one tile's heads as they lie.
+        count = self.tiles * (len(source) if self.entries is None else 1)
+        by_head = by_head and count > 1  # A product takes one tile's heads as they lie.
         is_plain = not by_head and source.is_contiguous() and torch.get_num_threads() == 1  # A look-up gains nothing.
-        if isinstance(self.numbers, Tensor) and not is_plain and _is_table(source):
-            return _look_up(source, self.numbers.view(self.tiles, -1), by_head).to(dtype)
-        if isinstance(self.numbers, Tensor) and source.is_contiguous():  # Otherwise it would copy all of `source`.
-            taken = source.index_select(1, self.numbers)
-        else:
+        if isinstance(self.numbers, slice):
             taken = source[:, self.numbers]
-        batch, tokens, heads, dim = taken.shape
-        return taken.to(dtype).reshape(batch * self.tiles, tokens // self.tiles, heads, dim).transpose(1, 2)
+        elif not is_plain and self.length and _is_table(source):
+            return _look_up(source, self.listed(source.device), self.entries, by_head).to(dtype)
+        elif source.is_contiguous():  # Otherwise it would copy all of `source`.
+            folded, numbers = self._fold(source)
+            taken = folded.index_select(1, numbers)
+        else:
+            taken = source[slice(None) if self.entries is None else self.entries[:, None], self.listed(source.device)]
+        return taken.to(dtype).reshape(count, self.length, *source.shape[2:]).transpose(1, 2)
 
     def write(self, target: Tensor, values: Tensor) -> None:
         """Scatter `values`, shaped as `gather` returns them, into `target`. Padding is skipped."""
-        values = self._untile(values).to(target.dtype)
         if isinstance(self.numbers, slice):
-            target[:, self.numbers] = values
-        elif self.real is None:
-            target.index_copy_(1, self.numbers, values)
+            target[:, self.numbers].unflatten(1, (self.tiles, -1)).copy_(self._split(values))
+            return
+        (target, numbers), values = self._fold(target), self._untile(values.to(target.dtype))
+        if self.real is not None:
+            numbers, values = numbers.index_select(0, self.real), values.index_select(1, self.real)
+        target, values = _widen_elements(target, values)
+        target.index_copy_(1, numbers, values)
+
+    def fill(self, target: Tensor, value: float) -> None:
+        """Set these tokens of `target` to `value`."""
+        if isinstance(self.numbers, slice):
+            target[:, self.numbers] = value
         else:
-            target.index_copy_(1, self.numbers[self.real], values.index_select(1, self.real))
+            target, numbers = self._fold(target)
+            target.index_fill_(1, numbers, value)
 
     def add(self, target: Tensor, values: Tensor) -> None:
         """Add `values`, shaped as `gather` returns them, to `target`. They must be 0 at padding."""
         if isinstance(self.numbers, slice):
-            target[:, self.numbers] += self._untile(values)
-        else:
-            # One batch entry at a time: PyTorch is several times faster along the first axis.
-            for entry, part in zip(target, self._untile(values), strict=True):
-                entry.index_add_(0, self.numbers, part)
+            target[:, self.numbers].unflatten(1, (self.tiles, self.length)).add_(self._split(values))
+            return
+        target, numbers = self._fold(target)
+        # One batch entry at a time: PyTorch is several times faster along the first axis.
+        for entry, part in zip(target, self._untile(values), strict=True):
+            entry.index_add_(0, numbers, part)
+
+    def _fold(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
+        """Return a view of `tensor` and the tokens' numbers in it. If tiles have entries, it is a batch of 1."""
+        assert isinstance(self.numbers, Tensor)
+        if self.entries is None:
+            return tensor, self.numbers
+        batch, tokens, heads, dim = tensor.shape
+        numbers = self.listed(tensor.device).add(self.entries[:, None], alpha=tokens)
+        return tensor.view(1, batch * tokens, heads, dim), numbers.flatten()
+
+    def _split(self, values: Tensor) -> Tensor:
+        """View gathered values as `[batch, tiles, tokens of a tile, heads, dim]`."""
+        return values.transpose(1, 2).unflatten(0, (-1, self.tiles))
 
     def _untile(self, values: Tensor) -> Tensor:
-        stacked, heads, tokens, dim = values.shape
-        return values.transpose(1, 2).reshape(stacked // self.tiles, self.tiles * tokens, heads, dim)
+        return self._split(values).flatten(1, 2)
+
+
+def _widen_elements(*tensors: Tensor) -> tuple[Tensor, ...]:
+    """View CPU tensors as elements of 16 bytes, if all allow it. PyTorch scatters one element at a time."""
+    for tensor in tensors:
+        steps = *tensor.stride()[:-1], tensor.shape[-1], tensor.storage_offset()
+        if not tensor.is_cpu or tensor.stride(-1) != 1 or math.gcd(*steps) * tensor.itemsize % 16:
+            return tensors
+    return tuple(tensor.view(torch.complex128) for tensor in tensors)
 
 
 def _is_table(source: Tensor) -> bool:
@@ -87,14 +124,16 @@ def _is_table(source: Tensor) -> bool:
     return is_long and step == 1 and not any(stride % dim for stride in strides)
 
 
-def _look_up(source: Tensor, numbers: Tensor, by_head: bool) -> Tensor:
+def _look_up(source: Tensor, numbers: Tensor, entries: Tensor | None, by_head: bool) -> Tensor:
     """Do `Tokens.gather` by selecting that matrix's rows, which PyTorch copies whole and on all threads."""
     (batch, tokens, heads, dim), strides, length = source.shape, source.stride(), numbers.shape[1]
     is_joined = not by_head and strides[2] == dim and not any(stride % (heads * dim) for stride in strides[:2])
     width = heads * dim if is_joined else dim
     per_entry, per_token, per_head = (stride // width for stride in strides[:3])
     places = numbers if per_token == 1 else numbers * per_token
-    if batch > 1:
+    if entries is not None:
+        places = places.add(entries[:, None], alpha=per_entry)
+    elif batch > 1:
         places = places.add(torch.arange(batch, device="cpu").view(-1, 1, 1), alpha=per_entry)
     if not is_joined:
         within = torch.arange(heads, device="cpu") * per_head

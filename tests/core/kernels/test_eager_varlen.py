@@ -1,0 +1,223 @@
+"""`Packed` and `Lengths` on `eager`: right results however tiles are batched, isolated sequences, and linear work."""
+
+import itertools
+import math
+import random
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import foveal
+from foveal import Alibi, Blocks, Causal, Lengths, Mask, Packed, Prefix, Window
+from foveal._core.kernels import eager
+from foveal._core.kernels.eager import steps
+from tests.support.reference import compare, differentiable, substituted
+from tests.support.score_options import EVERYTHING, check, make_options
+from tests.support.targets import Target, on
+
+CPU = Target("eager", "cpu", torch.float32)
+JOINS = {
+    "alone": lambda mask: None,
+    "causal": lambda mask: Causal("end"),
+    "window": lambda mask: Window(5, 2, "start"),
+    "prefix": lambda mask: Causal("end") | Prefix(2),
+    "mask": Mask,
+}
+OPTIONS = ["", "alibi", "tensor", "softcap", "sink", "extras", "dropout", EVERYTHING]
+QUERIES, KEYS = [7, 1, 0, 20, 3, 9, 70], [9, 4, 5, 18, 0, 9, 75]
+
+
+def offsets_of(counts, device="cpu"):
+    return torch.tensor([0, *itertools.accumulate(counts)], device=device)
+
+
+def make_sequences(target, kind, queries, keys, **sizes):
+    """Inputs with padding after the longest or last sequence, the pattern, and each token's sequence, or -1."""
+    owners = []
+    for counts in queries, keys:
+        if kind is Packed:
+            owners.append([[n for n, count in enumerate(counts) for _ in range(count)] + [-1] * 3])
+        else:
+            owners.append([[n] * count + [-1] * (max(counts) + 3 - count) for n, count in enumerate(counts)])
+    owners = [torch.tensor(each, device=target.device) for each in owners]
+    inputs = target.inputs(owners[0].shape[1:], owners[1].shape[1:], batch=len(owners[0]), **sizes)
+    if kind is Packed:
+        return inputs, Packed(offsets_of(queries, target.device), offsets_of(keys, target.device)), owners
+    return inputs, Lengths(*(torch.tensor(counts, device=target.device) for counts in (keys, queries))), owners
+
+
+def join(name, sequences, inputs):
+    query, key, _ = inputs
+    mask = torch.rand(len(query), query.shape[2], query.shape[1], key.shape[1], device=query.device) < 0.8
+    return sequences & JOINS[name](mask)
+
+
+@pytest.mark.parametrize("seed", range(60))
+def test_random_sequences(seed, monkeypatch):
+    draw = random.Random(seed)
+    budget = draw.choice([300, 20_000, 1 << 20])
+    monkeypatch.setattr(steps, "_budget", lambda device: budget)
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 1 + seed % 2)
+    count, longest = draw.choice([1, 3, 9]), draw.choice([2, 20, 20, 90])
+    queries, keys = ([draw.randint(0, longest) for _ in range(count)] for _ in range(2))
+    heads, kv_heads = draw.choice([(1, 1), (4, 2), (3, 1), (2, 2)])
+    dim, value_dim = draw.choice([(16, 16), (16, 16), (6, 6), (16, 5)])
+    target = CPU._replace(dtype=draw.choice([torch.float32, torch.float32, torch.bfloat16, torch.float64]))
+    sizes = {"heads": heads, "kv_heads": kv_heads, "dim": dim, "value_dim": value_dim}
+    inputs, sequences, _ = make_sequences(target, draw.choice([Packed, Lengths]), queries, keys, **sizes)
+    if draw.random() < 0.4:
+        inputs = [tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in inputs]
+    check(target, inputs, join(draw.choice(list(JOINS)), sequences, inputs), draw.choice(["", "", *OPTIONS]))
+
+
+@pytest.mark.parametrize("budget", [3000, 1 << 20])
+@pytest.mark.parametrize("axes", ["bhqk", "b1qk", "bh1k", "b11k", "bhq1", "bh11", "1h1k", "slopes"])
+def test_biases_that_differ_between_batch_entries(axes, budget, monkeypatch):
+    monkeypatch.setattr(steps, "_budget", lambda device: budget)
+    inputs, sequences, _ = make_sequences(CPU, Lengths, [5, 2, 4, 5], [3, 7, 0, 6], heads=4, kv_heads=2, dim=4)
+    sizes = {"1": 1, "b": 4, "h": 4, "q": 8, "k": 10}
+    bias = Alibi(torch.rand(4, 4), "end") if axes == "slopes" else torch.randn([sizes[axis] for axis in axes])
+    check(CPU, inputs, sequences, bias=bias)
+
+
+@pytest.mark.parametrize("kind", [Packed, Lengths])
+def test_bands_that_span_several_tiles(kind):
+    inputs, sequences, _ = make_sequences(CPU, kind, [700, 150, 260], [650, 150, 100], heads=1, dim=8)
+    for band in Causal("end"), Window(40, 3, "start"):
+        compare(inputs, sequences & band)
+
+
+def results(inputs, pattern, options, grads):
+    """The output, the lse and the gradients by name, with the same dropout at every call."""
+    leaves = {name: tensor.detach().requires_grad_() for name, tensor in differentiable(inputs, options).items()}
+    inputs, options = substituted(options, leaves)
+    torch.manual_seed(0)
+    out, lse = foveal.attention(*inputs, pattern, return_lse=True, backend="eager", **options)
+    gradients = torch.autograd.grad((out, lse), list(leaves.values()), grads)
+    return {"out": out, "lse": lse, **dict(zip(leaves, gradients, strict=True))}
+
+
+@pytest.fixture(params=[on("eager", "cpu", "float32"), "all keys", on("eager", "cuda", "float32")])
+def place(request, monkeypatch):
+    """With "all keys", a CPU cuts its tiles as a GPU does."""
+    if request.param != "all keys":
+        return request.param
+    monkeypatch.setattr(steps, "skips_keys", lambda device: False)
+    return CPU
+
+
+CASES = [(name, "") for name in JOINS] + [("causal", names) for names in OPTIONS[1:]] + [("alone", EVERYTHING)]
+
+
+@pytest.mark.parametrize(("name", "names"), CASES)
+@pytest.mark.parametrize("kind", [Packed, Lengths])
+def test_a_sequence_keeps_what_is_not_finite_to_itself(place, kind, name, names):
+    inputs, sequences, (rows, columns) = make_sequences(place, kind, QUERIES, KEYS, heads=4, kv_heads=2, dim=8)
+    pattern = join(name, sequences, inputs)
+    options = make_options(place, inputs, pattern, names)
+    tensors = [*inputs, place.randn(*inputs[0].shape), place.randn(*inputs[0].shape[:-1])]
+    clean = results(inputs, pattern, options, tensors[3:])
+    owners = {"out": rows, "lse": rows, "dq": rows, "dk": columns, "dv": columns}
+    for at, number in zip(range(5), itertools.cycle([math.nan, math.inf, -math.inf])):
+        spoiled, owner = [tensor.clone() for tensor in tensors], columns if at in (1, 2) else rows
+        spoiled[at][(owner == 0) | (owner == 4) | (owner == 5)] = number
+        got = results(spoiled[:3], pattern, options, spoiled[3:])
+        for result, owner in owners.items():
+            others = (owner != 0) & (owner != 4) & (owner != 5) & ((owner >= 0) | (kind is Packed))
+            assert torch.equal(got[result][others], clean[result][others]), (at, result)
+        assert not got["dk"][columns == 5].isfinite().all(), at
+        assert at > 2 or not got["out"][rows == 5].isfinite().all(), at
+
+
+@pytest.mark.parametrize(("name", "names"), CASES)
+@pytest.mark.parametrize("kind", [Packed, Lengths])
+def test_padding_may_hold_anything(place, kind, name, names):
+    inputs, sequences, (rows, columns) = make_sequences(place, kind, QUERIES, KEYS, heads=4, kv_heads=2, dim=8)
+    pattern = join(name, sequences, inputs)
+    options = make_options(place, inputs, pattern, names)
+    grads = [place.randn(*inputs[0].shape), place.randn(*inputs[0].shape[:-1])]
+    clean = results(inputs, pattern, options, grads)
+    for number in math.nan, math.inf:
+        for tensor, owner in zip([*inputs, grads[0]], (rows, columns, columns, rows), strict=True):
+            tensor[owner < 0] = number
+        got = results(inputs, pattern, options, grads)
+        torch.testing.assert_close(
+            got, clean, rtol=1e-5 * (place.device == "cuda"), atol=1e-5 * (place.device == "cuda")
+        )
+
+
+@pytest.mark.parametrize("number", [math.nan, math.inf])
+def test_a_bias_that_is_not_finite_stays_in_its_sequence(place, number):
+    inputs, pattern, (rows, columns) = make_sequences(place, Packed, QUERIES, KEYS, heads=2, kv_heads=1, dim=8)
+    bias, grads = (
+        place.randn(rows.shape[1], columns.shape[1]),
+        [torch.ones_like(inputs[0]), place.randn(*rows.shape, 2)],
+    )
+    clean = results(inputs, pattern, {"bias": bias}, grads)
+    got = results(inputs, pattern, {"bias": bias.masked_fill((columns != rows.T) | (rows.T == 3), number)}, grads)
+    for name, owner in {"out": rows, "dq": rows, "dk": columns, "dv": columns}.items():
+        assert torch.equal(got[name][owner != 3], clean[name][owner != 3]), name
+        assert got[name][owner == 3].isnan().all(), name
+
+
+@pytest.mark.parametrize("name", ["alone", "causal"])
+@pytest.mark.parametrize("kind", [Packed, Lengths])
+def test_in_deterministic_mode_other_sequences_change_no_bit(kind, name, deterministic):
+    counts = [37, 5, 300, 32, 1, 40, 90, 33]
+    inputs, sequences, (rows, columns) = make_sequences(CPU, kind, counts, counts, heads=2, dim=32)
+    together = foveal.attention(*inputs, join(name, sequences, inputs))
+    for n, count in enumerate(counts):
+        own = [tensor[owner == n][None] for tensor, owner in zip(inputs, (rows, columns, columns), strict=True)]
+        alone = Packed(offsets_of([count])) if kind is Packed else Lengths(torch.tensor([count]))
+        assert torch.equal(foveal.attention(*own, join(name, alone, own))[0], together[rows == n]), count
+
+
+class Work(TorchDispatchMode):
+    """Counts PyTorch's operations, and the elements of those results that are no views."""
+
+    operations = elements = 0
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        result = func(*args, **(kwargs or {}))
+        self.operations += 1
+        if not func.is_view and not func._schema.is_mutable:
+            self.elements += sum(t.numel() for t in torch.utils._pytree.tree_leaves(result) if torch.is_tensor(t))
+        return result
+
+
+def count_work(monkeypatch, inputs, pattern):
+    """The work inside `eager`, forward and backward. A mode around the whole call would only see the operator."""
+    work = Work()
+
+    def counted(function):
+        def run(*arguments):
+            with work:
+                return function(*arguments)
+
+        return run
+
+    with monkeypatch.context() as patch:
+        for name in "forward", "backward":
+            patch.setattr(eager, name, counted(getattr(eager, name)))
+        foveal.attention(*(tensor.requires_grad_() for tensor in inputs), pattern).sum().backward()
+    return work
+
+
+@pytest.mark.parametrize("name", ["alone", "causal", "prefix", "blocks"])
+def test_packed_work_is_linear_in_the_tokens(name, monkeypatch):
+    elements = []
+    for repeats in 2, 16:
+        counts = [3, 40, 17, 600, 64, 1] * repeats
+        other = Blocks(torch.ones(1, 1, dtype=torch.bool), 64) if name == "blocks" else JOINS[name](None)
+        inputs = CPU.inputs((sum(counts),), batch=1, heads=1, dim=8)
+        elements.append(count_work(monkeypatch, inputs, Packed(offsets_of(counts)) & other).elements)
+    assert 4 * elements[0] < elements[1] < 9 * elements[0]
+
+
+@pytest.mark.parametrize("name", ["alone", "causal"])
+@pytest.mark.parametrize("kind", [Packed, Lengths])
+def test_short_sequences_share_their_operations(kind, name, monkeypatch):
+    counts = torch.randint(0, 13, (2000,)).tolist()
+    inputs, sequences, _ = make_sequences(CPU, kind, counts, counts, heads=1, dim=8)
+    assert 0 < count_work(monkeypatch, inputs, sequences & JOINS[name](None)).operations < len(counts)
