@@ -53,6 +53,9 @@ def _tiles(problem: Problem, inputs: Inputs, heat: Heat) -> Iterator[_Tiles]:
     sources = [flat(tensor) for tensor in inputs[:3]]
     for step, mask, _ in masked_steps(problem, inputs):
         query, key, value = step.gather(sources, heat.tau.dtype)
+        if not step.batch.columns.length:  # Queries that see nothing get one masked key, for a maximum to run over.
+            key, value = (torch.nn.functional.pad(tensor, (0, 0, 0, 1)) for tensor in (key, value))
+            query, mask = torch.zeros_like(query), query.new_full((), -torch.inf)
         scores = scaled_logits(query, key, mask, problem.scale)
         row_max = scores.amax(-1, keepdim=True)
         gaps = scores.sub_(row_max).masked_fill_(row_max == -torch.inf, 0)
@@ -116,9 +119,7 @@ def backward(problem: Problem, inputs: Inputs, heat: Heat, rise: Tensor, row_max
     with without_autocast(problem.device):
         for tiles in _tiles(problem, inputs, heat):
             step = tiles.step
-            grad_outputs = step.batch.rows.gather(grads[step.queries], rise.dtype).masked_fill(
-                tiles.row_max == -torch.inf, 0
-            )
+            grad_outputs = step.gather_gradient(grads, rise.dtype).masked_fill(tiles.row_max == -torch.inf, 0)
             by_score, by_value, moment = (_warm_gradients if tiles.is_warm else _cold_gradients)(tiles, grad_outputs)
             accumulators.add(
                 step, *through_logits(tiles.query, tiles.key, by_score, problem.scale * heat.sign), by_value
