@@ -154,15 +154,12 @@ def backward(
     needs_grad: NeedsGrad,
 ) -> Gradients:
     """Return the gradients of query, key, value and the terms, given forward's outputs and their gradients."""
-    terms, selection = inputs.terms, inputs.selection
+    terms = inputs.terms
     if problem.is_empty:
         grads = _empty_backward(problem, named, inputs, outputs, grad_outputs, needs_grad)
     else:
         if terms:
             inputs = inputs._replace(terms=prepared(problem, terms))
-        if selection is not None and selection.rule.has_padding:
-            query, grad = (selection.cleared(tensor, of_keys=False) for tensor in (inputs.query, grad_outputs.out))
-            inputs, grad_outputs = inputs.cleared()._replace(query=query), grad_outputs._replace(out=grad)
         grads = BACKWARD.serve(problem, named, _run_backward, inputs, outputs, grad_outputs, needs_grad)
     return grads._replace(terms=restored(terms, grads.terms, needs_grad.terms)) if terms else grads
 
@@ -188,6 +185,10 @@ def _empty_backward(
 def _run_backward(
     choice: Choice, problem: Problem, inputs: Inputs, outputs: Outputs, grad_outputs: GradOutputs, needs_grad: NeedsGrad
 ) -> Gradients:
+    is_padded = inputs.selection is not None and inputs.selection.rule.has_padding
+    if is_padded and (choice.backend != "eager" or choice.module.reads_padding(problem)):
+        query, grad = (inputs.selection.cleared(tensor, of_keys=False) for tensor in (inputs.query, grad_outputs.out))
+        inputs, grad_outputs = inputs.cleared()._replace(query=query), grad_outputs._replace(out=grad)
     if choice.backend == "eager":
         return choice.module.backward(problem, inputs, _contiguous(outputs), grad_outputs, needs_grad)
     query, key, value, terms, selection = inputs

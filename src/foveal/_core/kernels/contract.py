@@ -25,7 +25,7 @@ class Inputs(NamedTuple, Generic[_T]):
     are `[batch or 1, heads]`."""
     selection: Any = None
     """The `Selection` of the problem's rule, or beside buffers its `SelectionInput`. Forward may get padding as it
-    came, and backward gets zeros there."""
+    came, and backward gets zeros there unless `eager` never reads it."""
 
     def cleared(self) -> Inputs:
         """Return the tensors with zeros for padded keys and values."""
