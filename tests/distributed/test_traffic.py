@@ -1,4 +1,4 @@
-"""What the exchanges send, compute and keep, and that docs/distributed.md says the same."""
+"""What the exchanges send, compute and keep, and that the docs say the same."""
 
 import itertools
 import math
@@ -14,11 +14,11 @@ from foveal import Causal, Neighborhood, Window
 from foveal._core import passes
 from tests.support.distributed_cases import Batch, batches, check, randn, spread
 from tests.support.distributed_pool import MARKS, Pool, run
-from tests.support.paths import ROOT
 from tests.support.reference import visible_pairs
+from tests.support.snippets import read
 
 pytestmark = MARKS
-PAGE = (ROOT / "docs/distributed.md").read_text(encoding="utf-8")
+PAGE = read("distributed.md") + read("benchmarks/README.md")
 
 
 def table(header):

@@ -28,17 +28,17 @@ from tests.support.c_program import run
 from tests.support.replacing import remove
 from tests.support.snippets import CLAIMED, ROOT, SNIPPETS, claim, runs
 
+BENCHMARKS = "benchmarks/README.md"
 NOT_RUN = {
     ("README.md", "make test"): "it runs this test",
     ("reliability.md", "make test"): "it runs this test",
-    ("reliability.md", "-m pytest"): "it runs this test",
     ("reliability.md", "PYTORCH_NO_CUDA_MEMORY_CACHING"): "it only prepares for compute-sanitizer",
     ("reliability.md", "compute-sanitizer"): "it needs a GPU and the CUDA toolkit",
-    ("accuracy.md", "benchmarks/accuracy.py"): "it downloads a model, and needs a GPU and FlashAttention 4",
-    ("reliability.md", "benchmarks/scaling.py"): "it needs a GPU to itself",
-    ("performance.md", "make bench"): "it needs a GPU to itself, and rewrites the recorded figures",
-    ("performance.md", "benchmarks/record.py"): "it rewrites the recorded figures; test_bench_turns.py runs it",
-    ("distributed.md", "torchrun --standalone"): "it listens beyond loopback; test_distributed_example.py uses files",
+    (BENCHMARKS, "benchmarks/accuracy.py"): "it downloads a model, and needs a GPU and FlashAttention 4",
+    (BENCHMARKS, "benchmarks/scaling.py"): "it needs a GPU to itself",
+    (BENCHMARKS, "make bench"): "it needs a GPU to itself, and rewrites the recorded figures",
+    (BENCHMARKS, "benchmarks/record.py"): "it rewrites the recorded figures; bench/test_turns.py runs it",
+    ("distributed.md", "torchrun --standalone"): "it listens beyond loopback; distributed/test_example.py uses files",
 }
 
 thorough = pytest.mark.thorough
@@ -60,6 +60,13 @@ def test_the_recipe_for_top_blocks_takes_a_real_videos_grid():
     torch.testing.assert_close(means[:, :, -1], x[:, 20:, 28:, 48:].mean((1, 2, 3)))
     indices = (means @ means.mT).topk(2).indices
     assert foveal.attention(x, x, x, foveal.Blocks.from_indices(indices, (4, 4, 4))).isfinite().all()
+
+
+def test_the_recipe_for_top_blocks_is_masked_attention():
+    made = execute(each.code for each in SNIPPETS if "def cube_means" in each.code)
+    q, k, v, out = (x.flatten(1, 3).transpose(1, 2) for x in (made.q, made.k, made.v, made.out))
+    mask = made.top.to_dense(made.q.shape[1:4], heads=q.shape[1])
+    torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(q, k, v, mask))
 
 
 def execute(snippets, **names):
@@ -281,18 +288,19 @@ def test_exporting_tile_kernels(snippets, shell, tmp_path):
 
 # Tools
 
+BENCH = claim("performance.md", "foveal bench") + claim(BENCHMARKS, "foveal bench")
+
 
 @needs("rich")
-@runs("performance.md", "foveal bench")
-def test_the_benchmark(snippets, monkeypatch, capsys):
+def test_the_benchmark(monkeypatch, capsys):
     """With the CPU's row, shrunken, under the names that the commands give."""
     small = dataclasses.replace(ROWS["cpu"], batch=1, tokens=(8, 8))
-    named = {word for command in snippets for word in shlex.split(command)[2:] if not word.startswith("-")}
+    named = {word for command in BENCH for word in shlex.split(command)[2:] if not word.startswith("-")}
     assert named <= ROWS.keys()
     monkeypatch.setattr(bench, "ROWS", {name: dataclasses.replace(small, name=name) for name in named})
     monkeypatch.setattr(timing, "_TURN_MS", 1)
     monkeypatch.setattr(timing, "_ROUNDS", 1)
-    for command in snippets:
+    for command in BENCH:
         assert main(shlex.split(command)[1:]) == 0
         shown = capsys.readouterr().out
         assert all(name in shown for name in named)

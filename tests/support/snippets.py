@@ -7,7 +7,8 @@ import pytest
 
 from tests.support.paths import ROOT
 
-PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted((ROOT / "docs").glob("*.md"))]
+PAGES = {name: ROOT / name for name in ("README.md", "CHANGELOG.md", "benchmarks/README.md")}
+PAGES |= {path.name: path for path in sorted((ROOT / "docs").glob("*.md"))}
 
 
 class Snippet(NamedTuple):
@@ -18,13 +19,17 @@ class Snippet(NamedTuple):
     code: str
 
 
-def _read(page):
-    for language, block in re.findall(r"^ *```(.*)\n((?s:.*?))^ *```", page.read_text(encoding="utf-8"), re.MULTILINE):
+def read(page):
+    return PAGES[page].read_text(encoding="utf-8")
+
+
+def _snippets_of(page):
+    for language, block in re.findall(r"^ *```(.*)\n((?s:.*?))^ *```", read(page), re.MULTILINE):
         for code in block.splitlines() if language == "sh" else [block]:
-            yield Snippet(page.name, language, re.sub(r" +#.*", "", code) if language == "sh" else code)
+            yield Snippet(page, language, re.sub(r" +#.*", "", code) if language == "sh" else code)
 
 
-SNIPPETS = [snippet for page in PAGES for snippet in _read(page)]
+SNIPPETS = [snippet for page in PAGES for snippet in _snippets_of(page)]
 CLAIMED = set()
 
 
