@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import gc
+import itertools
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -13,6 +14,7 @@ from torch.utils.checkpoint import CheckpointPolicy, checkpoint, create_selectiv
 import foveal
 from foveal import Blocks, Causal, Lengths, Mask, Packed, Predicate, Prefix
 from foveal._core.patterns import recomputing
+from tests.support.stored_files import Program
 
 N = 12
 KINDS = {
@@ -201,17 +203,68 @@ def test_a_mask_that_the_function_computes(native, kind, way, prepared):
     keeps_the_forwards_gradient(run, WAYS[way])
 
 
-@pytest.mark.parametrize("policy", [CheckpointPolicy.PREFER_SAVE, CheckpointPolicy.PREFER_RECOMPUTE])
-def test_a_mask_that_a_selective_checkpoint_computes(policy):
-    def choose(_, operator, *args, **kwargs):
-        return policy if operator.namespace == "foveal" else CheckpointPolicy.PREFER_RECOMPUTE
+def selective(*saved):
+    """A checkpoint that keeps the results of foveal's operators as `saved` says in turn, and recomputes the rest."""
 
+    def way(f, x):
+        turns = [itertools.cycle(saved), itertools.cycle(saved)]
+
+        def choose(context, operator, *args, **kwargs):
+            is_saved = operator.namespace == "foveal" and next(turns[context.is_recompute])
+            return CheckpointPolicy.PREFER_SAVE if is_saved else CheckpointPolicy.PREFER_RECOMPUTE
+
+        return PLAIN(f, x, context_fn=functools.partial(create_selective_checkpoint_contexts, choose))
+
+    return way
+
+
+def compiled(run, backend):
+    torch.compiler.reset()
+    if backend == "export":
+        program = torch.export.export(Program(lambda x, t: _loss(x, run.build(t))), (run.x, run.tensor)).module()
+        return lambda x: program(x, run.tensor)
+    return run.loss if backend is None else torch.compile(run.loss, fullgraph=True, backend=backend)
+
+
+def _loss(x, pattern):
+    return (foveal.attention(x, x, x, pattern) * x).sum()
+
+
+@pytest.mark.parametrize("backend", [None, "aot_eager", "export", pytest.param("inductor", marks=pytest.mark.thorough)])
+@pytest.mark.parametrize("kind", ["Mask", "top-k"])
+def test_a_mask_that_a_selective_checkpoint_computes(native, kind, backend):
+    run = Run("Lengths", native.device)
+    run.build = CHOSEN[kind]
+    want, function = run.gradient(run.loss(run.x)), compiled(run, backend)
+    for is_saved in True, False:
+        run.edit(0)
+        loss = selective(is_saved)(function, run.x)
+        run.edit(1)
+        torch.testing.assert_close(run.gradient(loss), want)
+
+
+@pytest.mark.parametrize("is_saved", [True, False])
+@pytest.mark.parametrize("kind", ["Packed", "Blocks"])
+def test_a_selective_checkpoint_around_compiled_code(kind, is_saved):
+    run = Run(kind)
+    run.loss = compiled(run, "aot_eager")
+    run.refuses(selective(is_saved))
+    run.follows(selective(is_saved))
+
+
+@pytest.mark.parametrize("saved", [(True, False), (False, True), (False, False)])
+def test_several_masks_in_compiled_code_that_a_selective_checkpoint_may_skip(saved):
+    def loss(x):
+        return layer(layer(x, run.tensor), run.tensor - 1).square().sum()
+
+    torch.compiler.reset()
     run = Run("Lengths")
-    run.build = CHOSEN["Mask"]
-    want = run.gradient(run.loss(run.x))
-    loss = PLAIN(run.loss, run.x, context_fn=functools.partial(create_selective_checkpoint_contexts, choose))
+    layer = torch.compile(lambda x, t: foveal.attention(x, x, x, CHOSEN["Mask"](t)).sin(), backend="aot_eager")
+    torch.testing.assert_close(run.gradient(selective(*saved)(loss, run.x)), run.gradient(loss(run.x)))
+    stale = selective(*saved)(loss, run.x)
     run.edit(1)
-    torch.testing.assert_close(run.gradient(loss), want)
+    with pytest.raises(RuntimeError, match="modified after the forward pass"):
+        stale.backward()
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.thorough)])

@@ -15,7 +15,8 @@ from torch.autograd.function import BackwardCFunction
 
 from ..._runtime import torch_compat
 
-_NO_CHECKPOINTS = f"{__name__.rsplit('.', 3)[0]}.", "torch._"
+_PACKAGE = __name__.rsplit(".", 3)[0]
+_NO_CHECKPOINTS = f"{_PACKAGE}.", "torch._"
 """The autograd functions of these modules, compiled code among them, save what they read."""
 
 
@@ -27,18 +28,35 @@ def frames() -> Iterator[FrameType]:
         frame = frame.f_back
 
 
+def is_selective() -> bool:
+    """Whether a selective checkpoint runs this operator, which its recomputation may then skip."""
+    return any(map(torch_compat.is_selective_checkpoint, frames()))
+
+
+def is_eager_call() -> bool:
+    """Whether `attention` has called this operator, and not a compiled or exported program."""
+    return any(frame.f_globals.get("__name__") == f"{_PACKAGE}._core.ops.attention" for frame in frames())
+
+
 def running_checkpoints() -> list[object]:
-    """Return the checkpoints whose forward pass this is."""
+    """Return the checkpoints whose forward pass this is.
+
+    If a recomputation skips a program's operator, only the backward operator sees the recomputed pattern. So under a
+    selective checkpoint the program's own autograd node counts as one too.
+    """
     found = torch_compat.saving_checkpoints()
     # Unlike `no_grad`, an autograd function turns off both modes.
     if torch_compat.is_below_autograd() or not torch_compat.is_forward_ad_enabled():
+        excluded: tuple[str, ...] = _NO_CHECKPOINTS
         for frame in frames():
             code = frame.f_code
-            if code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
+            if torch_compat.is_selective_checkpoint(frame) and not is_eager_call():
+                excluded = ()
+            elif code.co_name == "forward" and code.co_argcount and code.co_varnames[0] != "self":
                 node = frame.f_locals.get(code.co_varnames[0])
-                if isinstance(node, BackwardCFunction) and not frame.f_globals["__name__"].startswith(_NO_CHECKPOINTS):
+                if isinstance(node, BackwardCFunction) and not frame.f_globals["__name__"].startswith(excluded):
                     found.append(node)
-    return found
+    return list(dict.fromkeys(found))  # One `forward` may call another with the same node.
 
 
 def recomputed_checkpoint() -> object | None:

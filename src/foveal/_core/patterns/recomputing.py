@@ -24,7 +24,16 @@ from ..._runtime import torch_compat
 from .base import PACKAGE, Pattern
 from .blocks import Blocks, Mask, unexpanded
 from .cells import Cells, packed
-from .checkpoints import base_of, frames, recomputed_checkpoint, running_checkpoints, version_of, view_of
+from .checkpoints import (
+    base_of,
+    frames,
+    is_eager_call,
+    is_selective,
+    recomputed_checkpoint,
+    running_checkpoints,
+    version_of,
+    view_of,
+)
 from .checks import can_read
 from .edits import describes_sequences
 from .joins import Joined
@@ -56,6 +65,8 @@ class _Log:
     calls: Counter[Hashable] = field(default_factory=Counter)
     """How many of those calls each backward pass has repeated."""
     bases: WeakIdKeyDictionary = field(default_factory=WeakIdKeyDictionary)
+    may_skip: bool = False
+    """Whether a selective checkpoint may skip its operators, so that their order does not tell them apart."""
 
 
 _logs = WeakIdKeyDictionary()
@@ -83,15 +94,16 @@ def as_in_forward(pattern: Pattern, *, in_operator: bool = False) -> Pattern:
     running, recomputed, tensors = running_checkpoints(), recomputed_checkpoint(), pattern._tensors()
     if (not running and recomputed is None) or not all(map(can_read, tensors)):
         return pattern
-    if in_operator and any(map(torch_compat.is_selective_checkpoint, frames())):
-        return pattern  # Its recomputation may skip operators, and the calls would be miscounted.
+    may_skip = in_operator and is_selective()
+    if may_skip and is_eager_call():
+        return pattern  # `attention` has restored it.
     with torch_compat.disable_dispatch():  # A selective checkpoint expects the same operations in both passes.
         key = None if in_operator else _caller(), type(pattern).__name__, tuple(pattern._numbers()), tensors[0].shape
         if recomputed is not None and recomputed not in _logs:
             copies = [_saved_for_backward(tensor) if in_operator else None for tensor in tensors]
         else:
             copies = _repeat(recomputed, key, tensors, in_operator)
-            _note([_logs.setdefault(checkpoint, _Log()) for checkpoint in running], key, tensors, copies)
+            _note([_logs.setdefault(checkpoint, _Log()) for checkpoint in running], key, tensors, copies, may_skip)
         if not any(copies):
             return pattern
         restored = [
@@ -113,8 +125,12 @@ def _repeat(checkpoint: object | None, key: Hashable, tensors: list[Tensor], in_
     if checkpoint is None:
         return copies
     log, counted = _logs[checkpoint], (torch_compat.current_backward_id(), key)
-    calls, call = log.copies.get(key, ()), log.calls[counted]
+    calls, call = log.copies.get(key, []), log.calls[counted]
     log.calls[counted] += 1
+    if in_operator and log.may_skip:
+        call = 0 if len(calls) == 1 else len(calls)
+        if len(calls) > 1:
+            _assert_among(tensors, calls)
     if call < len(calls):
         copies = [None if copy.is_of(tensor) else copy for tensor, copy in zip(tensors, calls[call], strict=True)]
     if in_operator:
@@ -125,16 +141,30 @@ def _repeat(checkpoint: object | None, key: Hashable, tensors: list[Tensor], in_
     return copies
 
 
+def _assert_among(tensors: list[Tensor], calls: list[list[_Copy]]) -> None:
+    """Assert on the device that each tensor equals that of one of the calls, without knowing which call this is."""
+    for tensor, copies in zip(tensors, zip(*calls, strict=True), strict=True):
+        if not any(copy.is_of(tensor) for copy in copies):
+            matches = [(_restore(copy, tensor) == tensor).all() for copy in copies if copy.shape == tensor.shape]
+            torch_compat.assert_async(
+                torch.stack([tensor.new_zeros((), dtype=torch.bool), *matches]).any(),
+                f"a pattern's {tensor.dtype} tensor of shape {tuple(tensor.shape)} was modified after the forward pass "
+                "that a selective checkpoint now repeats. Give each call of attention in compiled code its own "
+                "checkpoint, or compute the tensor outside the checkpoint",
+            )
+
+
 def _saved_for_backward(tensor: Tensor) -> _Copy | None:
     return _for_backward.get(tensor.untyped_storage(), {}).get(view_of(tensor)) if _for_backward else None
 
 
-def _note(logs: list[_Log], key: Hashable, tensors: list[Tensor], copies: list[_Copy | None]) -> None:
+def _note(logs: list[_Log], key: Hashable, tensors: list[Tensor], copies: list[_Copy | None], may_skip: bool) -> None:
     """Add a call to the logs of the running checkpoints, with `copies` in place of the tensors that have one."""
     if logs:
         call = [copy or _copy(tensor, logs) for tensor, copy in zip(tensors, copies, strict=True)]
         for log in logs:
             log.copies.setdefault(key, []).append(call)
+            log.may_skip |= may_skip
 
 
 def _copy(tensor: Tensor, logs: list[_Log]) -> _Copy:
