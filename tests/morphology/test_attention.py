@@ -176,9 +176,9 @@ def test_the_embedding_kernels(device, monkeypatch, dtype, projection, determini
     hold(functools.partial(_scores_and_values, projection=projection), plain, [x, w_phi, *gates, w_v], grads)
 
 
-def _around(target, mean, spread, aggregate):
+def _around(target, mean, spread, aggregate, cube_dim=16):
     """Operands whose projections have this mean and deviation."""
-    x, w_phi, *others = operands(target, (48,), aggregate=aggregate, dim=16, cube_dim=16, taus=(1.0, 1.0))
+    x, w_phi, *others = operands(target, (48,), aggregate=aggregate, dim=16, cube_dim=cube_dim, taus=(1.0, 1.0))
     x[..., 0], w_phi = 1, w_phi * spread
     w_phi[0] = mean
     return [x, w_phi, *others]
@@ -215,12 +215,23 @@ def test_the_embedding_kernels_where_phi_is_near_0_or_1(device, aggregate, mean,
 
 
 @pytest.mark.parametrize("aggregate", AGGREGATES[:2])
+@pytest.mark.parametrize(("cube_dim", "scale"), [(250, 1), (64, 4)])
+@pytest.mark.parametrize(
+    ("backend", "dtype"), [("eager", torch.bfloat16), ("eager", torch.float16), ("portable", torch.float16)], ids=str
+)
+def test_many_channels_round_together_where_phi_is_near_0(device, backend, dtype, cube_dim, scale, aggregate, serve_by):
+    serve_by(backend, embedding_module.KERNELS)
+    tensors = _around(Target(None, device, dtype), -7, 1, aggregate, cube_dim)
+    _hold_to_the_definition_near_0(fused, tensors, -7, pattern=None, aggregate=aggregate, scale=scale)
+
+
+@pytest.mark.parametrize("aggregate", AGGREGATES[:2])
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.thorough)])
 def test_compiled_gradients_where_phi_is_near_0(native, backend, aggregate):
     torch.compiler.reset()
-    tensors = _around(native._replace(dtype=torch.bfloat16), -7, 1, aggregate)
+    tensors = _around(native._replace(dtype=torch.bfloat16), -7, 1, aggregate, cube_dim=64)
     call = torch.compile(fused, fullgraph=True, backend=backend)
-    _hold_to_the_definition_near_0(call, tensors, -7, pattern=None, aggregate=aggregate)
+    _hold_to_the_definition_near_0(call, tensors, -7, pattern=None, aggregate=aggregate, scale=4)
 
 
 @pytest.mark.parametrize(("aggregate", "strict"), [("softmax", True), ("dilation", False)])

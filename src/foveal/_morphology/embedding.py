@@ -3,6 +3,7 @@
 With `t = 2 * phi - 1` and the gates' product `w`, the query is `w * t`, the key is `t`, and a score is
 `scale / 2 * (query_i · key_j - baseline_i)`. A *baseline* is `sum_c w_c`, plus what rounding added to the token's
 product with itself: where `phi` is near 0 or 1 the two terms nearly cancel, and similar tokens are rounded alike.
+There `t` also keeps few digits of `phi`, so one channel of each key makes up for the rounding of the others.
 
 Where `t` varies little, the chain rule gives `w` a gradient that is mostly rounding. Backward takes two other steps:
 
@@ -27,7 +28,7 @@ from .._core.ops.autograd import Derivatives, Direct, Operation, add_optional, a
 from .._core.ops.operators import LIBRARY, NAMESPACE
 from .._core.planning.problem import lse_dtype
 from .._runtime import torch_compat
-from .thresholds import NEAR_CUBE, SMALL_GATE
+from .thresholds import NEAR_CUBE, SATURATED, SMALL_GATE
 
 PROJECTIONS: dict[str, Callable[[Tensor], Tensor]] = {
     "sigmoid": lambda z: torch.tanh(z / 2),
@@ -66,14 +67,39 @@ def _split_gate(gate: Tensor) -> tuple[Tensor, Tensor]:
     return query_factor, gate / query_factor
 
 
+def _rounded(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return `x.to(dtype).to(x.dtype)`, detached, by arithmetic. Inductor would drop the two casts."""
+    x, limits = x.detach(), torch.finfo(dtype)
+    if dtype == x.dtype:
+        return x
+    step = x.abs().clamp_min(max(limits.tiny, 2.0**-100)).log2().floor().exp2() * limits.eps
+    return (x / step).round() * step
+
+
+def _key_rounding(centred: Tensor, gate: Tensor, dtype: torch.dtype) -> Tensor:
+    """Return what rounds a key's saturated channels to `dtype`, and keeps its product with its query.
+
+    The most saturated channel takes the others' errors.
+    """
+    size, query = centred.abs(), centred * gate
+    is_saturated = (size > SATURATED) & (size < NEAR_CUBE) & (gate.abs() >= SMALL_GATE)
+    errors = (_rounded(centred, dtype) - centred).where(is_saturated, 0)
+    total = (errors * query).sum(-1, keepdim=True)
+    is_chosen = size.where(is_saturated, 0).argmax(-1, keepdim=True) == torch.arange(gate.shape[1], device=gate.device)
+    return errors - (total / query).where(is_chosen & is_saturated, 0)
+
+
 def _embed(projected: Tensor, gate: Tensor, projection: str, has_baseline: bool) -> tuple[Tensor, ...]:
     """Return query, key and any baseline, from the projected tokens and the gate."""
     centred, (query_factor, key_factor) = PROJECTIONS[projection](projected.to(gate.dtype)), _split_gate(gate)
-    query, key = (centred * query_factor).to(projected.dtype), (centred * key_factor).to(projected.dtype)
+    query, key, dtype = centred * query_factor, centred * key_factor, projected.dtype
+    if dtype != gate.dtype and gate.shape[1] > 0:
+        key = key + _key_rounding(centred.detach(), gate.detach(), dtype)
     if not has_baseline:
-        return query, key
-    rounding = query.to(gate.dtype) * key - centred * gate * centred
-    return query, key, (gate + rounding.detach().where(centred.abs() < NEAR_CUBE, 0)).sum(-1, keepdim=True)
+        return query.to(dtype), key.to(dtype)
+    rounding = _rounded(query, dtype) * _rounded(key, dtype) - centred * gate * centred
+    baseline = (gate + rounding.detach().where(centred.abs() < NEAR_CUBE, 0)).sum(-1, keepdim=True)
+    return query.to(dtype), key.to(dtype), baseline
 
 
 def _activate(z: Tensor, projection: str) -> tuple[Tensor, Tensor, Tensor | int]:

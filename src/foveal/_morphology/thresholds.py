@@ -7,3 +7,6 @@ and in float16 a small one would have made that gradient underflow."""
 NEAR_CUBE = 2.0
 """A baseline takes a channel's rounding only while `|2 * phi - 1|` is below this. The identity goes further, and there
 a token's product with itself may be rounded far more than that with any other."""
+
+SATURATED = 0.9
+"""Above this `|2 * phi - 1|`, a key's channels are rounded together, so that their errors cancel in a score."""

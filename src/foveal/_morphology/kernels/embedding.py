@@ -1,6 +1,6 @@
 """Morphological attention's gated embedding and its gradients, each in one pass. Written in the tile language.
 
-`ops.embedding` has the same in PyTorch's operations, and explains the formulas.
+`_morphology.embedding` has the same in PyTorch's operations, and explains the formulas.
 """
 
 from __future__ import annotations
@@ -13,7 +13,7 @@ from torch import Tensor
 
 from ... import tile
 from ...tile import language as ntl
-from ..thresholds import NEAR_CUBE, SMALL_GATE
+from ..thresholds import NEAR_CUBE, SATURATED, SMALL_GATE
 
 _ROWS = tile.Symbol("rows", constexpr=True)
 _ELEMENTS = 4096  # Per program and tensor.
@@ -51,11 +51,22 @@ def _factors(w: Any) -> Any:
     return ntl.where(is_large, w, 1.0), ntl.where(is_large, 1.0, w)
 
 
+def _key_rounding(t: Any, w: Any, channels: Any, dtype: Any) -> Any:
+    """Return what rounds a key's saturated channels to `dtype`, and keeps its product with its query."""
+    size = ntl.abs(t)
+    is_saturated = (size > SATURATED) & (size < NEAR_CUBE) & (ntl.abs(w) >= SMALL_GATE)
+    errors = ntl.where(is_saturated, t.to(dtype).to(ntl.float32) - t, 0.0)
+    total = ntl.sum(errors * t * w, 1)
+    is_chosen = ntl.argmax(ntl.where(is_saturated, size, 0.0), 1)[:, None] == channels[None, :]
+    return errors - ntl.where(is_chosen & is_saturated, total[:, None] / (t * w), 0.0)
+
+
 def _embed(projection: Any, gate: Any, projected: Any, query: Any, key: Any, *baselines: Any) -> None:
     z, w = projected.to(ntl.float32), gate
     t = _centred(z, projection)
     of_query, of_key = _factors(w)
-    q, k = (t * of_query).to(query.dtype), (t * of_key).to(key.dtype)
+    q = (t * of_query).to(query.dtype)
+    k = (t * of_key + _key_rounding(t, w, projected.offsets(2), key.dtype)).to(key.dtype)
     query, key = q, k
     for baseline in baselines:
         rounding = q.to(ntl.float32) * k.to(ntl.float32) - t * w * t
