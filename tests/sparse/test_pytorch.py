@@ -126,6 +126,45 @@ def test_compiled_operators_without_a_tensor():
     assert_same(torch.compile(step, fullgraph=torch.__version__ >= "2.14", backend="eager")(*given), want, CPU.dtype)
 
 
+COMPARISONS = {
+    "argument": lambda x, t: (x == t, x != t, x < t, x <= t, x > t, x >= t),
+    "on the left": lambda x, t: (t == x, t != x.abs()),
+    "computed": lambda x, t: (x == 2 * t - 1,),
+    "in a callee": lambda x, t: (COMPARISONS["argument"](x, [t][0])[0],),
+    "a size": lambda x, t: (x == t.shape[0],),
+}
+
+
+@pytest.mark.parametrize("name", COMPARISONS)
+def test_compiled_comparisons_with_a_number_that_changes(name):
+    x = CPU.sparse(2, 2).map(lambda values: (values * 3).round())
+    compiled = torch.compile(COMPARISONS[name], fullgraph=True, backend="eager")
+    for number in [torch.empty(n) for n in (2, 3, 4)] if name == "a size" else (2, 3, 4, 2.0, 3.0):
+        torch.testing.assert_close(data(compiled(x, number)), data(COMPARISONS[name](x, number)))
+
+
+def test_a_comparison_after_a_graph_break_and_in_a_checkpoint():
+    def step(x, t):
+        x = x.abs()
+        torch._dynamo.graph_break()
+        return checkpoint(lambda values: (BlockSparse(values, x.layout) == t).values, x.values, use_reentrant=False)
+
+    x = CPU.sparse(2, 2).map(lambda values: (values * 3).round())
+    compiled, method = torch.compile(step, backend="eager"), torch.compile(BlockSparse.__eq__, backend="eager")
+    for number in range(2, 14):
+        torch.testing.assert_close([compiled(x, number), method(x.abs(), number).values], [step(x, number)] * 2)
+
+
+def test_comparisons_leave_other_numbers_and_sizes_dynamic():
+    def step(x, dense, factor, least):
+        return dense * factor, x.abs() == 0, x > least
+
+    x, compiled = CPU.sparse(2, 2), torch.compile(step, fullgraph=True, backend="eager")
+    for size in range(2, 6):
+        with torch.compiler.set_stance("fail_on_recompile" if size > 3 else "default"):
+            assert compiled(x, torch.ones(size), size, 0.5)[0].sum() == size**2
+
+
 def test_dynamo_is_left_as_it_is():
     CPU.sparse(2, 2)
     for member in vars(torch._dynamo.variables.BuiltinVariable).values():

@@ -189,6 +189,32 @@ def traced_operator() -> tuple[str, bool]:
     return frame.f_locals["self"].fn.__name__.strip("_"), "tmp" in frame.f_locals
 
 
+@assume_constant_result
+def keep_number_static(name: str, even_if_computed: bool) -> None:
+    """Have Dynamo compile again when a number changes: the argument `name` of the operator method that it is tracing.
+
+    Dynamo makes a number symbolic once it has seen two values, so this removes the first from the compiled function's
+    record. A computed number may come from any number or size there, so `even_if_computed` removes them all.
+    """
+    from torch._dynamo.pgo import get_code_state
+    from torch._dynamo.symbolic_convert import InstructionTranslator
+
+    root = InstructionTranslator.current_tx()
+    method: Any = root.output.current_tx
+    if method is root:
+        return
+    caller, source = method.parent, method.symbolic_locals[name].source
+    while caller is not root and caller.f_globals.get("__name__", "").startswith("torch."):
+        caller = caller.parent
+    is_literal = caller.instructions[caller.instruction_pointer - 2].opname in ("LOAD_CONST", "LOAD_SMALL_INT")
+    for code, state in get_code_state().items():
+        if (code.name, code.firstlineno) == (root.f_code.co_name, root.f_code.co_firstlineno):
+            if source is not None:
+                state.automatic_dynamic.pop(source.name, None)
+            elif even_if_computed and not is_literal:
+                state.automatic_dynamic.clear()
+
+
 def never_compile_alone(function: FunctionType) -> None:
     """Have Dynamo run this function and its callees eagerly, unless it traces them as part of a caller."""
     from torch._dynamo.eval_frame import set_code_exec_strategy

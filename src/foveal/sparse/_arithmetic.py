@@ -9,6 +9,7 @@ from typing import Any, NoReturn, Self
 import torch
 from torch import Tensor
 
+from .._runtime.torch_compat import keep_number_static
 from ._checks import check_dense, check_same
 from ._elementwise import Binary, binary, is_operand, update
 from ._stored import Stored
@@ -17,6 +18,18 @@ from ._stored import Stored
 def _operator(function: Binary, reflected: bool = False) -> Callable[[Any, Any], Any]:
     def method(self: Any, other: Any) -> Any:
         return binary(function, self, other, reflected) if is_operand(other) else NotImplemented
+
+    return method
+
+
+def _comparison(function: Binary) -> Callable[[Any, Any], Any]:
+    """Return a comparison's method. With a symbolic number Dynamo would skip it: `<` raises, but `==` gives False."""
+    is_equality = function in (operator.eq, operator.ne)
+
+    def method(self: Any, other: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling() and isinstance(other, (int, float)):
+            keep_number_static("other", even_if_computed=is_equality)
+        return binary(function, self, other) if is_operand(other) else NotImplemented
 
     return method
 
@@ -64,9 +77,9 @@ class Arithmetic(Stored):
     __iadd__, __isub__ = _augmented(operator.add, operator.iadd), _augmented(operator.sub, operator.isub)
     __imul__, __ipow__ = _augmented(operator.mul, operator.imul), _augmented(operator.pow, operator.ipow)
     __itruediv__ = _augmented(operator.truediv, operator.itruediv)
-    __lt__, __le__ = _operator(operator.lt), _operator(operator.le)
-    __gt__, __ge__ = _operator(operator.gt), _operator(operator.ge)
-    __eq__, __ne__ = _operator(operator.eq), _operator(operator.ne)
+    __lt__, __le__ = _comparison(operator.lt), _comparison(operator.le)
+    __gt__, __ge__ = _comparison(operator.gt), _comparison(operator.ge)
+    __eq__, __ne__ = _comparison(operator.eq), _comparison(operator.ne)
     __hash__ = object.__hash__
 
     def __bool__(self) -> NoReturn:
