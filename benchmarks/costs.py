@@ -56,11 +56,8 @@ def gpu_costs() -> list[Cost]:
     for pattern in foveal.Causal(), foveal.Window(4095, 0):
         calls = [functools.partial(foveal.attention, view, view, view, pattern) for view in views]
         extra = statistics.median(_seconds(call) - _seconds(call) for call in calls)
-        name = f"Planning `{type(pattern).__name__}` at a new length near 32k: a first call's host time over a second's"
-        costs.append((name, 1e3 * extra, "ms"))
-    million = x[:, :1].expand(1, 2**20, 1, 128)
-    plan = foveal.explain(million, million, million, foveal.Causal()).plan_bytes
-    costs.append(("Plan of causal attention over 1,048,576 tokens", plan / 1e6, "MB"))
+        name = f"`{type(pattern).__name__}` at a new length near 32k: a first call's host time over a second's"
+        costs.append((name, 1e6 * extra, "µs"))
     for block in 32, 64, 128:
         density = break_even(dataclasses.replace(ROWS["sparse-matmul"], sizes=(8192, block)))
         costs.append(

@@ -15,7 +15,7 @@ from torch.nn.functional import scaled_dot_product_attention
 
 from .._core.ops.attention import attention
 from .._core.ops.unfused import neighborhood_apply, neighborhood_scores
-from .._core.patterns import Causal, Neighborhood
+from .._core.patterns import Causal, Neighborhood, Window
 from . import flex
 from .masks import DenseCausal
 from .operands import options
@@ -73,6 +73,21 @@ def _natten(row: Row) -> Attend:
     )
 
 
+def _flash(row: Row, name: str) -> Attend:
+    given: dict[str, object] = {"causal": isinstance(row.pattern, Causal)}
+    if isinstance(row.pattern, Window):
+        given["window_size"] = row.pattern.left, row.pattern.right
+    if row.softcap is not None:
+        given["softcap"] = float(row.softcap)
+    call = functools.partial(importlib.import_module(_installed(name) or name).flash_attn_func, **given)
+
+    def attend(*inputs: Tensor) -> Tensor:
+        result = call(*inputs)
+        return result[0] if isinstance(result, tuple) else result
+
+    return attend
+
+
 def _foveal(row: Row, backend: str | None = None) -> Attend:
     if row.call != "attention":
         return functools.partial(_HALVES[row.call], pattern=row.pattern)
@@ -90,12 +105,29 @@ MAKERS: dict[str, Callable[[Row], Attend]] = {
     "cudnn": _cudnn,
     "flex": lambda row: _heads_first(flex.call(row)),
     "natten": _natten,
+    "flash3": functools.partial(_flash, name="flash3"),
+    "flash4": functools.partial(_flash, name="flash4"),
 }
+_FORWARD_ONLY = "fa3_fwd_interface"
+_MODULES = {"natten": ["natten"], "flash3": ["flash_attn_interface", _FORWARD_ONLY], "flash4": ["flash_attn.cute"]}
+"""Of the peers that are timed only where they are installed."""
+
+
+def _installed(name: str) -> str | None:
+    for module in _MODULES.get(name, ["torch"]):
+        with contextlib.suppress(ImportError):
+            if importlib.util.find_spec(module):
+                return module
+    return None
+
+
+def has_backward(name: str) -> bool:
+    return _installed(name) != _FORWARD_ONLY
 
 
 def names_for(row: Row) -> list[str]:
     """Those that compute the row, which a copy does not."""
-    peers = [peer for peer in row.peers if peer in MAKERS and (peer != "natten" or importlib.util.find_spec("natten"))]
+    peers = [peer for peer in row.peers if peer in MAKERS and _installed(peer)]
     if row.decoding_heads and "pytorch" in peers:
         peers.append(CONTIGUOUS)
     return ["foveal", *(["portable"] if row.clock == "gpu" and row.call == "attention" else []), *peers]

@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Callable
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -18,7 +19,7 @@ from .._core.passes import FORWARD
 from .._core.patterns import Everything, Neighborhood
 from .._errors import CommandError
 from .._runtime.torch_compat import compiler_config
-from .contenders import CONTIGUOUS, MAKERS, Attend, arranged, compiling, names_for, pytorch_call, restored
+from .contenders import CONTIGUOUS, MAKERS, Attend, arranged, compiling, has_backward, names_for, pytorch_call, restored
 from .operands import options, random_grad, random_inputs
 from .operations import Operation
 from .reference import error_on_a_slice
@@ -34,8 +35,11 @@ _HALF_FLOPS = {"forward": 2, "backward": 4}
 def _run(row: Row, which: str, name: str, attend: Attend, inputs: list[Tensor], grad: Tensor) -> Run:
     if row.clock == "host":
         if name == "pytorch":  # Its time must not include changing the layout.
-            return functools.partial(pytorch_call(row), *(tensor.transpose(1, 2) for tensor in inputs))
-        return functools.partial(attend, *inputs)
+            attend, (*inputs, grad) = pytorch_call(row), [tensor.transpose(1, 2) for tensor in (*inputs, grad)]
+        if which == "forward":
+            return functools.partial(attend, *inputs)
+        inputs = [tensor.detach().requires_grad_() for tensor in inputs]
+        return lambda: torch.autograd.grad(attend(*inputs), inputs, grad)  # The forward pass counts too.
     leaves = [tensor.detach().requires_grad_("backward" in row.passes) for tensor in arranged(row, name, inputs)]
     if which == "forward":
         return functools.partial(attend, *leaves)
@@ -73,7 +77,7 @@ class Trial:
     @compiler_config().patch(donated_buffer=False)  # Or a compiled peer could run its backward only once.
     def enter(self, name: str) -> None:
         """Check a contender, which also compiles it. Any but foveal is left out if it fails, with its reason."""
-        row = self.row
+        row = self.row if has_backward(name) else replace(self.row, target=self.row.target[:1])
         try:
             attend = MAKERS[name](row)
             with compiling(row, name):
@@ -115,6 +119,8 @@ class Trial:
         """One pass of each contender, which has been run once."""
         runs: dict[str, Run] = {}
         for name, attend in list(self.contenders.items()):
+            if which == "backward" and not has_backward(name):
+                continue
             try:
                 run = _run(self.row, which, name, attend, self.inputs, self.grad)
                 run()

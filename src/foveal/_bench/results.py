@@ -23,6 +23,8 @@ LABELS = {
     "copy": "copy",
     "cublas": "cuBLAS",
     "cudnn": "cuDNN",
+    "flash3": "FA3",
+    "flash4": "FA4",
     "flex": "Flex",
     "natten": "NATTEN",
     "pytorch": "PyTorch",
@@ -36,7 +38,7 @@ def setting(device: str) -> dict[str, str]:
     if device == "cpu":
         return {"device": f"{_processor()}, {torch.get_num_threads()} threads", **facts}
     facts["cudnn"] = str(torch.backends.cudnn.version())
-    for package in ("triton", "natten"):
+    for package in ("triton", "natten", "flash-attn-3", "fa3-fwd", "flash-attn-4"):
         if found := next(iter(importlib.metadata.distributions(name=package)), None):
             facts[package] = found.version
     return {"device": torch.cuda.get_device_name(), **facts}

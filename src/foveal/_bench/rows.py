@@ -12,7 +12,8 @@ from .operations import Operation, TileAdd, TileAttention, TileMatmul
 from .row import Row
 from .sparse import SparseMatmul, SparseMove, SparseSoftmax
 
-_DENSE, _LOCAL = ("cudnn", "flex"), ("flex", "natten")
+_FLASH = "flash3", "flash4"
+_DENSE, _LOCAL = ("cudnn", *_FLASH, "flex"), ("flex", "natten")
 _IMAGE, _VIDEO = (1, (256, 256), 24, 128), (1, (30, 48, 80), 24, 128)
 _SMALL, _STRIDED = (128, (56, 56), 4, 32), Neighborhood((18, 24, 24), stride=(16, 8, 8))
 _PIXELS = (_SMALL[0], *_SMALL[1], *_SMALL[2:])
@@ -24,20 +25,20 @@ _ROWS: list[Row | Operation] = [
     Row("short", 32, (1024,), 16, 128, None, _DENSE, (1.10, 1.10)),
     Row("dim64", 4, (8192,), 32, 64, None, _DENSE, (1.12, 1.05)),
     Row("dim256", 4, (8192,), 8, 256, None, _DENSE, (1.05, 1.15)),
-    Row("wide", 4, (8192,), 16, 128, None, ("cudnn",), (None, None), spread=4),
-    Row("window", 1, (32768,), 16, 128, Window(4095, 0), ("flex",), (1.65, 1.6)),
+    Row("wide", 4, (8192,), 16, 128, None, ("cudnn", *_FLASH), (None, None), spread=4),
+    Row("window", 1, (32768,), 16, 128, Window(4095, 0), ("flex", "flash4"), (1.65, 1.6)),
     Row("image", *_IMAGE, Neighborhood((80, 80)), _LOCAL, (9.3, 25), "ms"),
     Row("image-strided", *_IMAGE, Neighborhood((80, 80), stride=(16, 16)), _LOCAL, (7.4, 21.5), "ms"),
     Row("video", *_VIDEO, Neighborhood((18, 24, 24)), _LOCAL, (37, 110), "ms"),
     Row("video-strided", *_VIDEO, _STRIDED, _LOCAL, (21.3, 62), "ms"),
-    Row("causal-softcap", 4, (8192,), 16, 128, Causal(), ("flex",), (1.0, 1.0), softcap=50),
+    Row("causal-softcap", 4, (8192,), 16, 128, Causal(), ("flex", *_FLASH), (1.0, 1.0), softcap=50),
     Row("dense-bias", 4, (2048,), 16, 128, None, ("flex",), (1.0, 1.0), bias="tensor"),
     Row("video-extra", *_VIDEO, _STRIDED, ("flex",), (1.0, 1.0), extras=256),
     Row("documents", 1, (32768,), 16, 128, None, ("flex",), (1.6, 1.55), mask=_DOCUMENTS),
     Row("blocks", 1, (32768,), 8, 128, None, ("flex",), (1.6, 1.4), mask=RandomBlocks((128,))),
     Row("cubes", 1, (32, 32, 32), 8, 128, None, ("flex",), (None, None), mask=TopCubes((4, 4, 4))),
     Row("causal-mask", 4, (8192,), 16, 128, None, ("pytorch",), (1.5, 1.5), mask=DenseCausal()),
-    Row("decode", *_DECODE, ("pytorch",), (1.0,), decoding_heads=8),
+    Row("decode", *_DECODE, ("pytorch", *_FLASH), (1.0,), decoding_heads=8),
     Row("decode-cache", *_DECODE, ("pytorch",), (None,), mask=FullCache(), decoding_heads=8),
     Row("small", *_SMALL, Neighborhood((7, 7)), ("copy", *_LOCAL), (0.19, 0.60), "ms"),
     Row("small-bias", *_SMALL, Neighborhood((7, 7), dilation=4), ("copy",), (0.25, 0.80), "ms", bias="table"),
@@ -55,7 +56,7 @@ _ROWS: list[Row | Operation] = [
     Dilation("dilation", _PIXELS, torch.bfloat16, "pytorch", 5, backward_target=5, window=7),
     Dilation("dilation-cold", _PIXELS, torch.bfloat16, "pytorch", 1, backward_target=1, window=7, is_cold=True),
     TrainingStep("model", (64, 224, 4, 4, 32), torch.bfloat16, "flex", 1.0, window=7),
-    Row("host", 1, (256,), 4, 64, Causal(), ("pytorch",), (1 / 1.7,), clock="host"),
+    Row("host", 1, (256,), 4, 64, Causal(), ("pytorch",), (1 / 1.25, 1 / 1.25), clock="host"),
     Row("cpu", 8, (56, 56), 4, 32, Neighborhood((7, 7)), ("pytorch",), (9, 6), clock="cpu"),
 ]
 ROWS = {row.name: row for row in _ROWS}
