@@ -21,16 +21,16 @@ def prepared(problem: Problem, terms: Sequence[Tensor]) -> tuple[Tensor, ...]:
         if term.dtype == torch.float64 != sums:  # What is finite stays so.
             term = torch.where(term.isinf(), term, term.clamp(-_LARGEST, _LARGEST)).to(sums)
         if role == roles.TENSOR:
-            term = term[(None,) * (4 - term.ndim)]
+            term = term if term.ndim == 4 else term[(None,) * (4 - term.ndim)]
         elif role == roles.BLOCKS:
             term = term.contiguous()
         elif role in (roles.EXTRA_KEY, roles.EXTRA_VALUE):
             if roles.EXTRA_MASK in places:  # Padding may hold anything, and a weight of 0 does not hide a NaN.
                 term = torch.where(terms[places[roles.EXTRA_MASK]][:, :, None, None], term, 0)
         else:
-            term = (term.to(sums) if term.is_floating_point() else term).contiguous()
+            term = (term.to(sums) if term.dtype != sums and term.is_floating_point() else term).contiguous()
             if role in (roles.SLOPES, roles.END_SLOPES) and term.ndim == 1:
-                term = term[None]
+                term = term.unsqueeze(0)
         result.append(term)
     return tuple(result)
 

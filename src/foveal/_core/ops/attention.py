@@ -3,21 +3,33 @@
 from __future__ import annotations
 
 import math
+from types import NoneType
 from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
 
+from ..._runtime.cache import PlanCache
+from ..._runtime.torch_compat import is_any_autocast_enabled
+from ..kernels.contract import Inputs
 from ..kernels.support import WIDEST
 from ..patterns import Bias, Pattern
 from ..patterns.joins import sequences_in
 from ..patterns.prepared import Prepared
 from ..patterns.recomputing import as_in_forward
 from ..planning import scoring as roles
-from .attention_autograd import attend
+from ..planning.problem import Problem, describe
+from .attention_autograd import UNSCORED, attend, attend_plain
+from .autograd import is_plain
 from .checks import autocast, call_of, check_options, check_tensor, check_together, checked_pattern, checked_scale
+from .operators import describe_call
 from .seed import draw_seed
-from .terms import Scored, bias_terms, check_terms, checked_dropout, checked_softcap
+from .terms import Scored, bias_terms, checked_dropout, checked_softcap
+
+_USUAL_SCALES, _USUAL_BACKENDS = (NoneType, float), (NoneType, str)
+_validated: PlanCache[tuple[Pattern, float | None, Problem]] = PlanCache(most_entries=1024)
+"""By a call's signature: its pattern and scale as `checked_call` returns them, and its problem before score options."""
+_validated_scores: PlanCache[Problem] = PlanCache(most_entries=1024)
 
 
 class _Options(TypedDict, total=False):
@@ -114,12 +126,27 @@ def attention(
         ValueError, TypeError: an argument is wrong; nothing has been launched.
         UnsupportedError: the named backend cannot serve the call.
     """
-    query, key, value, pattern, scale = checked_call(query, key, value, pattern, scale, return_lse, backend)
-    scored = checked_scores(
-        query, key, value, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p
-    )
-    if scored is not None and scored.dropout_p > 0:
-        scored = scored.with_term(roles.SEED, draw_seed(query.device))
+    signature = _signature(query, key, value, pattern, scale, return_lse, backend)
+    if known := signature and _validated.get(signature):
+        pattern, scale, problem = known
+    else:
+        query, key, value, pattern, scale = checked_call(query, key, value, pattern, scale, return_lse, backend)
+        problem = None
+        if signature and value.shape[-1] <= WIDEST:
+            problem = describe(query.shape, value.shape, query.dtype, query.device, pattern, scale)
+            _validated.put(signature, (pattern, scale, problem))
+    scored = gather_scores(query, key, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p)
+    if problem is not None and (scored is None or is_plain(*scored.terms)):
+        inputs = Inputs(query, key, value)
+        options: tuple[Any, ...] = scale, backend, *UNSCORED
+        if scored is not None:
+            problem, scored = _with_scores(problem, inputs, pattern, scored)
+            inputs, options = Inputs(query, key, value, scored.terms), (scale, backend, scored.roles, *scored[2:])
+        results = attend_plain(problem, inputs, pattern, options, return_lse)
+        return results if return_lse else results[0]
+    if scored is not None:
+        scored.check(query, key, value, pattern)
+        scored = _seeded(scored, query)
     unpadded = None if extra_key is None else _unpadded(query, pattern)
     if unpadded is not None:
         query = torch.where(unpadded[..., None], query, 0)
@@ -129,6 +156,44 @@ def attention(
     if unpadded is not None and return_lse:
         lse = torch.where(unpadded, lse, -torch.inf if sink is None else sink.to(lse.dtype))
     return (out, lse) if return_lse else out
+
+
+def _signature(query: Any, key: Any, value: Any, pattern: Any, scale: Any, return_lse: Any, backend: Any) -> Any:
+    """Return all that `checked_call` looks at, so that a call like an earlier one can skip it.
+
+    It is None for calls that need more than checks: under a tracer or autocast, or with a pattern that holds tensors.
+    """
+    if not is_plain(query, key, value) or is_any_autocast_enabled():
+        return None
+    if (pattern is not None and not (isinstance(pattern, Pattern) and pattern._has_geometry)) or type(
+        pattern
+    ) is Prepared:
+        return None
+    if type(return_lse) is not bool or type(scale) not in _USUAL_SCALES or type(backend) not in _USUAL_BACKENDS:
+        return None
+    try:
+        kinds = query.dtype, key.dtype, value.dtype, query.device, key.device, value.device
+        return query.shape, key.shape, value.shape, kinds, pattern, scale, backend
+    except (AttributeError, RuntimeError):  # None, or a nested tensor. `checked_call` says so.
+        return None
+
+
+def _with_scores(problem: Problem, inputs: Inputs, pattern: Pattern, scored: Scored) -> tuple[Problem, Scored]:
+    """Return the problem with its score options, and those with their seed. Only new ones are validated."""
+    try:
+        signature: Any = problem, scored.roles, *scored[2:], *[(t.shape, t.dtype, t.device) for t in scored.terms]
+    except (AttributeError, RuntimeError):  # As in `_signature`.
+        signature = None
+    if known := _validated_scores.get(signature):
+        return known, _seeded(scored, inputs.query)
+    scored.check(inputs.query, inputs.key, inputs.value, pattern)
+    scored = _seeded(scored, inputs.query)
+    problem = describe_call(inputs, pattern, problem.scale, scored.describe())[0]
+    return _validated_scores.put(signature, problem), scored
+
+
+def _seeded(scored: Scored, query: Tensor) -> Scored:
+    return scored.with_term(roles.SEED, draw_seed(query.device)) if scored.dropout_p > 0 else scored
 
 
 def _unpadded(query: Tensor, pattern: Pattern) -> Tensor | None:
@@ -189,10 +254,17 @@ def checked_call(
     return query, key, value, pattern, scale
 
 
-def checked_scores(
+def checked_scores(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, *options: Any) -> Scored | None:
+    """Validate the options that change scores, in `attention`'s order. Return None if none is in use."""
+    scored = gather_scores(query, key, pattern, *options)
+    if scored is not None:
+        scored.check(query, key, value, pattern)
+    return scored
+
+
+def gather_scores(
     query: Tensor,
     key: Tensor,
-    value: Tensor,
     pattern: Pattern,
     bias: Any,
     softcap: Any,
@@ -202,7 +274,7 @@ def checked_scores(
     extra_mask: Any,
     dropout_p: Any,
 ) -> Scored | None:
-    """Validate the options that change scores and return them as terms, or None if none is in use."""
+    """Do the same, but leave the terms for `Scored.check`."""
     has_extras = extra_key is not None or extra_value is not None or extra_mask is not None
     is_undropped = type(dropout_p) in (int, float) and dropout_p == 0
     if bias is None and softcap is None and sink is None and not has_extras and is_undropped:
@@ -217,7 +289,6 @@ def checked_scores(
             check_tensor(role, term)
             terms.append((role, autocast(term)[0]))
     terms += [(role, term) for role, term in ((roles.EXTRA_MASK, extra_mask), (roles.SINK, sink)) if term is not None]
-    check_terms(terms, query, key, value, pattern)
     if not terms and softcap is None and dropout_p == 0:
         return None
     return Scored(" ".join([role for role, _ in terms]), [term for _, term in terms], softcap, dropout_p)

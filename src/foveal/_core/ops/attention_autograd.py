@@ -12,6 +12,7 @@ from ..._runtime.torch_compat import any_requires_grad, redispatch_below_autogra
 from .. import passes
 from ..kernels.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
 from ..patterns import Pattern, encode
+from ..planning.problem import Problem
 from . import stored  # noqa: F401  Importing it defines its operators.
 from .autograd import Derivatives, Operation, apply_dispatched, apply_plain, is_plain, refuse_derivatives
 from .mergeable import remember_residual, widen_query
@@ -21,6 +22,8 @@ from .saving import load_operator_call, save_direct_call, save_operator_call
 from .terms import Scored
 
 _NAME = "fused attention"
+UNSCORED = "", None, 0.0
+"""The roles, softcap and dropout of a call that does nothing to its scores."""
 
 
 def attend(
@@ -45,11 +48,19 @@ def attend(
         pattern = prepare_cached(pattern, query, key)
     scoring = () if scored is None else (scored.describe(),)
     problem, inputs = describe_call(Inputs(query, key, value, terms), pattern, scale, *scoring)
-    if not (torch.is_grad_enabled() and any_requires_grad(*tensors)):
-        return passes.forward(problem, backend, inputs)[:2]
+    return attend_plain(problem, inputs, pattern, options, is_lse_used)
+
+
+def attend_plain(
+    problem: Problem, inputs: Inputs, pattern: Pattern, options: tuple[Any, ...], is_lse_used: bool
+) -> tuple[Tensor, Any]:
+    """Do the same for tensors that passed `is_plain`. `options` are the operator's, from the scale to the dropout."""
+    tensors = *inputs[:3], *inputs.terms
+    if not (any_requires_grad(*tensors) and torch.is_grad_enabled()):
+        return passes.forward(problem, options[1], inputs)[:2]
     call = problem, inputs, pattern, options, is_lse_used
     if is_lse_used:
-        return apply_plain(_DIRECT, call, widen_query(query), *tensors)
+        return apply_plain(_DIRECT, call, widen_query(inputs.query), *tensors)
     return apply_plain(_DIRECT, call, None, *tensors), None
 
 

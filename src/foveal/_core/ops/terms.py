@@ -38,6 +38,9 @@ class Scored(NamedTuple):
     def with_term(self, role: str, term: Tensor) -> Scored:
         return Scored(f"{self.roles} {role}".strip(), [*self.terms, term], self.softcap, self.dropout_p)
 
+    def check(self, query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> None:
+        check_terms(list(zip(self.roles.split(), self.terms, strict=True)), query, key, value, pattern)
+
     def describe(self) -> Scoring:
         """Return the part of a `Problem` that describes these options, without their data."""
         terms = (Term(role, t.shape, t.dtype) for role, t in zip(self.roles.split(), self.terms, strict=True))
