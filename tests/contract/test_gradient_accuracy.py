@@ -194,7 +194,7 @@ def test_what_a_hopper_gpu_saves_of_an_empty_call(shape):
         describe_call(Inputs(*[tensor] * 3), Causal(), None)[0], hardware=Hardware("sm_90", 132, 0)
     )
     choice = types.SimpleNamespace(module=importlib.import_module("foveal._core.kernels.hopper.halos"))
-    outputs = passes.empty_outputs(choice, problem, tensor, Save.FOR_BACKWARD)
+    outputs = passes.empty_outputs(choice.module, problem, tensor, Save.FOR_BACKWARD)
     assert outputs.residual.shape == shape
 
 

@@ -8,11 +8,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from .._runtime import Buffer, Planner, bind_call, run
-from .._runtime.binding import BoundPlan
+from .._runtime import Buffer, run
 from .dispatch import Backend, Candidate, Choice, Operation
 from .kernels import support
-from .kernels.contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs, Save
+from .kernels.contract import Gradients, GradOutputs, Inputs, Kernels, NeedsGrad, Outputs, Save
 from .kernels.keyless import is_keyless, with_a_hidden_key
 from .kernels.selection_input import SelectionInput, selection_key
 from .kernels.terms import prepared, restored
@@ -87,13 +86,13 @@ BACKWARD = Operation(
 )
 
 
-def empty_outputs(choice: Choice, problem: Problem, query: Any, save: Save) -> Outputs:
+def empty_outputs(kernels: Kernels, problem: Problem, query: Any, save: Save) -> Outputs:
     """Allocate forward's results beside `query`, which is a tensor or a buffer."""
     rows, sums = problem.shapes[0][:-1], lse_dtype(problem.dtype)
     out, lse = query.new_empty((*rows, problem.value_dim)), query.new_empty(rows, dtype=sums)
     if not save:
         return Outputs(out, lse)
-    is_read = save == Save.FOR_MERGE or problem.is_empty or choice.module.reads_residual(problem)
+    is_read = save == Save.FOR_MERGE or problem.is_empty or kernels.reads_residual(problem)
     residual = query.new_empty(out.shape, dtype=torch.int8) if problem.is_half and is_read else None
     return Outputs(out, lse, query.new_empty((*rows, 2), dtype=sums), residual)
 
@@ -117,11 +116,11 @@ def _run_forward(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -
     if terms or selection is not None:
         layouts = *layouts, *map(Tensor.stride, terms), selection_key(selection)  # type: ignore[assignment]
     tensors = [query, key, value, *terms]
-    return Outputs._make(run(layouts, tensors, _bind_forward, choice, problem, selection, save, extra=selection))
+    return Outputs._make(run(layouts, tensors, _plan_forward, problem, choice.module, selection, save, extra=selection))
 
 
 def _eager_forward(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -> Outputs:
-    outputs = empty_outputs(choice, problem, inputs.query, save)
+    outputs = empty_outputs(choice.module, problem, inputs.query, save)
     if not problem.is_empty:
         choice.module.forward(problem, inputs, outputs)
         return outputs
@@ -137,12 +136,12 @@ def _inputs_of(problem: Problem, buffers: Sequence[Buffer], selection: Selection
     return Inputs(buffers[0], buffers[1], buffers[2], terms, selection and SelectionInput.of(selection, buffers[-1]))
 
 
-def _bind_forward(
-    planner: Planner, buffers: list[Buffer], choice: Choice, problem: Problem, selection: Selection | None, save: Save
-) -> BoundPlan:
-    outputs = empty_outputs(choice, problem, buffers[0], save)
-    choice.module.forward(problem, _inputs_of(problem, buffers, selection), outputs)
-    return bind_call(planner, outputs)
+def _plan_forward(
+    buffers: list[Buffer], problem: Problem, kernels: Kernels, selection: Selection | None, save: Save
+) -> Outputs:
+    outputs = empty_outputs(kernels, problem, buffers[0], save)
+    kernels.forward(problem, _inputs_of(problem, buffers, selection), outputs)
+    return outputs
 
 
 def backward(
@@ -199,9 +198,9 @@ def _run_backward(
     if grad_lse is not None:
         tensors.append(grad_lse)
     needs = *needs_grad[:3], tuple(needs_grad.terms), needs_grad.wide_query
-    options = choice, needs, residual is not None, grad_lse is not None
-    layouts = options, *map(Tensor.stride, tensors), grad.dtype, selection and selection_key(selection)
-    dq, dk, dv, *others = run(layouts, tensors, _bind_backward, problem, selection, *options, extra=selection)
+    options = choice.module, needs, residual is not None, grad_lse is not None
+    layouts = problem, options, *map(Tensor.stride, tensors), grad.dtype, selection and selection_key(selection)
+    dq, dk, dv, *others = run(layouts, tensors, _plan_backward, problem, selection, *options, extra=selection)
     return Gradients(dq, dk, dv, others)
 
 
@@ -209,19 +208,18 @@ def _contiguous(outputs: Outputs) -> Outputs:
     return Outputs._make(None if each is None else each.contiguous() for each in outputs)
 
 
-def _bind_backward(
-    planner: Planner,
+def _plan_backward(
     buffers: list[Buffer],
     problem: Problem,
     selection: Selection | None,
-    choice: Choice,
+    kernels: Kernels,
     needs: tuple[Any, ...],
     has_residual: bool,
     has_grad_lse: bool,
-) -> BoundPlan:
+) -> tuple[Buffer | None, ...]:
     inputs = _inputs_of(problem, buffers, selection)
     out, lse, row_stats, grad, *rest = buffers[3 + len(inputs.terms) :]
     outputs = _contiguous(Outputs(out, lse, row_stats, rest[0] if has_residual else None))
     grad_outputs = GradOutputs(grad, rest[has_residual] if has_grad_lse else None)
-    grads = choice.module.backward(problem, inputs, outputs, grad_outputs, NeedsGrad(*needs))
-    return bind_call(planner, (*grads[:3], *grads.terms))
+    grads = kernels.backward(problem, inputs, outputs, grad_outputs, NeedsGrad(*needs))
+    return *grads[:3], *grads.terms

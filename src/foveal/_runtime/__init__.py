@@ -6,7 +6,7 @@ result is a `LaunchPlan`, a value without data. `binding` makes it ready to run,
 
 from .buffers import Buffer, Descriptor, Layout
 from .cache import clear, memoize
-from .calls import bind_call, planned, run, run_function
+from .calls import planned, run, run_function
 from .kernel import Config, Kernel
 from .launch_plan import LaunchPlan, Planner
 
@@ -18,7 +18,6 @@ __all__ = [
     "LaunchPlan",
     "Layout",
     "Planner",
-    "bind_call",
     "clear",
     "memoize",
     "planned",

@@ -6,34 +6,39 @@ import contextlib
 import functools
 import math
 from collections.abc import Callable, Hashable, Sequence
-from typing import Any
+from itertools import islice
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from .binding import BoundPlan, lower
+from .binding import BoundPlan, Lowered, lower
 from .buffers import VECTOR_BYTES, Buffer, Layout
 from .cache import PlanCache
-from .launch_plan import Planner
+from .expressions import Guard
+from .families import Family
+from .launch_plan import Computed, LaunchPlan, Planner
 from .lifetimes import release_finished
+from .tables import Tables
 from .torch_compat import fp32_precision, is_deterministic
 
 _bound: PlanCache[BoundPlan] = PlanCache(most_entries=1024)
-
-Binder = Callable[..., BoundPlan]
-"""Takes a `Planner`, a buffer for each input, and further arguments."""
+_families: PlanCache[Family] = PlanCache(most_entries=256)
 
 
-def run(key: Hashable, tensors: list[Any], bind: Binder, *arguments: Any, extra: object = None) -> Any:
-    """Run the plan of a call, which `bind` makes when it is first needed.
+def run(
+    key: Hashable, tensors: list[Any], function: Callable[..., Any], subject: Any, *options: Any, extra: object = None
+) -> Any:
+    """Run the plan of a call. `function(buffers, subject, *options)` makes it when needed, and returns its results.
 
     `key` must settle the tensors' shapes, strides, dtypes and device, and whatever else the plan depends on.
     Alignment and PyTorch's switches are added here. `extra` is a last input, which only `Compute` steps can take.
+    If `subject` is `Resizable`, the options must be hashable, and the plan also serves other sizes.
     """
     addresses = [tensor.data_ptr() for tensor in tensors]
     aligned: Any = math.gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES and 0 not in addresses
     key = key, aligned or _alignments(tensors), fp32_precision("cuda", "matmul"), is_deterministic()
-    plan = _bound.get(key) or _bind(key, tensors, bind, arguments, extra is not None)
+    plan = _bound.get(key) or _bind(key, tensors, _Call(function, subject, options, extra is not None))
     if extra is not None:
         tensors.append(extra)
         addresses.append(0)
@@ -47,25 +52,58 @@ def _alignments(tensors: Sequence[Tensor]) -> tuple[bool, ...]:
     return tuple(tensor.data_ptr() % VECTOR_BYTES == 0 for tensor in tensors)
 
 
-def _bind(key: Any, tensors: Sequence[Tensor], bind: Binder, arguments: Sequence[Any], has_extra: bool) -> BoundPlan:
+class _Call(NamedTuple):
+    function: Callable[..., Any]
+    subject: Any
+    options: tuple[Any, ...]
+    has_extra: bool
+
+    def plan(self, device: torch.device, layouts: Sequence[Layout], aligned: Any, *switches: Any) -> LaunchPlan:
+        planner = Planner(device, allows_tf32=switches[0] == "tf32", is_deterministic=switches[1])
+        buffers = [planner.input(layout, aligned is True or aligned[at]) for at, layout in enumerate(layouts)]
+        if self.has_extra:
+            buffers.append(planner.input(None))
+        return planner.finish(self.function(buffers, self.subject, *self.options))
+
+
+def _bind(key: Any, tensors: Sequence[Tensor], call: _Call) -> BoundPlan:
     release_finished()
-    _, aligned, precision, is_repeatable = key
     device = tensors[0].device
     if any(tensor.device != device for tensor in tensors):
         raise ValueError(f"a kernel's tensors must be on one device, got {sorted({str(t.device) for t in tensors})}")
-    planner = Planner(device, allows_tf32=precision == "tf32", is_deterministic=is_repeatable)
-    buffers = [planner.input(Layout.of(each), aligned is True or aligned[at]) for at, each in enumerate(tensors)]
-    if has_extra:
-        buffers.append(planner.input(None))
-    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
-        plan = bind(planner, buffers, *arguments)
+    plan = BoundPlan(_lowered(call, tensors, key[1:]))
     plan.on_release = functools.partial(_bound.discard, key)
     return _bound.put(key, plan, plan.nbytes)
 
 
-def bind_call(planner: Planner, results: Buffer | Sequence[Buffer | None] | None) -> BoundPlan:
-    """Finish a plan with these results, and bind it."""
-    return BoundPlan(lower(planner.finish(results), planner.device))
+def _lowered(call: _Call, tensors: Sequence[Tensor], conditions: tuple[Any, ...]) -> Lowered:
+    """Take a new call's plan from its family's templates, or else plan it and let the family learn from that."""
+    subject, family = call.subject, None
+    numbers: list[int] = []
+    if getattr(subject, "family", None) is not None:
+        for tensor in tensors:
+            numbers += tensor.shape
+            numbers += tensor.stride()
+        numbers += subject.sizes
+        key = call.function, subject.family, call.options, conditions, *[(t.ndim, t.dtype) for t in tensors]
+        family = _families.get(key) or _families.put(key, Family(numbers))
+        if lowered := family.find(numbers, subject):
+            return lowered
+
+    def plan_for_many(symbols: list[int], guards: list[Guard]) -> LaunchPlan:
+        unused = iter(symbols)
+        layouts = [Layout(tuple(islice(unused, t.ndim)), tuple(islice(unused, t.ndim)), t.dtype) for t in tensors]
+        resized = call._replace(subject=subject.resized(list(unused), guards))
+        return resized.plan(device, layouts, *conditions)
+
+    device = tensors[0].device
+    with torch.cuda.device(device) if device.type == "cuda" else contextlib.nullcontext():
+        plan = call.plan(device, [Layout.of(tensor) for tensor in tensors], *conditions)
+        lowered = lower(plan, device)
+        # Tables and PyTorch's operations are worked out for concrete sizes.
+        if family is not None and not any(isinstance(slot, (Tables, Computed)) for slot in plan.slots):
+            family.learn(numbers, plan_for_many, device)
+    return lowered
 
 
 def run_function(function: Callable[..., Any], *arguments: Any, extra: object = None) -> Any:
@@ -81,12 +119,10 @@ def run_function(function: Callable[..., Any], *arguments: Any, extra: object = 
             tensors += argument
         else:
             key.append(repr(argument) if isinstance(argument, float) else argument)  # -0.0 equals 0.0.
-    return run(tuple(key), tensors, _bind_function, function, arguments, extra=extra)
+    return run(tuple(key), tensors, _plan_function, function, arguments, extra=extra)
 
 
-def _bind_function(
-    planner: Planner, buffers: list[Buffer], function: Callable[..., Any], arguments: Sequence[Any]
-) -> BoundPlan:
+def _plan_function(buffers: list[Buffer], function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
     unused = iter(buffers)
 
     def stand_in(argument: Any) -> Any:
@@ -94,7 +130,7 @@ def _bind_function(
             return tuple(next(unused) for _ in argument)
         return next(unused) if isinstance(argument, Tensor) else argument
 
-    return bind_call(planner, function(*[stand_in(argument) for argument in arguments], *unused))
+    return function(*[stand_in(argument) for argument in arguments], *unused)
 
 
 def planned(function: Callable[..., Any]) -> Callable[..., Any]:

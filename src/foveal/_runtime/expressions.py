@@ -17,6 +17,7 @@ from typing import Any, TypeAlias
 LARGEST = 2**63 - 1
 
 Integer: TypeAlias = "Expression | int"
+Guard: TypeAlias = "Integer | Callable[[Any], bool]"
 
 
 def _binary(name: str, swapped: bool = False) -> Callable[[Expression, Integer], Integer]:
@@ -54,7 +55,7 @@ class Symbolic(Expression):
     """
 
     example: int = 0
-    guards: list[Integer] = field(default_factory=list, repr=False)
+    guards: list[Any] = field(default_factory=list, repr=False)
     """Shared by all expressions of one plan."""
 
     __hash__ = Expression.__hash__
@@ -74,7 +75,7 @@ class Symbolic(Expression):
         return self.example
 
 
-def with_example(expression: Expression, example: int, guards: list[Integer]) -> Any:
+def with_example(expression: Expression, example: int, guards: list[Any]) -> Any:
     """Return an expression that can stand for an int."""
     return Symbolic(expression.operation, expression.operands, example, guards)
 
@@ -115,8 +116,28 @@ _FOLDS: dict[str, Callable[[int, int], int]] = {
     "gcd": math.gcd,
     "bitwise_and": operator.and_,
 }
+_IN_PYTHON = {
+    "add": "{0} + {1}",
+    "subtract": "{0} - {1}",
+    "multiply": "{0} * {1}",
+    "divide": "{0} // {1}",
+    "modulo": "{0} % {1}",
+    "less": "1 if {0} < {1} else 0",
+    "at_most": "1 if {0} <= {1} else 0",
+    "equal": "1 if {0} == {1} else 0",
+    "minimum": "{0} if {0} < {1} else {1}",
+    "maximum": "{0} if {0} > {1} else {1}",
+    "gcd": "gcd({0}, {1})",
+    "bitwise_and": "{0} & {1}",
+    "where": "{1} if {0} else {2}",
+}
 _NEUTRAL_RIGHT = {"add": 0, "subtract": 0, "multiply": 1, "divide": 1}
 _NEUTRAL_LEFT = {"add": 0, "multiply": 1}
+
+
+def to_python(operation: str, operands: list[str]) -> str:
+    """Return the source of one operation, given the names of its operands."""
+    return _IN_PYTHON[operation].format(*operands)
 
 
 def checked(value: Integer) -> Integer:

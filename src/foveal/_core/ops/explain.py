@@ -16,7 +16,7 @@ from ..patterns.selection import Selection, pairs_at_once
 from ..planning.device_plan import layout_for
 from ..planning.plan import Tiling, size_of
 from ..planning.problem import Problem
-from ..planning.selected import Census, box_counts, census, planes_of, tiles_of
+from ..planning.selected import Census, box_counts, census, follows_formula, planes_of, tiles_of
 from .attention import checked_call, checked_scores, slice_terms
 from .checks import call_of
 from .operators import describe_call
@@ -110,6 +110,7 @@ def explain(
         if inputs.selection is None:
             _check_axes(tiling)
             (boxes, masked, nbytes), pairs = size_of(tiling), problem.pairs
+            nbytes *= choice.backend == "eager" or not follows_formula(problem, tiling)
         else:
             boxes, masked, pairs = _census(inputs.selection, problem, tiling)
             nbytes = 0 if choice.backend == "eager" else layout_for(problem, tiling, False).nbytes

@@ -13,6 +13,8 @@ from typing import TypeVar
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._runtime.expressions import maximum, minimum
+
 Indices = NDArray[np.signedinteger]
 Triple = tuple[int, ...]
 """One number per token axis. Lower ranks get leading axes of length 1, so that no code depends on the rank."""
@@ -33,7 +35,12 @@ def clamp(values: Indices, low: int, high: int) -> Indices:
 
 def sum_below(end: int) -> int:
     """Return the sum of the positive integers below `end`."""
-    return end * (end - 1) // 2 if end > 0 else 0
+    return maximum(end, 0) * (end - 1) // 2
+
+
+def _round_up(length: int) -> int:
+    step = 1 if length < 64 else 1 << max(length.bit_length() - 4, 4)
+    return -(-length // step) * step
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,17 @@ class Band(Axis):
 
     def bounds(self, rows: Indices) -> tuple[Indices, Indices]:
         return clamp(rows + self.first, 0, self.columns), clamp(rows + (self.last + 1), 0, self.columns)
+
+    def rounded(self) -> Band:
+        """Return a band like this one, with its lengths rounded up to one of eight steps in each octave."""
+        rows, columns = _round_up(self.rows), _round_up(self.columns)
+        first = -rows if self.first <= 1 - self.rows else self.first
+        return Band(rows, columns, first, columns if self.last >= self.columns - 1 else self.last)
+
+    def span(self, row: int, count: int) -> int:
+        """Count the columns that any of `count` rows from `row` on sees."""
+        end = minimum(minimum(row + count, self.rows) + self.last, self.columns)
+        return maximum(end - maximum(maximum(row, 0) + self.first, 0), 0)
 
     def pairs(self) -> int:
         return self._before(self.last + 1) - self._before(self.first)

@@ -200,12 +200,15 @@ def halo_cost(problem: Problem) -> float:
     return halo.cost * (1 if halo.is_lone else _bias_cost(problem)) + for_extras
 
 
-@functools.lru_cache(maxsize=1024)
 def halos_pay(problem: Problem, rival: str) -> bool:
     """Return whether the small-window kernel should beat the tiled kernel of the backend `rival`."""
     window = problem.geometry.window
-    if problem.is_empty or window is None or math.prod(window) > _LARGEST_WINDOW:
-        return False
+    is_small = window is not None and math.prod(window) <= _LARGEST_WINDOW and not problem.is_empty
+    return is_small and problem.decide(lambda each: _halos_cost_less(each.rounded, rival))
+
+
+@functools.lru_cache(maxsize=1024)
+def _halos_cost_less(problem: Problem, rival: str) -> bool:
     return halo_cost(problem) < tiled_cost(problem, rival) * _PREFERENCE[rival]
 
 

@@ -4,18 +4,23 @@ from __future__ import annotations
 
 import functools
 import math
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Callable, Hashable, Sequence
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import Any, TypeVar
 
 import torch
 
 from ..._runtime import memoize
+from ..._runtime.cache import PlanCache
+from ..._runtime.expressions import Guard
 from ..patterns import Pattern
-from ..patterns.geometry import Geometry, Triple, padded
+from ..patterns.geometry import RANK, Band, Geometry, Triple, padded
 from ..patterns.rules import Rule
 from .scoring import Scoring
 
 PLAIN = Scoring()
+_T = TypeVar("_T")
 
 
 @dataclass(frozen=True)
@@ -66,6 +71,8 @@ class Problem:
 
     With a rule, `geometry` covers all pairs, and each call passes the rule's tensors as a `Selection`.
     """
+    example: tuple[Problem, list[Guard]] | None = None
+    """If the sizes are symbolic: the concrete problem that they come from, and their guards."""
 
     @functools.cached_property
     def queries(self) -> int:
@@ -76,10 +83,62 @@ class Problem:
         return math.prod(self.geometry.column_shape)
 
     @functools.cached_property
-    def output_layouts(self) -> tuple[tuple[tuple[int, ...], tuple[int, ...]], ...]:
-        """The shapes and contiguous strides of the output and lse."""
-        shapes = (*self.shapes[0][:-1], self.value_dim), self.shapes[0][:-1]
-        return tuple((s, tuple(math.prod(max(n, 1) for n in s[a + 1 :]) for a in range(len(s)))) for s in shapes)
+    def band(self) -> Band | None:
+        """The band that holds all visible pairs and no others, if there is one. Tiled kernels need no plan for it."""
+        axis = self.geometry.parts[0].axes[-1]
+        is_one_axis = self.geometry.is_sequence and self.geometry.dilation == (1,) * RANK and not self.geometry.is_dealt
+        return axis if is_one_axis and self.rule is None and type(axis) is Band else None
+
+    @functools.cached_property
+    def family(self) -> Hashable | None:
+        """All but the `sizes` of a band's problem. Those of one family share their launch plans' templates."""
+        if self.band is None:
+            return None
+        scoring, ranks = self.scoring, (len(self.shapes[0]), len(self.shapes[1]))
+        terms = tuple([(term.role, len(term.shape), term.dtype) for term in scoring.terms])
+        heads = self.heads, self.kv_heads, self.dim, self.value_dim, self.dtype, self.device, self.hardware
+        return heads, ranks, self.geometry.window, self.scale, scoring.softcap, scoring.dropout, scoring.extras, terms
+
+    @property
+    def sizes(self) -> list[int]:
+        assert self.band is not None
+        sizes = [self.band.first, self.band.last, self.batch, *self.shapes[0][1:-2], *self.shapes[1][1:-2]]
+        return sizes + [size for term in self.scoring.terms for size in term.shape]
+
+    def resized(self, sizes: Sequence[int], guards: list[Guard]) -> Problem:
+        """Return the problem with symbolic numbers in place of its `sizes`."""
+        first, last, batch, *rest = sizes
+        unused = iter(rest)
+        queries, keys = (tuple(islice(unused, len(shape) - 3)) for shape in self.shapes[:2])
+        terms = tuple(term._replace(shape=tuple(islice(unused, len(term.shape)))) for term in self.scoring.terms)
+        band = Band(math.prod(queries), math.prod(keys), first, last)
+        scoring = replace(self.scoring, terms=terms) if terms else self.scoring
+        return replace(self._with_band(band, batch, queries, keys), scoring=scoring, example=(self, guards))
+
+    def _with_band(self, band: Band, batch: int, queries: tuple[int, ...], keys: tuple[int, ...]) -> Problem:
+        sides = zip((queries, keys, keys), self.shapes, strict=True)
+        shapes, window = tuple((batch, *tokens, *shape[-2:]) for tokens, shape in sides), self.geometry.window
+        return replace(
+            self, shapes=shapes, batch=batch, geometry=Geometry.sequence(band, (window and window[-1]) or None)
+        )
+
+    @functools.cached_property
+    def rounded(self) -> Problem:
+        """A problem like this one that nearby lengths of a band share, so that they share a cost model's estimates."""
+        if self.band is None:
+            return self
+        band = self.band.rounded()
+        key = self.family, self.batch, band
+        return _rounded.get(key) or _rounded.put(key, self._with_band(band, self.batch, (band.rows,), (band.columns,)))
+
+    def decide(self, model: Callable[[Problem], _T]) -> _T:
+        """Return `model(problem)` for a cost model that needs concrete sizes."""
+        if self.example is None:
+            return model(self)
+        problem, guards = self.example
+        choice = model(problem)
+        guards.append(lambda other: model(other) == choice)
+        return choice
 
     @functools.cached_property
     def pairs(self) -> int:
@@ -124,6 +183,9 @@ class Problem:
     @functools.cached_property
     def is_empty(self) -> bool:
         return 0 in (self.batch, self.heads, self.queries, self.keys)
+
+
+_rounded: PlanCache[Problem] = PlanCache()
 
 
 def width_of(dim: int, least: int = 1) -> int:

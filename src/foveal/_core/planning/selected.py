@@ -15,6 +15,7 @@ from ..patterns.geometry import RANK, Triple
 from ..patterns.rules import NUMBER, Block, Neighbors, Rule
 from ..patterns.selection import Planes, Selection, block_of
 from .boxes import box_shapes, fixed_boxes
+from .plan import Tiling
 from .problem import Problem
 
 _SMALLEST_BLOCK = 16  # Smaller blocks, such as a mask's single tokens, say nothing about which boxes are empty.
@@ -72,6 +73,11 @@ def fitted_boxes(problem: Problem, rows: int, columns: int, *, rows_are_keys: bo
         return rule_boxes(problem.rule, rows, columns)
     query_box, key_box = rule_boxes(problem.rule, columns, rows)
     return key_box, query_box
+
+
+def follows_formula(problem: Problem, tiling: Tiling) -> bool:
+    """Whether a GPU kernel works out its own boxes, and needs no plan."""
+    return problem.band is not None and tiling.shortest_run == 1 and tiling.step is None
 
 
 @functools.lru_cache(maxsize=256)

@@ -1,9 +1,13 @@
-"""Reading a plan on the device. These functions inline into Triton and Gluon kernels alike."""
+"""Reading a block schedule on the device, from a plan's tables or a band's formula.
+
+These functions inline into Triton and Gluon kernels alike.
+"""
 
 import triton
 import triton.language as tl
 
 from ...planning.plan import Run, Tile
+from .band_schedule import band_column, band_row, band_span
 
 _TILE_WIDTH = tl.constexpr(int(Tile.WIDTH))
 _TILE_ORIGIN = tl.constexpr(int(Tile.ORIGIN))
@@ -55,44 +59,79 @@ def _run(schedule: tl.tuple, run: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def tile_origin(schedule: tl.tuple, tile: tl.tensor) -> tuple:
-    return _triple(_tile(schedule, tile) + _TILE_ORIGIN)
+def _on_last_axis(position: tl.tensor) -> tuple:
+    return position * 0, position * 0, position
 
 
 @triton.jit
-def tile_residue(schedule: tl.tuple, tile: tl.tensor) -> tuple:
-    return _triple(_tile(schedule, tile) + _TILE_RESIDUE)
+def tile_origin(schedule: tl.tuple, tile: tl.tensor, cfg: tl.constexpr) -> tuple:
+    if cfg.banded:
+        origin = _on_last_axis(band_row(schedule, tile, cfg))
+    else:
+        origin = _triple(_tile(schedule, tile) + _TILE_ORIGIN)
+    return origin
 
 
 @triton.jit
-def tile_runs(schedule: tl.tuple, tile: tl.tensor) -> tuple:
+def tile_residue(schedule: tl.tuple, tile: tl.tensor, cfg: tl.constexpr) -> tuple:
+    return _on_last_axis(tile * 0) if cfg.banded else _triple(_tile(schedule, tile) + _TILE_RESIDUE)
+
+
+@triton.jit
+def tile_runs(schedule: tl.tuple, tile: tl.tensor, cfg: tl.constexpr) -> tuple:
     """Return a tile's first run, its first run of full boxes, the end of its runs, and how many boxes they hold."""
-    at = _tile(schedule, tile)
-    first = tl.load(at + _TILE_FIRST_RUN)
-    return first, first + tl.load(at + _TILE_MASKED_RUNS), first + tl.load(at + _TILE_RUNS), tl.load(at + _TILE_BOXES)
+    if cfg.banded:
+        span = band_span(schedule, tile, cfg)
+        masked = span.boxes - span.full
+        runs = tile * 0, masked, masked + tl.minimum(span.full, 1), span.boxes
+    else:
+        at = _tile(schedule, tile)
+        first = tl.load(at + _TILE_FIRST_RUN)
+        masked = tl.load(at + _TILE_MASKED_RUNS)
+        runs = first, first + masked, first + tl.load(at + _TILE_RUNS), tl.load(at + _TILE_BOXES)
+    return runs
 
 
 @triton.jit
 def member_runs(schedule: tl.tuple, tile: tl.tensor, runs: tl.tuple, member: tl.tensor, cfg: tl.constexpr) -> tuple:
     """Return `tile_runs` for one of the query heads that a tile of keys meets, given those of the first."""
     if cfg.listed:
-        runs = tile_runs(schedule, tile + member * schedule.planes.member)
+        runs = tile_runs(schedule, tile + member * schedule.planes.member, cfg)
     return runs
 
 
 @triton.jit
-def run_origin(schedule: tl.tuple, run: tl.tensor) -> tuple:
-    return _triple(_run(schedule, run) + _RUN_ORIGIN)
+def run_origin(schedule: tl.tuple, tile: tl.tensor, run: tl.tensor, cfg: tl.constexpr) -> tuple:
+    if cfg.banded:
+        origin = _on_last_axis(band_column(band_span(schedule, tile, cfg), run, cfg))
+    else:
+        origin = _triple(_run(schedule, run) + _RUN_ORIGIN)
+    return origin
 
 
 @triton.jit
-def run_length(schedule: tl.tuple, run: tl.tensor) -> tl.tensor:
-    return tl.load(_run(schedule, run) + _RUN_LENGTH)
+def run_length(schedule: tl.tuple, tile: tl.tensor, run: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    if cfg.banded:
+        span = band_span(schedule, tile, cfg)
+        length = tl.where(run < span.boxes - span.full, 1, span.full)
+    else:
+        length = tl.load(_run(schedule, run) + _RUN_LENGTH)
+    return length
 
 
 @triton.jit
-def run_mask(schedule: tl.tuple, run: tl.tensor) -> tl.tensor:
+def listed_mask(schedule: tl.tuple, run: tl.tensor) -> tl.tensor:
     return tl.load(_run(schedule, run) + _RUN_MASK)
+
+
+@triton.jit
+def run_mask(schedule: tl.tuple, tile: tl.tensor, run: tl.tensor, cfg: tl.constexpr) -> tl.tensor | tuple:
+    """Return the number of a run's mask, or in a band the first row and column that `band_interval` takes."""
+    if cfg.banded:
+        mask = band_row(schedule, tile, cfg), run_origin(schedule, tile, run, cfg)[2]
+    else:
+        mask = listed_mask(schedule, run)
+    return mask
 
 
 @triton.jit

@@ -200,7 +200,7 @@ def listed_schedule(
     tail = tail_batch_heads(_UNEVENNESS / tiles if sorts and layout.masks else 0.0, programs, batch_heads)
     shapes = geometry.row_shape, geometry.column_shape, geometry.dilation
     counts = tiles, problem.batch if by_head else heads, tiles * batch_heads
-    return BlockSchedule._make((*plan, *shapes, *counts, tail, planes))
+    return BlockSchedule._make((*plan, *shapes, *counts, tail, planes, ()))
 
 
 def _envelope_tables(tiling: Tiling, neighbors: tuple[Neighbors, ...]) -> list[np.ndarray]:

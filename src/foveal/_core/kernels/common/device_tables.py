@@ -10,9 +10,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ...._runtime import Buffer, Planner
-from ...._runtime.expressions import ceil_div, minimum
+from ...._runtime.expressions import ceil_div, maximum, minimum, where
 from ...._runtime.tables import make_tables
-from ...patterns.geometry import Triple
+from ...patterns.geometry import Band, Triple
 from ...planning.plan import Plan, Run, Tile, Tiling, make_plans
 
 Encoder = Callable[[NDArray[np.bool_]], NDArray[np.int32]]
@@ -34,12 +34,22 @@ class Planes(NamedTuple):
     """From one query head of a batch-head's group to the next."""
 
 
+class Diagonals(NamedTuple):
+    """A band as kernels take it: row `i` sees the columns from `i + first` up to but not including `i + end`."""
+
+    first: int
+    end: int
+    is_reversed: int
+    """Whether the last tile goes first, because it is the longer end."""
+
+
 class BlockSchedule(NamedTuple):
     """A plan as a kernel argument. A work item is a tile in a batch-head, which is one batch entry and head."""
 
-    tiles: Buffer
-    runs: Buffer
-    masks: Buffer
+    tiles: Buffer | tuple[()]
+    runs: Buffer | tuple[()]
+    masks: Buffer | tuple[()]
+    """A band has no tables."""
     rows: Triple
     columns: Triple
     dilation: Triple
@@ -50,6 +60,7 @@ class BlockSchedule(NamedTuple):
     """Work goes by batch-head, which keeps keys cached. These last ones go together, so that short tiles end it."""
     planes: Planes | tuple[()] = ()
     """Of a plan that was listed from a rule."""
+    band: Diagonals | tuple[()] = ()
 
 
 def tail_batch_heads(unevenness: float, programs: int, batch_heads: int) -> int:
@@ -79,6 +90,21 @@ def schedules(
         fixed = next(buffers), next(buffers), next(buffers), part.rows, part.columns, geometry.dilation
         result.append(BlockSchedule(*fixed, len(tiles), heads, len(tiles) * batch_heads, tail))
     return result
+
+
+def band_schedule(tiling: Tiling, batch: int, heads: int, programs: int) -> BlockSchedule:
+    """Return the block schedule of a geometry that is one band. `programs` is how many run at a time."""
+    geometry, height = tiling.geometry, tiling.row_box[-1]
+    band = geometry.parts[0].axes[-1]
+    assert isinstance(band, Band)
+    tile_count, batch_heads = ceil_div(band.rows, height), batch * heads
+    top, bottom = band.span(0, height), band.span(band.rows - height, height)
+    longest, mean = maximum(top, bottom), maximum(band.pairs() // band.rows, 1)
+    together = ceil_div(int(2 * _TAIL_WAVES) * programs * longest, 2 * tile_count * mean)
+    tail = where(10 * longest > 11 * minimum(top, bottom), minimum(together, batch_heads), 0)
+    diagonals = Diagonals(band.first, minimum(band.last + 1, band.columns), where(bottom > top, 1, 0))
+    shapes = geometry.row_shape, geometry.column_shape, geometry.dilation
+    return BlockSchedule((), (), (), *shapes, tile_count, heads, tile_count * batch_heads, tail, band=diagonals)
 
 
 def tables_of(plan: Plan, tiling: Tiling, encode: Encoder) -> tuple[np.ndarray, ...]:

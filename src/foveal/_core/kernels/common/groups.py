@@ -8,12 +8,11 @@ gradients are added up.
 from __future__ import annotations
 
 import dataclasses
-import functools
 import math
 
 import numpy as np
 
-from ...._runtime import Buffer
+from ...._runtime import Buffer, memoize
 from ...planning.problem import Problem, width_of
 from ..contract import Gradients, Inputs
 from .regrouping import regrouped
@@ -29,7 +28,7 @@ _DRIFT, _MOST_DRIFT = 0.09, 0.6  # The time that each further head of a group ad
 _WORTH_THE_MEMORY = 1.05
 
 
-@functools.lru_cache(maxsize=1)  # Every choice of copies asks.
+@memoize
 def _queries_of_a_key(problem: Problem) -> tuple[float, float]:
     """Estimate the mean and the largest number of queries that see a key, from a sample."""
     if problem.rule is not None:
@@ -41,7 +40,7 @@ def _queries_of_a_key(problem: Problem) -> tuple[float, float]:
 
 
 def _seconds(problem: Problem, copies: int, waves: float, repeats_inputs: bool) -> float:
-    (mean, most), group = _queries_of_a_key(problem), problem.group // copies
+    (mean, most), group = _queries_of_a_key(problem.rounded), problem.group // copies
     if most > 1.5 * mean:  # Uneven tiles pack well.
         queries = max(most, waves * mean) * (1 + min(_DRIFT * max(group - 1.5, 0), _MOST_DRIFT))
     else:
@@ -51,6 +50,17 @@ def _seconds(problem: Problem, copies: int, waves: float, repeats_inputs: bool) 
     return products + (copies > 1) * (1 + repeats_inputs) * (moved / _BYTES + 2 * _LAUNCH)
 
 
+def _count_copies(problem: Problem, repeats_inputs: bool) -> int:
+    assert problem.hardware is not None
+    waves = problem.batch * problem.kv_heads * -(-problem.keys // _TILE) / problem.hardware.multiprocessors
+    query, key, value = map(math.prod, problem.shapes)
+    most = max(_MOST_WAVES / waves, 0 if repeats_inputs else 2 * query / (key + value))
+    choices = [n for n in range(1, problem.group + 1) if problem.group % n == 0 and (n == 1 or n <= most)]
+    seconds = {n: _seconds(problem, n, n * waves, repeats_inputs) for n in choices}
+    copies = next(n for n in choices if seconds[n] <= _WORTH_THE_MEMORY * min(seconds.values()))
+    return copies if key // problem.dim < 2**31 else 1
+
+
 def with_smaller_groups(problem: Problem, repeats_inputs: bool) -> Problem:
     """Split the groups of query heads if that pays, and otherwise return the problem itself.
 
@@ -58,13 +68,8 @@ def with_smaller_groups(problem: Problem, repeats_inputs: bool) -> Problem:
     """
     if problem.hardware is None or problem.group == 1 or problem.scoring.extras:
         return problem
-    waves = problem.batch * problem.kv_heads * -(-problem.keys // _TILE) / problem.hardware.multiprocessors
-    query, key, value = map(math.prod, problem.shapes)
-    most = max(_MOST_WAVES / waves, 0 if repeats_inputs else 2 * query / (key + value))
-    choices = [n for n in range(1, problem.group + 1) if problem.group % n == 0 and (n == 1 or n <= most)]
-    seconds = {n: _seconds(problem, n, n * waves, repeats_inputs) for n in choices}
-    copies = next(n for n in choices if seconds[n] <= _WORTH_THE_MEMORY * min(seconds.values()))
-    if copies == 1 or key // problem.dim >= 2**31:
+    copies = problem.decide(lambda each: _count_copies(each, repeats_inputs))
+    if copies == 1:
         return problem
     heads = problem.kv_heads * copies
     shapes = problem.shapes[0], *((*shape[:-2], heads, shape[-1]) for shape in problem.shapes[1:])

@@ -13,6 +13,7 @@ import triton
 import triton.language as tl
 
 from ...._runtime import Buffer, Kernel
+from ...._runtime.expressions import maximum, minimum
 from ...._runtime.kernel import may_be_misaligned
 from ...planning import scoring as roles
 from ...planning.problem import Problem, width_of
@@ -94,7 +95,7 @@ def _most_samples(problem: Problem) -> int:
     The more keys a query averages, the smaller its gradient, and the nearer the estimate must come.
     """
     seen = problem.pairs // problem.queries
-    return min(max(seen // 16, 64), 256)
+    return minimum(maximum(seen // 16, 64), 256)
 
 
 def key_means(problem: Problem, inputs: Inputs, is_wanted: bool) -> KeyMeans:
@@ -123,7 +124,7 @@ def key_means(problem: Problem, inputs: Inputs, is_wanted: bool) -> KeyMeans:
     arguments = keys.in_units(unit), tokens, bounds, means, _most_samples(problem) if is_wanted else 0
     planner.launch(_kernel, programs, config, *arguments, 1)
     if is_wanted and _may_hide_keys(problem):
-        splits = max(min(_CHECKING_PROGRAMS // programs, problem.keys // _ROWS.value), 1)
+        splits = maximum(minimum(_CHECKING_PROGRAMS // programs, problem.keys // _ROWS.value), 1)
         planner.launch(_kernel, programs * splits, replace(config, checks=True), *arguments, splits)
     return means
 

@@ -12,7 +12,7 @@ import numpy as np
 import torch
 
 from ...._runtime import Buffer
-from ...._runtime.expressions import where
+from ...._runtime.expressions import gcd, where
 from ...._runtime.kernel import interpreting, may_be_misaligned
 from ...patterns.geometry import RANK, Triple
 from ...planning import scoring as roles
@@ -45,6 +45,8 @@ class ScoreModConfig:
 
     listed: bool = False
     """Whether the plan was listed from a rule."""
+    banded: bool = False
+    """Whether there is no plan, and the kernel follows a band's formula."""
     capped: bool = False
     biases: tuple[int, ...] = ()
     """A `Kind` each."""
@@ -120,7 +122,7 @@ def _kind(term: Term) -> Kind:
     if term.role != roles.TENSOR:
         return {roles.TABLE: Kind.TABLE, roles.BLOCKS: Kind.BLOCKS}.get(term.role, Kind.SLOPES)
     *_, queries, keys = 1, 1, *term.shape
-    return Kind(Kind.BY_QUERY * (queries != 1) | Kind.BY_KEY * (keys != 1))
+    return Kind(Kind.BY_QUERY * bool(queries != 1) | Kind.BY_KEY * bool(keys != 1))
 
 
 def _carried(scoring: Scoring) -> list[str]:
@@ -193,6 +195,9 @@ def _keys_unit(problem: Problem) -> int:
     geometry = problem.geometry
     if not geometry.is_sequence or geometry.dilation != (1,) * RANK:
         return 0
+    if (band := problem.band) is not None:
+        starts_on_vectors = band.first + band.rows <= 0 or band.first % _PAIR_VECTOR == 0
+        return _PAIR_VECTOR if starts_on_vectors and problem.keys % _PAIR_VECTOR == 0 else 1
     starts = geometry.parts[0].axes[-1].bounds(np.arange(0, problem.queries, _SHORTEST_TILE))[0]
     return 1 if problem.keys % _PAIR_VECTOR or (starts % _PAIR_VECTOR).any() else _PAIR_VECTOR
 
@@ -210,7 +215,7 @@ def pair_unit(problem: Problem, terms: Sequence[Buffer]) -> int:
     full = [(tensor.is_aligned, pair_strides(tensor)) for tensor in tensors if 1 not in tensor.shape[2:]]
     if not full or any(strides.key != 1 for _, strides in full):
         return 0
-    aligned = all(starts and math.gcd(*strides[:3]) % _PAIR_VECTOR == 0 for starts, strides in full)
+    aligned = all(starts and gcd(*strides[:3]) % _PAIR_VECTOR == 0 for starts, strides in full)
     return _keys_unit(problem) if aligned else min(_keys_unit(problem), 1)
 
 

@@ -283,15 +283,15 @@ def _over_boxes(
         first, first_full, end, boxes = member_runs(schedule, tile, runs, member, cfg)
         batch_head, mask = (
             (batch, head * group + member, own[2]) if cfg.rows_are_keys else own,
-            run_mask(schedule, first),
+            run_mask(schedule, tile, first, cfg),
         )
         for run in range(first, first_full):
-            next_mask = run_mask(schedule, run + 1)
+            next_mask = run_mask(schedule, tile, run + 1, cfg)
             state = _step(
                 state,
                 program,
                 fixed,
-                Where(batch_head, rows, run_origin(schedule, run)),
+                Where(batch_head, rows, run_origin(schedule, tile, run, cfg)),
                 mask,
                 ME,
                 cfg,
@@ -301,8 +301,8 @@ def _over_boxes(
             mask = next_mask
         if cfg.positional or MEASURES:
             for run in range(first_full, end):
-                x, y, z = run_origin(schedule, run)
-                for box in range(run_length(schedule, run)):
+                x, y, z = run_origin(schedule, tile, run, cfg)
+                for box in range(run_length(schedule, tile, run, cfg)):
                     where = Where(batch_head, rows, (x, y, z + box * cfg.column_box[2]))
                     state = _step(state, program, fixed, where, None, ME, cfg, False, MEASURES)
         else:
@@ -350,8 +350,11 @@ def _differentiate(program: Program, ME: gl.constexpr, cfg: gl.constexpr) -> Non
     turn, position, is_large = gl.to_tensor(0), gl.to_tensor(0), has_row_max(stats)
     tile, batch, head = receive(queue, turn)
     while tile >= 0:
-        runs = tile_runs(schedule, tile)
-        rows, own = stepped(tile_origin(schedule, tile), cfg.row_step, ME), (batch, head, tile_residue(schedule, tile))
+        runs = tile_runs(schedule, tile, cfg)
+        rows, own = (
+            stepped(tile_origin(schedule, tile, cfg), cfg.row_step, ME),
+            (batch, head, tile_residue(schedule, tile, cfg)),
+        )
         if cfg.rows_are_keys:
             row_stats, ds_sums = (), ()
         else:
@@ -379,7 +382,7 @@ def _differentiate(program: Program, ME: gl.constexpr, cfg: gl.constexpr) -> Non
 
         if not cfg.out_over_rows:
             release(memory.rows, turn)
-        origin, residue = stepped(tile_origin(schedule, tile), cfg.row_step, ME), tile_residue(schedule, tile)
+        origin, residue = stepped(tile_origin(schedule, tile, cfg), cfg.row_step, ME), tile_residue(schedule, tile, cfg)
         if cfg.column_grad:
             partial_dq = warpgroup_mma_wait(0, deps=(_start_partial_dq(memory, position - 1, ME, cfg),))
             release(memory.centered, turn)

@@ -76,15 +76,15 @@ def load(program: Program, counter: gl.tensor, cfg: gl.constexpr) -> None:
     turn, position = gl.to_tensor(0), gl.to_tensor(0)
     tile, batch, head = announce(program.queue, turn, schedule, gl.program_id(0), cfg)
     while tile >= 0:
-        origin, residue = tile_origin(schedule, tile), tile_residue(schedule, tile)
-        runs = tile_runs(schedule, tile)
+        origin, residue = tile_origin(schedule, tile, cfg), tile_residue(schedule, tile, cfg)
+        runs = tile_runs(schedule, tile, cfg)
         _load_rows(program, turn, (batch, head, residue), origin, cfg)
         first_head, end_head = _column_heads(program, head, cfg)
         for column_head in range(first_head, end_head):
             first, _first_full, end, _boxes = member_runs(schedule, tile, runs, column_head - first_head, cfg)
             for run in range(first, end):
-                x, y, z = run_origin(schedule, run)
-                for _box in range(run_length(schedule, run)):
+                x, y, z = run_origin(schedule, tile, run, cfg)
+                for _box in range(run_length(schedule, tile, run, cfg)):
                     _load_columns(program, position, (batch, column_head, residue), (x, y, z), cfg)
                     if cfg.streamed >= 0:
                         batch_head = (batch, column_head if cfg.rows_are_keys else head, residue)
@@ -108,14 +108,14 @@ def write_partial_dqs(program: Program, ME: gl.constexpr, cfg: gl.constexpr) -> 
     turn, position = gl.to_tensor(0), gl.to_tensor(ME)
     tile, batch, head = receive(program.queue, turn)
     while tile >= 0:
-        runs = tile_runs(schedule, tile)
+        runs = tile_runs(schedule, tile, cfg)
         first_head, end_head = _column_heads(program, head, cfg)
         for column_head in range(first_head, end_head):
             first, _first_full, end, _boxes = member_runs(schedule, tile, runs, column_head - first_head, cfg)
-            at = class_offset(program.placements.column_grad, batch, column_head, tile_residue(schedule, tile))
+            at = class_offset(program.placements.column_grad, batch, column_head, tile_residue(schedule, tile, cfg))
             for run in range(first, end):
-                x, y, z = stepped(run_origin(schedule, run), cfg.partial_dq_step, ME)
-                for _box in range(run_length(schedule, run)):
+                x, y, z = stepped(run_origin(schedule, tile, run, cfg), cfg.partial_dq_step, ME)
+                for _box in range(run_length(schedule, tile, run, cfg)):
                     wait_full(partial_dqs, position)
                     tma_add(
                         program.descriptors.column_grad, [at, x, y, z, FIRST_DIM], partial_dq_buffer(program.memory, ME)

@@ -10,6 +10,7 @@ from typing import Literal, NamedTuple
 
 import torch
 
+from ...._runtime import memoize
 from ...patterns.geometry import Axis, Triple
 from ...planning.cuts import Reach
 from ...planning.plan import Tiling
@@ -76,6 +77,10 @@ class _Shared(ScoreModConfig):
     def positional(self) -> bool:
         """Whether the score mod needs to know where every box lies."""
         return self.dropout or len(self.biases) > (self.streamed >= 0)
+
+    @property
+    def tile_rows(self) -> int:
+        return _ROWS * self.warpgroups
 
     @property
     def bias_stages(self) -> int:
@@ -148,12 +153,17 @@ _FORMS = _Form(1, 64, 0.48, 0.31, 0.06), _Form(2, 128, 1.25, 1.13, 0.2), _Form(3
 """Narrow heads are bound by the exponentials, which three warpgroups keep busy. One wastes least on short rows."""
 
 
+@memoize
+def _cheapest_form(problem: Problem) -> tuple[int, int]:
+    return min(_FORMS, key=lambda form: form.cost(problem.geometry.parts[0].axes[-1]))[:2]
+
+
 def _forward_form(problem: Problem, widest: int, is_lean: bool) -> tuple[int, int]:
     """Choose the number of warpgroups, and of columns in a box."""
     if is_narrow(problem):
         return 1, 64
     if widest <= 64 and problem.geometry.is_sequence and is_lean and problem.rule is None:
-        return min(_FORMS, key=lambda form: form.cost(problem.geometry.parts[0].axes[-1]))[:2]
+        return problem.decide(lambda each: _cheapest_form(each.rounded))
     return 2, 64 if widest == 256 else 128
 
 
@@ -164,7 +174,7 @@ def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED, saves: bo
     warpgroups, columns = _forward_form(problem, widest, is_lean)
     row_box, column_box = fitted_boxes(problem, _ROWS * warpgroups, columns)
     stages, lazy_rescale = 4 if widest <= 64 and streaming.bias < 0 else 2, is_lean and widest <= 128
-    is_short = problem.batch * problem.heads * problem.queries * problem.keys < _MOST_PAIRS_FOR_THREE
+    is_short = bool(problem.batch * problem.heads * problem.queries * problem.keys < _MOST_PAIRS_FOR_THREE)
     config = Forward(
         problem.dtype,
         warpgroups,
@@ -177,6 +187,7 @@ def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED, saves: bo
         streamed=streaming.bias,
         by_head=streaming.by_head,
         pair_unit=streaming.pair_unit,
+        banded=problem.band is not None,
         value_width=value_width,
         stages=stages,
         value_stages=max(stages, 3) if lazy_rescale and warpgroups == 2 and is_short else stages,
@@ -262,6 +273,7 @@ def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[B
         streamed=streaming.bias,
         by_head=streaming.by_head,
         pair_unit=streaming.pair_unit,
+        banded=problem.band is not None,
         qk_grad=which != "value",
         dov_grad=which in ("all", "key and value", "value"),
         column_grad=which == "all",

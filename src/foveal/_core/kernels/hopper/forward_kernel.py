@@ -37,8 +37,8 @@ def _load(program: Program, counter: gl.tensor, group: gl.tensor, cfg: gl.conste
     turn, position = gl.to_tensor(0), gl.to_tensor(0)
     tile, batch, head = announce(queue, turn, schedule, gl.program_id(0), cfg)
     while tile >= 0:
-        origin, residue = tile_origin(schedule, tile), tile_residue(schedule, tile)
-        first, _first_full, end, _boxes = tile_runs(schedule, tile)
+        origin, residue = tile_origin(schedule, tile, cfg), tile_residue(schedule, tile, cfg)
+        first, _first_full, end, _boxes = tile_runs(schedule, tile, cfg)
         for me in gl.static_range(cfg.warpgroups):
             batch_head = class_offset(placements.query, batch, head, residue)
             fetch(
@@ -51,8 +51,8 @@ def _load(program: Program, counter: gl.tensor, group: gl.tensor, cfg: gl.conste
         key_batch_head = class_offset(placements.key, batch, head // group, residue)
         value_batch_head = class_offset(placements.value, batch, head // group, residue)
         for run in range(first, end):
-            x, y, z = run_origin(schedule, run)
-            for _box in range(run_length(schedule, run)):
+            x, y, z = run_origin(schedule, tile, run, cfg)
+            for _box in range(run_length(schedule, tile, run, cfg)):
                 fetch(pipelines.key, position, descriptors.key, key_batch_head, (x, y, z))
                 if cfg.streamed >= 0:
                     fetch_bias(stream, position, Where((batch, head, residue), origin, (x, y, z)), cfg)
@@ -83,11 +83,11 @@ def _attend_tile(
     `own` is the position in the queries' pipeline.
     """
     pipelines, schedule = program.pipelines, program.schedule
-    first, first_full, end, boxes = tile_runs(schedule, tile)
-    words = load_mask(schedule, run_mask(schedule, first), ME, cfg)
-    mask = run_mask(schedule, first + 1)
-    rows = stepped(tile_origin(schedule, tile), cfg.row_step, ME)
-    start = Where(batch_head, rows, run_origin(schedule, first))
+    first, first_full, end, boxes = tile_runs(schedule, tile, cfg)
+    words = load_mask(schedule, run_mask(schedule, tile, first, cfg), ME, cfg)
+    mask = run_mask(schedule, tile, first + 1, cfg)
+    rows = stepped(tile_origin(schedule, tile, cfg), cfg.row_step, ME)
+    start = Where(batch_head, rows, run_origin(schedule, tile, first, cfg))
     wait_full(pipelines.query, own)
     if cfg.query_in_registers:
         queries = matrix_at(pipelines.query, own).load(gl.DotOperandLayout(0, product_layout(cfg.columns), 2))
@@ -95,13 +95,15 @@ def _attend_tile(
         queries = matrix_at(pipelines.query, own)
     state = first_step(queries, program, start, (words, first < first_full), (own, position), ME, cfg)
     for run in range(first + 1, first_full):
-        next_mask = run_mask(schedule, run + 1)
-        state = step(state, queries, program, Where(batch_head, rows, run_origin(schedule, run)), mask, ME, cfg, False)
+        next_mask = run_mask(schedule, tile, run + 1, cfg)
+        state = step(
+            state, queries, program, Where(batch_head, rows, run_origin(schedule, tile, run, cfg)), mask, ME, cfg, False
+        )
         mask = next_mask
     if cfg.positional:
         for run in range(first_full, end):
-            x, y, z = run_origin(schedule, run)
-            for box in range((run == first).to(gl.int32), run_length(schedule, run)):
+            x, y, z = run_origin(schedule, tile, run, cfg)
+            for box in range((run == first).to(gl.int32), run_length(schedule, tile, run, cfg)):
                 where = Where(batch_head, rows, (x, y, z + box * cfg.column_box[2]))
                 state = step(state, queries, program, where, None, ME, cfg, False)
     else:
@@ -158,12 +160,12 @@ def _attend(program: Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
     while tile >= 0:
         own = turn * cfg.warpgroups + ME
         softmax, position = _attend_tile(
-            program, tile, (batch, head, tile_residue(schedule, tile)), own, position, ME, cfg
+            program, tile, (batch, head, tile_residue(schedule, tile, cfg)), own, position, ME, cfg
         )
         if not cfg.values_ahead:
             wait_full(pipelines.value, position - 1)
         acc, p = start_pv(softmax, pipelines.value, position, cfg)
-        origin, residue = stepped(tile_origin(schedule, tile), cfg.row_step, ME), tile_residue(schedule, tile)
+        origin, residue = stepped(tile_origin(schedule, tile, cfg), cfg.row_step, ME), tile_residue(schedule, tile, cfg)
         factor, saved = _finish_rows(program, softmax, (batch, head, residue), origin, cfg)
         at = class_offset(program.placements.out, batch, head, residue)
         # ptxas hoists the wait for the product above that work, unless a branch stands between.

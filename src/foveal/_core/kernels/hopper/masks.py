@@ -5,6 +5,7 @@ from numpy.typing import NDArray
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ..common.band_schedule import band_interval
 from ..common.device_tables import BlockSchedule
 
 
@@ -30,13 +31,27 @@ def by_thread(scores: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
+def _bits_before(columns: gl.tensor, threads: gl.tensor) -> gl.tensor:
+    """Count each thread's columns that lie before each row's given one."""
+    past = gl.maximum(columns[:, None] - 2 * threads[None, :], 0)
+    return 2 * (past >> 3) + gl.minimum(past & 7, 2)
+
+
+@gluon.jit
 def load_mask(schedule: BlockSchedule, mask: gl.tensor, ME: gl.constexpr, cfg: gl.constexpr) -> gl.tensor:
-    """Load a mask's words for the rows of warpgroup `ME`."""
+    """Return a mask's words for the rows of warpgroup `ME`. `mask` is what `run_mask` gives."""
     THREADS: gl.constexpr = by_thread(gl.zeros([64, cfg.columns], gl.float32, product_layout(cfg.columns))).type.layout
     WORDS: gl.constexpr = gl.SliceLayout(1, gl.SliceLayout(3, THREADS))
     rows, threads = gl.arange(0, 64, gl.SliceLayout(1, WORDS)), gl.arange(0, 4, gl.SliceLayout(0, WORDS))
-    start = schedule.masks + (mask.to(gl.int64) * cfg.warpgroups + ME) * 256
-    return gl.load(start + (rows[:, None] * 4 + threads[None, :]))
+    if cfg.banded:
+        low, high = band_interval(schedule, mask, 64 * ME + rows, cfg)
+        first = _bits_before(low, threads)
+        field = [first, _bits_before(high, threads) - first]
+        words = gl.inline_asm_elementwise("bmsk.clamp.b32 $0, $1, $2;", "=r,r,r", field, gl.int32, is_pure=True, pack=1)
+    else:
+        start = schedule.masks + (mask.to(gl.int64) * cfg.warpgroups + ME) * 256
+        words = gl.load(start + (rows[:, None] * 4 + threads[None, :]))
+    return words
 
 
 @gluon.jit

@@ -7,7 +7,7 @@ from ...._runtime.expressions import minimum
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ..common.device_plan import Order, listed_schedule
-from ..common.device_tables import BlockSchedule, schedules
+from ..common.device_tables import BlockSchedule, band_schedule, schedules
 from ..selection_input import SelectionInput
 from ..support import can_skip_padding
 from .config import Backward, Forward
@@ -27,5 +27,8 @@ def schedules_for(
     else:
         heads = problem.kv_heads if by_key else problem.heads
         outer, inner = (heads, problem.batch) if config.by_head else (problem.batch, heads)
-        parts = schedules(planner, tiling, encode_masks, outer, inner, most)
+        if config.banded:
+            parts = [band_schedule(tiling, outer, inner, most)]
+        else:
+            parts = schedules(planner, tiling, encode_masks, outer, inner, most)
     return [(schedule, minimum(schedule.items, most)) for schedule in parts]

@@ -8,6 +8,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 
 from ...planning.device_plan import FIXED_MASKS
+from ..common.band_schedule import band_interval
 from ..common.block_schedule import class_offset, class_steps, dot3, is_inside, opaque, row_places, run_mask
 from ..common.device_tables import BlockSchedule
 from ..common.operands import Operand
@@ -25,6 +26,7 @@ class Frame(NamedTuple):
     schedule: BlockSchedule
     score_mod: tl.tuple
     scale: Scale
+    tile: tl.tensor
     origin: tl.tuple
     residue: tl.tuple
     row_offsets: tl.tuple
@@ -61,15 +63,20 @@ def encode_masks(masks: NDArray[np.bool_]) -> NDArray[np.int32]:
 
 @triton.jit
 def visible(frame: Frame, run: tl.tensor, indices: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    WORDS: tl.constexpr = (cfg.columns + 31) // 32
-    mask = tl.cast(run, tl.int32) + _FIXED_MASKS if cfg.enveloped else run_mask(frame.schedule, run)
-    at = frame.schedule.masks + mask.to(tl.int64) * (WORDS * cfg.rows)
-    at += frame.row_offsets[2] if cfg.combined > 0 else tl.arange(0, cfg.rows)
-    columns = indices[None, :]
-    words = tl.load(at)[:, None]
-    for word in tl.static_range(1, WORDS):
-        words = tl.where(columns < 32 * word, words, tl.load(at + word * cfg.rows)[:, None])
-    return (words & (1 << opaque(indices % 32, cfg.ptx and cfg.gathered)[None, :])) != 0
+    """Return a masked box's `[rows, indices]` bools."""
+    mask = tl.cast(run, tl.int32) + _FIXED_MASKS if cfg.enveloped else run_mask(frame.schedule, frame.tile, run, cfg)
+    rows, columns = frame.row_offsets[2] if cfg.combined > 0 else tl.arange(0, cfg.rows), indices[None, :]
+    if cfg.banded:
+        low, high = band_interval(frame.schedule, mask, rows, cfg)
+        seen = (columns - low[:, None]).to(tl.uint32) < (high - low).to(tl.uint32)[:, None]
+    else:
+        WORDS: tl.constexpr = (cfg.columns + 31) // 32
+        at = frame.schedule.masks + mask.to(tl.int64) * (WORDS * cfg.rows) + rows
+        words = tl.load(at)[:, None]
+        for word in tl.static_range(1, WORDS):
+            words = tl.where(columns < 32 * word, words, tl.load(at + word * cfg.rows)[:, None])
+        seen = (words & (1 << opaque(indices % 32, cfg.ptx and cfg.gathered)[None, :])) != 0
+    return seen
 
 
 @triton.jit

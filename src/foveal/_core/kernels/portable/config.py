@@ -13,7 +13,7 @@ from ...planning.device_plan import has_long_runs
 from ...planning.halos import halo_for, halos_pay, lone_reach, may_hoist, problem_width
 from ...planning.plan import EACH_ALONE, Tiling
 from ...planning.problem import Hardware, Problem, width_of
-from ...planning.selected import fitted_boxes
+from ...planning.selected import fitted_boxes, follows_formula
 from ..common.score_mod import ScoreModConfig, score_mod_fields
 
 Pass = Literal[
@@ -147,6 +147,10 @@ class Config(ScoreModConfig):
         return not self.refined and not self.rows_are_keys
 
     @property
+    def tile_rows(self) -> int:
+        return self.rows
+
+    @property
     def padded_columns(self) -> int:
         return width_of(self.columns)
 
@@ -251,6 +255,7 @@ def config_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_unit: 
         usual_pieces=_usual_pieces(tiling, pieces) if lone and which in TRANSPOSED else len(pieces) - 1,
         with_queries=which == "table and queries",
         pair_unit=0 if gathered else pair_unit,
+        banded=follows_formula(problem, tiling),
         gathered=gathered,
         lone=lone,
         flat=flat,

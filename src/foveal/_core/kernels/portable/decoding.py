@@ -5,6 +5,7 @@ from __future__ import annotations
 import torch
 
 from ...._runtime import Kernel
+from ...._runtime.expressions import maximum, minimum
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ..common.saving import RowOutputs
@@ -22,9 +23,9 @@ _LEAST_BOXES = 4  # Of a split.
 def _count_splits(problem: Problem) -> tuple[int, int]:
     """Return the number of KV splits of a tile, and that of programs, which take one split each."""
     batch_heads = problem.batch * problem.heads // packed_heads(problem)
-    boxes = min(problem.pairs, problem.keys) // cut_for(problem, "decode").step.columns
+    boxes = minimum(problem.pairs, problem.keys) // cut_for(problem, "decode").step.columns
     room = _PROGRAMS * (problem.hardware or INTERPRETER).multiprocessors
-    splits = max(min(room // batch_heads, boxes // _LEAST_BOXES), 1)
+    splits = maximum(minimum(room // batch_heads, boxes // _LEAST_BOXES), 1)
     return splits, splits * batch_heads
 
 

@@ -62,26 +62,25 @@ def split_kv_kernel(
     starts = rows[0].data + ((batch * strides.batch + head * strides.head + query * strides.z) * cfg.unit)[:, None]
     queries = tl.load(starts + (dims if cfg.unit > 1 else dims * strides.dim), dims < cfg.dim, 0.0)
 
-    runs = tile_runs(schedule, in_plane(schedule, zero, batch, first_head, cfg))
-    frame = Frame(
-        schedule, score_mod, scale, (zero, zero, zero), (zero, zero, zero), (0 * row, 0 * row, query), (), runs, ()
-    )
+    tile, origin = in_plane(schedule, zero, batch, first_head, cfg), (zero, zero, zero)
+    runs = tile_runs(schedule, tile, cfg)
+    frame = Frame(schedule, score_mod, scale, tile, origin, origin, (0 * row, 0 * row, query), (), runs, ())
     fixed, whole, state = ((rows, columns), queries, ()), whole_box(frame, cfg), initial_softmax(cfg)
     first, first_full, end, boxes = runs
     masked, key_head, heads = first_full - first, first_head // group, head[:, None]
     low, high = _split_range(boxes, split, split_kv)
     for run in range(first + low, first + tl.minimum(high, masked)):
-        box = box_at((batch, key_head, heads, run, run_origin(schedule, run)), whole)
+        box = box_at((batch, key_head, heads, run, run_origin(schedule, frame.tile, run, cfg)), whole)
         state = attend_box(state, fixed, frame, box, cfg, MASKED)
     if cfg.alone:
         for run in range(first + tl.maximum(low, masked), first + high):
-            box = box_at((batch, key_head, heads, run, run_origin(schedule, run)), whole)
+            box = box_at((batch, key_head, heads, run, run_origin(schedule, frame.tile, run, cfg)), whole)
             state = attend_box(state, fixed, frame, box, cfg, FULL)
     else:
         before = masked
         for run in range(first_full, end):
-            x, y, z = run_origin(schedule, run)
-            length = run_length(schedule, run)
+            x, y, z = run_origin(schedule, frame.tile, run, cfg)
+            length = run_length(schedule, frame.tile, run, cfg)
             for step in range(tl.maximum(low - before, 0), tl.minimum(high - before, length)):
                 box = box_at((batch, key_head, heads, run, (x, y, z + step * cfg.columns)), whole)
                 state = attend_box(state, fixed, frame, box, cfg, FULL)

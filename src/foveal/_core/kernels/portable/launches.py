@@ -15,7 +15,7 @@ from ...._runtime.expressions import all_of, ceil_div, maximum, minimum
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ..common.device_plan import Order, envelope_schedule, listed_schedule
-from ..common.device_tables import BlockSchedule, schedules
+from ..common.device_tables import BlockSchedule, band_schedule, schedules
 from ..common.operands import Operand, are_aligned, operand, token_stride
 from ..common.score_mod import Kind, scale_of
 from ..selection_input import SelectionInput
@@ -108,8 +108,10 @@ def prepare(
     unit = vector if is_aligned else 1
     tf32 = planner.allows_tf32 and problem.dtype == torch.float32 and has_tf32(problem)
     config = config_for(problem, which, unit, flat, unit_of_pairs, tf32)
-    if selection is None:
-        heads = problem.kv_heads if which in KEY_PASSES else problem.heads
+    heads = problem.kv_heads if which in KEY_PASSES else problem.heads
+    if config.banded:
+        parts = [band_schedule(tiling, problem.batch, heads, programs)]
+    elif selection is None:
         parts = schedules(planner, tiling, encode_masks, problem.batch, heads, programs)
     else:
         skips_padding = which in ("forward", "decode") and can_skip_padding(problem)

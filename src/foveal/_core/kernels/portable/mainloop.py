@@ -73,7 +73,7 @@ def _last_of(box: tl.tuple) -> tl.tensor:
 def frame_of(
     tile: tl.tensor, schedule: BlockSchedule, gather: Gather, score_mod: tl.tuple, scale: Scale, cfg: tl.constexpr
 ) -> Frame:
-    indices, residue = tl.arange(0, cfg.rows), tile_residue(schedule, tile)
+    indices, residue = tl.arange(0, cfg.rows), tile_residue(schedule, tile, cfg)
     offsets = _halo_offsets(indices, gather.row_box, cfg) if cfg.gathered else box_offsets(indices, cfg.row_box)
     if cfg.flat:
         numberings = (
@@ -87,11 +87,12 @@ def frame_of(
         schedule,
         score_mod,
         scale,
-        tile_origin(schedule, tile),
+        tile,
+        tile_origin(schedule, tile, cfg),
         residue,
         offsets,
         numbers,
-        tile_runs(schedule, tile),
+        tile_runs(schedule, tile, cfg),
         numberings,
     )
 
@@ -199,14 +200,19 @@ def _over_runs(
     first, first_full, end, _boxes = runs
     for run in range(first, first_full):
         state = STEP(
-            state, fixed, frame, box_at((batch, heads[1], heads[2], run, run_origin(schedule, run)), whole), cfg, MASKED
+            state,
+            fixed,
+            frame,
+            box_at((batch, heads[1], heads[2], run, run_origin(schedule, frame.tile, run, cfg)), whole),
+            cfg,
+            MASKED,
         )
     for run in range(first_full, end):
-        x, y, z = run_origin(schedule, run)
+        x, y, z = run_origin(schedule, frame.tile, run, cfg)
         if cfg.alone:  # Only an innermost loop loads ahead.
             state = STEP(state, fixed, frame, box_at((batch, heads[1], heads[2], run, (x, y, z)), whole), cfg, FULL)
         else:
-            for box in range(run_length(schedule, run)):
+            for box in range(run_length(schedule, frame.tile, run, cfg)):
                 origin = (x, y, z + box * cfg.column_box[2])
                 state = STEP(state, fixed, frame, box_at((batch, heads[1], heads[2], run, origin), whole), cfg, FULL)
     return state
@@ -232,7 +238,7 @@ def _over_batch_heads(
     )
     if cfg.lone:
         only, firsts = frame.runs[0], _heads(first % schedule.heads, 0, group, cfg)
-        origin = run_origin(schedule, only)
+        origin = run_origin(schedule, frame.tile, only, cfg)
         hoisted = hoist_all(
             HOIST, operands, frame, (first // schedule.heads, firsts[1], firsts[2], only, origin), pieces, cfg
         )
@@ -249,7 +255,7 @@ def _over_batch_heads(
             for reader in range(group if cfg.sums_groups else 1):
                 read = _heads(head, reader, group, cfg)
                 for run in range(frame.runs[0], frame.runs[2]):
-                    place = (batch, read[1], read[2], run, run_origin(schedule, run))
+                    place = (batch, read[1], read[2], run, run_origin(schedule, frame.tile, run, cfg))
                     for which in tl.static_range(len(pieces)):
                         state = STEP(state, (operands, rows, ()), frame, box_at(place, pieces[which]), cfg, MASKED)
         state = _over_extras(STEP, state, (operands, rows, ()), frame, batch, heads, cfg)

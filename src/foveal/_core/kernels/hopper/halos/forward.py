@@ -47,7 +47,7 @@ def _softmax(program: Program, own: Own, turn: gl.tensor, cfg: gl.constexpr) -> 
 
 @gluon.jit
 def attend(program: Program, cfg: gl.constexpr) -> None:
-    schedule, outputs, work = program.schedule, program.numbers, work_of(program)
+    schedule, outputs, work = program.schedule, program.numbers, work_of(program, cfg)
     own, offsets = own_lines(program, work, cfg), tile_offsets()
     inside = is_inside(work.origin, offsets, schedule.rows)
     within, strides = row_places(outputs.lse, schedule, (0, 0, work.residue), work.origin, offsets), outputs.lse.strides

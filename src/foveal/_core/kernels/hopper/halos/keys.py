@@ -57,7 +57,7 @@ def _add_lines(
 
 @gluon.jit
 def differentiate_keys(program: Program, cfg: gl.constexpr) -> None:
-    work = work_of(program)
+    work = work_of(program, cfg)
     own, is_large = own_lines(program, work, cfg), has_row_max(program.numbers)
     batch, head = work.first
     for turn in range(work.count):

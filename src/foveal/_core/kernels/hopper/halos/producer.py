@@ -53,7 +53,7 @@ def _fetch(
 
 @gluon.jit
 def load(program: Program, cfg: gl.constexpr) -> None:
-    pipeline, work = program.pipeline, work_of(program)
+    pipeline, work = program.pipeline, work_of(program, cfg)
     batch, head = work.first
     for turn in range(work.count):
         batch_head, stage = (batch, head, work.residue), stage_of(pipeline, turn)

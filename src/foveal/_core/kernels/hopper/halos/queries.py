@@ -99,7 +99,7 @@ def _query_gradient(
 
 @gluon.jit
 def differentiate_queries(program: Program, cfg: gl.constexpr) -> None:
-    work = work_of(program)
+    work = work_of(program, cfg)
     own, sums = own_lines(program, work, cfg), start_sums(program, cfg) if cfg.for_table else ()
     batch, head = work.first
     for turn in range(work.count):

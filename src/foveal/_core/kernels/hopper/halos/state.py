@@ -85,15 +85,20 @@ class Work(NamedTuple):
 
 
 @gluon.jit
-def work_of(program: Program) -> Work:
+def work_of(program: Program, cfg: gl.constexpr) -> Work:
     schedule, step = program.schedule, program.deal.step
     tile = gl.program_id(0) // step % schedule.tile_count
     first, count = batch_head_range(
         schedule, program.deal, gl.program_id(0) % step, gl.program_id(0) // step // schedule.tile_count
     )
-    run, batch_head = tile_runs(schedule, tile)[0], (first // schedule.heads, first % schedule.heads)
+    run, batch_head = tile_runs(schedule, tile, cfg)[0], (first // schedule.heads, first % schedule.heads)
     return Work(
-        tile_origin(schedule, tile), tile_residue(schedule, tile), run, run_origin(schedule, run), batch_head, count
+        tile_origin(schedule, tile, cfg),
+        tile_residue(schedule, tile, cfg),
+        run,
+        run_origin(schedule, tile, run, cfg),
+        batch_head,
+        count,
     )
 
 
