@@ -16,8 +16,8 @@ _SECTION = re.compile(r"(<!-- benchmarks/render\.py writes the ([a-z ]+)\. -->\n
 
 _PASSES = "forward", "backward"
 _PEERS = {
-    "fa3": "FlashAttention 3",
-    "fa4": "FlashAttention 4",
+    "flash3": "FlashAttention 3",
+    "flash4": "FlashAttention 4",
     "natten": "NATTEN",
     "flex": "FlexAttention",
     "cudnn": "cuDNN",
@@ -25,11 +25,16 @@ _PEERS = {
 }
 """By their names in a pass's `ms`."""
 _LABELS = results.LABELS | _PEERS
-_PACKAGES = {"torch": "PyTorch", "triton": "Triton"} | _PEERS
+_PACKAGES = {
+    "torch": "PyTorch",
+    "triton": "Triton",
+    "cudnn": "cuDNN",
+    "natten": "NATTEN",
+} | {name: name for name in ("flash-attn-3", "fa3-fwd", "flash-attn-4")}
 _COLOURS = {
     "foveal": "#d1495b",
-    "fa3": "#6a4c93",
-    "fa4": "#b79ced",
+    "flash3": "#6a4c93",
+    "flash4": "#b79ced",
     "cudnn": "#30638e",
     "flex": "#9db4c0",
     "natten": "#edae49",
@@ -48,7 +53,7 @@ _HEADLINE = {
     "small": "{tokens} images, window {window}",
     "decode": "Decoding",
     "decode-cache": "Decoding with `Lengths`",
-    "host": "Host time of a small call",
+    "host": "A small call's host time (backward with its forward)",
 }
 _HEADLINE_ERRORS = {
     "normal": "Normal",

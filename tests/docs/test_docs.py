@@ -96,9 +96,9 @@ def test_the_headline_shows_the_newest_record_and_its_peers(render, tmp_path):
     assert "| 1.00 / 2.00 | 3.00 / 2.00 |\n" in render["headline"]()
     assert "No times are recorded for FlashAttention 3, FlashAttention 4, NATTEN," in render["headline"]()
 
-    forward, backward = {"foveal": 2, "fa3": 1, "fa4": 3}, {"foveal": 4, "fa4": 5}
+    forward, backward = {"foveal": 2, "flash3": 1, "flash4": 3}, {"foveal": 4, "flash4": 5}
     record("dense", "H100", "2027-01-02", forward=forward, backward=backward)
-    record("decode", "H200", "2027-01-01", forward={"foveal": 1, "fa3": 2})
+    record("decode", "H200", "2027-01-01", forward={"foveal": 1, "flash3": 2})
     assert "| foveal, ms | FlashAttention 3 | FlashAttention 4 |\n" in render["headline"]()
     assert "(H100) | 2.00 / 4.00 | **0.50** / - | 1.50 / 1.25 |\n" in render["headline"]()
     assert "| Decoding (H200) | 1.00 | 2.00 |  |\n" in render["headline"]()
