@@ -42,7 +42,7 @@ def test_gathering_from_any_view(view, by_head, monkeypatch):
 
 @pytest.mark.parametrize("names", ["", "tensor table alibi sink extras", "dropout"])
 def test_spare_columns_are_hidden(names, kept, monkeypatch):
-    monkeypatch.setattr(batches, "_spare_columns", lambda columns, dims: 5)
+    monkeypatch.setattr(batches, "spare_columns", lambda columns, dims: 5)
     check(CPU, CPU.inputs((13, 18), kv_heads=1, dim=16), Neighborhood(5), names)
 
 

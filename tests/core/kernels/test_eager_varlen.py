@@ -166,11 +166,23 @@ def test_a_bias_that_is_not_finite_stays_in_its_sequence(place, number):
 def test_in_deterministic_mode_other_sequences_change_no_bit(kind, name, deterministic):
     counts = [37, 5, 300, 32, 1, 40, 90, 33]
     inputs, sequences, (rows, columns) = make_sequences(CPU, kind, counts, counts, heads=2, dim=32)
+    inputs[0].requires_grad_().data[rows == 5] *= 1000  # Its lse is too large for the fused kernel's statistics.
     together = foveal.attention(*inputs, join(name, sequences, inputs))
     for n, count in enumerate(counts):
         own = [tensor[owner == n][None] for tensor, owner in zip(inputs, (rows, columns, columns), strict=True)]
         alone = Packed(offsets_of([count])) if kind is Packed else Lengths(torch.tensor([count]))
         assert torch.equal(foveal.attention(*own, join(name, alone, own))[0], together[rows == n]), count
+
+
+@pytest.mark.parametrize("names", ["", "softcap", EVERYTHING])
+def test_entries_that_share_a_step_never_read_the_keys_that_their_masks_hide(names):
+    inputs, is_real = CPU.inputs((11,), batch=5, dim=8), torch.arange(11) >= torch.tensor([3, 0, 11, 10, 6])[:, None]
+    pattern, grads = Mask(is_real[:, None, None]) & Causal(), [CPU.randn(5, 11, 2, 8), CPU.randn(5, 11, 2)]
+    check(CPU, inputs, pattern, names)
+    options = make_options(CPU, inputs, pattern, names)
+    clean = results(inputs, pattern, options, grads)
+    inputs[1][~is_real], inputs[2][~is_real] = math.nan, math.nan
+    torch.testing.assert_close(results(inputs, pattern, options, grads), clean, rtol=0, atol=0)
 
 
 class Work(TorchDispatchMode):
@@ -215,9 +227,10 @@ def test_packed_work_is_linear_in_the_tokens(name, monkeypatch):
     assert 4 * elements[0] < elements[1] < 9 * elements[0]
 
 
-@pytest.mark.parametrize("name", ["alone", "causal"])
+@pytest.mark.parametrize("name", ["alone", "causal", "prefix"])
 @pytest.mark.parametrize("kind", [Packed, Lengths])
 def test_short_sequences_share_their_operations(kind, name, monkeypatch):
+    """A step of its own would take each sequence more than fifty."""
     counts = torch.randint(0, 13, (2000,)).tolist()
     inputs, sequences, _ = make_sequences(CPU, kind, counts, counts, heads=1, dim=8)
-    assert 0 < count_work(monkeypatch, inputs, sequences & JOINS[name](None)).operations < len(counts)
+    assert 0 < count_work(monkeypatch, inputs, sequences & JOINS[name](None)).operations < 5 * len(counts)

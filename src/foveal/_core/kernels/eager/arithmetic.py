@@ -2,13 +2,18 @@
 
 from __future__ import annotations
 
+import math
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from ...._runtime.torch_compat import flash_attention_for_cpu, softmax_backward
+from ...planning.problem import Problem
 
+LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
+"""The float32 numbers in one of the CPU's SIMD vectors."""
+FEW_COLUMNS = 8
 _MODEST_LSE = 256  # Up to here, rounding an lse changes no probability by more than 2**-17 of itself.
 
 
@@ -25,9 +30,9 @@ class Softmax(NamedTuple):
         return Softmax(self.out.masked_fill(rows, 0), self.row_max.masked_fill(rows, -torch.inf), self.log_sum)
 
 
-def can_fuse(query: Tensor, value: Tensor) -> bool:
-    """Return whether PyTorch's fused CPU kernel takes these operands."""
-    return query.device.type == "cpu" and value.shape[-1] == query.shape[-1] > 0
+def can_fuse(problem: Problem, columns: int) -> bool:
+    """Return whether PyTorch's fused CPU kernel serves tiles with this many keys. It is slow on very few."""
+    return problem.device.type == "cpu" and problem.value_dim == problem.dim > 0 and columns > FEW_COLUMNS
 
 
 def _make_vectors_contiguous(tensor: Tensor) -> Tensor:
@@ -55,24 +60,60 @@ def scaled_logits(query: Tensor, key: Tensor, mask: Tensor | None, scale: float)
 
 def attend_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Softmax:
     """Run PyTorch's CPU kernel, which needs `can_fuse`. A row that sees nothing gives 0 and any lse."""
+    shape = query.shape[:3]
+    if shape[2] == 1 and (mask is None or mask.shape[1] == 1):  # In decoding, a group's heads then share one product.
+        query = stack_groups(query, key.shape[1])
     out, lse = flash_attention_for_cpu(*map(_make_vectors_contiguous, (query, key, value)), attn_mask=mask, scale=scale)
-    return Softmax(out, lse[..., None], None)
+    return Softmax(out.reshape(*shape, -1), lse.reshape(*shape, 1), None)
 
 
 def has_modest_lse(fused: Softmax) -> bool:
-    """Return whether every lse is small enough that rounding it has not lost the log of its row's sum."""
+    """Return whether every lse is small enough that rounding it has not lost the log of its row's sum.
+
+    If not, only the row statistics are computed again, so that no row's output depends on the rest of its step.
+    """
     return not fused.row_max.nan_to_num(0, 0, 0).abs_().gt_(_MODEST_LSE).any()
+
+
+def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Turn logits into `exp(logits - row_max)` in place. Return that, `row_max` and `row_sum`.
+
+    A row that sees nothing gets zeros, -inf and 1. A CPU's `exp2` is several times faster than its `exp`.
+    """
+    row_max = logits.amax(-1, keepdim=True)
+    weights = logits.sub_(row_max.clamp_min(torch.finfo(logits.dtype).min)).mul_(math.log2(math.e)).exp2_()
+    return weights, row_max, weights.sum(-1, keepdim=True).clamp_min_(1)  # The maximum alone weighs 1.
+
+
+def weigh_values(weights: Tensor, row_max: Tensor, row_sum: Tensor, value: Tensor) -> Softmax:
+    """Finish attention from what `exponentiate` returns."""
+    out = (stack_groups(weights, value.shape[1]) @ value).view(*weights.shape[:3], value.shape[-1])
+    return Softmax(out.div_(row_sum), row_max, row_sum.log_())
 
 
 def attend(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Softmax:
     """Compute attention with plain operations on any device, keeping `row_max` apart from the log of `row_sum`."""
-    logits = scaled_logits(query, key, mask, scale)
-    row_max = logits.amax(-1, keepdim=True)
-    row_max.masked_fill_(row_max == -torch.inf, 0)
-    weights = logits.sub_(row_max).exp_()
-    row_sum = weights.sum(-1, keepdim=True).clamp_min_(1)  # The maximum alone weighs 1, so only empty rows change.
-    out = (stack_groups(weights, key.shape[1]) @ value).view(*query.shape[:3], value.shape[-1])
-    return Softmax(out.div_(row_sum), row_max, row_sum.log_())
+    return weigh_values(*exponentiate(scaled_logits(query, key, mask, scale)), value)
+
+
+def _has_short_rows(logits: Tensor) -> bool:
+    """Return whether a row fills no SIMD vector, which makes PyTorch's softmax and its gradient ten times slower."""
+    return logits.is_cpu and logits.shape[-1] < LANES
+
+
+def softmax(logits: Tensor) -> Tensor:
+    """Return the softmax of each row, and perhaps overwrite `logits`. A row that sees nothing may give NaN."""
+    if not _has_short_rows(logits):
+        return logits.softmax(-1)
+    weights, _, row_sum = exponentiate(logits)
+    return weights.div_(row_sum)
+
+
+def through_softmax(grad: Tensor, weights: Tensor) -> Tensor:
+    """Return the gradient of the logits from that of their softmax `weights`, and perhaps overwrite `grad`."""
+    if not _has_short_rows(weights):
+        return softmax_backward(grad, weights, -1, weights.dtype)
+    return grad.sub_((grad * weights).sum(-1, keepdim=True)).mul_(weights)
 
 
 def differentiate(
@@ -90,10 +131,10 @@ def differentiate(
     """
     query, key, value = inputs
     kv_heads = key.shape[1]
-    weights = scaled_logits(query, key, mask, scale).softmax(-1)
+    weights = softmax(scaled_logits(query, key, mask, scale))
     weights = stack_groups(weights if fully_masked is None else weights.masked_fill_(fully_masked, 0), kv_heads)
     grad = stack_groups(grad, kv_heads)
-    grad_logits = softmax_backward(grad @ value.mT, weights, -1, weights.dtype)
+    grad_logits = through_softmax(grad @ value.mT, weights)
     if grad_lse is not None:
         grad_logits.addcmul_(weights, stack_groups(grad_lse, kv_heads))
     return *through_logits(query, key, grad_logits, scale), weights.mT @ grad

@@ -16,11 +16,13 @@ from ...patterns.geometry import RANK, Indices, Triple
 from ...patterns.selection import Planes, Selection
 from ...planning.cuts import ragged
 from ...planning.plan import Plan, Run, Tile, Tiling
+from .arithmetic import LANES
 from .tokens import Tokens
 
-LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 # In multiply-adds: the cost of a logit beyond its two products, and that of a logit outside any whole SIMD vector.
 _COLUMN_COST, _STRAGGLER_COST = 16, 200
+LONE_SHARE = 1 / 4
+"""A tile above this share of the budget gains more from being read in place than from sharing a step."""
 _WORTH_A_STEP = 1 / 32  # Of the budget.
 
 
@@ -30,20 +32,26 @@ class Batch:
 
     rows: Tokens
     columns: Tokens
-    visible: Tensor | None
-    """The `[tiles, 1, rows, columns]` mask, or None if every pair is visible. Its rows may broadcast."""
+    mask: Tensor | None
+    """`[tiles, 1, rows or 1, columns]`: bools for the visible pairs, or 0 for them and -inf for the others. It is None
+    if every pair is visible."""
     cost: int
     """Elements in flight per batch entry and head."""
+    fully_masked: Tensor | None = None
+    """Beside a mask of floats, `[tiles, 1, rows or 1, 1]` bools for the rows that see nothing, if there are any."""
 
     @property
     def nbytes(self) -> int:
-        held = self.rows.numbers, self.rows.real, self.columns.numbers, self.visible
+        held = self.rows.numbers, self.rows.real, self.columns.numbers, self.mask
         return sum(each.nbytes for each in held if isinstance(each, Tensor))
 
 
-def most_pairs(keys: Any) -> Any:
-    """Return how many pairs a CPU's tile may hold: what its caches do, until that leaves too few rows to be fast."""
-    return np.clip(128 * keys, 1 << 21, 1 << 23)
+def most_pairs(keys: Any, is_fused: bool = True) -> Any:
+    """Return how many pairs a CPU's tile may hold: what its caches do, until that leaves too few rows to be fast.
+
+    PyTorch's fused kernel cuts a tile again by itself, and gains from a tall one.
+    """
+    return np.minimum(np.maximum(128 * keys, 1 << (21 if is_fused else 19)), 1 << 23)
 
 
 def make_batches(
@@ -62,7 +70,7 @@ def make_batches(
             kinds = _trim_boxes(plan, alike, tiling.column_box, _WORTH_A_STEP * budget / per_column)
         for tiles, box in kinds:
             columns = boxes * math.prod(box) + extras
-            cost, spare = columns * per_column, _spare_columns(columns, dims) if is_cpu else 0
+            cost, spare = columns * per_column, spare_columns(columns, dims) if is_cpu else 0
             step = max(budget // cost, 1)
             for at in range(0, len(tiles), step):
                 yield _make_batch(plan, tiling, tiles[at : at + step], box, cost, spare, device)
@@ -102,13 +110,38 @@ def make_rule_batch(
     return Batch(rows, columns, None if is_full else visible, max(columns.length, 1) * (len(queries) + dims))
 
 
+def make_entry_batches(selection: Selection, planes: Planes, queries: Tensor, dims: int) -> Iterator[Batch]:
+    """Yield the batches of one small tile in several batch entries, whose masks differ. It waits for the device.
+
+    A key that an entry does not see is never read: one that it sees stands in. Entries that see none get no columns.
+    """
+    keys = torch.arange(selection.keys, device=queries.device)
+    entries = torch.arange(planes[0].start, planes[0].stop, device=queries.device)
+    visible = selection.visible(planes, queries, keys).expand(len(entries), -1, -1, -1)
+    is_seen = visible.view(torch.uint8).amax(2)[:, 0]
+    sees_any, first_seen = is_seen.max(1, keepdim=True)
+    numbers = torch.where(is_seen.bool(), keys, first_seen)
+
+    def own(entries: Tensor, numbers: Tensor, stride: int) -> Tokens:
+        return Tokens(len(entries), numbers.add(entries[:, None], alpha=stride).flatten(), None, entries, stride)
+
+    if not sees_any.all():
+        has_keys = sees_any[:, 0].bool()
+        idle, entries, visible, numbers = entries[~has_keys], entries[has_keys], visible[has_keys], numbers[has_keys]
+        rows = own(idle, queries, selection.queries)
+        yield Batch(rows, own(idle, keys[:0], selection.keys), None, len(idle) * (len(queries) + dims))
+    if len(entries):
+        rows, columns = own(entries, queries, selection.queries), own(entries, numbers, selection.keys)
+        yield Batch(rows, columns, visible, len(entries) * selection.keys * (len(queries) + dims))
+
+
 def _wrap_ascending(numbers: Tensor) -> Tokens:
     """Wrap ascending token numbers as one tile, as a slice if they are consecutive."""
     first, last = (int(numbers[0]), int(numbers[-1])) if len(numbers) else (0, -1)
     return Tokens(1, slice(first, last + 1) if last + 1 - first == len(numbers) else numbers)
 
 
-def _spare_columns(columns: int, dims: int) -> int:
+def spare_columns(columns: int, dims: int) -> int:
     """Return how many masked columns are worth adding, so that a row of logits fills whole SIMD vectors.
 
     PyTorch's CPU kernel takes the exponentials past the last whole vector one at a time.
@@ -164,11 +197,9 @@ def _list_boxes(plan: Plan, tiles: Indices, box_length: int) -> tuple[Indices, I
     return boxes[:, :, :RANK], boxes[:, :, Run.MASK]
 
 
-def make_tokens(
-    numbers: Indices, real: np.ndarray | None, device: torch.device, entries: Tensor | None = None
-) -> Tokens:
-    """Move token numbers to the device, or keep them as a slice if they are consecutive in every batch entry."""
+def make_tokens(numbers: Indices, real: np.ndarray | None, device: torch.device) -> Tokens:
+    """Move token numbers to the device, or keep them as a slice if they are consecutive."""
     flat, places = numbers.ravel(), None if real is None or real.all() else to_device(np.flatnonzero(real), device)
-    if entries is None and places is None and len(flat) and (np.diff(flat) == 1).all():
+    if places is None and len(flat) and flat[-1] - flat[0] == len(flat) - 1 and (np.diff(flat) == 1).all():
         return Tokens(len(numbers), slice(int(flat[0]), int(flat[-1]) + 1))
-    return Tokens(len(numbers), to_device(flat, device), places, entries)
+    return Tokens(len(numbers), to_device(flat, device), places)

@@ -61,7 +61,8 @@ class _Dense(Bias):
     def _view_rectangle(self, tensor: Tensor, step: Step) -> Tensor | None:
         """Return a view of the step's pairs if they form one rectangle, and otherwise None."""
         rows, columns = step.batch.rows, step.batch.columns
-        if rows.tiles > 1 or not isinstance(rows.numbers, slice) or not isinstance(columns.numbers, slice):
+        is_whole = rows.tiles == 1 and rows.entries is None
+        if not is_whole or not isinstance(rows.numbers, slice) or not isinstance(columns.numbers, slice):
             return None
         return slice_leading(tensor, step.entries, step.heads, rows.numbers, columns.numbers)[:, None]
 

@@ -15,22 +15,26 @@ from .results import write_fully_masked, write_results
 from .steps import Step, flat, make_steps
 
 
-def masked_steps(problem: Problem, inputs: Inputs) -> Iterator[tuple[Step, Tensor | None, Tensor | None]]:
+def masked_steps(
+    problem: Problem, inputs: Inputs, may_fuse: bool = False
+) -> Iterator[tuple[Step, Tensor | None, Tensor | None]]:
     """Yield each step with its additive mask and its fully masked rows. Either is None if it is not needed."""
-    for alike in make_steps(problem, inputs.selection):
-        mask, fully_masked = _make_masks(alike[0].batch.visible, alike[0].shape[0], lse_dtype(problem.dtype))
+    for alike in make_steps(problem, inputs.selection, may_fuse):
+        batch = alike[0].batch
+        if batch.mask is None or batch.mask.is_floating_point():
+            yield from ((step, batch.mask, batch.fully_masked) for step in alike)
+            continue
+        mask, fully_masked = _make_masks(batch.mask, alike[0].shape[0], lse_dtype(problem.dtype))
         for step in alike:
             entries, tiles, _ = step.shape
             stacked = slice(entries * tiles)
-            yield step, None if mask is None else mask[stacked], None if fully_masked is None else fully_masked[stacked]
+            yield step, mask[stacked], None if fully_masked is None else fully_masked[stacked]
 
 
-def _make_masks(visible: Tensor | None, entries: int, dtype: torch.dtype) -> tuple[Tensor | None, Tensor | None]:
+def _make_masks(visible: Tensor, entries: int, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """Turn a bool mask into an additive one, and find its fully masked rows. Both repeat for each batch entry."""
-    if visible is None:
-        return None, None
     if visible.is_cpu:  # Its loops over bools are not vectorised, and 1 - 1 / x is several times faster.
-        mask = visible.to(dtype).reciprocal_().neg_().add_(1)
+        mask = visible.view(torch.uint8).to(dtype).reciprocal_().neg_().add_(1)
         fully_masked = mask.amax(-1, keepdim=True) < 0
     else:
         mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
@@ -41,14 +45,15 @@ def _make_masks(visible: Tensor | None, entries: int, dtype: torch.dtype) -> tup
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     sources = [flat(tensor) for tensor in inputs[:3]]
-    for step, mask, fully_masked in masked_steps(problem, inputs):
+    for step, mask, fully_masked in masked_steps(problem, inputs, may_fuse=True):
         if not step.batch.columns.length:
             write_fully_masked(step, outputs)
             continue
-        tiles = step.gather(sources, outputs.lse.dtype)
-        result = attend_fused(*tiles, mask, problem.scale) if can_fuse(tiles[0], tiles[2]) else None
-        if result is None or (outputs.row_stats is not None and not has_modest_lse(result)):
-            result = attend(*tiles, mask, problem.scale)
+        is_fused = can_fuse(problem, step.batch.columns.length)
+        tiles = step.gather(sources, outputs.lse.dtype, by_head=not is_fused)
+        result = (attend_fused if is_fused else attend)(*tiles, mask, problem.scale)
+        if is_fused and outputs.row_stats is not None and not has_modest_lse(result):
+            result = attend(*tiles, mask, problem.scale)._replace(out=result.out)
         write_results(problem, step, result if fully_masked is None else result.hide(fully_masked), outputs)
 
 

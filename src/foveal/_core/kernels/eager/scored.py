@@ -8,13 +8,24 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from ...._runtime.torch_compat import softmax_backward
 from ...planning import scoring as roles
 from ...planning.problem import Problem, lse_dtype
 from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
 from ..dropout import boost
 from .accumulators import Accumulators
-from .arithmetic import Softmax, attend_fused, can_fuse, has_modest_lse, scaled_logits, stack_groups, through_logits
+from .arithmetic import (
+    Softmax,
+    attend_fused,
+    can_fuse,
+    exponentiate,
+    has_modest_lse,
+    scaled_logits,
+    softmax,
+    stack_groups,
+    through_logits,
+    through_softmax,
+    weigh_values,
+)
 from .results import write_fully_masked, write_results
 from .steps import Step, flat
 from .terms import Terms
@@ -67,7 +78,7 @@ def _drop(problem: Problem, weights: Tensor, dropped: Tensor | None) -> Tensor:
 def _attend_fused(problem: Problem, step: Step, tiles: _Tiles) -> Softmax | None:
     """Run a step through PyTorch's fused CPU kernel, or return None if that cannot serve it."""
     query, key, value, offsets, dropped = tiles
-    if problem.scoring.softcap is not None or dropped is not None or not can_fuse(query, value):
+    if problem.scoring.softcap is not None or dropped is not None or not can_fuse(problem, key.shape[2]):
         return None
     mask = None
     if offsets is not None:
@@ -83,17 +94,14 @@ def _attend_fused(problem: Problem, step: Step, tiles: _Tiles) -> Softmax | None
 def _attend_unfused(problem: Problem, step: Step, tiles: _Tiles) -> Softmax:
     """Run a step with plain operations."""
     logits, _ = _compute_logits(problem, step, tiles)
-    # `softmax` is several times faster than `exp` on -inf, and its largest weight is 1 over the sum.
-    row_max, weights = logits.amax(-1, keepdim=True), logits.softmax(-1)
-    max_weight, fully_masked = weights.amax(-1, keepdim=True), row_max == -torch.inf
-    out = stack_groups(_drop(problem, weights, tiles.dropped), tiles.key.shape[1]) @ tiles.value
-    out = out.view(*weights.shape[:3], problem.value_dim).masked_fill_(fully_masked, 0)
-    return Softmax(out, row_max, max_weight.masked_fill_(fully_masked, 1).log_().neg_())
+    weights, row_max, row_sum = exponentiate(logits)
+    result = weigh_values(_drop(problem, weights, tiles.dropped), row_max, row_sum, tiles.value)
+    return result._replace(out=_zero_rows(row_max == -torch.inf, result.out)[0])
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     sources, terms = [flat(tensor) for tensor in inputs[:3]], Terms(problem, inputs, [False] * len(inputs.terms))
-    for alike in terms.group_steps():
+    for alike in terms.group_steps(may_fuse=problem.scoring.softcap is None and not problem.scoring.dropout):
         offsets = terms.gather_offsets(alike[0])
         for step in alike:
             if not terms.count_columns(step):
@@ -101,8 +109,10 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
                 continue
             tiles = _gather(step, sources, terms, offsets)
             result = _attend_fused(problem, step, tiles)
-            if result is None or (outputs.row_stats is not None and not has_modest_lse(result)):
+            if result is None:
                 result = _attend_unfused(problem, step, tiles)
+            elif outputs.row_stats is not None and not has_modest_lse(result):
+                result = _attend_unfused(problem, step, tiles)._replace(out=result.out)
             write_results(problem, step, result, outputs)
 
 
@@ -115,9 +125,9 @@ def _differentiate(
         idle = idle | padding.repeat(step.shape[0], 1)[:, None, :, None]
     logits, tanh = _compute_logits(problem, step, tiles)
     kv_heads = tiles.key.shape[1]
-    weights, grad, *grad_lse = (stack_groups(t, kv_heads) for t in _zero_rows(idle, logits.softmax(-1), *grad_outputs))
+    weights, grad, *grad_lse = (stack_groups(t, kv_heads) for t in _zero_rows(idle, softmax(logits), *grad_outputs))
     grad_weights = _drop(problem, grad @ tiles.value.mT, tiles.dropped)
-    grad_offsets = softmax_backward(grad_weights, weights, -1, weights.dtype)
+    grad_offsets = through_softmax(grad_weights, weights)
     if grad_lse:
         grad_offsets.addcmul_(weights, grad_lse[0])
     grad_logits = (

@@ -15,8 +15,8 @@ from ...planning.boxes import gathered_boxes
 from ...planning.plan import Plan, Tiling, make_plans
 from ...planning.problem import Problem
 from ...planning.selected import has_narrow_blocks, planes_of, rule_boxes, tiles_of
-from .batches import Batch, make_batches, make_rule_batch, most_pairs
-from .varlen import make_varlen_batches
+from .batches import LONE_SHARE, Batch, make_batches, make_entry_batches, make_rule_batch, most_pairs
+from .varlen import VarlenBatches
 
 _plans: PlanCache[tuple[Plan, ...]] = PlanCache()
 _MOST_KEPT_BYTES = 4 << 20
@@ -126,22 +126,33 @@ def cuts_sequences(problem: Problem) -> bool:
     return rule.sequences.is_packed or isinstance(rule.root, Stretch)
 
 
-def _make_rule_batches(problem: Problem, selection: Selection, budget: int) -> Iterator[tuple[Planes, Batch]]:
+def _make_rule_batches(
+    problem: Problem, selection: Selection, budget: int, may_fuse: bool
+) -> Iterator[tuple[Planes, Batch]]:
     """Yield the batches of a rule, each with the planes that it is for."""
     box, device = tiling(problem).row_box, problem.device
     if cuts_sequences(problem):
-        yield from make_varlen_batches(problem, selection, box[-1], budget)
+        yield from VarlenBatches(problem, selection, box[-1], budget, may_fuse)
         return
     keys, dims = torch.arange(problem.keys, device=device), problem.dim + problem.value_dim
+    # In deterministic mode, how an entry is computed must not depend on how many there are.
+    may_share = selection.rule.by_batch and problem.batch > 1 and not torch.are_deterministic_algorithms_enabled()
     for queries in tiles_of(problem.geometry.row_shape, box, device):
+        cost = problem.heads * (problem.keys * (len(queries) + dims) + len(queries) * dims)
+        if may_share and skips_keys(device) and cost <= LONE_SHARE * budget:
+            for _, heads in planes_of(selection.rule, 1, problem.heads):
+                for entries in _split(problem.batch, budget // cost):
+                    for batch in make_entry_batches(selection, (entries, heads), queries, dims):
+                        yield (slice(0, problem.batch), heads), batch
+            continue
         for planes in planes_of(selection.rule, problem.batch, problem.heads):
             yield planes, make_rule_batch(selection, planes, queries, keys, dims, skips_keys(device))
 
 
-def _make_rule_steps(problem: Problem, selection: Selection) -> Iterator[list[Step]]:
+def _make_rule_steps(problem: Problem, selection: Selection, may_fuse: bool) -> Iterator[list[Step]]:
     """Yield the steps of a rule, for one batch of tiles at a time."""
     budget, group = _budget(problem.device), problem.group
-    for (entries, heads), batch in _make_rule_batches(problem, selection, budget):
+    for (entries, heads), batch in _make_rule_batches(problem, selection, budget, may_fuse):
         if selection.rule.by_head:
             most_heads = max(budget // batch.cost, 1)
             head_slices = [(heads, slice(heads.start // group, heads.start // group + 1))]
@@ -179,13 +190,14 @@ def _get_batches(problem: Problem, budget: int) -> Iterator[Batch]:
         _kept.put(key, made, nbytes)
 
 
-def make_steps(problem: Problem, selection: Selection | None) -> Iterator[list[Step]]:
+def make_steps(problem: Problem, selection: Selection | None, may_fuse: bool) -> Iterator[list[Step]]:
     """Yield the steps of one batch of tiles at a time.
 
-    In each list the first step has the most batch entries, and entries change fastest.
+    In each list the first step has the most batch entries, and entries change fastest. `may_fuse` asks for
+    tiles that suit PyTorch's fused CPU kernel.
     """
     if selection is not None:
-        yield from _make_rule_steps(problem, selection)
+        yield from _make_rule_steps(problem, selection, may_fuse)
         return
     budget, group = _budget(problem.device), problem.group
     for batch in _get_batches(problem, budget // problem.heads):

@@ -39,10 +39,10 @@ class Terms:
         self.has_extras = scoring.extras > 0
         self.wants_offsets = roles.SINK in self._accumulators or any(needs_grad[at] for at in scoring.biases)
 
-    def group_steps(self) -> Iterator[list[Step]]:
+    def group_steps(self, may_fuse: bool = False) -> Iterator[list[Step]]:
         """Yield all steps, in lists that have the same offsets, so that those are gathered once per list."""
         is_batched = roles.EXTRA_MASK in self._singles or any(bias.is_batched for bias in self._biases.values())
-        for alike in make_steps(self._problem, self._selection):
+        for alike in make_steps(self._problem, self._selection, may_fuse):
             count = 1 if is_batched else sum(step.heads == alike[0].heads for step in alike)
             yield from (alike[at : at + count] for at in range(0, len(alike), count))
 
@@ -57,12 +57,16 @@ class Terms:
         """
         batch, singles = step.batch, self._singles
         biases = [bias.gather(step) for bias in self._biases.values() if batch.columns.length]
-        if not biases and batch.visible is None and not singles.keys() & {roles.EXTRA_MASK, roles.SINK}:
+        if not biases and batch.mask is None and not singles.keys() & {roles.EXTRA_MASK, roles.SINK}:
             return None
         zero = torch.zeros((1,) * 5, dtype=self._dtype, device=self._problem.device)
         offsets = functools.reduce(torch.add, biases) if biases else zero
-        if batch.visible is not None:
-            offsets = torch.where(batch.visible, offsets, -torch.inf)
+        if batch.mask is not None and batch.mask.is_floating_point() and not biases:
+            offsets = batch.mask[None]
+        elif batch.mask is not None:  # A sum would keep a NaN that a bias holds at a masked pair.
+            offsets = torch.where(
+                batch.mask == 0 if batch.mask.is_floating_point() else batch.mask, offsets, -torch.inf
+            )
         parts = [(offsets, batch.columns.length)]
         if roles.EXTRA_KEY in singles:
             mask = singles.get(roles.EXTRA_MASK)

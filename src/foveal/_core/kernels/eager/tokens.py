@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -21,19 +22,34 @@ class Tokens:
     """The indices of the tokens that are not padding, or None if there is no padding."""
     entries: Tensor | None = None
     """The batch entry of each tile. If None, every entry has all the tiles."""
+    stride: int = 0
+    """With `entries`, the tokens of a batch entry. `numbers` then run on from one entry to the next."""
 
-    @property
+    @functools.cached_property
     def length(self) -> int:
         """Tokens per tile."""
         numbers = self.numbers
         return (numbers.stop - numbers.start if isinstance(numbers, slice) else len(numbers)) // self.tiles
 
+    def take(self, tiles: slice) -> Tokens:
+        """Return the tokens of these tiles."""
+        if tiles.stop - tiles.start == self.tiles:
+            return self
+        start, stop, numbers, real = tiles.start * self.length, tiles.stop * self.length, self.numbers, self.real
+        if real is not None:
+            first, end = torch.searchsorted(real, real.new_tensor([start, stop])).tolist()
+            real = None if end - first == stop - start else real[first:end] - start
+        part = slice(numbers.start + start, numbers.start + stop) if isinstance(numbers, slice) else numbers[start:stop]
+        entries = None if self.entries is None else self.entries[tiles]
+        return Tokens(tiles.stop - tiles.start, part, real, entries, self.stride)
+
     def listed(self, device: torch.device) -> Tensor:
-        """Return the token numbers as a `[tiles, tokens of a tile]` tensor."""
+        """Return the token numbers within their batch entries, as a `[tiles, tokens of a tile]` tensor."""
         numbers = self.numbers
         if isinstance(numbers, slice):
             numbers = torch.arange(numbers.start, numbers.stop, device=device)
-        return numbers.view(self.tiles, self.length)
+        numbers = numbers.view(self.tiles, self.length)
+        return numbers if self.entries is None else numbers.sub(self.entries[:, None], alpha=self.stride)
 
     def padding(self) -> Tensor | None:
         """Return `[tiles, tokens of a tile]` bools that mark the padding, or None if there is none."""
@@ -48,26 +64,40 @@ class Tokens:
         `by_head` prefers a contiguous result. That is slower to gather, but saves a batched product from making its own
         copy.
         """
-        count = self.tiles * (len(source) if self.entries is None else 1)
-        by_head = by_head and count > 1  # A product takes one tile's heads as they lie.
+        if self.entries is not None and source.stride(0) != self.stride * source.stride(1):
+            return self._gather_from_entries(source, by_head).to(dtype)
+        source = self._fold(source)
+        by_head = by_head and len(source) * self.tiles > 1  # A product takes one tile's heads as they lie.
         is_plain = not by_head and source.is_contiguous() and torch.get_num_threads() == 1  # A look-up gains nothing.
-        if isinstance(self.numbers, slice):
-            taken = source[:, self.numbers]
-        elif not is_plain and self.length and _is_table(source):
-            return _look_up(source, self.listed(source.device), self.entries, by_head).to(dtype)
-        elif source.is_contiguous():  # Otherwise it would copy all of `source`.
-            folded, numbers = self._fold(source)
-            taken = folded.index_select(1, numbers)
+        if isinstance(self.numbers, Tensor) and not is_plain and self.length and _is_table(source):
+            return _look_up(source, self.numbers.view(self.tiles, -1), None, by_head).to(dtype)
+        if isinstance(self.numbers, Tensor) and source.is_contiguous():  # Otherwise it would copy all of `source`.
+            taken = source.index_select(1, self.numbers)
         else:
-            taken = source[slice(None) if self.entries is None else self.entries[:, None], self.listed(source.device)]
-        return taken.to(dtype).reshape(count, self.length, *source.shape[2:]).transpose(1, 2)
+            taken = source[:, self.numbers]
+        batch, _, heads, dim = taken.shape
+        taken = taken.reshape(batch * self.tiles, self.length, heads, dim).transpose(1, 2)
+        return (
+            taken.to(dtype, memory_format=torch.contiguous_format, copy=True)
+            if by_head and heads > 1
+            else taken.to(dtype)
+        )
+
+    def _gather_from_entries(self, source: Tensor, by_head: bool) -> Tensor:
+        """Gather from a tensor whose batch entries do not lie end to end."""
+        assert self.entries is not None
+        numbers = self.listed(source.device)
+        if self.length and _is_table(source):
+            return _look_up(source, numbers, self.entries, by_head)
+        return source[self.entries[:, None], numbers].transpose(1, 2)
 
     def write(self, target: Tensor, values: Tensor) -> None:
         """Scatter `values`, shaped as `gather` returns them, into `target`. Padding is skipped."""
-        if isinstance(self.numbers, slice):
-            target[:, self.numbers].unflatten(1, (self.tiles, -1)).copy_(self._split(values))
+        target, numbers = self._fold(target), self.numbers
+        if isinstance(numbers, slice):
+            self._view_tiles(target[:, numbers]).copy_(self._split(values))
             return
-        (target, numbers), values = self._fold(target), self._untile(values.to(target.dtype))
+        values = self._split(values).to(target.dtype).flatten(1, 2)
         if self.real is not None:
             numbers, values = numbers.index_select(0, self.real), values.index_select(1, self.real)
         target, values = _widen_elements(target, values)
@@ -76,36 +106,32 @@ class Tokens:
     def fill(self, target: Tensor, value: float) -> None:
         """Set these tokens of `target` to `value`."""
         if isinstance(self.numbers, slice):
-            target[:, self.numbers] = value
+            self._fold(target)[:, self.numbers] = value
         else:
-            target, numbers = self._fold(target)
-            target.index_fill_(1, numbers, value)
+            self._fold(target).index_fill_(1, self.numbers, value)
 
     def add(self, target: Tensor, values: Tensor) -> None:
         """Add `values`, shaped as `gather` returns them, to `target`. They must be 0 at padding."""
+        target = self._fold(target)
         if isinstance(self.numbers, slice):
-            target[:, self.numbers].unflatten(1, (self.tiles, self.length)).add_(self._split(values))
+            self._view_tiles(target[:, self.numbers]).add_(self._split(values))
             return
-        target, numbers = self._fold(target)
         # One batch entry at a time: PyTorch is several times faster along the first axis.
-        for entry, part in zip(target, self._untile(values), strict=True):
-            entry.index_add_(0, numbers, part)
+        for entry, part in zip(target, self._split(values).flatten(1, 2), strict=True):
+            entry.index_add_(0, self.numbers, part)
 
-    def _fold(self, tensor: Tensor) -> tuple[Tensor, Tensor]:
-        """Return a view of `tensor` and the tokens' numbers in it. If tiles have entries, it is a batch of 1."""
-        assert isinstance(self.numbers, Tensor)
-        if self.entries is None:
-            return tensor, self.numbers
-        batch, tokens, heads, dim = tensor.shape
-        numbers = self.listed(tensor.device).add(self.entries[:, None], alpha=tokens)
-        return tensor.view(1, batch * tokens, heads, dim), numbers.flatten()
+    def _fold(self, tensor: Tensor) -> Tensor:
+        """View `tensor` as `numbers` count its tokens: as a batch of 1, if tiles have their own entries."""
+        return tensor if self.entries is None else tensor.view(1, len(tensor) * self.stride, *tensor.shape[2:])
+
+    def _view_tiles(self, tokens: Tensor) -> Tensor:
+        batch, _, heads, dim = tokens.shape
+        return tokens.view(batch, self.tiles, self.length, heads, dim)
 
     def _split(self, values: Tensor) -> Tensor:
         """View gathered values as `[batch, tiles, tokens of a tile, heads, dim]`."""
-        return values.transpose(1, 2).unflatten(0, (-1, self.tiles))
-
-    def _untile(self, values: Tensor) -> Tensor:
-        return self._split(values).flatten(1, 2)
+        stacked, heads, tokens, dim = values.shape
+        return values.view(stacked // self.tiles, self.tiles, heads, tokens, dim).transpose(2, 3)
 
 
 def _widen_elements(*tensors: Tensor) -> tuple[Tensor, ...]:

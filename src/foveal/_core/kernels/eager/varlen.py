@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -21,12 +22,14 @@ from ...patterns.selection import Planes, Selection
 from ...planning.cuts import ragged
 from ...planning.problem import Problem
 from ...planning.selected import planes_of
-from .batches import LANES, Batch, make_rule_batch, make_tokens, most_pairs
+from .arithmetic import FEW_COLUMNS, LANES
+from .batches import LONE_SHARE, Batch, make_rule_batch, most_pairs, spare_columns
 from .tokens import Tokens
 
 _NARROW_BAND = 512  # Keys. Up to here, tiles of half the height save more masked pairs than they cost.
-_LONE_SHARE = 1 / 4  # Of the budget. A larger tile gains more from being read in place than from sharing a step.
 _STEP_WORK = 6  # The host time of a step, in multiply-adds per element of the budget.
+_WORTH_A_COPY = 64  # The queries that must share a lone tile's keys, before those are copied to be padded.
+_FEW_TILES = 2  # Up to here, a step for each costs less than grouping them.
 _PAIRS_PER_TEST = 1 << 15
 
 
@@ -43,168 +46,206 @@ class _Tiles(NamedTuple):
         return _Tiles._make(field[which] for field in self)
 
 
-def make_varlen_batches(
-    problem: Problem, selection: Selection, height: int, budget: int
-) -> Iterator[tuple[Planes, Batch]]:
-    """Yield batches of about `budget` elements, in which each query occurs once, with the planes that they are for.
+class VarlenBatches:
+    """The batches of one call, of about `budget` elements each. Every query occurs in them once.
 
     Tiles that need a mask have at most `height` queries. Those of queries that see no key have no columns.
+    `is_fused` asks for tiles that suit PyTorch's fused CPU kernel.
     """
-    low, high = selection.spans[0].transpose(0, 1).contiguous().cpu().numpy()  # The first span is the sequences'.
-    tiles = _cut_tiles(problem, selection, low, high, height)
-    is_lone = _count_elements(problem, tiles.rows, tiles.columns) * problem.heads > _LONE_SHARE * budget
-    small = tiles.take(np.flatnonzero(~is_lone))
-    groups = list(_group_tiles(problem, small, budget))
-    for _, heads in planes_of(selection.rule, 1, problem.heads):
-        for tile in np.stack(tiles, 1)[is_lone].tolist():
-            planes = slice(tile[0], tile[0] + 1), heads
-            yield planes, _make_lone_batch(problem, selection, planes, tile[1:], low[tile[0]], high[tile[0]])
-        planes = slice(0, problem.batch), heads
-        for members, rows, columns in groups:
-            step = max(budget // (_count_elements(problem, rows, columns) * problem.heads), 1)
-            for at in range(0, len(members), step):
-                some = small.take(members[at : at + step])
-                yield planes, _make_padded_batch(problem, selection, planes, some, (rows, columns), low, high)
 
+    def __init__(self, problem: Problem, selection: Selection, height: int, budget: int, is_fused: bool) -> None:
+        self._problem, self._selection, self._budget, self._is_fused = problem, selection, budget, is_fused
+        self._dims = problem.dim + problem.value_dim
+        self._is_interval = isinstance(selection.rule.root, Stretch)
+        # The first span is that of the sequences. Queries are numbered on from one batch entry to the next.
+        self._low, self._high = selection.spans[0].cpu().numpy().swapaxes(0, 1).reshape(2, -1)
+        start, count = self._list_sequences()
+        self._is_band = self._differ(start, start + count - 1)
+        self._has_bands = bool(self._is_band.any())
+        self._tiles = self._cut_tiles(start, count, height)
 
-def _count_elements(problem: Problem, rows: Any, columns: Any) -> Any:
-    """Count the logits and operands of a tile, per query head."""
-    return rows * columns + (rows + columns // problem.group) * max(problem.dim + problem.value_dim, 1)
+    def __iter__(self) -> Iterator[tuple[Planes, Batch]]:
+        """Yield each batch with the planes that it is for."""
+        problem, tiles = self._problem, self._tiles
+        if len(tiles.rows) <= _FEW_TILES and not torch.are_deterministic_algorithms_enabled():
+            large, groups = tiles, []
+        else:
+            is_lone = self._count_elements(tiles.rows, tiles.columns) * problem.heads > LONE_SHARE * self._budget
+            large, groups = tiles.take(is_lone), self._group_tiles(tiles.take(~is_lone))
+        lone = list(zip(*(field.tolist() for field in large), strict=True))
+        for _, heads in planes_of(self._selection.rule, 1, problem.heads):
+            for entry, *tile in lone:
+                planes = slice(entry, entry + 1), heads
+                yield planes, self._make_lone_batch(planes, *tile)
+            planes = slice(0, problem.batch), heads
+            for members, rows, columns in groups:
+                for batch in self._make_padded_batches(planes, members, rows, columns):
+                    yield planes, batch
 
+    def _list_sequences(self) -> tuple[Indices, Indices]:
+        """Return the first query and the number of queries of each sequence that has any.
 
-def _list_sequences(problem: Problem, selection: Selection) -> tuple[Indices, Indices, Indices]:
-    """Return the batch entry, first query and number of queries of each sequence that has any.
+        The padding after a batch entry's last sequence is listed as one more sequence.
+        """
+        sequences, tensors, queries = self._selection.rule.sequences, self._selection.tensors, self._problem.queries
+        assert sequences is not None
+        edges = np.arange(self._problem.batch + 1) * queries
+        if sequences.is_packed:
+            offsets = tensors[sequences.key if sequences.query is None else sequences.query]
+            edges = np.concatenate([offsets.cpu().numpy(), edges[1:]])
+        elif sequences.query is not None:
+            edges = edges.repeat(2)[:-1]
+            edges[1::2] += tensors[sequences.query].cpu().numpy()
+        counts = edges[1:] - edges[:-1]
+        return edges[:-1][counts > 0], counts[counts > 0]
 
-    The padding after an entry's last sequence is listed as one more sequence.
-    """
-    sequences, queries = selection.rule.sequences, problem.queries
-    assert sequences is not None
-    edges = np.arange(problem.batch + 1) * queries
-    if sequences.is_packed:
-        offsets = selection.tensors[sequences.key if sequences.query is None else sequences.query]
-        edges = np.append(offsets.cpu().numpy().astype(np.int64), queries)
-    elif sequences.query is not None:
-        edges = edges.repeat(2)[:-1]
-        edges[1::2] += selection.tensors[sequences.query].cpu().numpy()
-    counts = edges[1:] - edges[:-1]
-    entry, start = np.divmod(edges[:-1][counts > 0], queries)
-    return entry, start, counts[counts > 0]
+    def _differ(self, first: Any, last: Any) -> Any:
+        """Return whether the queries from `first` to `last` see different keys. Neither bound ever falls."""
+        return (self._low[first] != self._low[last]) | (self._high[first] != self._high[last])
 
+    def _cut_tiles(self, start: Indices, count: Indices, height: int) -> _Tiles:
+        """Cut each sequence into tiles, from its start."""
+        problem, low, high = self._problem, self._low, self._high
+        keys = np.maximum(high[start + count - 1] - low[start], 1, dtype=np.int64)
+        heights = np.maximum(most_pairs(keys, self._is_fused) // (keys * problem.group), 1)
+        if not self._is_interval:
+            heights = np.minimum(heights, height)
+        elif self._has_bands:
+            most = np.where(np.maximum.reduceat(high - low, start) > _NARROW_BAND, height, height // 2)
+            heights = np.where(self._is_band, np.minimum(heights, most), heights)
+        if (count > heights).any():
+            sequence, place = ragged(-(-count // heights))
+            skipped = place * heights[sequence]
+            start, count = start[sequence] + skipped, np.minimum(count[sequence] - skipped, heights[sequence])
+        first_column = low[start].astype(np.int64)
+        columns = np.maximum(high[start + count - 1] - first_column, 0)
+        entry, first_row = np.divmod(start, problem.queries)
+        return _Tiles(entry, first_row, count, first_column, columns)
 
-def _cut_tiles(problem: Problem, selection: Selection, low: Indices, high: Indices, height: int) -> _Tiles:
-    """Cut each sequence into tiles, from its start. `low` and `high` bound each query's keys, and never fall."""
-    entry, start, count = _list_sequences(problem, selection)
-    first, last = (entry, start), (entry, start + count - 1)
-    keys = (high[last] - low[first]).astype(np.int64).clip(1)
-    heights = (most_pairs(keys) // (keys * problem.group)).clip(1)
-    is_band = (low[first] != low[last]) | (high[first] != high[last])
-    if not isinstance(selection.rule.root, Stretch):
-        heights = heights.clip(max=height)
-    elif is_band.any():
-        widest = np.maximum.reduceat((high - low).ravel(), entry * problem.queries + start)
-        heights = np.where(is_band, np.minimum(heights, np.where(widest > _NARROW_BAND, height, height // 2)), heights)
-    sequence, place = ragged(-(-count // heights))
-    entry, skipped = entry[sequence], place * heights[sequence]
-    first_row, rows = start[sequence] + skipped, np.minimum(count[sequence] - skipped, heights[sequence])
-    first_column = low[entry, first_row].astype(np.int64)
-    return _Tiles(entry, first_row, rows, first_column, (high[entry, first_row + rows - 1] - first_column).clip(0))
+    def _count_elements(self, rows: Any, columns: Any) -> Any:
+        """Count the logits and operands of a tile, per query head."""
+        return rows * columns + (rows + columns // self._problem.group) * max(self._dims, 1)
+
+    def _count_work(self, tiles: int, rows: int, columns: int) -> int:
+        """Estimate multiply-adds. The constants stand for the cost of a key, a query and a logit by themselves."""
+        return tiles * self._problem.heads * (rows + 4) * (columns + 16) * (self._dims + 32)
+
+    def _group_tiles(self, tiles: _Tiles) -> list[tuple[_Tiles, int, int]]:
+        """Return the groups of tiles that are padded to one shape, each with its numbers of rows and columns.
+
+        Columns fill whole SIMD vectors, unless the tile is tiny. Two groups merge if their padding costs less than a
+        step, but not in deterministic mode: there a tile's shape must depend on the tile alone.
+        """
+        is_tiny = np.maximum(tiles.rows, tiles.columns) <= FEW_COLUMNS
+        shapes = np.where(is_tiny, tiles.columns, _round_up(tiles.columns, LANES)) << 32 | _round_up(tiles.rows, 1)
+        order = shapes.argsort(kind="stable")
+        groups: list[tuple[int, int, int]] = []
+        may_merge, work = not torch.are_deterministic_algorithms_enabled(), self._count_work
+        for shape, count in zip(*(each.tolist() for each in np.unique(shapes, return_counts=True)), strict=True):
+            columns, rows = divmod(shape, 1 << 32)
+            if may_merge and groups and bool(groups[-1][2]) == bool(columns):
+                merged = groups[-1][0] + count, max(groups[-1][1], rows), columns
+                if work(*merged) - work(*groups[-1]) - work(count, rows, columns) < _STEP_WORK * self._budget:
+                    groups[-1] = merged
+                    continue
+            groups.append((count, rows, columns))
+        result, at = [], 0
+        for count, rows, columns in groups:
+            members = tiles if len(groups) == 1 else tiles.take(np.sort(order[at : at + count]))
+            result.append((members, int(members.rows.max()) if may_merge else rows, columns))
+            at += count
+        return result
+
+    def _make_lone_batch(self, planes: Planes, first_row: int, rows: int, first_column: int, columns: int) -> Batch:
+        """Return the batch of one tile by itself, which reads its tokens in place unless its keys are worth padding."""
+        problem, device = self._problem, self._problem.device
+        queries, keys = slice(first_row, first_row + rows), slice(first_column, first_column + columns)
+        if columns and not self._is_interval:
+            numbers, among = (torch.arange(run.start, run.stop, device=device) for run in (queries, keys))
+            return make_rule_batch(self._selection, planes, numbers, among, self._dims, skip=True)
+        width, padded = columns, Tokens(1, keys)
+        if self._is_fused and rows * problem.group >= _WORTH_A_COPY and (spare := spare_columns(columns, self._dims)):
+            width += spare
+            padded = Tokens(1, to_device(np.minimum(np.arange(width), columns - 1) + first_column, device))
+        first = planes[0].start * problem.queries + first_row
+        own = slice(first, first + (rows if self._differ(first, first + rows - 1) else 1))
+        masks = self._make_masks(self._low[None, own] - first_column, self._high[None, own] - first_column, width)
+        return Batch(Tokens(1, queries), padded, masks[0], self._count_elements(rows, width), masks[1])
+
+    def _make_padded_batches(self, planes: Planes, tiles: _Tiles, height: int, width: int) -> Iterator[Batch]:
+        """Yield the batches of tiles that are padded to one shape, by repeating their last query and key.
+
+        Token numbers and masks are made for as many batches at once as the budget allows, which saves host time.
+        """
+        problem, cost = self._problem, self._count_elements(height, width)
+        step = max(self._budget // (cost * problem.heads), 1)
+        mask_rows = height if self._has_bands or not self._is_interval else 1
+        at_once = step * max(self._budget // (4 * step * (mask_rows * width + height + width)), 1)
+        for start in range(0, len(tiles.rows), at_once):
+            some = _Tiles._make(field[start : start + at_once] for field in tiles)
+            entries = to_device(some.entry, problem.device) if problem.batch > 1 else None
+            first_row = some.entry * problem.queries + some.first_row
+            rows = replace(self._make_tokens(first_row, some.rows, height), entries=entries, stride=problem.queries)
+            if some.rows.min() < height:
+                real = np.flatnonzero(np.arange(height) < some.rows[:, None])
+                rows = replace(rows, real=to_device(real, problem.device))
+            columns = self._make_tokens(some.entry * problem.keys + some.first_column, some.columns, width)
+            columns = replace(columns, entries=entries, stride=problem.keys)
+            masks = self._mask_tiles(planes, some, rows, columns)
+            for at in range(0, rows.tiles, step):
+                part = slice(at, min(at + step, rows.tiles))
+                mask, fully_masked = (None if each is None else each[part] for each in masks)
+                yield Batch(rows.take(part), columns.take(part), mask, (part.stop - at) * cost, fully_masked)
+
+    def _make_tokens(self, first: Indices, count: Indices, length: int) -> Tokens:
+        """Pad runs of tokens to one length. They stay a slice if they have that length, and follow each other."""
+        if not length or (count.min() == length and (first[1:] - first[:-1] == length).all()):
+            return Tokens(len(first), slice(int(first[0]), int(first[0]) + len(first) * length))
+        return Tokens(len(first), to_device(_pad_runs(first, count, length).ravel(), self._problem.device))
+
+    def _mask_tiles(
+        self, planes: Planes, tiles: _Tiles, rows: Tokens, columns: Tokens
+    ) -> tuple[Tensor | None, Tensor | None]:
+        """Return the mask of padded tiles, and their fully masked rows if the mask is additive."""
+        device, width = self._problem.device, columns.length
+        if width and not self._is_interval:
+            is_real = to_device(np.arange(width) < tiles.columns[:, None, None, None], device)
+            return _test_tiles(self._selection, planes, rows.listed(device), columns.listed(device)) & is_real, None
+        first = tiles.entry * self._problem.queries + tiles.first_row
+        queries = _pad_runs(first, tiles.rows, rows.length) if self._has_bands else first[:, None]
+        start = tiles.first_column[:, None]
+        return self._make_masks(self._low[queries] - start, self._high[queries] - start, width)
+
+    def _make_masks(self, low: Indices, high: Indices, columns: int) -> tuple[Tensor | None, Tensor | None]:
+        """Return an additive mask and its fully masked rows. Either is None if it is not needed.
+
+        Its `[tiles, rows]` queries see the columns from `low` to `high`. Each row is a window of one line, which holds
+        zeros between two runs of -inf: copying those is several times faster than comparing.
+        """
+        has_low, device = low[:, -1].any(), self._problem.device
+        if not columns or (not has_low and high[:, 0].min() == columns):
+            return None, None
+        line = np.full(3 * columns, -np.inf, np.float64 if self._problem.dtype == torch.float64 else np.float32)
+        line[columns : 2 * columns] = 0
+        windows = np.ndarray((2 * columns + 1, columns), line.dtype, line, strides=line.strides * 2)
+        mask = windows[2 * columns - np.maximum(high, 0)]
+        if has_low:
+            mask += windows[columns - np.minimum(low, columns)]
+        is_empty = (high <= low)[:, None, :, None]
+        return to_device(mask[:, None], device), to_device(is_empty, device) if is_empty.any() else None
 
 
 def _round_up(sizes: Indices, unit: int) -> Indices:
     """Round sizes up to multiples of `unit`, and large ones to their four leading bits."""
-    units = np.maximum(1 << (np.frexp(sizes)[1] - 4).clip(0), unit)
-    return -(-sizes // units) * units
+    units = np.maximum(1 << np.maximum(np.frexp(sizes)[1] - 4, 0), unit)
+    return (sizes + units - 1) & -units
 
 
-def _group_tiles(problem: Problem, tiles: _Tiles, budget: int) -> Iterator[tuple[Indices, int, int]]:
-    """Yield the indices of tiles that are padded to one shape, with its numbers of rows and columns.
-
-    Columns fill whole SIMD vectors, past which PyTorch's softmax is several times slower. Two groups merge if their
-    padding costs less than a step, but not in deterministic mode: there a tile's shape must depend on the tile alone.
-    """
-    if not len(tiles.rows):
-        return
-    rows, columns = _round_up(tiles.rows, 1), _round_up(tiles.columns, LANES)
-    shapes = columns << 32 | rows
-    order = np.argsort(shapes, kind="stable")
-    _, starts, counts = np.unique(shapes[order], return_index=True, return_counts=True)
-    may_merge = not torch.are_deterministic_algorithms_enabled()
-
-    def work(count: int, rows: int, columns: int) -> int:
-        """Estimate multiply-adds. The constants stand for the cost of a key, a query and a logit by themselves."""
-        return count * problem.heads * (rows + 4) * (columns + 16) * (problem.dim + problem.value_dim + 32)
-
-    groups: list[tuple[int, int, int]] = []
-    for group in zip(counts.tolist(), rows[order[starts]].tolist(), columns[order[starts]].tolist(), strict=True):
-        if may_merge and groups and bool(groups[-1][2]) == bool(group[2]):
-            merged = groups[-1][0] + group[0], max(groups[-1][1], group[1]), group[2]
-            if work(*merged) - work(*groups[-1]) - work(*group) < _STEP_WORK * budget:
-                groups[-1] = merged
-                continue
-        groups.append(group)
-    at = 0
-    for count, height, width in groups:
-        yield np.sort(order[at : at + count]), height, width
-        at += count
-
-
-def _make_lone_batch(
-    problem: Problem, selection: Selection, planes: Planes, tile: list[int], low: Indices, high: Indices
-) -> Batch:
-    """Return the batch of one tile, which needs no padding. `low` and `high` are those of its batch entry."""
-    first_row, rows, first_column, columns = tile
-    queries, keys = slice(first_row, first_row + rows), slice(first_column, first_column + columns)
-    if columns and not isinstance(selection.rule.root, Stretch):
-        numbers, among = (torch.arange(run.start, run.stop, device=problem.device) for run in (queries, keys))
-        return make_rule_batch(selection, planes, numbers, among, problem.dim + problem.value_dim, skip=True)
-    visible = _mask_intervals(problem, low[None, queries] - first_column, high[None, queries] - first_column, columns)
-    return Batch(Tokens(1, queries), Tokens(1, keys), visible, _count_elements(problem, rows, columns))
-
-
-def _make_padded_batch(
-    problem: Problem,
-    selection: Selection,
-    planes: Planes,
-    tiles: _Tiles,
-    shape: tuple[int, int],
-    low: Indices,
-    high: Indices,
-) -> Batch:
-    """Return the batch of these tiles, each padded to `shape` by repeating its last query and its last key."""
-    (height, width), device = shape, problem.device
-    entries = to_device(tiles.entry, device) if problem.batch > 1 else None
-
-    def pad(first: Indices, count: Indices, length: int) -> Indices:
-        return first[:, None] + np.minimum(np.arange(length), count[:, None] - 1)
-
-    queries = pad(tiles.first_row, tiles.rows, height)
-    rows = make_tokens(queries, np.arange(height) < tiles.rows[:, None], device, entries)
-    columns = make_tokens(pad(tiles.first_column, tiles.columns, width), None, device, entries)
-    if width and not isinstance(selection.rule.root, Stretch):
-        is_real = to_device(np.arange(width) < tiles.columns[:, None, None, None], device)
-        visible: Tensor | None = _test_tiles(selection, planes, rows.listed(device), columns.listed(device)) & is_real
-    else:
-        places = tiles.entry[:, None] * problem.queries + queries
-        first = tiles.first_column[:, None].astype(low.dtype)
-        visible = _mask_intervals(problem, low.take(places) - first, high.take(places) - first, width)
-    return Batch(rows, columns, visible, rows.tiles * _count_elements(problem, height, width))
-
-
-def _mask_intervals(problem: Problem, low: Indices, high: Indices, columns: int) -> Tensor | None:
-    """Return the mask in which `[tiles, rows]` queries see the columns from `low` to `high`, or None if that is all.
-
-    It has a single row if the queries of each tile agree.
-    """
-    has_low = low[:, -1].any()
-    if not columns or (not has_low and high[:, 0].min() == columns):
-        return None
-    if not has_low and (high[:, 0] == high[:, -1]).all():
-        high = high[:, :1]
-    places = np.arange(columns, dtype=high.dtype)
-    visible = places < high[:, None, :, None]
-    if has_low:
-        visible &= places >= low[:, None, :, None]
-    return to_device(visible, problem.device)
+def _pad_runs(first: Indices, count: Indices, length: int) -> Indices:
+    """Return `[runs, length]` consecutive numbers, in which each run repeats its last."""
+    numbers = np.minimum(np.arange(length), count[:, None] - 1)
+    numbers += first[:, None]
+    return numbers
 
 
 def _test_tiles(selection: Selection, planes: Planes, queries: Tensor, keys: Tensor) -> Tensor:
