@@ -2,6 +2,7 @@
 
 import ctypes
 import gc
+import math
 import struct
 import weakref
 from concurrent.futures import ThreadPoolExecutor
@@ -15,6 +16,7 @@ import foveal
 from foveal import _runtime, sparse
 from foveal._runtime import Descriptor, Planner, cuda, run_function
 from foveal._runtime.cache import PlanCache
+from foveal._runtime.launchers import View, launch_of
 from foveal._runtime.tables import make_tables
 from tests.support import mock_cuda
 from tests.support.mock_cuda import driver_fixture  # noqa: F401
@@ -62,6 +64,14 @@ def launch(driver, monkeypatch):
 
 def address(parameter):
     return int.from_bytes(parameter, "little")
+
+
+def test_a_float_past_float32_becomes_infinite(launch, driver):
+    arguments = View(0), (View(0), 1), View(1), Descriptor(View(0), (3, 8), (8, 1), FORM)
+    start, tensor = launch_of(Compiled(driver.library), 1, arguments).bind(), torch.zeros(3, 8)
+    for given, wanted in (1e300, math.inf), (-0.0, -0.0), (-1e39, -math.inf), (0.5, 0.5):
+        start((), [tensor.data_ptr(), given], 0)
+        assert driver.take("launch")[-1]["parameters"][3] == struct.pack("f", wanted)
 
 
 def source_of(driver):

@@ -102,7 +102,7 @@ def forward(problem: Problem, named: str | None, inputs: Inputs, save: Save = Sa
     if problem.is_empty and is_keyless(problem):
         problem, inputs = with_a_hidden_key(problem, inputs)
     if inputs.terms:
-        inputs = inputs._replace(terms=prepared(problem, inputs.terms))
+        inputs = Inputs(*inputs[:3], prepared(problem, inputs.terms), inputs.selection)
     return FORWARD.serve(problem, named, _run_forward, inputs, save)
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import itertools
 import math
 import operator
 from collections.abc import Callable, Sequence
@@ -14,7 +15,7 @@ from .buffers import VECTOR_BYTES, Buffer, Layout, map_leaves
 from .expressions import ceil_div
 from .kernel import compile_together, interpreting
 from .launch_plan import Allocation, Compute, Computed, Counter, Input, Launch, LaunchPlan, Slot
-from .launchers import DriverLaunch, TritonLaunch, View, is_packable, launch_of, materialize
+from .launchers import DriverLaunch, DriverLaunches, TritonLaunch, View, is_packable, launch_of, materialize
 from .lifetimes import hold_for_graph
 from .tables import Tables, counter_on
 from .torch_compat import current_device, current_raw_stream, empty_strided_cuda, is_current_stream_capturing
@@ -123,7 +124,10 @@ class BoundPlan:
     __slots__ = "_allocate", "_by_stream", "_gpu", "_lowered", "_steps", "on_release"
 
     def __init__(self, lowered: Lowered) -> None:
-        self._lowered, self._steps = lowered, [step.bind() for step in lowered.steps]
+        self._lowered, self._steps = lowered, list[Any]()
+        for kind, group in itertools.groupby(lowered.steps, type):
+            steps: list[Any] = list(group)
+            self._steps += [DriverLaunches(steps).start] if kind is DriverLaunch else [s.bind() for s in steps]
         self._gpu, self._allocate = lowered.device.index, allocator_for(lowered.device)
         self._by_stream: dict[int | None, tuple[list[Tensor], list[int]]] = {}
         self.on_release: Callable[[], None] | None = None

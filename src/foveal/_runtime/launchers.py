@@ -6,11 +6,13 @@ Both are steps of a bound plan. A step is called with the call's tensors, their 
 from __future__ import annotations
 
 import copy
-import ctypes
+import functools
+import itertools
 import struct
-import threading
-from collections.abc import Sequence
-from ctypes import addressof, c_uint32, c_uint64, c_void_p
+from array import array
+from collections.abc import Callable, Sequence
+from ctypes import addressof, c_char, c_double, c_float, c_int64, c_void_p
+from operator import add, itemgetter
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
@@ -23,8 +25,7 @@ from .parameters import SCRATCH_POINTERS, TensorMap, flatten_arguments, paramete
 
 _MAP_BYTES = 128  # And its alignment.
 _STREAM_OFFSET = 32  # In a `CUlaunchConfig`, after the grid, the block and the shared memory.
-_FORMATS = {"fp32": ("f4x", ctypes.c_float), "fp64": ("d", ctypes.c_double)}
-_INTEGER = "q", ctypes.c_int64  # Narrower integers are its low bytes.
+_C_TYPES: dict[str, Any] = {"q": c_int64, "f4x": c_float, "d": c_double}
 _NOT_INTERLEAVED, _PROMOTES_128_BYTES, _PADS_WITH_ZEROS = 0, 2, 0
 
 
@@ -74,155 +75,195 @@ class TritonLaunch(NamedTuple):
             self.kernel[self.programs, 1, 1](*materialize(self.arguments, tensors))
 
 
-class _MapCell(NamedTuple):
-    """Where a TMA descriptor lies in a block, with room for the arguments that encode it."""
-
-    start: c_void_p
-    form: TensorMap
-    fields: Any
-    """The shape and the strides in bytes, innermost first."""
-    constants: tuple[Any, ...]
-
-
-class _Block:
-    """The memory from which the driver copies one kernel's launch: its `CUlaunchConfig`, descriptors and parameters.
-
-    All launches of the kernel take turns in it, so that a new layout needs no new memory.
-    """
+class _Form:
+    """Where the parts of one kernel's launch lie in memory: its `CUlaunchConfig`, descriptors and parameters."""
 
     def __init__(self, compiled: Any) -> None:
         from triton import knobs
 
-        self.parameters, self.paths = parameters_of(compiled), parameter_paths(compiled)
-        forms = [each.type for each in self.parameters if isinstance(each.type, TensorMap)]
-        cells = len(self.parameters) + sum(2 * len(form.box) for form in forms) + SCRATCH_POINTERS
-        first_cell = _MAP_BYTES * (1 + len(forms))
-        self._storage = ctypes.create_string_buffer(first_cell + 8 * cells + _MAP_BYTES)
-        skipped = -addressof(self._storage) % _MAP_BYTES
-        start = addressof(self._storage) + skipped
-        self.memory = memoryview(self._storage).cast("B")[skipped : skipped + first_cell + 8 * cells]
-        self.stream = c_void_p.from_address(start + _STREAM_OFFSET)
-        self.cells: list[Any] = []
-        formats, pointers, cell, maps = [], [], start + first_cell, start
-        for parameter in self.parameters:
-            if isinstance(form := parameter.type, TensorMap):
-                maps, count = maps + _MAP_BYTES, 2 * len(form.box)
-                self.cells.append(_map_cell(maps, form))
-                pointers += [maps, *range(cell, cell + 8 * count, 8)]
-                formats.append("q" * count)
-            else:
-                (code, kind), count = _FORMATS.get(form, _INTEGER), 1
-                self.cells.append(kind.from_address(cell))
-                pointers.append(cell)
-                formats.append(code)
-            cell += 8 * count
-        pointers += range(cell, cell + 8 * SCRATCH_POINTERS, 8)
-        rest = len(self.memory) - (cell - start)
-        self.pack = struct.Struct(f"<7I{first_cell - 28}x{''.join(formats)}{rest}x").pack
+        self.parameters, self.paths, self.hooks = parameters_of(compiled), parameter_paths(compiled), knobs.runtime
         self.shape = 1, 1, 32 * compiled.metadata.num_warps, 1, 1, compiled.metadata.shared
-        self.call = c_void_p(start), c_void_p(compiled.function), (c_void_p * len(pointers))(*pointers), None
-        self.launch, self.move = cuda.library().cuLaunchKernelEx, cuda.library().cuTensorMapReplaceAddress
-        self.address, self.lock, self.knobs = c_void_p(), threading.Lock(), knobs.runtime
+        self.starts: list[int] = []
+        """Of everything that the driver takes as a parameter."""
+        self.numbers: list[int] = []
+        """Of each of `parameters` among those."""
+        header = _MAP_BYTES * (1 + sum(isinstance(each.type, TensorMap) for each in self.parameters))
+        codes: list[str] = []
+        maps = itertools.count(_MAP_BYTES, _MAP_BYTES)
+        for kind, _ in self.parameters:
+            self.numbers.append(len(self.starts))
+            if isinstance(kind, TensorMap):  # Its shape and strides follow it.
+                self.starts.append(next(maps))
+            for code in ["q"] * 2 * len(kind.box) if isinstance(kind, TensorMap) else [_code(kind)]:
+                self.starts.append(header + 8 * len(codes))
+                codes.append(code)
+        end = header + 8 * len(codes)
+        self.starts += [end] * SCRATCH_POINTERS
+        padding = 8 + -(end + 8) % _MAP_BYTES
+        self.image = struct.Struct(f"<7I{header - 28}x{''.join(codes)}{padding}x")
 
 
-def _map_cell(start: int, form: TensorMap) -> _MapCell:
-    rank = len(form.box)
-    box, steps = ((c_uint32 * rank)(*each) for each in (form.box[::-1], [1] * rank))
-    codes = _NOT_INTERLEAVED, form.swizzle, _PROMOTES_128_BYTES, _PADS_WITH_ZEROS
-    return _MapCell(c_void_p(start), form, ((c_uint64 * rank)(), (c_uint64 * (rank - 1))()), (box, steps, *codes))
+def _code(kind: str) -> str:
+    """Return the format of a parameter's eight bytes. A narrower integer is the low bytes."""
+    return {"fp32": "f4x", "fp64": "d"}.get(kind, "q")
 
 
 class DriverLaunch(NamedTuple):
     """A launch through NVIDIA's driver. Triton's launcher would convert every argument at every call."""
 
     compiled: Any
-    block: _Block
+    form: _Form
     numbers: tuple[Any, ...]
-    """The fields of the block that stay the same from call to call."""
-    cells: tuple[tuple[Any, int, Any], ...]
-    """For each of the others: where it lies, its place among the call's addresses, and what to add to that."""
-    maps: tuple[tuple[_MapCell, int, int, tuple[int, ...], tuple[int, ...]], ...]
+    """The fields of its form that stay the same from call to call."""
+    cells: tuple[tuple[int, str, int, Any], ...]
+    """For each other parameter: its number, its format, its place among the call's addresses, and what to add."""
+    maps: tuple[tuple[int, TensorMap, int, int, tuple[int, ...], tuple[int, ...]], ...]
     """The same for each descriptor, and then its shape and strides as the driver takes them."""
 
     def bind(self) -> Any:
-        return _Packed(self).start
+        return DriverLaunches([self]).start
 
 
 class _Packed:
-    __slots__ = "_encoded", "_image", "_launch"
+    """The memory from which the driver copies some launches. One call uses it at a time.
 
-    def __init__(self, launch: DriverLaunch) -> None:
-        self._launch, self._image = launch, launch.block.pack(*launch.numbers)
-        self._encoded: list[tuple[c_void_p, int, int, int]] | None = None if launch.maps else []
-        """The descriptors in the image, each with the address that it was encoded for."""
+    It begins with a table of the parameters that change, so that a call writes them all at once.
+    """
 
-    def _encode(self, addresses: Sequence[int]) -> list[tuple[c_void_p, int, int, int]]:
-        """Encode the descriptors into the image. They are for sm_90: later GPUs need `_export/driver.h`'s fix."""
-        block, encoded = self._launch.block, []
-        for (start, form, fields, constants), place, offset, shape, strides in self._launch.maps:
-            fields[0][:], fields[1][:], block.address.value = shape, strides, addresses[place] + offset
-            cuda.call(
-                "cuTensorMapEncodeTiled", start, form.element_type, len(shape), block.address, *fields, *constants
-            )
-            encoded.append((start, place, offset, addresses[place]))
-        self._image, self._encoded = bytes(block.memory), encoded
-        return encoded
+    def __init__(self, launches: Sequence[DriverLaunch], table_bytes: int, addresses: Sequence[int]) -> None:
+        self.memory = bytearray(table_bytes + _MAP_BYTES + sum(each.form.image.size for each in launches))
+        cell = base = addressof(c_char.from_buffer(self.memory))
+        start = base + table_bytes + -(base + table_bytes) % _MAP_BYTES
+        self.calls, self.streams, self.maps, self.address = [], [], [], c_void_p()
+        self.stream: int | None = None
+        self.bases: Any = None
+        """The addresses that the descriptors hold."""
+        for compiled, form, numbers, cells, maps in launches:
+            form.image.pack_into(self.memory, start - base, *numbers)
+            pointers = array("Q", [start + each for each in form.starts])
+            for number, *_ in cells:
+                pointers[number], cell = cell, cell + 8
+            for number, kind, place, offset, shape, strides in maps:
+                self.maps.append((c_void_p(pointers[number]), offset))
+                _encode(self.maps[-1][0], kind, addresses[place] + offset, shape, strides)
+            parameters = (c_void_p * len(pointers)).from_buffer(pointers)
+            self.calls.append((c_void_p(start), c_void_p(compiled.function), parameters, None))
+            self.streams.append(c_void_p.from_address(start + _STREAM_OFFSET))
+            start += form.image.size
+
+
+def _encode(target: c_void_p, kind: TensorMap, address: int, shape: Sequence[int], strides: Sequence[int]) -> None:
+    """Encode a descriptor for sm_90. Later GPUs need `_export/driver.h`'s fix."""
+    box, steps = _box_and_steps(kind.box)
+    sizes = array("Q", shape).tobytes(), array("Q", strides).tobytes()
+    modes = _NOT_INTERLEAVED, kind.swizzle, _PROMOTES_128_BYTES, _PADS_WITH_ZEROS
+    cuda.call(
+        "cuTensorMapEncodeTiled", target, kind.element_type, len(shape), c_void_p(address), *sizes, box, steps, *modes
+    )
+
+
+@functools.cache
+def _box_and_steps(box: tuple[int, ...]) -> tuple[bytes, bytes]:
+    return array("I", box[::-1]).tobytes(), array("I", [1] * len(box)).tobytes()
+
+
+class DriverLaunches:
+    """Launches that follow each other, as one step of a bound plan."""
+
+    def __init__(self, launches: Sequence[DriverLaunch]) -> None:
+        self._launches = [each for each in launches if each.numbers[0]]
+        cells = [cell for each in self._launches for cell in each.cells]
+        self._table = struct.Struct("<" + "".join([cell[1] for cell in cells]))
+        self._pick, self._offsets = _picker([cell[2] for cell in cells]), [cell[3] for cell in cells]
+        self._pick_bases = _picker([each[2] for launch in self._launches for each in launch.maps])
+        self._idle: list[_Packed] = []
+        self._hooks, self._library = launches[0].form.hooks, cuda.library()
 
     def start(self, tensors: Sequence[Any], addresses: Sequence[Any], stream: int) -> None:
-        compiled, block, numbers, cells, _ = self._launch
-        if not numbers[0]:
-            return
-        # Profilers listen through Triton's hooks.
-        hooks = block.knobs
-        if is_watched := getattr(hooks.launch_enter_hook, "calls", hooks.launch_enter_hook):
-            hooks.launch_enter_hook(metadata := compiled.launch_metadata((numbers[0], 1, 1), stream))
-        with block.lock:
-            block.memory[:] = self._image
-            for start, place, offset, encoded in self._encode(addresses) if self._encoded is None else self._encoded:
-                if addresses[place] != encoded:
-                    block.address.value = addresses[place] + offset
-                    if code := block.move(start, block.address):
-                        raise cuda.error(code)
-            block.stream.value = stream
-            for cell, place, offset in cells:
-                cell.value = addresses[place] + offset
-            if code := block.launch(*block.call):
-                raise cuda.error(code)
-        if is_watched and hooks.launch_exit_hook is not None:
-            hooks.launch_exit_hook(metadata)
-
-
-_blocks: WeakKeyDictionary[Any, _Block | None] = WeakKeyDictionary()
-
-
-def _block_of(compiled: Any) -> _Block | None:
-    """Return the kernel's block, or None if only Triton can launch it."""
-    if compiled not in _blocks:
+        bases = self._pick_bases(addresses)
         try:
-            _blocks[compiled] = None if torch.version.hip else _Block(compiled)
+            packed = self._idle.pop()
+        except IndexError:  # The first call, or another thread is in the middle of one.
+            packed = _Packed(self._launches, self._table.size, addresses)
+            packed.bases = bases
+        try:
+            self._table.pack_into(packed.memory, 0, *map(add, self._pick(addresses), self._offsets))
+        except (OverflowError, struct.error):  # A tile kernel's scalar: C makes it infinite, or takes its low bits.
+            cells = (cell for launch in self._launches for cell in launch.cells)
+            values = (_C_TYPES[code](addresses[place] + offset).value for _, code, place, offset in cells)
+            self._table.pack_into(packed.memory, 0, *values)
+        if bases != packed.bases:
+            self._move_maps(packed, bases)
+        if stream != packed.stream:
+            for field in packed.streams:
+                field.value = packed.stream = stream
+        hook, launch = self._hooks.launch_enter_hook, self._library.cuLaunchKernelEx
+        if getattr(hook, "calls", hook):
+            self._start_watched(packed, stream)
+        else:
+            for call in packed.calls:
+                if code := launch(*call):
+                    raise cuda.error(code)
+        self._idle.append(packed)
+
+    def _move_maps(self, packed: _Packed, bases: Sequence[int]) -> None:
+        move, address = self._library.cuTensorMapReplaceAddress, packed.address
+        for (target, offset), base, before in zip(packed.maps, bases, packed.bases):  # noqa: B905
+            if base != before:
+                address.value = base + offset
+                if code := move(target, address):
+                    raise cuda.error(code)
+        packed.bases = bases
+
+    def _start_watched(self, packed: _Packed, stream: int) -> None:
+        """Launch between Triton's hooks, through which profilers listen."""
+        for launch, call in zip(self._launches, packed.calls, strict=True):
+            metadata = launch.compiled.launch_metadata((launch.numbers[0], 1, 1), stream)
+            self._hooks.launch_enter_hook(metadata)
+            cuda.call("cuLaunchKernelEx", *call)
+            if self._hooks.launch_exit_hook is not None:
+                self._hooks.launch_exit_hook(metadata)
+
+
+def _picker(places: Sequence[int]) -> Callable[[Sequence[Any]], Sequence[Any]]:
+    """Return a function that gives the items at these places. `itemgetter` gives a sequence only for two or more."""
+    return (
+        itemgetter(*places) if len(places) > 1 else itemgetter(slice(places[0], places[0] + 1) if places else slice(0))
+    )
+
+
+_forms: WeakKeyDictionary[Any, _Form | None] = WeakKeyDictionary()
+
+
+def _form_of(compiled: Any) -> _Form | None:
+    """Return the kernel's form, or None if only Triton can launch it."""
+    if compiled not in _forms:
+        try:
+            _forms[compiled] = None if torch.version.hip else _Form(compiled)
         except UnsupportedError:
-            _blocks[compiled] = None
-    return _blocks[compiled]
+            _forms[compiled] = None
+    return _forms[compiled]
 
 
 def is_packable(compiled: Any) -> bool:
-    return _block_of(compiled) is not None
+    return _form_of(compiled) is not None
 
 
 def launch_of(compiled: Any, programs: int, arguments: tuple[Any, ...]) -> DriverLaunch | TritonLaunch:
     """Lay out a loaded kernel's launch. `arguments` are nested as the kernel takes them, with `View`s for tensors."""
-    block = _block_of(compiled)
-    if block is None:
+    form = _form_of(compiled)
+    if form is None:
         return TritonLaunch(compiled, programs, arguments)
-    numbers, cells, maps = [programs, *block.shape], [], []
-    for cell, argument in zip(block.cells, flatten_arguments(block.paths, arguments), strict=True):
-        if isinstance(argument, Descriptor):
-            strides = tuple(stride * cell.form.element_size for stride in argument.strides[-2::-1])
-            maps.append((cell, argument.base.place, argument.base.offset, argument.shape[::-1], strides))
+    numbers, cells, maps = [programs, *form.shape], [], []
+    given = zip(form.numbers, form.parameters, flatten_arguments(form.paths, arguments), strict=True)
+    for number, (kind, _), argument in given:
+        if isinstance(kind, TensorMap):
+            strides = tuple(stride * kind.element_size for stride in argument.strides[-2::-1])
+            maps.append((number, kind, argument.base.place, argument.base.offset, argument.shape[::-1], strides))
             numbers += *argument.shape, *argument.strides
-        elif isinstance(argument, View):
-            cells.append((cell, argument.place, argument.offset if isinstance(cell, ctypes.c_int64) else -0.0))
+        elif isinstance(argument, View):  # Adding -0.0 leaves every float as it is.
+            cells.append((number, _code(kind), argument.place, argument.offset if _code(kind) == "q" else -0.0))
             numbers.append(0)
         else:
             numbers.append(argument)
-    return DriverLaunch(compiled, block, tuple(numbers), tuple(cells), tuple(maps))
+    return DriverLaunch(compiled, form, tuple(numbers), tuple(cells), tuple(maps))

@@ -140,7 +140,7 @@ def attention(
         inputs = Inputs(query, key, value)
         options: tuple[Any, ...] = scale, backend, *UNSCORED
         if scored is not None:
-            problem, scored = _with_scores(problem, inputs, pattern, scored)
+            problem, scored = _with_scores(problem, inputs, pattern, scale, scored)
             inputs, options = Inputs(query, key, value, scored.terms), (scale, backend, scored.roles, *scored[2:])
         results = attend_plain(problem, inputs, pattern, options, return_lse)
         return results if return_lse else results[0]
@@ -178,7 +178,9 @@ def _signature(query: Any, key: Any, value: Any, pattern: Any, scale: Any, retur
         return None
 
 
-def _with_scores(problem: Problem, inputs: Inputs, pattern: Pattern, scored: Scored) -> tuple[Problem, Scored]:
+def _with_scores(
+    problem: Problem, inputs: Inputs, pattern: Pattern, scale: float | None, scored: Scored
+) -> tuple[Problem, Scored]:
     """Return the problem with its score options, and those with their seed. Only new ones are validated."""
     try:
         signature: Any = problem, scored.roles, *scored[2:], *[(t.shape, t.dtype, t.device) for t in scored.terms]
@@ -188,7 +190,7 @@ def _with_scores(problem: Problem, inputs: Inputs, pattern: Pattern, scored: Sco
         return known, _seeded(scored, inputs.query)
     scored.check(inputs.query, inputs.key, inputs.value, pattern)
     scored = _seeded(scored, inputs.query)
-    problem = describe_call(inputs, pattern, problem.scale, scored.describe())[0]
+    problem = describe_call(inputs, pattern, scale, scored.describe())[0]
     return _validated_scores.put(signature, problem), scored
 
 
