@@ -12,6 +12,7 @@ import foveal
 from foveal import Alibi, Blocks, Causal, Lengths, Mask, Packed, Prefix, Window
 from foveal._core.kernels import eager
 from foveal._core.kernels.eager import steps
+from tests.support import morphology_reference
 from tests.support.reference import compare, differentiable, substituted
 from tests.support.score_options import EVERYTHING, check, make_options
 from tests.support.targets import Target, on
@@ -88,6 +89,14 @@ def test_bands_that_span_several_tiles(kind):
         compare(inputs, sequences & band)
 
 
+@pytest.mark.parametrize("kind", [Packed, Lengths])
+def test_dilation_takes_padded_tiles_and_those_without_keys(kind):
+    counts = torch.tensor([5, 0, 3, 9, 4])
+    pattern = Packed(offsets_of(counts.tolist())) if kind is Packed else Lengths(counts, counts + 1)
+    tensors = morphology_reference.operands(CPU, (24,), batch=1 if kind is Packed else 5)
+    morphology_reference.compare(tensors, pattern, aggregate="dilation")
+
+
 def results(inputs, pattern, options, grads):
     """The output, the lse and the gradients by name, with the same dropout at every call."""
     leaves = {name: tensor.detach().requires_grad_() for name, tensor in differentiable(inputs, options).items()}
@@ -161,17 +170,20 @@ def test_a_bias_that_is_not_finite_stays_in_its_sequence(place, number):
         assert got[name][owner == 3].isnan().all(), name
 
 
-@pytest.mark.parametrize("name", ["alone", "causal"])
-@pytest.mark.parametrize("kind", [Packed, Lengths])
-def test_in_deterministic_mode_other_sequences_change_no_bit(kind, name, deterministic):
-    counts = [37, 5, 300, 32, 1, 40, 90, 33]
+@pytest.mark.parametrize("softcap", [None, 5.0])
+@pytest.mark.parametrize(
+    ("kind", "name"), [*itertools.product([Packed, Lengths], ["alone", "causal"]), (Packed, "prefix")]
+)
+def test_in_deterministic_mode_other_sequences_change_no_bit(kind, name, softcap, deterministic):
+    counts = [37, 5, 300, 32, 1, 40, 90, 33, 7, 7, 2, 7, 2]
     inputs, sequences, (rows, columns) = make_sequences(CPU, kind, counts, counts, heads=2, dim=32)
     inputs[0].requires_grad_().data[rows == 5] *= 1000  # Its lse is too large for the fused kernel's statistics.
-    together = foveal.attention(*inputs, join(name, sequences, inputs))
+    together = foveal.attention(*inputs, join(name, sequences, inputs), softcap=softcap)
     for n, count in enumerate(counts):
         own = [tensor[owner == n][None] for tensor, owner in zip(inputs, (rows, columns, columns), strict=True)]
         alone = Packed(offsets_of([count])) if kind is Packed else Lengths(torch.tensor([count]))
-        assert torch.equal(foveal.attention(*own, join(name, alone, own))[0], together[rows == n]), count
+        out = foveal.attention(*own, join(name, alone, own), softcap=softcap)
+        assert torch.equal(out[0], together[rows == n]), count
 
 
 @pytest.mark.parametrize("names", ["", "softcap", EVERYTHING])

@@ -30,9 +30,18 @@ class Softmax(NamedTuple):
         return Softmax(self.out.masked_fill(rows, 0), self.row_max.masked_fill(rows, -torch.inf), self.log_sum)
 
 
-def can_fuse(problem: Problem, columns: int) -> bool:
-    """Return whether PyTorch's fused CPU kernel serves tiles with this many keys. It is slow on very few."""
-    return problem.device.type == "cpu" and problem.value_dim == problem.dim > 0 and columns > FEW_COLUMNS
+def can_fuse(problem: Problem) -> bool:
+    """Return whether PyTorch's fused CPU kernel can compute this problem's tiles."""
+    only_adds = problem.scoring.softcap is None and not problem.scoring.dropout
+    return problem.device.type == "cpu" and problem.value_dim == problem.dim > 0 and only_adds
+
+
+def should_fuse(problem: Problem, columns: int) -> bool:
+    """Return whether that kernel gets tiles with this many keys.
+
+    It is slow on very few. Deterministic mode takes it even then, because its bits do not depend on the other tiles.
+    """
+    return can_fuse(problem) and (columns > FEW_COLUMNS or torch.are_deterministic_algorithms_enabled())
 
 
 def _make_vectors_contiguous(tensor: Tensor) -> Tensor:

@@ -10,16 +10,16 @@ from torch import Tensor
 from ...planning.problem import Problem, lse_dtype
 from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
 from .accumulators import Accumulators
-from .arithmetic import attend, attend_fused, can_fuse, differentiate, has_modest_lse
+from .arithmetic import attend, attend_fused, differentiate, has_modest_lse, should_fuse
 from .results import write_fully_masked, write_results
 from .steps import Step, flat, make_steps
 
 
 def masked_steps(
-    problem: Problem, inputs: Inputs, may_fuse: bool = False
+    problem: Problem, inputs: Inputs, is_forward: bool = False
 ) -> Iterator[tuple[Step, Tensor | None, Tensor | None]]:
     """Yield each step with its additive mask and its fully masked rows. Either is None if it is not needed."""
-    for alike in make_steps(problem, inputs.selection, may_fuse):
+    for alike in make_steps(problem, inputs.selection, is_forward):
         batch = alike[0].batch
         if batch.mask is None or batch.mask.is_floating_point():
             yield from ((step, batch.mask, batch.fully_masked) for step in alike)
@@ -45,11 +45,11 @@ def _make_masks(visible: Tensor, entries: int, dtype: torch.dtype) -> tuple[Tens
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     sources = [flat(tensor) for tensor in inputs[:3]]
-    for step, mask, fully_masked in masked_steps(problem, inputs, may_fuse=True):
+    for step, mask, fully_masked in masked_steps(problem, inputs, is_forward=True):
         if not step.batch.columns.length:
             write_fully_masked(step, outputs)
             continue
-        is_fused = can_fuse(problem, step.batch.columns.length)
+        is_fused = should_fuse(problem, step.batch.columns.length)
         tiles = step.gather(sources, outputs.lse.dtype, by_head=not is_fused)
         result = (attend_fused if is_fused else attend)(*tiles, mask, problem.scale)
         if is_fused and outputs.row_stats is not None and not has_modest_lse(result):

@@ -16,10 +16,10 @@ from .accumulators import Accumulators
 from .arithmetic import (
     Softmax,
     attend_fused,
-    can_fuse,
     exponentiate,
     has_modest_lse,
     scaled_logits,
+    should_fuse,
     softmax,
     stack_groups,
     through_logits,
@@ -77,8 +77,8 @@ def _drop(problem: Problem, weights: Tensor, dropped: Tensor | None) -> Tensor:
 
 def _attend_fused(problem: Problem, step: Step, tiles: _Tiles) -> Softmax | None:
     """Run a step through PyTorch's fused CPU kernel, or return None if that cannot serve it."""
-    query, key, value, offsets, dropped = tiles
-    if problem.scoring.softcap is not None or dropped is not None or not can_fuse(problem, key.shape[2]):
+    query, key, value, offsets, _ = tiles
+    if not should_fuse(problem, key.shape[2]):
         return None
     mask = None
     if offsets is not None:
@@ -101,7 +101,7 @@ def _attend_unfused(problem: Problem, step: Step, tiles: _Tiles) -> Softmax:
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     sources, terms = [flat(tensor) for tensor in inputs[:3]], Terms(problem, inputs, [False] * len(inputs.terms))
-    for alike in terms.group_steps(may_fuse=problem.scoring.softcap is None and not problem.scoring.dropout):
+    for alike in terms.group_steps(is_forward=True):
         offsets = terms.gather_offsets(alike[0])
         for step in alike:
             if not terms.count_columns(step):

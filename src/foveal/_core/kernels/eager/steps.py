@@ -127,12 +127,12 @@ def cuts_sequences(problem: Problem) -> bool:
 
 
 def _make_rule_batches(
-    problem: Problem, selection: Selection, budget: int, may_fuse: bool
+    problem: Problem, selection: Selection, budget: int, is_forward: bool
 ) -> Iterator[tuple[Planes, Batch]]:
     """Yield the batches of a rule, each with the planes that it is for."""
     box, device = tiling(problem).row_box, problem.device
     if cuts_sequences(problem):
-        yield from VarlenBatches(problem, selection, box[-1], budget, may_fuse)
+        yield from VarlenBatches(problem, selection, box[-1], budget, is_forward)
         return
     keys, dims = torch.arange(problem.keys, device=device), problem.dim + problem.value_dim
     # In deterministic mode, how an entry is computed must not depend on how many there are.
@@ -149,10 +149,10 @@ def _make_rule_batches(
             yield planes, make_rule_batch(selection, planes, queries, keys, dims, skips_keys(device))
 
 
-def _make_rule_steps(problem: Problem, selection: Selection, may_fuse: bool) -> Iterator[list[Step]]:
+def _make_rule_steps(problem: Problem, selection: Selection, is_forward: bool) -> Iterator[list[Step]]:
     """Yield the steps of a rule, for one batch of tiles at a time."""
     budget, group = _budget(problem.device), problem.group
-    for (entries, heads), batch in _make_rule_batches(problem, selection, budget, may_fuse):
+    for (entries, heads), batch in _make_rule_batches(problem, selection, budget, is_forward):
         if selection.rule.by_head:
             most_heads = max(budget // batch.cost, 1)
             head_slices = [(heads, slice(heads.start // group, heads.start // group + 1))]
@@ -190,14 +190,14 @@ def _get_batches(problem: Problem, budget: int) -> Iterator[Batch]:
         _kept.put(key, made, nbytes)
 
 
-def make_steps(problem: Problem, selection: Selection | None, may_fuse: bool) -> Iterator[list[Step]]:
+def make_steps(problem: Problem, selection: Selection | None, is_forward: bool) -> Iterator[list[Step]]:
     """Yield the steps of one batch of tiles at a time.
 
-    In each list the first step has the most batch entries, and entries change fastest. `may_fuse` asks for
-    tiles that suit PyTorch's fused CPU kernel.
+    In each list the first step has the most batch entries, and entries change fastest. Only forward may use
+    PyTorch's fused CPU kernel, which prefers other tiles.
     """
     if selection is not None:
-        yield from _make_rule_steps(problem, selection, may_fuse)
+        yield from _make_rule_steps(problem, selection, is_forward)
         return
     budget, group = _budget(problem.device), problem.group
     for batch in _get_batches(problem, budget // problem.heads):

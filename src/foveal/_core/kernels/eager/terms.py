@@ -39,10 +39,10 @@ class Terms:
         self.has_extras = scoring.extras > 0
         self.wants_offsets = roles.SINK in self._accumulators or any(needs_grad[at] for at in scoring.biases)
 
-    def group_steps(self, may_fuse: bool = False) -> Iterator[list[Step]]:
+    def group_steps(self, is_forward: bool = False) -> Iterator[list[Step]]:
         """Yield all steps, in lists that have the same offsets, so that those are gathered once per list."""
         is_batched = roles.EXTRA_MASK in self._singles or any(bias.is_batched for bias in self._biases.values())
-        for alike in make_steps(self._problem, self._selection, may_fuse):
+        for alike in make_steps(self._problem, self._selection, is_forward):
             count = 1 if is_batched else sum(step.heads == alike[0].heads for step in alike)
             yield from (alike[at : at + count] for at in range(0, len(alike), count))
 

@@ -22,7 +22,7 @@ from ...patterns.selection import Planes, Selection
 from ...planning.cuts import ragged
 from ...planning.problem import Problem
 from ...planning.selected import planes_of
-from .arithmetic import FEW_COLUMNS, LANES
+from .arithmetic import FEW_COLUMNS, LANES, can_fuse
 from .batches import LONE_SHARE, Batch, make_rule_batch, most_pairs, spare_columns
 from .tokens import Tokens
 
@@ -50,11 +50,15 @@ class VarlenBatches:
     """The batches of one call, of about `budget` elements each. Every query occurs in them once.
 
     Tiles that need a mask have at most `height` queries. Those of queries that see no key have no columns.
-    `is_fused` asks for tiles that suit PyTorch's fused CPU kernel.
+
+    In deterministic mode a sequence's output must not depend on the others by a bit. So forward then pads a tile to a
+    shape that depends on the tile alone, and lets tiles share a step only in PyTorch's fused CPU kernel.
     """
 
-    def __init__(self, problem: Problem, selection: Selection, height: int, budget: int, is_fused: bool) -> None:
-        self._problem, self._selection, self._budget, self._is_fused = problem, selection, budget, is_fused
+    def __init__(self, problem: Problem, selection: Selection, height: int, budget: int, is_forward: bool) -> None:
+        self._problem, self._selection, self._budget = problem, selection, budget
+        self._is_fused = is_forward and can_fuse(problem)
+        self._is_invariant = is_forward and torch.are_deterministic_algorithms_enabled()
         self._dims = problem.dim + problem.value_dim
         self._is_interval = isinstance(selection.rule.root, Stretch)
         # The first span is that of the sequences. Queries are numbered on from one batch entry to the next.
@@ -67,7 +71,8 @@ class VarlenBatches:
     def __iter__(self) -> Iterator[tuple[Planes, Batch]]:
         """Yield each batch with the planes that it is for."""
         problem, tiles = self._problem, self._tiles
-        if len(tiles.rows) <= _FEW_TILES and not torch.are_deterministic_algorithms_enabled():
+        may_share = self._is_fused if self._is_invariant else len(tiles.rows) > _FEW_TILES
+        if not may_share:
             large, groups = tiles, []
         else:
             is_lone = self._count_elements(tiles.rows, tiles.columns) * problem.heads > LONE_SHARE * self._budget
@@ -134,13 +139,13 @@ class VarlenBatches:
         """Return the groups of tiles that are padded to one shape, each with its numbers of rows and columns.
 
         Columns fill whole SIMD vectors, unless the tile is tiny. Two groups merge if their padding costs less than a
-        step, but not in deterministic mode: there a tile's shape must depend on the tile alone.
+        step.
         """
         is_tiny = np.maximum(tiles.rows, tiles.columns) <= FEW_COLUMNS
         shapes = np.where(is_tiny, tiles.columns, _round_up(tiles.columns, LANES)) << 32 | _round_up(tiles.rows, 1)
         order = shapes.argsort(kind="stable")
         groups: list[tuple[int, int, int]] = []
-        may_merge, work = not torch.are_deterministic_algorithms_enabled(), self._count_work
+        may_merge, work = not self._is_invariant, self._count_work
         for shape, count in zip(*(each.tolist() for each in np.unique(shapes, return_counts=True)), strict=True):
             columns, rows = divmod(shape, 1 << 32)
             if may_merge and groups and bool(groups[-1][2]) == bool(columns):
