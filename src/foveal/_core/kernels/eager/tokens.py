@@ -77,11 +77,9 @@ class Tokens:
             taken = source[:, self.numbers]
         batch, _, heads, dim = taken.shape
         taken = taken.reshape(batch * self.tiles, self.length, heads, dim).transpose(1, 2)
-        return (
-            taken.to(dtype, memory_format=torch.contiguous_format, copy=True)
-            if by_head and heads > 1
-            else taken.to(dtype)
-        )
+        if by_head and heads > 1 and taken.stride(0) != heads * taken.stride(1):
+            return taken.to(dtype, memory_format=torch.contiguous_format, copy=True)
+        return taken.to(dtype)
 
     def _gather_from_entries(self, source: Tensor, by_head: bool) -> Tensor:
         """Gather from a tensor whose batch entries do not lie end to end."""
