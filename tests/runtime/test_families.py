@@ -55,6 +55,18 @@ def test_each_branch_is_planned_once_for_all_lengths():
     assert len(plannings) == 5  # 20 as it is; 21 and 3 as they are, and again for a template.
 
 
+def test_a_bit_length_is_planned_once_for_all_lengths_that_have_it():
+    plannings = []
+
+    def plan(buffers, length):
+        plannings.append(length)
+        return buffers[0].new_empty(((length.value - 9).bit_length(),))
+
+    lengths = [100, 13, 16, 17, 24, 9, 10, 8, 5, 2]
+    assert [len(run(plan, length)) for length in lengths] == [(length - 9).bit_length() for length in lengths]
+    assert len(plannings) == 1 + 2 * 4
+
+
 def test_a_size_inside_an_object_is_refused():
     def plan(buffers, length):
         buffers[0].planner.compute(lambda length: None, length)

@@ -30,7 +30,8 @@ CASES = {
     "window": {"pattern": Window(100, 7, "start")},
     "wide window": {"pattern": Window(700, 0, "end"), "dim": 256},
     "grouped": {"pattern": Causal("end"), "heads": 8, "kv_heads": 1, "dim": 128},
-    "decoding": {"pattern": Causal("end"), "heads": 8, "kv_heads": 2, "queries": 1},
+    "decoding": {"pattern": Causal("end"), "heads": 8, "kv_heads": 2, "queries": [1]},
+    "speculative decoding": {"pattern": Causal("end"), "heads": 8, "kv_heads": 2, "queries": [2, 3, 5]},
     "image": {"is_image": True},
     "heads first": {"pattern": Causal("start"), "heads_first": True},
     "float32": {"pattern": Causal("start"), "dtype": torch.float32, "dim": 24},
@@ -53,7 +54,7 @@ def call(draw, pattern=None, heads=4, kv_heads=4, dim=64, dtype=HALF, queries=No
         return empty(batch, *[2] * flags.get("is_image", 0), tokens, count, dim, dtype=dtype).requires_grad_()
 
     batch, keys = draw.randint(1, 3), length()
-    queries = queries or draw.choice([keys, length()])
+    queries = draw.choice(queries or [keys, length()])
     inputs = tensor(queries, heads), tensor(keys, kv_heads), tensor(keys, kv_heads)
     torch.use_deterministic_algorithms(flags.get("is_deterministic", False))
     results = foveal.attention(*inputs, pattern, **options(batch, queries, keys) if options else {})

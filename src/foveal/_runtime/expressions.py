@@ -74,6 +74,12 @@ class Symbolic(Expression):
         self.guards.append(equal(self, self.example))
         return self.example
 
+    def bit_length(self) -> int:
+        """Return the example's, with guards that admit every number of that length."""
+        bits, magnitude = self.example.bit_length(), maximum(self, -self)
+        self.guards.extend([magnitude >= (1 << bits) // 2, magnitude < 1 << bits])
+        return bits
+
 
 def with_example(expression: Expression, example: int, guards: list[Any]) -> Any:
     """Return an expression that can stand for an int."""
