@@ -9,8 +9,9 @@ import torch
 
 import foveal
 from foveal import Causal, Neighborhood, _runtime
-from foveal._core import dispatch
-from foveal._core.planning.problem import Hardware
+from foveal._core import dispatch, passes
+from foveal._core.patterns import Everything
+from foveal._core.planning.problem import Hardware, describe
 from foveal._errors import CompileError
 from foveal._runtime import Kernel, binding
 from tests.support.reference import compare
@@ -25,8 +26,9 @@ def _forget_warnings(monkeypatch):
 
 @pytest.fixture
 def pretended_hopper(monkeypatch):
-    for name in "hopper.forward", "hopper.halos", "portable.forward", "portable.decoding":
+    for name in "hopper.forward", "hopper.backward", "hopper.halos", "portable.forward", "portable.backward":
         pytest.importorskip(f"foveal._core.kernels.{name}")  # In the mode in which Triton was imported.
+    pytest.importorskip("foveal._core.kernels.portable.decoding")
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setattr(Hardware, "of", lambda _: Hardware("sm_90", 132, 227 << 10))
 
@@ -144,6 +146,30 @@ def test_each_backend_gives_way_with_one_warning(monkeypatch):
     _runtime.clear()
     with dispatch.override("portable"), pytest.raises(foveal.UnsupportedError, match="warp_specialize"):
         foveal.attention(*inputs, Causal())
+
+
+def _fail_unless_eager(choice, problem):
+    if choice.backend != "eager":
+        raise CompileError("cannot compile")
+    return choice.backend
+
+
+@pytest.mark.usefixtures("pretended_hopper")
+def test_a_failure_costs_other_operations_nothing():
+    first, second = (dispatch.portable_or_eager(module, None, lambda _: None) for module in ("_errors", "_flops"))
+    site = dispatch.Site("cpu", None)
+    assert len(_warnings_of(lambda: first.serve(site, None, _fail_unless_eager))) == 1
+    assert second.choose(site, None).backend == "portable"
+    assert len(_warnings_of(lambda: second.serve(site, None, _fail_unless_eager))) == 1
+
+
+@pytest.mark.usefixtures("pretended_hopper")
+def test_forward_gives_way_with_its_backward():
+    """It would go on saving only what the failed backward reads."""
+    problem = describe((1, 20, 1, 32), (1, 20, 1, 32), torch.float16, torch.device("cpu"), Everything(), None)
+    assert passes.FORWARD.choose(problem, None).backend == "hopper"
+    assert len(_warnings_of(lambda: passes.BACKWARD.serve(problem, None, _fail_unless_eager))) == 2
+    assert passes.FORWARD.choose(problem, None).backend == "eager"
 
 
 def test_the_cpu_needs_no_triton():

@@ -22,12 +22,14 @@ from .planning.problem import Hardware
 
 BACKENDS = "hopper", "portable", "eager"
 """From the fastest."""
+_rank = BACKENDS.index
 
 _R = TypeVar("_R")
 _ROOT = __name__.rsplit(".", 2)[0]
 _failures: PlanCache[str] = PlanCache()
-"""Why a backend that supports a problem could not serve it."""
-_warned: set[str] = set()
+"""Why a backend that supports a problem could not serve it, by the operation's name, the problem and the backend."""
+_warned: set[tuple[str, str]] = set()
+_operations: list[Operation] = []
 _overrides: dict[Operation | None, str] = {}
 
 
@@ -57,6 +59,8 @@ class Backend(NamedTuple):
 
 @dataclass(frozen=True, eq=False)
 class Choice:
+    """The kernel for one problem. It compares by identity, so in a cache's key it stands for that problem too."""
+
     backend: str
     kernel: str
     module: Any
@@ -76,11 +80,16 @@ class Site(NamedTuple):
 
 
 class Operation:
-    """An operation's kernels, by backend. A problem is anything hashable that has `hardware`."""
+    """An operation's kernels, by backend. A problem is anything hashable that has `hardware`.
 
-    def __init__(self, table: Mapping[str, Backend]) -> None:
-        self._table = table
+    Tables with one name, such as attention's forward and backward, give up a backend together if it does not compile.
+    A forward saves only what its own backend's backward reads.
+    """
+
+    def __init__(self, table: Mapping[str, Backend], name: str = "attention") -> None:
+        self._table, self._name = table, name
         self.choose: Callable[[Any, str | None], Choice] = memoize(self._choose)
+        _operations.append(self)
 
     def _choose(self, problem: Any, named: str | None) -> Choice:
         """Return the named backend's kernel for a problem, or else the fastest that can serve it."""
@@ -94,7 +103,7 @@ class Operation:
                     return Choice(name, kernel.name, kernel.module and _import(kernel.module), declined)
                 except CompileError as error:
                     reason = str(error)
-                    _give_way(name, error, first)
+                    self._give_way(name, error, first)
             declined[name] = reason
         raise UnsupportedError("; ".join(f"backend {name!r} {reason}" for name, reason in declined.items()))
 
@@ -102,13 +111,14 @@ class Operation:
         return named or _overrides.get(self) or _overrides.get(None)
 
     def _objection(self, name: str, problem: Any, is_asked_for: bool) -> str | None:
+        """Return why a backend should not serve a problem, or None."""
         backend = self._table[name]
-        reason = backend.cannot_serve(problem) or _failures.get((problem, name))
+        reason = backend.cannot_serve(problem) or _failures.get((self._name, problem, name))
         if reason is not None or is_asked_for or name == "eager":
             return reason
         if problem.hardware is None:
             return "runs in Triton's interpreter only when named"
-        return None if _failures.get((problem, "portable")) else backend.is_slower(problem)
+        return None if _failures.get((self._name, problem, "portable")) else backend.is_slower(problem)
 
     def serve(self, problem: Any, named: str | None, run: Callable[..., _R], *arguments: Any) -> _R:
         """Return `run(choice, problem, *arguments)` for the first choice whose kernels compile."""
@@ -118,9 +128,19 @@ class Operation:
                 return run(choice, problem, *arguments)
             except (CompileError, KernelError) as failure:
                 error = failure if isinstance(failure, CompileError) else blame_triton(failure, "compile")
-                _give_way(choice.backend, error, self._asked_for(named))
-                _failures.put((problem, choice.backend), str(error))
-                self.choose.cache_clear()  # type: ignore[attr-defined]
+                self._give_way(choice.backend, error, self._asked_for(named))
+                _failures.put((self._name, problem, choice.backend), str(error))
+                for operation in _operations:
+                    if operation._name == self._name:
+                        operation.choose.cache_clear()  # type: ignore[attr-defined]
+
+    def _give_way(self, backend: str, error: CompileError, asked_for: str | None) -> None:
+        """Warn once that a slower backend takes over, or raise if this one was asked for."""
+        if asked_for:
+            raise UnsupportedError(f"backend {backend!r} {error}") from error
+        if (self._name, backend) not in _warned:
+            _warned.add((self._name, backend))
+            warnings.warn(f"foveal: backend {backend!r} {error}; a slower one takes over", RuntimeWarning, stacklevel=2)
 
     def call(self, problem: Any, function: str, *arguments: Any) -> Any:
         """Serve a call with the function of this name, which every kernel's module has."""
@@ -134,10 +154,7 @@ def _call(choice: Choice, problem: Any, function: str, arguments: tuple[Any, ...
 def portable_or_eager(portable: str, eager: str | None, cannot_serve: Callable[[Any], str | None]) -> Operation:
     """Return the table of an operation that has one GPU kernel, given the two modules."""
     rows = {"portable": Backend([Candidate("portable", portable)], cannot_serve)}
-    return Operation(rows | {"eager": Backend([Candidate("eager", eager)])})
-
-
-_rank = BACKENDS.index
+    return Operation(rows | {"eager": Backend([Candidate("eager", eager)])}, name=portable)
 
 
 @functools.cache
@@ -146,15 +163,6 @@ def _import(module: str) -> ModuleType:
         return importlib.import_module(f".{module}", _ROOT)
     except (ImportError, AttributeError) as error:  # No Triton, or one whose names have moved.
         raise blame_triton(error, "be imported") from error
-
-
-def _give_way(backend: str, error: CompileError, asked_for: str | None) -> None:
-    """Warn once that a slower backend takes over, or raise if this one was asked for."""
-    if asked_for:
-        raise UnsupportedError(f"backend {backend!r} {error}") from error
-    if backend not in _warned:
-        _warned.add(backend)
-        warnings.warn(f"foveal: backend {backend!r} {error}; a slower one takes over", RuntimeWarning, stacklevel=2)
 
 
 @contextlib.contextmanager
