@@ -132,11 +132,12 @@ def attention(
     else:
         query, key, value, pattern, scale = checked_call(query, key, value, pattern, scale, return_lse, backend)
         problem = None
-        if signature and value.shape[-1] <= WIDEST:
+        # `is_any_autocast_enabled` overlooks some other devices, such as MPS.
+        if signature and (query.is_cuda or query.is_cpu) and value.shape[-1] <= WIDEST:
             problem = describe(query.shape, value.shape, query.dtype, query.device, pattern, scale)
             _validated.put(signature, (pattern, scale, problem))
     scored = gather_scores(query, key, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p)
-    if problem is not None and (scored is None or is_plain(*scored.terms)):
+    if problem is not None and (scored is None or is_plain(*scored.terms)):  # The usual call, whose problem is known.
         inputs = Inputs(query, key, value)
         options: tuple[Any, ...] = scale, backend, *UNSCORED
         if scored is not None:
@@ -144,6 +145,7 @@ def attention(
             inputs, options = Inputs(query, key, value, scored.terms), (scale, backend, scored.roles, *scored[2:])
         results = attend_plain(problem, inputs, pattern, options, return_lse)
         return results if return_lse else results[0]
+    # The rest are traced calls, patterns without a geometry, and values that run in slices.
     if scored is not None:
         scored.check(query, key, value, pattern)
         scored = _seeded(scored, query)
@@ -161,18 +163,20 @@ def attention(
 def _signature(query: Any, key: Any, value: Any, pattern: Any, scale: Any, return_lse: Any, backend: Any) -> Any:
     """Return all that `checked_call` looks at, so that a call like an earlier one can skip it.
 
-    It is None for calls that need more than checks: under a tracer or autocast, or with a pattern that holds tensors.
+    It is None for calls that need more than checks: under a tracer, where autocast casts, or with a pattern that has no
+    geometry or is prepared.
     """
-    if not is_plain(query, key, value) or is_any_autocast_enabled():
+    if not is_plain(query, key, value):
         return None
-    if (pattern is not None and not (isinstance(pattern, Pattern) and pattern._has_geometry)) or type(
-        pattern
-    ) is Prepared:
+    is_cacheable = pattern is None or (isinstance(pattern, Pattern) and pattern._has_geometry)
+    if not is_cacheable or type(pattern) is Prepared:
         return None
     if type(return_lse) is not bool or type(scale) not in _USUAL_SCALES or type(backend) not in _USUAL_BACKENDS:
         return None
     try:
         kinds = query.dtype, key.dtype, value.dtype, query.device, key.device, value.device
+        if is_any_autocast_enabled() and kinds[:3] != (torch.get_autocast_dtype(query.device.type),) * 3:
+            return None
         return query.shape, key.shape, value.shape, kinds, pattern, scale, backend
     except (AttributeError, RuntimeError):  # None, or a nested tensor. `checked_call` says so.
         return None
@@ -276,7 +280,7 @@ def gather_scores(
     extra_mask: Any,
     dropout_p: Any,
 ) -> Scored | None:
-    """Do the same, but leave the terms for `Scored.check`."""
+    """Collect the options that change scores, or return None if none is in use. `Scored.check` validates the terms."""
     has_extras = extra_key is not None or extra_value is not None or extra_mask is not None
     is_undropped = type(dropout_p) in (int, float) and dropout_p == 0
     if bias is None and softcap is None and sink is None and not has_extras and is_undropped:

@@ -54,7 +54,10 @@ def attend(
 def attend_plain(
     problem: Problem, inputs: Inputs, pattern: Pattern, options: tuple[Any, ...], is_lse_used: bool
 ) -> tuple[Tensor, Any]:
-    """Do the same for tensors that passed `is_plain`. `options` are the operator's, from the scale to the dropout."""
+    """Run a problem on tensors that passed `is_plain`, and record it for autograd if that is needed.
+
+    `options` are the scale, backend, roles, softcap and dropout, in the order in which the operator takes them.
+    """
     tensors = *inputs[:3], *inputs.terms
     if not (any_requires_grad(*tensors) and torch.is_grad_enabled()):
         return passes.forward(problem, options[1], inputs)[:2]

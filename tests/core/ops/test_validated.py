@@ -1,0 +1,42 @@
+"""A call like an earlier one skips validation, but never a cast or an error."""
+
+import pytest
+import torch
+
+import foveal
+from foveal._core.ops import attention as module
+
+
+def _dtype_of(*dtypes):
+    return foveal.attention(*(torch.ones(1, 3, 1, 8, dtype=dtype) for dtype in dtypes)).dtype
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16, torch.float32])
+def test_autocast_may_change_between_calls(dtype):
+    for is_on in False, True, True, False:
+        with torch.autocast("cpu", enabled=is_on):
+            assert _dtype_of(dtype, dtype, dtype) == (torch.bfloat16 if is_on else dtype)
+
+
+def test_mixed_dtypes_pass_only_under_autocast():
+    mixed = torch.bfloat16, torch.float32, torch.bfloat16
+    with torch.autocast("cpu"):
+        assert _dtype_of(*mixed) == _dtype_of(*mixed) == torch.bfloat16
+    with pytest.raises(TypeError, match=r"key must have query's dtype torch\.bfloat16, got torch\.float32"):
+        _dtype_of(*mixed)
+
+
+def test_autocast_that_casts_nothing_needs_no_second_validation(monkeypatch):
+    with torch.autocast("cpu"):
+        _dtype_of(*[torch.bfloat16] * 3)
+        monkeypatch.setattr(module, "checked_call", lambda *_: pytest.fail("validated again"))
+        assert _dtype_of(*[torch.bfloat16] * 3) == torch.bfloat16
+
+
+def test_a_device_whose_autocast_pytorch_does_not_report(monkeypatch):
+    """The CPU stands in for Apple's GPUs."""
+    monkeypatch.setattr(module, "is_any_autocast_enabled", lambda: False)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False, raising=False)
+    for is_on in False, True, True, False:
+        with torch.autocast("cpu", enabled=is_on):
+            assert _dtype_of(*[torch.float32] * 3) == (torch.bfloat16 if is_on else torch.float32)
