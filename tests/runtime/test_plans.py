@@ -3,7 +3,10 @@
 import ctypes
 import gc
 import math
+import multiprocessing
 import struct
+import threading
+import time
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 from types import SimpleNamespace
@@ -179,6 +182,18 @@ def test_steps_of_pytorch_run_in_their_places_among_views():
         assert torch.equal(rows, x.mT[::2])
 
 
+def test_steps_of_pytorch_keep_their_planned_dtype_under_autocast():
+    """Backward may run under autocast, which on a GPU widens sums. Later steps would misread such a result."""
+
+    def function(x):
+        return x.apply(lambda each: each @ each).mT
+
+    x = torch.randn(4, 4)
+    with torch.autocast("cpu"):
+        result = run_function(function, x)
+    assert torch.equal(result, (x @ x).mT)
+
+
 def _numbers(count):
     return [np.arange(3), np.arange(count)]
 
@@ -227,6 +242,27 @@ def test_a_cache_keeps_what_is_in_use_and_stays_within_its_bounds():
         cache.put(number, number, 30 if number > 25 else 1)
         assert len(cache) <= (4 if number > 28 else 8)
     assert cache.get(49) == 49
+
+
+@pytest.mark.filterwarnings("ignore:.*multi-threaded")
+def test_a_child_can_use_a_cache_that_another_thread_was_changing_at_the_fork():
+    cache, is_inside = PlanCache(), threading.Event()
+
+    class SlowKey:
+        def __hash__(self):
+            is_inside.set()
+            time.sleep(0.1)
+            return 0
+
+    thread = threading.Thread(target=cache.put, args=(SlowKey(), 0))
+    thread.start()
+    is_inside.wait()
+    child = multiprocessing.get_context("fork").Process(target=cache.put, args=(1, 1))
+    child.start()
+    child.join(10)
+    child.kill()
+    thread.join()
+    assert child.exitcode == 0
 
 
 def _sparse_step(x, *_):

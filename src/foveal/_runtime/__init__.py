@@ -2,6 +2,8 @@
 
 A *planning function* takes `Buffer`s in place of tensors and tells their `Planner` what to allocate and launch. The
 result is a `LaunchPlan`, a value without data. `binding` makes it ready to run, and `_export` prints it as C.
+
+Start at `calls.run`. A repeated call goes from there to `binding.BoundPlan.run` and `launchers.DriverLaunches.start`.
 """
 
 from .buffers import Buffer, Descriptor, Layout

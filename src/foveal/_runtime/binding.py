@@ -18,13 +18,22 @@ from .launch_plan import Allocation, Compute, Computed, Counter, Input, Launch, 
 from .launchers import DriverLaunch, DriverLaunches, TritonLaunch, View, is_packable, launch_of, materialize
 from .lifetimes import hold_for_graph
 from .tables import Tables, counter_on
-from .torch_compat import current_device, current_raw_stream, empty_strided_cuda, is_current_stream_capturing
+from .torch_compat import (
+    current_device,
+    current_raw_stream,
+    disable_autocast,
+    empty_strided_cuda,
+    is_any_autocast_enabled,
+    is_current_stream_capturing,
+)
 
 SCRATCH_ALIGNMENT = 256
 """Of scratch buffers, which share one allocation. With 0 each gets its own, whose bounds a sanitizer knows."""
 
 
 class _Computation(NamedTuple):
+    """A `Compute` step, with `View`s in place of its buffers."""
+
     function: Callable[..., Any]
     arguments: tuple[Any, ...]
     returns: int
@@ -33,7 +42,12 @@ class _Computation(NamedTuple):
         return self._start
 
     def _start(self, tensors: list[Any], addresses: list[int], stream: int | None) -> None:
-        results = self.function(*materialize(self.arguments, tensors))
+        arguments = materialize(self.arguments, tensors)
+        if is_any_autocast_enabled():  # Later steps would misread a result whose dtype is not the planned one.
+            with disable_autocast():
+                results = self.function(*arguments)
+        else:
+            results = self.function(*arguments)
         for result in (results,) if self.returns == 1 else results if self.returns else ():
             result = result.contiguous()
             tensors.append(result.clone() if result.data_ptr() % VECTOR_BYTES else result)
@@ -113,6 +127,7 @@ def lower(plan: LaunchPlan, device: torch.device) -> Lowered:
 
 
 def allocator_for(device: torch.device) -> Callable[..., Tensor]:
+    """Return the fastest function from a layout's fields to a new tensor. A GPU must be the current one."""
     if device.type == "cuda":
         return empty_strided_cuda  # type: ignore[return-value]
     return lambda shape, strides, dtype: torch.empty_strided(shape, strides, dtype=dtype, device=device)

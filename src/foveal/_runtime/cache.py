@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import os
 import threading
 from collections import OrderedDict
 from collections.abc import Callable, Hashable
@@ -13,6 +14,9 @@ _V = TypeVar("_V")
 _F = TypeVar("_F", bound=Callable[..., Any])
 
 _clearers: list[Callable[[], None]] = []
+_lock = threading.RLock()  # The garbage collector may discard an entry while another is put.
+if hasattr(os, "register_at_fork"):  # A child would wait forever for a thread that it does not have.
+    os.register_at_fork(before=_lock.acquire, after_in_parent=_lock.release, after_in_child=_lock.release)
 
 
 def clear() -> None:
@@ -46,7 +50,6 @@ class PlanCache(Generic[_V]):
         self._most_entries, self._most_bytes, self._least_entries = most_entries, most_bytes, least_entries
         self._entries: OrderedDict[Hashable, _Entry[_V]] = OrderedDict()
         self._bytes = 0
-        self._lock = threading.RLock()  # The garbage collector may discard an entry while another is put.
         _clearers.append(self.clear)
 
     def __len__(self) -> int:
@@ -60,7 +63,7 @@ class PlanCache(Generic[_V]):
         return entry.value
 
     def put(self, key: Hashable, value: _V, nbytes: int = 0) -> _V:
-        with self._lock:
+        with _lock:
             self.discard(key)
             self._bytes += nbytes
             while len(self._entries) >= self._least_entries and (
@@ -75,11 +78,11 @@ class PlanCache(Generic[_V]):
         return value
 
     def discard(self, key: Hashable) -> None:
-        with self._lock:
+        with _lock:
             if (entry := self._entries.pop(key, None)) is not None:
                 self._bytes -= entry.nbytes
 
     def clear(self) -> None:
-        with self._lock:
+        with _lock:
             self._entries.clear()
             self._bytes = 0

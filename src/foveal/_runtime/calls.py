@@ -33,7 +33,7 @@ def run(
 
     `key` must settle the tensors' shapes, strides, dtypes and device, and whatever else the plan depends on.
     Alignment and PyTorch's switches are added here. `extra` is a last input, which only `Compute` steps can take.
-    If `subject` is `Resizable`, the options must be hashable, and the plan also serves other sizes.
+    If `subject` is a `families.Resizable`, the options must be hashable, and the plan also serves other sizes.
     """
     addresses = [tensor.data_ptr() for tensor in tensors]
     aligned: Any = math.gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES and 0 not in addresses
@@ -46,6 +46,7 @@ def run(
 
 
 def _alignments(tensors: Sequence[Tensor]) -> tuple[bool, ...]:
+    """Return which tensors start on a multiple of 16 bytes. Raise if one's storage was freed."""
     for tensor in tensors:
         if not tensor.data_ptr() and tensor.numel():
             raise ValueError(f"a tensor of shape {tuple(tensor.shape)} has no memory: its storage was freed")
@@ -53,6 +54,8 @@ def _alignments(tensors: Sequence[Tensor]) -> tuple[bool, ...]:
 
 
 class _Call(NamedTuple):
+    """A planning function, with its arguments other than buffers."""
+
     function: Callable[..., Any]
     subject: Any
     options: tuple[Any, ...]
@@ -67,6 +70,7 @@ class _Call(NamedTuple):
 
 
 def _bind(key: Any, tensors: Sequence[Tensor], call: _Call) -> BoundPlan:
+    """Make the plan of a call that the cache does not have, and keep it there."""
     release_finished()
     device = tensors[0].device
     if any(tensor.device != device for tensor in tensors):

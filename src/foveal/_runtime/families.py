@@ -40,6 +40,8 @@ class Resizable(Protocol):
 
 
 class Family:
+    """The templates of calls that differ only in their *numbers*: the tensors' shapes and strides, and the sizes."""
+
     def __init__(self, numbers: Sequence[int]) -> None:
         self._first, self._varying = numbers, frozenset[int]()
         self._templates: list[Template] = []

@@ -39,6 +39,8 @@ Slot = Input | Allocation | Computed | Counter | Tables
 
 
 class Launch(NamedTuple):
+    """A step that starts a kernel on a one-dimensional grid."""
+
     kernel: Kernel
     programs: int
     config: Config
@@ -56,7 +58,10 @@ class Compute(NamedTuple):
 
 
 class LaunchPlan(NamedTuple):
-    """All that a call does on the device. It holds no tensor, and serves every call with the same layouts."""
+    """All that a call does on the device. It holds no tensor, and serves every call with the same layouts.
+
+    Each *slot* is a piece of memory, which the steps' `Buffer`s refer to by its number.
+    """
 
     slots: tuple[Slot, ...]
     steps: tuple[Launch | Compute, ...]
@@ -87,10 +92,12 @@ class Planner:
         return self._add(Input(layout, is_aligned), layout or _OBJECT)
 
     def empty(self, shape: Sequence[int], dtype: torch.dtype) -> Buffer:
+        """Add a contiguous allocation. It is scratch memory unless the plan returns it."""
         layout = Layout.contiguous(shape, dtype)
         return self._add(Allocation(layout), layout)
 
     def counter(self) -> Buffer:
+        """Return the counter from which a persistent kernel takes its tiles."""
         return self._shared(_COUNTER, Layout((1,), (1,), torch.int32))
 
     def read(self, tables: Tables) -> list[Buffer]:
