@@ -148,6 +148,18 @@ def test_each_backend_gives_way_with_one_warning(monkeypatch):
         foveal.attention(*inputs, Causal())
 
 
+@pytest.mark.usefixtures("pretended_hopper")
+@pytest.mark.parametrize(
+    ("dtype", "dim", "reason"), [(torch.float64, 8, "got torch.float64"), (torch.float32, 264, "to 256, got 264")]
+)
+def test_a_gpu_call_that_no_kernel_supports_warns_once_unless_it_names_eager(dtype, dim, reason):
+    x = torch.ones(1, 5, 1, dim, dtype=dtype, requires_grad=True)
+    assert _warnings_of(lambda: foveal.attention(x, x, x, backend="eager").sum().backward()) == []
+    (message,) = _warnings_of(lambda: foveal.attention(x, x, x).sum().backward())
+    assert "runs in PyTorch's operations" in message
+    assert reason in message
+
+
 def _fail_unless_eager(choice, problem):
     if choice.backend != "eager":
         raise CompileError("cannot compile")

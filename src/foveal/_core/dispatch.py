@@ -18,7 +18,7 @@ from .._runtime import clear, memoize
 from .._runtime.cache import PlanCache
 from .._runtime.kernel import blame_triton
 from ..tile._lowering.functions import KernelError
-from .planning.problem import Hardware
+from .planning.problem import Hardware, Problem
 
 BACKENDS = "hopper", "portable", "eager"
 """From the fastest."""
@@ -98,6 +98,8 @@ class Operation:
         for name in [named] if named else [each for each in self._table if not first or _rank(each) >= _rank(first)]:
             reason = self._objection(name, problem, is_asked_for=first is not None)
             if reason is None:
+                if name == "eager" and not first and isinstance(problem, Problem) and problem.hardware is not None:
+                    _warn_of_eager(self._table["portable"].cannot_serve(problem))
                 kernel = next(each for each in self._table[name].kernels if not each.applies or each.applies(problem))
                 try:
                     return Choice(name, kernel.name, kernel.module and _import(kernel.module), declined)
@@ -138,13 +140,24 @@ class Operation:
         """Warn once that a slower backend takes over, or raise if this one was asked for."""
         if asked_for:
             raise UnsupportedError(f"backend {backend!r} {error}") from error
-        if (self._name, backend) not in _warned:
-            _warned.add((self._name, backend))
-            warnings.warn(f"foveal: backend {backend!r} {error}; a slower one takes over", RuntimeWarning, stacklevel=2)
+        _warn_once((self._name, backend), f"backend {backend!r} {error}; a slower one takes over")
 
     def call(self, problem: Any, function: str, *arguments: Any) -> Any:
         """Serve a call with the function of this name, which every kernel's module has."""
         return self.serve(problem, None, _call, function, arguments)
+
+
+def _warn_once(key: tuple[str, str], message: str) -> None:
+    if key not in _warned:
+        _warned.add(key)
+        warnings.warn(f"foveal: {message}", RuntimeWarning, stacklevel=2)
+
+
+def _warn_of_eager(reason: str | None) -> None:
+    """Warn that no GPU kernel supports a call. Without a reason one failed to compile, which has had its warning."""
+    if reason is not None:
+        rule = reason.partition(", got")[0]
+        _warn_once(("eager", rule), f"this call runs in PyTorch's operations, which is slow: a GPU kernel {reason}")
 
 
 def _call(choice: Choice, problem: Any, function: str, arguments: tuple[Any, ...]) -> Any:
