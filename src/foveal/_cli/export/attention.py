@@ -1,4 +1,7 @@
-"""Attention's forward pass as a launcher: the plan of a normal call, with its batch and strides left open."""
+"""Attention's forward pass as a launcher: the plan of a normal call, with its batch and strides left open.
+
+Those are `Symbolic` numbers, so the planning function's guards become the conditions of the launcher's variants.
+"""
 
 from __future__ import annotations
 

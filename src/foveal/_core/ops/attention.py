@@ -1,4 +1,4 @@
-"""`foveal.attention`."""
+"""`foveal.attention`: it validates a call and finds its `Problem`. `attention_autograd` runs it."""
 
 from __future__ import annotations
 

@@ -1,6 +1,8 @@
 """The `torch.library` operators, which compiled and exported programs call.
 
-Exported programs store these schemas: new arguments go last and have defaults.
+Exported programs store these schemas: an operator keeps its meaning and its outputs, and new arguments go last and have
+defaults. An AOTInductor package cannot hold an infinite float, so floats stay finite. Kernels are registered through
+`implement`.
 """
 
 from __future__ import annotations
