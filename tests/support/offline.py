@@ -10,7 +10,7 @@ Flags:
   causal, and may be `long` or `short`
 - `decode` for four queries, and `many` for a batch of 32
 - the options `bias`, `compressed` (a bias), `padding`, `table`, `alibi`, `softcap`, `sink`, `dropout` and `extras`
-- `halves` for the unfused kernels, `dilation` for that operation's, and `forward` to stop after that pass
+- `unfused` for the unfused kernels, `dilation` for that operation's, and `forward` to stop after that pass
 - `loops` for registers, spills and each loop's instructions
 """
 
@@ -156,7 +156,7 @@ def _call(backend, dtype, dim, value_dim, flags):
     inputs = inputs._replace(terms=() if scored is None else scored.terms)
     if "dilation" in flags:
         return _compile_dilation(problem, inputs, flags)
-    if "halves" in flags:
+    if "unfused" in flags:
         slots = unfused_passes.scores(query, key, None, pattern, True)
         return unfused_passes.apply(slots, value, pattern), unfused_passes.spread(
             slots, query, pattern, key.shape[1:-1]

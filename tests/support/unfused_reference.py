@@ -1,4 +1,4 @@
-"""The unfused halves in plain PyTorch, and the tolerance rule of `reference`. Shares no code with foveal."""
+"""The unfused operations in plain PyTorch, and the tolerance rule of `reference`. Shares no code with foveal."""
 
 import functools
 import itertools

@@ -23,7 +23,7 @@ from .reference import is_visible
 from .row import Row
 
 Attend = Callable[..., Tensor]
-_HALVES: dict[str, Attend] = {"scores": neighborhood_scores, "apply": neighborhood_apply}
+_UNFUSED: dict[str, Attend] = {"scores": neighborhood_scores, "apply": neighborhood_apply}
 CONTIGUOUS = "pytorch-contiguous"
 """PyTorch on tensors that are heads-first in memory too. It is credited with the faster of its two layouts."""
 
@@ -90,7 +90,7 @@ def _flash(row: Row, name: str) -> Attend:
 
 def _foveal(row: Row, backend: str | None = None) -> Attend:
     if row.call != "attention":
-        return functools.partial(_HALVES[row.call], pattern=row.pattern)
+        return functools.partial(_UNFUSED[row.call], pattern=row.pattern)
     call = functools.partial(attention, pattern=row.make_pattern(), backend=backend)
     if row.softcap is None and not row.bias and not row.extras:
         return call

@@ -12,7 +12,7 @@ import torch
 from torch import Tensor
 
 from .._core.kernels.contract import Inputs
-from .._core.ops import unfused_passes as halves
+from .._core.ops import unfused_passes
 from .._core.ops.explain import explain
 from .._core.ops.operators import describe_call
 from .._core.passes import FORWARD
@@ -66,7 +66,7 @@ def _reason(name: str, failure: Exception) -> str:
 
 
 class Trial:
-    """The contenders of a row, or of one of its halves, on the same inputs."""
+    """The contenders of a row, or of one of its operations, on the same inputs."""
 
     def __init__(self, row: Row) -> None:
         torch.manual_seed(0)
@@ -99,7 +99,7 @@ class Trial:
         row, (query, key, *others) = self.row, self.inputs
         if row.call != "attention":
             assert isinstance(row.pattern, Neighborhood)
-            return {"backend": halves.backend_name(key, key, row.pattern)}
+            return {"backend": unfused_passes.backend_name(key, key, row.pattern)}
         if row.mask:  # `explain` would go through its boxes one by one.
             problem, _ = describe_call(Inputs(query, key, others[0]), row.mask.pattern(row), None)
             return {"backend": FORWARD.choose(problem, None).backend}

@@ -47,7 +47,7 @@ class Row:
     softcap: float | None = None
     bias: Literal["table", "tensor"] | None = None
     extras: int = 0
-    call: Literal["attention", "halves", "scores", "apply"] = "attention"
+    call: Literal["attention", "unfused", "scores", "apply"] = "attention"
     mask: RowMask | None = None
     """In place of `pattern`."""
     decoding_heads: int | None = None
@@ -69,8 +69,8 @@ class Row:
 
     @property
     def parts(self) -> tuple[Row, ...]:
-        """What is timed: the row itself, or each of the halves."""
-        return (replace(self, call="scores"), replace(self, call="apply")) if self.call == "halves" else (self,)
+        """What is timed: the row itself, or each of its two operations."""
+        return (replace(self, call="scores"), replace(self, call="apply")) if self.call == "unfused" else (self,)
 
     @property
     def window(self) -> list[int]:
@@ -110,7 +110,7 @@ class Row:
             "a learned RelativeBias": self.bias == "table",
             "a learned bias per head and pair": self.bias == "tensor",
             f"{self.extras} extra tokens": self.extras > 0,
-            "scores and apply": self.call == "halves",
+            "scores and apply": self.call == "unfused",
             f"logits of standard deviation {self.spread}": self.spread != 1,
             "heads first": self.is_heads_first,
             "float16": self.half == torch.float16,

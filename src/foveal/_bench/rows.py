@@ -42,7 +42,7 @@ _ROWS: list[Row | Operation] = [
     Row("decode-cache", *_DECODE, ("pytorch",), (None,), mask=FullCache(), decoding_heads=8),
     Row("small", *_SMALL, Neighborhood((7, 7)), ("copy", *_LOCAL), (0.19, 0.60), "ms"),
     Row("small-bias", *_SMALL, Neighborhood((7, 7), dilation=4), ("copy",), (0.25, 0.80), "ms", bias="table"),
-    Row("unfused", *_SMALL, Neighborhood((7, 7)), ("copy",), (1 / 2, None), call="halves"),
+    Row("unfused", *_SMALL, Neighborhood((7, 7)), ("copy",), (1 / 2, None), call="unfused"),
     TileMatmul("tile-matmul", (4096, 4096, 4096), torch.float16, "cublas", 1.0),
     TileAttention("tile-attention", (4, 16, 8192, 128), torch.float16, "pytorch", 0.85),
     TileAdd("tile-add", (1 << 28,), torch.float32, "pytorch", 1 / 1.03),

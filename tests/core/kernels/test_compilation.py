@@ -37,7 +37,7 @@ FAMILIES = {  # A backend, a target, and calls with the kernels that each must l
         "portable",
         "sm_90",
         {
-            "float16 32 small halves": "halves_kernel",
+            "float16 32 small unfused": "unfused_kernel",
             "bfloat16 32 dilation": "dilation_kernel dilation_query_kernel dilation_key_kernel",
         },
     ),
@@ -50,7 +50,7 @@ HALOS = ["bfloat16 32 small", "float16 64 dilated table many", "float16 24 64 sm
 SCORED = ["float16 32 softcap sink dropout extras", "float16 32 alibi softcap extras"]
 CUBES = ["bfloat16 128 cubes", "bfloat16 256 cubes forward", "float16 64 cubes compressed"]
 PORTABLE = ["float16 128 bias", "bfloat16 256", "float32 250 misaligned"]
-NARROW = ["bfloat16 64 map", "float32 128 tf32", "bfloat16 32 dilated table", "float16 32 small halves"]
+NARROW = ["bfloat16 64 map", "float32 128 tf32", "bfloat16 32 dilated table", "float16 32 small unfused"]
 RULES = ["float16 64 mask", "bfloat16 256 cache decode alibi forward"]
 DILATION = ["bfloat16 32 dilated dilation", "float16 256 cache dilation", "bfloat16 256 dilation"]
 # Most boxes are the same on every target, so those with the least shared memory stand for all.
@@ -116,7 +116,7 @@ def _kernels_of(backend, call):
         return "halo_kernel"
     if "forward" in call:
         return "split_kv_kernel combine_kernel" if "decode" in call else "forward_kernel"
-    return "halves_kernel" if "halves" in call else PASSES
+    return "unfused_kernel" if "unfused" in call else PASSES
 
 
 @thorough

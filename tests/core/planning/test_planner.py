@@ -165,6 +165,6 @@ def test_the_cache_is_bounded_and_keeps_what_was_used_last():
 
 def test_the_size_of_a_dealt_plan():
     part = Part((Band.whole(1, 1), Band.whole(1, 1), Band(5, 100, -5, 90)), (range(3), range(1), range(1)))
-    tiling = Tiling(Geometry((3, 1, 5), (3, 1, 100), (part,), (3, 1, 1), is_dealt=True), (1, 1, 4), (1, 1, 8))
+    tiling = Tiling(Geometry((3, 1, 5), (3, 1, 100), (part,), (3, 1, 1), is_split=True), (1, 1, 4), (1, 1, 8))
     (plan,) = make_plans(tiling)
     assert size_of(tiling) == (plan.total(Tile.BOXES), plan.total(Tile.MASKED_RUNS), plan.nbytes)

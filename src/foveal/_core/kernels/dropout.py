@@ -2,13 +2,13 @@
 
 All arithmetic is on 32-bit words and wraps. With `mix` as below:
 
-    slab = mix(seed[0] + batch * heads + head)
-    row = mix(mix(slab ^ query) + seed[1])
-    column = mix(key * SPREAD + mix(slab + seed[1]))
+    batch_head = mix(seed[0] + batch * heads + head)
+    row = mix(mix(batch_head ^ query) + seed[1])
+    column = mix(key * SPREAD + mix(batch_head + seed[1]))
     word = (row ^ column) * FIRST;  word = (word ^ word >> 16) * SECOND
 
 A pair is kept if its word, read as signed, is at least `threshold(p)`. Extra tokens are numbered after the keys. No
-counter runs over all pairs, so nothing wraps round at 2**32 of them: within a slab all rows differ, as do all columns.
+counter runs over all pairs, so nothing wraps round at 2**32 of them: in a batch-head all rows and columns differ.
 """
 
 from __future__ import annotations
@@ -37,7 +37,7 @@ def _mix(words: Tensor) -> Tensor:
 
 
 def kept(seed: Tensor, batch_heads: Tensor, queries: Tensor, keys: Tensor, p: float) -> Tensor:
-    """All are int32, and the last three broadcast against each other. A slab is `batch * heads + head`."""
+    """All are int32, and the last three broadcast against each other. `batch_head` is `batch * heads + head`."""
     batch_head = _mix(batch_heads + seed[0])
     row, column = _mix(_mix(batch_head ^ queries) + seed[1]), _mix(keys * SPREAD + _mix(batch_head + seed[1]))
     return _fold((row ^ column).mul_(FIRST), 16).mul_(SECOND) >= threshold(p)

@@ -143,7 +143,7 @@ class Geometry:
     dilation: Triple = (1,) * RANK
     window: Triple | None = None
     """The most keys that a query sees on each axis, if the pattern bounds that whatever the lengths."""
-    is_dealt: bool = False
+    is_split: bool = False
     """Whether the first axis's classes are copies of one sequence that divide each tile's boxes, as in split-KV."""
 
     @staticmethod
@@ -154,7 +154,7 @@ class Geometry:
 
     @property
     def is_sequence(self) -> bool:
-        return self.is_dealt or self.row_shape[:-1] == self.column_shape[:-1] == (1, 1)
+        return self.is_split or self.row_shape[:-1] == self.column_shape[:-1] == (1, 1)
 
     def transposed(self) -> Geometry:
         """Return the geometry with rows and columns swapped, for a backward pass that tiles the keys."""

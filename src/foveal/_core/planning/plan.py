@@ -164,14 +164,14 @@ def _cuts(part: Part, tiling: Tiling) -> list[Cut]:
 def _size(part: Part, cuts: list[Cut], tiling: Tiling) -> tuple[Size, int]:
     """Return a part's size, and its number of tiles plus runs. Each count is a product over the axes."""
     *others, last = cuts
-    is_dealt, classes = tiling.geometry.is_dealt, math.prod(map(len, part.residues))
-    lines = 0 if is_dealt else math.prod(int((c.run_mask == 0).sum()) for c in others)
+    is_split, classes = tiling.geometry.is_split, math.prod(map(len, part.residues))
+    lines = 0 if is_split else math.prod(int((c.run_mask == 0).sum()) for c in others)
     full = last.run_length[(last.run_mask == 0) & (last.run_length >= tiling.shortest_run)]
     boxes = math.prod(int(c.run_length.sum()) for c in cuts)
     masked = boxes - lines * int(full.sum())
     tiles, runs = classes * math.prod(len(c.origins) for c in cuts), masked + lines * len(full)
     nbytes = 4 * (tiles * Tile.WIDTH + runs * Run.WIDTH) + sum(c.masks.nbytes for c in cuts)
-    copies = 1 if is_dealt else classes
+    copies = 1 if is_split else classes
     return Size(boxes * copies, masked * copies, nbytes), tiles + runs
 
 
@@ -201,13 +201,13 @@ def _plan(part: Part, tiling: Tiling) -> Plan:
     residues = np.array(list(itertools.product(*part.residues)), np.int32)
     every_class = tiles[None].repeat(len(residues), 0)
     every_class[:, :, Tile.RESIDUE : Tile.RESIDUE + RANK] = residues[:, None]
-    if tiling.geometry.is_dealt:
-        _deal(every_class)
+    if tiling.geometry.is_split:
+        _split_boxes(every_class)
     masks = Masks(tuple(c.masks for c in cuts), tiling.column_box)
     return Plan(part, every_class.reshape(-1, Tile.WIDTH), runs, masks)
 
 
-def _deal(copies: Indices) -> None:
+def _split_boxes(copies: Indices) -> None:
     """Divide each tile's boxes evenly among its copies, in place, as split-KV does. Every run must be one box long."""
     cuts = np.arange(len(copies) + 1)[:, None] * copies[0, :, Tile.RUNS].astype(np.int64) // len(copies)
     copies[:, :, Tile.FIRST_RUN] += cuts[:-1]
@@ -239,7 +239,7 @@ def _masked_first(owner: Indices, runs: Indices, tiling: Tiling) -> tuple[Indice
     Return each run's tile, the runs, and which of them are masked. A kernel then needs one masked loop and one
     mask-free loop.
     """
-    masked = (runs[:, Run.MASK] != 0) | (runs[:, Run.LENGTH] < tiling.shortest_run) | tiling.geometry.is_dealt
+    masked = (runs[:, Run.MASK] != 0) | (runs[:, Run.LENGTH] < tiling.shortest_run) | tiling.geometry.is_split
     order = (2 * owner + ~masked).argsort(kind="stable")
     source, place = ragged(np.where(masked, runs[:, Run.LENGTH], 1)[order])
     source = order[source]

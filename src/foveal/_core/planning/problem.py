@@ -86,7 +86,7 @@ class Problem:
     def band(self) -> Band | None:
         """The band that holds all visible pairs and no others, if there is one. Tiled kernels need no plan for it."""
         axis = self.geometry.parts[0].axes[-1]
-        is_one_axis = self.geometry.is_sequence and self.geometry.dilation == (1,) * RANK and not self.geometry.is_dealt
+        is_one_axis = self.geometry.is_sequence and self.geometry.dilation == (1,) * RANK and not self.geometry.is_split
         return axis if is_one_axis and self.rule is None and type(axis) is Band else None
 
     @functools.cached_property

@@ -96,8 +96,8 @@ def _warm_gradients(tiles: _Tiles, grad: Tensor) -> tuple[Tensor, Tensor, Tensor
     """Those of the scores and the signed values, and `Sums.moment`."""
     weights, powers = tiles.factors()
     totals = weights @ powers
-    shares = grad / totals
-    by_score, by_value = (shares @ powers.mT).mul_(weights), (weights.mT @ shares).mul_(powers)
+    scaled_grads = grad / totals
+    by_score, by_value = (scaled_grads @ powers.mT).mul_(weights), (weights.mT @ scaled_grads).mul_(powers)
     moment = _per_head(by_score * _finite(tiles.gaps)) + _per_head(by_value * tiles.value)
     return by_score, by_value, moment - _per_head(totals.log_().mul_(grad).mul_(tiles.tau))
 

@@ -38,7 +38,7 @@ def locate(schedule: tl.tuple, item: tl.tensor) -> tuple:
 @triton.jit
 def in_plane(schedule: tl.tuple, tile: tl.tensor, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Return a batch-head's own version of a tile, where the plan differs between them."""
-    if cfg.listed:
+    if cfg.has_rule:
         tile += batch * schedule.planes.batch + head * schedule.planes.head
     return tile
 
@@ -95,7 +95,7 @@ def tile_runs(schedule: tl.tuple, tile: tl.tensor, cfg: tl.constexpr) -> tuple:
 @triton.jit
 def member_runs(schedule: tl.tuple, tile: tl.tensor, runs: tl.tuple, member: tl.tensor, cfg: tl.constexpr) -> tuple:
     """Return `tile_runs` for one of the query heads that a tile of keys meets, given those of the first."""
-    if cfg.listed:
+    if cfg.has_rule:
         runs = tile_runs(schedule, tile + member * schedule.planes.member, cfg)
     return runs
 
@@ -120,7 +120,7 @@ def run_length(schedule: tl.tuple, tile: tl.tensor, run: tl.tensor, cfg: tl.cons
 
 
 @triton.jit
-def listed_mask(schedule: tl.tuple, run: tl.tensor) -> tl.tensor:
+def mask_number(schedule: tl.tuple, run: tl.tensor) -> tl.tensor:
     return tl.load(_run(schedule, run) + _RUN_MASK)
 
 
@@ -130,7 +130,7 @@ def run_mask(schedule: tl.tuple, tile: tl.tensor, run: tl.tensor, cfg: tl.conste
     if cfg.banded:
         mask = band_row(schedule, tile, cfg), run_origin(schedule, tile, run, cfg)[2]
     else:
-        mask = listed_mask(schedule, run)
+        mask = mask_number(schedule, run)
     return mask
 
 

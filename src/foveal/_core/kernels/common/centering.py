@@ -23,7 +23,7 @@ def load_means(
     extent.
     """
     origin, offsets, extent = rows
-    if cfg.listed:
+    if cfg.has_rule:
         steps = (extent[1] * extent[2], extent[2], 1)
         is_numbered = is_inside(origin, offsets, extent) & (means.sequences > 1)
         sequence = tl.load(ids + (dot3(origin, steps) + dot3(offsets, steps)), is_numbered, 0)

@@ -180,7 +180,7 @@ _WORDS = _runtime.Layout((0,), (1,), torch.int32)
 """Of a table whose length only the call knows. Kernels need just its address."""
 
 
-def listed_schedule(
+def device_schedule(
     problem: Problem, selection: SelectionInput, order: Order, programs: int, by_head: bool = False
 ) -> BlockSchedule:
     """Return the block schedule of a plan that is made on the device.

@@ -42,7 +42,7 @@ def _over_copies(problem: Problem) -> Problem:
     tiles = problem.batch * problem.kv_heads * -(-extras // _TILE)
     copies = max(min(-(-programs // tiles), queries // _LEAST_SHARE), 1)
     part = Part((Band.whole(1, 1), Band.whole(1, 1), Band.whole(queries, extras)), (range(copies), range(1), range(1)))
-    geometry = Geometry((1, 1, queries), (copies, 1, extras), (part,), (copies, 1, 1), is_dealt=True)
+    geometry = Geometry((1, 1, queries), (copies, 1, extras), (part,), (copies, 1, 1), is_split=True)
     return dataclasses.replace(problem, geometry=geometry, rule=None)
 
 

@@ -43,8 +43,8 @@ class Kind(IntFlag):
 class ScoreModConfig:
     """What every attention config says of the score mod."""
 
-    listed: bool = False
-    """Whether the plan was listed from a rule."""
+    has_rule: bool = False
+    """Whether the pattern is a rule, whose plan the device makes."""
     banded: bool = False
     """Whether there is no plan, and the kernel follows a band's formula."""
     capped: bool = False
@@ -133,10 +133,10 @@ def _carried(scoring: Scoring) -> list[str]:
 
 def score_mod_fields(problem: Problem, *, rows_are_keys: bool = False) -> dict[str, Any]:
     """Return the fields of `ScoreModConfig`."""
-    scoring, extra_rows = problem.scoring, problem.geometry.is_dealt
+    scoring, extra_rows = problem.scoring, problem.geometry.is_split
     ptx = not interpreting() and problem.hardware is not None and problem.hardware.architecture.startswith("sm_")
     if scoring is PLAIN:
-        return {"ptx": ptx, "listed": problem.rule is not None}
+        return {"ptx": ptx, "has_rule": problem.rule is not None}
     biases = [] if extra_rows else [scoring.terms[place] for place in scoring.biases]
     extras = scoring.extras > 0 and not rows_are_keys
     return {
@@ -149,7 +149,7 @@ def score_mod_fields(problem: Problem, *, rows_are_keys: bool = False) -> dict[s
         "extra_rows": extra_rows,
         "extra_mask": roles.EXTRA_MASK in scoring.places and (extras or extra_rows),
         "ptx": ptx,
-        "listed": problem.rule is not None,
+        "has_rule": problem.rule is not None,
         "rough": ptx and problem.dtype != torch.float32,
     }
 

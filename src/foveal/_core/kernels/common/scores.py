@@ -50,11 +50,11 @@ def _numbered(
     x = tl.minimum(origin[0] + opaque(offsets[0], cfg.ptx), extent[0] - 1)
     y = tl.minimum(origin[1] + opaque(offsets[1], cfg.ptx), extent[1] - 1)
     z = tl.minimum(origin[2] + opaque(offsets[2], cfg.ptx), extent[2] - 1)
-    if cfg.listed:
+    if cfg.has_rule:
         z = tl.maximum(z, 0)
     spaced = (steps[0] * schedule.dilation[0], steps[1] * schedule.dilation[1], steps[2] * schedule.dilation[2])
     number = dot3((x, y, z), spaced) + dot3(residue, steps)
-    if cfg.listed:
+    if cfg.has_rule:
         x, y, z = x // score_mod.table_dilation[0], y // score_mod.table_dilation[1], z // score_mod.table_dilation[2]
     return number, dot3((x, y, z), score_mod.table_steps)
 
@@ -152,7 +152,7 @@ def product_scale(score_mod: tl.tuple, scale: tl.tuple, cfg: tl.constexpr) -> tl
 
 @triton.jit
 def distances(bias: tl.tuple, pairs: Pairs, cfg: tl.constexpr) -> tl.tensor:
-    if cfg.listed:
+    if cfg.has_rule:
         strides = bias.shift.strides
         shift = tl.load(bias.shift.data + (pairs.batch * strides.batch + pairs.query * strides.query))
     else:

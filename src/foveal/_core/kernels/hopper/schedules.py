@@ -6,7 +6,7 @@ from ...._runtime import Planner
 from ...._runtime.expressions import minimum
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
-from ..common.device_plan import Order, listed_schedule
+from ..common.device_plan import Order, device_schedule
 from ..common.device_tables import BlockSchedule, band_schedule, schedules
 from ..selection_input import SelectionInput
 from ..support import can_skip_padding
@@ -23,7 +23,7 @@ def schedules_for(
     if selection is not None:
         skips_padding = isinstance(config, Forward) and can_skip_padding(problem)
         order = Order(tiling, by_key, encode_masks, True, skips_padding, by_key)
-        parts = [listed_schedule(problem, selection, order, most, config.by_head)]
+        parts = [device_schedule(problem, selection, order, most, config.by_head)]
     else:
         heads = problem.kv_heads if by_key else problem.heads
         outer, inner = (heads, problem.batch) if config.by_head else (problem.batch, heads)

@@ -189,7 +189,7 @@ def box_sums_kernel(
     totals = ()
     for which in tl.static_range(len(cfg.pieces) - 1):
         totals = totals + (tl.zeros([cfg.rows, cfg.pieces[which + 1] - cfg.pieces[which]], tl.float32),)
-    KIND: tl.constexpr = LONE if len(cfg.biases) == 1 and not cfg.listed else MASKED
+    KIND: tl.constexpr = LONE if len(cfg.biases) == 1 and not cfg.has_rule else MASKED
     for visit in range(tl.load(job + 1) if cfg.for_table else 1):
         frame, place, pieces = _visited(visits + visit * VISIT_WIDTH, first, schedule, gather, score_mod, scale, cfg)
         shifts = hoist_all(hoist_shift, operands, frame, place, pieces, cfg) if KIND == LONE else pieces

@@ -194,7 +194,7 @@ def load_per_row(tensor: Operand, frame: Frame, batch: tl.tensor, head: tl.tenso
 @triton.jit
 def columns_inside(frame: Frame, box: Box, cfg: tl.constexpr) -> tl.tensor:
     inside = is_inside(box.origin, box.offsets, frame.schedule.columns)
-    if cfg.listed:  # A box that ends with its batch entry's keys may start before them.
+    if cfg.has_rule:  # A box that ends with its batch entry's keys may start before them.
         inside &= box.origin[2] + box.offsets[2] >= 0
     return inside
 

@@ -32,12 +32,12 @@ Pass = Literal[
     "spread",
 ]
 """Forward has a second form for decoding. Backward is two passes, named after their rows, so that neither needs
-atomics. The next six are for the gradients of biases, and the last three are the unfused halves."""
+atomics. The next six are for the gradients of biases, and the last three are the unfused operations."""
 
 KEY_PASSES = ("keys", "spread")
 """Those whose batch-heads are key heads."""
 TRANSPOSED = (*KEY_PASSES, "key sums")
-_HALVES = ("scores", "apply", "spread")
+_UNFUSED = ("scores", "apply", "spread")
 _TABLES = ("table", "table and queries")
 BOX_SUMS = ("tensor", *_TABLES)
 
@@ -205,7 +205,7 @@ def _halo_step(problem: Problem, rows: int, columns: int, which: Pass) -> _Step:
 @memoize
 def cut_for(problem: Problem, which: Pass) -> Cut:
     geometry = problem.geometry.transposed() if which in TRANSPOSED else problem.geometry
-    if which in _HALVES or (which != "decode" and halos_pay(problem, "portable")):
+    if which in _UNFUSED or (which != "decode" and halos_pay(problem, "portable")):
         hoist = may_hoist(problem) and (which not in KEY_PASSES or problem.group == 1)
         halo = halo_for(geometry, problem_width(problem), problem.dtype, hoist)
         tiling = Tiling(geometry, halo.row_box, halo.column_box, True, EACH_ALONE, (halo.rows, halo.columns))
@@ -242,7 +242,7 @@ def _usual_pieces(tiling: Tiling, pieces: tuple[int, ...]) -> int:
 def config_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_unit: int, tf32: bool) -> Config:
     tiling, step, gathered, lone = cut_for(problem, which)
     score_mod = score_mod_fields(problem, rows_are_keys=which in TRANSPOSED)
-    widest = 128 if which in ("forward", *_HALVES) or not gathered else _BACKWARD_PIECE
+    widest = 128 if which in ("forward", *_UNFUSED) or not gathered else _BACKWARD_PIECE
     pieces = _pieces(step.columns, widest)
     if which not in ("forward", "decode", "queries", "slopes"):
         score_mod |= {"extras": False, "sink": False}

@@ -1,4 +1,4 @@
-"""The unfused halves of neighborhood attention on a GPU, over the small-window kernel's plans."""
+"""The unfused operations of neighborhood attention on a GPU, over the small-window kernel's plans."""
 
 from __future__ import annotations
 
@@ -19,9 +19,9 @@ from ..common.operands import operand
 from ..common.score_mod import scale_of, score_mod_for, steps_of
 from .config import Pass
 from .launches import MOST_BATCH_HEADS, prepare
-from .unfused_kernels import halves_kernel
+from .unfused_kernels import unfused_kernel
 
-_kernel = Kernel(halves_kernel)
+_kernel = Kernel(unfused_kernel)
 
 
 def _window(problem: Problem) -> Triple:

@@ -1,4 +1,4 @@
-"""The unfused halves of neighborhood attention: products of whole halos, scattered to slots or gathered from them."""
+"""Unfused neighborhood attention: products of whole halos, scattered to slots or gathered from them."""
 
 import triton
 import triton.language as tl
@@ -93,7 +93,7 @@ def _finish(
 
 
 @triton.jit
-def halves_kernel(
+def unfused_kernel(
     rows: tl.tuple,
     columns: tl.tuple,
     slotted: Operand,

@@ -85,10 +85,10 @@ def forward(problem: Problem, inputs: Inputs, heat: Heat, outputs: Dilated) -> N
 
 def backward(problem: Problem, inputs: Inputs, heat: Heat, rise: Tensor, row_max: Tensor, grad: Tensor) -> Sums:
     (query, key, value), (powers, run_pass) = inputs[:3], _start(problem, inputs, heat)
-    dq, dk, dv, shares = (tensor.new_empty(tensor.shape) for tensor in (query, key, value, powers))
+    dq, dk, dv, scaled_grads = (tensor.new_empty(tensor.shape) for tensor in (query, key, value, powers))
     rows = row_max.numel()
     terms = row_max.new_empty((3, rows + -rows % 4))[:, :rows].unflatten(1, row_max.shape)  # Each starts on 16 bytes.
     numbers = row_max, *terms
-    run_pass("queries", (query, dq, grad, rise, shares), (key, powers, value), numbers[:3])
-    run_pass("keys", (key, powers, value, dk, dv), (query, shares, grad, rise), numbers[::3])
+    run_pass("queries", (query, dq, grad, rise, scaled_grads), (key, powers, value), numbers[:3])
+    run_pass("keys", (key, powers, value, dk, dv), (query, scaled_grads, grad, rise), numbers[::3])
     return Sums(dq, dk, dv, terms[0], terms[1:].view(2, -1, problem.heads).sum((0, 1)))

@@ -40,9 +40,9 @@ def _warm_step(
     scores, queries = scored(fixed, frame, box, cfg, KIND)
     base = base_of(load_per_column(operands[2][0], frame, box, cfg))
     weights = tl.exp2((scores - base[None, :]) * operands[3].rate)
-    shares = load_columns(operands[1], frame, box, cfg, True, KIND)
-    by_value = tl.dot(as_factor(weights, operands[1][1], cfg), shares, state[1], input_precision=cfg.precision)
-    grads = weights * tl.dot(powers, shares.T, input_precision=cfg.precision)
+    scaled_grads = load_columns(operands[1], frame, box, cfg, True, KIND)
+    by_value = tl.dot(as_factor(weights, operands[1][1], cfg), scaled_grads, state[1], input_precision=cfg.precision)
+    grads = weights * tl.dot(powers, scaled_grads.T, input_precision=cfg.precision)
     return tl.dot(grads.to(queries.dtype), queries, state[0], input_precision=cfg.precision), by_value
 
 
@@ -136,8 +136,8 @@ def dilation_key_kernel(
     scale: Scale,
     cfg: tl.constexpr,
 ) -> None:
-    """`rows` are the key, the values' powers, the value and the two gradients; `columns` the query, its shares, the
-    incoming gradient and the rise; `per_row` the queries' maxima and the keys' part of the moments."""
+    """`rows` are the key, the values' powers, the value and the two gradients; `columns` the query, `scaled_grads`,
+    the incoming gradient and the rise; `per_row` the queries' maxima and the keys' part of the moments."""
     own = own_head(heads, schedule, gather, cfg)
     operands = (rows, columns, per_row, own)
     if own.is_warm:

@@ -1,9 +1,9 @@
 """The first pass of dilation's backward, with queries as rows.
 
-A warm head's weight is `exp((s_ij - peak_i) / tau) * power_jc * exp(-rise_ic / tau)`. The last factor times
+A warm head's weight is `exp((s_ij - row_max_i) / tau) * power_jc * exp(-rise_ic / tau)`. The last factor times
 the incoming gradient is a row's *share*, which this pass also writes for the next.
 
-The moments are a small difference of three sums, so all three go by the shares and powers as those were rounded.
+The moments are a small difference of three sums, so all three go by `scaled_grads` and powers as those were rounded.
 """
 
 import triton
@@ -47,9 +47,9 @@ def _warm_hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tens
     queries, _sees, grads, base = _hold(operands, frame, batch, head, cfg)
     gaps = load_rows(operands[0][3], frame, batch, head, cfg, True) * -1.0
     factors = tl.exp2(gaps * operands[3].rate)
-    shares = as_factor(grads * factors, operands[0][4], cfg)
-    store_rows(shares, operands[0][4], frame, batch, head, cfg, True)
-    return queries, tl.sum(shares.to(tl.float32) / factors * gaps, 1), shares, base
+    scaled_grads = as_factor(grads * factors, operands[0][4], cfg)
+    store_rows(scaled_grads, operands[0][4], frame, batch, head, cfg, True)
+    return queries, tl.sum(scaled_grads.to(tl.float32) / factors * gaps, 1), scaled_grads, base
 
 
 @triton.jit
@@ -118,7 +118,7 @@ def dilation_query_kernel(
     scale: Scale,
     cfg: tl.constexpr,
 ) -> None:
-    """`rows` are the query, its gradient, the incoming gradient, the rise and the shares; `columns` are as in
+    """`rows` are the query, its gradient, the incoming gradient, the rise and `scaled_grads`; `columns` are as in
     forward; `per_row` are the maxima, `Sums.shift` and the queries' part of the moments."""
     own = own_head(heads, schedule, gather, cfg)
     operands = (rows, columns, per_row, own)

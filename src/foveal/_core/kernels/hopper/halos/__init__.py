@@ -22,7 +22,7 @@ from ..descriptors import Placement, all_addressable, describe
 from .config import PROGRAMS, ROWS, Config, Pass, batch_heads_per_program, config_for
 from .kernel import halo_kernel
 from .lines import encode_masks
-from .state import Deal, Sides, Sources
+from .state import Assignment, Sides, Sources
 from .table import room_for_sums, table_gradient
 
 _kernel = Kernel(halo_kernel)
@@ -41,15 +41,15 @@ def reads_residual(problem: Problem) -> bool:
     return not use_halo_kernel_in_backward(problem)
 
 
-def _dealt(planner: Planner, problem: Problem, which: Pass) -> Iterator[tuple[BlockSchedule, Deal, int]]:
-    """Yield each part's schedule, deal and number of programs. A program's batch-heads share their biases."""
+def _assign(planner: Planner, problem: Problem, which: Pass) -> Iterator[tuple[BlockSchedule, Assignment, int]]:
+    """Yield each part's schedule, assignment and number of programs. A program's batch-heads share their biases."""
     assert problem.hardware is not None
     config, cut = config_for(problem, which)
     at_once, step = problem.hardware.multiprocessors * PROGRAMS, problem.heads if config.biases else 1
     for schedule in schedules(planner, cut, encode_masks, problem.batch, problem.heads, at_once):
         lanes = schedule.tile_count * step
         batch_heads = batch_heads_per_program(schedule.items // lanes, lanes, at_once)
-        yield schedule, Deal(batch_heads, step), lanes * -(-(schedule.items // lanes) // batch_heads)
+        yield schedule, Assignment(batch_heads, step), lanes * -(-(schedule.items // lanes) // batch_heads)
 
 
 def _add_pass(
@@ -58,12 +58,12 @@ def _add_pass(
     """Add a pass's launch for each part. `sums` has a buffer for each part, if the pass is for a table."""
     planner, geometry = buffers.row_qk.planner, config_for(problem, config.which)[1].geometry
     vectors = (problem.value_dim // 8,) if config.has_residual else ()
-    for at, (schedule, deal, programs) in enumerate(_dealt(planner, problem, config.which)):
+    for at, (schedule, assignment, programs) in enumerate(_assign(planner, problem, config.which)):
         rows = geometry.row_shape, schedule.rows, geometry.dilation, ROW_BOX, config.width
         columns = geometry.column_shape, schedule.columns, geometry.dilation, STRIP, config.width
         sides = zip(buffers, (rows, rows, columns, columns, rows, rows), strict=True)
         descriptors, placements = zip(*(_UNUSED if b is None else describe(b, *side) for b, side in sides), strict=True)
-        rest = numbers, (sums[at],) if sums else vectors, schedule, deal, scale_of(problem), score_mod
+        rest = numbers, (sums[at],) if sums else vectors, schedule, assignment, scale_of(problem), score_mod
         planner.launch(_kernel, programs, config, *descriptors, Sides(*placements), *rest)
 
 
@@ -80,10 +80,10 @@ def _table_sums(problem: Problem, table: Buffer) -> list[Buffer]:
 
     Return none where programs take too few batch-heads. `portable`'s pass then adds up several tiles instead.
     """
-    dealt = list(_dealt(table.planner, problem, "table and queries"))
-    if any(deal.batch_heads < FEWEST_SUMMED for _, deal, _ in dealt):
+    assigned = list(_assign(table.planner, problem, "table and queries"))
+    if any(assignment.batch_heads < FEWEST_SUMMED for _, assignment, _ in assigned):
         return []
-    return [room_for_sums(table, programs) for _, _, programs in dealt]
+    return [room_for_sums(table, programs) for _, _, programs in assigned]
 
 
 def _sources(problem: Problem, outputs: Outputs, grad_outputs: GradOutputs, stats: Statistics) -> Sources:

@@ -1,4 +1,4 @@
-"""The compile-time choices of the halo kernel, and how its work is dealt."""
+"""The compile-time choices of the halo kernel, and how its work is assigned."""
 
 from __future__ import annotations
 

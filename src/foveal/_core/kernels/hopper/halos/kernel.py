@@ -11,7 +11,7 @@ from .forward import attend
 from .keys import differentiate_keys
 from .producer import load
 from .queries import differentiate_queries
-from .state import LINE, LINES, Deal, Program, Sides
+from .state import LINE, LINES, Assignment, Program, Sides
 
 
 @gluon.jit
@@ -36,7 +36,7 @@ def halo_kernel(
     numbers: gl.tuple,
     sums: gl.tuple,
     schedule: BlockSchedule,
-    deal: Deal,
+    assignment: Assignment,
     scale: Scale,
     score_mod: gl.tuple,
     cfg: gl.constexpr,
@@ -69,6 +69,6 @@ def halo_kernel(
         stats = rows
     WRITERS: gl.constexpr = 1 + 32 * (cfg.statistics > 0)  # Each lane of the producer arrives for its statistics.
     pipeline = Pipeline(stats, barriers(cfg.stages, WRITERS), barriers(cfg.stages, 1))
-    program = Program(descriptors, placements, buffers, pipeline, numbers, sums, schedule, deal, scale, score_mod)
+    program = Program(descriptors, placements, buffers, pipeline, numbers, sums, schedule, assignment, scale, score_mod)
     fence_async_shared()
     gl.warp_specialize([(_compute, (program, cfg)), (load, (program, cfg))], [1], [cfg.producer_registers])

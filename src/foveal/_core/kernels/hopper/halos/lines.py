@@ -14,7 +14,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.ampere import mma_v2
 
 from ....._runtime.triton_compat import reinterpret
-from ...common.block_schedule import box_offsets, listed_mask
+from ...common.block_schedule import box_offsets, mask_number
 from ...common.scores import Pairs, pairs_of, sum_biases
 from ...common.softmax import score
 from ..pipelines import as_matrix, stage_of, wait_full
@@ -61,7 +61,7 @@ def own_lines(program: Program, work: Work, cfg: gl.constexpr) -> Own:
     HEIGHT: gl.constexpr = cfg.strips * LINES
     schedule, score_mod = program.schedule, program.score_mod
     warp = gl.inline_asm_elementwise("mov.u32 $0, %tid.x;", "=r", [], gl.int32, is_pure=True, pack=1) // 32
-    mask = schedule.masks + listed_mask(schedule, work.run).to(gl.int64) * (2 * _WARPS + HEIGHT * _ROWS)
+    mask = schedule.masks + mask_number(schedule, work.run).to(gl.int64) * (2 * _WARPS + HEIGHT * _ROWS)
     first = gl.minimum(gl.load(mask + warp), HEIGHT - cfg.usual_lines)
     words = mask + 2 * _WARPS + gl.arange(0, _ROWS, gl.SliceLayout(1, PRODUCT))
     along, shifts = gl.arange(0, LINE, gl.SliceLayout(0, PRODUCT)), ()

@@ -35,7 +35,7 @@ class Sides(NamedTuple):
     second_result: gl.base_value
 
 
-class Deal(NamedTuple):
+class Assignment(NamedTuple):
     """Of batch-heads to programs."""
 
     batch_heads: int
@@ -66,7 +66,7 @@ class Program(NamedTuple):
     """For a table, the tensor of each program's sums of the logits' gradients. For a residual, its row's length in
     groups of eight channels."""
     schedule: BlockSchedule
-    deal: Deal
+    assignment: Assignment
     scale: Scale
     score_mod: gl.tuple
 
@@ -86,10 +86,10 @@ class Work(NamedTuple):
 
 @gluon.jit
 def work_of(program: Program, cfg: gl.constexpr) -> Work:
-    schedule, step = program.schedule, program.deal.step
+    schedule, step = program.schedule, program.assignment.step
     tile = gl.program_id(0) // step % schedule.tile_count
     first, count = batch_head_range(
-        schedule, program.deal, gl.program_id(0) % step, gl.program_id(0) // step // schedule.tile_count
+        schedule, program.assignment, gl.program_id(0) % step, gl.program_id(0) // step // schedule.tile_count
     )
     run, batch_head = tile_runs(schedule, tile, cfg)[0], (first // schedule.heads, first % schedule.heads)
     return Work(
@@ -104,7 +104,7 @@ def work_of(program: Program, cfg: gl.constexpr) -> Work:
 
 @gluon.jit
 def next_batch_head(program: Program, batch: gl.tensor, head: gl.tensor) -> tuple:
-    head += program.deal.step
+    head += program.assignment.step
     wraps = head >= program.schedule.heads
     return batch + wraps.to(gl.int32), gl.where(wraps, head - program.schedule.heads, head)
 

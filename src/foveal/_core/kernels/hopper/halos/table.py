@@ -14,7 +14,7 @@ from .config import SUMMED_ROWS
 @dataclass(frozen=True)
 class _Config:
     rows: int = SUMMED_ROWS
-    shares: int = 32
+    partials: int = 32
     """That are added at a time."""
 
     aligned: ClassVar[bool] = True
@@ -35,13 +35,13 @@ def table_gradient(table: Buffer, sums: list[Buffer]) -> Buffer:
 
 
 @triton.jit
-def _add_sums(sums: tl.tensor, grad: tl.tensor, shares: tl.tensor, part: tl.tensor, cfg: tl.constexpr) -> None:
+def _add_sums(sums: tl.tensor, grad: tl.tensor, partials: tl.tensor, part: tl.tensor, cfg: tl.constexpr) -> None:
     """Add up one entry of one head. The launches of later parts add to it."""
-    entry, total = tl.program_id(0), tl.zeros([cfg.shares, cfg.rows], tl.float32)
-    for start in range(0, shares, cfg.shares):
-        share = start + tl.arange(0, cfg.shares)[:, None]
-        at = sums + (share.to(tl.int64) * tl.num_programs(0) + entry) * cfg.rows + tl.arange(0, cfg.rows)[None, :]
-        total += tl.load(at, share < shares, 0.0)
+    entry, total = tl.program_id(0), tl.zeros([cfg.partials, cfg.rows], tl.float32)
+    for start in range(0, partials, cfg.partials):
+        partial = start + tl.arange(0, cfg.partials)[:, None]
+        at = sums + (partial.to(tl.int64) * tl.num_programs(0) + entry) * cfg.rows + tl.arange(0, cfg.rows)[None, :]
+        total += tl.load(at, partial < partials, 0.0)
     tl.store(grad + entry, tl.load(grad + entry, part != 0, 0.0) + tl.sum(total))
 
 
