@@ -201,7 +201,7 @@ def test_a_plan_listed_on_the_host_holds_each_pair_once(pattern, tokens, row_box
 )
 def test_the_kernel_walks_a_plan_listed_on_the_host(pattern, tokens, monkeypatch):
     def on_the_host(selection, handle):
-        return SelectionInput(selection.rule, handle, 0, lambda *form: Tables(listed_tables(selection, *form)))
+        return SelectionInput(selection.rule, handle, (), lambda *form: Tables(listed_tables(selection, *form)))
 
     monkeypatch.setattr(SelectionInput, "of", on_the_host)
     compare([torch.randn(1, *tokens, 1, 16) for _ in range(3)], pattern, backend="portable", backward=False)

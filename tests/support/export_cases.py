@@ -92,7 +92,7 @@ def normal_plan(case, inputs, outputs, multiprocessors=132):
     planner, selection = Planner(torch.device("cpu")), posed.selection
     buffers = [planner.input(Layout.of(tensor)) for tensor in (*inputs, *outputs)]
     listed = selection and SelectionInput(
-        selection.rule, buffers[0], 0, lambda *a: Tables(listed_tables(selection, *a))
+        selection.rule, buffers[0], (), lambda *a: Tables(listed_tables(selection, *a))
     )
     kernels = importlib.import_module(f"foveal._core.kernels.{case.kernel.split()[0]}.forward")
     kernels.forward(problem, Inputs(*buffers[:3], (), listed), Outputs(*buffers[3:]))

@@ -12,7 +12,7 @@ from unittest import mock
 import torch
 
 import foveal
-from foveal import Alibi, Causal, Window
+from foveal import Alibi, Causal, Lengths, Packed, Window
 from foveal._core.planning.problem import Hardware
 from foveal._runtime import Kernel, Layout, binding, calls, launchers
 from foveal._runtime.families import Family
@@ -22,6 +22,10 @@ HALF = torch.bfloat16
 
 def empty(*shape, dtype=HALF):
     return torch.empty(shape, dtype=dtype)
+
+
+def cuts(queries, keys):
+    return [torch.linspace(0, tokens, 2 + keys % 7).int() for tokens in (queries, keys)]
 
 
 CASES = {
@@ -39,6 +43,9 @@ CASES = {
     "bias": {"options": lambda b, q, k: {"bias": empty(b, 1, q, k)}},
     "key bias": {"options": lambda b, q, k: {"bias": empty(b, 1, 1, k)}},
     "alibi": {"options": lambda b, q, k: {"bias": Alibi(empty(4), "end"), "sink": empty(4), "softcap": 30.0}},
+    "packed": {"pattern": lambda b, q, k: Packed(*cuts(q, k)) & Causal("end"), "batch": 1, "kv_heads": 2},
+    "lengths": {"pattern": lambda b, q, k: Lengths(torch.full((b,), k)) & Window(50, 3, "end"), "dim": 128},
+    "cache": {"pattern": lambda b, q, k: Lengths(torch.full((b,), k).int()), "queries": [1, 2, 40]},
     "dropout": {"options": lambda b, q, k: {"dropout_p": 0.1, "return_lse": True}},
     "extra tokens": {"options": lambda b, q, k: {"extra_key": empty(b, 3, 4, 64), "extra_value": empty(b, 3, 4, 64)}},
 }
@@ -53,10 +60,11 @@ def call(draw, pattern=None, heads=4, kv_heads=4, dim=64, dtype=HALF, queries=No
             return empty(batch, count, tokens, dim, dtype=dtype).transpose(1, 2).requires_grad_()
         return empty(batch, *[2] * flags.get("is_image", 0), tokens, count, dim, dtype=dtype).requires_grad_()
 
-    batch, keys = draw.randint(1, 3), length()
+    batch, keys = flags.get("batch") or draw.randint(1, 3), length()
     queries = draw.choice(queries or [keys, length()])
     inputs = tensor(queries, heads), tensor(keys, kv_heads), tensor(keys, kv_heads)
     torch.use_deterministic_algorithms(flags.get("is_deterministic", False))
+    pattern = pattern(batch, queries, keys) if callable(pattern) else pattern
     results = foveal.attention(*inputs, pattern, **options(batch, queries, keys) if options else {})
     out = results[0] if isinstance(results, tuple) else results
     torch.autograd.grad(out, inputs, torch.empty_like(out))

@@ -6,8 +6,8 @@ Flags:
 
 - `deterministic`, `misaligned`, `negative` (scale), `odd` (length) and `tf32`
 - `inference` saves nothing for backward, `merged` saves for a merge, and `wide` asks for a float32 query gradient
-- the patterns `map`, `small` and `dilated`, and the rules `cache`, `blocks`, `cubes` and `mask`; otherwise it is
-  causal, and may be `long` or `short`
+- the patterns `map`, `small` and `dilated`, and the rules `cache`, `prefix`, `blocks`, `cubes` and `mask`; otherwise
+  it is causal, and may be `long` or `short`
 - `decode` for four queries, and `many` for a batch of 32
 - the options `bias`, `compressed` (a bias), `padding`, `table`, `alibi`, `softcap`, `sink`, `dropout` and `extras`
 - `unfused` for the unfused kernels, `dilation` for that operation's, and `forward` to stop after that pass
@@ -43,6 +43,7 @@ PATTERNS = {
     "small": ((56, 56), foveal.Neighborhood((7, 7))),
     "dilated": ((56, 56), foveal.Neighborhood((7, 7), dilation=4)),
     "cache": ((1000,), foveal.Causal("end") & foveal.Lengths(torch.tensor([5, 900]))),
+    "prefix": ((1000,), (foveal.Causal("end") | foveal.Prefix(9)) & foveal.Lengths(torch.tensor([5, 900]))),
     "blocks": ((1024,), foveal.Blocks(torch.ones(2, 8, 8, dtype=torch.bool), 128)),
     "cubes": ((8, 8, 16), foveal.Blocks.from_indices(torch.arange(32).view(16, 2) % 16, (4, 4, 4))),
     "mask": ((1000,), foveal.Predicate(lambda b, h, i, j: i > j) | foveal.Mask(torch.eye(1000).bool())),

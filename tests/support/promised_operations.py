@@ -258,10 +258,14 @@ def _packed(draw):
         "query_offsets": draw.listed([0, 0, queries // 4, queries // 4, queries // 2, queries - queries // 8]),
         "key_offsets": draw.listed([0, keys // 4, keys // 4, keys // 4, keys // 3, keys - keys // 8]),
     }
+    unused = {
+        name: _past(offsets[f"{name}_offsets"][-1:], count) for name, count in (("query", queries), ("key", keys))
+    }
     return _attending(
         draw,
         draw.operands() | offsets,
         lambda t: Packed(t["query_offsets"], t["key_offsets"]) & Causal("end"),
+        unused=unused | {"value": unused["key"]},
         bad_values={"key_offsets": draw.listed([0, -7, 9, 4, 2**31 - 1, 5])},
     )
 
@@ -393,9 +397,7 @@ _ATTENTION = [
         "packed",
         _packed,
         "Packed",
-        _NO_BIAS
-        | dict.fromkeys([Part.NO_BATCH, Part.LARGE_BATCH], "its batch is 1")
-        | {Part.UNUSED_MEMORY: "tokens past the last offset must be finite"},
+        _NO_BIAS | dict.fromkeys([Part.NO_BATCH, Part.LARGE_BATCH], "its batch is 1"),
     ),
     _attention("lengths", _lengths, "Lengths", _NO_BIAS),
     _attention("blocks", _blocks, "Blocks", _BY_SHAPE),

@@ -13,7 +13,7 @@ from .dispatch import Backend, Candidate, Choice, Operation
 from .kernels import support
 from .kernels.contract import Gradients, GradOutputs, Inputs, Kernels, NeedsGrad, Outputs, Save
 from .kernels.keyless import is_keyless, with_a_hidden_key
-from .kernels.selection_input import SelectionInput, selection_key
+from .kernels.selection_input import SelectionInput
 from .kernels.terms import prepared, restored
 from .patterns.selection import Selection
 from .planning.halos import halos_beat_tiles, halos_pay
@@ -109,14 +109,20 @@ def forward(problem: Problem, named: str | None, inputs: Inputs, save: Save = Sa
 def _run_forward(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -> Outputs:
     if choice.backend == "eager" or problem.is_empty:
         return _eager_forward(choice, problem, inputs, save)
-    if inputs.selection is not None and not support.can_skip_padding(problem):
+    if inputs.selection is not None and problem.reach is None and not support.can_skip_padding(problem):
         inputs = inputs.cleared()
     query, key, value, terms, selection = inputs
-    layouts = choice, save, query.stride(), key.stride(), value.stride()
-    if terms or selection is not None:
-        layouts = *layouts, *map(Tensor.stride, terms), selection_key(selection)  # type: ignore[assignment]
+    layouts: Any = choice, save, query.stride(), key.stride(), value.stride()
     tensors = [query, key, value, *terms]
-    return Outputs._make(run(layouts, tensors, _plan_forward, problem, choice.module, selection, save, extra=selection))
+    if terms or selection is not None:
+        tensors += _bounds(problem, selection)
+        layouts = *layouts, *[(each.stride(), each.dtype) for each in tensors[3:]]
+    return Outputs._make(run(layouts, tensors, _plan_forward, problem, choice.module, save, extra=selection))
+
+
+def _bounds(problem: Problem, selection: Selection | None) -> Sequence[Tensor]:
+    """Return the offsets or lengths, if kernels read them in place."""
+    return () if selection is None or problem.reach is None else selection.tensors
 
 
 def _eager_forward(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -> Outputs:
@@ -130,17 +136,20 @@ def _eager_forward(choice: Choice, problem: Problem, inputs: Inputs, save: Save)
     return outputs
 
 
-def _inputs_of(problem: Problem, buffers: Sequence[Buffer], selection: Selection | None) -> Inputs:
-    """Name the leading buffers of a call. The last one stands for its selection, if it has one."""
-    terms = tuple(buffers[3 : 3 + len(problem.scoring.terms)])
-    return Inputs(buffers[0], buffers[1], buffers[2], terms, selection and SelectionInput.of(selection, buffers[-1]))
+def _inputs_of(problem: Problem, buffers: Sequence[Buffer]) -> tuple[Inputs, Sequence[Buffer]]:
+    """Name the leading buffers of a call, and return the rest too. Under a rule, the last stands for its selection."""
+    end, selection = 3 + len(problem.scoring.terms), None
+    terms = tuple(buffers[3:end])
+    if problem.rule is not None:
+        count = 0 if problem.reach is None else 1 + (problem.sequences.query is not None)
+        selection, end = SelectionInput(problem.rule, buffers[-1], buffers[end : end + count]), end + count
+    return Inputs(buffers[0], buffers[1], buffers[2], terms, selection), buffers[end:]
 
 
-def _plan_forward(
-    buffers: list[Buffer], problem: Problem, kernels: Kernels, selection: Selection | None, save: Save
-) -> Outputs:
+def _plan_forward(buffers: list[Buffer], problem: Problem, kernels: Kernels, save: Save) -> Outputs:
+    inputs = _inputs_of(problem, buffers)[0]
     outputs = empty_outputs(kernels, problem, buffers[0], save)
-    kernels.forward(problem, _inputs_of(problem, buffers, selection), outputs)
+    kernels.forward(problem, inputs, outputs)
     return outputs
 
 
@@ -181,26 +190,40 @@ def _empty_backward(
     return Gradients(grads.query, dk, dv, grads.terms)
 
 
+def _reads_padding(choice: Choice, problem: Problem, needs_grad: NeedsGrad) -> bool:
+    """Whether backward needs zeros there. Kernels that read the lengths do not, but those for a bias's gradient do."""
+    if choice.backend == "eager":
+        return choice.module.reads_padding(problem)
+    return problem.reach is None or any(needs_grad.terms)
+
+
 def _run_backward(
     choice: Choice, problem: Problem, inputs: Inputs, outputs: Outputs, grad_outputs: GradOutputs, needs_grad: NeedsGrad
 ) -> Gradients:
     is_padded = inputs.selection is not None and inputs.selection.rule.has_padding
-    if is_padded and (choice.backend != "eager" or choice.module.reads_padding(problem)):
+    if is_padded and _reads_padding(choice, problem, needs_grad):
         query, grad = (inputs.selection.cleared(tensor, of_keys=False) for tensor in (inputs.query, grad_outputs.out))
         inputs, grad_outputs = inputs.cleared()._replace(query=query), grad_outputs._replace(out=grad)
     if choice.backend == "eager":
         return choice.module.backward(problem, inputs, _contiguous(outputs), grad_outputs, needs_grad)
     query, key, value, terms, selection = inputs
     (out, lse, row_stats, residual), (grad, grad_lse) = outputs, grad_outputs
-    tensors: list[Any] = [query, key, value, *terms, out, lse, row_stats, grad]
+    bounds = () if selection is None else _bounds(problem, selection)
+    tensors: list[Any] = [query, key, value, *terms, *bounds, out, lse, row_stats, grad]
     if residual is not None:
         tensors.append(residual)
     if grad_lse is not None:
         tensors.append(grad_lse)
     needs = *needs_grad[:3], tuple(needs_grad.terms), needs_grad.wide_query
     options = choice.module, needs, residual is not None, grad_lse is not None
-    layouts = problem, options, *map(Tensor.stride, tensors), grad.dtype, selection and selection_key(selection)
-    dq, dk, dv, *others = run(layouts, tensors, _plan_backward, problem, selection, *options, extra=selection)
+    layouts = (
+        problem,
+        options,
+        *map(Tensor.stride, tensors),
+        grad.dtype,
+        bounds and tuple([each.dtype for each in bounds]),
+    )
+    dq, dk, dv, *others = run(layouts, tensors, _plan_backward, problem, *options, extra=selection)
     return Gradients(dq, dk, dv, others)
 
 
@@ -211,14 +234,12 @@ def _contiguous(outputs: Outputs) -> Outputs:
 def _plan_backward(
     buffers: list[Buffer],
     problem: Problem,
-    selection: Selection | None,
     kernels: Kernels,
     needs: tuple[Any, ...],
     has_residual: bool,
     has_grad_lse: bool,
 ) -> tuple[Buffer | None, ...]:
-    inputs = _inputs_of(problem, buffers, selection)
-    out, lse, row_stats, grad, *rest = buffers[3 + len(inputs.terms) :]
+    inputs, (out, lse, row_stats, grad, *rest) = _inputs_of(problem, buffers)
     outputs = _contiguous(Outputs(out, lse, row_stats, rest[0] if has_residual else None))
     grad_outputs = GradOutputs(grad, rest[has_residual] if has_grad_lse else None)
     grads = kernels.backward(problem, inputs, outputs, grad_outputs, NeedsGrad(*needs))

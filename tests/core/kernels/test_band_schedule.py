@@ -16,7 +16,7 @@ pytest.importorskip("triton")
 import triton
 import triton.language as tl
 
-from foveal._core.kernels.common.band_schedule import band_interval
+from foveal._core.kernels.common.band_schedule import band_interval, enter_tile
 from foveal._core.kernels.common.block_schedule import run_length, run_mask, run_origin, tile_origin, tile_runs
 from foveal._core.kernels.common.device_tables import band_schedule
 
@@ -25,16 +25,17 @@ MOST_RUNS = 24
 
 
 @triton.jit
-def dump(tiles, runs, intervals, schedule, cfg: tl.constexpr, MOST: tl.constexpr):
+def dump(tiles, runs, intervals, whole, cfg: tl.constexpr, MOST: tl.constexpr):
     tile, rows = tl.program_id(0), tl.arange(0, cfg.tile_rows)
+    schedule = enter_tile(whole, tile, 0, cfg)[0]
     _first, masked, end, boxes = tile_runs(schedule, tile, cfg)
     for place, number in enumerate((tile_origin(schedule, tile, cfg)[2], masked, end, boxes)):
         tl.store(tiles + 4 * tile + place, number)
     for run in range(end):
         at = tile * MOST + run
-        tl.store(runs + 2 * at, run_origin(schedule, tile, run, cfg)[2])
-        tl.store(runs + 2 * at + 1, run_length(schedule, tile, run, cfg))
-        low, high = band_interval(schedule, run_mask(schedule, tile, run, cfg), rows, cfg)
+        tl.store(runs + 2 * at, run_origin(schedule, run, cfg)[2])
+        tl.store(runs + 2 * at + 1, run_length(schedule, run, cfg))
+        low, high = band_interval(schedule, run_mask(schedule, run, cfg), rows, cfg)
         tl.store(intervals + 2 * at * cfg.tile_rows + rows, low)
         tl.store(intervals + (2 * at + 1) * cfg.tile_rows + rows, high)
 
@@ -50,7 +51,7 @@ def test_the_formula_agrees_with_the_plan(seed):
     count = schedule.tile_count
     tiles, runs = torch.zeros(count, 4, dtype=torch.int32), torch.zeros(count, MOST_RUNS, 2, dtype=torch.int32)
     intervals = torch.zeros(count, MOST_RUNS, 2, height, 1, dtype=torch.int32)
-    cfg = SimpleNamespace(banded=True, tile_rows=height, columns=width, rows_are_keys=tiling.hide_padding)
+    cfg = SimpleNamespace(banded=True, varlen=False, tile_rows=height, columns=width, rows_are_keys=tiling.hide_padding)
     dump[count,](tiles, runs, intervals, schedule, cfg, MOST_RUNS)
     listed = {int(tile[Tile.ORIGIN + 2]): tile for tile in plan.tiles}
     assert sorted(tiles[:, 0].tolist()) == sorted(listed)

@@ -29,8 +29,9 @@ FAMILIES = {  # A backend, a target, and calls with the kernels that each must l
     "decoding-and-listing": (
         "hopper",
         "sm_90",
-        {"bfloat16 128 cache decode forward": "split_kv_kernel combine_kernel find_kernel mask_kernel arrange_kernel"},
+        {"bfloat16 128 prefix decode forward": "split_kv_kernel combine_kernel find_kernel mask_kernel arrange_kernel"},
     ),
+    "varlen": ("hopper", "sm_90", {"bfloat16 128 cache": f"{PASSES} check_bounds_kernel"}),
     "portable": ("portable", "sm_89", {"float16 128 bias": f"{PASSES} box_sums_kernel"}),
     "portable-on-amd": ("portable", "gfx942", {"float16 32": PASSES}),
     "unfused-and-dilation": (

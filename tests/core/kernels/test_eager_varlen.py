@@ -13,8 +13,9 @@ from foveal import Alibi, Blocks, Causal, Lengths, Mask, Packed, Prefix, Window
 from foveal._core.kernels import eager
 from foveal._core.kernels.eager import steps
 from tests.support import morphology_reference
-from tests.support.reference import compare, differentiable, substituted
+from tests.support.reference import compare
 from tests.support.score_options import EVERYTHING, check, make_options
+from tests.support.sequences import make_sequences, offsets_of, results
 from tests.support.targets import Target, on
 
 CPU = Target("eager", "cpu", torch.float32)
@@ -27,25 +28,6 @@ JOINS = {
 }
 OPTIONS = ["", "alibi", "tensor", "softcap", "sink", "extras", "dropout", EVERYTHING]
 QUERIES, KEYS = [7, 1, 0, 20, 3, 9, 70], [9, 4, 5, 18, 0, 9, 75]
-
-
-def offsets_of(counts, device="cpu"):
-    return torch.tensor([0, *itertools.accumulate(counts)], device=device)
-
-
-def make_sequences(target, kind, queries, keys, **sizes):
-    """Inputs with padding after the longest or last sequence, the pattern, and each token's sequence, or -1."""
-    owners = []
-    for counts in queries, keys:
-        if kind is Packed:
-            owners.append([[n for n, count in enumerate(counts) for _ in range(count)] + [-1] * 3])
-        else:
-            owners.append([[n] * count + [-1] * (max(counts) + 3 - count) for n, count in enumerate(counts)])
-    owners = [torch.tensor(each, device=target.device) for each in owners]
-    inputs = target.inputs(owners[0].shape[1:], owners[1].shape[1:], batch=len(owners[0]), **sizes)
-    if kind is Packed:
-        return inputs, Packed(offsets_of(queries, target.device), offsets_of(keys, target.device)), owners
-    return inputs, Lengths(*(torch.tensor(counts, device=target.device) for counts in (keys, queries))), owners
 
 
 def join(name, sequences, inputs):
@@ -95,16 +77,6 @@ def test_dilation_takes_padded_tiles_and_those_without_keys(kind):
     pattern = Packed(offsets_of(counts.tolist())) if kind is Packed else Lengths(counts, counts + 1)
     tensors = morphology_reference.operands(CPU, (24,), batch=1 if kind is Packed else 5)
     morphology_reference.compare(tensors, pattern, aggregate="dilation")
-
-
-def results(inputs, pattern, options, grads):
-    """The output, the lse and the gradients by name, with the same dropout at every call."""
-    leaves = {name: tensor.detach().requires_grad_() for name, tensor in differentiable(inputs, options).items()}
-    inputs, options = substituted(options, leaves)
-    torch.manual_seed(0)
-    out, lse = foveal.attention(*inputs, pattern, return_lse=True, backend="eager", **options)
-    gradients = torch.autograd.grad((out, lse), list(leaves.values()), grads)
-    return {"out": out, "lse": lse, **dict(zip(leaves, gradients, strict=True))}
 
 
 @pytest.fixture(params=[on("eager", "cpu", "float32"), "all keys", on("eager", "cuda", "float32")])

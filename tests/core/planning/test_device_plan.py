@@ -58,8 +58,8 @@ def _numbers(origin, box, shape):
 def _check(pattern, sizes, device, monkeypatch, *form):
     problem, selection = _pose(pattern, sizes, device)
     order, calls = _order(problem, *form), []
-    handle = SelectionInput.of(selection, Planner(problem.device).input(None))
-    schedule, (step,) = listing.listed_schedule(problem, handle, order, 4), handle.handle.planner.finish(None).steps
+    handle = SelectionInput(selection.rule, Planner(problem.device).input(None))
+    schedule, (step,) = listing.device_schedule(problem, handle, order, 4), handle.handle.planner.finish(None).steps
     with monkeypatch.context() as patch:
         patch.setattr(listing, "run_function", lambda *call: calls.append(call) or run_function(*call))
         tiles, runs, masks = (table.cpu().numpy() for table in step.function(selection, *step.arguments[1:]))

@@ -61,7 +61,7 @@ def _plan(
     if selection is not None:
         host_plan = importlib.import_module(".host_plan", __package__)  # It imports Triton.
         on_host = functools.partial(make_tables, host_plan.listed_tables, selection)
-        listed = SelectionInput(selection.rule, out, 0, on_host)
+        listed = SelectionInput(selection.rule, out, on_host=on_host)
     kernels = importlib.import_module(f"..._core.kernels.{backend}.forward", __package__)
     kernels.forward(problem, Inputs(inputs[0], inputs[1], inputs[2], (), listed), Outputs(out, lse))
     return planner.finish(None), tuple(guards)

@@ -113,7 +113,8 @@ def explain(
             nbytes *= choice.backend == "eager" or not follows_formula(problem, tiling)
         else:
             boxes, masked, pairs = _census(inputs.selection, problem, tiling)
-            nbytes = 0 if choice.backend == "eager" else layout_for(problem, tiling, False).nbytes
+            has_no_plan = choice.backend == "eager" or follows_formula(problem, tiling)
+            nbytes = 0 if has_no_plan else layout_for(problem, tiling, False).nbytes
     return Explanation(
         backend=choice.backend,
         kernel=choice.kernel,

@@ -84,6 +84,13 @@ class Band(Axis):
         """Return the band in which every row sees every column."""
         return Band(rows, columns, -rows, columns)
 
+    @staticmethod
+    def of(rows: int, columns: int, left: int | None, right: int | None, to_end: bool) -> Band:
+        """Return the band in which each row sees `left` columns back and `right` ahead. None is unbounded."""
+        shift = columns - rows if to_end else 0
+        first = -rows if left is None else max(shift - left, -rows)
+        return Band(rows, columns, first, columns if right is None else min(shift + right, columns))
+
     def bounds(self, rows: Indices) -> tuple[Indices, Indices]:
         return clamp(rows + self.first, 0, self.columns), clamp(rows + (self.last + 1), 0, self.columns)
 

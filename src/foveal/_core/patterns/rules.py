@@ -29,6 +29,8 @@ class Sequences(NamedTuple):
     is_packed: bool
     query: int | None
     key: int
+    total: int
+    """How many sequences there are."""
 
 
 class Reach(NamedTuple):
@@ -158,6 +160,16 @@ class Rule:
     @functools.cached_property
     def grids(self) -> tuple[Grid, ...]:
         return tuple(leaf for leaf in leaves(self.root) if isinstance(leaf, Grid))
+
+    @functools.cached_property
+    def reach(self) -> Reach | None:
+        """If the rule is one band in each of its sequences: that band's reach."""
+        root = self.root
+        if not isinstance(root, Stretch) or root.sequences is None or root.prefix is not None or root.formulas:
+            return None
+        lefts, rights, to_ends = ({each[field] for each in root.reaches} - {None} for field in range(3))
+        is_aligned = len(to_ends) < 2
+        return Reach(min(lefts, default=None), min(rights, default=None), any(to_ends)) if is_aligned else None  # type: ignore[type-var]
 
     @functools.cached_property
     def has_lengths(self) -> bool:

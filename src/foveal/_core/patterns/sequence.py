@@ -24,12 +24,8 @@ _FARTHEST = 2**62  # Wider than any sequence, and still an int64 for the operato
 
 def _make_band(left: int | None, right: int | None, align: Align, queries: Shape, keys: Shape) -> Geometry:
     """Return the geometry in which each query sees `left` keys back and `right` ahead. None is unbounded."""
-    rows, columns = math.prod(queries), math.prod(keys)
-    shift = columns - rows if align == "end" else 0
-    first = -rows if left is None else max(shift - left, -rows)
-    last = columns if right is None else min(shift + right, columns)
     window = None if left is None or right is None else left + right + 1
-    return Geometry.sequence(Band(rows, columns, first, last), window)
+    return Geometry.sequence(Band.of(math.prod(queries), math.prod(keys), left, right, align == "end"), window)
 
 
 @register_pattern()

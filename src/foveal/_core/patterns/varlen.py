@@ -123,7 +123,7 @@ class Packed(Varlen):
 
     def _sequences(self, lowering: Lowering) -> Sequences:
         places = [lowering.add(tensor) for tensor in self._tensors()]
-        return Sequences(True, None if self.key_offsets is None else places[0], places[-1])
+        return Sequences(True, None if self.key_offsets is None else places[0], places[-1], len(self.query_offsets) - 1)
 
     def _unpadded(self, queries: int) -> Tensor | None:
         return torch.arange(queries, device=self.query_offsets.device)[None] < self.query_offsets.amax()
@@ -167,7 +167,7 @@ class Lengths(Varlen):
 
     def _sequences(self, lowering: Lowering) -> Sequences:
         places = [lowering.add(tensor) for tensor in self._tensors()]
-        return Sequences(False, None if self.query_lengths is None else places[1], places[0])
+        return Sequences(False, None if self.query_lengths is None else places[1], places[0], len(self.key_lengths))
 
     def _unpadded(self, queries: int) -> Tensor | None:
         lengths = self.query_lengths

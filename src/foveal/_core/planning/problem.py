@@ -13,13 +13,15 @@ import torch
 
 from ..._runtime import memoize
 from ..._runtime.cache import PlanCache
-from ..._runtime.expressions import Guard
+from ..._runtime.expressions import Guard, all_of, maximum
 from ..patterns import Pattern
 from ..patterns.geometry import RANK, Band, Geometry, Triple, padded
-from ..patterns.rules import Rule
+from ..patterns.rules import Reach, Rule, Sequences, Stretch, make_rule
 from .scoring import Scoring
 
 PLAIN = Scoring()
+_SHORTEST_TILE = 16
+_MOST_VARLEN_TOKENS = 2**28  # Kernels add several positions up in an int32.
 _T = TypeVar("_T")
 
 
@@ -90,44 +92,76 @@ class Problem:
         return axis if is_one_axis and self.rule is None and type(axis) is Band else None
 
     @functools.cached_property
-    def family(self) -> Hashable | None:
-        """All but the `sizes` of a band's problem. Those of one family share their launch plans' templates."""
-        if self.band is None:
+    def reach(self) -> Reach | None:
+        """If each sequence of `Packed` or `Lengths` is one band: its reach. Tiled kernels then need no plan either."""
+        if self.rule is None or self.rule.sequences is None or self.rule.reach is None:
             return None
+        tokens, sequences = maximum(self.queries, self.keys), self.rule.sequences
+        slots = tokens // _SHORTEST_TILE + sequences.is_packed * sequences.total + 1
+        fits = all_of(tokens <= _MOST_VARLEN_TOKENS, slots * self.batch * self.heads < 2**30)
+        return self.rule.reach if fits else None
+
+    @property
+    def sequences(self) -> Sequences:
+        """Only for a problem that has a `reach`."""
+        assert self.rule is not None
+        assert self.rule.sequences is not None
+        return self.rule.sequences
+
+    @functools.cached_property
+    def family(self) -> Hashable | None:
+        """All but the `sizes` of a problem that needs no plan. A family shares the templates of its launch plans."""
+        if self.band is None and self.reach is None:
+            return None
+        mask = self.geometry.window if self.reach is None else (self.sequences[:3], self.reach)
         scoring, ranks = self.scoring, (len(self.shapes[0]), len(self.shapes[1]))
         terms = tuple([(term.role, len(term.shape), term.dtype) for term in scoring.terms])
         heads = self.heads, self.kv_heads, self.dim, self.value_dim, self.dtype, self.device, self.hardware
-        return heads, ranks, self.geometry.window, self.scale, scoring.softcap, scoring.dropout, scoring.extras, terms
+        return heads, ranks, mask, self.scale, scoring.softcap, scoring.dropout, scoring.extras, terms
 
     @property
     def sizes(self) -> list[int]:
-        assert self.band is not None
-        sizes = [self.band.first, self.band.last, self.batch, *self.shapes[0][1:-2], *self.shapes[1][1:-2]]
+        sizes = [self.sequences.total, 0] if self.band is None else [self.band.first, self.band.last]
+        sizes += self.batch, *self.shapes[0][1:-2], *self.shapes[1][1:-2]
         return sizes + [size for term in self.scoring.terms for size in term.shape]
 
     def resized(self, sizes: Sequence[int], guards: list[Guard]) -> Problem:
         """Return the problem with symbolic numbers in place of its `sizes`."""
-        first, last, batch, *rest = sizes
+        first, second, batch, *rest = sizes
         unused = iter(rest)
         queries, keys = (tuple(islice(unused, len(shape) - 3)) for shape in self.shapes[:2])
         terms = tuple(term._replace(shape=tuple(islice(unused, len(term.shape)))) for term in self.scoring.terms)
-        band = Band(math.prod(queries), math.prod(keys), first, last)
-        scoring = replace(self.scoring, terms=terms) if terms else self.scoring
-        return replace(self._with_band(band, batch, queries, keys), scoring=scoring, example=(self, guards))
+        if self.reach is None:
+            problem = self._with_band(Band(math.prod(queries), math.prod(keys), first, second), batch, queries, keys)
+        else:
+            rule = make_rule(Stretch(self.sequences._replace(total=first), (self.reach,)), queries, keys)
+            problem = replace(self._with_tokens(batch, queries, keys), geometry=rule.geometry, rule=rule)
+        return replace(
+            problem, scoring=replace(self.scoring, terms=terms) if terms else self.scoring, example=(self, guards)
+        )
+
+    def _with_tokens(self, batch: int, queries: tuple[int, ...], keys: tuple[int, ...]) -> Problem:
+        sides = zip((queries, keys, keys), self.shapes, strict=True)
+        return replace(self, shapes=tuple((batch, *tokens, *shape[-2:]) for tokens, shape in sides), batch=batch)
 
     def _with_band(self, band: Band, batch: int, queries: tuple[int, ...], keys: tuple[int, ...]) -> Problem:
-        sides = zip((queries, keys, keys), self.shapes, strict=True)
-        shapes, window = tuple((batch, *tokens, *shape[-2:]) for tokens, shape in sides), self.geometry.window
-        return replace(
-            self, shapes=shapes, batch=batch, geometry=Geometry.sequence(band, (window and window[-1]) or None)
-        )
+        geometry = Geometry.sequence(band, (self.geometry.window or [None])[-1])
+        return replace(self._with_tokens(batch, queries, keys), geometry=geometry, rule=None)
 
     @functools.cached_property
     def rounded(self) -> Problem:
-        """A problem like this one that nearby lengths of a band share, so that they share a cost model's estimates."""
-        if self.band is None:
+        """A problem like this one that nearby lengths share, so that they share a cost model's estimates too.
+
+        For packed sequences it has one of them. That is longer than their mean, since long ones take the most time.
+        """
+        band = self.band
+        if self.reach is not None:
+            parts = max(self.sequences.total, 1) if self.sequences.is_packed else 1
+            rows, columns = (min(-(-3 * tokens // (2 * parts)), tokens) for tokens in (self.queries, self.keys))
+            band = Band.of(rows, columns, *self.reach)
+        if band is None:
             return self
-        band = self.band.rounded()
+        band = band.rounded()
         key = self.family, self.batch, band
         return _rounded.get(key) or _rounded.put(key, self._with_band(band, self.batch, (band.rows,), (band.columns,)))
 

@@ -77,7 +77,7 @@ def fitted_boxes(problem: Problem, rows: int, columns: int, *, rows_are_keys: bo
 
 def follows_formula(problem: Problem, tiling: Tiling) -> bool:
     """Whether a GPU kernel works out its own boxes, and needs no plan."""
-    return problem.band is not None and tiling.shortest_run == 1 and tiling.step is None
+    return (problem.band or problem.reach) is not None and tiling.shortest_run == 1 and tiling.step is None
 
 
 @functools.lru_cache(maxsize=256)

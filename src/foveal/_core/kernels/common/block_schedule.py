@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ...planning.plan import Run, Tile
-from .band_schedule import band_column, band_row, band_span
+from .band_schedule import band_column, band_span
 
 _TILE_WIDTH = tl.constexpr(int(Tile.WIDTH))
 _TILE_ORIGIN = tl.constexpr(int(Tile.ORIGIN))
@@ -38,7 +38,7 @@ def locate(schedule: tl.tuple, item: tl.tensor) -> tuple:
 @triton.jit
 def in_plane(schedule: tl.tuple, tile: tl.tensor, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Return a batch-head's own version of a tile, where the plan differs between them."""
-    if cfg.has_rule:
+    if cfg.has_rule and not cfg.varlen:
         tile += batch * schedule.planes.batch + head * schedule.planes.head
     return tile
 
@@ -66,7 +66,7 @@ def _on_last_axis(position: tl.tensor) -> tuple:
 @triton.jit
 def tile_origin(schedule: tl.tuple, tile: tl.tensor, cfg: tl.constexpr) -> tuple:
     if cfg.banded:
-        origin = _on_last_axis(band_row(schedule, tile, cfg))
+        origin = _on_last_axis(schedule.band.top)
     else:
         origin = _triple(_tile(schedule, tile) + _TILE_ORIGIN)
     return origin
@@ -81,7 +81,7 @@ def tile_residue(schedule: tl.tuple, tile: tl.tensor, cfg: tl.constexpr) -> tupl
 def tile_runs(schedule: tl.tuple, tile: tl.tensor, cfg: tl.constexpr) -> tuple:
     """Return a tile's first run, its first run of full boxes, the end of its runs, and how many boxes they hold."""
     if cfg.banded:
-        span = band_span(schedule, tile, cfg)
+        span = band_span(schedule, cfg)
         masked = span.boxes - span.full
         runs = tile * 0, masked, masked + tl.minimum(span.full, 1), span.boxes
     else:
@@ -95,24 +95,24 @@ def tile_runs(schedule: tl.tuple, tile: tl.tensor, cfg: tl.constexpr) -> tuple:
 @triton.jit
 def member_runs(schedule: tl.tuple, tile: tl.tensor, runs: tl.tuple, member: tl.tensor, cfg: tl.constexpr) -> tuple:
     """Return `tile_runs` for one of the query heads that a tile of keys meets, given those of the first."""
-    if cfg.has_rule:
+    if cfg.has_rule and not cfg.varlen:
         runs = tile_runs(schedule, tile + member * schedule.planes.member, cfg)
     return runs
 
 
 @triton.jit
-def run_origin(schedule: tl.tuple, tile: tl.tensor, run: tl.tensor, cfg: tl.constexpr) -> tuple:
+def run_origin(schedule: tl.tuple, run: tl.tensor, cfg: tl.constexpr) -> tuple:
     if cfg.banded:
-        origin = _on_last_axis(band_column(band_span(schedule, tile, cfg), run, cfg))
+        origin = _on_last_axis(band_column(band_span(schedule, cfg), run, cfg))
     else:
         origin = _triple(_run(schedule, run) + _RUN_ORIGIN)
     return origin
 
 
 @triton.jit
-def run_length(schedule: tl.tuple, tile: tl.tensor, run: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+def run_length(schedule: tl.tuple, run: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     if cfg.banded:
-        span = band_span(schedule, tile, cfg)
+        span = band_span(schedule, cfg)
         length = tl.where(run < span.boxes - span.full, 1, span.full)
     else:
         length = tl.load(_run(schedule, run) + _RUN_LENGTH)
@@ -125,13 +125,9 @@ def mask_number(schedule: tl.tuple, run: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def run_mask(schedule: tl.tuple, tile: tl.tensor, run: tl.tensor, cfg: tl.constexpr) -> tl.tensor | tuple:
-    """Return the number of a run's mask, or in a band the first row and column that `band_interval` takes."""
-    if cfg.banded:
-        mask = band_row(schedule, tile, cfg), run_origin(schedule, tile, run, cfg)[2]
-    else:
-        mask = mask_number(schedule, run)
-    return mask
+def run_mask(schedule: tl.tuple, run: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """Return the number of a run's mask, or in a band its first column, which `band_interval` takes."""
+    return run_origin(schedule, run, cfg)[2] if cfg.banded else mask_number(schedule, run)
 
 
 @triton.jit

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,6 +14,9 @@ from ...._runtime.expressions import ceil_div, maximum, minimum, where
 from ...._runtime.tables import make_tables
 from ...patterns.geometry import Band, Triple
 from ...planning.plan import Plan, Run, Tile, Tiling, make_plans
+from ...planning.problem import Problem
+from ..selection_input import SelectionInput
+from .sequence_bounds import Bounds, bounds_of, check_bounds
 
 Encoder = Callable[[NDArray[np.bool_]], NDArray[np.int32]]
 """Turns `[masks, rows, columns]` into the words that a backend's kernels read."""
@@ -23,6 +26,7 @@ LOOKAHEAD = 2  # Kernels fetch a run before they know that they need it.
 _TAIL_WAVES = 1.5
 """The batch-heads that go together hold this many longest tiles' worth of work per program."""
 _FRACTION = 2**24
+_FEWEST_TOGETHER = 4  # Batch-heads, where the last sequence may be a long one.
 
 
 class Planes(NamedTuple):
@@ -43,6 +47,16 @@ class Diagonals(NamedTuple):
     """Whether the last tile goes first, because it is the longer end."""
 
 
+class Varlen(NamedTuple):
+    """A band in each sequence: a row sees `left` columns back and `right` ahead of the one that it lines up with."""
+
+    bounds: Bounds
+    left: int
+    right: int
+    to_end: int
+    is_reversed: int
+
+
 class BlockSchedule(NamedTuple):
     """A plan as a kernel argument. A work item is a tile in a batch-head, which is one batch entry and head."""
 
@@ -60,7 +74,8 @@ class BlockSchedule(NamedTuple):
     """Work goes by batch-head, which keeps keys cached. These last ones go together, so that short tiles end it."""
     planes: Planes | tuple[()] = ()
     """Of a plan that was listed from a rule."""
-    band: Diagonals | tuple[()] = ()
+    band: Any = ()
+    """`Diagonals` or `Varlen`, for a formula. Within a kernel, `enter_tile` turns either into a `TileBand`."""
 
 
 def tail_batch_heads(unevenness: float, programs: int, batch_heads: int) -> int:
@@ -105,6 +120,36 @@ def band_schedule(tiling: Tiling, batch: int, heads: int, programs: int) -> Bloc
     diagonals = Diagonals(band.first, minimum(band.last + 1, band.columns), where(bottom > top, 1, 0))
     shapes = geometry.row_shape, geometry.column_shape, geometry.dilation
     return BlockSchedule((), (), (), *shapes, tile_count, heads, tile_count * batch_heads, tail, band=diagonals)
+
+
+def varlen_schedule(
+    problem: Problem,
+    selection: SelectionInput,
+    tiling: Tiling,
+    rows_are_keys: bool,
+    counts: tuple[int, int, int],
+    checks: bool,
+) -> BlockSchedule:
+    """Return the block schedule of a problem that has a `reach`. `counts` are `band_schedule`'s last arguments.
+
+    Only the device knows how many tiles packed sequences have. Sequence `s` gets the *slots* from
+    `offset // height + s` on, which are enough for its tiles, and the scheduler skips the unused ones.
+    Forward `checks` the bounds first.
+    """
+    assert problem.reach is not None
+    if checks and problem.hardware is not None:  # On a CPU the host has done so.
+        check_bounds(problem, selection)
+    (batch, heads, programs), geometry, height = counts, tiling.geometry, tiling.row_box[-1]
+    bounds, farthest = bounds_of(problem, selection, rows_are_keys), maximum(problem.queries, problem.keys)
+    sides = problem.reach[:2][:: -1 if rows_are_keys else 1]
+    left, right = (farthest if side is None else minimum(min(side, 2**30), farthest) for side in sides)
+    varlen = Varlen(bounds, left, right, int(problem.reach.to_end), where(left > right, 1, 0))
+    rows = geometry.row_shape[-1]
+    slots = rows // height + bounds.total + 1 if bounds.is_packed else ceil_div(rows, height)
+    together = maximum(ceil_div(int(2 * _TAIL_WAVES) * programs, slots), _FEWEST_TOGETHER)
+    shapes = geometry.row_shape, geometry.column_shape, geometry.dilation
+    tail = minimum(together, batch * heads)
+    return BlockSchedule((), (), (), *shapes, slots, heads, slots * batch * heads, tail, band=varlen)
 
 
 def tables_of(plan: Plan, tiling: Tiling, encode: Encoder) -> tuple[np.ndarray, ...]:

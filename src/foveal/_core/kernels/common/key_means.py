@@ -14,13 +14,12 @@ import triton.language as tl
 
 from ...._runtime import Buffer, Kernel
 from ...._runtime.expressions import maximum, minimum
-from ...._runtime.kernel import may_be_misaligned
 from ...planning import scoring as roles
 from ...planning.problem import Problem, width_of
 from ..contract import Inputs
-from ..selection_input import SelectionInput
 from .block_schedule import class_offset
 from .operands import Operand, operand
+from .sequence_bounds import Bounds, Side, bounds_of, sequence_span
 
 VECTOR = tl.constexpr(8)  # Half-precision elements in 16 bytes.
 _ROWS = tl.constexpr(32)  # Keys that a program reads at a time.
@@ -48,15 +47,6 @@ class KeyMeans(NamedTuple):
     vectors: int
 
 
-@may_be_misaligned
-class _Bounds(NamedTuple):
-    """Packed offsets or the keys' lengths, in int32. Without either, they are not read."""
-
-    of_queries: Buffer
-    of_keys: Buffer
-    queries: int
-
-
 @dataclass(frozen=True)
 class _Config:
     dtype: torch.dtype
@@ -76,11 +66,11 @@ class _Config:
         return {"num_warps": max(self.width // 32, 2)}
 
 
-def count_sequences(problem: Problem, selection: SelectionInput | None) -> int:
+def count_sequences(problem: Problem) -> int:
     """Return how many sequences each batch entry holds."""
-    if selection is None or (sequences := selection.rule.sequences) is None or not sequences.is_packed:
+    if problem.rule is None or (sequences := problem.rule.sequences) is None or not sequences.is_packed:
         return 1
-    return max(selection.bounds - 1, 1)
+    return maximum(sequences.total, 1)
 
 
 def _may_hide_keys(problem: Problem) -> bool:
@@ -101,7 +91,7 @@ def _most_samples(problem: Problem) -> int:
 def key_means(problem: Problem, inputs: Inputs, is_wanted: bool) -> KeyMeans:
     """Estimate the means. In float32 the result is only a placeholder, and unless they are wanted they are all 0."""
     key, selection, vectors = inputs.key, inputs.selection, -(-problem.dim // VECTOR.value)
-    sequences = count_sequences(problem, selection)
+    sequences = count_sequences(problem)
     data = key.new_empty((problem.batch, sequences, problem.kv_heads, (vectors + 1) * VECTOR.value))
     flag = key.new_empty((1,), dtype=torch.int32)
     ids = [flag.new_empty((tokens,)) for tokens in (problem.queries, problem.keys)] if sequences > 1 else [flag, flag]
@@ -109,16 +99,13 @@ def key_means(problem: Problem, inputs: Inputs, is_wanted: bool) -> KeyMeans:
     if not problem.is_half:
         return means
 
-    bounds, within = _Bounds(ids[0], ids[1], problem.queries), None if selection is None else selection.rule.sequences
-    is_packed = False
-    if selection is not None and within is not None:
-        of_keys = selection.int32(within.key)
-        of_queries = of_keys if within.query is None else selection.int32(within.query)
-        bounds, is_packed = _Bounds(of_queries, of_keys, problem.queries), within.is_packed and len(of_keys) > 1
+    within = None if selection is None else selection.rule.sequences
+    is_packed = bool(within is not None and within.is_packed and within.total > 0)
+    has_lengths = within is not None and not within.is_packed
+    bounds = (bounds_of(problem, selection), problem.queries) if selection and (is_packed or has_lengths) else ()
     tokens = problem.geometry.column_shape
     keys = operand(key, tokens)
     unit = VECTOR.value if keys.is_aligned and problem.dim % VECTOR.value == 0 else 1
-    has_lengths = within is not None and not within.is_packed
     config = _Config(problem.dtype, problem.dim, width_of(problem.dim, 16), unit, is_packed, has_lengths)
     planner, programs = key.planner, problem.batch * sequences * problem.kv_heads
     arguments = keys.in_units(unit), tokens, bounds, means, _most_samples(problem) if is_wanted else 0
@@ -191,16 +178,10 @@ def _estimate(keys: tl.tuple, start: tl.tensor, length: tl.tensor, most: tl.tens
 
 
 @triton.jit
-def _span(offsets: tl.tensor, sequence: tl.tensor, tokens: tl.tensor) -> tuple:
-    start = tl.minimum(tl.maximum(tl.load(offsets + sequence), 0), tokens)
-    return start, tl.minimum(tl.maximum(tl.load(offsets + sequence + 1), start), tokens)
-
-
-@triton.jit
-def _number_tokens(ids: tl.tensor, offsets: tl.tensor, sequence: tl.tensor, last: tl.tensor, tokens: tl.tensor) -> None:
+def _number_tokens(ids: tl.tensor, bounds: Bounds, side: Side, sequence: tl.tensor, tokens: tl.tensor) -> None:
     """Write a sequence's number for its tokens. Those outside all sequences count as the first's or the last's."""
-    start, end = _span(offsets, sequence, tokens)
-    start, end = tl.where(sequence == 0, 0, start), tl.where(sequence == last, tokens, end)
+    start, end, _stop = sequence_span(bounds, side, sequence, tokens)
+    start, end = tl.where(sequence == 0, 0, start), tl.where(sequence == bounds.total - 1, tokens, end)
     for first in range(start, end, 1024):
         token = first + tl.arange(0, 1024)
         tl.store(ids + token, sequence, token < end)
@@ -210,21 +191,22 @@ def _number_tokens(ids: tl.tensor, offsets: tl.tensor, sequence: tl.tensor, last
 def _key_means(
     key: Operand,
     shape: tl.tuple,
-    bounds: _Bounds,
+    varlen: tl.tuple,
     means: KeyMeans,
     most: tl.tensor,
     splits: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
-    """Estimate one mean. Or check a part of its keys, and set it to 0 if it is far larger than any of them."""
+    """Estimate one mean. Or check a part of its keys, and set it to 0 if it is far larger than any of them.
+
+    `varlen` has the bounds and the number of queries, if there are sequences.
+    """
     number, split = tl.program_id(0) // splits, tl.program_id(0) % splits
     head, sequence = number % means.heads, number // means.heads % means.sequences
     batch, tokens = number // means.heads // means.sequences, shape[0] * shape[1] * shape[2]
     start, end = 0 * tokens, tokens
-    if cfg.is_packed:
-        start, end = _span(bounds.of_keys, sequence, tokens)
-    if cfg.has_lengths:
-        end = tl.minimum(tl.maximum(tl.load(bounds.of_keys + batch), 0), tokens)
+    if cfg.is_packed or cfg.has_lengths:
+        start, end, _stop = sequence_span(varlen[0], varlen[0].columns, sequence + batch, tokens)
     keys, dims = (key, shape, batch, head), tl.arange(0, cfg.width)
     mean_at, exists = mean_start(means, batch, sequence, head), dims < means.vectors * VECTOR
     at = mean_at + dims
@@ -241,8 +223,8 @@ def _key_means(
         tl.store(mean_at + means.vectors * VECTOR, tl.max(tl.where(mean != 0.0, 1.0, 0.0), 0))
         tl.store(means.has_row_max, 0, number == 0)
         if cfg.is_packed and ((batch == 0) & (head == 0) & (means.sequences > 1)):
-            _number_tokens(means.query_sequences, bounds.of_queries, sequence, means.sequences - 1, bounds.queries)
-            _number_tokens(means.key_sequences, bounds.of_keys, sequence, means.sequences - 1, tokens)
+            _number_tokens(means.query_sequences, varlen[0], varlen[0].rows, sequence, varlen[1])
+            _number_tokens(means.key_sequences, varlen[0], varlen[0].columns, sequence, tokens)
 
 
 _kernel = Kernel(_key_means)

@@ -68,6 +68,16 @@ class ScoreModConfig:
     least_pair_unit: ClassVar[int]
     """From which a plain load of such a bias beats a scattered one."""
 
+    @property
+    def varlen(self) -> bool:
+        """Whether the band is that of each sequence of `Packed` or `Lengths`."""
+        return self.banded and self.has_rule
+
+    @property
+    def aligns_slopes(self) -> bool:
+        """Whether the kernel finds the key that a query lines up with for Alibi, and reads no `Shifts`."""
+        return self.varlen and set(self.biases) == {Kind.SLOPES}
+
 
 class Shifts(NamedTuple):
     """Under a rule, each query's own."""
@@ -90,7 +100,7 @@ class Bias(NamedTuple):
     """For a compressed bias, the table of its blocks' places."""
     strides: PairStrides
     shift: int | Shifts | Blocks
-    """Of Alibi's queries, or a compressed bias's blocks."""
+    """Of Alibi's queries, or with `aligns_slopes` whether they line up at the end. Or a compressed bias's blocks."""
 
 
 @may_be_misaligned
@@ -195,6 +205,10 @@ def _keys_unit(problem: Problem) -> int:
     geometry = problem.geometry
     if not geometry.is_sequence or geometry.dilation != (1,) * RANK:
         return 0
+    if problem.reach is not None and (problem.sequences.is_packed or problem.reach.left is not None):
+        return 1
+    if problem.reach is not None:
+        return 1 if problem.keys % _PAIR_VECTOR else _PAIR_VECTOR
     if (band := problem.band) is not None:
         starts_on_vectors = band.first + band.rows <= 0 or band.first % _PAIR_VECTOR == 0
         return _PAIR_VECTOR if starts_on_vectors and problem.keys % _PAIR_VECTOR == 0 else 1
@@ -223,6 +237,8 @@ def score_mod_for(problem: Problem, terms: Sequence[Buffer], selection: Selectio
     scoring = problem.scoring
     if scoring is PLAIN:
         return ()
+    # Another bias's gradient may need a pass with a plan, which shares this argument.
+    aligns_slopes = problem.reach is not None and all(_kind(scoring.terms[at]) == Kind.SLOPES for at in scoring.biases)
     biases = []
     for place in scoring.biases:
         role, data = scoring.terms[place].role, terms[place]
@@ -235,7 +251,9 @@ def score_mod_for(problem: Problem, terms: Sequence[Buffer], selection: Selectio
             continue
         strides = PairStrides(0, data.numel() // len(data), 0, 0) if role == roles.TABLE else pair_strides(data)
         shift: int | Shifts = problem.keys - problem.queries if role == roles.END_SLOPES else 0
-        if selection is not None and role in (roles.SLOPES, roles.END_SLOPES):
+        if aligns_slopes:
+            shift = int(role == roles.END_SLOPES)
+        elif selection is not None and role in (roles.SLOPES, roles.END_SLOPES):
             shifts = selection.shifts(problem.queries, role == roles.END_SLOPES)
             shift = Shifts(shifts, pair_strides(shifts[:, None]))
         biases.append(Bias(data, strides, shift))

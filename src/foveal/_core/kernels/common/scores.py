@@ -34,6 +34,8 @@ class Pairs(NamedTuple):
     query_place: tl.tensor
     key_place: tl.tensor
     """Their difference is the pair's distance from the centre of a relative bias's table."""
+    band: tl.tuple
+    """The schedule's."""
 
 
 @triton.jit
@@ -91,6 +93,7 @@ def pairs_of(
                 (rows[0][2], rows[1][2][:, None]),
                 query_place[None, :],
                 key_place[:, None],
+                schedule.band,
             )
         else:
             query, query_place = _numbered(
@@ -109,6 +112,7 @@ def pairs_of(
                 (columns[0][2], columns[1][2][None, :]),
                 query_place[:, None],
                 key_place[None, :],
+                schedule.band,
             )
     else:
         pairs = ()
@@ -152,7 +156,9 @@ def product_scale(score_mod: tl.tuple, scale: tl.tuple, cfg: tl.constexpr) -> tl
 
 @triton.jit
 def distances(bias: tl.tuple, pairs: Pairs, cfg: tl.constexpr) -> tl.tensor:
-    if cfg.has_rule:
+    if cfg.aligns_slopes:
+        shift = tl.where(bias.shift != 0, pairs.band.shifts[1], pairs.band.shifts[0]) * (-1 if cfg.rows_are_keys else 1)
+    elif cfg.has_rule:
         strides = bias.shift.strides
         shift = tl.load(bias.shift.data + (pairs.batch * strides.batch + pairs.query * strides.query))
     else:

@@ -30,7 +30,7 @@ _kernel = Kernel(backward_kernel)
 _LEAST_SOFTCAP = 20
 
 
-def _can_center_keys(problem: Problem, selection: SelectionInput | None) -> bool:
+def _can_center_keys(problem: Problem) -> bool:
     """Whether the single pass can subtract the keys' mean and make up for it afterwards.
 
     Extra tokens would meet the means of all sequences, and their pass does not measure the sums that a softcap needs.
@@ -40,12 +40,10 @@ def _can_center_keys(problem: Problem, selection: SelectionInput | None) -> bool
     softcap, has_extras = problem.scoring.softcap, problem.scoring.extras > 0
     if softcap is not None:
         return softcap >= _LEAST_SOFTCAP and not has_extras and SINK not in problem.scoring.places
-    return not has_extras or count_sequences(problem, selection) == 1
+    return not has_extras or bool(count_sequences(problem) == 1)
 
 
-def _passes(
-    problem: Problem, needs_grad: NeedsGrad, selection: SelectionInput | None, is_deterministic: bool
-) -> list[Pass]:
+def _passes(problem: Problem, needs_grad: NeedsGrad, is_deterministic: bool) -> list[Pass]:
     """Choose backward's passes: a single one where possible.
 
     That one adds up dQ in any order, so deterministic mode cannot use it.
@@ -57,7 +55,7 @@ def _passes(
     if not (needs_grad.key or needs_grad.value):
         return query
     is_apart = is_narrow(problem) or is_deterministic  # Partial dQs take two warpgroups.
-    return ["all"] if query and not is_apart and _can_center_keys(problem, selection) else [*query, "key and value"]
+    return ["all"] if query and not is_apart and _can_center_keys(problem) else [*query, "key and value"]
 
 
 class _Shared(NamedTuple):
@@ -81,7 +79,7 @@ def backward(
 ) -> Gradients[Buffer]:
     terms, selection, planner = inputs.terms, inputs.selection, inputs.query.planner
     query, key, value, grad = all_addressable(problem.geometry, *inputs[:3], grad_outputs.out)
-    passes = _passes(problem, needs_grad, selection, planner.is_deterministic)
+    passes = _passes(problem, needs_grad, planner.is_deterministic)
     means = key_means(problem, inputs, needs_grad.query)
     sums = _accumulators(problem, outputs.lse) if "all" in passes else None
     stats = statistics(problem, inputs, outputs, GradOutputs(grad, grad_outputs.lse), means, sums)
@@ -128,7 +126,7 @@ def _accumulators(problem: Problem, lse: Buffer) -> Accumulators:
 def _add_extra_passes(extra: ExtraPass, query: Buffer, grad: Buffer, dq_accum: Buffer | None) -> None:
     problem, shared = extra.problem, _Shared(extra.problem, (), NOT_STREAMED, extra.score_mod, extra.stats)
     query, key, value, grad = all_addressable(problem.geometry, query, extra.key, extra.value, grad)
-    passes: list[Pass] = _passes(problem, NeedsGrad(False, True, True), None, False) if dq_accum is None else ["all"]
+    passes: list[Pass] = _passes(problem, NeedsGrad(False, True, True), False) if dq_accum is None else ["all"]
     for which in passes:
         _add_pass(shared, which, (key, value, query, grad), (extra.key_grad, extra.value_grad, dq_accum))
 
@@ -150,7 +148,7 @@ def _add_pass(shared: _Shared, which: Pass, inputs: tuple[Buffer, ...], grads: t
         columns = geometry.column_shape, schedule.columns, geometry.dilation, config.column_box, width
         sides = rows, rows, columns, columns, rows, rows, (*columns[:3], *partial_dq)
         descriptors, placements = zip(
-            *(describe(b, *side) for b, side in zip(buffers, sides, strict=True)), strict=True
+            *(describe(b, *side, config.varlen) for b, side in zip(buffers, sides, strict=True)), strict=True
         )
         work = stats, ds_sums if config.measures_ds else (), schedule, planner.counter()
         planner.launch(_kernel, programs, config, *descriptors, placements, *work, *scoring)

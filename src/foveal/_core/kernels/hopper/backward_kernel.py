@@ -19,6 +19,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ...._runtime.triton_compat import barrier
+from ..common.band_schedule import enter_tile
 from ..common.block_schedule import (
     box_offsets,
     class_offset,
@@ -40,8 +41,9 @@ from ..common.saving import to_half
 from ..common.scores import boosted, cap, hide_extras, kept, product_scale, through_cap
 from ..common.softmax import Scale, exponents
 from .backward_producer import load, write_partial_dqs
-from .backward_state import Memory, Program, Tensors, allocate, partial_dq_buffer
+from .backward_state import Memory, Program, Tensors, allocate, partial_dq_buffer, with_schedule
 from .bwd_postprocess import evens_first
+from .descriptors import box_coordinates
 from .ds_sums import column_sums, through_slopes
 from .masks import apply_mask, load_mask, product_layout
 from .pipelines import (
@@ -283,15 +285,15 @@ def _over_boxes(
         first, first_full, end, boxes = member_runs(schedule, tile, runs, member, cfg)
         batch_head, mask = (
             (batch, head * group + member, own[2]) if cfg.rows_are_keys else own,
-            run_mask(schedule, tile, first, cfg),
+            run_mask(schedule, first, cfg),
         )
         for run in range(first, first_full):
-            next_mask = run_mask(schedule, tile, run + 1, cfg)
+            next_mask = run_mask(schedule, run + 1, cfg)
             state = _step(
                 state,
                 program,
                 fixed,
-                Where(batch_head, rows, run_origin(schedule, tile, run, cfg)),
+                Where(batch_head, rows, run_origin(schedule, run, cfg)),
                 mask,
                 ME,
                 cfg,
@@ -301,8 +303,8 @@ def _over_boxes(
             mask = next_mask
         if cfg.positional or MEASURES:
             for run in range(first_full, end):
-                x, y, z = run_origin(schedule, tile, run, cfg)
-                for box in range(run_length(schedule, tile, run, cfg)):
+                x, y, z = run_origin(schedule, run, cfg)
+                for box in range(run_length(schedule, run, cfg)):
                     where = Where(batch_head, rows, (x, y, z + box * cfg.column_box[2]))
                     state = _step(state, program, fixed, where, None, ME, cfg, False, MEASURES)
         else:
@@ -330,26 +332,15 @@ def _without_mean(
 
 
 @gluon.jit
-def _differentiate(program: Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
+def _differentiate(whole: Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
     """Run a consumer warpgroup: take tiles from the queue, sum their gradients, and store them."""
-    (
-        descriptors,
-        placements,
-        memory,
-        queue,
-        schedule,
-        stats,
-        _ds_sums,
-        group,
-        _copies,
-        scale,
-        score_mod,
-        _extras,
-        _stream,
-    ) = program
+    descriptors, placements, memory, queue = whole.descriptors, whole.placements, whole.memory, whole.queue
+    stats, group, scale, score_mod = whole.stats, whole.group, whole.scale, whole.score_mod
     turn, position, is_large = gl.to_tensor(0), gl.to_tensor(0), has_row_max(stats)
-    tile, batch, head = receive(queue, turn)
+    tile, sequence, head = receive(queue, turn)
     while tile >= 0:
+        schedule, batch = enter_tile(whole.schedule, tile, sequence, cfg)
+        program = with_schedule(whole, schedule)
         runs = tile_runs(schedule, tile, cfg)
         rows, own = (
             stepped(tile_origin(schedule, tile, cfg), cfg.row_step, ME),
@@ -392,21 +383,21 @@ def _differentiate(program: Program, ME: gl.constexpr, cfg: gl.constexpr) -> Non
             wait_empty(memory.centered, turn + 1)  # The other warpgroup's dQ reads this one's keys too.
         if not cfg.rows_are_keys:
             qk_grad = _without_mean(qk_grad, ds_sums, row_stats, program, (batch, head), origin, cfg)
-        out = memory.out.index(ME)
+        out, target = memory.out.index(ME), box_coordinates(origin, schedule.rows[2], cfg)
         if cfg.dov_grad:
             at = class_offset(placements.dov_grad, batch, head, residue)
-            store_box(boosted(dov_grad, score_mod, cfg), out, descriptors.dov_grad, at, origin)
+            store_box(boosted(dov_grad, score_mod, cfg), out, descriptors.dov_grad, at, target)
         if cfg.qk_grad:
             at = class_offset(placements.qk_grad, batch, head, residue)
             qk_grad *= product_scale(score_mod, scale, cfg)
-            store_box(qk_grad, out, descriptors.qk_grad, at, origin)
+            store_box(qk_grad, out, descriptors.qk_grad, at, target)
             if cfg.with_remainder:
-                store_box(qk_grad - qk_grad.to(out.dtype), out, descriptors.dov_grad, at, origin)
+                store_box(qk_grad - qk_grad.to(out.dtype), out, descriptors.dov_grad, at, target)
         if cfg.out_over_rows:
             tma.store_wait(0)
             release(memory.rows, turn)
         turn += 1
-        tile, batch, head = receive(queue, turn)
+        tile, sequence, head = receive(queue, turn)
     tma.store_wait(0)
 
 

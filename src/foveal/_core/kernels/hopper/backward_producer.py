@@ -8,6 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ...._runtime.triton_compat import tma_add, tma_load
+from ..common.band_schedule import enter_tile, rows_read
 from ..common.block_schedule import (
     box_offsets,
     class_offset,
@@ -19,7 +20,8 @@ from ..common.block_schedule import (
     tile_runs,
 )
 from ..common.bwd_preprocess import DS_SUM, load_statistics
-from .backward_state import Program, partial_dq_buffer
+from .backward_state import Program, partial_dq_buffer, with_schedule
+from .descriptors import box_coordinates
 from .pipelines import fetch, publish, release, stage_of, stepped, wait_empty, wait_full
 from .score_mod import Where, fetch_bias, fetch_extras
 from .tile_scheduler import announce, next_work_tile, receive
@@ -44,7 +46,7 @@ def _load_rows(program: Program, turn: gl.tensor, batch_head: gl.tuple, origin: 
     for side in gl.static_range(2 if cfg.qk_grad else 1):
         at = class_offset(placements[side], batch_head[0], batch_head[1] // program.copies, batch_head[2])
         for me in gl.static_range(cfg.warpgroups):
-            x, y, z = stepped(origin, cfg.row_step, me)
+            x, y, z = box_coordinates(stepped(origin, cfg.row_step, me), rows_read(program.schedule, cfg)[2], cfg)
             tma_load(descriptors[side], [at, x, y, z, 0], full, rows.buffers.index(cfg.warpgroups * side + me))
 
 
@@ -58,24 +60,26 @@ def _load_columns(
         numbers = load_statistics(
             program.stats, program.schedule, batch_head, origin, offsets, program.schedule.columns
         )
+    box = box_coordinates(origin, program.schedule.columns[2], cfg)
     at = class_offset(placements.qk_input, batch_head[0], batch_head[1], batch_head[2])
-    fetch(memory.qk_inputs, position, descriptors.qk_input, at, origin)
+    fetch(memory.qk_inputs, position, descriptors.qk_input, at, box)
     if cfg.rows_are_keys:
         stage = stage_of(memory.qk_inputs, position)
         for which in gl.static_range(DS_SUM):
             memory.stats.index(DS_SUM * stage + which).store(numbers[which])
         publish(memory.qk_inputs, position)
     at = class_offset(placements.dov_input, batch_head[0], batch_head[1], batch_head[2])
-    fetch(memory.dov_inputs, position, descriptors.dov_input, at, origin)
+    fetch(memory.dov_inputs, position, descriptors.dov_input, at, box)
 
 
 @gluon.jit
-def load(program: Program, counter: gl.tensor, cfg: gl.constexpr) -> None:
+def load(whole: Program, counter: gl.tensor, cfg: gl.constexpr) -> None:
     """Run the producer warp: schedule tiles, and load their rows and then each box of columns."""
-    schedule = program.schedule
     turn, position = gl.to_tensor(0), gl.to_tensor(0)
-    tile, batch, head = announce(program.queue, turn, schedule, gl.program_id(0), cfg)
+    tile, sequence, head = announce(whole.queue, turn, whole.schedule, gl.program_id(0), counter, cfg)
     while tile >= 0:
+        schedule, batch = enter_tile(whole.schedule, tile, sequence, cfg)
+        program = with_schedule(whole, schedule)
         origin, residue = tile_origin(schedule, tile, cfg), tile_residue(schedule, tile, cfg)
         runs = tile_runs(schedule, tile, cfg)
         _load_rows(program, turn, (batch, head, residue), origin, cfg)
@@ -83,8 +87,8 @@ def load(program: Program, counter: gl.tensor, cfg: gl.constexpr) -> None:
         for column_head in range(first_head, end_head):
             first, _first_full, end, _boxes = member_runs(schedule, tile, runs, column_head - first_head, cfg)
             for run in range(first, end):
-                x, y, z = run_origin(schedule, tile, run, cfg)
-                for _box in range(run_length(schedule, tile, run, cfg)):
+                x, y, z = run_origin(schedule, run, cfg)
+                for _box in range(run_length(schedule, run, cfg)):
                     _load_columns(program, position, (batch, column_head, residue), (x, y, z), cfg)
                     if cfg.streamed >= 0:
                         batch_head = (batch, column_head if cfg.rows_are_keys else head, residue)
@@ -97,25 +101,28 @@ def load(program: Program, counter: gl.tensor, cfg: gl.constexpr) -> None:
                 fetch_extras(program.memory.dov_inputs, position, program.extras, batch, first_head, start, 1)
                 position += 1
         turn += 1
-        tile, batch, head = announce(program.queue, turn, schedule, next_work_tile(counter, schedule), cfg)
+        item = next_work_tile(counter, whole.schedule)
+        tile, sequence, head = announce(whole.queue, turn, whole.schedule, item, counter, cfg)
 
 
 @gluon.jit
 def write_partial_dqs(program: Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
     """Run a writer warp: add each of warpgroup `ME`'s partial dQs to the float32 sum, by a TMA reduction."""
-    schedule, partial_dqs = program.schedule, program.memory.partial_dqs
+    partial_dqs = program.memory.partial_dqs
     FIRST_DIM: gl.constexpr = ME * (cfg.width - cfg.partial_dq_width)
     turn, position = gl.to_tensor(0), gl.to_tensor(ME)
-    tile, batch, head = receive(program.queue, turn)
+    tile, sequence, head = receive(program.queue, turn)
     while tile >= 0:
+        schedule, batch = enter_tile(program.schedule, tile, sequence, cfg)
         runs = tile_runs(schedule, tile, cfg)
         first_head, end_head = _column_heads(program, head, cfg)
         for column_head in range(first_head, end_head):
             first, _first_full, end, _boxes = member_runs(schedule, tile, runs, column_head - first_head, cfg)
             at = class_offset(program.placements.column_grad, batch, column_head, tile_residue(schedule, tile, cfg))
             for run in range(first, end):
-                x, y, z = stepped(run_origin(schedule, tile, run, cfg), cfg.partial_dq_step, ME)
-                for _box in range(run_length(schedule, tile, run, cfg)):
+                origin = stepped(run_origin(schedule, run, cfg), cfg.partial_dq_step, ME)
+                x, y, z = box_coordinates(origin, schedule.columns[2], cfg)
+                for _box in range(run_length(schedule, run, cfg)):
                     wait_full(partial_dqs, position)
                     tma_add(
                         program.descriptors.column_grad, [at, x, y, z, FIRST_DIM], partial_dq_buffer(program.memory, ME)
@@ -125,4 +132,4 @@ def write_partial_dqs(program: Program, ME: gl.constexpr, cfg: gl.constexpr) -> 
                     z += cfg.column_box[2]
                     position += 2
         turn += 1
-        tile, batch, head = receive(program.queue, turn)
+        tile, sequence, head = receive(program.queue, turn)

@@ -88,3 +88,11 @@ def allocate(descriptors: Tensors, cfg: gl.constexpr) -> Memory:
 @gluon.jit
 def partial_dq_buffer(memory: Memory, ME: gl.constexpr) -> gl.shared_memory_descriptor:
     return memory.partial_dqs.buffers.index(ME % memory.partial_dqs.buffers.shape[0])
+
+
+@gluon.jit
+def with_schedule(program: Program, schedule: BlockSchedule) -> Program:
+    descriptors, places, memory, queue, _whole, stats, sums, group, copies, scale, score_mod, extras, stream = program
+    return Program(
+        descriptors, places, memory, queue, schedule, stats, sums, group, copies, scale, score_mod, extras, stream
+    )

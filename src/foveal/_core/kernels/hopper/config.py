@@ -162,7 +162,12 @@ def _forward_form(problem: Problem, widest: int, is_lean: bool) -> tuple[int, in
     """Choose the number of warpgroups, and of columns in a box."""
     if is_narrow(problem):
         return 1, 64
-    if widest <= 64 and problem.geometry.is_sequence and is_lean and problem.rule is None:
+    if (
+        widest <= 64
+        and problem.geometry.is_sequence
+        and is_lean
+        and (problem.rule is None or problem.reach is not None)
+    ):
         return problem.decide(lambda each: _cheapest_form(each.rounded))
     return 2, 64 if widest == 256 else 128
 
@@ -187,7 +192,7 @@ def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED, saves: bo
         streamed=streaming.bias,
         by_head=streaming.by_head,
         pair_unit=streaming.pair_unit,
-        banded=problem.band is not None,
+        banded=(problem.band or problem.reach) is not None,
         value_width=value_width,
         stages=stages,
         value_stages=max(stages, 3) if lazy_rescale and warpgroups == 2 and is_short else stages,
@@ -273,7 +278,7 @@ def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[B
         streamed=streaming.bias,
         by_head=streaming.by_head,
         pair_unit=streaming.pair_unit,
-        banded=problem.band is not None,
+        banded=(problem.band or problem.reach) is not None,
         qk_grad=which != "value",
         dov_grad=which in ("all", "key and value", "value"),
         column_grad=which == "all",

@@ -3,14 +3,17 @@
 A descriptor has five axes, `[batch_head, x, y, z, dim]`. The first stands for batch, head and residue together: its
 stride is the greatest common divisor of theirs, and a kernel steps along it by their multiples. So heads may lie
 anywhere, dilation is a stride, and the hardware pads both a box that leaves its axis and a head dim short of its width.
-"""
 
-from __future__ import annotations
+Under `Packed` and `Lengths` a descriptor is *ragged*, so that the hardware also stops at the end of each sequence. Its
+`z` has 2**30 tokens, and a box is placed so that its sequence ends there. A step along `y` is one token too, and moves
+that end. One along `x` is 2**34 elements less a token, so 2**30 of them wrap round to take the excess off again.
+"""
 
 import functools
 from typing import Any, NamedTuple
 
 import torch
+from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.nvidia.hopper import TensorDescriptor
 
@@ -19,6 +22,9 @@ from ...._runtime.buffers import VECTOR_BYTES, NoData
 from ...._runtime.expressions import all_of, gcd, is_constant, maximum, where
 from ...patterns.geometry import Geometry, Triple
 from ..common.operands import Strides, are_aligned, strides_of
+
+_RAGGED, _WRAP = 2**30, 2**34
+_RAGGED_END = gl.constexpr(_RAGGED)
 
 
 class Placement(NamedTuple):
@@ -50,7 +56,7 @@ def can_address(buffer: Buffer, tokens: Triple, dilation: Triple) -> bool:
     if strides is None or not buffer.is_aligned or not are_aligned(strides, 2):
         return False
     length, stride, _ = _batch_head_axis(buffer, strides, dilation)
-    return bool(all_of(length < 2**31, maximum(stride, *_token_steps(strides, dilation)) < 2**38))
+    return bool(all_of(length < 2**31, maximum(stride, *_token_steps(strides, dilation)) < 2**38, strides.z < _WRAP))
 
 
 def addressable(buffer: Buffer, tokens: Triple, dilation: Triple) -> Buffer:
@@ -65,14 +71,23 @@ def all_addressable(geometry: Geometry, *buffers: Buffer) -> list[Buffer]:
 
 
 def describe(
-    buffer: Buffer, tokens: Triple, extent: Triple, dilation: Triple, box: Triple, width: int
+    buffer: Buffer, tokens: Triple, extent: Triple, dilation: Triple, box: Triple, width: int, is_ragged: bool = False
 ) -> tuple[Descriptor, Placement]:
     """Return an addressable buffer's descriptor and placement, for the residue classes that have `extent` members."""
     strides = strides_of(buffer.shape, buffer.strides, tokens)
     assert strides is not None, "`addressable` copies such views"
     length, stride, placement = _batch_head_axis(buffer, strides, dilation)
     shape, steps = (length, *extent, buffer.shape[-1]), (stride, *_token_steps(strides, dilation), 1)
+    if is_ragged:
+        shape = length, _RAGGED + 1, extent[2] + 1, _RAGGED, buffer.shape[-1]
+        steps = stride, _WRAP - strides.z, strides.z, strides.z, 1
     return Descriptor(buffer, shape, steps, _form(buffer.dtype, box, width)), placement
+
+
+@gluon.jit
+def box_coordinates(origin: gl.tuple, end: gl.tensor, cfg: gl.constexpr) -> tuple:
+    """Return a box's `x`, `y` and `z` in a descriptor. In a ragged one, it holds no token from `end` on."""
+    return (end * 0 + _RAGGED_END, end, _RAGGED_END - end + origin[2]) if cfg.varlen else origin
 
 
 @functools.cache

@@ -36,10 +36,10 @@ def forward(problem: Problem, inputs: Inputs[Buffer], outputs: Outputs[Buffer]) 
         rows = geometry.row_shape, schedule.rows, geometry.dilation, config.row_box
         columns = geometry.column_shape, schedule.columns, geometry.dilation, config.column_box
         descriptors, placements = zip(
-            describe(query, *rows, config.width),
-            describe(key, *columns, config.width),
-            describe(value, *columns, config.value_width),
-            describe(outputs.out, *rows, config.value_width),
+            describe(query, *rows, config.width, config.varlen),
+            describe(key, *columns, config.width, config.varlen),
+            describe(value, *columns, config.value_width, config.varlen),
+            describe(outputs.out, *rows, config.value_width, config.varlen),
             strict=True,
         )
         work = row_outputs, problem.value_dim // 8, schedule, planner.counter()

@@ -4,6 +4,7 @@ from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
+from ..common.band_schedule import enter_tile, rows_read
 from ..common.block_schedule import (
     box_offsets,
     class_offset,
@@ -20,6 +21,7 @@ from ..common.device_tables import BlockSchedule
 from ..common.saving import RowOutputs, rounding_correction, store_row_stats
 from ..common.scores import boosted, sink_of
 from ..common.softmax import Scale, finish
+from .descriptors import box_coordinates
 from .forward_steps import Four, Program, first_step, rounding_with_last, start_pv, step
 from .masks import load_mask, product_layout
 from .pipelines import boxes_for, fetch, make_pipeline, matrix_at, release, stepped, store_box, wait_full
@@ -33,30 +35,27 @@ from .tile_scheduler import announce, make_queue, next_work_tile, receive
 @gluon.jit
 def _load(program: Program, counter: gl.tensor, group: gl.tensor, cfg: gl.constexpr) -> None:
     """Run the producer warp: schedule tiles, and load their queries and then each box of keys and values."""
-    descriptors, placements, pipelines, queue, schedule, _outputs, _vectors, _scale, score_mod, extras, stream = program
+    descriptors, placements, pipelines, queue, whole, _outputs, _vectors, _scale, score_mod, extras, stream = program
     turn, position = gl.to_tensor(0), gl.to_tensor(0)
-    tile, batch, head = announce(queue, turn, schedule, gl.program_id(0), cfg)
+    tile, sequence, head = announce(queue, turn, whole, gl.program_id(0), counter, cfg)
     while tile >= 0:
+        schedule, batch = enter_tile(whole, tile, sequence, cfg)
         origin, residue = tile_origin(schedule, tile, cfg), tile_residue(schedule, tile, cfg)
         first, _first_full, end, _boxes = tile_runs(schedule, tile, cfg)
         for me in gl.static_range(cfg.warpgroups):
             batch_head = class_offset(placements.query, batch, head, residue)
-            fetch(
-                pipelines.query,
-                turn * cfg.warpgroups + me,
-                descriptors.query,
-                batch_head,
-                stepped(origin, cfg.row_step, me),
-            )
+            rows = box_coordinates(stepped(origin, cfg.row_step, me), rows_read(schedule, cfg)[2], cfg)
+            fetch(pipelines.query, turn * cfg.warpgroups + me, descriptors.query, batch_head, rows)
         key_batch_head = class_offset(placements.key, batch, head // group, residue)
         value_batch_head = class_offset(placements.value, batch, head // group, residue)
         for run in range(first, end):
-            x, y, z = run_origin(schedule, tile, run, cfg)
-            for _box in range(run_length(schedule, tile, run, cfg)):
-                fetch(pipelines.key, position, descriptors.key, key_batch_head, (x, y, z))
+            x, y, z = run_origin(schedule, run, cfg)
+            for _box in range(run_length(schedule, run, cfg)):
+                columns = box_coordinates((x, y, z), schedule.columns[2], cfg)
+                fetch(pipelines.key, position, descriptors.key, key_batch_head, columns)
                 if cfg.streamed >= 0:
                     fetch_bias(stream, position, Where((batch, head, residue), origin, (x, y, z)), cfg)
-                fetch(pipelines.value, position, descriptors.value, value_batch_head, (x, y, z))
+                fetch(pipelines.value, position, descriptors.value, value_batch_head, columns)
                 z += cfg.column_box[2]
                 position += 1
         if cfg.extras:
@@ -65,7 +64,7 @@ def _load(program: Program, counter: gl.tensor, group: gl.tensor, cfg: gl.conste
                 fetch_extras(pipelines.value, position, extras, batch, head // group, start, 1)
                 position += 1
         turn += 1
-        tile, batch, head = announce(queue, turn, schedule, next_work_tile(counter, schedule), cfg)
+        tile, sequence, head = announce(queue, turn, whole, next_work_tile(counter, whole), counter, cfg)
 
 
 @gluon.jit
@@ -84,10 +83,10 @@ def _attend_tile(
     """
     pipelines, schedule = program.pipelines, program.schedule
     first, first_full, end, boxes = tile_runs(schedule, tile, cfg)
-    words = load_mask(schedule, run_mask(schedule, tile, first, cfg), ME, cfg)
-    mask = run_mask(schedule, tile, first + 1, cfg)
+    words = load_mask(schedule, run_mask(schedule, first, cfg), ME, cfg)
+    mask = run_mask(schedule, first + 1, cfg)
     rows = stepped(tile_origin(schedule, tile, cfg), cfg.row_step, ME)
-    start = Where(batch_head, rows, run_origin(schedule, tile, first, cfg))
+    start = Where(batch_head, rows, run_origin(schedule, first, cfg))
     wait_full(pipelines.query, own)
     if cfg.query_in_registers:
         queries = matrix_at(pipelines.query, own).load(gl.DotOperandLayout(0, product_layout(cfg.columns), 2))
@@ -95,15 +94,15 @@ def _attend_tile(
         queries = matrix_at(pipelines.query, own)
     state = first_step(queries, program, start, (words, first < first_full), (own, position), ME, cfg)
     for run in range(first + 1, first_full):
-        next_mask = run_mask(schedule, tile, run + 1, cfg)
+        next_mask = run_mask(schedule, run + 1, cfg)
         state = step(
-            state, queries, program, Where(batch_head, rows, run_origin(schedule, tile, run, cfg)), mask, ME, cfg, False
+            state, queries, program, Where(batch_head, rows, run_origin(schedule, run, cfg)), mask, ME, cfg, False
         )
         mask = next_mask
     if cfg.positional:
         for run in range(first_full, end):
-            x, y, z = run_origin(schedule, tile, run, cfg)
-            for box in range((run == first).to(gl.int32), run_length(schedule, tile, run, cfg)):
+            x, y, z = run_origin(schedule, run, cfg)
+            for box in range((run == first).to(gl.int32), run_length(schedule, run, cfg)):
                 where = Where(batch_head, rows, (x, y, z + box * cfg.column_box[2]))
                 state = step(state, queries, program, where, None, ME, cfg, False)
     else:
@@ -152,12 +151,22 @@ def _finish_rows(
 
 
 @gluon.jit
-def _attend(program: Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
+def _with_schedule(program: Program, schedule: BlockSchedule) -> Program:
+    descriptors, placements, pipelines, queue, _whole, outputs, vectors, scale, score_mod, extras, stream = program
+    return Program(
+        descriptors, placements, pipelines, queue, schedule, outputs, vectors, scale, score_mod, extras, stream
+    )
+
+
+@gluon.jit
+def _attend(whole: Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
     """Run a consumer warpgroup: take tiles from the queue, attend, and store the outputs."""
-    pipelines, schedule = program.pipelines, program.schedule
+    pipelines = whole.pipelines
     turn, position = gl.to_tensor(0), gl.to_tensor(0)
-    tile, batch, head = receive(program.queue, turn)
+    tile, sequence, head = receive(whole.queue, turn)
     while tile >= 0:
+        schedule, batch = enter_tile(whole.schedule, tile, sequence, cfg)
+        program = _with_schedule(whole, schedule)
         own = turn * cfg.warpgroups + ME
         softmax, position = _attend_tile(
             program, tile, (batch, head, tile_residue(schedule, tile, cfg)), own, position, ME, cfg
@@ -173,7 +182,9 @@ def _attend(program: Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
         acc, p = warpgroup_mma_wait(0, deps=(acc, p))
         release(pipelines.value, position - 1)
         result = acc * per_row(factor, acc)
-        store_box(result, pipelines.out.index(ME), program.descriptors.out, at, origin)
+        store_box(
+            result, pipelines.out.index(ME), program.descriptors.out, at, box_coordinates(origin, schedule.rows[2], cfg)
+        )
         if cfg.saves:
             precise = result * per_row(saved[0], result)
             store_residual(program.outputs.residual, precise, saved[1], program.vectors, pipelines.out.dtype)
@@ -181,7 +192,7 @@ def _attend(program: Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
             tma.store_wait(0)
             release(pipelines.query, own)
         turn += 1
-        tile, batch, head = receive(program.queue, turn)
+        tile, sequence, head = receive(whole.queue, turn)
     tma.store_wait(0)
 
 

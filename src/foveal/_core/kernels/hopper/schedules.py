@@ -7,7 +7,7 @@ from ...._runtime.expressions import minimum
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ..common.device_plan import Order, device_schedule
-from ..common.device_tables import BlockSchedule, band_schedule, schedules
+from ..common.device_tables import BlockSchedule, band_schedule, schedules, varlen_schedule
 from ..selection_input import SelectionInput
 from ..support import can_skip_padding
 from .config import Backward, Forward
@@ -20,15 +20,14 @@ def schedules_for(
     """Return the block schedule of each part, and the number of programs to start for it."""
     assert problem.hardware is not None
     most, by_key = problem.hardware.multiprocessors * config.programs, config.rows_are_keys
-    if selection is not None:
+    heads = problem.kv_heads if by_key else problem.heads
+    counts = (heads, problem.batch, most) if config.by_head else (problem.batch, heads, most)
+    if selection is None:
+        parts = [band_schedule(tiling, *counts)] if config.banded else schedules(planner, tiling, encode_masks, *counts)
+    elif config.varlen:
+        parts = [varlen_schedule(problem, selection, tiling, by_key, counts, checks=isinstance(config, Forward))]
+    else:
         skips_padding = isinstance(config, Forward) and can_skip_padding(problem)
         order = Order(tiling, by_key, encode_masks, True, skips_padding, by_key)
         parts = [device_schedule(problem, selection, order, most, config.by_head)]
-    else:
-        heads = problem.kv_heads if by_key else problem.heads
-        outer, inner = (heads, problem.batch) if config.by_head else (problem.batch, heads)
-        if config.banded:
-            parts = [band_schedule(tiling, outer, inner, most)]
-        else:
-            parts = schedules(planner, tiling, encode_masks, outer, inner, most)
     return [(schedule, minimum(schedule.items, most)) for schedule in parts]

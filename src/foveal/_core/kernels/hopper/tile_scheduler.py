@@ -7,6 +7,7 @@ passes it to the program's other warps. Whoever takes the last ticket resets the
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ..common.band_schedule import find_sequence
 from ..common.block_schedule import in_plane, locate
 from ..common.device_tables import BlockSchedule
 from .pipelines import Pipeline, make_pipeline, publish, release, stage_of, wait_empty, wait_full
@@ -31,12 +32,31 @@ def _fields() -> gl.tensor:
 
 
 @gluon.jit
-def announce(queue: Pipeline, turn: gl.tensor, schedule: BlockSchedule, item: gl.tensor, cfg: gl.constexpr) -> tuple:
-    """Pass on an item's tile, batch entry and head, and return them. Past the last item, the tile is negative."""
+def _work_of(schedule: BlockSchedule, item: gl.tensor, cfg: gl.constexpr) -> tuple:
+    """Return an item's tile, batch entry or sequence, and head, and whether that tile exists."""
     tile, batch, head = locate(schedule, gl.minimum(item, schedule.items - 1))
     if cfg.by_head:  # The schedule was made with the two swapped.
         batch, head = head, batch
-    tile = gl.where(item < schedule.items, in_plane(schedule, tile, batch, head, cfg), -1)
+    tile, exists = in_plane(schedule, tile, batch, head, cfg), True
+    if cfg.varlen:
+        tile, batch, exists = find_sequence(schedule, tile, batch, cfg)
+    return tile, batch, head, exists
+
+
+@gluon.jit
+def announce(
+    queue: Pipeline, turn: gl.tensor, schedule: BlockSchedule, item: gl.tensor, counter: gl.tensor, cfg: gl.constexpr
+) -> tuple:
+    """Pass on an item's tile, batch entry or sequence, and head, and return them.
+
+    Unused slots are skipped. Past the last item, the tile is negative.
+    """
+    tile, batch, head, exists = _work_of(schedule, item, cfg)
+    if cfg.varlen:
+        while (item < schedule.items) & ~exists:
+            item = next_work_tile(counter, schedule)
+            tile, batch, head, exists = _work_of(schedule, item, cfg)
+    tile = gl.where(item < schedule.items, tile, -1)
     wait_empty(queue, turn)
     field = _fields()
     queue.buffers.index(stage_of(queue, turn)).store(gl.where(field == 0, tile, gl.where(field == 1, batch, head)))

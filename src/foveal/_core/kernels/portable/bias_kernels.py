@@ -137,7 +137,7 @@ def _visited(
         batch_head % schedule.heads,
     )
     pieces = pieces_of(frame, gather, last_seen(frame, run, cfg) if cfg.flat else None, cfg, len(cfg.pieces) - 1)
-    return frame, (batch_head // schedule.heads, head, head, run, run_origin(schedule, frame.tile, run, cfg)), pieces
+    return frame, (batch_head // schedule.heads, head, head, run, run_origin(schedule, run, cfg)), pieces
 
 
 @triton.jit

@@ -8,7 +8,7 @@ import triton.language as tl
 from numpy.typing import NDArray
 
 from ...planning.device_plan import FIXED_MASKS
-from ..common.band_schedule import band_interval
+from ..common.band_schedule import band_interval, rows_read
 from ..common.block_schedule import class_offset, class_steps, dot3, is_inside, opaque, row_places, run_mask
 from ..common.device_tables import BlockSchedule
 from ..common.operands import Operand
@@ -26,7 +26,6 @@ class Frame(NamedTuple):
     schedule: BlockSchedule
     score_mod: tl.tuple
     scale: Scale
-    tile: tl.tensor
     origin: tl.tuple
     residue: tl.tuple
     row_offsets: tl.tuple
@@ -64,7 +63,7 @@ def encode_masks(masks: NDArray[np.bool_]) -> NDArray[np.int32]:
 @triton.jit
 def visible(frame: Frame, run: tl.tensor, indices: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Return a masked box's `[rows, indices]` bools."""
-    mask = tl.cast(run, tl.int32) + _FIXED_MASKS if cfg.enveloped else run_mask(frame.schedule, frame.tile, run, cfg)
+    mask = tl.cast(run, tl.int32) + _FIXED_MASKS if cfg.enveloped else run_mask(frame.schedule, run, cfg)
     rows, columns = frame.row_offsets[2] if cfg.combined > 0 else tl.arange(0, cfg.rows), indices[None, :]
     if cfg.banded:
         low, high = band_interval(frame.schedule, mask, rows, cfg)
@@ -149,11 +148,17 @@ def row_pointers(
 
 @triton.jit
 def _rows(
-    tensor: Operand, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr, IS_VALUE: tl.constexpr
+    tensor: Operand,
+    frame: Frame,
+    batch_head: tl.tuple,
+    extent: tl.tuple,
+    cfg: tl.constexpr,
+    IS_VALUE: tl.constexpr,
 ) -> tuple:
     dims = tl.arange(0, cfg.value_width if IS_VALUE else cfg.width)[None, :]
-    wanted = rows_inside(frame)[:, None] & (dims < (cfg.value_dim if IS_VALUE else cfg.dim))
-    return row_pointers(tensor, frame, batch, head, dims, cfg), wanted
+    inside = is_inside(frame.origin, frame.row_offsets, extent)
+    wanted = inside[:, None] & (dims < (cfg.value_dim if IS_VALUE else cfg.dim))
+    return row_pointers(tensor, frame, batch_head[0], batch_head[1], dims, cfg), wanted
 
 
 @triton.jit
@@ -161,7 +166,7 @@ def load_rows(
     tensor: Operand, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr, IS_VALUE: tl.constexpr
 ) -> tl.tensor:
     """Load a tile's rows of a tensor. Padding reads as 0."""
-    pointers, wanted = _rows(tensor, frame, batch, head, cfg, IS_VALUE)
+    pointers, wanted = _rows(tensor, frame, (batch, head), rows_read(frame.schedule, cfg), cfg, IS_VALUE)
     return tl.load(pointers, wanted, 0.0)
 
 
@@ -175,7 +180,7 @@ def store_rows(
     cfg: tl.constexpr,
     IS_VALUE: tl.constexpr,
 ) -> None:
-    pointers, wanted = _rows(tensor, frame, batch, head, cfg, IS_VALUE)
+    pointers, wanted = _rows(tensor, frame, (batch, head), frame.schedule.rows, cfg, IS_VALUE)
     tl.store(pointers, values, wanted)
 
 

@@ -22,7 +22,8 @@ _LEAST_BOXES = 4  # Of a split.
 
 def _count_splits(problem: Problem) -> tuple[int, int]:
     """Return the number of KV splits of a tile, and that of programs, which take one split each."""
-    batch_heads = problem.batch * problem.heads // packed_heads(problem)
+    is_packed = problem.reach is not None and problem.sequences.is_packed
+    batch_heads = (problem.sequences.total + 1 if is_packed else problem.batch) * problem.heads // packed_heads(problem)
     boxes = minimum(problem.pairs, problem.keys) // cut_for(problem, "decode").step.columns
     room = _PROGRAMS * (problem.hardware or INTERPRETER).multiprocessors
     splits = maximum(minimum(room // batch_heads, boxes // _LEAST_BOXES), 1)

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
+from ..common.band_schedule import enter_tile
 from ..common.block_schedule import in_plane, run_length, run_origin, tile_runs
 from ..common.device_tables import BlockSchedule
 from ..common.saving import RowOutputs, residual_of, rounding_correction, store_row_stats
@@ -44,7 +45,7 @@ def split_kv_kernel(
     columns: tl.tuple,
     split_kv: SplitKV,
     group: tl.tensor,
-    schedule: BlockSchedule,
+    whole_schedule: BlockSchedule,
     score_mod: tl.tuple,
     scale: Scale,
     cfg: tl.constexpr,
@@ -55,32 +56,35 @@ def split_kv_kernel(
     """
     packs = split_kv.heads // split_kv.packed
     first_head = tl.program_id(0) % packs * split_kv.packed
-    split, batch = tl.program_id(0) // packs % split_kv.splits, tl.program_id(0) // packs // split_kv.splits
-    row, dims = tl.arange(0, cfg.rows), tl.arange(0, cfg.width)[None, :]
-    query, head = row % split_kv.queries, first_head + tl.minimum(row // split_kv.queries, split_kv.packed - 1)
-    strides, zero = rows[0].strides, 0 * batch
+    split, sequence = tl.program_id(0) // packs % split_kv.splits, tl.program_id(0) // packs // split_kv.splits
+    zero = 0 * sequence
+    schedule, batch = enter_tile(whole_schedule, zero, sequence, cfg)
+    row, dims, top = tl.arange(0, cfg.rows), tl.arange(0, cfg.width)[None, :], schedule.band.top if cfg.varlen else zero
+    offsets, head = row % split_kv.queries, first_head + tl.minimum(row // split_kv.queries, split_kv.packed - 1)
+    query, strides = top + offsets, rows[0].strides
     starts = rows[0].data + ((batch * strides.batch + head * strides.head + query * strides.z) * cfg.unit)[:, None]
-    queries = tl.load(starts + (dims if cfg.unit > 1 else dims * strides.dim), dims < cfg.dim, 0.0)
+    is_read = (dims < cfg.dim) & (query < schedule.band.rows_end)[:, None] if cfg.varlen else dims < cfg.dim
+    queries = tl.load(starts + (dims if cfg.unit > 1 else dims * strides.dim), is_read, 0.0)
 
-    tile, origin = in_plane(schedule, zero, batch, first_head, cfg), (zero, zero, zero)
-    runs = tile_runs(schedule, tile, cfg)
-    frame = Frame(schedule, score_mod, scale, tile, origin, origin, (0 * row, 0 * row, query), (), runs, ())
+    runs = tile_runs(schedule, in_plane(schedule, zero, batch, first_head, cfg), cfg)
+    origin, residue = (zero, zero, top), (zero, zero, zero)
+    frame = Frame(schedule, score_mod, scale, origin, residue, (0 * row, 0 * row, offsets), (), runs, ())
     fixed, whole, state = ((rows, columns), queries, ()), whole_box(frame, cfg), initial_softmax(cfg)
     first, first_full, end, boxes = runs
     masked, key_head, heads = first_full - first, first_head // group, head[:, None]
     low, high = _split_range(boxes, split, split_kv)
     for run in range(first + low, first + tl.minimum(high, masked)):
-        box = box_at((batch, key_head, heads, run, run_origin(schedule, frame.tile, run, cfg)), whole)
+        box = box_at((batch, key_head, heads, run, run_origin(schedule, run, cfg)), whole)
         state = attend_box(state, fixed, frame, box, cfg, MASKED)
     if cfg.alone:
         for run in range(first + tl.maximum(low, masked), first + high):
-            box = box_at((batch, key_head, heads, run, run_origin(schedule, frame.tile, run, cfg)), whole)
+            box = box_at((batch, key_head, heads, run, run_origin(schedule, run, cfg)), whole)
             state = attend_box(state, fixed, frame, box, cfg, FULL)
     else:
         before = masked
         for run in range(first_full, end):
-            x, y, z = run_origin(schedule, frame.tile, run, cfg)
-            length = run_length(schedule, frame.tile, run, cfg)
+            x, y, z = run_origin(schedule, run, cfg)
+            length = run_length(schedule, run, cfg)
             for step in range(tl.maximum(low - before, 0), tl.minimum(high - before, length)):
                 box = box_at((batch, key_head, heads, run, (x, y, z + step * cfg.columns)), whole)
                 state = attend_box(state, fixed, frame, box, cfg, FULL)
@@ -88,6 +92,8 @@ def split_kv_kernel(
 
     number = ((batch.to(tl.int64) * split_kv.queries + query) * split_kv.heads + head) * split_kv.splits + split
     at, is_real = split_kv.partials + number * (cfg.value_width + 4), row < split_kv.packed * split_kv.queries
+    if cfg.varlen:
+        is_real &= query < schedule.rows[2]
     tl.store(at[:, None] + tl.arange(0, cfg.value_width)[None, :], state[0], is_real[:, None])
     tl.store(at + cfg.value_width, state[1], is_real)
     tl.store(at + cfg.value_width + 1, state[2], is_real)

@@ -15,7 +15,7 @@ from ...._runtime.expressions import all_of, ceil_div, maximum, minimum
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ..common.device_plan import Order, device_schedule, envelope_schedule
-from ..common.device_tables import BlockSchedule, band_schedule, schedules
+from ..common.device_tables import BlockSchedule, band_schedule, schedules, varlen_schedule
 from ..common.operands import Operand, are_aligned, operand, token_stride
 from ..common.score_mod import Kind, scale_of
 from ..selection_input import SelectionInput
@@ -109,12 +109,15 @@ def prepare(
     tf32 = planner.allows_tf32 and problem.dtype == torch.float32 and has_tf32(problem)
     config = config_for(problem, which, unit, flat, unit_of_pairs, tf32)
     heads = problem.kv_heads if which in KEY_PASSES else problem.heads
-    if config.banded:
-        parts = [band_schedule(tiling, problem.batch, heads, programs)]
+    counts, is_forward = (problem.batch, heads, programs), which in ("forward", "decode")
+    if config.varlen and selection is not None:
+        parts = [varlen_schedule(problem, selection, tiling, which in TRANSPOSED, counts, checks=is_forward)]
+    elif config.banded:
+        parts = [band_schedule(tiling, *counts)]
     elif selection is None:
-        parts = schedules(planner, tiling, encode_masks, problem.batch, heads, programs)
+        parts = schedules(planner, tiling, encode_masks, *counts)
     else:
-        skips_padding = which in ("forward", "decode") and can_skip_padding(problem)
+        skips_padding = is_forward and can_skip_padding(problem)
         order = Order(tiling, which in TRANSPOSED, encode_masks, False, skips_padding, which in KEY_PASSES)
         if config.enveloped:
             parts = [envelope_schedule(problem, selection, order)]

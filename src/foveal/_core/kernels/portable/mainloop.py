@@ -11,6 +11,7 @@ import triton
 import triton.language as tl
 
 from ...patterns.geometry import Triple
+from ..common.band_schedule import enter_tile, find_sequence
 from ..common.block_schedule import (
     box_offsets,
     dot3,
@@ -87,7 +88,6 @@ def frame_of(
         schedule,
         score_mod,
         scale,
-        tile,
         tile_origin(schedule, tile, cfg),
         residue,
         offsets,
@@ -203,16 +203,16 @@ def _over_runs(
             state,
             fixed,
             frame,
-            box_at((batch, heads[1], heads[2], run, run_origin(schedule, frame.tile, run, cfg)), whole),
+            box_at((batch, heads[1], heads[2], run, run_origin(schedule, run, cfg)), whole),
             cfg,
             MASKED,
         )
     for run in range(first_full, end):
-        x, y, z = run_origin(schedule, frame.tile, run, cfg)
+        x, y, z = run_origin(schedule, run, cfg)
         if cfg.alone:  # Only an innermost loop loads ahead.
             state = STEP(state, fixed, frame, box_at((batch, heads[1], heads[2], run, (x, y, z)), whole), cfg, FULL)
         else:
-            for box in range(run_length(schedule, frame.tile, run, cfg)):
+            for box in range(run_length(schedule, run, cfg)):
                 origin = (x, y, z + box * cfg.column_box[2])
                 state = STEP(state, fixed, frame, box_at((batch, heads[1], heads[2], run, origin), whole), cfg, FULL)
     return state
@@ -238,7 +238,7 @@ def _over_batch_heads(
     )
     if cfg.lone:
         only, firsts = frame.runs[0], _heads(first % schedule.heads, 0, group, cfg)
-        origin = run_origin(schedule, frame.tile, only, cfg)
+        origin = run_origin(schedule, only, cfg)
         hoisted = hoist_all(
             HOIST, operands, frame, (first // schedule.heads, firsts[1], firsts[2], only, origin), pieces, cfg
         )
@@ -255,7 +255,7 @@ def _over_batch_heads(
             for reader in range(group if cfg.sums_groups else 1):
                 read = _heads(head, reader, group, cfg)
                 for run in range(frame.runs[0], frame.runs[2]):
-                    place = (batch, read[1], read[2], run, run_origin(schedule, frame.tile, run, cfg))
+                    place = (batch, read[1], read[2], run, run_origin(schedule, run, cfg))
                     for which in tl.static_range(len(pieces)):
                         state = STEP(state, (operands, rows, ()), frame, box_at(place, pieces[which]), cfg, MASKED)
         state = _over_extras(STEP, state, (operands, rows, ()), frame, batch, heads, cfg)
@@ -293,7 +293,10 @@ def mainloop(
     else:
         tile, batch, head = locate(schedule, tl.program_id(0))
         tile = in_plane(schedule, tile, batch, head, cfg)
-        frame, heads = frame_of(tile, schedule, gather, score_mod, scale, cfg), _heads(head, 0, group, cfg)
+        if cfg.varlen:  # An unused slot's tile lies past its sequence, and reads and writes nothing.
+            tile, batch, _is_used = find_sequence(schedule, tile, batch, cfg)
+        entered, batch = enter_tile(schedule, tile, batch, cfg)
+        frame, heads = frame_of(tile, entered, gather, score_mod, scale, cfg), _heads(head, 0, group, cfg)
         rows, state = HOLD(operands, frame, batch, heads[0], cfg), ZERO(cfg)
         for reader in range(group if cfg.sums_groups else 1):
             read, runs = _heads(head, reader, group, cfg), member_runs(schedule, tile, frame.runs, reader, cfg)

@@ -96,7 +96,7 @@ def work_of(program: Program, cfg: gl.constexpr) -> Work:
         tile_origin(schedule, tile, cfg),
         tile_residue(schedule, tile, cfg),
         run,
-        run_origin(schedule, tile, run, cfg),
+        run_origin(schedule, run, cfg),
         batch_head,
         count,
     )
