@@ -65,6 +65,14 @@ def test_decoding(kernels, kind):
     assert torch.equal(foveal.attention(*inputs, pattern, backend=kernels.backend), clean)
 
 
+@pytest.mark.parametrize("queries", [17, 64])
+def test_a_chunk_of_queries_splits_its_keys(kernels, queries):
+    inputs = kernels.inputs((queries,), (2100,), batch=1, kv_heads=1, dim=64)
+    pattern = Causal("end") & Lengths(torch.tensor([1900], device=kernels.device))
+    assert foveal.explain(*inputs, pattern, backend=kernels.backend).kernel == "portable decoding"
+    check(kernels, inputs, pattern, backward=False)
+
+
 @pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
 @each_kind
 def test_bounds_are_read_in_place_from_any_view(kernels, kind, dtype):

@@ -19,6 +19,7 @@ MOST_ROWS = _MOST_ITEMS * 2 - _MOST_ITEMS // 16
 """Over all batch entries and heads."""
 _HALF = (torch.float16, torch.bfloat16)
 _FEW_QUERIES, _MANY_KEYS = 16, 512  # Of decoding.
+_CHUNK_QUERIES, _CHUNK_KEYS = 64, 2048  # Of speculative decoding and chunked prefill.
 
 
 def _beyond_kernels(problem: Problem) -> str | None:
@@ -74,7 +75,13 @@ def is_decoding(problem: Problem) -> bool:
     """Whether a few queries meet so many keys that forward should split those among programs."""
     geometry = problem.geometry
     is_plain = geometry.is_sequence and len(geometry.parts) == 1 and not problem.scoring.extras
-    return is_plain and problem.queries <= _FEW_QUERIES and problem.keys >= _MANY_KEYS
+    if is_plain and problem.queries <= _FEW_QUERIES:
+        return problem.keys >= _MANY_KEYS
+    is_chunk = is_plain and problem.is_half and problem.queries <= _CHUNK_QUERIES and problem.keys >= _CHUNK_KEYS
+    # A tiled kernel has one program for each batch-head, which is faster if they fill half of the GPU.
+    return is_chunk and 2 * problem.batch * problem.heads <= (
+        problem.hardware.multiprocessors if problem.hardware else 4
+    )
 
 
 def can_skip_padding(problem: Problem) -> bool:
