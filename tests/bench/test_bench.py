@@ -86,7 +86,9 @@ def test_rows_with_options(name, capsys, monkeypatch):
 @pytest.mark.parametrize("name", [name for name in SHRUNKEN if ROWS[name].mask])
 def test_masks_count_their_pairs(name):
     row = _shrunken(name, clock="cpu")
-    visible = row.make_pattern().to_dense(row.queries, row.tokens, batch=row.batch, heads=row.heads)
+    visible = (row.mask.pattern(row) if row.mask else row.pattern).to_dense(
+        row.queries, row.tokens, batch=row.batch, heads=row.heads
+    )
     assert row.mask.pairs(row) == visible.double().sum((2, 3)).mean()
 
 

@@ -7,6 +7,7 @@ import functools
 import importlib.util
 import math
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 from torch import Tensor
@@ -17,7 +18,7 @@ from .._core.ops.attention import attention
 from .._core.ops.unfused import neighborhood_apply, neighborhood_scores
 from .._core.patterns import Causal, Neighborhood, Window
 from . import flex
-from .masks import DenseCausal
+from .masks import Cache, DenseCausal, Documents
 from .operands import options
 from .reference import is_visible
 from .row import Row
@@ -79,7 +80,20 @@ def _flash(row: Row, name: str) -> Attend:
         given["window_size"] = row.pattern.left, row.pattern.right
     if row.softcap is not None:
         given["softcap"] = float(row.softcap)
-    call = functools.partial(importlib.import_module(_installed(name) or name).flash_attn_func, **given)
+    if row.decoding_heads:
+        given["num_splits"] = 0  # It then chooses.
+    module = importlib.import_module(_installed(name) or name)
+    call: Callable[..., Any] = functools.partial(module.flash_attn_func, **given)
+    if isinstance(row.mask, Cache):
+        call = functools.partial(module.flash_attn_with_kvcache, cache_seqlens=row.mask.filled(row), causal=True)
+    if isinstance(row.mask, Documents):
+        offsets, longest = row.mask.offsets(row), max(row.mask.lengths)
+        given = {
+            f"{kind}_{side}": value
+            for kind, value in (("cu_seqlens", offsets), ("max_seqlen", longest))
+            for side in "qk"
+        }
+        call = functools.partial(module.flash_attn_varlen_func, causal=row.mask.is_causal, **given)
 
     def attend(*inputs: Tensor) -> Tensor:
         result = call(*inputs)
@@ -91,7 +105,10 @@ def _flash(row: Row, name: str) -> Attend:
 def _foveal(row: Row, backend: str | None = None) -> Attend:
     if row.call != "attention":
         return functools.partial(_UNFUSED[row.call], pattern=row.pattern)
-    call = functools.partial(attention, pattern=row.make_pattern(), backend=backend)
+    if row.mask:
+        build = row.mask.builder(row)
+        return lambda query, key, value: attention(query, key, value, build(), backend=backend)
+    call = functools.partial(attention, pattern=row.pattern, backend=backend)
     if row.softcap is None and not row.bias and not row.extras:
         return call
     return lambda query, key, value, *terms: call(query, key, value, **options(row, terms))
@@ -133,8 +150,14 @@ def names_for(row: Row) -> list[str]:
     return ["foveal", *(["portable"] if row.clock == "gpu" and row.call == "attention" else []), *peers]
 
 
+def _is_unbatched(row: Row, name: str) -> bool:
+    return name.startswith("flash") and isinstance(row.mask, Documents)
+
+
 def arranged(row: Row, name: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """The inputs as a contender takes them. Arranging them is not timed."""
+    if _is_unbatched(row, name):
+        return [tensor.squeeze(0) for tensor in inputs]
     if name == CONTIGUOUS:
         return [tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in inputs]
     return flex.arranged(row, inputs) if name == "flex" else inputs
@@ -142,6 +165,8 @@ def arranged(row: Row, name: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
 
 def restored(row: Row, name: str, out: Tensor) -> Tensor:
     """A contender's output as foveal gives it. That is not timed either."""
+    if _is_unbatched(row, name):
+        return out[None]
     return flex.restored(row, out) if name == "flex" else out
 
 

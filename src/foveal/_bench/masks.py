@@ -5,6 +5,8 @@ from __future__ import annotations
 import abc
 import itertools
 import math
+import statistics
+from collections.abc import Callable
 from dataclasses import dataclass
 
 import torch
@@ -17,38 +19,58 @@ from .row import Row, RowMask, Rule
 @dataclass(frozen=True)
 class Documents(RowMask):
     lengths: tuple[int, ...]
+    is_causal: bool = True
+
+    def offsets(self, row: Row) -> Tensor:
+        return torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32, device=row.device)
+
+    def builder(self, row: Row) -> Callable[[], Pattern]:
+        offsets = self.offsets(row)
+        return lambda: Packed(offsets) & Causal() if self.is_causal else Packed(offsets)
 
     def pattern(self, row: Row) -> Pattern:
-        offsets = [0, *itertools.accumulate(self.lengths)]
-        return Packed(torch.tensor(offsets, dtype=torch.int32, device=row.device)) & Causal()
+        return self.builder(row)()
 
     def rule(self, row: Row) -> Rule:
         document = torch.repeat_interleave(torch.tensor(self.lengths)).to(row.device, torch.int32)
-        return lambda i, j: (document[i] == document[j]) & (j <= i)
+        if self.is_causal:
+            return lambda i, j: (document[i] == document[j]) & (j <= i)
+        return lambda i, j: document[i] == document[j]
 
     def pairs(self, row: Row) -> float:
-        return sum(length * (length + 1) // 2 for length in self.lengths)
+        return sum(length * (length + 1) // 2 if self.is_causal else length**2 for length in self.lengths)
 
     def __str__(self) -> str:
-        return f"causal within {len(self.lengths)} packed documents of {min(self.lengths)} to {max(self.lengths)}"
+        count, lengths = len(self.lengths), f"{min(self.lengths)} to {max(self.lengths)}"
+        return f"{'causal' if self.is_causal else 'dense'} within {count} packed documents of {lengths}"
 
 
 @dataclass(frozen=True)
-class FullCache(RowMask):
-    """For a single query."""
+class Cache(RowMask):
+    """The queries are the last tokens of each batch entry's keys."""
+
+    lengths: tuple[int, ...]
+
+    def filled(self, row: Row) -> Tensor:
+        return torch.tensor(self.lengths, dtype=torch.int32, device=row.device)
+
+    def builder(self, row: Row) -> Callable[[], Pattern]:
+        filled = self.filled(row)
+        return lambda: Causal("end") & Lengths(filled)
 
     def pattern(self, row: Row) -> Pattern:
-        lengths = torch.full((row.batch,), math.prod(row.tokens), dtype=torch.int32, device=row.device)
-        return Causal("end") & Lengths(lengths)
+        return self.builder(row)()
 
     def rule(self, row: Row) -> Rule:
-        return lambda i, j: (i >= 0) & (j >= 0)
+        """Of the last batch entry."""
+        return lambda i, j: j <= i + self.lengths[-1] - row.decoding_queries
 
     def pairs(self, row: Row) -> float:
-        return math.prod(row.tokens)
+        return row.decoding_queries * (statistics.mean(self.lengths) - (row.decoding_queries - 1) / 2)
 
     def __str__(self) -> str:
-        return 'Causal("end") & Lengths, with full lengths'
+        filled = " to ".join(map(str, sorted({min(self.lengths), max(self.lengths)})))
+        return f'Causal("end") & Lengths, with {filled} keys filled'
 
 
 @dataclass(frozen=True)

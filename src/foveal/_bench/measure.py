@@ -43,7 +43,10 @@ def _run(row: Row, which: str, name: str, attend: Attend, inputs: list[Tensor], 
     leaves = [tensor.detach().requires_grad_("backward" in row.passes) for tensor in arranged(row, name, inputs)]
     if which == "forward":
         return functools.partial(attend, *leaves)
-    return functools.partial(torch.autograd.grad, attend(*leaves), leaves, grad, retain_graph=True)
+    out = attend(*leaves)
+    return functools.partial(
+        torch.autograd.grad, out, leaves, grad.view_as(out) if out.ndim < grad.ndim else grad, retain_graph=True
+    )
 
 
 def _copy(which: str, inputs: list[Tensor], grad: Tensor) -> Run:
@@ -139,6 +142,8 @@ class Trial:
     def record(self, which: str, ms: dict[str, float]) -> dict[str, Any]:
         """A pass's entry in the results, from its times."""
         row, peer = self.row, self.row.peers[0]
+        if peer.startswith("flash"):  # Whichever generation is faster.
+            peer = min(row.peers, key=lambda each: ms.get(each, math.inf))
         if CONTIGUOUS in ms:
             ms = ms | {"pytorch": min(ms[CONTIGUOUS], ms.get("pytorch", math.inf))}
         per_pair = _FLOPS[which] if row.call == "attention" else _HALF_FLOPS[which]

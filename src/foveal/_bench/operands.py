@@ -18,7 +18,7 @@ def random_inputs(row: Row) -> list[Tensor]:
     tokens, count = (row.batch, *row.tokens, row.heads, row.dim), math.prod(row.tokens)
     shapes: list[tuple[int, ...]] = [tokens] * (3 if row.call == "attention" else 2)
     if row.decoding_heads:
-        shapes = [(row.batch, 1, row.heads, row.dim), *[(row.batch, count, row.decoding_heads, row.dim)] * 2]
+        shapes = [(row.batch, *row.queries, row.heads, row.dim), *[(row.batch, count, row.decoding_heads, row.dim)] * 2]
     if row.kv_heads:
         shapes[1:] = [(*tokens[:-2], row.kv_heads, row.dim)] * 2
     if row.call == "apply":

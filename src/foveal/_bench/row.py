@@ -23,6 +23,11 @@ class RowMask(abc.ABC):
     @abc.abstractmethod
     def pattern(self, row: Row) -> Pattern: ...
 
+    def builder(self, row: Row) -> Callable[[], Pattern]:
+        """Return what a timed call runs to get its pattern. The tensors are made beforehand."""
+        pattern = self.pattern(row)
+        return lambda: pattern
+
     @abc.abstractmethod
     def rule(self, row: Row) -> Rule: ...
 
@@ -51,7 +56,8 @@ class Row:
     mask: RowMask | None = None
     """In place of `pattern`."""
     decoding_heads: int | None = None
-    """Makes the row one query over `tokens`, in so many key and value heads."""
+    """Makes the row a few queries over a cache of `tokens`, in so many key and value heads."""
+    decoding_queries: int = 1
     kv_heads: int | None = None
     half: torch.dtype = torch.bfloat16
     """The dtype on a GPU."""
@@ -60,12 +66,9 @@ class Row:
     spread: float = 1
     """The standard deviation of the logits."""
 
-    def make_pattern(self) -> Pattern | None:
-        return self.mask.pattern(self) if self.mask else self.pattern
-
     @property
     def queries(self) -> tuple[int, ...]:
-        return (1,) if self.decoding_heads else self.tokens
+        return (self.decoding_queries,) if self.decoding_heads else self.tokens
 
     @property
     def parts(self) -> tuple[Row, ...]:
@@ -92,7 +95,8 @@ class Row:
     def __str__(self) -> str:
         tokens, heads = _by(self.tokens), f"{self.heads} heads"
         if self.decoding_heads:
-            tokens, heads = f"one query over {tokens} keys", f"{heads} on {self.decoding_heads}"
+            queries = "one query" if self.decoding_queries == 1 else f"{self.decoding_queries} queries"
+            tokens, heads = f"{queries} over {tokens} keys", f"{heads} on {self.decoding_heads}"
         elif self.kv_heads:
             heads = f"{heads} on {self.kv_heads}"
         facts = [f"{self.batch} × {tokens}, {heads}, dim {self.dim}"]

@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import random
+
 import torch
 
 from .._core.patterns import Causal, Neighborhood, Window
-from .masks import DenseCausal, Documents, FullCache, RandomBlocks, TopCubes
+from .masks import Cache, DenseCausal, Documents, RandomBlocks, TopCubes
 from .model import TrainingStep
 from .morphology import Dilation, Morph
 from .operations import Operation, TileAdd, TileAttention, TileMatmul
@@ -18,6 +20,23 @@ _IMAGE, _VIDEO = (1, (256, 256), 24, 128), (1, (30, 48, 80), 24, 128)
 _SMALL, _STRIDED = (128, (56, 56), 4, 32), Neighborhood((18, 24, 24), stride=(16, 8, 8))
 _PIXELS = (_SMALL[0], *_SMALL[1], *_SMALL[2:])
 _DOCUMENTS, _DECODE = Documents((5000, 300, 12000, 77, 2048, 900, 7000, 1443, 4000)), (16, (16384,), 32, 128, None)
+
+
+def _drawn(count: int, least: int, most: int) -> tuple[int, ...]:
+    return least, *random.Random(0).choices(range(least, most + 1), k=count - 2), most
+
+
+def _packed(name: str, mask: Documents, heads: int, kv_heads: int, dim: int, target: tuple[float, float]) -> Row:
+    grouped = kv_heads if kv_heads < heads else None
+    return Row(name, 1, (sum(mask.lengths),), heads, dim, None, _FLASH, target, mask=mask, kv_heads=grouped)
+
+
+def _cached(name: str, filled: tuple[int, ...], keys: int, queries: int, target: float) -> Row:
+    sizes = len(filled), (keys,), 32, 128
+    return Row(
+        name, *sizes, None, ("flash3",), (target,), mask=Cache(filled), decoding_heads=8, decoding_queries=queries
+    )
+
 
 _ROWS: list[Row | Operation] = [
     Row("dense", 4, (8192,), 16, 128, None, _DENSE, (1.12, 1.10)),
@@ -34,12 +53,17 @@ _ROWS: list[Row | Operation] = [
     Row("causal-softcap", 4, (8192,), 16, 128, Causal(), ("flex", *_FLASH), (1.0, 1.0), softcap=50),
     Row("dense-bias", 4, (2048,), 16, 128, None, ("flex",), (1.0, 1.0), bias="tensor"),
     Row("video-extra", *_VIDEO, _STRIDED, ("flex",), (1.0, 1.0), extras=256),
-    Row("documents", 1, (32768,), 16, 128, None, ("flex",), (1.6, 1.55), mask=_DOCUMENTS),
+    Row("documents", 1, (32768,), 16, 128, None, ("flex", *_FLASH), (1.6, 1.55), mask=_DOCUMENTS),
     Row("blocks", 1, (32768,), 8, 128, None, ("flex",), (1.6, 1.4), mask=RandomBlocks((128,))),
     Row("cubes", 1, (32, 32, 32), 8, 128, None, ("flex",), (None, None), mask=TopCubes((4, 4, 4))),
     Row("causal-mask", 4, (8192,), 16, 128, None, ("pytorch",), (1.5, 1.5), mask=DenseCausal()),
     Row("decode", *_DECODE, ("pytorch", *_FLASH), (1.0,), decoding_heads=8),
-    Row("decode-cache", *_DECODE, ("pytorch",), (None,), mask=FullCache(), decoding_heads=8),
+    Row("decode-cache", *_DECODE, ("pytorch", "flash3"), (None,), mask=Cache((16384,) * 16), decoding_heads=8),
+    _packed("fine-tune", Documents(_drawn(40, 75, 525)), 32, 8, 128, (1.3, 1.5)),
+    _packed("encoder", Documents(_drawn(128, 22, 157), is_causal=False), 12, 12, 64, (2, 1.5)),
+    _cached("chunk", (65536,), 65536, 64, 1.05),
+    _cached("decode-one", (2000,), 8192, 1, 2),
+    _cached("decode-ragged", _drawn(64, 100, 6000), 8192, 1, 1.0),
     Row("small", *_SMALL, Neighborhood((7, 7)), ("copy", *_LOCAL), (0.19, 0.60), "ms"),
     Row("small-bias", *_SMALL, Neighborhood((7, 7), dilation=4), ("copy",), (0.25, 0.80), "ms", bias="table"),
     Row("unfused", *_SMALL, Neighborhood((7, 7)), ("copy",), (1 / 2, None), call="unfused"),
