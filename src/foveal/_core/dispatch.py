@@ -29,8 +29,8 @@ _ROOT = __name__.rsplit(".", 2)[0]
 _failures: PlanCache[str] = PlanCache()
 """Why a backend that supports a problem could not serve it, by the operation's name, the problem and the backend."""
 _warned: set[tuple[str, str]] = set()
-_operations: list[Operation] = []
-_overrides: dict[Operation | None, str] = {}
+_operations: list[KernelTable] = []
+_overrides: dict[KernelTable | None, str] = {}
 
 
 def _no_objection(problem: Any) -> None:
@@ -79,7 +79,7 @@ class Site(NamedTuple):
         return Hardware.of(self.device)
 
 
-class Operation:
+class KernelTable:
     """An operation's kernels, by backend. A problem is anything hashable that has `hardware`.
 
     Tables with one name, such as attention's forward and backward, give up a backend together if it does not compile.
@@ -164,10 +164,10 @@ def _call(choice: Choice, problem: Any, function: str, arguments: tuple[Any, ...
     return choice.module and getattr(choice.module, function)(*arguments)
 
 
-def portable_or_eager(portable: str, eager: str | None, cannot_serve: Callable[[Any], str | None]) -> Operation:
+def portable_or_eager(portable: str, eager: str | None, cannot_serve: Callable[[Any], str | None]) -> KernelTable:
     """Return the table of an operation that has one GPU kernel, given the two modules."""
     rows = {"portable": Backend([Candidate("portable", portable)], cannot_serve)}
-    return Operation(rows | {"eager": Backend([Candidate("eager", eager)])}, name=portable)
+    return KernelTable(rows | {"eager": Backend([Candidate("eager", eager)])}, name=portable)
 
 
 @functools.cache
@@ -179,7 +179,7 @@ def _import(module: str) -> ModuleType:
 
 
 @contextlib.contextmanager
-def override(backend: str, *operations: Operation) -> Iterator[None]:
+def override(backend: str, *operations: KernelTable) -> Iterator[None]:
     """For tests: meanwhile these operations, or else all, start at this backend, and raise if it does not compile."""
     previous = dict(_overrides)
     _overrides.update(dict.fromkeys(operations or (None,), backend))

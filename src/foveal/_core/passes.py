@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import Buffer, run
-from .dispatch import Backend, Candidate, Choice, Operation
+from .dispatch import Backend, Candidate, Choice, KernelTable
 from .kernels import support
 from .kernels.contract import Gradients, GradOutputs, Inputs, Kernels, NeedsGrad, Outputs, Save
 from .kernels.keyless import is_keyless, with_a_hidden_key
@@ -41,7 +41,7 @@ def _hopper_forward_is_slower(problem: Problem) -> str | None:
 
 _EAGER = Backend([Candidate("eager", "_core.kernels.eager")])
 _DECODING = Candidate("portable decoding", "_core.kernels.portable.decoding", support.is_decoding)
-FORWARD = Operation(
+FORWARD = KernelTable(
     {
         "hopper": Backend(
             [
@@ -63,7 +63,7 @@ FORWARD = Operation(
         "eager": _EAGER,
     }
 )
-BACKWARD = Operation(
+BACKWARD = KernelTable(
     {
         "hopper": Backend(
             [

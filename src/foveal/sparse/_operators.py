@@ -15,7 +15,7 @@ import torch
 from torch import Tensor
 from torch.types import Number
 
-from .._core.dispatch import Operation
+from .._core.dispatch import KernelTable
 from .._core.ops.operators import LIBRARY, define, vmap_by_loop
 from .._runtime.lifetimes import own
 from ._index import Matrix, Route, dense_shape, make_index, make_route, reach
@@ -25,7 +25,7 @@ from ._passes import EAGER_ONLY, MOVING, SCATTERING, SUMMING, run, serve_from
 OPERATORS: dict[Callable[..., Tensor], Any] = {}
 
 
-def _operator(table: Operation) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
+def _operator(table: KernelTable) -> Callable[[Callable[..., Tensor]], Callable[..., Tensor]]:
     """Define an operator whose backends are in this table."""
     return lambda function: _register(serve_from(table, function), function)
 

@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._core.dispatch import Backend, Candidate, Choice, Operation, portable_or_eager
+from .._core.dispatch import Backend, Candidate, Choice, KernelTable, portable_or_eager
 from .._core.kernels.support import cannot_run_portable, cannot_sum
 from .._core.planning.problem import Hardware
 from .._runtime import Buffer, run_function
@@ -50,10 +50,10 @@ SUMMING, MOVING, SCATTERING = (
     portable_or_eager("sparse._kernels.portable", "sparse._kernels.eager", cannot_serve)
     for cannot_serve in (cannot_sum, _cannot_move, _cannot_scatter)
 )
-EAGER_ONLY = Operation({"eager": Backend([Candidate("eager", "sparse._kernels.eager")])})
+EAGER_ONLY = KernelTable({"eager": Backend([Candidate("eager", "sparse._kernels.eager")])})
 
 
-def serve_from(table: Operation, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
+def serve_from(table: KernelTable, function: Callable[..., Tensor]) -> Callable[..., Tensor]:
     """Return an operator's function, with the backend chosen from `table`. For `portable` it runs on buffers."""
 
     @functools.wraps(function)

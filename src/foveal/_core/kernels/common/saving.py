@@ -100,7 +100,7 @@ def residual_places(rows: tl.tensor, dims: tl.tensor, DIM: tl.constexpr, UNIT: t
 
 @triton.jit
 def restore(out: tl.tensor, residual: tl.tensor) -> tl.tensor:
-    """Return `out` in float32 with the bits of its residual, as `backends.residual.restore` does."""
+    """Return `out` in float32 with the bits of its residual, as `kernels.residual.restore` does."""
     SHIFT: tl.constexpr = _BFLOAT16_SHIFT if out.dtype.is_bf16() else _FLOAT16_SHIFT
     rounded = out.to(tl.float32)
     bits = rounded.to(tl.int32, bitcast=True)

@@ -276,7 +276,7 @@ def _mix(words: tl.tensor) -> tl.tensor:
 
 @triton.jit
 def kept(score_mod: tl.tuple, pairs: Pairs) -> tl.tensor:
-    """Return which pairs dropout keeps, by the hash of `backends.dropout`."""
+    """Return which pairs dropout keeps, by the hash of `kernels.dropout`."""
     first, second = tl.load(score_mod.seed).to(tl.uint32), tl.load(score_mod.seed + 1).to(tl.uint32)
     batch_head = _mix((pairs.batch * score_mod.heads + pairs.head).to(tl.uint32) + first)
     row = _mix(_mix(pairs.query.to(tl.uint32) ^ batch_head) + second)

@@ -33,7 +33,7 @@ from .tile_scheduler import announce, make_queue, next_work_tile, receive
 
 
 @gluon.jit
-def _load(program: Program, counter: gl.tensor, group: gl.tensor, cfg: gl.constexpr) -> None:
+def _producer(program: Program, counter: gl.tensor, group: gl.tensor, cfg: gl.constexpr) -> None:
     """Run the producer warp: schedule tiles, and load their queries and then each box of keys and values."""
     descriptors, placements, pipelines, queue, whole, _outputs, _vectors, _scale, score_mod, extras, stream = program
     turn, position = gl.to_tensor(0), gl.to_tensor(0)
@@ -159,7 +159,7 @@ def _with_schedule(program: Program, schedule: BlockSchedule) -> Program:
 
 
 @gluon.jit
-def _attend(whole: Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
+def _consumer(whole: Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
     """Run a consumer warpgroup: take tiles from the queue, attend, and store the outputs."""
     pipelines = whole.pipelines
     turn, position = gl.to_tensor(0), gl.to_tensor(0)
@@ -235,16 +235,16 @@ def forward_kernel(
     fence_async_shared()
     if cfg.warpgroups == 1:
         gl.warp_specialize(
-            [(_attend, (program, gl.constexpr(0), cfg)), (_load, (program, counter, group, cfg))],
+            [(_consumer, (program, gl.constexpr(0), cfg)), (_producer, (program, counter, group, cfg))],
             [1],
             [cfg.lone_producer_registers],
         )
     elif cfg.warpgroups == 2:
         gl.warp_specialize(
             [
-                (_attend, (program, gl.constexpr(0), cfg)),
-                (_attend, (program, gl.constexpr(1), cfg)),
-                (_load, (program, counter, group, cfg)),
+                (_consumer, (program, gl.constexpr(0), cfg)),
+                (_consumer, (program, gl.constexpr(1), cfg)),
+                (_producer, (program, counter, group, cfg)),
             ],
             [4, 1],
             [232, 40],
@@ -252,10 +252,10 @@ def forward_kernel(
     else:
         gl.warp_specialize(
             [
-                (_attend, (program, gl.constexpr(0), cfg)),
-                (_attend, (program, gl.constexpr(1), cfg)),
-                (_attend, (program, gl.constexpr(2), cfg)),
-                (_load, (program, counter, group, cfg)),
+                (_consumer, (program, gl.constexpr(0), cfg)),
+                (_consumer, (program, gl.constexpr(1), cfg)),
+                (_consumer, (program, gl.constexpr(2), cfg)),
+                (_producer, (program, counter, group, cfg)),
             ],
             [4, 4, 1],
             [160, 160, 32],
