@@ -80,6 +80,8 @@ def own(tensors: Iterable[object]) -> None:
     for tensor in tensors:
         if isinstance(tensor, Tensor) and tensor.is_cuda and not is_capturing(tensor.device):  # Or its graph owns it.
             _streams_of.setdefault(tensor, set())
+            if current_raw_stream(tensor.get_device()):  # So that a caller on the default stream may skip `use`.
+                tensor.record_stream(torch.cuda.default_stream(tensor.device))
 
 
 def use(tensors: Iterable[object]) -> None:
