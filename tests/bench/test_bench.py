@@ -41,7 +41,9 @@ SHRUNKEN = {
     "cubes": {"tokens": (8, 4, 12)},
     "causal-mask": {"tokens": (150,)},
     "decode": {"tokens": (150,), "heads": 4, "decoding_heads": 2},
-    "decode-cache": {"tokens": (150,), "heads": 4, "decoding_heads": 2},
+    "decode-cache": {"tokens": (150,), "heads": 4, "decoding_heads": 2, "mask": masks.Cache((70, 150))},
+    "encoder": {"batch": 1, "tokens": (100,), "mask": masks.Documents((70, 1, 29), is_causal=False)},
+    "chunk": {"tokens": (150,), "heads": 4, "decoding_heads": 2, "mask": masks.Cache((70, 120))},
 }
 
 

@@ -200,8 +200,8 @@ def test_a_plan_listed_on_the_host_holds_each_pair_once(pattern, tokens, row_box
     ("pattern", "tokens"), [((foveal.Causal() | foveal.Prefix(70)), (130,)), (RULES[3][0], (9, 10))], ids=repr
 )
 def test_the_kernel_walks_a_plan_listed_on_the_host(pattern, tokens, monkeypatch):
-    def on_the_host(selection, handle):
-        return SelectionInput(selection.rule, handle, (), lambda *form: Tables(listed_tables(selection, *form)))
-
-    monkeypatch.setattr(SelectionInput, "of", on_the_host)
+    selection = pattern._selection(Call(1, 1, tokens, tokens, torch.device("cpu")))
+    on_host = functools.partial(SelectionInput, on_host=lambda *form: Tables(listed_tables(selection, *form)))
+    monkeypatch.setattr("foveal._core.passes.SelectionInput", on_host)
+    foveal._runtime.clear()
     compare([torch.randn(1, *tokens, 1, 16) for _ in range(3)], pattern, backend="portable", backward=False)

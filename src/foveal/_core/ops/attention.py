@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Sequence
 from types import NoneType
 from typing import Any, Literal, TypedDict, Unpack, overload
 
@@ -18,17 +19,26 @@ from ..patterns.joins import sequences_in
 from ..patterns.prepared import Prepared
 from ..patterns.recomputing import as_in_forward
 from ..planning import scoring as roles
-from ..planning.problem import Problem, describe
+from ..planning.problem import Problem
 from .attention_autograd import UNSCORED, attend, attend_plain
 from .autograd import is_plain
-from .checks import autocast, call_of, check_options, check_tensor, check_together, checked_pattern, checked_scale
-from .operators import describe_call
+from .checks import (
+    EVERYTHING,
+    autocast,
+    call_of,
+    check_options,
+    check_tensor,
+    check_together,
+    checked_pattern,
+    checked_scale,
+)
+from .operators import describe_call, select
 from .seed import draw_seed
 from .terms import Scored, bias_terms, checked_dropout, checked_softcap
 
 _USUAL_SCALES, _USUAL_BACKENDS = (NoneType, float), (NoneType, str)
-_validated: PlanCache[tuple[Pattern, float | None, Problem]] = PlanCache(most_entries=1024)
-"""By a call's signature: its pattern and scale as `checked_call` returns them, and its problem before score options."""
+_validated: PlanCache[Problem] = PlanCache(most_entries=1024)
+"""By a call's signature, its problem before score options."""
 _validated_scores: PlanCache[Problem] = PlanCache(most_entries=1024)
 
 
@@ -127,25 +137,26 @@ def attention(
         UnsupportedError: the named backend cannot serve the call.
     """
     signature = _signature(query, key, value, pattern, scale, return_lse, backend)
-    if known := signature and _validated.get(signature):
-        pattern, scale, problem = known
-    else:
+    problem = _validated.get(signature)
+    if problem is None:
         query, key, value, pattern, scale = checked_call(query, key, value, pattern, scale, return_lse, backend)
-        problem = None
         # `is_any_autocast_enabled` overlooks some other devices, such as MPS.
         if signature and (query.is_cuda or query.is_cpu) and value.shape[-1] <= WIDEST:
-            problem = describe(query.shape, value.shape, query.dtype, query.device, pattern, scale)
-            _validated.put(signature, (pattern, scale, problem))
+            problem = _validated.put(signature, describe_call(Inputs(query, key, value), pattern, scale)[0])
+    elif pattern is None:
+        pattern = EVERYTHING
     scored = gather_scores(query, key, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p)
-    if problem is not None and (scored is None or is_plain(*scored.terms)):  # The usual call, whose problem is known.
-        inputs = Inputs(query, key, value)
+    is_usual = problem is not None and (extra_key is None or problem.rule is None)
+    if problem is not None and is_usual and (scored is None or is_plain(*scored.terms)):
+        terms: Sequence[Tensor] = ()
         options: tuple[Any, ...] = scale, backend, *UNSCORED
         if scored is not None:
-            problem, scored = _with_scores(problem, inputs, pattern, scale, scored)
-            inputs, options = Inputs(query, key, value, scored.terms), (scale, backend, scored.roles, *scored[2:])
+            problem, scored = _with_scores(problem, Inputs(query, key, value), pattern, scale, scored)
+            terms, options = scored.terms, (scale, backend, scored.roles, *scored[2:])
+        inputs = Inputs(query, key, value, terms, problem.rule and select(pattern, problem))
         results = attend_plain(problem, inputs, pattern, options, return_lse)
         return results if return_lse else results[0]
-    # The rest are traced calls, patterns without a geometry, and values that run in slices.
+    # The rest are traced calls, patterns without an outline, and values that run in slices.
     if scored is not None:
         scored.check(query, key, value, pattern)
         scored = _seeded(scored, query)
@@ -164,12 +175,12 @@ def _signature(query: Any, key: Any, value: Any, pattern: Any, scale: Any, retur
     """Return all that `checked_call` looks at, so that a call like an earlier one can skip it.
 
     It is None for calls that need more than checks: under a tracer, where autocast casts, or with a pattern that has no
-    geometry or is prepared.
+    outline.
     """
     if not is_plain(query, key, value):
         return None
-    is_cacheable = pattern is None or (isinstance(pattern, Pattern) and pattern._has_geometry)
-    if not is_cacheable or type(pattern) is Prepared:
+    outline = () if pattern is None else pattern._outline() if isinstance(pattern, Pattern) else None
+    if outline is None or (type(outline) is tuple and pattern is not None and not is_plain(*pattern._tensors())):
         return None
     if type(return_lse) is not bool or type(scale) not in _USUAL_SCALES or type(backend) not in _USUAL_BACKENDS:
         return None
@@ -177,7 +188,7 @@ def _signature(query: Any, key: Any, value: Any, pattern: Any, scale: Any, retur
         kinds = query.dtype, key.dtype, value.dtype, query.device, key.device, value.device
         if is_any_autocast_enabled() and kinds[:3] != (torch.get_autocast_dtype(query.device.type),) * 3:
             return None
-        return query.shape, key.shape, value.shape, kinds, pattern, scale, backend
+        return query.shape, key.shape, value.shape, kinds, outline, scale, backend
     except (AttributeError, RuntimeError):  # None, or a nested tensor. `checked_call` says so.
         return None
 

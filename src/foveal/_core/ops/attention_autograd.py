@@ -18,7 +18,7 @@ from .autograd import Derivatives, Operation, apply_dispatched, apply_plain, is_
 from .mergeable import remember_residual, widen_query
 from .operators import attention_forward, attention_gradients, describe_call, implement
 from .prepare import prepare_cached
-from .saving import load_operator_call, save_direct_call, save_operator_call
+from .saving import load_direct_call, load_operator_call, save_direct_call, save_operator_call
 from .terms import Scored
 
 _NAME = "fused attention"
@@ -87,11 +87,11 @@ def _backward(
     if grad is None or ctx.problem is None or torch.is_grad_enabled() or not is_plain(grad, grad_lse):
         dq, dk, dv, *term_grads = _operator_backward(ctx, list(needs_grad[1:]), grad, grad_lse, is_wide)
     else:
-        out, lse, row_stats, residual, query, key, value, *terms = ctx.saved_tensors
+        (out, lse, row_stats, residual, query, key, value, *terms), selection = load_direct_call(ctx)
         dq, dk, dv, term_grads = passes.backward(  # type: ignore[assignment]
             ctx.problem,
             ctx.options[1],
-            Inputs(query, key, value, terms, ctx.selection),
+            Inputs(query, key, value, terms, selection),
             Outputs(out, lse, row_stats, residual),
             GradOutputs(grad, grad_lse),
             NeedsGrad(needs_grad[1], needs_grad[2], needs_grad[3], needs_grad[4:], is_wide),

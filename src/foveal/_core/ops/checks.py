@@ -21,7 +21,7 @@ from ..patterns.prepared import Prepared
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
 _NUMBERS: Any = (float, int, numbers.Real)
-_EVERYTHING = Everything()
+EVERYTHING = Everything()
 _MOST_PAIRS_ON_HOST = 1 << 46  # Each tile of queries looks at every key.
 _INDEX_BYTES = 128  # For each token, while `eager` works out which to gather.
 _LARGEST_SCALE = 1e38  # Kernels take it as a float32, times log2(e).
@@ -142,7 +142,7 @@ _check_known_shapes = functools.lru_cache(maxsize=1024)(_check_shapes)
 def checked_pattern(pattern: Any) -> Pattern:
     """Validate the `pattern` argument, and return `Everything` for None."""
     if pattern is None:
-        return _EVERYTHING
+        return EVERYTHING
     if not isinstance(pattern, Pattern) or type(pattern) is Pattern:
         found = f"the class {pattern.__name__}" if isinstance(pattern, type) else type(pattern).__name__
         hint = "; wrap a bool tensor in Mask" if isinstance(pattern, Tensor) else ""

@@ -20,6 +20,7 @@ from .. import passes
 from ..kernels.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
 from ..patterns import Pattern, decode
 from ..patterns.recomputing import as_in_forward
+from ..patterns.selection import Selection
 from ..planning import scoring
 from ..planning.problem import Problem, describe, lse_dtype
 from ..planning.scoring import Scoring
@@ -74,6 +75,13 @@ def describe_call(inputs: Inputs, pattern: Pattern, scale: float | None, *scorin
     use(selection.kept or selection.tensors)
     problem = describe(query.shape, value.shape, query.dtype, query.device, selection.rule, scale, *scoring)
     return problem, inputs._replace(selection=selection)
+
+
+def select(pattern: Pattern, problem: Problem) -> Selection:
+    """Return the selection of a pattern that has an outline, given the problem of an earlier call with that outline."""
+    selection = pattern._selection(problem.call, problem.rule)
+    use(selection.tensors)
+    return selection
 
 
 def checked_problem(

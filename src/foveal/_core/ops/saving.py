@@ -1,7 +1,8 @@
 """Keeping a call's pattern for backward.
 
 A pattern's own tensors are kept only as saved tensors, which hooks may move and copy, and which refuse a change in
-place. The backward pass of such a call goes through the operator, which builds the problem from them again.
+place. Backward makes its selection from those. Unless they are just offsets or lengths, it goes through the operator,
+which builds the problem again.
 """
 
 from __future__ import annotations
@@ -11,6 +12,7 @@ from typing import Any
 
 from torch import Tensor
 
+from ..._runtime.lifetimes import use
 from ..._runtime.torch_compat import is_saved_unchecked
 from ..patterns import Pattern, encode
 from ..patterns.blocks import unexpanded
@@ -24,9 +26,13 @@ Encoded = tuple[str, Sequence[int], Sequence[Tensor]]
 
 def save_direct_call(ctx: Any, tensors: Saved, pattern: Pattern, problem: Problem, selection: Selection | None) -> None:
     """Save the tensors and the pattern of a direct call. `ctx.problem` is None if backward cannot reuse the problem."""
-    if selection is None or isinstance(pattern, Prepared) or not pattern._tensors():
+    tensors_of_pattern = () if selection is None or isinstance(pattern, Prepared) else pattern._tensors()
+    if not tensors_of_pattern:
         ctx.save_for_backward(*tensors)
-        ctx.pattern, ctx.problem, ctx.selection = pattern, problem, selection
+        ctx.pattern, ctx.problem, ctx.selection, ctx.bounds = pattern, problem, selection, 0
+    elif problem.reach is not None:
+        ctx.save_for_backward(*tensors, *[_copy_if_unchecked(ctx, tensor) for tensor in tensors_of_pattern])
+        ctx.pattern, ctx.problem, ctx.bounds = pattern, problem, len(tensors_of_pattern)
     else:
         save_operator_call(ctx, tensors, encode(pattern))
 
@@ -38,11 +44,22 @@ def save_operator_call(ctx: Any, tensors: Saved, pattern: Encoded) -> None:
     ctx.pattern, ctx.problem = (kind, numbers, len(tensors)), None
 
 
+def load_direct_call(ctx: Any) -> tuple[Sequence[Any], Selection | None]:
+    """Return the tensors and the selection of a call that kept its problem."""
+    saved, count = ctx.saved_tensors, ctx.bounds
+    if not count:
+        return saved, ctx.selection
+    use(saved[-count:])
+    return saved[:-count], Selection(ctx.problem.rule, saved[-count:], ctx.problem.device)
+
+
 def load_operator_call(ctx: Any) -> tuple[Sequence[Any], Encoded]:
     """Return the tensors that either function saved, and the pattern as operators take it."""
     saved = ctx.saved_tensors
     if ctx.problem is not None:
-        return saved, encode(ctx.pattern)
+        kind, numbers, own = encode(ctx.pattern)
+        count = len(saved) - ctx.bounds
+        return saved[:count], (kind, numbers, list(saved[count:]) or own)
     kind, numbers, count = ctx.pattern
     return saved[:count], (kind, numbers, list(saved[count:]))
 

@@ -39,8 +39,9 @@ def sum_below(end: int) -> int:
 
 
 def _round_up(length: int) -> int:
+    """One that is no multiple of the step stays so, since its last box needs a mask."""
     step = 1 if length < 64 else 1 << max(length.bit_length() - 4, 4)
-    return -(-length // step) * step
+    return length if length % step == 0 else length | step - 1
 
 
 @dataclass(frozen=True)

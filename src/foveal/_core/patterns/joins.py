@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any, ClassVar
 
@@ -149,7 +150,13 @@ class Intersection(Joined):
         bands: list[Any] = [part._geometry(queries, keys).parts[0].axes[-1] for part in self.parts]
         last = min(band.last for band in bands)
         first = min(max(band.first for band in bands), last + 1)
-        return Geometry.sequence(Band(math.prod(queries), math.prod(keys), first, last), last + 1 - first)
+        rows, columns = math.prod(queries), math.prod(keys)
+        is_bounded = first > -rows and last < columns
+        return Geometry.sequence(Band(rows, columns, first, last), last + 1 - first if is_bounded else None)
+
+    def _outline(self) -> Hashable:
+        outlines = tuple([part._outline() for part in self.parts])
+        return None if None in outlines else outlines
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
         """Lower the parts within this join's sequences, flatten nested `&`, and merge all stretches into one."""

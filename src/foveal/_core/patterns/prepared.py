@@ -11,6 +11,7 @@ from ..._runtime.lifetimes import own
 from .base import Call, Pattern, Shape
 from .geometry import Geometry
 from .registry import register_pytree
+from .rules import Rule
 from .selection import Selection
 
 
@@ -55,7 +56,10 @@ class Prepared(Pattern):
         selection.keep()
         self.__dict__["_kept"] = selection
 
-    def _selection(self, call: Call) -> Selection:
+    def _outline(self) -> None:
+        """It has none, since a cache would keep it alive."""
+
+    def _selection(self, call: Call, rule: Rule | None = None) -> Selection:
         kept = self.__dict__.get("_kept")
         if kept is not None and kept.device == call.device:
             return kept

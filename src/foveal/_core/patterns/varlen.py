@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Hashable
 from dataclasses import dataclass
 
 import torch
@@ -36,6 +37,9 @@ class Varlen(Pattern):
 
     def _tensors(self) -> list[Tensor]:
         return [tensor for _, tensor in self._named_tensors()]
+
+    def _outline(self) -> Hashable:
+        return type(self), *[(each.shape, each.device) for each in self._tensors()]
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
         return Stretch(self._sequences(lowering))

@@ -14,7 +14,7 @@ import torch
 from ..._runtime import memoize
 from ..._runtime.cache import PlanCache
 from ..._runtime.expressions import Guard, all_of, maximum
-from ..patterns import Pattern
+from ..patterns import Call, Pattern
 from ..patterns.geometry import RANK, Band, Geometry, Triple, padded
 from ..patterns.rules import Reach, Rule, Sequences, Stretch, make_rule
 from .scoring import Scoring
@@ -83,6 +83,10 @@ class Problem:
     @functools.cached_property
     def keys(self) -> int:
         return math.prod(self.geometry.column_shape)
+
+    @functools.cached_property
+    def call(self) -> Call:
+        return Call(self.batch, self.heads, self.shapes[0][1:-2], self.shapes[1][1:-2], self.device)
 
     @functools.cached_property
     def band(self) -> Band | None:
