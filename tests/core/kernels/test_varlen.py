@@ -11,7 +11,7 @@ import foveal
 from foveal import Causal, Lengths, Packed, Window
 from foveal._runtime import calls
 from foveal._runtime.launch_plan import Launch
-from tests.support.score_options import check, make_options
+from tests.support.score_options import check, make_options, skip_the_interpreter
 from tests.support.sequences import make_sequences, results
 from tests.support.targets import on
 
@@ -36,6 +36,16 @@ def test_random_sequences(kernels, seed):
     sizes = {"heads": 2, "kv_heads": draw.choice([1, 2]), "dim": 16 if kernels.is_interpreted else 64 << seed % 2}
     inputs, sequences, _ = make_sequences(kernels, (Packed, Lengths)[seed // 2 % 2], queries, keys, **sizes)
     check(kernels, inputs, sequences & draw.choice(BANDS))
+
+
+@pytest.mark.parametrize("dim", [64, 128])
+@each_kind
+def test_long_sequences(kernels, kind, dim):
+    """On Hopper these get programs of several warpgroups."""
+    skip_the_interpreter(kernels)
+    inputs, sequences, _ = make_sequences(kernels, kind, [1500, 3, 1100], [1700, 130, 1100], kv_heads=1, dim=dim)
+    for band in None, Causal("end"):
+        check(kernels, inputs, sequences & band)
 
 
 @pytest.mark.parametrize("names", ["alibi softcap sink dropout", "tensor alibi", "extras"])

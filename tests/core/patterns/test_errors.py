@@ -302,6 +302,16 @@ ASSERTED = {
     "query length": ("Lengths(lengths, values)", [256], [257], {}),
     "index past the end": (_LISTED, [3, -1], [4, -1], {"mode": "graph"}),
     "negative index": (_LISTED, [3, -1], [3, -2], {}),
+    "planned offsets": ("Packed(values) & foveal.Prefix(9)", _OFFSETS, [0, 200, 100], {}),
+}
+RULES_BROKEN = {
+    "no leading zero": "offsets must start with 0",
+    "falling offsets": "offsets must not decrease",
+    "offsets past the end": "offsets must not be negative or exceed the tokens",
+    "key offsets": "Packed: offsets must not",
+    **dict.fromkeys(
+        ["length that wraps", "decoding", "query length"], "lengths must be from 0 to the number of tokens"
+    ),
 }
 
 
@@ -315,4 +325,4 @@ def test_a_gpu_fails_an_assertion(name):
     done = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, timeout=300, check=False)
     assert "good values pass" in done.stdout, done.stderr[-2000:]
     assert done.returncode != 0
-    assert "index out of bounds" in done.stdout + done.stderr, done.stderr[-2000:]
+    assert RULES_BROKEN.get(name, "index out of bounds") in done.stdout + done.stderr, done.stderr[-2000:]

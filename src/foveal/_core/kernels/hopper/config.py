@@ -20,6 +20,7 @@ from ..common.score_mod import ScoreModConfig, score_mod_fields
 
 _ROWS = 64
 _NARROWEST = 32
+_SHORT_ROW = 400  # Keys that the average query sees, up to which narrow programs are faster on an H200.
 _CACHE = 50 << 20  # Bytes of L2.
 _MOST_PAIRS_FOR_THREE = 2**48
 """A pipeline of three stages loses its place if a program's count of boxes passes 2**32."""
@@ -40,9 +41,21 @@ def _cached(problem: Problem, heads: int = 1, is_summed: bool = False) -> int | 
     return max(_CACHE // (heads * (2 * read + 4 * problem.dim * is_summed)), 1)  # Each half copies what it reads.
 
 
+def _has_short_rows(problem: Problem) -> bool:
+    typical = problem.rounded
+    return typical.pairs <= _SHORT_ROW * typical.queries
+
+
 def is_narrow(problem: Problem) -> bool:
-    """Whether two warpgroups would see different keys. Each then has a program of its own, with boxes of 64."""
-    return problem.rule is not None and has_narrow_blocks(problem.rule)
+    """Whether each warpgroup gets a program of its own, with boxes of 64.
+
+    That pays if two would see different keys, and for short sequences: they waste less of a small tile, and one
+    program's start and end run under the other's products. Dense calls go without, so that new lengths compile nothing.
+    """
+    if problem.reach is None:
+        return problem.rule is not None and has_narrow_blocks(problem.rule)
+    is_plain = not _is_heavy(problem) and not problem.scoring.extras and max(problem.dim, problem.value_dim) <= 128
+    return is_plain and problem.decide(_has_short_rows)
 
 
 class Streaming(NamedTuple):
