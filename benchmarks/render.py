@@ -46,13 +46,14 @@ _HEADLINE = {
     "causal": "Causal, {tokens} tokens",
     "short": "Dense, {tokens} tokens",
     "window": "Sliding window",
-    "documents": "Packed documents",
+    "documents": "Long packed documents",
+    "fine-tune": "Short packed documents",
     "blocks": "Block-sparse",
     "image": "{tokens} image, window {window}",
     "video": "{tokens} video, window {window}",
     "small": "{tokens} images, window {window}",
     "decode": "Decoding",
-    "decode-cache": "Decoding with `Lengths`",
+    "decode-ragged": "Decoding over ragged caches",
     "host": "A small call's host time (backward with its forward)",
 }
 _HEADLINE_ERRORS = {
@@ -66,7 +67,8 @@ _SUMMARY = {
     "Windows, documents, blocks, masks": ("window", "documents", "blocks", "cubes", "causal-mask"),
     "Images and video": ("image", "image-strided", "video", "video-strided", "video-extra", "small"),
     "Softcap, tensor bias": ("causal-softcap", "dense-bias"),
-    "Decoding": ("decode", "decode-cache"),
+    "Short packed sequences": ("fine-tune", "encoder"),
+    "Decoding and chunks": ("decode", "decode-cache", "decode-one", "decode-ragged", "chunk"),
     "A training step": ("model",),
     "A sparse product": ("sparse-matmul",),
     "Morphology": ("morph", "dilation", "dilation-cold"),
@@ -136,7 +138,7 @@ def headline() -> str:
         f"the bold figures are losses.\n\n{_table(('Problem', 'foveal, ms', *map(_PEERS.get, peers)), lines)}"
     )
     untimed = [label for peer, label in _PEERS.items() if peer not in peers]
-    return text + (f"\nNo times are recorded for {', '.join(untimed)}.\n" if untimed else "")
+    return text + (f"\nThese runs did not include {', '.join(untimed)}.\n" if untimed else "")
 
 
 def summary() -> str:

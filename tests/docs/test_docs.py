@@ -94,7 +94,7 @@ def test_the_headline_shows_the_newest_record_and_its_peers(render, tmp_path):
     record("dense", "H200", "2027-01-01", forward={"foveal": 1, "flex": 3}, backward={"foveal": 2, "flex": 4})
     assert "| foveal, ms | FlexAttention |\n" in render["headline"]()
     assert "| 1.00 / 2.00 | 3.00 / 2.00 |\n" in render["headline"]()
-    assert "No times are recorded for FlashAttention 3, FlashAttention 4, NATTEN," in render["headline"]()
+    assert "These runs did not include FlashAttention 3, FlashAttention 4, NATTEN," in render["headline"]()
 
     forward, backward = {"foveal": 2, "flash3": 1, "flash4": 3}, {"foveal": 4, "flash4": 5}
     record("dense", "H100", "2027-01-02", forward=forward, backward=backward)
