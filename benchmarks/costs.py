@@ -43,6 +43,17 @@ def break_even(row: Operation) -> float:
     return (low + high) / 2
 
 
+def new_length_costs(x: torch.Tensor) -> list[Cost]:
+    costs = []
+    views = [x[:, :length] for length in range(32700, 32768)]
+    for pattern in foveal.Causal(), foveal.Window(4095, 0):
+        calls = [functools.partial(foveal.attention, view, view, view, pattern) for view in views]
+        extra = statistics.median(_seconds(call) - _seconds(call) for call in calls)
+        name = f"`{type(pattern).__name__}` at a new length near 32k: a first call's host time over a second's"
+        costs.append((name, 1e6 * extra, "µs"))
+    return costs
+
+
 def gpu_costs() -> list[Cost]:
     x = torch.randn(1, 32768, 1, 128, device="cuda", dtype=torch.bfloat16, requires_grad=True)
     costs = [
@@ -52,12 +63,7 @@ def gpu_costs() -> list[Cost]:
         y = x.repeat(1, 1, 1, dim // 128)
         loss = foveal.attention(y, y, y).sum()
         costs.append((f"First backward call, dim {dim}", _seconds(loss.backward), "s"))
-    views = [x[:, :length] for length in range(32700, 32768)]
-    for pattern in foveal.Causal(), foveal.Window(4095, 0):
-        calls = [functools.partial(foveal.attention, view, view, view, pattern) for view in views]
-        extra = statistics.median(_seconds(call) - _seconds(call) for call in calls)
-        name = f"`{type(pattern).__name__}` at a new length near 32k: a first call's host time over a second's"
-        costs.append((name, 1e6 * extra, "µs"))
+    costs += new_length_costs(x)
     for block in 32, 64, 128:
         density = break_even(dataclasses.replace(ROWS["sparse-matmul"], sizes=(8192, block)))
         costs.append(
@@ -80,7 +86,7 @@ def main(folder: Path) -> None:
     (folder / "costs").mkdir(parents=True, exist_ok=True)
     with tempfile.TemporaryDirectory() as os.environ["TRITON_CACHE_DIR"]:
         costs = gpu_costs() if device == "cuda" else cpu_costs()
-    record = {"setting": setting, "costs": {name: f"{value:.2g} {unit}" for name, value, unit in costs}}
+    record = {"setting": setting, "costs": {name: f"{float(f'{value:.2g}'):g} {unit}" for name, value, unit in costs}}
     text = json.dumps(record, indent=1, ensure_ascii=False)
     results.file_for(folder / "costs", setting["device"]).write_text(text + "\n", encoding="utf-8")
     print(text)

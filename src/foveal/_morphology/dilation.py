@@ -16,7 +16,7 @@ from .._core.kernels.support import WIDEST
 from .._core.ops.autograd import Derivatives, Operation, apply_plain, is_plain, refuse_derivatives, register_autograd
 from .._core.ops.operators import LIBRARY, checked_problem, define, describe_call, vmap_by_loop
 from .._core.ops.prepare import prepare_cached
-from .._core.ops.saving import load_operator_call, save_direct_call, save_operator_call
+from .._core.ops.saving import load_direct_call, load_operator_call, save_direct_call, save_operator_call
 from .._core.patterns import Pattern, encode
 from .._core.planning.problem import Problem, lse_dtype
 from . import dilation_passes as passes
@@ -139,8 +139,8 @@ def _backward(ctx: Any, needs_grad: Sequence[bool], grad: Tensor | None, *_: Non
     if ctx.problem is None or torch.is_grad_enabled() or not is_plain(grad):
         saved, pattern = load_operator_call(ctx)
         return dilation_backward(*saved, grad, *pattern, ctx.scale, ctx.erodes)
-    query, key, value, shift, tau, rise, row_max = ctx.saved_tensors
-    inputs = Inputs(query, key, value, (), ctx.selection)
+    (query, key, value, shift, tau, rise, row_max), selection = load_direct_call(ctx)
+    inputs = Inputs(query, key, value, (), selection)
     return passes.backward(ctx.problem, inputs, shift, tau, rise, row_max, grad, ctx.erodes)
 
 
