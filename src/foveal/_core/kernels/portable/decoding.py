@@ -16,7 +16,8 @@ from .decoding_kernels import SplitKV, combine_kernel, split_kv_kernel
 from .launches import prepare
 
 _split_kv, _combine = Kernel(split_kv_kernel), Kernel(combine_kernel)
-_PROGRAMS = 4  # Per multiprocessor.
+_SMALL_PROGRAMS, _LARGE_PROGRAMS = 6, 4
+"""Per multiprocessor, so that the last wave is full. At dim 128 it holds two or three small ones, or two of 64 rows."""
 _LEAST_BOXES = 4  # Of a split.
 
 
@@ -24,8 +25,9 @@ def _count_splits(problem: Problem) -> tuple[int, int]:
     """Return the number of KV splits of a tile, and that of programs, which take one split each."""
     is_packed = problem.reach is not None and problem.sequences.is_packed
     batch_heads = (problem.sequences.total + 1 if is_packed else problem.batch) * problem.heads // packed_heads(problem)
-    boxes = minimum(problem.pairs, problem.keys) // cut_for(problem, "decode").step.columns
-    room = _PROGRAMS * (problem.hardware or INTERPRETER).multiprocessors
+    step = cut_for(problem, "decode").step
+    boxes = minimum(problem.pairs, problem.keys) // step.columns
+    room = (_LARGE_PROGRAMS if step.rows >= 64 else _SMALL_PROGRAMS) * (problem.hardware or INTERPRETER).multiprocessors
     splits = maximum(minimum(room // batch_heads, boxes // _LEAST_BOXES), 1)
     return splits, splits * batch_heads
 
