@@ -428,6 +428,45 @@ def test_a_compiled_checkpoint_reads_a_mask_from_outside():
     assert_close(ours(**inputs).logits, eager(**inputs).logits)
 
 
+@pytest.mark.parametrize(
+    ("model_type", "kind", "options"),
+    [
+        ("llama", "AutoModelForCausalLM", {}),
+        ("mistral", "AutoModelForCausalLM", {"sliding_window": 9}),
+        ("bert", "AutoModelForMaskedLM", {}),
+        (
+            "t5",
+            "AutoModelForSeq2SeqLM",
+            {"d_ff": 32, "num_layers": 2, "num_decoder_layers": 2, "decoder_start_token_id": 1},
+        ),
+    ],
+    ids=["causal", "window", "encoder", "cross"],
+)
+def test_padding_on_the_right_becomes_lengths(model_type, kind, options, monkeypatch):
+    from foveal.integrations._transformers import pairs
+
+    models, prepared = twins(model_type, kind, **options), []
+    monkeypatch.setattr(pairs, "prepare", lambda *call: prepared.append(call[0]) or foveal.prepare(*call))
+    inputs = {name: tensor.flip(1) for name, tensor in left_padded().items()}
+    labels = torch.randint(1, 50, (2, 6 if model_type == "t5" else 13))
+    outputs = [model(**inputs, labels=labels) for model in models]
+    assert prepared
+    assert all(isinstance(pattern._conjuncts()[0], foveal.Lengths) for pattern in prepared)
+    assert_close(*(each.logits for each in outputs))
+    for each in outputs:
+        each.loss.backward()
+    assert_close(*([parameter.grad for parameter in model.parameters()] for model in models))
+
+
+def test_a_cache_after_padding_on_the_right():
+    inputs = {name: tensor.flip(1) for name, tensor in left_padded().items()}
+    logits = []
+    for model in twins("llama"):
+        cache = model(inputs["input_ids"][:, :8], inputs["attention_mask"][:, :8]).past_key_values
+        logits.append(model(inputs["input_ids"][:, 8:], inputs["attention_mask"], past_key_values=cache).logits)
+    assert_close(*logits)
+
+
 def test_layers_share_their_plans(monkeypatch):
     model, prepared = twins("gemma2", num_hidden_layers=4)[0], []
     from foveal.integrations._transformers import pairs

@@ -80,9 +80,17 @@ def make_mask(
             pairs.predicate = functools.partial(_evaluate, mask_function, q_offset, kv_offset, device)
         if padding is not None:
             pairs.visible = padding[:, None, None, kv_offset : kv_offset + kv_length].bool()
+            pairs.lengths = _lengths_of(pairs.visible[:, 0, 0])
     if torch.compiler.is_compiling():  # The compiler drops the mask if nothing reads it.
         return labelled(_additive(visible(), dtype), pairs)
     return defer(pairs, lambda: _additive(visible(), dtype), (batch_size, 1, q_length, kv_length), dtype, device)
+
+
+def _lengths_of(is_real: Tensor) -> Tensor | None:
+    """Return how many keys each batch entry has, if all padding is on the right and that can be read."""
+    if is_tracing(is_real) or not can_read(is_real) or (is_real[:, 1:] > is_real[:, :-1]).any():
+        return None
+    return is_real.sum(1)
 
 
 def _take_starts(config: Any, rule: rules.Rule | None, shape: tuple[int, int, int]) -> Tensor | None:

@@ -12,7 +12,7 @@ from transformers.utils.import_utils import is_tracing
 
 from ..._core.ops.prepare import prepare
 from ..._core.patterns import Causal, Lengths, Mask, Packed, Pattern, Predicate, Window
-from ..._core.patterns.checks import can_read
+from ..._core.patterns.checks import Align, can_read
 from .documents import Offsets
 from .rules import Rule
 
@@ -24,6 +24,8 @@ class Pairs:
         self.left, self.right = left, right
         self.visible = visible
         """Bools that broadcast to `[batch, heads, queries, keys]`."""
+        self.lengths: Tensor | None = None
+        """`[batch]`: the same as `visible`, if that only hides padding on the right. Kernels then need no plan."""
         self.filled: Tensor | None = None
         """`[batch]`: how much of a static cache is in use."""
         self.offsets: Offsets | None = None
@@ -46,16 +48,25 @@ class Pairs:
             self._prepared[call] = prepare(self._pattern(query, key, given), query, key), given  # Keeps the ids taken.
         return self._prepared[call][0]
 
+    def _band(self, align: Align) -> Pattern | None:
+        if self.left is None and self.right is None:
+            return None
+        return Causal(align) if self.left is None and self.right == 0 else Window(self.left, self.right, align)
+
     def _pattern(self, query: Tensor, key: Tensor, given: Offsets | None) -> Pattern | None:
         device, offsets = query.device, _joined(self.offsets, given, query.device)
+        is_padded = self.lengths is not None and len(self.lengths) == len(query)
+        if is_padded and offsets is None and self.filled is None and self.predicate is None:
+            assert self.lengths is not None
+            if (self.left is None and self.right is None) or query.shape[1] == key.shape[1]:
+                return Lengths(self.lengths.to(device)) & self._band("start")
         parts: list[Pattern] = []
         if offsets is not None:
             parts.append(Packed(*offsets))
         elif self.filled is not None:
             parts.append(Lengths(self.filled.to(device)))
-        if self.left is not None or self.right is not None:
-            is_causal = self.left is None and self.right == 0
-            parts.append(Causal("end") if is_causal else Window(self.left, self.right, "end"))
+        if (band := self._band("end")) is not None:
+            parts.append(band)
         if self.visible is not None:
             visible = self.visible.to(device)
             is_folded = visible.shape[0] > query.shape[0]
