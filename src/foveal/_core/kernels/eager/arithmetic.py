@@ -69,11 +69,23 @@ def scaled_logits(query: Tensor, key: Tensor, mask: Tensor | None, scale: float)
 
 def attend_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Softmax:
     """Run PyTorch's CPU kernel, which needs `can_fuse`. A row that sees nothing gives 0 and any lse."""
-    shape = query.shape[:3]
-    if shape[2] == 1 and (mask is None or mask.shape[1] == 1):  # In decoding, a group's heads then share one product.
-        query = stack_groups(query, key.shape[1])
-    out, lse = flash_attention_for_cpu(*map(_make_vectors_contiguous, (query, key, value)), attn_mask=mask, scale=scale)
-    return Softmax(out.reshape(*shape, -1), lse.reshape(*shape, 1), None)
+
+    def run(rows: Tensor) -> tuple[Tensor, Tensor]:
+        out, lse = flash_attention_for_cpu(_make_vectors_contiguous(rows), *columns, attn_mask=mask, scale=scale)
+        return out.reshape(*shape, -1), lse.reshape(*shape, 1)
+
+    shape, columns = query.shape[:3], [_make_vectors_contiguous(key), _make_vectors_contiguous(value)]
+    if shape[2] > 1 or shape[1] == key.shape[1] or (mask is not None and mask.shape[1] > 1):
+        return Softmax(*run(query), None)
+    # In decoding, a group's heads share one product. That rounds large logits worse than a product for each head does.
+    out, lse = run(stack_groups(query, key.shape[1]))
+    if (is_large := _is_large(lse)).any():
+        out, lse = (torch.where(is_large, *pair) for pair in zip(run(query), (out, lse), strict=True))
+    return Softmax(out, lse, None)
+
+
+def _is_large(lse: Tensor) -> Tensor:
+    return lse.nan_to_num(0, 0, 0).abs_() > _MODEST_LSE
 
 
 def has_modest_lse(fused: Softmax) -> bool:
@@ -81,7 +93,7 @@ def has_modest_lse(fused: Softmax) -> bool:
 
     If not, only the row statistics are computed again, so that no row's output depends on the rest of its step.
     """
-    return not fused.row_max.nan_to_num(0, 0, 0).abs_().gt_(_MODEST_LSE).any()
+    return not _is_large(fused.row_max).any()
 
 
 def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
