@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 from typing import Any
 
@@ -10,7 +11,7 @@ from torch import Tensor
 
 from .._runtime import Buffer, run
 from .dispatch import Backend, Candidate, Choice, KernelTable
-from .kernels import support
+from .kernels import nonfinite, support
 from .kernels.contract import Gradients, GradOutputs, Inputs, Kernels, NeedsGrad, Outputs, Save
 from .kernels.keyless import is_keyless, with_a_hidden_key
 from .kernels.selection_input import SelectionInput
@@ -103,7 +104,27 @@ def forward(problem: Problem, named: str | None, inputs: Inputs, save: Save = Sa
         problem, inputs = with_a_hidden_key(problem, inputs)
     if inputs.terms:
         inputs = Inputs(*inputs[:3], prepared(problem, inputs.terms), inputs.selection)
-    return FORWARD.serve(problem, named, _run_forward, inputs, save)
+    return FORWARD.serve(problem, named, _run_forward if problem.rule is None else _isolate_forward, inputs, save)
+
+
+def _mixes_sequences(choice: Choice, problem: Problem) -> bool:
+    """Whether a tile may hold several sequences of `Packed`, so that a NaN could cross from one to another."""
+    sequences = None if problem.rule is None or problem.is_empty else problem.rule.sequences
+    if sequences is None or not sequences.is_packed:
+        return False
+    return not choice.module.cuts_sequences(problem) if choice.backend == "eager" else problem.reach is None
+
+
+def _isolate_forward(choice: Choice, problem: Problem, *arguments: Any) -> Outputs:
+    if _mixes_sequences(choice, problem):
+        return nonfinite.forward(functools.partial(_run_forward, choice), problem, *arguments)
+    return _run_forward(choice, problem, *arguments)
+
+
+def _isolate_backward(choice: Choice, problem: Problem, *arguments: Any) -> Gradients:
+    if _mixes_sequences(choice, problem):
+        return nonfinite.backward(functools.partial(_run_backward, choice), problem, *arguments)
+    return _run_backward(choice, problem, *arguments)
 
 
 def _run_forward(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -> Outputs:
@@ -168,7 +189,8 @@ def backward(
     else:
         if terms:
             inputs = inputs._replace(terms=prepared(problem, terms))
-        grads = BACKWARD.serve(problem, named, _run_backward, inputs, outputs, grad_outputs, needs_grad)
+        run_pass = _run_backward if problem.rule is None else _isolate_backward
+        grads = BACKWARD.serve(problem, named, run_pass, inputs, outputs, grad_outputs, needs_grad)
     return grads._replace(terms=restored(terms, grads.terms, needs_grad.terms)) if terms else grads
 
 

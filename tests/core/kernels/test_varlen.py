@@ -8,7 +8,7 @@ import pytest
 import torch
 
 import foveal
-from foveal import Causal, Lengths, Packed, Window
+from foveal import Causal, Lengths, Packed, Prefix, Window
 from foveal._runtime import calls
 from foveal._runtime.launch_plan import Launch
 from tests.support.score_options import check, make_options, skip_the_interpreter
@@ -107,7 +107,7 @@ def test_nothing_is_planned_or_copied(kernels, kind, monkeypatch):
     assert foveal.explain(*inputs, sequences, backend=kernels.backend).plan_bytes == 0
 
 
-@pytest.mark.parametrize("band", [None, Causal("end")], ids=["alone", "causal"])
+@pytest.mark.parametrize("band", [None, Causal("end"), Causal("end") | Prefix(3)], ids=["alone", "causal", "planned"])
 @each_kind
 def test_what_is_not_finite_stays_in_its_sequence(kernels, kind, band):
     queries, keys = ([7, 20, 70], [9, 18, 75]) if kernels.is_interpreted else ([7, 200, 0, 130, 70], [9, 180, 5, 0, 75])

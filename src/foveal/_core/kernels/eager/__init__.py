@@ -3,16 +3,15 @@
 from __future__ import annotations
 
 import contextlib
-import functools
 
 import torch
 
 from ...planning.problem import PLAIN, Problem
 from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
-from . import nonfinite, plain, scored, steps
+from . import plain, scored, steps
 from .steps import cuts_sequences, tiling
 
-__all__ = ["backward", "forward", "reads_padding", "reads_residual", "tiling"]
+__all__ = ["backward", "cuts_sequences", "forward", "reads_padding", "reads_residual", "tiling"]
 
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
@@ -33,12 +32,6 @@ def reads_padding(problem: Problem) -> bool:
     return has_padding and (problem.scoring.extras > 0 or not cuts_sequences(problem))
 
 
-def _mixes_sequences(problem: Problem) -> bool:
-    """Return whether a tile may hold several sequences of `Packed`."""
-    sequences = None if problem.rule is None else problem.rule.sequences
-    return sequences is not None and sequences.is_packed and not cuts_sequences(problem)
-
-
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     """Fill `outputs`. Padding may hold NaN, so it is zeroed first unless no tile would read it."""
     if reads_padding(problem):
@@ -46,8 +39,6 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
         if not steps.skips_keys(problem.device):
             inputs = inputs.cleared()
     run = (plain if problem.scoring is PLAIN else scored).forward
-    if _mixes_sequences(problem):
-        run = functools.partial(nonfinite.forward, run)
     with without_autocast(problem.device):
         run(problem, inputs, outputs)
 
@@ -57,7 +48,5 @@ def backward(
 ) -> Gradients:
     """Return the gradients that `needs_grad` asks for. If `reads_padding`, the padding must be zeros."""
     run = (plain if problem.scoring is PLAIN else scored).backward
-    if _mixes_sequences(problem):
-        run = functools.partial(nonfinite.backward, run)
     with without_autocast(problem.device):
         return run(problem, inputs, outputs, grad_outputs, needs_grad)

@@ -1,4 +1,4 @@
-"""Keep a NaN or an infinity in its packed sequence on a device whose tiles take all keys.
+"""Keep a NaN or an infinity in its packed sequence where a tile may hold several sequences.
 
 A weight of 0 does not hide such a number. So the tiles get zeros in its place, and the results that it would have
 reached within its sequence are set to NaN afterwards. Nothing here waits for the device.
@@ -11,9 +11,8 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
-from ...planning.problem import Problem
-from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
-from .steps import flat
+from ..planning.problem import Problem
+from .contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs, Save
 
 
 def _zero_nonfinite(tensor: Tensor) -> Tensor:
@@ -22,7 +21,7 @@ def _zero_nonfinite(tensor: Tensor) -> Tensor:
 
 def _mark_nonfinite(tensor: Tensor) -> Tensor:
     """Return `[tokens, heads]` bools for the vectors that hold a NaN or an infinity, in a batch of 1."""
-    return ~flat(tensor)[0].isfinite().all(-1)
+    return ~tensor.isfinite().all(-1).flatten(0, -2)
 
 
 def _any_between(marks: Tensor, first: Tensor, end: Tensor) -> Tensor:
@@ -48,15 +47,16 @@ def _make_finite(inputs: Inputs) -> Inputs:
 
 def _fill_nan(tensor: Tensor | None, marks: Tensor) -> None:
     if tensor is not None:
-        flat(tensor).masked_fill_(marks[..., None], torch.nan)
+        tensor.masked_fill_(marks.view(*tensor.shape[:-1], 1), torch.nan)
 
 
-def forward(run: Callable[..., None], problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
+def forward(run: Callable[..., Outputs], problem: Problem, inputs: Inputs, save: Save) -> Outputs:
     """Do the forward pass `run`, with the sequences isolated."""
-    run(problem, _make_finite(inputs), outputs)
+    outputs = run(problem, _make_finite(inputs), save)
     queries = _mark_queries(problem, inputs)
     for tensor in outputs.out, outputs.lse[..., None]:
         _fill_nan(tensor, queries)
+    return outputs
 
 
 def backward(
@@ -75,7 +75,8 @@ def backward(
         grad_lse = _zero_nonfinite(grad_lse)
     queries = _mark_queries(problem, inputs, *per_query)
     outputs = outputs._replace(lse=outputs.lse.masked_fill(queries.view(outputs.lse.shape), -torch.inf))
-    grads = run(problem, _make_finite(inputs), outputs, GradOutputs(_zero_nonfinite(grad), grad_lse), needs_grad)
+    grad = _zero_nonfinite(grad).masked_fill(queries.view(*outputs.lse.shape, 1), 0)
+    grads = run(problem, _make_finite(inputs), outputs, GradOutputs(grad, grad_lse), needs_grad)
     numbers = torch.arange(problem.keys, dtype=torch.int32, device=problem.device)
     end, first = (torch.searchsorted(bounds, numbers, right=True) for bounds in inputs.selection.spans[0, 0])
     keys = _any_between(queries.unflatten(1, (problem.kv_heads, -1)).any(-1), first, end)
