@@ -1,6 +1,7 @@
 """As `foveal bench --save`, but sooner, as rows compile side by side: `python benchmarks/record.py FOLDER [ROW...]`.
 
-Up to 16 rows are on the GPU at once. A peer that fails, perhaps for lack of memory, keeps its row from being recorded.
+Up to 16 rows are on the GPU at once. If a peer fails, perhaps for lack of memory, its row is recorded without it, and
+the exit status is 1.
 """
 
 import functools
@@ -18,12 +19,12 @@ from foveal._bench.rows import ROWS
 def record(folder: Path, name: str, turn: Turn) -> None:
     row = ROWS[name]
     result = measure(row, lambda step: turn() if step.startswith("timing") else None)
-    if result["missing"]:
-        raise RuntimeError(f"contenders are left out: {result['missing']}")
     result["setting"] = results.setting(row.device)
     results.save(folder, name, result)
     for line in results.cells({name: result}):
         print(*line, sep=" | ", flush=True)
+    if result["missing"]:
+        raise RuntimeError(f"the row is recorded without some contenders: {result['missing']}")
 
 
 def main(folder: str, *names: str) -> int | str:

@@ -64,16 +64,21 @@ _HEADLINE_ERRORS = {
 }
 _SUMMARY = {
     "Dense and causal": ("dense", "causal", "short", "dim64", "dim256", "wide"),
+    "Other head dims, and few keys": ("dim96", "latent-prefill", "cross"),
+    "Deterministic mode": ("deterministic",),
+    "Dropout": ("dropout",),
+    "float32": ("float32",),
     "Windows, documents, blocks, masks": ("window", "documents", "blocks", "cubes", "causal-mask"),
     "Images and video": ("image", "image-strided", "video", "video-strided", "video-extra", "small"),
     "Softcap, tensor bias": ("causal-softcap", "dense-bias"),
     "Short packed sequences": ("fine-tune", "encoder"),
-    "Decoding and chunks": ("decode", "decode-cache", "decode-one", "decode-ragged", "chunk"),
+    "Decoding and chunks": ("decode", "decode-cache", "decode-one", "decode-graph", "decode-ragged", "chunk"),
     "A training step": ("model",),
     "A sparse product": ("sparse-matmul",),
     "Morphology": ("morph", "dilation", "dilation-cold"),
     "The tile examples": ("tile-matmul", "tile-attention", "tile-add"),
     "A neighborhood on a CPU": ("cpu",),
+    "A padded batch on a CPU": ("cpu-varlen",),
 }
 
 
@@ -244,8 +249,10 @@ def draw_chart() -> None:
     from matplotlib.figure import Figure
 
     # An arithmetic rate says little of rows that are bound by memory.
-    attention = (row for row in ROWS.values() if isinstance(row, Row) and row.clock == "gpu")
-    drawn = {row.name for row in attention if "copy" not in row.peers and not row.decoding_heads}
+    attention = (
+        row for row in ROWS.values() if isinstance(row, Row) and row.clock == "gpu" and row.dtype.itemsize == 2
+    )
+    drawn = {row.name for row in attention if "copy" not in row.peers and not row.is_decoding}
     latest = _latest()
     rows = {name: latest[name] for name in ROWS if name in drawn and name in latest}
     figure = Figure(figsize=(9, 1.1 + 0.35 * len(rows)), layout="constrained")

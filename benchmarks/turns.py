@@ -3,11 +3,11 @@
 import contextlib
 import functools
 import multiprocessing
-import multiprocessing.connection
 import os
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from multiprocessing.connection import Connection
 from typing import Any
 
 import torch
@@ -16,7 +16,6 @@ Turn = Callable[[], None]
 """Its first call waits until no other process prepares or times anything, which lasts until the job returns."""
 Job = Callable[[Any, Turn], None]
 MOST_PROCESSES = 16
-_SOME_FAILED = 3
 
 
 def _settle() -> None:
@@ -27,46 +26,63 @@ def _settle() -> None:
             torch.cuda.empty_cache()
 
 
-def _succeeds(job: Job, problem: Any, barrier: Any, lock: Any) -> bool:
-    with contextlib.ExitStack() as held:
+def _work(job: Job, parent: Connection) -> None:
+    """Run the problems that the parent sends, and answer when each is ready and when it is done."""
 
-        @functools.cache
-        def turn() -> None:
-            _settle()
-            barrier.wait()
-            held.enter_context(lock)
+    @functools.cache
+    def turn() -> None:
+        _settle()
+        parent.send(True)
+        parent.recv()
 
-        succeeds = True
+    while (problem := parent.recv()) is not None:
+        turn.cache_clear()
         try:
-            if problem is not None:
-                job(problem, turn)
+            job(problem, turn)
         except Exception:
             print(f"{problem} fails:\n{traceback.format_exc()}", file=sys.stderr, flush=True)
-            succeeds = False
+            sys.exit(1)  # The next problem gets a new process, as a fault on the GPU would outlast this one.
         turn()
         _settle()
-    barrier.wait()
-    return succeeds
+        parent.send(True)
 
 
-def _work(job: Job, problems: Sequence[Any], barrier: Any, lock: Any) -> None:
-    outcomes = [_succeeds(job, problem, barrier, lock) for problem in problems]
-    sys.exit(0 if all(outcomes) else _SOME_FAILED)
+class _Worker:
+    def __init__(self, job: Job) -> None:
+        context = multiprocessing.get_context("spawn")
+        self.pipe, theirs = context.Pipe()
+        self.process = context.Process(target=_work, args=(job, theirs))
+        self.process.start()
+        theirs.close()
+
+    def send(self, message: object) -> None:
+        with contextlib.suppress(ConnectionError):  # `answers` reports a process that has ended.
+            self.pipe.send(message)
+
+    def answers(self, problem: object) -> bool:
+        try:
+            return self.pipe.recv()
+        except (EOFError, ConnectionError):
+            self.process.join()
+            print(f"The process of {problem} ended with status {self.process.exitcode}.", file=sys.stderr, flush=True)
+            return False
 
 
 def in_turns(job: Job, problems: Sequence[Any]) -> int:
-    """An exit status. A job that raises leaves the others to finish; a process that dies stops them."""
+    """Return an exit status. A job that raises, or whose process dies, leaves the others to finish."""
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
-    count, context = min(os.cpu_count() or 1, MOST_PROCESSES, len(problems)), multiprocessing.get_context("spawn")
-    padded, shared = [*problems, *[None] * (-len(problems) % count)], (context.Barrier(count), context.Lock())
-    workers = [context.Process(target=_work, args=(job, padded[place::count], *shared)) for place in range(count)]
-    for worker in workers:
-        worker.start()
-    running = {worker.sentinel: worker for worker in workers}
-    while running:
-        ended = running.pop(multiprocessing.connection.wait(running)[0])
-        ended.join()
-        if ended.exitcode not in (0, _SOME_FAILED):  # The others would wait for it for ever.
-            for worker in running.values():
-                worker.kill()
-    return int(any(worker.exitcode for worker in workers))
+    count, idle, done = min(os.cpu_count() or 1, MOST_PROCESSES), [], 0
+    for start in range(0, len(problems), count):
+        wave = [(idle.pop() if idle else _Worker(job), problem) for problem in problems[start : start + count]]
+        for worker, problem in wave:
+            worker.send(problem)
+        for worker, problem in [(worker, problem) for worker, problem in wave if worker.answers(problem)]:
+            worker.send("It is your turn.")
+            if worker.answers(problem):
+                idle.append(worker)
+                done += 1
+    for worker in idle:
+        worker.send(None)
+    for worker in idle:
+        worker.process.join()
+    return int(done < len(problems))

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.nn.attention.flex_attention import create_block_mask
 
-from foveal import Causal, Neighborhood, Window
+from foveal import Causal, Neighborhood, Window, attention
 from foveal._bench import contenders, examples, flex, masks, measure, operands, operations, results, timing
 from foveal._bench.reference import is_visible
 from foveal._bench.rows import ROWS
@@ -30,6 +30,11 @@ def _small(monkeypatch):
 
 SHRUNKEN = {
     "wide": {"tokens": (150,)},
+    "latent-prefill": {"tokens": (150,)},
+    "cross": {"tokens": (40,), "query_count": 150},
+    "deterministic": {"tokens": (150,)},
+    "dropout": {"tokens": (150,)},
+    "cpu-varlen": {"mask": masks.Padded((64, 30))},
     "causal-softcap": {"tokens": (150,), "softcap": 2},
     "dense-bias": {"tokens": (150,)},
     "video-extra": {"tokens": (4, 6, 8), "pattern": Neighborhood((2, 3, 4), stride=2), "extras": 70},
@@ -40,10 +45,10 @@ SHRUNKEN = {
     "blocks": {"tokens": (512,)},
     "cubes": {"tokens": (8, 4, 12)},
     "causal-mask": {"tokens": (150,)},
-    "decode": {"tokens": (150,), "heads": 4, "decoding_heads": 2},
-    "decode-cache": {"tokens": (150,), "heads": 4, "decoding_heads": 2, "mask": masks.Cache((70, 150))},
+    "decode": {"tokens": (150,), "heads": 4, "kv_heads": 2},
+    "decode-cache": {"tokens": (150,), "heads": 4, "kv_heads": 2, "mask": masks.Cache((70, 150))},
     "encoder": {"batch": 1, "tokens": (100,), "mask": masks.Documents((70, 1, 29), is_causal=False)},
-    "chunk": {"tokens": (150,), "heads": 4, "decoding_heads": 2, "mask": masks.Cache((70, 120))},
+    "chunk": {"tokens": (150,), "heads": 4, "kv_heads": 2, "mask": masks.Cache((70, 120))},
 }
 
 
@@ -92,6 +97,80 @@ def test_masks_count_their_pairs(name):
         row.queries, row.tokens, batch=row.batch, heads=row.heads
     )
     assert row.mask.pairs(row) == visible.double().sum((2, 3)).mean()
+
+
+@pytest.mark.parametrize(
+    ("mask", "changes"),
+    [
+        (masks.Documents((70, 1, 29), window=Window(9, 0)), {}),
+        (masks.Documents((70, 1, 29), window=Window(4, 4)), {}),
+        (masks.Documents((70, 1, 29), query_lengths=(1, 1, 20)), {"query_count": 22}),
+        (masks.Padded((100, 37), pads_queries=True), {"batch": 2}),
+    ],
+    ids=["window", "two-sided", "last queries", "padded"],
+)
+def test_the_sweeps_masks_state_the_pairs_of_their_patterns(mask, changes):
+    row = _shrunken("encoder", clock="cpu", mask=mask, **changes)
+    visible = mask.pattern(row).to_dense(row.queries, row.tokens, batch=row.batch)
+    assert torch.equal(mask.rule(row)(torch.arange(*row.queries)[:, None], torch.arange(100)), visible[-1, 0])
+    assert mask.pairs(row) == visible.sum() / row.batch
+
+
+@pytest.mark.parametrize(
+    ("attend", "reason"),
+    [
+        (attention, "asks to drop 10% of the weights, but 0% were"),
+        (lambda *inputs: 0.9 * attention(*inputs, dropout_p=0.1), "pytorch is wrong on row dropout"),
+    ],
+    ids=["nothing dropped", "not rescaled"],
+)
+def test_dropout_is_checked(attend, reason, monkeypatch):
+    monkeypatch.setitem(contenders.MAKERS, "pytorch", lambda row: attend)
+    trial = measure.Trial(_shrunken("dropout", clock="cpu"))
+    trial.enter("pytorch")
+    assert reason in trial.missing["pytorch"]
+
+
+def test_deterministic_mode_lasts_for_its_row(monkeypatch):
+    modes = []
+    monkeypatch.setattr(timing, "_ROUNDS", 1)
+    row = _shrunken("deterministic", clock="cpu", peers=("pytorch",))
+    measure.measure(row, lambda _: modes.append(torch.are_deterministic_algorithms_enabled()))
+    assert (set(modes), torch.are_deterministic_algorithms_enabled()) == ({True}, False)
+
+
+def test_a_ratio_to_the_fastest_peer_and_flops_of_narrow_values():
+    record = measure.Trial(_shrunken("latent-prefill", clock="cpu")).record(
+        "backward", {"foveal": 1, "cudnn": 3, "flash4": 2}
+    )
+    assert (record["peer"], record["ratio"]) == ("flash4", 2)
+    assert record["useful_tflops"] == pytest.approx(2 * 2 * (150 * 151 / 2) * (6 * 192 + 4 * 128) / 1e9, rel=1e-2)
+
+
+@pytest.mark.parametrize(
+    "clock", [pytest.param("cpu", marks=pytest.mark.thorough), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def test_first_calls_run_in_a_process_of_their_own(clock, capsys, monkeypatch):
+    rows = tuple(_shrunken(name, clock=clock) for name in ("wide", "documents"))
+    monkeypatch.setitem(ROWS, "first-call", dataclasses.replace(ROWS["first-call"], rows=rows))
+    assert main(["bench", "first-call"]) == 0
+    lines = [line.split() for line in capsys.readouterr().out.splitlines() if "8000 ms" in line]
+    assert [line[1] for line in lines] == ["wide", "documents"]
+
+
+@pytest.mark.gpu
+def test_a_graphed_row_is_timed_per_call():
+    eager, graphed = (measure.measure(ROWS[name], print)["forward"]["ms"] for name in ("decode-one", "decode-graph"))
+    assert graphed.keys() == eager.keys()
+    assert graphed["foveal"] < 1.5 * eager["foveal"]
+
+
+def test_a_row_that_fails_spares_the_next(capsys, monkeypatch):
+    monkeypatch.setitem(ROWS, "cross", _shrunken("cross", clock="cpu", kv_heads=3))
+    assert main(["bench", "cross", "cpu", "--json"]) == 1
+    out, progress = capsys.readouterr()
+    assert list(json.loads(out)) == ["cpu"]
+    assert "ValueError" in progress
 
 
 def _by_its_blocks(query, key, value, score_mod, mask, kernel_options=None):

@@ -60,9 +60,13 @@ def test_nothing_else_runs_during_a_turn_and_a_failure_spares_the_rest(program):
         assert all(end <= turn[0] or turn[1] <= start for start, end in spans)
 
 
-def test_a_process_that_dies_leaves_none_waiting(program):
-    result = _run(program, "quick", "dies")
-    assert (result.returncode, result.stdout) == (1, "")
+def test_a_process_that_dies_loses_only_its_problem(program):
+    result = _run(program, "dies", "quick", "next", "last")
+    assert (result.returncode, [json.loads(line)[0] for line in result.stdout.splitlines()]) == (
+        1,
+        ["quick", "next", "last"],
+    )
+    assert "The process of dies ended with status 9." in result.stderr
 
 
 def test_rows_are_recorded(tmp_path):

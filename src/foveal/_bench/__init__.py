@@ -4,15 +4,14 @@ from __future__ import annotations
 
 import argparse
 import json
+import traceback
 from pathlib import Path
 
 import torch
 
 from .._errors import CommandError
 from . import results
-from .operations import Operation
-from .row import Row
-from .rows import ROWS
+from .rows import ROWS, AnyRow
 
 
 def configure(parser: argparse.ArgumentParser) -> None:
@@ -21,7 +20,7 @@ def configure(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--save", type=Path, metavar="FOLDER", help="also record the rows there, one file per device")
 
 
-def _chosen(names: list[str]) -> list[Row | Operation]:
+def _chosen(names: list[str]) -> list[AnyRow]:
     for name in names:
         if name not in ROWS:
             raise CommandError(f"there is no row {name!r}; the rows are {', '.join(ROWS)}")
@@ -46,20 +45,23 @@ def run(args: argparse.Namespace) -> int:
     measured: results.Results = {}
     for number, row in enumerate(rows, 1):
         label = f"[{number}/{len(rows)}] {row.name}"
-        result = measure(row, lambda step, label=label: progress.print(f"{label}: {step}"))  # type: ignore[misc]
+        try:
+            result = measure(row, lambda step, label=label: progress.print(f"{label}: {step}"))  # type: ignore[misc]
+        except Exception as failure:  # The other rows still run.
+            progress.print(f"{label}: {failure if isinstance(failure, CommandError) else traceback.format_exc()}")
+            continue
         measured[row.name] = result | {"setting": results.setting(row.device)}
         for peer, reason in result["missing"].items():
             progress.print(f"{label}: {peer} is left out: {reason}")
         if args.save:
             results.save(args.save, row.name, measured[row.name])
-    status = int(any("portable" in result["missing"] for result in measured.values()))  # That failure is ours.
+    # A failure of `portable` is ours too.
+    status = int(len(measured) < len(rows) or any("portable" in result["missing"] for result in measured.values()))
     if args.json:
         print(json.dumps(measured, indent=1))
         return status
     devices = dict.fromkeys(result["setting"]["device"] for result in measured.values())
-    table = Table(
-        *results.COLUMNS, title="; ".join(devices), caption="Ratio is the first peer's time over ours.", box=None
-    )
+    table = Table(*results.COLUMNS, title="; ".join(devices), caption="Ratio is a peer's time over ours.", box=None)
     for line in results.cells(measured):
         table.add_row(*line)
     Console(width=None if Console().is_terminal else 140).print(table)

@@ -18,10 +18,10 @@ from .._core.ops.attention import attention
 from .._core.ops.unfused import neighborhood_apply, neighborhood_scores
 from .._core.patterns import Causal, Neighborhood, Window
 from . import flex
-from .masks import Cache, DenseCausal, Documents
+from .masks import Cache, DenseCausal, Documents, Padded, offsets_of
 from .operands import options
 from .reference import is_visible
-from .row import Row
+from .row import FLASH, Row
 
 Attend = Callable[..., Tensor]
 _UNFUSED: dict[str, Attend] = {"scores": neighborhood_scores, "apply": neighborhood_apply}
@@ -40,10 +40,14 @@ def _heads_first(function: Attend) -> Attend:
 def pytorch_call(row: Row) -> Attend:
     """PyTorch's own attention on heads-first tensors, with a dense mask where it needs one."""
     call: Attend = scaled_dot_product_attention
-    if row.decoding_heads or row.kv_heads:
+    if row.kv_heads:
         call = functools.partial(call, enable_gqa=True)
-    if row.decoding_heads:
+    if row.dropout_p:
+        call = functools.partial(call, dropout_p=row.dropout_p)
+    if row.is_decoding:
         return call
+    if isinstance(row.mask, Padded):
+        return functools.partial(call, attn_mask=row.mask.is_real(row)[:, None, None])
     if isinstance(row.mask, DenseCausal):
         return functools.partial(call, attn_mask=row.mask.visible(row))
     if not row.mask and (row.pattern is None or isinstance(row.pattern, Causal)):
@@ -53,11 +57,11 @@ def pytorch_call(row: Row) -> Attend:
     return functools.partial(call, attn_mask=mask.to(row.dtype))
 
 
-def _cudnn(row: Row) -> Attend:
+def _pytorch_backend(row: Row, backend: SDPBackend) -> Attend:
     call = pytorch_call(row)
 
     def attend(*inputs: Tensor) -> Tensor:
-        with sdpa_kernel(SDPBackend.CUDNN_ATTENTION):
+        with sdpa_kernel(backend):
             return call(*inputs)
 
     return _heads_first(attend)
@@ -75,28 +79,31 @@ def _natten(row: Row) -> Attend:
 
 
 def _flash(row: Row, name: str) -> Attend:
-    given: dict[str, object] = {"causal": isinstance(row.pattern, Causal)}
-    if isinstance(row.pattern, Window):
-        given["window_size"] = row.pattern.left, row.pattern.right
+    module, mask = importlib.import_module(_installed(name) or name), row.mask
+    call: Callable[..., Any] = module.flash_attn_func
+    given: dict[str, object] = {"causal": isinstance(row.pattern, Causal) or isinstance(mask, Cache)}
+    window = mask.window if isinstance(mask, Documents) else row.pattern
+    if isinstance(window, Window):
+        given["window_size"] = window.left, window.right
     if row.softcap is not None:
         given["softcap"] = float(row.softcap)
-    if row.decoding_heads:
+    if row.is_decoding:
         given["num_splits"] = 0  # It then chooses.
-    module = importlib.import_module(_installed(name) or name)
-    call: Callable[..., Any] = functools.partial(module.flash_attn_func, **given)
-    if isinstance(row.mask, Cache):
-        call = functools.partial(module.flash_attn_with_kvcache, cache_seqlens=row.mask.filled(row), causal=True)
-    if isinstance(row.mask, Documents):
-        offsets, longest = row.mask.offsets(row), max(row.mask.lengths)
-        given = {
-            f"{kind}_{side}": value
-            for kind, value in (("cu_seqlens", offsets), ("max_seqlen", longest))
-            for side in "qk"
-        }
-        call = functools.partial(module.flash_attn_varlen_func, causal=row.mask.is_causal, **given)
+    if row.is_deterministic:
+        given["deterministic"] = True
+    if isinstance(mask, Cache) and name == "flash3":
+        call, given["cache_seqlens"] = module.flash_attn_with_kvcache, mask.filled(row)
+    elif isinstance(mask, Cache):
+        call, given["seqused_k"] = module.flash_attn_varlen_func, mask.filled(row)
+    elif isinstance(mask, Documents | Padded):
+        call, queries = module.flash_attn_varlen_func, mask.lengths
+        if isinstance(mask, Documents):
+            queries, given["causal"] = mask.query_lengths or queries, mask.is_causal and window is None
+        for side, lengths in ("q", queries), ("k", mask.lengths):
+            given |= {f"cu_seqlens_{side}": offsets_of(row, lengths), f"max_seqlen_{side}": max(lengths)}
 
     def attend(*inputs: Tensor) -> Tensor:
-        result = call(*inputs)
+        result = call(*inputs, **given)
         return result[0] if isinstance(result, tuple) else result
 
     return attend
@@ -109,7 +116,7 @@ def _foveal(row: Row, backend: str | None = None) -> Attend:
         build = row.mask.builder(row)
         return lambda query, key, value: attention(query, key, value, build(), backend=backend)
     call = functools.partial(attention, pattern=row.pattern, backend=backend)
-    if row.softcap is None and not row.bias and not row.extras:
+    if row.softcap is None and not (row.bias or row.extras or row.dropout_p):
         return call
     return lambda query, key, value, *terms: call(query, key, value, **options(row, terms))
 
@@ -119,7 +126,8 @@ MAKERS: dict[str, Callable[[Row], Attend]] = {
     "portable": functools.partial(_foveal, backend="portable"),
     "pytorch": lambda row: _heads_first(pytorch_call(row)),
     CONTIGUOUS: lambda row: _heads_first(pytorch_call(row)),
-    "cudnn": _cudnn,
+    "cudnn": functools.partial(_pytorch_backend, backend=SDPBackend.CUDNN_ATTENTION),
+    "flash2": functools.partial(_pytorch_backend, backend=SDPBackend.FLASH_ATTENTION),
     "flex": lambda row: _heads_first(flex.call(row)),
     "natten": _natten,
     "flash3": functools.partial(_flash, name="flash3"),
@@ -145,27 +153,30 @@ def has_backward(name: str) -> bool:
 def names_for(row: Row) -> list[str]:
     """Those that compute the row, which a copy does not."""
     peers = [peer for peer in row.peers if peer in MAKERS and _installed(peer)]
-    if row.decoding_heads and "pytorch" in peers:
+    if row.is_decoding and "pytorch" in peers:
         peers.append(CONTIGUOUS)
     return ["foveal", *(["portable"] if row.clock == "gpu" and row.call == "attention" else []), *peers]
 
 
-def _is_unbatched(row: Row, name: str) -> bool:
-    return name.startswith("flash") and isinstance(row.mask, Documents)
-
-
 def arranged(row: Row, name: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """The inputs as a contender takes them. Arranging them is not timed."""
-    if _is_unbatched(row, name):
-        return [tensor.squeeze(0) for tensor in inputs]
     if name == CONTIGUOUS:
         return [tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in inputs]
-    return flex.arranged(row, inputs) if name == "flex" else inputs
+    return flex.arranged(row, inputs) if name == "flex" else [like_output(row, name, tensor) for tensor in inputs]
+
+
+def like_output(row: Row, name: str, tensor: Tensor) -> Tensor:
+    """Give a tensor the shape of a contender's output. FlashAttention takes sequences end to end, without a batch."""
+    if name in FLASH and isinstance(row.mask, Padded):
+        return tensor[row.mask.is_real(row)]
+    return tensor.squeeze(0) if name in FLASH and isinstance(row.mask, Documents) else tensor
 
 
 def restored(row: Row, name: str, out: Tensor) -> Tensor:
     """A contender's output as foveal gives it. That is not timed either."""
-    if _is_unbatched(row, name):
+    if name in FLASH and isinstance(row.mask, Padded):
+        return out.new_zeros(row.batch, *row.tokens, *out.shape[1:]).index_put((row.mask.is_real(row),), out)
+    if name in FLASH and isinstance(row.mask, Documents):
         return out[None]
     return flex.restored(row, out) if name == "flex" else out
 

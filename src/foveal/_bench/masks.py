@@ -6,71 +6,126 @@ import abc
 import itertools
 import math
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
-from .._core.patterns import Blocks, Causal, Lengths, Mask, Packed, Pattern
+from .._core.patterns import Blocks, Causal, Lengths, Mask, Packed, Pattern, Window
 from .row import Row, RowMask, Rule
 
 
+def offsets_of(row: Row, lengths: Sequence[int]) -> Tensor:
+    return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=row.device)
+
+
 @dataclass(frozen=True)
-class Documents(RowMask):
+class Sequences(RowMask):
+    """Sequences of different lengths. A timed call builds their pattern, as a program does for each batch."""
+
     lengths: tuple[int, ...]
-    is_causal: bool = True
 
-    def offsets(self, row: Row) -> Tensor:
-        return torch.tensor([0, *itertools.accumulate(self.lengths)], dtype=torch.int32, device=row.device)
-
-    def builder(self, row: Row) -> Callable[[], Pattern]:
-        offsets = self.offsets(row)
-        return lambda: Packed(offsets) & Causal() if self.is_causal else Packed(offsets)
+    @abc.abstractmethod
+    def builder(self, row: Row) -> Callable[[], Pattern]: ...
 
     def pattern(self, row: Row) -> Pattern:
         return self.builder(row)()
 
-    def rule(self, row: Row) -> Rule:
-        document = torch.repeat_interleave(torch.tensor(self.lengths)).to(row.device, torch.int32)
-        if self.is_causal:
-            return lambda i, j: (document[i] == document[j]) & (j <= i)
-        return lambda i, j: document[i] == document[j]
+    def filled(self, row: Row) -> Tensor:
+        return torch.tensor(self.lengths, dtype=torch.int32, device=row.device)
 
-    def pairs(self, row: Row) -> float:
-        return sum(length * (length + 1) // 2 if self.is_causal else length**2 for length in self.lengths)
-
-    def __str__(self) -> str:
-        count, lengths = len(self.lengths), f"{min(self.lengths)} to {max(self.lengths)}"
-        return f"{'causal' if self.is_causal else 'dense'} within {count} packed documents of {lengths}"
+    def _range(self) -> str:
+        return " to ".join(map(str, sorted({min(self.lengths), max(self.lengths)})))
 
 
 @dataclass(frozen=True)
-class Cache(RowMask):
+class Documents(Sequences):
+    is_causal: bool = True
+    window: Window | None = None
+    """In place of `Causal`."""
+    query_lengths: tuple[int, ...] | None = None
+    """Makes the queries the last so many tokens of each causal document, as in a server's step."""
+
+    def builder(self, row: Row) -> Callable[[], Pattern]:
+        offsets = offsets_of(row, self.lengths)
+        if self.query_lengths:
+            query_offsets = offsets_of(row, self.query_lengths)
+            return lambda: Packed(query_offsets, offsets) & Causal("end")
+        if (window := self.window) is not None:
+            return lambda: Packed(offsets) & Window(window.left, window.right)
+        return lambda: Packed(offsets) & Causal() if self.is_causal else Packed(offsets)
+
+    def _spans(self) -> tuple[Tensor, Tensor]:
+        """Return each query's first key, and the key after its last."""
+        keys, queries = torch.tensor(self.lengths), torch.tensor(self.query_lengths or self.lengths)
+        stop, length = (each.repeat_interleave(queries) for each in (keys.cumsum(0), keys))
+        own = stop + torch.arange(len(stop)) - queries.cumsum(0).repeat_interleave(queries)
+        left, right = None, 0 if self.is_causal else None
+        if self.window is not None:
+            left, right = self.window.left, self.window.right
+        return (
+            stop - length if left is None else torch.maximum(stop - length, own - left),
+            stop if right is None else torch.minimum(stop, own + right + 1),
+        )
+
+    def rule(self, row: Row) -> Rule:
+        start, stop = (each.to(row.device, torch.int32) for each in self._spans())
+        return lambda i, j: (j >= start[i]) & (j < stop[i])
+
+    def pairs(self, row: Row) -> float:
+        start, stop = self._spans()
+        return int((stop - start).sum())
+
+    def __str__(self) -> str:
+        kind = "causal" if self.is_causal else "dense"
+        if self.window is not None:
+            kind = f"Window({self.window.left}, {self.window.right})"
+        return f"{kind} within {len(self.lengths)} packed documents of {self._range()}"
+
+
+@dataclass(frozen=True)
+class Padded(Sequences):
+    """A batch that is padded at the end."""
+
+    pads_queries: bool = False
+
+    def is_real(self, row: Row) -> Tensor:
+        """`[batch, keys]`."""
+        return torch.arange(row.tokens[0], device=row.device) < self.filled(row)[:, None]
+
+    def builder(self, row: Row) -> Callable[[], Pattern]:
+        filled = self.filled(row)
+        return lambda: Lengths(filled, filled if self.pads_queries else None)
+
+    def rule(self, row: Row) -> Rule:
+        """Of the last batch entry."""
+        return lambda i, j: (j < self.lengths[-1]) & (i < (self.lengths[-1] if self.pads_queries else row.queries[0]))
+
+    def pairs(self, row: Row) -> float:
+        return statistics.mean(length * (length if self.pads_queries else row.queries[0]) for length in self.lengths)
+
+    def __str__(self) -> str:
+        return f"Lengths, with {self._range()} {'tokens' if self.pads_queries else 'keys'} filled"
+
+
+@dataclass(frozen=True)
+class Cache(Sequences):
     """The queries are the last tokens of each batch entry's keys."""
-
-    lengths: tuple[int, ...]
-
-    def filled(self, row: Row) -> Tensor:
-        return torch.tensor(self.lengths, dtype=torch.int32, device=row.device)
 
     def builder(self, row: Row) -> Callable[[], Pattern]:
         filled = self.filled(row)
         return lambda: Causal("end") & Lengths(filled)
 
-    def pattern(self, row: Row) -> Pattern:
-        return self.builder(row)()
-
     def rule(self, row: Row) -> Rule:
         """Of the last batch entry."""
-        return lambda i, j: j <= i + self.lengths[-1] - row.decoding_queries
+        return lambda i, j: j <= i + self.lengths[-1] - row.queries[0]
 
     def pairs(self, row: Row) -> float:
-        return row.decoding_queries * (statistics.mean(self.lengths) - (row.decoding_queries - 1) / 2)
+        return row.queries[0] * (statistics.mean(self.lengths) - (row.queries[0] - 1) / 2)
 
     def __str__(self) -> str:
-        filled = " to ".join(map(str, sorted({min(self.lengths), max(self.lengths)})))
-        return f'Causal("end") & Lengths, with {filled} keys filled'
+        return f'Causal("end") & Lengths, with {self._range()} keys filled'
 
 
 @dataclass(frozen=True)

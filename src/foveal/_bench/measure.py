@@ -2,9 +2,10 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,19 +18,30 @@ from .._core.ops.explain import explain
 from .._core.ops.operators import describe_call
 from .._core.passes import FORWARD
 from .._core.patterns import Everything, Neighborhood
-from .._errors import CommandError
 from .._runtime.torch_compat import compiler_config
-from .contenders import CONTIGUOUS, MAKERS, Attend, arranged, compiling, has_backward, names_for, pytorch_call, restored
+from .contenders import (
+    CONTIGUOUS,
+    MAKERS,
+    Attend,
+    arranged,
+    compiling,
+    has_backward,
+    like_output,
+    names_for,
+    pytorch_call,
+    restored,
+)
+from .first_call import FirstCalls
 from .operands import options, random_grad, random_inputs
 from .operations import Operation
-from .reference import error_on_a_slice
+from .reference import error_on_a_slice, require_accuracy
 from .results import entry
 from .row import Row
 from .timing import Run, race
 
-_MOST_ERROR = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
-_FLOPS = {"forward": 4, "backward": 10}  # Per visible pair, head and dim.
-_HALF_FLOPS = {"forward": 2, "backward": 4}
+_PRODUCTS = {"forward": (1, 1), "backward": (3, 2)}  # As wide as the keys, and as the values.
+_UNFUSED_PRODUCTS = {"forward": (1, 0), "backward": (2, 0)}
+_GRAPHED_CALLS = 16  # A graph of one short call would time the launch of the graph.
 
 
 def _run(row: Row, which: str, name: str, attend: Attend, inputs: list[Tensor], grad: Tensor) -> Run:
@@ -42,11 +54,31 @@ def _run(row: Row, which: str, name: str, attend: Attend, inputs: list[Tensor], 
         return lambda: torch.autograd.grad(attend(*inputs), inputs, grad)  # The forward pass counts too.
     leaves = [tensor.detach().requires_grad_("backward" in row.passes) for tensor in arranged(row, name, inputs)]
     if which == "forward":
-        return functools.partial(attend, *leaves)
+        run = functools.partial(attend, *leaves)
+        return _graphed(row, name, run) if row.is_graphed else run
     out = attend(*leaves)
-    return functools.partial(
-        torch.autograd.grad, out, leaves, grad.view_as(out) if out.ndim < grad.ndim else grad, retain_graph=True
-    )
+    return functools.partial(torch.autograd.grad, out, leaves, like_output(row, name, grad), retain_graph=True)
+
+
+def _graphed(row: Row, name: str, run: Callable[[], Tensor]) -> Run:
+    """Capture several calls in a CUDA graph, and check that a replay gives what a call does."""
+    want, graph = run().double(), torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        for _ in range(_GRAPHED_CALLS):
+            out = run()
+    graph.replay()
+    require_accuracy(row, name, ((out - want).norm() / want.norm()).item())
+    return functools.partial(lambda _: graph.replay(), run)  # `run` holds the tensors that the graph reads.
+
+
+@contextlib.contextmanager
+def _mode_of(row: Row) -> Iterator[None]:
+    before = torch.are_deterministic_algorithms_enabled()
+    torch.use_deterministic_algorithms(before or row.is_deterministic)
+    try:
+        yield
+    finally:
+        torch.use_deterministic_algorithms(before)
 
 
 def _copy(which: str, inputs: list[Tensor], grad: Tensor) -> Run:
@@ -54,11 +86,6 @@ def _copy(which: str, inputs: list[Tensor], grad: Tensor) -> Run:
     moved = grad.nbytes + sum(tensor.nbytes for tensor in inputs) * (1 if which == "forward" else 2)
     source = grad.new_empty(moved // (2 * grad.element_size())).normal_()
     return functools.partial(torch.empty_like(source).copy_, source)
-
-
-def _require_accuracy(row: Row | Operation, name: str, error: float) -> None:
-    if not error <= _MOST_ERROR[row.dtype]:
-        raise CommandError(f"{name} is wrong on row {row.name}: relative error {error:.2g} against float64")
 
 
 def _reason(name: str, failure: Exception) -> str:
@@ -87,7 +114,7 @@ class Trial:
                 error = error_on_a_slice(
                     row, lambda *leaves: restored(row, name, attend(*arranged(row, name, leaves))), self.inputs
                 )
-            _require_accuracy(row, name, error)
+            require_accuracy(row, name, error)
         except Exception as failure:
             self._leave_out(name, failure)
         else:
@@ -136,18 +163,20 @@ class Trial:
         return runs
 
     @compiler_config().patch(donated_buffer=False)
-    def times(self, which: str) -> dict[str, float]:
-        return race(self.runs(which), self.row.clock)
+    def times(self, runs: dict[str, Run], turn_ms: float | None = None) -> dict[str, float]:
+        """Milliseconds per call."""
+        calls = _GRAPHED_CALLS if self.row.is_graphed else 1
+        return {name: ms / calls for name, ms in race(runs, self.row.clock, turn_ms).items()}
 
     def record(self, which: str, ms: dict[str, float]) -> dict[str, Any]:
         """A pass's entry in the results, from its times."""
         row, peer = self.row, self.row.peers[0]
-        if peer.startswith("flash"):  # Whichever generation is faster.
+        if row.is_against_fastest:
             peer = min(row.peers, key=lambda each: ms.get(each, math.inf))
         if CONTIGUOUS in ms:
             ms = ms | {"pytorch": min(ms[CONTIGUOUS], ms.get("pytorch", math.inf))}
-        per_pair = _FLOPS[which] if row.call == "attention" else _HALF_FLOPS[which]
-        flops = per_pair * row.batch * row.heads * row.dim * self._pairs()
+        by_key, by_value = (_PRODUCTS if row.call == "attention" else _UNFUSED_PRODUCTS)[which]
+        flops = 2 * row.batch * row.heads * (by_key * row.dim + by_value * (row.value_dim or row.dim)) * self._pairs()
         shown = {name: ms[name] for name in ("foveal", "portable", *row.peers) if name in ms}
         return entry(shown, flops, peer, row.unit, row.target[row.passes.index(which)])
 
@@ -166,7 +195,7 @@ def _checked_runs(row: Operation, name: str, function: Callable[..., Any], input
         pairs.append((got, want))
         runs["backward"] = functools.partial(torch.autograd.grad, out, inputs, torch.randn_like(out), retain_graph=True)
     for got, want in pairs:
-        _require_accuracy(row, name, ((got - want).norm(dtype=torch.float64) / want.norm(dtype=torch.float64)).item())
+        require_accuracy(row, name, ((got - want).norm(dtype=torch.float64) / want.norm(dtype=torch.float64)).item())
     return runs
 
 
@@ -193,9 +222,7 @@ def _measure_operation(row: Operation, report: Callable[[str], None]) -> dict[st
     return result
 
 
-def measure(row: Row | Operation, report: Callable[[str], None]) -> dict[str, Any]:
-    if isinstance(row, Operation):
-        return _measure_operation(row, report)
+def _measure_attention(row: Row, report: Callable[[str], None]) -> dict[str, Any]:
     result: dict[str, Any] = {"problem": str(row), "missing": {}}
     for part in row.parts:
         trial = Trial(part)
@@ -204,8 +231,18 @@ def measure(row: Row | Operation, report: Callable[[str], None]) -> dict[str, An
             trial.enter(name)
         result |= trial.facts()
         for which in part.passes:
-            label = which if part.call == "attention" else f"{part.call} {which}"
+            label, runs = which if part.call == "attention" else f"{part.call} {which}", trial.runs(which)
             report(f"timing {label}")
-            result[label] = trial.record(which, trial.times(which))
+            result[label] = trial.record(which, trial.times(runs))
         result["missing"] |= trial.missing
     return result
+
+
+def measure(row: Row | Operation | FirstCalls, report: Callable[[str], None]) -> dict[str, Any]:
+    if isinstance(row, Operation):
+        return _measure_operation(row, report)
+    if isinstance(row, FirstCalls):
+        report("timing a new process")
+        return row.measure()
+    with _mode_of(row):
+        return _measure_attention(row, report)

@@ -15,14 +15,11 @@ from .row import Row
 
 def random_inputs(row: Row) -> list[Tensor]:
     """For attention: query, key and value, then the bias if any, then the extra keys and values if any."""
-    tokens, count = (row.batch, *row.tokens, row.heads, row.dim), math.prod(row.tokens)
-    shapes: list[tuple[int, ...]] = [tokens] * (3 if row.call == "attention" else 2)
-    if row.decoding_heads:
-        shapes = [(row.batch, *row.queries, row.heads, row.dim), *[(row.batch, count, row.decoding_heads, row.dim)] * 2]
-    if row.kv_heads:
-        shapes[1:] = [(*tokens[:-2], row.kv_heads, row.dim)] * 2
-    if row.call == "apply":
-        shapes[0] = (*tokens[:-1], math.prod(row.window))
+    count, keys = math.prod(row.tokens), (row.batch, *row.tokens, row.kv_heads or row.heads)
+    width = math.prod(row.window) if row.call == "apply" else row.dim
+    shapes: list[tuple[int, ...]] = [(row.batch, *row.queries, row.heads, width), (*keys, row.dim)]
+    if row.call == "attention":
+        shapes.append((*keys, row.value_dim or row.dim))
     if row.bias == "table":
         shapes.append((row.heads, *(2 * size - 1 for size in row.window)))
     if row.bias == "tensor":
@@ -38,13 +35,13 @@ def _random(row: Row, shape: tuple[int, ...]) -> Tensor:
 
 
 def random_grad(row: Row) -> Tensor:
-    last = math.prod(row.window) if row.call == "scores" else row.dim
+    last = math.prod(row.window) if row.call == "scores" else row.value_dim or row.dim
     return _random(row, (row.batch, *row.queries, row.heads, last))
 
 
 def options(row: Row, terms: Sequence[Tensor]) -> dict[str, Any]:
     """The keyword arguments of `attention`, given the inputs that follow the value."""
-    given: dict[str, Any] = {"softcap": row.softcap}
+    given: dict[str, Any] = {"softcap": row.softcap, "dropout_p": row.dropout_p}
     if row.bias:
         given["bias"] = RelativeBias(terms[0]) if row.bias == "table" else terms[0]
     if row.extras:

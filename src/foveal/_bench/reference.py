@@ -10,9 +10,17 @@ import torch
 from torch import Tensor
 
 from .._core.patterns import Causal, Neighborhood, Window
+from .._errors import CommandError
+from .operations import Operation
 from .row import Row, Rule
 
 _SAMPLES = 96
+_MOST_ERROR = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
+
+
+def require_accuracy(row: Row | Operation, name: str, error: float) -> None:
+    if not error <= _MOST_ERROR[row.dtype]:
+        raise CommandError(f"{name} is wrong on row {row.name}: relative error {error:.2g} against float64")
 
 
 def is_visible(row: Row) -> Rule:
@@ -71,8 +79,8 @@ def table_entry(row: Row) -> Callable[[Tensor, Tensor], list[Tensor]]:
     return entry
 
 
-def _exact(row: Row, chosen: Tensor, inputs: Sequence[Tensor]) -> Tensor:
-    """The result for the chosen queries, from one batch entry and head of each input."""
+def _exact(row: Row, chosen: Tensor, inputs: Sequence[Tensor], dropout: Tensor | float) -> Tensor:
+    """The result for the chosen queries, from one batch entry and head of each input. `dropout` scales the weights."""
     keys = torch.arange(math.prod(row.tokens) + row.extras, device=row.device)
     visible = is_visible(row)(chosen[:, None], keys)
     if row.call == "scores":
@@ -89,7 +97,21 @@ def _exact(row: Row, chosen: Tensor, inputs: Sequence[Tensor]) -> Tensor:
         logits = logits + inputs[3][*table_entry(row)(chosen[:, None], keys)]
     if row.bias == "tensor":
         logits = logits + inputs[3][chosen]
-    return logits.masked_fill(~visible, -math.inf).softmax(-1) @ value
+    return (logits.masked_fill(~visible, -math.inf).softmax(-1).masked_fill(~visible, 0) * dropout) @ value
+
+
+def _dropout(row: Row, result: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+    """Return what a contender's dropout multiplies each weight by.
+
+    Each draws a mask of its own, which shows in its output when the values are columns of the identity.
+    """
+    keys, width = value.shape[1], value.shape[-1]
+    identity = torch.eye(keys, keys + -keys % width, device=row.device, dtype=row.dtype)
+    probes = (columns[:, None].expand_as(value).contiguous().requires_grad_() for columns in identity.split(width, 1))
+    is_kept = torch.cat([result(query, key, probe) != 0 for probe in probes], 1)[:, :keys].double()
+    if abs((share := 1 - is_kept.mean().item()) - row.dropout_p) > 0.02:
+        raise CommandError(f"row {row.name} asks to drop {row.dropout_p:.0%} of the weights, but {share:.0%} were")
+    return is_kept / (1 - row.dropout_p)
 
 
 def error_on_a_slice(row: Row, attend: Callable[..., Tensor], inputs: Sequence[Tensor]) -> float:
@@ -102,9 +124,14 @@ def error_on_a_slice(row: Row, attend: Callable[..., Tensor], inputs: Sequence[T
     def sliced(tensors: Sequence[Tensor]) -> list[Tensor]:
         return [t[-1] if row.bias and place == 3 else last_head(t) for place, t in enumerate(tensors)]
 
+    def result(*tensors: Tensor) -> Tensor:
+        torch.manual_seed(0)  # For dropout.
+        return last_head(attend(*tensors))[chosen]
+
     leaves = [tensor.detach().requires_grad_("backward" in row.passes) for tensor in inputs]
     exact = [tensor.double().requires_grad_() for tensor in sliced(inputs)]
-    want, got = [_exact(row, chosen, exact)], [last_head(attend(*leaves))[chosen]]
+    dropout = _dropout(row, result, *leaves) if row.dropout_p else 1
+    want, got = [_exact(row, chosen, exact, dropout)], [result(*leaves)]
     if "backward" in row.passes:
         grad = torch.randn_like(got[0])
         want += torch.autograd.grad(want[0], exact, grad.double())

@@ -23,6 +23,7 @@ LABELS = {
     "copy": "copy",
     "cublas": "cuBLAS",
     "cudnn": "cuDNN",
+    "flash2": "PyTorch's FA2",
     "flash3": "FA3",
     "flash4": "FA4",
     "flex": "Flex",
@@ -83,7 +84,9 @@ def save(folder: Path, name: str, result: dict[str, Any]) -> None:
     draft.replace(path)
 
 
-def entry(ms: dict[str, float], flops: float | None, peer: str, unit: str, target: float | None) -> dict[str, Any]:
+def entry(
+    ms: dict[str, float], flops: float | None, peer: str | None, unit: str, target: float | None
+) -> dict[str, Any]:
     """One pass of a row, from its times."""
     return {
         "ms": {name: float(f"{time:.4g}") for name, time in ms.items()},

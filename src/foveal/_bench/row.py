@@ -13,6 +13,7 @@ from torch import Tensor
 from .._core.patterns import Neighborhood, Pattern, Window
 from .._core.patterns.slots import window
 
+FLASH = "flash3", "flash4"
 Rule = Callable[[Tensor, Tensor], Tensor]
 """Over the numbers of queries and keys, in the last head. Extra tokens follow the keys."""
 
@@ -46,7 +47,7 @@ class Row:
     pattern: Pattern | None
     peers: tuple[str, ...]
     target: tuple[float | None, ...]
-    """Forward and backward: the least ratio of the first peer's time to ours, or the most milliseconds on Hopper."""
+    """Forward and backward: the least ratio of a peer's time to ours, or the most milliseconds on Hopper."""
     unit: Literal["ratio", "ms"] = "ratio"
     clock: Literal["gpu", "host", "cpu"] = "gpu"
     softcap: float | None = None
@@ -55,12 +56,17 @@ class Row:
     call: Literal["attention", "unfused", "scores", "apply"] = "attention"
     mask: RowMask | None = None
     """In place of `pattern`."""
-    decoding_heads: int | None = None
-    """Makes the row a few queries over a cache of `tokens`, in so many key and value heads."""
-    decoding_queries: int = 1
+    query_count: int | None = None
+    """The number of queries, where it is not that of `tokens`, which then counts the keys."""
     kv_heads: int | None = None
-    half: torch.dtype = torch.bfloat16
-    """The dtype on a GPU."""
+    value_dim: int | None = None
+    gpu_dtype: torch.dtype = torch.bfloat16
+    dropout_p: float = 0
+    is_deterministic: bool = False
+    is_graphed: bool = False
+    """Whether forward is replayed from a CUDA graph."""
+    is_against_fastest: bool = False
+    """Whether a ratio is to the fastest peer's time, and not to the first's."""
     is_heads_first: bool = False
     """In memory."""
     spread: float = 1
@@ -68,7 +74,12 @@ class Row:
 
     @property
     def queries(self) -> tuple[int, ...]:
-        return (self.decoding_queries,) if self.decoding_heads else self.tokens
+        return (self.query_count,) if self.query_count else self.tokens
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether a few queries read a cache."""
+        return self.queries < self.tokens
 
     @property
     def parts(self) -> tuple[Row, ...]:
@@ -86,20 +97,22 @@ class Row:
 
     @property
     def dtype(self) -> torch.dtype:
-        return torch.float32 if self.clock == "cpu" else self.half
+        return torch.float32 if self.clock == "cpu" else self.gpu_dtype
 
     @property
     def passes(self) -> tuple[str, ...]:
         return ("forward", "backward")[: len(self.target)]
 
     def __str__(self) -> str:
-        tokens, heads = _by(self.tokens), f"{self.heads} heads"
-        if self.decoding_heads:
-            queries = "one query" if self.decoding_queries == 1 else f"{self.decoding_queries} queries"
-            tokens, heads = f"{queries} over {tokens} keys", f"{heads} on {self.decoding_heads}"
-        elif self.kv_heads:
-            heads = f"{heads} on {self.kv_heads}"
-        facts = [f"{self.batch} × {tokens}, {heads}, dim {self.dim}"]
+        tokens, heads, dim = _by(self.tokens), f"{self.heads} heads", f"dim {self.dim}"
+        if self.query_count:
+            queries = "one query" if self.query_count == 1 else f"{self.query_count} queries"
+            tokens = f"{queries} over {tokens} keys"
+        if self.kv_heads:
+            heads += f" on {self.kv_heads}"
+        if self.value_dim:
+            dim += f" with values of {self.value_dim}"
+        facts = [f"{self.batch} × {tokens}, {heads}, {dim}"]
         if self.mask:
             facts.append(str(self.mask))
         elif isinstance(self.pattern, Neighborhood):
@@ -117,7 +130,10 @@ class Row:
             "scores and apply": self.call == "unfused",
             f"logits of standard deviation {self.spread}": self.spread != 1,
             "heads first": self.is_heads_first,
-            "float16": self.half == torch.float16,
+            f"dropout {self.dropout_p}": self.dropout_p > 0,
+            "in deterministic mode": self.is_deterministic,
+            "in a CUDA graph": self.is_graphed,
+            str(self.gpu_dtype).removeprefix("torch."): self.gpu_dtype != torch.bfloat16,
         }
         return ", ".join(facts + [fact for fact, holds in options.items() if holds])
 
