@@ -172,6 +172,13 @@ def test_padding_may_hold_nan():
     check(inputs, pattern, (6, 4), **every_score(inputs))
 
 
+def test_padding_on_the_left_may_hold_nan():
+    inputs, starts = randn((10,)), torch.tensor([0, 7])
+    for tensor in inputs:
+        tensor[1, :7] = math.nan
+    check(inputs, Lengths(10 - starts, key_starts=starts, query_starts=starts), (6, 4), **every_score(inputs))
+
+
 @pytest.mark.parametrize(
     ("pattern", "queries", "keys"),
     [

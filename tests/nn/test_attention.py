@@ -131,6 +131,15 @@ def test_padding_reaches_no_gradient(device, kind):
     torch.testing.assert_close(*results)
 
 
+def test_padding_on_the_left_reaches_no_gradient(device):
+    lengths, starts = torch.tensor([[7], [3]], device=device)
+    module = Attention(8, 2, Lengths(lengths, lengths, key_starts=starts, query_starts=starts), device=device)
+    x = torch.randn(1, 12, 8, device=device)
+    x[:, :3], x[:, 10:] = torch.nan, torch.nan
+    outs = module(x)[:, 3:10], module(x.nan_to_num())[:, 3:10]
+    torch.testing.assert_close(*(torch.autograd.grad(out.square().sum(), list(module.parameters())) for out in outs))
+
+
 def test_without_biases():
     module = Attention(8, 2, Neighborhood(3), qkv_bias=False)
     assert module.rpb is None

@@ -45,8 +45,9 @@ def _sequences(pattern, entry, rows, columns):
         sides = part.query_offsets, part.query_offsets if part.key_offsets is None else part.key_offsets
         return list(zip(*(itertools.starmap(slice, itertools.pairwise(side.tolist())) for side in sides), strict=True))
     for part in joined(pattern, "Lengths"):
-        length = rows if part.query_lengths is None else int(part.query_lengths[entry])
-        return [(slice(0, length), slice(0, int(part.key_lengths[entry])))]
+        row, column = (0 if each is None else int(each[entry]) for each in (part.query_starts, part.key_starts))
+        end = rows if part.query_lengths is None else row + int(part.query_lengths[entry])
+        return [(slice(row, end), slice(column, column + int(part.key_lengths[entry])))]
     return None
 
 

@@ -162,7 +162,7 @@ def _inputs_of(problem: Problem, buffers: Sequence[Buffer]) -> tuple[Inputs, Seq
     end, selection = 3 + len(problem.scoring.terms), None
     terms = tuple(buffers[3:end])
     if problem.rule is not None:
-        count = 0 if problem.reach is None else 1 + (problem.sequences.query is not None)
+        count = 0 if problem.reach is None else problem.sequences.tensor_count
         selection, end = SelectionInput(problem.rule, buffers[-1], buffers[end : end + count]), end + count
     return Inputs(buffers[0], buffers[1], buffers[2], terms, selection), buffers[end:]
 

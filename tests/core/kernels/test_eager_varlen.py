@@ -15,7 +15,7 @@ from foveal._core.kernels.eager import steps
 from tests.support import morphology_reference
 from tests.support.reference import compare
 from tests.support.score_options import EVERYTHING, check, make_options
-from tests.support.sequences import make_sequences, offsets_of, results
+from tests.support.sequences import Shifted, make_sequences, offsets_of, results
 from tests.support.targets import Target, on
 
 CPU = Target("eager", "cpu", torch.float32)
@@ -48,7 +48,7 @@ def test_random_sequences(seed, monkeypatch):
     dim, value_dim = draw.choice([(16, 16), (16, 16), (6, 6), (16, 5)])
     target = CPU._replace(dtype=draw.choice([torch.float32, torch.float32, torch.bfloat16, torch.float64]))
     sizes = {"heads": heads, "kv_heads": kv_heads, "dim": dim, "value_dim": value_dim}
-    inputs, sequences, _ = make_sequences(target, draw.choice([Packed, Lengths]), queries, keys, **sizes)
+    inputs, sequences, _ = make_sequences(target, draw.choice([Packed, Lengths, Shifted]), queries, keys, **sizes)
     if draw.random() < 0.4:
         inputs = [tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in inputs]
     check(target, inputs, join(draw.choice(list(JOINS)), sequences, inputs), draw.choice(["", "", *OPTIONS]))
@@ -64,7 +64,7 @@ def test_biases_that_differ_between_batch_entries(axes, budget, monkeypatch):
     check(CPU, inputs, sequences, bias=bias)
 
 
-@pytest.mark.parametrize("kind", [Packed, Lengths])
+@pytest.mark.parametrize("kind", [Packed, Lengths, Shifted])
 def test_bands_that_span_several_tiles(kind):
     inputs, sequences, _ = make_sequences(CPU, kind, [700, 150, 260], [650, 150, 100], heads=1, dim=8)
     for band in Causal("end"), Window(40, 3, "start"):
@@ -112,7 +112,7 @@ def test_a_sequence_keeps_what_is_not_finite_to_itself(place, kind, name, names)
 
 
 @pytest.mark.parametrize(("name", "names"), CASES)
-@pytest.mark.parametrize("kind", [Packed, Lengths])
+@pytest.mark.parametrize("kind", [Packed, Lengths, Shifted])
 def test_padding_may_hold_anything(place, kind, name, names):
     inputs, sequences, (rows, columns) = make_sequences(place, kind, QUERIES, KEYS, heads=4, kv_heads=2, dim=8)
     pattern = join(name, sequences, inputs)
@@ -144,7 +144,7 @@ def test_a_bias_that_is_not_finite_stays_in_its_sequence(place, number):
 
 @pytest.mark.parametrize("softcap", [None, 5.0])
 @pytest.mark.parametrize(
-    ("kind", "name"), [*itertools.product([Packed, Lengths], ["alone", "causal"]), (Packed, "prefix")]
+    ("kind", "name"), [*itertools.product([Packed, Lengths, Shifted], ["alone", "causal"]), (Packed, "prefix")]
 )
 def test_in_deterministic_mode_other_sequences_change_no_bit(kind, name, softcap, deterministic):
     counts = [37, 5, 300, 32, 1, 40, 90, 33, 7, 7, 2, 7, 2]

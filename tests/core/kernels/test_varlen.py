@@ -1,5 +1,6 @@
 """`Packed` and `Lengths` in the GPU kernels, which read the offsets and lengths themselves."""
 
+import dataclasses
 import itertools
 import math
 import random
@@ -11,13 +12,13 @@ import foveal
 from foveal import Causal, Lengths, Packed, Prefix, Window
 from foveal._runtime import calls
 from foveal._runtime.launch_plan import Launch
-from tests.support.score_options import check, make_options, skip_the_interpreter
-from tests.support.sequences import make_sequences, results
+from tests.support.score_options import check, make_options, skip_the_interpreter, slow_in_the_interpreter
+from tests.support.sequences import Shifted, make_sequences, results
 from tests.support.targets import on
 
 KERNELS = on("portable", "cpu", "float16"), on("portable", "cuda", "bfloat16"), on("hopper", "cuda", "bfloat16")
 BANDS = None, Causal("end"), Causal("start"), Window(5, 2, "start"), Window(150, 70, "end"), Window(3, None, "end")
-each_kind = pytest.mark.parametrize("kind", [Packed, Lengths])
+each_kind = pytest.mark.parametrize("kind", [Packed, Lengths, Shifted])
 
 
 @pytest.fixture(params=KERNELS)
@@ -25,7 +26,7 @@ def kernels(request):
     return request.param
 
 
-@pytest.mark.parametrize("seed", range(24))
+@pytest.mark.parametrize("seed", range(30))
 def test_random_sequences(kernels, seed):
     draw = random.Random(seed)
     count = draw.choice([1, 3, 3] if kernels.is_interpreted else [1, 3, 9, 70])
@@ -34,7 +35,8 @@ def test_random_sequences(kernels, seed):
     queries, keys = ([draw.choice(lengths) or draw.randint(0, longest) for _ in range(count)] for _ in range(2))
     keys[0] = max(keys[0] * (seed % 3 > 0), int(count == 1))
     sizes = {"heads": 2, "kv_heads": draw.choice([1, 2]), "dim": 16 if kernels.is_interpreted else 64 << seed % 2}
-    inputs, sequences, _ = make_sequences(kernels, (Packed, Lengths)[seed // 2 % 2], queries, keys, **sizes)
+    kind = Shifted if seed >= 24 else (Packed, Lengths)[seed // 2 % 2]
+    inputs, sequences, _ = make_sequences(kernels, kind, queries, keys, **sizes)
     check(kernels, inputs, sequences & draw.choice(BANDS))
 
 
@@ -50,7 +52,8 @@ def test_long_sequences(kernels, kind, dim):
 
 @pytest.mark.parametrize("names", ["alibi softcap sink dropout", "tensor alibi", "extras"])
 @each_kind
-def test_score_options(kernels, kind, names):
+def test_score_options(kernels, kind, names, request):
+    slow_in_the_interpreter(kernels, request, when=kind is Shifted)
     inputs, sequences, _ = make_sequences(kernels, kind, [70, 0, 9, 21], [133, 4, 0, 21], dim=64)
     check(kernels, inputs, sequences & Causal("end"), names)
 
@@ -61,11 +64,33 @@ def test_a_bias_for_every_pair_beside_an_entry_without_keys(kernels):
     check(kernels, inputs, Lengths(lengths) & Causal("end"), "tensor")
 
 
+@pytest.mark.parametrize("left_out", ["query_lengths", "key_starts", "query_starts", "query_lengths query_starts"])
+def test_any_of_the_starts_and_lengths_may_be_left_out(kernels, left_out):
+    inputs, sequences, _ = make_sequences(kernels, Shifted, [9, 70, 4], [75, 6, 20], heads=1, dim=64)
+    sequences = dataclasses.replace(sequences, **dict.fromkeys(left_out.split()))
+    check(kernels, inputs, sequences & Window(30, 2, "start"))
+
+
+@pytest.mark.parametrize("align", ["start", "end"])
+def test_alibi_counts_from_the_starts_under_a_plan(kernels, align, request):
+    slow_in_the_interpreter(kernels, request, when=align == "end")
+    inputs, sequences, _ = make_sequences(kernels, Shifted, [9, 20, 4], [25, 6, 20], heads=1, dim=64)
+    slopes = torch.full((1,), 0.25, device=kernels.device)
+    check(kernels, inputs, sequences & (Causal("end") | Prefix(3)), bias=foveal.Alibi(slopes, align))
+
+
+def test_a_few_queries_after_padding_meet_many_keys(kernels):
+    inputs, sequences, _ = make_sequences(kernels, Shifted, [1, 4, 2], [530, 90, 7], heads=1, dim=64)
+    check(kernels, inputs, sequences & Causal("end"), backward=False)
+
+
 @each_kind
 def test_decoding(kernels, kind):
     inputs, sequences, (rows, columns) = make_sequences(
         kernels, kind, [1, 0, 3, 2], [530, 7, 0, 90], heads=4, kv_heads=1
     )
+    if kind is Shifted:  # Padding before the queries takes the tiled kernels.
+        sequences, rows = dataclasses.replace(sequences, query_starts=None), rows.sort(descending=True).values
     pattern = sequences & Causal("end")
     assert foveal.explain(*inputs, pattern, backend=kernels.backend).kernel == "portable decoding"
     check(kernels, inputs, pattern, "alibi", backward=False)
@@ -109,7 +134,8 @@ def test_nothing_is_planned_or_copied(kernels, kind, monkeypatch):
 
 @pytest.mark.parametrize("band", [None, Causal("end"), Causal("end") | Prefix(3)], ids=["alone", "causal", "planned"])
 @each_kind
-def test_what_is_not_finite_stays_in_its_sequence(kernels, kind, band):
+def test_what_is_not_finite_stays_in_its_sequence(kernels, kind, band, request):
+    slow_in_the_interpreter(kernels, request, when=kind is Shifted and band != Causal("end"))
     queries, keys = ([7, 20, 70], [9, 18, 75]) if kernels.is_interpreted else ([7, 200, 0, 130, 70], [9, 180, 5, 0, 75])
     inputs, sequences, (rows, columns) = make_sequences(kernels, kind, queries, keys, heads=2, kv_heads=1, dim=64)
     pattern = sequences & band
@@ -123,7 +149,7 @@ def test_what_is_not_finite_stays_in_its_sequence(kernels, kind, band):
         got = results(spoiled[:3], pattern, options, spoiled[3:], kernels.backend)
         for name, owner in owners.items():
             others = owner != 1
-            if kind is Lengths:  # The spoiled entry's padding may follow it.
+            if kind is not Packed:  # The spoiled entry's padding may follow it.
                 others[1] = False
             # A large maximum anywhere makes backward round in another order, and dQ is summed in any order.
             tolerance = 0 if name in ("out", "lse") else 2**-6

@@ -255,9 +255,30 @@ def test_checkpointing(native, reentrant):
     compare(leaves, pattern, grad=grad, got=got)
 
 
+class _Attending(torch.nn.Module):
+    def forward(self, x, pattern):
+        return foveal.attention(x, x, x, pattern & Causal("end"))
+
+
+@pytest.mark.parametrize("name", ["key_starts", "query_starts"])
+def test_starts_are_compiled_exported_and_saved(name):
+    """Either is the second of two tensors, as the query lengths are."""
+    x, module, file = torch.randn(2, 9, 1, 4), _Attending(), io.BytesIO()
+    first, second = (Lengths(torch.tensor([5, 3]), **{name: torch.tensor(at)}) for at in ([1, 0], [4, 2]))
+    torch.save(second, file)
+    file.seek(0)
+    second = torch.load(file)
+    want = dense_attention(x, x, x, second & Causal("end"))[0]
+    compiled = torch.compile(module, fullgraph=True, backend="aot_eager")
+    for run in module, compiled, torch.export.export(module, (x, first)).module():
+        run(x, first)
+        torch.testing.assert_close(run(x, second), want)
+
+
 MAPPED = {
     "packed": (1, lambda d: _offsets(d, N), lambda offsets: Packed(offsets) & Causal()),
     "lengths": (2, lambda d: d.ints(*torch.randint(N, (2,)).tolist()), Lengths),
+    "starts": (2, lambda d: d.ints(*torch.randint(N, (2,)).tolist()), lambda at: Lengths(N - at, key_starts=at)),
     "mask": (2, lambda d: d.bools(N, N), Mask),
     "indices": (2, lambda d: d.top(1, 2, 1, 3, 3), lambda indices: Blocks.from_indices(indices, 64)),
 }

@@ -31,13 +31,13 @@ class SelectionInput:
         """Return `Selection.shifts`."""
         sequences, shape = self.rule.sequences, (1, 1)
         if sequences is not None and not sequences.is_packed:
-            shape = sequences.total if to_end else 1, 1
+            shape = sequences.total if to_end or sequences.start_anywhere else 1, 1
         elif sequences is not None and sequences.query is not None:
             shape = 1, queries
         return self.handle.planner.compute_new(shape, torch.int32, _shifts, self.handle, to_end, shape)
 
     def bounds(self, place: int) -> Buffer:
-        """Return the offsets or lengths at this place among the selection's tensors, in int32 or int64."""
+        """Return the offsets, lengths or starts at this place among the selection's tensors, in int32 or int64."""
         if self.tensors:
             return self.tensors[place]
         assert self.rule.sequences is not None

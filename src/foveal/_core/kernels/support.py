@@ -75,6 +75,8 @@ def is_decoding(problem: Problem) -> bool:
     """Whether a few queries meet so many keys that forward should split those among programs."""
     geometry = problem.geometry
     is_plain = geometry.is_sequence and len(geometry.parts) == 1 and not problem.scoring.extras
+    if problem.reach is not None and problem.sequences.query_starts is not None:
+        return False  # The padding before the queries needs a tile of its own.
     if is_plain and problem.queries <= _FEW_QUERIES:
         return problem.keys >= _MANY_KEYS
     is_chunk = is_plain and problem.is_half and problem.queries <= _CHUNK_QUERIES and problem.keys >= _CHUNK_KEYS
@@ -87,5 +89,7 @@ def is_decoding(problem: Problem) -> bool:
 def can_skip_padding(problem: Problem) -> bool:
     """Whether forward can keep off padded keys without a copy. A bias for every pair wants its boxes aligned."""
     if problem.rule is None or not problem.rule.has_padding or problem.geometry.column_shape[:-1] != (1, 1):
+        return False
+    if problem.sequences.key_starts is not None:  # A box is only ever moved back.
         return False
     return not any(term.role == TENSOR and 1 not in (1, 1, *term.shape)[-2:] for term in problem.scoring.terms)

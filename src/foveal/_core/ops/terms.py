@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..patterns import Alibi, Neighborhood, Packed, Pattern, RelativeBias
+from ..patterns import Alibi, Neighborhood, Pattern, RelativeBias
 from ..patterns.checks import check_broadcast, check_device, check_lengths
 from ..patterns.joins import sequences_in
 from ..patterns.limits import check_tokens
@@ -59,8 +59,8 @@ def bias_terms(bias: Any, query: Tensor, key: Tensor, pattern: Pattern | None = 
             terms.append((roles.TABLE, part.table))
         elif isinstance(part, Alibi):
             check_lengths(part.align, tuple(query.shape[1:-2]), tuple(key.shape[1:-2]))
-            if pattern is not None and isinstance(packed := sequences_in(pattern), Packed):
-                packed._check_align(part.align)
+            if pattern is not None and (sequences := sequences_in(pattern)) is not None:
+                sequences._check_align(part.align)
             terms.append((roles.END_SLOPES if part.align == "end" else roles.SLOPES, part.slopes))
         else:
             raise TypeError(

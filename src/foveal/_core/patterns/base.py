@@ -130,7 +130,7 @@ class Pattern:
         """Raise if its tensors hold values that are out of range. This waits for their device."""
 
     def _check_within(self, sequences: Any) -> None:
-        """Raise if it cannot count its tokens within `sequences`, the `Packed` that `&` joins it to."""
+        """Raise if it cannot count its tokens within `sequences`, the `Packed` or `Lengths` that `&` joins it to."""
 
     def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
         """Return its intervals for checked, concrete token shapes. Only called if `_has_geometry`."""

@@ -36,13 +36,19 @@ def register_pattern(*tensors: str) -> Callable[[_Class], _Class]:
 
 
 def register_pytree(*branches: str) -> Callable[[_Class], _Class]:
-    """Make a dataclass a pytree node. The fields in `branches` are its children, unless they are None."""
+    """Make a dataclass a pytree node. The fields in `branches` are its children, unless they are None.
+
+    A keyword-only field that is None is left out of the context. So a class can gain such a field, with that default,
+    and still match the inputs of the programs that were exported before.
+    """
 
     def register(cls: Any) -> Any:
         names = [field.name for field in dataclasses.fields(cls)]
+        optional = [field.name for field in dataclasses.fields(cls) if field.kw_only]
 
         def flatten(node: Any) -> tuple[list[Any], Any]:
             fields = [(name, getattr(node, name)) for name in names]
+            fields = [(name, value) for name, value in fields if value is not None or name not in optional]
             children = [(name, value) for name, value in fields if name in branches and value is not None]
             held = tuple([name for name, _ in children])
             return children, (held, tuple([(name, value) for name, value in fields if name not in held]))

@@ -24,13 +24,24 @@ CELL = 128
 
 
 class Sequences(NamedTuple):
-    """The indices, among a rule's tensors, of the offsets or lengths of its sequences."""
+    """The indices, among a rule's tensors, of the offsets, or the lengths and starts, of its sequences."""
 
     is_packed: bool
     query: int | None
     key: int
     total: int
     """How many sequences there are."""
+    query_starts: int | None = None
+    key_starts: int | None = None
+
+    @property
+    def tensor_count(self) -> int:
+        return 1 + (self.query is not None) + (self.query_starts is not None) + (self.key_starts is not None)
+
+    @property
+    def start_anywhere(self) -> bool:
+        """Whether a sequence may start at another token than its batch entry's first."""
+        return self.is_packed or self.query_starts is not None or self.key_starts is not None
 
 
 class Reach(NamedTuple):
@@ -187,7 +198,7 @@ class Rule:
 
     @property
     def has_padding(self) -> bool:
-        """Whether tokens past some lengths may hold anything."""
+        """Whether the tokens outside the sequences of a `Lengths` may hold anything."""
         return self.sequences is not None and not self.sequences.is_packed
 
     @functools.cached_property

@@ -88,11 +88,19 @@ def _assert_up_to(values: Tensor, most: int) -> None:
         values.as_strided((most + 1,), (0,)).gather(0, values)
 
 
-def _check_lengths(lengths: Tensor, tokens: int) -> Tensor:
-    """Assert on the device that the lengths are in range, and return them as `[batch, 1]` int64."""
-    lengths = lengths.long()
-    _assert_up_to(lengths, tokens)
-    return lengths[:, None]
+def _check_side(starts: Tensor | None, lengths: Tensor | None, tokens: int) -> tuple[Tensor | int, Tensor | int]:
+    """Assert on the device that one side's sequences are in range. Return their starts and ends as `[batch, 1]`."""
+
+    def checked(values: Tensor) -> Tensor:
+        values = values.long()
+        _assert_up_to(values, tokens)
+        return values[:, None]
+
+    start = 0 if starts is None else checked(starts)
+    if lengths is None:
+        return start, tokens
+    end = checked(lengths)
+    return start, end if starts is None else checked((start + end)[:, 0])
 
 
 def _check_offsets(offsets: Tensor, tokens: int) -> Tensor:
@@ -125,7 +133,7 @@ class Selection:
     def keep(self) -> None:
         """Make all tables now, so that calls on any stream can read them, and let backends cache their plans."""
         if self.queries and self.keys:
-            _ = self.spans, self.tables, self.rule.has_padding and self.key_lengths
+            _ = self.spans, self.tables, self.rule.has_padding and self.key_ends
             self.nbytes = self.spans.nbytes
         self.kept = [leaf for leaf in pytree.tree_leaves(vars(self)) if isinstance(leaf, Tensor)]
         self.plans = {}
@@ -144,11 +152,12 @@ class Selection:
         """Check the offsets or lengths, and find the bounds of each query's sequence."""
         if sequences is None:
             return _SequenceBounds(0, self.queries, 0, self.keys)
+        places = sequences.query, sequences.query_starts, sequences.key_starts
+        queries, query_starts, key_starts = (None if place is None else self.tensors[place] for place in places)
         keys = self.tensors[sequences.key]
-        queries = None if sequences.query is None else self.tensors[sequences.query]
         if not sequences.is_packed:
-            query_end = self.queries if queries is None else _check_lengths(queries, self.queries)
-            return _SequenceBounds(0, query_end, 0, _check_lengths(keys, self.keys))
+            sides = *_check_side(query_starts, queries, self.queries), *_check_side(key_starts, keys, self.keys)
+            return _SequenceBounds(*sides)
         keys = _check_offsets(keys, self.keys if queries is not None else min(self.keys, self.queries))
         queries = keys if queries is None else _check_offsets(queries, self.queries)
         # Queries past the last offset get an empty sequence there.
@@ -177,6 +186,9 @@ class Selection:
         if span.sequences is not None and not span.sequences.is_packed and span.sequences.query is not None:
             is_real = self._numbers < sequence.query_end
             low, high = (torch.where(is_real, end, sequence.key_end) for end in (low, high))
+        if span.sequences is not None and span.sequences.query_starts is not None:
+            is_real = self._numbers >= sequence.query_start
+            low, high = (torch.where(is_real, end, sequence.key_start) for end in (low, high))
         return low, high
 
     def _compute_neighbors(self, span: Neighbors) -> tuple[Tensor, Tensor]:
@@ -217,8 +229,8 @@ class Selection:
         return tensor.new_zeros(shape, dtype=torch.bool).scatter_(3, tensor.long() + 1, True)[..., 1:]
 
     @functools.cached_property
-    def key_lengths(self) -> Tensor:
-        """`[batch]` int32: the number of keys in each batch entry. Only for a rule that has padding."""
+    def key_ends(self) -> Tensor:
+        """`[batch]` int32: where the keys of each batch entry end. Only for a rule that has padding."""
         ends = self._sequence_bounds(self.rule.sequences).key_end
         assert isinstance(ends, Tensor)
         return ends[:, 0].int()
@@ -233,10 +245,11 @@ class Selection:
     def cleared(self, tokens: Tensor, *, of_keys: bool) -> Tensor:
         """Zero the padding of `[batch, *tokens, heads, dim]`, since a weight of 0 does not hide a NaN."""
         sequence = self._sequence_bounds(self.rule.sequences)
-        end = sequence.key_end if of_keys else sequence.query_end
-        if not self.rule.has_padding or not isinstance(end, Tensor):
+        start, end = sequence[2:] if of_keys else sequence[:2]
+        if not self.rule.has_padding or not (isinstance(start, Tensor) or isinstance(end, Tensor)):
             return tokens
-        is_real = torch.arange(self.keys if of_keys else self.queries, device=self.device) < end
+        numbers = torch.arange(self.keys if of_keys else self.queries, device=self.device)
+        is_real = (numbers >= start) & (numbers < end) if isinstance(start, Tensor) else numbers < end
         return torch.where(is_real.view(*tokens.shape[:-2], 1, 1), tokens, 0)
 
     def visible(self, planes: Planes, queries: Tensor, keys: Tensor) -> Tensor:

@@ -3,8 +3,8 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Hashable
-from dataclasses import dataclass
+from collections.abc import Hashable, Sequence
+from dataclasses import KW_ONLY, dataclass
 
 import torch
 from torch import Tensor
@@ -16,6 +16,7 @@ from .registry import register_pattern
 from .rules import Node, Sequences, Stretch
 
 _OFFSET_BYTES = 32  # For each offset, while it is checked and searched.
+_OF_LENGTHS = "key_lengths", "query_lengths", "key_starts", "query_starts"
 
 
 def _check_vector(name: str, tensor: Tensor) -> None:
@@ -45,10 +46,23 @@ class Varlen(Pattern):
         return Stretch(self._sequences(lowering))
 
     def _snapshot(self, call: Call) -> Pattern:
-        return self._from_numbers((), *(tensor.clone() for tensor in self._tensors()))
+        return self._from_numbers(self._numbers(), *(tensor.clone() for tensor in self._tensors()))
 
     def _check_joined(self, members: list[Pattern], numbered: list[Pattern]) -> None:
         """Raise if `&` cannot join it to `members`, of which `numbered` count their tokens within its sequences."""
+        for member in members:
+            if member._is_spatial:
+                self._check_spatial(type(member).__name__)
+        for member in numbered:
+            member._check_within(self)
+
+    def _check_spatial(self, name: str) -> None:
+        """Raise if `&` cannot join it to the pattern of this name, which is defined on the token axes."""
+        raise NotImplementedError
+
+    def _check_align(self, align: Align) -> None:
+        """Raise if queries and keys start at places of their own, and `align` does not say how they line up."""
+        raise NotImplementedError
 
     def _unpadded(self, queries: int) -> Tensor | None:
         """Return `[batch, queries]` bools that mark the queries which are not padding, or None if that is all."""
@@ -89,16 +103,10 @@ class Packed(Varlen):
         keys = [] if self.key_offsets is None else [("key_offsets", self.key_offsets)]
         return [("query_offsets", self.query_offsets), *keys]
 
-    def _check_joined(self, members: list[Pattern], numbered: list[Pattern]) -> None:
-        for member in members:
-            if member._is_spatial:
-                name = type(member).__name__
-                raise ValueError(f"Packed & {name} is undefined: packed sequences have no shape; use Window")
-        for member in numbered:
-            member._check_within(self)
+    def _check_spatial(self, name: str) -> None:
+        raise ValueError(f"Packed & {name} is undefined: packed sequences have no shape; use Window")
 
     def _check_align(self, align: Align) -> None:
-        """Raise if queries and keys have offsets of their own, and `align` does not say how they line up."""
         if align is None and self.key_offsets is not None:
             raise ValueError(
                 "align must be given when Packed has key_offsets: 'start' lines up the first tokens of each sequence, "
@@ -137,24 +145,62 @@ class Packed(Varlen):
         return torch.arange(tokens, device=end.device)[None] < end
 
 
-@register_pattern("key_lengths", "query_lengths")
+@register_pattern(*_OF_LENGTHS)
 @dataclass(frozen=True, eq=False)
 class Lengths(Varlen):
-    """Batch entry `b` has `key_lengths[b]` keys, and queries past `query_lengths[b]` see nothing.
+    """Batch entry `b` has `key_lengths[b]` keys from `key_starts[b]` on, and its queries likewise. Others see nothing.
 
-    The padding may hold anything. Patterns that are joined to it by `&` align with these lengths.
+    Starts default to 0, and the queries run to the end without `query_lengths`. The padding on either side may hold
+    anything. Patterns that are joined to it by `&` count within each sequence.
     """
 
     key_lengths: Tensor
     query_lengths: Tensor | None = None
+    _: KW_ONLY
+    key_starts: Tensor | None = None
+    query_starts: Tensor | None = None
 
     def __post_init__(self) -> None:
         for name, tensor in self._named_tensors():
             _check_vector(name, tensor)
 
     def _named_tensors(self) -> list[tuple[str, Tensor]]:
-        queries = [] if self.query_lengths is None else [("query_lengths", self.query_lengths)]
-        return [("key_lengths", self.key_lengths), *queries]
+        named = [("key_lengths", self.key_lengths)]
+        if self.query_lengths is not None:
+            named.append(("query_lengths", self.query_lengths))
+        if self.key_starts is not None:
+            named.append(("key_starts", self.key_starts))
+        if self.query_starts is not None:
+            named.append(("query_starts", self.query_starts))
+        return named
+
+    def _outline(self) -> Hashable:
+        shapes = [(each.shape, each.device) for _, each in self._named_tensors()]
+        return Lengths, self.key_starts is None, self.query_starts is None, *shapes
+
+    def _numbers(self) -> list[int]:
+        """With any starts: whether each optional tensor is given."""
+        if self.key_starts is None and self.query_starts is None:
+            return []
+        return [int(getattr(self, name) is not None) for name in _OF_LENGTHS[1:]]
+
+    @classmethod
+    def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
+        if not numbers:
+            return cls(*tensors)
+        names = [name for name, is_given in zip(_OF_LENGTHS, (1, *numbers), strict=True) if is_given]
+        return cls(**dict(zip(names, tensors, strict=True)))
+
+    def _check_spatial(self, name: str) -> None:
+        if self.key_starts is not None or self.query_starts is not None:
+            raise ValueError(f"Lengths with starts & {name} is undefined: its sequences have no shape; use Window")
+
+    def _check_align(self, align: Align) -> None:
+        if align is None and (self.key_starts is None) != (self.query_starts is None):
+            raise ValueError(
+                "align must be given when Lengths has only one of key_starts and query_starts: 'start' lines up the "
+                "first tokens of each sequence, 'end' the last ones"
+            )
 
     def _check_tensors(self, call: Call) -> None:
         for name, tensor in self._named_tensors():
@@ -163,22 +209,38 @@ class Lengths(Varlen):
                 raise ValueError(f"{name} must be [batch], here {(call.batch,)}, got shape {tuple(tensor.shape)}")
 
     def _check_values(self, call: Call) -> None:
-        for (name, lengths), shape in zip(self._named_tensors(), (call.keys, call.queries), strict=False):
-            tokens = math.prod(shape)
-            if len(wrong := ((lengths < 0) | (lengths > tokens)).nonzero()):
-                at = int(wrong[0])
-                raise ValueError(f"{name} must be from 0 to the {tokens} tokens, got {int(lengths[at])} at index {at}")
+        _check_side("key", self.key_starts, self.key_lengths, math.prod(call.keys))
+        _check_side("query", self.query_starts, self.query_lengths, math.prod(call.queries))
 
     def _sequences(self, lowering: Lowering) -> Sequences:
-        places = [lowering.add(tensor) for tensor in self._tensors()]
-        return Sequences(False, None if self.query_lengths is None else places[1], places[0], len(self.key_lengths))
+        places = {name: lowering.add(tensor) for name, tensor in self._named_tensors()}
+        starts = places.get("query_starts"), places.get("key_starts")
+        return Sequences(False, places.get("query_lengths"), places["key_lengths"], len(self.key_lengths), *starts)
 
     def _unpadded(self, queries: int) -> Tensor | None:
-        lengths = self.query_lengths
-        return None if lengths is None else torch.arange(queries, device=lengths.device) < lengths[:, None]
+        if self.query_starts is None and self.query_lengths is None:
+            return None
+        return _mark_within(self.query_starts, self.query_lengths, queries, self.key_lengths.device)
 
     def _used(self, tokens: int) -> Tensor | None:
-        if self.query_lengths is None:
+        queries = self._unpadded(tokens)
+        if queries is None:
             return None
-        ends = torch.maximum(self.key_lengths, self.query_lengths)
-        return torch.arange(tokens, device=ends.device) < ends[:, None]
+        return queries | _mark_within(self.key_starts, self.key_lengths, tokens, queries.device)
+
+
+def _check_side(side: str, starts: Tensor | None, lengths: Tensor | None, tokens: int) -> None:
+    """Raise unless each of one side's sequences lies within its tokens."""
+    checked = [(f"{side}_starts", starts), (f"{side}_lengths", lengths)]
+    if starts is not None and lengths is not None:
+        checked.append((f"{side}_starts + {side}_lengths", starts.long() + lengths))
+    for name, values in checked:
+        if values is not None and len(wrong := ((values < 0) | (values > tokens)).nonzero()):
+            at = int(wrong[0])
+            raise ValueError(f"{name} must be from 0 to the {tokens} tokens, got {int(values[at])} at index {at}")
+
+
+def _mark_within(starts: Tensor | None, lengths: Tensor | None, tokens: int, device: torch.device) -> Tensor:
+    """Return `[batch, tokens]` bools that mark each entry's sequence. At least one of the tensors is given."""
+    places = torch.arange(tokens, device=device) - (0 if starts is None else starts[:, None])
+    return places >= 0 if lengths is None else (places >= 0) & (places < lengths[:, None])

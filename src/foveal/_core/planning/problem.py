@@ -101,13 +101,13 @@ class Problem:
         if self.rule is None or self.rule.sequences is None or self.rule.reach is None:
             return None
         tokens, sequences = maximum(self.queries, self.keys), self.rule.sequences
-        slots = tokens // _SHORTEST_TILE + sequences.is_packed * sequences.total + 1
+        slots = tokens // _SHORTEST_TILE + sequences.is_packed * sequences.total + 2
         fits = all_of(tokens <= _MOST_VARLEN_TOKENS, slots * self.batch * self.heads < 2**30)
         return self.rule.reach if fits else None
 
     @property
     def sequences(self) -> Sequences:
-        """Only for a problem that has a `reach`."""
+        """Only for a problem whose whole pattern lies within a `Packed` or `Lengths`."""
         assert self.rule is not None
         assert self.rule.sequences is not None
         return self.rule.sequences
@@ -117,7 +117,7 @@ class Problem:
         """All but the `sizes` of a problem that needs no plan. A family shares the templates of its launch plans."""
         if self.band is None and self.reach is None:
             return None
-        mask = self.geometry.window if self.reach is None else (self.sequences[:3], self.reach)
+        mask = self.geometry.window if self.reach is None else (self.sequences._replace(total=0), self.reach)
         scoring, ranks = self.scoring, (len(self.shapes[0]), len(self.shapes[1]))
         terms = tuple([(term.role, len(term.shape), term.dtype) for term in scoring.terms])
         heads = self.heads, self.kv_heads, self.dim, self.value_dim, self.dtype, self.device, self.hardware

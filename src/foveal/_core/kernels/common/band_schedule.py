@@ -10,7 +10,7 @@ import triton
 import triton.language as tl
 
 from .device_tables import BlockSchedule
-from .sequence_bounds import load_bound, sequence_span
+from .sequence_bounds import padding_before, sequence_span, sequence_start
 
 
 class TileBand(NamedTuple):
@@ -46,18 +46,22 @@ def _count_tiles(rows: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def find_sequence(schedule: BlockSchedule, slot: tl.tensor, batch: tl.tensor, cfg: tl.constexpr) -> tuple:
-    """Return the number of a slot's tile within its sequence, that sequence, and whether it has such a tile."""
+    """Return the number of a slot's tile within its sequence, that sequence, and whether it has such a tile.
+
+    The tiles of the padding before a sequence are numbered after its own.
+    """
     bounds, tokens = schedule.band.bounds, schedule.rows[2]
     low, high, first_slot = slot * 0, bounds.total * bounds.is_packed, slot * 0
     while low < high:
         middle = (low + high + 1) >> 1
-        start = load_bound(bounds.rows, middle, True, 0, tokens)
+        start = sequence_start(bounds.rows, middle, tokens)
         its_slot = (start.to(tl.uint32) // cfg.tile_rows).to(tl.int32) + middle
         is_before = its_slot <= slot
         low, high = tl.where(is_before, middle, low), tl.where(is_before, high, middle - 1)
         first_slot = tl.where(is_before, its_slot, first_slot)
     start, _end, stop = sequence_span(bounds, bounds.rows, low + batch, tokens)
-    return slot - first_slot, low + batch, slot - first_slot < _count_tiles(stop - start, cfg)
+    count = _count_tiles(stop - start, cfg) + _count_tiles(padding_before(bounds, start), cfg)
+    return slot - first_slot, low + batch, slot - first_slot < count
 
 
 @triton.jit
@@ -76,8 +80,11 @@ def enter_tile(schedule: BlockSchedule, tile: tl.tensor, sequence: tl.tensor, cf
         start, end, stop = sequence_span(band.bounds, band.bounds.rows, sequence, rows[2])
         column_start, column_end, _stop = sequence_span(band.bounds, band.bounds.columns, sequence, columns[2])
         count = _count_tiles(stop - start, cfg)
-        top = start + tl.where((band.is_reversed != 0) & (tile < count), count - 1 - tile, tile) * cfg.tile_rows
+        top = start + tl.where(band.is_reversed != 0, count - 1 - tile, tile) * cfg.tile_rows
         shifts = column_start - start, column_end - end
+        is_own = tile < count  # Or else it lies in the padding before the sequence, or is unused.
+        top, end = tl.where(is_own, top, (tile - count) * cfg.tile_rows), tl.where(is_own, end, 0)
+        stop = tl.where(is_own, stop, padding_before(band.bounds, start))
         shift = tl.where(band.to_end != 0, shifts[1], shifts[0])
         own = TileBand(shift - band.left, shift + band.right + 1, top, end, column_start, shifts)
         column_end = tl.where(top < end, column_end, column_start)  # Padding sees nothing.

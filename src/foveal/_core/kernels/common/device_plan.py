@@ -150,7 +150,7 @@ def _plan_lists(
 def _make(selection: Selection, problem: Problem, order: Order, sorts: bool) -> tuple[Tensor, ...]:
     """Plan on the device. Return the tiles, runs and masks."""
     layout = _settle(problem, order, False)[0]
-    tensors = selection.key_lengths if order.skips_padding else selection.spans, *_sources(selection)
+    tensors = selection.key_ends if order.skips_padding else selection.spans, *_sources(selection)
     runs, masks = layout.runs, layout.masks
     most = _MOST_UNCOUNTED if selection.plans is None else _MOST_UNCOUNTED_TO_KEEP
     if layout.nbytes > most and not is_capturing(problem.device):

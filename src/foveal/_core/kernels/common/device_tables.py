@@ -133,8 +133,8 @@ def varlen_schedule(
     """Return the block schedule of a problem that has a `reach`. `counts` are `band_schedule`'s last arguments.
 
     Only the device knows how many tiles packed sequences have. Sequence `s` gets the *slots* from
-    `offset // height + s` on, which are enough for its tiles, and the scheduler skips the unused ones.
-    Forward `checks` the bounds first.
+    `offset // height + s` on, which are enough for its tiles, and the scheduler skips the unused ones. Padding
+    before a sequence may take one more. Forward `checks` the bounds first.
     """
     assert problem.reach is not None
     if checks and problem.hardware is not None:  # On a CPU the host has done so.
@@ -144,8 +144,9 @@ def varlen_schedule(
     sides = problem.reach[:2][:: -1 if rows_are_keys else 1]
     left, right = (farthest if side is None else minimum(min(side, 2**30), farthest) for side in sides)
     varlen = Varlen(bounds, left, right, int(problem.reach.to_end), where(left > right, 1, 0))
-    rows = geometry.row_shape[-1]
-    slots = rows // height + bounds.total + 1 if bounds.is_packed else ceil_div(rows, height)
+    starts = problem.sequences.key_starts if rows_are_keys else problem.sequences.query_starts
+    rows, has_starts = geometry.row_shape[-1], int(starts is not None)
+    slots = rows // height + bounds.total + 1 if bounds.is_packed else ceil_div(rows, height) + has_starts
     together = maximum(ceil_div(int(2 * _TAIL_WAVES) * programs, slots), _FEWEST_TOGETHER)
     shapes = geometry.row_shape, geometry.column_shape, geometry.dilation
     tail = minimum(together, batch * heads)

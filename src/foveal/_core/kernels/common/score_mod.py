@@ -205,7 +205,7 @@ def _keys_unit(problem: Problem) -> int:
     geometry = problem.geometry
     if not geometry.is_sequence or geometry.dilation != (1,) * RANK:
         return 0
-    if problem.reach is not None and (problem.sequences.is_packed or problem.reach.left is not None):
+    if problem.reach is not None and (problem.sequences.start_anywhere or problem.reach.left is not None):
         return 1
     if problem.reach is not None:
         return 1 if problem.keys % _PAIR_VECTOR else _PAIR_VECTOR

@@ -1,8 +1,9 @@
-"""The offsets of `Packed` and the lengths of `Lengths`, which kernels read from the user's own tensors.
+"""The offsets of `Packed` and the lengths and starts of `Lengths`, which kernels read from the user's own tensors.
 
 Their dtype, stride and kind are run-time arguments, so that one kernel serves all of them.
 """
 
+import functools
 from dataclasses import dataclass, replace
 from typing import NamedTuple
 
@@ -13,6 +14,7 @@ import triton.language as tl
 from ...._runtime import Buffer, Kernel
 from ...._runtime.expressions import ceil_div, maximum
 from ...._runtime.kernel import may_be_misaligned
+from ...patterns.rules import Sequences
 from ...planning.problem import Problem
 from ..selection_input import SelectionInput
 
@@ -21,12 +23,16 @@ _CHECKED = tl.constexpr(512)  # Entries for each program.
 
 @may_be_misaligned
 class Side(NamedTuple):
-    """The bounds of the queries or of the keys, as int32 words. An int64's low word comes first."""
+    """The bounds of the queries or of the keys, as int32 words. An int64's low word comes first.
 
-    data: Buffer
-    step: int
-    is_given: int
-    """`Lengths` may leave out those of the queries."""
+    Under `Packed`, both `starts` and `lengths` are the offsets. `Lengths` may leave out all but the keys' lengths,
+    and their step is then -1. Flags of their own would cost registers in Hopper's main loops.
+    """
+
+    starts: Buffer
+    starts_step: int
+    lengths: Buffer
+    lengths_step: int
 
 
 class Bounds(NamedTuple):
@@ -37,37 +43,67 @@ class Bounds(NamedTuple):
     is_packed: int
 
 
-def _tensors(problem: Problem, selection: SelectionInput) -> tuple[Buffer, Buffer]:
-    """Return the queries' tensor and the keys'. The second stands for a first that is left out."""
-    sequences = problem.sequences
-    keys = selection.bounds(sequences.key)
-    return keys if sequences.query is None else selection.bounds(sequences.query), keys
+def _places(sequences: Sequences) -> tuple[tuple[int | None, int | None], ...]:
+    """Return where the starts and the lengths lie among the selection's tensors, for the queries and for the keys."""
+    if not sequences.is_packed:
+        return (sequences.query_starts, sequences.query), (sequences.key_starts, sequences.key)
+    query = sequences.key if sequences.query is None else sequences.query
+    return (query, query), (sequences.key, sequences.key)
+
+
+def _read_sides(problem: Problem, selection: SelectionInput) -> list[tuple[Side, tuple[int, ...]]]:
+    """Return the queries' side and the keys', each with the words per element of its two tensors.
+
+    The keys' lengths stand in for a tensor that is left out.
+    """
+    sequences, sides = problem.sequences, []
+    tensor_at = functools.cache(selection.bounds)
+    for places in _places(sequences):
+        tensors, fields = [tensor_at(sequences.key if place is None else place) for place in places], []
+        for place, tensor in zip(places, tensors, strict=True):
+            step = tensor.strides[0] * (tensor.itemsize // 4)
+            words = replace(tensor, dtype=torch.int32).as_strided(tensor.shape, (step,))
+            fields += words, -1 if place is None else step
+        sides.append((Side._make(fields), tuple(tensor.itemsize // 4 for tensor in tensors)))
+    return sides
 
 
 def bounds_of(problem: Problem, selection: SelectionInput, rows_are_keys: bool = False) -> Bounds:
-    sequences, sides = problem.sequences, []
-    has_queries = sequences.is_packed or sequences.query is not None
-    for tensor, is_given in zip(_tensors(problem, selection), (has_queries, True), strict=True):
-        step = tensor.strides[0] * (tensor.itemsize // 4)
-        sides.append(Side(replace(tensor, dtype=torch.int32).as_strided(tensor.shape, (step,)), step, int(is_given)))
-    return Bounds(*sides[:: -1 if rows_are_keys else 1], sequences.total, int(sequences.is_packed))  # type: ignore[call-arg,arg-type]
+    (queries, _), (keys, _) = _read_sides(problem, selection)
+    rows, columns = (keys, queries) if rows_are_keys else (queries, keys)
+    return Bounds(rows, columns, problem.sequences.total, int(problem.sequences.is_packed))
 
 
 @triton.jit
-def load_bound(side: Side, index: tl.tensor, is_wanted: tl.tensor, otherwise: tl.tensor, most: tl.tensor) -> tl.tensor:
-    """Read an offset or a length. Bad ones have failed an assertion; the clamp only keeps every access in bounds."""
-    bound = tl.load(side.data + index.to(tl.int64) * side.step, is_wanted, otherwise)
-    return tl.minimum(tl.maximum(bound, 0), most)
+def _load(data: tl.tensor, step: tl.tensor, index: tl.tensor, is_wanted: tl.tensor, otherwise: tl.tensor) -> tl.tensor:
+    """Read a bound, if its tensor is given. Bad ones have failed an assertion; clamps only keep accesses in bounds.
+
+    The step seems to depend on the index, which is never negative. Otherwise ptxas hoists what follows from it out of
+    the loop over tiles, and runs out of uniform registers in Hopper's backward.
+    """
+    step += index >> 31
+    return tl.maximum(tl.load(data + index.to(tl.int64) * step, is_wanted & (step >= 0), otherwise), 0)
+
+
+@triton.jit
+def sequence_start(side: Side, sequence: tl.tensor, tokens: tl.tensor) -> tl.tensor:
+    return tl.minimum(_load(side.starts, side.starts_step, sequence, True, sequence * 0), tokens)
+
+
+@triton.jit
+def padding_before(bounds: Bounds, start: tl.tensor) -> tl.tensor:
+    """Return how many tokens of padding precede the sequence that starts there."""
+    return tl.where(bounds.is_packed != 0, 0, start)
 
 
 @triton.jit
 def sequence_span(bounds: Bounds, side: Side, sequence: tl.tensor, tokens: tl.tensor) -> tuple:
     """Return where a sequence's tokens start and end, and where the padding that follows them ends."""
     is_packed, is_real = bounds.is_packed != 0, sequence < bounds.total
-    start = load_bound(side, sequence, is_packed, sequence * 0, tokens)
-    otherwise = tl.where(is_packed, start, tokens)
-    end = load_bound(side, sequence + bounds.is_packed, is_real & (side.is_given != 0), otherwise, tokens)
-    end = tl.maximum(end, start)
+    start = sequence_start(side, sequence, tokens)
+    skipped, otherwise = padding_before(bounds, start), tl.where(is_packed, start, tokens)
+    length = _load(side.lengths, side.lengths_step, sequence + bounds.is_packed, is_real, otherwise)
+    end = tl.maximum(skipped + tl.minimum(length, tokens - skipped), start)
     return start, end, tl.where(is_packed & is_real, end, tokens)
 
 
@@ -86,32 +122,42 @@ def check_bounds(problem: Problem, selection: SelectionInput) -> None:
 
     An assertion inside an attention kernel would be a function call, around which ptxas serialises every wgmma.
     """
-    bounds, words = bounds_of(problem, selection), [each.itemsize // 4 for each in _tensors(problem, selection)]
+    bounds, ((_, query_words), (_, key_words)) = bounds_of(problem, selection), _read_sides(problem, selection)
     programs = maximum(ceil_div(bounds.total + bounds.is_packed, _CHECKED.value), 1)
-    arguments = bounds, (problem.queries, words[0]), (problem.keys, words[1])
+    arguments = bounds, (problem.queries, *query_words), (problem.keys, *key_words)
     selection.handle.planner.launch(_check, programs, _CheckConfig(), *arguments)
 
 
 @triton.jit
-def _check_side(bounds: Bounds, side: Side, tokens: tl.tensor, words: tl.tensor) -> None:
-    index = tl.program_id(0) * _CHECKED + tl.arange(0, _CHECKED)
-    exists = (index < bounds.total + bounds.is_packed) & (side.is_given != 0)
-    at = side.data + index.to(tl.int64) * side.step
-    bound, high_word = tl.load(at, exists, 0), tl.load(at + 1, exists & (words > 1), 0)
-    is_in_range = (bound >= 0) & (bound <= tokens) & (high_word == 0)
+def _load_whole(at: tl.tensor, exists: tl.tensor, words: tl.tensor) -> tl.tensor:
+    """Read integers of one or two words. Those that no int32 holds read as -1."""
+    return tl.where(tl.load(at + 1, exists & (words > 1), 0) == 0, tl.load(at, exists, 0), -1)
+
+
+@triton.jit
+def _check_side(bounds: Bounds, side: Side, sizes: tl.tuple) -> None:
+    """Check a side's bounds. `sizes` are its tokens, and the words per element of its starts and of its lengths."""
+    index, tokens = tl.program_id(0) * _CHECKED + tl.arange(0, _CHECKED), sizes[0]
+    exists, at = index < bounds.total + bounds.is_packed, side.starts + index.to(tl.int64) * side.starts_step
+    start = _load_whole(at, exists & (side.starts_step >= 0), sizes[1])
+    is_in_range = (start >= 0) & (start <= tokens)
     if bounds.is_packed != 0:
         tl.device_assert(is_in_range, "Packed: offsets must not be negative or exceed the tokens")
-        tl.device_assert((index > 0) | (bound == 0), "Packed: offsets must start with 0")
-        before = tl.load(at - side.step, exists & (index > 0), 0)
-        tl.device_assert(bound >= before, "Packed: offsets must not decrease")
+        tl.device_assert((index > 0) | (start == 0), "Packed: offsets must start with 0")
+        before = tl.load(at - side.starts_step, exists & (index > 0), 0)
+        tl.device_assert(start >= before, "Packed: offsets must not decrease")
     else:
-        tl.device_assert(is_in_range, "Lengths: lengths must be from 0 to the number of tokens")
+        tl.device_assert(is_in_range, "Lengths: starts must be from 0 to the number of tokens")
+        lengths = side.lengths + index.to(tl.int64) * side.lengths_step
+        length = _load_whole(lengths, exists & (side.lengths_step >= 0), sizes[2])
+        is_inside = (length >= 0) & (length <= tokens - start)
+        tl.device_assert(is_inside, "Lengths: lengths must be from 0 to the number of tokens, less any start")
 
 
 @triton.jit
 def check_bounds_kernel(bounds: Bounds, queries: tl.tuple, keys: tl.tuple, cfg: tl.constexpr) -> None:
-    _check_side(bounds, bounds.rows, queries[0], queries[1])
-    _check_side(bounds, bounds.columns, keys[0], keys[1])
+    _check_side(bounds, bounds.rows, queries)
+    _check_side(bounds, bounds.columns, keys)
 
 
 _check = Kernel(check_bounds_kernel)

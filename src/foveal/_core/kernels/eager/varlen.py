@@ -90,7 +90,7 @@ class VarlenBatches:
     def _list_sequences(self) -> tuple[Indices, Indices]:
         """Return the first query and the number of queries of each sequence that has any.
 
-        The padding after a batch entry's last sequence is listed as one more sequence.
+        The padding on either side of a batch entry's sequences is listed as one more sequence each.
         """
         sequences, tensors, queries = self._selection.rule.sequences, self._selection.tensors, self._problem.queries
         assert sequences is not None
@@ -98,9 +98,12 @@ class VarlenBatches:
         if sequences.is_packed:
             offsets = tensors[sequences.key if sequences.query is None else sequences.query]
             edges = np.concatenate([offsets.cpu().numpy(), edges[1:]])
-        elif sequences.query is not None:
-            edges = edges.repeat(2)[:-1]
-            edges[1::2] += tensors[sequences.query].cpu().numpy()
+        elif sequences.query is not None or sequences.query_starts is not None:
+            edges = edges.repeat(3)[:-2]
+            if sequences.query_starts is not None:
+                edges[1::3] += tensors[sequences.query_starts].cpu().numpy()
+            lengths = edges[3::3] - edges[1::3] if sequences.query is None else tensors[sequences.query].cpu().numpy()
+            edges[2::3] = edges[1::3] + lengths
         counts = edges[1:] - edges[:-1]
         return edges[:-1][counts > 0], counts[counts > 0]
 
