@@ -4,6 +4,7 @@ import contextlib
 import copy
 import functools
 import importlib.util
+import itertools
 import os
 import socket
 import subprocess
@@ -307,7 +308,7 @@ def test_no_mask_of_all_pairs_is_made(model_type, cache, monkeypatch):
     model, tokens = twins(model_type)[0], 1024
     from foveal.integrations._transformers import layer
 
-    monkeypatch.setattr(layer, "attention", lambda query, *_, **__: (query.contiguous(), None))
+    monkeypatch.setattr(layer, "attention", lambda query, *_, **__: query.contiguous())
     with Sizes() as sizes:
         model.generate(**left_padded(tokens), max_new_tokens=2, cache_implementation=cache)
         for use_reentrant in False, True:
@@ -428,6 +429,29 @@ def test_a_compiled_checkpoint_reads_a_mask_from_outside():
     assert_close(ours(**inputs).logits, eager(**inputs).logits)
 
 
+@pytest.fixture
+def patterns(monkeypatch):
+    """The patterns that layers attend under."""
+    from foveal.integrations._transformers import layer
+
+    seen = []
+
+    def attention(query, key, value, pattern, **options):
+        seen.append(foveal.Window(None, None) if pattern is None else pattern)
+        return foveal.attention(query, key, value, pattern, **options)
+
+    monkeypatch.setattr(layer, "attention", attention)
+    return seen
+
+
+def assert_all_lengths(patterns):
+    assert patterns
+    for pattern in patterns:
+        first, *others = pattern._conjuncts()
+        assert isinstance(first, foveal.Lengths)
+        assert all(isinstance(other, (foveal.Causal, foveal.Window)) for other in others)
+
+
 @pytest.mark.parametrize(
     ("model_type", "kind", "options"),
     [
@@ -442,20 +466,50 @@ def test_a_compiled_checkpoint_reads_a_mask_from_outside():
     ],
     ids=["causal", "window", "encoder", "cross"],
 )
-def test_padding_on_the_right_becomes_lengths(model_type, kind, options, monkeypatch):
-    from foveal.integrations._transformers import pairs
-
-    models, prepared = twins(model_type, kind, **options), []
-    monkeypatch.setattr(pairs, "prepare", lambda *call: prepared.append(call[0]) or foveal.prepare(*call))
-    inputs = {name: tensor.flip(1) for name, tensor in left_padded().items()}
-    labels = torch.randint(1, 50, (2, 6 if model_type == "t5" else 13))
-    outputs = [model(**inputs, labels=labels) for model in models]
-    assert prepared
-    assert all(isinstance(pattern._conjuncts()[0], foveal.Lengths) for pattern in prepared)
-    assert_close(*(each.logits for each in outputs))
-    for each in outputs:
-        each.loss.backward()
+@pytest.mark.parametrize("padding", [(0, 3), (3, 0), (2, 4)], ids=["right", "left", "both"])
+def test_padding_becomes_lengths(model_type, kind, options, padding, patterns):
+    models, mask = twins(model_type, kind, **options), torch.ones(2, 13, dtype=torch.long)
+    mask[1, : padding[0]], mask[1, 13 - padding[1] :] = 0, 0
+    inputs = {"input_ids": torch.randint(1, 50, mask.shape) * mask, "attention_mask": mask}
+    if model_type == "t5":
+        inputs["decoder_input_ids"] = torch.randint(1, 50, (2, 13))
+    sees_a_key = (mask.cumsum(1) > 0) | (kind != "AutoModelForCausalLM")
+    logits = [model(**inputs).logits[sees_a_key] for model in models]
+    assert_all_lengths([pattern for pattern in patterns if pattern._tensors()])
+    assert_close(*logits)
+    for each in logits:
+        each.square().mean().backward()
     assert_close(*([parameter.grad for parameter in model.parameters()] for model in models))
+
+
+@pytest.mark.parametrize("cache", ["dynamic", "static"])
+def test_generation_after_padding_on_the_left_takes_lengths(native, cache, patterns):
+    model = twins("gemma2", head_dim=64)[0].to(native.device, native.dtype)
+    inputs = {name: tensor.to(native.device) for name, tensor in left_padded().items()}
+    model.generate(**inputs, max_new_tokens=3, cache_implementation=cache, disable_compile=True)
+    assert len(patterns) == 3 * 2
+    assert_all_lengths([pattern for pattern in patterns if pattern._tensors()])
+    assert all(pattern._tensors() for pattern in patterns[1::2])  # A window's cache may have dropped the padding.
+
+
+@pytest.mark.parametrize("band", [(None, None), (None, 0), (2, 0), (2, 2)])
+def test_lengths_stand_for_any_padding_that_they_can(band):
+    """Against the dense mask, for every row of padding, number of queries and fill of a static cache."""
+    from foveal.integrations._transformers.padding import find_unpadded
+
+    keys, found = torch.arange(4), 0
+    for row, filled, queries in itertools.product(itertools.product([False, True], repeat=4), (3, 4), (1, 3, 4)):
+        if queries > filled:
+            continue
+        is_real = torch.tensor([row])
+        unpadded = find_unpadded(is_real, queries, None if filled == 4 else torch.tensor([filled]), band)
+        if unpadded is not None:
+            ahead, found = keys - torch.arange(filled - queries, filled)[:, None], found + 1
+            left, right = (4 if reach is None else reach for reach in band)
+            want = is_real & (keys < filled) & (-left <= ahead) & (ahead <= right)
+            pattern = unpadded.on("cpu") & foveal.Window(*band, unpadded.align)
+            assert torch.equal(pattern.to_dense(queries, 4)[0, 0], want), (row, filled, queries)
+    assert found >= 35
 
 
 def test_a_cache_after_padding_on_the_right():

@@ -82,7 +82,7 @@ def attend(
     if indices is not None:
         listed = Mask(_listed(indices, query.shape[2], keys))
         pattern = listed if pattern is None else pattern & listed
-    out, lse = attention(
+    results: Any = attention(
         query,
         key,
         value,
@@ -92,9 +92,11 @@ def attend(
         softcap=softcap,
         sink=None if s_aux is None else s_aux.flatten(),
         dropout_p=dropout,
-        return_lse=True,
+        return_lse=sinks is not None,
     )
-    out = out.view(batch, queries, *out.shape[2:])
+    out, lse = (results, None) if sinks is None else results
+    if out.shape[0] != batch:
+        out = out.view(batch, queries, *out.shape[2:])
     if sinks is not None:
         out = out * torch.sigmoid(lse.view(*out.shape[:-1], 1) - sinks.transpose(1, 2)).to(out.dtype)
     return out, None

@@ -14,6 +14,7 @@ from transformers.utils.import_utils import is_tracing
 from ..._core.patterns.checks import can_read
 from . import documents, rules
 from .deferred import defer, labelled
+from .padding import as_run, find_run, find_unpadded
 from .pairs import Pairs, from_rule
 
 # These take any mask for bools, and so would attend to just the keys that a float mask hides.
@@ -69,7 +70,10 @@ def make_mask(
     if q_length == 1 and not allow_is_causal_skip:
         # Decoding with a static cache. One row is cheap, and holds no position for compiled code to specialise on.
         row = visible()
-        return labelled(_additive(row, dtype), Pairs(visible=row))
+        own = Pairs(visible=row)
+        has_no_gap = padding is None and not use_vmap and mask_function is masking_utils.causal_mask_function
+        own.unpadded = (as_run if has_no_gap else find_run)(row[:, 0, 0])
+        return labelled(_additive(row, dtype), own)
 
     pairs = None if rule is None else from_rule(rule, (batch_size, q_length, kv_length), q_offset, kv_offset, device)
     if pairs is None and use_vmap:
@@ -80,17 +84,13 @@ def make_mask(
             pairs.predicate = functools.partial(_evaluate, mask_function, q_offset, kv_offset, device)
         if padding is not None:
             pairs.visible = padding[:, None, None, kv_offset : kv_offset + kv_length].bool()
-            pairs.lengths = _lengths_of(pairs.visible[:, 0, 0])
+            if pairs.offsets is None and pairs.predicate is None:
+                pairs.unpadded = find_unpadded(
+                    pairs.visible[:, 0, 0], q_length, pairs.filled, (pairs.left, pairs.right)
+                )
     if torch.compiler.is_compiling():  # The compiler drops the mask if nothing reads it.
         return labelled(_additive(visible(), dtype), pairs)
     return defer(pairs, lambda: _additive(visible(), dtype), (batch_size, 1, q_length, kv_length), dtype, device)
-
-
-def _lengths_of(is_real: Tensor) -> Tensor | None:
-    """Return how many keys each batch entry has, if all padding is on the right and that can be read."""
-    if is_tracing(is_real) or not can_read(is_real) or (is_real[:, 1:] > is_real[:, :-1]).any():
-        return None
-    return is_real.sum(1)
 
 
 def _take_starts(config: Any, rule: rules.Rule | None, shape: tuple[int, int, int]) -> Tensor | None:

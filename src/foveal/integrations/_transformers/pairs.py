@@ -14,6 +14,7 @@ from ..._core.ops.prepare import prepare
 from ..._core.patterns import Causal, Lengths, Mask, Packed, Pattern, Predicate, Window
 from ..._core.patterns.checks import Align, can_read
 from .documents import Offsets
+from .padding import Unpadded
 from .rules import Rule
 
 
@@ -24,8 +25,8 @@ class Pairs:
         self.left, self.right = left, right
         self.visible = visible
         """Bools that broadcast to `[batch, heads, queries, keys]`."""
-        self.lengths: Tensor | None = None
-        """`[batch]`: the same as `visible`, if that only hides padding on the right. Kernels then need no plan."""
+        self.unpadded: Unpadded | None = None
+        """The same as `visible` and `filled`, if those leave each batch entry one run of keys."""
         self.filled: Tensor | None = None
         """`[batch]`: how much of a static cache is in use."""
         self.offsets: Offsets | None = None
@@ -45,7 +46,11 @@ class Pairs:
             return self._pattern(query, key, given)
         call = query.shape, key.shape, query.dtype, query.device, given and (id(given[0]), id(given[1]))
         if call not in self._prepared:
-            self._prepared[call] = prepare(self._pattern(query, key, given), query, key), given  # Keeps the ids taken.
+            pattern = self._pattern(query, key, given)
+            assert pattern is not None
+            if not query.is_cuda or pattern._outline() is None:  # GPU kernels read lengths and offsets themselves.
+                pattern = prepare(pattern, query, key)
+            self._prepared[call] = pattern, given  # Keeps the ids taken.
         return self._prepared[call][0]
 
     def _band(self, align: Align) -> Pattern | None:
@@ -55,11 +60,8 @@ class Pairs:
 
     def _pattern(self, query: Tensor, key: Tensor, given: Offsets | None) -> Pattern | None:
         device, offsets = query.device, _joined(self.offsets, given, query.device)
-        is_padded = self.lengths is not None and len(self.lengths) == len(query)
-        if is_padded and offsets is None and self.filled is None and self.predicate is None:
-            assert self.lengths is not None
-            if (self.left is None and self.right is None) or query.shape[1] == key.shape[1]:
-                return Lengths(self.lengths.to(device)) & self._band("start")
+        if self.unpadded is not None and offsets is None and len(self.unpadded.lengths) == len(query):
+            return self.unpadded.on(device) & self._band(self.unpadded.align)
         parts: list[Pattern] = []
         if offsets is not None:
             parts.append(Packed(*offsets))
