@@ -13,15 +13,14 @@ from turns import Turn, in_turns
 
 from foveal._bench import results
 from foveal._bench.measure import measure
-from foveal._bench.rows import ROWS
+from foveal._bench.rows import ROWS, AnyRow
 
 
-def record(folder: Path, name: str, turn: Turn) -> None:
-    row = ROWS[name]
+def record(folder: Path, row: AnyRow, turn: Turn) -> None:
     result = measure(row, lambda step: turn() if step.startswith("timing") else None)
     result["setting"] = results.setting(row.device)
-    results.save(folder, name, result)
-    for line in results.cells({name: result}):
+    results.save(folder, row.name, result)
+    for line in results.cells({row.name: result}):
         print(*line, sep=" | ", flush=True)
     if result["missing"]:
         raise RuntimeError(f"the row is recorded without some contenders: {result['missing']}")
@@ -32,7 +31,7 @@ def main(folder: str, *names: str) -> int | str:
     if others := [name for name in names if name not in runnable]:
         return f"cannot run {', '.join(others)}; the rows for this machine are {', '.join(runnable)}"
     results.check_folder(Path(folder), {ROWS[name].device for name in names or runnable})
-    return in_turns(functools.partial(record, Path(folder)), names or runnable)
+    return in_turns(functools.partial(record, Path(folder)), [ROWS[name] for name in names or runnable])
 
 
 if __name__ == "__main__":

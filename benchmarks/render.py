@@ -1,6 +1,7 @@
 """Write every figure of benchmarks/results into the pages that show it, and draw the chart."""
 
 import json
+import math
 import re
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -150,9 +151,8 @@ def summary() -> str:
     """Return the manual's table: for each kind of row, the range of foveal's speed over the fastest peer's."""
     latest = _latest()
     kinds = {kind: [latest[name] for name in names if name in latest] for kind, names in _SUMMARY.items()}
-    kinds["Other shapes"] = [
-        row for path in sorted(RESULTS.glob("sweep/*.json")) for row in results.load(path).values()
-    ]
+    for kind, folder in ("Whole models in transformers", "models"), ("Other shapes", "sweep"):
+        kinds[kind] = [row for path in sorted(RESULTS.glob(f"{folder}/*.json")) for row in results.load(path).values()]
     lines = []
     for kind, rows in kinds.items():
         peers, ranges = set(), []
@@ -172,15 +172,27 @@ def summary() -> str:
 
 
 def _sweep(shapes: results.Results) -> str:
-    def cell(timed: dict[str, Any]) -> str:
+    def ratio(shape: dict[str, Any], which: str) -> float:
+        return shape.get(which, {}).get("ratio") or math.inf
+
+    def cell(shape: dict[str, Any], which: str) -> str:
+        if ratio(shape, which) == math.inf:
+            return "-"
+        timed = shape[which]
         verdict = "" if timed["ratio"] >= timed["target"]["ratio"] else ", **short of the target**"
         return f"{timed['ms']['foveal']:#.3g} ms, {timed['ratio']:.2f}× {results.LABELS[timed['peer']]}{verdict}"
 
-    ordered = sorted(shapes.items(), key=lambda item: min(item[1][which]["ratio"] for which in _PASSES))
-    lines = ((name, *(cell(shape[which]) for which in _PASSES)) for name, shape in ordered)
+    ordered = sorted(shapes.items(), key=lambda item: min(ratio(item[1], which) for which in _PASSES))
+    lines = ((name, *(cell(shape, which) for which in _PASSES)) for name, shape in ordered)
     table = _table(("Batch × tokens, heads, dim", "Forward", "Backward"), lines)
     (device,) = _devices(shapes.values())
     return f"## Other shapes on an {device}\n\n{_provenance(shapes)} The worst come first.\n\n{table}"
+
+
+def _models(rows: results.Results) -> str:
+    lines = ((f"`{name}`: {rows[name]['problem']}", ms, *rest) for name, _, ms, _, _, *rest in results.cells(rows))
+    table = _table(("Row", "foveal, ms", *results.COLUMNS[5:]), lines)
+    return f"## Whole models on an {_devices(rows.values())[0]}\n\n{_provenance(rows)}\n\n{table}"
 
 
 def figures() -> str:
@@ -191,6 +203,7 @@ def figures() -> str:
     for rows in recorded:
         table = _table(results.COLUMNS, results.cells(rows))
         sections.append(f"## {_devices(rows.values())[0]}\n\n{_provenance(rows)}\n\n{table}")
+    sections += [_models(results.load(path)) for path in sorted(RESULTS.glob("models/*.json"))]
     sections += [_sweep(results.load(path)) for path in sorted(RESULTS.glob("sweep/*.json"))]
     records = [json.loads(path.read_text(encoding="utf-8")) for path in sorted(RESULTS.glob("costs/*.json"))]
     costs = ((name, value, each["setting"]["device"]) for each in records for name, value in each["costs"].items())

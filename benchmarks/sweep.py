@@ -1,4 +1,8 @@
-"""Time shapes beyond the benchmark's rows against PyTorch and FlexAttention: `python benchmarks/sweep.py FOLDER`."""
+"""Time shapes beyond the benchmark's rows against their fastest peer: `python benchmarks/sweep.py FOLDER [PART...]`.
+
+The part `uniform` has batches of one length, beside PyTorch and FlexAttention. The part `ragged` has packed and padded
+batches and KV caches, beside FlashAttention 3 and 4.
+"""
 
 import functools
 import math
@@ -7,16 +11,18 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from torch._functorch import config as compiler_config
 from turns import Turn, in_turns
 
 from foveal import Causal, Neighborhood, Pattern, Window
 from foveal._bench import results
+from foveal._bench.contenders import installed
+from foveal._bench.masks import Cache, Documents, Padded, drawn
 from foveal._bench.measure import Trial
-from foveal._bench.row import Row
-from foveal._bench.timing import race
+from foveal._bench.row import FLASH, Row
+from foveal._bench.rows import cached, packed
 
 LEAST_RATIO = 0.9
+FORWARD, BOTH = (LEAST_RATIO,), (LEAST_RATIO, LEAST_RATIO)
 MOST_MASKED = 8192
 """Tokens, up to which PyTorch's attention is tried with a dense mask."""
 TURN_MS = 20
@@ -26,11 +32,11 @@ def shape(batch: int, tokens: Any, heads: int, dim: int, pattern: Pattern | None
     tokens = tokens if isinstance(tokens, tuple) else (tokens,)
     has_pytorch = pattern is None or isinstance(pattern, Causal) or math.prod(tokens) <= MOST_MASKED
     peers = ("flex", "pytorch")[: 1 + has_pytorch]
-    return Row("sweep", batch, tokens, heads, dim, pattern, peers, (LEAST_RATIO, LEAST_RATIO), **options)
+    return Row("sweep", batch, tokens, heads, dim, pattern, peers, BOTH, is_against_fastest=True, **options)
 
 
 CAUSAL, HALF = Causal(), torch.float16
-SHAPES = [
+UNIFORM = [
     shape(256, 197, 12, 64),
     shape(128, 257, 16, 80, gpu_dtype=HALF),
     shape(64, 577, 16, 64),
@@ -85,34 +91,98 @@ SHAPES = [
 ]
 
 
-def measured(trial: Trial, runs: dict[str, Any]) -> dict[str, Any]:
-    result = {"missing": trial.missing, "setting": results.setting(trial.row.device), **trial.facts()}
-    for which, contenders in runs.items():
-        ms = race(contenders, trial.row.clock, TURN_MS)
-        peer = min(ms.keys() - {"foveal"}, key=ms.__getitem__, default="flex")
-        result[which] = results.entry(ms, None, peer, "ratio", LEAST_RATIO)
-    return result
+def lengths(count: int, least: int, most: int) -> tuple[int, ...]:
+    """Most are short, as in real data."""
+    return (most,) if count == 1 else drawn(count, least, most, is_skewed=True)
+
+
+def documents(sizes: tuple[int, int, int], heads: int, kv_heads: int | None, dim: int, **options: Any) -> Row:
+    peers = ("flash4",) if "window" in options else FLASH
+    return packed(
+        "sweep", Documents(lengths(*sizes), **options), heads, dim, kv_heads=kv_heads, peers=peers, target=BOTH
+    )
+
+
+def padded(sizes: tuple[int, int, int], heads: int, dim: int) -> Row:
+    mask, peers = Padded(lengths(*sizes)), (*FLASH, "pytorch")
+    return Row("sweep", sizes[0], sizes[2:], heads, dim, None, peers, BOTH, mask=mask, is_against_fastest=True)
+
+
+def caches(sizes: tuple[int, int, int], queries: int, heads: int, kv_heads: int, dim: int, **options: Any) -> Row:
+    room = 1 << sizes[2].bit_length()
+    return cached(
+        "sweep", Cache(lengths(*sizes)), room, queries, heads, dim, kv_heads=kv_heads, target=FORWARD, **options
+    )
+
+
+def server_step(decoding: tuple[int, int, int], *chunks: tuple[int, int]) -> Row:
+    """One query for each decoding sequence, and chunks of prompts as `(queries, keys)`, all packed together."""
+    queries, keys = zip(*((1, length) for length in lengths(*decoding)), *chunks, strict=True)
+    return packed("sweep", Documents(keys, query_lengths=queries), 32, 128, kv_heads=8, target=FORWARD)
+
+
+RAGGED = {
+    "Llama 8B's fine-tuning": (documents((7, 60, 900), 32, 8, 128), documents((60, 40, 4000), 32, 8, 128)),
+    "Qwen 7B's fine-tuning": (documents((30, 20, 300), 28, 4, 128), documents((9, 500, 16000), 28, 4, 128)),
+    "Llama 1B's pretraining": (documents((12, 30, 1200), 32, 8, 64), documents((90, 10, 3000), 32, 8, 64)),
+    "A local layer": tuple(
+        documents(each, 16, 8, 128, window=Window(1023, 0)) for each in ((5, 200, 3000), (20, 100, 9000))
+    ),
+    "Embedding": tuple(documents(each, 16, None, 64, is_causal=False) for each in ((40, 4, 30), (700, 12, 500))),
+    "ModernBERT's local layer": tuple(
+        documents(each, 12, None, 64, window=Window(64, 64)) for each in ((16, 30, 700), (60, 50, 8000))
+    ),
+    "Images at their own sizes": tuple(
+        documents(each, 16, None, 64, is_causal=False) for each in ((4, 250, 1100), (24, 200, 4900))
+    ),
+    "Padded BERT": (padded((8, 9, 70), 12, 64), padded((96, 20, 384), 12, 64)),
+    "Padded speech": (padded((4, 200, 750), 16, 64), padded((24, 150, 1500), 16, 64)),
+    "Llama 8B's decoding": (caches((3, 50, 700), 1, 32, 8, 128), caches((200, 30, 2000), 1, 32, 8, 128)),
+    "Qwen 7B's long contexts": (caches((1, 0, 30000), 1, 28, 4, 128), caches((12, 2000, 60000), 1, 28, 4, 128)),
+    "Llama 1B's decoding, graphed": tuple(
+        caches(each, 1, 32, 8, 64, is_graphed=True) for each in ((4, 100, 1500), (48, 200, 7000))
+    ),
+    "A rank of Llama 70B, graphed": tuple(
+        caches(each, 1, 8, 1, 128, is_graphed=True) for each in ((8, 300, 3500), (150, 100, 14000))
+    ),
+    "Speculation": (caches((2, 400, 1800), 5, 32, 8, 128), caches((40, 200, 7500), 4, 32, 8, 128)),
+    "Chunked prefill": (caches((1, 0, 3000), 200, 32, 8, 128), caches((3, 5000, 25000), 1000, 32, 8, 128)),
+    "A server's step": (
+        server_step((10, 100, 2000), (150, 150)),
+        server_step((90, 100, 6000), (1500, 5500), (400, 400)),
+    ),
+}
+"""A small and a large batch of 16 kinds. One process gets both, so each peer compiles its kernels once."""
+PARTS = {"uniform": UNIFORM, "ragged": [row for rows in zip(*RAGGED.values(), strict=True) for row in rows]}
 
 
 def record(folder: Path, row: Row, turn: Turn) -> None:
-    compiler_config.donated_buffer = False  # Or Flex could run its backward only once.
     trial = Trial(row)
-    for name in "foveal", *row.peers:
+    for name in "foveal", *filter(installed, row.peers):
         trial.enter(name)
-    runs = {which: trial.runs(which) for which in row.passes}
+    runs, facts = {which: trial.runs(which) for which in row.passes}, trial.facts()
     turn()
-    result = measured(trial, runs)
-    results.save(folder, str(row), result)
-    print(row, *(result[which]["ratio"] for which in runs), sep=" | ", flush=True)
+    timed = {which: trial.record(which, trial.times(each, TURN_MS)) for which, each in runs.items()}
+    results.save(folder, str(row), {"missing": trial.missing, "setting": results.setting(row.device)} | facts | timed)
+    print(
+        row,
+        *(f"{each['ratio']} {each['ms']}" for each in timed.values()),
+        *trial.missing.items(),
+        sep=" | ",
+        flush=True,
+    )
 
 
-def main(folder: Path) -> int:
+def main(folder: str, *parts: str) -> int | str:
+    if others := [part for part in parts if part not in PARTS]:
+        return f"there is no part {', '.join(others)}; the parts are {', '.join(PARTS)}"
     if not torch.cuda.is_available():
         print("PyTorch finds no GPU, so the sweep does not run.")
         return 0
-    results.check_folder(folder, {"cuda"})
-    return in_turns(functools.partial(record, folder), SHAPES)
+    results.check_folder(Path(folder, "sweep"), {"cuda"})
+    rows = [row for part in parts or PARTS for row in PARTS[part] if any(map(installed, row.peers))]
+    return in_turns(functools.partial(record, Path(folder, "sweep")), rows)
 
 
 if __name__ == "__main__":
-    sys.exit(main(Path(sys.argv[1], "sweep")))
+    sys.exit(main(*sys.argv[1:]) if sys.argv[1:] else __doc__)

@@ -73,7 +73,7 @@ def in_turns(job: Job, problems: Sequence[Any]) -> int:
     os.environ["TORCHINDUCTOR_COMPILE_THREADS"] = "1"
     count, idle, done = min(os.cpu_count() or 1, MOST_PROCESSES), [], 0
     for start in range(0, len(problems), count):
-        wave = [(idle.pop() if idle else _Worker(job), problem) for problem in problems[start : start + count]]
+        wave = [(idle.pop(0) if idle else _Worker(job), problem) for problem in problems[start : start + count]]
         for worker, problem in wave:
             worker.send(problem)
         for worker, problem in [(worker, problem) for worker, problem in wave if worker.answers(problem)]:

@@ -105,7 +105,7 @@ def test_masks_count_their_pairs(name):
         (masks.Documents((70, 1, 29), window=Window(9, 0)), {}),
         (masks.Documents((70, 1, 29), window=Window(4, 4)), {}),
         (masks.Documents((70, 1, 29), query_lengths=(1, 1, 20)), {"query_count": 22}),
-        (masks.Padded((100, 37), pads_queries=True), {"batch": 2}),
+        (masks.Padded((100, 37)), {"batch": 2}),
     ],
     ids=["window", "two-sided", "last queries", "padded"],
 )

@@ -79,7 +79,7 @@ def _natten(row: Row) -> Attend:
 
 
 def _flash(row: Row, name: str) -> Attend:
-    module, mask = importlib.import_module(_installed(name) or name), row.mask
+    module, mask = importlib.import_module(installed(name) or name), row.mask
     call: Callable[..., Any] = module.flash_attn_func
     given: dict[str, object] = {"causal": isinstance(row.pattern, Causal) or isinstance(mask, Cache)}
     window = mask.window if isinstance(mask, Documents) else row.pattern
@@ -91,15 +91,14 @@ def _flash(row: Row, name: str) -> Attend:
         given["num_splits"] = 0  # It then chooses.
     if row.is_deterministic:
         given["deterministic"] = True
-    if isinstance(mask, Cache) and name == "flash3":
+    if isinstance(mask, Cache | Padded) and name == "flash3" and (row.is_decoding or not has_backward(name)):
         call, given["cache_seqlens"] = module.flash_attn_with_kvcache, mask.filled(row)
-    elif isinstance(mask, Cache):
+    elif isinstance(mask, Cache | Padded):
         call, given["seqused_k"] = module.flash_attn_varlen_func, mask.filled(row)
-    elif isinstance(mask, Documents | Padded):
-        call, queries = module.flash_attn_varlen_func, mask.lengths
-        if isinstance(mask, Documents):
-            queries, given["causal"] = mask.query_lengths or queries, mask.is_causal and window is None
-        for side, lengths in ("q", queries), ("k", mask.lengths):
+        given |= {"cu_seqlens_q": None, "cu_seqlens_k": None, "max_seqlen_q": None, "max_seqlen_k": None}
+    elif isinstance(mask, Documents):
+        call, given["causal"] = module.flash_attn_varlen_func, mask.is_causal and window is None
+        for side, lengths in ("q", mask.query_lengths or mask.lengths), ("k", mask.lengths):
             given |= {f"cu_seqlens_{side}": offsets_of(row, lengths), f"max_seqlen_{side}": max(lengths)}
 
     def attend(*inputs: Tensor) -> Tensor:
@@ -138,7 +137,7 @@ _MODULES = {"natten": ["natten"], "flash3": ["flash_attn_interface", _FORWARD_ON
 """Of the peers that are timed only where they are installed."""
 
 
-def _installed(name: str) -> str | None:
+def installed(name: str) -> str | None:
     for module in _MODULES.get(name, ["torch"]):
         with contextlib.suppress(ImportError):
             if importlib.util.find_spec(module):
@@ -147,12 +146,12 @@ def _installed(name: str) -> str | None:
 
 
 def has_backward(name: str) -> bool:
-    return _installed(name) != _FORWARD_ONLY
+    return installed(name) != _FORWARD_ONLY
 
 
 def names_for(row: Row) -> list[str]:
     """Those that compute the row, which a copy does not."""
-    peers = [peer for peer in row.peers if peer in MAKERS and _installed(peer)]
+    peers = [peer for peer in row.peers if peer in MAKERS and installed(peer)]
     if row.is_decoding and "pytorch" in peers:
         peers.append(CONTIGUOUS)
     return ["foveal", *(["portable"] if row.clock == "gpu" and row.call == "attention" else []), *peers]
@@ -166,16 +165,12 @@ def arranged(row: Row, name: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
 
 
 def like_output(row: Row, name: str, tensor: Tensor) -> Tensor:
-    """Give a tensor the shape of a contender's output. FlashAttention takes sequences end to end, without a batch."""
-    if name in FLASH and isinstance(row.mask, Padded):
-        return tensor[row.mask.is_real(row)]
+    """Give a tensor the shape of a contender's output. FlashAttention takes packed documents without a batch."""
     return tensor.squeeze(0) if name in FLASH and isinstance(row.mask, Documents) else tensor
 
 
 def restored(row: Row, name: str, out: Tensor) -> Tensor:
     """A contender's output as foveal gives it. That is not timed either."""
-    if name in FLASH and isinstance(row.mask, Padded):
-        return out.new_zeros(row.batch, *row.tokens, *out.shape[1:]).index_put((row.mask.is_real(row),), out)
     if name in FLASH and isinstance(row.mask, Documents):
         return out[None]
     return flex.restored(row, out) if name == "flex" else out

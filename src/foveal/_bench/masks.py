@@ -5,6 +5,7 @@ from __future__ import annotations
 import abc
 import itertools
 import math
+import random
 import statistics
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -14,6 +15,13 @@ from torch import Tensor
 
 from .._core.patterns import Blocks, Causal, Lengths, Mask, Packed, Pattern, Window
 from .row import Row, RowMask, Rule
+
+
+def drawn(count: int, least: int, most: int, is_skewed: bool = False) -> tuple[int, ...]:
+    """Return random lengths, the same every time. Skewed ones are uniform in their logarithm, so most are short."""
+    lengths = range(least, most + 1)
+    weights = [1 / length for length in lengths] if is_skewed else None
+    return least, *random.Random(0).choices(lengths, weights, k=count - 2), most
 
 
 def offsets_of(row: Row, lengths: Sequence[int]) -> Tensor:
@@ -86,9 +94,7 @@ class Documents(Sequences):
 
 @dataclass(frozen=True)
 class Padded(Sequences):
-    """A batch that is padded at the end."""
-
-    pads_queries: bool = False
+    """A batch whose keys are padded at the end."""
 
     def is_real(self, row: Row) -> Tensor:
         """`[batch, keys]`."""
@@ -96,17 +102,17 @@ class Padded(Sequences):
 
     def builder(self, row: Row) -> Callable[[], Pattern]:
         filled = self.filled(row)
-        return lambda: Lengths(filled, filled if self.pads_queries else None)
+        return lambda: Lengths(filled)
 
     def rule(self, row: Row) -> Rule:
         """Of the last batch entry."""
-        return lambda i, j: (j < self.lengths[-1]) & (i < (self.lengths[-1] if self.pads_queries else row.queries[0]))
+        return lambda i, j: (i >= 0) & (j < self.lengths[-1])
 
     def pairs(self, row: Row) -> float:
-        return statistics.mean(length * (length if self.pads_queries else row.queries[0]) for length in self.lengths)
+        return row.queries[0] * statistics.mean(self.lengths)
 
     def __str__(self) -> str:
-        return f"Lengths, with {self._range()} {'tokens' if self.pads_queries else 'keys'} filled"
+        return f"Lengths, with {self._range()} keys filled"
 
 
 @dataclass(frozen=True)

@@ -218,7 +218,8 @@ def _measure_operation(row: Operation, report: Callable[[str], None]) -> dict[st
         ms: dict[str, float] = {}
         for name, time in race({name: each[which] for name, each in runs.items()}, row.clock).items():
             ms[name.split()[0]] = min(time, ms.get(name.split()[0], math.inf))
-        result[which] = entry(ms, row.flops, row.peer, row.unit, target)
+        peer = min(ms.keys() - {"foveal"}, key=ms.__getitem__, default=row.peer)
+        result[which] = entry(ms, row.flops, peer, row.unit, target)
     return result
 
 

@@ -1,4 +1,4 @@
-"""Rows other than `foveal.attention`: one operation beside one peer."""
+"""Rows other than `foveal.attention`: one operation beside its peers."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from .examples import tile_example
+from .row import MOST_ERROR
 
 _SAMPLES = 96
 
@@ -32,6 +33,10 @@ class Operation(abc.ABC):
     """Without one, only forward is timed."""
 
     @property
+    def most_error(self) -> float:
+        return MOST_ERROR[self.dtype]
+
+    @property
     def device(self) -> str:
         return "cpu" if self.clock == "cpu" else "cuda"
 
@@ -50,7 +55,7 @@ class Operation(abc.ABC):
 
     @abc.abstractmethod
     def contenders(self) -> dict[str, Callable[..., Tensor]]:
-        """`foveal` and the peer, as functions of the inputs. One called `copy` is timed but not checked.
+        """`foveal` and the peers, as functions of the inputs. One called `copy` is timed but not checked.
 
         A peer with several forms has a space and the form's name after its own, and is credited with the fastest.
         """

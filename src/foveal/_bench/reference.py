@@ -15,11 +15,10 @@ from .operations import Operation
 from .row import Row, Rule
 
 _SAMPLES = 96
-_MOST_ERROR = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
 
 
 def require_accuracy(row: Row | Operation, name: str, error: float) -> None:
-    if not error <= _MOST_ERROR[row.dtype]:
+    if not error <= row.most_error:
         raise CommandError(f"{name} is wrong on row {row.name}: relative error {error:.2g} against float64")
 
 
@@ -97,7 +96,7 @@ def _exact(row: Row, chosen: Tensor, inputs: Sequence[Tensor], dropout: Tensor |
         logits = logits + inputs[3][*table_entry(row)(chosen[:, None], keys)]
     if row.bias == "tensor":
         logits = logits + inputs[3][chosen]
-    return (logits.masked_fill(~visible, -math.inf).softmax(-1).masked_fill(~visible, 0) * dropout) @ value
+    return (logits.masked_fill(~visible, -math.inf).softmax(-1) * dropout) @ value
 
 
 def _dropout(row: Row, result: Callable[..., Tensor], query: Tensor, key: Tensor, value: Tensor) -> Tensor:

@@ -13,6 +13,8 @@ from torch import Tensor
 from .._core.patterns import Neighborhood, Pattern, Window
 from .._core.patterns.slots import window
 
+MOST_ERROR = {torch.bfloat16: 1e-2, torch.float16: 2e-3, torch.float32: 1e-5}
+"""Relative to float64, in the check of a contender."""
 FLASH = "flash3", "flash4"
 Rule = Callable[[Tensor, Tensor], Tensor]
 """Over the numbers of queries and keys, in the last head. Extra tokens follow the keys."""
@@ -98,6 +100,10 @@ class Row:
     @property
     def dtype(self) -> torch.dtype:
         return torch.float32 if self.clock == "cpu" else self.gpu_dtype
+
+    @property
+    def most_error(self) -> float:
+        return MOST_ERROR[self.dtype]
 
     @property
     def passes(self) -> tuple[str, ...]:

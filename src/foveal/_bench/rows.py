@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import random
 from dataclasses import replace
 from typing import Any
 
@@ -10,7 +9,7 @@ import torch
 
 from .._core.patterns import Causal, Neighborhood, Window
 from .first_call import FirstCalls
-from .masks import Cache, DenseCausal, Documents, Padded, RandomBlocks, TopCubes
+from .masks import Cache, DenseCausal, Documents, Padded, RandomBlocks, TopCubes, drawn
 from .model import TrainingStep
 from .morphology import Dilation, Morph
 from .operations import Operation, TileAdd, TileAttention, TileMatmul
@@ -24,11 +23,6 @@ _IMAGE, _VIDEO = (1, (256, 256), 24, 128), (1, (30, 48, 80), 24, 128)
 _SMALL, _STRIDED = (128, (56, 56), 4, 32), Neighborhood((18, 24, 24), stride=(16, 8, 8))
 _PIXELS = (_SMALL[0], *_SMALL[1], *_SMALL[2:])
 _DOCUMENTS, _DECODE = Documents((5000, 300, 12000, 77, 2048, 900, 7000, 1443, 4000)), (16, (16384,), 32, 128, None)
-
-
-def drawn(count: int, least: int, most: int) -> tuple[int, ...]:
-    """Return uniformly random lengths, the same every time."""
-    return least, *random.Random(0).choices(range(least, most + 1), k=count - 2), most
 
 
 def _everyday(name: str, *sizes: Any, target: tuple[float, ...], peers: tuple[str, ...] = FLASH, **options: Any) -> Row:

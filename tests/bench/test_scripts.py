@@ -1,0 +1,65 @@
+"""The sweep and the whole models, on small problems."""
+
+import dataclasses
+import importlib
+import runpy
+
+import pytest
+import torch
+
+from foveal._bench import measure, results, timing
+from foveal._bench.masks import Padded
+from tests.support.paths import ROOT
+
+MODELS = {"llama-packed": (4, 5, 40), "bert-padded": (4, 5, 40), "bert-inference": (4, 5, 40), "generate": (2, 9, 12)}
+
+
+@pytest.fixture(autouse=True)
+def _quick(monkeypatch):
+    monkeypatch.syspath_prepend(ROOT / "benchmarks")
+    monkeypatch.setattr(timing, "_TURN_MS", 1)
+    monkeypatch.setattr(timing, "_ROUNDS", 1)
+
+
+def _figures(folder):
+    figures = runpy.run_path(str(ROOT / "benchmarks/render.py"))["figures"]
+    figures.__globals__["RESULTS"] = folder
+    return figures()
+
+
+def _model(name, clock="cpu"):
+    pytest.importorskip("transformers")
+    row, dtype = importlib.import_module("models").ROWS[name], torch.float32 if clock == "cpu" else torch.bfloat16
+    return dataclasses.replace(row, sizes=(*MODELS[name], 1, 2), dtype=dtype, clock=clock)
+
+
+@pytest.mark.parametrize("name", MODELS)
+@pytest.mark.parametrize(
+    "clock", [pytest.param("cpu", marks=pytest.mark.thorough), pytest.param("gpu", marks=pytest.mark.gpu)]
+)
+def test_a_model_is_recorded_and_rendered(name, clock, tmp_path):
+    (tmp_path / "models").mkdir()
+    importlib.import_module("record").record(tmp_path / "models", _model(name, clock), lambda: None)
+    (line,) = (line for line in _figures(tmp_path).splitlines() if line.startswith(f"| `{name}`"))
+    assert "PyTorch" in line
+
+
+@pytest.mark.thorough
+def test_a_model_whose_documents_leak_is_not_timed(monkeypatch):
+    """With a cache, `"sdpa"` attends across documents."""
+    row = _model("llama-packed")
+    collate = row._batch
+    monkeypatch.setattr(type(row), "_batch", lambda _, sequences: collate(sequences) | {"use_cache": True})
+    assert "pytorch is wrong on row llama-packed" in measure.measure(row, print)["missing"]["pytorch"]
+
+
+def test_the_sweep_records_and_renders_shapes_with_one_pass_or_two(tmp_path):
+    sweep = importlib.import_module("sweep")
+    assert len({str(row) for rows in sweep.PARTS.values() for row in rows}) == sum(map(len, sweep.PARTS.values()))
+    padded = dataclasses.replace(sweep.padded((3, 5, 20), 2, 16), clock="cpu", peers=("pytorch",))
+    (tmp_path / "sweep").mkdir()
+    for row in padded, dataclasses.replace(padded, target=sweep.FORWARD, mask=Padded((1, 2, 20))):
+        sweep.record(tmp_path / "sweep", row, lambda: None)
+    (saved,) = (tmp_path / "sweep").iterdir()
+    assert ["backward" in shape for shape in results.load(saved).values()] == [True, False]
+    assert _figures(tmp_path).count("× PyTorch") == 3
