@@ -9,7 +9,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import foveal
-from foveal import Alibi, Blocks, Causal, Lengths, Mask, Packed, Prefix, Window
+from foveal import Alibi, Blocks, Causal, Lengths, Mask, Neighborhood, Packed, Prefix, Window
 from foveal._core.kernels import eager
 from foveal._core.kernels.eager import steps
 from tests.support import morphology_reference
@@ -209,6 +209,39 @@ def test_packed_work_is_linear_in_the_tokens(name, monkeypatch):
         inputs = CPU.inputs((sum(counts),), batch=1, heads=1, dim=8)
         elements.append(count_work(monkeypatch, inputs, Packed(offsets_of(counts)) & other).elements)
     assert 4 * elements[0] < elements[1] < 9 * elements[0]
+
+
+UNIONS = {
+    "prefix": lambda packed: packed | Prefix(3),
+    "window": lambda packed: packed & Causal() | Window(9, 0) | Prefix(1),
+    "within": lambda packed: (packed | Prefix(40)) & Window(300, 0),
+}
+
+
+@pytest.mark.parametrize("name", UNIONS)
+def test_work_is_linear_in_the_tokens_where_packed_is_in_a_union(name, monkeypatch):
+    monkeypatch.setattr(steps, "_MANY_KEYS", 0)
+    elements = []
+    for repeats in 16, 128:
+        counts = [3, 40, 17, 64, 4] * repeats
+        inputs = CPU.inputs((sum(counts),), batch=1, heads=1, dim=1)
+        elements.append(count_work(monkeypatch, inputs, UNIONS[name](Packed(offsets_of(counts)))).elements)
+    assert 4 * elements[0] < elements[1] < 8.3 * elements[0]
+
+
+@pytest.mark.parametrize("name", [*UNIONS, "lengths", "mask", "neighborhood", "nothing"])
+def test_tiles_that_test_only_some_keys(name, monkeypatch):
+    monkeypatch.setattr(steps, "_MANY_KEYS", 0)
+    monkeypatch.setattr(steps, "_budget", lambda device: 20_000)
+    packed = Packed(offsets_of([130, 0, 5, 200, 1]))
+    others = {
+        "lengths": Lengths(torch.tensor([0, 300, 9])) & Causal() | Window(4, 4),
+        "mask": packed & Mask(torch.rand(2, 400, 400) < 0.5) | Prefix(2),
+        "neighborhood": Neighborhood((3, 5)) & Causal() | Prefix(2),
+        "nothing": packed & Causal() | packed & Window(0, 3),
+    }
+    tokens, batch = (20, 20) if name == "neighborhood" else (400,), 3 if name == "lengths" else 1
+    compare(CPU.inputs(tokens, batch=batch, dim=4), others[name] if name in others else UNIONS[name](packed))
 
 
 @pytest.mark.parametrize("name", ["alone", "causal", "prefix"])

@@ -13,7 +13,8 @@ from torch import Tensor
 
 from ...._runtime.tables import to_device
 from ...patterns.geometry import RANK, Indices, Triple
-from ...patterns.selection import Planes, Selection
+from ...patterns.rules import Join, Node, Stretch
+from ...patterns.selection import Planes, Selection, slice_leading
 from ...planning.cuts import ragged
 from ...planning.plan import Plan, Run, Tile, Tiling
 from .arithmetic import LANES
@@ -94,10 +95,33 @@ def _trim_boxes(plan: Plan, tiles: Indices, box: Triple, least: float) -> list[t
     return [(tiles[rest], box), *kinds]
 
 
+def list_candidates(selection: Selection, planes: Planes, queries: Tensor) -> Tensor:
+    """Return the keys that a rule's stretches leave to these ascending queries. It waits for the device.
+
+    The time follows their number, and not that of all keys: the rule is evaluated only between the stretches' ends.
+    """
+    rule = selection.rule
+    ends = slice_leading(selection.spans.movedim(1, 0), planes[0])[..., queries[[0, -1]]].cpu().numpy()
+    low, high = ends[:, :, 0, 0].min(0), ends[:, :, 1, 1].max(0)
+    edges = np.unique(np.concatenate([[0, selection.keys], low, high]).clip(0, selection.keys))
+
+    def test(node: Node) -> Any:
+        if isinstance(node, Join):
+            return (np.logical_or if node.is_union else np.logical_and).reduce([test(part) for part in node.parts])
+        if not isinstance(node, Stretch):
+            return np.ones(len(edges) - 1, bool)
+        span = rule.spans.index(node)
+        return (low[span] <= edges[:-1]) & (edges[:-1] < high[span])
+
+    is_kept = test(rule.root)
+    run, place = ragged(np.diff(edges)[is_kept])
+    return to_device(edges[:-1][is_kept][run] + place, queries.device)
+
+
 def make_rule_batch(
     selection: Selection, planes: Planes, queries: Tensor, keys: Tensor, dims: int, skip: bool
 ) -> Batch:
-    """Return the batch of one tile in one plane of a rule. The tile sees none but `keys`, which are consecutive.
+    """Return the batch of one tile in one plane of a rule. The tile sees none but `keys`, which ascend.
 
     With `skip` it takes only the keys that it sees. Without, `keys` must be all keys.
     """

@@ -9,6 +9,7 @@ from torch import Tensor
 
 from ...planning.problem import Problem, lse_dtype
 from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
+from . import short
 from .accumulators import Accumulators
 from .arithmetic import attend, attend_fused, differentiate, has_modest_lse, should_fuse
 from .results import write_fully_masked, write_results
@@ -44,6 +45,9 @@ def _make_masks(visible: Tensor, entries: int, dtype: torch.dtype) -> tuple[Tens
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
+    if short.serves(problem, inputs):
+        short.forward(problem, inputs, outputs)
+        return
     sources = [flat(tensor) for tensor in inputs[:3]]
     for step, mask, fully_masked in masked_steps(problem, inputs, is_forward=True):
         if not step.batch.columns.length:
@@ -60,6 +64,8 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
 def backward(
     problem: Problem, inputs: Inputs, outputs: Outputs, grad_outputs: GradOutputs, needs_grad: NeedsGrad
 ) -> Gradients:
+    if short.serves(problem, inputs):
+        return short.backward(problem, inputs, grad_outputs, needs_grad)
     dtype = outputs.lse.dtype
     sources = [flat(tensor) for tensor in inputs[:3]]
     per_query = [flat(grad_outputs.out), *([] if grad_outputs.lse is None else [flat(grad_outputs.lse[..., None])])]

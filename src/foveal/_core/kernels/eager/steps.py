@@ -15,10 +15,11 @@ from ...planning.boxes import gathered_boxes
 from ...planning.plan import Plan, Tiling, make_plans
 from ...planning.problem import Problem
 from ...planning.selected import has_narrow_blocks, planes_of, rule_boxes, tiles_of
-from .batches import LONE_SHARE, Batch, make_batches, make_entry_batches, make_rule_batch, most_pairs
+from .batches import LONE_SHARE, Batch, list_candidates, make_batches, make_entry_batches, make_rule_batch, most_pairs
 from .varlen import VarlenBatches
 
 _plans: PlanCache[tuple[Plan, ...]] = PlanCache()
+_MANY_KEYS = 1 << 15  # Up to here, testing all of them for each tile costs less than listing some.
 _MOST_KEPT_BYTES = 4 << 20
 _kept: PlanCache[list[Batch]] = PlanCache(most_entries=64, most_bytes=4 * _MOST_KEPT_BYTES, least_entries=1)
 
@@ -137,6 +138,7 @@ def _make_rule_batches(
     keys, dims = torch.arange(problem.keys, device=device), problem.dim + problem.value_dim
     # In deterministic mode, how an entry is computed must not depend on how many there are.
     may_share = selection.rule.by_batch and problem.batch > 1 and not torch.are_deterministic_algorithms_enabled()
+    may_narrow = skips_keys(device) and problem.keys > _MANY_KEYS and bool(selection.rule.spans)
     for queries in tiles_of(problem.geometry.row_shape, box, device):
         cost = problem.heads * (problem.keys * (len(queries) + dims) + len(queries) * dims)
         if may_share and skips_keys(device) and cost <= LONE_SHARE * budget:
@@ -146,7 +148,8 @@ def _make_rule_batches(
                         yield (slice(0, problem.batch), heads), batch
             continue
         for planes in planes_of(selection.rule, problem.batch, problem.heads):
-            yield planes, make_rule_batch(selection, planes, queries, keys, dims, skips_keys(device))
+            among = list_candidates(selection, planes, queries) if may_narrow else keys
+            yield planes, make_rule_batch(selection, planes, queries, among, dims, skips_keys(device))
 
 
 def _make_rule_steps(problem: Problem, selection: Selection, is_forward: bool) -> Iterator[list[Step]]:
