@@ -46,6 +46,8 @@ CASES = {
     "packed": {"pattern": lambda b, q, k: Packed(*cuts(q, k)) & Causal("end"), "batch": 1, "kv_heads": 2},
     "lengths": {"pattern": lambda b, q, k: Lengths(torch.full((b,), k)) & Window(50, 3, "end"), "dim": 128},
     "cache": {"pattern": lambda b, q, k: Lengths(torch.full((b,), k).int()), "queries": [1, 2, 40]},
+    "paged": {"pattern": lambda b, q, k: Lengths(torch.full((b,), k)) & Causal("end"), "page_size": 16},
+    "packed pages": {"pattern": lambda b, q, k: Packed(*cuts(q, k)), "batch": 1, "page_size": 16},
     "dropout": {"options": lambda b, q, k: {"dropout_p": 0.1, "return_lse": True}},
     "extra tokens": {"options": lambda b, q, k: {"extra_key": empty(b, 3, 4, 64), "extra_value": empty(b, 3, 4, 64)}},
 }
@@ -65,6 +67,12 @@ def call(draw, pattern=None, heads=4, kv_heads=4, dim=64, dtype=HALF, queries=No
     inputs = tensor(queries, heads), tensor(keys, kv_heads), tensor(keys, kv_heads)
     torch.use_deterministic_algorithms(flags.get("is_deterministic", False))
     pattern = pattern(batch, queries, keys) if callable(pattern) else pattern
+    if size := flags.get("page_size"):
+        sequences = len(pattern.query_offsets) - 1 if isinstance(pattern, Packed) else batch
+        table = torch.zeros(sequences, keys // size + 1, dtype=torch.int32)
+        pool = empty(draw.randint(2, 99), size, kv_heads, dim)
+        foveal.attention(inputs[0].detach(), pool, pool, pattern, page_table=table)
+        return
     results = foveal.attention(*inputs, pattern, **options(batch, queries, keys) if options else {})
     out = results[0] if isinstance(results, tuple) else results
     torch.autograd.grad(out, inputs, torch.empty_like(out))

@@ -211,8 +211,12 @@ def dense_attention(
     extra_mask=None,
     dropout_p=0.0,
     kept=None,
+    only_max=False,
 ):
-    """Plain PyTorch in the query's dtype. Returns the output and lse. Dropout needs `kept`, from `kept_pairs`."""
+    """Plain PyTorch in the query's dtype. Returns the output and lse, or with `only_max` the largest logits.
+
+    Dropout needs `kept`, from `kept_pairs`.
+    """
     tokens = query.shape[1:-2], key.shape[1:-2]
     visible = dense_mask(pattern, *tokens, len(query), query.shape[-2], query.device)
     q, k, v = (tensor.flatten(1, -3) for tensor in (query, key, value))
@@ -237,6 +241,8 @@ def dense_attention(
         biased = logits[..., :keys] + _narrowed(dense_bias(part, pattern, len(q), *tokens), q.dtype)
         logits = torch.cat([biased, logits[..., keys:]], -1)
     logits = logits.masked_fill(~visible, -math.inf)
+    if only_max:
+        return torch.nn.functional.pad(logits, (0, 1), value=-math.inf).amax(-1).mT.reshape(query.shape[:-1])
     if sink is not None:
         logits = torch.cat([logits, _narrowed(sink, q.dtype)[:, None, None].expand(*q.shape[:3], 1)], -1)
     blind = (logits == -math.inf).all(-1, keepdim=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from .._runtime import Buffer, run
 from .dispatch import Backend, Candidate, Choice, KernelTable
-from .kernels import nonfinite, support
+from .kernels import nonfinite, pages, support
 from .kernels.contract import Gradients, GradOutputs, Inputs, Kernels, NeedsGrad, Outputs, Save
 from .kernels.keyless import is_keyless, with_a_hidden_key
 from .kernels.selection_input import SelectionInput
@@ -31,6 +31,11 @@ def _outgrows_halo_kernel(problem: Problem) -> bool:
     return use_halo_kernel(problem) and halos_beat_tiles(problem)
 
 
+def _needs_max(problem: Problem) -> bool:
+    """Whether forward must borrow a kernel. `hopper`'s rescale lazily, and so keep only an approximate maximum."""
+    return problem.needs_max
+
+
 def _hopper_is_slower(problem: Problem) -> str | None:
     is_small = halos_beat_tiles(problem) and not halo_kernel_pays(problem)
     return "is slower than portable's kernel for small windows" if is_small else None
@@ -42,11 +47,15 @@ def _hopper_forward_is_slower(problem: Problem) -> str | None:
 
 _EAGER = Backend([Candidate("eager", "_core.kernels.eager")])
 _DECODING = Candidate("portable decoding", "_core.kernels.portable.decoding", support.is_decoding)
+_SMALL_WINDOW = Candidate("portable small-window", "_core.kernels.portable.forward", _has_small_window)
+_TILED = Candidate("portable tiled", "_core.kernels.portable.forward")
 FORWARD = KernelTable(
     {
         "hopper": Backend(
             [
                 _DECODING,
+                _SMALL_WINDOW._replace(applies=lambda problem: _needs_max(problem) and _has_small_window(problem)),
+                _TILED._replace(applies=_needs_max),
                 Candidate("hopper halo", "_core.kernels.hopper.halos", use_halo_kernel),
                 Candidate("hopper tiled", "_core.kernels.hopper.forward"),
             ],
@@ -56,8 +65,8 @@ FORWARD = KernelTable(
         "portable": Backend(
             [
                 _DECODING,
-                Candidate("portable small-window", "_core.kernels.portable.forward", _has_small_window),
-                Candidate("portable tiled", "_core.kernels.portable.forward"),
+                _SMALL_WINDOW,
+                _TILED,
             ],
             support.portable_cannot_serve,
         ),
@@ -132,7 +141,7 @@ def _run_forward(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -
         return _eager_forward(choice, problem, inputs, save)
     if inputs.selection is not None and problem.reach is None and not support.can_skip_padding(problem):
         inputs = inputs.cleared()
-    query, key, value, terms, selection = inputs
+    query, key, value, terms, selection, _ = inputs
     layouts: Any = choice, save, query.stride(), key.stride(), value.stride()
     tensors = [query, key, value, *terms]
     if terms or selection is not None:
@@ -172,6 +181,62 @@ def _plan_forward(buffers: list[Buffer], problem: Problem, kernels: Kernels, sav
     outputs = empty_outputs(kernels, problem, buffers[0], save)
     kernels.forward(problem, inputs, outputs)
     return outputs
+
+
+def largest_logits(problem: Problem, outputs: Outputs) -> Tensor:
+    """Return each query's largest logit, if the problem `needs_max` and has no sink. The lse gives -inf and NaN."""
+    assert outputs.row_stats is not None
+    return torch.where(outputs.lse > -torch.inf, outputs.row_stats[..., 0] * problem.score_scale, outputs.lse)
+
+
+def paged_forward(problem: Problem, named: str | None, inputs: Inputs, save: Save) -> Outputs:
+    """Do as `forward` for a problem that has a `page_size`."""
+    if problem.is_empty:
+        return forward(problem.unpaged, named, inputs, save)
+    if not inputs.query.is_cuda:  # A GPU asserts the same, without waiting.
+        pages.check_pages(problem, inputs)
+    if inputs.terms:
+        inputs = inputs._replace(terms=prepared(problem, inputs.terms))
+    return FORWARD.serve(problem, named, _run_paged, inputs, save)
+
+
+def _gathers_apart(problem: Problem) -> bool:
+    """Whether the copy of the pages is a plan of its own, because steps in PyTorch's operations may follow it."""
+    return problem.rule is not None and problem.reach is None
+
+
+def _run_paged(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -> Outputs:
+    if choice.backend == "eager":
+        return _isolate_forward(choice, problem.unpaged, pages.gathered(problem, inputs), save)
+    query, key, value, terms, selection, page_table = inputs
+    tensors: list[Any] = [query, key, value, *terms, *_bounds(problem, selection), page_table]
+    layouts = choice, save, key.shape, *[(each.stride(), each.dtype) for each in tensors]
+    results = run(layouts, tensors, _plan_paged, problem, choice.module, save, extra=selection)
+    if _gathers_apart(problem):
+        return _isolate_forward(choice, problem.unpaged, Inputs(query, results[0], results[1], terms, selection), save)
+    return Outputs._make(results)
+
+
+def _plan_paged(buffers: list[Buffer], problem: Problem, kernels: Kernels, save: Save) -> tuple[Any, ...]:
+    """Plan the check of the page table, any copy of the pages in use, and then forward."""
+    from .kernels.common import page_gather, sequence_bounds  # They import Triton.
+
+    inputs, (page_table, *_) = _inputs_of(problem, buffers)
+    inputs = sequence_bounds.check_paged_call(problem, inputs._replace(page_table=page_table))
+    if _gathers_apart(problem):
+        return page_gather.gathered(problem, inputs)[1:3]
+    if not getattr(kernels, "READS_PAGES", False) or (problem.band or problem.reach) is None:
+        problem, inputs = problem.unpaged, page_gather.gathered(problem, inputs)
+    outputs = empty_outputs(kernels, problem, inputs.query, save)
+    kernels.forward(problem, inputs, outputs)
+    return outputs
+
+
+def infer(problem: Problem, named: str | None, inputs: Inputs) -> tuple[Tensor, ...]:
+    """Return the output and the lse of a call without gradients, and the largest logits if the problem `needs_max`."""
+    save = Save.FOR_BACKWARD if problem.needs_max else Save.NOTHING
+    outputs = (paged_forward if problem.page_size else forward)(problem, named, inputs, save)
+    return (*outputs[:2], largest_logits(problem, outputs)) if problem.needs_max else outputs[:2]
 
 
 def backward(
@@ -228,7 +293,7 @@ def _run_backward(
         inputs, grad_outputs = inputs.cleared()._replace(query=query), grad_outputs._replace(out=grad)
     if choice.backend == "eager":
         return choice.module.backward(problem, inputs, _contiguous(outputs), grad_outputs, needs_grad)
-    query, key, value, terms, selection = inputs
+    query, key, value, terms, selection, _ = inputs
     (out, lse, row_stats, residual), (grad, grad_lse) = outputs, grad_outputs
     bounds = () if selection is None else _bounds(problem, selection)
     tensors: list[Any] = [query, key, value, *terms, *bounds, out, lse, row_stats, grad]

@@ -26,6 +26,8 @@ class Inputs(NamedTuple, Generic[_T]):
     selection: Any = None
     """The `Selection` of the problem's rule, or beside buffers its `SelectionInput`. Forward may get padding as it
     came, and backward gets zeros there unless `eager` never reads it."""
+    page_table: _T | None = None
+    """`[sequences, most pages]`, int32 or int64, if the problem has a `page_size`. Key and value are then pools."""
 
     def cleared(self) -> Inputs:
         """Return the tensors with zeros for padded keys and values."""
@@ -53,7 +55,7 @@ class Outputs(NamedTuple, Generic[_T]):
     row_stats: _T | None = None
     """`[*lse.shape, 2]`: a row's maximum score and the log of its sum. They stay apart because a large maximum would
     absorb the log. A probability is `exp((score - row_max) * problem.score_scale - log_sum)`. The maximum may be
-    approximate, and both are 0 for a row that sees nothing."""
+    approximate unless the problem `needs_max`, and both are 0 for a row that sees nothing."""
     residual: _T | None = None
     """In half precision, a further byte of each element of `out`: see `residual.py`."""
 
@@ -89,6 +91,9 @@ class Kernels(Protocol):
     """`forward` and `backward` only see problems that the backend supports and that are not empty.
 
     The outputs and dropout mean the same in every backend, so any of them can run the backward of another's forward.
+
+    A GPU kernel's module may set `READS_PAGES = True`. Its `forward` then gets a paged band, or a paged problem with a
+    `reach`, as it is: `common/pages.py` reads the table. Every other module gets a copy of the tokens in use.
     """
 
     def tiling(self, problem: Problem) -> Tiling:

@@ -26,6 +26,8 @@ class SelectionInput:
     on_host: Callable[[Tiling, Any], Tables] | None = None
     """For an export, which has no device: makes the plan of a rule that holds no tensors, given a tiling and the
     encoder of masks."""
+    is_checked: bool = False
+    """Whether the plan already asserts that the offsets or lengths are valid."""
 
     def shifts(self, queries: int, to_end: bool) -> Buffer:
         """Return `Selection.shifts`."""

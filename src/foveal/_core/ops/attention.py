@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from types import NoneType
-from typing import Any, Literal, TypedDict, Unpack, overload
+from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -20,12 +20,13 @@ from ..patterns.prepared import Prepared
 from ..patterns.recomputing import as_in_forward
 from ..planning import scoring as roles
 from ..planning.problem import Problem
-from .attention_autograd import UNSCORED, attend, attend_plain
+from .attention_autograd import UNSCORED, attend, attend_further, attend_further_plain, attend_plain
 from .autograd import is_plain
 from .checks import (
     EVERYTHING,
     autocast,
     call_of,
+    check_flag,
     check_options,
     check_tensor,
     check_together,
@@ -33,6 +34,7 @@ from .checks import (
     checked_scale,
 )
 from .operators import describe_call, select
+from .pages import check_paged, unpaged_inputs, without_pages
 from .seed import draw_seed
 from .terms import Scored, bias_terms, checked_dropout, checked_softcap
 
@@ -62,6 +64,8 @@ def attention(
     pattern: Pattern | None = None,
     *,
     return_lse: Literal[False] = False,
+    page_table: Tensor | None = None,
+    return_max: Literal[False] = False,
     **options: Unpack[_Options],
 ) -> Tensor: ...
 
@@ -74,6 +78,8 @@ def attention(
     pattern: Pattern | None = None,
     *,
     return_lse: Literal[True],
+    page_table: Tensor | None = None,
+    return_max: Literal[False] = False,
     **options: Unpack[_Options],
 ) -> tuple[Tensor, Tensor]: ...
 
@@ -86,8 +92,24 @@ def attention(
     pattern: Pattern | None = None,
     *,
     return_lse: bool,
+    page_table: Tensor | None = None,
+    return_max: Literal[False] = False,
     **options: Unpack[_Options],
 ) -> Tensor | tuple[Tensor, Tensor]: ...
+
+
+@overload
+def attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pattern: Pattern | None = None,
+    *,
+    return_lse: bool = False,
+    page_table: Tensor | None = None,
+    return_max: bool,
+    **options: Unpack[_Options],
+) -> Any: ...
 
 
 def attention(
@@ -106,7 +128,9 @@ def attention(
     dropout_p: float = 0,  # Dynamo would trace a float as a symbol, and start again once it is compared.
     return_lse: bool = False,
     backend: str | None = None,
-) -> Tensor | tuple[Tensor, Tensor]:
+    page_table: Tensor | None = None,
+    return_max: bool = False,
+) -> Tensor | tuple[Tensor, ...]:
     """Softmax attention over the pairs that `pattern` keeps.
 
     A logit is `s = scale * q·k`, then `softcap * tanh(s / softcap)`, then `+ bias`.
@@ -127,16 +151,27 @@ def attention(
         dropout_p: the chance that a weight is dropped after the softmax. It follows PyTorch's generator.
         return_lse: also return the natural log of each query's summed `exp(logit)`, which is differentiable.
         backend: `"hopper"`, `"portable"` or `"eager"`. Left out, the fastest that can serve the call is used.
+        page_table: `[sequences, most pages]` integers. `key` and `value` are then `[pages, page_size, kv_heads, ·]`,
+            and key `j` of sequence `b` is `key[page_table[b, j // page_size], j % page_size]`. `Lengths` or `Packed`
+            says how many keys each has, and other entries and pages may hold anything. There are no gradients.
+        return_max: also return each query's largest logit over the keys that it sees, without a gradient.
 
     Returns:
         The contiguous `[batch, *tokens, heads, value_dim]` output, and with `return_lse` a `[batch, *tokens, heads]`
-        tensor in float32 (float64 for float64 input). A query that sees nothing gives 0 and -inf.
+        tensor in float32 (float64 for float64 input). With `return_max`, a tensor like that comes last. A query that
+        sees nothing gives 0 and -inf.
 
     Raises:
         ValueError, TypeError: an argument is wrong; nothing has been launched.
         UnsupportedError: the named backend cannot serve the call.
+        NotImplementedError: a call with `page_table` needs gradients.
     """
     signature = _signature(query, key, value, pattern, scale, return_lse, backend)
+    if page_table is not None or return_max is not False:
+        scores = _Scores(bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p)
+        call = _Further(query, key, value, pattern, scale, return_lse, backend, page_table, return_max)
+        further = _attend_further(signature, call, scores)
+        return tuple(further) if return_lse else (further[0], further[2]) if return_max else further[0]
     problem = _validated.get(signature)
     if problem is None:
         query, key, value, pattern, scale = checked_call(query, key, value, pattern, scale, return_lse, backend)
@@ -163,12 +198,92 @@ def attention(
     unpadded = None if extra_key is None else _unpadded(query, pattern)
     if unpadded is not None:
         query = torch.where(unpadded[..., None], query, 0)
-    out, lse = attend_checked(query, key, value, pattern, scale, backend, scored, return_lse)
+    results = attend_checked(query, key, value, pattern, scale, backend, scored, return_lse)
     if unpadded is not None:
-        out = torch.where(unpadded[..., None], out, 0)
-    if unpadded is not None and return_lse:
-        lse = torch.where(unpadded, lse, -torch.inf if sink is None else sink.to(lse.dtype))
-    return (out, lse) if return_lse else out
+        results = _hide_padded(results[: 1 + return_lse], unpadded, sink)
+    return results if return_lse else results[0]
+
+
+def _hide_padded(results: Sequence[Tensor], unpadded: Tensor, sink: Tensor | None) -> Any:
+    """Give padded queries the output, and any lse or largest logit, of those that see no key."""
+    out, *per_row = results
+    hidden = [torch.where(unpadded, each, -torch.inf if sink is None else sink.to(each.dtype)) for each in per_row]
+    return torch.where(unpadded[..., None], out, 0), *hidden
+
+
+class _Further(NamedTuple):
+    """A call with a page table or `return_max`, short of its score options. The first seven are `checked_call`'s."""
+
+    query: Any
+    key: Any
+    value: Any
+    pattern: Any
+    scale: Any
+    return_lse: Any
+    backend: Any
+    page_table: Any
+    return_max: Any
+
+
+class _Scores(NamedTuple):
+    """The last arguments of `gather_scores`."""
+
+    bias: Any
+    softcap: Any
+    sink: Any
+    extra_key: Any
+    extra_value: Any
+    extra_mask: Any
+    dropout_p: Any
+
+
+def _attend_further(signature: Any, call: _Further, scores: _Scores) -> Sequence[Tensor]:
+    """Do as `attention` for such a call. Return the output, the lse and any largest logits.
+
+    It has a path of its own so that other calls spend no time on these options.
+    """
+    check_flag("return_max", call.return_max)
+    if call.return_max and scores.sink is not None:  # Kernels count the sink in a row's maximum.
+        query, key, value, pattern, scale, return_lse, backend, table, _ = call
+        check_flag("return_lse", return_lse)
+        options = {"scale": scale, "backend": backend, "page_table": table, **scores._asdict()}
+        out, lse = attention(query, key, value, pattern, return_lse=True, **options)
+        with torch.no_grad():
+            return out, lse, _attend_further(signature, call, scores._replace(sink=None, dropout_p=0))[2]
+    query, key, value, pattern, scale, _, backend, table, return_max = call
+    if table is not None:
+        is_usual = signature and is_plain(table) and table.layout == torch.strided and not table.is_nested
+        signature = (signature, table.shape, table.dtype, table.device) if is_usual else None
+    problem = _validated.get(signature)
+    if problem is None:
+        query, key, value, pattern, scale = checked_paged_call(*call[:8])
+        if signature and (query.is_cuda or query.is_cpu) and value.shape[-1] <= WIDEST:
+            unpaged = unpaged_inputs(Inputs(query, key, value, page_table=table), pattern)
+            problem = _validated.put(signature, describe_call(unpaged, pattern, scale)[0])
+    elif pattern is None:
+        pattern = EVERYTHING
+    scored = gather_scores(query, key if scores.bias is None else without_pages(key, pattern, table), pattern, *scores)
+    is_usual = problem is not None and (scores.extra_key is None or problem.rule is None)
+    if problem is not None and is_usual and (scored is None or is_plain(*scored.terms)):
+        terms: Sequence[Tensor] = ()
+        plain: tuple[Any, ...] = scale, backend, *UNSCORED
+        if scored is not None:
+            problem, scored = _with_scores(problem, Inputs(query, key, value, page_table=table), pattern, scale, scored)
+            terms, plain = scored.terms, (scale, backend, scored.roles, *scored[2:])
+        inputs = Inputs(query, key, value, terms, problem.rule and select(pattern, problem), table)
+        return attend_further_plain(problem, inputs, pattern, plain, return_max)
+    if scored is not None:
+        scored.check(query, without_pages(key, pattern, table), without_pages(value, pattern, table), pattern)
+        scored = _seeded(scored, query)
+    unpadded = None if scores.extra_key is None else _unpadded(query, pattern)
+    if unpadded is not None:
+        query = torch.where(unpadded[..., None], query, 0)
+    parts = [
+        attend_further(query, key, part, pattern, scale, backend, own, page_table=table, return_max=return_max)
+        for part, own in _slices(value, scored)
+    ]
+    results = parts[0] if len(parts) == 1 else (torch.cat([each[0] for each in parts], -1), *parts[0][1:])
+    return results if unpadded is None else _hide_padded(results, unpadded, scores.sink)
 
 
 def _signature(query: Any, key: Any, value: Any, pattern: Any, scale: Any, return_lse: Any, backend: Any) -> Any:
@@ -203,6 +318,7 @@ def _with_scores(
         signature = None
     if known := _validated_scores.get(signature):
         return known, _seeded(scored, inputs.query)
+    inputs = unpaged_inputs(inputs, pattern)
     scored.check(inputs.query, inputs.key, inputs.value, pattern)
     scored = _seeded(scored, inputs.query)
     problem = describe_call(inputs, pattern, scale, scored.describe())[0]
@@ -237,10 +353,17 @@ def attend_checked(
     if value.shape[-1] <= WIDEST:
         return attend(query, key, value, pattern, scale, backend, scored, is_lse_used)
     results = []
-    for index, part in enumerate(value.split(WIDEST, -1)):
-        part_scored = None if scored is None else slice_terms(scored, index)
+    for index, (part, part_scored) in enumerate(_slices(value, scored)):
         results.append(attend(query, key, part, pattern, scale, backend, part_scored, is_lse_used and index == 0))
     return torch.cat([out for out, _ in results], -1), results[0][1]
+
+
+def _slices(value: Tensor, scored: Scored | None) -> list[tuple[Tensor, Scored | None]]:
+    """Cut a value into slices that kernels can hold, each with its options."""
+    if value.shape[-1] <= WIDEST:
+        return [(value, scored)]
+    parts = enumerate(value.split(WIDEST, -1))
+    return [(part, None if scored is None else slice_terms(scored, index)) for index, part in parts]
 
 
 def slice_terms(scored: Scored, index: int) -> Scored:
@@ -268,6 +391,20 @@ def checked_call(
         pattern = pattern if torch.compiler.is_compiling() else as_in_forward(pattern)
     elif isinstance(pattern, Prepared):
         pattern = pattern.pattern
+    return query, key, value, pattern, scale
+
+
+def checked_paged_call(
+    query: Any, key: Any, value: Any, pattern: Any, scale: Any, return_lse: Any, backend: Any, page_table: Any
+) -> tuple[Tensor, Tensor, Tensor, Pattern, float | None]:
+    """Do as `checked_call` for a call that may have a page table."""
+    if page_table is None:
+        return checked_call(query, key, value, pattern, scale, return_lse, backend)
+    pattern = checked_pattern(pattern)
+    check_paged(query, key, value, pattern, page_table)
+    query, key, value = autocast(query, key, value)
+    unpaged = without_pages(key, pattern, page_table), without_pages(value, pattern, page_table)
+    *_, pattern, scale = checked_call(query, *unpaged, pattern, scale, return_lse, backend)
     return query, key, value, pattern, scale
 
 

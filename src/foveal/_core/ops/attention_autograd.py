@@ -12,11 +12,19 @@ from ..._runtime.torch_compat import any_requires_grad, redispatch_below_autogra
 from .. import passes
 from ..kernels.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
 from ..patterns import Pattern, encode
-from ..planning.problem import Problem
+from ..planning.problem import Problem, varied
 from . import stored  # noqa: F401  Importing it defines its operators.
 from .autograd import Derivatives, Operation, apply_dispatched, apply_plain, is_plain, refuse_derivatives
 from .mergeable import remember_residual, widen_query
-from .operators import attention_forward, attention_gradients, describe_call, implement
+from .operators import (
+    attention_forward,
+    attention_gradients,
+    attention_with_max,
+    describe_call,
+    implement,
+    paged_attention,
+)
+from .pages import refuse_gradients, unpaged_inputs
 from .prepare import prepare_cached
 from .saving import load_direct_call, load_operator_call, save_direct_call, save_operator_call
 from .terms import Scored
@@ -67,6 +75,48 @@ def attend_plain(
     return apply_plain(_DIRECT, call, None, *tensors), None
 
 
+def attend_further(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    pattern: Pattern,
+    scale: float | None,
+    backend: str | None,
+    scored: Scored | None,
+    *,
+    page_table: Tensor | None,
+    return_max: bool,
+) -> Sequence[Tensor]:
+    """Do as `attend` for a call with a page table or `return_max`. The largest logits follow the lse."""
+    roles, terms, softcap, dropout_p = ("", (), None, 0.0) if scored is None else scored
+    options = scale, backend, roles, softcap, dropout_p
+    if not is_plain(query, key, value, page_table, *terms, *pattern._tensors()):
+        call = query, key, value, list(terms), *encode(pattern), *options
+        if page_table is not None:
+            return paged_attention(*call, page_table, return_max)
+        out, lse, _, _, largest = attention_with_max(*call)
+        return out, lse, largest
+    unpaged = unpaged_inputs(Inputs(query, key, value, terms, None, page_table), pattern)
+    if not pattern._has_geometry:
+        pattern = prepare_cached(pattern, query, unpaged.key)
+    problem, inputs = describe_call(unpaged, pattern, scale, *(() if scored is None else (scored.describe(),)))
+    inputs = inputs._replace(key=key, value=value, page_table=page_table)
+    return attend_further_plain(problem, inputs, pattern, options, return_max)
+
+
+def attend_further_plain(
+    problem: Problem, inputs: Inputs, pattern: Pattern, options: tuple[Any, ...], return_max: bool
+) -> Sequence[Tensor]:
+    """Do as `attend_plain` for such a call, given the problem that it would have without those two options."""
+    problem = varied(problem, 0 if inputs.page_table is None else inputs.key.shape[1], return_max)
+    tensors = *inputs[:3], *inputs.terms
+    if not (any_requires_grad(*tensors) and torch.is_grad_enabled()):
+        return passes.infer(problem, options[1], inputs)
+    if problem.page_size:
+        refuse_gradients()
+    return attend_plain(problem, inputs, pattern, options, True)
+
+
 def _forward(ctx: Any, call: tuple[Any, ...], wide_query: Tensor | None, *tensors: Tensor) -> Any:
     """Run the kernel. The lse is an output only if it is used, since autograd spends time on each output."""
     problem, inputs, pattern, options, is_lse_used = call
@@ -76,7 +126,11 @@ def _forward(ctx: Any, call: tuple[Any, ...], wide_query: Tensor | None, *tensor
     if not is_lse_used:
         return outputs.out
     remember_residual(outputs.out, outputs.residual)
-    return outputs[:2]
+    if not problem.needs_max:
+        return outputs[:2]
+    largest = passes.largest_logits(problem, outputs)
+    ctx.mark_non_differentiable(largest)
+    return outputs.out, outputs.lse, largest
 
 
 def _backward(
@@ -105,18 +159,37 @@ def _autograd_kernel(keys: Any, query: Tensor, key: Tensor, value: Tensor, terms
     tensors = query, key, value, *terms
     saves = for_backward or (torch.is_grad_enabled() and any_requires_grad(*tensors))
     wide_query = widen_query(query) if is_lse_used and torch.is_grad_enabled() else None
-    out, lse, *saved = apply_dispatched(_DISPATCHED, (keys, *options, is_lse_used, saves), wide_query, *tensors)
+    out, lse, *saved = apply_dispatched(
+        _DISPATCHED, (attention_forward, keys, *options, is_lse_used, saves), wide_query, *tensors
+    )
     if saves and is_lse_used:
         remember_residual(out, saved[1])
     return out, lse, *(saved if saves == for_backward else [each.new_empty(0) for each in saved])
 
 
+def _autograd_kernel_with_max(
+    keys: Any, query: Tensor, key: Tensor, value: Tensor, terms: list[Tensor], *options: Any
+) -> Any:
+    wide_query = widen_query(query) if torch.is_grad_enabled() else None
+    outputs = apply_dispatched(_DISPATCHED, (attention_with_max, keys, *options), wide_query, query, key, value, *terms)
+    remember_residual(outputs[0], outputs[3])
+    return outputs
+
+
+def _paged_autograd_kernel(keys: Any, *arguments: Any) -> Any:
+    """Refuse a call that needs gradients. It is recorded only so that forward mode raises too."""
+    tensors = *arguments[:3], *arguments[3]
+    if any_requires_grad(*tensors) and torch.is_grad_enabled():
+        refuse_gradients()
+    return list(apply_dispatched(_PAGED, (keys, *arguments), *tensors))
+
+
 def _operator_forward(ctx: Any, call: tuple[Any, ...], wide_query: Tensor | None, *tensors: Tensor) -> Any:
-    """Run the operator. `call` holds the dispatch keys, and then the operator's arguments that follow the terms."""
-    keys, *arguments = call
-    outputs = redispatch_below_autograd(attention_forward, keys, *tensors[:3], list(tensors[3:]), *arguments)
-    kind, numbers, pattern_tensors, *options, _is_lse_used, _saves = arguments
-    save_operator_call(ctx, (*outputs, *tensors), (kind, numbers, pattern_tensors))
+    """Run an operator. `call` holds that, the dispatch keys, and then its arguments that follow the terms."""
+    operator, keys, *arguments = call
+    outputs = redispatch_below_autograd(operator, keys, *tensors[:3], list(tensors[3:]), *arguments)
+    kind, numbers, pattern_tensors, *options = arguments[:8]
+    save_operator_call(ctx, (*outputs[:4], *tensors), (kind, numbers, pattern_tensors))
     ctx.options, ctx.wide_query, ctx.is_merged = options, wide_query, False
     ctx.mark_non_differentiable(*outputs[2:])
     return outputs
@@ -134,5 +207,8 @@ def _operator_backward(
 
 _DIRECT = Operation(_NAME, _forward, _backward)
 _DISPATCHED = Operation(_NAME, _operator_forward, _backward)
+_PAGED = Operation("paged attention", lambda _ctx, call, *_: tuple(redispatch_below_autograd(paged_attention, *call)))
 implement(attention_forward, _autograd_kernel, "Autograd", with_keyset=True)
+implement(attention_with_max, _autograd_kernel_with_max, "Autograd", with_keyset=True)
+implement(paged_attention, _paged_autograd_kernel, "Autograd", with_keyset=True)
 refuse_derivatives(attention_gradients, _NAME)

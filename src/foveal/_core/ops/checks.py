@@ -175,9 +175,13 @@ def checked_scale(scale: Any) -> float | None:
     return number
 
 
+def check_flag(name: str, flag: Any) -> None:
+    if not isinstance(flag, bool):
+        raise TypeError(f"{name} must be a bool, got {flag!r}")
+
+
 def check_options(return_lse: Any, backend: Any) -> None:
-    if not isinstance(return_lse, bool):
-        raise TypeError(f"return_lse must be a bool, got {return_lse!r}")
+    check_flag("return_lse", return_lse)
     if backend is not None and not isinstance(backend, str):
         raise TypeError(f"backend must be None or one of {BACKENDS}, got {backend!r}")
     if backend is not None and backend not in BACKENDS:

@@ -9,17 +9,19 @@ from torch import Tensor
 
 from .. import passes
 from ..kernels.contract import Inputs
+from ..kernels.pages import check_pages
 from ..kernels.support import WIDEST
 from ..patterns import Bias, Pattern
 from ..patterns.limits import check_pairs
 from ..patterns.selection import Selection, pairs_at_once
 from ..planning.device_plan import layout_for
 from ..planning.plan import Tiling, size_of
-from ..planning.problem import Problem
+from ..planning.problem import Problem, varied
 from ..planning.selected import Census, box_counts, census, follows_formula, planes_of, tiles_of
-from .attention import checked_call, checked_scores, slice_terms
-from .checks import call_of
+from .attention import checked_paged_call, checked_scores, slice_terms
+from .checks import call_of, check_flag
 from .operators import describe_call
+from .pages import without_pages
 
 _LONGEST_AXIS, _MOST_BOXES_ALONG = 1 << 24, 1 << 20
 
@@ -82,12 +84,17 @@ def explain(
     dropout_p: float = 0.0,
     return_lse: bool = False,
     backend: str | None = None,
+    page_table: Tensor | None = None,
+    return_max: bool = False,
 ) -> Explanation:
     """Say how `attention` would run with these arguments, without compiling or launching a kernel of its own.
 
     It reads the pattern's tensors, and so waits for their device.
     """
-    query, key, value, pattern, scale = checked_call(query, key, value, pattern, scale, return_lse, backend)
+    check_flag("return_max", return_max)
+    call = checked_paged_call(query, key, value, pattern, scale, return_lse, backend, page_table)
+    query, pool, value, pattern, scale = call
+    key, value = without_pages(pool, pattern, page_table), without_pages(value, pattern, page_table)
     if query.is_meta and not pattern._has_geometry:
         raise ValueError(f"explain needs data to count the pairs of {pattern!r}, but query is on the meta device")
     pattern._check_values(call_of(query, key))
@@ -97,6 +104,10 @@ def explain(
     # Exactly as `attention` calls it, or the cache would hold a second Problem.
     scoring = () if scored is None else (slice_terms(scored, 0).describe(),)
     problem, inputs = describe_call(Inputs(query, key, value[..., :WIDEST]), pattern, scale, *scoring)
+    if page_table is not None or return_max:
+        problem = varied(problem, 0 if page_table is None else pool.shape[1], return_max and sink is None)
+    if page_table is not None and not (problem.is_empty or query.is_meta):
+        check_pages(problem, inputs._replace(key=pool, page_table=page_table))
     geometry = problem.geometry
     if max(geometry.row_shape) > _LONGEST_AXIS:
         raise ValueError(f"explain takes at most 2**24 queries along an axis, got {max(geometry.row_shape):,}")

@@ -22,9 +22,10 @@ from ..patterns import Pattern, decode
 from ..patterns.recomputing import as_in_forward
 from ..patterns.selection import Selection
 from ..planning import scoring
-from ..planning.problem import Problem, describe, lse_dtype
+from ..planning.problem import Problem, describe, lse_dtype, varied
 from ..planning.scoring import Scoring
 from .checks import call_of, check_options, check_tensor, check_together, checked_scale
+from .pages import check_paged, unpaged_inputs
 from .terms import Scored, check_terms, checked_dropout, checked_softcap
 
 NAMESPACE = re.sub(r"\W", "_", __name__.rsplit(".", 3)[0])
@@ -128,6 +129,12 @@ def attention_forward(
     """
     scored, pattern = Scored(roles, terms, softcap, dropout_p), (kind, numbers, tensors)
     problem, inputs = checked_problem(Inputs(query, key, value, terms), pattern, scale, backend, scored)
+    return _forward_outputs(problem, backend, inputs, is_lse_used, for_backward)
+
+
+def _forward_outputs(
+    problem: Problem, backend: str | None, inputs: Inputs, is_lse_used: bool, for_backward: bool
+) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     save = Save.NOTHING
     if for_backward:  # The results' shapes cannot depend on the backend, and only a kernel's time is worth a blank one.
         save = (
@@ -142,11 +149,79 @@ def attention_forward(
 
 
 @torch.library.register_fake(attention_forward, lib=LIBRARY)
-def _(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> tuple[Tensor, ...]:
+def _fake_forward(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> tuple[Tensor, ...]:
     rows, for_backward = query.shape[:-1], options[-1]
     out, lse = query.new_empty((*rows, value.shape[-1])), query.new_empty(rows, dtype=lse_dtype(query.dtype))
     residual = out.new_empty(out.shape if for_backward and out.dtype.itemsize == 2 else 0, dtype=torch.int8)
     return out, lse, lse.new_empty((*rows, 2) if for_backward else 0), residual
+
+
+@define
+def attention_with_max(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    terms: Sequence[Tensor],
+    kind: str,
+    numbers: Sequence[int],
+    tensors: Sequence[Tensor],
+    scale: float | None,
+    backend: str | None,
+    roles: str,
+    softcap: float | None,
+    dropout_p: float,
+) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
+    """Return the fields of `Outputs`, as backward needs them, and then each query's largest logit. It takes no sink."""
+    scored, pattern = Scored(roles, terms, softcap, dropout_p), (kind, numbers, tensors)
+    problem, inputs = checked_problem(Inputs(query, key, value, terms), pattern, scale, backend, scored)
+    problem = _with_max(problem, 0, True)
+    outputs = _forward_outputs(problem, backend, inputs, True, True)
+    return *outputs, passes.largest_logits(problem, Outputs(*outputs))
+
+
+@torch.library.register_fake(attention_with_max, lib=LIBRARY)
+def _(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> tuple[Tensor, ...]:
+    outputs = _fake_forward(query, key, value, True)
+    return *outputs, torch.empty_like(outputs[1])
+
+
+def _with_max(problem: Problem, page_size: int, return_max: bool) -> Problem:
+    if return_max and scoring.SINK in problem.scoring.places:
+        raise ValueError("an operator that returns the largest logit takes no sink, since that would count as one")
+    return varied(problem, page_size, return_max)
+
+
+@define
+def paged_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    terms: Sequence[Tensor],
+    kind: str,
+    numbers: Sequence[int],
+    tensors: Sequence[Tensor],
+    scale: float | None,
+    backend: str | None,
+    roles: str,
+    softcap: float | None,
+    dropout_p: float,
+    page_table: Tensor,
+    return_max: bool,
+) -> list[Tensor]:
+    """Return the output and the lse, and with `return_max` each query's largest logit. It has no derivative."""
+    scored, pattern = Scored(roles, terms, softcap, dropout_p), (kind, numbers, tensors)
+    decoded = decode(*pattern)
+    check_paged(query, key, value, decoded, page_table)
+    unpaged = unpaged_inputs(Inputs(query, key, value, terms, None, page_table), decoded)
+    problem, inputs = checked_problem(unpaged, pattern, scale, backend, scored)
+    inputs = inputs._replace(key=key, value=value, page_table=page_table)
+    return list(passes.infer(_with_max(problem, key.shape[1], return_max), backend, inputs))
+
+
+@torch.library.register_fake(paged_attention, lib=LIBRARY)
+def _(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> list[Tensor]:
+    out, lse, *_ = _fake_forward(query, key, value, False)
+    return [out, lse, torch.empty_like(lse)] if options[-1] else [out, lse]
 
 
 @define
@@ -236,5 +311,6 @@ def _fold_into_batch(operator: Callable[..., Sequence[Tensor]]) -> Callable[...,
     return rule
 
 
-for _operator in attention_forward, attention_gradients:
+torch.library.register_vmap(paged_attention, vmap_by_loop(paged_attention), lib=LIBRARY)
+for _operator in attention_forward, attention_with_max, attention_gradients:
     torch.library.register_vmap(_operator, _fold_into_batch(_operator), lib=LIBRARY)

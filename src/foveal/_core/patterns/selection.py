@@ -78,7 +78,7 @@ def slice_leading(tensor: Tensor, *slices: slice) -> Tensor:
     return tensor[tuple(slice(None) if size == 1 else part for size, part in zip(tensor.shape, slices, strict=False))]
 
 
-def _assert_up_to(values: Tensor, most: int) -> None:
+def assert_up_to(values: Tensor, most: int) -> None:
     """Fail an assertion on the device unless all of these int64 values are from 0 to `most`.
 
     They serve as indices into an axis of that range, whose bounds PyTorch checks. That is one launch, where a
@@ -93,7 +93,7 @@ def _check_side(starts: Tensor | None, lengths: Tensor | None, tokens: int) -> t
 
     def checked(values: Tensor) -> Tensor:
         values = values.long()
-        _assert_up_to(values, tokens)
+        assert_up_to(values, tokens)
         return values[:, None]
 
     start = 0 if starts is None else checked(starts)
@@ -106,9 +106,9 @@ def _check_side(starts: Tensor | None, lengths: Tensor | None, tokens: int) -> t
 def _check_offsets(offsets: Tensor, tokens: int) -> Tensor:
     """Assert on the device that the offsets start at 0, never fall and stay in range. Return them as int64."""
     offsets = offsets.long()
-    _assert_up_to(offsets[:1], 0)
-    _assert_up_to(offsets.diff(), tokens)
-    _assert_up_to(offsets[-1:], tokens)
+    assert_up_to(offsets[:1], 0)
+    assert_up_to(offsets.diff(), tokens)
+    assert_up_to(offsets[-1:], tokens)
     return offsets
 
 

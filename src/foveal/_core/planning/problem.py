@@ -75,6 +75,19 @@ class Problem:
     """
     example: tuple[Problem, list[Guard]] | None = None
     """If the sizes are symbolic: the concrete problem that they come from, and their guards."""
+    page_size: int = 0
+    """The tokens in a page, or 0 if keys and values are not paged.
+
+    `shapes` then gives them as `[sequences, most pages * page_size, kv_heads, dim]`, or under `Packed` with those two
+    axes joined, in a batch of 1.
+    """
+    needs_max: bool = False
+    """Whether the maximum in `Outputs.row_stats` must be exact."""
+
+    @functools.cached_property
+    def unpaged(self) -> Problem:
+        """The problem once keys and values are copied out of their pages."""
+        return replace(self, page_size=0)
 
     @functools.cached_property
     def queries(self) -> int:
@@ -121,7 +134,8 @@ class Problem:
         scoring, ranks = self.scoring, (len(self.shapes[0]), len(self.shapes[1]))
         terms = tuple([(term.role, len(term.shape), term.dtype) for term in scoring.terms])
         heads = self.heads, self.kv_heads, self.dim, self.value_dim, self.dtype, self.device, self.hardware
-        return heads, ranks, mask, self.scale, scoring.softcap, scoring.dropout, scoring.extras, terms
+        options = self.scale, scoring.softcap, scoring.dropout, scoring.extras, self.page_size, self.needs_max
+        return heads, ranks, mask, options, terms
 
     @property
     def sizes(self) -> list[int]:
@@ -234,6 +248,12 @@ def width_of(dim: int, least: int = 1) -> int:
 def lse_dtype(dtype: torch.dtype) -> torch.dtype:
     """Return the dtype in which inputs of `dtype` are accumulated, which is also that of `lse`."""
     return torch.float64 if dtype == torch.float64 else torch.float32
+
+
+@memoize
+def varied(problem: Problem, page_size: int, needs_max: bool) -> Problem:
+    """Return the problem with these two fields. Like `describe`, it gives one object for equal calls."""
+    return replace(problem, page_size=page_size, needs_max=needs_max)
 
 
 @memoize

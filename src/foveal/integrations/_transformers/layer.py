@@ -94,11 +94,11 @@ def attend(
         dropout_p=dropout,
         return_lse=sinks is not None,
     )
-    out, lse = (results, None) if sinks is None else results
+    out = results if sinks is None else results[0]
     if out.shape[0] != batch:
         out = out.view(batch, queries, *out.shape[2:])
     if sinks is not None:
-        out = out * torch.sigmoid(lse.view(*out.shape[:-1], 1) - sinks.transpose(1, 2)).to(out.dtype)
+        out = out * torch.sigmoid(results[1].view(*out.shape[:-1], 1) - sinks.transpose(1, 2)).to(out.dtype)
     return out, None
 
 

@@ -16,7 +16,9 @@ from ...._runtime.expressions import ceil_div, maximum
 from ...._runtime.kernel import may_be_misaligned
 from ...patterns.rules import Sequences
 from ...planning.problem import Problem
+from ..contract import Inputs
 from ..selection_input import SelectionInput
+from .pages import Pages, entry_at, pages_of
 
 _CHECKED = tl.constexpr(512)  # Entries for each program.
 
@@ -59,7 +61,8 @@ def _read_sides(problem: Problem, selection: SelectionInput) -> list[tuple[Side,
     sequences, sides = problem.sequences, []
     tensor_at = functools.cache(selection.bounds)
     for places in _places(sequences):
-        tensors, fields = [tensor_at(sequences.key if place is None else place) for place in places], []
+        tensors = [tensor_at(sequences.key if place is None else place) for place in places]
+        fields: list[Buffer | int] = []
         for place, tensor in zip(places, tensors, strict=True):
             step = tensor.strides[0] * (tensor.itemsize // 4)
             words = replace(tensor, dtype=torch.int32).as_strided(tensor.shape, (step,))
@@ -72,6 +75,19 @@ def bounds_of(problem: Problem, selection: SelectionInput, rows_are_keys: bool =
     (queries, _), (keys, _) = _read_sides(problem, selection)
     rows, columns = (keys, queries) if rows_are_keys else (queries, keys)
     return Bounds(rows, columns, problem.sequences.total, int(problem.sequences.is_packed))
+
+
+def _has_sequences(problem: Problem) -> bool:
+    return problem.rule is not None and problem.rule.sequences is not None
+
+
+def paged_bounds(problem: Problem, inputs: Inputs) -> Bounds:
+    """Return the bounds of a paged call. Without `Lengths` or `Packed`, each sequence has all of its tokens."""
+    if _has_sequences(problem):
+        return bounds_of(problem, inputs.selection)
+    unread = pages_of(problem, inputs).table
+    whole = Side(unread, -1, unread, -1)
+    return Bounds(whole, whole, problem.batch, 0)
 
 
 @triton.jit
@@ -109,6 +125,7 @@ def sequence_span(bounds: Bounds, side: Side, sequence: tl.tensor, tokens: tl.te
 
 @dataclass(frozen=True)
 class _CheckConfig:
+    is_paged: bool
     aligned: bool = False
 
     @property
@@ -122,10 +139,23 @@ def check_bounds(problem: Problem, selection: SelectionInput) -> None:
 
     An assertion inside an attention kernel would be a function call, around which ptxas serialises every wgmma.
     """
-    bounds, ((_, query_words), (_, key_words)) = bounds_of(problem, selection), _read_sides(problem, selection)
-    programs = maximum(ceil_div(bounds.total + bounds.is_packed, _CHECKED.value), 1)
-    arguments = bounds, (problem.queries, *query_words), (problem.keys, *key_words)
-    selection.handle.planner.launch(_check, programs, _CheckConfig(), *arguments)
+    if not selection.is_checked:
+        _add_check(problem, selection, bounds_of(problem, selection), None)
+
+
+def check_paged_call(problem: Problem, inputs: Inputs) -> Inputs:
+    """Add that launch for a paged call, with assertions on its table too. Return inputs that say so."""
+    if problem.hardware is not None:  # On a CPU the host has checked.
+        _add_check(problem, inputs.selection, paged_bounds(problem, inputs), pages_of(problem, inputs))
+    return inputs._replace(selection=inputs.selection and replace(inputs.selection, is_checked=True))
+
+
+def _add_check(problem: Problem, selection: SelectionInput, bounds: Bounds, pages: Pages | None) -> None:
+    words = [each for _, each in _read_sides(problem, selection)] if _has_sequences(problem) else [(1, 1)] * 2
+    entries = bounds.total * (1 if pages is None else pages.entries) + bounds.is_packed
+    arguments = bounds, (problem.queries, *words[0]), (problem.keys, *words[1]), pages or ()
+    programs, planner = maximum(ceil_div(entries, _CHECKED.value), 1), bounds.columns.lengths.planner
+    planner.launch(_check, programs, _CheckConfig(pages is not None), *arguments)
 
 
 @triton.jit
@@ -155,9 +185,25 @@ def _check_side(bounds: Bounds, side: Side, sizes: tl.tuple) -> None:
 
 
 @triton.jit
-def check_bounds_kernel(bounds: Bounds, queries: tl.tuple, keys: tl.tuple, cfg: tl.constexpr) -> None:
+def _check_pages(bounds: Bounds, pages: Pages, keys: tl.tensor) -> None:
+    index = tl.program_id(0) * _CHECKED + tl.arange(0, _CHECKED)
+    sequence, entry = tl.minimum(index // pages.entries, bounds.total - 1), index % pages.entries
+    start, end, _stop = sequence_span(bounds, bounds.columns, sequence, keys)
+    first = padding_before(bounds, start)
+    last = first + end - start
+    tl.device_assert(last <= pages.entries * pages.size, "page_table: a sequence has more keys than its pages hold")
+    is_used = tl.maximum(entry * pages.size, first) < tl.minimum((entry + 1) * pages.size, last)
+    page = _load_whole(entry_at(pages, sequence, entry), is_used, pages.words)
+    is_in_range = (page >= 0) & (page < pages.total)
+    tl.device_assert(is_in_range | ~is_used, "page_table: entries in use must be from 0 to below the number of pages")
+
+
+@triton.jit
+def check_bounds_kernel(bounds: Bounds, queries: tl.tuple, keys: tl.tuple, pages: Pages, cfg: tl.constexpr) -> None:
     _check_side(bounds, bounds.rows, queries)
     _check_side(bounds, bounds.columns, keys)
+    if cfg.is_paged:
+        _check_pages(bounds, pages, keys[0])
 
 
 _check = Kernel(check_bounds_kernel)

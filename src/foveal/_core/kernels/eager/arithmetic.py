@@ -31,9 +31,9 @@ class Softmax(NamedTuple):
 
 
 def can_fuse(problem: Problem) -> bool:
-    """Return whether PyTorch's fused CPU kernel can compute this problem's tiles."""
+    """Return whether PyTorch's fused CPU kernel can compute this problem's tiles. It gives no row's maximum."""
     only_adds = problem.scoring.softcap is None and not problem.scoring.dropout
-    return problem.device.type == "cpu" and problem.value_dim == problem.dim > 0 and only_adds
+    return problem.device.type == "cpu" and problem.value_dim == problem.dim > 0 and only_adds and not problem.needs_max
 
 
 def should_fuse(problem: Problem, columns: int) -> bool:

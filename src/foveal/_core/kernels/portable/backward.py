@@ -31,7 +31,7 @@ def backward(
 def _gradients(
     problem: Problem, inputs: Inputs, outputs: Outputs, grad_outputs: GradOutputs, needs_grad: NeedsGrad
 ) -> Gradients:
-    query, key, value, terms, selection = inputs
+    query, key, value, terms, selection, _ = inputs
     query_side, key_side, extras = (query, grad_outputs.out), (key, value), extra_tensors(problem, terms)
     dq = query.new_empty(query.shape, torch.float32 if needs_grad.wide_query else None) if needs_grad.query else None
     unit, score_mod = pair_unit(problem, terms), score_mod_for(problem, terms, selection)

@@ -41,7 +41,7 @@ def reads_residual(problem: Problem) -> bool:
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
-    query, key, value, terms, selection = inputs
+    query, key, value, terms, selection, _ = inputs
     launches = prepare(problem, "decode", (query,), (key, value), selection=selection)
     planner, config = launches.planner, launches.variant(saves=outputs.row_stats is not None).config
     (splits, programs), rows = _count_splits(problem), outputs.lse.numel()

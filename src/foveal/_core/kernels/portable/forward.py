@@ -25,7 +25,7 @@ def reads_residual(problem: Problem) -> bool:
 
 
 def forward(problem: Problem, inputs: Inputs[Buffer], outputs: Outputs[Buffer]) -> None:
-    query, key, value, terms, selection = inputs
+    query, key, value, terms, selection, _ = inputs
     extras, unit, rows = extra_tensors(problem, terms), pair_unit(problem, terms), (query, outputs.out)
     launches = prepare(problem, "forward", rows, (key, value), extras, unit_of_pairs=unit, selection=selection)
     arguments = RowOutputs.of(outputs, problem.geometry.row_shape), problem.group

@@ -1,0 +1,74 @@
+"""Check a page table, and copy the keys and values in use out of their pages, in PyTorch's operations."""
+
+from __future__ import annotations
+
+import torch
+from torch import Tensor
+
+from ..patterns.selection import assert_up_to
+from ..planning.problem import Problem
+from .contract import Inputs
+
+
+def _find_runs(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:
+    """Return where each sequence's keys start in its row of the table, and how many there are."""
+    table, sequences = inputs.page_table, None if problem.rule is None else problem.rule.sequences
+    assert table is not None
+    starts = table.new_zeros(len(table), dtype=torch.int64)
+    if sequences is None:
+        return starts, starts + problem.keys
+    tensors = inputs.selection.tensors
+    if sequences.is_packed:
+        return starts, tensors[sequences.key].long().diff()
+    if sequences.key_starts is not None:
+        starts = tensors[sequences.key_starts].long()
+    return starts, tensors[sequences.key].long()
+
+
+def check_pages(problem: Problem, inputs: Inputs) -> None:
+    """Raise unless each sequence fits its row of the table, and its pages are in the pools. It waits for the device."""
+    (starts, lengths), table, size = _find_runs(problem, inputs), inputs.page_table, problem.page_size
+    assert table is not None
+    if len(wrong := (lengths > table.shape[1] * size).nonzero()):
+        raise ValueError(
+            f"page_table has room for {table.shape[1]} pages of {size} keys in each sequence, "
+            f"but sequence {int(wrong[0])} has {int(lengths[wrong[0]])} keys"
+        )
+    firsts = torch.arange(table.shape[1], device=table.device) * size
+    is_used = torch.maximum(firsts, starts[:, None]) < torch.minimum(firsts + size, (starts + lengths)[:, None])
+    if len(wrong := (is_used & ((table < 0) | (table >= len(inputs.key)))).nonzero()):
+        at = tuple(wrong[0].tolist())
+        raise ValueError(
+            f"page_table's entries in use must be from 0 to below the {len(inputs.key)} pages, "
+            f"got {int(table[at])} at index {at}"
+        )
+
+
+def gathered(problem: Problem, inputs: Inputs) -> Inputs:
+    """Return the inputs of `problem.unpaged`.
+
+    A GPU cannot count the tokens in use without waiting. So it takes as many as the table has room for, copies the
+    surplus to a spare row, and asserts what `check_pages` checks.
+    """
+    (starts, lengths), table, size = _find_runs(problem, inputs), inputs.page_table, problem.page_size
+    assert table is not None
+    capacity, pages, ends = table.shape[1] * size, len(inputs.key), lengths.cumsum(0)
+    room = len(table) * capacity
+    if table.is_cuda:
+        assert_up_to(lengths, capacity if pages else 0)
+    numbers = torch.arange(room * (pages > 0) if table.is_cuda else int(ends[-1]), device=table.device)
+    sequence = torch.searchsorted(ends[:-1], numbers, right=True)
+    is_used = numbers < ends[-1]
+    token = (numbers + (starts + lengths - ends)[sequence]) * is_used
+    page = table[sequence, token // size].long() * is_used
+    if table.is_cuda:
+        assert_up_to(page, pages - 1)
+    share_a_batch_entry = problem.batch != len(table)
+    rows = torch.where(is_used, numbers if share_a_batch_entry else sequence * capacity + token, room)
+
+    def copy(pool: Tensor, shape: tuple[int, ...]) -> Tensor:
+        target = (pool.new_zeros if pool.is_cuda else pool.new_empty)((room + 1, *shape[2:]))
+        return target.index_copy_(0, rows, pool[page, token % size])[:room].view(shape)
+
+    key, value = map(copy, inputs[1:3], problem.shapes[1:])
+    return inputs._replace(key=key, value=value, page_table=None)
