@@ -21,7 +21,11 @@ from ._agreement import Claim, agree
 from ._spelling import check_real, spell_option, spell_pattern
 from ._wire import Wire
 
-_DEFAULTS = {name: p.default for name, p in inspect.signature(attention).parameters.items() if p.kind == p.KEYWORD_ONLY}
+_DEFAULTS = {
+    name: p.default
+    for name, p in inspect.signature(attention).parameters.items()
+    if p.kind == p.KEYWORD_ONLY and name not in ("page_table", "return_max")
+}
 _SCORES = "bias", "softcap", "sink", "extra_key", "extra_value", "extra_mask", "dropout_p"
 _OF_NUMBERS = "scale", "softcap", "dropout_p", "return_lse", "backend"
 _EXTRAS = "extra_key", "extra_value"

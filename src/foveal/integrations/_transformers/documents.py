@@ -20,7 +20,7 @@ from transformers.utils.import_utils import is_tracing
 from ..._core.patterns.checks import can_read
 from ..._errors import UnsupportedError
 from ..._runtime import torch_compat
-from . import NAME
+from . import NAME, continuous
 from .mixing import mixing_layers, needs_offsets
 
 KEYWORD = "foveal_documents"
@@ -78,6 +78,10 @@ def watch(model_class: type) -> None:
     @functools.wraps(forward)
     def watched(self: Any, *args: Any, **kwargs: Any) -> Any:
         if not _uses_foveal(self.config):
+            return forward(self, *args, **kwargs)
+        if continuous.is_step(kwargs):
+            if continuous.KEYWORD not in kwargs:
+                kwargs[continuous.KEYWORD] = continuous.start_step(kwargs)
             return forward(self, *args, **kwargs)
         outer = current()
         documents = _find(self, {**dict(zip(names, args, strict=False)), **kwargs}, "decoder_input_ids" in names, outer)

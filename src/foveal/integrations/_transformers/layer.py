@@ -12,6 +12,7 @@ from ..._core.ops.attention import attention
 from ..._core.ops.sdpa import compact
 from ..._core.patterns import Mask
 from ..._errors import UnsupportedError
+from . import continuous
 from .deferred import dense, pairs_of
 from .documents import KEYWORD, Offsets, given_offsets
 from .pairs import Pairs
@@ -54,6 +55,13 @@ def attend(
     if kwargs.get("output_attentions") and not torch.compiler.is_compiling():
         _LOGGER.warning_once("foveal computes no attention weights: output_attentions needs eager attention.")
     query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    if continuous.KEYWORD in kwargs:
+        if not (attention_mask is position_bias is sinks is indices is None):
+            raise UnsupportedError(
+                f"foveal cannot batch {type(module).__name__} continuously: it has a mask, bias or indices of its own"
+            )
+        options = {"scale": scaling, "softcap": softcap, "sink": None if s_aux is None else s_aux.flatten()}
+        return continuous.attend_step(module, query, key, value, kwargs, dropout_p=dropout, **options), None
     if query.shape[0] == 1 and key.shape[0] != 1:  # Learned queries.
         query = query.expand(key.shape[0], -1, -1, -1)
     batch, queries, keys = query.shape[0], query.shape[1], key.shape[1]
