@@ -127,6 +127,7 @@ BAD_ON_ONE = {
     "subclass": (TypeError, "key must be a plain tensor.*Marked", {}, {"key": tokens().as_subclass(Marked)}),
     "no pattern": (TypeError, "pattern must be None or", {}, {"pattern": "causal"}),
     "unknown option": (TypeError, "no option 'is_causal'", {}, {"is_causal": True}),
+    "largest logit": (TypeError, "no option 'return_max'", {}, {"return_max": True}),
     "dropout": (ValueError, "dropout_p must be from 0 to 1", {}, {"dropout_p": 2}),
     "sink": (TypeError, "sink must be float16", {"sink": tokens(2)}, {"sink": tokens(2, dtype=torch.int64)}),
     "backend": (UnsupportedError, "needs a Hopper GPU", {}, {"backend": "hopper"}),

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import importlib
 from collections.abc import Sequence
 from typing import Any
 
@@ -219,14 +220,13 @@ def _run_paged(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -> 
 
 def _plan_paged(buffers: list[Buffer], problem: Problem, kernels: Kernels, save: Save) -> tuple[Any, ...]:
     """Plan the check of the page table, any copy of the pages in use, and then forward."""
-    from .kernels.common import page_gather, sequence_bounds  # They import Triton.
-
+    paging = importlib.import_module(".kernels.common.paging", __package__)  # Like a kernel's module, it needs Triton.
     inputs, (page_table, *_) = _inputs_of(problem, buffers)
-    inputs = sequence_bounds.check_paged_call(problem, inputs._replace(page_table=page_table))
+    inputs = paging.checked(problem, inputs._replace(page_table=page_table))
     if _gathers_apart(problem):
-        return page_gather.gathered(problem, inputs)[1:3]
+        return paging.gathered(problem, inputs)[1:3]
     if not getattr(kernels, "READS_PAGES", False) or (problem.band or problem.reach) is None:
-        problem, inputs = problem.unpaged, page_gather.gathered(problem, inputs)
+        problem, inputs = problem.unpaged, paging.gathered(problem, inputs)
     outputs = empty_outputs(kernels, problem, inputs.query, save)
     kernels.forward(problem, inputs, outputs)
     return outputs

@@ -143,11 +143,9 @@ def check_bounds(problem: Problem, selection: SelectionInput) -> None:
         _add_check(problem, selection, bounds_of(problem, selection), None)
 
 
-def check_paged_call(problem: Problem, inputs: Inputs) -> Inputs:
-    """Add that launch for a paged call, with assertions on its table too. Return inputs that say so."""
-    if problem.hardware is not None:  # On a CPU the host has checked.
-        _add_check(problem, inputs.selection, paged_bounds(problem, inputs), pages_of(problem, inputs))
-    return inputs._replace(selection=inputs.selection and replace(inputs.selection, is_checked=True))
+def check_paged_bounds(problem: Problem, inputs: Inputs) -> None:
+    """Add that launch for a paged call, with assertions on its table too."""
+    _add_check(problem, inputs.selection, paged_bounds(problem, inputs), pages_of(problem, inputs))
 
 
 def _add_check(problem: Problem, selection: SelectionInput, bounds: Bounds, pages: Pages | None) -> None:

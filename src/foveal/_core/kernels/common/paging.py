@@ -1,6 +1,6 @@
-"""Copy the keys and values in use out of their pages, for kernels that read only contiguous sequences."""
+"""The launches before a paged call's kernel: a check, and for a kernel that reads no pages a copy of those in use."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 import triton
@@ -13,7 +13,7 @@ from ...planning.problem import Problem, width_of
 from ..contract import Inputs
 from .operands import Operand, operand
 from .pages import Pages, locate_tokens, pages_of
-from .sequence_bounds import Bounds, padding_before, paged_bounds, sequence_span
+from .sequence_bounds import Bounds, check_paged_bounds, padding_before, paged_bounds, sequence_span
 
 _ELEMENTS = 4096  # That a program copies at a time.
 _MOST_TOKENS = 512  # Per program, so that one long sequence among short ones still fills the GPU.
@@ -37,6 +37,13 @@ class _Config:
     @property
     def options(self) -> dict[str, int]:
         return {"num_warps": 4}
+
+
+def checked(problem: Problem, inputs: Inputs) -> Inputs:
+    """Add the launch that checks the bounds and the page table. Return inputs that spare kernels their own check."""
+    if problem.hardware is not None:  # On a CPU the host has done so.
+        check_paged_bounds(problem, inputs)
+    return inputs._replace(selection=inputs.selection and replace(inputs.selection, is_checked=True))
 
 
 def gathered(problem: Problem, inputs: Inputs) -> Inputs:
