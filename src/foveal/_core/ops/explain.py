@@ -9,10 +9,12 @@ from torch import Tensor
 
 from .. import passes
 from ..kernels.contract import Inputs
+from ..kernels.eager.steps import skips_keys
 from ..kernels.pages import check_pages
 from ..kernels.support import WIDEST
 from ..patterns import Bias, Pattern
 from ..patterns.limits import check_pairs
+from ..patterns.rules import Stretch
 from ..patterns.selection import Selection, pairs_at_once
 from ..planning.device_plan import layout_for
 from ..planning.plan import Tiling, size_of
@@ -22,6 +24,7 @@ from .attention import checked_paged_call, checked_scores, slice_terms
 from .checks import call_of, check_flag
 from .operators import describe_call
 from .pages import without_pages
+from .sequence_boxes import Boxes, in_eager, in_kernels, visible_pairs
 
 _LONGEST_AXIS, _MOST_BOXES_ALONG = 1 << 24, 1 << 20
 
@@ -39,6 +42,7 @@ class Explanation:
     declined: dict[str, str]
     """Why each faster backend was passed over."""
     query_box: tuple[int, ...]
+    """Where `eager` fits tiles to sequences, the tallest."""
     key_box: tuple[int, ...]
     boxes: int
     """Pairs of a query box and a key box that are visited."""
@@ -114,16 +118,18 @@ def explain(
     choice = passes.FORWARD.choose(problem, backend)
     tiling = None if problem.is_empty else choice.module.tiling(problem)
     query_box: tuple[int, ...] = (0,)
-    key_box, boxes, masked, pairs, nbytes = query_box, 0.0, 0.0, 0.0, 0
+    key_box, count, pairs, nbytes = query_box, Boxes(0, 0, 0, 0), 0.0, 0
     if tiling is not None:
         query_box = tiling.row_box[-1 if geometry.row_shape[:-1] == (1, 1) else 3 - query.ndim :]
         key_box = tiling.column_box[-1 if geometry.column_shape[:-1] == (1, 1) else 3 - key.ndim :]
         if inputs.selection is None:
             _check_axes(tiling)
             (boxes, masked, nbytes), pairs = size_of(tiling), problem.pairs
+            count = _in_whole_boxes(boxes, masked, tiling)
             nbytes *= choice.backend == "eager" or not follows_formula(problem, tiling)
         else:
-            boxes, masked, pairs = _census(inputs.selection, problem, tiling)
+            count, pairs = _count_selection(problem, inputs, tiling, choice.backend == "eager")
+            query_box = query_box if len(query_box) > 1 else (count.rows,)
             has_no_plan = choice.backend == "eager" or follows_formula(problem, tiling)
             nbytes = 0 if has_no_plan else layout_for(problem, tiling, False).nbytes
     return Explanation(
@@ -132,9 +138,9 @@ def explain(
         declined=dict(choice.declined),
         query_box=query_box,
         key_box=key_box,
-        boxes=round(boxes),
-        masked_boxes=round(masked),
-        pairs_computed=round(boxes * tiling.pairs_per_step) if tiling else 0,
+        boxes=round(count.boxes),
+        masked_boxes=round(count.masked),
+        pairs_computed=round(count.pairs),
         pairs_wanted=round(pairs),
         plan_bytes=nbytes,
     )
@@ -143,6 +149,24 @@ def explain(
 def _check_axes(tiling: Tiling) -> None:
     if (boxes := max(box_counts(tiling.geometry.row_shape, tiling.row_box))) > _MOST_BOXES_ALONG:
         raise ValueError(f"explain takes at most 2**20 boxes of queries along an axis, but these need {boxes:,}")
+
+
+def _in_whole_boxes(boxes: float, masked: float, tiling: Tiling) -> Boxes:
+    return Boxes(boxes, masked, boxes * tiling.pairs_per_step, tiling.row_box[-1])
+
+
+def _count_selection(problem: Problem, inputs: Inputs, tiling: Tiling, is_eager: bool) -> tuple[Boxes, float]:
+    """Return the boxes of a pattern that has a rule, and its visible pairs."""
+    selection = inputs.selection
+    if not is_eager and follows_formula(problem, tiling):
+        return in_kernels(problem, selection, tiling), visible_pairs(selection)
+    has_own_tiles = is_eager and selection.rule.sequences is not None and skips_keys(problem.device)
+    if has_own_tiles and isinstance(selection.rule.root, Stretch):
+        pairs = visible_pairs(selection)
+        check_pairs("explain's sequences", round(pairs * problem.batch), problem.device, "pass fewer or shorter ones")
+        return in_eager(problem, inputs), pairs
+    boxes, masked, pairs = _census(selection, problem, tiling)
+    return in_eager(problem, inputs) if has_own_tiles else _in_whole_boxes(boxes, masked, tiling), pairs
 
 
 def _census(selection: Selection, problem: Problem, tiling: Tiling) -> Census:

@@ -75,7 +75,7 @@ def _count_elements(problem: Problem, keys: int) -> int:
     return problem.heads * problem.queries * (keys + dims) + problem.kv_heads * keys * dims
 
 
-def _make_steps(problem: Problem, inputs: Inputs) -> Iterator[_Step]:
+def make_steps(problem: Problem, inputs: Inputs) -> Iterator[_Step]:
     """Group the entries by their number of keys, in about as many groups as steps, and cut those to the budget."""
     low, high = inputs.selection.spans[0].numpy().swapaxes(0, 1)
     first, last, budget = low[:, 0], high[:, -1] - 1, steps._budget(problem.device)
@@ -121,7 +121,7 @@ def _softmax(problem: Problem, query: Tensor, key: Tensor, mask: Tensor) -> tupl
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     query, key, value, out = map(_as_matrix, (*inputs[:3], outputs.out))
     lse = outputs.lse.view(-1)
-    for step in _make_steps(problem, inputs):
+    for step in make_steps(problem, inputs):
         tiles = step.gather(query, step.rows), step.gather(key, step.columns)
         weights, row_max, row_sum = _softmax(problem, *tiles, step.mask)
         result, log_sum = torch.bmm(weights, step.gather(value, step.columns)), row_sum.log_()
@@ -142,7 +142,7 @@ def backward(problem: Problem, inputs: Inputs, grad_outputs: GradOutputs, needs_
     )
     query, key, value, grad = map(_as_matrix, (*inputs[:3], grad_outputs.out.contiguous()))
     grad_lse = None if grad_outputs.lse is None else grad_outputs.lse.reshape(-1, 1)
-    for step in _make_steps(problem, inputs):
+    for step in make_steps(problem, inputs):
         queries, keys, grads = (
             step.gather(query, step.rows),
             step.gather(key, step.columns),
