@@ -74,6 +74,8 @@ _SUMMARY = {
     "Softcap, tensor bias": ("causal-softcap", "dense-bias"),
     "Short packed sequences": ("fine-tune", "encoder"),
     "Decoding and chunks": ("decode", "decode-cache", "decode-one", "decode-graph", "decode-ragged", "chunk"),
+    "Paged caches, beside contiguous ones": ("paged-16", "paged-1", "paged-prefill"),
+    "Head dims above 256": ("latent-decode", "dim512"),
     "A training step": ("model",),
     "A sparse product": ("sparse-matmul",),
     "Morphology": ("morph", "dilation", "dilation-cold"),

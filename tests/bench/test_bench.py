@@ -34,6 +34,8 @@ SHRUNKEN = {
     "cross": {"tokens": (40,), "query_count": 150},
     "deterministic": {"tokens": (150,)},
     "dropout": {"tokens": (150,)},
+    "latent-decode": {"tokens": (150,)},
+    "paged-16": {"tokens": (160,), "heads": 4, "kv_heads": 2, "mask": masks.Cache((70, 120))},
     "cpu-varlen": {"mask": masks.Padded((64, 30))},
     "causal-softcap": {"tokens": (150,), "softcap": 2},
     "dense-bias": {"tokens": (150,)},
@@ -129,6 +131,18 @@ def test_dropout_is_checked(attend, reason, monkeypatch):
     trial = measure.Trial(_shrunken("dropout", clock="cpu"))
     trial.enter("pytorch")
     assert reason in trial.missing["pytorch"]
+
+
+def test_latent_values_are_the_keys_memory_and_two_products_attend_over_them():
+    trial = measure.Trial(_shrunken("latent-decode", clock="cpu"))
+    trial.enter("bmm")
+    assert (trial.inputs[2].data_ptr(), list(trial.contenders)) == (trial.inputs[1].data_ptr(), ["bmm"])
+
+
+def test_portable_need_not_serve_a_row():
+    trial = measure.Trial(dataclasses.replace(ROWS["dim512"], tokens=(9,), dim=4096, clock="cpu"))
+    trial.enter("portable")
+    assert (trial.contenders, trial.missing) == ({}, {})
 
 
 def test_deterministic_mode_lasts_for_its_row(monkeypatch):

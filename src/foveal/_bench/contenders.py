@@ -19,7 +19,7 @@ from .._core.ops.unfused import neighborhood_apply, neighborhood_scores
 from .._core.patterns import Causal, Neighborhood, Window
 from . import flex
 from .masks import Cache, DenseCausal, Documents, Padded, offsets_of
-from .operands import options
+from .operands import as_pool, options, page_table
 from .reference import is_visible
 from .row import FLASH, Row
 
@@ -67,6 +67,16 @@ def _pytorch_backend(row: Row, backend: SDPBackend) -> Attend:
     return _heads_first(attend)
 
 
+def _bmm(row: Row) -> Attend:
+    """Two batched products, for one query whose heads all read one key head."""
+
+    def attend(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        logits = torch.bmm(query[:, 0] * row.dim**-0.5, key[:, :, 0].mT)
+        return torch.bmm(logits.softmax(-1), value[:, :, 0])[:, None]
+
+    return attend
+
+
 def _natten(row: Row) -> Attend:
     import natten
 
@@ -80,6 +90,9 @@ def _natten(row: Row) -> Attend:
 
 def _flash(row: Row, name: str) -> Attend:
     module, mask = importlib.import_module(installed(name) or name), row.mask
+    if row.is_latent:  # Only FA3 takes it. The channels that the values share go as `qv`.
+        cut = row.value_dim
+        return lambda q, k, v: module.flash_attn_with_kvcache(q[..., cut:], k[..., cut:], v, qv=q[..., :cut])
     call: Callable[..., Any] = module.flash_attn_func
     given: dict[str, object] = {"causal": isinstance(row.pattern, Causal) or isinstance(mask, Cache)}
     window = mask.window if isinstance(mask, Documents) else row.pattern
@@ -112,8 +125,8 @@ def _foveal(row: Row, backend: str | None = None) -> Attend:
     if row.call != "attention":
         return functools.partial(_UNFUSED[row.call], pattern=row.pattern)
     if row.mask:
-        build = row.mask.builder(row)
-        return lambda query, key, value: attention(query, key, value, build(), backend=backend)
+        build, table = row.mask.builder(row), page_table(row) if row.page_size else None
+        return lambda query, key, value: attention(query, key, value, build(), page_table=table, backend=backend)
     call = functools.partial(attention, pattern=row.pattern, backend=backend)
     if row.softcap is None and not (row.bias or row.extras or row.dropout_p):
         return call
@@ -127,6 +140,7 @@ MAKERS: dict[str, Callable[[Row], Attend]] = {
     CONTIGUOUS: lambda row: _heads_first(pytorch_call(row)),
     "cudnn": functools.partial(_pytorch_backend, backend=SDPBackend.CUDNN_ATTENTION),
     "flash2": functools.partial(_pytorch_backend, backend=SDPBackend.FLASH_ATTENTION),
+    "bmm": _bmm,
     "flex": lambda row: _heads_first(flex.call(row)),
     "natten": _natten,
     "flash3": functools.partial(_flash, name="flash3"),
@@ -159,6 +173,8 @@ def names_for(row: Row) -> list[str]:
 
 def arranged(row: Row, name: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """The inputs as a contender takes them. Arranging them is not timed."""
+    if row.page_size and name in ("foveal", "portable"):
+        return [inputs[0], *(as_pool(row, tensor) for tensor in inputs[1:])]
     if name == CONTIGUOUS:
         return [tensor.transpose(1, 2).contiguous().transpose(1, 2) for tensor in inputs]
     return flex.arranged(row, inputs) if name == "flex" else [like_output(row, name, tensor) for tensor in inputs]

@@ -18,6 +18,7 @@ from .._core.ops.explain import explain
 from .._core.ops.operators import describe_call
 from .._core.passes import FORWARD
 from .._core.patterns import Everything, Neighborhood
+from .._errors import UnsupportedError
 from .._runtime.torch_compat import compiler_config
 from .contenders import (
     CONTIGUOUS,
@@ -121,7 +122,8 @@ class Trial:
             self.contenders[name] = attend
 
     def _leave_out(self, name: str, failure: Exception) -> None:
-        self.missing[name] = _reason(name, failure)
+        if not (name == "portable" and isinstance(failure, UnsupportedError)):  # It need not serve every row.
+            self.missing[name] = _reason(name, failure)
         self.contenders.pop(name, None)
 
     def facts(self) -> dict[str, Any]:

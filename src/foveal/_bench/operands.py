@@ -26,7 +26,22 @@ def random_inputs(row: Row) -> list[Tensor]:
         shapes.append((row.heads, count, count))
     if row.extras:
         shapes += [(row.batch, row.extras, row.heads, row.dim)] * 2
-    return [_random(row, shapes[0]).mul_(row.spread), *(_random(row, shape) for shape in shapes[1:])]
+    inputs = [_random(row, shapes[0]).mul_(row.spread), *(_random(row, shape) for shape in shapes[1:])]
+    if row.is_latent:
+        inputs[2] = inputs[1][..., : row.value_dim]
+    return inputs
+
+
+def page_table(row: Row) -> Tensor:
+    """Return where each batch entry's pages lie in the pools. It is the same every time."""
+    assert row.page_size is not None
+    pages = torch.randperm(row.batch * row.tokens[0] // row.page_size, generator=torch.Generator().manual_seed(0))
+    return pages.view(row.batch, -1).to(row.device, torch.int32)
+
+
+def as_pool(row: Row, tensor: Tensor) -> Tensor:
+    """Cut keys or values into pages, and put those where `page_table` says."""
+    return tensor.unflatten(1, (-1, row.page_size)).flatten(0, 1)[page_table(row).flatten().argsort()]
 
 
 def _random(row: Row, shape: tuple[int, ...]) -> Tensor:

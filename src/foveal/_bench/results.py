@@ -20,6 +20,7 @@ Results = dict[str, dict[str, Any]]
 """By row."""
 
 LABELS = {
+    "bmm": "bmm",
     "copy": "copy",
     "cublas": "cuBLAS",
     "cudnn": "cuDNN",

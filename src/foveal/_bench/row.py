@@ -62,6 +62,10 @@ class Row:
     """The number of queries, where it is not that of `tokens`, which then counts the keys."""
     kv_heads: int | None = None
     value_dim: int | None = None
+    is_latent: bool = False
+    """Whether the values are the first channels of the keys."""
+    page_size: int | None = None
+    """Gives foveal the keys and values in shuffled pages. Peers get them contiguous."""
     gpu_dtype: torch.dtype = torch.bfloat16
     dropout_p: float = 0
     is_deterministic: bool = False
@@ -136,6 +140,8 @@ class Row:
             "scores and apply": self.call == "unfused",
             f"logits of standard deviation {self.spread}": self.spread != 1,
             "heads first": self.is_heads_first,
+            "values within the keys": self.is_latent,
+            f"in shuffled pages of {self.page_size}": self.page_size is not None,
             f"dropout {self.dropout_p}": self.dropout_p > 0,
             "in deterministic mode": self.is_deterministic,
             "in a CUDA graph": self.is_graphed,

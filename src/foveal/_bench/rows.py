@@ -45,6 +45,8 @@ def cached(name: str, mask: Cache, keys: int, queries: int, heads: int = 32, dim
 _CAUSAL = _everyday("causal", 4, 8192, 16, 128, pattern=Causal(), peers=_DENSE, target=(1.10, 1.05))
 _LONG_DOCUMENTS = Row("documents", 1, (32768,), 16, 128, None, ("flex", *FLASH), (1.6, 1.55), mask=_DOCUMENTS)
 _DECODE_ONE = cached("decode-one", Cache((2000,)), 8192, 1, target=(2,))
+_DECODE_RAGGED = cached("decode-ragged", Cache(drawn(64, 100, 6000)), 8192, 1, target=(1.0,))
+_LATENT: dict[str, Any] = {"query_count": 1, "kv_heads": 1, "value_dim": 512, "is_latent": True}
 _ROWS: list[AnyRow] = [
     _everyday("dense", 4, 8192, 16, 128, peers=_DENSE, target=(1.15, 1.05)),
     _CAUSAL,
@@ -77,7 +79,12 @@ _ROWS: list[AnyRow] = [
     cached("chunk", Cache((65536,)), 65536, 64, target=(1.05,)),
     _DECODE_ONE,
     replace(_DECODE_ONE, name="decode-graph", is_graphed=True, target=(1.0,)),
-    cached("decode-ragged", Cache(drawn(64, 100, 6000)), 8192, 1, target=(1.0,)),
+    _DECODE_RAGGED,
+    replace(_DECODE_RAGGED, name="paged-16", page_size=16, target=(0.97,)),
+    replace(_DECODE_RAGGED, name="paged-1", page_size=1, target=(0.9,)),
+    cached("paged-prefill", Cache((4096, 8192, 12288, 16384)), 16384, 2048, page_size=16, target=(1.0,)),
+    Row("latent-decode", 32, (4096,), 128, 576, None, ("bmm", "flash3"), (3,), **_LATENT),
+    Row("dim512", 1, (16384,), 1, 512, None, ("pytorch",), (3, 8)),
     Row("small", *_SMALL, Neighborhood((7, 7)), ("copy", *_LOCAL), (0.19, 0.60), "ms"),
     Row("small-bias", *_SMALL, Neighborhood((7, 7), dilation=4), ("copy",), (0.25, 0.80), "ms", bias="table"),
     Row("unfused", *_SMALL, Neighborhood((7, 7)), ("copy",), (1 / 2, None), call="unfused"),
