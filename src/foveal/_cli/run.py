@@ -33,7 +33,8 @@ def configure(parser: argparse.ArgumentParser) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    requests = _by_name(os.environ.get("FOVEAL_REPLACE", "").split()) | _checked(args.replace)
+    inherited = {_distribution(request): request for request in os.environ.get("FOVEAL_REPLACE", "").split()}
+    requests = inherited | _checked(args.replace)
     folders = [_SITE, *filter(None, [os.environ.get("PYTHONPATH")])]
     environment = os.environ | {"FOVEAL_REPLACE": " ".join(requests.values()), "PYTHONPATH": os.pathsep.join(folders)}
     command = _command(args)
@@ -57,20 +58,21 @@ def _default_signals() -> Iterator[None]:
             signal.signal(number, handler)
 
 
-def _by_name(requests: list[str]) -> dict[str, str]:
-    return {request.partition("==")[0]: request for request in requests}
+def _distribution(request: str) -> str:
+    """The name of the distribution that a request replaces."""
+    name, has_version, version = request.partition("==")
+    try:
+        return _finder.top_levels(name, _finder.release_of(name, version if has_version else None))[0]
+    except ValueError as error:
+        raise CommandError(f"--replace takes NAME or NAME==VERSION: {error}") from None
 
 
 def _checked(requests: list[str]) -> dict[str, str]:
-    by_name = _by_name(requests)
+    by_name: dict[str, str] = {}
     for request in requests:
-        name, has_version, version = request.partition("==")
-        try:
-            _finder.release_of(name, version if has_version else None)
-        except ValueError as error:
-            raise CommandError(f"--replace takes NAME or NAME==VERSION: {error}") from None
-        if by_name[name] != request:
-            raise CommandError(f"--replace names both {request} and {by_name[name]}, but a process has one {name}")
+        name = _distribution(request)
+        if by_name.setdefault(name, request) != request:
+            raise CommandError(f"--replace names both {by_name[name]} and {request}, but a process has one {name}")
     return by_name
 
 

@@ -1,4 +1,4 @@
-"""Stand-ins for natten, blksprs, ninetoothed and morphottention, which translate their calls to foveal's."""
+"""Stand-ins for flash_attn, natten, blksprs, ninetoothed and morphottention, which translate calls to foveal's."""
 
 from __future__ import annotations
 
@@ -15,9 +15,10 @@ def install(name: str, version: str | None = None) -> None:
     Calling it again does no harm, unless it asks for another generation.
 
     Args:
-        name: `"natten"`, `"blksprs"`, `"ninetoothed"` or `"morphottention"`.
+        name: `"flash_attn"`, `"natten"`, `"blksprs"`, `"ninetoothed"` or `"morphottention"`.
         version: picks a generation, such as `"0.17"`. Left out, it is the newest, with the older names that do not
-            conflict, or whichever is installed already.
+            conflict, or whichever is installed already. For `"flash_attn"` it is `"2"`, and `"3"` is
+            `flash_attn_interface`, which can be installed beside that.
 
     Raises:
         ValueError, TypeError: there is no such package or generation.

@@ -3,7 +3,8 @@
 `foveal run` loads this file by its path as Python starts, so it imports neither foveal nor PyTorch.
 
 A *layer* is the module `compat._<name>`. Its `modules(release)` maps the name of each module within the package, `""`
-for the top, to the names that it holds, or to an existing module that serves as it is.
+for the top, to the names that it holds, or to an existing module that serves as it is. A further top-level module of
+the same distribution holds what the package's module of that name does.
 """
 
 from __future__ import annotations
@@ -25,8 +26,11 @@ RELEASES = {
     "blksprs": ((1, 4, 2), (2, 5, 0), (2, 6, 0)),
     "ninetoothed": ((0, 25, 0),),
     "morphottention": ((0, 2, 1),),
+    "flash_attn": ((2, 6, 3), (2, 7, 4), (2, 8, 3), (3, 0, 0)),
 }
 """The last release of each generation, oldest first."""
+_APART = {("flash_attn", 3): ("flash_attn_3", "flash_attn_interface")}
+"""Major versions that are distributions of their own, with their top-level modules. They install beside the others."""
 _HUB = {"shi-labs/natten": "natten"}
 """The repositories from which the `kernels` package loads a replaced package. The layer's module `hub` serves it."""
 
@@ -52,16 +56,24 @@ def release_of(name: Any, version: Any) -> tuple[int, ...] | None:
     raise ValueError(f"the version of {name} must be of generation {known}, got {version!r}")
 
 
+def top_levels(name: str, release: tuple[int, ...] | None) -> tuple[str, ...]:
+    """The top-level modules of a release. The first is a package, and has the name of their distribution."""
+    return (name,) if release is None else _APART.get((name, release[0]), (name,))
+
+
 def install(package: str, name: str, version: str | None) -> None:
     release = release_of(name, version)
-    finder = installed(name)
-    if finder is None and sys.modules.get(name) is not None:
-        where = getattr(sys.modules[name], "__file__", None) or "an unknown place"
-        raise RuntimeError(
-            f"{name} is already imported from {where}, so foveal cannot replace it: call "
-            f"foveal.compat.install({name!r}) before that import, or use `foveal run --replace {name}`"
-        )
+    tops = top_levels(name, release)
+    finder = installed(tops[0])
     if finder is None:
+        for top in (top for top in tops if sys.modules.get(top) is not None):
+            where = getattr(sys.modules[top], "__file__", None) or "an unknown place"
+            named = [name] if version is None else [name, version]
+            raise RuntimeError(
+                f"{top} is already imported from {where}, so foveal cannot replace it: call "
+                f"foveal.compat.install({', '.join(map(repr, named))}) before that import, or use "
+                f"`foveal run --replace {'=='.join(named)}`"
+            )
         sys.meta_path.insert(0, _Finder(package, name, release))
         if name in _HUB.values() and sys.modules.get("kernels") is not None:
             _serve_hub(sys.modules["kernels"])
@@ -75,7 +87,7 @@ def install(package: str, name: str, version: str | None) -> None:
 
 
 def installed(name: str) -> Any:
-    """Its finder, if any. That may come from another copy of this file."""
+    """The finder of this distribution, if any. That may come from another copy of this file."""
     return next((finder for finder in sys.meta_path if getattr(finder, "foveal_replaces", None) == name), None)
 
 
@@ -130,10 +142,12 @@ def _hub_spec(finder: Any) -> ModuleSpec | None:
 
 
 class _Finder:
-    """Finds and loads one package."""
+    """Finds and loads one distribution."""
 
     def __init__(self, package: str, name: str, release: tuple[int, ...] | None) -> None:
-        self.foveal_replaces, self.reported = name, release or RELEASES[name][-1]
+        self.top_levels = top_levels(name, release)
+        self.foveal_replaces = self.top_levels[0]
+        self.reported = release or max(each for each in RELEASES[name] if top_levels(name, each) == self.top_levels)
         self.layer, self.release = f"{package}._{name}", release
         self._tables: dict[str, Mapping[str, Any] | ModuleType] = {}
 
@@ -145,7 +159,8 @@ class _Finder:
                 f"foveal stands in for {self.foveal_replaces} here, but {sys.executable} cannot import {error.name}; a "
                 "program below `foveal run` gets the real package when FOVEAL_REPLACE is left out of its environment"
             ) from error
-        tables = {f"{self.foveal_replaces}.{path}".rstrip("."): table for path, table in found.items()}
+        tables = {top: found[top] for top in self.top_levels[1:]}
+        tables |= {f"{self.foveal_replaces}.{path}".rstrip("."): table for path, table in found.items()}
         self._adopt({path: table for path, table in tables.items() if not isinstance(table, ModuleType)})
         self._tables = tables
 
@@ -168,11 +183,11 @@ class _Finder:
         """Python holds its global import lock meanwhile, so this imports nothing."""
         if name == "kernels" and self.foveal_replaces in _HUB.values():
             return _hub_spec(self)
-        is_top = name == self.foveal_replaces
-        if not is_top and name not in self._tables:
+        if name not in self.top_levels and name not in self._tables:
             return None
         loader: Any = self
-        spec = ModuleSpec(name, loader, origin=__file__, is_package=is_top or bool(self._children(name)))
+        is_package = name == self.foveal_replaces or bool(self._children(name))
+        spec = ModuleSpec(name, loader, origin=__file__, is_package=is_package)
         spec.has_location = True  # `inspect` takes the classes of a module without a file for built-in ones.
         return spec
 
@@ -196,14 +211,13 @@ class _Finder:
             return
         names = {child.rpartition(".")[2]: sys.modules[child] for child in self._children(name)} | dict(table)
         vars(module).update({"__all__": sorted(each for each in names if not each.startswith("_")), **names})
-        if name == self.foveal_replaces:
+        if name in self.top_levels:
             vars(module)["__version__"] = _spelled(self.reported)
 
     def find_distributions(self, context: Any = None) -> Iterator[Any]:
         name = self.foveal_replaces
-        if (getattr(context, "name", None) or name).lower() != name or list(
-            getattr(context, "path", sys.path)
-        ) != sys.path:
+        wanted = re.sub(r"[-_.]+", "_", getattr(context, "name", None) or name).lower()
+        if wanted != name or list(getattr(context, "path", sys.path)) != sys.path:
             return
         from importlib.metadata import Distribution
         from pathlib import Path
@@ -211,7 +225,7 @@ class _Finder:
         files = {
             "METADATA": f"Metadata-Version: 2.1\nName: {name}\nVersion: {_spelled(self.reported)}\n"
             "Summary: Served by foveal\n",
-            "top_level.txt": f"{name}\n",
+            "top_level.txt": "".join(f"{top}\n" for top in self.top_levels),
         }
 
         class Served(Distribution):

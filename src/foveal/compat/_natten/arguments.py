@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-import re
 from collections.abc import Callable
 from typing import Any, TypeVar
 
@@ -11,6 +10,7 @@ import torch
 from torch import Tensor
 
 from ..._core.patterns import Neighborhood
+from .._errors import ArgumentError, translator
 
 _NAMES = {
     "causal": "is_causal",
@@ -30,16 +30,7 @@ _NAMES = {
 _OLDER_KEYWORDS = {"dim", "bias", "rel_pos_bias", "attn_drop", "use_experimental_ops", "rpb", "xformers_kwargs"}
 _CHOOSE = "name the generation, as in foveal.compat.install('natten', '0.17') or foveal run --replace natten==0.17"
 _Function = TypeVar("_Function", bound=Callable[..., Any])
-_NATIVE = re.compile(rf"\b({'|'.join(_NAMES)})(?!\w)")
-
-
-class ArgumentError(ValueError, RuntimeError):
-    """NATTEN's generations disagree on which of the two a bad argument is."""
-
-
-def translated(error: Exception) -> ArgumentError:
-    """One of foveal's errors, with NATTEN's names for the arguments."""
-    return ArgumentError(_NATIVE.sub(lambda match: _NAMES[match[0]], str(error)))
+translated = translator(_NAMES)
 
 
 def window(rank: int, kernel_size: Any, stride: Any, dilation: Any, is_causal: Any, odd: bool) -> Neighborhood:
