@@ -38,6 +38,8 @@ NOT_RUN = {
     (BENCHMARKS, "benchmarks/scaling.py"): "it needs a GPU to itself",
     (BENCHMARKS, "make bench"): "it needs a GPU to itself, and rewrites the recorded figures",
     (BENCHMARKS, "benchmarks/record.py"): "it rewrites the recorded figures; bench/test_turns.py runs it",
+    (BENCHMARKS, "benchmarks/sweep.py"): "it needs a GPU to itself; bench/test_scripts.py runs small shapes",
+    (BENCHMARKS, "benchmarks/models.py"): "it needs a GPU to itself; bench/test_scripts.py runs small models",
     ("distributed.md", "torchrun --standalone"): "it listens beyond loopback; distributed/test_example.py uses files",
 }
 
