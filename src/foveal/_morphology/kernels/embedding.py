@@ -16,7 +16,7 @@ from ...tile import language as ntl
 from ..thresholds import NEAR_CUBE, SATURATED, SMALL_GATE
 
 _ROWS = tile.Symbol("rows", constexpr=True)
-_ELEMENTS = 4096  # Per program and tensor.
+_ELEMENTS, _BACKWARD_ELEMENTS = 2048, 4096  # Per program and tensor. Forward needs more registers for each.
 
 
 def _centred(z: Any, projection: Any) -> Any:
@@ -56,9 +56,11 @@ def _key_rounding(t: Any, w: Any, channels: Any, dtype: Any) -> Any:
     size = ntl.abs(t)
     is_saturated = (size > SATURATED) & (size < NEAR_CUBE) & (ntl.abs(w) >= SMALL_GATE)
     errors = ntl.where(is_saturated, t.to(dtype).to(ntl.float32) - t, 0.0)
-    total = ntl.sum(errors * t * w, 1)
-    is_chosen = ntl.argmax(ntl.where(is_saturated, size, 0.0), 1)[:, None] == channels[None, :]
-    return errors - ntl.where(is_chosen & is_saturated, total[:, None] / (t * w), 0.0)
+    size = ntl.where(is_saturated, size, 0.0)
+    is_largest = is_saturated & (size == ntl.max(size, 1)[:, None])
+    is_chosen = ntl.min(ntl.where(is_largest, channels[None, :], 2**30), 1)[:, None] == channels[None, :]
+    share = ntl.sum(errors * (t * w), 1) / ntl.sum(ntl.where(is_chosen, t * w, 0.0), 1)
+    return errors - ntl.where(is_chosen, share[:, None], 0.0)
 
 
 def _embed(projection: Any, gate: Any, projected: Any, query: Any, key: Any, *baselines: Any) -> None:
@@ -126,26 +128,30 @@ def _kernel(application: Callable[..., None], summaries: int, vectors: int, numb
     )
 
 
-def _rows(gate: Tensor) -> int:
-    return max(_ELEMENTS >> (gate.shape[1] - 1).bit_length(), 1)
+def _rows(gate: Tensor, elements: int) -> int:
+    return max(elements >> (gate.shape[1] - 1).bit_length(), 1)
 
 
-def _launch(application: Callable[..., None], projection: str, gate: Tensor, *groups: Sequence[Tensor]) -> None:
+def _launch(
+    application: Callable[..., None], projection: str, gate: Tensor, rows: int, *groups: Sequence[Tensor]
+) -> None:
     """Launch a kernel on three groups: summaries, tensors with a vector per token and head, and those with a number."""
     tensors = [tensor.flatten(0, -3) for group in groups for tensor in group]
-    _kernel(application, *map(len, groups))(projection, gate, *tensors, dim=gate.shape[1], rows=_rows(gate))
+    _kernel(application, *map(len, groups))(projection, gate, *tensors, gate.shape[1], rows)
 
 
 def forward(projected: Tensor, gate: Tensor, projection: str, has_baseline: bool = False) -> tuple[Tensor, ...]:
     query, key = projected.new_empty(projected.shape), projected.new_empty(projected.shape)
     baselines = [gate.new_empty((*projected.shape[:-1], 1))] if has_baseline else []
-    _launch(_embed, projection, gate, (), (projected, query, key), baselines)
+    _launch(_embed, projection, gate, _rows(gate, _ELEMENTS), (), (projected, query, key), baselines)
     return query, key, *baselines
 
 
 def backward(projected: Tensor, gate: Tensor, projection: str, *grad_outputs: Tensor) -> tuple[Tensor, Tensor]:
     """Return the projection's gradient, and the four sums for the gate's as `[4, tiles, heads, dim]`."""
-    grad, tiles = projected.new_empty(projected.shape), -(-projected.shape[:-2].numel() // _rows(gate))
-    sums = gate.new_empty((4, tiles, *gate.shape))
-    _launch(_embed_backward, projection, gate, sums.unbind(), (projected, grad, *grad_outputs[:2]), grad_outputs[2:])
+    grad, rows = projected.new_empty(projected.shape), _rows(gate, _BACKWARD_ELEMENTS)
+    sums = gate.new_empty((4, -(-projected.shape[:-2].numel() // rows), *gate.shape))
+    _launch(
+        _embed_backward, projection, gate, rows, sums.unbind(), (projected, grad, *grad_outputs[:2]), grad_outputs[2:]
+    )
     return grad, sums

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import threading
 from collections.abc import Sequence
+from enum import Enum
+from types import NoneType
 from typing import Any
 
 import torch
@@ -21,7 +23,8 @@ from .variants import Variants
 
 _MOST_LAUNCHES = 4096
 _TENSOR, _SCALAR, _CONSTANT = range(3)
-_PLAIN = (bool, int, float)
+_NUMBERS = (bool, int, float)
+_CONSTANTS = (*_NUMBERS, str, NoneType, Enum)
 
 
 class Kernel(Launcher):
@@ -65,10 +68,10 @@ class Kernel(Launcher):
                     value = argument.data_ptr()
                     key += argument.shape, argument.stride(), argument.dtype, argument.device, argument.is_neg()
                     key.append(value and value & 15 | 16)
-                elif type(value := argument) not in _PLAIN:
+                elif role == _CONSTANT and isinstance(value := argument, _CONSTANTS):
+                    key += type(value), repr(value)
+                elif type(value := argument) not in _NUMBERS:
                     raise TypeError
-                elif role == _CONSTANT:
-                    key.append(repr(value))
                 else:
                     key.append(None if type(value) is float else integer_type(value))
                 leading.append(value)
