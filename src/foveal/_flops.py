@@ -17,6 +17,7 @@ from torch import Tensor
 
 from ._core.ops import operators, unfused_operators
 from ._core.ops.imports import once_imported
+from ._core.ops.pages import without_pages
 from ._core.patterns import decode
 from ._core.patterns.counting import most_pairs
 from ._core.planning.scoring import EXTRA_KEY
@@ -50,6 +51,11 @@ def _count_attention(by_dim: int, by_value_dim: int, call: dict[str, Any]) -> in
     return 2 * pairs * (by_dim * query.shape[-1] + by_value_dim * value.shape[-1])
 
 
+def _count_paged(call: dict[str, Any]) -> int:
+    pattern = decode(call["kind"], call["numbers"], call["tensors"])
+    return _FORWARD(call | {"value": without_pages(call["value"], pattern, call["page_table"])})
+
+
 def _count_unfused(rows: str, vectors: str, call: dict[str, Any]) -> int:
     """Count one unfused product, given the names of an argument with a row per query and of one with the head dim."""
     return 2 * _count_pairs(call[rows], call[rows].shape[1:-2], call["kind"], call["numbers"]) * call[vectors].shape[-1]
@@ -74,6 +80,8 @@ def _count_sparse_product(call: dict[str, Any]) -> int:
 _FORWARD, _BACKWARD = functools.partial(_count_attention, 1, 1), functools.partial(_count_attention, 3, 2)
 _FORMULAS: dict[Any, Callable[[dict[str, Any]], int]] = {
     operators.attention_forward: _FORWARD,
+    operators.attention_with_max: _FORWARD,
+    operators.paged_attention: _count_paged,
     operators.attention_gradients: _BACKWARD,
     dilation.dilation: _FORWARD,
     dilation.dilation_backward: _BACKWARD,

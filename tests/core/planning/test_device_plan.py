@@ -92,7 +92,7 @@ def _check(pattern, sizes, device, monkeypatch, *form):
                 for box in range(run[Run.LENGTH]):
                     columns = _numbers(run[:3] + np.array([0, 0, box * column_box[2]]), column_box, schedule.columns)
                     assert not mask[:, columns < 0].any()
-                    assert not order.skips_padding or columns.max() < selection.key_lengths[entry]
+                    assert not order.skips_padding or columns.max() < selection.key_ends[entry]
                     counted[np.ix_(rows[rows >= 0], columns[columns >= 0])] += mask[rows >= 0][:, columns >= 0]
         assert np.array_equal(counted, visible)
         assert (written == 1).all()
