@@ -25,6 +25,10 @@ HAS_HOPPER = HAS_GPU and not torch.version.hip and torch.cuda.get_device_capabil
 HAS_TRITON = importlib.util.find_spec("triton") is not None
 if not HAS_GPU:
     os.environ["TRITON_INTERPRET"] = "1"
+if HAS_TRITON:  # A kernel keeps the mode in which it was imported, and some tests turn the interpreter off.
+    for backend, names in ("hopper", "forward backward halos"), ("portable", "forward backward decoding"):
+        for name in names.split():
+            importlib.import_module(f"foveal._core.kernels.{backend}.{name}")
 if "PYTEST_XDIST_WORKER" in os.environ:
     torch.set_num_threads(1)
 _CACHE = tempfile.TemporaryDirectory(prefix="foveal-tests-")  # Removed at exit.

@@ -26,9 +26,7 @@ def _forget_warnings(monkeypatch):
 
 @pytest.fixture
 def pretended_hopper(monkeypatch):
-    for name in "hopper.forward", "hopper.backward", "hopper.halos", "portable.forward", "portable.backward":
-        pytest.importorskip(f"foveal._core.kernels.{name}")  # In the mode in which Triton was imported.
-    pytest.importorskip("foveal._core.kernels.portable.decoding")
+    pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setattr(Hardware, "of", lambda _: Hardware("sm_90", 132, 227 << 10))
 

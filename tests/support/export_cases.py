@@ -89,7 +89,7 @@ def normal_plan(case, inputs, outputs, multiprocessors=132):
 
     problem, posed = describe_call(Inputs(*inputs), checked_pattern(case.pattern), case.scale)
     problem = dataclasses.replace(problem, hardware=Hardware("sm_90", multiprocessors, SM_90.shared_memory))
-    planner, selection = Planner(torch.device("cpu")), posed.selection
+    planner, selection = Planner(torch.device("cpu"), is_exported=True), posed.selection
     buffers = [planner.input(Layout.of(tensor)) for tensor in (*inputs, *outputs)]
     listed = selection and SelectionInput(
         selection.rule, buffers[0], (), lambda *a: Tables(listed_tables(selection, *a))

@@ -10,7 +10,7 @@ import torch
 import triton
 
 from foveal._core.kernels.common import softmax as shared
-from foveal._core.kernels.hopper import masks, softmax
+from foveal._core.kernels.hopper import channels, masks, softmax
 
 ROWS, COLUMNS = 16, 128
 
@@ -36,20 +36,23 @@ LANGUAGE = SimpleNamespace(
     max=torch.amax,
     maximum=lambda a, b: torch.fmax(a, torch.as_tensor(b)),
     minimum=torch.fmin,
+    static_range=range,
     sum=torch.sum,
     where=torch.where,
+    zeros_like=torch.zeros_like,
 )
 
 
 class Warp:
     def __init__(self):
         self.votes, names = [], {}
-        for module in shared, masks, softmax:
+        for module in shared, masks, channels, softmax:
             for name, value in vars(module).items():
                 if isinstance(value, triton.runtime.KernelInterface):
                     value = FunctionType(value.fn.__code__, names)
                 names[name] = value.value if isinstance(value, triton.language.constexpr) else value
         names.update(gl=LANGUAGE, tl=LANGUAGE, pack=torch.Tensor.to, pinned=lambda values: values, any_above=self._vote)
+        names["add_rounded"] = lambda sums, p, _: sums + names["thread_sums"](p.float())
         self.kernel = SimpleNamespace(**names)
 
     def _vote(self, values, limits):
@@ -64,13 +67,17 @@ class Warp:
         p, row_max, _ = kernel.online_softmax_step(boxes[0], torch.full((ROWS,), -math.inf), scale, explicit)
         row_sums = kernel.thread_sums(p)
         zeros = row_sums.new_zeros(ROWS, value.shape[1])
-        state = kernel.SoftmaxState(zeros, p.to(half), row_max, row_sums, row_sums * 0, row_sums * 0)
+        state = kernel.SoftmaxState((zeros,), p.to(half), row_max, row_sums, row_sums * 0, row_sums * 0, row_sums)
+        self.votes.append(0)
+        state = state._replace(excess=kernel.measure_large_weights(state, half)[0])
+        self.votes.clear()
         for scores, previous in zip(boxes[1:], values[:-1], strict=True):
             self.votes.append(0)
-            acc = state.acc + state.p.float() @ previous
-            state = kernel.lazy_softmax_step(scores, state._replace(acc=acc), scale, explicit, half)
+            acc = state.acc[0] + state.p.float() @ previous
+            state = kernel.lazy_softmax_step(scores, state._replace(acc=(acc,)), scale, explicit, half)
+            state = state._replace(excess=kernel.measure_large_weights(state, half)[0])
         row_sum = state.row_sums.sum(1)
         factor, lse = kernel.finish(state.row_max, row_sum, sink, scale, explicit)
-        acc = state.acc + state.p.float() @ values[-1]
+        acc = state.acc[0] + state.p.float() @ values[-1]
         out = acc * kernel.without_excess(factor, row_sum, state.excess.sum(1))[:, None]
         return out.to(half).as_subclass(torch.Tensor), lse.as_subclass(torch.Tensor)

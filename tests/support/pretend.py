@@ -37,6 +37,7 @@ def compiling_for(architecture):
         targeting(architecture, target_of(architecture)),
         mock.patch.object(Hardware, "of", return_value=hardware),
         mock.patch.object(Kernel, "load", load),
+        mock.patch.object(binding, "compile_together"),
         mock.patch.object(binding, "is_packable", return_value=False),
         mock.patch.object(binding, "launch_of", return_value=mock.Mock()),
     ):

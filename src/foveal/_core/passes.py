@@ -32,31 +32,26 @@ def _outgrows_halo_kernel(problem: Problem) -> bool:
     return use_halo_kernel(problem) and halos_beat_tiles(problem)
 
 
-def _needs_max(problem: Problem) -> bool:
-    """Whether forward must borrow a kernel. `hopper`'s rescale lazily, and so keep only an approximate maximum."""
-    return problem.needs_max
-
-
 def _hopper_is_slower(problem: Problem) -> str | None:
     is_small = halos_beat_tiles(problem) and not halo_kernel_pays(problem)
     return "is slower than portable's kernel for small windows" if is_small else None
 
 
+def _hopper_leaves_decoding(problem: Problem) -> bool:
+    return support.is_decoding(problem) and not support.is_grouped_chunk(problem)
+
+
 def _hopper_forward_is_slower(problem: Problem) -> str | None:
-    return "has no kernel of its own for decoding" if support.is_decoding(problem) else _hopper_is_slower(problem)
+    return "has no kernel of its own for decoding" if _hopper_leaves_decoding(problem) else _hopper_is_slower(problem)
 
 
 _EAGER = Backend([Candidate("eager", "_core.kernels.eager")])
 _DECODING = Candidate("portable decoding", "_core.kernels.portable.decoding", support.is_decoding)
-_SMALL_WINDOW = Candidate("portable small-window", "_core.kernels.portable.forward", _has_small_window)
-_TILED = Candidate("portable tiled", "_core.kernels.portable.forward")
 FORWARD = KernelTable(
     {
         "hopper": Backend(
             [
-                _DECODING,
-                _SMALL_WINDOW._replace(applies=lambda problem: _needs_max(problem) and _has_small_window(problem)),
-                _TILED._replace(applies=_needs_max),
+                _DECODING._replace(applies=_hopper_leaves_decoding),
                 Candidate("hopper halo", "_core.kernels.hopper.halos", use_halo_kernel),
                 Candidate("hopper tiled", "_core.kernels.hopper.forward"),
             ],
@@ -66,8 +61,8 @@ FORWARD = KernelTable(
         "portable": Backend(
             [
                 _DECODING,
-                _SMALL_WINDOW,
-                _TILED,
+                Candidate("portable small-window", "_core.kernels.portable.forward", _has_small_window),
+                Candidate("portable tiled", "_core.kernels.portable.forward"),
             ],
             support.portable_cannot_serve,
         ),
@@ -148,7 +143,9 @@ def _run_forward(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -
     if terms or selection is not None:
         tensors += _bounds(problem, selection)
         layouts = *layouts, *[(each.stride(), each.dtype) for each in tensors[3:]]
-    return Outputs._make(run(layouts, tensors, _plan_forward, problem, choice.module, save, extra=selection))
+    return Outputs._make(
+        run(layouts, tensors, _plan_forward, problem, choice.backend, choice.module, save, extra=selection)
+    )
 
 
 def _bounds(problem: Problem, selection: Selection | None) -> Sequence[Tensor]:
@@ -177,11 +174,21 @@ def _inputs_of(problem: Problem, buffers: Sequence[Buffer]) -> tuple[Inputs, Seq
     return Inputs(buffers[0], buffers[1], buffers[2], terms, selection), buffers[end:]
 
 
-def _plan_forward(buffers: list[Buffer], problem: Problem, kernels: Kernels, save: Save) -> Outputs:
-    inputs = _inputs_of(problem, buffers)[0]
+def _plan_forward(buffers: list[Buffer], problem: Problem, backend: str, kernels: Kernels, save: Save) -> Outputs:
+    inputs, handle = _inputs_of(problem, buffers)
     outputs = empty_outputs(kernels, problem, buffers[0], save)
     kernels.forward(problem, inputs, outputs)
+    if save:
+        saved = [each for each in (*outputs[:3], outputs.out, outputs.residual) if each is not None]
+        given = *buffers[: len(buffers) - len(handle)], *saved, *handle
+        buffers[0].planner.expect(_plan_usual_backward, given, problem, backend, outputs.residual is not None)
     return outputs
+
+
+def _plan_usual_backward(buffers: list[Buffer], problem: Problem, backend: str, has_residual: bool) -> Any:
+    """Plan the backward pass that most calls have: for query, key and value, from the output's gradient alone."""
+    needs = True, True, True, (False,) * len(problem.scoring.terms), False
+    return _plan_backward(buffers, problem, BACKWARD.choose(problem, backend).module, needs, has_residual, False)
 
 
 def largest_logits(problem: Problem, outputs: Outputs) -> Tensor:
@@ -219,10 +226,10 @@ def _run_paged(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -> 
 
 
 def _plan_paged(buffers: list[Buffer], problem: Problem, kernels: Kernels, save: Save) -> tuple[Any, ...]:
-    """Plan the check of the page table, any copy of the pages in use, and then forward."""
+    """Plan any copy of the pages in use, and then forward."""
     paging = importlib.import_module(".kernels.common.paging", __package__)  # Like a kernel's module, it needs Triton.
     inputs, (page_table, *_) = _inputs_of(problem, buffers)
-    inputs = paging.checked(problem, inputs._replace(page_table=page_table))
+    inputs = inputs._replace(page_table=page_table)
     if _gathers_apart(problem):
         return paging.gathered(problem, inputs)[1:3]
     if not getattr(kernels, "READS_PAGES", False) or (problem.band or problem.reach) is None:

@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from .buffers import VECTOR_BYTES, Buffer, Layout, map_leaves
+from .compiling import compile_together
 from .expressions import ceil_div
-from .kernel import compile_together, interpreting
+from .kernel import interpreting
 from .launch_plan import Allocation, Compute, Computed, Counter, Input, Launch, LaunchPlan, Slot
 from .launchers import DriverLaunch, DriverLaunches, TritonLaunch, View, is_packable, launch_of, materialize
 from .lifetimes import hold_for_graph
@@ -100,7 +101,7 @@ def lower(plan: LaunchPlan, device: torch.device) -> Lowered:
     launches = {number: step for number, step in enumerate(plan.steps) if isinstance(step, Launch)}
     binaries: dict[int, Any] = {}
     if not interpreting():
-        compile_together(device, [(each.kernel, each.config, each.arguments) for each in launches.values()])
+        compile_together(device, plan)
         binaries = {number: each.kernel.load(device, each.config, each.arguments) for number, each in launches.items()}
     places, allocations = _place_slots(plan.slots, _needed_as_tensors(plan, binaries))
 

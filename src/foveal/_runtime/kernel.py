@@ -9,7 +9,7 @@ from __future__ import annotations
 import contextlib
 import os
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -137,6 +137,16 @@ class Kernel:
         placeholders = *_placeholder(arguments, config.aligned), _Constants(config)
         return self.function.warmup(*placeholders, grid=(1,), enable_fp_fusion=False, **config.options)
 
+    def warm(self, config: Config, arguments: tuple[Any, ...]) -> None:
+        """Do all of `load` that leaves the GPU alone. Triton 3.6 also runs a C compiler, for the kernel's launcher."""
+        from triton.runtime import driver
+
+        compiled = self.compile(config, arguments)
+        driver.active.launcher_cls(compiled.src, compiled.metadata)
+
+    def is_loaded(self, device: torch.device, config: Config) -> bool:
+        return (device, config) in self._loaded
+
     def load(self, device: torch.device, config: Config, arguments: tuple[Any, ...]) -> Any:
         """Return the binary, loaded on the current device."""
         if (device, config) not in self._loaded:
@@ -151,18 +161,3 @@ class Kernel:
         if isinstance(loaded := self._loaded[device, config], str):
             raise CompileError(loaded)
         return loaded
-
-
-def compile_together(device: torch.device, jobs: Sequence[tuple[Kernel, Config, tuple[Any, ...]]]) -> None:
-    """Fill Triton's cache with the new ones of these kernels side by side, as most of that time is outside Python."""
-    new = {(kernel, config): rest for kernel, config, rest in jobs if (device, config) not in kernel._loaded}
-
-    def warm(kernel: Kernel, config: Config) -> None:
-        with contextlib.suppress(Exception), torch.cuda.device(device):  # A failure recurs in `load`.
-            kernel.compile(config, new[kernel, config])
-
-    threads = [threading.Thread(target=warm, args=job) for job in new] if len(new) > 1 else []
-    for thread in threads:
-        thread.start()
-    for thread in threads:
-        thread.join()

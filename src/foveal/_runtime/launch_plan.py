@@ -66,15 +66,27 @@ class LaunchPlan(NamedTuple):
     slots: tuple[Slot, ...]
     steps: tuple[Launch | Compute, ...]
     results: Buffer | tuple[Buffer | None, ...] | None
+    sequel: Callable[[], LaunchPlan] | None = None
+    """Makes the plan that is likely to run next, such as backward's, so that both can be compiled at once."""
 
 
 class Planner:
     """Collects a plan. Besides its arguments, a planning function may depend only on the attributes here."""
 
-    def __init__(self, device: torch.device, *, allows_tf32: bool = False, is_deterministic: bool = False) -> None:
+    def __init__(
+        self,
+        device: torch.device,
+        *,
+        allows_tf32: bool = False,
+        is_deterministic: bool = False,
+        is_exported: bool = False,
+    ) -> None:
         self.device, self.allows_tf32, self.is_deterministic = device, allows_tf32, is_deterministic
+        self.is_exported = is_exported
+        """Whether the plan must serve any batch and any strides, without scratch memory."""
         self._slots: list[Slot] = []
         self._steps: list[Launch | Compute] = []
+        self._sequel: Callable[[], LaunchPlan] | None = None
 
     def _add(self, slot: Slot, layout: Layout) -> Buffer:
         self._slots.append(slot)
@@ -123,6 +135,17 @@ class Planner:
         self._steps.append(Compute(function, arguments, returns=len(layouts)))
         return [self._add(Computed(layout), layout) for layout in layouts]
 
+    def expect(self, function: Callable[..., Any], buffers: Sequence[Buffer], *arguments: Any) -> None:
+        """Name the plan's sequel: that of `function(buffers, *arguments)`, on tensors that are laid out like these."""
+
+        def plan() -> LaunchPlan:
+            planner = Planner(self.device, allows_tf32=self.allows_tf32, is_deterministic=self.is_deterministic)
+            return planner.finish(
+                function([planner.input(Layout.of(each), each.is_aligned) for each in buffers], *arguments)
+            )
+
+        self._sequel = plan
+
     def finish(self, results: Buffer | Sequence[Buffer | None] | None) -> LaunchPlan:
         """Return the plan. A result that is a view gets a step that takes that view."""
 
@@ -132,7 +155,7 @@ class Planner:
             return self.compute_new(result.shape, result.dtype, torch.Tensor.contiguous, result)
 
         wholes: Any = tuple(map(whole, results)) if isinstance(results, Sequence) else whole(results)
-        return LaunchPlan(tuple(self._slots), tuple(self._steps), wholes)
+        return LaunchPlan(tuple(self._slots), tuple(self._steps), wholes, self._sequel)
 
 
 _COUNTER, _OBJECT = Counter(), Layout((), (), torch.uint8)

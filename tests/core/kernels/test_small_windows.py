@@ -112,8 +112,7 @@ def test_backward_repeats_without_being_asked(portable, force, case):
     ids=str,
 )
 def test_the_choice_on_a_pretended_hopper_gpu(monkeypatch, pattern, tokens, dim, backend, most_waste):
-    for name in "hopper.forward", "hopper.halos", "portable.forward":
-        pytest.importorskip(f"foveal._core.kernels.{name}")  # In the mode in which Triton was imported.
+    pytest.importorskip("triton")
     monkeypatch.setenv("TRITON_INTERPRET", "0")
     monkeypatch.setattr(problems.Hardware, "of", lambda _: problems.Hardware("sm_90", 132, 227 << 10))
     x = torch.zeros(1, *tokens, 1, dim, dtype=torch.bfloat16, device="meta")

@@ -7,10 +7,11 @@ import sys
 import pytest
 import torch
 from torch.autograd import forward_ad
+from torch.utils.flop_counter import FlopCounterMode
 
 import foveal
 from foveal import Alibi, Causal, Lengths, Mask, Neighborhood, Packed, Prefix, Window
-from foveal._core.kernels.portable import forward as portable_forward
+from foveal._core.kernels.common import paging
 from foveal._core.ops import attention as validation
 from foveal._core.patterns import encode
 from foveal._runtime import calls
@@ -143,17 +144,19 @@ def test_a_repeated_call_is_only_launches(target, monkeypatch):
     assert len(plan.steps) == 2 + (target.device == "cuda")
 
 
-@pytest.mark.interpreter
-def test_a_kernel_that_reads_pages_gets_them(monkeypatch):
-    (call, table, _), seen = small_call(Target("portable", "cpu", torch.float16)), []
-    monkeypatch.setattr(portable_forward, "READS_PAGES", True, raising=False)
-    monkeypatch.setattr(portable_forward, "forward", lambda problem, inputs, _: seen.append((problem, inputs)))
+@pytest.mark.parametrize("page_size", [1, 5, 256])
+@each_kind
+@pytest.mark.parametrize("target", KERNELS[::2])
+def test_decoding_reads_pages_in_place(target, kind, page_size, monkeypatch):
+    monkeypatch.setattr(paging, "gathered", None)
     foveal._runtime.clear()
-    foveal.attention(*call, page_table=table, backend="portable")
-    foveal._runtime.clear()
-    problem, inputs = seen[0]
-    assert (problem.page_size, problem.shapes[1]) == (4, (3, 4 * table.shape[1], 2, 64))
-    assert (inputs.key.shape, inputs.page_table.shape) == (call[1].shape, table.shape)
+    inputs, sequences, _ = make_sequences(target, kind, [1, 1, 1], [530, 7, 0], heads=4, kv_heads=1, dim=64)
+    if kind is Shifted:  # The decoding kernel takes starts of keys only.
+        inputs[0], sequences = (
+            target.randn(3, 1, 4, 64),
+            Lengths(sequences.key_lengths, key_starts=sequences.key_starts),
+        )
+    check(target, inputs, sequences & Window(400, 0, "end"), page_size)
 
 
 def test_explain_counts_the_keys_in_use():
@@ -243,6 +246,16 @@ def test_opcheck(native):
     tensors = [tensor.nan_to_num() for tensor in tensors]  # It compares the inputs before and after.
     call = *tensors, [], *encode(pattern), None, None, "", None, 0.0, table, True
     torch.library.opcheck(torch.ops.foveal.paged_attention, call)
+
+
+@pytest.mark.parametrize("kind", [Packed, Lengths])
+def test_flops_are_those_of_the_call_without_pages(kind):
+    (call, table, whole), counts = small_call(kind=kind), []
+    for keys, options in (whole, {}), (whole, {"return_max": True}), (call[1:3], {"page_table": table}):
+        with FlopCounterMode(display=False) as counter:
+            foveal.attention(call[0], *keys, call[3], **options)
+        counts.append(counter.get_total_flops())
+    assert counts[0] == counts[1] == counts[2] > 0
 
 
 def test_autocast_casts_the_pools():

@@ -46,7 +46,7 @@ def _plan(
     guards: list[Integer] = []
     batch = ex.with_example(_BATCH, _EXAMPLE_BATCH, guards)
     multiprocessors = ex.with_example(ex.multiprocessors(), _EXAMPLE_MULTIPROCESSORS, guards)
-    planner, inputs = Planner(torch.device("cpu")), []
+    planner, inputs = Planner(torch.device("cpu"), is_exported=True), []
     for parameter, (_, *shape) in enumerate(problem.shapes):
         *outer, last = Layout.contiguous((1, *shape), problem.dtype).strides
         examples = enumerate([*(stride * spread for stride in outer), last])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 import re
 from typing import Any
 
@@ -18,6 +19,7 @@ _MOST_ITEMS = 2**30  # Tokens and work items are numbered in int32, with room fo
 MOST_ROWS = _MOST_ITEMS * 2 - _MOST_ITEMS // 16
 """Over all batch entries and heads."""
 _HALF = (torch.float16, torch.bfloat16)
+_MOST_PACKED_HEADS = 8
 _FEW_QUERIES, _MANY_KEYS = 16, 512  # Of decoding.
 _CHUNK_QUERIES, _CHUNK_KEYS = 64, 2048  # Of speculative decoding and chunked prefill.
 
@@ -84,6 +86,19 @@ def is_decoding(problem: Problem) -> bool:
     return is_chunk and 2 * problem.batch * problem.heads <= (
         problem.hardware.multiprocessors if problem.hardware else 4
     )
+
+
+def heads_per_tile(problem: Problem) -> int:
+    """Return how many heads of a group `hopper` packs into a tile, so that a few queries fill it and read keys once."""
+    scoring = problem.scoring
+    if (problem.band or problem.reach) is None or scoring.biases or scoring.extras or scoring.dropout:
+        return 1
+    return math.gcd(problem.group, _MOST_PACKED_HEADS)
+
+
+def is_grouped_chunk(problem: Problem) -> bool:
+    """Whether a tile of packed heads has more rows than a decoding program. Products then set the speed."""
+    return bool(heads_per_tile(problem) * problem.queries > _CHUNK_QUERIES)
 
 
 def can_skip_padding(problem: Problem) -> bool:

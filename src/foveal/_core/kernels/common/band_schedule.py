@@ -99,6 +99,15 @@ def enter_tile(schedule: BlockSchedule, tile: tl.tensor, sequence: tl.tensor, cf
 
 
 @triton.jit
+def with_columns(schedule: BlockSchedule, start: tl.tensor, end: tl.tensor) -> BlockSchedule:
+    """Return a tile's schedule with these columns only."""
+    band, columns = schedule.band, (schedule.columns[0], schedule.columns[1], end)
+    return _with_band(
+        schedule, schedule.rows, columns, TileBand(band.first, band.end, band.top, band.rows_end, start, band.shifts)
+    )
+
+
+@triton.jit
 def rows_read(schedule: BlockSchedule, cfg: tl.constexpr) -> tuple:
     """Return the extent of the rows that are not padding."""
     return (schedule.rows[0], schedule.rows[1], schedule.band.rows_end) if cfg.varlen else schedule.rows

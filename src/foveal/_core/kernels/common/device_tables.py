@@ -16,7 +16,7 @@ from ...patterns.geometry import Band, Triple
 from ...planning.plan import Plan, Run, Tile, Tiling, make_plans
 from ...planning.problem import Problem
 from ..selection_input import SelectionInput
-from .sequence_bounds import Bounds, bounds_of, check_bounds
+from .sequence_bounds import Bounds, add_check, bounds_check, bounds_of
 
 Encoder = Callable[[NDArray[np.bool_]], NDArray[np.int32]]
 """Turns `[masks, rows, columns]` into the words that a backend's kernels read."""
@@ -137,8 +137,8 @@ def varlen_schedule(
     before a sequence may take one more. Forward `checks` the bounds first.
     """
     assert problem.reach is not None
-    if checks and problem.hardware is not None:  # On a CPU the host has done so.
-        check_bounds(problem, selection)
+    if checks:
+        add_check(bounds_check(problem, selection))
     (batch, heads, programs), geometry, height = counts, tiling.geometry, tiling.row_box[-1]
     bounds, farthest = bounds_of(problem, selection, rows_are_keys), maximum(problem.queries, problem.keys)
     sides = problem.reach[:2][:: -1 if rows_are_keys else 1]

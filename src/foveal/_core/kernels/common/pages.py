@@ -34,6 +34,9 @@ class Pages(NamedTuple):
     """Of the pages in the pools."""
     size: int
     """Of a page, in tokens."""
+    reciprocal: int
+    shift: int
+    """Multiplying by the first and shifting by the second divides by `size`, in far fewer instructions."""
 
 
 def pages_of(problem: Problem, inputs: Inputs) -> Pages:
@@ -42,7 +45,9 @@ def pages_of(problem: Problem, inputs: Inputs) -> Pages:
     words = table.itemsize // 4
     strides = [stride * words for stride in table.strides]
     data = replace(table, dtype=torch.int32).as_strided(table.shape, strides)
-    return Pages(data, TableStrides(*strides), words, table.shape[1], inputs.key.shape[0], problem.page_size)
+    size, shift = problem.page_size, (problem.page_size - 1).bit_length()
+    reciprocal = -(-(2 ** (31 + shift)) // size) - 2**32  # From 2**31 to below 2**32, so as an int32 it is negative.
+    return Pages(data, TableStrides(*strides), words, table.shape[1], inputs.key.shape[0], size, reciprocal, shift)
 
 
 @triton.jit
@@ -57,6 +62,6 @@ def locate_tokens(pages: Pages, sequence: tl.tensor, tokens: tl.tensor, is_wante
     `tokens` count from the start of the sequence's row of the table. Bad page numbers and lengths have failed an
     assertion; the last result only keeps every access in bounds.
     """
-    entry = tokens // pages.size
+    entry = tl.umulhi((tokens << 1).to(tl.uint32), tl.cast(pages.reciprocal, tl.uint32)).to(tl.int32) >> pages.shift
     page = tl.load(entry_at(pages, sequence, entry), is_wanted & (entry < pages.entries), -1)
-    return page, tokens - entry * pages.size, (page >= 0) & (page < pages.total)
+    return page, tokens - entry * pages.size, page.to(tl.uint32) < tl.cast(pages.total, tl.uint32)

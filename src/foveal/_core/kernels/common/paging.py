@@ -1,6 +1,6 @@
-"""The launches before a paged call's kernel: a check, and for a kernel that reads no pages a copy of those in use."""
+"""Copying the pages in use, for a kernel that reads no pages."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import torch
 import triton
@@ -13,7 +13,7 @@ from ...planning.problem import Problem, width_of
 from ..contract import Inputs
 from .operands import Operand, operand
 from .pages import Pages, locate_tokens, pages_of
-from .sequence_bounds import Bounds, check_paged_bounds, padding_before, paged_bounds, sequence_span
+from .sequence_bounds import Bounds, add_check, as_checked, check_of, padding_before, paged_bounds, sequence_span
 
 _ELEMENTS = 4096  # That a program copies at a time.
 _MOST_TOKENS = 512  # Per program, so that one long sequence among short ones still fills the GPU.
@@ -39,18 +39,12 @@ class _Config:
         return {"num_warps": 4}
 
 
-def checked(problem: Problem, inputs: Inputs) -> Inputs:
-    """Add the launch that checks the bounds and the page table. Return inputs that spare kernels their own check."""
-    if problem.hardware is not None:  # On a CPU the host has done so.
-        check_paged_bounds(problem, inputs)
-    return inputs._replace(selection=inputs.selection and replace(inputs.selection, is_checked=True))
-
-
 def gathered(problem: Problem, inputs: Inputs) -> Inputs:
-    """Add the launch that copies the tokens in use, and return the inputs of `problem.unpaged`.
+    """Add the launches that check the table and copy the tokens in use, and return the inputs of `problem.unpaged`.
 
     Their padding is left unwritten.
     """
+    add_check(check_of(problem, inputs))
     pools = [operand(pool, (1, 1, pool.shape[1])) for pool in inputs[1:3]]
     key, value = (inputs.key.new_empty(shape) for shape in problem.shapes[1:])
     vector, dims = VECTOR_BYTES // problem.dtype.itemsize, (problem.dim, problem.value_dim)
@@ -63,7 +57,7 @@ def gathered(problem: Problem, inputs: Inputs) -> Inputs:
     splits = minimum(maximum(room, ceil_div(capacity, _MOST_TOKENS)), ceil_div(capacity, config.rows))
     sources, sizes = tuple(pool.in_units(unit) for pool in pools), (problem.keys, problem.kv_heads, splits)
     key.planner.launch(_kernel, batch_heads * splits, config, sources, (key, value), pages, bounds, *sizes)
-    return inputs._replace(key=key, value=value, page_table=None)
+    return as_checked(inputs)._replace(key=key, value=value, page_table=None)
 
 
 @triton.jit

@@ -275,13 +275,24 @@ def _mix(words: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def kept(score_mod: tl.tuple, pairs: Pairs) -> tl.tensor:
-    """Return which pairs dropout keeps, by the hash of `kernels.dropout`."""
+def token_words(score_mod: tl.tuple, pairs: Pairs) -> tuple:
+    """Return the words of the queries and of the keys, in the hash of `kernels.dropout`."""
     first, second = tl.load(score_mod.seed).to(tl.uint32), tl.load(score_mod.seed + 1).to(tl.uint32)
     batch_head = _mix((pairs.batch * score_mod.heads + pairs.head).to(tl.uint32) + first)
-    row = _mix(_mix(pairs.query.to(tl.uint32) ^ batch_head) + second)
-    words = (row ^ _mix(pairs.key.to(tl.uint32) * _SPREAD + _mix(batch_head + second))) * _FIRST
-    return ((words ^ words >> 16) * _SECOND).to(tl.int32) >= score_mod.threshold
+    of_queries = _mix(_mix(pairs.query.to(tl.uint32) ^ batch_head) + second)
+    return of_queries, _mix(pairs.key.to(tl.uint32) * _SPREAD + _mix(batch_head + second))
+
+
+@triton.jit
+def are_kept(score_mod: tl.tuple, words: tl.tuple) -> tl.tensor:
+    mixed = (words[0] ^ words[1]) * _FIRST
+    return ((mixed ^ mixed >> 16) * _SECOND).to(tl.int32) >= score_mod.threshold
+
+
+@triton.jit
+def kept(score_mod: tl.tuple, pairs: Pairs) -> tl.tensor:
+    """Return which pairs dropout keeps."""
+    return are_kept(score_mod, token_words(score_mod, pairs))
 
 
 @triton.jit

@@ -123,6 +123,21 @@ def sequence_span(bounds: Bounds, side: Side, sequence: tl.tensor, tokens: tl.te
     return start, end, tl.where(is_packed & is_real, end, tokens)
 
 
+ASSERTING = {"debug": True, "sanitize_overflow": False}
+"""A kernel's options. Triton drops assertions outside its debug mode, which would also check integers for overflow."""
+
+
+class Check(NamedTuple):
+    """What `assert_valid` checks."""
+
+    bounds: Bounds
+    queries: tuple[int, ...]
+    keys: tuple[int, ...]
+    """A side's tokens, and the words per element of its starts and of its lengths."""
+    pages: Pages | tuple[()]
+    programs: int
+
+
 @dataclass(frozen=True)
 class _CheckConfig:
     is_paged: bool
@@ -130,30 +145,41 @@ class _CheckConfig:
 
     @property
     def options(self) -> dict[str, int]:
-        """Triton drops assertions outside its debug mode, which would also check every integer for overflow."""
-        return {"num_warps": 4, "debug": True, "sanitize_overflow": False}
+        return {"num_warps": 4, **ASSERTING}
 
 
-def check_bounds(problem: Problem, selection: SelectionInput) -> None:
-    """Add the launch that asserts on the device that all bounds are valid.
+def check_of(problem: Problem, inputs: Inputs) -> Check | tuple[()]:
+    """Return what the device must assert about the bounds and the page table that kernels read in place."""
+    if inputs.page_table is not None:
+        return _check_for(problem, inputs.selection, paged_bounds(problem, inputs), pages_of(problem, inputs))
+    return () if problem.reach is None else bounds_check(problem, inputs.selection)
+
+
+def bounds_check(problem: Problem, selection: SelectionInput) -> Check | tuple[()]:
+    return () if selection.is_checked else _check_for(problem, selection, bounds_of(problem, selection), None)
+
+
+def _check_for(problem: Problem, selection: SelectionInput, bounds: Bounds, pages: Pages | None) -> Check | tuple[()]:
+    if problem.hardware is None:  # On a CPU the host has checked them.
+        return ()
+    words = [each for _, each in _read_sides(problem, selection)] if _has_sequences(problem) else [(1, 1)] * 2
+    entries = bounds.total * (1 if pages is None else pages.entries) + bounds.is_packed
+    programs = maximum(ceil_div(entries, _CHECKED.value), 1)
+    return Check(bounds, (problem.queries, *words[0]), (problem.keys, *words[1]), pages or (), programs)
+
+
+def add_check(check: Check | tuple[()]) -> None:
+    """Add a launch that makes a check.
 
     An assertion inside an attention kernel would be a function call, around which ptxas serialises every wgmma.
     """
-    if not selection.is_checked:
-        _add_check(problem, selection, bounds_of(problem, selection), None)
+    if check:
+        check.bounds.columns.lengths.planner.launch(_check, check.programs, _CheckConfig(bool(check.pages)), check)
 
 
-def check_paged_bounds(problem: Problem, inputs: Inputs) -> None:
-    """Add that launch for a paged call, with assertions on its table too."""
-    _add_check(problem, inputs.selection, paged_bounds(problem, inputs), pages_of(problem, inputs))
-
-
-def _add_check(problem: Problem, selection: SelectionInput, bounds: Bounds, pages: Pages | None) -> None:
-    words = [each for _, each in _read_sides(problem, selection)] if _has_sequences(problem) else [(1, 1)] * 2
-    entries = bounds.total * (1 if pages is None else pages.entries) + bounds.is_packed
-    arguments = bounds, (problem.queries, *words[0]), (problem.keys, *words[1]), pages or ()
-    programs, planner = maximum(ceil_div(entries, _CHECKED.value), 1), bounds.columns.lengths.planner
-    planner.launch(_check, programs, _CheckConfig(pages is not None), *arguments)
+def as_checked(inputs: Inputs) -> Inputs:
+    """Return inputs that spare kernels their own check, because another launch makes it."""
+    return inputs._replace(selection=inputs.selection and replace(inputs.selection, is_checked=True))
 
 
 @triton.jit
@@ -197,11 +223,18 @@ def _check_pages(bounds: Bounds, pages: Pages, keys: tl.tensor) -> None:
 
 
 @triton.jit
-def check_bounds_kernel(bounds: Bounds, queries: tl.tuple, keys: tl.tuple, pages: Pages, cfg: tl.constexpr) -> None:
-    _check_side(bounds, bounds.rows, queries)
-    _check_side(bounds, bounds.columns, keys)
-    if cfg.is_paged:
-        _check_pages(bounds, pages, keys[0])
+def assert_valid(check: Check) -> None:
+    """Do this program's part of a check. The launch must have at least `check.programs`."""
+    if tl.program_id(0) < check.programs:
+        _check_side(check.bounds, check.bounds.rows, check.queries)
+        _check_side(check.bounds, check.bounds.columns, check.keys)
+        if len(check.pages) > 0:
+            _check_pages(check.bounds, check.pages, check.keys[0])
+
+
+@triton.jit
+def check_bounds_kernel(check: Check, cfg: tl.constexpr) -> None:
+    assert_valid(check)
 
 
 _check = Kernel(check_bounds_kernel)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -16,6 +17,7 @@ from ..common.groups import added_up, with_smaller_groups
 from ..common.key_means import count_sequences, key_means
 from ..common.operands import Operand, per_row
 from ..common.score_mod import ScoreMod, scale_of, score_mod_for
+from ..common.splits import count_splits
 from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
 from ..portable.terms import Backward, term_gradients
 from ..selection_input import SelectionInput
@@ -68,6 +70,7 @@ class _Shared(NamedTuple):
     stats: Statistics
     selection: SelectionInput | None = None
     ds_sums: Operand | tuple[()] = ()
+    splits: int = 1
 
 
 def backward(
@@ -89,13 +92,18 @@ def backward(
     dq = query.new_empty(query.shape) if needs_grad.query and dq_accum is None else None
     remainder = query.new_empty(query.shape) if "wide query" in passes else None
     split = with_smaller_groups(problem, False)
-    dk = key.new_empty(split.shapes[1]) if {"all", "key and value", "key"} & set(passes) else None
-    dv = value.new_empty(split.shapes[2]) if {"all", "key and value", "value"} & set(passes) else None
+    form = backward_for(problem, "key", shared.streamed)[0]
+    splits = count_splits(split, form.tile_rows, split.kv_heads, form.programs, rows_are_keys=True)
+    leading = *problem.shapes[1][:-2], split.kv_heads * splits
+    dk = key.new_empty((*leading, problem.dim)) if {"all", "key and value", "key"} & set(passes) else None
+    dv = value.new_empty((*leading, problem.value_dim)) if {"all", "key and value", "value"} & set(passes) else None
     for which in passes:
         if which in QUERY_PASSES:
             _add_pass(shared, which, (query, grad, key, value), (dq, remainder, None))
         else:
-            _add_pass(shared._replace(problem=split), which, (key, value, query, grad), (dk, dv, dq_accum))
+            _add_pass(
+                shared._replace(problem=split, splits=splits), which, (key, value, query, grad), (dk, dv, dq_accum)
+            )
     extra = None
     if are_wanted(problem, needs_grad) or (problem.scoring.extras and dq_accum is not None):
         extra = ExtraPass.of(problem, extra_tensors(problem, terms), score_mod, stats)
@@ -136,17 +144,18 @@ def _add_pass(shared: _Shared, which: Pass, inputs: tuple[Buffer, ...], grads: t
 
     `inputs` are the Q/K and dO/V inputs of the rows and then of the columns. Each stands in for an unused gradient.
     """
-    (problem, terms, streamed, score_mod, stats, selection, ds_sums), planner = shared, inputs[0].planner
+    (problem, terms, streamed, score_mod, stats, selection, ds_sums, splits), planner = shared, inputs[0].planner
     config, tiling = backward_for(problem, which, streamed)
-    geometry, width = tiling.geometry, config.width
+    geometry, width, config = tiling.geometry, config.width, replace(config, is_split=splits > 1)
     buffers = *inputs, *(buffer if grad is None else grad for buffer, grad in zip(inputs, grads, strict=False))
     partial_dq = (config.partial_dq_box, config.partial_dq_width) if config.column_grad else (config.column_box, width)
     copies = problem.kv_heads // inputs[0].shape[-2] if config.rows_are_keys else 1
-    scoring = problem.group, copies, scale_of(problem), score_mod, *described(problem, terms, config)
-    for schedule, programs in schedules_for(planner, problem, selection, tiling, config):
+    scoring = problem.group, (copies, splits), scale_of(problem), score_mod, *described(problem, terms, config)
+    heads = problem.kv_heads * splits if config.rows_are_keys else problem.heads
+    for schedule, programs in schedules_for(planner, problem, selection, tiling, config, heads):
         rows = geometry.row_shape, schedule.rows, geometry.dilation, config.row_box, width
         columns = geometry.column_shape, schedule.columns, geometry.dilation, config.column_box, width
-        sides = rows, rows, columns, columns, rows, rows, (*columns[:3], *partial_dq)
+        sides = rows, rows, columns, (*columns[:4], config.value_width), rows, rows, (*columns[:3], *partial_dq)
         descriptors, placements = zip(
             *(describe(b, *side, config.varlen) for b, side in zip(buffers, sides, strict=True)), strict=True
         )

@@ -19,7 +19,6 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ...._runtime.triton_compat import barrier
-from ..common.band_schedule import enter_tile
 from ..common.block_schedule import (
     box_offsets,
     class_offset,
@@ -38,11 +37,21 @@ from ..common.centering import add_ds_sums, ds_error, load_means, no_ds_sums, ty
 from ..common.device_tables import BlockSchedule
 from ..common.operands import Operand
 from ..common.saving import to_half
-from ..common.scores import boosted, cap, hide_extras, kept, product_scale, through_cap
+from ..common.scores import cap, hide_extras, product_scale, through_cap
 from ..common.softmax import Scale, exponents
 from .backward_producer import load, write_partial_dqs
-from .backward_state import Memory, Program, Tensors, allocate, partial_dq_buffer, with_schedule
+from .backward_state import Memory, Program, Tensors, allocate, enter, partial_dq_buffer, with_schedule
 from .bwd_postprocess import evens_first
+from .channels import (
+    channels_of,
+    piece_of,
+    pieces_of,
+    scaled,
+    start_over_channels,
+    start_over_tokens,
+    zero_piece,
+    zero_sums,
+)
 from .descriptors import box_coordinates
 from .ds_sums import column_sums, through_slopes
 from .masks import apply_mask, load_mask, product_layout
@@ -50,6 +59,7 @@ from .pipelines import (
     Pipeline,
     as_matrix,
     matrix_at,
+    pieces_at,
     publish,
     release,
     release_both,
@@ -60,7 +70,7 @@ from .pipelines import (
     wait_full,
 )
 from .ptx import half_difference, pack, pinned, unpack
-from .score_mod import Extras, Where, box_pairs, box_scores, make_stream, release_bias
+from .score_mod import Extras, Where, box_pairs, box_scores, box_survivors, make_stream, release_bias
 from .tile_scheduler import make_queue, receive
 
 
@@ -75,29 +85,35 @@ def _row_buffer(memory: Memory, INDEX: gl.constexpr) -> gl.shared_memory_descrip
 
 @gluon.jit
 def _start_products(
-    rows: gl.shared_memory_descriptor, columns: Pipeline, position: gl.tensor, start: gl.tensor, cfg: gl.constexpr
+    rows: gl.shared_memory_descriptor,
+    columns: Pipeline,
+    position: gl.tensor,
+    start: gl.tensor,
+    cfg: gl.constexpr,
+    PIECES: gl.constexpr,
 ) -> gl.base_value:
     """Start the products of rows and columns, added to `start` unless that is None."""
     sums = gl.zeros([64, cfg.columns], gl.float32, product_layout(cfg.columns))
     if start is not None:
         sums = start.broadcast_to(sums.shape)
     wait_full(columns, position)
-    transposed = matrix_at(columns, position).permute((1, 0))
-    return warpgroup_mma(as_matrix(rows), transposed, sums, use_acc=start is not None, is_async=True)
+    return start_over_channels(
+        pieces_of(as_matrix(rows), PIECES), pieces_at(columns, position, PIECES), sums, start is not None
+    )
 
 
 @gluon.jit
 def _start_partial_dq(memory: Memory, position: gl.tensor, ME: gl.constexpr, cfg: gl.constexpr) -> gl.base_value:
     """Start this warpgroup's partial dQ, over the keys of both warpgroups. Two products are left in flight."""
     wait_full(memory.ds, position)
-    partial_dq = gl.zeros([64, cfg.partial_dq_width], gl.float32, product_layout(cfg.partial_dq_width))
+    partial_dq = zero_piece(cfg.partial_dq_pieces, ME)
     for owner in gl.static_range(2):
         grads = memory.ds.buffers.index(2 * stage_of(memory.ds, position) + owner)
         qk_inputs = as_matrix(memory.centered.buffers.index(pinned(gl.to_tensor(owner))))
         if cfg.partial_dq_width == cfg.width:
             grads = grads.slice(ME * 64, 64, 1)
         else:
-            qk_inputs = qk_inputs.slice(ME * cfg.partial_dq_width, cfg.partial_dq_width, 1)
+            qk_inputs = piece_of(qk_inputs, cfg.partial_dq_pieces, ME)
         partial_dq = warpgroup_mma(grads.permute((1, 0)), qk_inputs, partial_dq, use_acc=owner > 0, is_async=True)
     return partial_dq
 
@@ -108,7 +124,7 @@ def _put_partial_dq(
 ) -> None:
     """Store a partial dQ in shared memory, for its writer warp."""
     wait_empty(memory.partial_dqs, 2 * position + ME + cfg.is_tight)  # In a single buffer, the other's came last.
-    as_matrix(partial_dq_buffer(memory, ME)).store(evens_first(partial_dq))
+    channels_of(as_matrix(partial_dq_buffer(memory, ME)), 0, partial_dq.shape[1]).store(evens_first(partial_dq))
 
 
 @gluon.jit
@@ -144,11 +160,13 @@ def _statistic(
 
 @gluon.jit
 def _start_dp(
-    memory: Memory, row_stats: gl.tuple, position: gl.tensor, ME: gl.constexpr, cfg: gl.constexpr
+    memory: Memory, row_stats: gl.tuple, position: gl.tensor, ME: gl.constexpr, cfg: gl.constexpr, ADDS: gl.constexpr
 ) -> gl.base_value:
-    """Start dP, with the deltas added unless dropout must come first."""
-    deltas = None if cfg.dropout else _statistic(memory, row_stats, position, DELTA, cfg)
-    return _start_products(_row_buffer(memory, cfg.warpgroups + ME), memory.dov_inputs, position, deltas, cfg)
+    """Start dP, with the deltas added if `ADDS`."""
+    deltas = _statistic(memory, row_stats, position, DELTA, cfg) if ADDS else None
+    return _start_products(
+        _row_buffer(memory, cfg.warpgroups + ME), memory.dov_inputs, position, deltas, cfg, cfg.dp_pieces
+    )
 
 
 @gluon.jit
@@ -178,20 +196,22 @@ def _step(
     qk_grad, dov_grad, ds_sums, position = state
     row_stats, first_position, is_large = fixed
     memory, score_mod = program.memory, program.score_mod
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, product_layout(cfg.width), 2)
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, product_layout(cfg.columns), 2)
     HALF: gl.constexpr = memory.out.dtype
     if mask is not None:
         words = load_mask(program.schedule, mask, ME, cfg)
-    scores = _start_products(_row_buffer(memory, ME), memory.qk_inputs, position, None, cfg)
+    scores = _start_products(_row_buffer(memory, ME), memory.qk_inputs, position, None, cfg, cfg.pieces)
     # Registers cannot hold a tanh across a branch on the row maxima. The single pass has a loop for either case.
     SUBTRACTS: gl.constexpr = MEASURES or (cfg.capped and not cfg.measures_ds)
     # Nor can they hold two wider products and offsets, or two products and a bias or the row maxima.
     EARLY: gl.constexpr = cfg.qk_grad and (cfg.columns == 64 and (len(cfg.biases) == 0 and not SUBTRACTS))
+    # Dropout comes before the deltas. In a masked step, ptxas would wait for the scores before it copies them into dP.
+    ADDS: gl.constexpr = not cfg.dropout and not (EARLY and cfg.rows_are_keys and mask is not None)
     if EARLY:
-        dp = _start_dp(memory, row_stats, position, ME, cfg)
+        dp = _start_dp(memory, row_stats, position, ME, cfg, ADDS)
     offsets = _statistic(memory, row_stats, position, OFFSET, cfg)
     pairs = box_pairs(score_mod, program.schedule, where, cfg, EXTRA)
-    capped = cap(warpgroup_mma_wait(1 if EARLY else 0, deps=(scores,)), score_mod, cfg)
+    capped = cap(warpgroup_mma_wait(len(cfg.dp_pieces) if EARLY else 0, deps=(scores,)), score_mod, cfg)
     scores = box_scores(capped, score_mod, program.scale, pairs, program.stream, position, ME, cfg, EXTRA)
     if SUBTRACTS or (not cfg.capped and is_large):
         scores -= _statistic(memory, row_stats, position, ROW_MAX, cfg)
@@ -201,7 +221,7 @@ def _step(
         deviations = pinned(pack(gl.fma(capped, capped * -1.0, typical), HALF))
     if cfg.qk_grad and not EARLY:
         logs = pinned(logs)
-        dp = _start_dp(memory, row_stats, position, ME, cfg)
+        dp = _start_dp(memory, row_stats, position, ME, cfg, ADDS)
     release_bias(program.stream, position, ME, cfg)
     if mask is not None:
         logs = apply_mask(logs, words)
@@ -217,9 +237,9 @@ def _step(
     wait_full(memory.dov_inputs, position)
 
     if cfg.dropout:
-        survives = kept(score_mod, pairs)
+        survives = box_survivors(score_mod, program.schedule, where, cfg, EXTRA)
         if cfg.dov_grad:
-            p = gl.where(survives, p, gl.zeros_like(p))
+            p = pinned(gl.where(survives, p, gl.zeros_like(p)))
     if cfg.qk_grad:
         dp = warpgroup_mma_wait(0, deps=(dp,))
         if not cfg.dov_grad:
@@ -227,10 +247,12 @@ def _step(
         if cfg.dropout:
             deltas = _statistic(memory, row_stats, position, DELTA, cfg)
             dp = gl.where(survives, gl.fma(dp, score_mod.boost, deltas), deltas)
+        elif not ADDS:
+            dp += _statistic(memory, row_stats, position, DELTA, cfg)
         if MEASURES:
             typical = typical_square(_statistic(memory, row_stats, position, ROW_MAX, cfg), program.scale, cfg.explicit)
             packed, measured = through_slopes(factors * dp, deviations, 1.0 - typical, HALF)
-            ds, p = unpack(packed, HALF, product_layout(cfg.width)), pinned(p.to(HALF))
+            ds, p = unpack(packed, HALF, product_layout(cfg.columns)), pinned(p.to(HALF))
             _add_ds_sums(column_sums(measured, HALF), program, where, cfg)
         elif cfg.rows_are_keys:
             ds = (factors * dp).to(HALF)
@@ -241,14 +263,14 @@ def _step(
         partial_dq = _start_partial_dq(memory, position - 1, ME, cfg)
     if cfg.dov_grad:
         p = gl.convert_layout(p.to(HALF), OPERAND)
-        dov_grad = warpgroup_mma(p, matrix_at(memory.dov_inputs, position), dov_grad, is_async=True)
+        dov_grad = start_over_tokens(p, matrix_at(memory.dov_inputs, position), dov_grad, cfg.dov_grad_pieces)
     if cfg.qk_grad:
         operand = gl.convert_layout(ds, OPERAND)
-        qk_grad = warpgroup_mma(operand, matrix_at(memory.qk_inputs, position), qk_grad, is_async=True)
+        qk_grad = start_over_tokens(operand, matrix_at(memory.qk_inputs, position), qk_grad, cfg.qk_grad_pieces)
     if not cfg.rows_are_keys:
         ds_sums = add_ds_sums(ds_sums, rounded, p, factors, dp, cfg)
     if cfg.column_grad:
-        partial_dq = warpgroup_mma_wait(2, deps=(partial_dq,))
+        partial_dq = warpgroup_mma_wait(len(qk_grad) + len(dov_grad), deps=(partial_dq,))
         if position != first_position:
             _put_partial_dq(memory, position - 1, partial_dq, ME, cfg)
         memory.ds.buffers.index(2 * stage_of(memory.ds, position) + ME).store(ds)
@@ -257,9 +279,9 @@ def _step(
         mbarrier.arrive(memory.partial_dqs.full.index(ME), pred=position != first_position)
 
     if cfg.qk_grad:
-        qk_grad, operand = warpgroup_mma_wait(0, deps=(qk_grad, operand))
+        qk_grad = warpgroup_mma_wait(0, deps=(operand,) + qk_grad)[1:]
     if cfg.dov_grad:
-        dov_grad, p = warpgroup_mma_wait(0, deps=(dov_grad, p))
+        dov_grad = warpgroup_mma_wait(0, deps=(p,) + dov_grad)[1:]
         release_both(memory.qk_inputs, position, memory.dov_inputs, position)
     else:
         release(memory.qk_inputs, position)
@@ -315,20 +337,33 @@ def _over_boxes(
 
 @gluon.jit
 def _without_mean(
-    dq: gl.tensor,
+    dq: gl.tuple,
     ds_sums: gl.tuple,
     row_stats: gl.tuple,
     program: Program,
     batch_head: gl.tuple,
     origin: gl.tuple,
     cfg: gl.constexpr,
-) -> gl.tensor:
+) -> tuple:
     """Subtract from dQ what the rounding of dS has added of the keys' mean."""
-    ROWS: gl.constexpr = gl.SliceLayout(1, dq.type.layout)
-    means, dims = program.stats.means, gl.arange(0, cfg.width, gl.SliceLayout(0, dq.type.layout))
-    rows = origin, box_offsets(gl.arange(0, 64, ROWS), cfg.row_box), program.schedule.rows
-    error = gl.convert_layout(ds_error(ds_sums, row_stats[DS_SUM], cfg), ROWS, assert_trivial=True)
-    return without_mean(dq, error, load_means(means, means.query_sequences, batch_head, rows, dims, cfg))
+    means, errors = program.stats.means, ds_error(ds_sums, row_stats[DS_SUM], cfg)
+    result: gl.tuple = ()
+    for which in gl.static_range(len(dq)):
+        piece = dq[which]
+        dims = which * cfg.qk_grad_pieces[0] + gl.arange(0, piece.shape[1], gl.SliceLayout(0, piece.type.layout))
+        offsets = box_offsets(gl.arange(0, 64, gl.SliceLayout(1, piece.type.layout)), cfg.row_box)
+        mean = load_means(means, means.query_sequences, batch_head, (origin, offsets, program.schedule.rows), dims, cfg)
+        error = gl.convert_layout(errors, gl.SliceLayout(1, piece.type.layout), assert_trivial=True)
+        result = result + (without_mean(piece, error, mean),)
+    return result
+
+
+@gluon.jit
+def _remainders(sums: gl.tuple, HALF: gl.constexpr) -> tuple:
+    result: gl.tuple = ()
+    for which in gl.static_range(len(sums)):
+        result = result + (sums[which] - sums[which].to(HALF),)
+    return result
 
 
 @gluon.jit
@@ -337,9 +372,9 @@ def _differentiate(whole: Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
     descriptors, placements, memory, queue = whole.descriptors, whole.placements, whole.memory, whole.queue
     stats, group, scale, score_mod = whole.stats, whole.group, whole.scale, whole.score_mod
     turn, position, is_large = gl.to_tensor(0), gl.to_tensor(0), has_row_max(stats)
-    tile, sequence, head = receive(queue, turn)
+    tile, sequence, split_head = receive(queue, turn)
     while tile >= 0:
-        schedule, batch = enter_tile(whole.schedule, tile, sequence, cfg)
+        schedule, batch, head = enter(whole, tile, sequence, split_head, cfg)
         program = with_schedule(whole, schedule)
         runs = tile_runs(schedule, tile, cfg)
         rows, own = (
@@ -356,8 +391,8 @@ def _differentiate(whole: Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
             _center_keys(program, turn, (batch, head * group), rows, ME, cfg)
         else:
             wait_full(memory.rows, turn)
-        zeros = gl.zeros([64, cfg.width], gl.float32, product_layout(cfg.width))
-        state, fixed = (zeros, zeros, ds_sums, position), (row_stats, position, is_large)
+        state = zero_sums(cfg.qk_grad_pieces), zero_sums(cfg.dov_grad_pieces), ds_sums, position
+        fixed = row_stats, position, is_large
         start, members = Where(own, rows, rows), group if cfg.rows_are_keys else 1
         if cfg.measures_ds:  # One of the two loops is empty. Around a branch, ptxas would serialise the products.
             measured = gl.where(is_large, group, 0)
@@ -385,19 +420,20 @@ def _differentiate(whole: Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
             qk_grad = _without_mean(qk_grad, ds_sums, row_stats, program, (batch, head), origin, cfg)
         out, target = memory.out.index(ME), box_coordinates(origin, schedule.rows[2], cfg)
         if cfg.dov_grad:
-            at = class_offset(placements.dov_grad, batch, head, residue)
-            store_box(boosted(dov_grad, score_mod, cfg), out, descriptors.dov_grad, at, target)
+            at = class_offset(placements.dov_grad, batch, split_head, residue)
+            dov_grad = scaled(dov_grad, score_mod.boost) if cfg.dropout else dov_grad
+            store_box(dov_grad, cfg.dov_grad_pieces, out, descriptors.dov_grad, at, target)
         if cfg.qk_grad:
-            at = class_offset(placements.qk_grad, batch, head, residue)
-            qk_grad *= product_scale(score_mod, scale, cfg)
-            store_box(qk_grad, out, descriptors.qk_grad, at, target)
+            at = class_offset(placements.qk_grad, batch, split_head, residue)
+            qk_grad = scaled(qk_grad, product_scale(score_mod, scale, cfg))
+            store_box(qk_grad, cfg.qk_grad_pieces, out, descriptors.qk_grad, at, target)
             if cfg.with_remainder:
-                store_box(qk_grad - qk_grad.to(out.dtype), out, descriptors.dov_grad, at, target)
+                store_box(_remainders(qk_grad, out.dtype), cfg.qk_grad_pieces, out, descriptors.dov_grad, at, target)
         if cfg.out_over_rows:
             tma.store_wait(0)
             release(memory.rows, turn)
         turn += 1
-        tile, sequence, head = receive(queue, turn)
+        tile, sequence, split_head = receive(queue, turn)
     tma.store_wait(0)
 
 
@@ -416,7 +452,7 @@ def backward_kernel(
     schedule: BlockSchedule,
     counter: gl.tensor,
     group: gl.tensor,
-    copies: gl.tensor,
+    copies: gl.tuple,
     scale: Scale,
     score_mod: gl.tuple,
     extra_key: gl.base_value,

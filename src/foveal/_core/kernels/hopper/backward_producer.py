@@ -8,7 +8,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
 )
 
 from ...._runtime.triton_compat import tma_add, tma_load
-from ..common.band_schedule import enter_tile, rows_read
+from ..common.band_schedule import rows_read
 from ..common.block_schedule import (
     box_offsets,
     class_offset,
@@ -20,7 +20,7 @@ from ..common.block_schedule import (
     tile_runs,
 )
 from ..common.bwd_preprocess import DS_SUM, load_statistics
-from .backward_state import Program, partial_dq_buffer, with_schedule
+from .backward_state import Program, enter, partial_dq_buffer, with_schedule
 from .descriptors import box_coordinates
 from .pipelines import fetch, publish, release, stage_of, stepped, wait_empty, wait_full
 from .score_mod import Where, fetch_bias, fetch_extras
@@ -44,7 +44,7 @@ def _load_rows(program: Program, turn: gl.tensor, batch_head: gl.tuple, origin: 
     wait_empty(rows, turn)
     mbarrier.expect(full, cfg.row_buffers * descriptors.row_qk.block_type.nbytes)
     for side in gl.static_range(2 if cfg.qk_grad else 1):
-        at = class_offset(placements[side], batch_head[0], batch_head[1] // program.copies, batch_head[2])
+        at = class_offset(placements[side], batch_head[0], batch_head[1] // program.copies[0], batch_head[2])
         for me in gl.static_range(cfg.warpgroups):
             x, y, z = box_coordinates(stepped(origin, cfg.row_step, me), rows_read(program.schedule, cfg)[2], cfg)
             tma_load(descriptors[side], [at, x, y, z, 0], full, rows.buffers.index(cfg.warpgroups * side + me))
@@ -78,7 +78,7 @@ def load(whole: Program, counter: gl.tensor, cfg: gl.constexpr) -> None:
     turn, position = gl.to_tensor(0), gl.to_tensor(0)
     tile, sequence, head = announce(whole.queue, turn, whole.schedule, gl.program_id(0), counter, cfg)
     while tile >= 0:
-        schedule, batch = enter_tile(whole.schedule, tile, sequence, cfg)
+        schedule, batch, head = enter(whole, tile, sequence, head, cfg)
         program = with_schedule(whole, schedule)
         origin, residue = tile_origin(schedule, tile, cfg), tile_residue(schedule, tile, cfg)
         runs = tile_runs(schedule, tile, cfg)
@@ -113,7 +113,7 @@ def write_partial_dqs(program: Program, ME: gl.constexpr, cfg: gl.constexpr) -> 
     turn, position = gl.to_tensor(0), gl.to_tensor(ME)
     tile, sequence, head = receive(program.queue, turn)
     while tile >= 0:
-        schedule, batch = enter_tile(program.schedule, tile, sequence, cfg)
+        schedule, batch, head = enter(program, tile, sequence, head, cfg)
         runs = tile_runs(schedule, tile, cfg)
         first_head, end_head = _column_heads(program, head, cfg)
         for column_head in range(first_head, end_head):

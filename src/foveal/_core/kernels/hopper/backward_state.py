@@ -5,10 +5,12 @@ from typing import NamedTuple
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 
+from ..common.band_schedule import enter_tile
 from ..common.bwd_preprocess import DS_SUM, Statistics
 from ..common.device_tables import BlockSchedule
 from ..common.operands import Operand
 from ..common.softmax import Scale
+from ..common.splits import enter_split
 from .pipelines import Pipeline, barriers, boxes_for, make_pipeline
 
 
@@ -53,8 +55,8 @@ class Program(NamedTuple):
     ds_sums: Operand
     """Of the `Accumulators`, if the pass measures them."""
     group: gl.tensor
-    copies: gl.tensor
-    """How many heads of the rows' gradients each head of the rows has."""
+    copies: gl.tuple
+    """How many copies each head of the rows has, and how many splits each copy. The gradients have a head for each."""
     scale: Scale
     score_mod: gl.tuple
     extras: gl.tuple
@@ -88,6 +90,14 @@ def allocate(descriptors: Tensors, cfg: gl.constexpr) -> Memory:
 @gluon.jit
 def partial_dq_buffer(memory: Memory, ME: gl.constexpr) -> gl.shared_memory_descriptor:
     return memory.partial_dqs.buffers.index(ME % memory.partial_dqs.buffers.shape[0])
+
+
+@gluon.jit
+def enter(program: Program, tile: gl.tensor, sequence: gl.tensor, head: gl.tensor, cfg: gl.constexpr) -> tuple:
+    """Return a work item's schedule, its batch entry, and the head that it is a split of."""
+    schedule, batch = enter_tile(program.schedule, tile, sequence, cfg)
+    schedule, head = enter_split(schedule, head, program.copies[1], cfg)
+    return schedule, batch, head
 
 
 @gluon.jit

@@ -17,9 +17,11 @@ from ...planning.plan import Tiling
 from ...planning.problem import Problem, width_of
 from ...planning.selected import fitted_boxes, has_narrow_blocks
 from ..common.score_mod import ScoreModConfig, score_mod_fields
+from ..support import heads_per_tile
 
 _ROWS = 64
 _NARROWEST = 32
+_NARROWEST_SUMMED = 16  # Of a piece whose channels a product sums over.
 _SHORT_ROW = 400  # Keys that the average query sees, up to which narrow programs are faster on an H200.
 _CACHE = 50 << 20  # Bytes of L2.
 _MOST_PAIRS_FOR_THREE = 2**48
@@ -31,6 +33,13 @@ def _split(box: Triple, pieces: int) -> tuple[Triple, Triple]:
     axis = next(a for a, size in enumerate(box) if size > 1)
     piece = tuple(size // pieces if a == axis else size for a, size in enumerate(box))
     return piece, tuple(size if a == axis else 0 for a, size in enumerate(piece))
+
+
+def channel_pieces(dim: int, narrowest: int) -> tuple[int, ...]:
+    """Cut a head dim into one or two powers of two: see `channels`. Up to 64, exponentials set the speed."""
+    width = width_of(dim, _NARROWEST)
+    rest = width_of(max(dim - width // 2, 1), narrowest)
+    return (width // 2, rest) if width > 64 and rest < width // 2 else (width,)
 
 
 def _cached(problem: Problem, heads: int = 1, is_summed: bool = False) -> int | None:
@@ -81,6 +90,11 @@ class _Shared(ScoreModConfig):
     column_box: Triple
     columns: int
     width: int
+    value_width: int
+    pieces: tuple[int, ...]
+    """Of the head dim, in the product that gives the scores."""
+    is_split: bool
+    """Whether several programs share a tile's columns: see `common.splits`."""
     rows_are_keys: bool
     explicit: bool
     streamed: int
@@ -105,7 +119,7 @@ class _Shared(ScoreModConfig):
 
     @property
     def widest(self) -> int:
-        return self.width
+        return max(self.width, self.value_width)
 
     @property
     def programs(self) -> int:
@@ -124,11 +138,15 @@ class _Shared(ScoreModConfig):
 
 @dataclass(frozen=True)
 class Forward(_Shared):
-    value_width: int
+    value_pieces: tuple[int, ...]
+    chunks: int
+    """The buffers that a box of queries or keys lies in: see `channels`."""
+    packed_heads: int
+    """A warpgroup's rows are the queries of its `row_box` in this many heads, one head after another."""
     stages: int
     value_stages: int
     lazy_rescale: bool
-    """Whether the softmax takes that form. With a bias, dropout or dim 256 it is slower."""
+    """Whether the softmax takes that form. With a bias, dropout or values wider than 128 it is slower."""
     query_stages: int
     """With two, the next tile's loads need not wait for this one's last scores."""
     query_in_registers: bool
@@ -139,8 +157,12 @@ class Forward(_Shared):
     """Whether it also writes what backward needs."""
 
     @property
-    def widest(self) -> int:
-        return max(self.width, self.value_width)
+    def tile_rows(self) -> int:
+        return super().tile_rows // self.packed_heads
+
+    @property
+    def chunk_width(self) -> int:
+        return self.width if self.chunks == 1 else self.pieces[0]
 
     @property
     def values_ahead(self) -> bool:
@@ -157,8 +179,8 @@ class _Form(NamedTuple):
     per_box: float
     per_mask: float
 
-    def cost(self, axis: Axis) -> float:
-        boxes, _, full = Reach.of(axis, _ROWS * self.warpgroups, hide_padding=False).boxes(self.columns)
+    def cost(self, axis: Axis, heads: int) -> float:
+        boxes, _, full = Reach.of(axis, _ROWS * self.warpgroups // heads, hide_padding=False).boxes(self.columns)
         return self.per_tile * len(boxes) + self.per_box * boxes.sum() + self.per_mask * (boxes - full).sum()
 
 
@@ -168,7 +190,7 @@ _FORMS = _Form(1, 64, 0.48, 0.31, 0.06), _Form(2, 128, 1.25, 1.13, 0.2), _Form(3
 
 @memoize
 def _cheapest_form(problem: Problem) -> tuple[int, int]:
-    return min(_FORMS, key=lambda form: form.cost(problem.geometry.parts[0].axes[-1]))[:2]
+    return min(_FORMS, key=lambda form: form.cost(problem.geometry.parts[0].axes[-1], heads_per_tile(problem)))[:2]
 
 
 def _forward_form(problem: Problem, widest: int, is_lean: bool) -> tuple[int, int]:
@@ -185,13 +207,19 @@ def _forward_form(problem: Problem, widest: int, is_lean: bool) -> tuple[int, in
     return 2, 64 if widest == 256 else 128
 
 
-def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED, saves: bool = False) -> tuple[Forward, Tiling]:
+def forward_for(
+    problem: Problem, streaming: Streaming = NOT_STREAMED, saves: bool = False, may_pack: bool = True
+) -> tuple[Forward, Tiling]:
+    """Choose forward's config. `may_pack` says whether one box of the query can hold several heads."""
     width, value_width = width_of(problem.dim, _NARROWEST), width_of(problem.value_dim, _NARROWEST)
     widest = max(width, value_width)
-    is_lean = not problem.scoring.biases and problem.scoring.dropout == 0
-    warpgroups, columns = _forward_form(problem, widest, is_lean)
-    row_box, column_box = fitted_boxes(problem, _ROWS * warpgroups, columns)
-    stages, lazy_rescale = 4 if widest <= 64 and streaming.bias < 0 else 2, is_lean and widest <= 128
+    is_lean = not problem.scoring.biases and problem.scoring.dropout == 0 and not problem.needs_max
+    (warpgroups, columns), heads = _forward_form(problem, widest, is_lean), heads_per_tile(problem) if may_pack else 1
+    row_box, column_box = fitted_boxes(problem, _ROWS * warpgroups // heads, columns)
+    stages, lazy_rescale = 4 if widest <= 64 and streaming.bias < 0 else 2, is_lean and value_width <= 128
+    pieces = channel_pieces(problem.dim, _NARROWEST_SUMMED)
+    # Boxes of 64 keys pass too quickly for two stages, and padded to 256 channels they leave no room for more.
+    is_chunked = lazy_rescale and width == 256 and len(pieces) == 2 and not problem.scoring.extras
     is_short = bool(problem.batch * problem.heads * problem.queries * problem.keys < _MOST_PAIRS_FOR_THREE)
     config = Forward(
         problem.dtype,
@@ -200,14 +228,19 @@ def forward_for(problem: Problem, streaming: Streaming = NOT_STREAMED, saves: bo
         column_box,
         columns,
         width,
+        value_width,
+        (64, 64, pieces[1]) if is_chunked else pieces,
+        is_split=False,
         rows_are_keys=False,
         explicit=not problem.folds_scale,
         streamed=streaming.bias,
         by_head=streaming.by_head,
         pair_unit=streaming.pair_unit,
         banded=(problem.band or problem.reach) is not None,
-        value_width=value_width,
-        stages=stages,
+        value_pieces=channel_pieces(problem.value_dim, _NARROWEST),
+        chunks=3 if is_chunked else 1,
+        packed_heads=heads,
+        stages=4 if is_chunked else stages,
         value_stages=max(stages, 3) if lazy_rescale and warpgroups == 2 and is_short else stages,
         lazy_rescale=lazy_rescale,
         query_stages=2 if warpgroups == 3 else 1,
@@ -226,6 +259,11 @@ QUERY_PASSES = "query", "wide query"
 
 @dataclass(frozen=True)
 class Backward(_Shared):
+    """`width` holds either head dim. `value_width` is that of the columns' dO or V alone."""
+
+    dp_pieces: tuple[int, ...]
+    qk_grad_pieces: tuple[int, ...]
+    dov_grad_pieces: tuple[int, ...]
     qk_grad: bool
     dov_grad: bool
     column_grad: bool
@@ -243,6 +281,12 @@ class Backward(_Shared):
     @property
     def row_buffers(self) -> int:
         return self.warpgroups * (2 if self.qk_grad else 1)
+
+    @property
+    def partial_dq_pieces(self) -> tuple[int, ...]:
+        """Each warpgroup's channels, where they split the head dim."""
+        is_cut_alike = len(self.qk_grad_pieces) == 2 and self.qk_grad_pieces[0] == self.partial_dq_width
+        return self.qk_grad_pieces if is_cut_alike else (self.partial_dq_width,) * 2
 
     @property
     def measures_ds(self) -> bool:
@@ -272,7 +316,7 @@ def backward_width(problem: Problem) -> int:
 
 
 def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[Backward, Tiling]:
-    width = backward_width(problem)
+    width, value_width = backward_width(problem), width_of(problem.value_dim, _NARROWEST)
     warpgroups = 1 if is_narrow(problem) else 2
     columns = 128 if width <= 64 and not _is_heavy(problem) and warpgroups == 2 else 64
     rows_are_keys = which not in QUERY_PASSES
@@ -286,17 +330,23 @@ def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[B
         column_box,
         columns,
         width,
+        value_width,
+        channel_pieces(problem.dim, _NARROWEST_SUMMED),
+        is_split=False,
         rows_are_keys=rows_are_keys,
         explicit=not problem.folds_scale,
         streamed=streaming.bias,
         by_head=streaming.by_head,
         pair_unit=streaming.pair_unit,
         banded=(problem.band or problem.reach) is not None,
+        dp_pieces=channel_pieces(problem.value_dim, _NARROWEST_SUMMED),
+        qk_grad_pieces=channel_pieces(problem.dim, _NARROWEST),
+        dov_grad_pieces=channel_pieces(problem.value_dim, _NARROWEST),
         qk_grad=which != "value",
         dov_grad=which in ("all", "key and value", "value"),
         column_grad=which == "all",
         qk_stages=2,
-        dov_stages=1 if width == 256 and which != "value" else 2,
+        dov_stages=1 if value_width == 256 and which != "value" else 2,
         out_over_rows=which != "all" and width >= (256 if streaming.bias < 0 and warpgroups == 2 else 128),
         partial_dq_box=partial_dq_box,
         partial_dq_step=partial_dq_step,

@@ -21,7 +21,7 @@ from ...._runtime import Buffer, Descriptor
 from ...._runtime.buffers import VECTOR_BYTES, NoData
 from ...._runtime.expressions import all_of, gcd, is_constant, maximum, where
 from ...patterns.geometry import Geometry, Triple
-from ..common.operands import Strides, are_aligned, strides_of
+from ..common.operands import Strides, are_aligned, broadcast_strides, strides_of
 
 _RAGGED, _WRAP = 2**30, 2**34
 _RAGGED_END = gl.constexpr(_RAGGED)
@@ -59,6 +59,12 @@ def can_address(buffer: Buffer, tokens: Triple, dilation: Triple) -> bool:
     return bool(all_of(length < 2**31, maximum(stride, *_token_steps(strides, dilation)) < 2**38, strides.z < _WRAP))
 
 
+def has_adjacent_heads(buffer: Buffer) -> bool:
+    """Whether a head is one step along the first axis of a sequence's descriptor."""
+    batch, *_, head, _ = broadcast_strides(buffer.shape, buffer.strides)
+    return bool(head > 0 and batch % head == 0)
+
+
 def addressable(buffer: Buffer, tokens: Triple, dilation: Triple) -> Buffer:
     """Return the buffer itself if TMA can address it, and otherwise a copy."""
     return buffer if can_address(buffer, tokens, dilation) else buffer.clone()
@@ -71,9 +77,19 @@ def all_addressable(geometry: Geometry, *buffers: Buffer) -> list[Buffer]:
 
 
 def describe(
-    buffer: Buffer, tokens: Triple, extent: Triple, dilation: Triple, box: Triple, width: int, is_ragged: bool = False
+    buffer: Buffer,
+    tokens: Triple,
+    extent: Triple,
+    dilation: Triple,
+    box: Triple,
+    width: int,
+    is_ragged: bool = False,
+    heads: int = 1,
 ) -> tuple[Descriptor, Placement]:
-    """Return an addressable buffer's descriptor and placement, for the residue classes that have `extent` members."""
+    """Return an addressable buffer's descriptor and placement, for the residue classes that have `extent` members.
+
+    A box has this many `heads`, which needs `has_adjacent_heads`.
+    """
     strides = strides_of(buffer.shape, buffer.strides, tokens)
     assert strides is not None, "`addressable` copies such views"
     length, stride, placement = _batch_head_axis(buffer, strides, dilation)
@@ -81,7 +97,7 @@ def describe(
     if is_ragged:
         shape = length, _RAGGED + 1, extent[2] + 1, _RAGGED, buffer.shape[-1]
         steps = stride, _WRAP - strides.z, strides.z, strides.z, 1
-    return Descriptor(buffer, shape, steps, _form(buffer.dtype, box, width)), placement
+    return Descriptor(buffer, shape, steps, _form(buffer.dtype, (heads, *box, width))), placement
 
 
 @gluon.jit
@@ -91,7 +107,6 @@ def box_coordinates(origin: gl.tuple, end: gl.tensor, cfg: gl.constexpr) -> tupl
 
 
 @functools.cache
-def _form(dtype: torch.dtype, box: Triple, width: int) -> Any:
-    shared = gl.NVMMASharedLayout(min(width * dtype.itemsize, 128), 8 * dtype.itemsize, rank=5)
-    block = [1, *box, width]
-    return TensorDescriptor(NoData(dtype), block, [VECTOR_BYTES] * 4 + [1], block, shared)
+def _form(dtype: torch.dtype, block: tuple[int, ...]) -> Any:
+    shared = gl.NVMMASharedLayout(min(block[-1] * dtype.itemsize, 128), 8 * dtype.itemsize, rank=5)
+    return TensorDescriptor(NoData(dtype), list(block), [VECTOR_BYTES] * 4 + [1], list(block), shared)

@@ -2,19 +2,25 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 from ...._runtime import Buffer, Kernel
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
+from ..common.combining import combine, empty_partials
 from ..common.saving import RowOutputs
 from ..common.score_mod import scale_of, score_mod_for
+from ..common.sequence_bounds import as_checked, check_of
+from ..common.splits import count_splits
 from ..contract import Inputs, Outputs
 from .config import forward_for
-from .descriptors import all_addressable, describe
+from .descriptors import all_addressable, describe, has_adjacent_heads
 from .forward_kernel import forward_kernel
 from .schedules import schedules_for
 from .terms import described, streaming
 
 _kernel = Kernel(forward_kernel)
+_COMBINED = 4  # Splits at a time.
 
 
 def tiling(problem: Problem) -> Tiling:
@@ -29,18 +35,26 @@ def forward(problem: Problem, inputs: Inputs[Buffer], outputs: Outputs[Buffer]) 
     """Add one launch for each part of the geometry."""
     geometry, terms, planner = problem.geometry, inputs.terms, inputs.query.planner
     query, key, value = all_addressable(geometry, *inputs[:3])
-    config, tiling = forward_for(problem, streaming(problem, terms), saves=outputs.row_stats is not None)
+    may_pack = problem.group > 1 and not planner.is_exported and has_adjacent_heads(query)
+    config, tiling = forward_for(problem, streaming(problem, terms), outputs.row_stats is not None, may_pack)
     row_outputs, score_mod = RowOutputs.of(outputs, geometry.row_shape), score_mod_for(problem, terms, inputs.selection)
     scoring = problem.group, scale_of(problem), score_mod, *described(problem, terms, config)
-    for schedule, programs in schedules_for(planner, problem, inputs.selection, tiling, config):
+    heads, splits = problem.heads // config.packed_heads, 1
+    if not (planner.is_exported or planner.is_deterministic):  # The number of splits depends on the rest of the batch.
+        splits = count_splits(problem, config.tile_rows, heads, config.programs)
+    partials = empty_partials(problem, outputs.lse, splits) if splits > 1 else ()
+    config, selection = replace(config, is_split=splits > 1), (as_checked(inputs) if partials else inputs).selection
+    for schedule, programs in schedules_for(planner, problem, selection, tiling, config, heads * splits):
         rows = geometry.row_shape, schedule.rows, geometry.dilation, config.row_box
         columns = geometry.column_shape, schedule.columns, geometry.dilation, config.column_box
         descriptors, placements = zip(
-            describe(query, *rows, config.width, config.varlen),
-            describe(key, *columns, config.width, config.varlen),
+            describe(query, *rows, config.chunk_width, config.varlen, config.packed_heads),
+            describe(key, *columns, config.chunk_width, config.varlen),
             describe(value, *columns, config.value_width, config.varlen),
-            describe(outputs.out, *rows, config.value_width, config.varlen),
+            describe(outputs.out, *rows, config.value_width, config.varlen, config.packed_heads),
             strict=True,
         )
-        work = row_outputs, problem.value_dim // 8, schedule, planner.counter()
+        work = partials or row_outputs, problem.value_dim // 8, schedule, planner.counter()
         planner.launch(_kernel, programs, config, *descriptors, placements, *work, *scoring)
+    if partials:
+        combine(problem, partials, outputs, score_mod, _COMBINED, check_of(problem, inputs))

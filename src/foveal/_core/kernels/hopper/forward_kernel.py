@@ -17,19 +17,30 @@ from ..common.block_schedule import (
     tile_residue,
     tile_runs,
 )
+from ..common.combining import partial_places, store_numbers
 from ..common.device_tables import BlockSchedule
 from ..common.saving import RowOutputs, rounding_correction, store_row_stats
 from ..common.scores import boosted, sink_of
 from ..common.softmax import Scale, finish
+from ..common.splits import enter_split
+from .channels import per_row, scaled
 from .descriptors import box_coordinates
-from .forward_steps import Four, Program, first_step, rounding_with_last, start_pv, step
+from .forward_steps import Four, Program, first_step, measure_rounding, start_pv, step
 from .masks import load_mask, product_layout
-from .pipelines import boxes_for, fetch, make_pipeline, matrix_at, release, stepped, store_box, wait_full
+from .pipelines import boxes_for, fetch, make_pipeline, pieces_at, release, stepped, store_box, wait_full
 from .ptx import pinned, prepare_votes
 from .residual import store_residual
 from .score_mod import Extras, Where, fetch_bias, fetch_extras, make_stream
-from .softmax import SoftmaxState, per_row, sum_over_threads, without_excess
+from .softmax import SoftmaxState, sum_over_threads, without_excess
 from .tile_scheduler import announce, make_queue, next_work_tile, receive
+
+
+@gluon.jit
+def _enter(whole: Program, work: gl.tuple, cfg: gl.constexpr) -> tuple:
+    """Return a work item's schedule, its batch entry, and its first head."""
+    schedule, batch = enter_tile(whole.schedule, work[0], work[1], cfg)
+    schedule, head = enter_split(schedule, work[2], whole.outputs.splits if cfg.is_split else 1, cfg)
+    return schedule, batch, head * cfg.packed_heads
 
 
 @gluon.jit
@@ -39,7 +50,7 @@ def _producer(program: Program, counter: gl.tensor, group: gl.tensor, cfg: gl.co
     turn, position = gl.to_tensor(0), gl.to_tensor(0)
     tile, sequence, head = announce(queue, turn, whole, gl.program_id(0), counter, cfg)
     while tile >= 0:
-        schedule, batch = enter_tile(whole, tile, sequence, cfg)
+        schedule, batch, head = _enter(program, (tile, sequence, head), cfg)
         origin, residue = tile_origin(schedule, tile, cfg), tile_residue(schedule, tile, cfg)
         first, _first_full, end, _boxes = tile_runs(schedule, tile, cfg)
         for me in gl.static_range(cfg.warpgroups):
@@ -88,10 +99,10 @@ def _attend_tile(
     rows = stepped(tile_origin(schedule, tile, cfg), cfg.row_step, ME)
     start = Where(batch_head, rows, run_origin(schedule, first, cfg))
     wait_full(pipelines.query, own)
-    if cfg.query_in_registers:
-        queries = matrix_at(pipelines.query, own).load(gl.DotOperandLayout(0, product_layout(cfg.columns), 2))
-    else:
-        queries = matrix_at(pipelines.query, own)
+    OPERAND: gl.constexpr = gl.DotOperandLayout(0, product_layout(cfg.columns), 2)
+    pieces, queries = pieces_at(pipelines.query, own, cfg.pieces), ()
+    for which in gl.static_range(len(pieces)):
+        queries = queries + (pieces[which].load(OPERAND) if cfg.query_in_registers else pieces[which],)
     state = first_step(queries, program, start, (words, first < first_full), (own, position), ME, cfg)
     for run in range(first + 1, first_full):
         next_mask = run_mask(schedule, run + 1, cfg)
@@ -117,6 +128,17 @@ def _attend_tile(
 
 
 @gluon.jit
+def _rows_of(like: gl.tensor, first_head: gl.tensor, cfg: gl.constexpr) -> tuple:
+    """Return the head of each of a warpgroup's rows, and where its query lies in the box."""
+    rows = gl.arange(0, 64, like.type.layout)
+    if cfg.packed_heads > 1:
+        result = first_head + rows // cfg.row_box[2], box_offsets(rows % cfg.row_box[2], cfg.row_box)
+    else:
+        result = first_head, box_offsets(rows, cfg.row_box)
+    return result
+
+
+@gluon.jit
 def _finish_rows(
     program: Program, softmax: SoftmaxState, batch_head: gl.tuple, origin: gl.tuple, cfg: gl.constexpr
 ) -> tuple:
@@ -126,21 +148,22 @@ def _finish_rows(
     """
     schedule, score_mod, outputs, row_max = program.schedule, program.score_mod, program.outputs, softmax.row_max
     row_sum = sum_over_threads(softmax.row_sums, row_max)
-    sink = sink_of(score_mod, batch_head[1]) if cfg.sink else None
+    excess, rounding = measure_rounding(softmax, program.pipelines.value, cfg)
+    heads, offsets = _rows_of(row_max, batch_head[1], cfg)
+    sink = sink_of(score_mod, heads) if cfg.sink else None
     factor, lse = finish(row_max, row_sum, sink, program.scale, cfg.explicit)
     divisor = row_sum
     if cfg.lazy_rescale:
-        excess = sum_over_threads(softmax.excess, row_max)
+        excess = sum_over_threads(excess, row_max)
         factor, divisor = without_excess(factor, row_sum, excess), row_sum + excess
-    offsets = box_offsets(gl.arange(0, 64, row_max.type.layout), cfg.row_box)
     at, inside = (
-        row_places(outputs.lse, schedule, batch_head, origin, offsets),
+        row_places(outputs.lse, schedule, (batch_head[0], heads, batch_head[2]), origin, offsets),
         is_inside(origin, offsets, schedule.rows),
     )
     gl.store(outputs.lse.data + at, lse, inside)
     if cfg.saves:
         store_row_stats(outputs, at, inside, (row_max, row_sum), program.scale, cfg.explicit, sink)
-        rounded = row_sum + sum_over_threads(rounding_with_last(softmax, program.pipelines.value, cfg), row_max)
+        rounded = row_sum + sum_over_threads(rounding, row_max)
         saved = (
             pinned(rounding_correction(divisor, rounded, program.pipelines.out.dtype)),
             gl.where(inside, at.to(gl.int32), -1),
@@ -148,6 +171,29 @@ def _finish_rows(
     else:
         saved = ()
     return pinned(boosted(factor, score_mod, cfg)), saved
+
+
+@gluon.jit
+def _store_partials(
+    program: Program, softmax: SoftmaxState, acc: gl.tuple, item: gl.tuple, top: gl.tensor, cfg: gl.constexpr
+) -> None:
+    """Store a split's sums. `item` is its batch entry, its head and its number."""
+    partials, row_max = program.outputs, softmax.row_max
+    excess, rounding = measure_rounding(softmax, program.pipelines.value, cfg)
+    row_sum, excess = sum_over_threads(softmax.row_sums, row_max), sum_over_threads(excess, row_max)
+    factor = without_excess(gl.full_like(row_sum, 1.0), row_sum, excess)
+    heads, offsets = _rows_of(row_max, item[1], cfg)
+    queries = top + offsets[2]
+    places, inside = partial_places(partials, item[0], queries, heads, item[2]), queries < program.schedule.rows[2]
+    rounded = (row_sum + sum_over_threads(rounding, row_max)) * factor
+    store_numbers(partials, places, (row_max, row_sum, rounded), inside)
+    acc, starts = scaled(acc, factor), gl.where(inside, places * program.vectors, -1)
+    for which in gl.static_range(len(acc)):
+        sums, rows = acc[which], per_row(starts, acc[which])
+        channels = which * cfg.value_pieces[0] + gl.arange(0, sums.shape[1], gl.SliceLayout(0, sums.type.layout))
+        gl.store(
+            partials.sums + rows * 8 + channels[None, :], sums, (rows >= 0) & (channels < program.vectors * 8)[None, :]
+        )
 
 
 @gluon.jit
@@ -163,10 +209,10 @@ def _consumer(whole: Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
     """Run a consumer warpgroup: take tiles from the queue, attend, and store the outputs."""
     pipelines = whole.pipelines
     turn, position = gl.to_tensor(0), gl.to_tensor(0)
-    tile, sequence, head = receive(whole.queue, turn)
-    while tile >= 0:
-        schedule, batch = enter_tile(whole.schedule, tile, sequence, cfg)
-        program = _with_schedule(whole, schedule)
+    work = receive(whole.queue, turn)
+    while work[0] >= 0:
+        schedule, batch, head = _enter(whole, work, cfg)
+        program, tile = _with_schedule(whole, schedule), work[0]
         own = turn * cfg.warpgroups + ME
         softmax, position = _attend_tile(
             program, tile, (batch, head, tile_residue(schedule, tile, cfg)), own, position, ME, cfg
@@ -175,24 +221,34 @@ def _consumer(whole: Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
             wait_full(pipelines.value, position - 1)
         acc, p = start_pv(softmax, pipelines.value, position, cfg)
         origin, residue = stepped(tile_origin(schedule, tile, cfg), cfg.row_step, ME), tile_residue(schedule, tile, cfg)
-        factor, saved = _finish_rows(program, softmax, (batch, head, residue), origin, cfg)
-        at = class_offset(program.placements.out, batch, head, residue)
+        if not cfg.is_split:
+            factor, saved = _finish_rows(program, softmax, (batch, head, residue), origin, cfg)
+            at = class_offset(program.placements.out, batch, head, residue)
         # ptxas hoists the wait for the product above that work, unless a branch stands between.
         wait_full(pipelines.value, position - 1)
-        acc, p = warpgroup_mma_wait(0, deps=(acc, p))
+        acc = warpgroup_mma_wait(0, deps=(p,) + acc)[1:]
         release(pipelines.value, position - 1)
-        result = acc * per_row(factor, acc)
-        store_box(
-            result, pipelines.out.index(ME), program.descriptors.out, at, box_coordinates(origin, schedule.rows[2], cfg)
-        )
-        if cfg.saves:
-            precise = result * per_row(saved[0], result)
-            store_residual(program.outputs.residual, precise, saved[1], program.vectors, pipelines.out.dtype)
+        if cfg.is_split:
+            _store_partials(program, softmax, acc, (batch, head, work[2] % whole.outputs.splits), origin[2], cfg)
+        else:
+            result, target = scaled(acc, factor), box_coordinates(origin, schedule.rows[2], cfg)
+            store_box(result, cfg.value_pieces, pipelines.out.index(ME), program.descriptors.out, at, target)
+            if cfg.saves:
+                precise, residual = scaled(result, saved[0]), program.outputs.residual
+                for which in gl.static_range(len(precise)):
+                    store_residual(
+                        residual,
+                        precise[which],
+                        saved[1],
+                        program.vectors,
+                        pipelines.out.dtype,
+                        which * cfg.value_pieces[0],
+                    )
         if cfg.out_over_query:
             tma.store_wait(0)
             release(pipelines.query, own)
         turn += 1
-        tile, sequence, head = receive(whole.queue, turn)
+        work = receive(whole.queue, turn)
     tma.store_wait(0)
 
 
@@ -218,10 +274,10 @@ def forward_kernel(
     cfg: gl.constexpr,
 ) -> None:
     prepare_votes()
-    queries = make_pipeline(boxes_for(query, cfg.warpgroups * cfg.query_stages), 1, 1)
+    queries = make_pipeline(boxes_for(query, cfg.warpgroups * cfg.query_stages * cfg.chunks), 1, 1, cfg.chunks)
     pipelines = Four(
         queries,
-        make_pipeline(boxes_for(key, cfg.stages), 1, cfg.warpgroups),
+        make_pipeline(boxes_for(key, cfg.stages * cfg.chunks), 1, cfg.warpgroups, cfg.chunks),
         make_pipeline(boxes_for(value, cfg.value_stages), 1, cfg.warpgroups),
         queries.buffers if cfg.out_over_query else boxes_for(out, cfg.warpgroups),
     )

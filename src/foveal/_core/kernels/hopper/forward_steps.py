@@ -4,17 +4,17 @@ from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import warpgroup_mma_wait
 
 from ..common.device_tables import BlockSchedule
-from ..common.saving import RowOutputs
-from ..common.scores import Pairs, cap, hide_extras, kept
+from ..common.scores import cap, hide_extras
 from ..common.softmax import Scale, online_softmax_step
+from .channels import per_row, scaled, start_over_channels, start_over_tokens, zero_sums
 from .masks import apply_mask, load_mask, product_layout
-from .pipelines import Pipeline, matrix_at, release, release_both, wait_full
+from .pipelines import Pipeline, matrix_at, pieces_at, release, release_both, wait_full
 from .ptx import pack, pinned, unpack
-from .score_mod import Where, box_pairs, box_scores, release_bias
-from .softmax import SoftmaxState, add_rounded, initial_row_max, lazy_softmax_step, per_row, thread_sums
+from .score_mod import Where, box_pairs, box_scores, box_survivors, release_bias
+from .softmax import SoftmaxState, add_rounded, initial_row_max, lazy_softmax_step, measure_large_weights, thread_sums
 
 
 class Four(NamedTuple):
@@ -33,7 +33,8 @@ class Program(NamedTuple):
     """The output has plain buffers."""
     queue: Pipeline
     schedule: BlockSchedule
-    outputs: RowOutputs
+    outputs: gl.tuple
+    """`RowOutputs`, or `Partials` if the pass is split."""
     vectors: gl.tensor
     """The values' head dim, in groups of eight."""
     scale: Scale
@@ -44,26 +45,31 @@ class Program(NamedTuple):
 
 
 @gluon.jit
-def _start_qk(queries: gl.base_value, keys: Pipeline, position: gl.tensor, cfg: gl.constexpr) -> gl.base_value:
+def _start_qk(queries: gl.tuple, keys: Pipeline, position: gl.tensor, cfg: gl.constexpr) -> gl.base_value:
     unused = gl.zeros([64, cfg.columns], gl.float32, product_layout(cfg.columns))
-    return warpgroup_mma(queries, matrix_at(keys, position).permute((1, 0)), unused, use_acc=False, is_async=True)
+    return start_over_channels(queries, pieces_at(keys, position, cfg.pieces), unused, False)
 
 
 @gluon.jit
 def start_pv(softmax: SoftmaxState, values: Pipeline, position: gl.tensor, cfg: gl.constexpr) -> tuple:
     """Start `acc += P @ V` for the box before `position`. P is the second result, and must outlast the product."""
-    p = unpack(softmax.p, values.buffers.dtype, product_layout(cfg.value_width))
-    return warpgroup_mma(p, matrix_at(values, position - 1), softmax.acc, is_async=True), p
+    p = unpack(softmax.p, values.buffers.dtype, product_layout(cfg.value_pieces[0]))
+    return start_over_tokens(p, matrix_at(values, position - 1), softmax.acc, cfg.value_pieces), p
 
 
 @gluon.jit
-def rounding_with_last(softmax: SoftmaxState, values: Pipeline, cfg: gl.constexpr) -> gl.tensor:
-    """Return `softmax.rounding`, complete. Without lazy rescaling, it lacks the last box's rounded P.
+def measure_rounding(softmax: SoftmaxState, values: Pipeline, cfg: gl.constexpr) -> tuple:
+    """Return the state's `excess` and `rounding`, which lack the last box's rounded P, complete.
 
     That is added a step late, while the warpgroup waits for products.
     """
-    rounding = softmax.rounding
-    return add_rounded(rounding, softmax.p, values.buffers.dtype) if cfg.saves and not cfg.lazy_rescale else rounding
+    if cfg.lazy_rescale:
+        result = measure_large_weights(softmax, values.buffers.dtype)
+    elif cfg.saves:
+        result = softmax.excess, add_rounded(softmax.rounding, softmax.p, values.buffers.dtype)
+    else:
+        result = softmax.excess, softmax.rounding
+    return result
 
 
 @gluon.jit
@@ -76,8 +82,8 @@ def _scores(
     ME: gl.constexpr,
     cfg: gl.constexpr,
     EXTRA: gl.constexpr,
-) -> tuple:
-    """Apply the score mod and the mask to `qk`. Return the scores and their pairs."""
+) -> gl.tensor:
+    """Apply the score mod and the mask to `qk`."""
     score_mod = program.score_mod
     pairs = box_pairs(score_mod, program.schedule, where, cfg, EXTRA)
     scores = box_scores(
@@ -86,17 +92,17 @@ def _scores(
     release_bias(program.stream, position, ME, cfg)
     if words is not None:
         scores = apply_mask(scores, words)
-    return hide_extras(scores, score_mod, pairs, cfg) if EXTRA else scores, pairs
+    return hide_extras(scores, score_mod, pairs, cfg) if EXTRA else scores
 
 
 @gluon.jit
-def _survivors(p: gl.tensor, score_mod: gl.tuple, pairs: Pairs, cfg: gl.constexpr) -> gl.tensor:
-    return gl.where(kept(score_mod, pairs), p, 0.0) if cfg.dropout else p
+def _survivors(p: gl.tensor, program: Program, where: Where, cfg: gl.constexpr, EXTRA: gl.constexpr) -> gl.tensor:
+    return gl.where(box_survivors(program.score_mod, program.schedule, where, cfg, EXTRA), p, 0.0) if cfg.dropout else p
 
 
 @gluon.jit
 def first_step(
-    queries: gl.base_value,
+    queries: gl.tuple,
     program: Program,
     where: Where,
     mask: gl.tuple,
@@ -117,22 +123,20 @@ def first_step(
     release(pipelines.key, position)
     if cfg.query_in_registers:  # Only their first use shows that the loads are over: see `release`.
         release(pipelines.query, positions[0])
-    scores, pairs = _scores(qk, program, where, position, None, ME, cfg, False)
+    scores = _scores(qk, program, where, position, None, ME, cfg, False)
     if mask[1]:
         scores = apply_mask(scores, mask[0])
     p, row_max, _shrink = online_softmax_step(scores, initial_row_max(scores), program.scale, cfg.explicit)
-    zeros = gl.zeros([64, cfg.value_width], gl.float32, product_layout(cfg.value_width))
-    survivors, row_sums = _survivors(p, program.score_mod, pairs, cfg), thread_sums(p)
-    packed, rounding = pack(survivors, queries.dtype), thread_sums(survivors) * -1.0
-    if cfg.saves and cfg.lazy_rescale:
-        rounding = add_rounded(rounding, packed, queries.dtype)
-    return SoftmaxState(zeros, packed, row_max, row_sums, gl.zeros_like(row_sums), rounding), position + 1
+    survivors, row_sums = _survivors(p, program, where, cfg, False), thread_sums(p)
+    packed, zeros = pack(survivors, queries[0].dtype), gl.zeros_like(row_sums)
+    rounding = zeros if cfg.lazy_rescale else thread_sums(survivors) * -1.0
+    return SoftmaxState(zero_sums(cfg.value_pieces), packed, row_max, row_sums, zeros, rounding, row_sums), position + 1
 
 
 @gluon.jit
 def step(
     state: gl.tuple,
-    queries: gl.base_value,
+    queries: gl.tuple,
     program: Program,
     where: Where,
     mask: gl.tensor,
@@ -150,33 +154,35 @@ def step(
         acc, previous = start_pv(softmax, values, position, cfg)
         wait_full(keys, position)
         qk = _start_qk(queries, keys, position, cfg)
+        excess, rounding = measure_rounding(softmax, values, cfg)
         if cfg.values_ahead:
             wait_full(values, position)
-        qk, acc, previous = warpgroup_mma_wait(0, deps=(qk, acc, previous))
+        done = warpgroup_mma_wait(0, deps=(qk, previous) + acc)
+        qk, acc = done[0], done[2:]
         release_both(keys, position, values, position - 1)
-        scores, _pairs = _scores(qk, program, where, position, words, ME, cfg, EXTRA)
-        before = SoftmaxState(acc, softmax.p, row_max, row_sums, softmax.excess, softmax.rounding)
-        softmax = lazy_softmax_step(scores, before, program.scale, cfg.explicit, queries.dtype)
+        scores = _scores(qk, program, where, position, words, ME, cfg, EXTRA)
+        before = SoftmaxState(acc, softmax.p, row_max, row_sums, excess, rounding, softmax.last_sums)
+        softmax = lazy_softmax_step(scores, before, program.scale, cfg.explicit, queries[0].dtype)
     else:  # Any other starts under this warpgroup's own sums.
         wait_full(keys, position)
         wait_full(values, position - 1)
         qk = _start_qk(queries, keys, position, cfg)
         acc, previous = start_pv(softmax, values, position, cfg)
-        rounding = rounding_with_last(softmax, values, cfg)
+        excess, rounding = measure_rounding(softmax, values, cfg)
         if cfg.saves:  # ptxas hoists the wait for the products above that work, unless a branch stands between.
             wait_full(keys, position)
-        qk = warpgroup_mma_wait(1, deps=(qk,))
+        qk = warpgroup_mma_wait(len(cfg.value_pieces), deps=(qk,))
         release(keys, position)
-        scores, pairs = _scores(qk, program, where, position, words, ME, cfg, EXTRA)
+        scores = _scores(qk, program, where, position, words, ME, cfg, EXTRA)
         p, row_max, acc_scale = online_softmax_step(scores, row_max, program.scale, cfg.explicit)
-        used = _survivors(p, program.score_mod, pairs, cfg)
+        used = _survivors(p, program, where, cfg, EXTRA)
         rounding = gl.fma(rounding, per_row(acc_scale, rounding), thread_sums(used) * -1.0)
         # ptxas hoists the wait for the sums above the exponentials, unless a branch that needs them stands between.
         row_sums = pinned(gl.fma(row_sums, per_row(acc_scale, row_sums), thread_sums(p)))
         wait_full(values, position - 1)
-        acc, previous = warpgroup_mma_wait(0, deps=(acc, previous))
+        acc = warpgroup_mma_wait(0, deps=(previous,) + acc)[1:]
         release(values, position - 1)
         softmax = SoftmaxState(
-            acc * per_row(acc_scale, acc), pack(used, queries.dtype), row_max, row_sums, softmax.excess, rounding
+            scaled(acc, acc_scale), pack(used, queries[0].dtype), row_max, row_sums, excess, rounding, softmax.last_sums
         )
     return softmax, position + 1

@@ -44,7 +44,7 @@ def load_mask(schedule: BlockSchedule, mask: gl.tensor, ME: gl.constexpr, cfg: g
     WORDS: gl.constexpr = gl.SliceLayout(1, gl.SliceLayout(3, THREADS))
     rows, threads = gl.arange(0, 64, gl.SliceLayout(1, WORDS)), gl.arange(0, 4, gl.SliceLayout(0, WORDS))
     if cfg.banded:
-        low, high = band_interval(schedule, mask, 64 * ME + rows, cfg)
+        low, high = band_interval(schedule, mask, cfg.row_box[2] * ME + rows % cfg.row_box[2], cfg)
         first = _bits_before(low, threads)
         field = [first, _bits_before(high, threads) - first]
         words = gl.inline_asm_elementwise("bmsk.clamp.b32 $0, $1, $2;", "=r,r,r", field, gl.int32, is_pure=True, pack=1)

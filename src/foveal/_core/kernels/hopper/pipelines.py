@@ -10,6 +10,7 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma
 
 from ...._runtime.triton_compat import barrier, tma_load, tma_store
+from .channels import channels_of, piece_of, pieces_of
 
 
 class Pipeline(NamedTuple):
@@ -32,8 +33,13 @@ def boxes_for(descriptor: gl.base_value, COUNT: gl.constexpr) -> gl.shared_memor
 
 
 @gluon.jit
-def make_pipeline(buffers: gl.shared_memory_descriptor, WRITERS: gl.constexpr, READERS: gl.constexpr) -> Pipeline:
-    return Pipeline(buffers, barriers(buffers.shape[0], WRITERS), barriers(buffers.shape[0], READERS))
+def make_pipeline(
+    buffers: gl.shared_memory_descriptor, WRITERS: gl.constexpr, READERS: gl.constexpr, CHUNKS: gl.constexpr = 1
+) -> Pipeline:
+    """Make a pipeline whose stages have this many buffers each."""
+    return Pipeline(
+        buffers, barriers(buffers.shape[0] // CHUNKS, WRITERS), barriers(buffers.shape[0] // CHUNKS, READERS)
+    )
 
 
 @gluon.jit
@@ -91,23 +97,33 @@ def fetch(
     """Start loading a box by TMA, once its stage is empty."""
     wait_empty(pipeline, position)
     stage = stage_of(pipeline, position)
-    mbarrier.expect(pipeline.full.index(stage), descriptor.block_type.nbytes)
-    tma_load(
-        descriptor,
-        [batch_head, origin[0], origin[1], origin[2], 0],
-        pipeline.full.index(stage),
-        pipeline.buffers.index(stage),
-    )
+    CHUNKS: gl.constexpr = pipeline.buffers.shape[0] // pipeline.full.shape[0]
+    mbarrier.expect(pipeline.full.index(stage), CHUNKS * descriptor.block_type.nbytes)
+    for chunk in gl.static_range(CHUNKS):
+        at = [batch_head, origin[0], origin[1], origin[2], chunk * pipeline.buffers.shape[5]]
+        tma_load(descriptor, at, pipeline.full.index(stage), pipeline.buffers.index(stage * CHUNKS + chunk))
 
 
 @gluon.jit
 def as_matrix(box: gl.shared_memory_descriptor) -> gl.shared_memory_descriptor:
-    return box.reshape([box.shape[1] * box.shape[2] * box.shape[3], box.shape[4]])
+    return box.reshape([box.shape[0] * box.shape[1] * box.shape[2] * box.shape[3], box.shape[4]])
 
 
 @gluon.jit
 def matrix_at(pipeline: Pipeline, position: gl.tensor) -> gl.shared_memory_descriptor:
     return as_matrix(pipeline.buffers.index(stage_of(pipeline, position)))
+
+
+@gluon.jit
+def pieces_at(pipeline: Pipeline, position: gl.tensor, PIECES: gl.constexpr) -> tuple:
+    """Return the pieces of a stage's box, which are slices of its buffer or else its chunks."""
+    if pipeline.buffers.shape[0] == pipeline.full.shape[0]:
+        pieces = pieces_of(matrix_at(pipeline, position), PIECES)
+    else:
+        first, pieces = stage_of(pipeline, position) * len(PIECES), ()
+        for chunk in gl.static_range(len(PIECES)):
+            pieces = pieces + (channels_of(as_matrix(pipeline.buffers.index(first + chunk)), 0, PIECES[chunk]),)
+    return pieces
 
 
 @gluon.jit
@@ -117,17 +133,18 @@ def stepped(origin: gl.tuple, STEP: gl.constexpr, TIMES: gl.constexpr) -> tuple:
 
 @gluon.jit
 def store_box(
-    values: gl.tensor,
+    values: gl.tuple,
+    PIECES: gl.constexpr,
     buffer: gl.shared_memory_descriptor,
     descriptor: gl.base_value,
     batch_head: gl.tensor,
     origin: gl.tuple,
 ) -> None:
-    """Start storing a box through a buffer that this warpgroup has to itself."""
-    values = values.to(buffer.dtype)
+    """Start storing a box's pieces through a buffer that this warpgroup has to itself."""
     tma.store_wait(0)
     barrier()
-    as_matrix(buffer).store(values)
+    for which in gl.static_range(len(PIECES)):
+        piece_of(as_matrix(buffer), PIECES, which).store(values[which].to(buffer.dtype))
     fence_async_shared()
     barrier()
     tma_store(descriptor, [batch_head, origin[0], origin[1], origin[2], 0], buffer)

@@ -29,9 +29,14 @@ _TRANSPOSE = gl.constexpr(
 
 @gluon.jit
 def store_residual(
-    residual: gl.tensor, precise: gl.tensor, rows: gl.tensor, vectors: gl.tensor, HALF: gl.constexpr
+    residual: gl.tensor,
+    precise: gl.tensor,
+    rows: gl.tensor,
+    vectors: gl.tensor,
+    HALF: gl.constexpr,
+    FIRST: gl.constexpr = 0,
 ) -> None:
-    """Store the residual of the float32 output `precise`.
+    """Store the residual of the float32 output `precise`, whose channels start at `FIRST`.
 
     `rows` are places in the lse, or -1 for padding. A row has `vectors` groups of eight channels.
     """
@@ -47,5 +52,5 @@ def store_residual(
     arguments = [pairs[0], pairs[1], pairs[2], pairs[3], pairs[4], pairs[5], pairs[6], pairs[7], thread]
     words = gl.inline_asm_elementwise(_TRANSPOSE, "=l,r,r,r,r,r,r,r,r,r", arguments, gl.int64, is_pure=False, pack=1)
     rows = gl.convert_layout(rows, gl.SliceLayout(1, gl.SliceLayout(2, LAYOUT)), assert_trivial=True)
-    rows, vector = rows.to(gl.int64)[:, None][:, :, None], 4 * span + thread
+    rows, vector = rows.to(gl.int64)[:, None][:, :, None], FIRST // 8 + 4 * span + thread
     gl.store(residual.to(gl.pointer_type(gl.int64)) + rows * vectors + vector, words, (rows >= 0) & (vector < vectors))

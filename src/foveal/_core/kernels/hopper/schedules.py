@@ -15,12 +15,16 @@ from .masks import encode_masks
 
 
 def schedules_for(
-    planner: Planner, problem: Problem, selection: SelectionInput | None, tiling: Tiling, config: Forward | Backward
+    planner: Planner,
+    problem: Problem,
+    selection: SelectionInput | None,
+    tiling: Tiling,
+    config: Forward | Backward,
+    heads: int,
 ) -> list[tuple[BlockSchedule, int]]:
-    """Return the block schedule of each part, and the number of programs to start for it."""
+    """Return the block schedule of each part over this many heads, and the number of programs to start for it."""
     assert problem.hardware is not None
     most, by_key = problem.hardware.multiprocessors * config.programs, config.rows_are_keys
-    heads = problem.kv_heads if by_key else problem.heads
     counts = (heads, problem.batch, most) if config.by_head else (problem.batch, heads, most)
     if selection is None:
         parts = [band_schedule(tiling, *counts)] if config.banded else schedules(planner, tiling, encode_masks, *counts)

@@ -13,10 +13,11 @@ from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared,
 from ...._runtime.triton_compat import reinterpret, tma_load
 from ..common.block_schedule import box_offsets
 from ..common.device_tables import BlockSchedule
-from ..common.scores import Pairs, pairs_of, sum_biases
+from ..common.scores import Pairs, are_kept, pairs_of, sum_biases, token_words
 from ..common.softmax import Scale, score
 from .masks import product_layout
 from .pipelines import Pipeline, boxes_for, make_pipeline, matrix_at, release, stage_of, wait_empty, wait_full
+from .ptx import pinned
 
 
 class Stream(NamedTuple):
@@ -87,13 +88,16 @@ def fetch_extras(
 
 
 @gluon.jit
-def box_pairs(
-    score_mod: gl.tuple, schedule: BlockSchedule, where: Where, cfg: gl.constexpr, EXTRA: gl.constexpr
+def _pairs_in(
+    score_mod: gl.tuple,
+    schedule: BlockSchedule,
+    where: Where,
+    cfg: gl.constexpr,
+    EXTRA: gl.constexpr,
+    LAYOUT: gl.constexpr,
 ) -> Pairs:
-    """Return the token indices of a box's pairs, in the layout of its scores."""
-    PRODUCT: gl.constexpr = product_layout(cfg.columns)
-    rows = box_offsets(gl.arange(0, 64, gl.SliceLayout(1, PRODUCT)), cfg.row_box)
-    along = gl.arange(0, cfg.columns, gl.SliceLayout(0, PRODUCT))
+    rows = box_offsets(gl.arange(0, 64, gl.SliceLayout(1, LAYOUT)), cfg.row_box)
+    along = gl.arange(0, cfg.columns, gl.SliceLayout(0, LAYOUT))
     columns = (along, along, along) if EXTRA else box_offsets(along, cfg.column_box)
     return pairs_of(
         score_mod,
@@ -105,6 +109,29 @@ def box_pairs(
         cfg.rows_are_keys,
         EXTRA,
     )
+
+
+@gluon.jit
+def box_pairs(
+    score_mod: gl.tuple, schedule: BlockSchedule, where: Where, cfg: gl.constexpr, EXTRA: gl.constexpr
+) -> Pairs:
+    """Return the token indices of a box's pairs, in the layout of its scores."""
+    return _pairs_in(score_mod, schedule, where, cfg, EXTRA, product_layout(cfg.columns))
+
+
+@gluon.jit
+def box_survivors(
+    score_mod: gl.tuple, schedule: BlockSchedule, where: Where, cfg: gl.constexpr, EXTRA: gl.constexpr
+) -> gl.tensor:
+    """Return which of a box's pairs dropout keeps.
+
+    A thread holds many columns and only two rows. So each hashes one column, and they exchange the words.
+    """
+    SPREAD: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0])
+    ROWS: gl.constexpr = 1 if cfg.rows_are_keys else 0
+    rows = token_words(score_mod, box_pairs(score_mod, schedule, where, cfg, EXTRA))[ROWS]
+    columns = token_words(score_mod, _pairs_in(score_mod, schedule, where, cfg, EXTRA, SPREAD))[1 - ROWS]
+    return are_kept(score_mod, (rows, gl.convert_layout(pinned(columns), rows.type.layout)))
 
 
 @gluon.jit

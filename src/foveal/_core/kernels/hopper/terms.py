@@ -56,7 +56,7 @@ def _sequence(buffer: Buffer, tokens: int, width: int) -> tuple[Any, Placement]:
 
 def described(problem: Problem, terms: Sequence[Buffer], config: Forward | Backward) -> Described:
     if config.extras:
-        widths = config.width, config.value_width if isinstance(config, Forward) else config.width
+        widths = config.width, config.value_width
         tensors = (addressable(t, (1, 1, t.shape[1]), _UNDILATED) for t in extra_tensors(problem, terms))
         key, value = (_sequence(t, config.columns, w) for t, w in zip(tensors, widths, strict=True))
         return Described(key[0], value[0], extra_placements=(key[1], value[1]))

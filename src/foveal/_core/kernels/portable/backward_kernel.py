@@ -10,6 +10,7 @@ from ..common.softmax import Scale
 from .boxes import Box, Frame, store_rows
 from .mainloop import Gather, mainloop
 from .pairs import add_qk_gradient, hoist_shift, hold_rows, no_qk_gradient, probabilities, recompute, store_qk_gradient
+from .products import over_tokens
 
 
 @triton.jit
@@ -25,7 +26,7 @@ def _step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.cons
         weights = probabilities(pairs, cfg)
         if cfg.dropout:
             weights = tl.where(kept(frame.score_mod, pairs.pairs), weights, 0.0)
-        dov_grad = tl.dot(weights.to(pairs.dov_inputs.dtype), pairs.dov_inputs, dov_grad, input_precision=cfg.precision)
+        dov_grad = over_tokens(weights.to(pairs.dov_inputs.dtype), pairs.dov_inputs, dov_grad, cfg)
     return add_qk_gradient(qk_grad, rows, pairs, frame, cfg)[0], dov_grad
 
 

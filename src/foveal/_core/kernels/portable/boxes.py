@@ -12,6 +12,7 @@ from ..common.band_schedule import band_interval, rows_read
 from ..common.block_schedule import class_offset, class_steps, dot3, is_inside, opaque, row_places, run_mask
 from ..common.device_tables import BlockSchedule
 from ..common.operands import Operand
+from ..common.pages import Pages, locate_tokens
 from ..common.softmax import Scale
 
 _FIXED_MASKS = tl.constexpr(FIXED_MASKS)
@@ -52,6 +53,13 @@ class Box(NamedTuple):
     """Relative to that of the box's first column, if the config is flat."""
 
 
+class PagedSequence(NamedTuple):
+    pages: Pages
+    number: tl.tensor
+    origin: tl.tensor
+    """The column at which its row of the table starts."""
+
+
 def encode_masks(masks: NDArray[np.bool_]) -> NDArray[np.int32]:
     """Pack masks into `[masks, words, rows]`, where bit `b` of word `w` is column `32w + b`."""
     count, rows, columns = masks.shape
@@ -64,7 +72,7 @@ def encode_masks(masks: NDArray[np.bool_]) -> NDArray[np.int32]:
 def visible(frame: Frame, run: tl.tensor, indices: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Return a masked box's `[rows, indices]` bools."""
     mask = tl.cast(run, tl.int32) + _FIXED_MASKS if cfg.enveloped else run_mask(frame.schedule, run, cfg)
-    rows, columns = frame.row_offsets[2] if cfg.combined > 0 else tl.arange(0, cfg.rows), indices[None, :]
+    rows, columns = frame.row_offsets[2] if cfg.decodes else tl.arange(0, cfg.rows), indices[None, :]
     if cfg.banded:
         low, high = band_interval(frame.schedule, mask, rows, cfg)
         seen = (columns - low[:, None]).to(tl.uint32) < (high - low).to(tl.uint32)[:, None]
@@ -226,6 +234,7 @@ def load_columns(
 ) -> tl.tensor:
     """Load a box's columns of one of the `tensors`: a Q/K input, a dO/V input, and then those of any extra tokens.
 
+    If they are paged, a `PagedSequence` follows the two instead.
     Only a full box cannot hold padding.
     """
     DIM: tl.constexpr = cfg.value_dim if IS_VALUE else cfg.dim
@@ -239,6 +248,16 @@ def load_columns(
         ) * cfg.unit
         pointers = tensor.data + starts[:, None] + (dims if cfg.unit > 1 else dims * tensor.strides.dim)
         values = tl.load(pointers, (extra < frame.score_mod.extras)[:, None] & (dims < DIM), 0.0)
+    elif cfg.is_paged:
+        sequence, column, strides = tensors[2], box.origin[2] + box.offsets[2], tensor.strides
+        exists = column < frame.schedule.columns[2]
+        page, place, may_read = locate_tokens(sequence.pages, sequence.number, column - sequence.origin, exists)
+        STRIDE: tl.constexpr = tl.int32 if cfg.has_near_pages else tl.int64
+        by_page, by_place = tl.cast(strides.batch, STRIDE), tl.cast(strides.z, STRIDE)
+        starts = (page.to(tl.int64) * by_page + place.to(tl.int64) * by_place) * cfg.unit
+        within = box.head * strides.head * cfg.unit + (dims if cfg.unit > 1 else dims * strides.dim)
+        pointers = tensor.data + within + starts[:, None]
+        values = tl.load(pointers, may_read[:, None] & (dims < DIM), 0.0)
     else:
         pointers = column_pointers(tensor, frame, box, dims, cfg)
         if KIND != FULL and not cfg.flat:

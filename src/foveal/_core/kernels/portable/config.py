@@ -77,6 +77,12 @@ _SINGLE: dict[str, dict[int, _Step]] = {
     "queries": {64: _Step(32, 32, 4, 1), 128: _Step(32, 16, 4, 1), 256: _Step(16, 16, 8, 1)},
     "tensor": {64: _Step(32, 32, 4, 1), 128: _Step(32, 16, 4, 1), 256: _Step(16, 16, 8, 1)},
 }
+_SINGLE_BY_PARTS: dict[str, dict[int, _Step]] = {
+    "forward": {64: _Step(128, 64, 8, 2), 128: _Step(64, 32, 4, 1)},
+    "keys": {64: _Step(64, 64, 4, 1), 128: _Step(64, 16, 4, 1)},
+    "queries": {64: _Step(64, 64, 4, 1), 128: _Step(64, 32, 4, 1)},
+    "tensor": _SINGLE["tensor"],
+}
 _HALF_VAST = _Step(128, 64, 8, 2)  # For a tensor's gradient, up to dim 128.
 _MOST_PACKED_ROWS = 64  # Of decoding.
 _LIKE = {"key sums": "keys", "query sums": "queries", "slopes": "queries", "table": "tensor"}
@@ -100,8 +106,8 @@ class Config(ScoreModConfig):
     """Whether every run is a single box."""
     enveloped: bool
     """Whether the plan is a rule's envelope, whose masks follow the order of its runs."""
-    combined: int
-    """In decoding, the splits that are combined at a time; otherwise 0."""
+    decodes: bool
+    """Whether the rows are the queries of several heads."""
     row_box: Triple
     column_box: Triple
     """Empty if gathered."""
@@ -122,6 +128,7 @@ class Config(ScoreModConfig):
     refined: bool
     """Whether the statistics are those that `refine_kernel` measures, as in float32."""
     precision: str
+    """Of a float32 product: one of Triton's, or "parts"."""
     warps: int
     stages: int
     registers: int | None
@@ -134,6 +141,10 @@ class Config(ScoreModConfig):
     gradient has its dtype."""
     saves: bool = False
     """Whether forward also writes what backward needs."""
+    is_paged: bool = False
+    """Whether the columns lie in pages."""
+    has_near_pages: bool = False
+    """Whether their strides fit an int32."""
     wide_query: bool = False
     """Whether the query's gradient is written in float32."""
 
@@ -169,11 +180,19 @@ class Cut(NamedTuple):
     step: _Step
     gathered: bool
     lone: bool
+    by_parts: bool = False
 
 
-def _tiled_step(problem: Problem, which: Pass) -> _Step:
+def _multiplies_parts(problem: Problem) -> bool:
+    """Whether float32 runs on the tensor cores, as `products` does it. Only wgmma has the registers for that."""
+    is_fast = (problem.hardware or INTERPRETER).architecture == "sm_90" and problem_width(problem) <= 128
+    return problem.dtype == torch.float32 and is_fast and not halos_pay(problem, "portable")
+
+
+def _tiled_step(problem: Problem, which: Pass, by_parts: bool = False) -> _Step:
     room, width = (problem.hardware or INTERPRETER).shared_memory, max(problem_width(problem), 64)
-    table = _SINGLE if problem.dtype == torch.float32 else _HALF_ROOMY if room >= _ROOMY else _HALF_TIGHT
+    single = _SINGLE_BY_PARTS if by_parts else _SINGLE
+    table = single if problem.dtype == torch.float32 else _HALF_ROOMY if room >= _ROOMY else _HALF_TIGHT
     is_vast = table is _HALF_ROOMY and room >= _VAST and width <= 128
     if which == "tensor" and is_vast and len(problem.scoring.biases) == 1:
         return _HALF_VAST
@@ -203,14 +222,16 @@ def _halo_step(problem: Problem, rows: int, columns: int, which: Pass) -> _Step:
 
 
 @memoize
-def cut_for(problem: Problem, which: Pass) -> Cut:
+def cut_for(problem: Problem, which: Pass, allows_parts: bool = True) -> Cut:
+    """Choose a pass's boxes. A kernel `allows_parts` if it multiplies through `products`."""
     geometry = problem.geometry.transposed() if which in TRANSPOSED else problem.geometry
     if which in _UNFUSED or (which != "decode" and halos_pay(problem, "portable")):
         hoist = may_hoist(problem) and (which not in KEY_PASSES or problem.group == 1)
         halo = halo_for(geometry, problem_width(problem), problem.dtype, hoist)
         tiling = Tiling(geometry, halo.row_box, halo.column_box, True, EACH_ALONE, (halo.rows, halo.columns))
         return Cut(tiling, _halo_step(problem, halo.rows, halo.columns, which), True, halo.is_lone)
-    step = _decoding_step(problem) if which == "decode" else _tiled_step(problem, which)
+    by_parts = allows_parts and _multiplies_parts(problem)
+    step = _decoding_step(problem) if which == "decode" else _tiled_step(problem, which, by_parts)
     sums_boxes = which in BOX_SUMS
     tiling = Tiling(
         geometry,
@@ -218,7 +239,7 @@ def cut_for(problem: Problem, which: Pass) -> Cut:
         hide_padding=which in TRANSPOSED or sums_boxes,
         shortest_run=EACH_ALONE if sums_boxes else 1 if geometry.is_sequence else _SHORTEST_RUN,
     )
-    return Cut(tiling, step, False, False)
+    return Cut(tiling, step, False, False, by_parts)
 
 
 def has_tf32(problem: Problem) -> bool:
@@ -239,8 +260,8 @@ def _usual_pieces(tiling: Tiling, pieces: tuple[int, ...]) -> int:
     return savings.index(max(savings)) + 1 if max(savings) > _WORTH_A_LOOP else len(savings)
 
 
-def config_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_unit: int, tf32: bool) -> Config:
-    tiling, step, gathered, lone = cut_for(problem, which)
+def config_for(problem: Problem, which: Pass, cut: Cut, unit: int, flat: bool, pair_unit: int, tf32: bool) -> Config:
+    tiling, step, gathered, lone, by_parts = cut
     score_mod = score_mod_fields(problem, rows_are_keys=which in TRANSPOSED)
     widest = 128 if which in ("forward", *_UNFUSED) or not gathered else _BACKWARD_PIECE
     pieces = _pieces(step.columns, widest)
@@ -261,7 +282,7 @@ def config_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_unit: 
         flat=flat,
         alone=problem.rule is not None and not has_long_runs(problem.rule),
         enveloped=problem.rule is not None and which in BOX_SUMS,
-        combined=16 if which == "decode" else 0,
+        decodes=which == "decode",
         row_box=() if gathered else tiling.row_box,
         column_box=() if gathered else tiling.column_box,
         extra_columns=16 if problem.scoring.extras <= 16 else min(step.columns, 64),
@@ -274,7 +295,7 @@ def config_for(problem: Problem, which: Pass, unit: int, flat: bool, pair_unit: 
         unit=unit,
         explicit=not problem.folds_scale,
         refined=not problem.is_half,
-        precision="tf32" if tf32 else "ieee",
+        precision="tf32" if tf32 else "parts" if by_parts else "ieee",
         warps=step.warps,
         stages=step.stages if pair_unit <= 1 or which in BOX_SUMS else max(step.stages - 1, 1),  # Room for the bias.
         registers=step.registers,

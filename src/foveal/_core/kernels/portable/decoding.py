@@ -2,34 +2,47 @@
 
 from __future__ import annotations
 
-import torch
+from dataclasses import replace
 
 from ...._runtime import Kernel
 from ...._runtime.expressions import maximum, minimum
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
-from ..common.saving import RowOutputs
+from ..common.combining import combine, empty_partials
+from ..common.pages import Pages, pages_of
 from ..common.score_mod import scale_of, score_mod_for
+from ..common.sequence_bounds import as_checked, check_of
 from ..contract import Inputs, Outputs
 from .config import INTERPRETER, cut_for, packed_heads
-from .decoding_kernels import SplitKV, combine_kernel, split_kv_kernel
+from .decoding_kernels import SplitKV, split_kv_kernel
 from .launches import prepare
 
-_split_kv, _combine = Kernel(split_kv_kernel), Kernel(combine_kernel)
+READS_PAGES = True
+_split_kv = Kernel(split_kv_kernel)
 _SMALL_PROGRAMS, _LARGE_PROGRAMS = 6, 4
 """Per multiprocessor, so that the last wave is full. At dim 128 it holds two or three small ones, or two of 64 rows."""
-_LEAST_BOXES = 4  # Of a split.
+_LEAST_BOXES, _EVEN_BOXES = 2, 16  # Of a split: the fewest, and as many as make sequences' lengths even out.
+_MOST_WAVES = 8
+_COMBINED = 32  # Splits at a time.
 
 
-def _count_splits(problem: Problem) -> tuple[int, int]:
-    """Return the number of KV splits of a tile, and that of programs, which take one split each."""
+def _count_splits(problem: Problem) -> tuple[int, int, int]:
+    """Return the number of KV splits of a tile, the fewest boxes of one, and the number of programs.
+
+    Equal sequences get whole waves of programs. Where only the device knows the lengths, long sequences get more splits
+    than short ones, so that programs are about equal.
+    """
     is_packed = problem.reach is not None and problem.sequences.is_packed
     batch_heads = (problem.sequences.total + 1 if is_packed else problem.batch) * problem.heads // packed_heads(problem)
     step = cut_for(problem, "decode").step
     boxes = minimum(problem.pairs, problem.keys) // step.columns
     room = (_LARGE_PROGRAMS if step.rows >= 64 else _SMALL_PROGRAMS) * (problem.hardware or INTERPRETER).multiprocessors
-    splits = maximum(minimum(room // batch_heads, boxes // _LEAST_BOXES), 1)
-    return splits, splits * batch_heads
+    splits, least = minimum(room // batch_heads, boxes // (2 * _LEAST_BOXES)), _LEAST_BOXES
+    if problem.rule is not None:
+        splits = maximum(splits, minimum(_MOST_WAVES * room // batch_heads, boxes // _EVEN_BOXES))
+        least = maximum(minimum(_EVEN_BOXES * 2 * batch_heads // room, _EVEN_BOXES), least)
+    splits = maximum(splits, 1)
+    return splits, least, splits * batch_heads
 
 
 def tiling(problem: Problem) -> Tiling:
@@ -41,15 +54,19 @@ def reads_residual(problem: Problem) -> bool:
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
-    query, key, value, terms, selection, _ = inputs
+    check, (query, key, value, terms, selection, page_table) = check_of(problem, inputs), as_checked(inputs)
     launches = prepare(problem, "decode", (query,), (key, value), selection=selection)
-    planner, config = launches.planner, launches.variant(saves=outputs.row_stats is not None).config
-    (splits, programs), rows = _count_splits(problem), outputs.lse.numel()
-    partials = planner.empty((rows, splits, config.value_width + 4), torch.float32)
-    split_kv = SplitKV(partials, splits, packed_heads(problem), problem.heads, problem.queries)
-    scoring = score_mod_for(problem, terms, selection), scale_of(problem)
-    planner.launch(
-        _split_kv, programs, config, *launches.operands, split_kv, problem.group, *launches.schedules, *scoring
+    planner, config = launches.planner, launches.config
+    pages: Pages | tuple[()] = ()
+    if page_table is not None:
+        # A page's number is loaded ahead of its tokens, which takes stages of its own.
+        config, pages = replace(config, is_paged=True, stages=2 * config.stages - 1), pages_of(problem, inputs)
+        config = replace(config, has_near_pages=bool(maximum(*key.strides, *value.strides) < 2**31))
+    (splits, least, programs), score_mod = _count_splits(problem), score_mod_for(problem, terms, selection)
+    partials, config = (
+        empty_partials(problem, outputs.lse, splits),
+        replace(config, saves=outputs.row_stats is not None),
     )
-    row_outputs = RowOutputs.of(outputs, problem.geometry.row_shape)
-    planner.launch(_combine, rows, config, split_kv, outputs.out, row_outputs, *scoring)
+    arguments = SplitKV(partials, packed_heads(problem), least, pages), problem.group, *launches.schedules, score_mod
+    planner.launch(_split_kv, programs, config, *launches.operands, *arguments, scale_of(problem))
+    combine(problem, partials, outputs, score_mod, _COMBINED, check)

@@ -4,7 +4,6 @@ A program's rows are the queries of all the heads that read one key head, so tha
 one split of the tile's boxes. It leaves `acc` unnormalised, and a second kernel combines the splits.
 """
 
-import math
 from typing import NamedTuple
 
 import triton
@@ -12,30 +11,28 @@ import triton.language as tl
 
 from ..common.band_schedule import enter_tile
 from ..common.block_schedule import in_plane, run_length, run_origin, tile_runs
+from ..common.combining import Partials, partial_places, store_numbers
 from ..common.device_tables import BlockSchedule
-from ..common.saving import RowOutputs, residual_of, rounding_correction, store_row_stats
-from ..common.scores import boosted, sink_of
-from ..common.softmax import Scale, finish, rescaling
-from .boxes import FULL, MASKED, Frame
+from ..common.sequence_bounds import padding_before
+from ..common.softmax import Scale
+from .boxes import FULL, MASKED, Frame, PagedSequence
 from .forward_kernel import attend_box, initial_softmax
 from .mainloop import box_at, whole_box
 
-_NEG_INF = tl.constexpr(-math.inf)
-
 
 class SplitKV(NamedTuple):
-    partials: tl.tensor
-    """`[batch, queries, heads, splits, value_width + 4]` float32: the four parts of `initial_softmax`."""
-    splits: int
+    partials: Partials
     packed: int
     """Query heads per program."""
-    heads: int
-    queries: int
+    least: int
+    """Boxes of a split. A short sequence leaves its last splits empty."""
+    pages: tl.tuple
+    """`Pages`, or empty."""
 
 
 @triton.jit
 def _split_range(count: tl.tensor, split: tl.tensor, split_kv: SplitKV) -> tuple:
-    each = tl.cdiv(count, split_kv.splits)
+    each = tl.maximum(tl.cdiv(count, split_kv.partials.splits), split_kv.least)
     return tl.minimum(split * each, count), tl.minimum(split * each + each, count)
 
 
@@ -54,13 +51,14 @@ def split_kv_kernel(
 
     Neighbouring programs take neighbouring heads, which lie together in memory.
     """
-    packs = split_kv.heads // split_kv.packed
+    partials = split_kv.partials
+    packs = partials.heads // split_kv.packed
     first_head = tl.program_id(0) % packs * split_kv.packed
-    split, sequence = tl.program_id(0) // packs % split_kv.splits, tl.program_id(0) // packs // split_kv.splits
+    split, sequence = tl.program_id(0) // packs % partials.splits, tl.program_id(0) // packs // partials.splits
     zero = 0 * sequence
     schedule, batch = enter_tile(whole_schedule, zero, sequence, cfg)
     row, dims, top = tl.arange(0, cfg.rows), tl.arange(0, cfg.width)[None, :], schedule.band.top if cfg.varlen else zero
-    offsets, head = row % split_kv.queries, first_head + tl.minimum(row // split_kv.queries, split_kv.packed - 1)
+    offsets, head = row % partials.queries, first_head + tl.minimum(row // partials.queries, split_kv.packed - 1)
     query, strides = top + offsets, rows[0].strides
     starts = rows[0].data + ((batch * strides.batch + head * strides.head + query * strides.z) * cfg.unit)[:, None]
     is_read = (dims < cfg.dim) & (query < schedule.band.rows_end)[:, None] if cfg.varlen else dims < cfg.dim
@@ -69,6 +67,10 @@ def split_kv_kernel(
     runs = tile_runs(schedule, in_plane(schedule, zero, batch, first_head, cfg), cfg)
     origin, residue = (zero, zero, top), (zero, zero, zero)
     frame = Frame(schedule, score_mod, scale, origin, residue, (0 * row, 0 * row, offsets), (), runs, ())
+    if cfg.is_paged:
+        start = schedule.band.columns_start
+        table_origin = start - padding_before(whole_schedule.band.bounds, start) if cfg.varlen else start
+        columns = columns[0], columns[1], PagedSequence(split_kv.pages, sequence, table_origin)
     fixed, whole, state = ((rows, columns), queries, ()), whole_box(frame, cfg), initial_softmax(cfg)
     first, first_full, end, boxes = runs
     masked, key_head, heads = first_full - first, first_head // group, head[:, None]
@@ -90,46 +92,10 @@ def split_kv_kernel(
                 state = attend_box(state, fixed, frame, box, cfg, FULL)
             before += length
 
-    number = ((batch.to(tl.int64) * split_kv.queries + query) * split_kv.heads + head) * split_kv.splits + split
-    at, is_real = split_kv.partials + number * (cfg.value_width + 4), row < split_kv.packed * split_kv.queries
+    places, is_real = partial_places(partials, batch, query, head, split), row < split_kv.packed * partials.queries
     if cfg.varlen:
         is_real &= query < schedule.rows[2]
-    tl.store(at[:, None] + tl.arange(0, cfg.value_width)[None, :], state[0], is_real[:, None])
-    tl.store(at + cfg.value_width, state[1], is_real)
-    tl.store(at + cfg.value_width + 1, state[2], is_real)
-    if cfg.has_residual:
-        tl.store(at + cfg.value_width + 2, tl.sum(state[3], 1), is_real)
-
-
-@triton.jit
-def combine_kernel(
-    split_kv: SplitKV, out: tl.tensor, outputs: RowOutputs, score_mod: tl.tuple, scale: Scale, cfg: tl.constexpr
-) -> None:
-    """Combine the splits of one row of the contiguous outputs."""
-    row, dims = tl.program_id(0).to(tl.int64), tl.arange(0, cfg.value_width)
-    acc, row_max = tl.zeros([cfg.value_width], tl.float32), tl.full([], _NEG_INF, tl.float32)
-    row_sum, rounded_sum = tl.zeros([], tl.float32), tl.zeros([], tl.float32)
-    for start in range(0, split_kv.splits, cfg.combined):
-        split = start + tl.arange(0, cfg.combined)
-        at, is_real = (
-            split_kv.partials + (row * split_kv.splits + split) * (cfg.value_width + 4),
-            split < split_kv.splits,
-        )
-        row_maxima = tl.load(at + cfg.value_width, is_real, _NEG_INF)
-        top = tl.maximum(row_max, tl.max(row_maxima, 0))
-        p, acc_scale = rescaling(row_maxima, top, scale, cfg.explicit), rescaling(row_max, top, scale, cfg.explicit)
-        acc = acc * acc_scale + tl.sum(tl.load(at[:, None] + dims[None, :], is_real[:, None], 0.0) * p[:, None], 0)
-        row_max, row_sum = top, row_sum * acc_scale + tl.sum(tl.load(at + cfg.value_width + 1, is_real, 0.0) * p, 0)
-        if cfg.has_residual:
-            rounded_sum = rounded_sum * acc_scale + tl.sum(tl.load(at + cfg.value_width + 2, is_real, 0.0) * p, 0)
-    sink = sink_of(score_mod, row % split_kv.heads) if cfg.sink else None
-    factor, lse = finish(row_max, row_sum, sink, scale, cfg.explicit)
-    result, elements = acc * boosted(factor, score_mod, cfg), row * cfg.value_dim + dims
-    tl.store(out + elements, result, dims < cfg.value_dim)
-    tl.store(outputs.lse.data + row, lse)
-    if cfg.saves:
-        store_row_stats(outputs, row, None, (row_max, row_sum), scale, cfg.explicit, sink)
-    if cfg.has_residual:
-        HALF: tl.constexpr = out.dtype.element_ty
-        residual = residual_of(result * rounding_correction(row_sum, rounded_sum, HALF), HALF)
-        tl.store(outputs.residual + elements, residual, dims < cfg.value_dim)
+    channels = tl.arange(0, cfg.value_width)[None, :]
+    at = partials.sums + places[:, None] * cfg.value_dim + channels
+    tl.store(at, state[0], is_real[:, None] & (channels < cfg.value_dim))
+    store_numbers(partials, places, (state[1], state[2], tl.sum(state[3], 1)), is_real)

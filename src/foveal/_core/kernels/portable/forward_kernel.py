@@ -13,6 +13,7 @@ from ..common.softmax import PARTIALS, Scale, finish, online_softmax_step, parti
 from .boxes import Box, Frame, load_columns, load_rows, rows_inside, store_rows
 from .mainloop import Gather, mainloop
 from .pairs import box_scores, hoist_shift, pairs_in
+from .products import over_channels, over_tokens
 
 _NEG_INF = tl.constexpr(-math.inf)
 
@@ -37,7 +38,7 @@ def attend_box(
     operands, queries, shift = fixed
     columns = operands[1]
     keys, pairs = load_columns(columns, frame, box, cfg, False, KIND), pairs_in(frame, box, cfg, KIND)
-    scores = box_scores(tl.dot(queries, keys.T, input_precision=cfg.precision), frame, box, pairs, shift, cfg, KIND)
+    scores = box_scores(over_channels(queries, keys, cfg), frame, box, pairs, shift, cfg, KIND)
     p, row_max, acc_scale = online_softmax_step(scores, row_max, frame.scale, cfg.explicit)
     values = load_columns(columns, frame, box, cfg, True, KIND)
     used = tl.where(kept(frame.score_mod, pairs), p, 0.0) if cfg.dropout else p
@@ -48,7 +49,7 @@ def attend_box(
         rounded_sum = tl.fma(rounded_sum, acc_scale[:, None], partial_row_sums(rounded))
     else:
         half = used.to(values.dtype)
-    acc = tl.dot(half, values, acc * acc_scale[:, None], input_precision=cfg.precision)
+    acc = over_tokens(half, values, acc * acc_scale[:, None], cfg)
     return acc, row_max, tl.fma(row_sum, acc_scale, tl.sum(p, 1)), rounded_sum
 
 

@@ -90,15 +90,18 @@ def prepare(
     extras: Sequence[Buffer] = (),
     *,
     allow_flat: bool = True,
+    allows_parts: bool = True,
     unit_of_pairs: int = 0,
     selection: SelectionInput | None = None,
 ) -> Launches:
     """Choose a pass's config for these layouts, and make its schedules. A buffer that it writes must be contiguous."""
-    planner, (tiling, _, is_gathered, _) = rows[0].planner, cut_for(problem, which)
+    planner, cut = rows[0].planner, cut_for(problem, which, allows_parts)
+    tiling, is_gathered = cut.tiling, cut.gathered
     geometry, programs = tiling.geometry, (problem.hardware or INTERPRETER).multiprocessors
     flat = is_gathered and allow_flat and bool(all_of(*map(_is_flat, (*rows, *columns))))
-    sides = [(each, geometry.row_shape) for each in rows] + [(each, geometry.column_shape) for each in columns]
-    operands = [operand(buffer, _numbered(buffer) if flat else tokens) for buffer, tokens in sides]
+    tokens = (1, 1, problem.page_size) if problem.page_size else geometry.column_shape  # A page is like a batch entry.
+    sides = [(each, geometry.row_shape) for each in rows] + [(each, tokens) for each in columns]
+    operands = [operand(buffer, _numbered(buffer) if flat else shape) for buffer, shape in sides]
     operands += [operand(buffer, _numbered(buffer)) for buffer in extras]
     vector = VECTOR_BYTES // problem.dtype.itemsize
     has_vectors = problem.dim % vector == problem.value_dim % vector == 0
@@ -107,7 +110,7 @@ def prepare(
     )
     unit = vector if is_aligned else 1
     tf32 = planner.allows_tf32 and problem.dtype == torch.float32 and has_tf32(problem)
-    config = config_for(problem, which, unit, flat, unit_of_pairs, tf32)
+    config = config_for(problem, which, cut, unit, flat, unit_of_pairs, tf32)
     heads = problem.kv_heads if which in KEY_PASSES else problem.heads
     counts, is_forward = (problem.batch, heads, programs), which in ("forward", "decode")
     if config.varlen and selection is not None:

@@ -16,6 +16,7 @@ from ..common.saving import to_half
 from ..common.scores import Pairs, cap, hide_extras, kept, pairs_of, product_scale, sum_biases, through_cap
 from ..common.softmax import exponents, score
 from .boxes import EXTRA, FULL, LONE, MASKED, Box, Frame, load_columns, load_rows, store_rows, visible
+from .products import over_channels, over_tokens
 
 _NEG_INF = tl.constexpr(-math.inf)
 
@@ -128,7 +129,7 @@ def recompute(fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: 
     else:
         delta, offset = rows.numbers[DELTA][:, None], rows.numbers[OFFSET][:, None]
     pairs = pairs_in(frame, box, cfg, KIND)
-    capped = cap(tl.dot(rows.qk_inputs, qk_inputs.T, input_precision=cfg.precision), frame.score_mod, cfg)
+    capped = cap(over_channels(rows.qk_inputs, qk_inputs, cfg), frame.score_mod, cfg)
     scores = _scored(capped, frame, pairs, shift, cfg, KIND)
     if not cfg.rows_are_keys:
         scores -= rows.numbers[ROW_MAX][:, None]
@@ -147,7 +148,7 @@ def probabilities(box: Recomputed, cfg: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def weight_gradients(rows: Rows, box: Recomputed, frame: Frame, cfg: tl.constexpr) -> tl.tensor:
-    grads = tl.dot(rows.dov_inputs, box.dov_inputs.T, input_precision=cfg.precision)
+    grads = over_channels(rows.dov_inputs, box.dov_inputs, cfg)
     if cfg.dropout:
         grads = tl.where(kept(frame.score_mod, box.pairs), grads * frame.score_mod.boost, 0.0)
     return grads
@@ -182,7 +183,7 @@ def add_qk_gradient(state: tl.tuple, rows: Rows, box: Recomputed, frame: Frame, 
         ds_sums = add_ds_sums(ds_sums, rounded, weights, factors, grads, cfg)
     else:
         half = (factors * grads).to(box.qk_inputs.dtype)
-    return (tl.dot(half, box.qk_inputs, total, input_precision=cfg.precision), ds_sums), weights * grads
+    return (over_tokens(half, box.qk_inputs, total, cfg), ds_sums), weights * grads
 
 
 @triton.jit

@@ -63,7 +63,7 @@ def _plan_pass(
     """Add a pass's launches. `numbers` have one for each row, and `heads` are the leading fields of `Heads`."""
     problem = call.problem
     selection = None if problem.rule is None or handle is None else SelectionInput(problem.rule, handle)
-    launches = prepare(_cut_like(problem), which, rows, columns, selection=selection)
+    launches = prepare(_cut_like(problem), which, rows, columns, allows_parts=False, selection=selection)
     launches = launches.variant(dtype=problem.dtype, explicit=True, precision="tf32" if call.tf32 else "ieee")
     operands = tuple(per_row(buffer, problem.geometry.row_shape) for buffer in numbers)
     arguments = operands[0] if which == "forward" else operands, Heads._make((*heads, call.sign))
