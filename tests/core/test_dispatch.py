@@ -148,7 +148,7 @@ def test_each_backend_gives_way_with_one_warning(monkeypatch):
 
 @pytest.mark.usefixtures("pretended_hopper")
 @pytest.mark.parametrize(
-    ("dtype", "dim", "reason"), [(torch.float64, 8, "got torch.float64"), (torch.float32, 264, "to 256, got 264")]
+    ("dtype", "dim", "reason"), [(torch.float64, 8, "got torch.float64"), (torch.float32, 584, "to 576, got 584")]
 )
 def test_a_gpu_call_that_no_kernel_supports_warns_once_unless_it_names_eager(dtype, dim, reason):
     x = torch.ones(1, 5, 1, dim, dtype=dtype, requires_grad=True)

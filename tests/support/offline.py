@@ -8,7 +8,7 @@ Flags:
 - `inference` saves nothing for backward, `merged` saves for a merge, and `wide` asks for a float32 query gradient
 - the patterns `map`, `small` and `dilated`, and the rules `cache`, `prefix`, `blocks`, `cubes` and `mask`; otherwise
   it is causal, and may be `long` or `short`
-- `decode` for four queries, and `many` for a batch of 32
+- `decode` for four queries, `many` for a batch of 32, and `latent` for a value that is part of the key
 - the options `bias`, `compressed` (a bias), `padding`, `table`, `alibi`, `softcap`, `sink`, `dropout` and `extras`
 - `unfused` for the unfused kernels, `dilation` for that operation's, and `forward` to stop after that pass
 - `loops` for registers, spills and each loop's instructions
@@ -148,6 +148,8 @@ def _call(backend, dtype, dim, value_dim, flags):
     query, key, value = (
         torch.zeros(batch, *tokens, 2, d + skip, dtype=dtype)[..., skip:] for d in (dim, dim, value_dim)
     )
+    if "latent" in flags:
+        value = key[..., :value_dim]
     if "decode" in flags:
         query, pattern = query[:, :4], foveal.Causal("end") if isinstance(pattern, foveal.Causal) else pattern
     pattern = pattern._evaluated(Call(2, 2, tokens, tokens, query.device))

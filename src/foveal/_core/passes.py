@@ -132,13 +132,21 @@ def _isolate_backward(choice: Choice, problem: Problem, *arguments: Any) -> Grad
     return _run_backward(choice, problem, *arguments)
 
 
+def _is_latent(inputs: Inputs) -> bool:
+    """Whether the value is a view of the key's first channels."""
+    key, value = inputs.key, inputs.value
+    return key.data_ptr() == value.data_ptr() and key.stride() == value.stride() and value.shape[-1] <= key.shape[-1]
+
+
 def _run_forward(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -> Outputs:
     if choice.backend == "eager" or problem.is_empty:
         return _eager_forward(choice, problem, inputs, save)
+    if problem.dim > support.WIDEST and _is_latent(inputs):
+        problem = problem.latent
     if inputs.selection is not None and problem.reach is None and not support.can_skip_padding(problem):
         inputs = inputs.cleared()
     query, key, value, terms, selection, _ = inputs
-    layouts: Any = choice, save, query.stride(), key.stride(), value.stride()
+    layouts: Any = choice, save, problem.is_latent, query.stride(), key.stride(), value.stride()
     tensors = [query, key, value, *terms]
     if terms or selection is not None:
         tensors += _bounds(problem, selection)
@@ -218,8 +226,9 @@ def _run_paged(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -> 
         return _isolate_forward(choice, problem.unpaged, pages.gathered(problem, inputs), save)
     query, key, value, terms, selection, page_table = inputs
     tensors: list[Any] = [query, key, value, *terms, *_bounds(problem, selection), page_table]
-    layouts = choice, save, key.shape, *[(each.stride(), each.dtype) for each in tensors]
-    results = run(layouts, tensors, _plan_paged, problem, choice.module, save, extra=selection)
+    planned = problem.latent if problem.dim > support.WIDEST and _is_latent(inputs) else problem
+    layouts = choice, save, planned.is_latent, key.shape, *[(each.stride(), each.dtype) for each in tensors]
+    results = run(layouts, tensors, _plan_paged, planned, choice.module, save, extra=selection)
     if _gathers_apart(problem):
         return _isolate_forward(choice, problem.unpaged, Inputs(query, results[0], results[1], terms, selection), save)
     return Outputs._make(results)

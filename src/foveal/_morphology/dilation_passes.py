@@ -11,11 +11,11 @@ from torch import Tensor
 
 from .._core.dispatch import portable_or_eager
 from .._core.kernels.contract import Inputs
-from .._core.kernels.support import portable_cannot_serve
+from .._core.kernels.support import narrow_cannot_serve
 from .._core.planning.problem import Problem, lse_dtype
 from .heat import Dilated, Heat, Sums
 
-KERNELS = portable_or_eager("_morphology.kernels.portable", "_morphology.kernels.eager", portable_cannot_serve)
+KERNELS = portable_or_eager("_morphology.kernels.portable", "_morphology.kernels.eager", narrow_cannot_serve)
 
 
 def _without_padding(inputs: Inputs) -> Inputs:

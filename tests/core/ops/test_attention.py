@@ -107,7 +107,7 @@ def test_head_dims(target, dim, value_dim):
 
 
 def test_head_dim_beyond_the_kernels(native):
-    compare(native.inputs((50,), dim=320), Causal())
+    compare(native.inputs((50,), dim=640), Causal())
 
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(4, 2), (3, 1)])

@@ -13,7 +13,8 @@ from ..planning.problem import Hardware, Problem
 from ..planning.scoring import TENSOR
 
 WIDEST = 256
-"""The largest head dim that GPU kernels hold."""
+"""The largest head dim that all GPU kernels hold. A larger one is *wide*, and only `portable`'s attention takes it."""
+_WIDEST_KEY, _WIDEST_VALUE = 576, 512
 
 _MOST_ITEMS = 2**30  # Tokens and work items are numbered in int32, with room for a box or a grid past the end.
 MOST_ROWS = _MOST_ITEMS * 2 - _MOST_ITEMS // 16
@@ -24,9 +25,14 @@ _FEW_QUERIES, _MANY_KEYS = 16, 512  # Of decoding.
 _CHUNK_QUERIES, _CHUNK_KEYS = 64, 2048  # Of speculative decoding and chunked prefill.
 
 
-def _beyond_kernels(problem: Problem) -> str | None:
-    if not (1 <= problem.dim <= WIDEST and 1 <= problem.value_dim <= WIDEST):
-        return f"needs head dims from 1 to {WIDEST}, got {problem.dim} and {problem.value_dim}"
+def widest_value(dim: int) -> int:
+    """Return how many of the value's channels one call of a kernel takes. Narrow heads are faster in narrow slices."""
+    return WIDEST if dim <= WIDEST else _WIDEST_VALUE
+
+
+def _beyond_kernels(problem: Problem, widest: int) -> str | None:
+    if not (1 <= problem.dim <= widest and 1 <= problem.value_dim <= widest_value(problem.dim)):
+        return f"needs head dims from 1 to {widest}, got {problem.dim} and {problem.value_dim}"
     tokens = max(problem.queries, problem.keys)
     if tokens > _MOST_ITEMS:
         return f"takes at most {_MOST_ITEMS} tokens, got {tokens}"
@@ -45,7 +51,7 @@ def hopper_cannot_serve(problem: Problem) -> str | None:
         return f"needs float16 or bfloat16, got {problem.dtype}"
     if problem.dim % 8 or problem.value_dim % 8:
         return f"needs head dims that are multiples of 8, got {problem.dim} and {problem.value_dim}"
-    return _beyond_kernels(problem)
+    return _beyond_kernels(problem, WIDEST)
 
 
 def cannot_run_portable(device: torch.device, hardware: Hardware | None) -> str | None:
@@ -65,12 +71,17 @@ def cannot_sum(site: Any) -> str | None:
     return cannot_run_portable(site.device, site.hardware) or wrong_dtype
 
 
-def portable_cannot_serve(problem: Problem) -> str | None:
+def portable_cannot_serve(problem: Problem, widest: int = _WIDEST_KEY) -> str | None:
     if reason := cannot_sum(problem):
         return reason
     if interpreting() and problem.dtype == torch.bfloat16:
         return "cannot multiply bfloat16 in Triton's interpreter"
-    return _beyond_kernels(problem)
+    return _beyond_kernels(problem, widest)
+
+
+def narrow_cannot_serve(problem: Problem) -> str | None:
+    """Return why the portable kernels that take no wide heads cannot serve a problem, if they cannot."""
+    return portable_cannot_serve(problem, WIDEST)
 
 
 def is_decoding(problem: Problem) -> bool:
@@ -82,6 +93,8 @@ def is_decoding(problem: Problem) -> bool:
     if is_plain and problem.queries <= _FEW_QUERIES:
         return problem.keys >= _MANY_KEYS
     is_chunk = is_plain and problem.is_half and problem.queries <= _CHUNK_QUERIES and problem.keys >= _CHUNK_KEYS
+    if problem.dim > WIDEST:  # Not every GPU has room for a chunk's rows.
+        return False
     # A tiled kernel has one program for each batch-head, which is faster if they fill half of the GPU.
     return is_chunk and 2 * problem.batch * problem.heads <= (
         problem.hardware.multiprocessors if problem.hardware else 4

@@ -13,7 +13,7 @@ from torch import Tensor
 from ..._runtime.cache import PlanCache
 from ..._runtime.torch_compat import is_any_autocast_enabled
 from ..kernels.contract import Inputs
-from ..kernels.support import WIDEST
+from ..kernels.support import widest_value
 from ..patterns import Bias, Pattern
 from ..patterns.joins import sequences_in
 from ..patterns.prepared import Prepared
@@ -176,7 +176,7 @@ def attention(
     if problem is None:
         query, key, value, pattern, scale = checked_call(query, key, value, pattern, scale, return_lse, backend)
         # `is_any_autocast_enabled` overlooks some other devices, such as MPS.
-        if signature and (query.is_cuda or query.is_cpu) and value.shape[-1] <= WIDEST:
+        if signature and (query.is_cuda or query.is_cpu) and value.shape[-1] <= widest_value(query.shape[-1]):
             problem = _validated.put(signature, describe_call(Inputs(query, key, value), pattern, scale)[0])
     elif pattern is None:
         pattern = EVERYTHING
@@ -257,7 +257,7 @@ def _attend_further(signature: Any, call: _Further, scores: _Scores) -> Sequence
     problem = _validated.get(signature)
     if problem is None:
         query, key, value, pattern, scale = checked_paged_call(*call[:8])
-        if signature and (query.is_cuda or query.is_cpu) and value.shape[-1] <= WIDEST:
+        if signature and (query.is_cuda or query.is_cpu) and value.shape[-1] <= widest_value(query.shape[-1]):
             unpaged = unpaged_inputs(Inputs(query, key, value, page_table=table), pattern)
             problem = _validated.put(signature, describe_call(unpaged, pattern, scale)[0])
     elif pattern is None:
@@ -280,7 +280,7 @@ def _attend_further(signature: Any, call: _Further, scores: _Scores) -> Sequence
         query = torch.where(unpadded[..., None], query, 0)
     parts = [
         attend_further(query, key, part, pattern, scale, backend, own, page_table=table, return_max=return_max)
-        for part, own in _slices(value, scored)
+        for part, own in _slices(query, value, scored)
     ]
     results = parts[0] if len(parts) == 1 else (torch.cat([each[0] for each in parts], -1), *parts[0][1:])
     return results if unpadded is None else _hide_padded(results, unpadded, scores.sink)
@@ -350,26 +350,27 @@ def attend_checked(
     is_lse_used: bool = False,
 ) -> tuple[Tensor, Tensor]:
     """Return a validated call's output, and its lse if `is_lse_used`. Wide values run in slices."""
-    if value.shape[-1] <= WIDEST:
+    if value.shape[-1] <= widest_value(query.shape[-1]):
         return attend(query, key, value, pattern, scale, backend, scored, is_lse_used)
     results = []
-    for index, (part, part_scored) in enumerate(_slices(value, scored)):
+    for index, (part, part_scored) in enumerate(_slices(query, value, scored)):
         results.append(attend(query, key, part, pattern, scale, backend, part_scored, is_lse_used and index == 0))
     return torch.cat([out for out, _ in results], -1), results[0][1]
 
 
-def _slices(value: Tensor, scored: Scored | None) -> list[tuple[Tensor, Scored | None]]:
+def _slices(query: Tensor, value: Tensor, scored: Scored | None) -> list[tuple[Tensor, Scored | None]]:
     """Cut a value into slices that kernels can hold, each with its options."""
-    if value.shape[-1] <= WIDEST:
+    widest = widest_value(query.shape[-1])
+    if value.shape[-1] <= widest:
         return [(value, scored)]
-    parts = enumerate(value.split(WIDEST, -1))
-    return [(part, None if scored is None else slice_terms(scored, index)) for index, part in parts]
+    parts = enumerate(value.split(widest, -1))
+    return [(part, None if scored is None else slice_terms(scored, index, widest)) for index, part in parts]
 
 
-def slice_terms(scored: Scored, index: int) -> Scored:
+def slice_terms(scored: Scored, index: int, widest: int) -> Scored:
     """Return the options for one of the slices in which wide values run, with that slice of `extra_value`."""
     terms = [
-        term.split(WIDEST, -1)[index] if role == roles.EXTRA_VALUE else term
+        term.split(widest, -1)[index] if role == roles.EXTRA_VALUE else term
         for role, term in zip(scored.roles.split(), scored.terms, strict=True)
     ]
     return Scored(scored.roles, terms, scored.softcap, scored.dropout_p)

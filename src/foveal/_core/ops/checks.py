@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from ..dispatch import BACKENDS
-from ..kernels.support import WIDEST
+from ..kernels.support import widest_value
 from ..patterns import Call, Everything, Pattern
 from ..patterns.checks import can_read
 from ..patterns.limits import MOST_CHANNELS, check_room, check_tokens, exceeds
@@ -90,7 +90,8 @@ def _check_host(query: Tensor, value: Tensor, pattern: Pattern) -> None:
     if not pattern._has_geometry and queries * keys >= _MOST_PAIRS_ON_HOST:
         raise ValueError(f"this pattern takes fewer than 2**46 pairs on a CPU, got {queries:,} by {keys:,} tokens")
     # Wide values run in slices, whose outputs are then joined.
-    check_result("the output", (*query.shape[:-1], value.shape[-1]), query, 2 if value.shape[-1] > WIDEST else 1, keys)
+    copies = 2 if value.shape[-1] > widest_value(query.shape[-1]) else 1
+    check_result("the output", (*query.shape[:-1], value.shape[-1]), query, copies, keys)
     check_gathered("key and value", keys, query, value)
 
 

@@ -11,7 +11,7 @@ from .. import passes
 from ..kernels.contract import Inputs
 from ..kernels.eager.steps import skips_keys
 from ..kernels.pages import check_pages
-from ..kernels.support import WIDEST
+from ..kernels.support import widest_value
 from ..patterns import Bias, Pattern
 from ..patterns.limits import check_pairs
 from ..patterns.rules import Stretch
@@ -105,9 +105,10 @@ def explain(
     scored = checked_scores(
         query, key, value, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p
     )
+    widest = widest_value(query.shape[-1])
     # Exactly as `attention` calls it, or the cache would hold a second Problem.
-    scoring = () if scored is None else (slice_terms(scored, 0).describe(),)
-    problem, inputs = describe_call(Inputs(query, key, value[..., :WIDEST]), pattern, scale, *scoring)
+    scoring = () if scored is None else (slice_terms(scored, 0, widest).describe(),)
+    problem, inputs = describe_call(Inputs(query, key, value[..., :widest]), pattern, scale, *scoring)
     if page_table is not None or return_max:
         problem = varied(problem, 0 if page_table is None else pool.shape[1], return_max and sink is None)
     if page_table is not None and not (problem.is_empty or query.is_meta):

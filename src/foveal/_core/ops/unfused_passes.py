@@ -13,14 +13,14 @@ from torch import Tensor
 
 from ..dispatch import portable_or_eager
 from ..kernels.eager.table_gradient import table_gradient
-from ..kernels.support import portable_cannot_serve
+from ..kernels.support import narrow_cannot_serve
 from ..patterns import Neighborhood
 from ..patterns.slots import window
 from ..planning.problem import describe, lse_dtype
 
 __all__ = ["apply", "backend_name", "scores", "spread", "table_gradient"]
 
-KERNELS = portable_or_eager("_core.kernels.portable.unfused", "_core.kernels.eager.unfused", portable_cannot_serve)
+KERNELS = portable_or_eager("_core.kernels.portable.unfused", "_core.kernels.eager.unfused", narrow_cannot_serve)
 
 
 def scores(query: Tensor, key: Tensor, table: Tensor | None, pattern: Neighborhood, zero_masked: bool) -> Tensor:

@@ -204,7 +204,11 @@ def halos_pay(problem: Problem, rival: str) -> bool:
     """Return whether the small-window kernel should beat the tiled kernel of the backend `rival`."""
     window = problem.geometry.window
     is_small = window is not None and math.prod(window) <= _LARGEST_WINDOW and not problem.is_empty
-    return is_small and problem.decide(lambda each: _halos_cost_less(each.rounded, rival))
+    return (
+        is_small
+        and problem_width(problem) in _LOOPED
+        and problem.decide(lambda each: _halos_cost_less(each.rounded, rival))
+    )
 
 
 @functools.lru_cache(maxsize=1024)

@@ -83,6 +83,13 @@ class Problem:
     """
     needs_max: bool = False
     """Whether the maximum in `Outputs.row_stats` must be exact."""
+    is_latent: bool = False
+    """Whether the value is known to be the key's first channels, so that forward need not read it."""
+
+    @functools.cached_property
+    def latent(self) -> Problem:
+        """The problem once its value is found to be the key's first channels."""
+        return replace(self, is_latent=True)
 
     @functools.cached_property
     def unpaged(self) -> Problem:
@@ -135,7 +142,7 @@ class Problem:
         terms = tuple([(term.role, len(term.shape), term.dtype) for term in scoring.terms])
         heads = self.heads, self.kv_heads, self.dim, self.value_dim, self.dtype, self.device, self.hardware
         options = self.scale, scoring.softcap, scoring.dropout, scoring.extras, self.page_size, self.needs_max
-        return heads, ranks, mask, options, terms
+        return heads, ranks, mask, options, terms, self.is_latent
 
     @property
     def sizes(self) -> list[int]:

@@ -60,9 +60,12 @@ class _Config:
     interleaved: bool = False
     repeats: bool = False
     ptx: bool = False
-    strip: int = 16
-    """Rows that are evaluated at a time."""
     aligned: bool = False
+
+    @property
+    def strip(self) -> int:
+        """The rows of a mask that are worked out at a time."""
+        return min(self.rows, 16)
 
     @property
     def words(self) -> int:

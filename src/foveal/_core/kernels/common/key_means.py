@@ -63,7 +63,7 @@ class _Config:
 
     @property
     def options(self) -> dict[str, int]:
-        return {"num_warps": max(self.width // 32, 2)}
+        return {"num_warps": min(max(self.width // 32, 2), 16)}
 
 
 def count_sequences(problem: Problem) -> int:

@@ -13,6 +13,7 @@ from ..common.key_means import key_means
 from ..common.score_mod import pair_unit, score_mod_for
 from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
 from .backward_kernel import backward_kernel
+from .config import Pass, is_wide
 from .launches import prepare
 from .refine_kernel import refine_kernel
 from .terms import Backward, table_gives_queries, term_gradients
@@ -41,15 +42,17 @@ def _gradients(
         refining = prepare(problem, "queries", query_side, key_side, extras, unit_of_pairs=unit, selection=selection)
         refining.add(_refine, (stats, problem.group), score_mod)
     dk = dv = extra = None
+    key_passes: tuple[Pass, ...] = ("keys", "values") if is_wide(problem) else ("keys",)
     if needs_grad.key or needs_grad.value:
         dk, dv = key.new_empty(key.shape), value.new_empty(value.shape)
-        by_key = prepare(problem, "keys", (*key_side, dk, dv), query_side, unit_of_pairs=unit, selection=selection)
-        by_key.add(_kernel, (stats, problem.group), score_mod)
+        for which in key_passes:
+            by_key = prepare(problem, which, (*key_side, dk, dv), query_side, unit_of_pairs=unit, selection=selection)
+            by_key.add(_kernel, (stats, problem.group), score_mod)
     if are_wanted(problem, needs_grad):
         extra = ExtraPass.of(problem, extras, score_mod, stats)
-        prepare(extra.problem, "keys", extra[3:], query_side).add(
-            _kernel, (extra.stats, problem.group), extra.score_mod
-        )
+        for which in key_passes:
+            by_extra = prepare(extra.problem, which, extra[3:], query_side)
+            by_extra.add(_kernel, (extra.stats, problem.group), extra.score_mod)
     if dq is not None and not with_table:
         rows = *query_side, dq
         by_query = prepare(problem, "queries", rows, key_side, extras, unit_of_pairs=unit, selection=selection)

@@ -1,4 +1,4 @@
-"""The backward kernel. It runs twice, with keys and then queries as rows, and writes only its rows' gradients."""
+"""The backward kernel. It runs with keys and then queries as rows, and writes only its rows' gradients."""
 
 import triton
 import triton.language as tl
@@ -7,7 +7,7 @@ from ..common.bwd_preprocess import Statistics
 from ..common.device_tables import BlockSchedule
 from ..common.scores import boosted, kept
 from ..common.softmax import Scale
-from .boxes import Box, Frame, store_rows
+from .boxes import VALUE, Box, Frame, store_rows
 from .mainloop import Gather, mainloop
 from .pairs import add_qk_gradient, hoist_shift, hold_rows, no_qk_gradient, probabilities, recompute, store_qk_gradient
 from .products import over_tokens
@@ -22,12 +22,14 @@ def _zero(cfg: tl.constexpr) -> tuple:
 def _step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr) -> tuple:
     qk_grad, dov_grad = state
     rows, pairs = fixed[1], recompute(fixed, frame, box, cfg, KIND)
-    if cfg.rows_are_keys:
+    if cfg.gives_value:
         weights = probabilities(pairs, cfg)
         if cfg.dropout:
             weights = tl.where(kept(frame.score_mod, pairs.pairs), weights, 0.0)
         dov_grad = over_tokens(weights.to(pairs.dov_inputs.dtype), pairs.dov_inputs, dov_grad, cfg)
-    return add_qk_gradient(qk_grad, rows, pairs, frame, cfg)[0], dov_grad
+    if cfg.gives_qk:
+        qk_grad = add_qk_gradient(qk_grad, rows, pairs, frame, cfg)[0]
+    return qk_grad, dov_grad
 
 
 @triton.jit
@@ -40,9 +42,10 @@ def _finish(
     head: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
-    if cfg.rows_are_keys:
-        store_rows(boosted(state[1], frame.score_mod, cfg), operands[0][3], frame, batch, head, cfg, True)
-    store_qk_gradient(state[0], operands, rows, frame, batch, head, cfg)
+    if cfg.gives_value:
+        store_rows(boosted(state[1], frame.score_mod, cfg), operands[0][3], frame, batch, head, cfg, VALUE)
+    if cfg.gives_qk:
+        store_qk_gradient(state[0], operands, rows, frame, batch, head, cfg)
 
 
 @triton.jit

@@ -19,6 +19,8 @@ _FIXED_MASKS = tl.constexpr(FIXED_MASKS)
 
 # The kinds of box. A lone one is masked and its tile's only box; its mask and biases are worked out once per program.
 FULL, MASKED, LONE, EXTRA = (tl.constexpr(kind) for kind in range(4))
+# The parts of a token: a Q/K input's first channels, a dO/V input, and the rest of a wide Q/K input.
+QK, VALUE, TAIL = (tl.constexpr(part) for part in range(3))
 
 
 class Frame(NamedTuple):
@@ -155,27 +157,45 @@ def row_pointers(
 
 
 @triton.jit
+def channels_in(cfg: tl.constexpr, PART: tl.constexpr) -> tl.tensor:
+    if PART == TAIL:
+        channels = tl.arange(cfg.width, cfg.width + cfg.tail)
+    else:
+        channels = tl.arange(0, cfg.value_width if PART == VALUE else cfg.width)
+    return channels
+
+
+@triton.jit
 def _rows(
     tensor: Operand,
     frame: Frame,
     batch_head: tl.tuple,
     extent: tl.tuple,
     cfg: tl.constexpr,
-    IS_VALUE: tl.constexpr,
+    PART: tl.constexpr,
 ) -> tuple:
-    dims = tl.arange(0, cfg.value_width if IS_VALUE else cfg.width)[None, :]
+    dims = channels_in(cfg, PART)[None, :]
     inside = is_inside(frame.origin, frame.row_offsets, extent)
-    wanted = inside[:, None] & (dims < (cfg.value_dim if IS_VALUE else cfg.dim))
+    wanted = inside[:, None] & (dims < (cfg.value_dim if PART == VALUE else cfg.dim))
     return row_pointers(tensor, frame, batch_head[0], batch_head[1], dims, cfg), wanted
 
 
 @triton.jit
 def load_rows(
-    tensor: Operand, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr, IS_VALUE: tl.constexpr
+    tensor: Operand, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr, PART: tl.constexpr
 ) -> tl.tensor:
     """Load a tile's rows of a tensor. Padding reads as 0."""
-    pointers, wanted = _rows(tensor, frame, (batch, head), rows_read(frame.schedule, cfg), cfg, IS_VALUE)
+    pointers, wanted = _rows(tensor, frame, (batch, head), rows_read(frame.schedule, cfg), cfg, PART)
     return tl.load(pointers, wanted, 0.0)
+
+
+@triton.jit
+def load_qk_rows(tensor: Operand, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr) -> tuple:
+    """Load each part of a tile's Q/K input."""
+    parts = (load_rows(tensor, frame, batch, head, cfg, QK),)
+    if cfg.tail > 0:
+        parts = parts + (load_rows(tensor, frame, batch, head, cfg, TAIL),)
+    return parts
 
 
 @triton.jit
@@ -186,9 +206,9 @@ def store_rows(
     batch: tl.tensor,
     head: tl.tensor,
     cfg: tl.constexpr,
-    IS_VALUE: tl.constexpr,
+    PART: tl.constexpr,
 ) -> None:
-    pointers, wanted = _rows(tensor, frame, (batch, head), frame.schedule.rows, cfg, IS_VALUE)
+    pointers, wanted = _rows(tensor, frame, (batch, head), frame.schedule.rows, cfg, PART)
     tl.store(pointers, values, wanted)
 
 
@@ -230,17 +250,17 @@ def column_pointers(tensor: Operand, frame: Frame, box: Box, dims: tl.tensor, cf
 
 @triton.jit
 def load_columns(
-    tensors: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, IS_VALUE: tl.constexpr, KIND: tl.constexpr
+    tensors: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, PART: tl.constexpr, KIND: tl.constexpr
 ) -> tl.tensor:
     """Load a box's columns of one of the `tensors`: a Q/K input, a dO/V input, and then those of any extra tokens.
 
     If they are paged, a `PagedSequence` follows the two instead.
     Only a full box cannot hold padding.
     """
-    DIM: tl.constexpr = cfg.value_dim if IS_VALUE else cfg.dim
-    WIDTH: tl.constexpr = cfg.value_width if IS_VALUE else cfg.width
-    tensor = tensors[(1 if IS_VALUE else 0) + (2 if KIND == EXTRA else 0)]
-    dims = tl.arange(0, WIDTH)[None, :]
+    DIM: tl.constexpr = cfg.value_dim if PART == VALUE else cfg.dim
+    END: tl.constexpr = cfg.value_width if PART == VALUE else cfg.width + (cfg.tail if PART == TAIL else 0)
+    tensor = tensors[(1 if PART == VALUE else 0) + (2 if KIND == EXTRA else 0)]
+    dims = channels_in(cfg, PART)[None, :]
     if KIND == EXTRA:
         extra = box.origin[2] + box.offsets[2]
         starts = (
@@ -262,8 +282,17 @@ def load_columns(
         pointers = column_pointers(tensor, frame, box, dims, cfg)
         if KIND != FULL and not cfg.flat:
             values = tl.load(pointers, columns_inside(frame, box, cfg)[:, None] & (dims < DIM), 0.0)
-        elif DIM < WIDTH:
+        elif DIM < END:
             values = tl.load(pointers, dims < DIM, 0.0)
         else:
             values = tl.load(pointers)
     return values
+
+
+@triton.jit
+def load_qk_columns(tensors: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr) -> tuple:
+    """Load each part of a box's Q/K input."""
+    parts = (load_columns(tensors, frame, box, cfg, QK, KIND),)
+    if cfg.tail > 0:
+        parts = parts + (load_columns(tensors, frame, box, cfg, TAIL, KIND),)
+    return parts

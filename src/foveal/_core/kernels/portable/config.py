@@ -15,11 +15,13 @@ from ...planning.plan import EACH_ALONE, Tiling
 from ...planning.problem import Hardware, Problem, width_of
 from ...planning.selected import fitted_boxes, follows_formula
 from ..common.score_mod import ScoreModConfig, score_mod_fields
+from ..support import WIDEST
 
 Pass = Literal[
     "forward",
     "decode",
     "keys",
+    "values",
     "queries",
     "key sums",
     "query sums",
@@ -32,9 +34,10 @@ Pass = Literal[
     "spread",
 ]
 """Forward has a second form for decoding. Backward is two passes, named after their rows, so that neither needs
-atomics. The next six are for the gradients of biases, and the last three are the unfused operations."""
+atomics. Wide heads have registers for one gradient at a time, so the value's gets a third. The next six are for the
+gradients of biases, and the last three are the unfused operations."""
 
-KEY_PASSES = ("keys", "spread")
+KEY_PASSES = ("keys", "values", "spread")
 """Those whose batch-heads are key heads."""
 TRANSPOSED = (*KEY_PASSES, "key sums")
 _UNFUSED = ("scores", "apply", "spread")
@@ -42,6 +45,7 @@ _TABLES = ("table", "table and queries")
 BOX_SUMS = ("tensor", *_TABLES)
 
 INTERPRETER = Hardware("interpreter", 4, 228 << 10)
+_WARPGROUPS = ("sm_90", "interpreter")
 _ROOMY = 160 << 10  # Bytes of shared memory: data-centre NVIDIA GPUs have more, others 64 to 100 KB.
 _VAST = 200 << 10
 _BACKWARD_PIECE = 32  # Columns.
@@ -83,6 +87,17 @@ _SINGLE_BY_PARTS: dict[str, dict[int, _Step]] = {
     "queries": {64: _Step(64, 64, 4, 1), 128: _Step(64, 32, 4, 1)},
     "tensor": _SINGLE["tensor"],
 }
+# Wide heads on Hopper. A sum of 64 x 512 takes half of all registers, and each warpgroup holds half of its channels.
+_WIDE_HOPPER = {
+    "forward": _Step(64, 32, 8, 2),
+    "latent": _Step(64, 64, 8, 2),
+    "values": _Step(64, 32, 8, 2),
+    "keys": _Step(64, 16, 8, 2),
+    "queries": _Step(64, 16, 8, 2),
+    "tensor": _Step(64, 16, 8, 1),
+}
+_WIDE = _Step(16, 16, 8, 1)  # Elsewhere, and in float32.
+_WIDE_SINGLE_TIGHT = _Step(4, 16, 4, 1)  # NVIDIA keeps all four inputs of backward in shared memory.
 _HALF_VAST = _Step(128, 64, 8, 2)  # For a tensor's gradient, up to dim 128.
 _MOST_PACKED_ROWS = 64  # Of decoding.
 _LIKE = {"key sums": "keys", "query sums": "queries", "slopes": "queries", "table": "tensor"}
@@ -121,7 +136,17 @@ class Config(ScoreModConfig):
     dim: int
     value_dim: int
     width: int
+    tail: int
+    """A wide Q/K input comes in two parts, such as 512 and 64 channels for 576. `width` is the first's, and this is
+    the second's or 0."""
     value_width: int
+    is_latent: bool
+    """Whether forward takes the keys' first part as the values."""
+    splits_columns: bool
+    """Whether two warpgroups each compute half of a box's columns."""
+    gives_qk: bool
+    gives_value: bool
+    """Whether backward's kernel writes the rows' dQ or dK, and their dV."""
     unit: int
     """Elements in 16 bytes if every operand is aligned to that and contiguous in `dim`; otherwise 1."""
     explicit: bool
@@ -189,7 +214,37 @@ def _multiplies_parts(problem: Problem) -> bool:
     return problem.dtype == torch.float32 and is_fast and not halos_pay(problem, "portable")
 
 
+def is_wide(problem: Problem) -> bool:
+    return problem.dim > WIDEST
+
+
+def _splits_columns(problem: Problem) -> bool:
+    return is_wide(problem) and problem.is_half and (problem.hardware or INTERPRETER).architecture in _WARPGROUPS
+
+
+def _widths(dim: int) -> tuple[int, int]:
+    """Return the widths of a Q/K input's parts."""
+    whole = width_of(dim, 16)
+    tail = width_of(max(dim - whole // 2, 1), 64)
+    return (whole // 2, tail) if dim > WIDEST and tail < whole // 2 else (whole, 0)
+
+
+def _is_latent(problem: Problem) -> bool:
+    return problem.is_latent and _widths(problem.dim)[0] == width_of(problem.value_dim) and not problem.scoring.extras
+
+
+def _wide_step(problem: Problem, which: Pass) -> _Step:
+    hardware = problem.hardware or INTERPRETER
+    if not _splits_columns(problem):
+        is_tight = not problem.is_half and has_tf32(problem) and hardware.shared_memory < _ROOMY
+        return _WIDE_SINGLE_TIGHT if is_tight and which != "forward" else _WIDE
+    has_room = which == "forward" and _is_latent(problem) and not problem.scoring.biases
+    return _WIDE_HOPPER["latent" if has_room else _LIKE.get(which, which)]
+
+
 def _tiled_step(problem: Problem, which: Pass, by_parts: bool = False) -> _Step:
+    if is_wide(problem):
+        return _wide_step(problem, which)
     room, width = (problem.hardware or INTERPRETER).shared_memory, max(problem_width(problem), 64)
     single = _SINGLE_BY_PARTS if by_parts else _SINGLE
     table = single if problem.dtype == torch.float32 else _HALF_ROOMY if room >= _ROOMY else _HALF_TIGHT
@@ -203,12 +258,14 @@ def packed_heads(problem: Problem) -> int:
     """Return how many query heads share a program in decoding."""
     if problem.rule is not None and problem.rule.by_head:
         return 1
-    most = _tiled_step(problem, "forward").rows if problem.dtype == torch.float32 else _MOST_PACKED_ROWS
+    most = _MOST_PACKED_ROWS if problem.is_half and not is_wide(problem) else _tiled_step(problem, "forward").rows
     return max(n for n in range(1, most // problem.queries + 1) if problem.group % n == 0)
 
 
 def _decoding_step(problem: Problem) -> _Step:
     tiled = _tiled_step(problem, "forward")
+    if is_wide(problem):  # With fewer rows Hopper would hold the queries in registers.
+        return tiled
     return _Step(width_of(packed_heads(problem) * problem.queries, 16), tiled.columns, 4, tiled.stages)
 
 
@@ -264,7 +321,7 @@ def config_for(problem: Problem, which: Pass, cut: Cut, unit: int, flat: bool, p
     tiling, step, gathered, lone, by_parts = cut
     score_mod = score_mod_fields(problem, rows_are_keys=which in TRANSPOSED)
     widest = 128 if which in ("forward", *_UNFUSED) or not gathered else _BACKWARD_PIECE
-    pieces = _pieces(step.columns, widest)
+    pieces, (width, tail) = _pieces(step.columns, widest), _widths(problem.dim)
     if which not in ("forward", "decode", "queries", "slopes"):
         score_mod |= {"extras": False, "sink": False}
     return Config(
@@ -290,7 +347,12 @@ def config_for(problem: Problem, which: Pass, cut: Cut, unit: int, flat: bool, p
         columns=step.columns,
         dim=problem.dim,
         value_dim=problem.value_dim,
-        width=width_of(problem.dim, 16),
+        width=width,
+        tail=tail,
+        is_latent=_is_latent(problem),
+        splits_columns=_splits_columns(problem),
+        gives_qk=which != "values",
+        gives_value=which == ("values" if is_wide(problem) else "keys"),
         value_width=width_of(problem.value_dim, 16),
         unit=unit,
         explicit=not problem.folds_scale,

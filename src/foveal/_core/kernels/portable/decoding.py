@@ -13,7 +13,7 @@ from ..common.pages import Pages, pages_of
 from ..common.score_mod import scale_of, score_mod_for
 from ..common.sequence_bounds import as_checked, check_of
 from ..contract import Inputs, Outputs
-from .config import INTERPRETER, cut_for, packed_heads
+from .config import INTERPRETER, cut_for, is_wide, packed_heads
 from .decoding_kernels import SplitKV, split_kv_kernel
 from .launches import prepare
 
@@ -21,9 +21,10 @@ READS_PAGES = True
 _split_kv = Kernel(split_kv_kernel)
 _SMALL_PROGRAMS, _LARGE_PROGRAMS = 6, 4
 """Per multiprocessor, so that the last wave is full. At dim 128 it holds two or three small ones, or two of 64 rows."""
+_WIDE_PROGRAMS = 1  # Likewise. One fills the shared memory, and its partial sums are large.
 _LEAST_BOXES, _EVEN_BOXES = 2, 16  # Of a split: the fewest, and as many as make sequences' lengths even out.
 _MOST_WAVES = 8
-_COMBINED = 32  # Splits at a time.
+_COMBINED, _WIDE_COMBINED = 32, 4  # Splits at a time.
 
 
 def _count_splits(problem: Problem) -> tuple[int, int, int]:
@@ -36,7 +37,8 @@ def _count_splits(problem: Problem) -> tuple[int, int, int]:
     batch_heads = (problem.sequences.total + 1 if is_packed else problem.batch) * problem.heads // packed_heads(problem)
     step = cut_for(problem, "decode").step
     boxes = minimum(problem.pairs, problem.keys) // step.columns
-    room = (_LARGE_PROGRAMS if step.rows >= 64 else _SMALL_PROGRAMS) * (problem.hardware or INTERPRETER).multiprocessors
+    each = _SMALL_PROGRAMS if step.rows < 64 else _WIDE_PROGRAMS if is_wide(problem) else _LARGE_PROGRAMS
+    room = each * (problem.hardware or INTERPRETER).multiprocessors
     splits, least = minimum(room // batch_heads, boxes // (2 * _LEAST_BOXES)), _LEAST_BOXES
     if problem.rule is not None:
         splits = maximum(splits, minimum(_MOST_WAVES * room // batch_heads, boxes // _EVEN_BOXES))
@@ -69,4 +71,4 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     )
     arguments = SplitKV(partials, packed_heads(problem), least, pages), problem.group, *launches.schedules, score_mod
     planner.launch(_split_kv, programs, config, *launches.operands, *arguments, scale_of(problem))
-    combine(problem, partials, outputs, score_mod, _COMBINED, check)
+    combine(problem, partials, outputs, score_mod, _WIDE_COMBINED if is_wide(problem) else _COMBINED, check)

@@ -15,7 +15,7 @@ from ..common.combining import Partials, partial_places, store_numbers
 from ..common.device_tables import BlockSchedule
 from ..common.sequence_bounds import padding_before
 from ..common.softmax import Scale
-from .boxes import FULL, MASKED, Frame, PagedSequence
+from .boxes import FULL, MASKED, QK, TAIL, VALUE, Frame, PagedSequence, channels_in
 from .forward_kernel import attend_box, initial_softmax
 from .mainloop import box_at, whole_box
 
@@ -57,12 +57,15 @@ def split_kv_kernel(
     split, sequence = tl.program_id(0) // packs % partials.splits, tl.program_id(0) // packs // partials.splits
     zero = 0 * sequence
     schedule, batch = enter_tile(whole_schedule, zero, sequence, cfg)
-    row, dims, top = tl.arange(0, cfg.rows), tl.arange(0, cfg.width)[None, :], schedule.band.top if cfg.varlen else zero
+    row, top = tl.arange(0, cfg.rows), schedule.band.top if cfg.varlen else zero
     offsets, head = row % partials.queries, first_head + tl.minimum(row // partials.queries, split_kv.packed - 1)
     query, strides = top + offsets, rows[0].strides
     starts = rows[0].data + ((batch * strides.batch + head * strides.head + query * strides.z) * cfg.unit)[:, None]
-    is_read = (dims < cfg.dim) & (query < schedule.band.rows_end)[:, None] if cfg.varlen else dims < cfg.dim
-    queries = tl.load(starts + (dims if cfg.unit > 1 else dims * strides.dim), is_read, 0.0)
+    queries = ()
+    for which in tl.static_range(2 if cfg.tail > 0 else 1):
+        dims = channels_in(cfg, TAIL if which else QK)[None, :]
+        is_read = (dims < cfg.dim) & (query < schedule.band.rows_end)[:, None] if cfg.varlen else dims < cfg.dim
+        queries = queries + (tl.load(starts + (dims if cfg.unit > 1 else dims * strides.dim), is_read, 0.0),)
 
     runs = tile_runs(schedule, in_plane(schedule, zero, batch, first_head, cfg), cfg)
     origin, residue = (zero, zero, top), (zero, zero, zero)
@@ -95,7 +98,7 @@ def split_kv_kernel(
     places, is_real = partial_places(partials, batch, query, head, split), row < split_kv.packed * partials.queries
     if cfg.varlen:
         is_real &= query < schedule.rows[2]
-    channels = tl.arange(0, cfg.value_width)[None, :]
+    channels = channels_in(cfg, VALUE)[None, :]
     at = partials.sums + places[:, None] * cfg.value_dim + channels
     tl.store(at, state[0], is_real[:, None] & (channels < cfg.value_dim))
     store_numbers(partials, places, (state[1], state[2], tl.sum(state[3], 1)), is_real)

@@ -10,10 +10,10 @@ from ..common.device_tables import BlockSchedule
 from ..common.saving import RowOutputs, residual_of, residual_places, rounding_correction, store_row_stats, to_half
 from ..common.scores import boosted, kept, sink_of
 from ..common.softmax import PARTIALS, Scale, finish, online_softmax_step, partial_row_sums
-from .boxes import Box, Frame, load_columns, load_rows, rows_inside, store_rows
+from .boxes import VALUE, Box, Frame, load_columns, load_qk_columns, load_qk_rows, rows_inside, store_rows
 from .mainloop import Gather, mainloop
 from .pairs import box_scores, hoist_shift, pairs_in
-from .products import over_channels, over_tokens
+from .products import over_qk_channels, over_tokens
 
 _NEG_INF = tl.constexpr(-math.inf)
 
@@ -26,8 +26,8 @@ def initial_softmax(cfg: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    return load_rows(operands[0][0], frame, batch, head, cfg, False)
+def _hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr) -> tuple:
+    return load_qk_rows(operands[0][0], frame, batch, head, cfg)
 
 
 @triton.jit
@@ -37,10 +37,10 @@ def attend_box(
     acc, row_max, row_sum, rounded_sum = state
     operands, queries, shift = fixed
     columns = operands[1]
-    keys, pairs = load_columns(columns, frame, box, cfg, False, KIND), pairs_in(frame, box, cfg, KIND)
-    scores = box_scores(over_channels(queries, keys, cfg), frame, box, pairs, shift, cfg, KIND)
+    keys, pairs = load_qk_columns(columns, frame, box, cfg, KIND), pairs_in(frame, box, cfg, KIND)
+    scores = box_scores(over_qk_channels(queries, keys, cfg), frame, box, pairs, shift, cfg, KIND)
     p, row_max, acc_scale = online_softmax_step(scores, row_max, frame.scale, cfg.explicit)
-    values = load_columns(columns, frame, box, cfg, True, KIND)
+    values = keys[0] if cfg.is_latent else load_columns(columns, frame, box, cfg, VALUE, KIND)
     used = tl.where(kept(frame.score_mod, pairs), p, 0.0) if cfg.dropout else p
     if cfg.has_residual:
         half, rounded = to_half(used, values.dtype, cfg.ptx)
@@ -68,7 +68,7 @@ def _finish(
     sink = sink_of(frame.score_mod, head) if cfg.sink else None
     factor, lse = finish(row_max, row_sum, sink, frame.scale, cfg.explicit)
     result = acc * boosted(factor, frame.score_mod, cfg)[:, None]
-    store_rows(result, out, frame, batch, head, cfg, True)
+    store_rows(result, out, frame, batch, head, cfg, VALUE)
     at = row_places(outputs.lse, frame.schedule, (batch, head, frame.residue), frame.origin, frame.row_offsets)
     inside = rows_inside(frame)
     tl.store(outputs.lse.data + at, lse, inside)

@@ -15,8 +15,25 @@ from ..common.centering import add_ds_sums, ds_error, load_means, no_ds_sums, wi
 from ..common.saving import to_half
 from ..common.scores import Pairs, cap, hide_extras, kept, pairs_of, product_scale, sum_biases, through_cap
 from ..common.softmax import exponents, score
-from .boxes import EXTRA, FULL, LONE, MASKED, Box, Frame, load_columns, load_rows, store_rows, visible
-from .products import over_channels, over_tokens
+from .boxes import (
+    EXTRA,
+    FULL,
+    LONE,
+    MASKED,
+    QK,
+    TAIL,
+    VALUE,
+    Box,
+    Frame,
+    channels_in,
+    load_columns,
+    load_qk_columns,
+    load_qk_rows,
+    load_rows,
+    store_rows,
+    visible,
+)
+from .products import over_channels, over_qk_channels, over_tokens
 
 _NEG_INF = tl.constexpr(-math.inf)
 
@@ -77,7 +94,7 @@ def box_scores(
 class Rows(NamedTuple):
     """What backward holds of a tile's rows."""
 
-    qk_inputs: tl.tensor
+    qk_inputs: tl.tuple
     dov_inputs: tl.tensor
     numbers: tl.tuple
     """Their statistics if they are queries, and otherwise whether any query has a row maximum."""
@@ -89,8 +106,8 @@ def hold_rows(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tenso
 
     Backward's operands start with those of the rows, those of the columns, and the statistics.
     """
-    qk_inputs = load_rows(operands[0][0], frame, batch, head, cfg, False)
-    dov_inputs = load_rows(operands[0][1], frame, batch, head, cfg, True)
+    qk_inputs = load_qk_rows(operands[0][0], frame, batch, head, cfg)
+    dov_inputs = load_rows(operands[0][1], frame, batch, head, cfg, VALUE)
     if cfg.rows_are_keys:
         numbers = () if cfg.refined else (has_row_max(operands[2]),)
     else:
@@ -102,7 +119,7 @@ def hold_rows(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tenso
 
 
 class Recomputed(NamedTuple):
-    qk_inputs: tl.tensor
+    qk_inputs: tl.tuple
     dov_inputs: tl.tensor
     """The columns'."""
     pairs: Pairs
@@ -118,8 +135,8 @@ def recompute(fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: 
     operands, rows, shift = fixed
     columns = operands[1]
     qk_inputs, dov_inputs = (
-        load_columns(columns, frame, box, cfg, False, KIND),
-        load_columns(columns, frame, box, cfg, True, KIND),
+        load_qk_columns(columns, frame, box, cfg, KIND),
+        load_columns(columns, frame, box, cfg, VALUE, KIND),
     )
     if cfg.rows_are_keys:
         batch_head, schedule = (box.batch, box.head, frame.residue), frame.schedule
@@ -129,7 +146,7 @@ def recompute(fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: 
     else:
         delta, offset = rows.numbers[DELTA][:, None], rows.numbers[OFFSET][:, None]
     pairs = pairs_in(frame, box, cfg, KIND)
-    capped = cap(over_channels(rows.qk_inputs, qk_inputs, cfg), frame.score_mod, cfg)
+    capped = cap(over_qk_channels(rows.qk_inputs, qk_inputs, cfg), frame.score_mod, cfg)
     scores = _scored(capped, frame, pairs, shift, cfg, KIND)
     if not cfg.rows_are_keys:
         scores -= rows.numbers[ROW_MAX][:, None]
@@ -169,21 +186,27 @@ def logit_gradients(rows: Rows, box: Recomputed, frame: Frame, cfg: tl.constexpr
 @triton.jit
 def no_qk_gradient(cfg: tl.constexpr) -> tuple:
     """Return the rows' dQ or dK before any box, and the sums that `centering` needs of it."""
-    return tl.zeros([cfg.rows, cfg.width], tl.float32), no_ds_sums(tl.zeros([cfg.rows], tl.float32), cfg)
+    totals = (tl.zeros([cfg.rows, cfg.width], tl.float32),)
+    if cfg.tail > 0:
+        totals = totals + (tl.zeros([cfg.rows, cfg.tail], tl.float32),)
+    return totals, no_ds_sums(tl.zeros([cfg.rows], tl.float32), cfg)
 
 
 @triton.jit
 def add_qk_gradient(state: tl.tuple, rows: Rows, box: Recomputed, frame: Frame, cfg: tl.constexpr) -> tuple:
     """Add a box to the rows' dQ or dK. Also return the gradients of its logits."""
-    total, ds_sums = state
+    totals, ds_sums = state
     weights, grads = probabilities(box, cfg), _with_delta(rows, box, frame, cfg)
     factors = through_cap(weights, box.capped, cfg)
     if cfg.centers:
-        half, rounded = to_half(factors * grads, box.qk_inputs.dtype, cfg.ptx)
+        half, rounded = to_half(factors * grads, box.dov_inputs.dtype, cfg.ptx)
         ds_sums = add_ds_sums(ds_sums, rounded, weights, factors, grads, cfg)
     else:
-        half = (factors * grads).to(box.qk_inputs.dtype)
-    return (over_tokens(half, box.qk_inputs, total, cfg), ds_sums), weights * grads
+        half = (factors * grads).to(box.dov_inputs.dtype)
+    added = ()
+    for which in tl.static_range(len(totals)):
+        added = added + (over_tokens(half, box.qk_inputs[which], totals[which], cfg),)
+    return (added, ds_sums), weights * grads
 
 
 @triton.jit
@@ -191,9 +214,12 @@ def store_qk_gradient(
     state: tl.tuple, operands: tl.tuple, rows: Rows, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr
 ) -> None:
     """Store the rows' dQ or dK in their third operand."""
-    total, means = state[0], operands[2].means
-    if cfg.centers:
-        box, dims = (frame.origin, frame.row_offsets, frame.schedule.rows), tl.arange(0, cfg.width)
-        mean = load_means(means, means.query_sequences, (batch, head), box, dims, cfg)
-        total = without_mean(total, ds_error(state[1], rows.numbers[DS_SUM], cfg), mean)
-    store_rows(total * product_scale(frame.score_mod, frame.scale, cfg), operands[0][2], frame, batch, head, cfg, False)
+    means, box = operands[2].means, (frame.origin, frame.row_offsets, frame.schedule.rows)
+    for which in tl.static_range(len(state[0])):
+        total = state[0][which]
+        if cfg.centers:
+            dims = channels_in(cfg, TAIL if which else QK)
+            mean = load_means(means, means.query_sequences, (batch, head), box, dims, cfg)
+            total = without_mean(total, ds_error(state[1], rows.numbers[DS_SUM], cfg), mean)
+        total *= product_scale(frame.score_mod, frame.scale, cfg)
+        store_rows(total, operands[0][2], frame, batch, head, cfg, TAIL if which else QK)

@@ -35,12 +35,34 @@ def _by_parts(left: tl.tuple, right: tl.tuple, SWAPS: tl.constexpr) -> tl.tensor
 
 
 @triton.jit
+def _unchained(product: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    """Return `product` through a branch that is never taken, and which LLVM removes.
+
+    Triton lays all warps along the rows of a product that it sees feeding another. With 64 rows, two warpgroups would
+    then both compute all of it. It does not look through a branch, and so gives each one half of the columns.
+    """
+    if cfg.splits_columns:  # noqa: SIM102
+        if tl.program_id(0) < 0:
+            product += 1.0
+    return product
+
+
+@triton.jit
 def over_channels(rows: tl.tensor, columns: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Return `rows @ columns.T`. A pair's result has the same bits whether keys or queries are the rows."""
     if cfg.precision == "parts":
         result = _by_parts(_parts(rows, False), _parts(columns, True), cfg.rows_are_keys)
     else:
-        result = tl.dot(rows, columns.T, input_precision=cfg.precision)
+        result = _unchained(tl.dot(rows, columns.T, input_precision=cfg.precision), cfg)
+    return result
+
+
+@triton.jit
+def over_qk_channels(rows: tl.tuple, columns: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
+    """Do as `over_channels` for Q/K inputs, which may have a tail."""
+    result = over_channels(rows[0], columns[0], cfg)
+    if cfg.tail > 0:
+        result = _unchained(tl.dot(rows[1], columns[1].T, result, input_precision=cfg.precision), cfg)
     return result
 
 

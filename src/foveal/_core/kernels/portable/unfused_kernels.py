@@ -8,7 +8,7 @@ from ..common.device_tables import BlockSchedule
 from ..common.operands import Operand
 from ..common.scores import sum_biases
 from ..common.softmax import Scale
-from .boxes import LONE, Box, Frame, load_columns, load_rows, store_rows, unhoisted, visible
+from .boxes import LONE, QK, Box, Frame, load_columns, load_rows, store_rows, unhoisted, visible
 from .mainloop import Gather, mainloop
 from .pairs import pairs_in
 
@@ -57,14 +57,14 @@ def _zero(cfg: tl.constexpr) -> tuple:
 
 @triton.jit
 def _hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr) -> tuple:
-    return (load_rows(operands[0][0], frame, batch, head, cfg, False),) if cfg.writes_slots else ()
+    return (load_rows(operands[0][0], frame, batch, head, cfg, QK),) if cfg.writes_slots else ()
 
 
 @triton.jit
 def _step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr) -> tuple:
     operands, rows, hoisted = fixed
     queries, keys, seen, bias = hoisted if KIND == LONE else _slots(operands, frame, box, cfg)
-    columns = load_columns(operands[1], frame, box, cfg, False, KIND)
+    columns = load_columns(operands[1], frame, box, cfg, QK, KIND)
     # Keys by queries, because Triton lays a warp's lanes along the first axis, and a query's slots are neighbours.
     at = _first_slot(operands[2], frame, box, cfg) + (unhoisted(queries, box.batch)[None, :] + keys[:, None])
     if cfg.writes_slots:
@@ -89,7 +89,7 @@ def _finish(
     cfg: tl.constexpr,
 ) -> None:
     if not cfg.writes_slots:
-        store_rows(state[0], operands[0][0], frame, batch, head, cfg, False)
+        store_rows(state[0], operands[0][0], frame, batch, head, cfg, QK)
 
 
 @triton.jit

@@ -13,7 +13,7 @@ from ...._core.kernels.common.block_schedule import locate
 from ...._core.kernels.common.device_tables import BlockSchedule
 from ...._core.kernels.common.operands import Operand
 from ...._core.kernels.common.softmax import LOG2_E
-from ...._core.kernels.portable.boxes import Box, Frame, load_columns
+from ...._core.kernels.portable.boxes import QK, Box, Frame, load_columns
 from ...._core.kernels.portable.mainloop import Gather
 from ...._core.kernels.portable.pairs import box_scores
 from ...._runtime.kernel import may_be_misaligned
@@ -62,7 +62,7 @@ def shifts_of(own: Head, row_maxima: Operand) -> Operand:
 def scored(fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr) -> tuple:
     """A box's masked scores, and its columns' Q or K. Both the rows and the columns start with their Q or K."""
     operands, rows, mask = fixed
-    qk_inputs = load_columns(operands[1], frame, box, cfg, False, KIND)
+    qk_inputs = load_columns(operands[1], frame, box, cfg, QK, KIND)
     return box_scores(
         tl.dot(rows[0], qk_inputs.T, input_precision=cfg.precision), frame, box, (), mask, cfg, KIND
     ), qk_inputs

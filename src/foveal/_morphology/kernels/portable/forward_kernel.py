@@ -7,6 +7,8 @@ from ...._core.kernels.common.device_tables import BlockSchedule
 from ...._core.kernels.common.operands import Operand
 from ...._core.kernels.common.softmax import Scale
 from ...._core.kernels.portable.boxes import (
+    QK,
+    VALUE,
     Box,
     Frame,
     load_columns,
@@ -25,7 +27,7 @@ from .common import NEG_INF, Heads, as_factor, base_of, own_head, scaled_log, sc
 def _hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr) -> tuple:
     """The queries and their shifts."""
     shifts = load_per_row(shifts_of(operands[3], operands[2]), frame, batch, head)
-    return load_rows(operands[0][0], frame, batch, head, cfg, False), shifts
+    return load_rows(operands[0][0], frame, batch, head, cfg, QK), shifts
 
 
 @triton.jit
@@ -43,7 +45,7 @@ def _warm_step(
     new_max = tl.maximum(row_max, tl.max(scores, 1))
     base = base_of(new_max)
     weights, acc_scale = tl.exp2((scores - base[:, None]) * rate), tl.exp2((row_max - base) * rate)
-    powers = load_columns(columns, frame, box, cfg, True, KIND)
+    powers = load_columns(columns, frame, box, cfg, VALUE, KIND)
     sums = tl.dot(as_factor(weights, columns[1], cfg), powers, sums * acc_scale[:, None], input_precision=cfg.precision)
     return sums, new_max
 
@@ -92,8 +94,8 @@ def _finish(
         rise += state[2] - (row_max + rows[1])[:, None]
     fully_masked = (row_max == NEG_INF)[:, None] & (sums == 0)  # A maximum drops NaN, but a sum keeps it.
     out = (rise + (row_max + rows[1])[:, None]) * own.sign
-    store_rows(tl.where(fully_masked, 0.0, out), operands[0][1], frame, batch, head, cfg, True)
-    store_rows(tl.where(fully_masked, 0.0, rise), operands[0][2], frame, batch, head, cfg, True)
+    store_rows(tl.where(fully_masked, 0.0, out), operands[0][1], frame, batch, head, cfg, VALUE)
+    store_rows(tl.where(fully_masked, 0.0, rise), operands[0][2], frame, batch, head, cfg, VALUE)
     store_per_row(row_max, operands[2], frame, batch, head)
 
 

@@ -6,6 +6,8 @@ import triton.language as tl
 from ...._core.kernels.common.device_tables import BlockSchedule
 from ...._core.kernels.common.softmax import Scale
 from ...._core.kernels.portable.boxes import (
+    QK,
+    VALUE,
     Box,
     Frame,
     load_columns,
@@ -27,8 +29,8 @@ def _zero(cfg: tl.constexpr) -> tuple:
 
 @triton.jit
 def _warm_hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr) -> tuple:
-    keys = load_rows(operands[0][0], frame, batch, head, cfg, False)
-    return keys, load_rows(operands[0][1], frame, batch, head, cfg, True)
+    keys = load_rows(operands[0][0], frame, batch, head, cfg, QK)
+    return keys, load_rows(operands[0][1], frame, batch, head, cfg, VALUE)
 
 
 @triton.jit
@@ -40,7 +42,7 @@ def _warm_step(
     scores, queries = scored(fixed, frame, box, cfg, KIND)
     base = base_of(load_per_column(operands[2][0], frame, box, cfg))
     weights = tl.exp2((scores - base[None, :]) * operands[3].rate)
-    scaled_grads = load_columns(operands[1], frame, box, cfg, True, KIND)
+    scaled_grads = load_columns(operands[1], frame, box, cfg, VALUE, KIND)
     by_value = tl.dot(as_factor(weights, operands[1][1], cfg), scaled_grads, state[1], input_precision=cfg.precision)
     grads = weights * tl.dot(powers, scaled_grads.T, input_precision=cfg.precision)
     return tl.dot(grads.to(queries.dtype), queries, state[0], input_precision=cfg.precision), by_value
@@ -48,9 +50,7 @@ def _warm_step(
 
 @triton.jit
 def _cold_hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr) -> tuple:
-    return load_rows(operands[0][0], frame, batch, head, cfg, False), row_channels(
-        operands[0][2], frame, batch, head, cfg
-    )
+    return load_rows(operands[0][0], frame, batch, head, cfg, QK), row_channels(operands[0][2], frame, batch, head, cfg)
 
 
 @triton.jit
@@ -90,8 +90,8 @@ def _store(
     head: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
-    store_rows(state[0] * (frame.scale.factor * operands[3].sign), operands[0][3], frame, batch, head, cfg, False)
-    store_rows(state[1], operands[0][4], frame, batch, head, cfg, True)
+    store_rows(state[0] * (frame.scale.factor * operands[3].sign), operands[0][3], frame, batch, head, cfg, QK)
+    store_rows(state[1], operands[0][4], frame, batch, head, cfg, VALUE)
     store_per_row(moments, operands[2][1], frame, batch, head)
 
 

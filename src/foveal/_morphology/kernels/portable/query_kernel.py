@@ -12,6 +12,8 @@ import triton.language as tl
 from ...._core.kernels.common.device_tables import BlockSchedule
 from ...._core.kernels.common.softmax import Scale
 from ...._core.kernels.portable.boxes import (
+    QK,
+    VALUE,
     Box,
     Frame,
     load_columns,
@@ -37,18 +39,18 @@ def _hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, c
     """The queries, which rows see something, the incoming gradient of those, and the maxima."""
     row_max = load_per_row(operands[2][0], frame, batch, head)
     sees = row_max != NEG_INF
-    grads = tl.where(sees[:, None], load_rows(operands[0][2], frame, batch, head, cfg, True).to(tl.float32), 0.0)
+    grads = tl.where(sees[:, None], load_rows(operands[0][2], frame, batch, head, cfg, VALUE).to(tl.float32), 0.0)
     store_per_row(tl.sum(grads, 1), operands[2][1], frame, batch, head)
-    return load_rows(operands[0][0], frame, batch, head, cfg, False), sees, grads, base_of(row_max)
+    return load_rows(operands[0][0], frame, batch, head, cfg, QK), sees, grads, base_of(row_max)
 
 
 @triton.jit
 def _warm_hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr) -> tuple:
     queries, _sees, grads, base = _hold(operands, frame, batch, head, cfg)
-    gaps = load_rows(operands[0][3], frame, batch, head, cfg, True) * -1.0
+    gaps = load_rows(operands[0][3], frame, batch, head, cfg, VALUE) * -1.0
     factors = tl.exp2(gaps * operands[3].rate)
     scaled_grads = as_factor(grads * factors, operands[0][4], cfg)
-    store_rows(scaled_grads, operands[0][4], frame, batch, head, cfg, True)
+    store_rows(scaled_grads, operands[0][4], frame, batch, head, cfg, VALUE)
     return queries, tl.sum(scaled_grads.to(tl.float32) / factors * gaps, 1), scaled_grads, base
 
 
@@ -58,7 +60,7 @@ def _warm_step(
 ) -> tuple:
     operands, rows = fixed[0], fixed[1]
     scores, keys = scored(fixed, frame, box, cfg, KIND)
-    gaps, powers = scores - rows[3][:, None], load_columns(operands[1], frame, box, cfg, True, KIND)
+    gaps, powers = scores - rows[3][:, None], load_columns(operands[1], frame, box, cfg, VALUE, KIND)
     grads = tl.exp2(gaps * operands[3].rate) * tl.dot(rows[2], powers.T, input_precision=cfg.precision)
     moments = state[1] + tl.sum(grads * finite(gaps), 1)
     return tl.dot(grads.to(keys.dtype), keys, state[0], input_precision=cfg.precision), moments
@@ -102,7 +104,7 @@ def _finish(
     cfg: tl.constexpr,
 ) -> None:
     """`rows[1]` is the part of the moments that no column adds to."""
-    store_rows(state[0] * (frame.scale.factor * operands[3].sign), operands[0][1], frame, batch, head, cfg, False)
+    store_rows(state[0] * (frame.scale.factor * operands[3].sign), operands[0][1], frame, batch, head, cfg, QK)
     store_per_row(state[1] + rows[1], operands[2][2], frame, batch, head)
 
 
