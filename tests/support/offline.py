@@ -9,6 +9,7 @@ Flags:
 - the patterns `map`, `small` and `dilated`, and the rules `cache`, `prefix`, `blocks`, `cubes` and `mask`; otherwise
   it is causal, and may be `long` or `short`
 - `decode` for four queries, `many` for a batch of 32, and `latent` for a value that is part of the key
+- `paged` for inference over pages, one for each batch entry
 - the options `bias`, `compressed` (a bias), `padding`, `table`, `alibi`, `softcap`, `sink`, `dropout` and `extras`
 - `unfused` for the unfused kernels, `dilation` for that operation's, and `forward` to stop after that pass
 - `loops` for registers, spills and each loop's instructions
@@ -152,6 +153,8 @@ def _call(backend, dtype, dim, value_dim, flags):
         value = key[..., :value_dim]
     if "decode" in flags:
         query, pattern = query[:, :4], foveal.Causal("end") if isinstance(pattern, foveal.Causal) else pattern
+    if "paged" in flags:
+        return foveal.attention(query, key, value, pattern, page_table=torch.arange(batch)[:, None])
     pattern = pattern._evaluated(Call(2, 2, tokens, tokens, query.device))
     scored, scale = scores_for(flags, query, value, pattern), -1.0 if "negative" in flags else None
     scoring = () if scored is None else (scored.describe(),)

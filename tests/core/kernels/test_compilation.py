@@ -33,6 +33,7 @@ FAMILIES = {  # A backend, a target, and calls with the kernels that each must l
     ),
     "varlen": ("hopper", "sm_90", {"bfloat16 128 cache": f"{PASSES} check_bounds_kernel"}),
     "portable": ("portable", "sm_89", {"float16 128 bias": f"{PASSES} box_sums_kernel"}),
+    "latent": ("portable", "sm_90", {"bfloat16 576 512 latent decode forward": "split_kv_kernel"}),
     "portable-on-amd": ("portable", "gfx942", {"float16 32": PASSES}),
     "unfused-and-dilation": (
         "portable",
@@ -54,6 +55,7 @@ PORTABLE = ["float16 128 bias", "bfloat16 256", "float32 250 misaligned"]
 NARROW = ["bfloat16 64 map", "float32 128 tf32", "bfloat16 32 dilated table", "float16 32 small unfused"]
 RULES = ["float16 64 mask", "bfloat16 256 cache decode alibi forward"]
 DILATION = ["bfloat16 32 dilated dilation", "float16 256 cache dilation", "bfloat16 256 dilation"]
+WIDE = ["bfloat16 576 512 bias", "float32 576 512", "float16 576 512 latent mask forward"]
 # Most boxes are the same on every target, so those with the least shared memory stand for all.
 VARIANTS = {
     "hopper": ("hopper", "sm_90", HOPPER),
@@ -63,6 +65,8 @@ VARIANTS = {
     "sm_80": ("portable", "sm_80", PORTABLE[:2]),
     "sm_89": ("portable", "sm_89", PORTABLE[1:] + NARROW),
     "sm_90": ("portable", "sm_90", [DILATION[0], f"bfloat16 32 small {OPTIONS}", "bfloat16 128 bias"]),
+    **{f"wide-{target}": ("portable", target, WIDE) for target in ("sm_89", "sm_90", "gfx942")},
+    "wide-pages": ("portable", "sm_90", [f"bfloat16 576 512 {kind}paged decode forward" for kind in ("latent ", "")]),
     "sm_100": ("portable", "sm_100", PORTABLE[:2]),
     "sm_120": ("portable", "sm_120", PORTABLE + NARROW + RULES + DILATION),
     "gfx942": (

@@ -8,8 +8,19 @@ from ..common.device_tables import BlockSchedule
 from ..common.scores import boosted, kept
 from ..common.softmax import Scale
 from .boxes import VALUE, Box, Frame, store_rows
-from .mainloop import Gather, mainloop
-from .pairs import add_qk_gradient, hoist_shift, hold_rows, no_qk_gradient, probabilities, recompute, store_qk_gradient
+from .mainloop import Gather, after_loads, mainloop
+from .pairs import (
+    Recomputed,
+    Rows,
+    add_qk_gradient,
+    hoist_shift,
+    hold_rows,
+    no_qk_gradient,
+    probabilities,
+    read_columns,
+    recompute_from,
+    store_qk_gradient,
+)
 from .products import over_tokens
 
 
@@ -19,17 +30,25 @@ def _zero(cfg: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr) -> tuple:
+def _add(state: tl.tuple, rows: Rows, pairs: Recomputed, frame: Frame, cfg: tl.constexpr) -> tuple:
     qk_grad, dov_grad = state
-    rows, pairs = fixed[1], recompute(fixed, frame, box, cfg, KIND)
     if cfg.gives_value:
         weights = probabilities(pairs, cfg)
         if cfg.dropout:
             weights = tl.where(kept(frame.score_mod, pairs.pairs), weights, 0.0)
-        dov_grad = over_tokens(weights.to(pairs.dov_inputs.dtype), pairs.dov_inputs, dov_grad, cfg)
+        grads = pairs.columns.dov_inputs
+        dov_grad = over_tokens(weights.to(grads.dtype), grads, dov_grad, cfg)
     if cfg.gives_qk:
         qk_grad = add_qk_gradient(qk_grad, rows, pairs, frame, cfg)[0]
     return qk_grad, dov_grad
+
+
+@triton.jit
+def _step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr) -> tuple:
+    columns = read_columns(fixed[0], frame, box, cfg, KIND)
+    if not cfg.loads_first or after_loads():
+        state = _add(state, fixed[1], recompute_from(columns, fixed, frame, box, cfg, KIND), frame, cfg)
+    return state
 
 
 @triton.jit

@@ -192,7 +192,7 @@ def load_rows(
 @triton.jit
 def load_qk_rows(tensor: Operand, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr) -> tuple:
     """Load each part of a tile's Q/K input."""
-    parts = (load_rows(tensor, frame, batch, head, cfg, QK),)
+    parts: tl.tuple = (load_rows(tensor, frame, batch, head, cfg, QK),)
     if cfg.tail > 0:
         parts = parts + (load_rows(tensor, frame, batch, head, cfg, TAIL),)
     return parts
@@ -292,7 +292,7 @@ def load_columns(
 @triton.jit
 def load_qk_columns(tensors: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr) -> tuple:
     """Load each part of a box's Q/K input."""
-    parts = (load_columns(tensors, frame, box, cfg, QK, KIND),)
+    parts: tl.tuple = (load_columns(tensors, frame, box, cfg, QK, KIND),)
     if cfg.tail > 0:
         parts = parts + (load_columns(tensors, frame, box, cfg, TAIL, KIND),)
     return parts

@@ -183,6 +183,15 @@ class Config(ScoreModConfig):
         return not self.refined and not self.rows_are_keys
 
     @property
+    def loads_first(self) -> bool:
+        """Whether a step starts the next box's loads before its own arithmetic: see `mainloop.after_loads`."""
+        return self.splits_columns and self.stages > 1
+
+    @property
+    def loop_stages(self) -> int | None:
+        return self.stages if self.loads_first else None
+
+    @property
     def tile_rows(self) -> int:
         return self.rows
 
@@ -322,6 +331,8 @@ def config_for(problem: Problem, which: Pass, cut: Cut, unit: int, flat: bool, p
     score_mod = score_mod_fields(problem, rows_are_keys=which in TRANSPOSED)
     widest = 128 if which in ("forward", *_UNFUSED) or not gathered else _BACKWARD_PIECE
     pieces, (width, tail) = _pieces(step.columns, widest), _widths(problem.dim)
+    has_branch = _splits_columns(problem) and which in ("forward", "keys", "values", "queries")
+    loads_bias_ahead = pair_unit > 1 and which not in BOX_SUMS and not has_branch
     if which not in ("forward", "decode", "queries", "slopes"):
         score_mod |= {"extras": False, "sink": False}
     return Config(
@@ -342,7 +353,7 @@ def config_for(problem: Problem, which: Pass, cut: Cut, unit: int, flat: bool, p
         decodes=which == "decode",
         row_box=() if gathered else tiling.row_box,
         column_box=() if gathered else tiling.column_box,
-        extra_columns=16 if problem.scoring.extras <= 16 else min(step.columns, 64),
+        extra_columns=16 if problem.scoring.extras <= 16 and not is_wide(problem) else min(step.columns, 64),
         rows=step.rows,
         columns=step.columns,
         dim=problem.dim,
@@ -359,7 +370,7 @@ def config_for(problem: Problem, which: Pass, cut: Cut, unit: int, flat: bool, p
         refined=not problem.is_half,
         precision="tf32" if tf32 else "parts" if by_parts else "ieee",
         warps=step.warps,
-        stages=step.stages if pair_unit <= 1 or which in BOX_SUMS else max(step.stages - 1, 1),  # Room for the bias.
+        stages=max(step.stages - 1, 1) if loads_bias_ahead else step.stages,  # Room for the bias.
         registers=step.registers,
         writes_slots=which == "scores",
         for_table=which in _TABLES,

@@ -61,8 +61,9 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     planner, config = launches.planner, launches.config
     pages: Pages | tuple[()] = ()
     if page_table is not None:
-        # A page's number is loaded ahead of its tokens, which takes stages of its own.
-        config, pages = replace(config, is_paged=True, stages=2 * config.stages - 1), pages_of(problem, inputs)
+        # A page's number is loaded ahead of its tokens, which takes stages unless loads come first.
+        stages = config.stages if config.loads_first else 2 * config.stages - 1
+        config, pages = replace(config, is_paged=True, stages=stages), pages_of(problem, inputs)
         config = replace(config, has_near_pages=bool(maximum(*key.strides, *value.strides) < 2**31))
     (splits, least, programs), score_mod = _count_splits(problem), score_mod_for(problem, terms, selection)
     partials, config = (

@@ -16,7 +16,7 @@ from ..common.device_tables import BlockSchedule
 from ..common.sequence_bounds import padding_before
 from ..common.softmax import Scale
 from .boxes import FULL, MASKED, QK, TAIL, VALUE, Frame, PagedSequence, channels_in
-from .forward_kernel import attend_box, initial_softmax
+from .forward_kernel import attend_box, initial_softmax, row_sum_of
 from .mainloop import box_at, whole_box
 
 
@@ -61,7 +61,7 @@ def split_kv_kernel(
     offsets, head = row % partials.queries, first_head + tl.minimum(row // partials.queries, split_kv.packed - 1)
     query, strides = top + offsets, rows[0].strides
     starts = rows[0].data + ((batch * strides.batch + head * strides.head + query * strides.z) * cfg.unit)[:, None]
-    queries = ()
+    queries: tl.tuple = ()
     for which in tl.static_range(2 if cfg.tail > 0 else 1):
         dims = channels_in(cfg, TAIL if which else QK)[None, :]
         is_read = (dims < cfg.dim) & (query < schedule.band.rows_end)[:, None] if cfg.varlen else dims < cfg.dim
@@ -78,11 +78,15 @@ def split_kv_kernel(
     first, first_full, end, boxes = runs
     masked, key_head, heads = first_full - first, first_head // group, head[:, None]
     low, high = _split_range(boxes, split, split_kv)
-    for run in range(first + low, first + tl.minimum(high, masked)):
+    for run in tl.range(
+        first + low, first + tl.minimum(high, masked), num_stages=cfg.loop_stages, disable_licm=cfg.splits_columns
+    ):
         box = box_at((batch, key_head, heads, run, run_origin(schedule, run, cfg)), whole)
         state = attend_box(state, fixed, frame, box, cfg, MASKED)
     if cfg.alone:
-        for run in range(first + tl.maximum(low, masked), first + high):
+        for run in tl.range(
+            first + tl.maximum(low, masked), first + high, num_stages=cfg.loop_stages, disable_licm=cfg.splits_columns
+        ):
             box = box_at((batch, key_head, heads, run, run_origin(schedule, run, cfg)), whole)
             state = attend_box(state, fixed, frame, box, cfg, FULL)
     else:
@@ -90,7 +94,8 @@ def split_kv_kernel(
         for run in range(first_full, end):
             x, y, z = run_origin(schedule, run, cfg)
             length = run_length(schedule, run, cfg)
-            for step in range(tl.maximum(low - before, 0), tl.minimum(high - before, length)):
+            steps = tl.maximum(low - before, 0), tl.minimum(high - before, length)
+            for step in tl.range(steps[0], steps[1], num_stages=cfg.loop_stages, disable_licm=cfg.splits_columns):
                 box = box_at((batch, key_head, heads, run, (x, y, z + step * cfg.columns)), whole)
                 state = attend_box(state, fixed, frame, box, cfg, FULL)
             before += length
@@ -101,4 +106,4 @@ def split_kv_kernel(
     channels = channels_in(cfg, VALUE)[None, :]
     at = partials.sums + places[:, None] * cfg.value_dim + channels
     tl.store(at, state[0], is_real[:, None] & (channels < cfg.value_dim))
-    store_numbers(partials, places, (state[1], state[2], tl.sum(state[3], 1)), is_real)
+    store_numbers(partials, places, (state[1], row_sum_of(state, cfg), tl.sum(state[3], 1)), is_real)

@@ -11,18 +11,32 @@ from ..common.saving import RowOutputs, residual_of, residual_places, rounding_c
 from ..common.scores import boosted, kept, sink_of
 from ..common.softmax import PARTIALS, Scale, finish, online_softmax_step, partial_row_sums
 from .boxes import VALUE, Box, Frame, load_columns, load_qk_columns, load_qk_rows, rows_inside, store_rows
-from .mainloop import Gather, mainloop
+from .mainloop import Gather, after_loads, mainloop
 from .pairs import box_scores, hoist_shift, pairs_in
-from .products import over_qk_channels, over_tokens
+from .products import facing, over_channels, over_tokens
 
 _NEG_INF = tl.constexpr(-math.inf)
 
 
 @triton.jit
 def initial_softmax(cfg: tl.constexpr) -> tuple:
-    """Return the softmax's state before any box: `acc`, `row_max`, `row_sum` and partial sums of the rounded P."""
+    """Return the softmax's state before any box: `acc`, `row_max`, `row_sum` and partial sums of the rounded P.
+
+    If warpgroups split the columns, both sums are kept for each column, which saves barriers in every step.
+    """
     acc, row_max = tl.zeros([cfg.rows, cfg.value_width], tl.float32), tl.full([cfg.rows], _NEG_INF, tl.float32)
-    return acc, row_max, tl.zeros([cfg.rows], tl.float32), tl.zeros([cfg.rows, PARTIALS], tl.float32)
+    partials = tl.zeros([cfg.rows, cfg.columns if cfg.splits_columns else PARTIALS], tl.float32)
+    return acc, row_max, partials if cfg.splits_columns else tl.zeros([cfg.rows], tl.float32), partials
+
+
+@triton.jit
+def _add_partials(sums: tl.tensor, acc_scale: tl.tensor, weights: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    return tl.fma(sums, acc_scale[:, None], weights if cfg.splits_columns else partial_row_sums(weights))
+
+
+@triton.jit
+def row_sum_of(state: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
+    return tl.sum(state[2], 1) if cfg.splits_columns else state[2]
 
 
 @triton.jit
@@ -31,26 +45,51 @@ def _hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, c
 
 
 @triton.jit
-def attend_box(
-    state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr
+def _values(
+    keys: tl.tuple, columns: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr
+) -> tl.tensor:
+    return keys[0] if cfg.is_latent else load_columns(columns, frame, box, cfg, VALUE, KIND)
+
+
+@triton.jit
+def _attend(
+    state: tl.tuple, fixed: tl.tuple, loaded: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr
 ) -> tuple:
     acc, row_max, row_sum, rounded_sum = state
     operands, queries, shift = fixed
-    columns = operands[1]
-    keys, pairs = load_qk_columns(columns, frame, box, cfg, KIND), pairs_in(frame, box, cfg, KIND)
-    scores = box_scores(over_qk_channels(queries, keys, cfg), frame, box, pairs, shift, cfg, KIND)
+    keys, pairs = loaded[0], pairs_in(frame, box, cfg, KIND)
+    scores = box_scores(over_channels(queries, keys, cfg), frame, box, pairs, shift, cfg, KIND)
     p, row_max, acc_scale = online_softmax_step(scores, row_max, frame.scale, cfg.explicit)
-    values = keys[0] if cfg.is_latent else load_columns(columns, frame, box, cfg, VALUE, KIND)
+    values = loaded[1] if cfg.loads_first else _values(keys, operands[1], frame, box, cfg, KIND)
     used = tl.where(kept(frame.score_mod, pairs), p, 0.0) if cfg.dropout else p
     if cfg.has_residual:
         half, rounded = to_half(used, values.dtype, cfg.ptx)
         if cfg.dropout:  # Dropped weights meet no value, and so count as they are.
             rounded += p - used
-        rounded_sum = tl.fma(rounded_sum, acc_scale[:, None], partial_row_sums(rounded))
+        rounded_sum = _add_partials(rounded_sum, acc_scale, rounded, cfg)
     else:
         half = used.to(values.dtype)
     acc = over_tokens(half, values, acc * acc_scale[:, None], cfg)
-    return acc, row_max, tl.fma(row_sum, acc_scale, tl.sum(p, 1)), rounded_sum
+    if cfg.splits_columns:
+        row_sum = _add_partials(row_sum, acc_scale, p, cfg)
+    else:
+        row_sum = tl.fma(row_sum, acc_scale, tl.sum(p, 1))
+    return acc, row_max, row_sum, rounded_sum
+
+
+@triton.jit
+def attend_box(
+    state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr
+) -> tuple:
+    columns = fixed[0][1]
+    keys = load_qk_columns(columns, frame, box, cfg, KIND)
+    if cfg.loads_first:
+        loaded = facing(keys, cfg), _values(keys, columns, frame, box, cfg, KIND)
+        if after_loads():
+            state = _attend(state, fixed, loaded, frame, box, cfg, KIND)
+    else:
+        state = _attend(state, fixed, (keys,), frame, box, cfg, KIND)
+    return state
 
 
 @triton.jit
@@ -63,7 +102,7 @@ def _finish(
     head: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
-    acc, row_max, row_sum, rounded_sum = state
+    acc, row_max, row_sum, rounded_sum = state[0], state[1], row_sum_of(state, cfg), state[3]
     out, outputs = operands[0][1], operands[2]
     sink = sink_of(frame.score_mod, head) if cfg.sink else None
     factor, lse = finish(row_max, row_sum, sink, frame.scale, cfg.explicit)

@@ -156,6 +156,16 @@ def batch_head_range(schedule: BlockSchedule, gather: Gather, lane: tl.tensor, c
 
 
 @triton.jit
+def after_loads() -> tl.tensor:
+    """Return True, which only LLVM knows. A step whose config `loads_first` does its arithmetic under this condition.
+
+    Triton starts the next box's loads last in a step, so with room for two boxes they would overlap next to nothing.
+    But it puts a branch later still. It then sees no product in the loop, which must name its `loop_stages`.
+    """
+    return tl.program_id(0) >= 0
+
+
+@triton.jit
 def _heads(head: tl.tensor, reader: tl.tensor, group: tl.tensor, cfg: tl.constexpr) -> tuple:
     """Return the head of a batch-head's rows, and those of the columns and the queries for one of its readers."""
     if cfg.sums_groups:
@@ -198,7 +208,8 @@ def _over_runs(
 ) -> tuple:
     schedule, whole = frame.schedule, whole_box(frame, cfg)
     first, first_full, end, _boxes = runs
-    for run in range(first, first_full):
+    # With wide heads LLVM would hoist two registers for every 16 channels of the rows, and spill them.
+    for run in tl.range(first, first_full, num_stages=cfg.loop_stages, disable_licm=cfg.splits_columns):
         state = STEP(
             state,
             fixed,
@@ -207,12 +218,15 @@ def _over_runs(
             cfg,
             MASKED,
         )
-    for run in range(first_full, end):
+    OUTER_STAGES: tl.constexpr = cfg.loop_stages if cfg.alone else None
+    for run in tl.range(first_full, end, num_stages=OUTER_STAGES, disable_licm=cfg.splits_columns):
         x, y, z = run_origin(schedule, run, cfg)
         if cfg.alone:  # Only an innermost loop loads ahead.
             state = STEP(state, fixed, frame, box_at((batch, heads[1], heads[2], run, (x, y, z)), whole), cfg, FULL)
         else:
-            for box in range(run_length(schedule, run, cfg)):
+            for box in tl.range(
+                run_length(schedule, run, cfg), num_stages=cfg.loop_stages, disable_licm=cfg.splits_columns
+            ):
                 origin = (x, y, z + box * cfg.column_box[2])
                 state = STEP(state, fixed, frame, box_at((batch, heads[1], heads[2], run, origin), whole), cfg, FULL)
     return state

@@ -10,7 +10,7 @@ from typing import NamedTuple
 import triton
 import triton.language as tl
 
-from ..common.bwd_preprocess import DELTA, DS_SUM, OFFSET, ROW_MAX, has_row_max, load_statistics
+from ..common.bwd_preprocess import DELTA, DS_SUM, OFFSET, ROW_MAX, Statistics, has_row_max, load_statistics
 from ..common.centering import add_ds_sums, ds_error, load_means, no_ds_sums, without_mean
 from ..common.saving import to_half
 from ..common.scores import Pairs, cap, hide_extras, kept, pairs_of, product_scale, sum_biases, through_cap
@@ -33,7 +33,7 @@ from .boxes import (
     store_rows,
     visible,
 )
-from .products import over_channels, over_qk_channels, over_tokens
+from .products import facing, over_channels, over_tokens
 
 _NEG_INF = tl.constexpr(-math.inf)
 
@@ -118,10 +118,34 @@ def hold_rows(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tenso
     return Rows(qk_inputs, dov_inputs, numbers)
 
 
-class Recomputed(NamedTuple):
+class Columns(NamedTuple):
+    """What backward reads of a box's columns."""
+
     qk_inputs: tl.tuple
     dov_inputs: tl.tensor
-    """The columns'."""
+    facing_qk: tl.tuple
+    facing_dov: tl.tuple
+    """The same, for products over their channels."""
+    numbers: tl.tuple
+    """Their statistics if they are queries."""
+
+
+@triton.jit
+def _column_statistics(stats: Statistics, frame: Frame, box: Box, KIND: tl.constexpr) -> tuple:
+    extent = None if KIND == FULL else frame.schedule.columns
+    return load_statistics(stats, frame.schedule, (box.batch, box.head, frame.residue), box.origin, box.offsets, extent)
+
+
+@triton.jit
+def read_columns(operands: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr) -> Columns:
+    qk_inputs = load_qk_columns(operands[1], frame, box, cfg, KIND)
+    dov_inputs = load_columns(operands[1], frame, box, cfg, VALUE, KIND)
+    numbers = _column_statistics(operands[2], frame, box, KIND) if cfg.rows_are_keys else ()
+    return Columns(qk_inputs, dov_inputs, facing(qk_inputs, cfg), facing((dov_inputs,), cfg), numbers)
+
+
+class Recomputed(NamedTuple):
+    columns: Columns
     pairs: Pairs
     capped: tl.tensor
     weights: tl.tensor
@@ -132,30 +156,27 @@ class Recomputed(NamedTuple):
 
 @triton.jit
 def recompute(fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr) -> Recomputed:
+    return recompute_from(read_columns(fixed[0], frame, box, cfg, KIND), fixed, frame, box, cfg, KIND)
+
+
+@triton.jit
+def recompute_from(
+    columns: Columns, fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr
+) -> Recomputed:
     operands, rows, shift = fixed
-    columns = operands[1]
-    qk_inputs, dov_inputs = (
-        load_qk_columns(columns, frame, box, cfg, KIND),
-        load_columns(columns, frame, box, cfg, VALUE, KIND),
-    )
     if cfg.rows_are_keys:
-        batch_head, schedule = (box.batch, box.head, frame.residue), frame.schedule
-        extent = None if KIND == FULL else schedule.columns
-        numbers = load_statistics(operands[2], schedule, batch_head, box.origin, box.offsets, extent)
-        delta, offset = numbers[DELTA][None, :], numbers[OFFSET][None, :]
+        delta, offset = columns.numbers[DELTA][None, :], columns.numbers[OFFSET][None, :]
     else:
         delta, offset = rows.numbers[DELTA][:, None], rows.numbers[OFFSET][:, None]
     pairs = pairs_in(frame, box, cfg, KIND)
-    capped = cap(over_qk_channels(rows.qk_inputs, qk_inputs, cfg), frame.score_mod, cfg)
+    capped = cap(over_channels(rows.qk_inputs, columns.facing_qk, cfg), frame.score_mod, cfg)
     scores = _scored(capped, frame, pairs, shift, cfg, KIND)
     if not cfg.rows_are_keys:
         scores -= rows.numbers[ROW_MAX][:, None]
     elif cfg.refined or rows.numbers[0]:
-        scores -= load_statistics(operands[2], schedule, batch_head, box.origin, box.offsets, extent)[ROW_MAX][None, :]
+        scores -= _column_statistics(operands[2], frame, box, KIND)[ROW_MAX][None, :]
     logs = exponents(scores, None, 0.0 if cfg.refined else offset, frame.scale, cfg.explicit)
-    return Recomputed(
-        qk_inputs, dov_inputs, pairs, capped, tl.exp2(_hide(logs, frame, box, pairs, cfg, KIND)), delta, offset
-    )
+    return Recomputed(columns, pairs, capped, tl.exp2(_hide(logs, frame, box, pairs, cfg, KIND)), delta, offset)
 
 
 @triton.jit
@@ -165,7 +186,7 @@ def probabilities(box: Recomputed, cfg: tl.constexpr) -> tl.tensor:
 
 @triton.jit
 def weight_gradients(rows: Rows, box: Recomputed, frame: Frame, cfg: tl.constexpr) -> tl.tensor:
-    grads = over_channels(rows.dov_inputs, box.dov_inputs, cfg)
+    grads = over_channels((rows.dov_inputs,), box.columns.facing_dov, cfg)
     if cfg.dropout:
         grads = tl.where(kept(frame.score_mod, box.pairs), grads * frame.score_mod.boost, 0.0)
     return grads
@@ -186,7 +207,7 @@ def logit_gradients(rows: Rows, box: Recomputed, frame: Frame, cfg: tl.constexpr
 @triton.jit
 def no_qk_gradient(cfg: tl.constexpr) -> tuple:
     """Return the rows' dQ or dK before any box, and the sums that `centering` needs of it."""
-    totals = (tl.zeros([cfg.rows, cfg.width], tl.float32),)
+    totals: tl.tuple = (tl.zeros([cfg.rows, cfg.width], tl.float32),)
     if cfg.tail > 0:
         totals = totals + (tl.zeros([cfg.rows, cfg.tail], tl.float32),)
     return totals, no_ds_sums(tl.zeros([cfg.rows], tl.float32), cfg)
@@ -199,13 +220,13 @@ def add_qk_gradient(state: tl.tuple, rows: Rows, box: Recomputed, frame: Frame, 
     weights, grads = probabilities(box, cfg), _with_delta(rows, box, frame, cfg)
     factors = through_cap(weights, box.capped, cfg)
     if cfg.centers:
-        half, rounded = to_half(factors * grads, box.dov_inputs.dtype, cfg.ptx)
+        half, rounded = to_half(factors * grads, box.columns.dov_inputs.dtype, cfg.ptx)
         ds_sums = add_ds_sums(ds_sums, rounded, weights, factors, grads, cfg)
     else:
-        half = (factors * grads).to(box.dov_inputs.dtype)
-    added = ()
+        half = (factors * grads).to(box.columns.dov_inputs.dtype)
+    added: tl.tuple = ()
     for which in tl.static_range(len(totals)):
-        added = added + (over_tokens(half, box.qk_inputs[which], totals[which], cfg),)
+        added = added + (over_tokens(half, box.columns.qk_inputs[which], totals[which], cfg),)
     return (added, ds_sums), weights * grads
 
 

@@ -48,21 +48,30 @@ def _unchained(product: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
-def over_channels(rows: tl.tensor, columns: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    """Return `rows @ columns.T`. A pair's result has the same bits whether keys or queries are the rows."""
-    if cfg.precision == "parts":
-        result = _by_parts(_parts(rows, False), _parts(columns, True), cfg.rows_are_keys)
-    else:
-        result = _unchained(tl.dot(rows, columns.T, input_precision=cfg.precision), cfg)
+def facing(columns: tl.tuple, cfg: tl.constexpr) -> tuple:
+    """Return the parts of a box's columns as `over_channels` takes them.
+
+    If a step `loads_first`, they are transposed here. Within its branch that would cost a further buffer.
+    """
+    result: tl.tuple = ()
+    for which in tl.static_range(len(columns)):
+        result = result + (columns[which].T if cfg.loads_first else columns[which],)
     return result
 
 
 @triton.jit
-def over_qk_channels(rows: tl.tuple, columns: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
-    """Do as `over_channels` for Q/K inputs, which may have a tail."""
-    result = over_channels(rows[0], columns[0], cfg)
-    if cfg.tail > 0:
-        result = _unchained(tl.dot(rows[1], columns[1].T, result, input_precision=cfg.precision), cfg)
+def over_channels(rows: tl.tuple, columns: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
+    """Return `rows @ columns.T`, summed over their parts. `columns` come from `facing`.
+
+    A pair's result has the same bits whether keys or queries are the rows.
+    """
+    if cfg.precision == "parts":
+        result = _by_parts(_parts(rows[0], False), _parts(columns[0], True), cfg.rows_are_keys)
+    else:
+        result = None
+        for which in tl.static_range(len(rows)):
+            transposed = columns[which] if cfg.loads_first else columns[which].T
+            result = _unchained(tl.dot(rows[which], transposed, result, input_precision=cfg.precision), cfg)
     return result
 
 
