@@ -39,7 +39,6 @@ LANGUAGE = SimpleNamespace(
     static_range=range,
     sum=torch.sum,
     where=torch.where,
-    zeros_like=torch.zeros_like,
 )
 
 
@@ -52,7 +51,6 @@ class Warp:
                     value = FunctionType(value.fn.__code__, names)
                 names[name] = value.value if isinstance(value, triton.language.constexpr) else value
         names.update(gl=LANGUAGE, tl=LANGUAGE, pack=torch.Tensor.to, pinned=lambda values: values, any_above=self._vote)
-        names["add_rounded"] = lambda sums, p, _: sums + names["thread_sums"](p.float())
         self.kernel = SimpleNamespace(**names)
 
     def _vote(self, values, limits):
@@ -67,15 +65,11 @@ class Warp:
         p, row_max, _ = kernel.online_softmax_step(boxes[0], torch.full((ROWS,), -math.inf), scale, explicit)
         row_sums = kernel.thread_sums(p)
         zeros = row_sums.new_zeros(ROWS, value.shape[1])
-        state = kernel.SoftmaxState((zeros,), p.to(half), row_max, row_sums, row_sums * 0, row_sums * 0, row_sums)
-        self.votes.append(0)
-        state = state._replace(excess=kernel.measure_large_weights(state, half)[0])
-        self.votes.clear()
+        state = kernel.SoftmaxState((zeros,), p.to(half), row_max, row_sums, row_sums * 0, row_sums * 0)
         for scores, previous in zip(boxes[1:], values[:-1], strict=True):
             self.votes.append(0)
             acc = state.acc[0] + state.p.float() @ previous
             state = kernel.lazy_softmax_step(scores, state._replace(acc=(acc,)), scale, explicit, half)
-            state = state._replace(excess=kernel.measure_large_weights(state, half)[0])
         row_sum = state.row_sums.sum(1)
         factor, lse = kernel.finish(state.row_max, row_sum, sink, scale, explicit)
         acc = state.acc[0] + state.p.float() @ values[-1]

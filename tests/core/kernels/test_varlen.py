@@ -104,7 +104,9 @@ def test_decoding(kernels, kind):
 def test_a_chunk_of_queries_splits_its_keys(kernels, queries):
     inputs = kernels.inputs((queries,), (2100,), batch=1, kv_heads=1, dim=64)
     pattern = Causal("end") & Lengths(torch.tensor([1900], device=kernels.device))
-    assert foveal.explain(*inputs, pattern, backend=kernels.backend).kernel == "portable decoding"
+    is_packed = kernels.backend == "hopper" and queries == 64  # Its tiled kernel splits keys too.
+    wanted = "hopper tiled" if is_packed else "portable decoding"
+    assert foveal.explain(*inputs, pattern, backend=kernels.backend).kernel == wanted
     check(kernels, inputs, pattern, backward=False)
 
 

@@ -50,18 +50,25 @@ def pages_of(problem: Problem, inputs: Inputs) -> Pages:
     return Pages(data, TableStrides(*strides), words, table.shape[1], inputs.key.shape[0], size, reciprocal, shift)
 
 
+def pools_of(inputs: Inputs) -> list[Buffer]:
+    """Return the pools of keys and of values. A spare page stands in for none, so that every access stays in bounds."""
+    return [pool if pool.shape[0] > 0 else pool.new_empty((1, *pool.shape[1:])) for pool in inputs[1:3]]
+
+
 @triton.jit
 def entry_at(pages: Pages, sequence: tl.tensor, entry: tl.tensor) -> tl.tensor:
     return pages.table + (sequence * pages.strides.sequence + entry * pages.strides.entry)
 
 
 @triton.jit
-def locate_tokens(pages: Pages, sequence: tl.tensor, tokens: tl.tensor, is_wanted: tl.tensor) -> tuple:
-    """Return the pages of a sequence's tokens, their places in those, and whether they may be read.
+def locate_tokens(pages: Pages, sequence: tl.tensor, tokens: tl.tensor) -> tuple:
+    """Return the pages of a sequence's tokens, and their places in those, as uint32.
 
-    `tokens` count from the start of the sequence's row of the table. Bad page numbers and lengths have failed an
-    assertion; the last result only keeps every access in bounds.
+    `tokens` count from the start of the sequence's row of the table. Bad page numbers and lengths fail an assertion;
+    the clamps only keep every access in bounds, and cost less than predicates.
     """
     entry = tl.umulhi((tokens << 1).to(tl.uint32), tl.cast(pages.reciprocal, tl.uint32)).to(tl.int32) >> pages.shift
-    page = tl.load(entry_at(pages, sequence, entry), is_wanted & (entry < pages.entries), -1)
-    return page, tokens - entry * pages.size, page.to(tl.uint32) < tl.cast(pages.total, tl.uint32)
+    page = tl.load(entry_at(pages, sequence, tl.minimum(entry, pages.entries - 1).to(tl.uint32).to(tl.int64))).to(
+        tl.uint32
+    )
+    return tl.minimum(page, tl.maximum(pages.total - 1, 0).to(tl.uint32)), (tokens - entry * pages.size).to(tl.uint32)

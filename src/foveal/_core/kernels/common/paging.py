@@ -12,7 +12,7 @@ from ...._runtime.expressions import ceil_div, maximum, minimum
 from ...planning.problem import Problem, width_of
 from ..contract import Inputs
 from .operands import Operand, operand
-from .pages import Pages, locate_tokens, pages_of
+from .pages import Pages, locate_tokens, pages_of, pools_of
 from .sequence_bounds import Bounds, add_check, as_checked, check_of, padding_before, paged_bounds, sequence_span
 
 _ELEMENTS = 4096  # That a program copies at a time.
@@ -45,7 +45,7 @@ def gathered(problem: Problem, inputs: Inputs) -> Inputs:
     Their padding is left unwritten.
     """
     add_check(check_of(problem, inputs))
-    pools = [operand(pool, (1, 1, pool.shape[1])) for pool in inputs[1:3]]
+    pools = [operand(pool, (1, 1, pool.shape[1])) for pool in pools_of(inputs)]
     key, value = (inputs.key.new_empty(shape) for shape in problem.shapes[1:])
     vector, dims = VECTOR_BYTES // problem.dtype.itemsize, (problem.dim, problem.value_dim)
     unit = vector if all(pool.is_aligned for pool in pools) and not any(dim % vector for dim in dims) else 1
@@ -66,7 +66,12 @@ def _copy(
 ) -> None:
     page, place, head, row, is_wanted = tokens
     dims, strides = tl.arange(0, WIDTH)[None, :], pool.strides
-    starts = pool.data + ((page * strides.batch + place * strides.z + head * strides.head) * cfg.unit)[:, None]
+    starts = (
+        pool.data
+        + ((page.to(tl.int64) * strides.batch + place.to(tl.int64) * strides.z + head * strides.head) * cfg.unit)[
+            :, None
+        ]
+    )
     is_copied = is_wanted[:, None] & (dims < DIM)
     values = tl.load(starts + (dims if cfg.unit > 1 else dims * strides.dim), is_copied)
     tl.store(target + row[:, None] * DIM + dims, values, is_copied)
@@ -90,8 +95,8 @@ def gather_pages_kernel(
     batch, origin = tl.where(bounds.is_packed != 0, 0, sequence), start - padding_before(bounds, start)
     for first in range(start + split * cfg.rows, end, splits * cfg.rows):
         token = first + tl.arange(0, cfg.rows)
-        page, place, is_wanted = locate_tokens(pages, sequence, token - origin, token < end)
-        tokens = (page, place, head, (batch.to(tl.int64) * keys + token) * heads + head, is_wanted)
+        page, place = locate_tokens(pages, sequence, token - origin)
+        tokens = (page, place, head, (batch.to(tl.int64) * keys + token) * heads + head, token < end)
         _copy(pools[0], targets[0], tokens, cfg.dim, cfg.width, cfg)
         _copy(pools[1], targets[1], tokens, cfg.value_dim, cfg.value_width, cfg)
 

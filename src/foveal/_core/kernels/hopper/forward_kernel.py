@@ -1,10 +1,9 @@
-"""The forward kernel: persistent programs of a producer warp and one to three warpgroups of 64 queries each."""
+"""The forward kernel: persistent programs of two producer warps and one to three warpgroups of 64 queries each."""
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
 
-from ..common.band_schedule import enter_tile, rows_read
 from ..common.block_schedule import (
     box_offsets,
     class_offset,
@@ -22,60 +21,17 @@ from ..common.device_tables import BlockSchedule
 from ..common.saving import RowOutputs, rounding_correction, store_row_stats
 from ..common.scores import boosted, sink_of
 from ..common.softmax import Scale, finish
-from ..common.splits import enter_split
 from .channels import per_row, scaled
 from .descriptors import box_coordinates
-from .forward_steps import Four, Program, first_step, measure_rounding, start_pv, step
+from .forward_producer import enter, load_keys, schedule_tiles
+from .forward_steps import Four, Program, first_step, rounding_with_last, start_pv, step
 from .masks import load_mask, product_layout
-from .pipelines import boxes_for, fetch, make_pipeline, pieces_at, release, stepped, store_box, wait_full
+from .pipelines import barriers, boxes_for, make_pipeline, pieces_at, release, stepped, store_box, wait_full
 from .ptx import pinned, prepare_votes
 from .residual import store_residual
-from .score_mod import Extras, Where, fetch_bias, fetch_extras, make_stream
+from .score_mod import Extras, Where, make_stream
 from .softmax import SoftmaxState, sum_over_threads, without_excess
-from .tile_scheduler import announce, make_queue, next_work_tile, receive
-
-
-@gluon.jit
-def _enter(whole: Program, work: gl.tuple, cfg: gl.constexpr) -> tuple:
-    """Return a work item's schedule, its batch entry, and its first head."""
-    schedule, batch = enter_tile(whole.schedule, work[0], work[1], cfg)
-    schedule, head = enter_split(schedule, work[2], whole.outputs.splits if cfg.is_split else 1, cfg)
-    return schedule, batch, head * cfg.packed_heads
-
-
-@gluon.jit
-def _producer(program: Program, counter: gl.tensor, group: gl.tensor, cfg: gl.constexpr) -> None:
-    """Run the producer warp: schedule tiles, and load their queries and then each box of keys and values."""
-    descriptors, placements, pipelines, queue, whole, _outputs, _vectors, _scale, score_mod, extras, stream = program
-    turn, position = gl.to_tensor(0), gl.to_tensor(0)
-    tile, sequence, head = announce(queue, turn, whole, gl.program_id(0), counter, cfg)
-    while tile >= 0:
-        schedule, batch, head = _enter(program, (tile, sequence, head), cfg)
-        origin, residue = tile_origin(schedule, tile, cfg), tile_residue(schedule, tile, cfg)
-        first, _first_full, end, _boxes = tile_runs(schedule, tile, cfg)
-        for me in gl.static_range(cfg.warpgroups):
-            batch_head = class_offset(placements.query, batch, head, residue)
-            rows = box_coordinates(stepped(origin, cfg.row_step, me), rows_read(schedule, cfg)[2], cfg)
-            fetch(pipelines.query, turn * cfg.warpgroups + me, descriptors.query, batch_head, rows)
-        key_batch_head = class_offset(placements.key, batch, head // group, residue)
-        value_batch_head = class_offset(placements.value, batch, head // group, residue)
-        for run in range(first, end):
-            x, y, z = run_origin(schedule, run, cfg)
-            for _box in range(run_length(schedule, run, cfg)):
-                columns = box_coordinates((x, y, z), schedule.columns[2], cfg)
-                fetch(pipelines.key, position, descriptors.key, key_batch_head, columns)
-                if cfg.streamed >= 0:
-                    fetch_bias(stream, position, Where((batch, head, residue), origin, (x, y, z)), cfg)
-                fetch(pipelines.value, position, descriptors.value, value_batch_head, columns)
-                z += cfg.column_box[2]
-                position += 1
-        if cfg.extras:
-            for start in range(0, score_mod.extras, cfg.columns):
-                fetch_extras(pipelines.key, position, extras, batch, head // group, start, 0)
-                fetch_extras(pipelines.value, position, extras, batch, head // group, start, 1)
-                position += 1
-        turn += 1
-        tile, sequence, head = announce(queue, turn, whole, next_work_tile(counter, whole), counter, cfg)
+from .tile_scheduler import make_queue, receive
 
 
 @gluon.jit
@@ -148,13 +104,12 @@ def _finish_rows(
     """
     schedule, score_mod, outputs, row_max = program.schedule, program.score_mod, program.outputs, softmax.row_max
     row_sum = sum_over_threads(softmax.row_sums, row_max)
-    excess, rounding = measure_rounding(softmax, program.pipelines.value, cfg)
     heads, offsets = _rows_of(row_max, batch_head[1], cfg)
     sink = sink_of(score_mod, heads) if cfg.sink else None
     factor, lse = finish(row_max, row_sum, sink, program.scale, cfg.explicit)
     divisor = row_sum
     if cfg.lazy_rescale:
-        excess = sum_over_threads(excess, row_max)
+        excess = sum_over_threads(softmax.excess, row_max)
         factor, divisor = without_excess(factor, row_sum, excess), row_sum + excess
     at, inside = (
         row_places(outputs.lse, schedule, (batch_head[0], heads, batch_head[2]), origin, offsets),
@@ -163,7 +118,7 @@ def _finish_rows(
     gl.store(outputs.lse.data + at, lse, inside)
     if cfg.saves:
         store_row_stats(outputs, at, inside, (row_max, row_sum), program.scale, cfg.explicit, sink)
-        rounded = row_sum + sum_over_threads(rounding, row_max)
+        rounded = row_sum + sum_over_threads(rounding_with_last(softmax, program.pipelines.value, cfg), row_max)
         saved = (
             pinned(rounding_correction(divisor, rounded, program.pipelines.out.dtype)),
             gl.where(inside, at.to(gl.int32), -1),
@@ -179,13 +134,12 @@ def _store_partials(
 ) -> None:
     """Store a split's sums. `item` is its batch entry, its head and its number."""
     partials, row_max = program.outputs, softmax.row_max
-    excess, rounding = measure_rounding(softmax, program.pipelines.value, cfg)
-    row_sum, excess = sum_over_threads(softmax.row_sums, row_max), sum_over_threads(excess, row_max)
+    row_sum, excess = sum_over_threads(softmax.row_sums, row_max), sum_over_threads(softmax.excess, row_max)
     factor = without_excess(gl.full_like(row_sum, 1.0), row_sum, excess)
     heads, offsets = _rows_of(row_max, item[1], cfg)
     queries = top + offsets[2]
     places, inside = partial_places(partials, item[0], queries, heads, item[2]), queries < program.schedule.rows[2]
-    rounded = (row_sum + sum_over_threads(rounding, row_max)) * factor
+    rounded = (row_sum + sum_over_threads(rounding_with_last(softmax, program.pipelines.value, cfg), row_max)) * factor
     store_numbers(partials, places, (row_max, row_sum, rounded), inside)
     acc, starts = scaled(acc, factor), gl.where(inside, places * program.vectors, -1)
     for which in gl.static_range(len(acc)):
@@ -211,7 +165,7 @@ def _consumer(whole: Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
     turn, position = gl.to_tensor(0), gl.to_tensor(0)
     work = receive(whole.queue, turn)
     while work[0] >= 0:
-        schedule, batch, head = _enter(whole, work, cfg)
+        schedule, batch, head = enter(whole, work, cfg)
         program, tile = _with_schedule(whole, schedule), work[0]
         own = turn * cfg.warpgroups + ME
         softmax, position = _attend_tile(
@@ -284,26 +238,32 @@ def forward_kernel(
     places = Four(placements[0], placements[1], placements[2], placements[3])
     extras = Extras((extra_key, extra_value), extra_placements) if cfg.extras else ()
     stream = make_stream(bias, bias_placement, cfg) if cfg.streamed >= 0 else ()
-    descriptors, queue = Four(query, key, value, out), make_queue(cfg.warpgroups)
+    descriptors, queue = Four(query, key, value, out), make_queue(cfg.warpgroups + 1)
     program = Program(
         descriptors, places, pipelines, queue, schedule, outputs, vectors, scale, score_mod, extras, stream
     )
+    ending = barriers(1, 1).index(0)
     fence_async_shared()
     if cfg.warpgroups == 1:
         gl.warp_specialize(
-            [(_consumer, (program, gl.constexpr(0), cfg)), (_producer, (program, counter, group, cfg))],
-            [1],
-            [cfg.lone_producer_registers],
+            [
+                (_consumer, (program, gl.constexpr(0), cfg)),
+                (load_keys, (program, ending, group, cfg)),
+                (schedule_tiles, (program, ending, counter, cfg)),
+            ],
+            [1, 1],
+            [cfg.lone_producer_registers, cfg.lone_producer_registers],
         )
     elif cfg.warpgroups == 2:
         gl.warp_specialize(
             [
                 (_consumer, (program, gl.constexpr(0), cfg)),
                 (_consumer, (program, gl.constexpr(1), cfg)),
-                (_producer, (program, counter, group, cfg)),
+                (load_keys, (program, ending, group, cfg)),
+                (schedule_tiles, (program, ending, counter, cfg)),
             ],
-            [4, 1],
-            [232, 40],
+            [4, 1, 1],
+            [232, 40, 40],
         )
     else:
         gl.warp_specialize(
@@ -311,8 +271,9 @@ def forward_kernel(
                 (_consumer, (program, gl.constexpr(0), cfg)),
                 (_consumer, (program, gl.constexpr(1), cfg)),
                 (_consumer, (program, gl.constexpr(2), cfg)),
-                (_producer, (program, counter, group, cfg)),
+                (load_keys, (program, ending, group, cfg)),
+                (schedule_tiles, (program, ending, counter, cfg)),
             ],
-            [4, 4, 1],
-            [160, 160, 32],
+            [4, 4, 1, 1],
+            [160, 160, 32, 32],
         )

@@ -14,7 +14,7 @@ from .masks import apply_mask, load_mask, product_layout
 from .pipelines import Pipeline, matrix_at, pieces_at, release, release_both, wait_full
 from .ptx import pack, pinned, unpack
 from .score_mod import Where, box_pairs, box_scores, box_survivors, release_bias
-from .softmax import SoftmaxState, add_rounded, initial_row_max, lazy_softmax_step, measure_large_weights, thread_sums
+from .softmax import SoftmaxState, add_rounded, initial_row_max, lazy_softmax_step, thread_sums
 
 
 class Four(NamedTuple):
@@ -58,18 +58,13 @@ def start_pv(softmax: SoftmaxState, values: Pipeline, position: gl.tensor, cfg: 
 
 
 @gluon.jit
-def measure_rounding(softmax: SoftmaxState, values: Pipeline, cfg: gl.constexpr) -> tuple:
-    """Return the state's `excess` and `rounding`, which lack the last box's rounded P, complete.
+def rounding_with_last(softmax: SoftmaxState, values: Pipeline, cfg: gl.constexpr) -> gl.tensor:
+    """Return `softmax.rounding`, complete. Without lazy rescaling, it lacks the last box's rounded P.
 
     That is added a step late, while the warpgroup waits for products.
     """
-    if cfg.lazy_rescale:
-        result = measure_large_weights(softmax, values.buffers.dtype)
-    elif cfg.saves:
-        result = softmax.excess, add_rounded(softmax.rounding, softmax.p, values.buffers.dtype)
-    else:
-        result = softmax.excess, softmax.rounding
-    return result
+    rounding = softmax.rounding
+    return add_rounded(rounding, softmax.p, values.buffers.dtype) if cfg.saves and not cfg.lazy_rescale else rounding
 
 
 @gluon.jit
@@ -128,9 +123,11 @@ def first_step(
         scores = apply_mask(scores, mask[0])
     p, row_max, _shrink = online_softmax_step(scores, initial_row_max(scores), program.scale, cfg.explicit)
     survivors, row_sums = _survivors(p, program, where, cfg, False), thread_sums(p)
-    packed, zeros = pack(survivors, queries[0].dtype), gl.zeros_like(row_sums)
-    rounding = zeros if cfg.lazy_rescale else thread_sums(survivors) * -1.0
-    return SoftmaxState(zero_sums(cfg.value_pieces), packed, row_max, row_sums, zeros, rounding, row_sums), position + 1
+    packed, rounding = pack(survivors, queries[0].dtype), thread_sums(survivors) * -1.0
+    if cfg.saves and cfg.lazy_rescale:
+        rounding = add_rounded(rounding, packed, queries[0].dtype)
+    acc, excess = zero_sums(cfg.value_pieces), gl.zeros_like(row_sums)
+    return SoftmaxState(acc, packed, row_max, row_sums, excess, rounding), position + 1
 
 
 @gluon.jit
@@ -154,21 +151,20 @@ def step(
         acc, previous = start_pv(softmax, values, position, cfg)
         wait_full(keys, position)
         qk = _start_qk(queries, keys, position, cfg)
-        excess, rounding = measure_rounding(softmax, values, cfg)
         if cfg.values_ahead:
             wait_full(values, position)
         done = warpgroup_mma_wait(0, deps=(qk, previous) + acc)
         qk, acc = done[0], done[2:]
         release_both(keys, position, values, position - 1)
         scores = _scores(qk, program, where, position, words, ME, cfg, EXTRA)
-        before = SoftmaxState(acc, softmax.p, row_max, row_sums, excess, rounding, softmax.last_sums)
+        before = SoftmaxState(acc, softmax.p, row_max, row_sums, softmax.excess, softmax.rounding)
         softmax = lazy_softmax_step(scores, before, program.scale, cfg.explicit, queries[0].dtype)
     else:  # Any other starts under this warpgroup's own sums.
         wait_full(keys, position)
         wait_full(values, position - 1)
         qk = _start_qk(queries, keys, position, cfg)
         acc, previous = start_pv(softmax, values, position, cfg)
-        excess, rounding = measure_rounding(softmax, values, cfg)
+        rounding = rounding_with_last(softmax, values, cfg)
         if cfg.saves:  # ptxas hoists the wait for the products above that work, unless a branch stands between.
             wait_full(keys, position)
         qk = warpgroup_mma_wait(len(cfg.value_pieces), deps=(qk,))
@@ -183,6 +179,11 @@ def step(
         acc = warpgroup_mma_wait(0, deps=(previous,) + acc)[1:]
         release(values, position - 1)
         softmax = SoftmaxState(
-            scaled(acc, acc_scale), pack(used, queries[0].dtype), row_max, row_sums, excess, rounding, softmax.last_sums
+            scaled(acc, acc_scale),
+            pack(used, queries[0].dtype),
+            row_max,
+            row_sums,
+            softmax.excess,
+            rounding,
         )
     return softmax, position + 1

@@ -4,7 +4,7 @@ Any score of a row can stand for its maximum while no P overflows. So a box is e
 are, and only a warp whose sums come out large does more:
 
 * A P that outweighs its row is rounded for the product with V, where a true maximum's 1 is exact. What that rounding
-  adds is measured in the next step, while the warpgroup waits for products, and taken out of the output at the end.
+  adds is noted, and taken out of the output at the end.
 * A row whose P nears an overflow takes a new maximum, exponentiates the box again, and rescales `acc`.
 
 Both leave every bit of the warp's other rows as it would be, so no query's result depends on another's.
@@ -41,9 +41,7 @@ class SoftmaxState(NamedTuple):
     """Likewise: what rounding has added to the large weights. The lse does without it."""
     rounding: gl.tensor
     """Likewise, for the residual: what rounding has added to all weights. Lazy rescaling has no time to measure that
-    in every box, and does so for a tile's first box and where a warp has large weights."""
-    last_sums: gl.tensor
-    """Likewise, of the last box under lazy rescaling. They are negated unless they are a tile's first or large."""
+    in every box, and notes it for a tile's first box and for each thread's largest weight where it looks at those."""
 
 
 @gluon.jit
@@ -88,32 +86,28 @@ def lazy_softmax_step(
     scores: gl.tensor, before: SoftmaxState, scale: Scale, EXPLICIT: gl.constexpr, HALF: gl.constexpr
 ) -> SoftmaxState:
     """Add a box to the softmax, rescaling only where P would overflow. `before.acc` must hold all earlier boxes."""
-    acc, _p, row_max, row_sums, excess, rounding, _last_sums = before
+    acc, _p, row_max, row_sums, excess, rounding = before
     p = _p_under(scores, row_max, scale, EXPLICIT)
     packed, more = pinned(pack(p, HALF)), thread_sums(p)
     # Beyond the limit, backward's exact rate would inflate weights that the coarse rate left above 1.
     most = per_row(gl.where(row_max != _NEG_INF if EXPLICIT else gl.abs(row_max) < scale.limit, _MOST, 0.0), more)
-    is_large = more > gl.minimum(gl.fma(row_sums, _OUTWEIGHS, _OUTWEIGHS), most)
-    if any_above(more, most):
-        rising = gl.max(gl.where(more <= most, _NEG_INF, gl.max(gl.max(by_thread(scores), 3), 1)), 1)
-        new_max = gl.maximum(row_max, gl.convert_layout(rising, row_max.type.layout, assert_trivial=True))
-        p, row_max, acc_scale = online_softmax_step_to(scores, row_max, new_max, scale, EXPLICIT)
-        packed, more = pack(p, HALF), thread_sums(p)
-        acc = scaled(acc, acc_scale)
-        row_sums *= per_row(acc_scale, row_sums)
-        excess *= per_row(acc_scale, excess)
-        rounding *= per_row(acc_scale, rounding)
-    return SoftmaxState(acc, packed, row_max, row_sums + more, excess, rounding, gl.where(is_large, more, more * -1.0))
-
-
-@gluon.jit
-def measure_large_weights(softmax: SoftmaxState, HALF: gl.constexpr) -> tuple:
-    """Return `excess` and `rounding` with the last box's part, if this warp had large weights there."""
-    excess, rounding, sums = softmax.excess, softmax.rounding, softmax.last_sums
-    if any_above(sums, gl.zeros_like(sums)):
-        added = add_rounded(gl.abs(sums) * -1.0, softmax.p, HALF)
-        excess, rounding = excess + gl.where(sums > 0.0, added, 0.0), rounding + added
-    return excess, rounding
+    usual = gl.minimum(gl.fma(row_sums, _OUTWEIGHS, _OUTWEIGHS), most)
+    if any_above(more, usual):
+        tops, is_large = gl.max(gl.max(by_thread(scores), 3), 1), more > usual
+        if any_above(more, most):
+            rising = gl.max(gl.where(more <= most, _NEG_INF, tops), 1)
+            new_max = gl.maximum(row_max, gl.convert_layout(rising, row_max.type.layout, assert_trivial=True))
+            p, row_max, acc_scale = online_softmax_step_to(scores, row_max, new_max, scale, EXPLICIT)
+            packed, more = pack(p, HALF), thread_sums(p)
+            acc = scaled(acc, acc_scale)
+            row_sums *= per_row(acc_scale, row_sums)
+            excess *= per_row(acc_scale, excess)
+            rounding *= per_row(acc_scale, rounding)
+        rows = gl.convert_layout(row_max, gl.SliceLayout(1, tops.type.layout), assert_trivial=True)
+        largest = _p_under(tops, rows, scale, EXPLICIT)
+        added = largest.to(HALF).to(gl.float32) - largest
+        excess, rounding = excess + gl.where(is_large, added, 0.0), rounding + added
+    return SoftmaxState(acc, packed, row_max, row_sums + more, excess, rounding)
 
 
 @gluon.jit

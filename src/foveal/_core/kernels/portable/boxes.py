@@ -270,16 +270,15 @@ def load_columns(
         values = tl.load(pointers, (extra < frame.score_mod.extras)[:, None] & (dims < DIM), 0.0)
     elif cfg.is_paged:
         sequence, column, strides = tensors[2], box.origin[2] + box.offsets[2], tensor.strides
-        exists = column < frame.schedule.columns[2]
-        page, place, may_read = locate_tokens(sequence.pages, sequence.number, column - sequence.origin, exists)
-        STRIDE: tl.constexpr = tl.int32 if cfg.has_near_pages else tl.int64
-        by_page, by_place = tl.cast(strides.batch, STRIDE), tl.cast(strides.z, STRIDE)
-        starts = (page.to(tl.int64) * by_page + place.to(tl.int64) * by_place) * cfg.unit
+        page, place = locate_tokens(sequence.pages, sequence.number, column - sequence.origin)
+        STRIDE: tl.constexpr = tl.uint32 if cfg.has_near_pages else tl.int64
+        by_page, by_place = tl.cast(strides.batch, STRIDE) * cfg.unit, tl.cast(strides.z, STRIDE) * cfg.unit
+        starts = page.to(tl.int64) * by_page.to(tl.int64) + place.to(tl.int64) * by_place.to(tl.int64)
         within = box.head * strides.head * cfg.unit + (dims if cfg.unit > 1 else dims * strides.dim)
         pointers = tensor.data + within + starts[:, None]
-        values = tl.load(pointers, may_read[:, None] & (dims < DIM), 0.0)
     else:
         pointers = column_pointers(tensor, frame, box, dims, cfg)
+    if KIND != EXTRA:
         if KIND != FULL and not cfg.flat:
             values = tl.load(pointers, columns_inside(frame, box, cfg)[:, None] & (dims < DIM), 0.0)
         elif DIM < END:

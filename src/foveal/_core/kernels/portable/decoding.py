@@ -9,7 +9,7 @@ from ...._runtime.expressions import maximum, minimum
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ..common.combining import combine, empty_partials
-from ..common.pages import Pages, pages_of
+from ..common.pages import Pages, pages_of, pools_of
 from ..common.score_mod import scale_of, score_mod_for
 from ..common.sequence_bounds import as_checked, check_of
 from ..contract import Inputs, Outputs
@@ -24,7 +24,7 @@ _SMALL_PROGRAMS, _LARGE_PROGRAMS = 6, 4
 _WIDE_PROGRAMS = 1  # Likewise. One fills the shared memory, and its partial sums are large.
 _LEAST_BOXES, _EVEN_BOXES = 2, 16  # Of a split: the fewest, and as many as make sequences' lengths even out.
 _MOST_WAVES = 8
-_COMBINED, _WIDE_COMBINED = 32, 4  # Splits at a time.
+_FEW_SPLITS, _MANY_SPLITS, _WIDE_SPLITS = 8, 32, 4  # That are combined at a time.
 
 
 def _count_splits(problem: Problem) -> tuple[int, int, int]:
@@ -57,7 +57,9 @@ def reads_residual(problem: Problem) -> bool:
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     check, (query, key, value, terms, selection, page_table) = check_of(problem, inputs), as_checked(inputs)
-    launches = prepare(problem, "decode", (query,), (key, value), selection=selection)
+    launches = prepare(
+        problem, "decode", (query,), (key, value) if page_table is None else pools_of(inputs), selection=selection
+    )
     planner, config = launches.planner, launches.config
     pages: Pages | tuple[()] = ()
     if page_table is not None:
@@ -72,4 +74,5 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     )
     arguments = SplitKV(partials, packed_heads(problem), least, pages), problem.group, *launches.schedules, score_mod
     planner.launch(_split_kv, programs, config, *launches.operands, *arguments, scale_of(problem))
-    combine(problem, partials, outputs, score_mod, _WIDE_COMBINED if is_wide(problem) else _COMBINED, check)
+    together = _WIDE_SPLITS if is_wide(problem) else _FEW_SPLITS if splits <= _FEW_SPLITS else _MANY_SPLITS
+    combine(problem, partials, outputs, score_mod, together, check)

@@ -73,7 +73,8 @@ def split_kv_kernel(
     if cfg.is_paged:
         start = schedule.band.columns_start
         table_origin = start - padding_before(whole_schedule.band.bounds, start) if cfg.varlen else start
-        columns = columns[0], columns[1], PagedSequence(split_kv.pages, sequence, table_origin)
+        table_row = tl.minimum(sequence, whole_schedule.band.bounds.total - 1) if cfg.varlen else sequence
+        columns = columns[0], columns[1], PagedSequence(split_kv.pages, table_row, table_origin)
     fixed, whole, state = ((rows, columns), queries, ()), whole_box(frame, cfg), initial_softmax(cfg)
     first, first_full, end, boxes = runs
     masked, key_head, heads = first_full - first, first_head // group, head[:, None]
