@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from .._runtime import Buffer, run
+from .._runtime.torch_compat import is_deterministic
 from .dispatch import Backend, Candidate, Choice, KernelTable
 from .kernels import nonfinite, pages, support
 from .kernels.contract import Gradients, GradOutputs, Inputs, Kernels, NeedsGrad, Outputs, Save
@@ -109,6 +110,8 @@ def forward(problem: Problem, named: str | None, inputs: Inputs, save: Save = Sa
         problem, inputs = with_a_hidden_key(problem, inputs)
     if inputs.terms:
         inputs = Inputs(*inputs[:3], prepared(problem, inputs.terms), inputs.selection)
+    if is_deterministic():
+        problem = problem.invariant
     return FORWARD.serve(problem, named, _run_forward if problem.rule is None else _isolate_forward, inputs, save)
 
 
@@ -213,7 +216,7 @@ def paged_forward(problem: Problem, named: str | None, inputs: Inputs, save: Sav
         pages.check_pages(problem, inputs)
     if inputs.terms:
         inputs = inputs._replace(terms=prepared(problem, inputs.terms))
-    return FORWARD.serve(problem, named, _run_paged, inputs, save)
+    return FORWARD.serve(problem.invariant if is_deterministic() else problem, named, _run_paged, inputs, save)
 
 
 def _gathers_apart(problem: Problem) -> bool:

@@ -86,6 +86,8 @@ def narrow_cannot_serve(problem: Problem) -> str | None:
 
 def is_decoding(problem: Problem) -> bool:
     """Whether a few queries meet so many keys that forward should split those among programs."""
+    if problem.is_invariant:
+        return False
     geometry = problem.geometry
     is_plain = geometry.is_sequence and len(geometry.parts) == 1 and not problem.scoring.extras
     if problem.reach is not None and problem.sequences.query_starts is not None:

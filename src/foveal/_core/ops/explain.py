@@ -116,6 +116,8 @@ def explain(
     geometry = problem.geometry
     if max(geometry.row_shape) > _LONGEST_AXIS:
         raise ValueError(f"explain takes at most 2**24 queries along an axis, got {max(geometry.row_shape):,}")
+    if torch.are_deterministic_algorithms_enabled():
+        problem = problem.invariant
     choice = passes.FORWARD.choose(problem, backend)
     tiling = None if problem.is_empty else choice.module.tiling(problem)
     query_box: tuple[int, ...] = (0,)

@@ -75,6 +75,8 @@ class Problem:
     """
     example: tuple[Problem, list[Guard]] | None = None
     """If the sizes are symbolic: the concrete problem that they come from, and their guards."""
+    is_invariant: bool = False
+    """Whether the kernel and its boxes must not depend on the batch or on lengths, as those change an output's bits."""
     page_size: int = 0
     """The tokens in a page, or 0 if keys and values are not paged.
 
@@ -95,6 +97,11 @@ class Problem:
     def unpaged(self) -> Problem:
         """The problem once keys and values are copied out of their pages."""
         return replace(self, page_size=0)
+
+    @functools.cached_property
+    def invariant(self) -> Problem:
+        """The problem as deterministic mode runs its forward pass."""
+        return replace(self, is_invariant=True)
 
     @functools.cached_property
     def queries(self) -> int:
@@ -142,7 +149,7 @@ class Problem:
         terms = tuple([(term.role, len(term.shape), term.dtype) for term in scoring.terms])
         heads = self.heads, self.kv_heads, self.dim, self.value_dim, self.dtype, self.device, self.hardware
         options = self.scale, scoring.softcap, scoring.dropout, scoring.extras, self.page_size, self.needs_max
-        return heads, ranks, mask, options, terms, self.is_latent
+        return heads, ranks, self.is_invariant, mask, options, terms, self.is_latent
 
     @property
     def sizes(self) -> list[int]:

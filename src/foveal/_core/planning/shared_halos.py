@@ -88,4 +88,5 @@ def halo_kernel_pays(problem: Problem) -> bool:
     if problem.hardware is None or max(problem.dim, problem.value_dim) <= _NARROW_DIM or not use_halo_kernel(problem):
         return False
     tiles = problem.batch * problem.heads * math.prod(problem.geometry.dilation) * _count_tiles(problem.geometry)
-    return tiles >= _FEWEST_TILES * problem.hardware.multiprocessors and _estimate_cost(problem) < halo_cost(problem)
+    has_enough = not problem.is_invariant and tiles >= _FEWEST_TILES * problem.hardware.multiprocessors
+    return has_enough and _estimate_cost(problem) < halo_cost(problem)

@@ -37,6 +37,8 @@ class Span(NamedTuple):
     leading: tl.tensor
     """The masked boxes before the full ones."""
     full: tl.tensor
+    has_padding: tl.tensor
+    """Whether some rows are padding. The full boxes are then masked too, but keep their order and so every bit."""
 
 
 @triton.jit
@@ -131,20 +133,27 @@ def band_span(schedule: BlockSchedule, cfg: tl.constexpr) -> Span:
     shared_start, shared_end = _column(bottom, band.first, schedule), _column(top, band.end, schedule)
     if cfg.rows_are_keys:  # Rows past the end see nothing.
         shared_end = tl.where(top + cfg.tile_rows > band.rows_end, 0, shared_end)
-    elif cfg.varlen:  # Nor does padding, but only those rows that are written matter.
-        shared_end = tl.where(tl.minimum(top + cfg.tile_rows, schedule.rows[2]) > band.rows_end, 0, shared_end)
+    has_padding = False
+    if cfg.varlen and not cfg.rows_are_keys:  # Nor does padding, but only those rows that are written matter.
+        has_padding = tl.minimum(top + cfg.tile_rows, schedule.rows[2]) > band.rows_end
     boxes = tl.maximum(_whole_boxes(end - start + (cfg.columns - 1), cfg), 1)
     leading = tl.minimum(_whole_boxes(shared_start - start + (cfg.columns - 1), cfg), boxes)
     full = tl.maximum(_whole_boxes(shared_end - start, cfg) - leading, 0)
     # A tile that sees nothing still gets one box, past the last column, so that no kernel has an empty loop.
     beyond = (schedule.columns[2] + 7) & -8 if cfg.varlen else schedule.columns[2]  # TMA reads a bias in vectors.
-    return Span(tl.where(start < end, start, beyond), boxes, leading, full)
+    return Span(tl.where(start < end, start, beyond), boxes, leading, full, has_padding)
+
+
+@triton.jit
+def masked_boxes(span: Span) -> tl.tensor:
+    return tl.where(span.has_padding, span.boxes, span.boxes - span.full)
 
 
 @triton.jit
 def band_column(span: Span, run: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Return a run's first column. Each masked box is a run, and the full boxes are one run after those."""
-    box = tl.where(run < span.boxes - span.full, tl.where(run < span.leading, run, run + span.full), span.leading)
+    edges = span.boxes - span.full
+    box = tl.where(run < edges, tl.where(run < span.leading, run, run + span.full), span.leading + (run - edges))
     return span.start + box * cfg.columns
 
 

@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from ...planning.plan import Run, Tile
-from .band_schedule import band_column, band_span
+from .band_schedule import band_column, band_span, masked_boxes
 
 _TILE_WIDTH = tl.constexpr(int(Tile.WIDTH))
 _TILE_ORIGIN = tl.constexpr(int(Tile.ORIGIN))
@@ -82,8 +82,8 @@ def tile_runs(schedule: tl.tuple, tile: tl.tensor, cfg: tl.constexpr) -> tuple:
     """Return a tile's first run, its first run of full boxes, the end of its runs, and how many boxes they hold."""
     if cfg.banded:
         span = band_span(schedule, cfg)
-        masked = span.boxes - span.full
-        runs = tile * 0, masked, masked + tl.minimum(span.full, 1), span.boxes
+        masked = masked_boxes(span)
+        runs = tile * 0, masked, masked + tl.minimum(span.boxes - masked, 1), span.boxes
     else:
         at = _tile(schedule, tile)
         first = tl.load(at + _TILE_FIRST_RUN)
@@ -113,7 +113,7 @@ def run_origin(schedule: tl.tuple, run: tl.tensor, cfg: tl.constexpr) -> tuple:
 def run_length(schedule: tl.tuple, run: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     if cfg.banded:
         span = band_span(schedule, cfg)
-        length = tl.where(run < span.boxes - span.full, 1, span.full)
+        length = tl.where(run < masked_boxes(span), 1, span.full)
     else:
         length = tl.load(_run(schedule, run) + _RUN_LENGTH)
     return length

@@ -63,7 +63,12 @@ def is_narrow(problem: Problem) -> bool:
     """
     if problem.reach is None:
         return problem.rule is not None and has_narrow_blocks(problem.rule)
-    is_plain = not _is_heavy(problem) and not problem.scoring.extras and max(problem.dim, problem.value_dim) <= 128
+    is_plain = (
+        not problem.is_invariant
+        and not _is_heavy(problem)
+        and not problem.scoring.extras
+        and max(problem.dim, problem.value_dim) <= 128
+    )
     return is_plain and problem.decide(_has_short_rows)
 
 
@@ -199,6 +204,7 @@ def _forward_form(problem: Problem, widest: int, is_lean: bool) -> tuple[int, in
         return 1, 64
     if (
         widest <= 64
+        and not problem.is_invariant
         and problem.geometry.is_sequence
         and is_lean
         and (problem.rule is None or problem.reach is not None)

@@ -40,7 +40,7 @@ def forward(problem: Problem, inputs: Inputs[Buffer], outputs: Outputs[Buffer]) 
     row_outputs, score_mod = RowOutputs.of(outputs, geometry.row_shape), score_mod_for(problem, terms, inputs.selection)
     scoring = problem.group, scale_of(problem), score_mod, *described(problem, terms, config)
     heads, splits = problem.heads // config.packed_heads, 1
-    if not (planner.is_exported or planner.is_deterministic):  # The number of splits depends on the rest of the batch.
+    if not (planner.is_exported or problem.is_invariant):
         splits = count_splits(problem, config.tile_rows, heads, config.programs)
     partials = empty_partials(problem, outputs.lse, splits) if splits > 1 else ()
     config, selection = replace(config, is_split=splits > 1), (as_checked(inputs) if partials else inputs).selection

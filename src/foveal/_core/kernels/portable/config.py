@@ -34,7 +34,7 @@ Pass = Literal[
     "spread",
 ]
 """Forward has a second form for decoding. Backward is two passes, named after their rows, so that neither needs
-atomics. Wide heads have registers for one gradient at a time, so the value's gets a third. The next six are for the
+atomics. Where registers hold one gradient at a time, the value's gets a third. The next six are for the
 gradients of biases, and the last three are the unfused operations."""
 
 KEY_PASSES = ("keys", "values", "spread")
@@ -82,8 +82,9 @@ _SINGLE: dict[str, dict[int, _Step]] = {
     "tensor": {64: _Step(32, 32, 4, 1), 128: _Step(32, 16, 4, 1), 256: _Step(16, 16, 8, 1)},
 }
 _SINGLE_BY_PARTS: dict[str, dict[int, _Step]] = {
-    "forward": {64: _Step(128, 64, 8, 2), 128: _Step(64, 32, 4, 1)},
-    "keys": {64: _Step(64, 64, 4, 1), 128: _Step(64, 16, 4, 1)},
+    "forward": {64: _Step(128, 64, 8, 2), 128: _Step(128, 32, 8, 2)},
+    "keys": {64: _Step(64, 64, 4, 1), 128: _Step(64, 32, 4, 1)},
+    "values": {128: _Step(128, 32, 8, 1)},
     "queries": {64: _Step(64, 64, 4, 1), 128: _Step(64, 32, 4, 1)},
     "tensor": _SINGLE["tensor"],
 }
@@ -227,6 +228,11 @@ def is_wide(problem: Problem) -> bool:
     return problem.dim > WIDEST
 
 
+def has_value_pass(problem: Problem) -> bool:
+    """Whether registers hold only one gradient, so that the value's takes a pass of its own."""
+    return is_wide(problem) or (_multiplies_parts(problem) and problem_width(problem) > 64)
+
+
 def _splits_columns(problem: Problem) -> bool:
     return is_wide(problem) and problem.is_half and (problem.hardware or INTERPRETER).architecture in _WARPGROUPS
 
@@ -363,7 +369,7 @@ def config_for(problem: Problem, which: Pass, cut: Cut, unit: int, flat: bool, p
         is_latent=_is_latent(problem),
         splits_columns=_splits_columns(problem),
         gives_qk=which != "values",
-        gives_value=which == ("values" if is_wide(problem) else "keys"),
+        gives_value=which == ("values" if has_value_pass(problem) else "keys"),
         value_width=width_of(problem.value_dim, 16),
         unit=unit,
         explicit=not problem.folds_scale,

@@ -1,0 +1,57 @@
+"""In deterministic mode, a sequence's output has the same bits in any batch and under any paging."""
+
+import itertools
+
+import pytest
+import torch
+
+import foveal
+from foveal import Causal, Lengths, Neighborhood, Packed, Window
+from tests.support.pages import paged
+from tests.support.targets import on
+
+pytestmark = pytest.mark.usefixtures("deterministic")
+GPUS = on("portable", "cuda", "bfloat16"), on("hopper", "cuda", "bfloat16")
+
+
+def _ints(target, numbers):
+    return torch.tensor(list(numbers), device=target.device)
+
+
+def _padded(tensors, length):
+    return torch.cat([torch.nn.functional.pad(each, (0, 0, 0, 0, 0, length - each.shape[1])) for each in tensors])
+
+
+@pytest.mark.parametrize("band", [Causal("end"), Window(150, 0, "end")], ids=["causal", "window"])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 600), (70, 270), (300, 4000)])
+@pytest.mark.parametrize("target", [on("portable", "cpu", "float16"), *GPUS])
+def test_a_sequence_alone_padded_packed_and_paged(target, queries, keys, band):
+    if target.is_interpreted and queries > 100:
+        pytest.skip("too slow in Triton's interpreter")
+    sizes = [(3, 5), (queries, keys), *[(1, 2)] * (0 if target.is_interpreted else 50), (queries + 9, keys + 1)]
+    heads = 2 if target.is_interpreted else 8
+    batch = [target.inputs((q,), (k,), batch=1, heads=heads, kv_heads=heads // 2, dim=64) for q, k in sizes]
+    (query_lengths, key_lengths), (qs, ks, vs) = zip(*sizes, strict=True), zip(*batch, strict=True)
+
+    def attend(*arguments, **options):
+        return foveal.attention(*arguments, backend=target.backend, **options)
+
+    alone = attend(*batch[1], band)[0]
+    lengths = Lengths(_ints(target, key_lengths), _ints(target, query_lengths))
+    query, key, value = _padded(qs, queries + 9), _padded(ks, keys + 1), _padded(vs, keys + 1)
+    assert torch.equal(attend(query, key, value, lengths & band)[1, :queries], alone)
+    offsets = (_ints(target, itertools.accumulate(each, initial=0)) for each in (query_lengths, key_lengths))
+    packed = attend(*(torch.cat(each, 1) for each in (qs, ks, vs)), Packed(*offsets) & band)
+    assert torch.equal(packed[0, 3 : 3 + queries], alone)
+    for page_size in 3, 256:
+        key_pool, value_pool, table, *_ = paged(key, value, lengths, page_size)
+        assert torch.equal(attend(query, key_pool, value_pool, lengths & band, page_table=table)[1, :queries], alone)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("case", ["decoding", "small-window"])
+def test_the_first_of_a_large_batch(case):
+    shapes = {"decoding": [(32, 1, 32, 128), *[(32, 4096, 8, 128)] * 2], "small-window": [(64, 56, 56, 4, 32)] * 3}
+    inputs = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes[case]]
+    pattern = Neighborhood(7) if case == "small-window" else None
+    assert torch.equal(foveal.attention(*inputs, pattern)[:1], foveal.attention(*(t[:1] for t in inputs), pattern))
