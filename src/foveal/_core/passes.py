@@ -273,6 +273,8 @@ def backward(
     else:
         if terms:
             inputs = inputs._replace(terms=prepared(problem, terms))
+        if is_deterministic() and not problem.is_half:  # Both passes must multiply float32 alike.
+            problem = problem.invariant
         run_pass = _run_backward if problem.rule is None else _isolate_backward
         grads = BACKWARD.serve(problem, named, run_pass, inputs, outputs, grad_outputs, needs_grad)
     return grads._replace(terms=restored(terms, grads.terms, needs_grad.terms)) if terms else grads

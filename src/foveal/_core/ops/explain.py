@@ -7,6 +7,7 @@ from dataclasses import dataclass
 
 from torch import Tensor
 
+from ..._runtime.torch_compat import is_deterministic
 from .. import passes
 from ..kernels.contract import Inputs
 from ..kernels.eager.steps import skips_keys
@@ -116,7 +117,7 @@ def explain(
     geometry = problem.geometry
     if max(geometry.row_shape) > _LONGEST_AXIS:
         raise ValueError(f"explain takes at most 2**24 queries along an axis, got {max(geometry.row_shape):,}")
-    if torch.are_deterministic_algorithms_enabled():
+    if is_deterministic():
         problem = problem.invariant
     choice = passes.FORWARD.choose(problem, backend)
     tiling = None if problem.is_empty else choice.module.tiling(problem)

@@ -202,6 +202,8 @@ def halo_cost(problem: Problem) -> float:
 
 def halos_pay(problem: Problem, rival: str) -> bool:
     """Return whether the small-window kernel should beat the tiled kernel of the backend `rival`."""
+    if problem.is_invariant and problem.band is not None:  # As in a batch of several lengths.
+        return False
     window = problem.geometry.window
     is_small = window is not None and math.prod(window) <= _LARGEST_WINDOW and not problem.is_empty
     return (

@@ -63,12 +63,7 @@ def is_narrow(problem: Problem) -> bool:
     """
     if problem.reach is None:
         return problem.rule is not None and has_narrow_blocks(problem.rule)
-    is_plain = (
-        not problem.is_invariant
-        and not _is_heavy(problem)
-        and not problem.scoring.extras
-        and max(problem.dim, problem.value_dim) <= 128
-    )
+    is_plain = not _is_heavy(problem) and not problem.scoring.extras and max(problem.dim, problem.value_dim) <= 128
     return is_plain and problem.decide(_has_short_rows)
 
 
@@ -200,7 +195,7 @@ def _cheapest_form(problem: Problem) -> tuple[int, int]:
 
 def _forward_form(problem: Problem, widest: int, is_lean: bool) -> tuple[int, int]:
     """Choose the number of warpgroups, and of columns in a box."""
-    if is_narrow(problem):
+    if is_narrow(problem) and not (problem.is_invariant and problem.reach is not None):
         return 1, 64
     if (
         widest <= 64
