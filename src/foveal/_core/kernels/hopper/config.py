@@ -319,7 +319,8 @@ def backward_width(problem: Problem) -> int:
 def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[Backward, Tiling]:
     width, value_width = backward_width(problem), width_of(problem.value_dim, _NARROWEST)
     warpgroups = 1 if is_narrow(problem) else 2
-    columns = 128 if width <= 64 and not _is_heavy(problem) and warpgroups == 2 else 64
+    has_registers = width <= (128 if which in QUERY_PASSES else 64)  # For two products of 128 columns.
+    columns = 128 if has_registers and not _is_heavy(problem) and warpgroups == 2 else 64
     rows_are_keys = which not in QUERY_PASSES
     geometry = problem.geometry.transposed() if rows_are_keys else problem.geometry
     row_box, column_box = fitted_boxes(problem, warpgroups * _ROWS, columns, rows_are_keys=rows_are_keys)

@@ -24,6 +24,7 @@ _SMALL_PROGRAMS, _LARGE_PROGRAMS = 6, 4
 _WIDE_PROGRAMS = 1  # Likewise. One fills the shared memory, and its partial sums are large.
 _LEAST_BOXES, _EVEN_BOXES = 2, 16  # Of a split: the fewest, and as many as make sequences' lengths even out.
 _MOST_WAVES = 8
+_PAGED_REGISTERS = 168  # So that three small programs still fit a multiprocessor.
 _FEW_SPLITS, _MANY_SPLITS, _WIDE_SPLITS = 8, 32, 4  # That are combined at a time.
 
 
@@ -67,6 +68,8 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
         stages = config.stages if config.loads_first else 2 * config.stages - 1
         config, pages = replace(config, is_paged=True, stages=stages), pages_of(problem, inputs)
         config = replace(config, has_near_pages=bool(maximum(*key.strides, *value.strides) < 2**31))
+        if config.rows == 16 and max(config.width, config.value_width) <= 128:
+            config = replace(config, registers=_PAGED_REGISTERS)
     (splits, least, programs), score_mod = _count_splits(problem), score_mod_for(problem, terms, selection)
     partials, config = (
         empty_partials(problem, outputs.lse, splits),
