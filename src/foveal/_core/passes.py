@@ -18,7 +18,6 @@ from .kernels.contract import Gradients, GradOutputs, Inputs, Kernels, NeedsGrad
 from .kernels.keyless import is_keyless, with_a_hidden_key
 from .kernels.selection_input import SelectionInput
 from .kernels.terms import prepared, restored
-from .patterns.selection import Selection
 from .planning.halos import halos_beat_tiles, halos_pay
 from .planning.problem import Problem, lse_dtype
 from .planning.shared_halos import halo_kernel_pays, use_halo_kernel, use_halo_kernel_in_backward
@@ -106,6 +105,8 @@ def empty_outputs(kernels: Kernels, problem: Problem, query: Any, save: Save) ->
 
 def forward(problem: Problem, named: str | None, inputs: Inputs, save: Save = Save.NOTHING) -> Outputs:
     """Attend. `named` is a backend, or None for the fastest."""
+    if problem.page_size:
+        return _paged_forward(problem, named, inputs, save)
     if problem.is_empty and is_keyless(problem):
         problem, inputs = with_a_hidden_key(problem, inputs)
     if inputs.terms:
@@ -117,16 +118,18 @@ def forward(problem: Problem, named: str | None, inputs: Inputs, save: Save = Sa
 
 def _mixes_sequences(choice: Choice, problem: Problem) -> bool:
     """Whether a tile may hold several sequences of `Packed`, so that a NaN could cross from one to another."""
+    if problem.reach is not None and choice.backend != "eager":
+        return False
     sequences = None if problem.rule is None or problem.is_empty else problem.rule.sequences
     if sequences is None or not sequences.is_packed:
         return False
-    return not choice.module.cuts_sequences(problem) if choice.backend == "eager" else problem.reach is None
+    return choice.backend != "eager" or not choice.module.cuts_sequences(problem)
 
 
-def _isolate_forward(choice: Choice, problem: Problem, *arguments: Any) -> Outputs:
+def _isolate_forward(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -> Outputs:
     if _mixes_sequences(choice, problem):
-        return nonfinite.forward(functools.partial(_run_forward, choice), problem, *arguments)
-    return _run_forward(choice, problem, *arguments)
+        return nonfinite.forward(functools.partial(_run_forward, choice), problem, inputs, save)
+    return _run_forward(choice, problem, inputs, save)
 
 
 def _isolate_backward(choice: Choice, problem: Problem, *arguments: Any) -> Gradients:
@@ -148,20 +151,23 @@ def _run_forward(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -
         problem = problem.latent
     if inputs.selection is not None and problem.reach is None and not support.can_skip_padding(problem):
         inputs = inputs.cleared()
+    tensors, layouts = _list_inputs(problem, inputs)
+    key, backend, kernels = (choice, save, problem.is_latent, layouts), choice.backend, choice.module
+    return Outputs._make(run(key, tensors, _plan_forward, problem, backend, kernels, save, extra=inputs.selection))
+
+
+def _list_inputs(problem: Problem, inputs: Inputs) -> tuple[list[Any], tuple[Any, ...]]:
+    """Return the tensors that `_inputs_of` names, and what the problem leaves open of their layouts.
+
+    Offsets or lengths are among them if kernels read those in place.
+    """
     query, key, value, terms, selection, _ = inputs
-    layouts: Any = choice, save, problem.is_latent, query.stride(), key.stride(), value.stride()
-    tensors = [query, key, value, *terms]
-    if terms or selection is not None:
-        tensors += _bounds(problem, selection)
-        layouts = *layouts, *[(each.stride(), each.dtype) for each in tensors[3:]]
-    return Outputs._make(
-        run(layouts, tensors, _plan_forward, problem, choice.backend, choice.module, save, extra=selection)
-    )
-
-
-def _bounds(problem: Problem, selection: Selection | None) -> Sequence[Tensor]:
-    """Return the offsets or lengths, if kernels read them in place."""
-    return () if selection is None or problem.reach is None else selection.tensors
+    tensors: list[Any] = [query, key, value]
+    layouts: tuple[Any, ...] = query.stride(), key.stride(), value.stride()
+    for tensor in terms if problem.reach is None else (*terms, *selection.tensors):
+        tensors.append(tensor)
+        layouts += tensor.stride(), tensor.dtype
+    return tensors, layouts
 
 
 def _eager_forward(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -> Outputs:
@@ -198,7 +204,7 @@ def _plan_forward(buffers: list[Buffer], problem: Problem, backend: str, kernels
 
 def _plan_usual_backward(buffers: list[Buffer], problem: Problem, backend: str, has_residual: bool) -> Any:
     """Plan the backward pass that most calls have: for query, key and value, from the output's gradient alone."""
-    needs = True, True, True, (False,) * len(problem.scoring.terms), False
+    needs = NeedsGrad(True, True, True, (False,) * len(problem.scoring.terms))
     return _plan_backward(buffers, problem, BACKWARD.choose(problem, backend).module, needs, has_residual, False)
 
 
@@ -208,7 +214,7 @@ def largest_logits(problem: Problem, outputs: Outputs) -> Tensor:
     return torch.where(outputs.lse > -torch.inf, outputs.row_stats[..., 0] * problem.score_scale, outputs.lse)
 
 
-def paged_forward(problem: Problem, named: str | None, inputs: Inputs, save: Save) -> Outputs:
+def _paged_forward(problem: Problem, named: str | None, inputs: Inputs, save: Save) -> Outputs:
     """Do as `forward` for a problem that has a `page_size`."""
     if problem.is_empty:
         return forward(problem.unpaged, named, inputs, save)
@@ -227,10 +233,12 @@ def _gathers_apart(problem: Problem) -> bool:
 def _run_paged(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -> Outputs:
     if choice.backend == "eager":
         return _isolate_forward(choice, problem.unpaged, pages.gathered(problem, inputs), save)
-    query, key, value, terms, selection, page_table = inputs
-    tensors: list[Any] = [query, key, value, *terms, *_bounds(problem, selection), page_table]
+    query, key, _, terms, selection, page_table = inputs
+    assert page_table is not None
+    tensors, layouts = _list_inputs(problem, inputs)
+    tensors.append(page_table)
     planned = problem.latent if problem.dim > support.WIDEST and _is_latent(inputs) else problem
-    layouts = choice, save, planned.is_latent, key.shape, *[(each.stride(), each.dtype) for each in tensors]
+    layouts = choice, save, planned.is_latent, layouts, key.shape, page_table.stride(), page_table.dtype
     results = run(layouts, tensors, _plan_paged, planned, choice.module, save, extra=selection)
     if _gathers_apart(problem):
         return _isolate_forward(choice, problem.unpaged, Inputs(query, results[0], results[1], terms, selection), save)
@@ -253,9 +261,10 @@ def _plan_paged(buffers: list[Buffer], problem: Problem, kernels: Kernels, save:
 
 def infer(problem: Problem, named: str | None, inputs: Inputs) -> tuple[Tensor, ...]:
     """Return the output and the lse of a call without gradients, and the largest logits if the problem `needs_max`."""
-    save = Save.FOR_BACKWARD if problem.needs_max else Save.NOTHING
-    outputs = (paged_forward if problem.page_size else forward)(problem, named, inputs, save)
-    return (*outputs[:2], largest_logits(problem, outputs)) if problem.needs_max else outputs[:2]
+    if not problem.needs_max:
+        return forward(problem, named, inputs)[:2]
+    outputs = forward(problem, named, inputs, Save.FOR_BACKWARD)
+    return outputs.out, outputs.lse, largest_logits(problem, outputs)
 
 
 def backward(
@@ -275,6 +284,8 @@ def backward(
             inputs = inputs._replace(terms=prepared(problem, terms))
         if is_deterministic() and not problem.is_half:  # Both passes must multiply float32 alike.
             problem = problem.invariant
+        if type(needs_grad.terms) is not tuple:  # It is part of a cache's key.
+            needs_grad = needs_grad._replace(terms=tuple(needs_grad.terms))
         run_pass = _run_backward if problem.rule is None else _isolate_backward
         grads = BACKWARD.serve(problem, named, run_pass, inputs, outputs, grad_outputs, needs_grad)
     return grads._replace(terms=restored(terms, grads.terms, needs_grad.terms)) if terms else grads
@@ -314,25 +325,20 @@ def _run_backward(
         inputs, grad_outputs = inputs.cleared()._replace(query=query), grad_outputs._replace(out=grad)
     if choice.backend == "eager":
         return choice.module.backward(problem, inputs, _contiguous(outputs), grad_outputs, needs_grad)
-    query, key, value, terms, selection, _ = inputs
     (out, lse, row_stats, residual), (grad, grad_lse) = outputs, grad_outputs
-    bounds = () if selection is None else _bounds(problem, selection)
-    tensors: list[Any] = [query, key, value, *terms, *bounds, out, lse, row_stats, grad]
-    if residual is not None:
-        tensors.append(residual)
-    if grad_lse is not None:
-        tensors.append(grad_lse)
-    needs = *needs_grad[:3], tuple(needs_grad.terms), needs_grad.wide_query
-    options = choice.module, needs, residual is not None, grad_lse is not None
-    layouts = (
-        problem,
-        options,
-        *map(Tensor.stride, tensors),
-        grad.dtype,
-        bounds and tuple([each.dtype for each in bounds]),
+    tensors, layouts = _list_inputs(problem, inputs)
+    tensors += out, lse, row_stats, grad
+    strides = out.stride(), lse.stride(), row_stats.stride(), grad.stride()  # type: ignore[union-attr]
+    for tensor in residual, grad_lse:
+        if tensor is not None:
+            tensors.append(tensor)
+            layouts += (tensor.stride(),)
+    kernels, has_residual, has_grad_lse = choice.module, residual is not None, grad_lse is not None
+    key = problem, kernels, needs_grad, has_residual, has_grad_lse, layouts, strides, grad.dtype
+    grads = run(
+        key, tensors, _plan_backward, problem, kernels, needs_grad, has_residual, has_grad_lse, extra=inputs.selection
     )
-    dq, dk, dv, *others = run(layouts, tensors, _plan_backward, problem, *options, extra=selection)
-    return Gradients(dq, dk, dv, others)
+    return Gradients(grads[0], grads[1], grads[2], grads[3:])
 
 
 def _contiguous(outputs: Outputs) -> Outputs:
@@ -343,12 +349,12 @@ def _plan_backward(
     buffers: list[Buffer],
     problem: Problem,
     kernels: Kernels,
-    needs: tuple[Any, ...],
+    needs_grad: NeedsGrad,
     has_residual: bool,
     has_grad_lse: bool,
 ) -> tuple[Buffer | None, ...]:
     inputs, (out, lse, row_stats, grad, *rest) = _inputs_of(problem, buffers)
     outputs = _contiguous(Outputs(out, lse, row_stats, rest[0] if has_residual else None))
     grad_outputs = GradOutputs(grad, rest[has_residual] if has_grad_lse else None)
-    grads = kernels.backward(problem, inputs, outputs, grad_outputs, NeedsGrad(*needs))
+    grads = kernels.backward(problem, inputs, outputs, grad_outputs, needs_grad)
     return *grads[:3], *grads.terms

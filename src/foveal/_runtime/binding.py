@@ -137,7 +137,7 @@ def allocator_for(device: torch.device) -> Callable[..., Tensor]:
 class BoundPlan:
     """A plan that is ready to run. It owns the tables that it reads."""
 
-    __slots__ = "_allocate", "_by_stream", "_gpu", "_lowered", "_steps", "on_release"
+    __slots__ = "_allocate", "_allocations", "_by_stream", "_gpu", "_lowered", "_steps", "on_release"
 
     def __init__(self, lowered: Lowered) -> None:
         self._lowered, self._steps = lowered, list[Any]()
@@ -145,6 +145,7 @@ class BoundPlan:
             steps: list[Any] = list(group)
             self._steps += [DriverLaunches(steps).start] if kind is DriverLaunch else [s.bind() for s in steps]
         self._gpu, self._allocate = lowered.device.index, allocator_for(lowered.device)
+        self._allocations = [tuple(layout) for layout in lowered.allocations]  # Plain tuples unpack faster.
         self._by_stream: dict[int | None, tuple[list[Tensor], list[int]]] = {}
         self.on_release: Callable[[], None] | None = None
         """Called when a CUDA graph that captured it is gone."""
@@ -175,8 +176,8 @@ class BoundPlan:
             stream, is_capturing = current_raw_stream(gpu), is_current_stream_capturing()
         shared = (not is_capturing and self._by_stream.get(stream)) or self._share(stream, is_capturing)
         allocate = self._allocate
-        for layout in self._lowered.allocations:
-            tensors.append(tensor := allocate(*layout))
+        for shape, strides, dtype in self._allocations:
+            tensors.append(tensor := allocate(shape, strides, dtype))
             addresses.append(tensor.data_ptr())
         tensors += shared[0]
         addresses += shared[1]

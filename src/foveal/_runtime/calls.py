@@ -4,7 +4,6 @@ from __future__ import annotations
 
 import contextlib
 import functools
-import math
 from collections.abc import Callable, Hashable, Sequence
 from itertools import islice
 from typing import Any, NamedTuple
@@ -35,8 +34,11 @@ def run(
     Alignment and PyTorch's switches are added here. `extra` is a last input, which only `Compute` steps can take.
     If `subject` is a `families.Resizable`, the options must be hashable, and the plan also serves other sizes.
     """
-    addresses = [tensor.data_ptr() for tensor in tensors]
-    aligned: Any = math.gcd(VECTOR_BYTES, *addresses) == VECTOR_BYTES and 0 not in addresses
+    addresses, aligned = [], True
+    for tensor in tensors:
+        addresses.append(address := tensor.data_ptr())
+        if address % VECTOR_BYTES or not address:
+            aligned = False
     key = key, aligned or _alignments(tensors), fp32_precision("cuda", "matmul"), is_deterministic()
     plan = _bound.get(key) or _bind(key, tensors, _Call(function, subject, options, extra is not None))
     if extra is not None:

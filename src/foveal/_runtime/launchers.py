@@ -10,7 +10,7 @@ import functools
 import itertools
 import struct
 from array import array
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from ctypes import addressof, c_char, c_double, c_float, c_int64, c_void_p
 from operator import add, itemgetter
 from typing import Any, NamedTuple
@@ -174,7 +174,8 @@ class DriverLaunches:
         self._launches = [each for each in launches if each.numbers[0]]
         cells = [cell for each in self._launches for cell in each.cells]
         self._table = struct.Struct("<" + "".join([cell[1] for cell in cells]))
-        self._pick, self._offsets = _picker([cell[2] for cell in cells]), [cell[3] for cell in cells]
+        self._pick, offsets = _picker([cell[2] for cell in cells]), [cell[3] for cell in cells]
+        self._offsets = offsets if any(offsets) else None
         self._pick_bases = _picker([each[2] for launch in self._launches for each in launch.maps])
         self._idle: list[_Packed] = []
         self._hooks, self._library = launches[0].form.hooks, cuda.library()
@@ -186,8 +187,11 @@ class DriverLaunches:
         except IndexError:  # The first call, or another thread is in the middle of one.
             packed = _Packed(self._launches, self._table.size, addresses)
             packed.bases = bases
+        values: Iterable[Any] = self._pick(addresses)
+        if self._offsets is not None:
+            values = map(add, values, self._offsets)
         try:
-            self._table.pack_into(packed.memory, 0, *map(add, self._pick(addresses), self._offsets))
+            self._table.pack_into(packed.memory, 0, *values)
         except (OverflowError, struct.error):  # A tile kernel's scalar: C makes it infinite, or takes its low bits.
             cells = (cell for launch in self._launches for cell in launch.cells)
             values = (_C_TYPES[code](addresses[place] + offset).value for _, code, place, offset in cells)

@@ -4,12 +4,12 @@ from __future__ import annotations
 
 import ctypes
 import gc
+import weakref
 from collections.abc import Callable, Iterable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from . import cuda
 from .torch_compat import current_raw_stream, view_base
@@ -27,8 +27,8 @@ class _Held(NamedTuple):
 
 _graphs: dict[int, _Held] = {}
 """By the number of the capture."""
-_streams_of = WeakIdKeyDictionary()
-"""For each tensor that foveal owns, the streams that the allocator knows it to be read on."""
+_streams_of: dict[int, set[int]] = {}
+"""By the `id` of each live tensor that foveal owns, the streams that the allocator knows it to be read on."""
 
 
 def is_capturing(device: torch.device) -> bool:
@@ -79,7 +79,9 @@ def own(tensors: Iterable[object]) -> None:
     """Declare that users cannot see these tensors, and so cannot keep them alive for other streams and for graphs."""
     for tensor in tensors:
         if isinstance(tensor, Tensor) and tensor.is_cuda and not is_capturing(tensor.device):  # Or its graph owns it.
-            _streams_of.setdefault(tensor, set())
+            if id(tensor) not in _streams_of:
+                _streams_of[id(tensor)] = set()
+                weakref.finalize(tensor, _streams_of.pop, id(tensor), None).atexit = False
             if current_raw_stream(tensor.get_device()):  # So that a caller on the default stream may skip `use`.
                 tensor.record_stream(torch.cuda.default_stream(tensor.device))
 
@@ -89,8 +91,8 @@ def use(tensors: Iterable[object]) -> None:
     for view in tensors:
         if not (isinstance(view, Tensor) and view.is_cuda):
             continue
-        tensor = view if view in _streams_of or (base := view_base(view)) is None else base
-        if (streams := _streams_of.get(tensor)) is not None:
+        tensor = view if id(view) in _streams_of or (base := view_base(view)) is None else base
+        if (streams := _streams_of.get(id(tensor))) is not None:
             if is_capturing(tensor.device):
                 hold_for_graph(tensor)
             elif (stream := current_raw_stream(tensor.get_device())) not in streams:

@@ -280,11 +280,14 @@ def function_of_node(node: Any) -> type | None:
 
 # Checkpoints
 
+innermost_saving_hooks = functools.partial(_C._autograd._top_saved_tensors_default_hooks, False)
+"""The pair of hooks that packs and unpacks autograd's saved tensors, or None."""
+
 
 def _saving_hooks() -> list[Any]:
     """Return the hooks that take autograd's saved tensors, from the innermost. PyTorch shows only that one."""
     autograd, pairs = _C._autograd, []
-    while pair := autograd._top_saved_tensors_default_hooks(False):
+    while pair := innermost_saving_hooks():
         pairs.append(pair)
         autograd._pop_saved_tensors_default_hooks()
     for pair in reversed(pairs):
@@ -311,8 +314,10 @@ def recomputing_checkpoint() -> object | None:
 
 def is_saved_unchecked() -> bool:
     """Whether a hook other than a checkpoint's takes saved tensors. Autograd then checks no versions."""
-    hook = _saving_hooks()[:1]
-    return bool(hook) and not (_captured("frame", hook) or _captured("target_frame_ref", hook))
+    if (pair := innermost_saving_hooks()) is None:
+        return False
+    hook = [inspect.unwrap(pair[0])]
+    return not (_captured("frame", hook) or _captured("target_frame_ref", hook))
 
 
 def is_selective_checkpoint(frame: FrameType) -> bool:

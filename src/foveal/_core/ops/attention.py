@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Sequence
 from types import NoneType
-from typing import Any, Literal, NamedTuple, TypedDict, Unpack, overload
+from typing import Any, Literal, TypedDict, Unpack, overload
 
 import torch
 from torch import Tensor
@@ -20,8 +20,8 @@ from ..patterns.prepared import Prepared
 from ..patterns.recomputing import as_in_forward
 from ..planning import scoring as roles
 from ..planning.problem import Problem
-from .attention_autograd import UNSCORED, attend, attend_further, attend_further_plain, attend_plain
-from .autograd import is_plain
+from .attention_autograd import attend, attend_plain, describe_plain
+from .autograd import are_plain_tensors, is_intercepted
 from .checks import (
     EVERYTHING,
     autocast,
@@ -33,12 +33,12 @@ from .checks import (
     checked_pattern,
     checked_scale,
 )
-from .operators import describe_call, select
-from .pages import check_paged, unpaged_inputs, without_pages
+from .operators import select
+from .pages import check_paged, without_pages
 from .seed import draw_seed
 from .terms import Scored, bias_terms, checked_dropout, checked_softcap
 
-_USUAL_SCALES, _USUAL_BACKENDS = (NoneType, float), (NoneType, str)
+_USUAL_SCALES, _USUAL_BACKENDS, _USUAL_NUMBERS = (NoneType, float), (NoneType, str), (int, float)
 _validated: PlanCache[Problem] = PlanCache(most_entries=1024)
 """By a call's signature, its problem before score options."""
 _validated_scores: PlanCache[Problem] = PlanCache(most_entries=1024)
@@ -166,42 +166,53 @@ def attention(
         UnsupportedError: the named backend cannot serve the call.
         NotImplementedError: a call with `page_table` needs gradients.
     """
-    signature = _signature(query, key, value, pattern, scale, return_lse, backend)
-    if page_table is not None or return_max is not False:
-        scores = _Scores(bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p)
-        call = _Further(query, key, value, pattern, scale, return_lse, backend, page_table, return_max)
-        further = _attend_further(signature, call, scores)
-        return tuple(further) if return_lse else (further[0], further[2]) if return_max else further[0]
+    if return_max is not False:
+        check_flag("return_max", return_max)
+    if return_max and sink is not None:  # Kernels count the sink in a row's maximum, so that takes a second call.
+        check_flag("return_lse", return_lse)
+        shared: Any = {"scale": scale, "bias": bias, "softcap": softcap, "backend": backend, "page_table": page_table}
+        shared = {**shared, "extra_key": extra_key, "extra_value": extra_value, "extra_mask": extra_mask}
+        out, lse = attention(query, key, value, pattern, sink=sink, dropout_p=dropout_p, return_lse=True, **shared)
+        with torch.no_grad():
+            _, largest = attention(query, key, value, pattern, return_max=True, **shared)
+        return (out, lse, largest) if return_lse else (out, largest)
+
+    held: list[Tensor] = []
+    signature = _signature(query, key, value, pattern, scale, return_lse, backend, page_table, return_max, held)
     problem = _validated.get(signature)
     if problem is None:
-        query, key, value, pattern, scale = checked_call(query, key, value, pattern, scale, return_lse, backend)
+        call = checked_paged_call(query, key, value, pattern, scale, return_lse, backend, page_table)
+        query, key, value, pattern, scale = call
         # `is_any_autocast_enabled` overlooks some other devices, such as MPS.
         if signature and (query.is_cuda or query.is_cpu) and value.shape[-1] <= widest_value(query.shape[-1]):
-            problem = _validated.put(signature, describe_call(Inputs(query, key, value), pattern, scale)[0])
+            inputs = Inputs(query, key, value, page_table=page_table)
+            problem = _validated.put(signature, describe_plain(inputs, pattern, scale, return_max)[0])
     elif pattern is None:
         pattern = EVERYTHING
-    scored = gather_scores(query, key, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p)
+    keys = key if bias is None else without_pages(key, pattern, page_table)
+    scored = gather_scores(query, keys, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p)
+
     is_usual = problem is not None and (extra_key is None or problem.rule is None)
-    if problem is not None and is_usual and (scored is None or is_plain(*scored.terms)):
+    if problem is not None and is_usual and (scored is None or are_plain_tensors(scored.terms)):
         terms: Sequence[Tensor] = ()
-        options: tuple[Any, ...] = scale, backend, *UNSCORED
         if scored is not None:
-            problem, scored = _with_scores(problem, Inputs(query, key, value), pattern, scale, scored)
-            terms, options = scored.terms, (scale, backend, scored.roles, *scored[2:])
-        inputs = Inputs(query, key, value, terms, problem.rule and select(pattern, problem))
-        results = attend_plain(problem, inputs, pattern, options, return_lse)
-        return results if return_lse else results[0]
-    # The rest are traced calls, patterns without an outline, and values that run in slices.
-    if scored is not None:
-        scored.check(query, key, value, pattern)
-        scored = _seeded(scored, query)
-    unpadded = None if extra_key is None else _unpadded(query, pattern)
-    if unpadded is not None:
-        query = torch.where(unpadded[..., None], query, 0)
-    results = attend_checked(query, key, value, pattern, scale, backend, scored, return_lse)
-    if unpadded is not None:
-        results = _hide_padded(results[: 1 + return_lse], unpadded, sink)
-    return results if return_lse else results[0]
+            problem, scored = _with_scores(problem, query, key, value, page_table, pattern, scale, scored)
+            terms = scored.terms
+        selection = None if problem.rule is None else select(pattern, held, problem)
+        inputs = Inputs(query, key, value, terms, selection, page_table)
+        results = attend_plain(problem, inputs, pattern, scale, backend, scored, return_lse)
+    else:  # Traced calls, patterns without an outline, and values that run in slices.
+        if scored is not None:
+            unpaged = without_pages(key, pattern, page_table), without_pages(value, pattern, page_table)
+            scored.check(query, *unpaged, pattern)
+            scored = _seeded(scored, query)
+        unpadded = None if extra_key is None else _unpadded(query, pattern)
+        if unpadded is not None:
+            query = torch.where(unpadded[..., None], query, 0)
+        results = attend_checked(query, key, value, pattern, scale, backend, scored, return_lse, page_table, return_max)
+        if unpadded is not None:
+            results = _hide_padded(results if return_max else results[: 1 + return_lse], unpadded, sink)
+    return results if return_lse else (results[0], results[2]) if return_max else results[0]
 
 
 def _hide_padded(results: Sequence[Tensor], unpadded: Tensor, sink: Tensor | None) -> Any:
@@ -211,91 +222,27 @@ def _hide_padded(results: Sequence[Tensor], unpadded: Tensor, sink: Tensor | Non
     return torch.where(unpadded[..., None], out, 0), *hidden
 
 
-class _Further(NamedTuple):
-    """A call with a page table or `return_max`, short of its score options. The first seven are `checked_call`'s."""
-
-    query: Any
-    key: Any
-    value: Any
-    pattern: Any
-    scale: Any
-    return_lse: Any
-    backend: Any
-    page_table: Any
-    return_max: Any
-
-
-class _Scores(NamedTuple):
-    """The last arguments of `gather_scores`."""
-
-    bias: Any
-    softcap: Any
-    sink: Any
-    extra_key: Any
-    extra_value: Any
-    extra_mask: Any
-    dropout_p: Any
-
-
-def _attend_further(signature: Any, call: _Further, scores: _Scores) -> Sequence[Tensor]:
-    """Do as `attention` for such a call. Return the output, the lse and any largest logits.
-
-    It has a path of its own so that other calls spend no time on these options.
-    """
-    check_flag("return_max", call.return_max)
-    if call.return_max and scores.sink is not None:  # Kernels count the sink in a row's maximum.
-        query, key, value, pattern, scale, return_lse, backend, table, _ = call
-        check_flag("return_lse", return_lse)
-        options = {"scale": scale, "backend": backend, "page_table": table, **scores._asdict()}
-        out, lse = attention(query, key, value, pattern, return_lse=True, **options)
-        with torch.no_grad():
-            return out, lse, _attend_further(signature, call, scores._replace(sink=None, dropout_p=0))[2]
-    query, key, value, pattern, scale, _, backend, table, return_max = call
-    if table is not None:
-        is_usual = signature and is_plain(table) and table.layout == torch.strided and not table.is_nested
-        signature = (signature, table.shape, table.dtype, table.device) if is_usual else None
-    problem = _validated.get(signature)
-    if problem is None:
-        query, key, value, pattern, scale = checked_paged_call(*call[:8])
-        if signature and (query.is_cuda or query.is_cpu) and value.shape[-1] <= widest_value(query.shape[-1]):
-            unpaged = unpaged_inputs(Inputs(query, key, value, page_table=table), pattern)
-            problem = _validated.put(signature, describe_call(unpaged, pattern, scale)[0])
-    elif pattern is None:
-        pattern = EVERYTHING
-    scored = gather_scores(query, key if scores.bias is None else without_pages(key, pattern, table), pattern, *scores)
-    is_usual = problem is not None and (scores.extra_key is None or problem.rule is None)
-    if problem is not None and is_usual and (scored is None or is_plain(*scored.terms)):
-        terms: Sequence[Tensor] = ()
-        plain: tuple[Any, ...] = scale, backend, *UNSCORED
-        if scored is not None:
-            problem, scored = _with_scores(problem, Inputs(query, key, value, page_table=table), pattern, scale, scored)
-            terms, plain = scored.terms, (scale, backend, scored.roles, *scored[2:])
-        inputs = Inputs(query, key, value, terms, problem.rule and select(pattern, problem), table)
-        return attend_further_plain(problem, inputs, pattern, plain, return_max)
-    if scored is not None:
-        scored.check(query, without_pages(key, pattern, table), without_pages(value, pattern, table), pattern)
-        scored = _seeded(scored, query)
-    unpadded = None if scores.extra_key is None else _unpadded(query, pattern)
-    if unpadded is not None:
-        query = torch.where(unpadded[..., None], query, 0)
-    parts = [
-        attend_further(query, key, part, pattern, scale, backend, own, page_table=table, return_max=return_max)
-        for part, own in _slices(query, value, scored)
-    ]
-    results = parts[0] if len(parts) == 1 else (torch.cat([each[0] for each in parts], -1), *parts[0][1:])
-    return results if unpadded is None else _hide_padded(results, unpadded, scores.sink)
-
-
-def _signature(query: Any, key: Any, value: Any, pattern: Any, scale: Any, return_lse: Any, backend: Any) -> Any:
-    """Return all that `checked_call` looks at, so that a call like an earlier one can skip it.
+def _signature(
+    query: Any,
+    key: Any,
+    value: Any,
+    pattern: Any,
+    scale: Any,
+    return_lse: Any,
+    backend: Any,
+    page_table: Any,
+    return_max: bool,
+    held: list[Tensor],
+) -> Any:
+    """Return all that a call's checks and problem depend on, short of its scores. Add the pattern's tensors to `held`.
 
     It is None for calls that need more than checks: under a tracer, where autocast casts, or with a pattern that has no
     outline.
     """
-    if not is_plain(query, key, value):
+    if is_intercepted():
         return None
-    outline = () if pattern is None else pattern._outline() if isinstance(pattern, Pattern) else None
-    if outline is None or (type(outline) is tuple and pattern is not None and not is_plain(*pattern._tensors())):
+    outline = () if pattern is None else pattern._outline(held) if isinstance(pattern, Pattern) else None
+    if outline is None or not are_plain_tensors((query, key, value, page_table, *held)):
         return None
     if type(return_lse) is not bool or type(scale) not in _USUAL_SCALES or type(backend) not in _USUAL_BACKENDS:
         return None
@@ -303,13 +250,21 @@ def _signature(query: Any, key: Any, value: Any, pattern: Any, scale: Any, retur
         kinds = query.dtype, key.dtype, value.dtype, query.device, key.device, value.device
         if is_any_autocast_enabled() and kinds[:3] != (torch.get_autocast_dtype(query.device.type),) * 3:
             return None
-        return query.shape, key.shape, value.shape, kinds, outline, scale, backend
-    except (AttributeError, RuntimeError):  # None, or a nested tensor. `checked_call` says so.
+        table = None if page_table is None else (page_table.shape, page_table.dtype, page_table.device)
+        return query.shape, key.shape, value.shape, kinds, outline, scale, backend, table, return_max
+    except (AttributeError, RuntimeError):  # None, or a nested tensor. The checks say so.
         return None
 
 
 def _with_scores(
-    problem: Problem, inputs: Inputs, pattern: Pattern, scale: float | None, scored: Scored
+    problem: Problem,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    page_table: Tensor | None,
+    pattern: Pattern,
+    scale: float | None,
+    scored: Scored,
 ) -> tuple[Problem, Scored]:
     """Return the problem with its score options, and those with their seed. Only new ones are validated."""
     try:
@@ -317,11 +272,10 @@ def _with_scores(
     except (AttributeError, RuntimeError):  # As in `_signature`.
         signature = None
     if known := _validated_scores.get(signature):
-        return known, _seeded(scored, inputs.query)
-    inputs = unpaged_inputs(inputs, pattern)
-    scored.check(inputs.query, inputs.key, inputs.value, pattern)
-    scored = _seeded(scored, inputs.query)
-    problem = describe_call(inputs, pattern, scale, scored.describe())[0]
+        return known, _seeded(scored, query)
+    scored.check(query, without_pages(key, pattern, page_table), without_pages(value, pattern, page_table), pattern)
+    scored, inputs = _seeded(scored, query), Inputs(query, key, value, page_table=page_table)
+    problem = describe_plain(inputs, pattern, scale, problem.needs_max, scored.describe())[0]
     return _validated_scores.put(signature, problem), scored
 
 
@@ -348,23 +302,18 @@ def attend_checked(
     backend: str | None,
     scored: Scored | None,
     is_lse_used: bool = False,
-) -> tuple[Tensor, Tensor]:
-    """Return a validated call's output, and its lse if `is_lse_used`. Wide values run in slices."""
-    if value.shape[-1] <= widest_value(query.shape[-1]):
-        return attend(query, key, value, pattern, scale, backend, scored, is_lse_used)
-    results = []
-    for index, (part, part_scored) in enumerate(_slices(query, value, scored)):
-        results.append(attend(query, key, part, pattern, scale, backend, part_scored, is_lse_used and index == 0))
-    return torch.cat([out for out, _ in results], -1), results[0][1]
-
-
-def _slices(query: Tensor, value: Tensor, scored: Scored | None) -> list[tuple[Tensor, Scored | None]]:
-    """Cut a value into slices that kernels can hold, each with its options."""
+    page_table: Tensor | None = None,
+    return_max: bool = False,
+) -> tuple[Tensor, ...]:
+    """Return a validated call's results, as `attend` does. Wide values run in slices."""
     widest = widest_value(query.shape[-1])
     if value.shape[-1] <= widest:
-        return [(value, scored)]
-    parts = enumerate(value.split(widest, -1))
-    return [(part, None if scored is None else slice_terms(scored, index, widest)) for index, part in parts]
+        return attend(query, key, value, pattern, scale, backend, scored, is_lse_used, page_table, return_max)
+    results = []
+    for index, part in enumerate(value.split(widest, -1)):
+        own, is_used = None if scored is None else slice_terms(scored, index, widest), is_lse_used and index == 0
+        results.append(attend(query, key, part, pattern, scale, backend, own, is_used, page_table, return_max))
+    return torch.cat([each[0] for each in results], -1), *results[0][1:]
 
 
 def slice_terms(scored: Scored, index: int, widest: int) -> Scored:
@@ -431,7 +380,7 @@ def gather_scores(
 ) -> Scored | None:
     """Collect the options that change scores, or return None if none is in use. `Scored.check` validates the terms."""
     has_extras = extra_key is not None or extra_value is not None or extra_mask is not None
-    is_undropped = type(dropout_p) in (int, float) and dropout_p == 0
+    is_undropped = type(dropout_p) in _USUAL_NUMBERS and dropout_p == 0
     if bias is None and softcap is None and sink is None and not has_extras and is_undropped:
         return None
     softcap, dropout_p, terms = (

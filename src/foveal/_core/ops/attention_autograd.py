@@ -13,6 +13,7 @@ from .. import passes
 from ..kernels.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
 from ..patterns import Pattern, encode
 from ..planning.problem import Problem, varied
+from ..planning.scoring import Scoring
 from . import stored  # noqa: F401  Importing it defines its operators.
 from .autograd import Derivatives, Operation, apply_dispatched, apply_plain, is_plain, refuse_derivatives
 from .mergeable import remember_residual, widen_query
@@ -24,14 +25,12 @@ from .operators import (
     implement,
     paged_attention,
 )
-from .pages import refuse_gradients, unpaged_inputs
+from .pages import refuse_gradients, unpaged_inputs, without_pages
 from .prepare import prepare_cached
 from .saving import load_direct_call, load_operator_call, save_direct_call, save_operator_call
 from .terms import Scored
 
 _NAME = "fused attention"
-UNSCORED = "", None, 0.0
-"""The roles, softcap and dropout of a call that does nothing to its scores."""
 
 
 def attend(
@@ -43,78 +42,71 @@ def attend(
     backend: str | None,
     scored: Scored | None,
     is_lse_used: bool,
-) -> tuple[Tensor, Any]:
-    """Return the output and the lse. Unless `is_lse_used`, the lse may be None.
+    page_table: Tensor | None = None,
+    return_max: bool = False,
+) -> tuple[Any, ...]:
+    """Return the output, the lse, and with `return_max` the largest logits. An lse that is not used may be None.
 
     A call whose lse is used may be merged with others, and saves more for that: see `mergeable`.
     """
-    roles, terms, softcap, dropout_p = ("", (), None, 0.0) if scored is None else scored
-    options, tensors = (scale, backend, roles, softcap, dropout_p), (query, key, value, *terms)
-    if not (is_plain(*tensors) if pattern._has_geometry else is_plain(*tensors, *pattern._tensors())):
-        return attention_forward(query, key, value, list(terms), *encode(pattern), *options, is_lse_used, False)[:2]
+    terms = () if scored is None else scored.terms
+    if not is_plain(query, key, value, page_table, *terms, *pattern._tensors()):
+        call = query, key, value, list(terms), *encode(pattern), *_options(scale, backend, scored)
+        if page_table is not None:
+            return tuple(paged_attention(*call, page_table, return_max))
+        if not return_max:
+            return attention_forward(*call, is_lse_used, False)[:2]
+        out, lse, _, _, largest = attention_with_max(*call)
+        return out, lse, largest
     if not pattern._has_geometry:
-        pattern = prepare_cached(pattern, query, key)
+        pattern = prepare_cached(pattern, query, without_pages(key, pattern, page_table))
+    inputs = Inputs(query, key, value, terms, None, page_table)
     scoring = () if scored is None else (scored.describe(),)
-    problem, inputs = describe_call(Inputs(query, key, value, terms), pattern, scale, *scoring)
-    return attend_plain(problem, inputs, pattern, options, is_lse_used)
+    problem, inputs = describe_plain(inputs, pattern, scale, return_max, *scoring)
+    return attend_plain(problem, inputs, pattern, scale, backend, scored, is_lse_used)
+
+
+def _options(scale: float | None, backend: str | None, scored: Scored | None) -> tuple[Any, ...]:
+    """Return the scale, backend, roles, softcap and dropout, in the order in which the operators take them."""
+    if scored is None:
+        return scale, backend, "", None, 0.0
+    return scale, backend, scored.roles, scored.softcap, scored.dropout_p
+
+
+def describe_plain(
+    inputs: Inputs, pattern: Pattern, scale: float | None, return_max: bool, *scoring: Scoring
+) -> tuple[Problem, Inputs]:
+    """Do as `describe_call` for a call that may have a page table or `return_max`."""
+    if inputs.page_table is None and not return_max:
+        return describe_call(inputs, pattern, scale, *scoring)
+    problem, unpaged = describe_call(unpaged_inputs(inputs, pattern), pattern, scale, *scoring)
+    page_size = 0 if inputs.page_table is None else inputs.key.shape[1]
+    return varied(problem, page_size, return_max), inputs._replace(selection=unpaged.selection)
 
 
 def attend_plain(
-    problem: Problem, inputs: Inputs, pattern: Pattern, options: tuple[Any, ...], is_lse_used: bool
-) -> tuple[Tensor, Any]:
-    """Run a problem on tensors that passed `is_plain`, and record it for autograd if that is needed.
-
-    `options` are the scale, backend, roles, softcap and dropout, in the order in which the operator takes them.
-    """
-    tensors = *inputs[:3], *inputs.terms
-    if not (any_requires_grad(*tensors) and torch.is_grad_enabled()):
-        return passes.forward(problem, options[1], inputs)[:2]
-    call = problem, inputs, pattern, options, is_lse_used
-    if is_lse_used:
-        return apply_plain(_DIRECT, call, widen_query(inputs.query), *tensors)
-    return apply_plain(_DIRECT, call, None, *tensors), None
-
-
-def attend_further(
-    query: Tensor,
-    key: Tensor,
-    value: Tensor,
+    problem: Problem,
+    inputs: Inputs,
     pattern: Pattern,
     scale: float | None,
     backend: str | None,
     scored: Scored | None,
-    *,
-    page_table: Tensor | None,
-    return_max: bool,
-) -> Sequence[Tensor]:
-    """Do as `attend` for a call with a page table or `return_max`. The largest logits follow the lse."""
-    roles, terms, softcap, dropout_p = ("", (), None, 0.0) if scored is None else scored
-    options = scale, backend, roles, softcap, dropout_p
-    if not is_plain(query, key, value, page_table, *terms, *pattern._tensors()):
-        call = query, key, value, list(terms), *encode(pattern), *options
-        if page_table is not None:
-            return paged_attention(*call, page_table, return_max)
-        out, lse, _, _, largest = attention_with_max(*call)
-        return out, lse, largest
-    unpaged = unpaged_inputs(Inputs(query, key, value, terms, None, page_table), pattern)
-    if not pattern._has_geometry:
-        pattern = prepare_cached(pattern, query, unpaged.key)
-    problem, inputs = describe_call(unpaged, pattern, scale, *(() if scored is None else (scored.describe(),)))
-    inputs = inputs._replace(key=key, value=value, page_table=page_table)
-    return attend_further_plain(problem, inputs, pattern, options, return_max)
-
-
-def attend_further_plain(
-    problem: Problem, inputs: Inputs, pattern: Pattern, options: tuple[Any, ...], return_max: bool
-) -> Sequence[Tensor]:
-    """Do as `attend_plain` for such a call, given the problem that it would have without those two options."""
-    problem = varied(problem, 0 if inputs.page_table is None else inputs.key.shape[1], return_max)
-    tensors = *inputs[:3], *inputs.terms
-    if not (any_requires_grad(*tensors) and torch.is_grad_enabled()):
-        return passes.infer(problem, options[1], inputs)
+    is_lse_used: bool,
+) -> tuple[Any, ...]:
+    """Run a problem on tensors that passed `is_plain`, and record it for autograd if that is needed."""
+    query, key, value, terms, _, _ = inputs
+    needs_grad = (
+        query.requires_grad or key.requires_grad or value.requires_grad or (terms and any_requires_grad(*terms))
+    )
+    if not (needs_grad and torch.is_grad_enabled()):
+        return passes.infer(problem, backend, inputs)
     if problem.page_size:
         refuse_gradients()
-    return attend_plain(problem, inputs, pattern, options, True)
+    is_lse_used = is_lse_used or problem.needs_max
+    call = problem, inputs, pattern, _options(scale, backend, scored), is_lse_used
+    if is_lse_used:
+        return apply_plain(_DIRECT, call, widen_query(query), query, key, value, *terms)
+    return apply_plain(_DIRECT, call, None, query, key, value, *terms), None
 
 
 def _forward(ctx: Any, call: tuple[Any, ...], wide_query: Tensor | None, *tensors: Tensor) -> Any:

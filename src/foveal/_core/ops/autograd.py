@@ -8,7 +8,7 @@ generate answer `jvp` with silent zeros and refuse `torch.func.grad`.
 
 from __future__ import annotations
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
@@ -24,22 +24,30 @@ Derivatives = tuple[Tensor | None, ...]
 _PLAIN_TYPES = (Tensor, torch.nn.Parameter)
 
 
-def is_plain(*tensors: Tensor | None) -> bool:
-    """Whether these tensors hold real data, and nothing is tracing or transforming PyTorch's calls."""
-    if (
+def is_intercepted() -> bool:
+    """Whether something is tracing or transforming PyTorch's calls."""
+    return (
         torch.compiler.is_compiling()
-        or torch_compat.dispatch_mode_count()
+        or torch_compat.dispatch_mode_count() > 0
         or torch_compat.are_transforms_active()
         or torch_compat.is_jit_tracing()
         or torch_compat.forward_ad_level() >= 0
-    ):
-        return False
+    )
+
+
+def are_plain_tensors(tensors: Iterable[Tensor | None]) -> bool:
+    """Whether these tensors hold real data, which a kernel can read as it lies in memory."""
     for t in tensors:
         if t is not None and (
             type(t) not in _PLAIN_TYPES or t.is_meta or t.is_neg() or is_zero_tensor(t) or not has_storage(t)
         ):
             return False
     return True
+
+
+def is_plain(*tensors: Tensor | None) -> bool:
+    """Whether a call on these tensors may skip PyTorch's dispatcher."""
+    return not is_intercepted() and are_plain_tensors(tensors)
 
 
 @dataclass(frozen=True)

@@ -78,11 +78,12 @@ def describe_call(inputs: Inputs, pattern: Pattern, scale: float | None, *scorin
     return problem, inputs._replace(selection=selection)
 
 
-def select(pattern: Pattern, problem: Problem) -> Selection:
-    """Return the selection of a pattern that has an outline, given the problem of an earlier call with that outline."""
-    selection = pattern._selection(problem.call, problem.rule)
-    use(selection.tensors)
-    return selection
+def select(pattern: Pattern, tensors: list[Tensor], problem: Problem) -> Selection:
+    """Return the selection of a pattern with these tensors, given the problem of an earlier call with its outline."""
+    assert problem.rule is not None
+    pattern._check_before_reading(tensors, problem.call)
+    use(tensors)
+    return Selection(problem.rule, tensors, problem.device)
 
 
 def checked_problem(

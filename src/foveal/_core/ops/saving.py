@@ -26,13 +26,12 @@ Encoded = tuple[str, Sequence[int], Sequence[Tensor]]
 
 def save_direct_call(ctx: Any, tensors: Saved, pattern: Pattern, problem: Problem, selection: Selection | None) -> None:
     """Save the tensors and the pattern of a direct call. `ctx.problem` is None if backward cannot reuse the problem."""
-    tensors_of_pattern = () if selection is None or isinstance(pattern, Prepared) else pattern._tensors()
-    if not tensors_of_pattern:
+    if selection is None or isinstance(pattern, Prepared) or not selection.tensors:
         ctx.save_for_backward(*tensors)
         ctx.pattern, ctx.problem, ctx.selection, ctx.bounds = pattern, problem, selection, 0
-    elif problem.reach is not None:
-        ctx.save_for_backward(*tensors, *[_copy_if_unchecked(ctx, tensor) for tensor in tensors_of_pattern])
-        ctx.pattern, ctx.problem, ctx.bounds = pattern, problem, len(tensors_of_pattern)
+    elif problem.reach is not None:  # The selection then has just the pattern's tensors, in their order.
+        ctx.save_for_backward(*tensors, *_copy_unchecked(ctx, selection.tensors))
+        ctx.pattern, ctx.problem, ctx.bounds = pattern, problem, len(selection.tensors)
     else:
         save_operator_call(ctx, tensors, encode(pattern))
 
@@ -40,7 +39,7 @@ def save_direct_call(ctx: Any, tensors: Saved, pattern: Pattern, problem: Proble
 def save_operator_call(ctx: Any, tensors: Saved, pattern: Encoded) -> None:
     """Save the tensors and the pattern of a call whose backward pass goes through the operator."""
     kind, numbers, pattern_tensors = pattern
-    ctx.save_for_backward(*tensors, *[_copy_if_unchecked(ctx, tensor) for tensor in pattern_tensors])
+    ctx.save_for_backward(*tensors, *_copy_unchecked(ctx, pattern_tensors))
     ctx.pattern, ctx.problem = (kind, numbers, len(tensors)), None
 
 
@@ -49,8 +48,9 @@ def load_direct_call(ctx: Any) -> tuple[Sequence[Any], Selection | None]:
     saved, count = ctx.saved_tensors, ctx.bounds
     if not count:
         return saved, ctx.selection
-    use(saved[-count:])
-    return saved[:-count], Selection(ctx.problem.rule, saved[-count:], ctx.problem.device)
+    problem, bounds = ctx.problem, saved[-count:]
+    use(bounds)
+    return saved[:-count], Selection(problem.rule, bounds, problem.device)
 
 
 def load_operator_call(ctx: Any) -> tuple[Sequence[Any], Encoded]:
@@ -64,8 +64,10 @@ def load_operator_call(ctx: Any) -> tuple[Sequence[Any], Encoded]:
     return saved[:count], (kind, numbers, list(saved[count:]))
 
 
-def _copy_if_unchecked(ctx: Any, tensor: Tensor) -> Tensor:
-    """Copy a tensor whose changes autograd would miss: one from inference mode, or any under a saved-tensor hook."""
-    if any(ctx.needs_input_grad) and (tensor.is_inference() or is_saved_unchecked()):
-        return unexpanded(tensor).clone().expand_as(tensor)
-    return tensor
+def _copy_unchecked(ctx: Any, tensors: Sequence[Tensor]) -> list[Tensor]:
+    """Copy the tensors whose changes autograd would miss: those from inference mode, or all under a hook that saves."""
+    is_unchecked, kept = is_saved_unchecked(), []
+    for tensor in tensors:
+        is_copied = (is_unchecked or tensor.is_inference()) and any(ctx.needs_input_grad)
+        kept.append(unexpanded(tensor).clone().expand_as(tensor) if is_copied else tensor)
+    return kept

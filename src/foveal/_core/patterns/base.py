@@ -21,7 +21,7 @@ from .dense import geometry_to_dense, rule_to_dense
 from .edits import check_unedited
 from .geometry import Band, Geometry, Indices
 from .limits import check_tokens, exceeds
-from .rules import Node, Rule, Sequences, Stretch, make_rule
+from .rules import Node, Sequences, Stretch, make_rule
 from .selection import Selection
 
 Shape = tuple[int, ...]
@@ -144,24 +144,23 @@ class Pattern:
         """Return for each query number an interval that holds all its keys, for counting pairs from shapes alone."""
         return Band.whole(queries, keys).bounds(rows)
 
-    def _outline(self) -> Hashable:
-        """Return all that its checks and its rule depend on, without its tensors. None if that takes more than shapes.
+    def _outline(self, held: list[Tensor]) -> Hashable:
+        """Return all that its checks and its rule depend on, or None if that takes more than shapes.
 
-        The rule of a pattern that has an outline reads exactly its `_tensors`.
+        An outline holds no tensors. Its `_tensors`, which are exactly what its rule reads, are added to `held`.
         """
         return self if self._has_geometry else None
 
-    def _selection(self, call: Call, rule: Rule | None = None) -> Selection:
-        """Lower it to a rule with its tensors, for a checked call with concrete sizes.
+    def _check_before_reading(self, tensors: list[Tensor], call: Call) -> None:
+        """Raise if its `tensors` were edited under a checkpoint, or are out of range."""
+        if tensors:
+            check_unedited(tensors)
+            if not (tensors[0].is_cuda or tensors[0].is_meta):  # A GPU asserts the same, without waiting.
+                self._check_values(call)
 
-        `rule` may be the one that a pattern with the same outline gave for this call.
-        """
-        tensors = self._tensors()
-        check_unedited(tensors)
-        if call.device.type not in ("cuda", "meta"):  # On a GPU the selection asserts the same, without waiting.
-            self._check_values(call)
-        if rule is not None:
-            return Selection(rule, tensors, call.device)
+    def _selection(self, call: Call) -> Selection:
+        """Lower it to a rule with its tensors, for a checked call with concrete sizes."""
+        self._check_before_reading(self._tensors(), call)
         lowering = Lowering(call)
         return Selection(make_rule(self._node(lowering, None), call.queries, call.keys), lowering.tensors, call.device)
 

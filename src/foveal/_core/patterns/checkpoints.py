@@ -38,6 +38,16 @@ def is_eager_call() -> bool:
     return any(frame.f_globals.get("__name__") == f"{_PACKAGE}._core.ops.attention" for frame in frames())
 
 
+def may_be_in_checkpoint() -> bool:
+    """Whether one of the next two functions could find a checkpoint. This takes a fraction of their time."""
+    return (
+        torch_compat.innermost_saving_hooks() is not None
+        or torch_compat.is_below_autograd()
+        or not torch_compat.is_forward_ad_enabled()
+        or torch_compat.current_autograd_node() is not None
+    )
+
+
 def running_checkpoints() -> list[object]:
     """Return the checkpoints whose forward pass this is.
 

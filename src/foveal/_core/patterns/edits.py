@@ -16,7 +16,7 @@ from torch import Tensor
 from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._runtime.torch_compat import assert_async, disable_dispatch
-from .checkpoints import base_of, recomputed_checkpoint, running_checkpoints, version_of, view_of
+from .checkpoints import base_of, may_be_in_checkpoint, recomputed_checkpoint, running_checkpoints, version_of, view_of
 from .checks import can_read
 
 
@@ -36,7 +36,7 @@ _reads = WeakIdKeyDictionary()
 
 def check_unedited(tensors: Sequence[Tensor]) -> None:
     """Note these tensors in the checkpoints that are running, and raise if one that is recomputed saw other values."""
-    if not tensors or torch.is_inference_mode_enabled():
+    if not tensors or not may_be_in_checkpoint() or torch.is_inference_mode_enabled():
         return
     running, recomputed = running_checkpoints(), recomputed_checkpoint()
     earlier = None if recomputed is None else _reads.get(recomputed)

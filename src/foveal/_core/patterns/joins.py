@@ -35,10 +35,10 @@ class Joined(Pattern):
             if operand is not None and (not isinstance(operand, Pattern) or type(operand) is Pattern):
                 hint = "; wrap a bool tensor in Mask" if isinstance(operand, Tensor) else ""
                 raise TypeError(f"{cls._sign} joins patterns, got {type(operand).__name__}{hint}")
-            pattern = operand.pattern if isinstance(operand, Prepared) else operand
-            if pattern is not None and not isinstance(pattern, Everything):
-                for part in pattern.parts if isinstance(pattern, cls) else [pattern]:
-                    if not any([_is_repeat(part, other) for other in parts]):  # noqa: C419
+            pattern = operand.pattern if type(operand) is Prepared else operand
+            if pattern is not None and type(pattern) is not Everything:
+                for part in pattern.parts if type(pattern) is cls else (pattern,):
+                    if not (parts and _is_among(part, parts)):
                         parts.append(part)
             elif cls is Union:
                 return Everything()
@@ -79,10 +79,13 @@ class Joined(Pattern):
         return [tensor for part in self.parts for tensor in part._tensors()]
 
 
-def _is_repeat(pattern: Pattern, other: Pattern) -> bool:
-    """Return whether two parts are known to be equal. It avoids `==`, which Dynamo cannot trace on symbolic sizes."""
-    is_comparable = type(pattern) is type(other) and pattern._drops_repeats
-    return pattern is other or (is_comparable and pattern._numbers() == other._numbers())
+def _is_among(pattern: Pattern, others: list[Pattern]) -> bool:
+    """Return whether a part is known to equal another. It avoids `==`, which Dynamo cannot trace on symbolic sizes."""
+    for other in others:
+        is_comparable = type(pattern) is type(other) and pattern._drops_repeats
+        if pattern is other or (is_comparable and pattern._numbers() == other._numbers()):
+            return True
+    return False
 
 
 def list_members(pattern: Pattern) -> list[Pattern]:
@@ -91,7 +94,10 @@ def list_members(pattern: Pattern) -> list[Pattern]:
         return [pattern]
     members = []
     for part in pattern.parts:
-        members += list_members(part)
+        if isinstance(part, Joined):
+            members += list_members(part)
+        else:
+            members.append(part)
     return members
 
 
@@ -139,11 +145,17 @@ class Intersection(Joined):
         return self.parts
 
     def _check_parts(self, members: list[Pattern]) -> None:
-        sequences = [part for part in self.parts if isinstance(part, Varlen)]
-        if len(sequences) > 1:
-            raise ValueError("& joins at most one Packed or Lengths, which says how tokens are numbered; got two")
-        if sequences:
-            sequences[0]._check_joined(members, _list_numbered(self))
+        sequences = None
+        for part in self.parts:
+            if isinstance(part, Varlen):
+                if sequences is not None:
+                    raise ValueError(
+                        "& joins at most one Packed or Lengths, which says how tokens are numbered; got two"
+                    )
+                sequences = part
+        if sequences is not None:
+            is_flat = len(members) == len(self.parts)
+            sequences._check_joined(members, members if is_flat else _list_numbered(self))
 
     def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
         """Intersect the parts' bands."""
@@ -154,9 +166,13 @@ class Intersection(Joined):
         is_bounded = first > -rows and last < columns
         return Geometry.sequence(Band(rows, columns, first, last), last + 1 - first if is_bounded else None)
 
-    def _outline(self) -> Hashable:
-        outlines = tuple([part._outline() for part in self.parts])
-        return None if None in outlines else outlines
+    def _outline(self, held: list[Tensor]) -> Hashable:
+        outlines = []
+        for part in self.parts:
+            if (outline := part._outline(held)) is None:
+                return None
+            outlines.append(outline)
+        return tuple(outlines)
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
         """Lower the parts within this join's sequences, flatten nested `&`, and merge all stretches into one."""

@@ -11,7 +11,6 @@ from ..._runtime.lifetimes import own
 from .base import Call, Pattern, Shape
 from .geometry import Geometry
 from .registry import register_pytree
-from .rules import Rule
 from .selection import Selection
 
 
@@ -56,10 +55,10 @@ class Prepared(Pattern):
         selection.keep()
         self.__dict__["_kept"] = selection
 
-    def _outline(self) -> None:
+    def _outline(self, held: list[Tensor]) -> None:
         """It has none, since a cache would keep it alive."""
 
-    def _selection(self, call: Call, rule: Rule | None = None) -> Selection:
+    def _selection(self, call: Call) -> Selection:
         kept = self.__dict__.get("_kept")
         if kept is not None and kept.device == call.device:
             return kept

@@ -119,16 +119,24 @@ class Selection:
     runs on bad ones.
     """
 
+    plans: dict[Hashable, Any] | None = None
+    """The backends' cached plans, or None if the selection serves only one call."""
+    kept: Sequence[Tensor] = ()
+    """All its tensors, if it serves many calls."""
+    nbytes = 0
+    """The device memory that its spans and cached plans take."""
+
     def __init__(self, rule: Rule, tensors: Sequence[Any], device: torch.device) -> None:
         self.rule, self.tensors, self.device = rule, tensors, device
-        self.queries, self.keys = math.prod(rule.query_shape), math.prod(rule.key_shape)
-        self.plans: dict[Hashable, Any] | None = None
-        """The backends' cached plans, or None if the selection serves only one call."""
-        self.kept: list[Tensor] = []
-        """All its tensors, if it serves many calls."""
-        self.nbytes = 0
-        """The device memory that its spans and cached plans take."""
         self._known_bounds: dict[Sequences | None, _SequenceBounds] = {}
+
+    @property
+    def queries(self) -> int:
+        return math.prod(self.rule.query_shape)
+
+    @property
+    def keys(self) -> int:
+        return math.prod(self.rule.key_shape)
 
     def keep(self) -> None:
         """Make all tables now, so that calls on any stream can read them, and let backends cache their plans."""

@@ -25,6 +25,14 @@ def _check_vector(name: str, tensor: Tensor) -> None:
         raise ValueError(f"{name} must have one axis, got shape {tuple(tensor.shape)}")
 
 
+def _hold(tensor: Tensor | None, held: list[Tensor]) -> Hashable:
+    """Add a tensor to `held` if it is given, and return its part of an outline."""
+    if tensor is None:
+        return None
+    held.append(tensor)
+    return tensor.shape, tensor.device
+
+
 class Varlen(Pattern):
     """A pattern that divides the tokens into sequences. Patterns joined to it by `&` count within each sequence."""
 
@@ -38,9 +46,6 @@ class Varlen(Pattern):
 
     def _tensors(self) -> list[Tensor]:
         return [tensor for _, tensor in self._named_tensors()]
-
-    def _outline(self) -> Hashable:
-        return type(self), *[(each.shape, each.device) for each in self._tensors()]
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
         return Stretch(self._sequences(lowering))
@@ -98,6 +103,9 @@ class Packed(Varlen):
                 raise ValueError(
                     f"key_offsets must have the shape of query_offsets, {(count,)}, got {tuple(self.key_offsets.shape)}"
                 )
+
+    def _outline(self, held: list[Tensor]) -> Hashable:
+        return Packed, _hold(self.query_offsets, held), _hold(self.key_offsets, held)
 
     def _named_tensors(self) -> list[tuple[str, Tensor]]:
         keys = [] if self.key_offsets is None else [("key_offsets", self.key_offsets)]
@@ -174,9 +182,9 @@ class Lengths(Varlen):
             named.append(("query_starts", self.query_starts))
         return named
 
-    def _outline(self) -> Hashable:
-        shapes = [(each.shape, each.device) for _, each in self._named_tensors()]
-        return Lengths, self.key_starts is None, self.query_starts is None, *shapes
+    def _outline(self, held: list[Tensor]) -> Hashable:
+        lengths = _hold(self.key_lengths, held), _hold(self.query_lengths, held)
+        return Lengths, lengths, _hold(self.key_starts, held), _hold(self.query_starts, held)
 
     def _numbers(self) -> list[int]:
         """With any starts: whether each optional tensor is given."""
