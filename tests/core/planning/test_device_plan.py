@@ -12,7 +12,7 @@ from tests.support.reference import dense_mask
 
 pytest.importorskip("triton")
 
-from foveal import Causal, Mask, Packed, Prefix, Window, attention
+from foveal import Causal, Mask, Neighborhood, Packed, Prefix, Window, attention
 from foveal._core.kernels.common import device_plan as listing
 from foveal._core.kernels.selection_input import SelectionInput
 from foveal._core.kernels.support import can_skip_padding
@@ -22,7 +22,7 @@ from foveal._core.planning.device_plan import CHUNK, layout_for
 from foveal._core.planning.plan import Run, Tile, Tiling
 from foveal._core.planning.problem import describe
 from foveal._core.planning.selected import fitted_boxes
-from foveal._runtime import Planner, run_function
+from foveal._runtime import Planner, clear, run_function
 
 
 def _pose(pattern, sizes, device):
@@ -139,3 +139,14 @@ def test_room_for_documents_grows_linearly():
     tokens = 1 << 20
     problem, _ = _pose(Packed(torch.tensor([0, tokens])) & Causal(), Sizes((tokens,), (tokens,), 1, 8, False), "cpu")
     assert layout_for(problem, _order(problem, 128, 128, False, True).tiling, False).nbytes < 80 * tokens
+
+
+@pytest.mark.interpreter
+def test_a_join_without_tensors_is_planned_once(monkeypatch):
+    made, make = [], listing._make
+    monkeypatch.setattr(listing, "_make", lambda *arguments: made.append(1) or make(*arguments))
+    clear()
+    x = torch.randn(1, 6, 6, 1, 16)
+    for _ in range(3):
+        attention(x, x, x, Causal() & Neighborhood(3), backend="portable")
+    assert len(made) == 1

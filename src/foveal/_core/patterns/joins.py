@@ -172,7 +172,7 @@ class Intersection(Joined):
             if (outline := part._outline(held)) is None:
                 return None
             outlines.append(outline)
-        return tuple(outlines)
+        return tuple(outlines) if held or self._has_geometry else None  # `prepare_cached` keeps the others' plans.
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
         """Lower the parts within this join's sequences, flatten nested `&`, and merge all stretches into one."""
