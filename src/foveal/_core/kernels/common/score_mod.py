@@ -141,6 +141,12 @@ def _carried(scoring: Scoring) -> list[str]:
     return [role for role in carried if role in scoring.places]
 
 
+def _aligns_slopes(problem: Problem) -> bool:
+    """Whether Alibi needs no `Shifts` under a rule. Another bias's gradient may need a pass with a plan, which does."""
+    scoring = problem.scoring
+    return problem.reach is not None and all(_kind(scoring.terms[at]) == Kind.SLOPES for at in scoring.biases)
+
+
 def score_mod_fields(problem: Problem, *, rows_are_keys: bool = False) -> dict[str, Any]:
     """Return the fields of `ScoreModConfig`."""
     scoring, extra_rows = problem.scoring, problem.geometry.is_split
@@ -149,10 +155,13 @@ def score_mod_fields(problem: Problem, *, rows_are_keys: bool = False) -> dict[s
         return {"ptx": ptx, "has_rule": problem.rule is not None}
     biases = [] if extra_rows else [scoring.terms[place] for place in scoring.biases]
     extras = scoring.extras > 0 and not rows_are_keys
+    types = [*(str(term.dtype) for term in biases if term.role in _AS_GIVEN), *_carried(scoring)]
+    if problem.rule is not None and Kind.SLOPES in map(_kind, biases) and not _aligns_slopes(problem):
+        types.append("shifts")
     return {
         "capped": scoring.softcap is not None,
         "biases": tuple(int(_kind(term)) for term in biases),
-        "terms": " ".join([*(str(term.dtype) for term in biases if term.role in _AS_GIVEN), *_carried(scoring)]),
+        "terms": " ".join(types),
         "sink": roles.SINK in scoring.places,
         "dropout": scoring.dropout > 0,
         "extras": extras,
@@ -237,9 +246,7 @@ def score_mod_for(problem: Problem, terms: Sequence[Buffer], selection: Selectio
     scoring = problem.scoring
     if scoring is PLAIN:
         return ()
-    # Another bias's gradient may need a pass with a plan, which shares this argument.
-    aligns_slopes = problem.reach is not None and all(_kind(scoring.terms[at]) == Kind.SLOPES for at in scoring.biases)
-    biases = []
+    aligns_slopes, biases = _aligns_slopes(problem), []
     for place in scoring.biases:
         role, data = scoring.terms[place].role, terms[place]
         if role == roles.BLOCKS:
