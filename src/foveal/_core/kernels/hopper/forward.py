@@ -13,6 +13,7 @@ from ..common.score_mod import scale_of, score_mod_for
 from ..common.sequence_bounds import as_checked, check_of
 from ..common.splits import count_splits
 from ..contract import Inputs, Outputs
+from ..support import heads_per_tile
 from .config import forward_for
 from .descriptors import all_addressable, describe, has_adjacent_heads
 from .forward_kernel import forward_kernel
@@ -35,6 +36,8 @@ def forward(problem: Problem, inputs: Inputs[Buffer], outputs: Outputs[Buffer]) 
     """Add one launch for each part of the geometry."""
     geometry, terms, planner = problem.geometry, inputs.terms, inputs.query.planner
     query, key, value = all_addressable(geometry, *inputs[:3])
+    if problem.is_invariant and heads_per_tile(problem) > 1 and not has_adjacent_heads(query):
+        query = query.clone()  # Packing changes the order of a row's boxes, so the batch's stride must not decide it.
     may_pack = problem.group > 1 and not planner.is_exported and has_adjacent_heads(query)
     config, tiling = forward_for(problem, streaming(problem, terms), outputs.row_stats is not None, may_pack)
     row_outputs, score_mod = RowOutputs.of(outputs, geometry.row_shape), score_mod_for(problem, terms, inputs.selection)
