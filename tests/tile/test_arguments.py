@@ -3,6 +3,7 @@
 import functools
 import math
 import threading
+from unittest import mock
 
 import pytest
 import torch
@@ -74,6 +75,20 @@ def test_a_constexpr_string_is_data():
     kernel = blockwise(application, Tensor(1), Tensor(0, constexpr=True), Tensor(1))
     assert_equal(result(kernel, numbers(3), "negate"), -numbers(3))
     assert_equal(result(kernel, numbers(3), "'\"\nraise SystemExit"), numbers(3))
+
+
+@pytest.mark.gpu
+def test_each_constexpr_string_is_prepared_once():
+    def application(x, mode, out):
+        out = -x if mode == "negate" else x
+
+    kernel = blockwise(application, Tensor(1), Tensor(0, constexpr=True), Tensor(1))
+    x, out = numbers(3, device="cuda"), poisoned(3, device="cuda")
+    with mock.patch.object(kernel, "_prepare", wraps=kernel._prepare) as prepare:
+        for mode, expected in [("negate", -x), ("keep", x)] * 3:
+            kernel(x, mode, out)
+            assert_equal(out, expected)
+    assert prepare.call_count == 2
 
 
 def test_a_constexpr_chooses_between_branches_of_different_shapes(device):

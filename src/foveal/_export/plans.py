@@ -8,6 +8,7 @@ from typing import Any
 from .._errors import UnsupportedError
 from .._runtime import Buffer, LaunchPlan, buffers, launch_plan
 from .._runtime import expressions as ex
+from .._runtime.compiling import finish_compiling
 from .._runtime.expressions import Integer
 from .._runtime.kernel import blame_triton
 from .._runtime.parameters import flatten_arguments, parameter_paths
@@ -21,6 +22,7 @@ def launches_of(plan: LaunchPlan, inputs: Sequence[Integer], architecture: Archi
     """Compile a plan that only launches kernels. `inputs` are the addresses of its inputs."""
     from .._runtime.triton_compat import targeting
 
+    finish_compiling()  # Triton has one target for all threads.
     addresses = list(inputs)
     for slot in plan.slots[len(inputs) :]:
         if isinstance(slot, Tables):

@@ -5,12 +5,13 @@ from __future__ import annotations
 import contextlib
 import functools
 import logging
+import os
 import threading
-from collections.abc import Iterator
+import warnings
 
 import torch
 
-from .kernel import Config, Kernel
+from .kernel import Config, Kernel, swaps_warning_filters
 from .launch_plan import Launch, LaunchPlan
 
 _PATIENCE = 1.0  # Seconds before the user is told. A kernel in Triton's cache takes less.
@@ -28,28 +29,46 @@ def _warm(device: torch.device, launch: Launch) -> None:
         launch.kernel.warm(launch.config, launch.arguments)
 
 
-def _start(device: torch.device, plan: LaunchPlan) -> Iterator[threading.Thread]:
-    for step in plan.steps:
-        if isinstance(step, Launch) and not step.kernel.is_loaded(device, step.config):
-            key = device, step.kernel, step.config
-            if key not in _threads:
-                thread = threading.Thread(target=_warm, args=(device, step), name="foveal-compile")
-                thread.start()
-                _threads[key] = thread
-            yield _threads[key]
+def _new_launches(device: torch.device, plan: LaunchPlan) -> list[Launch]:
+    return [step for step in plan.steps if isinstance(step, Launch) and not step.kernel.is_loaded(device, step.config)]
+
+
+def _start(device: torch.device, plan: LaunchPlan) -> list[threading.Thread]:
+    threads = []
+    for launch in _new_launches(device, plan):
+        if (key := (device, launch.kernel, launch.config)) not in _threads:
+            thread = threading.Thread(target=_warm, args=(device, launch), name="foveal-compile")
+            thread.start()
+            _threads[key] = thread
+        threads.append(_threads[key])
+    return threads
 
 
 def compile_together(device: torch.device, plan: LaunchPlan) -> None:
-    """Compile a plan's new kernels. Those of its sequel start too, and are not waited for."""
-    if not (threads := list(_start(device, plan))):
+    """Compile a plan's new kernels. Those of its sequel start too, and go on after the call where that is safe."""
+    if not _new_launches(device, plan):
         return
-    timer = threading.Timer(_PATIENCE, _announce)
-    timer.start()
-    try:
+    timer, waits_for_all = threading.Timer(_PATIENCE, _announce), swaps_warning_filters()
+    with contextlib.ExitStack() as stack:
+        timer.start()
+        stack.callback(timer.cancel)
+        if waits_for_all:
+            stack.enter_context(warnings.catch_warnings())
+            stack.callback(finish_compiling)
+        threads = _start(device, plan)
         if plan.sequel is not None:
             with contextlib.suppress(Exception):  # It recurs if that plan is ever needed.
-                list(_start(device, plan.sequel()))
+                _start(device, plan.sequel())
         for thread in threads:
             thread.join()
-    finally:
-        timer.cancel()
+
+
+def finish_compiling() -> None:
+    """Wait for the kernels that are being compiled ahead."""
+    for thread in list(_threads.values()):
+        thread.join()
+
+
+# A child would inherit a thread's pipe to the assembler, and the thread would wait for as long as the child lives.
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(before=finish_compiling)

@@ -67,6 +67,16 @@ def compiler_knobs(**values: Any) -> Iterator[None]:
         yield
 
 
+def swaps_warning_filters() -> bool:
+    """Whether Triton saves and restores Python's warning filters as it compiles, as 3.6 does.
+
+    All threads share those. So a thread that outlived the call would undo the caller's later changes to them.
+    """
+    from triton.compiler.code_generator import CodeGenerator
+
+    return "catch_warnings" in CodeGenerator.visit.__code__.co_names
+
+
 @dataclass(frozen=True)
 class _Constants:
     """A config whose fields are `constexpr`, as Triton needs them to be inside shapes."""
