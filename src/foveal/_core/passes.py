@@ -5,6 +5,7 @@ from __future__ import annotations
 import functools
 import importlib
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import torch
@@ -204,6 +205,8 @@ def _plan_forward(buffers: list[Buffer], problem: Problem, backend: str, kernels
 
 def _plan_usual_backward(buffers: list[Buffer], problem: Problem, backend: str, has_residual: bool) -> Any:
     """Plan the backward pass that most calls have: for query, key and value, from the output's gradient alone."""
+    if problem.is_half:  # As in `backward`, only float32 stays invariant.
+        problem = replace(problem, is_invariant=False)
     needs = NeedsGrad(True, True, True, (False,) * len(problem.scoring.terms))
     return _plan_backward(buffers, problem, BACKWARD.choose(problem, backend).module, needs, has_residual, False)
 
