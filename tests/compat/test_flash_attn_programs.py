@@ -205,8 +205,11 @@ def distributed(test):
 
 @contextlib.contextmanager
 def ring_flash_attn(version):
-    """Without its adapter for transformers, which imports a name that transformers has dropped."""
-    with replaced("flash_attn", version):
+    """Without its adapter for transformers, which imports a name that transformers has dropped.
+
+    Its helpers run without TorchScript, which PyTorch has dropped.
+    """
+    with replaced("flash_attn", version), mock.patch.object(torch.jit, "script", lambda f: f, create=True):
         sys.modules["ring_flash_attn.adapters"] = mock.Mock()
         try:
             yield importlib.import_module("ring_flash_attn")

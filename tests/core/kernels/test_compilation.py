@@ -47,6 +47,7 @@ FAMILIES = {  # A backend, a target, and calls with the kernels that each must l
 
 OPTIONS = "bias padding table alibi softcap sink dropout extras"
 HOPPER = ["bfloat16 64 negative", "float16 128 deterministic bias", "bfloat16 256"]
+HOPPER += ["bfloat16 128 deterministic extras", "bfloat16 96 bias", "bfloat16 192 128"]
 HOPPER += ["bfloat16 64 long forward", "float16 64 short forward"]
 HALOS = ["bfloat16 32 small", "float16 64 dilated table many", "float16 24 64 small negative"]
 SCORED = ["float16 32 softcap sink dropout extras", "float16 32 alibi softcap extras"]

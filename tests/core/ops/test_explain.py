@@ -52,7 +52,7 @@ def test_the_boxes_of_sequences_are_those_that_a_kernel_visits(kind, band, monke
     def spy(schedule, cfg):
         span, (top, stop) = band_span(schedule, cfg), (schedule.band.top, schedule.rows[2])
         if top < stop:  # An unused slot has no rows.
-            spans[tuple(interpreter_builder.grid_idx)] = int(span.boxes), int(span.full)
+            spans[tuple(interpreter_builder.grid_idx)] = int(span.boxes), 0 if span.has_padding else int(span.full)
         return span
 
     interpreter_builder = pytest.importorskip("triton.runtime.interpreter").interpreter_builder
