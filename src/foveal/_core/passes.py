@@ -19,13 +19,9 @@ from .kernels.contract import Gradients, GradOutputs, Inputs, Kernels, NeedsGrad
 from .kernels.keyless import is_keyless, with_a_hidden_key
 from .kernels.selection_input import SelectionInput
 from .kernels.terms import prepared, restored
-from .planning.halos import halos_beat_tiles, halos_pay
+from .planning.halos import halos_beat_tiles
 from .planning.problem import Problem, lse_dtype
 from .planning.shared_halos import halo_kernel_pays, use_halo_kernel, use_halo_kernel_in_backward
-
-
-def _has_small_window(problem: Problem) -> bool:
-    return halos_pay(problem, "portable")
 
 
 def _outgrows_halo_kernel(problem: Problem) -> bool:
@@ -34,7 +30,7 @@ def _outgrows_halo_kernel(problem: Problem) -> bool:
 
 
 def _hopper_is_slower(problem: Problem) -> str | None:
-    is_small = halos_beat_tiles(problem) and not halo_kernel_pays(problem)
+    is_small = halos_beat_tiles(problem) and not halo_kernel_pays(problem) and not pages.can_read_in_place(problem)
     return "is slower than portable's kernel for small windows" if is_small else None
 
 
@@ -62,7 +58,7 @@ FORWARD = KernelTable(
         "portable": Backend(
             [
                 _DECODING,
-                Candidate("portable small-window", "_core.kernels.portable.forward", _has_small_window),
+                Candidate("portable small-window", "_core.kernels.portable.forward", pages.takes_halos),
                 Candidate("portable tiled", "_core.kernels.portable.forward"),
             ],
             support.portable_cannot_serve,
@@ -83,7 +79,7 @@ BACKWARD = KernelTable(
         ),
         "portable": Backend(
             [
-                Candidate("portable small-window", "_core.kernels.portable.backward", _has_small_window),
+                Candidate("portable small-window", "_core.kernels.portable.backward", pages.takes_halos),
                 Candidate("portable tiled", "_core.kernels.portable.backward"),
             ],
             support.portable_cannot_serve,
@@ -255,7 +251,7 @@ def _plan_paged(buffers: list[Buffer], problem: Problem, kernels: Kernels, save:
     inputs = inputs._replace(page_table=page_table)
     if _gathers_apart(problem):
         return paging.gathered(problem, inputs)[1:3]
-    if not getattr(kernels, "READS_PAGES", False) or (problem.band or problem.reach) is None:
+    if not (getattr(kernels, "READS_PAGES", False) and pages.can_read_in_place(problem)):
         problem, inputs = problem.unpaged, paging.gathered(problem, inputs)
     outputs = empty_outputs(kernels, problem, inputs.query, save)
     kernels.forward(problem, inputs, outputs)

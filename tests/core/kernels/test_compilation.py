@@ -57,6 +57,7 @@ NARROW = ["bfloat16 64 map", "float32 128 tf32", "bfloat16 32 dilated table", "f
 RULES = ["float16 64 mask", "bfloat16 256 cache decode alibi forward"]
 DILATION = ["bfloat16 32 dilated dilation", "float16 256 cache dilation", "bfloat16 256 dilation"]
 WIDE = ["bfloat16 576 512 bias", "float32 576 512", "float16 576 512 latent mask forward"]
+PAGED = [f"{call} paged forward" for call in ("bfloat16 256 cache", "float32 128", "bfloat16 576 512 latent")]
 # Most boxes are the same on every target, so those with the least shared memory stand for all.
 VARIANTS = {
     "hopper": ("hopper", "sm_90", HOPPER),
@@ -68,6 +69,7 @@ VARIANTS = {
     "sm_90": ("portable", "sm_90", [DILATION[0], f"bfloat16 32 small {OPTIONS}", "bfloat16 128 bias"]),
     **{f"wide-{target}": ("portable", target, WIDE) for target in ("sm_89", "sm_90", "gfx942")},
     "wide-pages": ("portable", "sm_90", [f"bfloat16 576 512 {kind}paged decode forward" for kind in ("latent ", "")]),
+    **{f"pages-{target}": ("portable", target, PAGED) for target in ("sm_89", "sm_90", "gfx942")},
     "sm_100": ("portable", "sm_100", PORTABLE[:2]),
     "sm_120": ("portable", "sm_120", PORTABLE + NARROW + RULES + DILATION),
     "gfx942": (

@@ -141,15 +141,13 @@ def test_a_repeated_call_is_only_launches(target, monkeypatch):
     foveal.attention(*call, page_table=table.clone(), backend=target.backend)
     (plan,) = plans
     assert all(isinstance(step, Launch) for step in plan.steps)
-    assert len(plan.steps) == 2 + (target.device == "cuda")
+    assert len(plan.steps) <= (3 if target.backend == "hopper" else 1 + (target.device == "cuda"))
 
 
 @pytest.mark.parametrize("page_size", [1, 5, 256])
 @each_kind
 @pytest.mark.parametrize("target", KERNELS[::2])
-def test_decoding_reads_pages_in_place(target, kind, page_size, monkeypatch):
-    monkeypatch.setattr(paging, "gathered", None)
-    foveal._runtime.clear()
+def test_decoding_reads_pages_in_place(target, kind, page_size, without_copies):
     inputs, sequences, _ = make_sequences(target, kind, [1, 1, 1], [530, 7, 0], heads=4, kv_heads=1, dim=64)
     if kind is Shifted:  # The decoding kernel takes starts of keys only.
         inputs[0], sequences = (
@@ -157,6 +155,44 @@ def test_decoding_reads_pages_in_place(target, kind, page_size, monkeypatch):
             Lengths(sequences.key_lengths, key_starts=sequences.key_starts),
         )
     check(target, inputs, sequences & Window(400, 0, "end"), page_size)
+
+
+@pytest.fixture
+def without_copies(monkeypatch):
+    monkeypatch.setattr(paging, "gathered", None)
+    foveal._runtime.clear()
+
+
+@each_kind
+@pytest.mark.parametrize("target", KERNELS[:2])
+def test_the_tiled_forward_reads_pages_in_place(target, kind, without_copies):
+    """The longest sequence has full boxes, and the options are those of serving."""
+    inputs, sequences, _ = make_sequences(target, kind, [70, 0, 3], [200, 7, 0], heads=2, kv_heads=1, dim=64)
+    check(target, inputs, sequences & Window(190, 0, "end"), 5, "alibi softcap sink")
+
+
+@pytest.mark.parametrize("pattern", [None, Window(2, 2)])
+@pytest.mark.parametrize("target", KERNELS[:2])
+def test_a_band_reads_pages_in_place(target, pattern, without_copies):
+    check(target, target.inputs((80,), batch=2, heads=1, dim=32), pattern, 8)
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(192, 128), (576, 512)])
+@pytest.mark.parametrize("target", KERNELS[:2])
+def test_pools_of_two_widths_are_read_in_place(target, dim, value_dim, without_copies):
+    inputs, sequences, _ = make_sequences(target, Packed, [20, 2], [90, 9], heads=1, dim=dim, value_dim=value_dim)
+    check(target, inputs, sequences & Causal("end"), 3)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("queries", [1, 100])
+def test_pages_beyond_32_bits(queries, without_copies):
+    """Offsets in 16 bytes fit a uint32 here, and offsets in elements do not."""
+    pool = torch.empty(2**21 + 64, 16, 1, 128, device="cuda", dtype=torch.bfloat16)
+    query, used = torch.randn_like(pool[0, 0]).expand(1, queries, 1, 128), pool[-64:].normal_().view(1, 1024, 1, 128)
+    table = torch.arange(2**21, len(pool), device="cuda")[None]
+    got = foveal.attention(query, pool, pool, page_table=table, backend="portable")
+    torch.testing.assert_close(got, foveal.attention(query, used, used, backend="portable"))
 
 
 def test_explain_counts_the_keys_in_use():

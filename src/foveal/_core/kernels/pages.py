@@ -6,8 +6,19 @@ import torch
 from torch import Tensor
 
 from ..patterns.selection import assert_up_to
+from ..planning.halos import halos_pay
 from ..planning.problem import Problem
 from .contract import Inputs
+
+
+def can_read_in_place(problem: Problem) -> bool:
+    """Whether the problem is paged, and a kernel that `READS_PAGES` takes it without a copy."""
+    return problem.page_size > 0 and (problem.band or problem.reach) is not None
+
+
+def takes_halos(problem: Problem) -> bool:
+    """Whether `portable` takes its form for small windows. That reads no pages, so it yields to one that can."""
+    return not can_read_in_place(problem) and halos_pay(problem, "portable")
 
 
 def _find_runs(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:

@@ -12,8 +12,8 @@ from ..common.band_schedule import band_interval, rows_read
 from ..common.block_schedule import class_offset, class_steps, dot3, is_inside, opaque, row_places, run_mask
 from ..common.device_tables import BlockSchedule
 from ..common.operands import Operand
-from ..common.pages import Pages, locate_tokens
 from ..common.softmax import Scale
+from .paged_columns import paged_offsets
 
 _FIXED_MASKS = tl.constexpr(FIXED_MASKS)
 
@@ -53,13 +53,6 @@ class Box(NamedTuple):
     offsets: tl.tuple
     numbers: tl.tensor
     """Relative to that of the box's first column, if the config is flat."""
-
-
-class PagedSequence(NamedTuple):
-    pages: Pages
-    number: tl.tensor
-    origin: tl.tensor
-    """The column at which its row of the table starts."""
 
 
 def encode_masks(masks: NDArray[np.bool_]) -> NDArray[np.int32]:
@@ -254,8 +247,7 @@ def load_columns(
 ) -> tl.tensor:
     """Load a box's columns of one of the `tensors`: a Q/K input, a dO/V input, and then those of any extra tokens.
 
-    If they are paged, a `PagedSequence` follows the two instead.
-    Only a full box cannot hold padding.
+    If they are paged, they come from `enter_pages`. Only a full box cannot hold padding.
     """
     DIM: tl.constexpr = cfg.value_dim if PART == VALUE else cfg.dim
     END: tl.constexpr = cfg.value_width if PART == VALUE else cfg.width + (cfg.tail if PART == TAIL else 0)
@@ -269,13 +261,10 @@ def load_columns(
         pointers = tensor.data + starts[:, None] + (dims if cfg.unit > 1 else dims * tensor.strides.dim)
         values = tl.load(pointers, (extra < frame.score_mod.extras)[:, None] & (dims < DIM), 0.0)
     elif cfg.is_paged:
-        sequence, column, strides = tensors[2], box.origin[2] + box.offsets[2], tensor.strides
-        page, place = locate_tokens(sequence.pages, sequence.number, column - sequence.origin)
-        STRIDE: tl.constexpr = tl.uint32 if cfg.has_near_pages else tl.int64
-        by_page, by_place = tl.cast(strides.batch, STRIDE) * cfg.unit, tl.cast(strides.z, STRIDE) * cfg.unit
-        starts = page.to(tl.int64) * by_page.to(tl.int64) + place.to(tl.int64) * by_place.to(tl.int64)
+        strides, shared = tensor.strides, tensors[0] if cfg.has_near_pages else tensor
+        starts = paged_offsets(tensors, shared.strides, box.origin[2], cfg) * cfg.unit
         within = box.head * strides.head * cfg.unit + (dims if cfg.unit > 1 else dims * strides.dim)
-        pointers = tensor.data + within + starts[:, None]
+        pointers = tensor.data + within + starts
     else:
         pointers = column_pointers(tensor, frame, box, dims, cfg)
     if KIND != EXTRA:

@@ -10,11 +10,12 @@ import torch
 from ...._runtime import memoize
 from ...patterns.geometry import Triple
 from ...planning.device_plan import has_long_runs
-from ...planning.halos import halo_for, halos_pay, lone_reach, may_hoist, problem_width
+from ...planning.halos import halo_for, lone_reach, may_hoist, problem_width
 from ...planning.plan import EACH_ALONE, Tiling
 from ...planning.problem import Hardware, Problem, width_of
 from ...planning.selected import fitted_boxes, follows_formula
 from ..common.score_mod import ScoreModConfig, score_mod_fields
+from ..pages import takes_halos
 from ..support import WIDEST
 
 Pass = Literal[
@@ -170,7 +171,7 @@ class Config(ScoreModConfig):
     is_paged: bool = False
     """Whether the columns lie in pages."""
     has_near_pages: bool = False
-    """Whether their strides fit an int32."""
+    """Whether a token lies at the same offset in both pools, and a uint32 holds that."""
     wide_query: bool = False
     """Whether the query's gradient is written in float32."""
 
@@ -221,7 +222,7 @@ class Cut(NamedTuple):
 def _multiplies_parts(problem: Problem) -> bool:
     """Whether float32 runs on the tensor cores, as `products` does it. Only wgmma has the registers for that."""
     is_fast = (problem.hardware or INTERPRETER).architecture == "sm_90" and problem_width(problem) <= 128
-    return problem.dtype == torch.float32 and is_fast and not halos_pay(problem, "portable")
+    return problem.dtype == torch.float32 and is_fast and not takes_halos(problem)
 
 
 def is_wide(problem: Problem) -> bool:
@@ -297,7 +298,7 @@ def _halo_step(problem: Problem, rows: int, columns: int, which: Pass) -> _Step:
 def cut_for(problem: Problem, which: Pass, allows_parts: bool = True) -> Cut:
     """Choose a pass's boxes. A kernel `allows_parts` if it multiplies through `products`."""
     geometry = problem.geometry.transposed() if which in TRANSPOSED else problem.geometry
-    if which in _UNFUSED or (which != "decode" and halos_pay(problem, "portable")):
+    if which in _UNFUSED or (which != "decode" and takes_halos(problem)):
         hoist = may_hoist(problem) and (which not in KEY_PASSES or problem.group == 1)
         halo = halo_for(geometry, problem_width(problem), problem.dtype, hoist)
         tiling = Tiling(geometry, halo.row_box, halo.column_box, True, EACH_ALONE, (halo.rows, halo.columns))

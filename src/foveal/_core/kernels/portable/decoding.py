@@ -9,13 +9,12 @@ from ...._runtime.expressions import maximum, minimum
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ..common.combining import combine, empty_partials
-from ..common.pages import Pages, pages_of, pools_of
 from ..common.score_mod import scale_of, score_mod_for
 from ..common.sequence_bounds import as_checked, check_of
 from ..contract import Inputs, Outputs
 from .config import INTERPRETER, cut_for, is_wide, packed_heads
 from .decoding_kernels import SplitKV, split_kv_kernel
-from .launches import prepare
+from .launches import prepare_forward
 
 READS_PAGES = True
 _split_kv = Kernel(split_kv_kernel)
@@ -24,7 +23,6 @@ _SMALL_PROGRAMS, _LARGE_PROGRAMS = 6, 4
 _WIDE_PROGRAMS = 1  # Likewise. One fills the shared memory, and its partial sums are large.
 _LEAST_BOXES, _EVEN_BOXES = 2, 16  # Of a split: the fewest, and as many as make sequences' lengths even out.
 _MOST_WAVES = 8
-_PAGED_REGISTERS = 168  # So that three small programs still fit a multiprocessor.
 _FEW_SPLITS, _MANY_SPLITS, _WIDE_SPLITS = 8, 32, 4  # That are combined at a time.
 
 
@@ -57,25 +55,13 @@ def reads_residual(problem: Problem) -> bool:
 
 
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
-    check, (query, key, value, terms, selection, page_table) = check_of(problem, inputs), as_checked(inputs)
-    launches = prepare(
-        problem, "decode", (query,), (key, value) if page_table is None else pools_of(inputs), selection=selection
-    )
-    planner, config = launches.planner, launches.config
-    pages: Pages | tuple[()] = ()
-    if page_table is not None:
-        # A page's number is loaded ahead of its tokens, which takes stages unless loads come first.
-        stages = config.stages if config.loads_first else 2 * config.stages - 1
-        config, pages = replace(config, is_paged=True, stages=stages), pages_of(problem, inputs)
-        config = replace(config, has_near_pages=bool(maximum(*key.strides, *value.strides) < 2**31))
-        if config.rows == 16 and max(config.width, config.value_width) <= 128:
-            config = replace(config, registers=_PAGED_REGISTERS)
-    (splits, least, programs), score_mod = _count_splits(problem), score_mod_for(problem, terms, selection)
-    partials, config = (
-        empty_partials(problem, outputs.lse, splits),
-        replace(config, saves=outputs.row_stats is not None),
-    )
-    arguments = SplitKV(partials, packed_heads(problem), least, pages), problem.group, *launches.schedules, score_mod
+    check, inputs = check_of(problem, inputs), as_checked(inputs)
+    launches = prepare_forward(problem, "decode", (inputs.query,), inputs)
+    planner, config = launches.planner, replace(launches.config, saves=outputs.row_stats is not None)
+    splits, least, programs = _count_splits(problem)
+    score_mod = score_mod_for(problem, inputs.terms, inputs.selection)
+    partials = empty_partials(problem, outputs.lse, splits)
+    arguments = SplitKV(partials, packed_heads(problem), least), problem.group, *launches.schedules, score_mod
     planner.launch(_split_kv, programs, config, *launches.operands, *arguments, scale_of(problem))
     together = _WIDE_SPLITS if is_wide(problem) else _FEW_SPLITS if splits <= _FEW_SPLITS else _MANY_SPLITS
     combine(problem, partials, outputs, score_mod, together, check)

@@ -13,11 +13,11 @@ from ..common.band_schedule import enter_tile
 from ..common.block_schedule import in_plane, run_length, run_origin, tile_runs
 from ..common.combining import Partials, partial_places, store_numbers
 from ..common.device_tables import BlockSchedule
-from ..common.sequence_bounds import padding_before
 from ..common.softmax import Scale
-from .boxes import FULL, MASKED, QK, TAIL, VALUE, Frame, PagedSequence, channels_in
+from .boxes import FULL, MASKED, QK, TAIL, VALUE, Frame, channels_in
 from .forward_kernel import attend_box, initial_softmax, row_sum_of
 from .mainloop import box_at, whole_box
+from .paged_columns import enter_pages
 
 
 class SplitKV(NamedTuple):
@@ -26,8 +26,6 @@ class SplitKV(NamedTuple):
     """Query heads per program."""
     least: int
     """Boxes of a split. A short sequence leaves its last splits empty."""
-    pages: tl.tuple
-    """`Pages`, or empty."""
 
 
 @triton.jit
@@ -71,10 +69,7 @@ def split_kv_kernel(
     origin, residue = (zero, zero, top), (zero, zero, zero)
     frame = Frame(schedule, score_mod, scale, origin, residue, (0 * row, 0 * row, offsets), (), runs, ())
     if cfg.is_paged:
-        start = schedule.band.columns_start
-        table_origin = start - padding_before(whole_schedule.band.bounds, start) if cfg.varlen else start
-        table_row = tl.minimum(sequence, whole_schedule.band.bounds.total - 1) if cfg.varlen else sequence
-        columns = columns[0], columns[1], PagedSequence(split_kv.pages, table_row, table_origin)
+        columns = enter_pages(columns, whole_schedule, schedule, sequence, cfg)
     fixed, whole, state = ((rows, columns), queries, ()), whole_box(frame, cfg), initial_softmax(cfg)
     first, first_full, end, boxes = runs
     masked, key_head, heads = first_full - first, first_head // group, head[:, None]

@@ -17,7 +17,9 @@ from ...planning.problem import Problem
 from ..common.device_plan import Order, device_schedule, envelope_schedule
 from ..common.device_tables import BlockSchedule, band_schedule, schedules, varlen_schedule
 from ..common.operands import Operand, are_aligned, operand, token_stride
+from ..common.pages import pages_of, pools_of
 from ..common.score_mod import Kind, scale_of
+from ..contract import Inputs
 from ..selection_input import SelectionInput
 from ..support import can_skip_padding
 from .boxes import encode_masks
@@ -37,8 +39,8 @@ class Launches(NamedTuple):
     problem: Problem
     config: Config
     tiling: Tiling
-    operands: tuple[tuple[Operand, ...], tuple[Operand, ...]]
-    """Of the rows and of the columns."""
+    operands: tuple[tuple[Operand, ...], tuple[Any, ...]]
+    """Of the rows and of the columns. Paged columns end with their `Pages`."""
     schedules: list[BlockSchedule]
 
     def variant(self, **changes: Any) -> Launches:
@@ -128,3 +130,26 @@ def prepare(
             parts = [device_schedule(problem, selection, order, programs)]
     in_units = tuple(each.in_units(unit) for each in operands)
     return Launches(planner, problem, config, tiling, (in_units[: len(rows)], in_units[len(rows) :]), parts)
+
+
+def prepare_forward(
+    problem: Problem,
+    which: Pass,
+    rows: Sequence[Buffer],
+    inputs: Inputs,
+    extras: Sequence[Buffer] = (),
+    unit_of_pairs: int = 0,
+) -> Launches:
+    """Do as `prepare` for a pass whose columns are the inputs' keys and values, which may lie in pages."""
+    columns = (inputs.key, inputs.value) if inputs.page_table is None else pools_of(inputs)
+    launches = prepare(problem, which, rows, columns, extras, unit_of_pairs=unit_of_pairs, selection=inputs.selection)
+    if inputs.page_table is None:
+        return launches
+    config, (of_rows, of_columns) = launches.config, launches.operands
+    keys, values = of_columns[0].strides, of_columns[1].strides
+    last = (columns[0].shape[0] - 1) * keys.batch + (problem.page_size - 1) * keys.z
+    is_near = bool(all_of(keys.batch == values.batch, keys.z == values.z, last < 2**32))
+    # A page's number is loaded ahead of its tokens, which takes stages unless loads come first.
+    stages = config.stages if config.loads_first else 2 * config.stages - 1
+    launches = launches._replace(operands=(of_rows, (*of_columns, pages_of(problem, inputs))))
+    return launches.variant(is_paged=True, has_near_pages=is_near, stages=stages)

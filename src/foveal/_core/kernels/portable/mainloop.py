@@ -28,6 +28,7 @@ from ..common.block_schedule import (
 from ..common.device_tables import BlockSchedule
 from ..common.softmax import Scale
 from .boxes import EXTRA, FULL, LONE, MASKED, Box, Frame, visible
+from .paged_columns import enter_pages
 
 _OUTSIDE = tl.constexpr(2**30)  # Past any axis, and still an int32 with an origin added.
 
@@ -189,7 +190,8 @@ def _over_extras(
 ) -> tuple:
     if cfg.extras:
         along = tl.arange(0, cfg.extra_columns)
-        for start in range(0, frame.score_mod.extras, cfg.extra_columns):
+        STAGES: tl.constexpr = 1 if cfg.is_paged else None  # All of those for pages would become buffers.
+        for start in tl.range(0, frame.score_mod.extras, cfg.extra_columns, num_stages=STAGES):
             box = Box(batch, heads[1], heads[2], start, (start, start, start), along, (along, along, along), along)
             state = STEP(state, fixed, frame, box, cfg, EXTRA)
     return state
@@ -309,7 +311,10 @@ def mainloop(
         tile = in_plane(schedule, tile, batch, head, cfg)
         if cfg.varlen:  # An unused slot's tile lies past its sequence, and reads and writes nothing.
             tile, batch, _is_used = find_sequence(schedule, tile, batch, cfg)
-        entered, batch = enter_tile(schedule, tile, batch, cfg)
+        sequence = batch
+        entered, batch = enter_tile(schedule, tile, sequence, cfg)
+        if cfg.is_paged:
+            operands = operands[0], enter_pages(operands[1], schedule, entered, sequence, cfg), operands[2]
         frame, heads = frame_of(tile, entered, gather, score_mod, scale, cfg), _heads(head, 0, group, cfg)
         rows, state = HOLD(operands, frame, batch, heads[0], cfg), ZERO(cfg)
         for reader in range(group if cfg.sums_groups else 1):
