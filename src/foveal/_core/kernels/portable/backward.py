@@ -13,7 +13,7 @@ from ..common.key_means import key_means
 from ..common.score_mod import pair_unit, score_mod_for
 from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
 from .backward_kernel import backward_kernel
-from .config import Pass, has_value_pass
+from .config import Pass, is_wide
 from .launches import prepare
 from .refine_kernel import refine_kernel
 from .terms import Backward, table_gives_queries, term_gradients
@@ -42,7 +42,7 @@ def _gradients(
         refining = prepare(problem, "queries", query_side, key_side, extras, unit_of_pairs=unit, selection=selection)
         refining.add(_refine, (stats, problem.group), score_mod)
     dk = dv = extra = None
-    key_passes: tuple[Pass, ...] = ("keys", "values") if has_value_pass(problem) else ("keys",)
+    key_passes: tuple[Pass, ...] = ("keys", "values") if is_wide(problem) else ("keys",)
     if needs_grad.key or needs_grad.value:
         dk, dv = key.new_empty(key.shape), value.new_empty(value.shape)
         for which in key_passes:

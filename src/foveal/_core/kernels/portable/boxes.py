@@ -153,6 +153,8 @@ def row_pointers(
 def channels_in(cfg: tl.constexpr, PART: tl.constexpr) -> tl.tensor:
     if PART == TAIL:
         channels = tl.arange(cfg.width, cfg.width + cfg.tail)
+    elif PART == VALUE and cfg.value_slices > 1:
+        channels = tl.program_id(0) % cfg.value_slices * cfg.value_width + tl.arange(0, cfg.value_width)
     else:
         channels = tl.arange(0, cfg.value_width if PART == VALUE else cfg.width)
     return channels
@@ -250,7 +252,9 @@ def load_columns(
     If they are paged, they come from `enter_pages`. Only a full box cannot hold padding.
     """
     DIM: tl.constexpr = cfg.value_dim if PART == VALUE else cfg.dim
-    END: tl.constexpr = cfg.value_width if PART == VALUE else cfg.width + (cfg.tail if PART == TAIL else 0)
+    END: tl.constexpr = (
+        cfg.value_width * cfg.value_slices if PART == VALUE else cfg.width + (cfg.tail if PART == TAIL else 0)
+    )
     tensor = tensors[(1 if PART == VALUE else 0) + (2 if KIND == EXTRA else 0)]
     dims = channels_in(cfg, PART)[None, :]
     if KIND == EXTRA:

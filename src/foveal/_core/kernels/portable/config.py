@@ -35,13 +35,14 @@ Pass = Literal[
     "spread",
 ]
 """Forward has a second form for decoding. Backward is two passes, named after their rows, so that neither needs
-atomics. Where registers hold one gradient at a time, the value's gets a third. The next six are for the
+atomics. With wide heads registers hold one gradient, so the value's gets a third. The next six are for the
 gradients of biases, and the last three are the unfused operations."""
 
 KEY_PASSES = ("keys", "values", "spread")
 """Those whose batch-heads are key heads."""
 TRANSPOSED = (*KEY_PASSES, "key sums")
 _UNFUSED = ("scores", "apply", "spread")
+_FORWARD = ("forward", "decode")
 _TABLES = ("table", "table and queries")
 BOX_SUMS = ("tensor", *_TABLES)
 
@@ -61,6 +62,9 @@ class _Step(NamedTuple):
     stages: int
     registers: int | None = None
     """The most per thread, where more warps at a time gain more than the spills cost."""
+    splits_columns: bool = False
+    value_width: int = 0
+    """The most channels of the value that a program takes, or 0 for all."""
 
 
 # By pass and the widest head dim served.
@@ -84,25 +88,29 @@ _SINGLE: dict[str, dict[int, _Step]] = {
 }
 _SINGLE_BY_PARTS: dict[str, dict[int, _Step]] = {
     "forward": {64: _Step(128, 64, 8, 2), 128: _Step(128, 32, 8, 2)},
-    "keys": {64: _Step(64, 64, 4, 1), 128: _Step(64, 32, 4, 1)},
-    "values": {128: _Step(128, 32, 8, 1)},
-    "queries": {64: _Step(64, 64, 4, 1), 128: _Step(64, 32, 4, 1)},
+    "keys": {64: _Step(64, 64, 4, 1), 128: _Step(64, 64, 8, 1, splits_columns=True)},
+    "queries": {64: _Step(64, 64, 4, 1), 128: _Step(64, 64, 8, 1, splits_columns=True)},
     "tensor": _SINGLE["tensor"],
 }
 # Wide heads on Hopper. A sum of 64 x 512 takes half of all registers, and each warpgroup holds half of its channels.
 _WIDE_HOPPER = {
-    "forward": _Step(64, 32, 8, 2),
-    "latent": _Step(64, 64, 8, 2),
-    "values": _Step(64, 32, 8, 2),
-    "keys": _Step(64, 16, 8, 2),
-    "queries": _Step(64, 16, 8, 2),
-    "tensor": _Step(64, 16, 8, 1),
+    "forward": _Step(64, 32, 8, 2, splits_columns=True),
+    "latent": _Step(64, 64, 8, 2, splits_columns=True),
+    "values": _Step(64, 32, 8, 2, splits_columns=True),
+    "keys": _Step(64, 32, 8, 1, splits_columns=True),
+    "queries": _Step(64, 32, 8, 1, splits_columns=True),
+    "tensor": _Step(64, 16, 8, 1, splits_columns=True),
 }
+# Where 128 rows fit, a program takes half of the value's channels instead. Both halves compute the scores, but a pair
+# costs a quarter less L2 traffic, and the warpgroups exchange nothing.
+_SLICED = _Step(128, 32, 8, 2, value_width=256)
+_SLICED_PASSES = ("forward", "values")
 _WIDE = _Step(16, 16, 8, 1)  # Elsewhere, and in float32.
 _WIDE_SINGLE_TIGHT = _Step(4, 16, 4, 1)  # NVIDIA keeps all four inputs of backward in shared memory.
 _HALF_VAST = _Step(128, 64, 8, 2)  # For a tensor's gradient, up to dim 128.
 _MOST_PACKED_ROWS = 64  # Of decoding.
-_LIKE = {"key sums": "keys", "query sums": "queries", "slopes": "queries", "table": "tensor"}
+_THREE_PROGRAMS = 168  # The registers with which that many of four warps fit a multiprocessor.
+_LIKE = {"decode": "forward", "key sums": "keys", "query sums": "queries", "slopes": "queries", "table": "tensor"}
 
 
 @dataclass(frozen=True)
@@ -142,6 +150,10 @@ class Config(ScoreModConfig):
     """A wide Q/K input comes in two parts, such as 512 and 64 channels for 576. `width` is the first's, and this is
     the second's or 0."""
     value_width: int
+    value_slices: int
+    """How many programs share a tile, each with `value_width` channels."""
+    is_crowded: bool
+    """Whether wide heads fill Hopper's registers, and leave shared memory for two boxes at most."""
     is_latent: bool
     """Whether forward takes the keys' first part as the values."""
     splits_columns: bool
@@ -187,7 +199,12 @@ class Config(ScoreModConfig):
     @property
     def loads_first(self) -> bool:
         """Whether a step starts the next box's loads before its own arithmetic: see `mainloop.after_loads`."""
-        return self.splits_columns and self.stages > 1
+        return self.is_crowded and self.stages > 1
+
+    @property
+    def shares_rows(self) -> bool:
+        """Whether several warps hold parts of a row of scores, so that a sum along it takes barriers."""
+        return self.splits_columns or (self.decodes and self.rows < 64)
 
     @property
     def loop_stages(self) -> int | None:
@@ -229,12 +246,7 @@ def is_wide(problem: Problem) -> bool:
     return problem.dim > WIDEST
 
 
-def has_value_pass(problem: Problem) -> bool:
-    """Whether registers hold only one gradient, so that the value's takes a pass of its own."""
-    return is_wide(problem) or (_multiplies_parts(problem) and problem_width(problem) > 64)
-
-
-def _splits_columns(problem: Problem) -> bool:
+def _is_crowded(problem: Problem) -> bool:
     return is_wide(problem) and problem.is_half and (problem.hardware or INTERPRETER).architecture in _WARPGROUPS
 
 
@@ -251,11 +263,15 @@ def _is_latent(problem: Problem) -> bool:
 
 def _wide_step(problem: Problem, which: Pass) -> _Step:
     hardware = problem.hardware or INTERPRETER
-    if not _splits_columns(problem):
+    if not _is_crowded(problem):
         is_tight = not problem.is_half and has_tf32(problem) and hardware.shared_memory < _ROOMY
-        return _WIDE_SINGLE_TIGHT if is_tight and which != "forward" else _WIDE
-    has_room = which == "forward" and _is_latent(problem) and not problem.scoring.biases
-    return _WIDE_HOPPER["latent" if has_room else _LIKE.get(which, which)]
+        return _WIDE_SINGLE_TIGHT if is_tight and which not in _FORWARD else _WIDE
+    if not problem.scoring.biases:  # Those need room too.
+        if which in _FORWARD and _is_latent(problem):
+            return _WIDE_HOPPER["latent"]
+        if which in _SLICED_PASSES and problem.dim <= 512:
+            return _SLICED
+    return _WIDE_HOPPER[_LIKE.get(which, which)]
 
 
 def _tiled_step(problem: Problem, which: Pass, by_parts: bool = False) -> _Step:
@@ -274,15 +290,17 @@ def packed_heads(problem: Problem) -> int:
     """Return how many query heads share a program in decoding."""
     if problem.rule is not None and problem.rule.by_head:
         return 1
-    most = _MOST_PACKED_ROWS if problem.is_half and not is_wide(problem) else _tiled_step(problem, "forward").rows
+    most = _MOST_PACKED_ROWS if problem.is_half and not is_wide(problem) else _tiled_step(problem, "decode").rows
     return max(n for n in range(1, most // problem.queries + 1) if problem.group % n == 0)
 
 
 def _decoding_step(problem: Problem) -> _Step:
-    tiled = _tiled_step(problem, "forward")
+    tiled = _tiled_step(problem, "decode")
     if is_wide(problem):  # With fewer rows Hopper would hold the queries in registers.
         return tiled
-    return _Step(width_of(packed_heads(problem) * problem.queries, 16), tiled.columns, 4, tiled.stages)
+    rows = width_of(packed_heads(problem) * problem.queries, 16)
+    is_small = rows == 16 and problem.is_half and problem_width(problem) <= 128
+    return _Step(rows, tiled.columns, 4, tiled.stages, _THREE_PROGRAMS if is_small else None)
 
 
 def _halo_step(problem: Problem, rows: int, columns: int, which: Pass) -> _Step:
@@ -338,7 +356,9 @@ def config_for(problem: Problem, which: Pass, cut: Cut, unit: int, flat: bool, p
     score_mod = score_mod_fields(problem, rows_are_keys=which in TRANSPOSED)
     widest = 128 if which in ("forward", *_UNFUSED) or not gathered else _BACKWARD_PIECE
     pieces, (width, tail) = _pieces(step.columns, widest), _widths(problem.dim)
-    has_branch = _splits_columns(problem) and which in ("forward", "keys", "values", "queries")
+    value_width = width_of(problem.value_dim, 16)
+    slice_width = min(step.value_width or value_width, value_width)
+    has_branch = _is_crowded(problem) and which in ("forward", "keys", "values", "queries")
     loads_bias_ahead = pair_unit > 1 and which not in BOX_SUMS and not has_branch
     if which not in ("forward", "decode", "queries", "slopes"):
         score_mod |= {"extras": False, "sink": False}
@@ -367,11 +387,13 @@ def config_for(problem: Problem, which: Pass, cut: Cut, unit: int, flat: bool, p
         value_dim=problem.value_dim,
         width=width,
         tail=tail,
+        is_crowded=_is_crowded(problem),
         is_latent=_is_latent(problem),
-        splits_columns=_splits_columns(problem),
+        splits_columns=step.splits_columns,
         gives_qk=which != "values",
-        gives_value=which == ("values" if has_value_pass(problem) else "keys"),
-        value_width=width_of(problem.value_dim, 16),
+        gives_value=which == ("values" if is_wide(problem) else "keys"),
+        value_width=slice_width,
+        value_slices=value_width // slice_width,
         unit=unit,
         explicit=not problem.folds_scale,
         refined=not problem.is_half,

@@ -75,13 +75,13 @@ def split_kv_kernel(
     masked, key_head, heads = first_full - first, first_head // group, head[:, None]
     low, high = _split_range(boxes, split, split_kv)
     for run in tl.range(
-        first + low, first + tl.minimum(high, masked), num_stages=cfg.loop_stages, disable_licm=cfg.splits_columns
+        first + low, first + tl.minimum(high, masked), num_stages=cfg.loop_stages, disable_licm=cfg.is_crowded
     ):
         box = box_at((batch, key_head, heads, run, run_origin(schedule, run, cfg)), whole)
         state = attend_box(state, fixed, frame, box, cfg, MASKED)
     if cfg.alone:
         for run in tl.range(
-            first + tl.maximum(low, masked), first + high, num_stages=cfg.loop_stages, disable_licm=cfg.splits_columns
+            first + tl.maximum(low, masked), first + high, num_stages=cfg.loop_stages, disable_licm=cfg.is_crowded
         ):
             box = box_at((batch, key_head, heads, run, run_origin(schedule, run, cfg)), whole)
             state = attend_box(state, fixed, frame, box, cfg, FULL)
@@ -91,7 +91,7 @@ def split_kv_kernel(
             x, y, z = run_origin(schedule, run, cfg)
             length = run_length(schedule, run, cfg)
             steps = tl.maximum(low - before, 0), tl.minimum(high - before, length)
-            for step in tl.range(steps[0], steps[1], num_stages=cfg.loop_stages, disable_licm=cfg.splits_columns):
+            for step in tl.range(steps[0], steps[1], num_stages=cfg.loop_stages, disable_licm=cfg.is_crowded):
                 box = box_at((batch, key_head, heads, run, (x, y, z + step * cfg.columns)), whole)
                 state = attend_box(state, fixed, frame, box, cfg, FULL)
             before += length

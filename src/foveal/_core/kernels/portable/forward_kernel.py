@@ -10,7 +10,7 @@ from ..common.device_tables import BlockSchedule
 from ..common.saving import RowOutputs, residual_of, residual_places, rounding_correction, store_row_stats, to_half
 from ..common.scores import boosted, kept, sink_of
 from ..common.softmax import PARTIALS, Scale, finish, online_softmax_step, partial_row_sums
-from .boxes import VALUE, Box, Frame, load_columns, load_qk_columns, load_qk_rows, rows_inside, store_rows
+from .boxes import VALUE, Box, Frame, channels_in, load_columns, load_qk_columns, load_qk_rows, rows_inside, store_rows
 from .mainloop import Gather, after_loads, mainloop
 from .pairs import box_scores, hoist_shift, pairs_in
 from .products import facing, over_channels, over_tokens
@@ -22,21 +22,21 @@ _NEG_INF = tl.constexpr(-math.inf)
 def initial_softmax(cfg: tl.constexpr) -> tuple:
     """Return the softmax's state before any box: `acc`, `row_max`, `row_sum` and partial sums of the rounded P.
 
-    If warpgroups split the columns, both sums are kept for each column, which saves barriers in every step.
+    If several warps share a row, both sums are kept for each column, which saves barriers in every step.
     """
     acc, row_max = tl.zeros([cfg.rows, cfg.value_width], tl.float32), tl.full([cfg.rows], _NEG_INF, tl.float32)
-    partials = tl.zeros([cfg.rows, cfg.columns if cfg.splits_columns else PARTIALS], tl.float32)
-    return acc, row_max, partials if cfg.splits_columns else tl.zeros([cfg.rows], tl.float32), partials
+    partials = tl.zeros([cfg.rows, cfg.columns if cfg.shares_rows else PARTIALS], tl.float32)
+    return acc, row_max, partials if cfg.shares_rows else tl.zeros([cfg.rows], tl.float32), partials
 
 
 @triton.jit
 def _add_partials(sums: tl.tensor, acc_scale: tl.tensor, weights: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
-    return tl.fma(sums, acc_scale[:, None], weights if cfg.splits_columns else partial_row_sums(weights))
+    return tl.fma(sums, acc_scale[:, None], weights if cfg.shares_rows else partial_row_sums(weights))
 
 
 @triton.jit
 def row_sum_of(state: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
-    return tl.sum(state[2], 1) if cfg.splits_columns else state[2]
+    return tl.sum(state[2], 1) if cfg.shares_rows else state[2]
 
 
 @triton.jit
@@ -70,7 +70,7 @@ def _attend(
     else:
         half = used.to(values.dtype)
     acc = over_tokens(half, values, acc * acc_scale[:, None], cfg)
-    if cfg.splits_columns:
+    if cfg.shares_rows:
         row_sum = _add_partials(row_sum, acc_scale, p, cfg)
     else:
         row_sum = tl.fma(row_sum, acc_scale, tl.sum(p, 1))
@@ -115,7 +115,7 @@ def _finish(
         store_row_stats(outputs, at, inside, (row_max, row_sum), frame.scale, cfg.explicit, sink)
     if cfg.has_residual:
         HALF: tl.constexpr = out.data.dtype.element_ty
-        dims = tl.arange(0, cfg.value_width)[None, :]
+        dims = channels_in(cfg, VALUE)[None, :]
         residual = residual_of(result * rounding_correction(row_sum, tl.sum(rounded_sum, 1), HALF)[:, None], HALF)
         elements = residual_places(at, dims, cfg.value_dim, cfg.unit)
         tl.store(outputs.residual + elements, residual, inside[:, None] & (dims < cfg.value_dim))

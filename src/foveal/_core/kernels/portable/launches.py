@@ -57,7 +57,7 @@ class Launches(NamedTuple):
         With `by_head`, all of a program's batch-heads have one head. They do under a table too, so that they share it.
         """
         if not self.config.gathered:
-            return schedule.items, ()
+            return schedule.items * self.config.value_slices, ()
         wanted = schedule.items * self.config.warps // ((self.problem.hardware or INTERPRETER).multiprocessors * WARPS)
         batch_heads = minimum(maximum(wanted, 1), MOST_BATCH_HEADS)
         step = schedule.heads if by_head or Kind.TABLE in self.config.biases else 1

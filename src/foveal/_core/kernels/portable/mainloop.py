@@ -211,7 +211,7 @@ def _over_runs(
     schedule, whole = frame.schedule, whole_box(frame, cfg)
     first, first_full, end, _boxes = runs
     # With wide heads LLVM would hoist two registers for every 16 channels of the rows, and spill them.
-    for run in tl.range(first, first_full, num_stages=cfg.loop_stages, disable_licm=cfg.splits_columns):
+    for run in tl.range(first, first_full, num_stages=cfg.loop_stages, disable_licm=cfg.is_crowded):
         state = STEP(
             state,
             fixed,
@@ -221,13 +221,13 @@ def _over_runs(
             MASKED,
         )
     OUTER_STAGES: tl.constexpr = cfg.loop_stages if cfg.alone else None
-    for run in tl.range(first_full, end, num_stages=OUTER_STAGES, disable_licm=cfg.splits_columns):
+    for run in tl.range(first_full, end, num_stages=OUTER_STAGES, disable_licm=cfg.is_crowded):
         x, y, z = run_origin(schedule, run, cfg)
         if cfg.alone:  # Only an innermost loop loads ahead.
             state = STEP(state, fixed, frame, box_at((batch, heads[1], heads[2], run, (x, y, z)), whole), cfg, FULL)
         else:
             for box in tl.range(
-                run_length(schedule, run, cfg), num_stages=cfg.loop_stages, disable_licm=cfg.splits_columns
+                run_length(schedule, run, cfg), num_stages=cfg.loop_stages, disable_licm=cfg.is_crowded
             ):
                 origin = (x, y, z + box * cfg.column_box[2])
                 state = STEP(state, fixed, frame, box_at((batch, heads[1], heads[2], run, origin), whole), cfg, FULL)
@@ -307,7 +307,7 @@ def mainloop(
             pieces = pieces_of(frame, gather, last, cfg, len(cfg.pieces) - 1)
             _over_batch_heads(HOIST, ZERO, HOLD, STEP, FINISH, operands, group, frame, gather, pieces, cfg)
     else:
-        tile, batch, head = locate(schedule, tl.program_id(0))
+        tile, batch, head = locate(schedule, tl.program_id(0) // cfg.value_slices)
         tile = in_plane(schedule, tile, batch, head, cfg)
         if cfg.varlen:  # An unused slot's tile lies past its sequence, and reads and writes nothing.
             tile, batch, _is_used = find_sequence(schedule, tile, batch, cfg)

@@ -23,18 +23,6 @@ def _parts(values: tl.tensor, TRANSPOSES: tl.constexpr) -> tuple:
 
 
 @triton.jit
-def _by_parts(left: tl.tuple, right: tl.tuple, SWAPS: tl.constexpr) -> tl.tensor:
-    """Multiply two matrices of parts. With `SWAPS` the result has the bits of the transposed product without it."""
-    FIRST: tl.constexpr = 1 if SWAPS else 0
-    small = tl.dot(left[2 * FIRST], right[2 - 2 * FIRST])
-    small = tl.dot(left[2 - 2 * FIRST], right[2 * FIRST], small)
-    small = tl.dot(left[1], right[1], small)
-    small = tl.dot(left[FIRST], right[1 - FIRST], small)
-    small = tl.dot(left[1 - FIRST], right[FIRST], small)
-    return tl.dot(left[0], right[0], tl.where(small == small, small, 0.0))  # The lesser parts of an infinity are NaN.
-
-
-@triton.jit
 def _unchained(product: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Return `product` through a branch that is never taken, and which LLVM removes.
 
@@ -45,6 +33,19 @@ def _unchained(product: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
         if tl.program_id(0) < 0:
             product += 1.0
     return product
+
+
+@triton.jit
+def _by_parts(left: tl.tuple, right: tl.tuple, cfg: tl.constexpr, SWAPS: tl.constexpr) -> tl.tensor:
+    """Multiply two matrices of parts. With `SWAPS` the result has the bits of the transposed product without it."""
+    FIRST: tl.constexpr = 1 if SWAPS else 0
+    small = _unchained(tl.dot(left[2 * FIRST], right[2 - 2 * FIRST]), cfg)
+    small = _unchained(tl.dot(left[2 - 2 * FIRST], right[2 * FIRST], small), cfg)
+    small = _unchained(tl.dot(left[1], right[1], small), cfg)
+    small = _unchained(tl.dot(left[FIRST], right[1 - FIRST], small), cfg)
+    small = _unchained(tl.dot(left[1 - FIRST], right[FIRST], small), cfg)
+    # The lesser parts of an infinity are NaN.
+    return _unchained(tl.dot(left[0], right[0], tl.where(small == small, small, 0.0)), cfg)
 
 
 @triton.jit
@@ -66,7 +67,7 @@ def over_channels(rows: tl.tuple, columns: tl.tuple, cfg: tl.constexpr) -> tl.te
     A pair's result has the same bits whether keys or queries are the rows.
     """
     if cfg.precision == "parts":
-        result = _by_parts(_parts(rows[0], False), _parts(columns[0], True), cfg.rows_are_keys)
+        result = _by_parts(_parts(rows[0], False), _parts(columns[0], True), cfg, cfg.rows_are_keys)
     else:
         result = None
         for which in tl.static_range(len(rows)):
@@ -79,7 +80,7 @@ def over_channels(rows: tl.tuple, columns: tl.tuple, cfg: tl.constexpr) -> tl.te
 def over_tokens(weights: tl.tensor, columns: tl.tensor, sums: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Return `sums + weights @ columns`."""
     if cfg.precision == "parts":  # Tensor cores round towards zero, which would add up over a long sum.
-        result = sums + _by_parts(_parts(weights, False), _parts(columns, False), False)
+        result = sums + _by_parts(_parts(weights, False), _parts(columns, False), cfg, False)
     else:
         result = tl.dot(weights, columns, sums, input_precision=cfg.precision)
     return result
