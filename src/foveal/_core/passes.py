@@ -221,7 +221,11 @@ def _paged_forward(problem: Problem, named: str | None, inputs: Inputs, save: Sa
         pages.check_pages(problem, inputs)
     if inputs.terms:
         inputs = inputs._replace(terms=prepared(problem, inputs.terms))
-    return FORWARD.serve(problem.invariant if is_deterministic() else problem, named, _run_paged, inputs, save)
+    if is_deterministic():
+        problem = problem.invariant
+    if _gathers_apart(problem) or FORWARD.choose(problem, named).backend == "eager":
+        problem, inputs = pages.trimmed(problem, inputs)
+    return FORWARD.serve(problem, named, _run_paged, inputs, save)
 
 
 def _gathers_apart(problem: Problem) -> bool:

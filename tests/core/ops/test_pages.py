@@ -11,6 +11,8 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import foveal
 from foveal import Alibi, Causal, Lengths, Mask, Neighborhood, Packed, Prefix, Window
+from foveal._core import passes
+from foveal._core.kernels import pages as copying
 from foveal._core.kernels.common import paging
 from foveal._core.ops import attention as validation
 from foveal._core.patterns import encode
@@ -193,6 +195,31 @@ def test_pages_beyond_32_bits(queries, without_copies):
     table = torch.arange(2**21, len(pool), device="cuda")[None]
     got = foveal.attention(query, pool, pool, page_table=table, backend="portable")
     torch.testing.assert_close(got, foveal.attention(query, used, used, backend="portable"))
+
+
+@each_kind
+@pytest.mark.parametrize("pattern", [Causal("end"), Causal("end") | Prefix(2)], ids=["band", "planned"])
+@pytest.mark.parametrize("target", [*EVERY[:3], EVERY[4]])
+def test_a_large_copy_ends_with_the_keys_in_use(target, kind, pattern, monkeypatch):
+    inputs, sequences, _ = make_sequences(target, kind, [7, 0, 9], [13, 4, 21], heads=1, dim=64)
+    keys, values, table, *_ = paged(*inputs[1:], sequences, 5)
+    call, slopes = (inputs[0], keys, values, sequences & pattern), torch.ones(1, device=target.device)
+    options = {"bias": Alibi(slopes, "end"), "backend": target.backend}
+    want, copied, isolate = foveal.attention(*call, page_table=table, **options), [], passes._isolate_forward
+    monkeypatch.setattr(copying, "LARGE_COPY", 0)
+    monkeypatch.setattr(passes, "_isolate_forward", lambda *given: copied.append(given[2].key) or isolate(*given))
+    got = foveal.attention(*call, page_table=torch.nn.functional.pad(table, (0, 1000), value=-1), **options)
+    torch.testing.assert_close(got, want)
+    is_in_place = target.backend != "eager" and pattern == Causal("end")
+    assert [key.shape[1] <= 64 for key in copied] == ([] if is_in_place else [True])
+
+
+@pytest.mark.parametrize("kind", [Packed, Lengths])
+def test_a_table_with_room_for_a_hundred_gigabytes(kind):
+    (query, keys, values, pattern), table, whole = small_call(kind=kind, page_size=256, dim=1024)
+    table = torch.nn.functional.pad(table, (0, 2**13), value=-1)
+    got = foveal.attention(query, keys, values, pattern, page_table=table)
+    torch.testing.assert_close(got, foveal.attention(query, *whole, pattern))
 
 
 def test_explain_counts_the_keys_in_use():

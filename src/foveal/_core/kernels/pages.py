@@ -2,13 +2,21 @@
 
 from __future__ import annotations
 
+from dataclasses import replace
+
 import torch
 from torch import Tensor
 
-from ..patterns.selection import assert_up_to
+from ..._runtime import memoize
+from ..._runtime.lifetimes import is_capturing
+from ..patterns.rules import Stretch, make_rule
+from ..patterns.selection import Selection, assert_up_to
 from ..planning.halos import halos_pay
-from ..planning.problem import Problem
+from ..planning.problem import Problem, width_of
+from ..planning.scoring import BLOCKS, TENSOR
 from .contract import Inputs
+
+LARGE_COPY = 1 << 30  # In bytes.
 
 
 def can_read_in_place(problem: Problem) -> bool:
@@ -55,16 +63,51 @@ def check_pages(problem: Problem, inputs: Inputs) -> None:
         )
 
 
+@memoize
+def _with_keys(problem: Problem, keys: int) -> Problem:
+    assert problem.rule is not None
+    query, *others = problem.shapes
+    rule = make_rule(problem.rule.root, query[1:-2], (keys,))
+    shapes = query, *((shape[0], keys, *shape[2:]) for shape in others)
+    return replace(problem, shapes=shapes, geometry=rule.geometry, rule=rule)
+
+
+def _can_trim(problem: Problem) -> bool:
+    """Whether nothing but the key's and the value's shapes depends on how much padding follows the keys."""
+    rule, scoring = problem.rule, problem.scoring
+    if rule is None or rule.sequences is None or rule.grids or scoring.dropout:
+        return False
+    is_relative = all(isinstance(span, Stretch) and span.sequences == rule.sequences for span in rule.spans)
+    return is_relative and not any(term.role in (TENSOR, BLOCKS) for term in scoring.terms)
+
+
+def trimmed(problem: Problem, inputs: Inputs) -> tuple[Problem, Inputs]:
+    """Return the call with its keys cut off after the last in use, if their copy would be large. That waits for a GPU.
+
+    Their number is a power of two, so that a growing cache needs few plans.
+    """
+    elements = problem.batch * problem.keys * problem.kv_heads * (problem.dim + problem.value_dim)
+    if elements * problem.dtype.itemsize <= LARGE_COPY or not _can_trim(problem):
+        return problem, inputs
+    if is_capturing(problem.device):
+        return problem, inputs
+    starts, lengths = _find_runs(problem, inputs)
+    used = int(lengths.sum() if problem.sequences.is_packed else (starts + lengths).max())
+    problem = _with_keys(problem, min(width_of(max(used, 1)), problem.keys))
+    assert problem.rule is not None
+    return problem, inputs._replace(selection=Selection(problem.rule, inputs.selection.tensors, problem.device))
+
+
 def gathered(problem: Problem, inputs: Inputs) -> Inputs:
     """Return the inputs of `problem.unpaged`.
 
-    A GPU cannot count the tokens in use without waiting. So it takes as many as the table has room for, copies the
+    A GPU cannot count the tokens in use without waiting. So it takes as many as the problem has room for, copies the
     surplus to a spare row, and asserts what `check_pages` checks.
     """
     (starts, lengths), table, size = _find_runs(problem, inputs), inputs.page_table, problem.page_size
     assert table is not None
     capacity, pages, ends = table.shape[1] * size, len(inputs.key), lengths.cumsum(0)
-    room = len(table) * capacity
+    room = problem.batch * problem.keys
     if table.is_cuda:
         assert_up_to(lengths, capacity if pages else 0)
     numbers = torch.arange(room * (pages > 0) if table.is_cuda else int(ends[-1]), device=table.device)
@@ -75,7 +118,7 @@ def gathered(problem: Problem, inputs: Inputs) -> Inputs:
     if table.is_cuda:
         assert_up_to(page, pages - 1)
     share_a_batch_entry = problem.batch != len(table)
-    rows = torch.where(is_used, numbers if share_a_batch_entry else sequence * capacity + token, room)
+    rows = torch.where(is_used, numbers if share_a_batch_entry else sequence * problem.keys + token, room)
 
     def copy(pool: Tensor, shape: tuple[int, ...]) -> Tensor:
         target = (pool.new_zeros if pool.is_cuda else pool.new_empty)((room + 1, *shape[2:]))
