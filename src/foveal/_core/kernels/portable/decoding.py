@@ -23,7 +23,7 @@ _SMALL_PROGRAMS, _LARGE_PROGRAMS = 6, 4
 _WIDE_PROGRAMS = 1  # Likewise. One fills the shared memory, and its partial sums are large.
 _LEAST_BOXES, _EVEN_BOXES = 2, 16  # Of a split: the fewest, and as many as make sequences' lengths even out.
 _MOST_WAVES = 8
-_FEW_SPLITS, _MANY_SPLITS, _WIDE_SPLITS = 8, 32, 4  # That are combined at a time.
+_NARROW_SPLITS, _WIDE_SPLITS = (8, 32), (2, 4)  # That are combined at a time, if there are few and if there are more.
 
 
 def _count_splits(problem: Problem) -> tuple[int, int, int]:
@@ -63,5 +63,5 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     partials = empty_partials(problem, outputs.lse, splits)
     arguments = SplitKV(partials, packed_heads(problem), least), problem.group, *launches.schedules, score_mod
     planner.launch(_split_kv, programs, config, *launches.operands, *arguments, scale_of(problem))
-    together = _WIDE_SPLITS if is_wide(problem) else _FEW_SPLITS if splits <= _FEW_SPLITS else _MANY_SPLITS
-    combine(problem, partials, outputs, score_mod, together, check)
+    few, many = _WIDE_SPLITS if is_wide(problem) else _NARROW_SPLITS
+    combine(problem, partials, outputs, score_mod, few if splits <= few else many, check)
