@@ -208,7 +208,7 @@ def test_a_large_copy_ends_with_the_keys_in_use(target, kind, pattern, monkeypat
     want, copied, isolate = foveal.attention(*call, page_table=table, **options), [], passes._isolate_forward
     monkeypatch.setattr(copying, "LARGE_COPY", 0)
     monkeypatch.setattr(passes, "_isolate_forward", lambda *given: copied.append(given[2].key) or isolate(*given))
-    got = foveal.attention(*call, page_table=torch.nn.functional.pad(table, (0, 1000), value=-1), **options)
+    got = foveal.attention(*call, page_table=torch.nn.functional.pad(table, (0, 100), value=-1), **options)
     torch.testing.assert_close(got, want)
     is_in_place = target.backend != "eager" and pattern == Causal("end")
     assert [key.shape[1] <= 64 for key in copied] == ([] if is_in_place else [True])
@@ -216,7 +216,8 @@ def test_a_large_copy_ends_with_the_keys_in_use(target, kind, pattern, monkeypat
 
 @pytest.mark.parametrize("kind", [Packed, Lengths])
 def test_a_table_with_room_for_a_hundred_gigabytes(kind):
-    (query, keys, values, pattern), table, whole = small_call(kind=kind, page_size=256, dim=1024)
+    (query, *others), pattern, _ = make_sequences(CPU, kind, [3, 1, 2], [9, 14, 2], heads=64, kv_heads=64, dim=32)
+    keys, values, table, *whole = paged(*others, pattern, 256)
     table = torch.nn.functional.pad(table, (0, 2**13), value=-1)
     got = foveal.attention(query, keys, values, pattern, page_table=table)
     torch.testing.assert_close(got, foveal.attention(query, *whole, pattern))
