@@ -63,8 +63,10 @@ def test_the_boxes_of_a_gpu_with_little_shared_memory(target, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_mean_stays_out_of_both_parts_of_the_gradient():
-    query, key, value = HALF[1].values[0].inputs((333,), dim=576, value_dim=512)
+@pytest.mark.parametrize("dim", [576, 512])
+def test_a_mean_stays_out_of_both_parts_of_the_gradient(dim):
+    """At dim 512 each half of the residual comes from another program."""
+    query, key, value = HALF[1].values[0].inputs((333,), dim=dim, value_dim=512)
     assert_accurate([query, key + 4, value + 4], Causal())
 
 
