@@ -1,5 +1,6 @@
 """Compiling ahead makes the right kernels, and leaves the rest of the process alone."""
 
+import gc
 import os
 import subprocess
 import sys
@@ -64,3 +65,56 @@ def test_a_fork_waits_for_the_sequel_and_the_call_does_not(monkeypatch):
     if (child := os.fork()) == 0:
         os._exit(int(not compiled.is_set()))
     assert os.waitpid(child, 0)[1] == 0
+
+
+def test_kernels_are_traced_in_turns_and_finished_side_by_side(monkeypatch):
+    events, second_is_traced = [], threading.Event()
+
+    def warm(device, launch):
+        with compiling._tracing():
+            time.sleep(0.05 if launch.config == "first" else 0)
+            events.append((launch.config, gc.isenabled()))
+        if launch.config == "first":
+            events.append(second_is_traced.wait(10))
+        second_is_traced.set()
+
+    monkeypatch.setattr(compiling, "_threads", {})
+    monkeypatch.setattr(compiling, "_warm", warm)
+    kernel, planner = Kernel(None), Planner(torch.device("cpu"))
+    for config in "first", "second":
+        planner.launch(kernel, 1, config)
+    compiling.compile_together(planner.device, planner.finish(None))
+    assert events == [("first", False), ("second", False), True]
+    assert gc.isenabled()
+
+
+_TRACED = """
+import contextlib, torch, foveal
+from unittest import mock
+from foveal._runtime import Kernel, triton_compat
+from tests.support.pretend import compiling_for
+
+traces = []
+
+@contextlib.contextmanager
+def tracing():
+    yield
+    traces.append(None)
+
+def load(kernel, device, config, arguments):
+    for _ in range(2):
+        kernel.warm(config, arguments, tracing)
+
+with compiling_for("sm_90"), mock.patch.object(Kernel, "load", load):
+    triton_compat._Driver.launcher_cls = staticmethod(lambda *_: None)
+    from foveal._core.ops.rotary import RotaryInputs, rotate
+    rotate(RotaryInputs(torch.zeros(1, 1, 1, 16), torch.zeros(1, 8), torch.zeros(1, 8)), False)
+assert len(traces) == 1, traces
+"""
+
+
+def test_this_triton_traces_within_the_context(tmp_path):
+    """Compiling ahead hides its errors, so a change in Triton would only show as a slow first call."""
+    paths = {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": str(tmp_path)}
+    environment = os.environ | paths | {"TRITON_INTERPRET": "0"}
+    subprocess.run([sys.executable, "-c", _TRACED], env=environment, check=True)

@@ -4,10 +4,12 @@ from __future__ import annotations
 
 import contextlib
 import functools
+import gc
 import logging
 import os
 import threading
 import warnings
+from collections.abc import Iterator
 
 import torch
 
@@ -15,7 +17,7 @@ from .kernel import Config, Kernel, swaps_warning_filters
 from .launch_plan import Launch, LaunchPlan
 
 _PATIENCE = 1.0  # Seconds before the user is told. A kernel in Triton's cache takes less.
-_threads: dict[tuple[torch.device, Kernel, Config], threading.Thread] = {}
+_threads: dict[tuple[torch.device, Kernel, Config], _Compilation] = {}
 
 
 @functools.cache
@@ -23,21 +25,58 @@ def _announce() -> None:
     logging.getLogger("foveal").warning("foveal is compiling its kernels. Later runs take them from Triton's cache.")
 
 
+class _Compilation(threading.Thread):
+    """Compiles a kernel, once the one before it is traced.
+
+    Tracing holds Python's lock, so side by side all kernels would finish it last. In turns, one kernel's tracing
+    overlaps the later stages of those before it.
+    """
+
+    def __init__(self, device: torch.device, launch: Launch, turn: threading.Event | None) -> None:
+        super().__init__(name="foveal-compile")
+        self._job: tuple[torch.device, Launch] | None = device, launch
+        self._turn, self.traced = turn, threading.Event()
+
+    def run(self) -> None:
+        job, self._job = self._job, None
+        assert job is not None
+        try:
+            if self._turn is not None:
+                self._turn.wait()
+            _warm(*job)
+        finally:
+            self.traced.set()
+
+
+@contextlib.contextmanager
+def _tracing() -> Iterator[None]:
+    """Pause the collector of cycles, which would take a third of a trace's time, and afterwards pass the turn on."""
+    thread = threading.current_thread()
+    with contextlib.ExitStack() as stack:
+        if isinstance(thread, _Compilation):
+            stack.callback(thread.traced.set)
+            if gc.isenabled():
+                gc.disable()
+                stack.callback(gc.enable)
+        yield
+
+
 def _warm(device: torch.device, launch: Launch) -> None:
     """Fill Triton's caches. A failure recurs when the kernel is loaded."""
     with contextlib.suppress(Exception), torch.cuda.device(device):
-        launch.kernel.warm(launch.config, launch.arguments)
+        launch.kernel.warm(launch.config, launch.arguments, _tracing)
 
 
 def _new_launches(device: torch.device, plan: LaunchPlan) -> list[Launch]:
     return [step for step in plan.steps if isinstance(step, Launch) and not step.kernel.is_loaded(device, step.config)]
 
 
-def _start(device: torch.device, plan: LaunchPlan) -> list[threading.Thread]:
+def _start(device: torch.device, plan: LaunchPlan) -> list[_Compilation]:
     threads = []
     for launch in _new_launches(device, plan):
         if (key := (device, launch.kernel, launch.config)) not in _threads:
-            thread = threading.Thread(target=_warm, args=(device, launch), name="foveal-compile")
+            earlier = list(_threads.values())
+            thread = _Compilation(device, launch, earlier[-1].traced if earlier else None)
             thread.start()
             _threads[key] = thread
         threads.append(_threads[key])

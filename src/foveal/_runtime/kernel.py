@@ -7,9 +7,10 @@ placeholders that prevent specialization, so its config alone must settle the ty
 from __future__ import annotations
 
 import contextlib
+import functools
 import os
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any, Protocol, TypeVar
 
@@ -131,6 +132,36 @@ def _is_tritons(module: object) -> bool:
     return str(module).partition(".")[0] == "triton"
 
 
+def _get_ready(function: Any) -> None:
+    """Do side by side what Triton does before a kernel's first compile: hash itself, and build its driver's module."""
+    from triton.runtime import cache, driver
+
+    hashing = threading.Thread(target=cache.triton_key, name="foveal-hash")
+    hashing.start()
+    try:
+        _ = function.device_caches[driver.active.get_current_device()], function.cache_key
+    finally:
+        hashing.join()
+
+
+def _trace_within(function: Any, context: Callable[[], Any]) -> None:
+    """Have Triton trace a kernel's Python inside `context()`, after `_get_ready`. The later stages run outside it."""
+    if getattr(function.ASTSource, "context", None) is not context:
+        function.ASTSource = _traced_within(function.ASTSource, context)
+
+
+@functools.cache
+def _traced_within(source: Any, around: Callable[[], Any]) -> type:
+    class Source(source):  # type: ignore[misc]
+        context = staticmethod(around)
+
+        def make_ir(self, *arguments: Any, **options: Any) -> Any:
+            with around():
+                return super().make_ir(*arguments, **options)
+
+    return Source
+
+
 class Kernel:
     """A function under `triton.jit` or `gluon.jit`, with the binaries that were made of it."""
 
@@ -147,10 +178,15 @@ class Kernel:
         placeholders = *_placeholder(arguments, config.aligned), _Constants(config)
         return self.function.warmup(*placeholders, grid=(1,), enable_fp_fusion=False, **config.options)
 
-    def warm(self, config: Config, arguments: tuple[Any, ...]) -> None:
-        """Do all of `load` that leaves the GPU alone. Triton 3.6 also runs a C compiler, for the kernel's launcher."""
+    def warm(self, config: Config, arguments: tuple[Any, ...], tracing: Callable[[], Any]) -> None:
+        """Do all of `load` that leaves the GPU alone. Triton 3.6 also runs a C compiler, for the kernel's launcher.
+
+        The kernel's Python is traced inside the context `tracing()`, unless Triton's cache has the binary.
+        """
         from triton.runtime import driver
 
+        _get_ready(self.function)
+        _trace_within(self.function, tracing)
         compiled = self.compile(config, arguments)
         driver.active.launcher_cls(compiled.src, compiled.metadata)
 
