@@ -17,6 +17,8 @@ import torch
 from foveal import compat
 from foveal._cli import main
 from foveal._core import passes
+from foveal._runtime.calls import switches
+from foveal.compat._flash_attn import attending
 from tests.support import flash_reference as reference
 from tests.support.flash_reference import assert_close, assert_same_gradients, offsets
 from tests.support.replacing import replaced
@@ -317,6 +319,31 @@ def test_deterministic_backward_repeats(two):
 
     first = gradient()
     assert all(torch.equal(gradient(), first) for _ in range(5))
+    out = two.flash_attn_func(*inputs)
+    torch.use_deterministic_algorithms(True)  # Only now, since it may give forward other tiles.
+    try:
+        assert torch.equal(torch.autograd.grad(out, inputs[0], inputs[1])[0], first)
+    finally:
+        torch.use_deterministic_algorithms(False)
+
+
+@pytest.mark.parametrize("is_asked", [False, True])
+@pytest.mark.parametrize("way", ["plain", "with lse and dropout", "private"])
+def test_deterministic_reaches_the_plan_of_backward(two, way, is_asked, monkeypatch):
+    seen, backward = [], passes.backward
+    monkeypatch.setattr(attending, "_may_add_in_any_order", lambda *_: True)
+    monkeypatch.setattr(passes, "backward", lambda *call: seen.append((call[1], switches()[1])) or backward(*call))
+    x = torch.randn(1, 4, 2, 8, requires_grad=True)
+    if way == "private":
+        options = 0.0, 1.0, False, -1, -1, 0.0, None
+        out, lse, *_ = two._flash_attn_forward(x, x, x, *options, False)
+        two._flash_attn_backward(out, x, x, x, out, lse, torch.empty_like(x), None, None, *options, is_asked)
+    elif way == "plain":
+        two.flash_attn_func(x, x, x, deterministic=is_asked).sum().backward()
+    else:
+        two.flash_attn_func(x, x, x, 0.1, deterministic=is_asked, return_attn_probs=True)[0].sum().backward()
+    assert seen == [(None, is_asked)]
+    assert not switches()[1]
 
 
 X, BOUNDS = torch.zeros(2, 4, 2, 8), offsets([4, 4])

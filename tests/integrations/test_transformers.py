@@ -441,6 +441,7 @@ def patterns(monkeypatch):
         return foveal.attention(query, key, value, pattern, **options)
 
     monkeypatch.setattr(layer, "attention", attention)
+    monkeypatch.setattr(layer, "can_repeat", lambda _: False)
     return seen
 
 
@@ -502,7 +503,7 @@ def test_lengths_stand_for_any_padding_that_they_can(band):
         if queries > filled:
             continue
         is_real = torch.tensor([row])
-        unpadded = find_unpadded(is_real, queries, None if filled == 4 else torch.tensor([filled]), band)
+        unpadded = find_unpadded(is_real.numpy(), queries, filled, band, is_real.device)
         if unpadded is not None:
             ahead, found = keys - torch.arange(filled - queries, filled)[:, None], found + 1
             left, right = (4 if reach is None else reach for reach in band)

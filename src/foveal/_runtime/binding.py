@@ -154,6 +154,17 @@ class BoundPlan:
     def nbytes(self) -> int:
         return sum(each.words.nbytes for each in self._lowered.shared if isinstance(each, Tables))
 
+    @property
+    def takes_only_addresses(self) -> bool:
+        """Whether it only launches kernels and has no tables, so that all it needs of its inputs is where they are."""
+        return not self.nbytes and not any(isinstance(step, _Computation) for step in self._lowered.steps)
+
+    def without(self, kernel: str) -> BoundPlan:
+        """Return the plan less its launches of the kernel with this name."""
+        steps = self._lowered.steps
+        kept = tuple(step for step in steps if not (isinstance(step, DriverLaunch) and step.compiled.name == kernel))
+        return self if len(kept) == len(steps) else BoundPlan(self._lowered._replace(steps=kept))
+
     def _share(self, stream: Any, is_capturing: bool) -> tuple[list[Tensor], list[int]]:
         """Return the tables and the counter for a stream, and their addresses."""
         device, shared = self._lowered.device, self._lowered.shared

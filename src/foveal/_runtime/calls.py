@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import contextlib
 import functools
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable, Iterator, Sequence
+from contextvars import ContextVar
 from itertools import islice
 from typing import Any, NamedTuple
 
@@ -18,11 +19,28 @@ from .expressions import Guard
 from .families import Family
 from .launch_plan import Computed, LaunchPlan, Planner
 from .lifetimes import release_finished
+from .recording import Run, recorded_runs
 from .tables import Tables
 from .torch_compat import fp32_precision, is_deterministic
 
 _bound: PlanCache[BoundPlan] = PlanCache(most_entries=1024)
 _families: PlanCache[Family] = PlanCache(most_entries=256)
+_is_forced = ContextVar("foveal_deterministic", default=False)
+
+
+@contextlib.contextmanager
+def deterministically() -> Iterator[None]:
+    """Meanwhile this thread's plans are made as in PyTorch's deterministic mode, which would hold for all threads."""
+    token = _is_forced.set(True)
+    try:
+        yield
+    finally:
+        _is_forced.reset(token)
+
+
+def switches() -> tuple[str, bool]:
+    """Return the settings that a plan depends on: the precision of float32 products, and determinism."""
+    return fp32_precision("cuda", "matmul"), is_deterministic() or _is_forced.get()
 
 
 def run(
@@ -39,11 +57,14 @@ def run(
         addresses.append(address := tensor.data_ptr())
         if address % VECTOR_BYTES or not address:
             aligned = False
-    key = key, aligned or _alignments(tensors), fp32_precision("cuda", "matmul"), is_deterministic()
+    key = key, aligned or _alignments(tensors), switches()
     plan = _bound.get(key) or _bind(key, tensors, _Call(function, subject, options, extra is not None))
     if extra is not None:
         tensors.append(extra)
         addresses.append(0)
+    if (runs := recorded_runs.get()) is not None:
+        runs.append(Run(plan, tensors[:], results := plan.run(tensors, addresses)))
+        return results
     return plan.run(tensors, addresses)
 
 
@@ -63,8 +84,8 @@ class _Call(NamedTuple):
     options: tuple[Any, ...]
     has_extra: bool
 
-    def plan(self, device: torch.device, layouts: Sequence[Layout], aligned: Any, *switches: Any) -> LaunchPlan:
-        planner = Planner(device, allows_tf32=switches[0] == "tf32", is_deterministic=switches[1])
+    def plan(self, device: torch.device, layouts: Sequence[Layout], aligned: Any, settings: Any) -> LaunchPlan:
+        planner = Planner(device, allows_tf32=settings[0] == "tf32", is_deterministic=settings[1])
         buffers = [planner.input(layout, aligned is True or aligned[at]) for at, layout in enumerate(layouts)]
         if self.has_extra:
             buffers.append(planner.input(None))

@@ -1,16 +1,20 @@
-"""Attention for callers that run its passes themselves, over one shard of the keys at a time, as in a ring."""
+"""Attention for callers that steer its passes themselves: over one shard of the keys at a time, or repeatably."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
+from ..._runtime.calls import deterministically
 from ..patterns import Bias, Pattern, encode
 from ..planning.scoring import SEED
 from .attention import checked_call, checked_scores
+from .autograd import Operation
 from .operators import attention_forward, attention_gradients
 from .terms import Scored
 
@@ -42,6 +46,18 @@ def _arguments(query: Tensor, key: Tensor, value: Tensor, options: Options) -> t
 def attend_with_seed(query: Tensor, key: Tensor, value: Tensor, options: Options) -> tuple[Tensor, Tensor]:
     """Return the output and the lse, as `attention` does."""
     return attention_forward(*_arguments(query, key, value, options), True, False)[:2]
+
+
+def make_deterministic(out: Tensor) -> None:
+    """Give the recorded call that returned `out` the backward kernels of PyTorch's deterministic mode."""
+    node: Any = out.grad_fn
+    node.operation = _deterministic(node.operation)
+
+
+@functools.cache
+def _deterministic(operation: Operation) -> Operation:
+    assert operation.backward is not None
+    return replace(operation, backward=deterministically()(operation.backward))
 
 
 def shard_gradients(

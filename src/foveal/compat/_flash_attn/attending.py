@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -12,15 +13,19 @@ from torch import Tensor
 from ..._core.kernels.dropout import kept
 from ..._core.kernels.support import WIDEST
 from ..._core.ops.attention import attention
+from ..._core.ops.autograd import is_plain
 from ..._core.ops.seed import draw_seed
-from ..._core.ops.shards import Options, attend_with_seed, shard_gradients
+from ..._core.ops.shards import Options, attend_with_seed, make_deterministic, shard_gradients
 from ..._core.patterns import Alibi, Pattern
 from ..._core.patterns.joins import Intersection
+from ..._runtime.calls import deterministically
 from .._errors import ArgumentError
 from .arguments import Scores, check_rank, translated
 from .sequences import PACKED, Layout, Sequences
 
 _HALF = torch.float16, torch.bfloat16
+_ALWAYS_DETERMINISTIC = "portable"
+"""The backend of a traced call with `deterministic`, since a graph records only its operators' arguments."""
 _ROUNDED = 128
 """FlashAttention pads the token axes of its by-products to multiples of this."""
 
@@ -37,28 +42,48 @@ def attend(
         _, queries, keys = layout
         q, k, v, pattern = queries.to_native(q), keys.to_native(k), keys.to_native(v), _pattern(layout, scores)
         is_recorded = scores.deterministic and (q.requires_grad or k.requires_grad or v.requires_grad)
-        backend = _repeatable_backend(q, v) if is_recorded and torch.is_grad_enabled() else None
-        if seed is not None:
-            results: Any = attend_with_seed(q, k, v, _options(pattern, scores, seed, backend))
+        call = q, k, v, pattern, sequences.table, scores, wants_lse, seed
+        if not (is_recorded and torch.is_grad_enabled() and _may_add_in_any_order(q, v)):
+            results = _attend(*call, None)
+        elif not is_plain(q, k, v, scores.slopes):
+            results = _attend(*call, _ALWAYS_DETERMINISTIC)
         else:
-            results = attention(
-                q,
-                k,
-                v,
-                pattern,
-                scale=scores.scale,
-                bias=None if scores.slopes is None else _alibi(scores.slopes),
-                softcap=scores.softcap,
-                dropout_p=scores.dropout_p,
-                return_lse=wants_lse,
-                backend=backend,
-                page_table=sequences.table,
-            )
+            with deterministically():  # So that the right backward is compiled ahead.
+                results = _attend(*call, None)
+            make_deterministic(results[0] if wants_lse else results)
     except (TypeError, ValueError) as error:
         raise translated(error) from None
     if not wants_lse:
         return queries.from_native(results)
     return queries.from_native(results[0]), queries.from_native(results[1].detach())
+
+
+def _attend(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    pattern: Pattern | None,
+    table: Tensor | None,
+    scores: Scores,
+    wants_lse: bool,
+    seed: Tensor | None,
+    backend: str | None,
+) -> Any:
+    if seed is not None:
+        return attend_with_seed(q, k, v, _options(pattern, scores, seed, backend))
+    return attention(
+        q,
+        k,
+        v,
+        pattern,
+        scale=scores.scale,
+        bias=None if scores.slopes is None else _alibi(scores.slopes),
+        softcap=scores.softcap,
+        dropout_p=scores.dropout_p,
+        return_lse=wants_lse,
+        backend=backend,
+        page_table=table,
+    )
 
 
 def _layout(q: Any, k: Any, v: Any, sequences: Sequences, scores: Scores) -> Layout:
@@ -82,10 +107,11 @@ def _is_recast(q: Tensor, k: Tensor, v: Tensor) -> bool:
     return q.dtype in _HALF and q.dtype == k.dtype == v.dtype != torch.get_autocast_dtype(kind)
 
 
-def _repeatable_backend(q: Tensor, v: Tensor) -> str | None:
-    """Name the backend whose backward is always repeatable, unless PyTorch's switch makes them all so."""
-    has_kernel = q.is_cuda and q.dtype in _HALF and max(q.shape[-1], v.shape[-1]) <= WIDEST
-    return "portable" if has_kernel and not torch.are_deterministic_algorithms_enabled() else None
+def _may_add_in_any_order(q: Tensor, v: Tensor) -> bool:
+    """Whether backward may be `hopper`'s single pass, which alone is not repeatable. Autocast may yet cast float32."""
+    has_kernel = q.is_cuda and max(q.shape[-1], v.shape[-1]) <= WIDEST
+    is_half = q.dtype in _HALF or (q.dtype == torch.float32 and torch.is_autocast_enabled("cuda"))
+    return has_kernel and is_half and not torch.are_deterministic_algorithms_enabled()
 
 
 def _alibi(slopes: Any) -> Alibi:
@@ -159,9 +185,11 @@ def differentiate(
     try:
         _, queries, keys = layout = _layout(q, k, v, sequences, scores)
         _check_backward(inputs, results, targets)
-        backend = _repeatable_backend(q, v) if scores.deterministic else None
+        is_forced = scores.deterministic and _may_add_in_any_order(q, v)
+        backend = _ALWAYS_DETERMINISTIC if is_forced and not is_plain(q, k, v) else None
+        mode = deterministically() if is_forced and backend is None else contextlib.nullcontext()
         options = _options(_pattern(layout, scores), scores, _seed_of(rng_state, q, scores), backend)
-        with torch.no_grad(), torch.autocast(q.device.type, enabled=False):
+        with mode, torch.no_grad(), torch.autocast(q.device.type, enabled=False):
             lse = lse.mT - _lse_shift(q, k, sequences, scores) if scores.shifts_lse else lse.mT
             sides = queries, keys, keys
             native = [side.to_native(tensor) for side, tensor in zip(sides, inputs, strict=True)]

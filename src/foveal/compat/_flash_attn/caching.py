@@ -1,17 +1,22 @@
-"""The part of `flash_attn_with_kvcache` that comes before attention: choosing rows, appending and rotating."""
+"""What `flash_attn_with_kvcache` does besides attention: choosing rows, appending and rotating."""
 
 from __future__ import annotations
 
+from types import NoneType
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
 from ..._core.kernels.rotation import AppendInputs
+from ..._core.ops.repeats import can_repeat, repeat
 from ..._core.ops.rotary import append
 from .._errors import ArgumentError
 from .arguments import Scores, check_rank, translated
+from .attending import attend
 from .sequences import Sequences, check_indices
+
+_NUMBERS = NoneType, float, int
 
 
 class NewTokens(NamedTuple):
@@ -24,6 +29,36 @@ class NewTokens(NamedTuple):
     interleaved: Any
     offsets: Any = None
     positions: Any = None
+
+
+def attend_to_cache(
+    q: Any, k_cache: Any, v_cache: Any, new: NewTokens, batch_index: Any, sequences: Sequences, scores: Scores
+) -> Tensor:
+    """Append the new tokens and return the output. A server's steps repeat the launches of its first."""
+    k, v, cos, sin, interleaved, offsets, positions = new
+    if k is None:
+        q, k_cache, v_cache, sequences = update_cache(q, k_cache, v_cache, new, batch_index, sequences, scores)
+    elif isinstance(sequences.used_keys, int) and sequences.query_offsets is None and getattr(q, "ndim", 0) == 4:
+        sequences = sequences._replace(used_keys=_filled(q, len(q), sequences.used_keys))
+
+    def call() -> Tensor:
+        if k is None:
+            return attend(q, k_cache, v_cache, sequences, scores)
+        return attend(*update_cache(q, k_cache, v_cache, new, batch_index, sequences, scores), scores)
+
+    given = q, k_cache, v_cache, k, v, cos, sin, offsets, positions, None if k is None else batch_index, *sequences[5:]
+    tensors = [each for each in given if each is not None]
+    is_usual = q is not None and scores.slopes is None and sequences.query_offsets is None
+    if not (is_usual and can_repeat(tensors) and type(scores.scale) in _NUMBERS and type(scores.softcap) in _NUMBERS):
+        return call()
+    out = repeat(call, (*scores[:3], bool(interleaved), *[each is None for each in given]), tensors)
+    if k is not None:
+        torch.autograd.graph.increment_version((k_cache, v_cache))
+    return out
+
+
+def _filled(q: Tensor, count: int, length: int) -> Tensor:
+    return q.new_full((count,), min(max(length, -1), 2**31 - 1), dtype=torch.int32)
 
 
 def update_cache(
@@ -52,7 +87,7 @@ def update_cache(
         elif table is None and k_cache.shape[0] > count:
             k_cache, v_cache = k_cache[:count], v_cache[:count]
         if isinstance(lengths, int):
-            lengths = q.new_full((count,), min(max(lengths, -1), 2**31 - 1), dtype=torch.int32)
+            lengths = _filled(q, count, lengths)
         if new.k is not None or new.v is not None:
             q, lengths = _append(q, k_cache, v_cache, new, lengths, table, query_offsets, scores)
         elif new.cos is not None or new.sin is not None:

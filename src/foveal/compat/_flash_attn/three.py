@@ -14,7 +14,7 @@ from ..._core.ops.merge import merge
 from .._errors import ArgumentError
 from .arguments import Scores, band_of, check_rank, scores_of, split_heads, translated, unstacked
 from .attending import attend, differentiate
-from .caching import NewTokens, update_cache
+from .caching import NewTokens, attend_to_cache, update_cache
 from .operands import FLOAT8, dequantized, with_latent, with_value_scales
 from .sequences import DENSE, Sequences
 
@@ -180,6 +180,8 @@ def flash_attn_with_kvcache(
     scores = scores_of(softmax_scale, band_of(causal, window_size, attention_chunk), softcap)
     new = NewTokens(k, v, rotary_cos, rotary_sin, rotary_interleaved, cu_seqlens_k_new, rotary_seqlens)
     sequences = Sequences(cu_seqlens_q, None, max_seqlen_q, None, None, cache_seqlens, cache_leftpad, page_table)
+    if qv is None and not return_softmax_lse and getattr(q, "dtype", None) is not FLOAT8:
+        return attend_to_cache(q, k_cache, v_cache, new, cache_batch_idx, sequences, scores)
     q, k_cache, v_cache, sequences = update_cache(q, k_cache, v_cache, new, cache_batch_idx, sequences, scores)
     qv, descales = qv.detach() if isinstance(qv, Tensor) else qv, (q_descale, k_descale, v_descale)
     results = _results((q, k_cache, v_cache), qv, descales, sequences, scores, return_softmax_lse)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from .arguments import Scores, band_of, scores_of, unstacked
 from .attending import attend, attend_with_by_products, lse_of_two
-from .caching import NewTokens, update_cache
+from .caching import NewTokens, attend_to_cache, update_cache
 from .sequences import DENSE, Sequences, packed
 
 __all__ = [
@@ -197,8 +197,8 @@ def flash_attn_with_kvcache(
     scores = scores_of(softmax_scale, band_of(causal, window_size), softcap, alibi_slopes)
     new = NewTokens(k, v, rotary_cos, rotary_sin, rotary_interleaved)
     sequences = Sequences(None, None, None, None, None, cache_seqlens, cache_leftpad, block_table)
-    q, k_cache, v_cache, sequences = update_cache(q, k_cache, v_cache, new, cache_batch_idx, sequences, scores)
     if not return_softmax_lse:
-        return attend(q, k_cache, v_cache, sequences, scores)
+        return attend_to_cache(q, k_cache, v_cache, new, cache_batch_idx, sequences, scores)
+    q, k_cache, v_cache, sequences = update_cache(q, k_cache, v_cache, new, cache_batch_idx, sequences, scores)
     out, lse = attend(q, k_cache, v_cache, sequences, scores, True)
     return out, lse_of_two(lse, q, k_cache, sequences, scores)

@@ -6,6 +6,7 @@ All of them handle the float mask of eager attention, so that is what these stan
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Callable
 from typing import Any
@@ -13,7 +14,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from ..._core.ops.autograd import is_intercepted
 from ..._runtime import torch_compat
+from ..._runtime.lifetimes import is_capturing
 from .pairs import Pairs
 
 _PROPERTIES = "shape", "ndim", "dtype", "device", "layout", "requires_grad", "is_cuda", "is_cpu", "is_meta", "is_nested"
@@ -71,11 +74,19 @@ def _is_being_inspected() -> bool:
     return not torch.compiler.is_dynamo_compiling() and torch_compat.is_in_compiler()
 
 
+def _new_nan(dtype: torch.dtype, device: torch.device) -> Tensor:
+    with torch.inference_mode(False):
+        return torch.full((), math.nan, dtype=dtype, device=device)
+
+
+_shared_nan = functools.cache(_new_nan)
+
+
 def defer(
     pairs: Pairs | None, make: Callable[[], Tensor], shape: tuple[int, ...], dtype: torch.dtype, device: torch.device
 ) -> Tensor:
-    stand_in = torch.empty_strided(shape, (0,) * len(shape), dtype=dtype, device=device).fill_(math.nan)
-    mask = torch_compat.make_subclass(Deferred, stand_in)
+    nan = _new_nan(dtype, device) if is_intercepted() or is_capturing(device) else _shared_nan(dtype, device)
+    mask = torch_compat.make_subclass(Deferred, nan.as_strided(shape, (0,) * len(shape)))
     mask._foveal_pairs, mask._make, mask._made = pairs, make, None
     return mask
 
@@ -102,6 +113,14 @@ def pairs_of(mask: Tensor) -> Pairs | None:
     if not torch.compiler.is_dynamo_compiling() and getattr(mask, "_foveal_version", None) is not None:
         return mask._foveal_pairs if mask._foveal_version == torch_compat.tensor_version(mask) else None  # type: ignore[attr-defined]
     return None
+
+
+def shape_of(mask: Tensor) -> torch.Size:
+    """Return a mask's shape, without the detour through `__torch_function__`."""
+    if torch.compiler.is_compiling():
+        return mask.shape
+    with torch_compat.disable_subclass_functions():
+        return mask.shape
 
 
 def dense(mask: Tensor) -> Tensor:

@@ -13,15 +13,16 @@ import inspect
 import threading
 from typing import Any
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from transformers.utils.import_utils import is_tracing
 
-from ..._core.patterns.checks import can_read
 from ..._errors import UnsupportedError
 from ..._runtime import torch_compat
 from . import NAME, continuous
 from .mixing import mixing_layers, needs_offsets
+from .reading import is_readable, on_host, to_device
 
 KEYWORD = "foveal_documents"
 """Under this name a call's `Documents` go wherever its `cu_seq_lens_q` goes, also into a checkpoint's second run."""
@@ -104,7 +105,9 @@ def watch(model_class: type) -> None:
 
 
 def _uses_foveal(config: Any) -> bool:
-    parts = [config, *[getattr(config, name, None) for name in config.sub_configs]]
+    if getattr(config, "_attn_implementation", None) == NAME:
+        return True
+    parts = [getattr(config, name, None) for name in config.sub_configs]
     return NAME in [getattr(part, "_attn_implementation", None) for part in parts]
 
 
@@ -151,7 +154,7 @@ def _from_offsets(
         )
     elif _has_own_mask(call) or not _is_empty(call):
         documents.is_left_to_layers = True
-    elif _is_false((starts := _starts_at_offsets(offsets, shape, device)).any()):
+    elif (starts := _starts_at_offsets(offsets, shape, device)) is None:
         documents.is_applied = True
     else:
         documents.starts = starts
@@ -164,6 +167,8 @@ def _from_positions(
     positions, mask = call.get("position_ids"), call.get("attention_mask")
     if not isinstance(positions, Tensor) or not _fits(positions, shape) or _has_own_mask(call):
         return None
+    if is_readable(positions) and not positions.is_floating_point() and _rise(on_host(positions)):
+        return None
     starts = _starts_at_positions(positions.to(device), mask, shape)
     if _is_false(starts.any()) or config.get_text_config()._attn_implementation != NAME:
         return None
@@ -174,10 +179,14 @@ def _from_positions(
     documents.starts = starts
     # Encoders of sentence pairs restart positions too. FlashAttention leaves a masked batch of them whole.
     documents.is_causal_only = call.get("encoder_hidden_states") is not None or (mask is not None and shape[0] > 1)
-    if needs_offsets(config.get_text_config()) and mask is None and shape[0] == 1 and _is_readable(starts):
+    if needs_offsets(config.get_text_config()) and mask is None and shape[0] == 1 and is_readable(starts):
         offsets = torch.cat([starts.new_ones(1), starts[0, 1:], starts.new_ones(1)]).nonzero()[:, 0].int()
         documents.missing_keywords = {"cu_seq_lens_q": offsets, "cu_seq_lens_k": offsets}
     return documents
+
+
+def _rise(positions: NDArray[Any]) -> bool:
+    return bool((positions[..., 1:] > positions[..., :-1]).all())
 
 
 def _has_own_mask(call: dict[str, Any]) -> bool:
@@ -213,21 +222,30 @@ def _starts_at_positions(positions: Tensor, mask: Tensor | None, shape: tuple[in
     return starts & is_real & (previous >= 0)
 
 
-def _starts_at_offsets(offsets: Offsets, shape: tuple[int, int], device: torch.device) -> Tensor:
-    """Offsets count tokens through the whole batch. Tokens past the last are one more document."""
+def _starts_at_offsets(offsets: Offsets, shape: tuple[int, int], device: torch.device) -> Tensor | None:
+    """Offsets count tokens through the whole batch. Tokens past the last are one more document.
+
+    Return None if each row is known to be one document.
+    """
     for name, each in zip(("cu_seq_lens_q", "cu_seq_lens_k"), offsets, strict=True):
         if not isinstance(each, Tensor) or each.dtype not in (torch.int32, torch.int64):
             raise TypeError(f"{name} must be a tensor of int32 or int64, got {getattr(each, 'dtype', type(each))}")
         if each.ndim != 1 or each.shape[0] == 0 or each.shape != offsets[0].shape:
             raise ValueError(f"{name} must be [documents + 1], got shape {tuple(each.shape)}")
-    queries, keys = (each.to(device) for each in offsets)
-    total = shape[0] * shape[1]
-    is_valid = (queries == keys).all() & (queries[0] == 0) & (queries.diff() >= 0).all() & (queries[-1] <= total)
+    total, is_read = shape[0] * shape[1], is_readable(offsets[0]) and is_readable(offsets[1])
+    queries: Any = on_host(offsets[0]) if is_read else offsets[0].to(device)
+    keys: Any = on_host(offsets[1]) if is_read else offsets[1].to(device)
+    rises = (queries[1:] >= queries[:-1]).all()
+    is_valid = (queries == keys).all() & (queries[0] == 0) & rises & (queries[-1] <= total)
     rule = "cu_seq_lens_q and cu_seq_lens_k must be equal without a cache, and rise from 0 to at most the tokens"
-    if not _is_readable(is_valid):
-        torch_compat.assert_async(is_valid, rule)
-    elif not is_valid:
-        raise ValueError(f"{rule}, here {total}; got {queries} and {keys}")
+    if is_read:
+        if not is_valid:
+            raise ValueError(f"{rule}, here {total}; got {offsets[0]} and {offsets[1]}")
+        marks = np.zeros(shape, np.bool_)
+        marks.flat[queries[queries < total]] = True
+        marks[:, :1] = False
+        return to_device(marks, device) if marks.any() else None
+    torch_compat.assert_async(is_valid, rule)
     places = torch.arange(total, dtype=queries.dtype, device=device).view(shape)
     starts = torch.searchsorted(queries, places, right=True) != torch.searchsorted(queries, places)
     return starts & (torch.arange(shape[1], device=device) > 0)
@@ -240,19 +258,15 @@ def _is_empty(call: dict[str, Any]) -> bool:
     return _is_false(length != 0) if isinstance(length, Tensor) else length == 0
 
 
-def _is_readable(tensor: Tensor) -> bool:
-    return not is_tracing(tensor) and can_read(tensor)
-
-
 def _is_false(flag: Tensor) -> bool:
     """Whether it is known to be false. Asking waits for its device."""
-    return _is_readable(flag) and not flag
+    return is_readable(flag) and not flag
 
 
 def _refuse(is_packed: Tensor, reason: str) -> None:
     """Raise if the call is packed. Where that cannot be read, as in compiled code, the device asserts it."""
     message = f"foveal cannot keep packed documents apart: {reason}. Give each document a row of the batch"
-    if not _is_readable(is_packed):
+    if not is_readable(is_packed):
         torch_compat.assert_async(~is_packed, message)
     elif is_packed:
         raise UnsupportedError(message)

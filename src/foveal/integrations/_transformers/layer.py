@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from types import NoneType
 from typing import Any
 
 import torch
@@ -9,17 +10,19 @@ from torch import Tensor
 from transformers.utils import logging
 
 from ..._core.ops.attention import attention
+from ..._core.ops.repeats import can_repeat, repeat
 from ..._core.ops.sdpa import compact
 from ..._core.patterns import Mask
 from ..._errors import UnsupportedError
 from . import continuous
-from .deferred import dense, pairs_of
+from .deferred import dense, pairs_of, shape_of
 from .documents import KEYWORD, Offsets, given_offsets
 from .pairs import Pairs
 
 _LOGGER: Any = logging.get_logger("transformers.integrations.foveal")
 # These change the result. Models also pass on every keyword of their own forward, so unknown ones cannot be refused.
 _UNSUPPORTED = "block_indices", "cache", "head_mask"
+_NUMBERS = NoneType, float, int
 # Without a mask these are bidirectional, as under eager attention, though their flags say causal or windowed.
 _MISFLAGGED = (
     "BridgeTowerSelfAttention",
@@ -54,7 +57,11 @@ def attend(
             raise UnsupportedError(f"foveal cannot apply {name}, which {type(module).__name__} passes to its attention")
     if kwargs.get("output_attentions") and not torch.compiler.is_compiling():
         _LOGGER.warning_once("foveal computes no attention weights: output_attentions needs eager attention.")
-    query, key, value = (tensor.transpose(1, 2) for tensor in (query, key, value))
+    if s_aux is sinks is position_bias is indices is None and continuous.KEYWORD not in kwargs and not dropout:
+        repeated = _attend_as_before(module, query, key, value, attention_mask, scaling, softcap, kwargs)
+        if repeated is not None:
+            return repeated, None
+    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if continuous.KEYWORD in kwargs:
         if not (attention_mask is position_bias is sinks is indices is None):
             raise UnsupportedError(
@@ -110,6 +117,41 @@ def attend(
     return out, None
 
 
+def _attend_as_before(
+    module: torch.nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None,
+    scale: float | None,
+    softcap: float | None,
+    kwargs: dict[str, Any],
+) -> Tensor | None:
+    """Return the output of a call that needs no gradient and no plan, or None. It repeats an earlier layer's launches.
+
+    The tensors are still heads first. A repeat needs only their addresses.
+    """
+    if not can_repeat((query, key, value)) or given_offsets(kwargs) is not None:
+        return None
+    batch, _, queries, _ = query.shape
+    entries, _, keys, _ = key.shape
+    if mask is None:
+        pairs: Pairs | None = _implied_pairs(module, kwargs.get("is_causal"), kwargs.get("sliding_window"))
+    else:
+        pairs = _fitting_pairs(mask, batch, queries, keys)
+    if pairs is None or batch != entries or type(scale) not in _NUMBERS or type(softcap) not in _NUMBERS:
+        return None
+    if (outlined := pairs.outlined(query, key)) is None:
+        return None
+    pattern, outline, bounds = outlined
+
+    def call() -> Tensor:
+        tensors = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+        return attention(*tensors, pattern, scale=scale, softcap=softcap)
+
+    return repeat(call, (outline, scale, softcap), (query, key, value, *bounds), has_valid_bounds=True)
+
+
 def _listed(indices: Tensor, heads: int, keys: int) -> Tensor:
     """From `[batch, queries, k]` or `[batch, groups of heads, queries, k]`, in which -1 fills unused places."""
     indices = indices[:, None] if indices.ndim == 3 else indices
@@ -137,7 +179,7 @@ def _fitting_pairs(mask: Any, batch: int, queries: int, keys: int) -> Pairs | No
     if not isinstance(mask, Tensor):
         raise TypeError(f"attention_mask must be a tensor or None, got {type(mask).__name__}")
     pairs = pairs_of(mask)
-    return pairs if pairs is not None and tuple(mask.shape) == (batch, 1, queries, keys) else None
+    return pairs if pairs is not None and tuple(shape_of(mask)) == (batch, 1, queries, keys) else None
 
 
 def _implied_pairs(module: torch.nn.Module, is_causal: bool | None, window: int | tuple[int, int] | None) -> Pairs:

@@ -9,16 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor
 from transformers import masking_utils
-from transformers.utils.import_utils import is_tracing
 
-from ..._core.patterns.checks import can_read
 from . import documents, rules
 from .deferred import defer, labelled
-from .padding import as_run, find_run, find_unpadded
+from .padding import as_run, find_unpadded
 from .pairs import Pairs, from_rule
+from .reading import is_readable, on_host
 
 # These take any mask for bools, and so would attend to just the keys that a float mask hides.
 _NEEDING_BOOLS = ("nemotron_asr_streaming_encoder",)
+_CAUSAL = rules.read(masking_utils.causal_mask_function)
 
 
 def make_mask(
@@ -43,9 +43,10 @@ def make_mask(
     if isinstance(q_offset, Tensor):
         q_offset = q_offset.clone()  # A static cache counts on in place.
     padding = masking_utils.prepare_padding_mask(attention_mask, kv_length, kv_offset)
-    if padding is not None and not is_tracing(padding) and can_read(padding) and padding.all():
+    is_real = on_host(padding.bool()) if padding is not None and is_readable(padding) else None
+    if is_real is not None and is_real.all():
         padding = None
-    rule = None if use_vmap or (q_length == 1 and not allow_is_causal_skip) else rules.read(mask_function)
+    rule = None if use_vmap or (q_length == 1 and not allow_is_causal_skip) else _read(mask_function)
     starts = _take_starts(config, rule, (batch_size, q_length, kv_length))
     if starts is not None:
         q_offset = 0  # The cache is empty.
@@ -72,7 +73,10 @@ def make_mask(
         row = visible()
         own = Pairs(visible=row)
         has_no_gap = padding is None and not use_vmap and mask_function is masking_utils.causal_mask_function
-        own.unpadded = (as_run if has_no_gap else find_run)(row[:, 0, 0])
+        if has_no_gap:
+            own.unpadded = as_run(row[:, 0, 0])
+        elif is_readable(row):
+            own.unpadded = find_unpadded(on_host(row[:, 0, 0]), 1, kv_length, (None, None), device)
         return labelled(_additive(row, dtype), own)
 
     pairs = None if rule is None else from_rule(rule, (batch_size, q_length, kv_length), q_offset, kv_offset, device)
@@ -84,13 +88,18 @@ def make_mask(
             pairs.predicate = functools.partial(_evaluate, mask_function, q_offset, kv_offset, device)
         if padding is not None:
             pairs.visible = padding[:, None, None, kv_offset : kv_offset + kv_length].bool()
-            if pairs.offsets is None and pairs.predicate is None:
-                pairs.unpadded = find_unpadded(
-                    pairs.visible[:, 0, 0], q_length, pairs.filled, (pairs.left, pairs.right)
-                )
+            if is_real is not None and pairs.offsets is None and pairs.predicate is None:
+                filled = kv_length if pairs.filled is None else int(q_offset) - kv_offset + q_length
+                own_keys, band = is_real[:, kv_offset : kv_offset + kv_length], (pairs.left, pairs.right)
+                pairs.unpadded = find_unpadded(own_keys, q_length, min(filled, own_keys.shape[1]), band, device)
     if torch.compiler.is_compiling():  # The compiler drops the mask if nothing reads it.
         return labelled(_additive(visible(), dtype), pairs)
     return defer(pairs, lambda: _additive(visible(), dtype), (batch_size, 1, q_length, kv_length), dtype, device)
+
+
+def _read(mask_function: Callable[..., Any]) -> rules.Rule | None:
+    """Return a mask function's rule. That of plain causal attention is read only once."""
+    return _CAUSAL if mask_function is masking_utils.causal_mask_function else rules.read(mask_function)
 
 
 def _take_starts(config: Any, rule: rules.Rule | None, shape: tuple[int, int, int]) -> Tensor | None:
@@ -109,7 +118,7 @@ def _within_documents(
     mask_function: Callable[..., Any], rule: rules.Rule | None, starts: Tensor, keys: int
 ) -> tuple[Callable[..., Any], rules.Rule | None]:
     """Narrow a mask function and its rule to the pairs within a document. Chunks then count from its first token."""
-    starts = torch.cat([starts, starts.new_zeros(starts.shape[0], keys - starts.shape[1])], 1)
+    starts = torch.constant_pad_nd(starts, (0, keys - starts.shape[1]))
     numbers, positions = starts.cumsum(1), None
     if rule is not None and rule.chunks is not None and rule.positions is None:
         places, first = torch.arange(keys, device=starts.device), rule.chunks[1][:, None]

@@ -4,12 +4,14 @@ from __future__ import annotations
 
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
-from transformers.utils.import_utils import is_tracing
 
 from ..._core.patterns import Lengths
-from ..._core.patterns.checks import Align, can_read
+from ..._core.patterns.checks import Align
+from .reading import to_device
 
 
 class Unpadded(NamedTuple):
@@ -30,47 +32,29 @@ def as_run(is_real: Tensor) -> Unpadded:
     return Unpadded(is_real.sum(1), is_real.int().argmax(1))
 
 
-def _survey(is_real: Tensor) -> tuple[Unpadded, Tensor]:
-    """Return the runs, and whether they hold all of the true bools."""
-    runs = as_run(is_real)
-    assert runs.key_starts is not None
-    places = torch.arange(is_real.shape[1], device=is_real.device) - runs.key_starts[:, None]
-    return runs, (~is_real | (places < runs.lengths[:, None])).all()
-
-
-def _is_readable(is_real: Tensor) -> bool:
-    return not is_tracing(is_real) and can_read(is_real) and is_real.shape[1] > 0
-
-
-def find_run(is_real: Tensor) -> Unpadded | None:
-    """Return `as_run`, if the host can confirm that no row has a gap. It waits for the device."""
-    if not _is_readable(is_real):
-        return None
-    runs, is_whole = _survey(is_real)
-    return runs if is_whole else None
-
-
 def find_unpadded(
-    is_real: Tensor, queries: int, filled: Tensor | None, band: tuple[int | None, int | None]
+    is_real: NDArray[np.bool_], queries: int, filled: int, band: tuple[int | None, int | None], device: torch.device
 ) -> Unpadded | None:
-    """Return what `Lengths` needs to stand for this padding beside a band, if it can. It waits for the device once.
+    """Return what `Lengths` needs to stand for `[batch, keys]` padding beside a band, if it can.
 
-    The queries are the last of the `filled` keys, or else of all. Padded ones keep the keys that they see.
+    The queries are the last of the `filled` keys. Padded ones keep the keys that they see.
     """
-    if not _is_readable(is_real):
+    batch = len(is_real)
+    framed = np.zeros((batch, filled + 2), np.bool_)
+    framed[:, 1:-1] = is_real[:, :filled]
+    rows, edges = np.divmod(np.flatnonzero(framed[:, 1:] != framed[:, :-1]), filled + 1)
+    if (rows[2:] == rows[:-2]).any():  # A row with a gap has more than two edges.
         return None
-    if filled is None:
-        filled = torch.full((1,), is_real.shape[1], device=is_real.device)
-    else:
-        is_real = is_real & (torch.arange(is_real.shape[1], device=is_real.device) < filled[:, None])
-    (lengths, starts, _, _), is_whole = _survey(is_real)
-    assert starts is not None
-    tests = is_whole, starts.any(), ((starts + lengths != filled) & (lengths > 0)).any(), (filled == queries).all()
-    is_run, pads_left, pads_right, is_prefill = torch.stack(tests).tolist()
-    if not is_run:
-        return None
-    starts = starts if pads_left else None
-    if band == (None, None) or not pads_right:
-        return Unpadded(lengths, starts)
+    pads_left, pads_right = edges[::2].any(), (edges[1::2] != filled).any()
+    is_at_end = band == (None, None) or not pads_right
     is_causal = band[1] == 0  # Then the queries before the start see nothing.
-    return Unpadded(lengths, starts, starts, "start") if is_prefill and (is_causal or not pads_left) else None
+    if not is_at_end and not (filled == queries and (is_causal or not pads_left)):
+        return None
+
+    def spread(values: NDArray[np.int64]) -> Tensor:
+        whole = np.zeros(batch, np.int32)
+        whole[rows[::2]] = values
+        return to_device(whole, device)
+
+    lengths, starts = spread(edges[1::2] - edges[::2]), spread(edges[::2]) if pads_left else None
+    return Unpadded(lengths, starts) if is_at_end else Unpadded(lengths, starts, starts, "start")

@@ -3,19 +3,22 @@
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 import torch
 from torch import Tensor
-from transformers.utils.import_utils import is_tracing
 
 from ..._core.ops.prepare import prepare
 from ..._core.patterns import Causal, Lengths, Mask, Packed, Pattern, Predicate, Window
-from ..._core.patterns.checks import Align, can_read
+from ..._core.patterns.checks import Align
 from .documents import Offsets
 from .padding import Unpadded
+from .reading import is_readable
 from .rules import Rule
+
+Outlined = tuple[Pattern | None, Hashable, list[Tensor]]
+"""A pattern, what it is without its tensors, and those."""
 
 
 class Pairs:
@@ -32,6 +35,7 @@ class Pairs:
         self.offsets: Offsets | None = None
         self.predicate: Callable[..., Tensor] | None = None
         self._prepared: dict[Any, tuple[Pattern, Offsets | None]] = {}
+        self._outlined: dict[torch.device, Outlined | None] = {}
 
     def can_fold(self) -> bool:
         return self.predicate is None and (self.visible is None or tuple(self.visible.shape[1:3]) == (1, 1))
@@ -41,8 +45,7 @@ class Pairs:
 
         A pattern that layers share is planned once.
         """
-        is_plain = self.visible is None and self.filled is None and self.offsets is None and self.predicate is None
-        if not is_shared or (is_plain and given is None) or is_tracing(query) or not can_read(query):
+        if not is_shared or (self._is_band() and given is None) or not is_readable(query):
             return self._pattern(query, key, given)
         call = query.shape, key.shape, query.dtype, query.device, given and (id(given[0]), id(given[1]))
         if call not in self._prepared:
@@ -52,6 +55,22 @@ class Pairs:
                 pattern = prepare(pattern, query, key)
             self._prepared[call] = pattern, given  # Keeps the ids taken.
         return self._prepared[call][0]
+
+    def outlined(self, query: Tensor, key: Tensor) -> Outlined | None:
+        """Return the pattern for the mask's own batch, if kernels need no plan for it."""
+        if self._is_band():
+            return _outlined_band(self.left, self.right)
+        if (device := query.device) not in self._outlined:
+            is_masked = self.predicate is not None or (self.visible is not None and self.unpadded is None)
+            self._outlined[device] = None
+            if not is_masked and (self.offsets is None or (len(query) == 1 and self.visible is None)):
+                pattern, held = self._pattern(query, key, None), list[Tensor]()
+                if pattern is not None and (outline := pattern._outline(held)) is not None:
+                    self._outlined[device] = pattern, outline, held
+        return self._outlined[device]
+
+    def _is_band(self) -> bool:
+        return self.visible is None and self.filled is None and self.offsets is None and self.predicate is None
 
     def _band(self, align: Align) -> Pattern | None:
         if self.left is None and self.right is None:
@@ -64,7 +83,7 @@ class Pairs:
             return self.unpadded.on(device) & self._band(self.unpadded.align)
         parts: list[Pattern] = []
         if offsets is not None:
-            parts.append(Packed(*offsets))
+            parts.append(Packed(offsets[0], None if offsets[1] is offsets[0] else offsets[1]))
         elif self.filled is not None:
             parts.append(Lengths(self.filled.to(device)))
         if (band := self._band("end")) is not None:
@@ -79,6 +98,11 @@ class Pairs:
         elif self.predicate is not None:
             parts.append(Predicate(self.predicate))
         return functools.reduce(lambda a, b: a & b, parts) if parts else None
+
+
+@functools.lru_cache
+def _outlined_band(left: int | None, right: int | None) -> Outlined:
+    return Pairs(left, right)._band("end"), (left, right), []
 
 
 def _joined(own: Offsets | None, given: Offsets | None, device: torch.device) -> Offsets | None:
@@ -123,15 +147,16 @@ def _document_offsets(rule: Rule, documents: Tensor, queries: int) -> Offsets:
     The queries are the first keys. The rest are a static cache's unused keys, and become sequences without queries.
     """
     keys = documents.shape[1]
-    is_first = documents.diff(prepend=documents[:, :1] - 1) != 0
+    is_first = torch.constant_pad_nd(documents[:, 1:] != documents[:, :-1], (1, 0), True)
     if rule.chunks is not None:
         size, first = rule.chunks
         places = torch.arange(keys, device=first.device) if rule.positions is None else rule.positions
         is_first = is_first | ((places - first[:, None]) % size == 0)
     if queries != keys:
         is_first = is_first | (torch.arange(keys, device=is_first.device) == queries)
-    numbers = is_first.flatten().cumsum(0)
-    starts = torch.searchsorted(numbers, torch.arange(1, numbers.shape[0] + 2, device=numbers.device))
-    if not is_tracing(starts) and can_read(starts):
-        starts = starts.unique_consecutive()
+    if is_readable(is_first):
+        starts = torch.constant_pad_nd(is_first.flatten(), (0, 1), True).nonzero().flatten()
+    else:
+        numbers = is_first.flatten().cumsum(0)
+        starts = torch.searchsorted(numbers, torch.arange(1, numbers.shape[0] + 2, device=numbers.device))
     return starts if queries == keys else starts // keys * queries + (starts % keys).clamp(max=queries), starts
