@@ -1,11 +1,14 @@
 """Time whole models in transformers under each `attn_implementation`: `python benchmarks/models.py FOLDER [ROW...]`.
 
-The weights are random. A row's sizes are its sequences, the shortest and the longest, the layers and the heads.
+A row's sizes are its sequences, the shortest and the longest, the layers and the heads. The weights are random, except
+in `generate-batch`, which downloads its model and needs transformers 5.27.
 """
 
 import abc
 import copy
 import functools
+import logging
+import math
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -16,7 +19,7 @@ import torch
 import transformers
 from record import record
 from torch import Tensor
-from turns import in_turns
+from turns import Turn, in_turns
 
 from foveal._bench import results
 from foveal._bench.contenders import installed
@@ -26,6 +29,8 @@ from foveal.integrations.transformers import register
 
 _IMPLEMENTATIONS = {"foveal": "foveal", "pytorch": "sdpa", "flash4": "flash_attention_4"}
 _IGNORED = -100
+_PAGE = 256  # The default of transformers.
+_CHECKED_REQUESTS = 4
 
 
 @dataclass(frozen=True)
@@ -185,12 +190,77 @@ class Generate(_Model):
         return logits, self._exact(inputs[0], out.sequences[-1, :-1].tolist())[-len(logits) :]
 
 
+@dataclass(frozen=True)
+class GenerateBatch(_Model):
+    """Its sizes are the requests, their shortest and longest prompt, and the tokens that each generates."""
+
+    checkpoint: str = field(default="distilbert/distilgpt2", kw_only=True)
+    peers: tuple[str, ...] = field(default=("pytorch",), kw_only=True)
+    trains: bool = field(default=False, kw_only=True)
+
+    @property
+    def most_error(self) -> float:
+        """GPT-2's logits lie near -100, where float16 has steps of 0.06."""
+        return 0.05
+
+    @property
+    def tokens(self) -> int:
+        return self.sizes[0] * self.sizes[3]
+
+    def problem(self) -> str:
+        count, shortest, longest, _ = self.sizes
+        prompts = f"{count} prompts of {shortest} to {longest}"
+        return f"`generate_batch` of {self.tokens} tokens for {prompts}, by {self.checkpoint}"
+
+    def _built(self, name: str) -> Any:
+        options = {"attn_implementation": _IMPLEMENTATIONS[name], "dtype": self.dtype, "use_kernels": False}
+        return transformers.AutoModelForCausalLM.from_pretrained(self.checkpoint, **options).to(self.device)
+
+    def _batch(self, sequences: list[list[int]]) -> dict[str, Any]:
+        """The manager stays, as a server's would. Without sharing, a later run cannot skip its prompts."""
+        count, _, longest, new = self.sizes
+        batching = transformers.ContinuousBatchingConfig(
+            page_size=_PAGE,
+            num_blocks=2 * count * math.ceil((longest + new) / _PAGE),
+            max_batch_tokens=1024,
+            allow_block_sharing=False,
+            auto_switch_to_flash=False,
+            return_logprobs=True,
+        )
+        greedy = transformers.GenerationConfig(max_new_tokens=new, do_sample=False, eos_token_id=-1)
+        return {"inputs": sequences, "generation_config": greedy, "continuous_batching_config": batching}
+
+    def _step(self, model: Any, optimizer: torch.optim.Optimizer, batch: dict[str, Any]) -> Any:
+        logging.getLogger("ContinuousBatchingLogger").setLevel(logging.ERROR)  # It warns of the lasting manager.
+        outputs = list(model.generate_batch(**copy.deepcopy(batch), persistent_manager=True).values())
+        if sum(len(each.generated_tokens) for each in outputs) != self.tokens:
+            raise RuntimeError(f"some requests failed: { ({each.error for each in outputs}) }")
+        return outputs
+
+    def on_a_slice(self, out: Any, *inputs: Any) -> tuple[Tensor, Tensor]:
+        got, want = [], []
+        for each in out[-_CHECKED_REQUESTS:]:
+            logits = self._exact(inputs[0], each.prompt_ids + each.generated_tokens[:-1])[-len(each.logprobs) :]
+            want.append(logits.log_softmax(-1)[range(len(logits)), each.generated_tokens])
+            got += each.logprobs
+        return torch.tensor(got, device=self.device), torch.cat(want)
+
+
+def _record(folder: Path, row: _Model, turn: Turn) -> None:
+    record(folder, row, turn)
+    if isinstance(row, GenerateBatch):
+        saved = results.load(results.file_for(folder, results.setting(row.device)["device"]))
+        for name, ms in saved[row.name]["forward"]["ms"].items():
+            print(f"{row.name} | {name} | {1e3 * row.tokens / ms:.0f} tokens per second", flush=True)
+
+
 _ROWS = [
     PackedLlama("llama-packed", (24, 32, 2048, 4, 16), torch.bfloat16, "pytorch", 1.0),
     PackedLlama("llama-packed-small", (12, 32, 512, 4, 16), torch.bfloat16, "pytorch", 1.0),
     PaddedBert("bert-padded", (64, 16, 512, 12, 12), torch.bfloat16, "pytorch", 1.0),
     PaddedBert("bert-inference", (32, 8, 128, 12, 12), torch.bfloat16, "pytorch", 1.0, trains=False),
     Generate("generate", (1, 200, 232, 4, 16), torch.bfloat16, "pytorch", 1.1),
+    GenerateBatch("generate-batch", (64, 16, 512, 32), torch.float16, "pytorch", 1.0, clock="host"),
 ]
 ROWS = {row.name: row for row in _ROWS}
 
@@ -202,7 +272,7 @@ def main(folder: str, *names: str) -> int | str:
         print("PyTorch finds no GPU, so the models do not run.")
         return 0
     results.check_folder(Path(folder, "models"), {"cuda"})
-    return in_turns(functools.partial(record, Path(folder, "models")), [ROWS[name] for name in names or ROWS])
+    return in_turns(functools.partial(_record, Path(folder, "models")), [ROWS[name] for name in names or ROWS])
 
 
 if __name__ == "__main__":

@@ -53,6 +53,16 @@ def test_a_model_whose_documents_leak_is_not_timed(monkeypatch):
     assert "pytorch is wrong on row llama-packed" in measure.measure(row, print)["missing"]["pytorch"]
 
 
+@pytest.mark.thorough
+def test_continuous_batching_is_recorded_in_tokens_per_second(tmp_path, capsys):
+    transformers, models = pytest.importorskip("transformers", "5.27"), importlib.import_module("models")
+    config = transformers.GPT2Config(vocab_size=50, n_embd=32, n_layer=1, n_head=2, initializer_range=0.2)
+    transformers.AutoModelForCausalLM.from_config(config).save_pretrained(tmp_path / "tiny")
+    small = {"sizes": (3, 4, 20, 3), "dtype": torch.float32, "clock": "cpu", "checkpoint": str(tmp_path / "tiny")}
+    models._record(tmp_path, dataclasses.replace(models.ROWS["generate-batch"], **small), lambda: None)
+    assert capsys.readouterr().out.count("tokens per second") == 2
+
+
 def test_the_sweep_records_and_renders_shapes_with_one_pass_or_two(tmp_path):
     sweep = importlib.import_module("sweep")
     assert len({str(row) for rows in sweep.PARTS.values() for row in rows}) == sum(map(len, sweep.PARTS.values()))

@@ -14,6 +14,7 @@ import torch
 import torch.distributed as dist
 
 from tests.integrations.test_transformers import SMALL
+from tests.integrations.test_transformers_batching import check as check_batching
 from tests.support import distributed_pool
 from tests.support import flash_reference as reference
 from tests.support.paths import ROOT
@@ -21,6 +22,9 @@ from tests.support.replacing import replaced
 
 thorough = pytest.mark.thorough
 with_drop_ins = pytest.mark.xdist_group("drop-ins")  # One worker pays for the imports.
+devices = pytest.mark.parametrize(
+    "where", [pytest.param("cpu", marks=thorough), pytest.param("cuda", marks=pytest.mark.gpu)]
+)
 
 
 def needs(package):
@@ -59,8 +63,8 @@ def flash(request, monkeypatch):
         for name in "flash_attn_func", "flash_attn_varlen_func", "flash_attn_with_kvcache":
             monkeypatch.setattr(module, name, watched(getattr(module, name), called))
 
-        def build(name):
-            config = transformers.AutoConfig.for_model(name, **SMALL | MODELS[name])
+        def build(name, **options):
+            config = transformers.AutoConfig.for_model(name, **SMALL | MODELS[name] | options)
             ours, eager = (
                 transformers.AutoModelForCausalLM.from_config(copy.deepcopy(config), attn_implementation=each)
                 for each in (f"flash_attention_{request.param}", "eager")
@@ -146,10 +150,59 @@ def test_generate_batch(flash, name, monkeypatch):
     assert flash.called >= {"flash_attn_varlen_func", *["flash_attn_with_kvcache"] * (name == "llama")}
 
 
+def in_half_precision(flash, device):
+    """A Llama in float16, and its eager twin in float32."""
+    ours, eager = flash.build("llama", head_dim=64, initializer_range=0.1)
+    eager.load_state_dict(ours.half().state_dict())
+    return ours.to(device), eager.to(device)
+
+
+def assert_near(got, want):
+    assert (got.float() - want).norm() < 0.01 * want.norm()
+
+
+@devices
+@pytest.mark.parametrize("batch", ["whole", "padded", "packed"])
+def test_training_in_half_precision(flash, batch, where):
+    ours, eager = both = in_half_precision(flash, where)
+    padded = {name: tensor.to(where) for name, tensor in left_padded().items()}
+    inputs = {"input_ids": padded["input_ids"] + 1} if batch == "whole" else padded
+    is_real = inputs["input_ids"] > 0
+    if batch == "packed":
+        places = padded["attention_mask"].cumsum(1) - 1
+        got = ours(inputs["input_ids"][is_real][None], position_ids=places[is_real][None]).logits[0]
+    else:
+        got = ours(**inputs).logits[is_real]
+    want = eager(**inputs).logits[is_real]
+    assert_near(got, want)
+    for logits in got, want:
+        logits.float().square().mean().backward()
+    assert_near(*(torch.cat([each.grad.flatten() for each in model.parameters()]) for model in both))
+    assert flash.called == {"flash_attn_func" if batch == "whole" else "flash_attn_varlen_func"}
+
+
+@devices
+def test_generate_in_half_precision(flash, where):
+    ours, eager = in_half_precision(flash, where)
+    options = {"max_new_tokens": 4, "do_sample": False, "output_logits": True, "return_dict_in_generate": True}
+    for inputs in left_padded(), {"input_ids": torch.tensor(DOCUMENTS[:1])}:
+        out = ours.generate(**{name: tensor.to(where) for name, tensor in inputs.items()}, **options)
+        length = len(DOCUMENTS[len(out.sequences) - 1]) + 4
+        want = eager(out.sequences[-1:, -length:-1]).logits[0, -4:]
+        assert_near(torch.stack(out.logits)[:, -1], want)
+
+
+@devices
+def test_generate_batch_in_half_precision(flash, where):
+    """On a GPU its steps run in CUDA graphs."""
+    check_batching(*in_half_precision(flash, where), tolerance=0.05)
+    assert flash.called >= {"flash_attn_varlen_func", *["flash_attn_with_kvcache"] * (where == "cuda")}
+
+
 # diffusers
 
 _DIFFUSERS = """
-import sys, torch
+import copy, sys, torch
 from unittest import mock
 from diffusers import WanTransformer3DModel
 from diffusers.models import attention_dispatch
@@ -161,35 +214,48 @@ operator.register_kernel("cpu")(operator._init_fn)
 
 torch.manual_seed(0)
 sizes = {"in_channels": 4, "out_channels": 4, "text_dim": 8, "freq_dim": 8, "ffn_dim": 16, "rope_max_seq_len": 32}
-model = WanTransformer3DModel(num_attention_heads=2, attention_head_dim=16, num_layers=2, **sizes)
-video, text = torch.randn(2, 4, 3, 8, 6, requires_grad=True), torch.randn(2, 7, 8)
+model = WanTransformer3DModel(num_attention_heads=2, attention_head_dim=64, num_layers=2, **sizes)
+device, dtype, *backends = sys.argv[1:]
+dtype, exact = getattr(torch, dtype), model.to(device)
+model, tolerance = copy.deepcopy(exact).to(dtype), 1e-4 if dtype == torch.float32 else 1e-2
+video, text = torch.randn(2, 4, 3, 8, 6, device=device, requires_grad=True), torch.randn(2, 7, 8, device=device)
 
 
-def results(backend):
+def results(model, dtype, backend):
     model.set_attention_backend(backend)
     with mock.patch.object(passes, "forward", wraps=passes.forward) as forward:
-        out = model(video, torch.tensor([5, 500]), text).sample
+        out = model(video.to(dtype), torch.tensor([5, 500], device=device), text.to(dtype)).sample.float()
     assert forward.call_count == (0 if backend == "native" else 4)
     return out, torch.autograd.grad(out.square().sum(), video) if backend != "_flash_3" else ()
 
 
-want = results("native")
-for backend in sys.argv[1:]:
-    got = results(backend)
-    torch.testing.assert_close(got[0], want[0], atol=1e-4, rtol=1e-4)
-    torch.testing.assert_close(got[1], want[1][: len(got[1])], atol=1e-4, rtol=1e-4)
+want = results(exact, torch.float32, "native")
+for backend in backends:
+    got = results(model, dtype, backend)
+    torch.testing.assert_close(got[0], want[0], atol=tolerance, rtol=tolerance)
+    torch.testing.assert_close(got[1], want[1][: len(got[1])], atol=tolerance, rtol=tolerance)
     print(backend)
 """
 
 
 @needs("diffusers")
-def test_the_flash_backends_of_diffusers(tmp_path):
+@pytest.mark.parametrize(
+    "place",
+    [
+        ("cpu", "float32"),
+        pytest.param(("cpu", "float16"), marks=thorough),
+        pytest.param(("cuda", "float16"), marks=pytest.mark.gpu),
+    ],
+    ids="-".join,
+)
+def test_the_flash_backends_of_diffusers(tmp_path, place):
     """diffusers looks for FlashAttention when it is imported, so this needs a process of its own."""
     (script := tmp_path / "denoise.py").write_text(_DIFFUSERS)
     backends = ["flash", "flash_varlen", "_flash_3", "_flash_varlen_3"]
     command = [sys.executable, "-m", "foveal", "run", "--replace", "flash_attn", "--replace", "flash_attn==3", script]
-    environment = os.environ | {"PYTHONPATH": str(ROOT / "src")}
-    assert subprocess.check_output([*command, *backends], env=environment, text=True, timeout=300).split() == backends
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join([str(ROOT / "src"), *sys.path])}
+    printed = subprocess.check_output([*command, *place, *backends], env=environment, text=True, timeout=300)
+    assert printed.split() == backends
 
 
 # Ring attention
@@ -230,10 +296,10 @@ def own_tokens(scheme, rank, ranks):
     return torch.cat([each.chunk(len(pieces) * ranks)[piece] for each in sequences for piece in pieces])
 
 
-def attend_in_a_ring(group, scheme, version, q, k, v, grad):
-    rank, ranks, bounds = dist.get_rank(group), dist.get_world_size(group), reference.offsets(LENGTHS)
+def attend_in_a_ring(group, scheme, version, device, q, k, v, grad):
+    rank, ranks, bounds = dist.get_rank(group), dist.get_world_size(group), reference.offsets(LENGTHS, device)
     own = own_tokens(scheme, rank, ranks)
-    inputs = [x[own].requires_grad_() for x in (q, k, v)]
+    inputs = [x[own].to(device).requires_grad_() for x in (q, k, v)]
     with ring_flash_attn(version) as package:
         function = getattr(package, f"{scheme}_func")
         if scheme.startswith("llama3"):
@@ -243,27 +309,44 @@ def attend_in_a_ring(group, scheme, version, q, k, v, grad):
             out = function(*inputs, bounds // ranks, max(LENGTHS) // ranks, causal=True, group=group)
         else:
             out = function(*(x[None] for x in inputs), causal=True, group=group)[0]
-        return own, out.detach(), *torch.autograd.grad(out, inputs, grad[own])
+        return own, *(x.cpu() for x in (out.detach(), *torch.autograd.grad(out, inputs, grad[own].to(device))))
+
+
+SCHEMES = [
+    "ring_flash_attn",
+    "zigzag_ring_flash_attn",
+    "stripe_flash_attn",
+    "ring_flash_attn_varlen",
+    "zigzag_ring_flash_attn_varlen",
+    "llama3_flash_attn_varlen",
+]
 
 
 @distributed
 @needs("ring_flash_attn")
 @pytest.mark.parametrize("version", ["2", pytest.param("2.6", marks=thorough)])
-@pytest.mark.parametrize(
-    "scheme",
-    [
-        "ring_flash_attn",
-        "zigzag_ring_flash_attn",
-        "stripe_flash_attn",
-        "ring_flash_attn_varlen",
-        "zigzag_ring_flash_attn_varlen",
-        "llama3_flash_attn_varlen",
-    ],
-)
+@pytest.mark.parametrize("scheme", SCHEMES)
 def test_ring_flash_attn(scheme, version):
+    check_ring(distributed_pool.run, scheme, version, "cpu")
+
+
+@pytest.mark.gpu
+@needs("ring_flash_attn")
+@pytest.mark.parametrize("is_packed", [False, True], ids=["whole", "packed"])
+def test_ring_flash_attn_over_nccl(is_packed):
+    pool = distributed_pool.Pool(4, "nccl")
+    try:
+        for scheme in SCHEMES:
+            if ("varlen" in scheme) == is_packed:
+                check_ring(pool.run, scheme, "2", "cuda")
+    finally:
+        pool.stop()
+
+
+def check_ring(run, scheme, version, device):
     """It needs half precision: its float32 sums would otherwise be the buffers that each step overwrites."""
-    q, k, v, grad = (torch.randn(sum(LENGTHS), heads, 16).half() for heads in (4, 2, 2, 4))
-    parts = distributed_pool.run(3, attend_in_a_ring, scheme, version, q, k, v, grad)
+    q, k, v, grad = (torch.randn(sum(LENGTHS), heads, 64).half() for heads in (4, 2, 2, 4))
+    parts = run(3, attend_in_a_ring, scheme, version, device, q, k, v, grad)
     inputs = [x.requires_grad_() for x in (q, k, v)]
     want = reference.packed(*(x.split(LENGTHS if "varlen" in scheme else len(x)) for x in inputs), causal=True)[0]
     wanted = want, *torch.autograd.grad(want, inputs, grad.double())

@@ -33,13 +33,14 @@ def check(ours, eager, tolerance=1e-4, **options):
     prompts = [torch.randint(1, 50, (length,)).tolist() for length in LENGTHS]
     prompts[-1][:12] = prompts[1][:12]
     sizes = {"page_size": 4, "num_blocks": 128, "max_batch_tokens": 16, "return_logprobs": True}
+    implementation = ours.config._attn_implementation
     outputs = ours.generate_batch(
         prompts,
         transformers.GenerationConfig(max_new_tokens=NEW_TOKENS, do_sample=False, eos_token_id=-1),
         transformers.ContinuousBatchingConfig(**sizes | options),
         progress_bar=False,
     )
-    assert ours.config._attn_implementation == "foveal"
+    assert ours.config._attn_implementation == implementation
     assert [each.prompt_ids for each in outputs.values()] == prompts
     for each in outputs.values():
         assert (each.error, len(each.generated_tokens)) == (None, NEW_TOKENS)
