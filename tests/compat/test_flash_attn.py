@@ -11,6 +11,7 @@ import random
 import sys
 import types
 
+import numpy as np
 import pytest
 import torch
 
@@ -301,6 +302,14 @@ def test_combine(three):
     given = torch.empty_like(q)
     assert three.flash_attn_combine(outs, lses.mT, given)[0] is given
     assert_close(given, want)
+
+
+def test_numbers_and_flags_may_come_in_other_types(three):
+    x = torch.randn(1, 4, 2, 8)
+    for softcap, boxed in (0.0, np.float32(0)), (3.0, torch.tensor(3.0)):
+        want = three.flash_attn_func(x, x, x, softcap=softcap, attention_chunk=2, return_attn_probs=True)
+        got = three.flash_attn_func(x, x, x, softcap=boxed, attention_chunk=np.int64(2), return_attn_probs=1)
+        torch.testing.assert_close(got, want, atol=0, rtol=0)
 
 
 def test_autocast_leaves_half_precision_alone(two):

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import Any, NamedTuple
 
+import numpy as np
 from torch import Tensor
 
 from ..._core.patterns import Causal, Pattern, Window
@@ -11,6 +12,7 @@ from ..._core.patterns.same_chunk import SameChunk
 from .._errors import ArgumentError, translator
 
 _CAUSAL = Causal("end")
+_BOXED = Tensor, np.generic
 _NAMES = {
     "query": "q",
     "key": "k",
@@ -65,7 +67,7 @@ def band_of(causal: Any, window_size: Any, chunk: Any = 0) -> Pattern | None:
         raise ArgumentError(f"window_size must be a pair of integers, got {window_size!r}") from None
     if not chunk:
         return band
-    if not isinstance(chunk, int) or chunk < 0:
+    if not isinstance(chunk := _number(chunk), int) or chunk < 0:
         raise ArgumentError(f"attention_chunk must be an integer from 0 on, got {chunk!r}")
     return SameChunk(chunk) & band
 
@@ -74,14 +76,14 @@ def scores_of(
     scale: Any, band: Pattern | None, softcap: Any, slopes: Any = None, dropout_p: Any = 0, deterministic: Any = False
 ) -> Scores:
     """A softcap that is not positive is off."""
+    scale, softcap, dropout_p = _number(scale), _number(softcap), _number(dropout_p)
     is_off = softcap is None or (isinstance(softcap, (float, int)) and softcap <= 0)
-    scale = scale if scale is None else _number(scale)
     return Scores(scale, band, None if is_off else softcap, slopes, dropout_p or 0, deterministic)
 
 
 def _number(value: Any) -> Any:
-    """FlashAttention's operators take a tensor with one element for a number."""
-    return value.item() if isinstance(value, Tensor) else value
+    """FlashAttention's operators take a tensor with one element, or one of NumPy's scalars, for a number."""
+    return value.item() if isinstance(value, _BOXED) else value
 
 
 def check_rank(name: str, tensor: Any, rank: int, layout: str) -> None:

@@ -41,7 +41,7 @@ def _results(
         q, k, v, qv = dequantized(q, k, v, qv, descales, sequences)
     if qv is not None:
         q, k, v = with_latent(q, k, v, qv)
-    results = attend(q, k, v, sequences, scores, wants_lse)
+    results = attend(q, k, v, sequences, scores, bool(wants_lse))
     out = results[0] if wants_lse else results
     if is_quantized:
         out = with_value_scales(out, descales[2], sequences)
