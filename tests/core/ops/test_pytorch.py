@@ -8,7 +8,6 @@ import numpy as np
 import pytest
 import torch
 from torch._dynamo.testing import CompileCounterWithBackend
-from torch.autograd import forward_ad
 from torch.utils.checkpoint import checkpoint
 
 import foveal
@@ -145,28 +144,6 @@ def test_jacobians():
     torch.testing.assert_close(torch.func.jacrev(foveal.attention, (0, 1, 2))(*inputs, Causal()), want)
 
 
-def test_missing_derivatives_raise(native):
-    query, key, value = native.inputs((9,))
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(lambda q: foveal.attention(q, key, value), (query,), (query,))
-    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="forward-mode"):
-        foveal.attention(query, key, forward_ad.make_dual(value, value))
-    (grad,) = torch.autograd.grad(foveal.attention(query.requires_grad_(), key, value).sum(), query, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        grad.sum().backward()
-
-
-def test_a_compiled_forward_derivative_is_not_silently_zero():
-    query, key, value = (torch.randn(1, 9, 1, 8) for _ in range(3))
-
-    @torch.compile(backend="aot_eager")
-    def tangent(query):
-        return torch.func.jvp(lambda q: foveal.attention(q, key, value), (query,), (query,))[1]
-
-    with pytest.raises((NotImplementedError, RuntimeError), match="forward-mode"):
-        tangent(query)
-
-
 def test_transforms_of_an_exported_program(native):
     class Model(torch.nn.Module):
         def forward(self, x):
@@ -174,26 +151,9 @@ def test_transforms_of_an_exported_program(native):
 
     x = native.inputs((9,))[0]
     exported = torch.export.export(Model(), (x,)).module()
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(exported, (x,), (x,))
+    torch.testing.assert_close(torch.func.jvp(exported, (x,), (x,)), torch.func.jvp(Model(), (x,), (x,)))
     (want,) = torch.autograd.grad(Model()(x.requires_grad_()), x)
     torch.testing.assert_close(torch.func.grad(exported)(x.detach()), want)
-
-
-def test_nested_transforms_raise_for_missing_derivatives():
-    x = torch.randn(1, 4, 1, 3)
-
-    def loss(x):
-        return foveal.attention(x, x, x).square().sum()
-
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        torch.func.jacrev(torch.func.grad(loss))(x)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.hessian(loss)(x)
-    with pytest.raises(NotImplementedError, match="forward-mode"):  # Only the outer level depends on attention.
-        torch.func.jvp(lambda x: torch.func.grad(lambda y: y * loss(x))(torch.ones(())), (x,), (x,))
-    outer = torch.func.grad(lambda x: torch.func.grad(lambda y: y * loss(x))(torch.ones(())))
-    torch.testing.assert_close(outer(x), torch.func.grad(loss)(x))
 
 
 def test_compiled_transforms_and_compiled_autograd(native):

@@ -234,16 +234,6 @@ def test_jacobians_of_a_bias():
     torch.testing.assert_close(torch.func.jacrev(call)(bias), torch.autograd.functional.jacobian(call, bias))
 
 
-def test_missing_derivatives_raise(native):
-    inputs, sink = native.inputs((9,)), native.randn(2)
-    with pytest.raises(NotImplementedError, match="forward-mode"):
-        torch.func.jvp(lambda sink: foveal.attention(*inputs, sink=sink), (sink,), (sink,))
-    out = foveal.attention(*inputs, sink=sink.requires_grad_())
-    (grad,) = torch.autograd.grad(out.sum(), sink, create_graph=True)
-    with pytest.raises(NotImplementedError, match="second derivative"):
-        grad.sum().backward()
-
-
 @pytest.mark.parametrize("compiled", [False, True])
 def test_autocast_casts_tokens_and_leaves_biases(native, compiled):
     wide = native._replace(dtype=torch.float32)

@@ -1,4 +1,4 @@
-"""Running a validated call of attention, and its backward pass, directly or through the operators."""
+"""Running a validated call of attention, and its first derivatives, directly or through the operators."""
 
 from __future__ import annotations
 
@@ -7,19 +7,26 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.autograd import forward_ad
 
-from ..._runtime.torch_compat import any_requires_grad, redispatch_below_autograd
+from ..._runtime.torch_compat import (
+    any_requires_grad,
+    are_transforms_active,
+    forward_ad_level,
+    redispatch_below_autograd,
+)
 from .. import passes
 from ..kernels.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
 from ..patterns import Pattern, encode
 from ..planning.problem import Problem, varied
 from ..planning.scoring import Scoring
 from . import stored  # noqa: F401  Importing it defines its operators.
-from .autograd import Derivatives, Operation, apply_dispatched, apply_plain, is_plain, refuse_derivatives
+from .autograd import Derivatives, Operation, apply_dispatched, apply_plain, is_plain
+from .derivative_autograd import Attended, record_tangents
+from .derivative_operators import CALL_LENGTH, attention_with_tangents
 from .mergeable import remember_residual, widen_query
 from .operators import (
     attention_forward,
-    attention_gradients,
     attention_with_max,
     describe_call,
     implement,
@@ -27,7 +34,7 @@ from .operators import (
 )
 from .pages import refuse_gradients, unpaged_inputs, without_pages
 from .prepare import prepare_cached
-from .saving import load_direct_call, load_operator_call, save_direct_call, save_operator_call
+from .saving import load_direct_call, save_direct_call
 from .terms import Scored
 
 _NAME = "fused attention"
@@ -131,7 +138,7 @@ def _backward(
     """Return the gradients of the wide query, query, key, value and the terms. Only one of the first two gets one."""
     is_wide = ctx.is_merged and ctx.wide_query is not None
     if grad is None or ctx.problem is None or torch.is_grad_enabled() or not is_plain(grad, grad_lse):
-        dq, dk, dv, *term_grads = _operator_backward(ctx, list(needs_grad[1:]), grad, grad_lse, is_wide)
+        dq, dk, dv, *term_grads = Attended.load(ctx)[0].gradients((grad, grad_lse), needs_grad[1:], is_wide)
     else:
         (out, lse, row_stats, residual, query, key, value, *terms), selection = load_direct_call(ctx)
         dq, dk, dv, term_grads = passes.backward(  # type: ignore[assignment]
@@ -151,12 +158,14 @@ def _autograd_kernel(keys: Any, query: Tensor, key: Tensor, value: Tensor, terms
     tensors = query, key, value, *terms
     saves = for_backward or (torch.is_grad_enabled() and any_requires_grad(*tensors))
     wide_query = widen_query(query) if is_lse_used and torch.is_grad_enabled() else None
-    out, lse, *saved = apply_dispatched(
-        _DISPATCHED, (attention_forward, keys, *options, is_lse_used, saves), wide_query, *tensors
-    )
+    outputs = _attend_duals((query, key, value, terms, *options), wide_query)
+    if outputs is None:
+        call = attention_forward, keys, *options, is_lse_used, saves
+        outputs = apply_dispatched(_DISPATCHED, call, wide_query, *tensors)
+    out, lse, *saved = outputs
     if saves and is_lse_used:
         remember_residual(out, saved[1])
-    return out, lse, *(saved if saves == for_backward else [each.new_empty(0) for each in saved])
+    return out, lse, *(saved if for_backward else [each.new_empty(0) for each in saved])
 
 
 def _autograd_kernel_with_max(
@@ -178,29 +187,67 @@ def _paged_autograd_kernel(keys: Any, *arguments: Any) -> Any:
 
 def _operator_forward(ctx: Any, call: tuple[Any, ...], wide_query: Tensor | None, *tensors: Tensor) -> Any:
     """Run an operator. `call` holds that, the dispatch keys, and then its arguments that follow the terms."""
-    operator, keys, *arguments = call
-    outputs = redispatch_below_autograd(operator, keys, *tensors[:3], list(tensors[3:]), *arguments)
-    kind, numbers, pattern_tensors, *options = arguments[:8]
-    save_operator_call(ctx, (*outputs[:4], *tensors), (kind, numbers, pattern_tensors))
-    ctx.options, ctx.wide_query, ctx.is_merged = options, wide_query, False
+    operator, keys, *options = call
+    arguments = *tensors[:3], list(tensors[3:]), *options
+    outputs = redispatch_below_autograd(operator, keys, *arguments)
+    _save(ctx, Attended.of(arguments, outputs[:4]), wide_query)
     ctx.mark_non_differentiable(*outputs[2:])
+    ctx.without_derivatives = len(outputs) - 2
     return outputs
 
 
-def _operator_backward(
-    ctx: Any, needs_grad: list[bool], grad: Tensor | None, grad_lse: Tensor | None, is_wide: bool
-) -> list[Tensor | None]:
-    """Return the gradients of query, key, value and the terms from the backward operator."""
-    (out, lse, row_stats, residual, query, key, value, *terms), pattern = load_operator_call(ctx)
-    call = query, key, value, terms, *pattern, *ctx.options, out, lse, row_stats, residual
-    grads = attention_gradients(*call, torch.zeros_like(out) if grad is None else grad, grad_lse, is_wide, needs_grad)
-    return [each if is_needed else None for each, is_needed in zip(grads, needs_grad, strict=True)]
+def _save(ctx: Any, attended: Attended, wide_query: Tensor | None) -> None:
+    attended.save(ctx)
+    ctx.wide_query, ctx.is_merged = wide_query, False
+
+
+def _jvp(ctx: Any, saved: Sequence[Tensor], _wide_query: Tensor | None, *tangents: Tensor | None) -> Derivatives:
+    """Return the tangents from a second pass, for the calls that `_attend_duals` does not take."""
+    return *Attended.load(ctx, saved)[0].with_tangents(tangents)[4:], *[None] * ctx.without_derivatives
+
+
+def _attend_duals(arguments: tuple[Any, ...], wide_query: Tensor | None) -> tuple[Tensor, ...] | None:
+    """Compute a call's outputs and their tangents in one pass, or return None if no input has a tangent.
+
+    The outputs are then recorded on the dual tensors, so that their backward sees the tangents too.
+    """
+    if forward_ad_level() < 0 and not are_transforms_active():  # A compiled `jvp` does not set the level.
+        return None
+    duals = Attended.of(arguments, ())
+    primals, tangents = zip(*(forward_ad.unpack_dual(each, level=0) for each in duals.inputs), strict=True)
+    if all(tangent is None for tangent in tangents):
+        return None
+    *outputs, out_tangent, lse_tangent = duals._replace(inputs=primals).with_tangents(tangents)
+    call = duals._replace(outputs=outputs), (out_tangent, lse_tangent)
+    return apply_dispatched(_COMPUTED, call, wide_query, *duals.inputs)
+
+
+def _tangents_kernel(keys: Any, *arguments: Any) -> tuple[Tensor, ...]:
+    """Record the outputs and their tangents as two nodes, so that a backward pass runs only what it needs."""
+    results = redispatch_below_autograd(attention_with_tangents, keys, *arguments)
+    attended = Attended.of(arguments, results[:4])
+    tangents = record_tangents(results[4:], attended, arguments[CALL_LENGTH:])
+    return *apply_dispatched(_COMPUTED, (attended, None), None, *attended.inputs), *tangents
+
+
+def _adopt_outputs(ctx: Any, call: tuple[Any, ...], wide_query: Tensor | None, *_inputs: Tensor) -> Any:
+    """Make a finished call's outputs those of a node. `call` holds an `Attended`, and any tangents of its outputs."""
+    attended, tangents = call
+    _save(ctx, attended, wide_query)
+    ctx.mark_non_differentiable(*attended.outputs[2:])
+    ctx.tangents = tangents
+    return tuple(attended.outputs)
+
+
+def _hand_over_tangents(ctx: Any, *_: Any) -> Derivatives:
+    return *vars(ctx).pop("tangents"), None, None
 
 
 _DIRECT = Operation(_NAME, _forward, _backward)
-_DISPATCHED = Operation(_NAME, _operator_forward, _backward)
+_DISPATCHED = Operation(_NAME, _operator_forward, _backward, _jvp)
+_COMPUTED = Operation(_NAME, _adopt_outputs, _backward, _hand_over_tangents)
 _PAGED = Operation("paged attention", lambda _ctx, call, *_: tuple(redispatch_below_autograd(paged_attention, *call)))
 implement(attention_forward, _autograd_kernel, "Autograd", with_keyset=True)
 implement(attention_with_max, _autograd_kernel_with_max, "Autograd", with_keyset=True)
+implement(attention_with_tangents, _tangents_kernel, "Autograd", with_keyset=True)
 implement(paged_attention, _paged_autograd_kernel, "Autograd", with_keyset=True)
-refuse_derivatives(attention_gradients, _NAME)

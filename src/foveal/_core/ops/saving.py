@@ -53,9 +53,9 @@ def load_direct_call(ctx: Any) -> tuple[Sequence[Any], Selection | None]:
     return saved[:-count], Selection(problem.rule, bounds, problem.device)
 
 
-def load_operator_call(ctx: Any) -> tuple[Sequence[Any], Encoded]:
-    """Return the tensors that either function saved, and the pattern as operators take it."""
-    saved = ctx.saved_tensors
+def load_operator_call(ctx: Any, saved: Sequence[Any] | None = None) -> tuple[Sequence[Any], Encoded]:
+    """Return the tensors that either function saved, or else these in their place, and the encoded pattern."""
+    saved = ctx.saved_tensors if saved is None else saved
     if ctx.problem is not None:
         kind, numbers, own = encode(ctx.pattern)
         count = len(saved) - ctx.bounds
