@@ -6,6 +6,7 @@
 from __future__ import annotations
 
 import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -16,13 +17,17 @@ from ...tile import language as ntl
 from ..thresholds import NEAR_CUBE, SATURATED, SMALL_GATE
 
 _ROWS = tile.Symbol("rows", constexpr=True)
+_LOG2_E = math.log2(math.e)
 _ELEMENTS, _BACKWARD_ELEMENTS = 2048, 4096  # Per program and tensor. Forward needs more registers for each.
 
 
 def _centred(z: Any, projection: Any) -> Any:
     """Return `2 * phi - 1`."""
     if projection == "sigmoid":
-        t = ntl.libdevice.tanh(z * 0.5)
+        square, odds = z * z, ntl.exp2(ntl.abs(z) * -_LOG2_E)  # libdevice's tanh would branch for every element.
+        series = 0.5 + square * (-1 / 24 + square * (1 / 240 + square * (-17 / 40320 + square * (31 / 725760))))
+        quotient = 1 - 2 * odds * ntl.rsqrt((1 + odds) * (1 + odds))
+        t = ntl.where(square < 0.32, series * z, ntl.where(z < 0, -quotient, quotient))
     elif projection == "hardtanh":
         t = ntl.where(z > 1, 1.0, ntl.where(z < -1, -1.0, z))
     else:
@@ -51,16 +56,22 @@ def _factors(w: Any) -> Any:
     return ntl.where(is_large, w, 1.0), ntl.where(is_large, 1.0, w)
 
 
-def _key_rounding(t: Any, w: Any, channels: Any, dtype: Any) -> Any:
-    """Return what rounds a key's saturated channels to `dtype`, and keeps its product with its query."""
-    size = ntl.abs(t)
-    is_saturated = (size > SATURATED) & (size < NEAR_CUBE) & (ntl.abs(w) >= SMALL_GATE)
-    errors = ntl.where(is_saturated, t.to(dtype).to(ntl.float32) - t, 0.0)
-    size = ntl.where(is_saturated, size, 0.0)
-    is_largest = is_saturated & (size == ntl.max(size, 1)[:, None])
+def _near_cube(t: Any, values: Any, projection: Any) -> Any:
+    """Return `values`, or 0 where `t` is far outside the cube."""
+    if projection == "identity":
+        values = ntl.where(ntl.abs(t) < NEAR_CUBE, values, 0.0)
+    return values
+
+
+def _key_rounding(t: Any, w: Any, channels: Any, dtype: Any, projection: Any) -> Any:
+    """Return what to add to a key, so that rounding it to `dtype` keeps its product with its query."""
+    size, least = _near_cube(t, ntl.abs(t), projection), ntl.where(ntl.abs(w) >= SMALL_GATE, SATURATED, float("inf"))
+    errors, query = ntl.where(size > least, t.to(dtype).to(ntl.float32) - t, 0.0), t * w
+    size = ntl.where(size > least, size, 0.0)
+    is_largest = size == ntl.maximum(ntl.max(size, 1), SATURATED)[:, None]
     is_chosen = ntl.min(ntl.where(is_largest, channels[None, :], 2**30), 1)[:, None] == channels[None, :]
-    share = ntl.sum(errors * (t * w), 1) / ntl.sum(ntl.where(is_chosen, t * w, 0.0), 1)
-    return errors - ntl.where(is_chosen, share[:, None], 0.0)
+    share = ntl.sum(errors * query, 1) / ntl.sum(ntl.where(is_chosen, query, 0.0), 1)
+    return ntl.where(is_chosen, errors - share[:, None], 0.0)
 
 
 def _embed(projection: Any, gate: Any, projected: Any, query: Any, key: Any, *baselines: Any) -> None:
@@ -68,11 +79,11 @@ def _embed(projection: Any, gate: Any, projected: Any, query: Any, key: Any, *ba
     t = _centred(z, projection)
     of_query, of_key = _factors(w)
     q = (t * of_query).to(query.dtype)
-    k = (t * of_key + _key_rounding(t, w, projected.offsets(2), key.dtype)).to(key.dtype)
+    k = (t * of_key + _key_rounding(t, w, projected.offsets(2), key.dtype, projection)).to(key.dtype)
     query, key = q, k
     for baseline in baselines:
         rounding = q.to(ntl.float32) * k.to(ntl.float32) - t * w * t
-        baseline = ntl.sum(w + ntl.where(ntl.abs(t) < NEAR_CUBE, rounding, 0.0), 1)
+        baseline = ntl.sum(_near_cube(t, rounding, projection), 1) + ntl.sum(w, 1)
 
 
 def _embed_backward(
