@@ -49,6 +49,7 @@ PATTERNS = {
     "cubes": ((8, 8, 16), foveal.Blocks.from_indices(torch.arange(32).view(16, 2) % 16, (4, 4, 4))),
     "mask": ((1000,), foveal.Predicate(lambda b, h, i, j: i > j) | foveal.Mask(torch.eye(1000).bool())),
 }
+UPPER_WORD = r"0x[48c]00000[1-4]0|0x[37b]fffff[b-f][0f]"  # Of a wgmma's descriptor, also negated.
 
 
 def dump(compiled, flag):
@@ -75,6 +76,44 @@ def barriers_by_vote(sass):
             yield sum("BAR." in each for address, each in code if start < address < int(jump[1], 16))
 
 
+def _successors(code):
+    places = {address: place for place, (address, _) in enumerate(code)}
+    for place, (_, text) in enumerate(code):
+        jump = re.search(r"BRA.* 0x([0-9a-f]+)", text)
+        goes_on = place + 1 < len(code) and not re.match(r"(BRA 0x|EXIT|BRX)", text)
+        yield [place + 1] * goes_on + ([places[int(jump[1], 16)]] if jump else [])
+
+
+def stray_descriptors(sass):
+    """The addresses of wgmmas whose descriptor is unset on some path. ptxas 12.8 has hoisted one into another loop.
+
+    A descriptor's upper word comes from a constant, such as 0x40000040, through moves and additions.
+    """
+    code = _instructions(sass)
+    successors, known = list(_successors(code)), {}
+    todo = [(place, frozenset()) for place, (_, text) in enumerate(code) if "USETMAXREG" in text]
+    while todo:
+        place, held = todo.pop()
+        if place in known and known[place] <= held:
+            continue
+        held = known[place] = held & known.get(place, held)
+        text = re.sub(r"^@!?U?P\d+ ", "", code[place][1])
+        if written := re.match(r"(\S+) (?:U?P[\dT], )?(U?R)(\d+)(.*)", text):
+            name, file, number, rest = written[1], written[2], int(written[3]), written[4]
+            wide = ".64" in name or ".WIDE" in name or name == "CS2R"
+            sources = {f"{kind}{int(each) + wide}" for kind, each in re.findall(r"(U?R)(\d+)", rest)}
+            is_upper = re.search(UPPER_WORD, rest) or sources & held or name[:3] == "LDL"
+            if not name.startswith(("ST", "HGMMA", "SYNCS", "UTMA")):
+                held = held - {f"{file}{number}", f"{file}{number + wide}"}
+                held |= {f"{file}{number + wide}"} if is_upper else set()
+        todo += [(each, held) for each in successors[place]]
+    for place, (address, text) in enumerate(code):
+        if product := re.search(r"HGMMA\S* R\d+, (R\d+, )?gdesc\[UR(\d+)\]", text):
+            needed = {f"UR{int(product[2]) + word}" for word in ((3,) if product[1] else (1, 3))}
+            if not needed <= known[place]:
+                yield address
+
+
 def hot_loops(sass):
     """The instruction mix of each innermost loop that holds a matrix product."""
     code, ends = _instructions(sass), []
@@ -93,6 +132,8 @@ def summary(compiled, seconds, with_loops):
     facts["packed_shifts"] = len(re.findall(r"shl n[su]w[ a-z]* <\d+ x i32> \S+ <i32", compiled.asm["llir"]))
     if "pred ballot, ballot" in compiled.asm.get("ptx", ""):
         facts["barriers_by_vote"] = list(barriers_by_vote(dump(compiled, "-sass")))
+    if "wgmma" in compiled.asm.get("ptx", "") and "setmaxnreg" in compiled.asm["ptx"]:
+        facts["stray_descriptors"] = list(stray_descriptors(dump(compiled, "-sass")))
     if compiled.name == "halo_kernel":  # Its warps take different numbers of lines.
         ptx = compiled.asm["ptx"]
         facts["barriers_among_lines"] = len(re.findall(r"\bbar(rier)?\.", ptx[ptx.find("mma.") : ptx.rfind("mma.")]))
@@ -154,6 +195,7 @@ def _call(backend, dtype, dim, value_dim, flags):
     if "decode" in flags:
         query, pattern = query[:, :4], foveal.Causal("end") if isinstance(pattern, foveal.Causal) else pattern
     if "paged" in flags:
+        query = query if "decode" in flags else query[:, :100]  # Few enough that `hopper` copies no pages.
         return foveal.attention(query, key, value, pattern, page_table=torch.arange(batch)[:, None])
     pattern = pattern._evaluated(Call(2, 2, tokens, tokens, query.device))
     scored, scale = scores_for(flags, query, value, pattern), -1.0 if "negative" in flags else None

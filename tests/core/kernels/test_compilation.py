@@ -48,7 +48,12 @@ FAMILIES = {  # A backend, a target, and calls with the kernels that each must l
 OPTIONS = "bias padding table alibi softcap sink dropout extras"
 HOPPER = ["bfloat16 64 negative", "float16 128 deterministic bias", "bfloat16 256"]
 HOPPER += ["bfloat16 128 deterministic extras", "bfloat16 96 bias", "bfloat16 192 128"]
-HOPPER += ["bfloat16 64 long forward", "float16 64 short forward"]
+HOPPER += [
+    "bfloat16 64 long forward",
+    "float16 64 short forward",
+    "bfloat16 64 long cache",
+    "bfloat16 192 128 deterministic",
+]
 HALOS = ["bfloat16 32 small", "float16 64 dilated table many", "float16 24 64 small negative"]
 SCORED = ["float16 32 softcap sink dropout extras", "float16 32 alibi softcap extras"]
 CUBES = ["bfloat16 128 cubes", "bfloat16 256 cubes forward", "float16 64 cubes compressed"]
@@ -61,6 +66,11 @@ PAGED = [f"{call} paged forward" for call in ("bfloat16 256 cache", "float32 128
 # Most boxes are the same on every target, so those with the least shared memory stand for all.
 VARIANTS = {
     "hopper": ("hopper", "sm_90", HOPPER),
+    "hopper-pages": (
+        "hopper",
+        "sm_90",
+        [f"bfloat16 {dims} cache paged forward" for dims in ("32", "128", "192 128", "256")],
+    ),
     "halos": ("hopper", "sm_90", HALOS),
     "scored": ("hopper", "sm_90", SCORED),
     "cubes": ("hopper", "sm_90", CUBES),
@@ -108,7 +118,7 @@ def _check(kernels, architecture, wanted):
     if MISREADS_PACKED_SHIFTS and architecture.startswith("sm_"):
         assert [each for each in kernels if each["packed_shifts"]] == []
     assert [each for each in kernels if set(each.get("barriers_by_vote", [0])) != {0}] == []
-    assert [each for each in kernels if each.get("barriers_among_lines")] == []
+    assert [each for each in kernels if each.get("barriers_among_lines") or each.get("stray_descriptors")] == []
 
 
 @pytest.mark.parametrize("family", FAMILIES)
