@@ -32,10 +32,12 @@ LANGUAGE = SimpleNamespace(
     exp2=_exp2,
     float32=torch.float32,
     fma=lambda a, b, c: (a.double() * b + c).float(),
+    join=lambda *pair: torch.stack(pair, -1),
     log=torch.log,
     max=torch.amax,
     maximum=lambda a, b: torch.fmax(a, torch.as_tensor(b)),
     minimum=torch.fmin,
+    split=lambda pairs: pairs.unbind(-1),
     static_range=range,
     sum=torch.sum,
     where=torch.where,
@@ -69,7 +71,8 @@ class Warp:
         for scores, previous in zip(boxes[1:], values[:-1], strict=True):
             self.votes.append(0)
             acc = state.acc[0] + state.p.float() @ previous
-            state = kernel.lazy_softmax_step(scores, state._replace(acc=(acc,)), scale, explicit, half)
+            first = kernel.weigh_half(scores, 0, state, scale, explicit, half)
+            state = kernel.lazy_softmax_step(scores, first, state._replace(acc=(acc,)), scale, explicit, half)
         row_sum = state.row_sums.sum(1)
         factor, lse = kernel.finish(state.row_max, row_sum, sink, scale, explicit)
         acc = state.acc[0] + state.p.float() @ values[-1]

@@ -162,11 +162,12 @@ def test_decoding_reads_pages_in_place(target, kind, page_size, without_copies):
 @pytest.fixture
 def without_copies(monkeypatch):
     monkeypatch.setattr(paging, "gathered", None)
+    monkeypatch.setattr("foveal._core.kernels.hopper.forward._COPY_PER_QUERY", 0)
     foveal._runtime.clear()
 
 
 @each_kind
-@pytest.mark.parametrize("target", KERNELS[:2])
+@pytest.mark.parametrize("target", KERNELS)
 def test_the_tiled_forward_reads_pages_in_place(target, kind, without_copies):
     """The longest sequence has full boxes, and the options are those of serving."""
     inputs, sequences, _ = make_sequences(target, kind, [70, 0, 3], [200, 7, 0], heads=2, kv_heads=1, dim=64)
@@ -174,27 +175,41 @@ def test_the_tiled_forward_reads_pages_in_place(target, kind, without_copies):
 
 
 @pytest.mark.parametrize("pattern", [None, Window(2, 2)])
-@pytest.mark.parametrize("target", KERNELS[:2])
+@pytest.mark.parametrize("target", KERNELS)
 def test_a_band_reads_pages_in_place(target, pattern, without_copies):
     check(target, target.inputs((80,), batch=2, heads=1, dim=32), pattern, 8)
 
 
 @pytest.mark.parametrize(("dim", "value_dim"), [(192, 128), (576, 512)])
-@pytest.mark.parametrize("target", KERNELS[:2])
+@pytest.mark.parametrize("target", KERNELS)
 def test_pools_of_two_widths_are_read_in_place(target, dim, value_dim, without_copies):
     inputs, sequences, _ = make_sequences(target, Packed, [20, 2], [90, 9], heads=1, dim=dim, value_dim=value_dim)
     check(target, inputs, sequences & Causal("end"), 3)
 
 
-@pytest.mark.gpu
+@pytest.mark.parametrize("target", GPUS)
+def test_a_mixed_batch_reserves_nothing_for_its_table(target):
+    pool, table = target.randn(64, 16, 8, 128), torch.arange(256 * 2048, device="cuda").view(256, 2048) % 64
+    query_offsets = torch.tensor([0, *range(300, 556)], device="cuda")
+    pattern = Packed(query_offsets, torch.arange(257, device="cuda") * 700) & Causal("end")
+    query, used = target.randn(1, 555, 32, 128), pool.flatten(0, 1)[None, :700]
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    got = foveal.attention(query, pool, pool, pattern, page_table=table, backend=target.backend)
+    assert torch.cuda.max_memory_allocated() - before < 20 * query.nbytes
+    want = foveal.attention(query[:, :300], used, used, Causal("end"), backend=target.backend)
+    torch.testing.assert_close(got[:, :300], want, atol=4e-3, rtol=2e-2)
+
+
+@pytest.mark.parametrize("target", GPUS)
 @pytest.mark.parametrize("queries", [1, 100])
-def test_pages_beyond_32_bits(queries, without_copies):
+def test_pages_beyond_32_bits(target, queries, without_copies):
     """Offsets in 16 bytes fit a uint32 here, and offsets in elements do not."""
     pool = torch.empty(2**21 + 64, 16, 1, 128, device="cuda", dtype=torch.bfloat16)
     query, used = torch.randn_like(pool[0, 0]).expand(1, queries, 1, 128), pool[-64:].normal_().view(1, 1024, 1, 128)
     table = torch.arange(2**21, len(pool), device="cuda")[None]
-    got = foveal.attention(query, pool, pool, page_table=table, backend="portable")
-    torch.testing.assert_close(got, foveal.attention(query, used, used, backend="portable"))
+    got = foveal.attention(query, pool, pool, page_table=table, backend=target.backend)
+    torch.testing.assert_close(got, foveal.attention(query, used, used, backend=target.backend))
 
 
 @each_kind

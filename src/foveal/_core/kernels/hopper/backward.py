@@ -23,7 +23,16 @@ from ..portable.terms import Backward, term_gradients
 from ..selection_input import SelectionInput
 from .backward_kernel import backward_kernel
 from .bwd_postprocess import bwd_postprocess
-from .config import NOT_STREAMED, QUERY_PASSES, Pass, Streaming, backward_for, backward_width, is_narrow
+from .config import (
+    NOT_STREAMED,
+    QUERY_PASSES,
+    Pass,
+    Streaming,
+    backward_for,
+    backward_width,
+    holds_both_gradients,
+    is_narrow,
+)
 from .descriptors import all_addressable, describe
 from .schedules import schedules_for
 from .terms import described, streaming
@@ -51,12 +60,13 @@ def _passes(problem: Problem, needs_grad: NeedsGrad, is_deterministic: bool) -> 
     That one adds up dQ in any order, so deterministic mode cannot use it.
     """
     query: list[Pass] = ["wide query" if needs_grad.wide_query else "query"] if needs_grad.query else []
-    if backward_width(problem) == 256:  # Registers hold a single gradient this wide.
+    if not holds_both_gradients(problem):
         singles: list[tuple[Pass, bool]] = [("key", needs_grad.key), ("value", needs_grad.value)]
         return query + [which for which, want in singles if want]
     if not (needs_grad.key or needs_grad.value):
         return query
-    is_apart = is_narrow(problem) or is_deterministic  # Partial dQs take two warpgroups.
+    # Partial dQs take two warpgroups, and room.
+    is_apart = is_narrow(problem) or is_deterministic or backward_width(problem) == 256
     return ["all"] if query and not is_apart and _can_center_keys(problem) else [*query, "key and value"]
 
 

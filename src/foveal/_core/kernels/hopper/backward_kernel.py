@@ -18,7 +18,7 @@ from triton.experimental.gluon.language.nvidia.hopper import (
     warpgroup_mma_wait,
 )
 
-from ...._runtime.triton_compat import barrier
+from ...._runtime.triton_compat import barrier, reinterpret
 from ..common.block_schedule import (
     box_offsets,
     class_offset,
@@ -40,7 +40,7 @@ from ..common.saving import to_half
 from ..common.scores import cap, hide_extras, product_scale, through_cap
 from ..common.softmax import Scale, exponents
 from .backward_producer import load, write_partial_dqs
-from .backward_state import Memory, Program, Tensors, allocate, enter, partial_dq_buffer, with_schedule
+from .backward_state import Memory, Program, Tensors, allocate, enter, has_steps, partial_dq_buffer, with_schedule
 from .bwd_postprocess import evens_first
 from .channels import (
     channels_of,
@@ -56,50 +56,59 @@ from .descriptors import box_coordinates
 from .ds_sums import column_sums, through_slopes
 from .masks import apply_mask, load_mask, product_layout
 from .pipelines import (
-    Pipeline,
     as_matrix,
     matrix_at,
     pieces_at,
     publish,
     release,
-    release_both,
     stage_of,
     stepped,
     store_box,
     wait_empty,
     wait_full,
 )
-from .ptx import half_difference, pack, pinned, unpack
+from .ptx import half_difference, pack, pinned, unpack, widen
 from .score_mod import Extras, Where, box_pairs, box_scores, box_survivors, make_stream, release_bias
 from .tile_scheduler import make_queue, receive
 
 
 @gluon.jit
-def _row_buffer(memory: Memory, INDEX: gl.constexpr) -> gl.shared_memory_descriptor:
-    """Return a buffer of the tile's rows.
-
-    The index is pinned, so that its wgmma descriptors are computed at every use. Hoisted out of the loop, they spill.
-    """
-    return memory.rows.buffers.index(pinned(gl.to_tensor(INDEX)))
+def _held_rows(memory: Memory, SIDE: gl.constexpr, ME: gl.constexpr, cfg: gl.constexpr) -> tuple:
+    """Load the pieces of the rows' Q/K input (`SIDE` 0) or dO/V input (1), if registers hold it."""
+    held: gl.tuple = ()
+    if cfg.in_registers[SIDE]:
+        rows = as_matrix(memory.rows.buffers.index(SIDE * cfg.warpgroups + ME))
+        pieces = pieces_of(rows, cfg.dp_pieces if SIDE else cfg.pieces)
+        for which in gl.static_range(len(pieces)):
+            held = held + (pieces[which].load(gl.DotOperandLayout(0, product_layout(cfg.columns), 2)),)
+    return held
 
 
 @gluon.jit
 def _start_products(
-    rows: gl.shared_memory_descriptor,
-    columns: Pipeline,
+    memory: Memory,
+    held: gl.tuple,
     position: gl.tensor,
     start: gl.tensor,
+    SIDE: gl.constexpr,
+    ME: gl.constexpr,
     cfg: gl.constexpr,
-    PIECES: gl.constexpr,
 ) -> gl.base_value:
-    """Start the products of rows and columns, added to `start` unless that is None."""
+    """Start the scores (`SIDE` 0) or dP (1), added to `start` unless that is None.
+
+    The index of the rows' buffer is pinned, so that its wgmma descriptors are computed at every use. Hoisted out of the
+    loop, they spill.
+    """
+    PIECES: gl.constexpr = cfg.dp_pieces if SIDE else cfg.pieces
+    columns, rows = memory.dov_inputs if SIDE else memory.qk_inputs, held[SIDE]
+    if not cfg.in_registers[SIDE]:
+        index = pinned(gl.to_tensor(SIDE * cfg.warpgroups + ME))
+        rows = pieces_of(as_matrix(memory.rows.buffers.index(index)), PIECES)
     sums = gl.zeros([64, cfg.columns], gl.float32, product_layout(cfg.columns))
     if start is not None:
         sums = start.broadcast_to(sums.shape)
     wait_full(columns, position)
-    return start_over_channels(
-        pieces_of(as_matrix(rows), PIECES), pieces_at(columns, position, PIECES), sums, start is not None
-    )
+    return start_over_channels(rows, pieces_at(columns, position, PIECES), sums, start is not None)
 
 
 @gluon.jit
@@ -108,7 +117,7 @@ def _start_partial_dq(memory: Memory, position: gl.tensor, ME: gl.constexpr, cfg
     wait_full(memory.ds, position)
     partial_dq = zero_piece(cfg.partial_dq_pieces, ME)
     for owner in gl.static_range(2):
-        grads = memory.ds.buffers.index(2 * stage_of(memory.ds, position) + owner)
+        grads = memory.ds.buffers.index(2 * owner + stage_of(memory.ds, position))
         qk_inputs = as_matrix(memory.centered.buffers.index(pinned(gl.to_tensor(owner))))
         if cfg.partial_dq_width == cfg.width:
             grads = grads.slice(ME * 64, 64, 1)
@@ -125,6 +134,15 @@ def _put_partial_dq(
     """Store a partial dQ in shared memory, for its writer warp."""
     wait_empty(memory.partial_dqs, 2 * position + ME + cfg.is_tight)  # In a single buffer, the other's came last.
     channels_of(as_matrix(partial_dq_buffer(memory, ME)), 0, partial_dq.shape[1]).store(evens_first(partial_dq))
+
+
+@gluon.jit
+def _publish_step(memory: Memory, position: gl.tensor, first: gl.tensor, ME: gl.constexpr, exists: gl.tensor) -> None:
+    """Hand over what a step has stored: its dS and, unless it is the tile's `first`, the partial dQ before."""
+    fence_async_shared()
+    barrier()
+    mbarrier.arrive(memory.ds.full.index(stage_of(memory.ds, position)), pred=exists)
+    mbarrier.arrive(memory.partial_dqs.full.index(ME), pred=position - first > 0)
 
 
 @gluon.jit
@@ -160,13 +178,11 @@ def _statistic(
 
 @gluon.jit
 def _start_dp(
-    memory: Memory, row_stats: gl.tuple, position: gl.tensor, ME: gl.constexpr, cfg: gl.constexpr, ADDS: gl.constexpr
+    memory: Memory, fixed: gl.tuple, position: gl.tensor, ME: gl.constexpr, cfg: gl.constexpr, ADDS: gl.constexpr
 ) -> gl.base_value:
     """Start dP, with the deltas added if `ADDS`."""
-    deltas = _statistic(memory, row_stats, position, DELTA, cfg) if ADDS else None
-    return _start_products(
-        _row_buffer(memory, cfg.warpgroups + ME), memory.dov_inputs, position, deltas, cfg, cfg.dp_pieces
-    )
+    deltas = _statistic(memory, fixed[0], position, DELTA, cfg) if ADDS else None
+    return _start_products(memory, fixed[3], position, deltas, 1, ME, cfg)
 
 
 @gluon.jit
@@ -194,22 +210,26 @@ def _step(
 ) -> tuple:
     """Process one box of columns: compute P and dS again, and add their products to the gradients."""
     qk_grad, dov_grad, ds_sums, position = state
-    row_stats, first_position, is_large = fixed
+    row_stats, first_position, is_large, held = fixed
     memory, score_mod = program.memory, program.score_mod
     OPERAND: gl.constexpr = gl.DotOperandLayout(0, product_layout(cfg.columns), 2)
     HALF: gl.constexpr = memory.out.dtype
     if mask is not None:
         words = load_mask(program.schedule, mask, ME, cfg)
-    scores = _start_products(_row_buffer(memory, ME), memory.qk_inputs, position, None, cfg, cfg.pieces)
+    scores = _start_products(memory, held, position, None, 0, ME, cfg)
     # Registers cannot hold a tanh across a branch on the row maxima. The single pass has a loop for either case.
     SUBTRACTS: gl.constexpr = MEASURES or (cfg.capped and not cfg.measures_ds)
     # Nor can they hold two wider products and offsets, or two products and a bias or the row maxima.
-    EARLY: gl.constexpr = cfg.qk_grad and (cfg.columns == 64 and (len(cfg.biases) == 0 and not SUBTRACTS))
+    EARLY: gl.constexpr = (cfg.qk_grad and not cfg.in_turn) and (
+        cfg.columns == 64 and (len(cfg.biases) == 0 and not SUBTRACTS)
+    )
     # Dropout comes before the deltas. In a masked step, ptxas would wait for the scores before it copies them into dP.
     ADDS: gl.constexpr = not cfg.dropout and not (EARLY and cfg.rows_are_keys and mask is not None)
     if EARLY:
-        dp = _start_dp(memory, row_stats, position, ME, cfg, ADDS)
+        dp = _start_dp(memory, fixed, position, ME, cfg, ADDS)
     offsets = _statistic(memory, row_stats, position, OFFSET, cfg)
+    if cfg.publishes_late:
+        _publish_step(memory, position - 1, first_position, ME, position != first_position)
     pairs = box_pairs(score_mod, program.schedule, where, cfg, EXTRA)
     capped = cap(warpgroup_mma_wait(len(cfg.dp_pieces) if EARLY else 0, deps=(scores,)), score_mod, cfg)
     scores = box_scores(capped, score_mod, program.scale, pairs, program.stream, position, ME, cfg, EXTRA)
@@ -219,9 +239,9 @@ def _step(
     if MEASURES:
         typical = typical_square(_statistic(memory, row_stats, position, ROW_MAX, cfg), program.scale, cfg.explicit)
         deviations = pinned(pack(gl.fma(capped, capped * -1.0, typical), HALF))
-    if cfg.qk_grad and not EARLY:
+    if cfg.qk_grad and not (EARLY or cfg.in_turn):
         logs = pinned(logs)
-        dp = _start_dp(memory, row_stats, position, ME, cfg, ADDS)
+        dp = _start_dp(memory, fixed, position, ME, cfg, ADDS)
     release_bias(program.stream, position, ME, cfg)
     if mask is not None:
         logs = apply_mask(logs, words)
@@ -231,6 +251,10 @@ def _step(
     # ptxas hoists the next wait for a product above the exponentials, unless a branch stands between.
     if cfg.capped and not MEASURES:
         factors, p = pinned(through_cap(exps, capped, cfg)), pinned(exps.to(HALF) if cfg.rows_are_keys else exps)
+    elif cfg.in_turn:
+        packed = pinned(pack(exps, HALF))
+        dp, p = _start_dp(memory, fixed, position, ME, cfg, ADDS), unpack(packed, HALF, product_layout(cfg.columns))
+        dov_grad = start_over_tokens(p, matrix_at(memory.dov_inputs, position), dov_grad, cfg.dov_grad_pieces)
     else:
         factors = pinned(exps)
         p = factors
@@ -241,7 +265,12 @@ def _step(
         if cfg.dov_grad:
             p = pinned(gl.where(survives, p, gl.zeros_like(p)))
     if cfg.qk_grad:
-        dp = warpgroup_mma_wait(0, deps=(dp,))
+        if cfg.in_turn:
+            done = warpgroup_mma_wait(0, deps=(dp, p) + dov_grad)
+            dp, dov_grad, factors = done[0], done[2:], gl.join(*widen(pinned(packed), HALF)).reshape(exps.shape)
+            factors = gl.convert_layout(factors, exps.type.layout, assert_trivial=True)
+        else:
+            dp = warpgroup_mma_wait(0, deps=(dp,))
         if not cfg.dov_grad:
             release(memory.dov_inputs, position)
         if cfg.dropout:
@@ -261,7 +290,7 @@ def _step(
     if cfg.column_grad:
         # A tile's first step has no partial dQ behind it. A stale one is cheaper than a branch round a product.
         partial_dq = _start_partial_dq(memory, position - 1, ME, cfg)
-    if cfg.dov_grad:
+    if cfg.dov_grad and not cfg.in_turn:
         p = gl.convert_layout(p.to(HALF), OPERAND)
         dov_grad = start_over_tokens(p, matrix_at(memory.dov_inputs, position), dov_grad, cfg.dov_grad_pieces)
     if cfg.qk_grad:
@@ -270,21 +299,20 @@ def _step(
     if not cfg.rows_are_keys:
         ds_sums = add_ds_sums(ds_sums, rounded, p, factors, dp, cfg)
     if cfg.column_grad:
+        if cfg.publishes_late:
+            memory.ds.buffers.index(2 * ME + stage_of(memory.ds, position)).store(ds)
         partial_dq = warpgroup_mma_wait(len(qk_grad) + len(dov_grad), deps=(partial_dq,))
         if position != first_position:
             _put_partial_dq(memory, position - 1, partial_dq, ME, cfg)
-        memory.ds.buffers.index(2 * stage_of(memory.ds, position) + ME).store(ds)
-        fence_async_shared()
-        publish(memory.ds, position)
-        mbarrier.arrive(memory.partial_dqs.full.index(ME), pred=position != first_position)
+        if not cfg.publishes_late:
+            memory.ds.buffers.index(2 * ME + stage_of(memory.ds, position)).store(ds)
+            _publish_step(memory, position, first_position, ME, True)
 
     if cfg.qk_grad:
         qk_grad = warpgroup_mma_wait(0, deps=(operand,) + qk_grad)[1:]
-    if cfg.dov_grad:
+    if cfg.dov_grad and not cfg.in_turn:
         dov_grad = warpgroup_mma_wait(0, deps=(p,) + dov_grad)[1:]
-        release_both(memory.qk_inputs, position, memory.dov_inputs, position)
-    else:
-        release(memory.qk_inputs, position)
+    release(memory.qk_inputs, position)
     return qk_grad, dov_grad, ds_sums, position + 1
 
 
@@ -367,73 +395,111 @@ def _remainders(sums: gl.tuple, HALF: gl.constexpr) -> tuple:
 
 
 @gluon.jit
+def _sum_gradients(
+    program: Program,
+    tile: gl.tensor,
+    start: Where,
+    counts: gl.tuple,
+    is_large: gl.tensor,
+    ME: gl.constexpr,
+    cfg: gl.constexpr,
+) -> tuple:
+    """Return a tile's gradients, unscaled, and the pipelines' next position. `counts` are of tiles and of boxes."""
+    memory, schedule, group, own, rows = program.memory, program.schedule, program.group, start.batch_head, start.rows
+    turn, position, runs = counts[0], counts[1], tile_runs(schedule, tile, cfg)
+    if cfg.rows_are_keys:
+        row_stats, ds_sums = (), ()
+    else:
+        offsets = box_offsets(gl.arange(0, 64, gl.SliceLayout(1, product_layout(cfg.columns))), cfg.row_box)
+        row_stats = load_statistics(program.stats, schedule, own, rows, offsets, schedule.rows)
+        ds_sums = no_ds_sums(gl.zeros_like(row_stats[DS_SUM]), cfg)
+    if cfg.column_grad:
+        _center_keys(program, turn, (own[0], own[1] * group), rows, ME, cfg)
+    else:
+        wait_full(memory.rows, turn)
+    state = zero_sums(cfg.qk_grad_pieces), zero_sums(cfg.dov_grad_pieces), ds_sums, position
+    fixed = row_stats, position, is_large, (_held_rows(memory, 0, ME, cfg), _held_rows(memory, 1, ME, cfg))
+    members = group if cfg.rows_are_keys else 1
+    if cfg.measures_ds:  # One of the two loops is empty. Around a branch, ptxas would serialise the products.
+        measured = gl.where(is_large, group, 0)
+        state = _over_boxes(state, program, fixed, (tile, runs, start), measured, ME, cfg, True)
+        members -= measured
+    state = _over_boxes(state, program, fixed, (tile, runs, start), members, ME, cfg, False)
+    if cfg.extras:
+        for extra in range(0, program.score_mod.extras, cfg.columns):
+            state = _step(state, program, fixed, Where(own, rows, (extra, extra, extra)), None, ME, cfg, True, False)
+    qk_grad, dov_grad, ds_sums, position = state
+
+    if cfg.publishes_late:
+        _publish_step(memory, position - 1, fixed[1], ME, True)
+    if not cfg.out_over_rows:
+        release(memory.rows, turn)
+    if cfg.column_grad:
+        partial_dq = warpgroup_mma_wait(0, deps=(_start_partial_dq(memory, position - 1, ME, cfg),))
+        release(memory.centered, turn)
+        _put_partial_dq(memory, position - 1, partial_dq, ME, cfg)
+        fence_async_shared()
+        publish(memory.partial_dqs, 2 * (position - 1) + ME)
+        wait_empty(memory.centered, turn + 1)  # The other warpgroup's dQ reads this one's keys and dS too.
+    if not cfg.rows_are_keys:
+        origin = stepped(tile_origin(schedule, tile, cfg), cfg.row_step, ME)
+        qk_grad = _without_mean(qk_grad, ds_sums, row_stats, program, own, origin, cfg)
+    return qk_grad, dov_grad, position
+
+
+@gluon.jit
+def _store_gradients(
+    program: Program,
+    grads: gl.tuple,
+    tile: gl.tensor,
+    batch: gl.tensor,
+    head: gl.tensor,
+    ME: gl.constexpr,
+    cfg: gl.constexpr,
+) -> None:
+    descriptors, placements, memory, schedule = (
+        program.descriptors,
+        program.placements,
+        program.memory,
+        program.schedule,
+    )
+    origin, residue = stepped(tile_origin(schedule, tile, cfg), cfg.row_step, ME), tile_residue(schedule, tile, cfg)
+    out, target = memory.out.index(ME), box_coordinates(origin, schedule.rows[2], cfg)
+    if cfg.dov_grad:
+        at = class_offset(placements.dov_grad, batch, head, residue)
+        dov_grad = scaled(grads[1], program.score_mod.boost) if cfg.dropout else grads[1]
+        store_box(dov_grad, cfg.dov_grad_pieces, out, descriptors.dov_grad, at, target)
+    if cfg.qk_grad:
+        at = class_offset(placements.qk_grad, batch, head, residue)
+        qk_grad = scaled(grads[0], product_scale(program.score_mod, program.scale, cfg))
+        if cfg.column_grad:  # Waiting for dV to leave would take as long as a step.
+            out = reinterpret(memory.ds.buffers.index(2 * ME), out.dtype, out.shape, out.layout)
+        store_box(qk_grad, cfg.qk_grad_pieces, out, descriptors.qk_grad, at, target, 1 if cfg.column_grad else 0)
+        if cfg.with_remainder:
+            store_box(_remainders(qk_grad, out.dtype), cfg.qk_grad_pieces, out, descriptors.dov_grad, at, target)
+
+
+@gluon.jit
 def _differentiate(whole: Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
     """Run a consumer warpgroup: take tiles from the queue, sum their gradients, and store them."""
-    descriptors, placements, memory, queue = whole.descriptors, whole.placements, whole.memory, whole.queue
-    stats, group, scale, score_mod = whole.stats, whole.group, whole.scale, whole.score_mod
-    turn, position, is_large = gl.to_tensor(0), gl.to_tensor(0), has_row_max(stats)
-    tile, sequence, split_head = receive(queue, turn)
+    turn, summed, position, is_large = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0), has_row_max(whole.stats)
+    tile, sequence, split_head = receive(whole.queue, turn)
     while tile >= 0:
         schedule, batch, head = enter(whole, tile, sequence, split_head, cfg)
-        program = with_schedule(whole, schedule)
-        runs = tile_runs(schedule, tile, cfg)
-        rows, own = (
-            stepped(tile_origin(schedule, tile, cfg), cfg.row_step, ME),
-            (batch, head, tile_residue(schedule, tile, cfg)),
-        )
-        if cfg.rows_are_keys:
-            row_stats, ds_sums = (), ()
+        program, rows = with_schedule(whole, schedule), stepped(tile_origin(schedule, tile, cfg), cfg.row_step, ME)
+        if has_steps(schedule, cfg):
+            start = Where((batch, head, tile_residue(schedule, tile, cfg)), rows, rows)
+            count = summed if cfg.skips_padding else turn
+            qk_grad, dov_grad, position = _sum_gradients(program, tile, start, (count, position), is_large, ME, cfg)
+            summed += 1
         else:
-            offsets = box_offsets(gl.arange(0, 64, gl.SliceLayout(1, product_layout(cfg.columns))), cfg.row_box)
-            row_stats = load_statistics(stats, schedule, own, rows, offsets, schedule.rows)
-            ds_sums = no_ds_sums(gl.zeros_like(row_stats[DS_SUM]), cfg)
-        if cfg.column_grad:
-            _center_keys(program, turn, (batch, head * group), rows, ME, cfg)
-        else:
-            wait_full(memory.rows, turn)
-        state = zero_sums(cfg.qk_grad_pieces), zero_sums(cfg.dov_grad_pieces), ds_sums, position
-        fixed = row_stats, position, is_large
-        start, members = Where(own, rows, rows), group if cfg.rows_are_keys else 1
-        if cfg.measures_ds:  # One of the two loops is empty. Around a branch, ptxas would serialise the products.
-            measured = gl.where(is_large, group, 0)
-            state = _over_boxes(state, program, fixed, (tile, runs, start), measured, ME, cfg, True)
-            members -= measured
-        state = _over_boxes(state, program, fixed, (tile, runs, start), members, ME, cfg, False)
-        if cfg.extras:
-            for extra in range(0, score_mod.extras, cfg.columns):
-                state = _step(
-                    state, program, fixed, Where(own, rows, (extra, extra, extra)), None, ME, cfg, True, False
-                )
-        qk_grad, dov_grad, ds_sums, position = state
-
-        if not cfg.out_over_rows:
-            release(memory.rows, turn)
-        origin, residue = stepped(tile_origin(schedule, tile, cfg), cfg.row_step, ME), tile_residue(schedule, tile, cfg)
-        if cfg.column_grad:
-            partial_dq = warpgroup_mma_wait(0, deps=(_start_partial_dq(memory, position - 1, ME, cfg),))
-            release(memory.centered, turn)
-            _put_partial_dq(memory, position - 1, partial_dq, ME, cfg)
-            fence_async_shared()
-            publish(memory.partial_dqs, 2 * (position - 1) + ME)
-            wait_empty(memory.centered, turn + 1)  # The other warpgroup's dQ reads this one's keys too.
-        if not cfg.rows_are_keys:
-            qk_grad = _without_mean(qk_grad, ds_sums, row_stats, program, (batch, head), origin, cfg)
-        out, target = memory.out.index(ME), box_coordinates(origin, schedule.rows[2], cfg)
-        if cfg.dov_grad:
-            at = class_offset(placements.dov_grad, batch, split_head, residue)
-            dov_grad = scaled(dov_grad, score_mod.boost) if cfg.dropout else dov_grad
-            store_box(dov_grad, cfg.dov_grad_pieces, out, descriptors.dov_grad, at, target)
-        if cfg.qk_grad:
-            at = class_offset(placements.qk_grad, batch, split_head, residue)
-            qk_grad = scaled(qk_grad, product_scale(score_mod, scale, cfg))
-            store_box(qk_grad, cfg.qk_grad_pieces, out, descriptors.qk_grad, at, target)
-            if cfg.with_remainder:
-                store_box(_remainders(qk_grad, out.dtype), cfg.qk_grad_pieces, out, descriptors.dov_grad, at, target)
+            qk_grad, dov_grad = zero_sums(cfg.qk_grad_pieces), zero_sums(cfg.dov_grad_pieces)
+        _store_gradients(program, (qk_grad, dov_grad), tile, batch, split_head, ME, cfg)
         if cfg.out_over_rows:
             tma.store_wait(0)
-            release(memory.rows, turn)
+            release(whole.memory.rows, turn)
         turn += 1
-        tile, sequence, split_head = receive(queue, turn)
+        tile, sequence, split_head = receive(whole.queue, turn)
     tma.store_wait(0)
 
 
@@ -514,5 +580,5 @@ def backward_kernel(
                 (load, (program, counter, cfg)),
             ],
             [4, 1],
-            [232, 40],
+            [232 + 8 * cfg.in_turn, 40 - 16 * cfg.in_turn],
         )

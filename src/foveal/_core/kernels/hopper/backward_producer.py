@@ -20,7 +20,8 @@ from ..common.block_schedule import (
     tile_runs,
 )
 from ..common.bwd_preprocess import DS_SUM, load_statistics
-from .backward_state import Program, enter, partial_dq_buffer, with_schedule
+from ..common.device_tables import BlockSchedule
+from .backward_state import Program, enter, has_steps, partial_dq_buffer, with_schedule
 from .descriptors import box_coordinates
 from .pipelines import fetch, publish, release, stage_of, stepped, wait_empty, wait_full
 from .score_mod import Where, fetch_bias, fetch_extras
@@ -28,13 +29,13 @@ from .tile_scheduler import announce, next_work_tile, receive
 
 
 @gluon.jit
-def _column_heads(program: Program, head: gl.tensor, cfg: gl.constexpr) -> tuple:
+def _column_heads(program: Program, schedule: BlockSchedule, head: gl.tensor, cfg: gl.constexpr) -> tuple:
     """Return the range of heads that the rows of `head` meet."""
     if cfg.rows_are_keys:
         first, count = head * program.group, program.group
     else:
         first, count = head // program.group, 1
-    return first, first + count
+    return first, first + (count if not cfg.skips_padding else gl.where(has_steps(schedule, cfg), count, 0))
 
 
 @gluon.jit
@@ -75,15 +76,17 @@ def _load_columns(
 @gluon.jit
 def load(whole: Program, counter: gl.tensor, cfg: gl.constexpr) -> None:
     """Run the producer warp: schedule tiles, and load their rows and then each box of columns."""
-    turn, position = gl.to_tensor(0), gl.to_tensor(0)
+    turn, summed, position = gl.to_tensor(0), gl.to_tensor(0), gl.to_tensor(0)
     tile, sequence, head = announce(whole.queue, turn, whole.schedule, gl.program_id(0), counter, cfg)
     while tile >= 0:
         schedule, batch, head = enter(whole, tile, sequence, head, cfg)
         program = with_schedule(whole, schedule)
         origin, residue = tile_origin(schedule, tile, cfg), tile_residue(schedule, tile, cfg)
         runs = tile_runs(schedule, tile, cfg)
-        _load_rows(program, turn, (batch, head, residue), origin, cfg)
-        first_head, end_head = _column_heads(program, head, cfg)
+        if has_steps(schedule, cfg):
+            _load_rows(program, summed if cfg.skips_padding else turn, (batch, head, residue), origin, cfg)
+            summed += 1
+        first_head, end_head = _column_heads(program, schedule, head, cfg)
         for column_head in range(first_head, end_head):
             first, _first_full, end, _boxes = member_runs(schedule, tile, runs, column_head - first_head, cfg)
             for run in range(first, end):
@@ -115,7 +118,7 @@ def write_partial_dqs(program: Program, ME: gl.constexpr, cfg: gl.constexpr) -> 
     while tile >= 0:
         schedule, batch, head = enter(program, tile, sequence, head, cfg)
         runs = tile_runs(schedule, tile, cfg)
-        first_head, end_head = _column_heads(program, head, cfg)
+        first_head, end_head = _column_heads(program, schedule, head, cfg)
         for column_head in range(first_head, end_head):
             first, _first_full, end, _boxes = member_runs(schedule, tile, runs, column_head - first_head, cfg)
             at = class_offset(program.placements.column_grad, batch, column_head, tile_residue(schedule, tile, cfg))

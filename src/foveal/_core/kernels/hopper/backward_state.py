@@ -33,14 +33,15 @@ class Memory(NamedTuple):
     """One stage, whose buffers are the warpgroups' `qk_inputs` and then their `dov_inputs`."""
     qk_inputs: Pipeline
     dov_inputs: Pipeline
+    """Where a step needs them to its end, they are released with the `qk_inputs`."""
     stats: gl.shared_memory_descriptor
     """The statistics but the last, which travel with the `qk_inputs`."""
     out: gl.shared_memory_descriptor
     centered: Pipeline
     """One stage: the tile's keys less their mean, for dQ. They lie in `out` until the gradients leave."""
     ds: Pipeline
-    """Two stages of a buffer per warpgroup. A stage is empty again once both have filled the other stage, which each
-    does after reading this one."""
+    """Two stages for each warpgroup. A stage is empty again once both have filled the other stage, which each
+    does after reading this one. dK leaves through them."""
     partial_dqs: Pipeline
     """A stage per warpgroup. Where room is tight, they take turns in one buffer."""
 
@@ -70,17 +71,17 @@ def allocate(descriptors: Tensors, cfg: gl.constexpr) -> Memory:
     qk_inputs = make_pipeline(
         boxes_for(descriptors.qk_input, cfg.qk_stages), 2 if cfg.rows_are_keys else 1, cfg.warpgroups
     )
-    dov_inputs = make_pipeline(boxes_for(descriptors.dov_input, cfg.dov_stages), 1, cfg.warpgroups)
+    empty = qk_inputs.empty if cfg.dov_grad else barriers(cfg.dov_stages, cfg.warpgroups)
+    dov_inputs = Pipeline(boxes_for(descriptors.dov_input, cfg.dov_stages), barriers(cfg.dov_stages, 1), empty)
     FLAT: gl.constexpr = gl.SwizzledSharedLayout(1, 1, 1, [0])
     stats = gl.allocate_shared_memory(gl.float32, [DS_SUM * cfg.qk_stages, cfg.columns], FLAT)
     out = rows.buffers if cfg.out_over_rows else boxes_for(descriptors.qk_grad, cfg.warpgroups)
     if cfg.column_grad:
-        filled = barriers(2, 2)
         halves = gl.allocate_shared_memory(out.dtype, [4, 64, cfg.columns], gl.NVMMASharedLayout(128, 16))
         partial_dqs = Pipeline(
             boxes_for(descriptors.column_grad, 1 if cfg.is_tight else 2), barriers(2, 1), barriers(2, 1)
         )
-        done = barriers(1, 2)
+        done, filled = barriers(1, 2), barriers(2, 2)
         centered, ds = Pipeline(out, done, done), Pipeline(halves, filled, filled)
     else:
         centered, ds, partial_dqs = rows, rows, rows
@@ -98,6 +99,12 @@ def enter(program: Program, tile: gl.tensor, sequence: gl.tensor, head: gl.tenso
     schedule, batch = enter_tile(program.schedule, tile, sequence, cfg)
     schedule, head = enter_split(schedule, head, program.copies[1], cfg)
     return schedule, batch, head
+
+
+@gluon.jit
+def has_steps(schedule: BlockSchedule, cfg: gl.constexpr) -> gl.tensor:
+    """Whether the tile that `enter` gave goes through the pipelines. If not, its gradients are 0."""
+    return schedule.band.top < schedule.band.rows_end if cfg.skips_padding else True
 
 
 @gluon.jit

@@ -5,13 +5,13 @@ A warpgroup multiplies 64 rows. Registers (64K per multiprocessor) and shared me
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, NamedTuple
 
 import torch
 
 from ...._runtime import memoize
-from ...patterns.geometry import Axis, Triple
+from ...patterns.geometry import Triple
 from ...planning.cuts import Reach
 from ...planning.plan import Tiling
 from ...planning.problem import Problem, width_of
@@ -23,6 +23,7 @@ _ROWS = 64
 _NARROWEST = 32
 _NARROWEST_SUMMED = 16  # Of a piece whose channels a product sums over.
 _SHORT_ROW = 400  # Keys that the average query sees, up to which narrow programs are faster on an H200.
+_MOST_HELD = 192  # Of a thread's registers, for matrices.
 _CACHE = 50 << 20  # Bytes of L2.
 _MOST_PAIRS_FOR_THREE = 2**48
 """A pipeline of three stages loses its place if a program's count of boxes passes 2**32."""
@@ -155,6 +156,11 @@ class Forward(_Shared):
     """The output leaves through the query's buffer, for lack of room."""
     saves: bool
     """Whether it also writes what backward needs."""
+    is_paged: bool
+
+    @property
+    def loading_warps(self) -> int:
+        return 2 if self.is_paged else 1
 
     @property
     def tile_rows(self) -> int:
@@ -163,6 +169,24 @@ class Forward(_Shared):
     @property
     def chunk_width(self) -> int:
         return self.width if self.chunks == 1 else self.pieces[0]
+
+    @property
+    def starts_ahead(self) -> bool:
+        """Whether a tile's first scores run under the last one's output. Its queries must have arrived by then."""
+        return self.query_in_registers
+
+    @property
+    def halves_pv(self) -> bool:
+        """Whether the scores' product runs between the halves of `P @ V`, and half of the softmax under the second.
+
+        Three warpgroups have enough to overlap without it, and values in two pieces are slower that way.
+        """
+        return self.lazy_rescale and self.warpgroups < 3 and len(self.value_pieces) == 1
+
+    @property
+    def frees_together(self) -> bool:
+        """Whether releasing a box's keys also releases the values before. It spares each step a barrier."""
+        return self.lazy_rescale and not self.extras
 
     @property
     def values_ahead(self) -> bool:
@@ -178,19 +202,23 @@ class _Form(NamedTuple):
     per_tile: float
     per_box: float
     per_mask: float
+    per_varlen_tile: float = 0.0
+    """More, under `Packed` and `Lengths`."""
 
-    def cost(self, axis: Axis, heads: int) -> float:
+    def cost(self, problem: Problem, is_varlen: bool) -> float:
+        axis, heads = problem.geometry.parts[0].axes[-1], heads_per_tile(problem)
         boxes, _, full = Reach.of(axis, _ROWS * self.warpgroups // heads, hide_padding=False).boxes(self.columns)
-        return self.per_tile * len(boxes) + self.per_box * boxes.sum() + self.per_mask * (boxes - full).sum()
+        per_tile = self.per_tile + self.per_varlen_tile * is_varlen
+        return per_tile * len(boxes) + self.per_box * boxes.sum() + self.per_mask * (boxes - full).sum()
 
 
-_FORMS = _Form(1, 64, 0.48, 0.31, 0.06), _Form(2, 128, 1.25, 1.13, 0.2), _Form(3, 128, 1.2, 1.18, 1.8)
+_FORMS = _Form(1, 64, 0.48, 0.31, 0.06), _Form(2, 128, 1.25, 1.13, 0.2), _Form(3, 128, 1.2, 1.18, 1.8, 6.0)
 """Narrow heads are bound by the exponentials, which three warpgroups keep busy. One wastes least on short rows."""
 
 
 @memoize
-def _cheapest_form(problem: Problem) -> tuple[int, int]:
-    return min(_FORMS, key=lambda form: form.cost(problem.geometry.parts[0].axes[-1], heads_per_tile(problem)))[:2]
+def _cheapest_form(problem: Problem, is_varlen: bool) -> tuple[int, int]:
+    return min(_FORMS, key=lambda form: form.cost(problem, is_varlen))[:2]
 
 
 def _forward_form(problem: Problem, widest: int, is_lean: bool) -> tuple[int, int]:
@@ -204,7 +232,7 @@ def _forward_form(problem: Problem, widest: int, is_lean: bool) -> tuple[int, in
         and is_lean
         and (problem.rule is None or problem.reach is not None)
     ):
-        return problem.decide(lambda each: _cheapest_form(each.rounded))
+        return problem.decide(lambda each: _cheapest_form(each.rounded, each.reach is not None))
     return 2, 64 if widest == 256 else 128
 
 
@@ -248,6 +276,7 @@ def forward_for(
         query_in_registers=lazy_rescale and warpgroups < 3,
         out_over_query=width == value_width >= (256 if streaming.bias < 0 else 128),
         saves=saves,
+        is_paged=bool(problem.page_size),
         **score_mod_fields(problem),
     )
     return config, Tiling(problem.geometry, row_box, column_box, cached=_cached(problem))
@@ -268,6 +297,8 @@ class Backward(_Shared):
     qk_grad: bool
     dov_grad: bool
     column_grad: bool
+    in_registers: tuple[bool, bool]
+    """Whether registers hold the rows' Q/K input, and their dO/V input. That spares shared memory's bandwidth."""
     qk_stages: int
     dov_stages: int
     out_over_rows: bool
@@ -288,6 +319,25 @@ class Backward(_Shared):
         """Each warpgroup's channels, where they split the head dim."""
         is_cut_alike = len(self.qk_grad_pieces) == 2 and self.qk_grad_pieces[0] == self.partial_dq_width
         return self.qk_grad_pieces if is_cut_alike else (self.partial_dq_width,) * 2
+
+    @property
+    def in_turn(self) -> bool:
+        """Whether the gradients leave registers for one product only. P is then rounded before dP starts."""
+        return self.qk_grad and self.dov_grad and self.width == 256
+
+    @property
+    def publishes_late(self) -> bool:
+        """Whether a step's dS and partial dQ are handed over under the next step's products.
+
+        That gains 3%, but loses as much with a head dim in two pieces.
+        """
+        is_lean = not (self.biases or self.dropout or self.capped)
+        return self.column_grad and len(self.qk_grad_pieces) == 1 and self.width >= 64 and is_lean
+
+    @property
+    def skips_padding(self) -> bool:
+        """Whether tiles of padding get their zeros without a step."""
+        return self.varlen and not (self.out_over_rows or self.extras)
 
     @property
     def measures_ds(self) -> bool:
@@ -314,6 +364,20 @@ def _is_heavy(problem: Problem) -> bool:
 
 def backward_width(problem: Problem) -> int:
     return width_of(max(problem.dim, problem.value_dim), 64 if _is_heavy(problem) else _NARROWEST)
+
+
+def holds_both_gradients(problem: Problem) -> bool:
+    """Whether registers hold those of the key and the value at once."""
+    is_lean = not _is_heavy(problem) and not is_narrow(problem)
+    return backward_width(problem) < 256 or (is_lean and problem.dim <= 192 and problem.value_dim <= 128)
+
+
+def _rows_in_registers(config: Backward) -> tuple[bool, bool]:
+    """Choose `Backward.in_registers`: both inputs if they fit beside the sums and the products, or else either."""
+    sums = sum(config.qk_grad_pieces) * config.qk_grad + sum(config.dov_grad_pieces) * config.dov_grad
+    spare = _MOST_HELD - sums // 2 - config.columns // 2 * (1 + config.qk_grad)
+    qk, dov = sum(config.pieces) // 4, sum(config.dp_pieces) // 4 * config.qk_grad
+    return (True, config.qk_grad) if qk + dov <= spare else (qk <= spare, 0 < dov <= spare < qk)
 
 
 def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[Backward, Tiling]:
@@ -347,6 +411,7 @@ def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[B
         qk_grad=which != "value",
         dov_grad=which in ("all", "key and value", "value"),
         column_grad=which == "all",
+        in_registers=(False, False),
         qk_stages=2,
         dov_stages=1 if value_width == 256 and which != "value" else 2,
         out_over_rows=which != "all" and width >= (256 if streaming.bias < 0 and warpgroups == 2 else 128),
@@ -356,6 +421,8 @@ def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[B
         with_remainder=which == "wide query",
         **score_mod_fields(problem, rows_are_keys=rows_are_keys),
     )
+    if not _is_heavy(problem):
+        config = replace(config, in_registers=_rows_in_registers(config))
     cached = _cached(problem, problem.group if config.rows_are_keys else 1, config.column_grad)
     # Padded keys must see nothing: their scores of 0 would overflow against a very negative lse.
     return config, Tiling(geometry, row_box, column_box, hide_padding=config.rows_are_keys, cached=cached)

@@ -1,5 +1,7 @@
 """The forward kernel: persistent programs of two producer warps and one to three warpgroups of 64 queries each."""
 
+from typing import NamedTuple
+
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
@@ -24,9 +26,19 @@ from ..common.softmax import Scale, finish
 from .channels import per_row, scaled
 from .descriptors import box_coordinates
 from .forward_producer import enter, load_keys, schedule_tiles
-from .forward_steps import Four, Program, first_step, rounding_with_last, start_pv, step
-from .masks import load_mask, product_layout
-from .pipelines import barriers, boxes_for, make_pipeline, pieces_at, release, stepped, store_box, wait_full
+from .forward_steps import (
+    Four,
+    Program,
+    finish_first_qk,
+    first_step,
+    rounding_with_last,
+    start_first_qk,
+    start_pv,
+    step,
+)
+from .masks import load_mask
+from .paged_boxes import Paged
+from .pipelines import barriers, boxes_for, make_pipeline, release, stepped, store_box, wait_full
 from .ptx import pinned, prepare_votes
 from .residual import store_residual
 from .score_mod import Extras, Where, make_stream
@@ -34,32 +46,47 @@ from .softmax import SoftmaxState, sum_over_threads, without_excess
 from .tile_scheduler import make_queue, receive
 
 
+class _Tile(NamedTuple):
+    """A work item, as a warpgroup has it once its first scores are under way."""
+
+    schedule: BlockSchedule
+    batch_head: gl.tuple
+    rows: gl.tuple
+    runs: gl.tuple
+    first_columns: gl.tuple
+    words: gl.tensor
+    """Of the first box's mask."""
+    second_mask: gl.tensor
+
+
+@gluon.jit
+def _enter_tile(whole: Program, work: gl.tuple, ME: gl.constexpr, cfg: gl.constexpr) -> _Tile:
+    tile = gl.maximum(work[0], 0)
+    schedule, batch, head = enter(whole, (tile, work[1], work[2]), cfg)
+    runs, rows = tile_runs(schedule, tile, cfg), stepped(tile_origin(schedule, tile, cfg), cfg.row_step, ME)
+    words = load_mask(schedule, run_mask(schedule, runs[0], cfg), ME, cfg)
+    batch_head, columns = (batch, head, tile_residue(schedule, tile, cfg)), run_origin(schedule, runs[0], cfg)
+    return _Tile(schedule, batch_head, rows, runs, columns, words, run_mask(schedule, runs[0] + 1, cfg))
+
+
 @gluon.jit
 def _attend_tile(
     program: Program,
-    tile: gl.tensor,
-    batch_head: gl.tuple,
-    own: gl.tensor,
+    tile: _Tile,
+    queries: gl.tuple,
+    qk: gl.tensor,
     position: gl.tensor,
     ME: gl.constexpr,
     cfg: gl.constexpr,
 ) -> tuple:
     """Run the online softmax over a tile's boxes. Return its state and the pipelines' next position.
 
-    `own` is the position in the queries' pipeline.
+    `qk` is the first box's.
     """
-    pipelines, schedule = program.pipelines, program.schedule
-    first, first_full, end, boxes = tile_runs(schedule, tile, cfg)
-    words = load_mask(schedule, run_mask(schedule, first, cfg), ME, cfg)
-    mask = run_mask(schedule, first + 1, cfg)
-    rows = stepped(tile_origin(schedule, tile, cfg), cfg.row_step, ME)
-    start = Where(batch_head, rows, run_origin(schedule, first, cfg))
-    wait_full(pipelines.query, own)
-    OPERAND: gl.constexpr = gl.DotOperandLayout(0, product_layout(cfg.columns), 2)
-    pieces, queries = pieces_at(pipelines.query, own, cfg.pieces), ()
-    for which in gl.static_range(len(pieces)):
-        queries = queries + (pieces[which].load(OPERAND) if cfg.query_in_registers else pieces[which],)
-    state = first_step(queries, program, start, (words, first < first_full), (own, position), ME, cfg)
+    schedule, batch_head, rows, runs, first_columns, words, mask = tile
+    first, first_full, end, boxes = runs
+    start = Where(batch_head, rows, first_columns)
+    state = first_step(qk, program, start, (words, first < first_full), position, ME, cfg)
     for run in range(first + 1, first_full):
         next_mask = run_mask(schedule, run + 1, cfg)
         state = step(
@@ -78,8 +105,6 @@ def _attend_tile(
     if cfg.extras:
         for extra in range(0, program.score_mod.extras, cfg.columns):
             state = step(state, queries, program, Where(batch_head, rows, (extra, extra, extra)), None, ME, cfg, True)
-    if not (cfg.query_in_registers or cfg.out_over_query):
-        release(pipelines.query, own)
     return state
 
 
@@ -159,50 +184,69 @@ def _with_schedule(program: Program, schedule: BlockSchedule) -> Program:
 
 
 @gluon.jit
+def _store_output(
+    program: Program, acc: gl.tuple, factors: gl.tuple, tile: _Tile, ME: gl.constexpr, cfg: gl.constexpr
+) -> None:
+    """Store a tile's output and any residual. `factors` are what `_finish_rows` gives."""
+    factor, saved, buffer = factors[0], factors[1], program.pipelines.out.index(ME)
+    at = class_offset(program.placements.out, tile.batch_head[0], tile.batch_head[1], tile.batch_head[2])
+    result, target = scaled(acc, factor), box_coordinates(tile.rows, tile.schedule.rows[2], cfg)
+    store_box(result, cfg.value_pieces, buffer, program.descriptors.out, at, target)
+    if cfg.saves:
+        precise, residual = scaled(result, saved[0]), program.outputs.residual
+        for which in gl.static_range(len(precise)):
+            store_residual(
+                residual, precise[which], saved[1], program.vectors, buffer.dtype, which * cfg.value_pieces[0]
+            )
+
+
+@gluon.jit
 def _consumer(whole: Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
     """Run a consumer warpgroup: take tiles from the queue, attend, and store the outputs."""
     pipelines = whole.pipelines
     turn, position = gl.to_tensor(0), gl.to_tensor(0)
     work = receive(whole.queue, turn)
+    if cfg.starts_ahead:
+        queries, qk = start_first_qk(pipelines, (turn * cfg.warpgroups + ME, position), work[0] >= 0, cfg)
+        tile = _enter_tile(whole, work, ME, cfg)
+        qk = finish_first_qk(qk, pipelines, (turn * cfg.warpgroups + ME, position), work[0] >= 0, cfg)
     while work[0] >= 0:
-        schedule, batch, head = enter(whole, work, cfg)
-        program, tile = _with_schedule(whole, schedule), work[0]
-        own = turn * cfg.warpgroups + ME
-        softmax, position = _attend_tile(
-            program, tile, (batch, head, tile_residue(schedule, tile, cfg)), own, position, ME, cfg
-        )
+        own, split = turn * cfg.warpgroups + ME, work[2] % whole.outputs.splits if cfg.is_split else 0
+        if not cfg.starts_ahead:
+            tile = _enter_tile(whole, work, ME, cfg)
+            queries, qk = start_first_qk(pipelines, (own, position), True, cfg)
+            qk = finish_first_qk(qk, pipelines, (own, position), True, cfg)
+        program, done = _with_schedule(whole, tile.schedule), tile
+        softmax, position = _attend_tile(program, tile, queries, qk, position, ME, cfg)
+        if not (cfg.query_in_registers or cfg.out_over_query):
+            release(pipelines.query, own)
         if not cfg.values_ahead:
             wait_full(pipelines.value, position - 1)
-        acc, p = start_pv(softmax, pipelines.value, position, cfg)
-        origin, residue = stepped(tile_origin(schedule, tile, cfg), cfg.row_step, ME), tile_residue(schedule, tile, cfg)
+        acc, p = start_pv(softmax.p, softmax.acc, pipelines.value, position, cfg)
+        turn += 1
+        if cfg.starts_ahead:
+            work = receive(whole.queue, turn)
         if not cfg.is_split:
-            factor, saved = _finish_rows(program, softmax, (batch, head, residue), origin, cfg)
-            at = class_offset(program.placements.out, batch, head, residue)
+            factors = _finish_rows(program, softmax, done.batch_head, done.rows, cfg)
+        if cfg.starts_ahead:
+            queries, started = start_first_qk(pipelines, (own + cfg.warpgroups, position), work[0] >= 0, cfg)
+            tile = _enter_tile(whole, work, ME, cfg)
         # ptxas hoists the wait for the product above that work, unless a branch stands between.
         wait_full(pipelines.value, position - 1)
-        acc = warpgroup_mma_wait(0, deps=(p,) + acc)[1:]
-        release(pipelines.value, position - 1)
+        acc = warpgroup_mma_wait(len(cfg.pieces) if cfg.starts_ahead else 0, deps=(p,) + acc)[1:]
+        if not cfg.frees_together:
+            release(pipelines.value, position - 1)
         if cfg.is_split:
-            _store_partials(program, softmax, acc, (batch, head, work[2] % whole.outputs.splits), origin[2], cfg)
+            _store_partials(program, softmax, acc, (done.batch_head[0], done.batch_head[1], split), done.rows[2], cfg)
         else:
-            result, target = scaled(acc, factor), box_coordinates(origin, schedule.rows[2], cfg)
-            store_box(result, cfg.value_pieces, pipelines.out.index(ME), program.descriptors.out, at, target)
-            if cfg.saves:
-                precise, residual = scaled(result, saved[0]), program.outputs.residual
-                for which in gl.static_range(len(precise)):
-                    store_residual(
-                        residual,
-                        precise[which],
-                        saved[1],
-                        program.vectors,
-                        pipelines.out.dtype,
-                        which * cfg.value_pieces[0],
-                    )
+            _store_output(program, acc, factors, done, ME, cfg)
         if cfg.out_over_query:
             tma.store_wait(0)
             release(pipelines.query, own)
-        turn += 1
-        work = receive(whole.queue, turn)
+        if cfg.starts_ahead:
+            qk = finish_first_qk(started, pipelines, (own + cfg.warpgroups, position), work[0] >= 0, cfg)
+        else:
+            work = receive(whole.queue, turn)
     tma.store_wait(0)
 
 
@@ -217,6 +261,7 @@ def forward_kernel(
     vectors: gl.tensor,
     schedule: BlockSchedule,
     counter: gl.tensor,
+    paged: Paged,
     group: gl.tensor,
     scale: Scale,
     score_mod: gl.tuple,
@@ -248,10 +293,10 @@ def forward_kernel(
         gl.warp_specialize(
             [
                 (_consumer, (program, gl.constexpr(0), cfg)),
-                (load_keys, (program, ending, group, cfg)),
+                (load_keys, (program, ending, group, paged, cfg)),
                 (schedule_tiles, (program, ending, counter, cfg)),
             ],
-            [1, 1],
+            [cfg.loading_warps, 1],
             [cfg.lone_producer_registers, cfg.lone_producer_registers],
         )
     elif cfg.warpgroups == 2:
@@ -259,10 +304,10 @@ def forward_kernel(
             [
                 (_consumer, (program, gl.constexpr(0), cfg)),
                 (_consumer, (program, gl.constexpr(1), cfg)),
-                (load_keys, (program, ending, group, cfg)),
+                (load_keys, (program, ending, group, paged, cfg)),
                 (schedule_tiles, (program, ending, counter, cfg)),
             ],
-            [4, 1, 1],
+            [4, cfg.loading_warps, 1],
             [232, 40, 40],
         )
     else:
@@ -271,9 +316,9 @@ def forward_kernel(
                 (_consumer, (program, gl.constexpr(0), cfg)),
                 (_consumer, (program, gl.constexpr(1), cfg)),
                 (_consumer, (program, gl.constexpr(2), cfg)),
-                (load_keys, (program, ending, group, cfg)),
+                (load_keys, (program, ending, group, paged, cfg)),
                 (schedule_tiles, (program, ending, counter, cfg)),
             ],
-            [4, 4, 1, 1],
+            [4, 4, cfg.loading_warps, 1],
             [160, 160, 32, 32],
         )

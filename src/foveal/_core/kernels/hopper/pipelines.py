@@ -65,8 +65,8 @@ def wait_empty(pipeline: Pipeline, position: gl.tensor) -> None:
 
 
 @gluon.jit
-def wait_full(pipeline: Pipeline, position: gl.tensor) -> None:
-    mbarrier.wait(pipeline.full.index(stage_of(pipeline, position)), _phase(pipeline, position))
+def wait_full(pipeline: Pipeline, position: gl.tensor, exists: gl.tensor = True) -> None:
+    mbarrier.wait(pipeline.full.index(stage_of(pipeline, position)), _phase(pipeline, position), pred=exists)
 
 
 @gluon.jit
@@ -96,6 +96,13 @@ def fetch(
 ) -> None:
     """Start loading a box by TMA, once its stage is empty."""
     wait_empty(pipeline, position)
+    start_loading(pipeline, position, descriptor, batch_head, origin)
+
+
+@gluon.jit
+def start_loading(
+    pipeline: Pipeline, position: gl.tensor, descriptor: gl.base_value, batch_head: gl.tensor, origin: gl.tuple
+) -> None:
     stage = stage_of(pipeline, position)
     CHUNKS: gl.constexpr = pipeline.buffers.shape[0] // pipeline.full.shape[0]
     mbarrier.expect(pipeline.full.index(stage), CHUNKS * descriptor.block_type.nbytes)
@@ -139,9 +146,10 @@ def store_box(
     descriptor: gl.base_value,
     batch_head: gl.tensor,
     origin: gl.tuple,
+    OTHERS: gl.constexpr = 0,
 ) -> None:
-    """Start storing a box's pieces through a buffer that this warpgroup has to itself."""
-    tma.store_wait(0)
+    """Start storing a box's pieces through a buffer of this warpgroup's, which its last `OTHERS` stores did not use."""
+    tma.store_wait(OTHERS)
     barrier()
     for which in gl.static_range(len(PIECES)):
         piece_of(as_matrix(buffer), PIECES, which).store(values[which].to(buffer.dtype))

@@ -23,6 +23,13 @@ def pack(values: gl.tensor, HALF: gl.constexpr) -> gl.tensor:
 
 
 @gluon.jit
+def paired(halves: gl.tensor) -> gl.tensor:
+    """Do as `pack` for values that are in half precision already. It costs no instruction."""
+    even, odd = gl.split(halves.to(gl.int16, bitcast=True).reshape([halves.shape[0], halves.shape[1] // 2, 2]))
+    return gl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [even, odd], gl.int32, is_pure=True, pack=1)
+
+
+@gluon.jit
 def unpack(pairs: gl.tensor, HALF: gl.constexpr, PRODUCT: gl.constexpr) -> gl.tensor:
     """View what `pack` gave as the left operand of a product with layout `PRODUCT`. It costs no instruction."""
     halves = gl.join(pairs.to(gl.int16), (pairs >> 16).to(gl.int16)).to(HALF, bitcast=True)

@@ -29,7 +29,7 @@ def schedules_for(
     if selection is None:
         parts = [band_schedule(tiling, *counts)] if config.banded else schedules(planner, tiling, encode_masks, *counts)
     elif config.varlen:
-        parts = [varlen_schedule(problem, selection, tiling, by_key, counts, checks=isinstance(config, Forward))]
+        parts = [varlen_schedule(problem, selection, tiling, by_key, counts, checks=False)]
     else:
         skips_padding = isinstance(config, Forward) and can_skip_padding(problem)
         order = Order(tiling, by_key, encode_masks, True, skips_padding, by_key)

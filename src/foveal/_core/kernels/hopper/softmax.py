@@ -82,13 +82,48 @@ def _p_under(scores: gl.tensor, row_max: gl.tensor, scale: Scale, EXPLICIT: gl.c
 
 
 @gluon.jit
+def halves_of(box: gl.tensor) -> tuple:
+    """Split a box's columns. It moves nothing."""
+    return gl.split(box.reshape([box.shape[0], 2, box.shape[1] // 2]).permute((0, 2, 1)))
+
+
+@gluon.jit
+def weigh_half(
+    scores: gl.tensor,
+    WHICH: gl.constexpr,
+    before: SoftmaxState,
+    scale: Scale,
+    EXPLICIT: gl.constexpr,
+    HALF: gl.constexpr,
+) -> tuple:
+    """Return one half of a box's P under the maxima as they are: packed, and each thread's sums."""
+    half = halves_of(scores)[WHICH]
+    row_max = gl.convert_layout(before.row_max, gl.SliceLayout(1, half.type.layout), assert_trivial=True)
+    return _packed(_p_under(half, row_max, scale, EXPLICIT), before.row_sums, HALF)
+
+
+@gluon.jit
+def _packed(p: gl.tensor, like: gl.tensor, HALF: gl.constexpr) -> tuple:
+    return pinned(pack(p, HALF)), gl.convert_layout(thread_sums(p), like.type.layout, assert_trivial=True)
+
+
+@gluon.jit
+def _joined(first: gl.tuple, second: gl.tuple, like: gl.tensor) -> tuple:
+    """Return a box's packed P and each thread's sums, from those of its halves."""
+    packed = gl.join(first[0], second[0]).permute((0, 2, 1)).reshape(like.shape)
+    return gl.convert_layout(packed, like.type.layout, assert_trivial=True), first[1] + second[1]
+
+
+@gluon.jit
 def lazy_softmax_step(
-    scores: gl.tensor, before: SoftmaxState, scale: Scale, EXPLICIT: gl.constexpr, HALF: gl.constexpr
+    scores: gl.tensor, first: gl.tuple, before: SoftmaxState, scale: Scale, EXPLICIT: gl.constexpr, HALF: gl.constexpr
 ) -> SoftmaxState:
-    """Add a box to the softmax, rescaling only where P would overflow. `before.acc` must hold all earlier boxes."""
+    """Add a box to the softmax, rescaling only where P would overflow.
+
+    `first` is what `weigh_half` gives for its first half. `before.acc` must hold all earlier boxes.
+    """
     acc, _p, row_max, row_sums, excess, rounding = before
-    p = _p_under(scores, row_max, scale, EXPLICIT)
-    packed, more = pinned(pack(p, HALF)), thread_sums(p)
+    packed, more = _joined(first, weigh_half(scores, 1, before, scale, EXPLICIT, HALF), before.p)
     # Beyond the limit, backward's exact rate would inflate weights that the coarse rate left above 1.
     most = per_row(gl.where(row_max != _NEG_INF if EXPLICIT else gl.abs(row_max) < scale.limit, _MOST, 0.0), more)
     usual = gl.minimum(gl.fma(row_sums, _OUTWEIGHS, _OUTWEIGHS), most)
@@ -98,7 +133,8 @@ def lazy_softmax_step(
             rising = gl.max(gl.where(more <= most, _NEG_INF, tops), 1)
             new_max = gl.maximum(row_max, gl.convert_layout(rising, row_max.type.layout, assert_trivial=True))
             p, row_max, acc_scale = online_softmax_step_to(scores, row_max, new_max, scale, EXPLICIT)
-            packed, more = pack(p, HALF), thread_sums(p)
+            halves = halves_of(p)
+            packed, more = _joined(_packed(halves[0], more, HALF), _packed(halves[1], more, HALF), packed)
             acc = scaled(acc, acc_scale)
             row_sums *= per_row(acc_scale, row_sums)
             excess *= per_row(acc_scale, excess)
