@@ -27,7 +27,10 @@ def _compile(backend, architecture, *cases):
 @pytest.mark.parametrize("case", ["bfloat16 128", "float16 96 64 softcap sink cache", "bfloat16 128 map"])
 def test_hopper_keeps_its_products_in_flight(case):
     """Short of registers, ptxas would wait after every product."""
-    (kernel,) = (each for each in _compile("hopper", "sm_90", f"{case} loops") if each["kernel"] == "tangent_kernel")
+    kernels = {each["kernel"]: each for each in _compile("hopper", "sm_90", f"{case} loops")}
+    assert ("check_bounds_kernel" in kernels) == ("cache" in case)
+    kernel = kernels["tangent_kernel"]
+    assert kernel["stray_descriptors"] == []
     assert kernel["loops"][0]["WARPGROUP"] < kernel["loops"][0]["HGMMA"]
 
 

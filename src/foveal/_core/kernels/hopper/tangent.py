@@ -9,6 +9,7 @@ from ...planning.plan import Tiling
 from ...planning.problem import Problem, width_of
 from ..common.saving import RowOutputs
 from ..common.score_mod import scale_of, score_mod_for
+from ..common.sequence_bounds import add_check, check_of
 from ..contract import Outputs
 from ..support import WIDEST
 from ..tangents import Duals, TangentOutputs
@@ -36,6 +37,7 @@ def tangent(problem: Problem, duals: Duals, outputs: Outputs, tangent_outputs: T
     sides = zip(duals[:2], (outputs.out, tangent_outputs.out), strict=True)
     tensors = [tensor for side, out in sides for tensor in (*all_addressable(geometry, *side[:3]), out)]
     score_mods = [score_mod_for(problem, side.terms, side.selection) for side in duals[:2]]
+    add_check(check_of(problem, duals.primals))
     for schedule, programs in schedules_for(planner, problem, duals.primals.selection, tiling, config, problem.heads):
         rows = geometry.row_shape, schedule.rows, geometry.dilation, config.row_box
         columns = geometry.column_shape, schedule.columns, geometry.dilation, config.column_box

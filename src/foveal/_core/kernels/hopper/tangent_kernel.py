@@ -45,7 +45,7 @@ from .pipelines import (
     store_box,
     wait_full,
 )
-from .ptx import pinned, unpack
+from .ptx import paired, pinned, unpack
 from .residual import store_residual
 from .tile_scheduler import announce, make_queue, next_work_tile, receive
 
@@ -208,14 +208,7 @@ def _step(
     else:
         acc = scaled(acc, acc_scale)
         acc_tangent = _shifted(acc_tangent, acc_scale, acc, shift)
-    return _State(acc, acc_tangent, _packed(weights), _packed(deviations), sums)
-
-
-@gluon.jit
-def _packed(halves: gl.tensor) -> gl.tensor:
-    """Join half-precision columns in pairs, as `pack` leaves them. They already share registers."""
-    even, odd = gl.split(halves.reshape([halves.shape[0], halves.shape[1] // 2, 2]))
-    return gl.inline_asm_elementwise("mov.b32 $0, {$1, $2};", "=r,h,h", [even, odd], gl.int32, is_pure=True, pack=1)
+    return _State(acc, acc_tangent, paired(weights), paired(deviations), sums)
 
 
 @gluon.jit
