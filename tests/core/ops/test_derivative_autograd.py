@@ -1,6 +1,7 @@
 """Forward-mode and second derivatives of attention, in each of the ways that PyTorch asks for them."""
 
 import functools
+import weakref
 
 import pytest
 import torch
@@ -108,6 +109,8 @@ WAYS = {
     "jvp of vmap": lambda f, x: jvp(vmap(f), (torch.stack([x, -x]),), (torch.stack([x.cos(), x]),)),
     "vmap of jvp": lambda f, x: vmap(lambda y: jvp(f, (y,), (x,)))(torch.stack([x, -x])),
     "grad of the primal": lambda f, x: grad(lambda y: jvp(f, (y,), (x,))[0].sin().sum())(x),
+    "target under no_grad": lambda f, x: grad(lambda y: (y * torch.no_grad()(jvp)(f, (y,), (y,))[1]).sum())(x),
+    "call under no_grad": lambda f, x: jacrev(grad(lambda y: (y.sin() * torch.no_grad()(f)(y)).sum()))(x),
     "outer level only": lambda f, x: jvp(lambda x: grad(lambda y: y * _loss(f)(x))(x.sum()), (x,), (x,)),
     "linearize": lambda f, x: torch.func.linearize(f, x)[1](x.cos()),
     "functional jvp": lambda f, x: functional.jvp(f, x, x.cos()),
@@ -160,6 +163,16 @@ def test_training_on_a_detached_tangent_takes_two_passes():
         out, tangent = jvp(_ours, (x,), (x.detach(),))
         (out - tangent.detach()).square().sum().backward()
     assert seen.names == ["attention_with_tangents", "attention_gradients"]
+
+
+def test_results_are_freed_without_the_cycle_collector():
+    x = _small().requires_grad_()
+    jvp(_ours, (x,), (x,))  # A first call imports modules, which leaves its frames in cycles.
+    results = [weakref.ref(each.untyped_storage()) for each in jvp(_ours, (x,), (x,))]
+    with forward_ad.dual_level():
+        dual = forward_ad.make_dual(x, _small())
+        storages = [weakref.ref(each.untyped_storage()) for each in forward_ad.unpack_dual(_ours(dual))]
+    assert [each() for each in storages + results] == [None] * 4
 
 
 def test_jacfwd_leaves_the_primal_unmapped():

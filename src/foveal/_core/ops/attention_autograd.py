@@ -21,7 +21,7 @@ from ..patterns import Pattern, encode
 from ..planning.problem import Problem, varied
 from ..planning.scoring import Scoring
 from . import stored  # noqa: F401  Importing it defines its operators.
-from .autograd import Derivatives, Operation, apply_dispatched, apply_plain, is_plain
+from .autograd import Derivatives, Operation, apply_dispatched, apply_plain, in_grad_mode, is_plain
 from .derivative_autograd import Attended, record_tangents
 from .derivative_operators import CALL_LENGTH, attention_with_tangents
 from .mergeable import remember_residual, widen_query
@@ -160,7 +160,7 @@ def _autograd_kernel(keys: Any, query: Tensor, key: Tensor, value: Tensor, terms
     wide_query = widen_query(query) if is_lse_used and torch.is_grad_enabled() else None
     outputs = _attend_duals((query, key, value, terms, *options), wide_query)
     if outputs is None:
-        call = attention_forward, keys, *options, is_lse_used, saves
+        call = in_grad_mode(attention_forward), keys, *options, is_lse_used, saves
         outputs = apply_dispatched(_DISPATCHED, call, wide_query, *tensors)
     out, lse, *saved = outputs
     if saves and is_lse_used:
@@ -172,7 +172,8 @@ def _autograd_kernel_with_max(
     keys: Any, query: Tensor, key: Tensor, value: Tensor, terms: list[Tensor], *options: Any
 ) -> Any:
     wide_query = widen_query(query) if torch.is_grad_enabled() else None
-    outputs = apply_dispatched(_DISPATCHED, (attention_with_max, keys, *options), wide_query, query, key, value, *terms)
+    call = in_grad_mode(attention_with_max), keys, *options
+    outputs = apply_dispatched(_DISPATCHED, call, wide_query, query, key, value, *terms)
     remember_residual(outputs[0], outputs[3])
     return outputs
 
@@ -224,7 +225,7 @@ def _attend_duals(arguments: tuple[Any, ...], wide_query: Tensor | None) -> tupl
 
 def _tangents_kernel(keys: Any, *arguments: Any) -> tuple[Tensor, ...]:
     """Record the outputs and their tangents as two nodes, so that a backward pass runs only what it needs."""
-    results = redispatch_below_autograd(attention_with_tangents, keys, *arguments)
+    results = redispatch_below_autograd(in_grad_mode(attention_with_tangents), keys, *arguments)
     attended = Attended.of(arguments, results[:4])
     tangents = record_tangents(results[4:], attended, arguments[CALL_LENGTH:])
     return *apply_dispatched(_COMPUTED, (attended, None), None, *attended.inputs), *tangents

@@ -10,7 +10,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -116,6 +116,24 @@ def apply_dispatched(operation: Operation, options: Any, *tensors: Tensor | None
         return Dispatched.apply(operation, options, *tensors)
 
 
+class _WithoutGrad(NamedTuple):
+    """An operator that goes on with gradients off."""
+
+    operator: Any
+
+    def redispatch(self, *arguments: Any) -> Any:
+        with torch.no_grad():
+            return self.operator.redispatch(*arguments)
+
+
+def in_grad_mode(operator: Any) -> Any:
+    """Return the operator for `redispatch_below_autograd`, which turns gradients on, in the caller's grad mode.
+
+    Otherwise the outer levels of `torch.func` would record a call under `no_grad`.
+    """
+    return operator if torch.is_grad_enabled() or not torch_compat.are_transforms_active() else _WithoutGrad(operator)
+
+
 def register_autograd(operator: Any, name: str, count: int, save: Callable[..., None], *derivatives: Any) -> None:
     """Give derivatives to an operator whose first `count` arguments are its differentiable tensors.
 
@@ -124,13 +142,13 @@ def register_autograd(operator: Any, name: str, count: int, save: Callable[..., 
     """
 
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Tensor) -> Any:
-        keys, options = call
-        outputs = redispatch_below_autograd(operator, keys, *tensors, *options)
+        target, keys, options = call
+        outputs = redispatch_below_autograd(target, keys, *tensors, *options)
         save(ctx, options, tensors, outputs)
         return outputs
 
     def kernel(keys: Any, *arguments: Any) -> Any:
-        return apply_dispatched(operation, (keys, arguments[count:]), *arguments[:count])
+        return apply_dispatched(operation, (in_grad_mode(operator), keys, arguments[count:]), *arguments[:count])
 
     operation = Operation(name, forward, *derivatives)
     implement(operator, kernel, "Autograd", with_keyset=True)
@@ -141,9 +159,9 @@ def refuse_derivatives(operator: Any, name: str) -> None:
 
     def kernel(keys: Any, *arguments: Any) -> Any:
         tensors = [leaf for leaf in torch_compat.pytree.tree_leaves(arguments) if isinstance(leaf, Tensor)]
-        return apply_dispatched(operation, (keys, *arguments), *tensors)
+        return apply_dispatched(operation, (in_grad_mode(operator), keys, *arguments), *tensors)
 
-    operation = Operation(name, lambda _ctx, call, *_tensors: tuple(redispatch_below_autograd(operator, *call)))
+    operation = Operation(name, lambda _ctx, call, *_tensors: tuple(redispatch_below_autograd(*call)))
     implement(operator, kernel, "Autograd", with_keyset=True)
 
 

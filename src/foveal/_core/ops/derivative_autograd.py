@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime.torch_compat import redispatch_below_autograd
-from .autograd import Derivatives, Operation, add_optional, apply_dispatched
+from .autograd import Derivatives, Operation, add_optional, apply_dispatched, in_grad_mode
 from .derivative_operators import (
     CALL_LENGTH,
     attention_hessian,
@@ -111,7 +111,8 @@ def _adopt(ctx: Any, call: tuple[Any, ...], *_inputs: Tensor | None) -> tuple[Te
 
 def _gradients_kernel(keys: Any, *arguments: Any) -> list[Tensor]:
     *outputs, grad, grad_lse, _is_wide, needs_grad = arguments[CALL_LENGTH:]
-    grads, attended = redispatch_below_autograd(attention_gradients, keys, *arguments), Attended.of(arguments, outputs)
+    grads = redispatch_below_autograd(in_grad_mode(attention_gradients), keys, *arguments)
+    attended = Attended.of(arguments, outputs)
     call = grads, attended, (grad, grad_lse), needs_grad
     return list(apply_dispatched(_GRADIENTS, call, *attended.inputs, grad, grad_lse))
 
@@ -161,7 +162,8 @@ def _hessian_kernel(keys: Any, *arguments: Any) -> list[Tensor]:
     """
     tangents = unpack_tangents(arguments[CALL_LENGTH : CALL_LENGTH + 5])
     *outputs, grad, grad_lse, needs_grad = arguments[CALL_LENGTH + 5 :]
-    grads, attended = redispatch_below_autograd(attention_hessian, keys, *arguments), Attended.of(arguments, outputs)
+    grads = redispatch_below_autograd(in_grad_mode(attention_hessian), keys, *arguments)
+    attended = Attended.of(arguments, outputs)
     others = apply_dispatched(_THIRD_ORDER, None, *attended.inputs, grad, grad_lse)
     return list(apply_dispatched(_HESSIAN, (grads, attended, (grad, grad_lse), needs_grad), others, *tangents))
 
