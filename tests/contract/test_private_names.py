@@ -1,4 +1,4 @@
-"""Private names of PyTorch and Triton are used in one file each, so that a new release can break only those two."""
+"""Private names of PyTorch and Triton are used in a few files, so that a new release can break only those."""
 
 import ast
 import re
@@ -8,7 +8,7 @@ import pytest
 from tests.support.paths import ROOT
 
 PACKAGE = ROOT / "src" / "foveal"
-HOMES = "_runtime/torch_compat.py", "_runtime/triton_compat.py"
+HOMES = "_runtime/torch_compat.py", "_runtime/triton_compat.py", "_core/tracing/torch_compat.py"
 OF_OTHER_LIBRARIES = {
     *("_asdict", "_fields", "_getframe", "_make", "_replace"),  # Python's.
     *("_attention_backend", "_attn_implementation", "_diffusers_hook", "_parallel_config"),  # Hugging Face's.

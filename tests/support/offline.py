@@ -11,6 +11,7 @@ Flags:
 - `decode` for four queries, `many` for a batch of 32, and `latent` for a value that is part of the key
 - `paged` for inference over pages, one for each batch entry
 - the options `bias`, `compressed` (a bias), `padding`, `table`, `alibi`, `softcap`, `sink`, `dropout` and `extras`
+- a `score_mod` that is `timed`, `learned`, `tanh` or `gathered`
 - `unfused` for the unfused kernels, `dilation` for that operation's, and `forward` to stop after that pass
 - `loops` for registers, spills and each loop's instructions
 """
@@ -30,6 +31,7 @@ from foveal._core import dispatch, passes
 from foveal._core.kernels.contract import GradOutputs, Inputs, NeedsGrad, Save
 from foveal._core.ops import unfused_passes
 from foveal._core.ops.attention import checked_scores
+from foveal._core.ops.functions import with_score_mod
 from foveal._core.ops.operators import describe_call
 from foveal._core.ops.terms import Scored
 from foveal._core.patterns import Call
@@ -158,6 +160,15 @@ def scores_for(flags, query, value, pattern):
     options = 30.0 if "softcap" in flags else None, floats if "sink" in flags else None
     extras = extras if "extras" in flags else [None] * 3
     scored = checked_scores(query, query, value, pattern, bias, *options, *extras, 0.1 * ("dropout" in flags))
+    times, table, ids = torch.zeros(2, tokens), torch.zeros(2, 257), torch.zeros(tokens, dtype=torch.int64)
+    functions = {
+        "timed": lambda s, b, h, i, j: s - 0.1 * torch.log1p((times[b, i] - times[b, j]).abs()),
+        "learned": lambda s, b, h, i, j: s + table[h, (i - j).clamp(-128, 128) + 128],
+        "tanh": lambda s, b, h, i, j: 30 * torch.tanh(s / 30),
+        "gathered": lambda s, b, h, i, j: s * table[h, ids[i] - ids[j]].double().exp() + (i - j) // 3 + 2**h,
+    }
+    for flag in flags & functions.keys():
+        scored = with_score_mod(scored, functions[flag], (query,), None)
     if "compressed" in flags:
         slots = torch.zeros(1, 2, tokens // 64, tokens // 64, dtype=torch.int32)
         return Scored("block_bias block_slots", [query.new_zeros(1, 64, 64), slots], None, 0.0)

@@ -22,7 +22,8 @@ class Inputs(NamedTuple, Generic[_T]):
     terms: Sequence[_T] = ()
     """Those of the problem's scoring. A backend gets a tensor bias with four axes, and extra tokens as zeros where
     they are hidden. The others are contiguous, and but for a compressed bias in lse's dtype if they are floats. Slopes
-    are `[batch or 1, heads]`."""
+    are `[batch or 1, heads]`. Captured tensors keep their dtype and strides. Forward's are followed by the
+    `FunctionInputs.is_valid` of a function that may fail."""
     selection: Any = None
     """The `Selection` of the problem's rule, or beside buffers its `SelectionInput`. Forward may get padding as it
     came, and backward gets zeros there unless `eager` never reads it."""

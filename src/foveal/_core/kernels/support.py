@@ -11,6 +11,7 @@ import torch
 from ..._runtime.kernel import interpreting
 from ..planning.problem import Hardware, Problem
 from ..planning.scoring import TENSOR
+from ..tracing import Replay
 
 WIDEST = 256
 """The largest head dim that all GPU kernels hold. A larger one is *wide*, and only `portable`'s attention takes it."""
@@ -33,6 +34,8 @@ def widest_value(dim: int) -> int:
 def _beyond_kernels(problem: Problem, widest: int) -> str | None:
     if not (1 <= problem.dim <= widest and 1 <= problem.value_dim <= widest_value(problem.dim)):
         return f"needs head dims from 1 to {widest}, got {problem.dim} and {problem.value_dim}"
+    if isinstance(function := problem.scoring.function, Replay):
+        return f"cannot run a score_mod that has {function.obstacle}"
     tokens = max(problem.queries, problem.keys)
     if tokens > _MOST_ITEMS:
         return f"takes at most {_MOST_ITEMS} tokens, got {tokens}"
@@ -51,6 +54,8 @@ def hopper_cannot_serve(problem: Problem) -> str | None:
         return f"needs float16 or bfloat16, got {problem.dtype}"
     if problem.dim % 8 or problem.value_dim % 8:
         return f"needs head dims that are multiples of 8, got {problem.dim} and {problem.value_dim}"
+    if problem.scoring.function is not None:
+        return "takes no score_mod"
     return _beyond_kernels(problem, WIDEST)
 
 
@@ -76,6 +81,8 @@ def portable_cannot_serve(problem: Problem, widest: int = _WIDEST_KEY) -> str | 
         return reason
     if interpreting() and problem.dtype == torch.bfloat16:
         return "cannot multiply bfloat16 in Triton's interpreter"
+    if problem.scoring.function is not None:
+        return "has no score_mod yet"
     return _beyond_kernels(problem, widest)
 
 
@@ -106,7 +113,7 @@ def is_decoding(problem: Problem) -> bool:
 def heads_per_tile(problem: Problem) -> int:
     """Return how many heads of a group `hopper` packs into a tile, so that a few queries fill it and read keys once."""
     scoring = problem.scoring
-    if (problem.band or problem.reach) is None or scoring.biases or scoring.extras or scoring.dropout:
+    if (problem.band or problem.reach) is None or scoring.is_positional or scoring.extras or scoring.dropout:
         return 1
     return math.gcd(problem.group, _MOST_PACKED_HEADS)
 

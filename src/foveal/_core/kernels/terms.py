@@ -13,11 +13,20 @@ from ..planning.problem import Problem, lse_dtype
 _LARGEST = torch.finfo(torch.float32).max
 
 
+def addressable(captured: Tensor) -> Tensor:
+    """Return a function's tensor with strides that fit an int32 in bytes. A large one needs that on its last axis."""
+    strides = captured.stride()[-1 if captured.nbytes >= 2**31 else 0 :]
+    return captured.contiguous() if strides and max(strides) * captured.itemsize >= 2**31 else captured
+
+
 def prepared(problem: Problem, terms: Sequence[Tensor]) -> tuple[Tensor, ...]:
     """See `contract.Inputs`."""
     places, sums = problem.scoring.places, lse_dtype(problem.dtype)
     result = []
     for (role, _, _), term in zip(problem.scoring.terms, terms, strict=True):
+        if role == roles.CAPTURED:
+            result.append(addressable(term))
+            continue
         if term.dtype == torch.float64 != sums:  # What is finite stays so.
             term = torch.where(term.isinf(), term, term.clamp(-_LARGEST, _LARGEST)).to(sums)
         if role == roles.TENSOR:

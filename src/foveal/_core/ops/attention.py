@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from types import NoneType
 from typing import Any, Literal, TypedDict, Unpack, overload
 
@@ -33,6 +33,7 @@ from .checks import (
     checked_pattern,
     checked_scale,
 )
+from .functions import with_score_mod
 from .operators import select
 from .pages import check_paged, without_pages
 from .seed import draw_seed
@@ -54,6 +55,7 @@ class _Options(TypedDict, total=False):
     extra_mask: Tensor | None
     dropout_p: float
     backend: str | None
+    score_mod: Callable[..., Any] | None
 
 
 @overload
@@ -130,10 +132,11 @@ def attention(
     backend: str | None = None,
     page_table: Tensor | None = None,
     return_max: bool = False,
+    score_mod: Callable[..., Any] | None = None,
 ) -> Tensor | tuple[Tensor, ...]:
     """Softmax attention over the pairs that `pattern` keeps.
 
-    A logit is `s = scale * q·k`, then `softcap * tanh(s / softcap)`, then `+ bias`.
+    A logit is `s = scale * q·k`, then `softcap * tanh(s / softcap)`, then `+ bias`, then `score_mod(s, b, h, i, j)`.
 
     Args:
         query: `[batch, *tokens, heads, dim]`, with one to three token axes and any strides.
@@ -155,6 +158,8 @@ def attention(
             and key `j` of sequence `b` is `key[page_table[b, j // page_size], j % page_size]`. `Lengths` or `Packed`
             says how many keys each has, and other entries and pages may hold anything. There are no gradients.
         return_max: also return each query's largest logit over the keys that it sees, without a gradient.
+        score_mod: a function of one pair's logit, batch entry, head, query and key, as FlexAttention takes it. It is
+            traced into the kernels. The tensors that it captures get gradients. Extra tokens and the sink go without.
 
     Returns:
         The contiguous `[batch, *tokens, heads, value_dim]` output, and with `return_lse` a `[batch, *tokens, heads]`
@@ -172,6 +177,7 @@ def attention(
         check_flag("return_lse", return_lse)
         shared: Any = {"scale": scale, "bias": bias, "softcap": softcap, "backend": backend, "page_table": page_table}
         shared = {**shared, "extra_key": extra_key, "extra_value": extra_value, "extra_mask": extra_mask}
+        shared["score_mod"] = score_mod
         out, lse = attention(query, key, value, pattern, sink=sink, dropout_p=dropout_p, return_lse=True, **shared)
         with torch.no_grad():
             _, largest = attention(query, key, value, pattern, return_max=True, **shared)
@@ -191,6 +197,8 @@ def attention(
         pattern = EVERYTHING
     keys = key if bias is None else without_pages(key, pattern, page_table)
     scored = gather_scores(query, keys, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p)
+    if score_mod is not None:
+        scored = with_score_mod(scored, score_mod, (query, key), backend)
 
     is_usual = problem is not None and (extra_key is None or problem.rule is None)
     if problem is not None and is_usual and (scored is None or are_plain_tensors(scored.terms)):

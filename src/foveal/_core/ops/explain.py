@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from typing import Any
 
 from torch import Tensor
 
@@ -23,6 +25,7 @@ from ..planning.problem import Problem, varied
 from ..planning.selected import Census, box_counts, census, follows_formula, planes_of, tiles_of
 from .attention import checked_paged_call, checked_scores, slice_terms
 from .checks import call_of, check_flag
+from .functions import with_score_mod
 from .operators import describe_call
 from .pages import without_pages
 from .sequence_boxes import Boxes, in_eager, in_kernels, visible_pairs
@@ -91,6 +94,7 @@ def explain(
     backend: str | None = None,
     page_table: Tensor | None = None,
     return_max: bool = False,
+    score_mod: Callable[..., Any] | None = None,
 ) -> Explanation:
     """Say how `attention` would run with these arguments, without compiling or launching a kernel of its own.
 
@@ -106,6 +110,9 @@ def explain(
     scored = checked_scores(
         query, key, value, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p
     )
+    if score_mod is not None:
+        scored = with_score_mod(scored, score_mod, (query, key), backend)
+        scored.check(query, key, value, pattern)
     widest = widest_value(query.shape[-1])
     # Exactly as `attention` calls it, or the cache would hold a second Problem.
     scoring = () if scored is None else (slice_terms(scored, 0, widest).describe(),)

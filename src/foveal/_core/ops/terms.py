@@ -15,6 +15,7 @@ from ..patterns.joins import sequences_in
 from ..patterns.limits import check_tokens
 from ..planning import scoring as roles
 from ..planning.scoring import Scoring, Term
+from ..tracing import Function, parse
 from .checks import check_gathered, check_tensor, checked_number, is_causal_bias
 
 _NAMES = {roles.TABLE: "RelativeBias's table", roles.SLOPES: "Alibi's slopes", roles.END_SLOPES: "Alibi's slopes"}
@@ -43,8 +44,17 @@ class Scored(NamedTuple):
 
     def describe(self) -> Scoring:
         """Return the part of a `Problem` that describes these options, without their data."""
-        terms = (Term(role, t.shape, t.dtype) for role, t in zip(self.roles.split(), self.terms, strict=True))
-        return Scoring(self.softcap, self.dropout_p, tuple(terms))
+        names = self.roles.split()
+        terms = (Term(_plain_role(role), t.shape, t.dtype) for role, t in zip(names, self.terms, strict=True))
+        return Scoring(self.softcap, self.dropout_p, tuple(terms), _function_in(names))
+
+
+def _plain_role(role: str) -> str:
+    return roles.CAPTURED if role.startswith(roles.FUNCTION) else role
+
+
+def _function_in(names: Sequence[str]) -> Function | None:
+    return next((parse(role.removeprefix(roles.FUNCTION)) for role in names if role.startswith(roles.FUNCTION)), None)
 
 
 def bias_terms(bias: Any, query: Tensor, key: Tensor, pattern: Pattern | None = None) -> list[tuple[str, Tensor]]:
@@ -87,8 +97,12 @@ def checked_dropout(dropout_p: Any, name: str = "dropout_p") -> float:
 
 def check_terms(terms: Sequence[tuple[str, Any]], query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> None:
     """Validate each term for its role. Query, key, value and pattern must have been validated already."""
-    singles, blocks = {}, []
+    singles, blocks, captured = {}, [], []
     for role, term in terms:
+        if role == roles.CAPTURED if captured else role.startswith(roles.FUNCTION):
+            _check_captured(term, query)
+            captured.append(term)
+            continue
         if role not in roles.BIASES and (role not in roles.SINGLES or role in singles):
             raise ValueError(f"a term's role {role!r} is unknown or repeated; it may come from a newer foveal")
         name = _NAMES.get(role, role)
@@ -108,6 +122,13 @@ def check_terms(terms: Sequence[tuple[str, Any]], query: Tensor, key: Tensor, va
     if blocks or roles.BLOCK_SLOTS in singles:
         _check_blocks(blocks, singles.get(roles.BLOCK_SLOTS), query, key)
     _check_extras(singles, key, value)
+    if captured and not torch.compiler.is_dynamo_compiling():
+        _function_in([role for role, _ in terms]).check_tensors(captured)  # type: ignore[union-attr]
+
+
+def _check_captured(tensor: Tensor, query: Tensor) -> None:
+    check_tensor("a tensor that score_mod captures", tensor, tensor.dtype)
+    check_device("a tensor that score_mod captures", tensor, query.device)
 
 
 def _expect(name: str, tensor: Tensor, meaning: str, shape: tuple[int, ...]) -> None:

@@ -149,7 +149,7 @@ class Problem:
         terms = tuple([(term.role, len(term.shape), term.dtype) for term in scoring.terms])
         heads = self.heads, self.kv_heads, self.dim, self.value_dim, self.dtype, self.device, self.hardware
         options = self.scale, scoring.softcap, scoring.dropout, scoring.extras, self.page_size, self.needs_max
-        return heads, ranks, self.is_invariant, mask, options, terms, self.is_latent
+        return heads, ranks, self.is_invariant, mask, options, terms, self.is_latent, scoring.function
 
     @property
     def sizes(self) -> list[int]:
@@ -235,7 +235,7 @@ class Problem:
 
         If so, scores stay unscaled until then. If not, scores are logits.
         """
-        return self.is_half and not self.scoring.biases and 1e-20 < self.logit_scale < 1e20
+        return self.is_half and not self.scoring.is_positional and 1e-20 < self.logit_scale < 1e20
 
     @functools.cached_property
     def score_scale(self) -> float:

@@ -12,6 +12,8 @@ from typing import NamedTuple
 
 import torch
 
+from ..tracing import Function, Program
+
 TENSOR = "bias"
 TABLE = "table"
 SLOPES = "slopes"
@@ -23,6 +25,8 @@ EXTRA_KEY = "extra_key"
 EXTRA_VALUE = "extra_value"
 EXTRA_MASK = "extra_mask"
 SEED = "seed"  # Dropout's seed, as two int32.
+CAPTURED = "captured"  # By the `score_mod`. One that captures nothing gets a tensor that it never reads.
+FUNCTION = "score_mod:"  # The first captured tensor has this role instead, followed by the function's text.
 
 BIASES = (TENSOR, TABLE, SLOPES, END_SLOPES, BLOCKS)
 """The roles that a call may have several of."""
@@ -42,6 +46,29 @@ class Scoring:
     softcap: float | None = None
     dropout: float = 0.0
     terms: tuple[Term, ...] = ()
+    function: Function | None = None
+    """The traced `score_mod`."""
+
+    @functools.cached_property
+    def captured(self) -> tuple[int, ...]:
+        """The indices of the function's tensors among the terms."""
+        return tuple(place for place, term in enumerate(self.terms) if term.role == CAPTURED)
+
+    @property
+    def program(self) -> Program:
+        """The function, for a backend that takes it only as a program."""
+        assert isinstance(self.function, Program)
+        return self.function
+
+    @functools.cached_property
+    def has_slope(self) -> bool:
+        """Whether the function does more than add to a score."""
+        return isinstance(self.function, Program) and self.function.has_slope
+
+    @functools.cached_property
+    def is_positional(self) -> bool:
+        """Whether a score depends on where its pair lies, through a bias or the function."""
+        return bool(self.biases) or self.function is not None
 
     @functools.cached_property
     def biases(self) -> tuple[int, ...]:

@@ -2,8 +2,9 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from enum import IntFlag
 from typing import Any, ClassVar, NamedTuple
@@ -11,15 +12,20 @@ from typing import Any, ClassVar, NamedTuple
 import numpy as np
 import torch
 
-from ...._runtime import Buffer
+from ...._runtime import Buffer, memoize
 from ...._runtime.expressions import gcd, where
 from ...._runtime.kernel import interpreting, may_be_misaligned
+from ...._runtime.torch_compat import assert_async
 from ...patterns.geometry import RANK, Triple
 from ...planning import scoring as roles
 from ...planning.problem import PLAIN, Problem
 from ...planning.scoring import Scoring, Term
+from ...tracing.evaluation import OUT_OF_RANGE
 from .. import dropout
+from ..contract import Inputs
 from ..selection_input import SelectionInput
+from .function_source import Setting, Source, score_source
+from .functions import Compiled, FunctionInputs, compiled, function_inputs, types_of
 from .operands import PairStrides, broadcast_strides
 from .softmax import Scale, scale_argument
 
@@ -67,6 +73,23 @@ class ScoreModConfig:
     """As the function of that name gives it."""
     least_pair_unit: ClassVar[int]
     """From which a plain load of such a bias beats a scattered one."""
+    function: Compiled | None = None
+    """The user's `score_mod`, as `score_source` writes it."""
+    function_has_slope: bool = False
+
+    @property
+    def has_function(self) -> bool:
+        return self.function is not None
+
+    @property
+    def may_fail(self) -> bool:
+        """Whether forward must look out for a bad index or divisor in the function."""
+        return self.function is not None and self.function.may_fail
+
+    @property
+    def has_slope(self) -> bool:
+        """Whether a logit's derivative by its product differs from pair to pair."""
+        return self.capped or self.function_has_slope
 
     @property
     def varlen(self) -> bool:
@@ -126,6 +149,7 @@ class ScoreMod(NamedTuple):
     scale: float
     table_dilation: Triple | tuple[()]
     """Under a rule, whose plan has no residue classes."""
+    function: FunctionInputs | tuple[()]
 
 
 def _kind(term: Term) -> Kind:
@@ -147,10 +171,44 @@ def _aligns_slopes(problem: Problem) -> bool:
     return problem.reach is not None and all(_kind(scoring.terms[at]) == Kind.SLOPES for at in scoring.biases)
 
 
+def _has_ptx(problem: Problem) -> bool:
+    return not interpreting() and problem.hardware is not None and problem.hardware.architecture.startswith("sm_")
+
+
+def setting_of(problem: Problem) -> Setting:
+    """Return what the source of a problem's function depends on. The sizes must be concrete."""
+    shapes, ptx = (tuple(problem.scoring.terms[at].shape) for at in problem.scoring.captured), _has_ptx(problem)
+    return Setting(
+        (problem.batch, problem.heads, problem.queries, problem.keys), tuple(shapes), ptx, ptx and problem.is_half
+    )
+
+
+@memoize
+def _source(problem: Problem, rows_are_keys: bool) -> Source:
+    return score_source(problem.scoring.program, setting_of(problem), not rows_are_keys)
+
+
+def _compiled_function(problem: Problem, rows_are_keys: bool) -> Compiled:
+    return compiled(problem.decide(lambda each: _source(each, rows_are_keys)))
+
+
+@contextlib.contextmanager
+def checking_function(problem: Problem, inputs: Inputs) -> Iterator[Inputs]:
+    """Give forward's inputs, and afterwards assert that no visible pair had a bad index or divisor.
+
+    An assertion inside an attention kernel would be a function call, around which ptxas serialises every wgmma.
+    """
+    if problem.scoring.function is None or not _compiled_function(problem, False).may_fail:
+        yield inputs
+        return
+    is_valid = inputs.query.new_full((1,), 1, torch.int32)
+    yield inputs._replace(terms=(*inputs.terms, is_valid))
+    is_valid.planner.compute(assert_async, is_valid, f"score_mod {OUT_OF_RANGE}")
+
+
 def score_mod_fields(problem: Problem, *, rows_are_keys: bool = False) -> dict[str, Any]:
     """Return the fields of `ScoreModConfig`."""
-    scoring, extra_rows = problem.scoring, problem.geometry.is_split
-    ptx = not interpreting() and problem.hardware is not None and problem.hardware.architecture.startswith("sm_")
+    scoring, extra_rows, ptx = problem.scoring, problem.geometry.is_split, _has_ptx(problem)
     if scoring is PLAIN:
         return {"ptx": ptx, "has_rule": problem.rule is not None}
     biases = [] if extra_rows else [scoring.terms[place] for place in scoring.biases]
@@ -158,7 +216,12 @@ def score_mod_fields(problem: Problem, *, rows_are_keys: bool = False) -> dict[s
     types = [*(str(term.dtype) for term in biases if term.role in _AS_GIVEN), *_carried(scoring)]
     if problem.rule is not None and Kind.SLOPES in map(_kind, biases) and not _aligns_slopes(problem):
         types.append("shifts")
+    if scoring.function is not None:
+        types.append(types_of(scoring.program, [scoring.terms[place] for place in scoring.captured]))
+    has_function = scoring.function is not None and not extra_rows
     return {
+        "function": _compiled_function(problem, rows_are_keys) if has_function else None,
+        "function_has_slope": has_function and scoring.has_slope,
         "capped": scoring.softcap is not None,
         "biases": tuple(int(_kind(term)) for term in biases),
         "terms": " ".join(types),
@@ -264,11 +327,13 @@ def score_mod_for(problem: Problem, terms: Sequence[Buffer], selection: Selectio
             shifts = selection.shifts(problem.queries, role == roles.END_SLOPES)
             shift = Shifts(shifts, pair_strides(shifts[:, None]))
         biases.append(Bias(data, strides, shift))
-    places = scoring.places
+    places, captured = scoring.places, [terms[place] for place in scoring.captured]
+    function = function_inputs(scoring.program, captured, *terms[len(scoring.terms) :]) if captured else ()
     return ScoreMod(
         tuple(biases),
         terms[places[roles.SINK]] if roles.SINK in places else (),
         terms[places[roles.SEED]] if roles.SEED in places else (),
         terms[places[roles.EXTRA_MASK]].view(torch.uint8) if roles.EXTRA_MASK in places and scoring.extras else (),
         *_numbers(problem),
+        function,
     )

@@ -17,6 +17,7 @@ from .softmax import LOG2_E
 _NEG_INF = tl.constexpr(-math.inf)
 _BY_QUERY, _BY_KEY, _TABLE = (tl.constexpr(int(kind)) for kind in (Kind.BY_QUERY, Kind.BY_KEY, Kind.TABLE))
 _BLOCKS = tl.constexpr(int(Kind.BLOCKS))
+_FAILED = tl.constexpr(0x7FC0F0EA)  # A NaN that no arithmetic gives.
 _FIRST, _SECOND, _SPREAD = (tl.constexpr(word % 2**32) for word in (dropout.FIRST, dropout.SECOND, dropout.SPREAD))
 
 
@@ -77,7 +78,7 @@ def pairs_of(
     `rows` and `columns` are each a box's origin and offsets. `batch_head` has the query's head.
     """
     batch, head, residue = batch_head
-    if len(cfg.biases) > 0 or (cfg.dropout or (cfg.extra_rows or EXTRA_COLUMNS)):
+    if (len(cfg.biases) > 0 or cfg.has_function) or (cfg.dropout or (cfg.extra_rows or EXTRA_COLUMNS)):
         if ROWS_ARE_KEYS:
             query, query_place = _numbered(
                 score_mod, schedule, residue, columns, schedule.columns, score_mod.query_steps, cfg
@@ -250,6 +251,44 @@ def sum_biases(
     for which in tl.static_range(1, len(cfg.biases)):
         total = total + (loaded if which == LOADED else _bias(score_mod, pairs, cfg, which))
     return total
+
+
+@triton.jit
+def column_values(score_mod: tl.tuple, pairs: Pairs, cfg: tl.constexpr) -> tuple:
+    """Return the costly parts of the user's function that depend on a box's columns alone."""
+    return cfg.function.of_columns(score_mod.function, pairs.batch, pairs.head, pairs.query, pairs.key)[0]
+
+
+@triton.jit
+def modify(
+    scores: tl.tensor, score_mod: tl.tuple, pairs: Pairs, columns: tl.tuple, cfg: tl.constexpr, MARKS: tl.constexpr
+) -> tuple:
+    """Apply the user's function, given its `column_values`. Return the scores, and a tuple with any slope but 1.
+
+    If it `MARKS`, a pair with a bad index or divisor gets a NaN for `report_failures`, which a mask may yet replace.
+    """
+    results, slope, fails = cfg.function.modify(
+        scores, score_mod.function, pairs.batch, pairs.head, pairs.query, pairs.key, columns
+    )
+    result = tl.broadcast(results[0], scores)[0]
+    if MARKS and cfg.may_fail:
+        result = tl.where(fails[0], _FAILED, result.to(tl.int32, bitcast=True)).to(tl.float32, bitcast=True)
+    return result, slope
+
+
+@triton.jit
+def report_failures(scores: tl.tensor, score_mod: tl.tuple, is_real: tl.tensor) -> None:
+    """Note whether masked scores still hold a mark of `modify`, in a row that `is_real`."""
+    marked = tl.max((scores.to(tl.int32, bitcast=True) == _FAILED).to(tl.int32), 1)
+    tl.store(score_mod.function.is_valid + 0 * marked, 0, is_real & (marked != 0))
+
+
+@triton.jit
+def through_slope(weights: tl.tensor, slope: tl.tuple) -> tl.tensor:
+    """Multiply by the slope that `modify` gave. That of a hidden pair may be NaN."""
+    if len(slope) > 0:
+        weights = tl.where(weights == 0.0, 0.0, weights * slope[0])
+    return weights
 
 
 @triton.jit

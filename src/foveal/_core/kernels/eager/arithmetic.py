@@ -32,7 +32,7 @@ class Softmax(NamedTuple):
 
 def can_fuse(problem: Problem) -> bool:
     """Return whether PyTorch's fused CPU kernel can compute this problem's tiles. It gives no row's maximum."""
-    only_adds = problem.scoring.softcap is None and not problem.scoring.dropout
+    only_adds = problem.scoring.softcap is None and problem.scoring.function is None and not problem.scoring.dropout
     return problem.device.type == "cpu" and problem.value_dim == problem.dim > 0 and only_adds and not problem.needs_max
 
 

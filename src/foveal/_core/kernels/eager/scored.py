@@ -1,4 +1,4 @@
-"""Forward and backward for calls with a bias, a softcap, a sink, extra tokens or dropout."""
+"""Forward and backward for calls with a bias, a softcap, a `score_mod`, a sink, extra tokens or dropout."""
 
 from __future__ import annotations
 
@@ -91,9 +91,9 @@ def _attend_fused(problem: Problem, step: Step, tiles: _Tiles) -> Softmax | None
     return result.hide(fully_masked) if fully_masked.any() else result
 
 
-def _attend_unfused(problem: Problem, step: Step, tiles: _Tiles) -> Softmax:
+def _attend_unfused(problem: Problem, step: Step, tiles: _Tiles, terms: Terms) -> Softmax:
     """Run a step with plain operations."""
-    logits, _ = _compute_logits(problem, step, tiles)
+    logits, _ = terms.modify(step, _compute_logits(problem, step, tiles)[0])
     weights, row_max, row_sum = exponentiate(logits)
     result = weigh_values(_drop(problem, weights, tiles.dropped), row_max, row_sum, tiles.value)
     return result._replace(out=_zero_rows(row_max == -torch.inf, result.out)[0])
@@ -110,26 +110,29 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
             tiles = _gather(step, sources, terms, offsets)
             result = _attend_fused(problem, step, tiles)
             if result is None:
-                result = _attend_unfused(problem, step, tiles)
+                result = _attend_unfused(problem, step, tiles, terms)
             elif outputs.row_stats is not None and not has_modest_lse(result):
-                result = _attend_unfused(problem, step, tiles)._replace(out=result.out)
+                result = _attend_unfused(problem, step, tiles, terms)._replace(out=result.out)
             write_results(problem, step, result, outputs)
 
 
 def _differentiate(
-    problem: Problem, step: Step, tiles: _Tiles, lse: Tensor, *grad_outputs: Tensor
+    problem: Problem, step: Step, tiles: _Tiles, terms: Terms, lse: Tensor, *grad_outputs: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the gradients of query, key, value and offsets. The softmax is recomputed, as for plain calls."""
     idle = lse == -torch.inf
     if (padding := step.batch.rows.padding()) is not None:
         idle = idle | padding.repeat(step.shape[0], 1)[:, None, :, None]
     logits, tanh = _compute_logits(problem, step, tiles)
-    kv_heads = tiles.key.shape[1]
+    (logits, modified), kv_heads = terms.modify(step, logits), tiles.key.shape[1]
     weights, grad, *grad_lse = (stack_groups(t, kv_heads) for t in _zero_rows(idle, softmax(logits), *grad_outputs))
     grad_weights = _drop(problem, grad @ tiles.value.mT, tiles.dropped)
     grad_offsets = through_softmax(grad_weights, weights)
     if grad_lse:
         grad_offsets.addcmul_(weights, grad_lse[0])
+    if modified is not None:
+        of_keys = grad_offsets.view(*step.shape, *logits.shape[2:])[..., : step.batch.columns.length]
+        modified.backward(of_keys, list(terms.captured_totals.values()))
     grad_logits = (
         grad_offsets if tanh is None else torch.ops.aten.tanh_backward(grad_offsets, stack_groups(tanh, kv_heads))
     )
@@ -159,7 +162,9 @@ def backward(
             rows = [step.batch.rows.gather(tensor[step.queries], outputs.lse.dtype) for tensor in per_query]
             if not step.batch.columns.length and not terms.has_extras:  # The output is 0, whatever the sink is.
                 rows[1] = torch.zeros_like(rows[1])
-            dq, dk, dv, grad_offsets = _differentiate(problem, step, _gather(step, sources, terms, offsets), *rows)
+            dq, dk, dv, grad_offsets = _differentiate(
+                problem, step, _gather(step, sources, terms, offsets), terms, *rows
+            )
             accumulators.add(step, dq, *terms.take_token_gradients(step, dk, dv))
             if not terms.wants_offsets:
                 continue

@@ -17,6 +17,7 @@ from ...planning.problem import Problem, lse_dtype
 from .. import dropout
 from ..contract import Inputs
 from .biases import make_bias
+from .functions import Modified, new_totals
 from .steps import Step, make_steps
 
 _TOKENS = roles.EXTRA_KEY, roles.EXTRA_VALUE
@@ -35,6 +36,7 @@ class Terms:
             for role, at in scoring.places.items()
             if needs_grad[at]
         }
+        self._terms, self.captured_totals = terms, new_totals(problem, terms, needs_grad)
         self._appended = scoring.extras + (roles.SINK in self._singles)
         self.has_extras = scoring.extras > 0
         self.wants_offsets = roles.SINK in self._accumulators or any(needs_grad[at] for at in scoring.biases)
@@ -53,20 +55,20 @@ class Terms:
     def gather_offsets(self, step: Step) -> Tensor | None:
         """Return the sum of biases and masks to add to the capped logits, or None if there are none.
 
-        Its shape is `[entries or 1, tiles or 1, heads or 1, rows, columns]`.
+        Its shape is `[entries or 1, tiles or 1, heads or 1, rows, columns]`. A `score_mod` comes before the pattern's
+        mask, and so applies that itself.
         """
         batch, singles = step.batch, self._singles
+        mask = batch.mask if self._problem.scoring.function is None else None
         biases = [bias.gather(step) for bias in self._biases.values() if batch.columns.length]
-        if not biases and batch.mask is None and not singles.keys() & {roles.EXTRA_MASK, roles.SINK}:
+        if not biases and mask is None and not singles.keys() & {roles.EXTRA_MASK, roles.SINK}:
             return None
         zero = torch.zeros((1,) * 5, dtype=self._dtype, device=self._problem.device)
         offsets = functools.reduce(torch.add, biases) if biases else zero
-        if batch.mask is not None and batch.mask.is_floating_point() and not biases:
-            offsets = batch.mask[None]
-        elif batch.mask is not None:  # A sum would keep a NaN that a bias holds at a masked pair.
-            offsets = torch.where(
-                batch.mask == 0 if batch.mask.is_floating_point() else batch.mask, offsets, -torch.inf
-            )
+        if mask is not None and mask.is_floating_point() and not biases:
+            offsets = mask[None]
+        elif mask is not None:  # A sum would keep a NaN that a bias holds at a masked pair.
+            offsets = torch.where(mask == 0 if mask.is_floating_point() else mask, offsets, -torch.inf)
         parts = [(offsets, batch.columns.length)]
         if roles.EXTRA_KEY in singles:
             mask = singles.get(roles.EXTRA_MASK)
@@ -77,6 +79,15 @@ class Terms:
         leading = [max(part.shape[axis] for part, _ in parts) for axis in range(3)]
         expanded = [part.expand(*leading, batch.rows.length, columns) for part, columns in parts]
         return torch.cat(expanded, -1) if self._appended else expanded[0]
+
+    def modify(self, step: Step, logits: Tensor) -> tuple[Tensor, Modified | None]:
+        """Apply any `score_mod` to `[entries * tiles, heads, rows, columns]` logits, but not to the appended ones."""
+        columns = step.batch.columns.length
+        if self._problem.scoring.function is None or not columns:
+            return logits, None
+        modified = Modified(self._problem, self._terms, step, logits.unflatten(0, step.shape[:2])[..., :columns])
+        result = modified.result().flatten(0, 1)
+        return torch.cat([result, logits[..., columns:]], -1) if self._appended else result, modified
 
     def append_extras(self, step: Step, role: str, tokens: Tensor) -> Tensor:
         """Append the extra tokens and the sink's column to gathered keys or values."""
@@ -126,6 +137,8 @@ class Terms:
     def gradients(self) -> list[Tensor | None]:
         """Return each term's gradient, or None where it is not needed."""
         return [
-            self._biases[at].accumulator if at in self._biases else self._accumulators.get(term.role)
+            self._biases[at].accumulator
+            if at in self._biases
+            else self._accumulators.get(term.role, self.captured_totals.get(at))
             for at, term in enumerate(self._problem.scoring.terms)
         ]

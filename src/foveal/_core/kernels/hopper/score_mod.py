@@ -11,13 +11,16 @@ from triton.experimental.gluon import language as gl
 from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier
 
 from ...._runtime.triton_compat import reinterpret, tma_load
-from ..common.block_schedule import box_offsets
+from ..common.block_schedule import box_offsets, is_inside
 from ..common.device_tables import BlockSchedule
-from ..common.scores import Pairs, are_kept, pairs_of, sum_biases, token_words
+from ..common.scores import Pairs, are_kept, column_values, modify, pairs_of, report_failures, sum_biases, token_words
 from ..common.softmax import Scale, score
 from .masks import product_layout
 from .pipelines import Pipeline, boxes_for, make_pipeline, matrix_at, release, stage_of, wait_empty, wait_full
 from .ptx import pinned
+
+_SPREAD = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0]))
+"""One column for each thread. In a product's layout a thread holds many columns, and only two rows."""
 
 
 class Stream(NamedTuple):
@@ -123,14 +126,10 @@ def box_pairs(
 def box_survivors(
     score_mod: gl.tuple, schedule: BlockSchedule, where: Where, cfg: gl.constexpr, EXTRA: gl.constexpr
 ) -> gl.tensor:
-    """Return which of a box's pairs dropout keeps.
-
-    A thread holds many columns and only two rows. So each hashes one column, and they exchange the words.
-    """
-    SPREAD: gl.constexpr = gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0])
+    """Return which of a box's pairs dropout keeps. Each thread hashes one column, and they exchange the words."""
     ROWS: gl.constexpr = 1 if cfg.rows_are_keys else 0
     rows = token_words(score_mod, box_pairs(score_mod, schedule, where, cfg, EXTRA))[ROWS]
-    columns = token_words(score_mod, _pairs_in(score_mod, schedule, where, cfg, EXTRA, SPREAD))[1 - ROWS]
+    columns = token_words(score_mod, _pairs_in(score_mod, schedule, where, cfg, EXTRA, _SPREAD))[1 - ROWS]
     return are_kept(score_mod, (rows, gl.convert_layout(pinned(columns), rows.type.layout)))
 
 
@@ -160,6 +159,50 @@ def box_scores(
             capped, sum_biases(score_mod, pairs, loaded.to(gl.float32), cfg, cfg.streamed), scale, cfg.explicit
         )
     return scores
+
+
+@gluon.jit
+def box_columns(
+    score_mod: gl.tuple, schedule: BlockSchedule, where: Where, cfg: gl.constexpr, EXTRA: gl.constexpr
+) -> tuple:
+    """Start what the user's function needs of a box's columns, with one column for each thread.
+
+    Call it before the wait for the scores, which then hides its loads.
+    """
+    if cfg.has_function and not EXTRA:
+        columns = column_values(score_mod, _pairs_in(score_mod, schedule, where, cfg, False, _SPREAD), cfg)
+    else:
+        columns = ()
+    return columns
+
+
+@gluon.jit
+def box_modified(
+    scores: gl.tensor,
+    score_mod: gl.tuple,
+    pairs: Pairs,
+    columns: gl.tuple,
+    cfg: gl.constexpr,
+    EXTRA: gl.constexpr,
+    MARKS: gl.constexpr,
+) -> tuple:
+    """Apply any function of the user's, as `modify` does. The threads first exchange the `box_columns`."""
+    if cfg.has_function and not EXTRA:
+        held: gl.tuple = ()
+        for which in gl.static_range(len(columns)):
+            held = held + (gl.convert_layout(columns[which], scores.type.layout),)
+        result = modify(scores, score_mod, pairs, held, cfg, MARKS)
+    else:
+        result = scores, ()
+    return result
+
+
+@gluon.jit
+def check_box(scores: gl.tensor, score_mod: gl.tuple, schedule: BlockSchedule, where: Where, cfg: gl.constexpr) -> None:
+    """Report the failures of the user's function among a box's masked scores."""
+    if cfg.may_fail:
+        offsets = box_offsets(gl.arange(0, 64, gl.SliceLayout(1, scores.type.layout)), cfg.row_box)
+        report_failures(scores, score_mod, is_inside(where.rows, offsets, schedule.rows))
 
 
 @gluon.jit

@@ -1,0 +1,117 @@
+"""What the source of a traced function calls, besides Triton's own functions. It follows PyTorch's arithmetic."""
+
+from typing import Any
+
+import triton
+import triton.language as tl
+from triton.language.extra import libdevice
+
+from ...._runtime.kernel import interpreting
+
+if interpreting():
+    from ....tile._runtime import libdevice as _interpreted
+
+    class _Functions:
+        """Stands for libdevice, which the interpreter lacks."""
+
+    libdevice: Any = _Functions()  # type: ignore[no-redef]
+    _interpreted.replace(lambda _, name, function: setattr(libdevice, name, function))
+
+
+@triton.constexpr_function
+def _load_instruction(bits: int, is_signed: bool, is_indexed: bool) -> str:
+    load = f"ld.global.nc.{'s' if is_signed else 'u'}{bits} $0"
+    return f"{{ .reg .s64 a; mad.wide.s32 a, $2, $3, $1; {load}, [a]; }}" if is_indexed else f"{load}, [$1];"
+
+
+@triton.constexpr_function
+def _integers(bits: int, is_signed: bool) -> tl.dtype:
+    return tl.dtype(f"{'' if is_signed else 'u'}int{bits}")
+
+
+@triton.constexpr_function
+def _approximation(name: str) -> str:
+    return f"{name}.approx{'' if name == 'tanh' else '.ftz'}.f32 $0, $1;"
+
+
+@triton.jit
+def load_bits(
+    address: tl.tensor, step: tl.tuple, BITS: tl.constexpr, SIGNED: tl.constexpr, PTX: tl.constexpr
+) -> tl.tensor:
+    """Load integers into an int32 or int64. `step` may hold an index and a stride, whose product joins the address.
+
+    In PTX each thread loads what it needs. Triton would choose a layout of its own, and go through shared memory.
+    """
+    WORD: tl.constexpr = tl.int64 if BITS == 64 else tl.int32
+    ASSEMBLY: tl.constexpr = _load_instruction(BITS, SIGNED, len(step) > 0)
+    if PTX and len(step) > 0:
+        KINDS: tl.constexpr = "=l,l,r,r" if BITS == 64 else "=r,l,r,r"
+        bits = tl.inline_asm_elementwise(ASSEMBLY, KINDS, [address, step[0], step[1]], WORD, True, 1)
+    elif PTX:
+        bits = tl.inline_asm_elementwise(ASSEMBLY, "=l,l" if BITS == 64 else "=r,l", [address], WORD, True, 1)
+    else:
+        if len(step) > 0:
+            address = address + step[0].to(tl.int64) * step[1].to(tl.int64)
+        bits = tl.load(address.to(tl.pointer_type(_integers(BITS, SIGNED)))).to(WORD)
+    return bits
+
+
+@triton.jit
+def approximate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
+    """Apply one of NVIDIA's special function units."""
+    return tl.inline_asm_elementwise(_approximation(NAME), "=f,f", [x], tl.float32, True, 1)
+
+
+@triton.jit
+def _has_other_sign(rest: tl.tensor, divisor: tl.tensor) -> tl.tensor:
+    return (rest != 0) & ((rest < 0) != (divisor < 0))
+
+
+@triton.jit
+def floor_divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return x // y - _has_other_sign(x % y, y).to(x.dtype)
+
+
+@triton.jit
+def remainder(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    rest = x % y
+    return tl.where(_has_other_sign(rest, y), rest + y, rest)
+
+
+@triton.jit
+def _divide(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return x / y if x.dtype == tl.float64 else tl.div_rn(x, y)
+
+
+@triton.jit
+def remainder_of_floats(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    rest = libdevice.fmod(x, y)
+    return tl.where(_has_other_sign(rest, y), rest + y, rest)
+
+
+@triton.jit
+def floor_divide_floats(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    """Take the remainder off first, since the quotient itself may round up to a whole number."""
+    rest = libdevice.fmod(x, y)
+    quotient = _divide(x - rest, y) - _has_other_sign(rest, y).to(x.dtype)
+    return tl.where(y == 0, _divide(x, y), libdevice.nearbyint(quotient))
+
+
+@triton.jit
+def power(base: tl.tensor, exponent: tl.tensor, BITS: tl.constexpr) -> tl.tensor:
+    """Raise integers by squaring. An exponent that is not negative has at most `BITS` bits."""
+    result, square = tl.where(exponent & 1 != 0, base, 1), base
+    for bit in tl.static_range(1, BITS):
+        square = square * square
+        result = tl.where(exponent >> bit & 1 != 0, result * square, result)
+    return tl.where((exponent < 0) & (base != 1) & (base != -1), 0, result)
+
+
+@triton.jit
+def least(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.where((x < y) | (x != x), x, y) if x.dtype == tl.float64 else tl.minimum(x, y, tl.PropagateNan.ALL)
+
+
+@triton.jit
+def greatest(x: tl.tensor, y: tl.tensor) -> tl.tensor:
+    return tl.where((x > y) | (x != x), x, y) if x.dtype == tl.float64 else tl.maximum(x, y, tl.PropagateNan.ALL)

@@ -1,0 +1,50 @@
+"""Users' functions of one pair, traced to programs that kernels can run. It knows nothing of attention."""
+
+from __future__ import annotations
+
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from ..._runtime.torch_compat import disable_dynamo, is_dynamo_imported
+from .compiled import trace_in_dynamo
+from .functions import Function, Signature, on_device, parse, run
+from .program import Program
+from .replay import PREFIX, Replay
+
+__all__ = ["Function", "Program", "Replay", "Signature", "parse", "trace", "warn_of_replay", "warn_untraced"]
+
+_run_uncompiled = disable_dynamo(run)
+_warned: set[tuple[object, str]] = set()
+
+
+def trace(
+    fn: Callable[..., Any], signature: Signature, device: torch.device, sources: Sequence[Tensor] = ()
+) -> tuple[str, list[Tensor]]:
+    """Return the function's text, which `parse` reads, and the tensors that it captures.
+
+    `sources` are the tensors that the score is computed from.
+    """
+    if torch.compiler.is_dynamo_compiling():
+        text, captured = trace_in_dynamo(fn, signature, device, sources)
+    else:  # Where Dynamo has given up on the caller, it would still compile `fn`.
+        shares = not torch.compiler.is_compiling()
+        text, captured = (_run_uncompiled if is_dynamo_imported() else run)(fn, signature, device, shares)
+    return text, on_device(captured, device)
+
+
+def warn_untraced(fn: Callable[..., Any], name: str, obstacle: str) -> None:
+    """Warn, once for each function's code, that it will run under `torch.vmap`."""
+    if (key := (getattr(fn, "__code__", type(fn)), obstacle)) not in _warned:
+        _warned.add(key)
+        message = f"foveal: {name} runs under torch.vmap, which is slow, since no kernel can run {obstacle}"
+        warnings.warn(message, RuntimeWarning, stacklevel=2)
+
+
+def warn_of_replay(fn: Callable[..., Any], text: str, signature: Signature) -> None:
+    """Do that if the text is a replay's."""
+    if text.startswith(PREFIX) and not torch.compiler.is_dynamo_compiling():
+        warn_untraced(fn, signature.name, parse(text).obstacle)  # type: ignore[union-attr]

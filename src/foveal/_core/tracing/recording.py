@@ -1,0 +1,183 @@
+"""Running operators on meta tensors, and noting the `Value` of each result."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from ..._runtime.torch_compat import pytree
+from .lowering import KEEP_SIZES, LOWERINGS, Elements, Position, Value
+from .program import Scalar, TooLong
+from .scalars import cast, checked_index, widened
+from .torch_compat import DispatchMode, decomposition_of, is_mutating, operator_name
+
+_NAMESAKES = {("approx", "tanh")}
+"""Custom operators that mean what `aten`'s of that name do. This is attention-gym's softcap."""
+
+
+class Call(NamedTuple):
+    """How a traced tensor came about. Its arguments hold `Traced` values."""
+
+    operator: Any
+    arguments: tuple[Any, ...]
+    options: dict[str, Any]
+    output: int
+
+
+class Traced(Value):
+    """A value with its origin, which serves where it cannot be lowered: see `replay`."""
+
+    origin: Call | tuple[str, int]
+    """A call, or else "argument" or "tensor" with its number."""
+    fixed_sizes: frozenset[int] = frozenset()
+    """The lengths that its lowering depends on."""
+
+
+def _values_in(tensor: Tensor) -> dict[Any, Traced]:
+    """Return the values of the views of a tensor's storage. Autograd hands back other objects for those it saves."""
+    return vars(tensor.untyped_storage()).setdefault("traced", {})
+
+
+def _view(tensor: Tensor) -> tuple[Any, ...]:
+    return tuple(tensor.shape), tensor.stride(), tensor.storage_offset(), tensor.dtype
+
+
+def value_of(tensor: Tensor) -> Traced:
+    """Return the value of a traced tensor, or of one that wraps a Python number."""
+    if tensor.is_meta and (known := _values_in(tensor).get(_view(tensor))):
+        return known
+    if not tensor.is_cpu or tensor.ndim:
+        raise RuntimeError(f"a tensor of shape {tuple(tensor.shape)} on {tensor.device} cannot be traced there")
+    number = tensor.item()
+    value = Traced(tensor, lambda _: cast(number, tensor.dtype))
+    value.origin = Call(torch.ops.aten.scalar_tensor.default, (number,), {"dtype": tensor.dtype}, 0)
+    return value
+
+
+def new_argument(number: int, dtype: torch.dtype) -> Tensor:
+    """Return the meta tensor for one of the function's arguments."""
+    tensor = torch.empty((), dtype=dtype, device="meta")
+    value = _values_in(tensor)[_view(tensor)] = Traced(tensor, lambda _: Scalar("argument", dtype, (), (number,)))
+    value.origin = "argument", number
+    return tensor
+
+
+def new_captured(number: int, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """Return the meta tensor for a captured tensor."""
+    tensor = torch.empty(shape, dtype=dtype, device="meta")
+    sizes = [Scalar("size", torch.int64, (), (number, axis)) for axis in range(len(shape))]
+
+    def load(position: Position) -> Scalar:
+        cast(0, dtype)  # It raises for a dtype that programs lack.
+        indices = (
+            index if isinstance(index, Scalar) and index.operands[1:] == (size,) else checked_index(index, size)
+            for index, size in zip(position, sizes, strict=True)
+        )
+        return Scalar("load", dtype, tuple(indices), (number,))
+
+    value = _values_in(tensor)[_view(tensor)] = Traced(tensor, load, sizes)
+    value.origin = "tensor", number
+    return tensor
+
+
+def _failing(what: str) -> Elements:
+    def elements(position: Position) -> Scalar:
+        raise NotImplementedError(what)
+
+    return elements
+
+
+def _run(operator: Any, arguments: Any, options: Any) -> Any:
+    """Return meta tensors like an operator's results. One without a meta kernel is tried on the CPU."""
+    try:
+        return operator(*arguments, **options)
+    except (NotImplementedError, RuntimeError):
+        if operator_name(operator)[0] == "aten":
+            raise
+    arguments, options = pytree.tree_map_only(Tensor, lambda t: torch.ones_like(t, device="cpu"), (arguments, options))
+    return pytree.tree_map_only(Tensor, lambda t: t.to("meta"), operator(*arguments, **options))
+
+
+class Recorder(DispatchMode):
+    """Gives each result of an operator its value."""
+
+    def __init__(self, rounds_halves: bool = True) -> None:
+        super().__init__()
+        self._rounds_halves = rounds_halves
+        """False for derivatives, which stay in float32."""
+
+    def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, (_, name, _) = kwargs or {}, operator_name(operator)
+        if name in ("_local_scalar_dense", "is_nonzero") and args[0].is_meta:
+            raise RuntimeError("data-dependent control flow, and .item(), cannot be traced")
+        if is_mutating(operator):
+            return self._mutate(operator, args, kwargs)
+        if "device" in kwargs:
+            kwargs = kwargs | {"device": torch.device("meta")}
+        results = _run(operator, args, kwargs)
+        outs = [each for each in pytree.tree_leaves(results) if isinstance(each, Tensor)]
+        if not all(out.is_meta for out in outs):
+            return results
+        values, options = pytree.tree_map_only(Tensor, value_of, (args, kwargs))
+        inputs = [each for each in pytree.tree_leaves((values, options)) if isinstance(each, Traced)]
+        fixed = frozenset().union(*(v.fixed_sizes | set(() if name in KEEP_SIZES else v.shape) for v in inputs))
+        if name == "index":
+            fixed |= {size for index in values[1] if index is not None for size in index.shape}
+        try:
+            lowered = self._lower(operator, outs, (args, kwargs), (values, options))
+        except NotImplementedError as error:
+            lowered = [_failing(str(error) if isinstance(error, TooLong) else str(operator.overloadpacket))] * len(outs)
+        for number, (out, each) in enumerate(zip(outs, lowered, strict=True)):
+            elements, sizes = each if isinstance(each, tuple) else (each, None)
+            if name in KEEP_SIZES and sizes is None and inputs and inputs[0].shape == out.shape:
+                sizes = inputs[0].sizes
+            value = Traced(out, self._typed(elements, out.dtype), sizes)
+            value.origin, value.fixed_sizes = Call(operator, values, options, number), fixed
+            _values_in(out).setdefault(_view(out), value)
+        return results
+
+    def _mutate(self, operator: Any, args: Any, kwargs: Any) -> Tensor:
+        """Give a tensor a new value. Only PyTorch's own definitions do that, to tensors that they have just made."""
+        namespace, name, overload = operator_name(operator)
+        functional = getattr(getattr(getattr(torch.ops, namespace), name.removesuffix("_"), None), overload, None)
+        if not name.endswith("_") or functional is None or len(_values_in(args[0])) != 1:
+            raise RuntimeError(f"{operator.overloadpacket} writes to a tensor, which cannot be traced")
+        with self:
+            result = functional(*args, **kwargs).to(args[0].dtype)
+        _values_in(args[0])[_view(args[0])] = value_of(result)
+        return args[0]
+
+    def _typed(self, elements: Callable[[Position], Any], dtype: torch.dtype) -> Elements:
+        dtype = dtype if self._rounds_halves else widened(dtype)
+        return lambda position: cast(elements(position), dtype)
+
+    def _lower(self, operator: Any, outs: list[Tensor], given: Any, values: Any) -> list[Any]:
+        """Return the elements of each result, by the operator's own lowering or else through its decomposition."""
+        namespace, name, overload = operator_name(operator)
+        is_known = name in LOWERINGS and (namespace in ("aten", "prims") or (namespace, name) in _NAMESAKES)
+        if is_known and len(outs) == 1 and (name, overload) != ("view", "dtype"):
+            return [LOWERINGS[name](outs[0], *values[0], **values[1])]
+        try:
+            with self:
+                results = decomposition_of(operator)(*given[0], **given[1])
+        except RuntimeError as error:
+            raise NotImplementedError from error
+        if results is NotImplemented:
+            raise NotImplementedError
+        parts = [value_of(each) for each in pytree.tree_leaves(results) if isinstance(each, Tensor)]
+        return [_blamed(part.at, str(operator.overloadpacket)) for part in parts]
+
+
+def _blamed(elements: Elements, name: str) -> Elements:
+    """Have a failure inside a decomposition name the operator that the user called."""
+
+    def named(position: Position) -> Scalar:
+        try:
+            return elements(position)
+        except NotImplementedError as error:
+            raise NotImplementedError(name) if str(error).startswith("prims.") else error from None
+
+    return named

@@ -1,0 +1,84 @@
+"""`Replay`: a function that cannot be lowered, as the operators that it called. `torch.vmap` maps them over the pairs.
+
+Like a `Program` it is stored as text, and so keeps the Python values that the function had when it was called.
+"""
+
+from __future__ import annotations
+
+import base64
+import functools
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from .recording import Call, Traced
+from .torch_compat import operator_name
+
+PREFIX = "replay:"
+_NAMED = torch.dtype, torch.layout, torch.memory_format
+
+
+@dataclass(frozen=True)
+class Replay:
+    text: str
+    obstacle: str = field(compare=False)
+    """What kept it from being lowered."""
+    calls: list[Any] = field(compare=False)
+    """The last gives the result."""
+
+    def check_tensors(self, tensors: Sequence[Any]) -> None:
+        """Do nothing, since the operators check their own arguments."""
+
+    def __call__(self, arguments: Sequence[Tensor], tensors: Sequence[Tensor]) -> Tensor:
+        """Return the result for one pair."""
+        results: list[Any] = []
+
+        def read(item: Any) -> Any:
+            if not isinstance(item, dict):
+                return [read(each) for each in item] if isinstance(item, list) else item
+            if "torch" in item:
+                return getattr(torch, item["torch"])
+            return results[item["call"]] if "call" in item else arguments[0].device
+
+        for name, given, options, output in self.calls:
+            if name in ("argument", "tensor"):
+                results.append((arguments if name == "argument" else tensors)[output])
+                continue
+            options = {key: read(item) for key, item in options.items()}
+            result = functools.reduce(getattr, name.split("."), torch.ops)(*read(given), **options)  # type: ignore[operator]
+            results.append(result if isinstance(result, Tensor) else result[output])
+        return results[-1]
+
+
+def replay_of(result: Traced, obstacle: str) -> Replay:
+    """List the calls that a value came from."""
+    calls: list[Any] = []
+
+    @functools.cache
+    def number(value: Traced) -> int:
+        if isinstance(call := value.origin, Call):
+            options = {key: written(item) for key, item in call.options.items()}
+            calls.append([".".join(operator_name(call.operator)), written(call.arguments), options, call.output])
+        else:
+            calls.append([call[0], [], {}, call[1]])
+        return len(calls) - 1
+
+    def written(item: Any) -> Any:
+        if isinstance(item, (list, tuple)):
+            return [written(each) for each in item]
+        if isinstance(item, _NAMED):
+            return {"torch": str(item).removeprefix("torch.")}
+        return {"call": number(item)} if isinstance(item, Traced) else {} if isinstance(item, torch.device) else item
+
+    number(result)
+    return parse(PREFIX + base64.b64encode(json.dumps([obstacle, calls]).encode()).decode())
+
+
+@functools.lru_cache(maxsize=256)
+def parse(text: str) -> Replay:
+    """Return the replay that has this text."""
+    return Replay(text, *json.loads(base64.b64decode(text.removeprefix(PREFIX))))

@@ -1,0 +1,267 @@
+"""Calling a user's function on `Symbol`s, which stand for one pair's numbers.
+
+The function runs at every call, so no Python value is ever stale, and whatever does not depend on the pair is simply
+computed. That is quick because symbols are remembered: an operation that was seen before costs one look-up. A new one
+runs under the `Recorder` in a thread of its own, where none of the caller's modes, hooks or transforms applies.
+"""
+
+from __future__ import annotations
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn.functional import embedding
+
+from ..._runtime import memoize
+from ..._runtime.cache import PlanCache
+from ..._runtime.torch_compat import disable_subclass_functions, make_subclass, pytree
+from .indexing import isin, subscript
+from .program import SCORE
+from .recording import Recorder, new_argument, new_captured
+from .torch_compat import size_hint
+
+_T = TypeVar("_T")
+_META = torch.device("meta")
+_SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+_READS = subscript, torch.ops.aten.index.Tensor, torch.ops.aten.index, embedding
+_results: PlanCache[tuple[Any]] = PlanCache(most_entries=4096)
+_local = threading.local()
+
+
+class Symbol(Tensor):
+    """A meta tensor in a traced function. Traces share symbols, so none is ever changed."""
+
+    token: object
+    """Stands for it in a cache's key."""
+    memory: object
+    """The same for it and all of its views."""
+    is_read: bool
+    """Whether it is a captured tensor, or elements of one. These are the leaves that derivatives are taken by."""
+    has_function: bool
+    """Whether it was made without autograd, as in an `autograd.Function`, which then sets its derivative."""
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        trace = getattr(_local, "trace", None)
+        if trace is None:
+            with disable_subclass_functions():
+                return function(*args, **(kwargs or {}))
+        return trace.call(function, args, kwargs)
+
+    def __repr__(self) -> str:  # type: ignore[override]
+        return "<a traced tensor>"
+
+
+def _forward(name: str) -> None:
+    """Let a method skip PyTorch's search for `__torch_function__`, which takes longer than the look-up."""
+    function = getattr(Tensor, name)
+
+    def method(*args: Any) -> Any:
+        trace = getattr(_local, "trace", None)
+        return function(*args) if trace is None else trace.call(function, args, None)
+
+    setattr(Symbol, name, method)
+
+
+_ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
+for _name in *_ARITHMETIC, *(f"r{each}" for each in _ARITHMETIC), "lt", "le", "gt", "ge", "eq", "ne", "neg", "invert":
+    _forward(f"__{_name}__")
+for _name in "__abs__", "abs", "__getitem__", *(f"__i{each}__" for each in _ARITHMETIC):
+    _forward(_name)
+
+
+def in_isolation(function: Callable[..., _T], *arguments: Any) -> _T:
+    """Call a function in a new thread, which starts with PyTorch's default state."""
+
+    def run() -> _T:
+        with disable_subclass_functions():
+            return function(*arguments)
+
+    with ThreadPoolExecutor(1, "foveal-tracing") as pool:
+        return pool.submit(run).result()
+
+
+def _symbol(tensor: Tensor, *, is_read: bool = False, is_leaf: bool = False) -> Symbol:
+    """Wrap a meta tensor. A leaf is cut off from autograd's graph, and gets a gradient of its own."""
+    symbol: Any
+    if is_leaf or not tensor.requires_grad:
+        symbol = make_subclass(Symbol, tensor, is_leaf and tensor.is_floating_point())
+    else:
+        symbol = tensor.as_subclass(Symbol)
+    symbol.token, symbol.is_read, symbol.has_function = object(), is_read, False
+    symbol.memory = vars(tensor.untyped_storage()).setdefault("token", object())
+    return symbol
+
+
+def _arguments(dtype: torch.dtype, differentiates: bool) -> tuple[Symbol, ...]:
+    score = _symbol(new_argument(SCORE, dtype), is_leaf=differentiates)
+    return score, *(_symbol(new_argument(number, torch.int64)) for number in range(SCORE + 1, SCORE + 5))
+
+
+def _captured(number: int, shape: tuple[int, ...], dtype: torch.dtype, differentiates: bool) -> Symbol:
+    return _symbol(new_captured(number, shape, dtype), is_read=True, is_leaf=differentiates)
+
+
+@memoize
+def _shared(make: Callable[..., _T], *description: Any) -> _T:
+    return in_isolation(make, *description)
+
+
+def _record(function: Any, args: Any, kwargs: Any, is_tracked: bool) -> Any:
+    """Run an operation on symbols."""
+    args, kwargs = pytree.tree_map(lambda each: _META if _is_device(each) else each, (args, kwargs))
+    source = args[function is embedding] if function in _READS else None
+    is_read = getattr(source, "is_read", False) and (function is not embedding or kwargs["padding_idx"] is None)
+    with Recorder(), torch.set_grad_enabled(is_tracked and not is_read):
+        results = function(*args, **kwargs)
+    is_leaf = is_read and is_tracked and source.requires_grad  # type: ignore[union-attr]
+    return pytree.tree_map_only(Tensor, lambda each: _symbol(each, is_read=is_read, is_leaf=is_leaf), results)
+
+
+def _is_device(argument: Any) -> bool:
+    return isinstance(argument, torch.device) or (type(argument) is str and argument.split(":")[0] in ("cpu", "cuda"))
+
+
+def _without_writing(function: Any) -> Any:
+    """Return the function that gives as a new tensor what this one writes to its first argument, or else None."""
+    name = getattr(function, "__name__", "")
+    if name.startswith("__i") and name[3:-2] in _ARITHMETIC:
+        return getattr(Tensor, f"__{name[3:]}")
+    if name.endswith("_") and not name.endswith("__"):
+        return {"fill_": torch.fill, "zero_": torch.zeros_like}.get(name) or getattr(Tensor, name[:-1], None)
+    return None
+
+
+def _is_member(elements: Any, test_elements: Any, **options: Any) -> Tensor:
+    if not isinstance(test_elements, Symbol):
+        return isin(elements, test_elements, **options)
+    found = (test_elements.flatten() == (elements[..., None] if isinstance(elements, Tensor) else elements)).any(-1)
+    return ~found if options.get("invert") else found
+
+
+class Aliased(Exception):
+    """A shared symbol was written to and then used again, which only a trace that shares nothing can follow."""
+
+
+class Trace:
+    """One run of a function on symbols. It collects the tensors that the function captures."""
+
+    def __init__(self, device: torch.device, dtype: torch.dtype, differentiates: bool, shares: bool = True) -> None:
+        self.device, self.differentiates, self._shares = device, differentiates, shares
+        self.arguments = self._make(_arguments, dtype, differentiates)
+        self.tensors: list[Any] = []
+        """They may be symbolic numbers too."""
+        self._leaves: dict[int, Symbol] = {}
+        self._written: dict[object, tuple[object, Symbol]] = {}
+        """By memory that was written to: the token of the symbol that wrote, and what that now holds."""
+        self._default_dtype = torch.get_default_dtype()
+
+    def _make(self, make: Callable[..., _T], *description: Any) -> _T:
+        return _shared(make, *description) if self._shares else in_isolation(make, *description)
+
+    def run(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
+        """Return the function's result, as a symbol if it is a tensor."""
+        outer, _local.trace = getattr(_local, "trace", None), self
+        try:
+            result = function(*arguments)
+            if type(result) in (bool, int, float):
+                result = self.arguments[SCORE].new_full((), result, dtype=torch.bool if type(result) is bool else None)
+            return self._resolve(result, []) if isinstance(result, Tensor) else result
+        finally:
+            _local.trace = outer
+
+    def fix_sizes(self, lengths: Any) -> None:
+        """Have a compiler guard those of the captured tensors' symbolic sizes that have these lengths."""
+        for tensor in self.tensors:
+            for size in getattr(tensor, "shape", ()):
+                if isinstance(size, torch.SymInt) and size_hint(size) in lengths:
+                    int(size)
+
+    def _capture(self, tensor: Any) -> Symbol:
+        if isinstance(tensor, _SYMBOLIC):
+            kinds = torch.int64, self._default_dtype, torch.bool
+            shape, dtype = (), kinds[_SYMBOLIC.index(type(tensor))]
+        else:
+            shape, dtype = tensor.shape, tensor.dtype
+            if type(tensor) is not Tensor or torch.compiler.is_compiling():
+                shape = tuple(map(size_hint, shape))
+        self.tensors.append(tensor)
+        leaf = self._leaves[id(tensor)] = self._make(_captured, len(self._leaves), shape, dtype, self.differentiates)
+        return leaf
+
+    def _resolve(self, item: Any, key: list[Any]) -> Any:
+        """Return an argument with symbols for its tensors, and add to `key` what tells it from others."""
+        kind = type(item)
+        if kind is not Symbol:
+            if kind is int or item is None:
+                key.append(item)
+                return item
+            if kind is tuple or kind is list:
+                key.append((kind, len(item)))
+                return kind([self._resolve(each, key) for each in item])
+            if not isinstance(item, (Tensor, *_SYMBOLIC)):
+                if kind is slice:
+                    key.append(kind)
+                    return slice(*self._resolve((item.start, item.stop, item.step), key))
+                key.append((kind, repr(item) if isinstance(item, float) else item))  # -0.0 equals 0.0.
+                return item
+            leaf = self._leaves.get(id(item))
+            item = self._capture(item) if leaf is None else leaf
+        while item.memory in self._written:
+            token, successor = self._written[item.memory]
+            if self._shares:
+                raise Aliased
+            if token is not item.token:
+                raise RuntimeError("a write to a tensor that has views cannot be traced")
+            item = successor
+        key.append(item.token)
+        return item
+
+    def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
+        """Apply one of PyTorch's functions to arguments that include a symbol."""
+        if function is torch.isin:
+            return _is_member(*args, **(kwargs or {}))
+        is_tracked = self.differentiates and torch.is_grad_enabled()
+        key = [function, is_tracked, self._default_dtype]
+        args = [self._resolve(each, key) for each in args]
+        if kwargs:
+            key += kwargs
+            kwargs = {name: self._resolve(each, key) for name, each in kwargs.items()}
+        known = _results.get(tuple(key))
+        if known is not None:
+            return known[0]
+        if function in _PROPERTIES:
+            return _PROPERTIES[function](self, args[0])
+        if (functional := _without_writing(function)) is not None:
+            return self._write(args[0], self.call(functional, args, kwargs))
+        if function is Tensor.__setitem__ or (kwargs and kwargs.get("out") is not None):
+            raise RuntimeError("assigning to a tensor's elements cannot be traced")
+        if not self._shares and function in (Tensor.size, Tensor.numel, Tensor.__len__, Tensor.shape.__get__):  # type: ignore[attr-defined]
+            self.fix_sizes(in_isolation(Tensor.size, args[0]))
+        lowered = subscript if function is Tensor.__getitem__ else function
+        result = in_isolation(_record, lowered, args, kwargs or {}, is_tracked)
+        if is_tracked == self.differentiates:
+            return _results.put(tuple(key), (result,))[0] if self._shares else result
+        for each in pytree.tree_leaves(result):
+            if isinstance(each, Symbol):
+                each.has_function = True
+        return result
+
+    def _write(self, target: Symbol, result: Any) -> Symbol:
+        """Note that `target` now holds `result`."""
+        result = result if result.dtype == target.dtype else result.to(target.dtype)
+        self._written[target.memory] = target.token, result
+        return result
+
+
+_PROPERTIES: dict[Any, Callable[[Trace, Symbol], Any]] = {
+    Tensor.device.__get__: lambda trace, _: trace.device,  # type: ignore[attr-defined]
+    Tensor.is_cuda.__get__: lambda trace, _: trace.device.type == "cuda",  # type: ignore[attr-defined]
+    Tensor.is_cpu.__get__: lambda trace, _: trace.device.type == "cpu",  # type: ignore[attr-defined]
+    **dict.fromkeys((Tensor.cpu, Tensor.cuda), lambda _, symbol: symbol),
+}
+"""What depends on the call's device, which symbols pretend to be on."""
