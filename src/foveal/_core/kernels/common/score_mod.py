@@ -82,6 +82,11 @@ class ScoreModConfig:
         return self.function is not None
 
     @property
+    def is_biased(self) -> bool:
+        """Whether a bias or the function needs to know each pair's tokens."""
+        return bool(self.biases) or self.has_function
+
+    @property
     def may_fail(self) -> bool:
         """Whether forward must look out for a bad index or divisor in the function."""
         return self.function is not None and self.function.may_fail

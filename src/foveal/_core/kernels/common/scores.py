@@ -78,7 +78,7 @@ def pairs_of(
     `rows` and `columns` are each a box's origin and offsets. `batch_head` has the query's head.
     """
     batch, head, residue = batch_head
-    if (len(cfg.biases) > 0 or cfg.has_function) or (cfg.dropout or (cfg.extra_rows or EXTRA_COLUMNS)):
+    if cfg.is_biased or (cfg.dropout or (cfg.extra_rows or EXTRA_COLUMNS)):
         if ROWS_ARE_KEYS:
             query, query_place = _numbered(
                 score_mod, schedule, residue, columns, schedule.columns, score_mod.query_steps, cfg
