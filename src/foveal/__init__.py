@@ -16,6 +16,7 @@ from . import (
 )
 from ._core.ops.attention import attention
 from ._core.ops.explain import explain
+from ._core.ops.flex import flex_attention
 from ._core.ops.merge import merge
 from ._core.ops.prepare import prepare
 from ._core.ops.sdpa import scaled_dot_product_attention
@@ -62,6 +63,7 @@ __all__ = [
     "compat",
     "distributed",
     "explain",
+    "flex_attention",
     "integrations",
     "merge",
     "morphological_attention",

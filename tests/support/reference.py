@@ -3,6 +3,8 @@
 import functools
 import itertools
 import math
+from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 
@@ -196,6 +198,29 @@ def _narrowed(bias, dtype):
     return bias.to(dtype)
 
 
+class ScoreMod(NamedTuple):
+    """A `score_mod` with the tensors that it captures, so that `compare` can take their gradients."""
+
+    function: Callable
+    """Of the usual five arguments, and then the tensors."""
+    tensors: tuple = ()
+
+    def __call__(self, *pair):
+        return self.function(*pair, *self.tensors)
+
+
+def _modified(score_mod, logits, visible):
+    """Map the function over the visible pairs. It gets scores in at least float32."""
+    visible = visible.expand(logits.shape)
+    if not visible.any():
+        return logits
+    scores = logits[visible].to(torch.promote_types(logits.dtype, torch.float32))
+    results = torch.vmap(lambda score, *pair: score_mod(score, *pair) + torch.zeros_like(score))(
+        scores, *visible.nonzero().unbind(1)
+    )
+    return logits.masked_scatter(visible, results.to(logits.dtype))
+
+
 def dense_attention(
     query,
     key,
@@ -212,6 +237,7 @@ def dense_attention(
     dropout_p=0.0,
     kept=None,
     only_max=False,
+    score_mod=None,
 ):
     """Plain PyTorch in the query's dtype. Returns the output and lse, or with `only_max` the largest logits.
 
@@ -240,6 +266,8 @@ def dense_attention(
     for part in _parts(bias):
         biased = logits[..., :keys] + _narrowed(dense_bias(part, pattern, len(q), *tokens), q.dtype)
         logits = torch.cat([biased, logits[..., keys:]], -1)
+    if score_mod is not None:
+        logits = torch.cat([_modified(score_mod, logits[..., :keys], visible[..., :keys]), logits[..., keys:]], -1)
     logits = logits.masked_fill(~visible, -math.inf)
     if only_max:
         return torch.nn.functional.pad(logits, (0, 1), value=-math.inf).amax(-1).mT.reshape(query.shape[:-1])
@@ -290,6 +318,8 @@ def differentiable(inputs, options):
     tensors = dict(zip(("dq", "dk", "dv"), inputs, strict=True))
     for n, part in enumerate(_parts(options.get("bias"))):
         tensors[f"dbias{n or ''}"] = getattr(part, "table", getattr(part, "slopes", part))
+    for n, captured in enumerate(getattr(options.get("score_mod"), "tensors", ())):
+        tensors |= {f"dcaptured{n}": captured} if captured.is_floating_point() else {}
     names = "sink", "extra_key", "extra_value"
     return tensors | {f"d{name}": options[name] for name in names if options.get(name) is not None}
 
@@ -304,6 +334,10 @@ def substituted(options, tensors):
         else:
             parts.append(foveal.RelativeBias(tensor) if isinstance(part, foveal.RelativeBias) else tensor)
     options = {name: tensors.get(f"d{name}", option) for name, option in options.items()}
+    if isinstance(mod := options.get("score_mod"), ScoreMod):
+        options["score_mod"] = mod._replace(
+            tensors=[tensors.get(f"dcaptured{n}", t) for n, t in enumerate(mod.tensors)]
+        )
     if parts:
         options["bias"] = tuple(parts) if isinstance(options["bias"], tuple) or len(parts) > 1 else parts[0]
     return [tensors[name] for name in ("dq", "dk", "dv")], options

@@ -6,6 +6,9 @@ from torch._dynamo.testing import CompileCounterWithBackend
 
 import foveal
 from foveal import Causal, Mask, Predicate
+from foveal._core import tracing
+from foveal._core.ops import predicates
+from foveal._core.patterns import Call
 from tests.support.mask_cases import inputs_for
 from tests.support.reference import dense_attention
 
@@ -87,13 +90,57 @@ def test_compiled_code_runs_a_function_that_it_cannot_trace():
     torch.testing.assert_close(compiled(x), foveal.attention(x, x, x, Causal()))
 
 
-def test_export_asks_for_prepare():
-    class Model(torch.nn.Module):
-        def forward(self, x):
-            return foveal.attention(x, x, x, Predicate(lambda b, h, i, j: j <= i))
+class Grouped(torch.nn.Module):
+    def __init__(self, is_traceable=True):
+        super().__init__()
+        self.pick = (lambda pair: pair[0]) if is_traceable else (lambda pair: pair.sort().values[0])
 
-    with pytest.raises(ValueError, match=r"foveal\.prepare"):
-        torch.export.export(Model(), (torch.randn(1, 9, 2, 8),), strict=False)
+    def forward(self, x, groups):
+        pattern = Predicate(lambda b, h, i, j: (self.pick(groups[i]) == groups[j, 0]) & (j < x.shape[1] - 2))
+        return foveal.attention(x, x, x, pattern)
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_takes_it_unprepared(strict):
+    tokens = torch.export.Dim("tokens", min=3, max=1000)
+    examples = [(torch.randn(1, n, 2, 8), torch.randint(3, (n, 2))) for n in (200, 300)]
+    exported = torch.export.export(Grouped(), examples[0], dynamic_shapes=({1: tokens}, {0: tokens}), strict=strict)
+    torch.testing.assert_close(exported.module()(*examples[1]), Grouped()(*examples[1]))
+
+
+def test_export_asks_to_prepare_one_that_no_kernel_can_run():
+    with pytest.raises(ValueError, match=r"aten\.sort.*foveal\.prepare"):
+        torch.export.export(Grouped(False), (torch.randn(1, 9, 2, 8), torch.zeros(9, 2)), strict=False)
+
+
+@pytest.mark.parametrize("name", OF_ONE_PAIR)
+def test_only_what_no_kernel_can_run_warns_and_only_once(name, native, recwarn, monkeypatch):
+    monkeypatch.setattr(tracing, "_warned", set())
+    pattern, inputs = _case(name, native.device)[0], inputs_for(native, (5,), (7,), heads=3, kv_heads=1)
+    for _ in range(2):
+        foveal.attention(*inputs, pattern)
+    assert ["aten.sort" in str(each.message) for each in recwarn] == [True] * (name == "sorted")
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+def test_its_kernel(portable, is_prepared, serve_by):
+    queries, keys = (260, 130) if portable.is_interpreted else (1300, 1100)
+    ids = (torch.arange(queries, device=portable.device) // 200).expand(2, -1)
+    pattern = Predicate(lambda b, h, i, j: (ids[b, i] == ids[b, j]) & ((j <= i + 130) | (j % 3 == b)))
+    call = Call(1 if portable.is_interpreted else 2, 3, (queries,), (keys,), torch.device(ids.device))
+    want = pattern.to_dense(queries, keys, batch=call.batch, device=ids.device)
+    serve_by("portable", predicates.KERNELS)
+    text, tensors = pattern._trace(ids.device)
+    cells = predicates._evaluate(tracing.parse(text), tensors, call, keeps_all=not is_prepared)
+    assert torch.equal(cells.to_dense(queries, keys, batch=call.batch, heads=3), want)
+    assert cells.ids.unique()[:3].tolist()[:2] == [0, 1]
+    assert len(cells.bits) == 2 + ((cells.ids > 1).sum() if is_prepared else cells.ids.numel())
+
+
+def test_a_bad_index_fails():
+    x, ids = torch.randn(1, 9, 2, 8), torch.zeros(8)
+    with pytest.raises(IndexError, match="Predicate's fn reads a tensor at an index that is out of range"):
+        foveal.attention(x, x, x, Predicate(lambda b, h, i, j: ids[i] == 0))
 
 
 def test_it_is_prepared_for_any_batch_that_it_does_not_read():

@@ -20,6 +20,7 @@ from ..patterns.prepared import Prepared
 from ..patterns.recomputing import as_in_forward
 from ..planning import scoring as roles
 from ..planning.problem import Problem
+from . import predicates  # noqa: F401  Importing it lets patterns evaluate them.
 from .attention_autograd import attend, attend_plain, describe_plain
 from .autograd import are_plain_tensors, is_intercepted
 from .checks import (

@@ -26,13 +26,31 @@ def packed(cells: Tensor) -> Tensor:
     return (cells.unflatten(-1, (cells.shape[-1] // 8, 8)).to(torch.uint8) << shifts).sum(-1, dtype=torch.uint8)
 
 
+def check_cells(planes: Shape, queries: int, keys: int, device: torch.device) -> None:
+    """Refuse a mask whose pairs would take hours to test, or whose smallest piece does not fit."""
+    what = f"a Predicate or prepared Mask of shape {(*planes, queries, keys)}"
+    pairs_in_a_cell = math.prod(planes) * CELL * CELL
+    pairs = pairs_in_a_cell * -(-queries // CELL) * -(-keys // CELL)
+    check_pairs(what, pairs, device, "use Blocks or a pattern without tensors")
+    check_room(what, 16 * pairs_in_a_cell, device)  # Two int64 for each pair of the smallest piece.
+
+
+def keeps_all_bits(cells: int, like: Tensor, may_wait: bool) -> bool:
+    """Whether every cell keeps its bits. Finding the mixed ones waits for a GPU, which is worth it only for many."""
+    is_small = cells * CELL * CELL // 8 <= _MOST_UNCOMPRESSED
+    return not can_read(like) or (like.is_cuda and is_small and not may_wait)
+
+
 @register_pattern("ids", "bits")
 @dataclass(frozen=True, eq=False, repr=False)
 class Cells(Pattern):
     """A mask in cells of `CELL` by `CELL` pairs, which keeps bits only for cells that are neither empty nor full."""
 
     ids: Tensor
-    """`[batch or 1, heads or 1, query cells, key cells]`: each cell's index in `bits`."""
+    """`[batch or 1, heads or 1, query cells, key cells]`: each cell's index in `bits`.
+
+    In compiled code it has a spare row and column, since PyTorch would compile again once a size of 1 grew.
+    """
     bits: Tensor
     """`[cells, CELL, CELL // 8]`, with key `j` in bit `j % 8`. The first cell is empty, and the second full."""
     queries: int
@@ -45,24 +63,18 @@ class Cells(Pattern):
         return f"<mask of {self.queries} by {self.keys} tokens>"
 
     @classmethod
-    def _of(cls, piece: Callable[[Tensor, Tensor], Tensor], call: Call, may_wait: bool = True) -> Cells:
-        """Compress a mask piece by piece. `piece` returns the 4-D mask of some query and key numbers.
-
-        Finding the mixed cells waits for a GPU. So unless `may_wait`, every cell keeps its bits there, as long as they
-        take little enough memory.
-        """
+    def _of(
+        cls, piece: Callable[[Tensor, Tensor], Tensor], call: Call, may_wait: bool = True, keeps_all: bool = False
+    ) -> Cells:
+        """Compress a mask piece by piece. `piece` returns the 4-D mask of some query and key numbers."""
         queries, keys, device = math.prod(call.queries), math.prod(call.keys), call.device
         first = torch.arange(min(queries, keys, 1), device=device)
         corner = piece(first, first)
         planes = tuple(corner.shape[:2])
-        what = f"a Predicate or prepared Mask of shape {(*planes, queries, keys)}"
+        check_cells(planes, queries, keys, device)
         pairs_in_a_cell = math.prod(planes) * CELL * CELL
-        pairs = pairs_in_a_cell * -(-queries // CELL) * -(-keys // CELL)
-        check_pairs(what, pairs, device, "use Blocks or a pattern without tensors")
-        check_room(what, 16 * pairs_in_a_cell, device)  # Two int64 for each pair of the smallest piece.
         ids = corner.new_zeros((*planes, -(-queries // CELL), -(-keys // CELL)), dtype=torch.int32)
-        is_small = ids.numel() * CELL * CELL // 8 <= _MOST_UNCOMPRESSED
-        keeps_all = not can_read(ids) or (device.type == "cuda" and is_small and not may_wait)
+        keeps_all = keeps_all or keeps_all_bits(ids.numel(), ids, may_wait)
         empty_and_full = torch.arange(2, dtype=torch.uint8, device=device).mul_(255)[:, None, None]
         found, count = [empty_and_full.expand(2, CELL, CELL // 8)], 2
         at_once = max(pairs_at_once(device) // max(pairs_in_a_cell, 1), 1)
@@ -99,7 +111,9 @@ class Cells(Pattern):
                 raise ValueError(f"pattern was prepared for {name} {own}, which its Predicate reads; got {given}")
         cells = (self.queries + CELL - 1) // CELL, (self.keys + CELL - 1) // CELL
         check_broadcast("the prepared pattern", tuple(self.ids.shape[:2]), "[batch, heads]", (call.batch, call.heads))
-        is_shaped = tuple(self.ids.shape[2:]) == cells and tuple(self.bits.shape[1:]) == (CELL, CELL // 8)
+        counts = tuple(self.ids.shape[2:])
+        is_shaped = counts == (cells[0] + 1, cells[1] + 1) or counts == cells
+        is_shaped = is_shaped and tuple(self.bits.shape[1:]) == (CELL, CELL // 8)
         if not is_shaped or self.bits.shape[0] < 2:  # `len` would ask a traced count for its value.
             raise ValueError("the prepared pattern's tensors do not have the shapes that prepare gave them")
 

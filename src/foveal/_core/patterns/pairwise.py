@@ -10,6 +10,7 @@ from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from ..._runtime.torch_compat import pytree
+from ..tracing.indexing import isin
 from .checks import check_held
 
 Function = Callable[[Tensor, Tensor, Tensor, Tensor], Any]
@@ -77,19 +78,4 @@ class _BatchedIsin(TorchFunctionMode):
     """Computes `torch.isin` by a binary search. `vmap` has no rule for it, and would call it once for each pair."""
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (_isin if function is torch.isin else function)(*args, **(kwargs or {}))
-
-
-def _isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, invert: bool = False) -> Tensor:
-    """Compute `torch.isin` with operations that `vmap` can batch."""
-    if not (isinstance(elements, Tensor) and isinstance(test_elements, Tensor)):
-        return torch.isin(elements, test_elements, invert=invert)
-    members, count = test_elements.flatten().sort().values, test_elements.numel()
-    place, step = torch.zeros_like(elements, dtype=torch.int64), 1
-    while 2 * step < count:
-        step *= 2
-    while step > 0 and count > 1:  # `torch.searchsorted` would warn of the strides that `vmap` gives it.
-        further = (place + step).clamp(max=count - 1)
-        place, step = torch.where(members[further] <= elements, further, place), step // 2
-    found = members[place] == elements if count else place != 0
-    return ~found if invert else found
+        return (isin if function is torch.isin else function)(*args, **(kwargs or {}))

@@ -9,13 +9,23 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime.torch_compat import disable_dynamo, is_dynamo_imported
+from ..._runtime.torch_compat import assume_constant_result, disable_dynamo, is_dynamo_imported, never_compile_alone
 from .compiled import trace_in_dynamo
-from .functions import Function, Signature, on_device, parse, run
+from .functions import FAILED, Function, Signature, on_device, parse, run
 from .program import Program
 from .replay import PREFIX, Replay
 
-__all__ = ["Function", "Program", "Replay", "Signature", "parse", "trace", "warn_of_replay", "warn_untraced"]
+__all__ = [
+    "Function",
+    "Program",
+    "Replay",
+    "Signature",
+    "parse",
+    "trace",
+    "try_to_lower",
+    "warn_of_replay",
+    "warn_untraced",
+]
 
 _run_uncompiled = disable_dynamo(run)
 _warned: set[tuple[object, str]] = set()
@@ -29,11 +39,27 @@ def trace(
     `sources` are the tensors that the score is computed from.
     """
     if torch.compiler.is_dynamo_compiling():
+        _keep_whole()
         text, captured = trace_in_dynamo(fn, signature, device, sources)
     else:  # Where Dynamo has given up on the caller, it would still compile `fn`.
         shares = not torch.compiler.is_compiling()
         text, captured = (_run_uncompiled if is_dynamo_imported() else run)(fn, signature, device, shares)
     return text, on_device(captured, device)
+
+
+@assume_constant_result
+def _keep_whole() -> None:
+    """Have `trace` run uncompiled after a graph break in the function, which would leave half of it in each graph."""
+    never_compile_alone(trace)  # type: ignore[arg-type]
+
+
+def try_to_lower(fn: Callable[..., Any], signature: Signature, device: torch.device) -> tuple[str, list[Tensor] | None]:
+    """Do as `trace` for a function that becomes a `Program`. For any other, return the reason and None.
+
+    The caller then maps the function itself over the pairs, which raises again if the fault is the function's.
+    """
+    text, tensors = trace(fn, Signature(signature.name, signature.score, signature.differentiates, True), device)
+    return (text[len(FAILED) :], None) if text.startswith(FAILED) else (text, tensors)
 
 
 def warn_untraced(fn: Callable[..., Any], name: str, obstacle: str) -> None:

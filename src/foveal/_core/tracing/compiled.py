@@ -7,6 +7,7 @@ its graph are then run on symbols, and removed.
 from __future__ import annotations
 
 import contextlib
+import operator
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,7 +24,9 @@ from .torch_compat import graph_attribute, set_traced_tensors, traced_nodes
 
 class _Subscripts(TorchFunctionMode):
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (subscript if function is Tensor.__getitem__ else function)(*args, **(kwargs or {}))
+        return (subscript if function is Tensor.__getitem__ or function is operator.getitem else function)(
+            *args, **(kwargs or {})
+        )
 
 
 def trace_in_dynamo(
@@ -42,7 +45,7 @@ def trace_in_dynamo(
         result = torch.full((), result, dtype=torch.bool if isinstance(result, bool) else None, device=device)
     ends = [*ends, result]
     captured: list[Tensor] = []
-    text = _lower_nodes(signature.name, signature.score, signature.differentiates)
+    text = _lower_nodes(signature.name, signature.score, signature.differentiates, signature.must_lower)
     return text, captured
 
 
@@ -50,6 +53,8 @@ def trace_in_dynamo(
 def _lower_nodes(*fields: Any) -> str:
     """Trace the nodes between the caller's `ends`, and set its `captured`. Dynamo runs this while it traces."""
     *markers, result = traced_nodes("ends")
+    if any(each.op == "placeholder" for each in markers):
+        raise NotImplementedError(f"{fields[0]} cannot be compiled in pieces: remove its graph break")
     device, values, sources = markers[0].meta["example_value"].device, {}, {}
 
     def read(node: Node) -> Any:

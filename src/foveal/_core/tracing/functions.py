@@ -14,12 +14,13 @@ from torch import Tensor
 from ..._runtime.torch_compat import innermost_saving_hooks
 from . import program, replay
 from .program import BATCH, MOST_STEPS, SCORE, Program, Scalar, TooLong, program_of
-from .recording import Recorder, value_of
+from .recording import Recorder, Untraceable, value_of
 from .replay import Replay, replay_of
 from .scalars import cast, is_constant, widened
 from .symbols import Aliased, Symbol, Trace, in_isolation
 
 Function = Program | Replay
+FAILED = "failed:"
 
 
 class Signature(NamedTuple):
@@ -30,6 +31,8 @@ class Signature(NamedTuple):
     score: torch.dtype | None
     """The dtype of its first argument and its result. A mask's function has no such argument, and returns a bool."""
     differentiates: bool = False
+    must_lower: bool = False
+    """Whether any failure, or a `Replay`, gives a text of `FAILED` and the reason, and no tensors."""
 
 
 def parse(text: str) -> Function:
@@ -67,7 +70,7 @@ def _derivatives(result: Symbol, score: Symbol) -> tuple[Scalar, list[tuple[Scal
 
 def _lower(result: Symbol, score: Symbol, signature: Signature) -> tuple[str, frozenset[int]]:
     """Return the text of a result, and the lengths that it depends on."""
-    name, dtype, differentiates = signature
+    name, dtype, differentiates, _ = signature
     if result.numel() != 1:
         kind = "bool" if dtype is None else "number"
         raise ValueError(f"{name} must return one {kind} for one pair, got shape {tuple(result.shape)}")
@@ -108,6 +111,16 @@ def _for_derivatives() -> contextlib.ExitStack:
 
 def run(fn: Callable[..., Any], signature: Signature, device: torch.device, shares: bool) -> tuple[str, list[Any]]:
     """Call the function on symbols. Return its text, and the tensors and symbolic numbers that it has captured."""
+    if not signature.must_lower:
+        return _run(fn, signature, device, shares)
+    try:
+        text, captured = _run(fn, signature, device, shares)
+    except (ArithmeticError, LookupError, RuntimeError, TypeError, ValueError) as error:
+        return FAILED + str(error.__cause__ or error).partition("\n")[0], []
+    return (FAILED + replay.parse(text).obstacle, []) if text.startswith(replay.PREFIX) else (text, captured)
+
+
+def _run(fn: Callable[..., Any], signature: Signature, device: torch.device, shares: bool) -> tuple[str, list[Any]]:
     trace = Trace(device, signature.score or torch.float32, signature.differentiates, shares)
     arguments = trace.arguments if signature.score else trace.arguments[BATCH:]
     try:
@@ -117,7 +130,12 @@ def run(fn: Callable[..., Any], signature: Signature, device: torch.device, shar
         else:
             result = trace.run(fn, arguments)
     except Aliased:
-        return run(fn, signature, device, shares=False)
+        return _run(fn, signature, device, shares=False)
+    except Untraceable as error:
+        raise ValueError(
+            f"{signature.name} must take one pair, as tensors without axes, and run under torch.vmap: "
+            f"use &, | and torch.where in place of `and`, `or` and `if`. But {error} cannot be traced"
+        ) from error
     return finish(trace, result, signature), trace.tensors
 
 

@@ -18,6 +18,10 @@ _NAMESAKES = {("approx", "tanh")}
 """Custom operators that mean what `aten`'s of that name do. This is attention-gym's softcap."""
 
 
+class Untraceable(Exception):
+    """A function does something that has no meaning for many pairs at once. The message is what that is."""
+
+
 class Call(NamedTuple):
     """How a traced tensor came about. Its arguments hold `Traced` values."""
 
@@ -50,7 +54,7 @@ def value_of(tensor: Tensor) -> Traced:
     if tensor.is_meta and (known := _values_in(tensor).get(_view(tensor))):
         return known
     if not tensor.is_cpu or tensor.ndim:
-        raise RuntimeError(f"a tensor of shape {tuple(tensor.shape)} on {tensor.device} cannot be traced there")
+        raise Untraceable(f"a derivative's own tensor of shape {tuple(tensor.shape)}")
     number = tensor.item()
     value = Traced(tensor, lambda _: cast(number, tensor.dtype))
     value.origin = Call(torch.ops.aten.scalar_tensor.default, (number,), {"dtype": tensor.dtype}, 0)
@@ -95,6 +99,8 @@ def _run(operator: Any, arguments: Any, options: Any) -> Any:
     try:
         return operator(*arguments, **options)
     except (NotImplementedError, RuntimeError):
+        if torch.Tag.dynamic_output_shape in operator.tags:
+            raise Untraceable(f"{operator.overloadpacket}, whose shape depends on its data,") from None
         if operator_name(operator)[0] == "aten":
             raise
     arguments, options = pytree.tree_map_only(Tensor, lambda t: torch.ones_like(t, device="cpu"), (arguments, options))
@@ -112,7 +118,7 @@ class Recorder(DispatchMode):
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, (_, name, _) = kwargs or {}, operator_name(operator)
         if name in ("_local_scalar_dense", "is_nonzero") and args[0].is_meta:
-            raise RuntimeError("data-dependent control flow, and .item(), cannot be traced")
+            raise Untraceable("data-dependent control flow or .item()")
         if is_mutating(operator):
             return self._mutate(operator, args, kwargs)
         if "device" in kwargs:
@@ -144,7 +150,7 @@ class Recorder(DispatchMode):
         namespace, name, overload = operator_name(operator)
         functional = getattr(getattr(getattr(torch.ops, namespace), name.removesuffix("_"), None), overload, None)
         if not name.endswith("_") or functional is None or len(_values_in(args[0])) != 1:
-            raise RuntimeError(f"{operator.overloadpacket} writes to a tensor, which cannot be traced")
+            raise Untraceable(f"the write of {operator.overloadpacket}")
         with self:
             result = functional(*args, **kwargs).to(args[0].dtype)
         _values_in(args[0])[_view(args[0])] = value_of(result)
@@ -163,7 +169,7 @@ class Recorder(DispatchMode):
         try:
             with self:
                 results = decomposition_of(operator)(*given[0], **given[1])
-        except RuntimeError as error:
+        except (RuntimeError, Untraceable) as error:
             raise NotImplementedError from error
         if results is NotImplemented:
             raise NotImplementedError

@@ -48,10 +48,24 @@ class Replay:
             if name in ("argument", "tensor"):
                 results.append((arguments if name == "argument" else tensors)[output])
                 continue
+            if name == "subscript":
+                results.append(read(given[0])[tuple(read(given[1:]))])
+                continue
             options = {key: read(item) for key, item in options.items()}
             result = functools.reduce(getattr, name.split("."), torch.ops)(*read(given), **options)  # type: ignore[operator]
             results.append(result if isinstance(result, Tensor) else result[output])
         return results[-1]
+
+
+def _path_to(value: Traced) -> tuple[Traced, list[Any]]:
+    """Return the tensor that a value is a part of, and its indices. One by one, `vmap` would copy rows for each pair."""
+    if isinstance(call := value.origin, Call):
+        name, (source, *rest) = operator_name(call.operator)[:2], call.arguments or (None,)
+        is_index = name == ("aten", "index") and all(each is not None and not each.shape for each in rest[0])
+        if is_index or (name == ("aten", "select") and rest[0] == 0):
+            base, path = _path_to(source)
+            return base, path + (list(rest[0]) if is_index else rest[1:])
+    return value, []
 
 
 def replay_of(result: Traced, obstacle: str) -> Replay:
@@ -60,7 +74,10 @@ def replay_of(result: Traced, obstacle: str) -> Replay:
 
     @functools.cache
     def number(value: Traced) -> int:
-        if isinstance(call := value.origin, Call):
+        base, path = _path_to(value)
+        if path:
+            calls.append(["subscript", written([base, *path]), {}, 0])
+        elif isinstance(call := value.origin, Call):
             options = {key: written(item) for key, item in call.options.items()}
             calls.append([".".join(operator_name(call.operator)), written(call.arguments), options, call.output])
         else:

@@ -15,13 +15,14 @@ from typing import Any, TypeVar
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding
+from torch.overrides import TorchFunctionMode
 
 from ..._runtime import memoize
 from ..._runtime.cache import PlanCache
-from ..._runtime.torch_compat import disable_subclass_functions, make_subclass, pytree
+from ..._runtime.torch_compat import disable_subclass_functions, is_function_mode_enabled, make_subclass, pytree
 from .indexing import isin, subscript
 from .program import SCORE
-from .recording import Recorder, new_argument, new_captured
+from .recording import Recorder, Untraceable, new_argument, new_captured
 from .torch_compat import size_hint
 
 _T = TypeVar("_T")
@@ -143,6 +144,19 @@ def _is_member(elements: Any, test_elements: Any, **options: Any) -> Tensor:
     return ~found if options.get("invert") else found
 
 
+class _SymbolsFirst(TorchFunctionMode):
+    """Keeps operations on symbols from the modes below, such as those of `torch.export`."""
+
+    def __init__(self, trace: Trace) -> None:
+        super().__init__()
+        self._trace = trace
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if any(type(each) is Symbol for each in pytree.tree_leaves((args, kwargs))):
+            return self._trace.call(function, args, kwargs)
+        return function(*args, **(kwargs or {}))
+
+
 class Aliased(Exception):
     """A shared symbol was written to and then used again, which only a trace that shares nothing can follow."""
 
@@ -167,12 +181,17 @@ class Trace:
         """Return the function's result, as a symbol if it is a tensor."""
         outer, _local.trace = getattr(_local, "trace", None), self
         try:
-            result = function(*arguments)
-            if type(result) in (bool, int, float):
-                result = self.arguments[SCORE].new_full((), result, dtype=torch.bool if type(result) is bool else None)
-            return self._resolve(result, []) if isinstance(result, Tensor) else result
+            if is_function_mode_enabled():
+                with _SymbolsFirst(self):
+                    return self._result_of(function(*arguments))
+            return self._result_of(function(*arguments))
         finally:
             _local.trace = outer
+
+    def _result_of(self, result: Any) -> Any:
+        if type(result) in (bool, int, float):
+            result = self.arguments[SCORE].new_full((), result, dtype=torch.bool if type(result) is bool else None)
+        return self._resolve(result, []) if isinstance(result, Tensor) else result
 
     def fix_sizes(self, lengths: Any) -> None:
         """Have a compiler guard those of the captured tensors' symbolic sizes that have these lengths."""
@@ -216,7 +235,7 @@ class Trace:
             if self._shares:
                 raise Aliased
             if token is not item.token:
-                raise RuntimeError("a write to a tensor that has views cannot be traced")
+                raise Untraceable("a write to a tensor that has views")
             item = successor
         key.append(item.token)
         return item
@@ -239,7 +258,7 @@ class Trace:
         if (functional := _without_writing(function)) is not None:
             return self._write(args[0], self.call(functional, args, kwargs))
         if function is Tensor.__setitem__ or (kwargs and kwargs.get("out") is not None):
-            raise RuntimeError("assigning to a tensor's elements cannot be traced")
+            raise Untraceable("an assignment to a tensor's elements")
         if not self._shares and function in (Tensor.size, Tensor.numel, Tensor.__len__, Tensor.shape.__get__):  # type: ignore[attr-defined]
             self.fix_sizes(in_isolation(Tensor.size, args[0]))
         lowered = subscript if function is Tensor.__getitem__ else function

@@ -42,17 +42,17 @@ def load_bits(
 
     In PTX each thread loads what it needs. Triton would choose a layout of its own, and go through shared memory.
     """
-    WORD: tl.constexpr = tl.int64 if BITS == 64 else tl.int32
-    ASSEMBLY: tl.constexpr = _load_instruction(BITS, SIGNED, len(step) > 0)
-    if PTX and len(step) > 0:
-        KINDS: tl.constexpr = "=l,l,r,r" if BITS == 64 else "=r,l,r,r"
-        bits = tl.inline_asm_elementwise(ASSEMBLY, KINDS, [address, step[0], step[1]], WORD, True, 1)
-    elif PTX:
-        bits = tl.inline_asm_elementwise(ASSEMBLY, "=l,l" if BITS == 64 else "=r,l", [address], WORD, True, 1)
+    if PTX:
+        ASSEMBLY: tl.constexpr = _load_instruction(BITS, SIGNED, len(step) > 0)
+        operands = (address,) + step
+        if BITS == 64:
+            bits = tl.inline_asm_elementwise(ASSEMBLY, "=l,l,r,r" if len(step) else "=l,l", operands, tl.int64, True, 1)
+        else:
+            bits = tl.inline_asm_elementwise(ASSEMBLY, "=r,l,r,r" if len(step) else "=r,l", operands, tl.int32, True, 1)
     else:
         if len(step) > 0:
             address = address + step[0].to(tl.int64) * step[1].to(tl.int64)
-        bits = tl.load(address.to(tl.pointer_type(_integers(BITS, SIGNED)))).to(WORD)
+        bits = tl.load(address.to(tl.pointer_type(_integers(BITS, SIGNED)))).to(tl.int64 if BITS == 64 else tl.int32)
     return bits
 
 

@@ -14,7 +14,8 @@ import torch
 import triton
 
 from ...._runtime import Buffer
-from ...._runtime.kernel import may_be_misaligned
+from ...._runtime.kernel import interpreting, may_be_misaligned
+from ...planning.problem import Hardware
 from ...tracing import Program
 from . import function_math
 from .function_source import Source, constants_of
@@ -51,6 +52,11 @@ class Compiled:
             return vars(self)["functions"][name]
         except KeyError:
             raise AttributeError(name) from None
+
+
+def has_ptx(hardware: Hardware | None) -> bool:
+    """Whether kernels may use NVIDIA's assembly."""
+    return not interpreting() and hardware is not None and hardware.architecture.startswith("sm_")
 
 
 @functools.cache

@@ -14,7 +14,7 @@ import torch
 
 from ...._runtime import Buffer, memoize
 from ...._runtime.expressions import gcd, where
-from ...._runtime.kernel import interpreting, may_be_misaligned
+from ...._runtime.kernel import may_be_misaligned
 from ...._runtime.torch_compat import assert_async
 from ...patterns.geometry import RANK, Triple
 from ...planning import scoring as roles
@@ -25,7 +25,7 @@ from .. import dropout
 from ..contract import Inputs
 from ..selection_input import SelectionInput
 from .function_source import Setting, Source, score_source
-from .functions import Compiled, FunctionInputs, compiled, function_inputs, types_of
+from .functions import Compiled, FunctionInputs, compiled, function_inputs, has_ptx, types_of
 from .operands import PairStrides, broadcast_strides
 from .softmax import Scale, scale_argument
 
@@ -176,13 +176,9 @@ def _aligns_slopes(problem: Problem) -> bool:
     return problem.reach is not None and all(_kind(scoring.terms[at]) == Kind.SLOPES for at in scoring.biases)
 
 
-def _has_ptx(problem: Problem) -> bool:
-    return not interpreting() and problem.hardware is not None and problem.hardware.architecture.startswith("sm_")
-
-
 def setting_of(problem: Problem) -> Setting:
     """Return what the source of a problem's function depends on. The sizes must be concrete."""
-    shapes, ptx = (tuple(problem.scoring.terms[at].shape) for at in problem.scoring.captured), _has_ptx(problem)
+    shapes, ptx = (tuple(problem.scoring.terms[at].shape) for at in problem.scoring.captured), has_ptx(problem.hardware)
     return Setting(
         (problem.batch, problem.heads, problem.queries, problem.keys), tuple(shapes), ptx, ptx and problem.is_half
     )
@@ -213,7 +209,7 @@ def checking_function(problem: Problem, inputs: Inputs) -> Iterator[Inputs]:
 
 def score_mod_fields(problem: Problem, *, rows_are_keys: bool = False) -> dict[str, Any]:
     """Return the fields of `ScoreModConfig`."""
-    scoring, extra_rows, ptx = problem.scoring, problem.geometry.is_split, _has_ptx(problem)
+    scoring, extra_rows, ptx = problem.scoring, problem.geometry.is_split, has_ptx(problem.hardware)
     if scoring is PLAIN:
         return {"ptx": ptx, "has_rule": problem.rule is not None}
     biases = [] if extra_rows else [scoring.terms[place] for place in scoring.biases]

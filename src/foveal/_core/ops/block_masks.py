@@ -1,0 +1,87 @@
+"""Turning PyTorch's `BlockMask` into a pattern, once for as long as it stays the same."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch.utils.weak import WeakIdKeyDictionary
+
+from ..._runtime.torch_compat import tensor_version
+from ..patterns import Blocks, Pattern, Predicate
+from ..patterns.checks import is_capturing
+from .autograd import is_plain
+from .checks import call_of
+from .prepare import prepare
+
+
+class MismatchedMask(ValueError, RuntimeError):
+    """PyTorch raises the first up to 2.13, and then the second."""
+
+
+class _Converted(NamedTuple):
+    key: tuple[Any, ...]
+    tensors: list[Tensor]
+    """Those whose ids are in the key."""
+    pattern: Pattern
+
+
+_converted = WeakIdKeyDictionary()
+
+
+def _layout(counts: Tensor, indices: Tensor, rows: int, columns: int) -> Tensor:
+    """Return which blocks some lists name, as `[..., rows, columns]` bools. Those past the tensors' ends do not count."""
+    indices = indices[..., :rows, :]
+    is_listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., :rows, None]
+    places = torch.where(is_listed, indices, columns).clamp_max(columns).long()
+    return is_listed.new_zeros((*places.shape[:-1], columns + 1)).scatter(-1, places, True)[..., :columns]
+
+
+def _convert(mask: Any, queries: int, keys: int) -> Pattern:
+    from torch.nn.attention.flex_attention import noop_mask
+
+    height, width = mask.BLOCK_SIZE
+    counts = (queries + height - 1) // height, (keys + width - 1) // width
+    partial, full = _layout(mask.kv_num_blocks, mask.kv_indices, *counts), None
+    if mask.full_kv_num_blocks is not None:
+        full = _layout(mask.full_kv_num_blocks, mask.full_kv_indices, *counts)
+    if mask.mask_mod is noop_mask:
+        return Blocks(partial if full is None else partial | full, height, key_block_shape=width)
+    masked = Blocks(partial, height, key_block_shape=width) & Predicate(mask.mask_mod)
+    return masked if full is None else Blocks(full, height, key_block_shape=width) | masked
+
+
+def _check(mask: Any, query: Tensor, key: Tensor) -> None:
+    if not hasattr(mask, "kv_num_blocks"):
+        raise TypeError(f"block_mask must be a BlockMask or None, got {type(mask).__name__}")
+    if mask.kv_num_blocks.device != query.device:
+        raise MismatchedMask(f"block_mask must be on query's device {query.device}, got {mask.kv_num_blocks.device}")
+    if mask.seq_lengths[0] != query.shape[1] or mask.seq_lengths[1] != key.shape[1]:
+        lengths = query.shape[1], key.shape[1]
+        raise MismatchedMask(f"block_mask's seq_lengths must be the call's {lengths}, got {tuple(mask.seq_lengths)}")
+    if getattr(mask.mask_mod, "__name__", "") == "_sliced_mask_mod_error":
+        raise MismatchedMask("block_mask is a slice of another, and needs a mask_mod for its own rows assigned")
+
+
+def pattern_of(mask: Any, query: Tensor, key: Tensor) -> Pattern:
+    """Return the pattern of a `BlockMask` for this heads-last query and key.
+
+    It is prepared and kept until the mask's fields, or the tensors that its `mask_mod` captures, change. Where versions
+    would not show that, in a CUDA graph and for inference tensors, each call converts it.
+    """
+    _check(mask, query, key)
+    lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+    if not is_plain(query, key, *lists) or is_capturing(query.device):
+        return _convert(mask, query.shape[1], key.shape[1])
+    text, captured = Predicate(mask.mask_mod)._trace(query.device)
+    tensors = [each for each in (*lists, *(captured or ())) if each is not None]
+    if captured is None or not is_plain(*captured) or any(map(Tensor.is_inference, tensors)):
+        return _convert(mask, query.shape[1], key.shape[1])
+    call = call_of(query, key)
+    state = text, tuple(mask.BLOCK_SIZE), call, *[(id(each), tensor_version(each)) for each in tensors]
+    known = _converted.get(mask)
+    if known is None or known.key != state:
+        pattern = prepare(_convert(mask, query.shape[1], key.shape[1])._evaluated(call), query, key)
+        known = _converted[mask] = _Converted(state, tensors, pattern)
+    return known.pattern
