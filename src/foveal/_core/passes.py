@@ -188,10 +188,17 @@ def _inputs_of(problem: Problem, buffers: Sequence[Buffer]) -> tuple[Inputs, Seq
     return Inputs(buffers[0], buffers[1], buffers[2], terms, selection), buffers[end:]
 
 
+def _add_forward(kernels: Kernels, problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
+    """Plan a kernel's launches, and any check of the `score_mod`'s indices."""
+    score_mod = importlib.import_module(".kernels.common.score_mod", __package__)  # It needs Triton.
+    with score_mod.checking_function(problem, inputs) as checked:
+        kernels.forward(problem, checked, outputs)
+
+
 def _plan_forward(buffers: list[Buffer], problem: Problem, backend: str, kernels: Kernels, save: Save) -> Outputs:
     inputs, handle = _inputs_of(problem, buffers)
     outputs = empty_outputs(kernels, problem, buffers[0], save)
-    kernels.forward(problem, inputs, outputs)
+    _add_forward(kernels, problem, inputs, outputs)
     if save:
         saved = [each for each in (*outputs[:3], outputs.out, outputs.residual) if each is not None]
         given = *buffers[: len(buffers) - len(handle)], *saved, *handle
@@ -258,7 +265,7 @@ def _plan_paged(buffers: list[Buffer], problem: Problem, kernels: Kernels, save:
     if not (getattr(kernels, "READS_PAGES", False) and pages.can_read_in_place(problem)):
         problem, inputs = problem.unpaged, paging.gathered(problem, inputs)
     outputs = empty_outputs(kernels, problem, inputs.query, save)
-    kernels.forward(problem, inputs, outputs)
+    _add_forward(kernels, problem, inputs, outputs)
     return outputs
 
 
@@ -279,7 +286,9 @@ def backward(
     needs_grad: NeedsGrad,
 ) -> Gradients:
     """Return the gradients of query, key, value and the terms, given forward's outputs and their gradients."""
-    terms = inputs.terms
+    terms, function = inputs.terms, problem.scoring.function
+    if function is not None and getattr(function, "slope", 0) is None:
+        raise NotImplementedError("this score_mod was traced under torch.no_grad, and so has no derivative")
     if problem.is_empty:
         grads = _empty_backward(problem, named, inputs, outputs, grad_outputs, needs_grad)
     else:
@@ -305,7 +314,8 @@ def _empty_backward(
     dq, dk, dv = (tensor.new_zeros(tensor.shape) for tensor in inputs[:3])
     if not is_keyless(problem):
         return Gradients(dq, dk, dv, [None] * len(inputs.terms))
-    reach = [want and place not in problem.scoring.biases for place, want in enumerate(needs_grad.terms)]
+    by_pair = problem.scoring.biases + problem.scoring.captured
+    reach = [want and place not in by_pair for place, want in enumerate(needs_grad.terms)]
     problem, inputs = with_a_hidden_key(problem, inputs)
     needs_grad = needs_grad._replace(key=False, value=False, terms=reach)
     grads = backward(problem, named, inputs, outputs, grad_outputs, needs_grad)

@@ -81,8 +81,8 @@ def portable_cannot_serve(problem: Problem, widest: int = _WIDEST_KEY) -> str | 
         return reason
     if interpreting() and problem.dtype == torch.bfloat16:
         return "cannot multiply bfloat16 in Triton's interpreter"
-    if problem.scoring.function is not None:
-        return "has no score_mod yet"
+    if problem.is_half and problem.scoring.has_slope:
+        return "takes a score_mod that does more than add only in float32"
     return _beyond_kernels(problem, widest)
 
 

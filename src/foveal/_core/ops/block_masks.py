@@ -31,7 +31,7 @@ _converted = WeakIdKeyDictionary()
 
 
 def _layout(counts: Tensor, indices: Tensor, rows: int, columns: int) -> Tensor:
-    """Return which blocks some lists name, as `[..., rows, columns]` bools. Those past the tensors' ends do not count."""
+    """Return which blocks some lists name, as `[..., rows, columns]` bools. Those past the ends do not count."""
     indices = indices[..., :rows, :]
     is_listed = torch.arange(indices.shape[-1], device=indices.device) < counts[..., :rows, None]
     places = torch.where(is_listed, indices, columns).clamp_max(columns).long()

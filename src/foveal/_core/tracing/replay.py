@@ -58,7 +58,7 @@ class Replay:
 
 
 def _path_to(value: Traced) -> tuple[Traced, list[Any]]:
-    """Return the tensor that a value is a part of, and its indices. One by one, `vmap` would copy rows for each pair."""
+    """Return the tensor that a value is part of, and its indices. One by one, they would copy rows for each pair."""
     if isinstance(call := value.origin, Call):
         name, (source, *rest) = operator_name(call.operator)[:2], call.arguments or (None,)
         is_index = name == ("aten", "index") and all(each is not None and not each.shape for each in rest[0])

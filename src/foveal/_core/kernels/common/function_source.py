@@ -220,7 +220,8 @@ class _Writer:
                     "{0} + {1}.to(tl.int64) * {2}.to(tl.int64)", "int64", address, indices[axis], stride
                 )
         is_signed = not dtype.is_floating_point and dtype not in (torch.bool, torch.uint8)
-        text = f"load_bits({{0}}, {'({1}, {2})' if last else '()'}, {8 * dtype.itemsize}, {is_signed}, {self._setting.ptx})"
+        last_step = "({1}, {2})" if last else "()"
+        text = f"load_bits({{0}}, {last_step}, {8 * dtype.itemsize}, {is_signed}, {self._setting.ptx})"
         bounds = (0, 0) if dtype.is_floating_point else _bounds_of(dtype)
         bits = self.line(text, kind, address, *last, bounds=bounds, cost=_WORTH_SHARING)
         bits = self.literal(0, kind) if 0 in shape else bits

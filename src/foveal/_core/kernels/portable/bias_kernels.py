@@ -29,7 +29,7 @@ VISIT_WIDTH = tl.constexpr(2)
 
 
 @triton.jit
-def _zero(cfg: tl.constexpr) -> tuple:
+def zero_rows(cfg: tl.constexpr) -> tuple:
     return (tl.zeros([cfg.rows], tl.float32),)
 
 
@@ -67,7 +67,7 @@ def row_sums_kernel(
     """Sum the logits' gradients along each row, for every query head."""
     operands = (rows, columns, stats, sums)
     mainloop(
-        hoist_shift, _zero, hold_rows, _row_step, _finish, operands, group, schedule, gather, score_mod, scale, cfg
+        hoist_shift, zero_rows, hold_rows, _row_step, _finish, operands, group, schedule, gather, score_mod, scale, cfg
     )
 
 
@@ -86,7 +86,7 @@ def _block_step(
 
 
 @triton.jit
-def _no_finish(
+def no_finish(
     state: tl.tuple,
     operands: tl.tuple,
     rows: tl.tuple,
@@ -117,7 +117,18 @@ def block_gradients_kernel(
     """
     operands = (rows, columns, stats, copies)
     mainloop(
-        hoist_shift, _zero, hold_rows, _block_step, _no_finish, operands, group, schedule, gather, score_mod, scale, cfg
+        hoist_shift,
+        zero_rows,
+        hold_rows,
+        _block_step,
+        no_finish,
+        operands,
+        group,
+        schedule,
+        gather,
+        score_mod,
+        scale,
+        cfg,
     )
 
 
@@ -189,7 +200,7 @@ def box_sums_kernel(
     totals = ()
     for which in tl.static_range(len(cfg.pieces) - 1):
         totals = totals + (tl.zeros([cfg.rows, cfg.pieces[which + 1] - cfg.pieces[which]], tl.float32),)
-    KIND: tl.constexpr = LONE if len(cfg.biases) == 1 and not cfg.has_rule else MASKED
+    KIND: tl.constexpr = LONE if len(cfg.biases) == 1 and not (cfg.has_rule or cfg.has_function) else MASKED
     for visit in range(tl.load(job + 1) if cfg.for_table else 1):
         frame, place, pieces = _visited(visits + visit * VISIT_WIDTH, first, schedule, gather, score_mod, scale, cfg)
         shifts = hoist_all(hoist_shift, operands, frame, place, pieces, cfg) if KIND == LONE else pieces

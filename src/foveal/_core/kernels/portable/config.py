@@ -14,6 +14,7 @@ from ...planning.halos import halo_for, lone_reach, may_hoist, problem_width
 from ...planning.plan import EACH_ALONE, Tiling
 from ...planning.problem import Hardware, Problem, width_of
 from ...planning.selected import fitted_boxes, follows_formula
+from ..common.functions import Compiled
 from ..common.score_mod import ScoreModConfig, score_mod_fields
 from ..pages import takes_halos
 from ..support import WIDEST
@@ -186,6 +187,11 @@ class Config(ScoreModConfig):
     """Whether a token lies at the same offset in both pools, and a uint32 holds that."""
     wide_query: bool = False
     """Whether the query's gradient is written in float32."""
+    partials: Compiled | None = None
+    targets: tuple[int, ...] = ()
+    """For the gradients of captured tensors: their `partials_source`, and the tensor of each of its results."""
+    summing: int = 0
+    """As `captured_kernel` numbers its launches."""
 
     @property
     def has_residual(self) -> bool:
@@ -317,7 +323,8 @@ def cut_for(problem: Problem, which: Pass, allows_parts: bool = True) -> Cut:
     """Choose a pass's boxes. A kernel `allows_parts` if it multiplies through `products`."""
     geometry = problem.geometry.transposed() if which in TRANSPOSED else problem.geometry
     if which in _UNFUSED or (which != "decode" and takes_halos(problem)):
-        hoist = may_hoist(problem) and (which not in KEY_PASSES or problem.group == 1)
+        hoist = may_hoist(problem) and problem.scoring.function is None
+        hoist = hoist and (which not in KEY_PASSES or problem.group == 1)
         halo = halo_for(geometry, problem_width(problem), problem.dtype, hoist)
         tiling = Tiling(geometry, halo.row_box, halo.column_box, True, EACH_ALONE, (halo.rows, halo.columns))
         return Cut(tiling, _halo_step(problem, halo.rows, halo.columns, which), True, halo.is_lone)

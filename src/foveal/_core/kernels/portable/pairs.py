@@ -13,7 +13,20 @@ import triton.language as tl
 from ..common.bwd_preprocess import DELTA, DS_SUM, OFFSET, ROW_MAX, Statistics, has_row_max, load_statistics
 from ..common.centering import add_ds_sums, ds_error, load_means, no_ds_sums, without_mean
 from ..common.saving import to_half
-from ..common.scores import Pairs, cap, hide_extras, kept, pairs_of, product_scale, sum_biases, through_cap
+from ..common.scores import (
+    Pairs,
+    cap,
+    column_values,
+    hide_extras,
+    kept,
+    modify,
+    pairs_of,
+    product_scale,
+    report_failures,
+    sum_biases,
+    through_cap,
+    through_slope,
+)
 from ..common.softmax import exponents, score
 from .boxes import (
     EXTRA,
@@ -30,6 +43,7 @@ from .boxes import (
     load_qk_columns,
     load_qk_rows,
     load_rows,
+    rows_inside,
     store_rows,
     visible,
 )
@@ -83,12 +97,26 @@ def _scored(
 
 
 @triton.jit
+def _modified(
+    scores: tl.tensor, frame: Frame, pairs: Pairs, cfg: tl.constexpr, KIND: tl.constexpr, MARKS: tl.constexpr
+) -> tuple:
+    """Apply any function of the user's, as `modify` does."""
+    if cfg.has_function and KIND != EXTRA:
+        result = modify(scores, frame.score_mod, pairs, column_values(frame.score_mod, pairs, cfg), cfg, MARKS)
+    else:
+        result = scores, ()
+    return result
+
+
+@triton.jit
 def box_scores(
     products: tl.tensor, frame: Frame, box: Box, pairs: Pairs, shift: tl.tensor, cfg: tl.constexpr, KIND: tl.constexpr
 ) -> tl.tensor:
-    return _hide(
-        _scored(cap(products, frame.score_mod, cfg), frame, pairs, shift, cfg, KIND), frame, box, pairs, cfg, KIND
-    )
+    scores = _scored(cap(products, frame.score_mod, cfg), frame, pairs, shift, cfg, KIND)
+    scores = _hide(_modified(scores, frame, pairs, cfg, KIND, True)[0], frame, box, pairs, cfg, KIND)
+    if cfg.may_fail:
+        report_failures(scores, frame.score_mod, rows_inside(frame))
+    return scores
 
 
 class Rows(NamedTuple):
@@ -152,6 +180,9 @@ class Recomputed(NamedTuple):
     """The probabilities, not yet divided by their row's sum if the statistics are refined."""
     delta: tl.tensor
     offset: tl.tensor
+    unmodified: tl.tensor
+    slope: tl.tuple
+    """The scores that the user's function took, and what `modify` gives of its derivative by them."""
 
 
 @triton.jit
@@ -170,13 +201,15 @@ def recompute_from(
         delta, offset = rows.numbers[DELTA][:, None], rows.numbers[OFFSET][:, None]
     pairs = pairs_in(frame, box, cfg, KIND)
     capped = cap(over_channels(rows.qk_inputs, columns.facing_qk, cfg), frame.score_mod, cfg)
-    scores = _scored(capped, frame, pairs, shift, cfg, KIND)
+    unmodified = _scored(capped, frame, pairs, shift, cfg, KIND)
+    scores, slope = _modified(unmodified, frame, pairs, cfg, KIND, False)
     if not cfg.rows_are_keys:
         scores -= rows.numbers[ROW_MAX][:, None]
     elif cfg.refined or rows.numbers[0]:
         scores -= _column_statistics(operands[2], frame, box, KIND)[ROW_MAX][None, :]
     logs = exponents(scores, None, 0.0 if cfg.refined else offset, frame.scale, cfg.explicit)
-    return Recomputed(columns, pairs, capped, tl.exp2(_hide(logs, frame, box, pairs, cfg, KIND)), delta, offset)
+    weights = tl.exp2(_hide(logs, frame, box, pairs, cfg, KIND))
+    return Recomputed(columns, pairs, capped, weights, delta, offset, unmodified, slope)
 
 
 @triton.jit
@@ -200,8 +233,15 @@ def _with_delta(rows: Rows, box: Recomputed, frame: Frame, cfg: tl.constexpr) ->
 
 
 @triton.jit
-def logit_gradients(rows: Rows, box: Recomputed, frame: Frame, cfg: tl.constexpr) -> tl.tensor:
+def result_gradients(rows: Rows, box: Recomputed, frame: Frame, cfg: tl.constexpr) -> tl.tensor:
+    """Return the gradients of what the softmax takes."""
     return probabilities(box, cfg) * _with_delta(rows, box, frame, cfg)
+
+
+@triton.jit
+def logit_gradients(rows: Rows, box: Recomputed, frame: Frame, cfg: tl.constexpr) -> tl.tensor:
+    """Return the gradients of the biased logits, which come before any function of the user's."""
+    return through_slope(probabilities(box, cfg), box.slope) * _with_delta(rows, box, frame, cfg)
 
 
 @triton.jit
@@ -218,7 +258,8 @@ def add_qk_gradient(state: tl.tuple, rows: Rows, box: Recomputed, frame: Frame, 
     """Add a box to the rows' dQ or dK. Also return the gradients of its logits."""
     totals, ds_sums = state
     weights, grads = probabilities(box, cfg), _with_delta(rows, box, frame, cfg)
-    factors = through_cap(weights, box.capped, cfg)
+    sloped = through_slope(weights, box.slope)
+    factors = through_cap(sloped, box.capped, cfg)
     if cfg.centers:
         half, rounded = to_half(factors * grads, box.columns.dov_inputs.dtype, cfg.ptx)
         ds_sums = add_ds_sums(ds_sums, rounded, weights, factors, grads, cfg)
@@ -227,7 +268,7 @@ def add_qk_gradient(state: tl.tuple, rows: Rows, box: Recomputed, frame: Frame, 
     added: tl.tuple = ()
     for which in tl.static_range(len(totals)):
         added = added + (over_tokens(half, box.columns.qk_inputs[which], totals[which], cfg),)
-    return (added, ds_sums), weights * grads
+    return (added, ds_sums), sloped * grads
 
 
 @triton.jit

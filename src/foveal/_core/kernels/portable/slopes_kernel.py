@@ -14,7 +14,7 @@ from ..common.scores import distances
 from ..common.softmax import Scale
 from .boxes import EXTRA, Box, Frame, store_per_row
 from .mainloop import Gather, mainloop
-from .pairs import hoist_shift, hold_rows, logit_gradients, probabilities, recompute
+from .pairs import hoist_shift, hold_rows, probabilities, recompute, result_gradients
 
 
 @triton.jit
@@ -26,9 +26,11 @@ def _zero(cfg: tl.constexpr) -> tuple:
 def _step(state: tl.tuple, fixed: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr, KIND: tl.constexpr) -> tuple:
     total, moment, mean_distance = state
     pairs = recompute(fixed, frame, box, cfg, KIND)
-    grads = logit_gradients(fixed[1], pairs, frame, cfg)
+    grads = result_gradients(fixed[1], pairs, frame, cfg)
     if KIND != EXTRA:
         apart = distances(frame.score_mod.biases[cfg.bias], pairs.pairs, cfg)
+        if len(pairs.slope) > 0:
+            apart = tl.where(pairs.weights == 0.0, 0.0, apart * pairs.slope[0])
         moment += tl.sum(grads * apart, 1)
         mean_distance += tl.sum(probabilities(pairs, cfg) * apart, 1)
     return total + tl.sum(grads, 1), moment, mean_distance

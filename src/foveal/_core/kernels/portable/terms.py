@@ -1,4 +1,4 @@
-"""The gradients of biases and sinks, from backward's statistics. `hopper` uses them too."""
+"""The gradients of biases, sinks and captured tensors, from backward's statistics. `hopper` uses them too."""
 
 from __future__ import annotations
 
@@ -20,16 +20,21 @@ from ...planning.plan import Run, Tile, Tiling, make_plans
 from ...planning.problem import Problem
 from ..common.bwd_preprocess import Statistics, sink_gradient
 from ..common.extras import extra_tensors
-from ..common.operands import per_row
-from ..common.score_mod import Bias, ScoreMod, pair_strides, pair_unit, scale_of, table_shape
+from ..common.function_source import partials_source
+from ..common.functions import compiled
+from ..common.operands import Bits, per_row
+from ..common.score_mod import Bias, ScoreMod, pair_strides, pair_unit, scale_of, setting_of, table_shape
 from ..contract import Inputs, NeedsGrad, Outputs
 from .bias_kernels import block_gradients_kernel, box_sums_kernel, row_sums_kernel, table_kernel
+from .captured_kernel import FLOATS, INTEGERS, PEAKS, Sums, captured_kernel
 from .config import INTERPRETER, Config, Pass, cut_for
 from .launches import Launches, prepare
 from .slopes_kernel import slopes_kernel
 
 _row_sums, _box_sums, _table = Kernel(row_sums_kernel), Kernel(box_sums_kernel), Kernel(table_kernel)
 _block_gradients, _slopes = Kernel(block_gradients_kernel), Kernel(slopes_kernel)
+_captured = Kernel(captured_kernel)
+_MOST_COPIES, _MOST_COPIED = 256, 1 << 20  # Of a captured tensor's gradient, and the elements of all of them.
 _WARPS = 32  # Per multiprocessor, among which a table's work is divided. More would add sums and gain no speed.
 
 
@@ -97,11 +102,51 @@ def term_gradients(call: Backward, needs_grad: NeedsGrad, query_grad: Buffer | N
             grads[place] = _along_rows(call, "key sums")[:, :, None].apply(torch.Tensor.sum_to_size, bias.shape)
         else:
             grads[place] = _of_tensor(call, bias, number)
+    for place, grad in _of_captured(call, needs_grad).items():
+        grads[place] = grad
     sink = scoring.places.get(roles.SINK)
     if sink is not None and needs_grad.terms[sink]:
         assert call.outputs.row_stats is not None
         grads[sink] = sink_gradient(call.stats, problem, inputs.terms[sink], call.outputs.row_stats)
     return grads
+
+
+def _of_captured(call: Backward, needs_grad: NeedsGrad) -> dict[int, Buffer]:
+    """Return the gradients of the captured tensors that need and have one, by their index among the terms."""
+    problem, terms, places = call.problem, call.inputs.terms, call.problem.scoring.captured
+    wanted = [number for number, at in enumerate(places) if needs_grad.terms[at] and terms[at].numel()]
+    wanted = [number for number in wanted if problem.scoring.program.partials_by(number)]
+    if not wanted:
+        return {}
+    targets = tuple(at for at, number in enumerate(wanted) for _ in problem.scoring.program.partials_by(number))
+    source = problem.decide(lambda each: partials_source(each.scoring.program, setting_of(each), wanted))
+    launches = call.prepare("query sums").variant(partials=compiled(source), targets=targets)
+    is_deterministic = launches.planner.is_deterministic
+    bits = 62 - (problem.batch * problem.heads * problem.pairs * len(targets)).bit_length()
+    sums = tuple(_empty_sums(terms[places[number]], is_deterministic, bits) for number in wanted)
+    for summing in (PEAKS, INTEGERS) if is_deterministic else (FLOATS,):
+        launches.variant(summing=summing.value).add(_captured, (call.stats, problem.group, sums), call.score_mod)
+    grads = {}
+    for number, each in zip(wanted, sums, strict=True):
+        if is_deterministic:
+            total = launches.planner.compute_new((each.size.value,), torch.float32, _from_integers, *each[:2], bits)
+        else:
+            total = each.totals if each.copies == 1 else each.totals.apply(torch.sum, 0)
+        grads[places[number]] = total.view(terms[places[number]].shape)
+    return grads
+
+
+def _empty_sums(tensor: Buffer, is_deterministic: bool, bits: int) -> Sums:
+    shape = max(min(_MOST_COPIED // tensor.numel(), _MOST_COPIES), 1), tensor.numel()
+    totals = tensor.new_full(shape, 0, torch.int64 if is_deterministic else torch.float32)
+    peaks = tensor.new_full(shape, 0, torch.int32) if is_deterministic else totals
+    return Sums(totals, peaks, Bits(shape[1]), shape[0], bits)
+
+
+def _from_integers(totals: torch.Tensor, peaks: torch.Tensor, bits: int) -> torch.Tensor:
+    exponents = peaks >> 23
+    values = totals * torch.exp2((exponents - 126 - bits).double())
+    return values.masked_fill_(exponents == 255, torch.nan).sum(0).float()
 
 
 def _sum_rows_to(sums: torch.Tensor, shape: tuple[int, ...]) -> torch.Tensor:
