@@ -20,8 +20,10 @@ if interpreting():
 
 @triton.constexpr_function
 def _load_instruction(bits: int, is_signed: bool, is_indexed: bool) -> str:
+    # ptxas makes one instruction of this sum, and three of `mad.wide`.
+    add = "mov.b64 {l, h}, $1; mad.lo.cc.s32 l, $2, $3, l; madc.hi.s32 h, $2, $3, h; mov.b64 a, {l, h};"
     load = f"ld.global.nc.{'s' if is_signed else 'u'}{bits} $0"
-    return f"{{ .reg .s64 a; mad.wide.s32 a, $2, $3, $1; {load}, [a]; }}" if is_indexed else f"{load}, [$1];"
+    return f"{{ .reg .b64 a; .reg .b32 l, h; {add} {load}, [a]; }}" if is_indexed else f"{load}, [$1];"
 
 
 @triton.constexpr_function

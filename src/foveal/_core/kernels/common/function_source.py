@@ -119,12 +119,13 @@ def _error_gains(program: Program) -> tuple[list[float], set[int]]:
 class _Writer:
     """Turns a program's steps into lines, and lines into functions."""
 
-    def __init__(self, program: Program, setting: Setting) -> None:
-        self._program, self._setting = program, setting
+    def __init__(self, program: Program, setting: Setting, rows: int = QUERY) -> None:
+        self._program, self._setting, self._rows = program, setting, rows
         self._lines: dict[tuple[object, ...], _Line] = {}
         self._gains, self._jumping = _error_gains(program)
         self._constants = itertools.count(), itertools.count()
         self._factors: dict[_Line, tuple[_Line, _Line]] = {}
+        self._addends: dict[_Line, tuple[_Line, ...]] = {}
         self._failing: dict[int, _Line] = {}
         self.values: list[_Line] = []
         for number, step in enumerate(program.steps):
@@ -175,10 +176,7 @@ class _Writer:
         if step.op == "argument" and which == SCORE:
             return self.line("score", "float32", cost=0, sides=_BY_PAIR)
         if step.op == "argument":
-            bounds = 0, max(self._setting.sizes[which - 1] - 1, 0)
-            return self.line(
-                f"tl.cast({_NAMES[which]}, tl.int32)", "int32", bounds=bounds, cost=0, sides=_SIDES.get(which, 0)
-            )
+            return self._argument(which)
         place = next(self._constants[_is_wide(step)])
         text = f"inputs.wide[{place}].value.to(tl.int64)" if _is_wide(step) else f"inputs.numbers[{place}]"
         if step.dtype.is_floating_point:
@@ -186,6 +184,12 @@ class _Writer:
         if step.dtype == torch.bool:
             return self.line(f"{text} != 0", "int1", cost=0)
         return self.line(text, _int_type((which, which)), bounds=(which, which), cost=0)
+
+    def _argument(self, which: int) -> _Line:
+        """Return an index. A kernel spends several operations on a token's number, which the cost counts."""
+        bounds, sides = (0, max(self._setting.sizes[which - 1] - 1, 0)), _SIDES.get(which, 0)
+        text = f"tl.cast({_NAMES[which]}, tl.int32)"
+        return self.line(text, "int32", bounds=bounds, cost=_WORTH_SHARING if sides else 0, sides=sides)
 
     def size(self, tensor: int, axis: int) -> _Line:
         bounds = (self._setting.shapes[tensor][axis],) * 2
@@ -210,15 +214,17 @@ class _Writer:
         kind = "int64" if dtype.itemsize == 8 else "int32"
         address = self.line(f"{tensor}.data.to(tl.int64)", "int64", cost=0)
         is_small, last = math.prod(shape) * dtype.itemsize < 2**31, ()
-        for place, axis in enumerate(sorted(range(len(shape)), key=lambda axis: indices[axis].sides.bit_count()), 1):
-            is_narrow = indices[axis].type == "int32" and (is_small or axis == len(shape) - 1)
+        terms = [(axis, part) for axis, index in enumerate(indices) for part in self._addends.get(index, (index,))]
+        for place, (axis, index) in enumerate(sorted(terms, key=lambda term: term[1].sides.bit_count()), 1):
+            is_narrow = index.type == "int32" and (is_small or axis == len(shape) - 1)
             stride = self.line(f"{tensor}.strides[{axis}].value.to(tl.int{32 if is_narrow else 64})", "", cost=0)
-            if is_narrow and place == len(shape):
-                last = indices[axis], stride  # type: ignore[assignment]
+            if is_narrow and place == len(terms):
+                last = index, stride  # type: ignore[assignment]
             else:
-                address = self.line(
-                    "{0} + {1}.to(tl.int64) * {2}.to(tl.int64)", "int64", address, indices[axis], stride
-                )
+                address = self.line("{0} + {1}.to(tl.int64) * {2}.to(tl.int64)", "int64", address, index, stride)
+        if self._setting.ptx and not address.sides and any(index.sides == _BY_PAIR for index in indices):
+            # This adds 0. An instruction takes only one operand that all threads share, and the stride is one.
+            address = self.line("{0} + ({1} >> 31)", "int64", address, self._argument(self._rows))
         is_signed = not dtype.is_floating_point and dtype not in (torch.bool, torch.uint8)
         last_step = "({1}, {2})" if last else "()"
         text = f"load_bits({{0}}, {last_step}, {8 * dtype.itemsize}, {is_signed}, {self._setting.ptx})"
@@ -270,9 +276,11 @@ class _Writer:
         """Apply an operation whose extremes lie at the operands' own."""
         function = {"minimum": min, "maximum": max}.get(op) or getattr(int, f"__{op}__")
         bounds = _hull(function(a, b) for a in first.bounds for b in second.bounds)
-        return self.integer(
-            f"{{0}} {_SIGNS[op]} {{1}}" if op in _SIGNS else f"tl.{op}({{0}}, {{1}})", bounds, first, second
-        )
+        text = f"{{0}} {_SIGNS[op]} {{1}}" if op in _SIGNS else f"tl.{op}({{0}}, {{1}})"
+        result = self.integer(text, bounds, first, second)
+        if op == "add" and result.sides and not (first.sides and second.sides):
+            self._addends[result] = first, second
+        return result
 
     def _of_integers(self, step: Step, first: _Line, *others: _Line) -> _Line:
         op, (low, high) = step.op, first.bounds
@@ -445,7 +453,7 @@ def score_source(program: Program, setting: Setting, columns_are_keys: bool) -> 
 
     `modify` returns three tuples: the score, its slope unless that is 1, and which pairs fail if any may.
     """
-    writer = _Writer(program, setting)
+    writer = _Writer(program, setting, QUERY if columns_are_keys else KEY)
     slope = (writer.values[program.slope],) if program.slope is not None and program.has_slope else ()
     outputs = (writer.values[program.result],), slope, writer.failures()
     shared = writer.worth_sharing(sum(outputs, ()), _BY_KEY if columns_are_keys else _BY_QUERY)
