@@ -40,7 +40,9 @@ def _evaluate(program: Program, tensors: Sequence[Tensor], call: Call, keeps_all
     check_cells(counts[:2], *sizes[2:], call.device)
     arguments = program, [addressable(each) for each in tensors], sizes, counts, keeps_all
     found = KERNELS.call(Site(call.device, torch.bool), "cells", *arguments) if math.prod(sizes) else None
-    return bound.note_planes(Cells(*found, *sizes[2:]) if found else Cells._of(bound, call, keeps_all=keeps_all))
+    return bound.note_planes(
+        Cells(found[0], found[1], *sizes[2:]) if found else Cells._of(bound, call, keeps_all=keeps_all)
+    )
 
 
 @define
@@ -64,7 +66,8 @@ def _cells_of(text: str, tensors: list[Tensor], call: Call, may_wait: bool) -> C
     tensors = [each.detach() for each in tensors] or [torch.empty(1, dtype=torch.int32, device=call.device)]
     sizes = [call.batch, call.heads, math.prod(call.queries), math.prod(call.keys)]
     if not may_wait and not is_plain(*tensors):
-        return Cells(*predicate_cells(tensors, text, sizes), sizes[2], sizes[3])
+        ids, bits = predicate_cells(tensors, text, sizes)
+        return Cells(ids, bits, sizes[2], sizes[3])
     program = parse(text)
     return _evaluate(
         program, tensors, call, keeps_all_bits(math.prod(_cell_counts(program, sizes)), tensors[0], may_wait)

@@ -55,7 +55,7 @@ def _lower_nodes(*fields: Any) -> str:
     *markers, result = traced_nodes("ends")
     if any(each.op == "placeholder" for each in markers):
         raise NotImplementedError(f"{fields[0]} cannot be compiled in pieces: remove its graph break")
-    device, values, sources = markers[0].meta["example_value"].device, {}, {}
+    device, values, sources = markers[0].meta["example_value"].device, dict[Node, Any](), {}
 
     def read(node: Node) -> Any:
         if node in values:

@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import contextlib
+import itertools
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -14,6 +16,8 @@ from .program import Scalar, TooLong
 from .scalars import cast, checked_index, widened
 from .torch_compat import DispatchMode, decomposition_of, is_mutating, operator_name
 
+_INDICES = torch.int32, torch.int64
+_MOST_ON_CPU = 1 << 16  # Elements.
 _NAMESAKES = {("approx", "tanh")}
 """Custom operators that mean what `aten`'s of that name do. This is attention-gym's softcap."""
 
@@ -94,17 +98,29 @@ def _failing(what: str) -> Elements:
     return elements
 
 
+def _on_meta(like: Tensor) -> Tensor:
+    return torch.empty(like.shape, dtype=like.dtype, device="meta")
+
+
 def _run(operator: Any, arguments: Any, options: Any) -> Any:
-    """Return meta tensors like an operator's results. One without a meta kernel is tried on the CPU."""
-    try:
-        return operator(*arguments, **options)
-    except (NotImplementedError, RuntimeError):
-        if torch.Tag.dynamic_output_shape in operator.tags:
-            raise Untraceable(f"{operator.overloadpacket}, whose shape depends on its data,") from None
-        if operator_name(operator)[0] == "aten":
-            raise
-    arguments, options = pytree.tree_map_only(Tensor, lambda t: torch.ones_like(t, device="cpu"), (arguments, options))
-    return pytree.tree_map_only(Tensor, lambda t: t.to("meta"), operator(*arguments, **options))
+    """Return meta tensors like an operator's results.
+
+    Small ones are worked out on the CPU, since PyTorch's meta kernels take a second to import, and some are missing.
+    """
+    tensors = [each for each in pytree.tree_leaves((arguments, options)) if isinstance(each, Tensor)]
+    if operator is torch.ops.aten.index.Tensor and all(i is None or i.dtype in _INDICES for i in arguments[1]):
+        if all(index is None or index.ndim == 0 for index in arguments[1]):
+            axes = itertools.zip_longest(arguments[0].shape, arguments[1])
+            return torch.empty([n for n, index in axes if index is None], dtype=arguments[0].dtype, device="meta")
+    elif torch.Tag.dynamic_output_shape in operator.tags:
+        raise Untraceable(f"{operator.overloadpacket}, whose shape depends on its data,")
+    is_traced = "device" in options or any(each.is_meta for each in tensors)
+    if is_traced and not operator.is_view and all(each.numel() <= _MOST_ON_CPU for each in tensors):
+        ones = pytree.tree_map_only(Tensor, lambda t: torch.ones(t.shape, dtype=t.dtype, device="cpu"), arguments)
+        with contextlib.suppress(IndexError, RuntimeError):  # Such as for an index of 1. A real fault recurs below.
+            on_cpu = options | {"device": torch.device("cpu")} if "device" in options else options
+            return pytree.tree_map_only(Tensor, _on_meta, operator(*ones, **on_cpu))
+    return operator(*arguments, **options)
 
 
 class Recorder(DispatchMode):

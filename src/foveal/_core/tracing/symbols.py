@@ -201,6 +201,7 @@ class Trace:
                     int(size)
 
     def _capture(self, tensor: Any) -> Symbol:
+        shape: tuple[int, ...]
         if isinstance(tensor, _SYMBOLIC):
             kinds = torch.int64, self._default_dtype, torch.bool
             shape, dtype = (), kinds[_SYMBOLIC.index(type(tensor))]

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -61,14 +62,15 @@ def set_traced_tensors(name: str, calls: Sequence[tuple[Any, tuple[Any, ...], di
 
     frame, results = _traced_frame(), []
     for function, arguments, options in calls:
-        proxies = torch.fx.map_arg(arguments, lambda node: torch.fx.Proxy(node, frame.output.current_tracer))
+        as_proxy: Any = functools.partial(torch.fx.Proxy, tracer=frame.output.current_tracer)
+        proxies = torch.fx.map_arg(arguments, as_proxy)
         results.append(wrap_fx_proxy(frame, frame.output.create_proxy("call_function", function, proxies, options)))
     frame.symbolic_locals[name] = ListVariable(results)
 
 
 def size_hint(size: Any) -> int:
     """Return the example of a size that may be symbolic, without a guard. One that depends on data has none."""
-    hint = size.node.hint if isinstance(size, torch.SymInt) else size
+    hint: Any = size.node.hint if isinstance(size, torch.SymInt) else size
     return 1021 if hint is None else hint
 
 

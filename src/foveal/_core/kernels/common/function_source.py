@@ -426,7 +426,7 @@ class _Writer:
 
     def function(self, head: str, outputs: Sequence[Sequence[_Line]], given: Sequence[_Line] = ()) -> str:
         """Write a function that returns these tuples. It finds the `given` values in its argument `columns`."""
-        names, body = {line: f"columns[{place}]" for place, line in enumerate(given)}, []
+        names, body = {line: f"columns[{place}]" for place, line in enumerate(given)}, list[str]()
         for line in self.needed_for(itertools.chain(*outputs), given):
             names[line] = f"v{len(body)}"
             body.append(f"    {names[line]} = {line.text.format(*(names[each] for each in line.operands))}\n")

@@ -154,7 +154,7 @@ class ScoreMod(NamedTuple):
     scale: float
     table_dilation: Triple | tuple[()]
     """Under a rule, whose plan has no residue classes."""
-    function: FunctionInputs | tuple[()]
+    function: FunctionInputs | tuple[()] = ()
 
 
 def _kind(term: Term) -> Kind:
@@ -336,5 +336,4 @@ def score_mod_for(problem: Problem, terms: Sequence[Buffer], selection: Selectio
         terms[places[roles.SEED]] if roles.SEED in places else (),
         terms[places[roles.EXTRA_MASK]].view(torch.uint8) if roles.EXTRA_MASK in places and scoring.extras else (),
         *_numbers(problem),
-        function,
-    )
+    )._replace(function=function)
