@@ -5,6 +5,7 @@ import math
 
 import pytest
 import torch
+from torch.autograd import forward_ad
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
@@ -19,6 +20,7 @@ from foveal._core.planning.scoring import Scoring, Term
 from tests.support.derivatives import compare_derivative, forward_mode, reverse_twice
 from tests.support.peaks import peak_bytes
 from tests.support.reference import unpadded
+from tests.support.score_mods import score_mod_named
 from tests.support.score_options import EVERYTHING, make_options, slow_in_the_interpreter
 from tests.support.targets import on
 
@@ -135,6 +137,54 @@ def test_a_compressed_bias(target, request, derivative):
     tolerance = 1e-5 if target.dtype == torch.float32 else 2e-2
     got, want = derivative(compressed, *arguments), derivative(dense, *arguments)
     torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance)
+
+
+@pytest.mark.parametrize(
+    ("name", "derivative"),
+    [(name, forward_mode) for name in ("learned", "softcap", "gated")]
+    + [(name, reverse_twice) for name in ("learned", "hiding")],
+)
+def test_score_mods(target, request, name, derivative):
+    slow_in_the_interpreter(target, request)
+    if target.device == "cuda":  # Every backend takes every function in float32, or leaves it to the next.
+        target = target._replace(backend=None, dtype=torch.float32)
+    inputs = target.inputs((20,), (40,))
+    options = make_options(target, inputs, None, "tensor softcap sink extras")
+    score_mod = score_mod_named(name, target, inputs).__call__  # Its tensors are then constants.
+    compare_derivative(derivative, inputs, Causal("end"), backend=target.backend, score_mod=score_mod, **options)
+
+
+def test_a_penalty_reaches_the_tensors_that_a_score_mod_captures():
+    x, table = torch.randn(1, 9, 2, 4, requires_grad=True), torch.randn(2, 17, requires_grad=True)
+    places = torch.arange(9)[:, None] - torch.arange(9) + 8
+
+    def penalty(**options):
+        (grad,) = torch.autograd.grad(foveal.attention(x, x, x, Causal(), **options).sin().sum(), x, create_graph=True)
+        return torch.autograd.grad(grad.square().sum(), (x, table))
+
+    got = penalty(score_mod=lambda s, b, h, i, j: s + table[h, i - j + 8].sin())
+    torch.testing.assert_close(got, penalty(bias=table[:, places].sin()), atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("read", [lambda t, h: t[h], lambda t, h: t.exp()[h], lambda t, h: t.sum()])
+def test_the_derivatives_that_a_score_mod_lacks_raise(read):
+    x, table = torch.randn(1, 9, 2, 4), torch.randn(2)
+
+    def adding(x, table):
+        return foveal.attention(x, x, x, score_mod=lambda s, b, h, i, j: s + read(table, h) * j)
+
+    with pytest.raises(NotImplementedError, match="a tensor that score_mod captures"):
+        torch.func.jvp(functools.partial(adding, x), (table,), (table,))
+    with forward_ad.dual_level(), pytest.raises(NotImplementedError, match="a tensor that score_mod captures"):
+        adding(x, forward_ad.make_dual(table, table))
+    x.requires_grad_(), table.requires_grad_()
+    (grad,) = torch.autograd.grad(adding(x, table).sum(), table, create_graph=True)
+    with pytest.raises(NotImplementedError, match="a tensor that score_mod captures"):
+        grad.sum().backward()
+    for score_mod in lambda s, b, h, i, j: s.tanh(), lambda s, b, h, i, j: s * read(table, h):
+        (grad,) = torch.autograd.grad(foveal.attention(x, x, x, score_mod=score_mod).sum(), x, create_graph=True)
+        with pytest.raises(NotImplementedError, match="second derivative only with"):
+            grad.sum().backward()
 
 
 @pytest.mark.parametrize("moved", range(4))

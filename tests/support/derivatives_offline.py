@@ -29,10 +29,11 @@ def compile_call(backend, architecture, case):
         scored = scores_for(flags, query, value, pattern)
         scoring, terms = ((), ()) if scored is None else ((scored.describe(),), scored.terms)
         problem, inputs = describe_call(Inputs(query, query, value, terms), pattern, None, *scoring)
-        tangents = [each if each.is_floating_point() else None for each in (query, query, value, *terms)]
+        moves = [term.is_floating_point() and at not in problem.scoring.captured for at, term in enumerate(terms)]
+        tangents = [query, query, value, *(term if can else None for term, can in zip(terms, moves, strict=True))]
         if "hessian" in flags:
             outputs = derivatives._empty_results(problem, query)[0]
-            needs_grad = NeedsGrad(True, True, True, [term.is_floating_point() for term in terms])
+            needs_grad = NeedsGrad(True, True, True, moves)
             derivatives.hessian(problem, backend, inputs, tangents, outputs, GradOutputs(*outputs[:2]), needs_grad)
         else:
             derivatives.tangent(problem, backend, inputs, tangents)

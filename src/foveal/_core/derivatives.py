@@ -2,6 +2,8 @@
 
 from __future__ import annotations
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -23,32 +25,21 @@ from .planning.halos import halos_beat_tiles
 from .planning.problem import Problem, lse_dtype
 from .planning.scoring import Scoring
 from .planning.selected import has_narrow_blocks
+from .tracing import Program
 
 _WIDEST_ON_HOPPER = 128  # Registers hold the sums of an output and of its tangent.
-_ADDED = roles.TENSOR, roles.TABLE, roles.SLOPES, roles.END_SLOPES, roles.BLOCKS
 _KNOWN_ROLES = {
-    *_ADDED,
-    roles.BLOCK_SLOTS,
-    roles.SINK,
-    roles.EXTRA_KEY,
-    roles.EXTRA_VALUE,
-    roles.EXTRA_MASK,
-    roles.SEED,
+    *(roles.TENSOR, roles.TABLE, roles.SLOPES, roles.END_SLOPES, roles.BLOCKS, roles.BLOCK_SLOTS),
+    *(roles.SINK, roles.EXTRA_KEY, roles.EXTRA_VALUE, roles.EXTRA_MASK, roles.SEED, roles.CAPTURED),
 }
 
 
 def _suits_hopper(problem: Problem) -> bool:
     """Whether `hopper`'s tangent kernel can take a problem, and would not waste most of its large tiles."""
-    scoring = problem.scoring
-    if scoring.biases or scoring.dropout or scoring.extras or max(problem.dim, problem.value_dim) > _WIDEST_ON_HOPPER:
+    scoring, widest = problem.scoring, max(problem.dim, problem.value_dim)
+    if scoring.is_positional or scoring.dropout or scoring.extras or widest > _WIDEST_ON_HOPPER:
         return False
     return not halos_beat_tiles(problem) and not (problem.rule is not None and has_narrow_blocks(problem.rule))
-
-
-def _hessian_objection(cannot_serve: Callable[[Problem], str | None]) -> Callable[[Problem], str | None]:
-    """Add to a backend's objections. The Hessian pass gets an invariant problem only where atomics would not do."""
-    unrepeatable = "cannot sum the second derivative of a shared bias in deterministic mode"
-    return lambda problem: cannot_serve(problem) or (unrepeatable if problem.is_invariant else None)
 
 
 _PORTABLE = Candidate("portable", "_core.kernels.portable.derivatives")
@@ -64,21 +55,47 @@ TANGENT = KernelTable(
     },
     name="attention's tangent",
 )
-HESSIAN = KernelTable(
-    {
-        "hopper": Backend([_PORTABLE], _hessian_objection(support.hopper_cannot_serve)),
-        "portable": Backend([_PORTABLE], _hessian_objection(support.narrow_cannot_serve)),
-        "eager": _EAGER,
-    },
-    name="attention's Hessian",
-)
 
 
-def _check_scoring(scoring: Scoring) -> None:
+@functools.cache
+def _hessian_table(obstacle: str | None) -> KernelTable:
+    """Return the Hessian's kernels. An obstacle follows from the gradients that are needed, and rules out the GPU's."""
+    rows = {
+        "hopper": Backend([_PORTABLE], lambda problem: support.hopper_cannot_serve(problem) or obstacle),
+        "portable": Backend([_PORTABLE], lambda problem: support.narrow_cannot_serve(problem) or obstacle),
+    }
+    return KernelTable(rows | {"eager": _EAGER}, name="attention's Hessian")
+
+
+def _check_scoring(scoring: Scoring, tangents: Sequence[Tensor | None]) -> None:
     """Raise if a call changes its scores in a way whose derivatives these passes would leave out."""
-    unknown = sorted({term.role for term in scoring.terms} - _KNOWN_ROLES)
-    if unknown or scoring != Scoring(scoring.softcap, scoring.dropout, scoring.terms):
-        raise NotImplementedError("foveal's attention has no forward-mode or second derivative with a score_mod")
+    is_known = scoring == Scoring(scoring.softcap, scoring.dropout, scoring.terms, scoring.function)
+    if not is_known or any(term.role not in _KNOWN_ROLES for term in scoring.terms):
+        raise NotImplementedError(f"foveal's attention has no forward-mode or second derivative with {scoring}")
+    if isinstance(scoring.function, Program) and scoring.function.slope is None:
+        raise NotImplementedError("this score_mod was traced under torch.no_grad, and so has no derivative")
+    if any(tangents[3 + place] is not None for place in scoring.captured):
+        raise NotImplementedError(
+            "foveal's attention has no forward-mode derivative by a tensor that score_mod captures, and no derivative "
+            "of that tensor's gradient: pass it as a bias instead"
+        )
+
+
+def _check_function_is_linear(scoring: Scoring, needs_grad: NeedsGrad) -> None:
+    """Raise unless the `score_mod`'s derivatives do not depend on the score. Only its first ones are traced."""
+    function = scoring.function
+    if function is None:
+        return
+    if isinstance(function, Program) and function.slope is not None:
+        wanted = [number for number, place in enumerate(scoring.captured) if needs_grad.terms[place]]
+        partials = [partial for number in wanted for _, partial in function.partials_by(number)]
+        steps = (function.steps[each] for each in function.needed_for([function.slope, *partials]))
+        if not any(step.op == "argument" and step.literals == (0,) for step in steps):
+            return
+    raise NotImplementedError(
+        "foveal's attention has a second derivative only with a traced score_mod that adds to the score, hides it, or "
+        "multiplies it by something that needs no gradient"
+    )
 
 
 def _zeros_like(tensor: Tensor) -> Tensor:
@@ -88,10 +105,14 @@ def _zeros_like(tensor: Tensor) -> Tensor:
 
 def _make_duals(problem: Problem, inputs: Inputs, tangents: Sequence[Tensor | None]) -> Duals:
     """Pair query, key, value and the terms with their tangents, of which any may be None."""
-    query, key, value, *terms = (
-        tangent if tangent is not None else _zeros_like(primal) if primal.is_floating_point() else primal
-        for primal, tangent in zip((*inputs[:3], *inputs.terms), tangents, strict=True)
-    )
+
+    def filled(place: int, primal: Tensor) -> Tensor:
+        if (given := tangents[place]) is not None:
+            return given
+        can_move = primal.is_floating_point() and place - 3 not in problem.scoring.captured
+        return _zeros_like(primal) if can_move else primal
+
+    query, key, value, *terms = (filled(*each) for each in enumerate((*inputs[:3], *inputs.terms)))
     has_bias_tangents = any(tangents[3 + place] is not None for place in problem.scoring.biases)
     return Duals(inputs, Inputs(query, key, value, terms, inputs.selection), has_bias_tangents)
 
@@ -146,7 +167,7 @@ def tangent(
     problem: Problem, named: str | None, inputs: Inputs, tangents: Sequence[Tensor | None]
 ) -> tuple[Outputs, TangentOutputs]:
     """Attend, and carry along the tangents of query, key, value and the terms. The outputs suit any backward."""
-    _check_scoring(problem.scoring)
+    _check_scoring(problem.scoring, tangents)
     problem, duals = _prepare(problem, _make_duals(problem, inputs, tangents))
     if not problem.is_empty:
         return TANGENT.serve(problem.invariant if is_deterministic() else problem, named, _isolate_tangent, duals)
@@ -192,12 +213,15 @@ def _plan_tangent(
     return *outputs, *tangent_outputs
 
 
-def _sums_a_bias(problem: Problem, needs_grad: NeedsGrad) -> bool:
-    """Whether several pairs add to one element of a gradient that is wanted."""
-    terms = problem.scoring.terms
-    whole = problem.batch * problem.heads * problem.queries * problem.keys
-    wanted = (terms[place] for place in problem.scoring.biases if needs_grad.terms[place])
-    return any(term.role != roles.TENSOR or torch.Size(term.shape).numel() < whole for term in wanted)
+def _find_obstacle(problem: Problem, needs_grad: NeedsGrad) -> str | None:
+    """Return why no GPU kernel gives the Hessian's results for these terms, if none does. Biases' take atomics."""
+    scoring, pairs = problem.scoring, problem.batch * problem.heads * problem.queries * problem.keys
+    if any(needs_grad.terms[place] for place in scoring.captured):
+        return "has no second derivative for a tensor that score_mod captures"
+    wanted = (scoring.terms[place] for place in scoring.biases if needs_grad.terms[place])
+    if is_deterministic() and any(term.role != roles.TENSOR or math.prod(term.shape) < pairs for term in wanted):
+        return "cannot sum the second derivative of a shared bias in deterministic mode"
+    return None
 
 
 def hessian(
@@ -210,16 +234,18 @@ def hessian(
     needs_grad: NeedsGrad,
 ) -> list[Tensor | None]:
     """Return the tangent of each gradient that `passes.backward` would give, or None where it is not needed."""
-    _check_scoring(problem.scoring)
+    _check_scoring(problem.scoring, tangents)
+    _check_function_is_linear(problem.scoring, needs_grad)
     wanted, grads = (*needs_grad[:3], *needs_grad.terms), Gradients(None, None, None, [None] * len(inputs.terms))
     needs_grad = needs_grad._replace(terms=tuple(needs_grad.terms))
     if is_keyless(problem):
-        reach = tuple(want and place not in problem.scoring.biases for place, want in enumerate(needs_grad.terms))
+        by_pair = problem.scoring.biases + problem.scoring.captured
+        reach = tuple(want and place not in by_pair for place, want in enumerate(needs_grad.terms))
         needs_grad = NeedsGrad(needs_grad.query, False, False, reach)
     problem, duals = _prepare(problem, _make_duals(problem, inputs, tangents))
     if not problem.is_empty:
-        problem = problem.invariant if is_deterministic() and _sums_a_bias(problem, needs_grad) else problem
-        grads = HESSIAN.serve(problem, named, _isolate_hessian, duals, outputs, grad_outputs, needs_grad)
+        table = _hessian_table(_find_obstacle(problem, needs_grad))
+        grads = table.serve(problem, named, _isolate_hessian, duals, outputs, grad_outputs, needs_grad)
     return restored((*inputs[:3], *inputs.terms), (*grads[:3], *grads.terms), wanted)
 
 

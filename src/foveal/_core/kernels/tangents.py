@@ -20,7 +20,8 @@ class Duals(NamedTuple, Generic[_T]):
 
     primals: Inputs[_T]
     tangents: Inputs[_T]
-    """In the same shapes and dtypes. They are zeros where a tensor has none, and terms that are no floats repeat."""
+    """In the same shapes and dtypes. They are zeros where a tensor has none. Terms that cannot have one repeat: those
+    that are no floats, and those that a `score_mod` captures."""
     has_bias_tangents: bool
     """If not, kernels need not read those zeros."""
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import NamedTuple
 
 import torch
@@ -15,6 +15,7 @@ from ..tangents import Duals, TangentOutputs
 from . import cuts_sequences, reads_padding, without_autocast
 from .accumulators import Accumulators
 from .arithmetic import Softmax, exponentiate, scaled_logits, stack_groups, through_logits
+from .functions import Modified
 from .results import write_fully_masked, write_results
 from .scored import _compute_logits, _drop, _gather, _Tiles
 from .steps import Step, flat
@@ -35,6 +36,7 @@ class _Linearized(NamedTuple):
     lse_tangent: Tensor
     cap_slopes: tuple[Tensor, Tensor] | None
     """The softcap's slope at each pair, and the tangent of that."""
+    modified: Modified | None
 
 
 def _steps(problem: Problem, duals: Duals, terms: Terms) -> Iterator[tuple[Step, tuple[_Tiles, _Tiles] | None]]:
@@ -57,8 +59,15 @@ def _steps(problem: Problem, duals: Duals, terms: Terms) -> Iterator[tuple[Step,
             yield step, (_gather(step, sources, terms, offsets), _Tiles(query, key, value, tangent_offsets, None))
 
 
-def _linearize(problem: Problem, step: Step, tiles: _Tiles, tangents: _Tiles) -> _Linearized:
+def _through_function(modified: Modified | None, step: Step, values: Tensor, totals: Iterable[Tensor | None]) -> None:
+    """Multiply each pair's value by the slope of any `score_mod`, in place, and add to the captured tensors' totals."""
+    if modified is not None:
+        modified.backward(values.unflatten(0, step.shape[:2])[..., : step.batch.columns.length], list(totals))
+
+
+def _linearize(problem: Problem, step: Step, terms: Terms, tiles: _Tiles, tangents: _Tiles) -> _Linearized:
     logits, tanh = _compute_logits(problem, step, tiles)
+    logits, modified = terms.modify(step, logits)
     hidden, cap_slopes = logits == -torch.inf, None
     logit_tangents = scaled_logits(tangents.query, tiles.key, None, problem.scale)
     logit_tangents += scaled_logits(tiles.query, tangents.key, None, problem.scale)
@@ -68,11 +77,11 @@ def _linearize(problem: Problem, step: Step, tiles: _Tiles, tangents: _Tiles) ->
         cap_slopes = slopes, tanh.mul_(logit_tangents).mul_(-2 / problem.logit_scale)
     if tangents.offsets is not None:
         logit_tangents.unflatten(0, step.shape[:2]).add_(tangents.offsets)
-    logit_tangents.masked_fill_(hidden, 0)
+    _through_function(modified, step, logit_tangents.masked_fill_(hidden, 0), [None] * len(problem.scoring.captured))
     weights, row_max, row_sum = exponentiate(logits)
     lse_tangent = _expect(logit_tangents, weights.div_(row_sum))
     deviations = logit_tangents.sub_(lse_tangent)
-    return _Linearized(weights, row_max, row_sum.log_(), hidden, deviations, lse_tangent, cap_slopes)
+    return _Linearized(weights, row_max, row_sum.log_(), hidden, deviations, lse_tangent, cap_slopes, modified)
 
 
 def _expect(values: Tensor, weights: Tensor) -> Tensor:
@@ -96,7 +105,7 @@ def tangent(problem: Problem, duals: Duals, outputs: Outputs, tangent_outputs: T
                 for target in targets:
                     step.batch.rows.fill(target[step.queries], 0)
                 continue
-            (tiles, tangents), softmax = operands, _linearize(problem, step, *operands)
+            (tiles, tangents), softmax = operands, _linearize(problem, step, terms, *operands)
             weights, fully_masked = _drop(problem, softmax.weights, tiles.dropped), softmax.row_max == -torch.inf
             out = _multiply(weights, tiles.value).masked_fill_(fully_masked, 0)
             out_tangent = _multiply(softmax.deviations.mul_(weights), tiles.value)
@@ -107,10 +116,11 @@ def tangent(problem: Problem, duals: Duals, outputs: Outputs, tangent_outputs: T
 
 
 def _differentiate_twice(
-    problem: Problem, step: Step, tiles: _Tiles, tangents: _Tiles, lse: Tensor, grad: Tensor, grad_lse: Tensor
+    problem: Problem, step: Step, terms: Terms, tiles: _Tiles, tangents: _Tiles, *per_query: Tensor
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
     """Return the tangents of the gradients of query, key, value and offsets."""
-    softmax, kv_heads, idle = _linearize(problem, step, tiles, tangents), tiles.key.shape[1], lse == -torch.inf
+    (lse, grad, grad_lse), softmax = per_query, _linearize(problem, step, terms, tiles, tangents)
+    kv_heads, idle = tiles.key.shape[1], lse == -torch.inf
     if (padding := step.batch.rows.padding()) is not None:
         idle = idle | padding.repeat(step.shape[0], 1)[:, None, :, None]
     weights, hidden, grad = softmax.weights, softmax.hidden | idle, grad.masked_fill(idle, 0)
@@ -122,6 +132,8 @@ def _differentiate_twice(
     ds = centered.add_(grad_lse).mul_(weights).masked_fill_(hidden, 0)
     ds_tangent = moments.mul_(weights).masked_fill_(hidden, 0)
     weight_tangents = _drop(problem, softmax.deviations.mul_(weights).masked_fill_(hidden, 0), tiles.dropped)
+    _through_function(softmax.modified, step, ds, [None] * len(problem.scoring.captured))
+    _through_function(softmax.modified, step, ds_tangent, terms.captured_totals.values())
     dz, dz_tangent = ds, ds_tangent
     if softmax.cap_slopes is not None:
         slopes, slope_tangents = softmax.cap_slopes
@@ -147,7 +159,7 @@ def hessian(
             rows = [step.batch.rows.gather(tensor[step.queries], outputs.lse.dtype) for tensor in per_query]
             if not step.batch.columns.length and not terms.has_extras:  # The output is 0, whatever the sink is.
                 rows[1] = torch.zeros_like(rows[1])
-            dq, dk, dv, grad_offsets = _differentiate_twice(problem, step, *operands, *rows)
+            dq, dk, dv, grad_offsets = _differentiate_twice(problem, step, terms, *operands, *rows)
             accumulators.add(step, dq, *terms.take_token_gradients(step, dk, dv))
             if terms.wants_offsets:
                 terms.add_offset_gradients(step, grad_offsets)

@@ -18,7 +18,7 @@ from ..common.extras import ExtraPass, are_wanted, extra_tensors
 from ..common.key_means import key_means
 from ..common.operands import per_row
 from ..common.saving import RowOutputs
-from ..common.score_mod import pair_unit, score_mod_for
+from ..common.score_mod import checking_function, pair_unit, score_mod_for
 from ..contract import Gradients, GradOutputs, NeedsGrad, Outputs
 from ..tangents import Duals, TangentOutputs
 from .config import Config, Pass, is_wide
@@ -77,9 +77,11 @@ def tangent(problem: Problem, duals: Duals, outputs: Outputs, tangent_outputs: T
         _Side((side.query, out), side[1:3], extra_tensors(problem, side.terms))
         for side, out in zip(duals[:2], (outputs.out, tangent_outputs.out), strict=True)
     )
-    score_mod, tangent_mod = (score_mod_for(problem, side.terms, side.selection) for side in duals[:2])
+    selection, launches = duals.primals.selection, _prepare(problem, "forward", primals, tangents, duals)
+    tangent_mod = score_mod_for(problem, duals.tangents.terms, selection)
     arguments = RowOutputs.of(outputs, problem.geometry.row_shape), tangent_outputs.lse, tangent_mod, problem.group
-    _prepare(problem, "forward", primals, tangents, duals).variant(saves=True).add(_tangent, arguments, score_mod)
+    with checking_function(problem, duals.primals) as checked:
+        launches.variant(saves=True).add(_tangent, arguments, score_mod_for(problem, checked.terms, selection))
 
 
 class _Hessian(NamedTuple):

@@ -20,7 +20,7 @@ from ..common.centering import load_means, without_mean
 from ..common.device_tables import BlockSchedule
 from ..common.saving import to_half
 from ..common.score_mod import Kind
-from ..common.scores import Pairs, boosted, distances, in_blocks, kept, sink_of, through_cap
+from ..common.scores import Pairs, boosted, distances, in_blocks, kept, sink_of, through_cap, through_slope
 from ..common.softmax import Scale, score_scale
 from .boxes import EXTRA, QK, VALUE, Box, Frame, channels_in, rows_inside, store_per_row, store_rows
 from .mainloop import Gather, after_loads, mainloop
@@ -85,7 +85,9 @@ def _recompute(
         (rows[0].qk_inputs, rows[1].qk_inputs), (columns[0].facing_qk, columns[1].facing_qk), cfg
     )
     is_hidden = primal.weights == 0.0
-    logits = logit_tangents(products, primal.capped, is_hidden, operands.tangent_mod, primal.pairs, frame, cfg, KIND)
+    logits = logit_tangents(
+        products, primal.capped, primal.slope, is_hidden, operands.tangent_mod, primal.pairs, frame, cfg, KIND
+    )
     return _Box(primal, probabilities(primal, cfg), products, logits)
 
 
@@ -216,7 +218,7 @@ def _add_gradients(
         qk_grad, ds = add_qk_gradient(qk_grad, rows[0], primal, frame, cfg)
         dp_tangents = _dp_tangents(rows, columns, box, frame, cfg)
         grads = tl.fma(deviations, _with_delta(rows[0], primal, frame, cfg), dp_tangents)
-        ds_tangents = _weighted(grads + delta_tangent, box)
+        ds_tangents = through_slope(_weighted(grads + delta_tangent, box), primal.slope)
         if KIND != EXTRA:
             for which in tl.static_range(len(cfg.summed_biases)):
                 if cfg.summed_biases[which] is not None:

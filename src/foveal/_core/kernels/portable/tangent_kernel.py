@@ -8,7 +8,7 @@ import triton.language as tl
 from ..common.block_schedule import row_places
 from ..common.device_tables import BlockSchedule
 from ..common.saving import RowOutputs, residual_of, residual_places, store_row_stats
-from ..common.scores import Pairs, boosted, cap, kept, product_scale, sink_of, sum_biases, through_cap
+from ..common.scores import Pairs, boosted, cap, kept, product_scale, report_failures, sink_of, sum_biases, through_cap
 from ..common.softmax import Scale, online_softmax_step
 from ..common.tangent_softmax import add_tangents, finish_tangents, no_row_sums
 from .boxes import (
@@ -24,7 +24,7 @@ from .boxes import (
     store_rows,
 )
 from .mainloop import Gather, after_loads, mainloop
-from .pairs import _hide, _scored, hoist_shift, pairs_in
+from .pairs import _hide, _modified, _scored, hoist_shift, pairs_in
 from .products import facing, over_channels, over_tokens
 
 _NEG_INF = tl.constexpr(-math.inf)
@@ -44,6 +44,7 @@ def product_tangents(rows: tl.tuple, columns: tl.tuple, cfg: tl.constexpr) -> tl
 def logit_tangents(
     products: tl.tensor,
     capped: tl.tensor,
+    slope: tl.tuple,
     is_hidden: tl.tensor,
     tangent_mod: tl.tuple,
     pairs: Pairs,
@@ -51,10 +52,14 @@ def logit_tangents(
     cfg: tl.constexpr,
     KIND: tl.constexpr,
 ) -> tl.tensor:
-    """Turn the tangents of the products into those of the logits. A bias's may hold anything at hidden pairs."""
+    """Turn the tangents of the products into those of the logits. `slope` is that of any user's function."""
     tangents = through_cap(products * product_scale(frame.score_mod, frame.scale, cfg), capped, cfg)
     if cfg.bias_tangents and KIND != EXTRA:
-        tangents = tl.where(is_hidden, 0.0, tangents + sum_biases(tangent_mod, pairs, None, cfg, -1))
+        tangents += sum_biases(tangent_mod, pairs, None, cfg, -1)
+    if len(slope) > 0:
+        tangents *= slope[0]
+    if cfg.bias_tangents or len(slope) > 0:  # Either may be NaN at a hidden pair.
+        tangents = tl.where(is_hidden, 0.0, tangents)
     return tangents
 
 
@@ -79,10 +84,13 @@ def _attend(
     keys, values, value_tangents = loaded
     pairs = pairs_in(frame, box, cfg, KIND)
     capped = cap(over_channels(queries[0], keys[0], cfg), frame.score_mod, cfg)
-    scores = _hide(_scored(capped, frame, pairs, hoisted, cfg, KIND), frame, box, pairs, cfg, KIND)
+    scores, slope = _modified(_scored(capped, frame, pairs, hoisted, cfg, KIND), frame, pairs, cfg, KIND, True)
+    scores = _hide(scores, frame, box, pairs, cfg, KIND)
+    if cfg.may_fail:
+        report_failures(scores, frame.score_mod, rows_inside(frame))
     step = online_softmax_step(scores, sums.row_max, frame.scale, cfg.explicit)
     products = product_tangents(queries, keys, cfg)
-    tangents = logit_tangents(products, capped, scores == _NEG_INF, operands[4], pairs, frame, cfg, KIND)
+    tangents = logit_tangents(products, capped, slope, scores == _NEG_INF, operands[4], pairs, frame, cfg, KIND)
     is_kept = kept(frame.score_mod, pairs) if cfg.dropout else None
     weights, deviations, sums, shift = add_tangents(sums, step, tangents, is_kept, values.dtype, cfg)
     acc *= step[2][:, None]
