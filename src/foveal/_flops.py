@@ -1,7 +1,7 @@
 """The operators' formulas for `torch.utils.flop_counter`.
 
 As in PyTorch's own, only matrix products count, a multiply-add is two operations, and attention's backward is five
-products: the scores again and the four gradients.
+products: the scores again and the four gradients. With tangents forward has six, and a Hessian-vector product has ten.
 """
 
 from __future__ import annotations
@@ -15,7 +15,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._core.ops import operators, unfused_operators
+from ._core.ops import derivative_operators, operators, unfused_operators
 from ._core.ops.imports import once_imported
 from ._core.ops.pages import without_pages
 from ._core.patterns import decode
@@ -83,6 +83,8 @@ _FORMULAS: dict[Any, Callable[[dict[str, Any]], int]] = {
     operators.attention_with_max: _FORWARD,
     operators.paged_attention: _count_paged,
     operators.attention_gradients: _BACKWARD,
+    derivative_operators.attention_with_tangents: functools.partial(_count_attention, 3, 3),
+    derivative_operators.attention_hessian: functools.partial(_count_attention, 7, 3),
     dilation.dilation: _FORWARD,
     dilation.dilation_backward: _BACKWARD,
     unfused_operators.neighborhood_scores: functools.partial(_count_unfused, "query", "query"),

@@ -39,6 +39,13 @@ def visible(pattern, queries, keys=None):
     return int(dense_mask(pattern, queries, keys or queries, 1, 1).sum())
 
 
+def test_tangents_and_hessian_products_count():
+    (x,) = leaves((1, 5, 2, 8))
+    product = 2 * (2 * 5 * 5) * 8
+    got = counted(lambda x: torch.func.jvp(lambda x: foveal.attention(x, x, x), (x,), (x.detach(),))[1], x)
+    assert got == (6 * product, 10 * product)
+
+
 def test_dense_attention_counts_as_pytorchs(native):
     inputs = leaves((2, 9, 4, 16), (2, 7, 2, 16), (2, 7, 2, 8), device=native.device, dtype=native.dtype)
     shapes = (2, 4, 9, 16), (2, 4, 7, 16), (2, 4, 7, 8)

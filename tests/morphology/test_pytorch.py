@@ -106,8 +106,15 @@ def test_gradients_per_sample(aggregate, is_compiled):
         torch.testing.assert_close([each[entry] for each in got], want)
 
 
-@both_forms
-def test_missing_derivatives_raise(aggregate):
+def test_the_softmax_form_has_forward_mode_and_second_derivatives():
+    leaves = [each.requires_grad_() for each in operands(DOUBLE, (6,), aggregate="softmax")]
+    call = functools.partial(fused, aggregate="softmax")
+    assert torch.autograd.gradcheck(call, leaves, check_forward_ad=True, fast_mode=True)
+    assert torch.autograd.gradgradcheck(call, leaves, check_fwd_over_rev=True, fast_mode=True)
+
+
+def test_missing_derivatives_raise():
+    aggregate = "erosion"
     x, *others = operands(DOUBLE, (6,), aggregate=aggregate)
     with pytest.raises(NotImplementedError, match="forward-mode"):
         torch.func.jvp(lambda x: fused(x, *others, aggregate=aggregate), (x,), (x,))

@@ -380,7 +380,7 @@ def _additive(draw):
 
 
 def _attention(name, make, covers, lacks, autocasts="query key value", **rest):
-    return Operation(name, make, covers, lacks, _lifted_products, autocasts, **rest)
+    return Operation(name, make, covers, lacks, _lifted_products, autocasts, has_every_derivative=True, **rest)
 
 
 _SDPA = "scaled_dot_product_attention"
@@ -615,6 +615,7 @@ _LAYERS = [
             autocasts="x w_phi gate_q gate_k w_v",
             shared="w_phi gate_q gate_k w_v tau",
             has_hopper=aggregate == "softmax",
+            has_every_derivative=aggregate == "softmax",
         )
         for aggregate in ("softmax", "dilation", "erosion")
     ),
@@ -626,6 +627,7 @@ _LAYERS = [
         autocasts=f"x {_ATTENTION_WEIGHTS}",
         shared=_ATTENTION_WEIGHTS,
         unchecked=_ATTENTION_WEIGHTS,
+        has_every_derivative=True,
     ),
     Operation(
         "morphological module",

@@ -54,8 +54,6 @@ def hopper_cannot_serve(problem: Problem) -> str | None:
         return f"needs float16 or bfloat16, got {problem.dtype}"
     if problem.dim % 8 or problem.value_dim % 8:
         return f"needs head dims that are multiples of 8, got {problem.dim} and {problem.value_dim}"
-    if problem.scoring.function is not None:
-        return "takes no score_mod"
     return _beyond_kernels(problem, WIDEST)
 
 
@@ -81,8 +79,6 @@ def portable_cannot_serve(problem: Problem, widest: int = _WIDEST_KEY) -> str | 
         return reason
     if interpreting() and problem.dtype == torch.bfloat16:
         return "cannot multiply bfloat16 in Triton's interpreter"
-    if problem.is_half and problem.scoring.has_slope:
-        return "takes a score_mod that does more than add only in float32"
     return _beyond_kernels(problem, widest)
 
 

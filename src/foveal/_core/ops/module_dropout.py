@@ -15,11 +15,11 @@ def attend_through(
 ) -> tuple[Tensor, Tensor | None]:
     """Return the output with its heads joined, and the heads-first weights unless the call ran fused.
 
-    It runs unfused for forward-mode derivatives, and where `dropout` is hooked or replaced to see the weights.
+    It runs unfused where `dropout` is hooked or replaced to see the weights.
     """
     (query, key, value), bias = heads, None if table is None else RelativeBias(table)
     is_stock = type(dropout) is nn.Dropout and not torch_compat.has_forward_hooks(dropout)
-    if fuse and is_stock and torch_compat.forward_ad_level() < 0:
+    if fuse and is_stock:
         dropout_p: float = dropout.p if dropout.training else 0  # type: ignore[assignment]
         return attention(query, key, value, pattern, scale=scale, bias=bias, dropout_p=dropout_p).flatten(-2), None
     weights = dropout(neighborhood_scores(query * scale, key, pattern, bias=bias).movedim(-2, 1).softmax(-1))

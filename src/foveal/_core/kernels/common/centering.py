@@ -36,7 +36,7 @@ def load_means(
 
 @triton.jit
 def no_ds_sums(zeros: tl.tensor, cfg: tl.constexpr) -> tuple:
-    return (zeros, zeros, zeros) if cfg.capped else (zeros,)
+    return (zeros, zeros, zeros) if cfg.has_slope else (zeros,)
 
 
 @triton.jit
@@ -45,10 +45,10 @@ def add_ds_sums(
 ) -> tuple:
     """Add a box to the rows' sums. `rounded` is `factors * grads` rounded to half precision, in float32.
 
-    `factors` are the probabilities `weights`, times the slope of any softcap. With that slope the exact sum is not
-    known beforehand, so the errors of the rounding and of the delta are measured apart.
+    `factors` are the probabilities `weights`, times the slope of any softcap or `score_mod`. The exact sum is then
+    not known beforehand, so the errors of the rounding and of the delta are measured apart.
     """
-    if cfg.capped:
+    if cfg.has_slope:
         rounding = tl.sum(rounded - factors * grads, 1)
         result = (sums[0] + rounding, sums[1] + tl.sum(weights * grads, 1), sums[2] + tl.sum(factors, 1))
     else:
@@ -59,7 +59,7 @@ def add_ds_sums(
 @triton.jit
 def ds_error(sums: tl.tuple, exact_sum: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Return by how much each row of the rounded dS sums to more than it should."""
-    return tl.fma(sums[1] - exact_sum, sums[2], sums[0]) if cfg.capped else sums[0] - exact_sum
+    return tl.fma(sums[1] - exact_sum, sums[2], sums[0]) if cfg.has_slope else sums[0] - exact_sum
 
 
 @triton.jit

@@ -46,8 +46,10 @@ def _can_center_keys(problem: Problem) -> bool:
 
     Extra tokens would meet the means of all sequences, and their pass does not measure the sums that a softcap needs.
     Under a low softcap, a row's slopes lie too far from that at its maximum for `ds_sums` to be accurate, and
-    under a sink the maximum may be no key's at all.
+    under a sink the maximum may be no key's at all. A `score_mod`'s slopes may be anything.
     """
+    if problem.scoring.has_slope:
+        return False
     softcap, has_extras = problem.scoring.softcap, problem.scoring.extras > 0
     if softcap is not None:
         return softcap >= _LEAST_SOFTCAP and not has_extras and SINK not in problem.scoring.places

@@ -37,7 +37,7 @@ from ..common.centering import add_ds_sums, ds_error, load_means, no_ds_sums, ty
 from ..common.device_tables import BlockSchedule
 from ..common.operands import Operand
 from ..common.saving import to_half
-from ..common.scores import cap, hide_extras, product_scale, through_cap
+from ..common.scores import cap, hide_extras, product_scale, through_cap, through_slope
 from ..common.softmax import Scale, exponents
 from .backward_producer import load, write_partial_dqs
 from .backward_state import Memory, Program, Tensors, allocate, enter, has_steps, partial_dq_buffer, with_schedule
@@ -68,7 +68,17 @@ from .pipelines import (
     wait_full,
 )
 from .ptx import half_difference, pack, pinned, unpack, widen
-from .score_mod import Extras, Where, box_pairs, box_scores, box_survivors, make_stream, release_bias
+from .score_mod import (
+    Extras,
+    Where,
+    box_columns,
+    box_modified,
+    box_pairs,
+    box_scores,
+    box_survivors,
+    make_stream,
+    release_bias,
+)
 from .tile_scheduler import make_queue, receive
 
 
@@ -218,10 +228,10 @@ def _step(
         words = load_mask(program.schedule, mask, ME, cfg)
     scores = _start_products(memory, held, position, None, 0, ME, cfg)
     # Registers cannot hold a tanh across a branch on the row maxima. The single pass has a loop for either case.
-    SUBTRACTS: gl.constexpr = MEASURES or (cfg.capped and not cfg.measures_ds)
+    SUBTRACTS: gl.constexpr = MEASURES or (cfg.has_slope and not cfg.measures_ds)
     # Nor can they hold two wider products and offsets, or two products and a bias or the row maxima.
     EARLY: gl.constexpr = (cfg.qk_grad and not cfg.in_turn) and (
-        cfg.columns == 64 and (len(cfg.biases) == 0 and not SUBTRACTS)
+        cfg.columns == 64 and (not cfg.is_biased and not SUBTRACTS)
     )
     # Dropout comes before the deltas. In a masked step, ptxas would wait for the scores before it copies them into dP.
     ADDS: gl.constexpr = not cfg.dropout and not (EARLY and cfg.rows_are_keys and mask is not None)
@@ -231,9 +241,11 @@ def _step(
     if cfg.publishes_late:
         _publish_step(memory, position - 1, first_position, ME, position != first_position)
     pairs = box_pairs(score_mod, program.schedule, where, cfg, EXTRA)
+    columns = box_columns(score_mod, program.schedule, where, cfg, EXTRA)
     capped = cap(warpgroup_mma_wait(len(cfg.dp_pieces) if EARLY else 0, deps=(scores,)), score_mod, cfg)
     scores = box_scores(capped, score_mod, program.scale, pairs, program.stream, position, ME, cfg, EXTRA)
-    if SUBTRACTS or (not cfg.capped and is_large):
+    scores, slope = box_modified(scores, score_mod, pairs, columns, cfg, EXTRA, False)
+    if SUBTRACTS or (not cfg.has_slope and is_large):
         scores -= _statistic(memory, row_stats, position, ROW_MAX, cfg)
     logs = exponents(scores, None, offsets, program.scale, cfg.explicit)
     if MEASURES:
@@ -249,8 +261,9 @@ def _step(
         logs = hide_extras(logs, score_mod, pairs, cfg)
     exps = gl.exp2(logs)
     # ptxas hoists the next wait for a product above the exponentials, unless a branch stands between.
-    if cfg.capped and not MEASURES:
-        factors, p = pinned(through_cap(exps, capped, cfg)), pinned(exps.to(HALF) if cfg.rows_are_keys else exps)
+    if cfg.has_slope and not MEASURES:
+        factors = pinned(through_cap(through_slope(exps, slope), capped, cfg))
+        p = pinned(exps.to(HALF) if cfg.rows_are_keys else exps)
     elif cfg.in_turn:
         packed = pinned(pack(exps, HALF))
         dp, p = _start_dp(memory, fixed, position, ME, cfg, ADDS), unpack(packed, HALF, product_layout(cfg.columns))

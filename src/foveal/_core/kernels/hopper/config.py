@@ -104,7 +104,7 @@ class _Shared(ScoreModConfig):
     @property
     def positional(self) -> bool:
         """Whether the score mod needs to know where every box lies."""
-        return self.dropout or len(self.biases) > (self.streamed >= 0)
+        return self.dropout or self.has_function or len(self.biases) > (self.streamed >= 0)
 
     @property
     def tile_rows(self) -> int:
@@ -242,7 +242,7 @@ def forward_for(
     """Choose forward's config. `may_pack` says whether one box of the query can hold several heads."""
     width, value_width = width_of(problem.dim, _NARROWEST), width_of(problem.value_dim, _NARROWEST)
     widest = max(width, value_width)
-    is_lean = not problem.scoring.biases and problem.scoring.dropout == 0 and not problem.needs_max
+    is_lean = not problem.scoring.is_positional and problem.scoring.dropout == 0 and not problem.needs_max
     (warpgroups, columns), heads = _forward_form(problem, widest, is_lean), heads_per_tile(problem) if may_pack else 1
     row_box, column_box = fitted_boxes(problem, _ROWS * warpgroups // heads, columns)
     stages, lazy_rescale = 4 if widest <= 64 and streaming.bias < 0 else 2, is_lean and value_width <= 128
@@ -359,7 +359,7 @@ def _is_heavy(problem: Problem) -> bool:
     The partial dQs then split the head dim.
     """
     scoring = problem.scoring
-    return bool(scoring.biases) or scoring.dropout > 0 or scoring.softcap is not None
+    return scoring.is_positional or scoring.dropout > 0 or scoring.softcap is not None
 
 
 def backward_width(problem: Problem) -> int:

@@ -13,7 +13,7 @@ from .channels import per_row, scaled, start_over_channels, start_over_tokens, z
 from .masks import apply_mask, load_mask, product_layout
 from .pipelines import Pipeline, matrix_at, pieces_at, release, release_both, wait_full
 from .ptx import pack, paired, pinned, unpack
-from .score_mod import Where, box_pairs, box_scores, box_survivors, release_bias
+from .score_mod import Where, box_columns, box_modified, box_pairs, box_scores, box_survivors, check_box, release_bias
 from .softmax import SoftmaxState, add_rounded, halves_of, initial_row_max, lazy_softmax_step, thread_sums, weigh_half
 
 
@@ -84,6 +84,7 @@ def _scores(
     where: Where,
     position: gl.tensor,
     words: gl.tensor,
+    columns: gl.tuple,
     ME: gl.constexpr,
     cfg: gl.constexpr,
     EXTRA: gl.constexpr,
@@ -95,6 +96,7 @@ def _scores(
         cap(qk, score_mod, cfg), score_mod, program.scale, pairs, program.stream, position, ME, cfg, EXTRA
     )
     release_bias(program.stream, position, ME, cfg)
+    scores = box_modified(scores, score_mod, pairs, columns, cfg, EXTRA, True)[0]
     if words is not None:
         scores = apply_mask(scores, words)
     return hide_extras(scores, score_mod, pairs, cfg) if EXTRA else scores
@@ -147,9 +149,11 @@ def first_step(
 ) -> tuple:
     """Start the softmax with a tile's first box. `mask` is the mask's words, and whether they hide anything."""
     HALF: gl.constexpr = program.pipelines.value.buffers.dtype
-    scores = _scores(qk, program, where, position, None, ME, cfg, False)
+    columns = box_columns(program.score_mod, program.schedule, where, cfg, False)
+    scores = _scores(qk, program, where, position, None, columns, ME, cfg, False)
     if mask[1]:
         scores = apply_mask(scores, mask[0])
+    check_box(scores, program.score_mod, program.schedule, where, cfg)
     p, row_max, _shrink = online_softmax_step(scores, initial_row_max(scores), program.scale, cfg.explicit)
     survivors, row_sums = _survivors(p, program, where, cfg, False), thread_sums(p)
     packed, rounding = pack(survivors, HALF), thread_sums(survivors) * -1.0
@@ -174,6 +178,7 @@ def step(
     softmax, position = state
     keys, values, row_max, row_sums = program.pipelines.key, program.pipelines.value, softmax.row_max, softmax.row_sums
     words = None if mask is None else load_mask(program.schedule, mask, ME, cfg)
+    columns = box_columns(program.score_mod, program.schedule, where, cfg, EXTRA)
     HALF: gl.constexpr = keys.buffers.dtype
     if cfg.lazy_rescale:
         if not cfg.values_ahead:
@@ -185,7 +190,8 @@ def step(
         if cfg.halves_pv:
             acc, late = start_pv(parts[1], acc, values, position, cfg, cfg.columns // 2)
             qk, previous = warpgroup_mma_wait(1, deps=(qk, previous))[0], late
-            scores = _scores(qk, program, where, position, words, ME, cfg, EXTRA)
+            scores = _scores(qk, program, where, position, words, columns, ME, cfg, EXTRA)
+            check_box(scores, program.score_mod, program.schedule, where, cfg)
             first = weigh_half(scores, 0, softmax, program.scale, cfg.explicit, HALF)
             # ptxas hoists the wait for the sums above the exponentials, unless a branch stands between.
             wait_full(values, position if cfg.values_ahead else position - 1)
@@ -200,7 +206,8 @@ def step(
         else:
             release_both(keys, position, values, position - 1)
         if not cfg.halves_pv:
-            scores = _scores(qk, program, where, position, words, ME, cfg, EXTRA)
+            scores = _scores(qk, program, where, position, words, columns, ME, cfg, EXTRA)
+            check_box(scores, program.score_mod, program.schedule, where, cfg)
             first = weigh_half(scores, 0, softmax, program.scale, cfg.explicit, HALF)
         before = SoftmaxState(acc, softmax.p, row_max, row_sums, softmax.excess, softmax.rounding)
         softmax = lazy_softmax_step(scores, first, before, program.scale, cfg.explicit, HALF)
@@ -214,7 +221,8 @@ def step(
             wait_full(keys, position)
         qk = warpgroup_mma_wait(len(cfg.value_pieces), deps=(qk,))
         release(keys, position)
-        scores = _scores(qk, program, where, position, words, ME, cfg, EXTRA)
+        scores = _scores(qk, program, where, position, words, columns, ME, cfg, EXTRA)
+        check_box(scores, program.score_mod, program.schedule, where, cfg)
         p, row_max, acc_scale = online_softmax_step(scores, row_max, program.scale, cfg.explicit)
         used = _survivors(p, program, where, cfg, EXTRA)
         rounding = gl.fma(rounding, per_row(acc_scale, rounding), thread_sums(used) * -1.0)
