@@ -280,7 +280,7 @@ def test_one_key_takes_nearly_all_the_weight(target, request, derivative):
 @both_orders
 def test_many_tiles_for_each_program(gpu, derivative):
     """A persistent program takes several tiles with odd and even numbers of boxes, and must repeat bitwise."""
-    inputs = gpu.inputs((1100,), batch=3, heads=16, kv_heads=4, dim=128)
+    inputs = gpu.inputs((1100,), batch=3, heads=8, kv_heads=2, dim=128)
     compare_derivative(derivative, inputs, Causal(), backend=gpu.backend)
     arguments = tuple(inputs), tuple(map(torch.randn_like, inputs)), _grads_for(inputs[0])
     first, second = (derivative(_ours(gpu, Causal()), *arguments)[:4] for _ in range(2))

@@ -1,7 +1,7 @@
 """The tangent kernel: persistent programs of one producer warp and two warpgroups of 64 queries each.
 
-A tensor and its tangent lie in buffers of their own, but share a pipeline's barriers. The producer loads a tile's
-queries and then its boxes in the order in which the warpgroups take them, and the warpgroups never wait for each other.
+A tensor and its tangent lie in buffers of their own, but share a pipeline's barriers. The producer loads the boxes
+in the order in which the warpgroups take them, and the warpgroups never wait for each other.
 A box has six products, which is time enough for the other warpgroup to rescale its sums in every step.
 """
 
@@ -97,15 +97,18 @@ def _fetch_both(
 
 @gluon.jit
 def _producer(program: _Program, counter: gl.tensor, group: gl.tensor, cfg: gl.constexpr) -> None:
-    """Run the warp that takes tiles, announces them, and loads all that they need."""
+    """Run the warp that takes tiles, announces them, and loads all that they need.
+
+    The second warpgroup's queries follow a tile's first box, which every tile has. It then starts late, so that the two
+    take turns at the tensor cores.
+    """
     whole, turn, position = program.schedule, gl.to_tensor(0), gl.to_tensor(0)
     tile, sequence, head = announce(program.queue, turn, whole, gl.program_id(0), counter, cfg)
     while tile >= 0:
         schedule, batch = enter_tile(whole, tile, sequence, cfg)
         origin, residue = tile_origin(schedule, tile, cfg), tile_residue(schedule, tile, cfg)
-        for me in gl.static_range(cfg.warpgroups):
-            rows = box_coordinates(stepped(origin, cfg.row_step, me), rows_read(schedule, cfg)[2], cfg)
-            _fetch_both(program, _QUERY, turn * cfg.warpgroups + me, (batch, head, residue), rows)
+        rows_end, start = rows_read(schedule, cfg)[2], position
+        _fetch_both(program, _QUERY, 2 * turn, (batch, head, residue), box_coordinates(origin, rows_end, cfg))
         first, _first_full, end, _boxes = tile_runs(schedule, tile, cfg)
         for run in range(first, end):
             x, y, z = run_origin(schedule, run, cfg)
@@ -113,6 +116,9 @@ def _producer(program: _Program, counter: gl.tensor, group: gl.tensor, cfg: gl.c
                 columns = box_coordinates((x, y, z), schedule.columns[2], cfg)
                 _fetch_both(program, _KEY, position, (batch, head // group, residue), columns)
                 _fetch_both(program, _VALUE, position, (batch, head // group, residue), columns)
+                if position == start:
+                    rows = box_coordinates(stepped(origin, cfg.row_step, 1), rows_end, cfg)
+                    _fetch_both(program, _QUERY, 2 * turn + 1, (batch, head, residue), rows)
                 z += cfg.column_box[2]
                 position += 1
         turn += 1
@@ -258,7 +264,7 @@ def _consumer(program: _Program, ME: gl.constexpr, cfg: gl.constexpr) -> None:
     while tile >= 0:
         schedule, batch = enter_tile(program.schedule, tile, sequence, cfg)
         first, first_full, _end, boxes = tile_runs(schedule, tile, cfg)
-        own = turn * cfg.warpgroups + ME
+        own = 2 * turn + ME
         wait_full(pipelines.query, own)
         state = _step(None, program, schedule, (first, first < first_full), (own, position), ME, cfg)
         for box in range(1, boxes):  # The masked boxes come first, and each is a run.
