@@ -97,7 +97,8 @@ def checked_dropout(dropout_p: Any, name: str = "dropout_p") -> float:
 
 def check_terms(terms: Sequence[tuple[str, Any]], query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> None:
     """Validate each term for its role. Query, key, value and pattern must have been validated already."""
-    singles, blocks, captured = {}, [], list[Tensor]()
+    singles, blocks = {}, []
+    captured: list[Tensor] = []
     for role, term in terms:
         if role == roles.CAPTURED if captured else role.startswith(roles.FUNCTION):
             _check_captured(term, query)
