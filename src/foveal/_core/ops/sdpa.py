@@ -93,9 +93,8 @@ def compact(mask: Tensor) -> Tensor:
     """Undo `expand`, so that a mask that is the same for every query, say, is seen to be of that cheap kind."""
     if torch.compiler.is_compiling() or torch_compat.is_jit_tracing() or torch_compat.proxy_mode() is not None:
         return mask  # A recorded program may be run on other strides.
-    # Each element of an expanded leaf has its own derivative, and `vmap` hides whether one is needed.
-    is_transformed = torch_compat.are_transforms_active() or torch_compat.forward_ad_level() >= 0
-    may_be_leaf = mask.requires_grad or (mask.is_floating_point() and is_transformed)
+    # Each element of an expanded leaf has its own gradient, and `vmap` hides whether one is needed.
+    may_be_leaf = mask.requires_grad or (mask.is_floating_point() and torch_compat.are_transforms_active())
     return mask if may_be_leaf else unexpanded(mask)
 
 
