@@ -1,5 +1,6 @@
 """Compiling ahead makes the right kernels, and leaves the rest of the process alone."""
 
+import functools
 import gc
 import os
 import subprocess
@@ -68,12 +69,12 @@ def test_a_fork_waits_for_the_sequel_and_the_call_does_not(monkeypatch):
 
 
 def test_kernels_are_traced_in_turns_and_finished_side_by_side(monkeypatch):
-    events, second_is_traced = [], threading.Event()
+    events, second_is_traced, thresholds = [], threading.Event(), gc.get_threshold()
 
     def warm(device, launch):
         with compiling._tracing():
             time.sleep(0.05 if launch.config == "first" else 0)
-            events.append((launch.config, gc.isenabled()))
+            events.append((launch.config, gc.get_threshold()[0] > 100_000))
         if launch.config == "first":
             events.append(second_is_traced.wait(10))
         second_is_traced.set()
@@ -84,8 +85,25 @@ def test_kernels_are_traced_in_turns_and_finished_side_by_side(monkeypatch):
     for config in "first", "second":
         planner.launch(kernel, 1, config)
     compiling.compile_together(planner.device, planner.finish(None))
-    assert events == [("first", False), ("second", False), True]
-    assert gc.isenabled()
+    assert events == [("first", True), ("second", True), True]
+    assert gc.get_threshold() == thresholds
+
+
+def test_what_the_program_tells_the_collector_during_a_trace_stays(monkeypatch, request):
+    def warm(device, launch):
+        with compiling._tracing():
+            gc.disable()
+            gc.set_threshold(123)
+
+    request.addfinalizer(gc.enable)
+    request.addfinalizer(functools.partial(gc.set_threshold, *gc.get_threshold()))
+    monkeypatch.setattr(compiling, "_threads", {})
+    monkeypatch.setattr(compiling, "_warm", warm)
+    planner = Planner(torch.device("cpu"))
+    planner.launch(Kernel(None), 1, "config")
+    compiling.compile_together(planner.device, planner.finish(None))
+    assert not gc.isenabled()
+    assert gc.get_threshold()[0] == 123
 
 
 _TRACED = """

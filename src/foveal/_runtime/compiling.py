@@ -17,6 +17,7 @@ from .kernel import Config, Kernel, swaps_warning_filters
 from .launch_plan import Launch, LaunchPlan
 
 _PATIENCE = 1.0  # Seconds before the user is told. A kernel in Triton's cache takes less.
+_RARELY = 1_000_003  # New objects between collections. No program would choose this very number.
 _threads: dict[tuple[torch.device, Kernel, Config], _Compilation] = {}
 
 
@@ -50,15 +51,28 @@ class _Compilation(threading.Thread):
 
 @contextlib.contextmanager
 def _tracing() -> Iterator[None]:
-    """Pause the collector of cycles, which would take a third of a trace's time, and afterwards pass the turn on."""
+    """Hold back the collector of cycles, which would take a third of a trace's time, and then pass the turn on."""
     thread = threading.current_thread()
     with contextlib.ExitStack() as stack:
         if isinstance(thread, _Compilation):
             stack.callback(thread.traced.set)
-            if gc.isenabled():
-                gc.disable()
-                stack.callback(gc.enable)
+            stack.enter_context(_collecting_rarely())
         yield
+
+
+@contextlib.contextmanager
+def _collecting_rarely() -> Iterator[None]:
+    """Raise the collector's threshold. The program runs on meanwhile, and whatever it sets itself stays."""
+    usual = gc.get_threshold()[0]
+    if not 0 < usual < _RARELY:
+        yield
+        return
+    gc.set_threshold(_RARELY)
+    try:
+        yield
+    finally:
+        if gc.get_threshold()[0] == _RARELY:
+            gc.set_threshold(usual)
 
 
 def _warm(device: torch.device, launch: Launch) -> None:
