@@ -38,6 +38,9 @@ SHRUNKEN = {
     "paged-16": {"tokens": (160,), "heads": 4, "kv_heads": 2, "mask": masks.Cache((70, 120))},
     "cpu-varlen": {"mask": masks.Padded((64, 30))},
     "causal-softcap": {"tokens": (150,), "softcap": 2},
+    "score-mod": {"tokens": (150,)},
+    "score-table": {"tokens": (150,)},
+    "predicate": {"batch": 1, "tokens": (400,), "mask": masks.DocumentIds((270, 1, 129))},
     "dense-bias": {"tokens": (150,)},
     "video-extra": {"tokens": (4, 6, 8), "pattern": Neighborhood((2, 3, 4), stride=2), "extras": 70},
     "small": {"tokens": (15, 14)},
@@ -204,7 +207,10 @@ def test_flex_gets_the_same_blocks(name, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:flex_attention called without")
-@pytest.mark.parametrize("name", ["causal-softcap", "dense-bias", "video-extra", "small-bias", "documents"])
+@pytest.mark.parametrize(
+    "name",
+    ["causal-softcap", "dense-bias", "video-extra", "small-bias", "documents", "score-mod", "score-table", "predicate"],
+)
 def test_flex_gets_the_same_problem(name, monkeypatch):
     row = _shrunken(name, clock="cpu")
     inputs = operands.random_inputs(row)

@@ -19,7 +19,7 @@ from .._core.ops.unfused import neighborhood_apply, neighborhood_scores
 from .._core.patterns import Causal, Neighborhood, Window
 from . import flex
 from .masks import Cache, DenseCausal, Documents, Padded, offsets_of
-from .operands import as_pool, options, page_table
+from .operands import as_pool, options, page_table, score_mod_of
 from .reference import is_visible
 from .row import FLASH, Row
 
@@ -128,6 +128,8 @@ def _foveal(row: Row, backend: str | None = None) -> Attend:
         build, table = row.mask.builder(row), page_table(row) if row.page_size else None
         return lambda query, key, value: attention(query, key, value, build(), page_table=table, backend=backend)
     call = functools.partial(attention, pattern=row.pattern, backend=backend)
+    if (score_mod := score_mod_of(row)) is not None:
+        return lambda query, key, value, *terms: call(query, key, value, score_mod=score_mod(*terms))
     if row.softcap is None and not (row.bias or row.extras or row.dropout_p):
         return call
     return lambda query, key, value, *terms: call(query, key, value, **options(row, terms))

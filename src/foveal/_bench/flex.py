@@ -11,11 +11,12 @@ from unittest import mock
 
 import torch
 from torch import Tensor
-from torch.nn.attention.flex_attention import BlockMask, flex_attention
+from torch.nn.attention.flex_attention import BlockMask, create_block_mask, flex_attention
 from torch.nn.functional import pad
 
 from .._runtime import torch_compat
-from .masks import BlockSparse
+from .masks import BlockSparse, DocumentIds
+from .operands import score_mod_of
 from .reference import is_visible, table_entry
 from .row import Row
 
@@ -109,7 +110,12 @@ def call(row: Row) -> Callable[..., Tensor]:
     """Of heads-first query, key and value, and the bias if there is one."""
     torch.compiler.reset()  # Past a few recompiles it would fall back on an unfused form.
     compiled: Callable[..., Any] = torch.compile(flex_attention, dynamic=False)
-    mask, score_mod = None if row.pattern is None and row.mask is None else block_mask(row), _score_mod(row)
+    if isinstance(row.mask, DocumentIds):
+        create: Callable[..., Any] = torch.compile(create_block_mask, dynamic=False)
+        arguments = row.mask.mask_mod(row), None, None, *row.tokens, *row.tokens, row.device
+        return lambda *inputs: compiled(*inputs, None, create(*arguments))
+    mask = None if row.pattern is None and row.mask is None else block_mask(row)
+    score_mod = score_mod_of(row) or _score_mod(row)
     options: dict[str, Any] = {"kernel_options": _SMALL_TILES} if _has_small_blocks(row) else {}
     if row.kv_heads:
         options["enable_gqa"] = True

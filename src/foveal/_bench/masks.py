@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from .._core.patterns import Blocks, Causal, Lengths, Mask, Packed, Pattern, Window
+from .._core.patterns import Blocks, Causal, Lengths, Mask, Packed, Pattern, Predicate, Window
 from .row import Row, RowMask, Rule
 
 
@@ -151,6 +151,22 @@ class DenseCausal(RowMask):
 
     def __str__(self) -> str:
         return "causal as a dense bool mask"
+
+
+@dataclass(frozen=True)
+class DocumentIds(Documents):
+    """Causal documents as a function of each pair. Flex builds its mask in a timed call too."""
+
+    def mask_mod(self, row: Row) -> Callable[..., Tensor]:
+        ids = torch.repeat_interleave(torch.tensor(self.lengths)).to(row.device)
+        return lambda b, h, i, j: (j <= i) & (ids[i] == ids[j])
+
+    def builder(self, row: Row) -> Callable[[], Pattern]:
+        mask_mod = self.mask_mod(row)
+        return lambda: Predicate(mask_mod)
+
+    def __str__(self) -> str:
+        return f"{super().__str__()}, by a function of their ids"
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -11,6 +11,8 @@ from torch import Tensor
 
 from .._core.patterns import RelativeBias
 from .row import Row
+
+_FARTHEST = 128  # Of the distances that a table tells apart.
 
 
 def random_inputs(row: Row) -> list[Tensor]:
@@ -24,6 +26,8 @@ def random_inputs(row: Row) -> list[Tensor]:
         shapes.append((row.heads, *(2 * size - 1 for size in row.window)))
     if row.bias == "tensor":
         shapes.append((row.heads, count, count))
+    if row.bias == "distance":
+        shapes.append((row.heads, 2 * _FARTHEST + 1))
     if row.extras:
         shapes += [(row.batch, row.extras, row.heads, row.dim)] * 2
     inputs = [_random(row, shapes[0]).mul_(row.spread), *(_random(row, shape) for shape in shapes[1:])]
@@ -54,10 +58,22 @@ def random_grad(row: Row) -> Tensor:
     return _random(row, (row.batch, *row.queries, row.heads, last))
 
 
+def score_mod_of(row: Row) -> Callable[..., Callable[..., Tensor]] | None:
+    """Return, if the row has a `score_mod`, what makes that from the inputs that follow the value."""
+    if row.bias == "distance":
+        return lambda table: lambda s, b, h, i, j: s + table[h, (i - j).clamp(-_FARTHEST, _FARTHEST) + _FARTHEST]
+    if not row.decays:
+        return None
+    times = torch.rand(row.batch, *row.tokens, generator=torch.Generator().manual_seed(0)).cumsum(1).to(row.device)
+    return lambda: lambda s, b, h, i, j: s - 0.1 * torch.log1p((times[b, i] - times[b, j]).abs())
+
+
 def options(row: Row, terms: Sequence[Tensor]) -> dict[str, Any]:
     """The keyword arguments of `attention`, given the inputs that follow the value."""
     given: dict[str, Any] = {"softcap": row.softcap, "dropout_p": row.dropout_p}
-    if row.bias:
+    if (score_mod := score_mod_of(row)) is not None:
+        given["score_mod"] = score_mod(*terms)
+    elif row.bias:
         given["bias"] = RelativeBias(terms[0]) if row.bias == "table" else terms[0]
     if row.extras:
         given["extra_key"], given["extra_value"] = terms[-2:]

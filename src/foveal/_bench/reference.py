@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .._core.patterns import Causal, Neighborhood, Window
 from .._errors import CommandError
+from .operands import score_mod_of
 from .operations import Operation
 from .row import Row, Rule
 
@@ -96,6 +97,8 @@ def _exact(row: Row, chosen: Tensor, inputs: Sequence[Tensor], dropout: Tensor |
         logits = logits + inputs[3][*table_entry(row)(chosen[:, None], keys)]
     if row.bias == "tensor":
         logits = logits + inputs[3][chosen]
+    if (score_mod := score_mod_of(row)) is not None:
+        logits = score_mod(*(table[None] for table in inputs[3:]))(logits, -1, -1, chosen[:, None], keys)
     return (logits.masked_fill(~visible, -math.inf).softmax(-1) * dropout) @ value
 
 

@@ -53,7 +53,10 @@ class Row:
     unit: Literal["ratio", "ms"] = "ratio"
     clock: Literal["gpu", "host", "cpu"] = "gpu"
     softcap: float | None = None
-    bias: Literal["table", "tensor"] | None = None
+    bias: Literal["table", "tensor", "distance"] | None = None
+    """The last is a table that a `score_mod` reads."""
+    decays: bool = False
+    """Whether a `score_mod` lowers the scores with the time between two tokens."""
     extras: int = 0
     call: Literal["attention", "unfused", "scores", "apply"] = "attention"
     mask: RowMask | None = None
@@ -136,6 +139,8 @@ class Row:
             f"softcap {self.softcap}": self.softcap is not None,
             "a learned RelativeBias": self.bias == "table",
             "a learned bias per head and pair": self.bias == "tensor",
+            "a learned table by distance in a score_mod": self.bias == "distance",
+            "a decay with time in a score_mod": self.decays,
             f"{self.extras} extra tokens": self.extras > 0,
             "scores and apply": self.call == "unfused",
             f"logits of standard deviation {self.spread}": self.spread != 1,

@@ -10,7 +10,7 @@ import torch
 from .._core.patterns import Causal, Neighborhood, Window
 from .first_call import FirstCalls
 from .jvp import ForwardMode
-from .masks import Cache, DenseCausal, Documents, Padded, RandomBlocks, TopCubes, drawn
+from .masks import Cache, DenseCausal, DocumentIds, Documents, Padded, RandomBlocks, TopCubes, drawn
 from .model import TrainingStep
 from .morphology import Dilation, Morph
 from .operations import Operation, TileAdd, TileAttention, TileMatmul
@@ -86,6 +86,9 @@ _ROWS: list[AnyRow] = [
     cached("paged-prefill", Cache((4096, 8192, 12288, 16384)), 16384, 2048, page_size=16, target=(1.0,)),
     Row("latent-decode", 32, (4096,), 128, 576, None, ("bmm", "flash3"), (3,), **_LATENT),
     Row("dim512", 1, (16384,), 1, 512, None, ("pytorch",), (3, 8)),
+    Row("score-mod", 4, (8192,), 16, 128, Causal(), ("flex",), (2, 1.6), decays=True),
+    Row("score-table", 4, (4096,), 16, 64, Causal(), ("flex",), (4, 30), bias="distance"),
+    Row("predicate", 1, (32768,), 16, 128, None, ("flex",), (1.8, 1.5), mask=DocumentIds(_DOCUMENTS.lengths)),
     Row("small", *_SMALL, Neighborhood((7, 7)), ("copy", *_LOCAL), (0.19, 0.60), "ms"),
     Row("small-bias", *_SMALL, Neighborhood((7, 7), dilation=4), ("copy",), (0.25, 0.80), "ms", bias="table"),
     Row("unfused", *_SMALL, Neighborhood((7, 7)), ("copy",), (1 / 2, None), call="unfused"),

@@ -19,7 +19,7 @@ from torch.overrides import TorchFunctionMode
 from ..._runtime.torch_compat import assume_constant_result
 from .functions import Signature, dtype_of, run
 from .indexing import subscript
-from .torch_compat import graph_attribute, set_traced_tensors, traced_nodes
+from .torch_compat import graph_attribute, pop_traced_mode, push_traced_mode, set_traced_tensors, traced_nodes
 
 
 class _Subscripts(TorchFunctionMode):
@@ -39,14 +39,29 @@ def trace_in_dynamo(
         for source in [each for each in sources if each.requires_grad][:1]:
             score = score + source[None][:0].sum().to(signature.score)
         ends = [score, *ends]
-    with _Subscripts():
+    mode = _Subscripts()  # noqa: F841  The next call reads it.
+    _enter_mode()
+    try:
         result = fn(*ends)
+    finally:
+        _leave_mode()
     if not isinstance(result, Tensor):
         result = torch.full((), result, dtype=torch.bool if isinstance(result, bool) else None, device=device)
     ends = [*ends, result]
     captured: list[Tensor] = []
     text = _lower_nodes(signature.name, signature.score, signature.differentiates, signature.must_lower)
     return text, captured
+
+
+@assume_constant_result
+def _enter_mode() -> None:
+    """Enter the caller's `mode`. Dynamo would take `with` for a side effect, which a checkpoint must not have."""
+    push_traced_mode("mode")
+
+
+@assume_constant_result
+def _leave_mode() -> None:
+    pop_traced_mode()
 
 
 @assume_constant_result

@@ -18,6 +18,7 @@ from .recording import Recorder, Untraceable, value_of
 from .replay import Replay, replay_of
 from .scalars import cast, is_constant, widened
 from .symbols import Aliased, Symbol, Trace, in_isolation
+from .torch_compat import set_grad_enabled
 
 Function = Program | Replay
 FAILED = "failed:"
@@ -43,10 +44,14 @@ def parse(text: str) -> Function:
 def _read_leaves(result: Symbol) -> tuple[list[Symbol], bool]:
     """Return the captured elements that autograd's graph of a result reaches, and whether it has a user's own node."""
     nodes, leaves, is_custom = [result.grad_fn], [result], False
+    seen = set(nodes)
     for node in nodes:
         leaves += [node.variable] if hasattr(node, "variable") else []  # type: ignore[union-attr]
         is_custom |= isinstance(node, torch.autograd.function.BackwardCFunction)
-        nodes += [each for each, _ in getattr(node, "next_functions", ()) if each is not None and each not in nodes]
+        for earlier, _ in getattr(node, "next_functions", ()):
+            if earlier not in seen:
+                seen.add(earlier)
+                nodes.append(earlier)
     return [leaf for leaf in leaves if leaf.is_read and leaf.requires_grad and leaf.is_leaf], is_custom
 
 
@@ -103,7 +108,8 @@ def finish(trace: Trace, result: Any, signature: Signature) -> str:
 def _for_derivatives() -> contextlib.ExitStack:
     """Turn autograd on, and keep a checkpoint from taking the symbols that an `autograd.Function` saves."""
     stack = contextlib.ExitStack()
-    stack.enter_context(torch.enable_grad())
+    stack.callback(set_grad_enabled, torch.is_grad_enabled())
+    set_grad_enabled(True)
     if innermost_saving_hooks() is not None:
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
     return stack

@@ -207,6 +207,23 @@ def _select_scatter(out: torch.Tensor, target: Value, source: Value, axis: int, 
     return elements
 
 
+def _index_put(out: torch.Tensor, target: Value, indices: Sequence[Any], values: Value, adds: bool = False) -> Elements:
+    """Serve the derivative of an index that has no axes."""
+    given = {axis: index for axis, index in enumerate(indices) if index is not None}
+    if any(index.shape for index in given.values()):
+        raise NotImplementedError
+
+    def elements(at: Position) -> Scalar:
+        new = _element(values, tuple(index for axis, index in enumerate(at) if axis not in given))
+        new = apply("add", out.dtype, target.at(at), new) if adds else new
+        for axis, index in given.items():
+            is_here = apply("eq", torch.int64, checked_index(index.at(()), out.shape[axis]), at[axis])
+            new = where(is_here, out.dtype, new, target.at(at))
+        return new
+
+    return elements
+
+
 def _arange(out: torch.Tensor, *bounds: Any, start: Any = 0, step: Any = 1, **_: Any) -> Elements:
     start, step = bounds[0] if len(bounds) > 1 else start, bounds[2] if len(bounds) > 2 else step
     return lambda position: apply("add", out.dtype, apply("mul", out.dtype, position[0], step), start)
@@ -289,6 +306,7 @@ LOWERINGS: dict[str, Callable[..., Any]] = {
     "embedding": lambda out, table, index, *_, **__: _index(out, table, [index]),
     "gather": _gather,
     "index": _index,
+    "index_put": _index_put,
     "index_select": lambda out, source, axis, index: _gather_along(source, axis, index),
     "permute": _permute,
     "select": _select,

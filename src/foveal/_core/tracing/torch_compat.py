@@ -68,6 +68,22 @@ def set_traced_tensors(name: str, calls: Sequence[tuple[Any, tuple[Any, ...], di
     frame.symbolic_locals[name] = ListVariable(results)
 
 
+def push_traced_mode(name: str) -> None:
+    """Have Dynamo trace under the function mode that is this local variable of its frame."""
+    frame = _traced_frame()
+    frame.symbolic_torch_function_state.push_torch_function_mode(frame.symbolic_locals[name])
+
+
+def pop_traced_mode() -> None:
+    _traced_frame().symbolic_torch_function_state.pop_torch_function_mode()
+
+
+def set_grad_enabled(is_enabled: bool) -> None:
+    """Switch autograd, unseen by the modes with which `torch.export` would record that."""
+    with _C.DisableTorchFunction():
+        _C._set_grad_enabled(is_enabled)
+
+
 def size_hint(size: Any) -> int:
     """Return the example of a size that may be symbolic, without a guard. One that depends on data has none."""
     hint: Any = size.node.hint if isinstance(size, torch.SymInt) else size

@@ -3,7 +3,8 @@
 from __future__ import annotations
 
 import contextlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor
@@ -13,6 +14,8 @@ from ...tracing import Program, Replay
 from ...tracing.evaluation import Evaluation, replay_pairs
 from ...tracing.symbols import in_isolation
 from .steps import Step
+
+_T = TypeVar("_T")
 
 
 class Modified:
@@ -45,8 +48,7 @@ class Modified:
         """Return new logits, with -inf for the hidden pairs."""
         logits, function = self._arguments[0], self._function
         if isinstance(function, Replay):
-            found = replay_pairs(function, self._visible_arguments(visible := self._visible()), self._tensors)
-            return torch.full_like(logits, -torch.inf).masked_scatter_(visible, found.to(logits.dtype))
+            return _isolated(logits.device, self._replay, function)
         assert function is not None
         result = self._values[function.result].expand(logits.shape)
         self._values.check("score_mod", self._visible)
@@ -58,8 +60,7 @@ class Modified:
         """Turn the gradients of the results into those of the logits, in place. Add those of the captured tensors."""
         function = self._function
         if isinstance(function, Replay):
-            stream = torch.cuda.stream(torch.cuda.current_stream(grads.device)) if grads.is_cuda else None
-            return in_isolation(self._replay_backward, function, grads, totals, stream or contextlib.nullcontext())
+            return _isolated(grads.device, self._replay_backward, function, grads, totals)
         assert function is not None
         is_idle = grads == 0  # A hidden pair's derivatives may be NaN.
         for number, total in enumerate(totals):
@@ -68,25 +69,33 @@ class Modified:
         if function.slope is not None and function.has_slope:
             grads.mul_(self._values[function.slope]).masked_fill_(is_idle, 0)
 
-    def _replay_backward(
-        self,
-        function: Replay,
-        grads: Tensor,
-        totals: Sequence[Tensor | None],
-        stream: contextlib.AbstractContextManager,
-    ) -> None:
-        """Do that by autograd, which is turned off in the thread that runs an operator."""
-        with stream:
-            is_used = self._visible() & (grads != 0)
-            score, *indices = self._visible_arguments(is_used)
-            tensors = [t.detach().requires_grad_(s is not None) for t, s in zip(self._tensors, totals, strict=True)]
-            results = replay_pairs(function, [score.requires_grad_(), *indices], tensors).to(grads.dtype)
-            if results.requires_grad:
-                results.backward(grads[is_used])
-            grads.masked_scatter_(is_used, torch.zeros_like(score) if score.grad is None else score.grad)
-            for tensor, total in zip(tensors, totals, strict=True):
-                if tensor.grad is not None and total is not None:
-                    total += tensor.grad
+    def _replay(self, function: Replay) -> Tensor:
+        logits, visible = self._arguments[0], self._visible()
+        found = replay_pairs(function, self._visible_arguments(visible), [each.detach() for each in self._tensors])
+        return torch.full_like(logits, -torch.inf).masked_scatter_(visible, found.to(logits.dtype))
+
+    def _replay_backward(self, function: Replay, grads: Tensor, totals: Sequence[Tensor | None]) -> None:
+        is_used = self._visible() & (grads != 0)
+        score, *indices = self._visible_arguments(is_used)
+        tensors = [t.detach().requires_grad_(s is not None) for t, s in zip(self._tensors, totals, strict=True)]
+        results = replay_pairs(function, [score.requires_grad_(), *indices], tensors).to(grads.dtype)
+        if results.requires_grad:
+            results.backward(grads[is_used])
+        grads.masked_scatter_(is_used, torch.zeros_like(score) if score.grad is None else score.grad)
+        for tensor, total in zip(tensors, totals, strict=True):
+            if tensor.grad is not None and total is not None:
+                total += tensor.grad
+
+
+def _isolated(device: torch.device, function: Callable[..., _T], *arguments: Any) -> _T:
+    """Call a function on this stream, but outside any operator. Inside one, autograd and `vmap` do not work."""
+    stream = torch.cuda.current_stream(device) if device.type == "cuda" else None
+
+    def run() -> _T:
+        with contextlib.nullcontext() if stream is None else torch.cuda.stream(stream):
+            return function(*arguments)
+
+    return in_isolation(run)
 
 
 def new_totals(problem: Problem, terms: Sequence[Tensor], needs_grad: Sequence[bool]) -> dict[int, Tensor | None]:

@@ -1,0 +1,76 @@
+"""Seeded random functions give what `torch.vmap` gives, in PyTorch's operations and as a kernel's source."""
+
+import random
+
+import pytest
+import torch
+
+from foveal._core.tracing import Program, Signature, parse, trace
+from foveal._core.tracing.evaluation import Evaluation
+from tests.support.random_functions import SIZES, captured, function_of, random_source
+
+SIGNATURE = Signature("fn", torch.float32, True)
+
+
+class Case:
+    """A random function, its program, and its values on all pairs by `torch.vmap`."""
+
+    def __init__(self, seed, device):
+        chooser, self.tensors = random.Random(seed), captured(device)
+        self.source = random_source(chooser, chooser.choice("ffn"), chooser.choice([1, 2, 3, 3]))
+        function = function_of(self.source, self.tensors)
+        text, self.captured = trace(function, SIGNATURE, torch.device(device))
+        self.program = parse(text)
+        assert isinstance(self.program, Program), (self.source, self.program.obstacle)
+        self.scores = torch.randn(SIZES, device=device, requires_grad=True)
+        self.indices = torch.meshgrid(*(torch.arange(size, device=device) for size in SIZES), indexing="ij")
+        want = torch.vmap(function)(*(each.flatten() for each in (self.scores, *self.indices)))
+        self.want = want.float().view(SIZES) + 0 * self.scores
+        self.slope = torch.autograd.grad(self.want.sum(), self.scores, retain_graph=True)[0]
+
+    def check(self, got, want, tolerance=2e-5):
+        torch.testing.assert_close(got, want, rtol=tolerance, atol=tolerance, msg=lambda text: f"{self.source}\n{text}")
+
+
+def _seeds(count, usual):
+    return [pytest.param(n, marks=() if n < usual else pytest.mark.thorough) for n in range(count)]
+
+
+@pytest.mark.parametrize("batch", _seeds(30, 3))
+def test_values_and_derivatives(batch):
+    for seed in range(50 * batch, 50 * batch + 50):
+        case = Case(seed, "cpu")
+        program, weights = case.program, torch.rand(SIZES)
+        values = Evaluation(program, (case.scores.detach(), *case.indices), [each.detach() for each in case.captured])
+        case.check(values[program.result].expand(SIZES), case.want)
+        case.check(values[program.slope].expand(SIZES), case.slope)
+        values.check("fn")
+        total = 0 * case.scores.sum()  # What the function computes of captured tensors alone is autograd's.
+        for number, tensor in enumerate(case.captured):
+            if tensor.is_floating_point():
+                values.add_gradient(number, grad := torch.zeros(tensor.shape), weights, weights == 0)
+                total = total + (grad * tensor).sum()
+        leaves = [each for each in case.tensors.values() if each.requires_grad]
+        both = (
+            torch.autograd.grad(each, leaves, materialize_grads=True) for each in (total, (case.want * weights).sum())
+        )
+        for got, want in zip(*both, strict=True):
+            case.check(got / want.abs().max().clamp_min(1), want / want.abs().max().clamp_min(1), 2e-4)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+@pytest.mark.parametrize("batch", _seeds(30, 1))
+def test_the_source_of_kernels(device, batch, monkeypatch):
+    """Odd seeds take the forms for half precision."""
+    from foveal._core.kernels.common import function_math
+    from tests.support.function_kernel import exact_in_place_of_approximate, run_source
+
+    if device == "cpu":
+        monkeypatch.setattr(function_math, "approximate", exact_in_place_of_approximate)
+    count = 50 if device == "cpu" else 4  # Each is a kernel to compile.
+    for seed in range(50 * batch, 50 * batch + count):
+        case = Case(seed, device)
+        tensors, tolerance = [each.detach() for each in case.captured], 1e-2 if seed % 2 and device != "cpu" else 2e-5
+        result, slope = run_source(case.program, case.scores.detach(), tensors, rough=bool(seed % 2))
+        case.check(result, case.want, tolerance)
+        case.check(slope, case.slope, tolerance)
