@@ -144,10 +144,8 @@ def test_a_compressed_bias(target, request, derivative):
     [(name, forward_mode) for name in ("learned", "softcap", "gated")]
     + [(name, reverse_twice) for name in ("learned", "hiding")],
 )
-def test_score_mods(target, request, name, derivative):
-    slow_in_the_interpreter(target, request)
-    if target.device == "cuda":  # Every backend takes every function in float32, or leaves it to the next.
-        target = target._replace(backend=None, dtype=torch.float32)
+def test_score_mods(any_target, request, name, derivative):
+    slow_in_the_interpreter(target := any_target, request)
     inputs = target.inputs((20,), (40,))
     options = make_options(target, inputs, None, "tensor softcap sink extras")
     score_mod = score_mod_named(name, target, inputs).__call__  # Its tensors are then constants.
