@@ -637,6 +637,7 @@ def test_derivatives_are_right_or_raise(operation, served):
                 with pytest.raises(NotImplementedError, match="derivative"):
                     derivative(trial.ours, trial.floats, trial.grads)
                 continue
+            trial.case.rewind()
             got = derivative(trial.ours, trial.floats, trial.grads)
             want = derivative(trial.plain, *([x.double() for x in each] for each in (trial.floats, trial.grads)))
             torch.testing.assert_close(got, want, check_dtype=False, rtol=1e-4, atol=1e-4)

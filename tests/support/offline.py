@@ -207,6 +207,7 @@ def _call(backend, dtype, dim, value_dim, flags):
         query, pattern = query[:, :4], foveal.Causal("end") if isinstance(pattern, foveal.Causal) else pattern
     if "paged" in flags:
         query = query if "decode" in flags else query[:, :100]  # Few enough that `hopper` copies no pages.
+        pattern = foveal.Causal("end") if isinstance(pattern, foveal.Causal) else pattern
         return foveal.attention(query, key, value, pattern, page_table=torch.arange(batch)[:, None])
     pattern = pattern._evaluated(Call(2, 2, tokens, tokens, query.device))
     scored, scale = scores_for(flags, query, value, pattern), -1.0 if "negative" in flags else None

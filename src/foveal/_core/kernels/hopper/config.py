@@ -147,7 +147,7 @@ class Forward(_Shared):
     stages: int
     value_stages: int
     lazy_rescale: bool
-    """Whether the softmax takes that form. With a bias, dropout or values wider than 128 it is slower."""
+    """Whether the softmax takes that form. With a bias or values wider than 128 it is slower."""
     query_stages: int
     """With two, the next tile's loads need not wait for this one's last scores."""
     query_in_registers: bool
@@ -242,7 +242,7 @@ def forward_for(
     """Choose forward's config. `may_pack` says whether one box of the query can hold several heads."""
     width, value_width = width_of(problem.dim, _NARROWEST), width_of(problem.value_dim, _NARROWEST)
     widest = max(width, value_width)
-    is_lean = not problem.scoring.is_positional and problem.scoring.dropout == 0 and not problem.needs_max
+    is_lean = not problem.scoring.is_positional and not problem.needs_max
     (warpgroups, columns), heads = _forward_form(problem, widest, is_lean), heads_per_tile(problem) if may_pack else 1
     row_box, column_box = fitted_boxes(problem, _ROWS * warpgroups // heads, columns)
     stages, lazy_rescale = 4 if widest <= 64 and streaming.bias < 0 else 2, is_lean and value_width <= 128
@@ -421,7 +421,7 @@ def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[B
         with_remainder=which == "wide query",
         **score_mod_fields(problem, rows_are_keys=rows_are_keys),
     )
-    if not _is_heavy(problem):
+    if not _is_heavy(problem) and not (config.column_grad and columns == 128):  # Those would spill.
         config = replace(config, in_registers=_rows_in_registers(config))
     cached = _cached(problem, problem.group if config.rows_are_keys else 1, config.column_grad)
     # Padded keys must see nothing: their scores of 0 would overflow against a very negative lse.

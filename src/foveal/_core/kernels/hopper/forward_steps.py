@@ -12,7 +12,7 @@ from ..common.softmax import Scale, online_softmax_step
 from .channels import per_row, scaled, start_over_channels, start_over_tokens, zero_sums
 from .masks import apply_mask, load_mask, product_layout
 from .pipelines import Pipeline, matrix_at, pieces_at, release, release_both, wait_full
-from .ptx import pack, paired, pinned, unpack
+from .ptx import keep_packed, pack, paired, pinned, unpack
 from .score_mod import Where, box_columns, box_modified, box_pairs, box_scores, box_survivors, check_box, release_bias
 from .softmax import SoftmaxState, add_rounded, halves_of, initial_row_max, lazy_softmax_step, thread_sums, weigh_half
 
@@ -211,6 +211,11 @@ def step(
             first = weigh_half(scores, 0, softmax, program.scale, cfg.explicit, HALF)
         before = SoftmaxState(acc, softmax.p, row_max, row_sums, softmax.excess, softmax.rounding)
         softmax = lazy_softmax_step(scores, first, before, program.scale, cfg.explicit, HALF)
+        if cfg.dropout:
+            kept = keep_packed(softmax.p, box_survivors(program.score_mod, program.schedule, where, cfg, EXTRA))
+            softmax = SoftmaxState(
+                softmax.acc, kept, softmax.row_max, softmax.row_sums, softmax.excess, softmax.rounding
+            )
     else:  # Any other starts under this warpgroup's own sums.
         wait_full(keys, position)
         wait_full(values, position - 1)

@@ -38,6 +38,14 @@ def unpack(pairs: gl.tensor, HALF: gl.constexpr, PRODUCT: gl.constexpr) -> gl.te
 
 
 @gluon.jit
+def keep_packed(pairs: gl.tensor, is_kept: gl.tensor) -> gl.tensor:
+    """Return what `pack` gave, with zeros for the values that are not kept."""
+    even, odd = gl.split(is_kept.reshape([pairs.shape[0], pairs.shape[1], 2]))
+    pairs = gl.where(gl.convert_layout(even, pairs.type.layout, assert_trivial=True), pairs, pairs & -0x10000)
+    return gl.where(gl.convert_layout(odd, pairs.type.layout, assert_trivial=True), pairs, pairs & 0xFFFF)
+
+
+@gluon.jit
 def widen(pairs: gl.tensor, HALF: gl.constexpr) -> tuple:
     """Return the even and the odd columns of what `pack` gave, in float32, at one instruction each."""
     BFLOAT16: gl.constexpr = "shl.b32 $0, $2, 16; and.b32 $1, $2, 0xFFFF0000;"
