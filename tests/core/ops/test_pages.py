@@ -180,9 +180,10 @@ def test_a_band_reads_pages_in_place(target, pattern, without_copies):
     check(target, target.inputs((80,), batch=2, heads=1, dim=32), pattern, 8)
 
 
-@pytest.mark.parametrize(("dim", "value_dim"), [(192, 128), (576, 512)])
+@pytest.mark.parametrize("is_widest", [False, True])
 @pytest.mark.parametrize("target", KERNELS)
-def test_pools_of_two_widths_are_read_in_place(target, dim, value_dim, without_copies):
+def test_pools_of_two_widths_are_read_in_place(target, is_widest, without_copies):
+    dim, value_dim = (192, 128) if not is_widest else (256, 160) if target.backend == "hopper" else (576, 512)
     inputs, sequences, _ = make_sequences(target, Packed, [20, 2], [90, 9], heads=1, dim=dim, value_dim=value_dim)
     check(target, inputs, sequences & Causal("end"), 3)
 

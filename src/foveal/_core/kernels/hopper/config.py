@@ -230,6 +230,7 @@ def _forward_form(problem: Problem, widest: int, is_lean: bool) -> tuple[int, in
         and not problem.is_invariant
         and problem.geometry.is_sequence
         and is_lean
+        and not problem.scoring.dropout  # Three copies of its loop would overflow the instruction cache.
         and (problem.rule is None or problem.reach is not None)
     ):
         return problem.decide(lambda each: _cheapest_form(each.rounded, each.reach is not None))
