@@ -4,10 +4,12 @@ import itertools
 
 import pytest
 import torch
+from torch.nn.functional import pad
 
 import foveal
-from foveal import Causal, Lengths, Neighborhood, Packed, Window
+from foveal import Causal, Lengths, Neighborhood, Packed, Prefix, Window
 from tests.support.pages import paged
+from tests.support.score_options import check, slow_in_the_interpreter
 from tests.support.targets import on
 
 pytestmark = pytest.mark.usefixtures("deterministic")
@@ -19,15 +21,19 @@ def _ints(target, numbers):
 
 
 def _padded(tensors, length):
-    return torch.cat([torch.nn.functional.pad(each, (0, 0, 0, 0, 0, length - each.shape[1])) for each in tensors])
+    return torch.cat([pad(each, (0, 0, 0, 0, 0, length - each.shape[1])) for each in tensors])
 
 
-@pytest.mark.parametrize("band", [Causal("end"), Window(150, 0, "end")], ids=["causal", "window"])
+PATTERNS = {"causal": Causal("end"), "window": Window(150, 0, "end"), "planned": Window(150, 0, "end") | Prefix(70)}
+
+
+@pytest.mark.parametrize("band", PATTERNS.values(), ids=PATTERNS)
 @pytest.mark.parametrize(("queries", "keys"), [(1, 600), (70, 270), (300, 4000)])
 @pytest.mark.parametrize("target", [on("portable", "cpu", "float16"), *GPUS])
-def test_a_sequence_alone_padded_packed_and_paged(target, queries, keys, band):
+def test_a_sequence_alone_padded_packed_and_paged(target, queries, keys, band, request):
     if target.is_interpreted and queries > 100:
         pytest.skip("too slow in Triton's interpreter")
+    slow_in_the_interpreter(target, request, band is PATTERNS["planned"])
     sizes = [(3, 5), (queries, keys), *[(1, 2)] * (0 if target.is_interpreted else 50), (queries + 9, keys + 1)]
     heads = 2 if target.is_interpreted else 8
     batch = [target.inputs((q,), (k,), batch=1, heads=heads, kv_heads=heads // 2, dim=64) for q, k in sizes]
@@ -43,9 +49,27 @@ def test_a_sequence_alone_padded_packed_and_paged(target, queries, keys, band):
     offsets = (_ints(target, itertools.accumulate(each, initial=0)) for each in (query_lengths, key_lengths))
     packed = attend(*(torch.cat(each, 1) for each in (qs, ks, vs)), Packed(*offsets) & band)
     assert torch.equal(packed[0, 3 : 3 + queries], alone)
+    starts = _ints(target, [7 * (n % 3) for n in range(len(sizes))])
+    shifted = Lengths(lengths.key_lengths, lengths.query_lengths, key_starts=starts, query_starts=starts)
+    moved = (
+        _padded([pad(t, (0, 0, 0, 0, n, 0)) for t, n in zip(each, starts.tolist(), strict=True)], queries + keys + 30)
+        for each in (qs, ks, vs)
+    )
+    assert torch.equal(attend(*moved, shifted & band)[1, 7 : 7 + queries], alone)
     for page_size in 3, 256:
         key_pool, value_pool, table, *_ = paged(key, value, lengths, page_size)
         assert torch.equal(attend(query, key_pool, value_pool, lengths & band, page_table=table)[1, :queries], alone)
+
+
+@pytest.mark.parametrize("kind", ["Packed", pytest.param("Lengths", marks=pytest.mark.thorough)])
+def test_realigned_sequences_with_other_options(portable, kind):
+    """Some are empty on one side, and the last tokens are padding."""
+    queries, keys = _ints(portable, [0, 5, 5, 5, 27]), _ints(portable, [0, 3, 9, 9, 40])
+    sequences = (
+        Packed(queries, keys) if kind == "Packed" else Lengths(keys[-1:] - 9, queries[-1:], key_starts=keys[1:2])
+    )
+    inputs = portable.inputs((30,), (44,), batch=1, heads=1)
+    check(portable, inputs, sequences & (Window(4, 0, "end") | Prefix(2)), "softcap sink extras")
 
 
 @pytest.mark.gpu

@@ -12,11 +12,13 @@ Flags:
 - `paged` for inference over pages, one for each batch entry
 - the options `bias`, `compressed` (a bias), `padding`, `table`, `alibi`, `softcap`, `sink`, `dropout` and `extras`
 - a `score_mod` that is `timed`, `learned`, `tanh` or `gathered`
+- `functions` only compiles random functions, as many as DIM says, and `predicate` only a `Predicate`'s kernel
 - `unfused` for the unfused kernels, `dilation` for that operation's, and `forward` to stop after that pass
 - `loops` for registers, spills and each loop's instructions
 """
 
 import json
+import random
 import re
 import subprocess
 import sys
@@ -29,15 +31,18 @@ import triton
 import foveal
 from foveal._core import dispatch, passes
 from foveal._core.kernels.contract import GradOutputs, Inputs, NeedsGrad, Save
-from foveal._core.ops import unfused_passes
+from foveal._core.ops import predicates, unfused_passes
 from foveal._core.ops.attention import checked_scores
 from foveal._core.ops.functions import with_score_mod
 from foveal._core.ops.operators import describe_call
 from foveal._core.ops.terms import Scored
 from foveal._core.patterns import Call
+from foveal._core.tracing import Signature, parse, trace
 from foveal._morphology import dilation_passes
 from foveal._morphology.kernels import portable as dilation
+from tests.support.function_kernel import run_source
 from tests.support.pretend import compiling_for
+from tests.support.random_functions import SIZES, captured, function_of, random_source
 
 PATTERNS = {
     "long": ((8192,), foveal.Causal()),
@@ -193,7 +198,23 @@ def compile_call(backend, architecture, dtype, dim, value_dim, flags):
     return kernels.values()
 
 
+def _compile_functions(count):
+    for seed in range(count):
+        source, tensors = random_source(random.Random(seed), "fn"[seed % 3 == 0]), captured("cpu")
+        text, tensors = trace(function_of(source, tensors), Signature("fn", torch.float32, True), torch.device("cpu"))
+        run_source(parse(text), torch.zeros(SIZES), [each.detach() for each in tensors], rough=bool(seed % 2))
+
+
+def _compile_predicate():
+    ids, call = torch.zeros(4096, dtype=torch.int64), Call(1, 1, (4096,), (4096,), torch.device("cpu"))
+    for fn in lambda b, h, i, j: (j <= i) & (ids[i] == ids[j]), lambda b, h, i, j: ids[ids[i] + j] > h:
+        text, tensors = foveal.Predicate(fn)._trace(call.device)
+        predicates._evaluate(parse(text), tensors, call, keeps_all=True)
+
+
 def _call(backend, dtype, dim, value_dim, flags):
+    if "functions" in flags or "predicate" in flags:
+        return _compile_functions(dim) if "functions" in flags else _compile_predicate()
     tokens, pattern = next(
         (PATTERNS[flag] for flag in flags if flag in PATTERNS), ((1001 if "odd" in flags else 1000,), foveal.Causal())
     )

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._runtime import Buffer, run
 from .._runtime.torch_compat import is_deterministic
 from .dispatch import Backend, Candidate, Choice, KernelTable
-from .kernels import nonfinite, pages, support
+from .kernels import nonfinite, pages, realigning, support
 from .kernels.contract import Gradients, GradOutputs, Inputs, Kernels, NeedsGrad, Outputs, Save
 from .kernels.keyless import is_keyless, with_a_hidden_key
 from .kernels.selection_input import SelectionInput
@@ -124,9 +124,15 @@ def _mixes_sequences(choice: Choice, problem: Problem) -> bool:
 
 
 def _isolate_forward(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -> Outputs:
+    if choice.backend != "eager" and realigning.applies(problem):
+        return realigning.forward(functools.partial(_run_realigned, choice.backend), problem, inputs, save)
     if _mixes_sequences(choice, problem):
         return nonfinite.forward(functools.partial(_run_forward, choice), problem, inputs, save)
     return _run_forward(choice, problem, inputs, save)
+
+
+def _run_realigned(backend: str, problem: Problem, inputs: Inputs, save: Save) -> Outputs:
+    return _run_forward(FORWARD.choose(problem, backend), problem, inputs, save)
 
 
 def _isolate_backward(choice: Choice, problem: Problem, *arguments: Any) -> Gradients:

@@ -127,7 +127,7 @@ FUNCTIONS = {
     "integers": lambda s, b, h, i, j: j - i,
     "partial": functools.partial(lambda places, s, b, h, i, j: s + sum(places[b][i] * places[b][j].flip(0)), PLACES),
     "views": lambda s, b, h, i, j: s + PLACES[b, ..., None][j].view(2, 2).T[h, -1] * PLACES.mT[b, 1:3, i].prod(),
-    "half precision": lambda s, b, h, i, j: s + PLACES.bfloat16()[b, j, 0] * 3.3 + 0.1,
+    "half precision": lambda s, b, h, i, j: s + PLACES.bfloat16()[b, j, 0] * 3.25 + 0.1,
 }
 
 

@@ -123,6 +123,8 @@ def can_skip_padding(problem: Problem) -> bool:
     """Whether forward can keep off padded keys without a copy. A bias for every pair wants its boxes aligned."""
     if problem.rule is None or not problem.rule.has_padding or problem.geometry.column_shape[:-1] != (1, 1):
         return False
+    if problem.is_invariant:  # Its boxes must be those of the same sequence without padding.
+        return False
     if problem.sequences.key_starts is not None:  # A box is only ever moved back.
         return False
     return not any(term.role == TENSOR and 1 not in (1, 1, *term.shape)[-2:] for term in problem.scoring.terms)

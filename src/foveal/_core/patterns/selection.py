@@ -243,6 +243,16 @@ class Selection:
         assert isinstance(ends, Tensor)
         return ends[:, 0].int()
 
+    def sequence_ends(self) -> list[tuple[Tensor, Tensor]]:
+        """Return the starts and ends of the sequences' queries and of their keys, as `[batch, sequences]` int64."""
+        sequences, bounds = self.rule.sequences, self._sequence_bounds(self.rule.sequences)
+        assert sequences is not None
+        if sequences.is_packed:
+            places = sequences.key if sequences.query is None else sequences.query, sequences.key
+            return [(each[None, :-1], each[None, 1:]) for each in (self.tensors[place].long() for place in places)]
+        zeros = torch.zeros((sequences.total, 1), dtype=torch.int64, device=self.device)
+        return [(zeros + start, zeros + end) for start, end in (bounds[:2], bounds[2:])]
+
     def shifts(self, to_end: bool) -> Tensor:
         """Return `[batch or 1, queries or 1]` int32: each query's distance to the key that it lines up with."""
         shift = self._sequence_bounds(self.rule.sequences).shift(to_end)

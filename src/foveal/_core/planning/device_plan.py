@@ -213,7 +213,8 @@ def layout_for(problem: Problem, tiling: Tiling, rows_are_keys: bool) -> Layout:
     planes = problem.batch if rule.by_batch else 1, problem.heads if rule.by_head else 1
     tiles, boxes = (math.prod(side.counts) for side in ((keys, queries) if rows_are_keys else (queries, keys)))
     runs, masks = _bound_box_pairs(rule.root, queries, keys)
-    if has_long_runs(rule):  # Besides the unsure and the ragged boxes, each span and chunk can start a run.
+    joins = has_long_runs(rule) and not problem.is_invariant
+    if joins:  # Besides the unsure and the ragged boxes, each span and chunk can start a run.
         runs = min(runs, masks + boxes + tiles * (1 + len(rule.spans) + -(-boxes // CHUNK)))
     rows, columns = map(math.prod, tiling.boxes)
     return Layout(
@@ -223,7 +224,7 @@ def layout_for(problem: Problem, tiling: Tiling, rows_are_keys: bool) -> Layout:
         tuple(map(int, _compile(rule, rule.root))),
         planes,
         tiles,
-        has_long_runs(rule),
+        joins,
         (runs + tiles) * math.prod(planes),
         masks * math.prod(planes),
         rows * -(-columns // 32),

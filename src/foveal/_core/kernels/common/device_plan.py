@@ -138,7 +138,7 @@ def _plan_lists(
     """Plan the launches that write tiles, runs and masks. Without room for runs, only count the last two."""
     (layout, for_boxes, for_pairs), planner = _settle(problem, order, False), lengths.planner
     tests, tiles = _tests(problem, layout, *sources), layout.tiles * math.prod(layout.planes)
-    flags = layout.joins, order.tiling.hide_padding, sorts, order.skips_padding
+    flags = layout.joins, order.tiling.hide_padding, sorts, order.skips_padding, problem.is_invariant
     form, lists = Form._make((layout.tiles, *map(int, flags), lengths)), _lists(lengths, tiles, runs, masks)
     planner.launch(_find, tiles, for_boxes, tests, form, lists)
     if not runs:
@@ -166,7 +166,8 @@ def _tables(selection: Selection, problem: Problem, order: Order, sorts: bool) -
     """Return the plan that a prepared pattern has kept for this stream, or else `_make` one."""
     if selection.plans is None:
         return _make(selection, problem, order, sorts)
-    by_stream = selection.plans.setdefault((order, sorts, _settle(problem, order, False)[0].planes), {})
+    key = order, sorts, problem.is_invariant, _settle(problem, order, False)[0].planes
+    by_stream = selection.plans.setdefault(key, {})
     if is_capturing(problem.device):  # A captured plan is made only when its graph is replayed, and so is not kept.
         for plan in list(by_stream.values()):
             hold_for_graph(plan)
@@ -220,7 +221,7 @@ def _plan_envelope_masks(problem: Problem, order: Order, spans: Buffer, *grids: 
     count = len(runs) * math.prod(layout.planes)
     _check_count(count)
     masks = spans.new_empty(((FIXED_MASKS + count) * for_pairs.words,))
-    lists, form = Lists(spans, masks, masks, unsure, masks, len(runs), count), Form(len(tiles), 0, 1, 0, 0, spans)
+    lists, form = Lists(spans, masks, masks, unsure, masks, len(runs), count), Form(len(tiles), 0, 1, 0, 0, 0, spans)
     _write_masks(problem, for_pairs, _tests(problem, layout, spans, *grids), form, lists, masks)
     return masks
 

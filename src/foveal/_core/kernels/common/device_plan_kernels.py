@@ -52,6 +52,9 @@ class Form(NamedTuple):
     skips_padding: int
     """Whether a box that would reach past its batch entry's keys is moved back to end with them, so that kernels
     never read the padding. It may then start before the first key."""
+    in_order: int
+    """Whether full boxes count as masked, so that all come in the order of their columns. Padding changes which are
+    full, and their order would change the bits of a sum."""
     key_lengths: Buffer
 
 
@@ -250,13 +253,14 @@ def mask_kernel(
 
 
 @triton.jit
-def _found(lists: Lists, first: tl.tensor, start: tl.tensor, count: tl.tensor) -> tuple:
+def _found(lists: Lists, form: Form, first: tl.tensor, start: tl.tensor, count: tl.tensor) -> tuple:
     """Load a chunk of a tile's runs: their first boxes and tags, and which are masked and full."""
     number = start + tl.arange(0, _CHUNK)
     at, is_real = lists.found + 2 * (first + number), number < count
     box, tag = tl.load(at, is_real, 0), tl.load(at + 1, is_real, 0)
     verdict = tl.load(lists.verdicts + (tag - _FIXED), tag >= _FIXED, _MIXED)
     is_full = (tag < 0) | (verdict == _FULL)
+    tag, is_full = tl.where((tag < 0) & (form.in_order != 0), 0, tag), is_full & (form.in_order == 0)
     return box, tag, is_real & ~is_full & (verdict != _EMPTY), is_full
 
 
@@ -289,11 +293,11 @@ def arrange_kernel(
     header = lists.headers + 3 * tl.program_id(0).to(tl.int64)
     first, count, masked = tl.load(header).to(tl.int64), tl.load(header + 1), 0 * tile
     for start in range(0, count, _CHUNK):
-        masked += _count(_found(lists, first, start, count)[2])
+        masked += _count(_found(lists, form, first, start, count)[2])
 
     next_masked, next_full, boxes = first, first + masked, masked
     for start in range(0, count, _CHUNK):
-        box, tag, is_masked, is_full = _found(lists, first, start, count)
+        box, tag, is_masked, is_full = _found(lists, form, first, start, count)
         x, y, z = origin_of(columns, box)
         origin = (x, y, tl.where(tag >= _FIXED, _without_padding(z, tests, form, plane), z))
         at = runs + tl.where(is_full, _places(next_full, is_full), _places(next_masked, is_masked)) * _RUN_WIDTH
