@@ -2,12 +2,14 @@
 
 from dataclasses import dataclass
 
+import torch
 import triton
 import triton.language as tl
 
 from foveal._core.kernels.common.function_math import libdevice
 from foveal._core.kernels.common.function_source import Setting, score_source
 from foveal._core.kernels.common.functions import Compiled, compiled, function_inputs, has_ptx, types_of
+from foveal._core.kernels.common.mask_source import mask_source
 from foveal._core.planning.problem import Hardware
 from foveal._runtime import Kernel, run_function
 
@@ -52,6 +54,34 @@ def _plan(program, scores, tensors, rough):
     results = scores.new_empty(scores.shape), scores.new_empty(scores.shape)
     scores.planner.launch(_kernel, batch * heads, config, function_inputs(program, tensors), scores, *results, heads)
     return results
+
+
+@triton.jit
+def _judge(inputs, verdicts, cfg: tl.constexpr):
+    box = tl.program_id(0)
+    i, j = box // 8 * 2 + tl.arange(0, 2), box % 8 * 2 + tl.arange(0, 2)
+    every, some = cfg.function.judge(inputs, box * 0 + 1, box * 0 + 2, i, j)[0]
+    tl.store(verdicts + 2 * box, every)
+    tl.store(verdicts + 2 * box + 1, some)
+
+
+_judging = Kernel(_judge)
+
+
+def _plan_verdicts(program, tensors):
+    planner = tensors[0].planner
+    setting = Setting((2, 3, 8, 16), tuple(t.shape for t in tensors), has_ptx(Hardware.of(planner.device)), False)
+    config, verdicts = (
+        _Config(compiled(mask_source(program, setting)), types_of(program, tensors), 2, 2),
+        planner.empty((4, 8, 2), torch.int64),
+    )
+    planner.launch(_judging, 32, config, function_inputs(program, tensors), verdicts)
+    return verdicts
+
+
+def judge_boxes(program, tensors):
+    """Return a predicate's verdicts on boxes of 2 by 2, over 8 queries and 16 keys in batch entry 1 and head 2."""
+    return run_function(_plan_verdicts, program, tensors).unbind(-1)
 
 
 def run_source(program, scores, tensors, rough=False):

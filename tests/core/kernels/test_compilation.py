@@ -72,6 +72,12 @@ VARIANTS = {
         [f"bfloat16 {dims} cache paged forward" for dims in ("32", "128", "192 128", "256")],
     ),
     "halos": ("hopper", "sm_90", HALOS),
+    "functions": (
+        "hopper",
+        "sm_90",
+        ["bfloat16 128 timed bias", "float16 64 learned deterministic", "bfloat16 128 tanh"],
+    ),
+    "portable-functions": ("portable", "sm_80", ["float32 60 functions", "float32 1 predicate", "float16 64 gathered"]),
     "scored": ("hopper", "sm_90", SCORED),
     "cubes": ("hopper", "sm_90", CUBES),
     "sm_80": ("portable", "sm_80", PORTABLE[:2]),

@@ -126,7 +126,9 @@ def test_only_what_no_kernel_can_run_warns_and_only_once(name, native, recwarn, 
 def test_its_kernel(portable, is_prepared, serve_by):
     queries, keys = (260, 130) if portable.is_interpreted else (1300, 1100)
     ids = (torch.arange(queries, device=portable.device) // 200).expand(2, -1)
-    pattern = Predicate(lambda b, h, i, j: (ids[b, i] == ids[b, j]) & ((j <= i + 130) | (j % 3 == b)))
+    pattern = Predicate(
+        lambda b, h, i, j: (ids[b, i] == ids[b, j]) & ((j <= i + 130) | (j % 3 == b)) | (j >= 128 * (keys // 128))
+    )
     call = Call(1 if portable.is_interpreted else 2, 3, (queries,), (keys,), torch.device(ids.device))
     want = pattern.to_dense(queries, keys, batch=call.batch, device=ids.device)
     serve_by("portable", predicates.KERNELS)

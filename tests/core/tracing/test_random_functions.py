@@ -1,5 +1,6 @@
 """Seeded random functions give what `torch.vmap` gives, in PyTorch's operations and as a kernel's source."""
 
+import functools
 import random
 
 import pytest
@@ -9,6 +10,7 @@ from foveal._core.tracing import Program, Signature, parse, trace
 from foveal._core.tracing.evaluation import Evaluation
 from tests.support.random_functions import SIZES, captured, function_of, random_source
 
+pytestmark = pytest.mark.filterwarnings("ignore:There is a performance drop")
 SIGNATURE = Signature("fn", torch.float32, True)
 
 
@@ -36,7 +38,7 @@ def _seeds(count, usual):
     return [pytest.param(n, marks=() if n < usual else pytest.mark.thorough) for n in range(count)]
 
 
-@pytest.mark.parametrize("batch", _seeds(30, 3))
+@pytest.mark.parametrize("batch", _seeds(30, 2))
 def test_values_and_derivatives(batch):
     for seed in range(50 * batch, 50 * batch + 50):
         case = Case(seed, "cpu")
@@ -74,3 +76,37 @@ def test_the_source_of_kernels(device, batch, monkeypatch):
         result, slope = run_source(case.program, case.scores.detach(), tensors, rough=bool(seed % 2))
         case.check(result, case.want, tolerance)
         case.check(slope, case.slope, tolerance)
+
+
+def _random_bounded(chooser, kind, depth):
+    """An expression of the operations that have a rule for intervals."""
+    leaves = {
+        "n": ["i", "j", "i - j", "j - i", "3", "small[j].long()", "ids[b, i] // 9", "i // 4"],
+        "c": ["flags[j]", "i > j"],
+    }
+    forms = {
+        "n": "{n} + {n}; {n} - {n}; abs({n} + h); torch.minimum({n} + h, {n} + b); ({n} + h).clamp(min=1); {n} % 3",
+        "c": "{n} + h < {n}; {n} + h <= {n}; {n} + b > {n}; {n} + b >= {n}; "
+        "{n} + b == {n}; {n} + b != {n}; ~{c}; {c} & {c}; {c} | {c}",
+    }
+    first, *others = chooser.choice(forms[kind].split("; ") if depth else leaves[kind]).split("{")
+    return f"({first}{''.join(_random_bounded(chooser, each[0], depth - 1) + each[2:] for each in others)})"
+
+
+@pytest.mark.parametrize("batch", _seeds(20, 1))
+def test_a_verdict_on_a_box_holds_for_its_pairs(device, batch):
+    from tests.support.function_kernel import judge_boxes
+
+    tensors, settled, indices = captured(device), 0, (torch.arange(size, device=device) for size in SIZES[2:])
+    pairs, plane = torch.cartesian_prod(*indices).unbind(1), torch.tensor([1, 2], device=device).unbind()
+    for seed in range(10 * batch, 10 * batch + (10 if device == "cpu" else 3)):
+        chooser = random.Random(seed)
+        source = _random_bounded(chooser, "c", chooser.randint(1, 3)) if seed % 4 else random_source(chooser, "c", 2)
+        mask_mod = functools.partial(function_of(source, tensors), torch.ones((), device=device))
+        text, held = trace(mask_mod, Signature("fn", None), torch.device(device))
+        every, some = judge_boxes(parse(text), [each.detach() for each in held] or [tensors["ids"]])
+        boxes = torch.vmap(functools.partial(mask_mod, *plane))(*pairs).view(4, 2, 8, 2)
+        assert (every <= boxes.all((1, 3))).all(), source
+        assert (boxes.any((1, 3)) <= some).all(), source
+        settled += (every == some).sum()
+    assert settled > 0

@@ -21,10 +21,10 @@ import torch
 from ...tracing.program import COMPARISONS, DIVISIONS, KEY, OF_FLOATS, QUERY, ROUNDINGS, SCORE, SHIFTS, Program, Step
 
 Bounds = tuple[int, int]
-_BY_QUERY, _BY_KEY, _BY_PAIR = 1, 2, 3
-_SIDES = {SCORE: _BY_PAIR, QUERY: _BY_QUERY, KEY: _BY_KEY}
+_BY_QUERY, _BY_KEY, BY_PAIR = 1, 2, 3
+_SIDES = {SCORE: BY_PAIR, QUERY: _BY_QUERY, KEY: _BY_KEY}
 _NAMES = "score", "b", "h", "i", "j"
-_ARGUMENTS = "inputs, b, h, i, j"
+ARGUMENTS = "inputs, b, h, i, j"
 _INT32 = -(2**31), 2**31 - 1
 _SIGNS = {"add": "+", "sub": "-", "mul": "*", "bitwise_and": "&", "bitwise_or": "|", "bitwise_xor": "^"}
 _SIGNS |= {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
@@ -48,11 +48,11 @@ class Setting(NamedTuple):
 
 
 @dataclass(frozen=True, eq=False)
-class _Line:
+class Line:
     """One assignment. Its text has `{0}`, `{1}` and so on for its operands."""
 
     text: str
-    operands: tuple[_Line, ...]
+    operands: tuple[Line, ...]
     type: str
     """`int1`, `int32`, `int64`, `float32` or `float64`."""
     sides: int
@@ -116,46 +116,46 @@ def _error_gains(program: Program) -> tuple[list[float], set[int]]:
     return gains, jumping
 
 
-class _Writer:
+class Writer:
     """Turns a program's steps into lines, and lines into functions."""
 
     def __init__(self, program: Program, setting: Setting, rows: int = QUERY) -> None:
         self._program, self._setting, self._rows = program, setting, rows
-        self._lines: dict[tuple[object, ...], _Line] = {}
+        self._lines: dict[tuple[object, ...], Line] = {}
         self._gains, self._jumping = _error_gains(program)
         self._constants = itertools.count(), itertools.count()
-        self._factors: dict[_Line, tuple[_Line, _Line]] = {}
-        self._addends: dict[_Line, tuple[_Line, ...]] = {}
-        self._failing: dict[int, _Line] = {}
-        self.values: list[_Line] = []
+        self._factors: dict[Line, tuple[Line, Line]] = {}
+        self._addends: dict[Line, tuple[Line, ...]] = {}
+        self._failing: dict[int, Line] = {}
+        self.values: list[Line] = []
         for number, step in enumerate(program.steps):
             self._number = number
             self.values.append(self._write(step, *(self.values[each] for each in step.operands)))
 
     def line(
-        self, text: str, type: str, *operands: _Line, bounds: Bounds = (0, 1), cost: int = 1, sides: int = 0
-    ) -> _Line:
+        self, text: str, type: str, *operands: Line, bounds: Bounds = (0, 1), cost: int = 1, sides: int = 0
+    ) -> Line:
         sides = functools.reduce(int.__or__, (each.sides for each in operands), sides)
-        return self._lines.setdefault((text, *operands), _Line(text, operands, type, sides, bounds, cost))
+        return self._lines.setdefault((text, *operands), Line(text, operands, type, sides, bounds, cost))
 
-    def literal(self, number: int, type: str = "int32") -> _Line:
+    def literal(self, number: int, type: str = "int32") -> Line:
         return self.line(f"tl.cast({int(number)}, tl.{type})", type, bounds=(number, number), cost=0)
 
-    def to(self, type: str, value: _Line) -> _Line:
+    def to(self, type: str, value: Line) -> Line:
         if value.type == type:
             return value
         return self.line(f"{{0}}.to(tl.{type})", type, value, bounds=value.bounds, cost=0)
 
-    def _fails_where(self, condition: _Line) -> None:
+    def _fails_where(self, condition: Line) -> None:
         self._failing[self._number] = condition
 
-    def failures(self) -> tuple[_Line, ...]:
+    def failures(self) -> tuple[Line, ...]:
         """Return, if the result may have any, which pairs have a bad index or divisor."""
         needed = self._program.needed_for([self._program.result])
         found = sorted((self._failing[each] for each in needed if each in self._failing), key=lambda each: each.sides)
         return (functools.reduce(functools.partial(self.line, "{0} | {1}", "int1"), found),) if found else ()
 
-    def _write(self, step: Step, *operands: _Line) -> _Line:
+    def _write(self, step: Step, *operands: Line) -> Line:
         if not operands and step.op != "load":
             return self._leaf(step)
         if step.op in ("index", "load", "cast", "where"):
@@ -169,12 +169,12 @@ class _Writer:
             return self.line(text, "int1", *operands)
         return (self._of_floats if step.dtype.is_floating_point else self._of_integers)(step, *operands)
 
-    def _leaf(self, step: Step) -> _Line:
+    def _leaf(self, step: Step) -> Line:
         which = step.literals[0]
         if step.op == "size":
             return self.size(*step.literals)
         if step.op == "argument" and which == SCORE:
-            return self.line("score", "float32", cost=0, sides=_BY_PAIR)
+            return self.line("score", "float32", cost=0, sides=BY_PAIR)
         if step.op == "argument":
             return self._argument(which)
         place = next(self._constants[_is_wide(step)])
@@ -185,18 +185,18 @@ class _Writer:
             return self.line(f"{text} != 0", "int1", cost=0)
         return self.line(text, _int_type((which, which)), bounds=(which, which), cost=0)
 
-    def _argument(self, which: int) -> _Line:
+    def _argument(self, which: int) -> Line:
         """Return an index. A kernel spends several operations on a token's number, which the cost counts."""
         bounds, sides = (0, max(self._setting.sizes[which - 1] - 1, 0)), _SIDES.get(which, 0)
         text = f"tl.cast({_NAMES[which]}, tl.int32)"
         return self.line(text, "int32", bounds=bounds, cost=_WORTH_SHARING if sides else 0, sides=sides)
 
-    def size(self, tensor: int, axis: int) -> _Line:
+    def size(self, tensor: int, axis: int) -> Line:
         bounds = (self._setting.shapes[tensor][axis],) * 2
         text = f"inputs.tensors[{int(tensor)}].shape[{int(axis)}].value.to(tl.{_int_type(bounds)})"
         return self.line(text, _int_type(bounds), bounds=bounds, cost=0)
 
-    def _index(self, step: Step, index: _Line, size: _Line) -> _Line:
+    def _index(self, step: Step, index: Line, size: Line) -> Line:
         (low, high), length = index.bounds, size.bounds[0]
         kind, bounds = _int_type(index.bounds, size.bounds), (0, max(length - 1, 0))
         index, size = self.to(kind, index), self.to(kind, size)
@@ -208,7 +208,7 @@ class _Writer:
             index = self.line("tl.where({0}, 0, {1})", kind, fails, index, bounds=bounds)
         return self.to(_int_type(index.bounds), index)
 
-    def _load(self, step: Step, *indices: _Line) -> _Line:
+    def _load(self, step: Step, *indices: Line) -> Line:
         """Add up the address from the fewest sides to the most. The last sum joins the load's own instruction."""
         dtype, shape, tensor = step.dtype, self._setting.shapes[step.literals[0]], f"inputs.tensors[{step.literals[0]}]"
         kind = "int64" if dtype.itemsize == 8 else "int32"
@@ -222,7 +222,7 @@ class _Writer:
                 last = index, stride  # type: ignore[assignment]
             else:
                 address = self.line("{0} + {1}.to(tl.int64) * {2}.to(tl.int64)", "int64", address, index, stride)
-        if self._setting.ptx and not address.sides and any(index.sides == _BY_PAIR for index in indices):
+        if self._setting.ptx and not address.sides and any(index.sides == BY_PAIR for index in indices):
             # This adds 0. An instruction takes only one operand that all threads share, and the stride is one.
             address = self.line("{0} + ({1} >> 31)", "int64", address, self._argument(self._rows))
         is_signed = not dtype.is_floating_point and dtype not in (torch.bool, torch.uint8)
@@ -241,7 +241,7 @@ class _Writer:
             narrow.get(dtype, f"{{0}}.to(tl.{_float_type(dtype)}, bitcast=True)"), _float_type(dtype), bits
         )
 
-    def _cast(self, step: Step, value: _Line) -> _Line:
+    def _cast(self, step: Step, value: Line) -> Line:
         dtype = step.dtype
         if dtype == torch.bool:
             return self.line("{0} != 0", "int1", value)
@@ -254,7 +254,7 @@ class _Writer:
             value = self.line("{0}.to(tl.int64)", "int64", value, bounds=_bounds_of(torch.int64))
         return self._wrapped(value, dtype)
 
-    def _wrapped(self, value: _Line, dtype: torch.dtype) -> _Line:
+    def _wrapped(self, value: Line, dtype: torch.dtype) -> Line:
         """Let an integer overflow as the dtype does, and hold it in the narrowest type."""
         bounds = _bounds_of(dtype)
         if _within(value.bounds, bounds):
@@ -262,17 +262,17 @@ class _Writer:
         text = f"{{0}}.to(tl.{str(dtype).removeprefix('torch.')}).to(tl.{_int_type(bounds)})"
         return self.line(text, _int_type(bounds), value, bounds=bounds)
 
-    def _where(self, step: Step, condition: _Line, *values: _Line) -> _Line:
+    def _where(self, step: Step, condition: Line, *values: Line) -> Line:
         bounds = _hull(end for each in values for end in each.bounds)
         kind = _int_type(bounds) if values[0].type in ("int32", "int64") else values[0].type
         return self.line("tl.where({0}, {1}, {2})", kind, condition, *(self.to(kind, v) for v in values), bounds=bounds)
 
-    def integer(self, text: str, bounds: Bounds, *operands: _Line, cost: int = 1, least: Bounds = (0, 0)) -> _Line:
+    def integer(self, text: str, bounds: Bounds, *operands: Line, cost: int = 1, least: Bounds = (0, 0)) -> Line:
         """Compute in a type that holds the operands, the result and `least`."""
         kind = _int_type(bounds, least, *(each.bounds for each in operands))
         return self.line(text, kind, *(self.to(kind, each) for each in operands), bounds=bounds, cost=cost)
 
-    def arithmetic(self, op: str, first: _Line, second: _Line) -> _Line:
+    def arithmetic(self, op: str, first: Line, second: Line) -> Line:
         """Apply an operation whose extremes lie at the operands' own."""
         function = {"minimum": min, "maximum": max}.get(op) or getattr(int, f"__{op}__")
         bounds = _hull(function(a, b) for a in first.bounds for b in second.bounds)
@@ -282,7 +282,7 @@ class _Writer:
             self._addends[result] = first, second
         return result
 
-    def _of_integers(self, step: Step, first: _Line, *others: _Line) -> _Line:
+    def _of_integers(self, step: Step, first: Line, *others: Line) -> Line:
         op, (low, high) = step.op, first.bounds
         if op in ("neg", "bitwise_not"):
             result = self.arithmetic("sub", self.literal(0 if op == "neg" else -1), first)
@@ -304,7 +304,7 @@ class _Writer:
             result = self.integer(f"{{0}} {_SIGNS[op]} {{1}}", bounds, first, *others)
         return self._wrapped(result, step.dtype)
 
-    def _quotient(self, step: Step, first: _Line, second: _Line) -> _Line:
+    def _quotient(self, step: Step, first: Line, second: Line) -> Line:
         """Divide, or take a remainder. Triton's operators round towards zero."""
         op, (low, high), (least, most) = step.op, first.bounds, second.bounds
         if least <= 0 <= most:
@@ -324,7 +324,7 @@ class _Writer:
         form = 0 if is_shift and (rounds_down or is_plain) else 1 if is_plain or not rounds_down else 2
         return self.integer(texts[form], bounds, first, second, cost=1 if form == 0 else _WORTH_SHARING)
 
-    def _shifted(self, step: Step, first: _Line, second: _Line) -> _Line:
+    def _shifted(self, step: Step, first: Line, second: Line) -> Line:
         """Shift. As in PyTorch, an amount out of range shifts everything out."""
         bits, is_left = 8 * step.dtype.itemsize, step.op == "bitwise_left_shift"
         amounts, inside = second.bounds, None
@@ -339,14 +339,14 @@ class _Writer:
             return self.line("tl.where({0}, {1}, 0)", result.type, inside, result, bounds=bounds)
         return result
 
-    def _power(self, step: Step, base: _Line, exponent: _Line) -> _Line:
+    def _power(self, step: Step, base: Line, exponent: Line) -> Line:
         most, bits = max(exponent.bounds[1], 0), max(exponent.bounds[1], 1).bit_length()
         top = max(-base.bounds[0], base.bounds[1], 1) ** min(most, 65)
         return self.integer(f"power({{0}}, {{1}}, {bits})", (-top, top), base, exponent, cost=_WORTH_SHARING)
 
-    def _of_floats(self, step: Step, *operands: _Line) -> _Line:
+    def _of_floats(self, step: Step, *operands: Line) -> Line:
         op, kind, number = step.op, _float_type(step.dtype), self._number
-        is_by_pair = functools.reduce(int.__or__, (each.sides for each in operands)) == _BY_PAIR
+        is_by_pair = functools.reduce(int.__or__, (each.sides for each in operands)) == BY_PAIR
         is_rough = self._setting.rough and kind == "float32" and is_by_pair and number not in self._jumping
         if is_rough and (rough := self._roughly(op, *operands)) is not None:
             return rough
@@ -370,23 +370,23 @@ class _Writer:
             text, kind, *operands, cost=1 if op in ("neg", "abs", "minimum", "maximum") else _WORTH_SHARING
         )
 
-    def _product(self, first: _Line, second: _Line) -> _Line:
+    def _product(self, first: Line, second: Line) -> Line:
         """Multiply. Factors that do not depend on the pair are first multiplied with each other."""
         first, second = sorted((first, second), key=lambda each: -each.sides.bit_count())
-        if first in self._factors and self._factors[first][1].sides | second.sides != _BY_PAIR:
+        if first in self._factors and self._factors[first][1].sides | second.sides != BY_PAIR:
             first, inner = self._factors[first]
             second = self.line("{0} * {1}", "float32", inner, second)
         product = self.line("{0} * {1}", "float32", first, second)
         self._factors[product] = first, second
         return product
 
-    def _roughly(self, op: str, first: _Line, *others: _Line) -> _Line | None:
+    def _roughly(self, op: str, first: Line, *others: Line) -> Line | None:
         """Return a faster form of an operation on each pair, whose error is far below half precision's."""
 
-        def approximate(name: str, value: _Line) -> _Line:
+        def approximate(name: str, value: Line) -> Line:
             return self.line(f'approximate({{0}}, "{name}")', "float32", value)
 
-        def times(value: _Line, factor: float) -> _Line:
+        def times(value: Line, factor: float) -> Line:
             return self._product(value, self.line(f"tl.cast({factor!r}, tl.float32)", "float32", cost=0))
 
         if op in ("add", "sub"):
@@ -409,7 +409,7 @@ class _Writer:
             return approximate(_APPROXIMATE[op], first)
         return None
 
-    def offset(self, load: Step) -> _Line:
+    def offset(self, load: Step) -> Line:
         """Return where a load's element lies in a contiguous tensor."""
         terms = [self.literal(0)]
         for axis, index in enumerate(load.operands):
@@ -417,14 +417,14 @@ class _Writer:
             terms.append(functools.reduce(functools.partial(self.arithmetic, "mul"), sizes, self.values[index]))
         return functools.reduce(functools.partial(self.arithmetic, "add"), sorted(terms, key=lambda t: t.sides))
 
-    def needed_for(self, outputs: Iterable[_Line], given: Sequence[_Line] = ()) -> list[_Line]:
+    def needed_for(self, outputs: Iterable[Line], given: Sequence[Line] = ()) -> list[Line]:
         needed = set(outputs)
         for line in reversed(self._lines.values()):
             if line in needed and line not in given:
                 needed.update(line.operands)
         return [line for line in self._lines.values() if line in needed and line not in given]
 
-    def function(self, head: str, outputs: Sequence[Sequence[_Line]], given: Sequence[_Line] = ()) -> str:
+    def function(self, head: str, outputs: Sequence[Sequence[Line]], given: Sequence[Line] = ()) -> str:
         """Write a function that returns these tuples. It finds the `given` values in its argument `columns`."""
         names, body = {line: f"columns[{place}]" for place, line in enumerate(given)}, list[str]()
         for line in self.needed_for(itertools.chain(*outputs), given):
@@ -433,9 +433,9 @@ class _Writer:
         tuples = "".join(f"({''.join(f'{names[line]}, ' for line in each)}), " for each in outputs)
         return f"def {head}:\n{''.join(body)}    return ({tuples})\n"
 
-    def worth_sharing(self, outputs: Sequence[_Line], side: int) -> list[_Line]:
+    def worth_sharing(self, outputs: Sequence[Line], side: int) -> list[Line]:
         """Return the values of one side that pairs need, and that cost more than a trip through shared memory."""
-        users = [line for line in self.needed_for(outputs) if line.sides == _BY_PAIR]
+        users = [line for line in self.needed_for(outputs) if line.sides == BY_PAIR]
         used = dict.fromkeys(each for each in (*outputs, *(o for u in users for o in u.operands)) if each.sides == side)
         costs = {each: sum(line.cost for line in self.needed_for([each]) if line.sides) for each in used}
         found = [each for each, cost in costs.items() if cost >= _WORTH_SHARING]
@@ -453,27 +453,20 @@ def score_source(program: Program, setting: Setting, columns_are_keys: bool) -> 
 
     `modify` returns three tuples: the score, its slope unless that is 1, and which pairs fail if any may.
     """
-    writer = _Writer(program, setting, QUERY if columns_are_keys else KEY)
+    writer = Writer(program, setting, QUERY if columns_are_keys else KEY)
     slope = (writer.values[program.slope],) if program.slope is not None and program.has_slope else ()
     outputs = (writer.values[program.result],), slope, writer.failures()
     shared = writer.worth_sharing(sum(outputs, ()), _BY_KEY if columns_are_keys else _BY_QUERY)
     functions = (
-        writer.function(f"of_columns({_ARGUMENTS})", [shared]),
-        writer.function(f"modify(score, {_ARGUMENTS}, columns)", outputs, shared),
+        writer.function(f"of_columns({ARGUMENTS})", [shared]),
+        writer.function(f"modify(score, {ARGUMENTS}, columns)", outputs, shared),
     )
     return Source("".join(functions), bool(outputs[2]))
 
 
 def partials_source(program: Program, setting: Setting, tensors: Sequence[int]) -> Source:
     """Write `partials`. For each of these tensors' `partials_by` it returns the element's offset and the derivative."""
-    writer = _Writer(program, setting)
+    writer = Writer(program, setting)
     found = [pair for tensor in tensors for pair in program.partials_by(tensor)]
     outputs = [(writer.offset(program.steps[at]), writer.to("float32", writer.values[by])) for at, by in found]
-    return Source(writer.function(f"partials(score, {_ARGUMENTS})", outputs), False)
-
-
-def mask_source(program: Program, setting: Setting) -> Source:
-    """Write `holds`, which returns two tuples: whether the pairs are visible, and which fail if any may."""
-    writer = _Writer(program, setting)
-    outputs = (writer.values[program.result],), writer.failures()
-    return Source(writer.function(f"holds({_ARGUMENTS})", outputs), bool(outputs[1]))
+    return Source(writer.function(f"partials(score, {ARGUMENTS})", outputs), False)

@@ -1,4 +1,6 @@
-"""The first kernel of a `Predicate`'s plan. It tests every pair, and writes the ids and bits of `Cells`.
+"""The first kernel of a `Predicate`'s plan. It writes the ids and bits of `Cells`.
+
+A program first judges its cells as one box. If that leaves doubt, it tests every pair.
 
 A thread holds a few queries and walks over a cell's keys. So the queries' part of the function is computed once, a
 key's part serves all of them, and a pair costs one instruction beyond its own tests.
@@ -22,8 +24,9 @@ from ...patterns.rules import CELL
 from ...planning.problem import Hardware
 from ...tracing import Program
 from ...tracing.evaluation import OUT_OF_RANGE
-from .function_source import Setting, mask_source
+from .function_source import Setting
 from .functions import Compiled, FunctionInputs, compiled, function_inputs, has_ptx, types_of
+from .mask_source import mask_source
 
 _CELL, _WORDS = tl.constexpr(CELL), tl.constexpr(CELL // 32)
 _MIXED = tl.constexpr(2)
@@ -34,6 +37,7 @@ _MOST_CELLS = 8  # Of a program, one above the other.
 class _Config:
     function: Compiled
     types: str
+    ptx: bool
     cells: int
     writes_ids: bool
     writes_bits: bool
@@ -55,10 +59,22 @@ def _by_cell(values: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def _set_where(holds: tl.tensor, words: tl.tensor, bit: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
+    if cfg.ptx:  # LLVM would select once for each term of a conjunction.
+        words = tl.inline_asm_elementwise("@$2 or.b32 $0, $0, $3;", "=r,0,b,r", [words, holds, bit], tl.int32, True, 1)
+    else:
+        words = tl.where(holds, words | bit, words)
+    return words
+
+
+@triton.jit
 def predicate_kernel(
     inputs: FunctionInputs, ids: tl.tensor, bits: tl.tensor, counts: tl.tuple, tokens: tl.tuple, cfg: tl.constexpr
 ) -> None:
-    """Evaluate some cells of one column. `counts` is the shape of `ids`. Padding repeats the last token."""
+    """Evaluate some cells of one column. `counts` is the shape of `ids`, and `bits` are zeros.
+
+    Padding repeats the last token.
+    """
     stacks = tl.cdiv(counts[2], cfg.cells)
     column, stack, plane = (
         tl.program_id(0) % counts[3],
@@ -68,19 +84,25 @@ def predicate_kernel(
     rows, own = stack * cfg.cells * _CELL + tl.arange(0, cfg.cells * _CELL), stack * cfg.cells + tl.arange(0, cfg.cells)
     queries, is_written = tl.minimum(rows, tokens[0] - 1), rows // _CELL < counts[2]
     slots = (plane * counts[2] + rows // _CELL) * counts[3] + column
+    batch, head, keys = (
+        plane // counts[1],
+        plane % counts[1],
+        tl.minimum(column * _CELL + tl.arange(0, _CELL), tokens[1] - 1),
+    )
+    some, every, failed = 0 * rows, 0 * rows - 1, 0 * rows
     if cfg.writes_ids:
-        slots, words = slots + _MIXED, _WORDS
+        least, most = cfg.function.judge(inputs, batch, head, queries, keys)[0]
+        slots, words, some = slots + _MIXED, tl.where(least == most, 0, _WORDS), some + least.to(tl.int32)
     else:
         slots = tl.load(ids + slots, is_written, 0)
         is_written = slots >= _MIXED
         words = tl.where(tl.max(slots) >= _MIXED, _WORDS, 0)
-    some, every, failed = 0 * rows, 0 * rows - 1, 0 * rows
     for word in range(words):
         seen = 0 * rows
         for bit in tl.range(32, loop_unroll_factor=4):
             key = tl.minimum(column * _CELL + word * 32 + bit, tokens[1] - 1)
-            holds, fails = cfg.function.holds(inputs, plane // counts[1], plane % counts[1], queries, key)
-            seen = tl.where(holds[0], seen | (1 << tl.cast(bit, tl.uint32)).to(tl.int32), seen)
+            holds, fails = cfg.function.holds(inputs, batch, head, queries, key)
+            seen = _set_where(holds[0], seen, (1 << tl.cast(bit, tl.uint32)).to(tl.int32), cfg)
             if cfg.may_fail:
                 failed = tl.where(fails[0], 1, failed)
         some, every = some | seen, every & seen
@@ -93,8 +115,7 @@ def predicate_kernel(
         mixed = cell + _MIXED if cfg.writes_bits else _MIXED
         tl.store(ids + cell, tl.where(is_empty, 0, tl.where(is_full, 1, mixed)), own < counts[2])
     if cfg.writes_bits and tl.program_id(0) == 0:
-        fixed = tl.arange(0, _MIXED * _CELL * _WORDS)
-        tl.store(bits + fixed, tl.where(fixed < _CELL * _WORDS, 0, -1))
+        tl.store(bits + _CELL * _WORDS + tl.arange(0, _CELL * _WORDS), -1)
     if cfg.may_fail:
         tl.store(inputs.is_valid, 0, tl.max(failed) != 0)
 
@@ -110,10 +131,10 @@ def _plan(
     shapes, ptx = tuple(each.shape for each in tensors), has_ptx(Hardware.of(planner.device))
     function = compiled(mask_source(program, Setting(tuple(sizes), shapes, ptx, False)))  # type: ignore[arg-type]
     cells = _MOST_CELLS if counts[2] > 2 else 1
-    config = _Config(function, types_of(program, tensors), cells, ids is None, kept > 0)
+    config = _Config(function, types_of(program, tensors), ptx, cells, ids is None, kept > 0)
     ids, bits = (
         like.new_empty(counts, torch.int32) if ids is None else ids,
-        like.new_empty((kept, CELL, CELL // 8), torch.uint8),
+        like.new_full((kept, CELL, CELL // 8), 0, torch.uint8),
     )
     is_valid = like.new_full((1,), 1, torch.int32) if function.may_fail else None
     programs = counts[0] * counts[1] * math.ceil(counts[2] / cells) * counts[3]
