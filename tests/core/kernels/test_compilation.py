@@ -134,6 +134,8 @@ def test_each_family_compiles(family):
 
 
 def _kernels_of(backend, call):
+    if "functions" in call or "predicate" in call:
+        return "_apply" if "functions" in call else "predicate_kernel"
     if "dilation" in call:
         return "dilation_kernel dilation_query_kernel dilation_key_kernel"
     if backend == "hopper" and ("small" in call or "dilated" in call):

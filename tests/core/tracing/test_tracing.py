@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import foveal
+from foveal._core.ops.functions import with_score_mod
 from foveal._core.tracing import Program, Signature, parse, trace
 from foveal._core.tracing.evaluation import Evaluation
 from tests.support.reference import dense_attention
@@ -124,6 +125,7 @@ FUNCTIONS = {
     "own derivative": lambda s, b, h, i, j: Reversed.apply(s, -2.0),
     "other derivative": lambda s, b, h, i, j: Reversed.apply(s, 3.0),
     "number": lambda s, b, h, i, j: 1.5,
+    "new tensor": lambda s, b, h, i, j: s * s.new_tensor([0.5, 2.0])[h],
     "integers": lambda s, b, h, i, j: j - i,
     "partial": functools.partial(lambda places, s, b, h, i, j: s + sum(places[b][i] * places[b][j].flip(0)), PLACES),
     "views": lambda s, b, h, i, j: s + PLACES[b, ..., None][j].view(2, 2).T[h, -1] * PLACES.mT[b, 1:3, i].prod(),
@@ -139,6 +141,12 @@ def test_python_and_autograd_in_a_function(name):
     for _ in range(2):
         outs = foveal.attention(x, x, x, score_mod=function), dense_attention(x, x, x, score_mod=function)[0]
         torch.testing.assert_close(*((out, *torch.autograd.grad(out.square().sum(), x)) for out in outs))
+
+
+@pytest.mark.parametrize("is_recorded", [False, True])
+def test_the_identity_costs_a_kernel_nothing(is_recorded):
+    with torch.set_grad_enabled(is_recorded):
+        assert with_score_mod(None, lambda s, b, h, i, j: s + 0, (X,), None) is None
 
 
 def test_threads_trace_side_by_side():

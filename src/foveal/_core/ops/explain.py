@@ -112,7 +112,8 @@ def explain(
     )
     if score_mod is not None:
         scored = with_score_mod(scored, score_mod, (query, key), backend)
-        scored.check(query, key, value, pattern)
+        if scored is not None:
+            scored.check(query, key, value, pattern)
     widest = widest_value(query.shape[-1])
     # Exactly as `attention` calls it, or the cache would hold a second Problem.
     scoring = () if scored is None else (slice_terms(scored, 0, widest).describe(),)

@@ -144,6 +144,13 @@ def _is_member(elements: Any, test_elements: Any, **options: Any) -> Tensor:
     return ~found if options.get("invert") else found
 
 
+def _new_tensor(like: Symbol, data: Any, **options: Any) -> Tensor:
+    return torch.tensor(data, **{"dtype": like.dtype, "device": like.device} | options)
+
+
+_REWRITTEN: dict[Any, Callable[..., Tensor]] = {torch.isin: _is_member, Tensor.new_tensor: _new_tensor}
+
+
 class _SymbolsFirst(TorchFunctionMode):
     """Keeps operations on symbols from the modes below, such as those of `torch.export`."""
 
@@ -243,11 +250,16 @@ class Trace:
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
         """Apply one of PyTorch's functions to arguments that include a symbol."""
-        if function is torch.isin:
-            return _is_member(*args, **(kwargs or {}))
+        if function in _REWRITTEN:
+            return _REWRITTEN[function](*args, **(kwargs or {}))
         is_tracked = self.differentiates and torch.is_grad_enabled()
         key = [function, is_tracked, self._default_dtype]
-        args = [self._resolve(each, key) for each in args]
+        args = list(args)
+        for place, each in enumerate(args):
+            if type(each) is Symbol and not self._written:  # The usual case, without a call.
+                key.append(each.token)
+            else:
+                args[place] = self._resolve(each, key)
         if kwargs:
             key += kwargs
             kwargs = {name: self._resolve(each, key) for name, each in kwargs.items()}
