@@ -57,7 +57,7 @@ def score_mod_named(name, target, inputs):
             lambda s, b, h, i, j, t: s + t[b, 0, i, j], (target.randn(batch, 1, keys, queries).mT,)
         ),
         "gated": lambda: ScoreMod(_gated, (randn(batch, keys), randn(heads), randn())),
-        "twice": lambda: ScoreMod(_twice, (randn(7, 2),)),
+        "twice": lambda: ScoreMod(_twice, (randn(7, 4),)),
     }
     return makers[name]()
 

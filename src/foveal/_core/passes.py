@@ -30,6 +30,8 @@ def _outgrows_halo_kernel(problem: Problem) -> bool:
 
 
 def _hopper_is_slower(problem: Problem) -> str | None:
+    if problem.scoring.has_many_loads:
+        return "has too few registers for this score_mod's loads"
     is_small = halos_beat_tiles(problem) and not halo_kernel_pays(problem) and not pages.can_read_in_place(problem)
     return "is slower than portable's kernel for small windows" if is_small else None
 

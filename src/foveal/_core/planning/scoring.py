@@ -28,6 +28,8 @@ SEED = "seed"  # Dropout's seed, as two int32.
 CAPTURED = "captured"  # By the `score_mod`. One that captures nothing gets a tensor that it never reads.
 FUNCTION = "score_mod:"  # The first captured tensor has this role instead, followed by the function's text.
 
+_FEW_LOADS = 6
+
 BIASES = (TENSOR, TABLE, SLOPES, END_SLOPES, BLOCKS)
 """The roles that a call may have several of."""
 SINGLES = (SINK, EXTRA_KEY, EXTRA_VALUE, EXTRA_MASK, SEED, BLOCK_SLOTS)
@@ -64,6 +66,11 @@ class Scoring:
     def has_slope(self) -> bool:
         """Whether the function does more than add to a score."""
         return isinstance(self.function, Program) and self.function.has_slope
+
+    @functools.cached_property
+    def has_many_loads(self) -> bool:
+        """Whether the function's loads would spill registers in a kernel whose threads hold many pairs."""
+        return isinstance(self.function, Program) and sum(s.op == "load" for s in self.function.steps) > _FEW_LOADS
 
     @functools.cached_property
     def is_positional(self) -> bool:

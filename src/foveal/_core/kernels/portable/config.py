@@ -26,6 +26,7 @@ Pass = Literal[
     "values",
     "queries",
     "key sums",
+    "captured",
     "query sums",
     "slopes",
     "tensor",
@@ -36,8 +37,8 @@ Pass = Literal[
     "spread",
 ]
 """Forward has a second form for decoding. Backward is two passes, named after their rows, so that neither needs
-atomics. With wide heads registers hold one gradient, so the value's gets a third. The next six are for the
-gradients of biases, and the last three are the unfused operations."""
+atomics. With wide heads registers hold one gradient, so the value's gets a third. The next seven are for the
+gradients of terms, and the last three are the unfused operations."""
 
 KEY_PASSES = ("keys", "values", "spread")
 """Those whose batch-heads are key heads."""
@@ -112,6 +113,8 @@ _HALF_VAST = _Step(128, 64, 8, 2)  # For a tensor's gradient, up to dim 128.
 _MOST_PACKED_ROWS = 64  # Of decoding.
 _THREE_PROGRAMS = 168  # The registers with which that many of four warps fit a multiprocessor.
 _LIKE = {"decode": "forward", "key sums": "keys", "query sums": "queries", "slopes": "queries", "table": "tensor"}
+_LIKE["captured"] = "queries"
+_MOST_CROWDED = 32  # Columns, where a user's function needs the registers.
 
 
 @dataclass(frozen=True)
@@ -289,7 +292,9 @@ def _tiled_step(problem: Problem, which: Pass, by_parts: bool = False) -> _Step:
     is_vast = table is _HALF_ROOMY and room >= _VAST and width <= 128
     if which == "tensor" and is_vast and len(problem.scoring.biases) == 1:
         return _HALF_VAST
-    return table[_LIKE.get(which, which)][width]
+    step = table[_LIKE.get(which, which)][width]
+    is_crowded = which == "captured" or problem.scoring.has_many_loads
+    return step._replace(columns=min(step.columns, _MOST_CROWDED)) if is_crowded else step
 
 
 def packed_heads(problem: Problem) -> int:

@@ -120,7 +120,7 @@ def _of_captured(call: Backward, needs_grad: NeedsGrad) -> dict[int, Buffer]:
         return {}
     targets = tuple(at for at, number in enumerate(wanted) for _ in problem.scoring.program.partials_by(number))
     source = problem.decide(lambda each: partials_source(each.scoring.program, setting_of(each), wanted))
-    launches = call.prepare("query sums").variant(partials=compiled(source), targets=targets)
+    launches = call.prepare("captured").variant(partials=compiled(source), targets=targets)
     is_deterministic = launches.planner.is_deterministic
     bits = 62 - (problem.batch * problem.heads * problem.pairs * len(targets)).bit_length()
     sums = tuple(_empty_sums(terms[places[number]], is_deterministic, bits) for number in wanted)
