@@ -66,6 +66,13 @@ def test_decoding(target, name, request):
     _check(target, inputs, Causal("end"), name, backward=False)
 
 
+@pytest.mark.parametrize("name", ["timed", "graph"])
+def test_new_lengths_share_a_plan_and_its_checks(portable, name, request):
+    slow_in_the_interpreter(portable, request)
+    for tokens in 9, 12, 20, 17, 33:
+        _check(portable, portable.inputs((tokens,), heads=1, dim=64), Causal(), name, wanted=["dq", "dk"])
+
+
 def test_pages_and_the_largest_logit(target):
     skip_the_interpreter(target)
     query, key, value = inputs = target.inputs((70,), (96,), dim=64)

@@ -126,6 +126,7 @@ FUNCTIONS = {
     "other derivative": lambda s, b, h, i, j: Reversed.apply(s, 3.0),
     "number": lambda s, b, h, i, j: 1.5,
     "new tensor": lambda s, b, h, i, j: s * s.new_tensor([0.5, 2.0])[h],
+    "gathered": lambda s, b, h, i, j: s * PLACES[b, j, [3, 0]].prod() + PLACES[b, i].gather(0, h[None])[0],
     "integers": lambda s, b, h, i, j: j - i,
     "partial": functools.partial(lambda places, s, b, h, i, j: s + sum(places[b][i] * places[b][j].flip(0)), PLACES),
     "views": lambda s, b, h, i, j: s + PLACES[b, ..., None][j].view(2, 2).T[h, -1] * PLACES.mT[b, 1:3, i].prod(),
@@ -147,6 +148,12 @@ def test_python_and_autograd_in_a_function(name):
 def test_the_identity_costs_a_kernel_nothing(is_recorded):
     with torch.set_grad_enabled(is_recorded):
         assert with_score_mod(None, lambda s, b, h, i, j: s + 0, (X,), None) is None
+
+
+@pytest.mark.filterwarnings("ignore:Anomaly Detection")
+def test_anomaly_mode():
+    with torch.autograd.detect_anomaly():
+        _same(lambda s, b, h, i, j: s.exp())
 
 
 def test_threads_trace_side_by_side():

@@ -135,6 +135,7 @@ def _run(fn: Callable[..., Any], signature: Signature, device: torch.device, sha
                 result = trace.run(fn, arguments)
         else:
             result = trace.run(fn, arguments)
+        return finish(trace, result, signature), trace.tensors
     except Aliased:
         return _run(fn, signature, device, shares=False)
     except Untraceable as error:
@@ -142,7 +143,6 @@ def _run(fn: Callable[..., Any], signature: Signature, device: torch.device, sha
             f"{signature.name} must take one pair, as tensors without axes, and run under torch.vmap: "
             f"use &, | and torch.where in place of `and`, `or` and `if`. But {error} cannot be traced"
         ) from error
-    return finish(trace, result, signature), trace.tensors
 
 
 def dtype_of(number: Any) -> torch.dtype:

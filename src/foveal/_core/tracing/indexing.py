@@ -25,6 +25,8 @@ def subscript(tensor: Tensor, indices: Any) -> Tensor:
                 tensor, [*[None] * axis, index if index.itemsize > 2 else index.long()]
             )
         else:
+            if isinstance(index, list) and index and all([type(each) is int for each in index]):  # noqa: C419
+                index = torch.stack([tensor.new_full((), each, dtype=torch.int64) for each in index])
             rest.append(index)
             axis += skipped if index is ... else 0 if index is None else 1
     return tensor[tuple(rest)] if rest else tensor

@@ -58,7 +58,7 @@ def value_of(tensor: Tensor) -> Traced:
     if tensor.is_meta and (known := _values_in(tensor).get(_view(tensor))):
         return known
     if not tensor.is_cpu or tensor.ndim:
-        raise Untraceable(f"a derivative's own tensor of shape {tuple(tensor.shape)}")
+        raise Untraceable(f"a tensor of shape {tuple(tensor.shape)} in a backward pass")
     number = tensor.item()
     value = Traced(tensor, lambda _: cast(number, tensor.dtype))
     value.origin = Call(torch.ops.aten.scalar_tensor.default, (number,), {"dtype": tensor.dtype}, 0)
@@ -135,6 +135,8 @@ class Recorder(DispatchMode):
         kwargs, (_, name, _) = kwargs or {}, operator_name(operator)
         if name in ("_local_scalar_dense", "is_nonzero") and args[0].is_meta:
             raise Untraceable("data-dependent control flow or .item()")
+        if name == "_is_any_true":  # Autograd's anomaly mode, which all threads share, is looking for a NaN.
+            return torch.zeros((), dtype=torch.bool, device="cpu")
         if is_mutating(operator):
             return self._mutate(operator, args, kwargs)
         if "device" in kwargs:

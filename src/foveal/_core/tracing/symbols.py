@@ -28,7 +28,8 @@ from .torch_compat import size_hint
 _T = TypeVar("_T")
 _META = torch.device("meta")
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
-_READS = subscript, torch.ops.aten.index.Tensor, torch.ops.aten.index, embedding
+_READS: tuple[Any, ...] = subscript, torch.ops.aten.index.Tensor, torch.ops.aten.index, embedding
+_READS += torch.gather, Tensor.gather, torch.index_select, Tensor.index_select, torch.select, Tensor.select
 _results: PlanCache[tuple[Any]] = PlanCache(most_entries=4096)
 _local = threading.local()
 
@@ -42,8 +43,6 @@ class Symbol(Tensor):
     """The same for it and all of its views."""
     is_read: bool
     """Whether it is a captured tensor, or elements of one. These are the leaves that derivatives are taken by."""
-    has_function: bool
-    """Whether it was made without autograd, as in an `autograd.Function`, which then sets its derivative."""
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -93,7 +92,7 @@ def _symbol(tensor: Tensor, *, is_read: bool = False, is_leaf: bool = False) -> 
         symbol = make_subclass(Symbol, tensor, is_leaf and tensor.is_floating_point())
     else:
         symbol = tensor.as_subclass(Symbol)
-    symbol.token, symbol.is_read, symbol.has_function = object(), is_read, False
+    symbol.token, symbol.is_read = object(), is_read
     symbol.memory = vars(tensor.untyped_storage()).setdefault("token", object())
     return symbol
 
@@ -115,7 +114,7 @@ def _shared(make: Callable[..., _T], *description: Any) -> _T:
 def _record(function: Any, args: Any, kwargs: Any, is_tracked: bool) -> Any:
     """Run an operation on symbols."""
     args, kwargs = pytree.tree_map(lambda each: _META if _is_device(each) else each, (args, kwargs))
-    source = args[function is embedding] if function in _READS else None
+    source = args[function is embedding] if function in _READS and args else None
     is_read = getattr(source, "is_read", False) and (function is not embedding or kwargs["padding_idx"] is None)
     with Recorder(), torch.set_grad_enabled(is_tracked and not is_read):
         results = function(*args, **kwargs)
@@ -145,10 +144,12 @@ def _is_member(elements: Any, test_elements: Any, **options: Any) -> Tensor:
 
 
 def _new_tensor(like: Symbol, data: Any, **options: Any) -> Tensor:
-    return torch.tensor(data, **{"dtype": like.dtype, "device": like.device} | options)
+    options.setdefault("dtype", like.dtype)
+    options.setdefault("device", like.device)
+    return torch.tensor(data, **options)
 
 
-_REWRITTEN: dict[Any, Callable[..., Tensor]] = {torch.isin: _is_member, Tensor.new_tensor: _new_tensor}
+_REWRITTEN: dict[Any, Any] = {torch.isin: _is_member, Tensor.new_tensor: _new_tensor}
 
 
 class _SymbolsFirst(TorchFunctionMode):
@@ -276,11 +277,9 @@ class Trace:
             self.fix_sizes(in_isolation(Tensor.size, args[0]))
         lowered = subscript if function is Tensor.__getitem__ else function
         result = in_isolation(_record, lowered, args, kwargs or {}, is_tracked)
-        if is_tracked == self.differentiates:
-            return _results.put(tuple(key), (result,))[0] if self._shares else result
-        for each in pytree.tree_leaves(result):
-            if isinstance(each, Symbol):
-                each.has_function = True
+        # What is made without autograd may be an `autograd.Function`'s output, which that then gives its derivative.
+        if self._shares and is_tracked == self.differentiates:
+            _results.put(tuple(key), (result,))
         return result
 
     def _write(self, target: Symbol, result: Any) -> Symbol:
