@@ -3,6 +3,8 @@
 The tensors are on the GPU if there is one, and otherwise on the CPU.
 """
 
+import functools
+import importlib
 import json
 import statistics
 import sys
@@ -98,6 +100,36 @@ def morphottention_calls() -> dict[str, Pair]:
     }
 
 
+def flash_attn_calls(version: str, name: str) -> dict[str, Pair]:
+    """The native call appends nothing, so the drop-in's appending counts as added."""
+    foveal.compat.install("flash_attn", version)
+    module, causal = importlib.import_module(name), foveal.Causal("end")
+    query, *new = torch.randn(3, 2, 1, 2, 64, dtype=torch.float16)
+    keys, values = torch.randn(2, 2, 256, 2, 64, dtype=torch.float16)
+    lengths, ends, flat = torch.tensor([3, 9]).int(), torch.tensor([0, 100, 256]).int(), keys[0]
+    cos, sin = torch.randn(2, 256, 32, dtype=torch.float16)
+    step = functools.partial(module.flash_attn_with_kvcache, query, keys, values, cache_seqlens=lengths, causal=True)
+
+    def decode() -> torch.Tensor:
+        return foveal.attention(query, keys, values, foveal.Lengths(lengths) & causal)
+
+    return {
+        f"{name}.flash_attn_func": (
+            lambda: module.flash_attn_func(keys, keys, values, causal=True),
+            lambda: foveal.attention(keys, keys, values, causal),
+        ),
+        f"{name}.flash_attn_varlen_func": (
+            lambda: module.flash_attn_varlen_func(flat, flat, flat, ends, ends, 156, 156, causal=True),
+            lambda: foveal.attention(flat[None], flat[None], flat[None], foveal.Packed(ends) & causal)[0],
+        ),
+        f"{name}.flash_attn_with_kvcache": (step, decode),
+        f"{name}.flash_attn_with_kvcache(k, v, rotary_cos, rotary_sin)": (
+            lambda: step(*new, rotary_cos=cos, rotary_sin=sin),
+            decode,
+        ),
+    }
+
+
 def _seconds(call: Callable[[], object]) -> float:
     start = time.perf_counter()
     call()
@@ -121,6 +153,7 @@ def main(folder: Path) -> None:
     setting = results.setting(device)  # Before the stand-ins, which would count as installed peers.
     with torch.device(device):
         pairs = natten_calls() | blksprs_calls() | morphottention_calls()
+        pairs |= flash_attn_calls("2", "flash_attn") | flash_attn_calls("3", "flash_attn_interface")
     added = added_microseconds(pairs)
     costs = {f"Added by `{name}`": f"{microseconds:.0f} µs" for name, microseconds in added.items()}
     text = json.dumps({"setting": setting, "costs": costs}, indent=1, ensure_ascii=False)
