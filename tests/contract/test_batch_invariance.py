@@ -7,7 +7,7 @@ import torch
 from torch.nn.functional import pad
 
 import foveal
-from foveal import Causal, Lengths, Neighborhood, Packed, Prefix, Window
+from foveal import Causal, Lengths, Neighborhood, Packed, Predicate, Prefix, Window
 from tests.support.pages import paged
 from tests.support.score_options import check, slow_in_the_interpreter
 from tests.support.targets import on
@@ -59,6 +59,17 @@ def test_a_sequence_alone_padded_packed_and_paged(target, queries, keys, band, r
     for page_size in 3, 256:
         key_pool, value_pool, table, *_ = paged(key, value, lengths, page_size)
         assert torch.equal(attend(query, key_pool, value_pool, lengths & band, page_table=table)[1, :queries], alone)
+
+
+@pytest.mark.thorough
+@pytest.mark.parametrize("target", [on("portable", "cpu", "float16"), *GPUS])
+def test_a_padded_sequence_under_a_predicate(target):
+    """Alone, its first box of keys is full and the later ones masked. Beside padded queries, all are masked."""
+    inputs, pattern = target.inputs((50,), (400,), batch=1, heads=1, dim=64), Predicate(lambda b, h, i, j: j < 300 + i)
+    query, key, value = (_padded([t, t[:, :7]], n) for t, n in zip(inputs, (200, 450, 450), strict=True))
+    lengths = Lengths(_ints(target, [400, 7]), _ints(target, [50, 7]))
+    padded = foveal.attention(query, key, value, lengths & pattern, backend=target.backend)
+    assert torch.equal(padded[:1, :50], foveal.attention(*inputs, pattern, backend=target.backend))
 
 
 @pytest.mark.parametrize("kind", ["Packed", pytest.param("Lengths", marks=pytest.mark.thorough)])
