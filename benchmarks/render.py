@@ -76,6 +76,7 @@ _SUMMARY = {
     "Decoding and chunks": ("decode", "decode-cache", "decode-one", "decode-graph", "decode-ragged", "chunk"),
     "Paged caches, beside contiguous ones": ("paged-16", "paged-1", "paged-prefill"),
     "Head dims above 256": ("latent-decode", "dim512"),
+    "Scores and masks as functions": ("score-mod", "score-table", "predicate"),
     "A training step": ("model",),
     "A sparse product": ("sparse-matmul",),
     "Morphology": ("morph", "dilation", "dilation-cold"),

@@ -81,6 +81,8 @@ _ROWS: list[AnyRow] = [
     _DECODE_ONE,
     replace(_DECODE_ONE, name="decode-graph", is_graphed=True, target=(1.0,)),
     _DECODE_RAGGED,
+    replace(_DECODE_ONE, name="invariant-graph", is_graphed=True, is_deterministic=True, target=(None,)),
+    replace(_DECODE_RAGGED, name="invariant-ragged", is_deterministic=True, target=(None,)),
     replace(_DECODE_RAGGED, name="paged-16", page_size=16, target=(0.97,)),
     replace(_DECODE_RAGGED, name="paged-1", page_size=1, target=(0.9,)),
     cached("paged-prefill", Cache((4096, 8192, 12288, 16384)), 16384, 2048, page_size=16, target=(1.0,)),

@@ -80,7 +80,8 @@ class Modified:
         tensors = [t.detach().requires_grad_(s is not None) for t, s in zip(self._tensors, totals, strict=True)]
         results = replay_pairs(function, [score.requires_grad_(), *indices], tensors).to(grads.dtype)
         if results.requires_grad:
-            results.backward(grads[is_used])
+            with torch.autograd.set_multithreading_enabled(False):  # The device's own thread is waiting for this one.
+                results.backward(grads[is_used])
         grads.masked_scatter_(is_used, torch.zeros_like(score) if score.grad is None else score.grad)
         for tensor, total in zip(tensors, totals, strict=True):
             if tensor.grad is not None and total is not None:

@@ -486,7 +486,9 @@ def _store_gradients(
         at = class_offset(placements.qk_grad, batch, head, residue)
         qk_grad = scaled(grads[0], product_scale(program.score_mod, program.scale, cfg))
         if cfg.column_grad:  # Waiting for dV to leave would take as long as a step.
-            out = reinterpret(memory.ds.buffers.index(2 * ME), out.dtype, out.shape, out.layout)
+            BOXES: gl.constexpr = 2 * cfg.columns // cfg.width
+            out = reinterpret(memory.ds.buffers, out.dtype, [2 * BOXES] + descriptors.qk_grad.block_shape, out.layout)
+            out = out.index(ME * BOXES)
         store_box(qk_grad, cfg.qk_grad_pieces, out, descriptors.qk_grad, at, target, 1 if cfg.column_grad else 0)
         if cfg.with_remainder:
             store_box(_remainders(qk_grad, out.dtype), cfg.qk_grad_pieces, out, descriptors.dov_grad, at, target)

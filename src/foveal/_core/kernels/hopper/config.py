@@ -223,7 +223,7 @@ def _cheapest_form(problem: Problem, is_varlen: bool) -> tuple[int, int]:
 
 def _forward_form(problem: Problem, widest: int, is_lean: bool) -> tuple[int, int]:
     """Choose the number of warpgroups, and of columns in a box."""
-    if is_narrow(problem) and not (problem.is_invariant and problem.reach is not None):
+    if is_narrow(problem) and not problem.is_invariant:
         return 1, 64
     if (
         widest <= 64
