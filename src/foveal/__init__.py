@@ -29,6 +29,7 @@ from ._core.patterns import (
     Mask,
     Neighborhood,
     Packed,
+    Partition,
     Pattern,
     Predicate,
     Prefix,
@@ -53,6 +54,7 @@ __all__ = [
     "Mask",
     "Neighborhood",
     "Packed",
+    "Partition",
     "Pattern",
     "Predicate",
     "Prefix",
@@ -78,7 +80,19 @@ __all__ = [
 ]
 
 # Pickles name a class by its module, and must not depend on the private ones.
-_DATA: list[type] = [Alibi, Blocks, Causal, Lengths, Mask, Neighborhood, Packed, Prefix, RelativeBias, Window]
+_DATA: list[type] = [
+    Alibi,
+    Blocks,
+    Causal,
+    Lengths,
+    Mask,
+    Neighborhood,
+    Packed,
+    Partition,
+    Prefix,
+    RelativeBias,
+    Window,
+]
 _UNNAMED: list[type] = [_Cells, _Everything, _Intersection, _Prepared, _Union]
 for _class in _UNNAMED:
     _class.__qualname__ = f"_{_class.__name__}"

@@ -33,7 +33,7 @@ CALLS = [
     ({"pattern": foveal.Pattern()}, TypeError, "pattern must be .* got Pattern"),
     ({"query": X[:, :2], "pattern": Causal()}, ValueError, r"align must be given .*2 queries, 6 keys"),
     ({"query": X[:, :2], "pattern": Window(1, 1)}, ValueError, "align must be given"),
-    ({"query": MAP, "pattern": Neighborhood(3)}, ValueError, r"one token shape, got \(6, 5\) and \(6,\)"),
+    ({"query": MAP, "pattern": Neighborhood(3)}, ValueError, r"many token axes, got \(6, 5\) and \(6,\)"),
     ({"pattern": Neighborhood((3, 3))}, ValueError, r"kernel_size=\(3, 3\) has 2 axes, but the token shape is \(6,\)"),
     ({"pattern": Neighborhood(7)}, ValueError, r"must fit the token axis, got 7 \* 1 on axis 0"),
     ({"pattern": Neighborhood(3, dilation=3)}, ValueError, r"must fit the token axis, got 3 \* 3"),
@@ -54,7 +54,7 @@ CALLS = [
     (
         {"bias": RelativeBias(torch.zeros(4, 5))},
         ValueError,
-        "needs a Neighborhood as the pattern, or exactly one joined to it by &, got None",
+        "needs a Neighborhood or Partition as the pattern, or exactly one joined to it by &, got None",
     ),
     ({"bias": RelativeBias(torch.zeros(4, 5)), "pattern": Window(1, 1)}, ValueError, "Neighborhood .* got Window"),
     *(

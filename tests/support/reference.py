@@ -29,6 +29,30 @@ def _neighbors(length, size, stride, dilation, causal):
     return visible
 
 
+def _endless_offsets(place, size, stride, causal):
+    """How far from a query the keys of its window lie on an endless axis, in steps of the dilation."""
+    group = place - place % stride
+    start = group + stride - size if causal else group + stride // 2 - size // 2
+    return range(start - place, 1 if causal else start + size - place)
+
+
+def _window(queries, keys, size, stride, dilation, causal, edge):
+    """One axis of any neighborhood."""
+    visible = _neighbors(keys, size, stride, dilation, causal) if edge == "shift" else torch.zeros(keys, keys).bool()
+    for i in range(keys * (edge != "shift")):
+        seen = [i + offset * dilation for offset in _endless_offsets(i // dilation, size, stride, causal)]
+        visible[i, [j % keys for j in seen if edge == "wrap" or 0 <= j < keys]] = True
+    return visible[[(2 * i + 1) * keys // (2 * queries) for i in range(queries)]]
+
+
+def _per_axis(rank, *values):
+    return [value if isinstance(value, tuple) else (value,) * rank for value in values]
+
+
+def _same_window(queries, keys, size, shift):
+    return (queries[:, None] - shift) // size == (keys - shift) // size
+
+
 def joined(pattern, *kinds):
     """Those of these kinds among the patterns that the outermost `&` joins, or the pattern itself if it is one."""
     parts = pattern.parts if type(pattern).__name__ == "Intersection" else [pattern]
@@ -63,6 +87,11 @@ def _ahead(queries, keys, align):
 def _within_a_sequence(pattern, queries, keys):
     if type(pattern).__name__ == "Prefix":
         return torch.arange(keys.stop - keys.start) < pattern.n
+    if type(pattern).__name__ == "Partition":
+        (size,), (shift,) = _per_axis(1, pattern.size, pattern.shift)
+        rows, columns = queries.stop - queries.start, keys.stop - keys.start
+        places = torch.arange(rows) + (columns - rows if pattern.align == "end" else 0)
+        return _same_window(places, torch.arange(columns), size, shift)
     left, right = (None, 0) if isinstance(pattern, foveal.Causal) else (pattern.left, pattern.right)
     ahead = _ahead(queries, keys, pattern.align)
     return (ahead >= (-math.inf if left is None else -float(left))) & (
@@ -111,9 +140,12 @@ def visible_pairs(pattern, queries, keys, entry=0, head=0, device="cpu", sequenc
         parts = [visible_pairs(part, queries, keys, entry, head, device, sequences) for part in pattern.parts]
         return functools.reduce(torch.logical_or if kind == "Union" else torch.logical_and, parts)
     if kind == "Neighborhood":
-        values = pattern.kernel_size, pattern.stride, pattern.dilation, pattern.causal
-        per_axis = [value if isinstance(value, tuple) else (value,) * len(queries) for value in values]
-        return functools.reduce(torch.kron, map(_neighbors, queries, *per_axis))
+        values = pattern.kernel_size, pattern.stride, pattern.dilation, pattern.causal, pattern.edge
+        return functools.reduce(torch.kron, map(_window, queries, keys, *_per_axis(len(keys), *values)))
+    if kind == "Partition" and len(keys) > 1:
+        places = [torch.arange(length) for length in keys]
+        per_axis = _per_axis(len(keys), pattern.size, pattern.shift)
+        return functools.reduce(torch.kron, map(_same_window, places, places, *per_axis))
     if kind == "Blocks":
         return _blocks(pattern, queries, keys, entry, head)
     if kind == "Mask":
@@ -166,19 +198,23 @@ def _distances(pattern, batch, rows, columns, align):
 
 def _table_bias(table, pattern, tokens):
     """`[heads, queries, keys]`. Pairs that are too far apart for the table get its edge; the pattern hides them."""
-    dilations = pattern.dilation if isinstance(pattern.dilation, tuple) else (pattern.dilation,) * len(tokens)
-    coordinates = torch.unravel_index(torch.arange(math.prod(tokens), device=table.device), tuple(tokens))
-    places = [
-        ((at - at[:, None]) // dilation + size // 2).clamp(0, size - 1)
-        for at, dilation, size in zip(coordinates, dilations, table.shape[1:], strict=True)
-    ]
+    defaults = {"stride": 1, "dilation": 1, "edge": "cut"}  # Of a partition.
+    per_axis = _per_axis(len(tokens), *(getattr(pattern, name, value) for name, value in defaults.items()))
+    coordinates, places = torch.unravel_index(torch.arange(math.prod(tokens), device=table.device), tuple(tokens)), []
+    for at, length, size, stride, dilation, edge in zip(coordinates, tokens, table.shape[1:], *per_axis, strict=True):
+        ahead = (at - at[:, None]) // dilation
+        if edge == "wrap":
+            firsts = [_endless_offsets(i // dilation, (size + 1) // 2, stride, False)[0] for i in at.tolist()]
+            first = torch.tensor(firsts, device=table.device)[:, None]
+            ahead = (ahead - first) % (length // dilation) + first
+        places.append((ahead + size // 2).clamp(0, size - 1))
     return table[:, *places]
 
 
 def dense_bias(bias, pattern, batch, queries, keys):
     """One part of a `bias` as a tensor that broadcasts to `[batch, heads, queries, keys]`, given the token shapes."""
     if isinstance(bias, foveal.RelativeBias):
-        (neighborhood,) = joined(pattern, "Neighborhood")
+        (neighborhood,) = joined(pattern, "Neighborhood", "Partition")
         return _table_bias(bias.table, neighborhood, queries)
     if isinstance(bias, foveal.Alibi):
         distances = _distances(pattern, batch, math.prod(queries), math.prod(keys), bias.align)

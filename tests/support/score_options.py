@@ -12,14 +12,14 @@ EVERYTHING = "tensor table alibi softcap sink extras dropout"
 
 
 def make_options(target, inputs, pattern, names, *, extras=5):
-    """Keywords for `attention`. The table is left out unless the pattern is a `Neighborhood`, or joins one by `&`."""
+    """Keywords for `attention`. The table is left out unless the pattern has windows that take one."""
     (query, key, value), names = inputs, names.split()
     batch, *tokens, heads, _ = query.shape
     biases, options = [], {}
     if "tensor" in names:
         biases.append(target.randn(heads, math.prod(tokens), math.prod(key.shape[1:-2])))
-    if "table" in names and (neighborhoods := joined(pattern, "Neighborhood")):
-        kernel_size = neighborhoods[0].kernel_size
+    if "table" in names and (neighborhoods := joined(pattern, "Neighborhood", "Partition")):
+        kernel_size = getattr(neighborhoods[0], "kernel_size", None) or neighborhoods[0].size
         sizes = kernel_size if isinstance(kernel_size, tuple) else [kernel_size] * len(tokens)
         biases.append(RelativeBias(target.randn(heads, *(2 * size - 1 for size in sizes))))
     if "alibi" in names:

@@ -23,6 +23,13 @@ class _Excerpt(Axis):
     whole: Axis
     start: int
 
+    @property
+    def wraps(self) -> bool:  # type: ignore[override]
+        return self.whole.wraps
+
+    def laps(self) -> tuple[Axis, ...]:
+        return tuple(replace(self, whole=lap) for lap in self.whole.laps())
+
     def bounds(self, rows: Indices) -> tuple[Indices, Indices]:
         return self.whole.bounds(rows + self.start)
 
@@ -31,6 +38,11 @@ class _Excerpt(Axis):
 
     def transposed(self) -> Axis:
         raise NotImplementedError("only the forward pass is drawn")
+
+
+def _count_boxes(axis: Axis, height: int, width: int) -> int:
+    reach = Reach.of(axis, height, hide_padding=False)
+    return int(reach.boxes(width)[0][reach.some[0] < reach.some[1]].sum())
 
 
 class GeometryScene(Scene):
@@ -46,22 +58,23 @@ class GeometryScene(Scene):
 
     def _count_boxes(self, part: Part) -> int:
         return math.prod(
-            int(Reach.of(axis, height, hide_padding=False).boxes(width)[0].sum()) * len(residues)
+            sum(_count_boxes(lap, height, width) for lap in axis.laps()) * len(residues)
             for axis, residues, height, width in zip(
                 part.axes, part.residues, self.query_box, self.key_box, strict=True
             )
         )
 
     def density(self, tokens: range, cell: int) -> Density:
-        return mask_density(self.geometry, tokens, cell)
+        return np.sum([mask_density(lap, tokens, cell) for lap in self.geometry.laps()], 0)
 
     def keys(self, box: Triple = (1,) * RANK) -> NDArray[np.bool_]:
         low = self._position - self._position % box
         corners = np.array([low, np.minimum(low + box, self._part.rows) - 1]) * self._step + self._residue
         numbers = np.asarray(np.ravel_multi_index(tuple(corners.T), self.geometry.row_shape))
-        first, count = find_key_ranges(self.geometry, numbers)
         visible = np.zeros(self.geometry.column_shape, bool)
-        visible[tuple(map(slice, first[:, 0], first[:, 1] + count[:, 1] * self._step, self._step))] = True
+        for lap in self.geometry.laps():
+            first, count = find_key_ranges(lap, numbers)
+            visible[tuple(map(slice, first[:, 0], first[:, 1] + count[:, 1] * self._step, self._step))] = True
         return visible.reshape(self.shape)
 
     def boxes(self, among: range | None = None) -> Boxes:

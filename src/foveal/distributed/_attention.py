@@ -17,7 +17,7 @@ from .._core.planning import scoring as roles
 from .._runtime.torch_compat import disable_dynamo
 from ._autograd import run_exchange
 from ._checks import Checked, check_call
-from ._halos import Halos
+from ._halos import Halos, can_exchange_halos
 from ._heads import Heads
 from ._pieces import Job, along
 from ._ring import Ring
@@ -103,6 +103,8 @@ def attention(
     kind = _choose_exchange(call, wire.size)
     is_flat = kind is not Heads and not call.pattern._is_spatial
     job, terms = _make_job(call, is_flat)
+    if kind is Halos and not is_flat and not can_exchange_halos(job):
+        kind = Heads
     query, key, value = (tensor.flatten(1, -3) if is_flat else tensor for tensor in call.inputs)
     unpadded = None if call.options["extra_key"] is None else _unpadded(call.wholes[0], call.pattern)
     if unpadded is not None:  # Kernels would show padded queries the extra tokens.

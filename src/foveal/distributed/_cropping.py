@@ -84,6 +84,8 @@ class Cropper:
     def __init__(self, pattern: Pattern, queries: Shape, keys: Shape) -> None:
         self._whole, self._axis = pattern._geometry(queries, keys), RANK - len(queries)
         self.dilation = self._whole.dilation[self._axis]
+        self.period = keys[0] if self._whole.parts[0].axes[self._axis].wraps else None
+        """The length of the keys' first axis if it wraps. Ranges of keys then go on past its ends."""
         self._classes = {(part.axes[self._axis], part.residues[self._axis]) for part in self._whole.parts}
 
     def reach(self, rows: range) -> range:
@@ -100,11 +102,17 @@ class Cropper:
                 ]
         return range(int(min(ends)), int(max(ends))) if ends else range(0)
 
+    def laps(self, keys: range) -> list[range]:
+        """Return each place where a window may meet these keys: where they are, and a lap before and after that."""
+        shifts = (-self.period, 0, self.period) if self.period else (0,)
+        return [range(keys.start + shift, keys.stop + shift) for shift in shifts]
+
     def square(self, rows: range) -> range:
         """Return one range for both these queries and their keys, which keeps offsets and residues unchanged."""
         seen, step, length = self.reach(rows), self.dilation, self._whole.row_shape[self._axis]
         start, stop = min(rows.start, seen.start, length - step), max(rows.stop, seen.stop)
-        return range(start - start % step, min(stop + -stop % step, length))
+        stop += -stop % step
+        return range(start - start % step, stop if self.period else min(stop, length))
 
     def crop(self, counted: range, rows: range, columns: range) -> Pattern:
         """Return the pattern for tensors that hold `rows` and `columns`. Queries outside `counted` see nothing."""
@@ -122,7 +130,8 @@ class Cropper:
             self._replace_axis(self._whole.row_shape, len(rows)),
             self._replace_axis(self._whole.column_shape, len(columns)),
         )
-        return _Cropped(replace(self._whole, row_shape=shapes[0], column_shape=shapes[1], parts=tuple(parts)))
+        geometry = replace(self._whole, whole_table_window=self._whole.table_window if self._whole.wraps else None)
+        return _Cropped(replace(geometry, row_shape=shapes[0], column_shape=shapes[1], parts=tuple(parts)))
 
     def _replace_axis(self, values: tuple, value: object) -> tuple:
         return *values[: self._axis], value, *values[self._axis + 1 :]

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import bisect
 import functools
+import itertools
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -64,13 +65,34 @@ def _find_inner_rows(cropper: Cropper, rows: range, keys: range) -> range:
 
 
 @functools.lru_cache(maxsize=256)
+def can_exchange_halos(job: Job) -> bool:
+    """Return whether halos can serve a spatial pattern. Pieces number their tokens anew, which some biases notice."""
+    if job.queries != job.keys and not set(job.roles).isdisjoint(_BY_OFFSET):
+        return False
+    cropper = Cropper(job.pattern, job.queries, job.keys)
+    if cropper.period is None:
+        return True
+    if any(role in roles.BIASES and role != roles.TABLE for role in job.roles):
+        return False
+    slices = zip(job.query_slices, job.key_slices, strict=True)  # No rank sends a halo to itself.
+    return not any(overlap(cropper.reach(rows), lap) for rows, keys in slices for lap in cropper.laps(keys)[::2])
+
+
+@functools.lru_cache(maxsize=256)
 def _make_schedule(job: Job, rank: int) -> _Schedule:
     """Work out which keys a rank sends and receives, and cut its queries into inner and outer pieces."""
     cropper, rows, keys = Cropper(job.pattern, job.queries, job.keys), job.query_slices[rank], job.key_slices[rank]
     reaches, peers = [cropper.reach(each) for each in job.query_slices], range(len(job.query_slices))
-    sends = [(peer, part) for peer in peers if peer != rank and (part := overlap(reaches[peer], keys))]
+    sends = [
+        (peer, keys[part.start - lap.start : part.stop - lap.start])
+        for peer, lap in itertools.product(peers, cropper.laps(keys))
+        if peer != rank and (part := overlap(reaches[peer], lap))
+    ]
     receives = [
-        (peer, part) for peer in peers if peer != rank and (part := overlap(reaches[rank], job.key_slices[peer]))
+        (peer, part)
+        for peer in peers
+        for lap in cropper.laps(job.key_slices[peer])
+        if peer != rank and (part := overlap(reaches[rank], lap))
     ]
     inner = _find_inner_rows(cropper, rows, keys) if receives else rows
     outer = [range(rows.start, inner.start), range(inner.stop, rows.stop)] if inner else [rows]

@@ -20,7 +20,7 @@ def register() -> None:
         raise ImportError(advice) from error
     if _release(transformers.__version__) < _release(_OLDEST):
         raise ImportError(f"found transformers {transformers.__version__}, but {advice}")
-    from ._transformers import NAME, continuous, dinat, models
+    from ._transformers import NAME, continuous, dinat, models, swin
     from ._transformers.layer import attend
     from ._transformers.masks import make_mask
 
@@ -28,6 +28,7 @@ def register() -> None:
     transformers.AttentionMaskInterface.register(NAME, make_mask)
     models.extend()
     dinat.take_over()
+    swin.take_over()
     if _release(transformers.__version__) >= _release(_OLDEST_CONTINUOUS):
         continuous.extend()
 

@@ -7,7 +7,8 @@ from torch import Tensor, nn
 
 from .._core.ops.attention import attention
 from .._core.ops.checks import autocast, checked_pattern, checked_scale
-from .._core.ops.terms import checked_dropout, only_neighborhood
+from .._core.ops.relative_bias import only_windowed
+from .._core.ops.terms import checked_dropout
 from .._core.patterns import Packed, Pattern, RelativeBias
 from .._core.patterns.checks import integer
 from .._core.patterns.joins import sequences_in
@@ -26,8 +27,8 @@ class Attention(nn.Module):
         pattern: which keys each query sees. `None` means all of them.
         kv_heads: key and value heads, which divide `num_heads`. Defaults to `num_heads`.
         qkv_bias: whether `qkv` has a bias.
-        relative_bias: learn a `RelativeBias`. `pattern` must be, or join by `&`, one `Neighborhood` that says how many
-            token axes there are, such as `Neighborhood((7, 7))`.
+        relative_bias: learn a `RelativeBias`. `pattern` must be, or join by `&`, one `Neighborhood` or `Partition`
+            that says how many token axes there are, such as `Neighborhood((7, 7))`.
         scale: multiplies `q·k`. Defaults to `head_dim ** -0.5`.
         dropout: the chance that an attention weight is dropped, in training mode.
 
@@ -149,13 +150,12 @@ def _size_table(given: Pattern | None) -> list[int]:
 
     A table shaped by the first input would be missed by whatever wraps, shards, counts or copies parameters before it.
     """
-    pattern = only_neighborhood(checked_pattern(given), "relative_bias=True")
-    arguments = pattern.kernel_size, pattern.stride, pattern.dilation, pattern.causal
-    rank = max(len(argument) if isinstance(argument, tuple) else 0 for argument in arguments)
+    pattern = only_windowed(checked_pattern(given), "relative_bias=True")
+    rank = pattern._named_rank()
     if rank == 0:
-        size = pattern.kernel_size
+        name, size = pattern._fields[0], pattern._windows(1)[0].size
         raise ValueError(
-            f"relative_bias=True needs the number of token axes for its table, but pattern has kernel_size={size}: "
+            f"relative_bias=True needs the number of token axes for its table, but pattern has {name}={size}: "
             f"write {(size,)} for a sequence, {(size,) * 2} for an image or {(size,) * 3} for a video"
         )
-    return [2 * rule[0] - 1 for rule in pattern._per_axis(rank)]
+    return [2 * window.size - 1 for window in pattern._windows(rank)]

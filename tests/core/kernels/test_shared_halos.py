@@ -30,6 +30,8 @@ WINDOWS = {
     "strided": (Neighborhood((8, 6), stride=(4, 2)), (21, 24)),
     "frames": (Neighborhood((1, 5, 5), dilation=(2, 1, 1)), (3, 11, 13)),
     "wide keys": (Neighborhood(9), (24, 24)),
+    "cut": (Neighborhood(7, edge="cut"), (27, 20)),
+    "partition": (foveal.Partition(4, 1), (27, 20)),
 }
 
 
@@ -56,6 +58,12 @@ def sharing(request, monkeypatch):
 def test_windows(sharing, case, names):
     pattern, tokens = WINDOWS[case]
     check(sharing, sharing.inputs(tokens, dim=32), pattern, names)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [((70, 45), (9, 11)), ((27, 20), (24, 22)), ((9, 8), (18, 16))], ids=str)
+def test_keys_of_another_shape(sharing, queries, keys):
+    """Queries that are fewer than the keys leave some of those unseen."""
+    check(sharing, sharing.inputs(queries, keys, dim=32), Neighborhood(1 if queries[0] == 9 else 5))
 
 
 @pytest.mark.parametrize(("dim", "value_dim"), [(8, 8), (24, 16), (64, 64), (16, 40)])

@@ -107,8 +107,8 @@ def test_opcheck(name):
 
 def test_operators_validate():
     weights, query, *pattern, _ = _operator_calls()["spread"]
-    with pytest.raises(ValueError, match="one token shape"):
-        operators.neighborhood_spread(weights, query, *pattern, [3, 5, 1])
+    with pytest.raises(ValueError, match="equally many token axes"):
+        operators.neighborhood_spread(weights, query, *pattern, [15, 1])
     with pytest.raises(TypeError, match="value must have the dtype of weights"):
         operators.neighborhood_apply(weights, query.half(), *pattern)
     with pytest.raises(ValueError, match="RelativeBias's table must be"):

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from ..patterns import Alibi, Neighborhood, Pattern, RelativeBias
+from ..patterns import Alibi, Pattern, RelativeBias
 from ..patterns.checks import check_broadcast, check_device, check_lengths
 from ..patterns.joins import sequences_in
 from ..patterns.limits import check_tokens
@@ -17,6 +17,7 @@ from ..planning import scoring as roles
 from ..planning.scoring import Scoring, Term
 from ..tracing import Function, parse
 from .checks import check_gathered, check_tensor, checked_number, is_causal_bias
+from .relative_bias import check_table, widened
 
 _NAMES = {roles.TABLE: "RelativeBias's table", roles.SLOPES: "Alibi's slopes", roles.END_SLOPES: "Alibi's slopes"}
 _OF_INTEGERS = roles.SEED, roles.BLOCK_SLOTS
@@ -66,7 +67,7 @@ def bias_terms(bias: Any, query: Tensor, key: Tensor, pattern: Pattern | None = 
                 raise TypeError("bias is a CausalBias, whose elements mean nothing; pass Causal as the pattern instead")
             terms.append((roles.TENSOR, part))
         elif isinstance(part, RelativeBias):
-            terms.append((roles.TABLE, part.table))
+            terms.append((roles.TABLE, part.table if pattern is None else widened(part.table, query, key, pattern)))
         elif isinstance(part, Alibi):
             check_lengths(part.align, tuple(query.shape[1:-2]), tuple(key.shape[1:-2]))
             if pattern is not None and (sequences := sequences_in(pattern)) is not None:
@@ -137,29 +138,13 @@ def _expect(name: str, tensor: Tensor, meaning: str, shape: tuple[int, ...]) -> 
         raise ValueError(f"{name} must be {meaning}, here {shape}, got shape {tuple(tensor.shape)}")
 
 
-def only_neighborhood(pattern: Pattern, subject: str) -> Neighborhood:
-    """Return the one `Neighborhood` that the pattern is or joins by `&`. Errors say that `subject` needs it."""
-    found = [part for part in pattern._conjuncts() if isinstance(part, Neighborhood)]
-    if len(found) != 1:
-        name = {"Everything": "None", "Union": "a union"}.get(type(pattern).__name__, type(pattern).__name__)
-        got = name if len(pattern._conjuncts()) == 1 else f"{len(found)} of them"
-        raise ValueError(f"{subject} needs a Neighborhood as the pattern, or exactly one joined to it by &, got {got}")
-    return found[0]
-
-
 def _check_bias(role: str, shape: tuple[int, ...], query: Tensor, key: Tensor, pattern: Pattern) -> None:
     batch, heads, tokens = query.shape[0], query.shape[-2], tuple(query.shape[1:-2])
     if role == roles.TENSOR:
         full = batch, heads, math.prod(tokens), math.prod(key.shape[1:-2])
         check_broadcast("bias", shape, "[batch, heads, queries, keys]", full)
     elif role == roles.TABLE:
-        neighborhood = only_neighborhood(pattern, "bias is a RelativeBias, which")
-        expected = (heads, *(2 * rule[0] - 1 for rule in neighborhood._per_axis(len(tokens))))
-        if len(shape) != len(expected) or shape != expected:
-            raise ValueError(
-                f"bias: RelativeBias's table must be [heads, 2 * kernel_size - 1 per axis], here {expected}, "
-                f"got shape {shape}"
-            )
+        check_table(shape, query, key, pattern)
     elif not (1 <= len(shape) <= 2 and shape[-1] == heads and (len(shape) == 1 or shape[0] == batch or shape[0] == 1)):
         raise ValueError(
             f"bias: Alibi's slopes must be [heads] or [batch, heads], here {(heads,)} or {(batch, heads)}, "

@@ -9,13 +9,14 @@ import torch
 from torch import Tensor
 
 from ..patterns import Bias, Neighborhood, encode
-from ..patterns.slots import key_steps, window
+from ..patterns.slots import slot_keys, window
 from ..planning import scoring as roles
 from ..planning.problem import lse_dtype
 from . import unfused_autograd
 from .checks import autocast, check_result, check_tensor, check_together
 from .terms import bias_terms, check_terms
 from .unfused_checks import check_weighted, checked_neighborhood
+from .unfused_wrap import cut_at_seams, unrolled
 
 
 def neighborhood_scores(
@@ -25,13 +26,14 @@ def neighborhood_scores(
 
     Args:
         query: `[batch, *tokens, heads, dim]`, with one to three token axes and any strides.
-        key: `[batch, *tokens, kv_heads, dim]`. Query head `h` reads key head `h // (heads // kv_heads)`.
+        key: `[batch, *key tokens, kv_heads, dim]`. Query head `h` reads key head `h // (heads // kv_heads)`.
         pattern: the windows.
         bias: as for `attention`.
 
     Returns:
         The contiguous `[batch, *tokens, heads, K]` scores, where `K` is the product of the kernel sizes. Slots list a
-        window's keys in row-major order. On a causal axis, those past the query hold -inf and pass no gradient.
+        window's keys in row-major order. Those past the query on a causal axis, or outside an axis that cuts
+        its windows, hold -inf and pass no gradient.
 
     Raises:
         ValueError, TypeError: an argument is wrong; nothing has been launched.
@@ -43,18 +45,18 @@ def neighborhood_scores(
     check_together(query, key, key, pattern)
     check_result("the scores", (*query.shape[:-1], math.prod(window(pattern, query.ndim - 3))), query)
     if bias is None:
-        return unfused_autograd.scores(query, key, None, encode(pattern)[:2], False)
+        return _scores(query, key, None, pattern)
     terms = bias_terms(bias, query, key)
-    check_terms(terms, query, key, key, pattern)
+    check_terms(terms, query, key, key, cut_at_seams(pattern))
     sums, table = lse_dtype(query.dtype), None
     for role, term in terms:
         if role == roles.TABLE:
             table = term if table is None else table.to(sums) + term.to(sums)
-    scores = unfused_autograd.scores(query, key, table, encode(pattern)[:2], False)
+    scores = _scores(query, key, table, pattern)
     others = [(role, term) for role, term in terms if role != roles.TABLE]
-    if not others:
+    if not others or 0 in key.shape[1:-2]:
         return scores
-    added = _gather_biases(others, pattern, query.shape[1:-2], sums)
+    added = _gather_biases(others, pattern, query.shape[1:-2], key.shape[1:-2], sums)
     return (scores.flatten(1, -3) + added).to(scores.dtype).contiguous().view(scores.shape)
 
 
@@ -64,7 +66,7 @@ def neighborhood_apply(weights: Tensor, value: Tensor, pattern: Neighborhood) ->
     Args:
         weights: `[batch, *tokens, heads, K]`, in the slots of `neighborhood_scores`, with any strides. They are cast to
             the value's dtype. Masked slots have no effect, whatever they hold, and get a gradient of 0.
-        value: `[batch, *tokens, kv_heads, dim]`. Head `h` reads value head `h // (heads // kv_heads)`.
+        value: `[batch, *key tokens, kv_heads, dim]`. Head `h` reads value head `h // (heads // kv_heads)`.
         pattern: the windows.
 
     Returns:
@@ -82,27 +84,40 @@ def neighborhood_apply(weights: Tensor, value: Tensor, pattern: Neighborhood) ->
     (value,) = autocast(value)
     if weights.dtype != value.dtype:
         weights = weights.to(value.dtype)
+    if pattern._wraps:
+        return unrolled(unfused_autograd.apply, weights, value, pattern)
     return unfused_autograd.apply(weights, value, encode(pattern)[:2])
 
 
+def _scores(query: Tensor, key: Tensor, table: Tensor | None, pattern: Neighborhood) -> Tensor:
+    if pattern._wraps:
+        return unrolled(lambda q, k, encoded: unfused_autograd.scores(q, k, table, encoded, False), query, key, pattern)
+    return unfused_autograd.scores(query, key, table, encode(pattern)[:2], False)
+
+
 def _gather_biases(
-    terms: Sequence[tuple[str, Tensor]], pattern: Neighborhood, tokens: Sequence[int], dtype: torch.dtype
+    terms: Sequence[tuple[str, Tensor]],
+    pattern: Neighborhood,
+    tokens: Sequence[int],
+    key_shape: Sequence[int],
+    dtype: torch.dtype,
 ) -> Tensor:
     """Add up tensor biases and Alibi, broadcastable to `[batch, queries, heads, K]`. Masked slots get 0."""
     device = terms[0][1].device
-    steps, masked = key_steps(pattern, tokens, device)
+    keys, masked = slot_keys(pattern, tokens, key_shape, device)
     queries = torch.arange(math.prod(tokens), device=device)[:, None]
     parts = []
     for role, term in terms:
         if role != roles.TENSOR:
-            parts.append(term.to(dtype)[(None,) * (2 - term.ndim)][:, :, None, None] * -steps.abs())
+            shift = math.prod(key_shape) - math.prod(tokens) if role == roles.END_SLOPES else 0
+            parts.append(term.to(dtype)[(None,) * (2 - term.ndim)][:, :, None, None] * -(keys - shift - queries).abs())
             continue
         term = term[(None,) * (4 - term.ndim)]
         if term.shape[3] == 1:
             parts.append(term.to(dtype))
         elif term.shape[2] == 1:  # Widened first, because its gradient is a sum over the queries.
-            parts.append(term.to(dtype)[:, :, 0][:, :, queries + steps])
+            parts.append(term.to(dtype)[:, :, 0][:, :, keys])
         else:
-            parts.append(term.gather(3, (queries + steps).expand(*term.shape[:2], -1, -1)).to(dtype))
+            parts.append(term.gather(3, keys.expand(*term.shape[:2], -1, -1)).to(dtype))
     total = sum(parts[1:], parts[0])
     return (total if masked is None else torch.where(masked, 0, total)).transpose(1, 2)

@@ -37,7 +37,10 @@ def _validate(pattern: tuple[Any, ...], **tensors: Tensor) -> Neighborhood:
         check_tensor(name, tensor)
         if tensor.dtype != like.dtype:
             raise TypeError(f"{name} must have the dtype of {first}, {like.dtype}, got {tensor.dtype}")
-    return checked_neighborhood(decode(*pattern))
+    neighborhood = checked_neighborhood(decode(*pattern))
+    if neighborhood._wraps:
+        raise ValueError(f"the unfused operators take no axis that wraps, got edge={neighborhood.edge!r}")
+    return neighborhood
 
 
 def _decode_window(numbers: Sequence[int], like: Tensor) -> list[int]:
@@ -92,10 +95,9 @@ def neighborhood_spread(
     `key_shape` is the result's `[*tokens, kv_heads]`.
     """
     pattern = _validate((kind, numbers), weights=weights, query=query)
-    check_weighted(weights, "query", query, pattern)
+    check_weighted(weights, "query", query, pattern, tuple(key_shape[:-1]))
     if query.shape[-2] != weights.shape[-2]:
         raise ValueError(f"query must have weights' {weights.shape[-2]} heads, got shape {tuple(query.shape)}")
-    pattern._check(tuple(query.shape[1:-2]), tuple(key_shape[:-1]))
     check_groups("key_shape", key_shape[-1], weights.shape[-2])
     return passes.spread(weights, query, pattern, key_shape)
 

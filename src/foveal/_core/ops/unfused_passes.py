@@ -25,18 +25,19 @@ KERNELS = portable_or_eager("_core.kernels.portable.unfused", "_core.kernels.eag
 
 def scores(query: Tensor, key: Tensor, table: Tensor | None, pattern: Neighborhood, zero_masked: bool) -> Tensor:
     problem = describe(query.shape, key.shape, query.dtype, query.device, pattern, 1.0)
+    hidden = 0.0 if zero_masked else -math.inf
     if problem.is_empty:
-        return query.new_empty((*query.shape[:-1], math.prod(window(pattern, query.ndim - 3))))
+        return query.new_full((*query.shape[:-1], math.prod(window(pattern, query.ndim - 3))), hidden)
     if table is not None:
         table = table.to(lse_dtype(problem.dtype)).contiguous()
-    return KERNELS.call(problem, "scores", problem, query, key, table, 0.0 if zero_masked else -math.inf)
+    return KERNELS.call(problem, "scores", problem, query, key, table, hidden)
 
 
 def apply(weights: Tensor, value: Tensor, pattern: Neighborhood) -> Tensor:
     shape = *weights.shape[:-1], value.shape[-1]
     problem = describe(shape, value.shape, value.dtype, value.device, pattern, 1.0)
     if problem.is_empty or problem.dim == 0:
-        return value.new_empty(shape)
+        return value.new_zeros(shape)
     return KERNELS.call(problem, "apply", problem, weights, value)
 
 

@@ -64,6 +64,8 @@ class Pattern:
     """Whether its geometry is one `Band`. Bands that are joined by `&` form a band again, and need no rule."""
     _is_spatial = False
     """Whether it is defined on the token axes. Packed sequences have none, and its tokens cannot be flattened."""
+    _wraps = False
+    """Whether its windows wrap around some axis."""
     _drops_repeats = False
     """Whether a join drops it if an earlier part has the same class and `_numbers`."""
 

@@ -21,10 +21,11 @@ def _check_floats(name: str, tensor: Any) -> None:
 @register_pytree("table")
 @dataclass(frozen=True, eq=False)
 class RelativeBias:
-    """A learned bias for each head and each offset of a key from its query, for a `Neighborhood`.
+    """A learned bias for each head and each offset of a key from its query, in a `Neighborhood` or `Partition`.
 
     `table` is `[heads, 2 * kernel_size - 1, ...]`, with one axis per token axis. On each it is indexed by the key's
-    position minus the query's, in steps of the dilation, plus `kernel_size - 1`.
+    position minus the query's, in steps of the dilation, plus `kernel_size - 1`. Swin's own tables are
+    indexed the other way round, by the query's position minus the key's, so flip them on every token axis.
     """
 
     table: Tensor

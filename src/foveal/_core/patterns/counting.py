@@ -8,7 +8,8 @@ from collections.abc import Callable
 import numpy as np
 
 from .base import Pattern, Shape
-from .geometry import Indices
+from .geometry import Band, Indices
+from .interval import Interval
 from .joins import Joined, Union, list_members
 
 _ROWS_AT_ONCE = 1 << 16
@@ -24,8 +25,8 @@ def most_pairs(pattern: Pattern, queries: Shape, keys: Shape) -> int:
         return 0
     if pattern._has_geometry:
         return pattern._geometry(queries, keys).pairs()
-    sizes = math.prod(queries), math.prod(keys)
-    windows = [member for member in list_members(pattern) if member._is_spatial]
+    sizes = math.prod(queries), math.prod(keys), len(keys)
+    windows = [member for member in list_members(pattern) if _is_on_axes(member, len(keys))]
     pairs = _count_in_intervals(pattern, *sizes, windows_see=True)
     if not windows:
         return pairs
@@ -33,7 +34,12 @@ def most_pairs(pattern: Pattern, queries: Shape, keys: Shape) -> int:
     return min(pairs, inside + _count_in_intervals(pattern, *sizes, windows_see=False))
 
 
-def _count_in_intervals(pattern: Pattern, queries: int, keys: int, windows_see: bool) -> int:
+def _is_on_axes(pattern: Pattern, rank: int) -> bool:
+    """Return whether a pattern is spatial, and no interval of token numbers at this rank."""
+    return pattern._is_spatial and not (rank == 1 and isinstance(pattern, Interval))
+
+
+def _count_in_intervals(pattern: Pattern, queries: int, keys: int, rank: int, windows_see: bool) -> int:
     """Count the pairs as if every spatial pattern saw all keys (`windows_see`), or none.
 
     Each row is cut wherever one of the pattern's intervals begins or ends, and the first key of each piece is tested.
@@ -41,21 +47,22 @@ def _count_in_intervals(pattern: Pattern, queries: int, keys: int, windows_see: 
     pairs = 0
     for first in range(0, queries, _ROWS_AT_ONCE):
         rows = np.arange(first, min(first + _ROWS_AT_ONCE, queries))[:, None]
-        ends, sees = _find_intervals(pattern, rows, queries, keys, windows_see)
+        ends, sees = _find_intervals(pattern, rows, queries, keys, rank, windows_see)
         cuts = np.sort(np.hstack(ends), 1)
         pairs += int((np.diff(cuts) * sees(cuts[:, :-1])).sum())
     return pairs
 
 
 def _find_intervals(
-    pattern: Pattern, rows: Indices, queries: int, keys: int, windows_see: bool
+    pattern: Pattern, rows: Indices, queries: int, keys: int, rank: int, windows_see: bool
 ) -> tuple[list[Indices], Callable[[Indices], np.ndarray]]:
     """Return the ends of all intervals in these rows, and a function that tests `[rows, n]` key numbers."""
     if isinstance(pattern, Joined):
-        parts = [_find_intervals(part, rows, queries, keys, windows_see) for part in pattern.parts]
+        parts = [_find_intervals(part, rows, queries, keys, rank, windows_see) for part in pattern.parts]
         join = np.logical_or if isinstance(pattern, Union) else np.logical_and
         return [end for ends, _ in parts for end in ends], lambda at: join.reduce([sees(at) for _, sees in parts])
-    low, high = pattern._cover(rows, queries, keys)
-    if pattern._is_spatial and not windows_see:
-        high = low
+    if _is_on_axes(pattern, rank):
+        low, high = Band.whole(queries, keys * windows_see).bounds(rows)
+    else:
+        low, high = pattern._cover(rows, queries, keys)
     return [low, high], lambda at: (low <= at) & (at < high)

@@ -23,12 +23,13 @@ def geometry_to_dense(geometry: Geometry) -> np.ndarray:
     for part in geometry.parts:
         factors = []
         for a, (axis, step) in enumerate(zip(part.axes, geometry.dilation, strict=True)):
-            low, high = axis.bounds(np.arange(axis.rows)[:, None])
             factor = np.zeros((geometry.row_shape[a], geometry.column_shape[a]), bool)
+            visible, columns = np.zeros((axis.rows, axis.columns), bool), np.arange(axis.columns)
+            for lap in axis.laps():
+                low, high = lap.bounds(np.arange(axis.rows)[:, None])
+                visible = visible | (low <= columns) & (columns < high)
             for residue in part.residues[a]:
-                factor[residue::step, residue::step] = (low <= np.arange(axis.columns)) & (
-                    np.arange(axis.columns) < high
-                )
+                factor[residue::step, residue::step] = visible
             factors.append(factor)
         mask |= np.einsum("ip,jq,kr->ijkpqr", *factors)
     return mask.reshape(math.prod(geometry.row_shape), math.prod(geometry.column_shape))

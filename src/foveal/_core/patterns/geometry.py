@@ -5,10 +5,12 @@ Rows are queries and columns are keys, until a geometry is transposed. A pair is
 
 from __future__ import annotations
 
+import itertools
 import math
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import ClassVar, TypeVar
 
 import numpy as np
 from numpy.typing import NDArray
@@ -38,6 +40,21 @@ def sum_below(end: int) -> int:
     return maximum(end, 0) * (end - 1) // 2
 
 
+def invert(
+    bounds: Callable[[Indices], tuple[Indices, Indices]], rows: int, columns: Indices
+) -> tuple[Indices, Indices]:
+    """Return the interval of the `rows` rows that see each of `columns`, by bisection. Neither bound may fall.
+
+    A column's rows come after those whose interval has ended, and have started theirs.
+    """
+    counts: Indices = np.zeros((2, *columns.shape), np.int64)
+    for bit in reversed(range(rows.bit_length())):
+        more = np.minimum(counts + (1 << bit), rows)
+        low, high = bounds(more - 1)
+        counts = np.where(np.array([high[0], low[1]]) <= columns, more, counts)
+    return counts[0], counts[1]
+
+
 def _round_up(length: int) -> int:
     """One that is no multiple of the step stays so, since its last box needs a mask."""
     step = 1 if length < 64 else 1 << max(length.bit_length() - 4, 4)
@@ -50,6 +67,8 @@ class Axis(ABC):
 
     rows: int
     columns: int
+    wraps: ClassVar[bool] = False
+    """Whether intervals go on past the ends. `bounds` then serve only estimates, and `laps` give the pairs."""
 
     @abstractmethod
     def bounds(self, rows: Indices) -> tuple[Indices, Indices]:
@@ -66,6 +85,14 @@ class Axis(ABC):
     @abstractmethod
     def transposed(self) -> Axis:
         """Return the axis with the same visible pairs, but with rows and columns swapped."""
+
+    def laps(self) -> tuple[Axis, ...]:
+        """Return axes that do not wrap, and together hold each of its pairs once."""
+        return (self,)
+
+    def window_starts(self, rows: Indices) -> Indices:
+        """Return the column of each row's first slot, which lies outside the axis where a window is cut off."""
+        return self.bounds(rows)[0]
 
     def pairs(self) -> int:
         """Count the visible pairs."""
@@ -153,6 +180,8 @@ class Geometry:
     """The most keys that a query sees on each axis, if the pattern bounds that whatever the lengths."""
     is_split: bool = False
     """Whether the first axis's classes are copies of one sequence that divide each tile's boxes, as in split-KV."""
+    whole_table_window: Triple | None = None
+    """If it is cropped from another geometry: that one's `table_window`."""
 
     @staticmethod
     def sequence(axis: Axis, window: int | None = None) -> Geometry:
@@ -163,6 +192,22 @@ class Geometry:
     @property
     def is_sequence(self) -> bool:
         return self.is_split or self.row_shape[:-1] == self.column_shape[:-1] == (1, 1)
+
+    @property
+    def wraps(self) -> bool:
+        return any(axis.wraps for axis in self.parts[0].axes)
+
+    @property
+    def table_window(self) -> Triple:
+        """The window that a table of biases covers. On an axis that wraps, that is the whole residue class."""
+        sizes = zip(self.parts[0].axes, self.window or (), strict=False)
+        return self.whole_table_window or tuple(axis.columns if axis.wraps else size for axis, size in sizes)
+
+    def laps(self) -> list[Geometry]:
+        """Return geometries that do not wrap, and together hold each of its pairs once."""
+        choices = zip(*(itertools.product(*(axis.laps() for axis in part.axes)) for part in self.parts), strict=True)
+        residues = [part.residues for part in self.parts]
+        return [replace(self, parts=tuple(map(Part, choice, residues))) for choice in choices]
 
     def transposed(self) -> Geometry:
         """Return the geometry with rows and columns swapped, for a backward pass that tiles the keys."""

@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -12,7 +11,7 @@ import numpy as np
 from .axis_window import Array
 from .base import Lowering, Pattern, Shape
 from .checks import Align, check_lengths
-from .geometry import Axis, Geometry, Indices, clamp
+from .geometry import Axis, Geometry, Indices, clamp, invert
 from .rules import Node, Sequences, Stretch
 
 
@@ -60,10 +59,8 @@ class _FormulaAxis(Axis):
     rows_are_keys: bool = False
 
     def bounds(self, rows: Indices) -> tuple[Indices, Indices]:
-        if self.rows_are_keys:  # A key's queries come after those whose interval has ended, and have started theirs.
-            first = _count_up_to(lambda queries: self.pattern._bounds(queries + self.shift)[1], self.columns, rows)
-            end = _count_up_to(lambda queries: self.pattern._bounds(queries + self.shift)[0], self.columns, rows)
-            return first, end
+        if self.rows_are_keys:
+            return invert(lambda queries: self.pattern._bounds(queries + self.shift), self.columns, rows)
         low, high = self.pattern._bounds(rows.astype(np.int64) + self.shift)
         return clamp(low, 0, self.columns), clamp(high, 0, self.columns)
 
@@ -73,12 +70,3 @@ class _FormulaAxis(Axis):
 
     def transposed(self) -> Axis:
         return replace(self, rows=self.columns, columns=self.rows, rows_are_keys=not self.rows_are_keys)
-
-
-def _count_up_to(function: Callable[[Indices], Indices], length: int, limits: Indices) -> Indices:
-    """Count for each limit the `i < length` with `function(i) <= limit`, by bisection. The function never falls."""
-    count: Indices = np.zeros(limits.shape, np.int64)
-    for bit in reversed(range(length.bit_length())):
-        more = np.minimum(count + (1 << bit), length)
-        count = np.where(function(more - 1) <= limits, more, count)
-    return count

@@ -2,56 +2,43 @@
 
 from __future__ import annotations
 
-import itertools
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 import numpy as np
 from torch import Tensor
 
-from .axis_window import AxisWindow
-from .base import Lowering, Pattern, Shape
+from .axis_window import EDGES, AxisWindow, Edge
+from .base import Pattern, Shape
 from .checks import integer
-from .geometry import RANK, Axis, Band, Geometry, Part, padded
+from .limits import MOST_TOKENS
 from .registry import register_pattern
-from .rules import Join, Neighbors, Node, Sequences
-
-_FIELDS = ("kernel_size", "stride", "dilation", "causal")
+from .windowed import Windowed, decode_per_axis, encode_per_axis, on_each_axis
 
 
-def _check_positive(name: str, value: Any) -> int:
-    return integer(name, value, 1)
-
-
-def _check_flag(name: str, value: Any) -> bool:
-    if not isinstance(value, (bool, np.bool_)):
-        raise TypeError(f"{name} must be a bool, or one bool per axis, got {value!r}")
-    return bool(value)
-
-
-def _check_per_axis(name: str, value: Any, check: Callable[[str, Any], Any]) -> Any:
-    """Apply `check` to a single value or to each axis's value. A list comes back as a tuple."""
-    if not isinstance(value, (tuple, list)):
-        return check(name, value)
-    if not 1 <= len(value) <= RANK:
-        raise ValueError(f"{name} must be one value, or one for each of 1 to {RANK} axes, got {value!r}")
-    return tuple(check(name, item) for item in value)
-
-
-def on_each_axis(value: Any, rank: int) -> tuple[Any, ...]:
-    """Repeat a single value for each axis. A tuple stays as it is."""
-    return value if isinstance(value, tuple) else (value,) * rank
+def _check_value(name: str, value: Any) -> Any:
+    if name == "causal":
+        if not isinstance(value, (bool, np.bool_)):
+            raise TypeError(f"{name} must be a bool, or one bool per axis, got {value!r}")
+        return bool(value)
+    if name != "edge":
+        return integer(name, value, 1)
+    if not isinstance(value, str) or value not in EDGES:
+        error = ValueError if isinstance(value, str) else TypeError
+        raise error(f"edge must be 'shift', 'cut' or 'wrap', or one of those per axis, got {value!r}")
+    return EDGES[EDGES.index(value)]
 
 
 @register_pattern()
 @dataclass(frozen=True)
-class Neighborhood(Pattern):
-    """Each query sees a window of `kernel_size` keys per axis, which shifts inward at the edges.
+class Neighborhood(Windowed):
+    """Each query sees a window of `kernel_size` keys per axis.
 
     Every argument is one value for all axes, or one per axis. `stride` makes that many neighbouring queries share a
     window; `dilation` spaces a window's keys apart; on a `causal` axis the window ends at the query and shrinks at
-    the edge.
+    the edge. `edge` says what a window does at the ends of an axis: `"shift"` inward, get `"cut"` off, or `"wrap"`
+    around. Where the keys' axis has another length, a query has the window of the key under its centre.
     """
 
     kernel_size: int | Sequence[int]
@@ -59,78 +46,67 @@ class Neighborhood(Pattern):
     stride: int | Sequence[int] = 1
     dilation: int | Sequence[int] = 1
     causal: bool | Sequence[bool] = False
-    _has_geometry = True
-    _is_spatial = True
-    _drops_repeats = True
+    edge: Edge | Sequence[Edge] = "shift"
+    _fields = ("kernel_size", "stride", "dilation", "causal", "edge")
 
     def __post_init__(self) -> None:
-        rank, first = 1, None
-        for name in _FIELDS:
-            value = _check_per_axis(name, getattr(self, name), _check_flag if name == "causal" else _check_positive)
-            object.__setattr__(self, name, value)
-            if isinstance(value, tuple):
-                if first is not None and len(value) != rank:
-                    raise ValueError(f"{name}={value} has {len(value)} axes, but {first} has {rank}")
-                rank, first = len(value), name
-        for size, stride in zip(on_each_axis(self.kernel_size, rank), on_each_axis(self.stride, rank), strict=True):
-            if stride > size:
+        self._check_fields(_check_value)
+        for window in self._windows(max(self._named_rank(), 1)):
+            if window.stride > window.size:
                 raise ValueError(f"stride must not exceed kernel_size, got {self.stride} and {self.kernel_size}")
-
-    def _per_axis(self, rank: int) -> list[AxisWindow]:
-        """Return its window on each of `rank` token axes."""
-        size, stride = on_each_axis(self.kernel_size, rank), on_each_axis(self.stride, rank)
-        dilation, causal = on_each_axis(self.dilation, rank), on_each_axis(self.causal, rank)
-        return [AxisWindow(size[a], stride[a], dilation[a], causal[a]) for a in range(len(size))]
-
-    def _check(self, queries: Shape, keys: Shape) -> None:
-        if len(queries) != len(keys) or queries != keys:
-            raise ValueError(f"Neighborhood needs query and key of one token shape, got {queries} and {keys}")
-        for name in _FIELDS:
-            value = getattr(self, name)
-            if isinstance(value, tuple) and len(value) != len(queries):
-                raise ValueError(f"{name}={value} has {len(value)} axes, but the token shape is {queries}")
-        sizes, dilations = on_each_axis(self.kernel_size, len(queries)), on_each_axis(self.dilation, len(queries))
-        for axis, (size, dilation) in enumerate(zip(sizes, dilations, strict=True)):
-            if size * dilation > queries[axis]:
+            if window.edge == "wrap" and window.causal:
+                raise ValueError(f"an axis that wraps cannot be causal, got edge={self.edge!r}, causal={self.causal}")
+            if window.edge == "cut" and window.size * window.dilation > MOST_TOKENS:
                 raise ValueError(
-                    f"kernel_size * dilation must fit the token axis, got {size} * {dilation} "
-                    f"on axis {axis} of {queries}"
+                    f"kernel_size * dilation must be at most {MOST_TOKENS}, got {window.size} * {window.dilation}"
                 )
 
-    def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
-        """Make one part for each combination of the axes' sizes of residue class."""
-        windows = self._per_axis(len(queries))
-        classes = tuple(window.split(length) for window, length in zip(windows, queries, strict=True))
-        unused: list[tuple[Axis, range]] = [(Band.whole(1, 1), range(1))]
-        parts = tuple(
-            Part(tuple(axis for axis, _ in choice), tuple(residues for _, residues in choice))
-            for choice in itertools.product(*padded(classes, unused))
-        )
-        sizes, dilation = on_each_axis(self.kernel_size, len(queries)), on_each_axis(self.dilation, len(queries))
-        return Geometry(padded(queries, 1), padded(keys, 1), parts, padded(dilation, 1), padded(sizes, 1))
+    @property
+    def _wraps(self) -> bool:  # type: ignore[override]
+        return "wrap" in on_each_axis(self.edge, 1)
 
-    def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
-        windows = self._per_axis(len(lowering.call.queries))
-        return Join(False, tuple(Neighbors(axis, window) for axis, window in enumerate(windows, RANK - len(windows))))
+    def _windows(self, rank: int) -> list[AxisWindow]:
+        size, stride = on_each_axis(self.kernel_size, rank), on_each_axis(self.stride, rank)
+        dilation, causal = on_each_axis(self.dilation, rank), on_each_axis(self.causal, rank)
+        edge = on_each_axis(self.edge, rank)
+        return [AxisWindow(size[a], stride[a], dilation[a], causal[a], edge[a]) for a in range(len(size))]
+
+    def _per_axis(self, rank: int) -> list[tuple[int, int, int, bool]]:
+        """Return each axis's size, stride, dilation and causality, for code that knows only windows which shift."""
+        windows = self._windows(rank)
+        for window in windows:
+            if window.edge != "shift":
+                raise ValueError(f"only a Neighborhood with edge='shift' can be used here, got edge={self.edge!r}")
+        return [(window.size, window.stride, window.dilation, window.causal) for window in windows]
+
+    def _check(self, queries: Shape, keys: Shape) -> None:
+        super()._check(queries, keys)
+        for axis, window in enumerate(self._windows(len(keys))):
+            size, dilation = window.size, window.dilation
+            if window.edge != "cut" and size * dilation > keys[axis]:
+                raise ValueError(
+                    f"kernel_size * dilation must fit the token axis, got {size} * {dilation} on axis {axis} of {keys}"
+                )
+            if window.edge == "wrap" and keys[axis] % dilation != 0:
+                raise ValueError(f"dilation must divide an axis that wraps, got {dilation} on axis {axis} of {keys}")
+            if (window.stride > 1 or dilation > 1 or window.causal) and queries[axis] != keys[axis]:
+                raise ValueError(
+                    f"stride, dilation and causal need query and key of one length on their axis, got stride="
+                    f"{window.stride}, dilation={dilation}, causal={window.causal} "
+                    f"on axis {axis} of {queries} and {keys}"
+                )
 
     def _numbers(self) -> list[int]:
-        """Return for each argument how many axes it names (0 for a single value), followed by its values."""
-        numbers = []
-        for name in _FIELDS:
-            value = getattr(self, name)
-            items = value if isinstance(value, tuple) else (value,)
-            numbers.append(len(value) if isinstance(value, tuple) else 0)
-            numbers.extend([int(item) for item in items] if name == "causal" else items)
-        return numbers
+        """The default `edge` is left out, as in the programs that were exported before there was one."""
+        numbers = [*encode_per_axis(self.kernel_size), *encode_per_axis(self.stride), *encode_per_axis(self.dilation)]
+        numbers += encode_per_axis(self.causal, int)
+        return numbers if self.edge == "shift" else numbers + encode_per_axis(self.edge, lambda edge: EDGES.index(edge))
 
     @classmethod
     def _from_numbers(cls, numbers: Sequence[int], *tensors: Tensor) -> Pattern:
-        arguments: dict[str, Any] = {}
-        at = 0
-        for name in _FIELDS:
-            axes = numbers[at]
-            items = numbers[at + 1 : at + 1 + max(axes, 1)]
-            values = tuple(bool(item) if name == "causal" else item for item in items)
-            arguments[name] = values if axes else values[0]
-            at += 1 + len(items)
-        return cls(**arguments)
+        kernel_size, numbers = decode_per_axis(numbers)
+        stride, numbers = decode_per_axis(numbers)
+        dilation, numbers = decode_per_axis(numbers)
+        causal, numbers = decode_per_axis(numbers, bool)
+        edge: Any = decode_per_axis(numbers, lambda number: EDGES[number])[0] if len(numbers) else "shift"
+        return cls(kernel_size, stride=stride, dilation=dilation, causal=causal, edge=edge)

@@ -70,7 +70,7 @@ class Stretch:
 
 @dataclass(frozen=True)
 class Neighbors:
-    """A span over one token axis: a neighborhood's window on that axis.
+    """A span over one token axis: the window of a `Neighborhood` or `Partition` on that axis.
 
     A dilated window has gaps, and its ends may fall from one query to the next, by less than twice the dilation.
     """

@@ -15,6 +15,7 @@ from torch import Tensor
 
 from ..._runtime.lifetimes import own
 from ..._runtime.torch_compat import pytree
+from .axis_window import on_keys
 from .geometry import Triple
 from .limits import check_room
 from .rules import CELL, NUMBER, Block, Grid, Join, Neighbors, Node, Rule, Sequences, Stretch, block_counts
@@ -201,8 +202,9 @@ class Selection:
 
     def _compute_neighbors(self, span: Neighbors) -> tuple[Tensor, Tensor]:
         """Return the interval on the span's axis that each query sees."""
-        shape = self.rule.query_shape
-        return span.window.bounds(coordinate(self._numbers, shape, span.coordinate), shape[span.coordinate])
+        shape, keys = self.rule.query_shape, self.rule.key_shape[span.coordinate]
+        places = on_keys(coordinate(self._numbers, shape, span.coordinate), shape[span.coordinate], keys)
+        return span.window.bounds(places, keys)
 
     @functools.cached_property
     def spans(self) -> Tensor:

@@ -11,7 +11,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from .neighborhood import Neighborhood, on_each_axis
+from .axis_window import on_keys
+from .neighborhood import Neighborhood
+from .windowed import on_each_axis
 
 
 def window(pattern: Neighborhood, rank: int) -> list[int]:
@@ -19,20 +21,24 @@ def window(pattern: Neighborhood, rank: int) -> list[int]:
     return list(on_each_axis(pattern.kernel_size, rank))
 
 
-def key_steps(pattern: Neighborhood, tokens: Sequence[int], device: torch.device) -> tuple[Tensor, Tensor | None]:
-    """Return `[queries, slots]` with each key's number minus its query's, and which slots are masked, if any are.
+def slot_keys(
+    pattern: Neighborhood, queries: Sequence[int], keys: Sequence[int], device: torch.device
+) -> tuple[Tensor, Tensor | None]:
+    """Return `[queries, slots]` with each key's number, and which slots are masked, if any are. Those name some key.
 
-    It uses only PyTorch operations, so the token shape may be symbolic.
+    It uses only PyTorch operations, so the token shapes may be symbolic.
     """
-    rank, steps, masked = len(tokens), None, None
-    for axis, axis_window in enumerate(pattern._per_axis(rank)):
-        own = axis_window.own_slots(torch.arange(tokens[axis], device=device), tokens[axis])
-        ahead = torch.arange(axis_window.size, device=device) - own[:, None]
-        ahead = ahead.view([ahead.shape[a // rank] if a % rank == axis else 1 for a in range(2 * rank)])
-        step = ahead * (axis_window.dilation * math.prod(tokens[axis + 1 :]))
-        steps = step if steps is None else steps + step
-        if axis_window.causal:
-            masked = ahead > 0 if masked is None else masked | (ahead > 0)
-    assert steps is not None
-    shape = math.prod(tokens), math.prod(steps.shape[rank:])
-    return steps.reshape(shape), None if masked is None else masked.expand(steps.shape).reshape(shape)
+    rank, numbers, masked = len(keys), None, None
+    for axis, axis_window in enumerate(pattern._windows(rank)):
+        length = keys[axis]
+        low, high = axis_window.ends(on_keys(torch.arange(queries[axis], device=device), queries[axis], length), length)
+        places = low[:, None] + torch.arange(axis_window.size, device=device) * axis_window.dilation
+        shape = [places.shape[a // rank] if a % rank == axis else 1 for a in range(2 * rank)]
+        if axis_window.causal or axis_window.edge == "cut":
+            outside = ((places < 0) | (places >= high[:, None].clamp(max=length))).view(shape)
+            masked = outside if masked is None else masked | outside
+        step = (places if axis_window.edge == "shift" else places % length).view(shape) * math.prod(keys[axis + 1 :])
+        numbers = step if numbers is None else numbers + step
+    assert numbers is not None
+    flat = math.prod(queries), math.prod(numbers.shape[rank:])
+    return numbers.reshape(flat), None if masked is None else masked.expand(numbers.shape).reshape(flat)

@@ -11,6 +11,7 @@ from torch import Tensor
 
 from .base import Call, Lowering, Pattern
 from .checks import Align, check_device, check_held
+from .interval import Interval
 from .limits import MOST_TOKENS, check_room, exceeds
 from .registry import register_pattern
 from .rules import Node, Sequences, Stretch
@@ -56,7 +57,7 @@ class Varlen(Pattern):
     def _check_joined(self, members: list[Pattern], numbered: list[Pattern]) -> None:
         """Raise if `&` cannot join it to `members`, of which `numbered` count their tokens within its sequences."""
         for member in members:
-            if member._is_spatial:
+            if member._is_spatial and not isinstance(member, Interval):  # That counts within sequences on one axis.
                 self._check_spatial(type(member).__name__)
         for member in numbered:
             member._check_within(self)

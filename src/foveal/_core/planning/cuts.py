@@ -96,6 +96,9 @@ def cut(axis: Axis, row_box: int, column_box: int, *, hide_padding: bool, join: 
     """
     if row_box == column_box == 1 and axis == Band.whole(1, 1):
         return UNUSED
+    if axis.wraps:
+        laps = [cut(lap, row_box, column_box, hide_padding=hide_padding, join=join) for lap in axis.laps()]
+        return _join_laps(laps, axis.columns)
     if axis.rows > _MOST_ROW_BOXES * row_box:
         raise ValueError(f"a plan has at most 2**23 boxes on an axis, got {axis.rows:,} tokens in boxes of {row_box}")
     reach = Reach.of(axis, row_box, hide_padding)
@@ -114,6 +117,22 @@ def cut(axis: Axis, row_box: int, column_box: int, *, hide_padding: bool, join: 
         axis, reach.origin[owner[partial]], origin[partial], row_box, column_box, hide_padding
     )
     return Cut(reach.origin, count - saved, origin, 1 + saved[owner] * is_full, mask, masks)
+
+
+def _join_laps(laps: list[Cut], columns: int) -> Cut:
+    """Give each row box the runs of all laps. It keeps a box past the last column only if it sees nothing in any."""
+    owner = np.concatenate([ragged(lap.runs_per_row_box)[0] for lap in laps])
+    origin, length = (np.concatenate(each) for each in zip(*((c.run_origin, c.run_length) for c in laps), strict=True))
+    firsts = np.cumsum([0, *(len(lap.masks) for lap in laps[:-1])])
+    mask = np.concatenate([lap.run_mask + first * (lap.run_mask != 0) for lap, first in zip(laps, firsts, strict=True)])
+    is_kept = origin < columns
+    is_blind = np.bincount(owner, is_kept) == 0
+    is_kept[: len(laps[0].run_origin)] |= is_blind.repeat(laps[0].runs_per_row_box)
+    (kept,) = is_kept.nonzero()
+    kept = kept[owner[kept].argsort(kind="stable")]
+    used, ids = np.unique(np.append(0, mask[kept]), return_inverse=True)
+    masks = np.concatenate([lap.masks for lap in laps])[used]
+    return Cut(laps[0].origins, np.bincount(owner[kept]), origin[kept], length[kept], ids[1:], masks)
 
 
 def _masks(

@@ -14,6 +14,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from ..patterns.axis_window import on_keys
 from ..patterns.geometry import RANK, Indices, Triple
 from ..patterns.rules import NUMBER, Block, Grid, Join, Neighbors, Node, Rule, block_counts
 from .cuts import ragged
@@ -139,11 +140,11 @@ def _find_key_boxes(span: Neighbors, queries: Side, keys: Side, slack: int) -> t
     `slack` widens each window by that many keys on both sides.
     """
     a = span.coordinate
-    length, starts = queries.shape[a], np.arange(0, queries.shape[a], queries.box[a])
-    low, high = span.window.bounds(np.arange(length), length)
+    length, starts = keys.shape[a], np.arange(0, queries.shape[a], queries.box[a])
+    low, high = span.window.bounds(on_keys(np.arange(queries.shape[a]), queries.shape[a], length), length)
     first = np.maximum(np.minimum.reduceat(low, starts) - slack, 0) // keys.box[a]
     last = np.minimum(np.maximum.reduceat(high, starts) - 1 + slack, length - 1) // keys.box[a]
-    return first, last + 1 - first
+    return first, np.maximum(last + 1 - first, 1)
 
 
 def _boxes_per_block(block: Block, side: Side) -> int:

@@ -173,6 +173,7 @@ def halo_for(geometry: Geometry, width: int, dtype: torch.dtype, may_be_lone: bo
     rows, columns = (_SINGLE_STEPS if dtype == torch.float32 else _LOOPED_STEPS)[width]
     rates = _LOOPED[width]
     steps = {rows: {columns: rates.row + columns * rates.pair}} if dtype == torch.float32 else _LONE_STEPS[width]
+    may_be_lone = may_be_lone and not geometry.wraps  # A tile at the seam has a box on each side of it.
     lone = [halo for step in steps.items() if may_be_lone and (halo := _choose_lone_halo(geometry, *step))]
     return min(lone, key=lambda halo: halo.cost) if lone else _choose_looped_halo(geometry, rows, columns, rates)
 

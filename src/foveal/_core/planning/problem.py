@@ -215,7 +215,7 @@ class Problem:
     def neighborhood(self) -> tuple[Triple, Triple]:
         """The neighborhood's kernel size and dilation on each axis, which a `RelativeBias` is indexed by."""
         if self.rule is None:
-            return self.geometry.window or (), self.geometry.dilation
+            return self.geometry.table_window, self.geometry.dilation
         axes = self.rule.neighbors
         return padded(tuple(axis.size for axis in axes), 1), padded(tuple(axis.dilation for axis in axes), 1)
 

@@ -28,12 +28,12 @@ _NARROW_DIM = 16  # Up to this head dim `portable` can beat its rates, as its ke
 
 @functools.lru_cache(maxsize=1024)
 def shared_tiling(geometry: Geometry) -> Tiling | None:
-    """Return the tiling with one column box per tile, or None if some halo is too large for that."""
+    """Return the tiling with one column box per tile, or None if some halo is too large for that or crosses a seam."""
     depth, height, width = (
         max(int(spans_of(part.axes[a], (side,)).max()) for part in geometry.parts) for a, side in enumerate(ROW_BOX)
     )
     strips = max(-(-height // STRIP[1]), _FEWEST_STRIPS)
-    if depth > STRIP[0] or strips > _MOST_STRIPS or width > STRIP[2]:
+    if geometry.wraps or depth > STRIP[0] or strips > _MOST_STRIPS or width > STRIP[2]:
         return None
     return Tiling(geometry, ROW_BOX, (STRIP[0], strips * STRIP[1], STRIP[2]), True, EACH_ALONE)
 

@@ -15,6 +15,8 @@ from ...planning.problem import Problem, lse_dtype
 from ..contract import Inputs
 from .steps import Step
 
+_SMALL_TABLE = 1 << 14  # Entries for each head, of which every tile of a step can have a copy.
+
 
 class Bias(ABC):
     """One bias of a call, and the accumulator of its gradient if that is needed."""
@@ -126,6 +128,10 @@ class _Table(Bias):
     def add_gradient(self, accumulator: Tensor, step: Step, grad: Tensor) -> None:
         target = accumulator.flatten(1)[step.heads]
         grad = (grad.sum(0) if len(grad) > 1 else grad[0]).flatten(2)
+        if target.shape[-1] > max(grad.shape[-1], _SMALL_TABLE):  # As around a long axis that wraps.
+            indices = self._compute_indices(step).transpose(0, 1).flatten(1)
+            target += torch.zeros_like(target).scatter_add_(1, indices, grad.transpose(0, 1).flatten(1))
+            return
         # Tile by tile: one running sum over all queries would lose digits.
         target += target.new_zeros(len(grad), *target.shape).scatter_add_(2, self._compute_indices(step), grad).sum(0)
 

@@ -14,7 +14,7 @@ import torch
 from torch import Tensor
 
 from ...._runtime.tables import to_device
-from ...patterns.geometry import RANK, Geometry, Indices, Triple
+from ...patterns.geometry import RANK, Geometry, Indices, Triple, clamp
 from ...planning.boxes import GATHER_COST
 from .tokens import Tokens
 
@@ -31,8 +31,10 @@ class _Cut(NamedTuple):
     """Where in the halo the window starts."""
     own: Indices
     """The slot of the key at the query's own place."""
+    skipped: Indices
+    """How many slots lie before the axis's start."""
     seen: Indices
-    """How many slots are not masked. Padding has none."""
+    """One past the last slot that is not masked, or 0 for padding."""
 
 
 @dataclass(frozen=True)
@@ -64,13 +66,17 @@ def halos(geometry: Geometry, dim: int, budget: int, device: torch.device, with_
     for at in range(0, math.prod(counts), step):
         boxes = np.unravel_index(np.arange(at, min(at + step, math.prod(counts))), counts)
         some = [_Cut(*(array[box] for array in cut)) for cut, box in zip(cuts, boxes, strict=True)]
-        queries, keys, firsts, owns, seens = zip(*some, strict=True)
+        queries, keys, firsts, owns, skips, seens = zip(*some, strict=True)
         count = len(boxes[0])
         real = _number_tokens([seen == 0 for seen in seens], (1,) * RANK).ravel() == 0
         masked = entries = None
         if any((seen < size).any() for seen, size in zip(seens, sizes, strict=True)):
             past = _add_slots([-seen for seen in seens], sizes, device)
             masked = _flatten_axes((past[0] >= 0) | (past[1] >= 0) | (past[2] >= 0))
+        if any(skip.any() for skip in skips):
+            ahead = _add_slots([-skip for skip in skips], sizes, device)
+            before = _flatten_axes((ahead[0] < 0) | (ahead[1] < 0) | (ahead[2] < 0))
+            masked = before if masked is None else masked | before
         if with_entries:
             starts = [size - 1 - own for size, own in zip(sizes, owns, strict=True)]
             entries = _number_slots(starts, sizes, [2 * size - 1 for size in sizes], device)
@@ -127,7 +133,8 @@ def _choose_box(geometry: Geometry) -> Triple:
     sizes, members = geometry.window, geometry.parts[0].rows
 
     def cost(box: Triple) -> int:
-        halo = math.prod(-(-n // b) * min(b + k - 1, n) for b, k, n in zip(box, sizes, members, strict=True))
+        sides = zip(box, sizes, members, geometry.parts[0].columns, strict=True)
+        halo = math.prod(-(-n // b) * min(-((1 - b) * keys // n) + k, keys) for b, k, n, keys in sides)
         return halo * (math.prod(box) + GATHER_COST)
 
     boxes = itertools.product(*({min(1 << power, n) for power in range(8)} for n in members))
@@ -141,13 +148,12 @@ def _cut_axis(geometry: Geometry, axis: int, length: int) -> _Cut:
     for rule, residues in dict.fromkeys((part.axes[axis], part.residues[axis]) for part in geometry.parts):
         padded = np.arange(-(-rule.rows // length) * length).reshape(-1, length)
         places = np.minimum(padded, rule.rows - 1)
-        low, high = rule.bounds(places)
+        low, high = rule.window_starts(places), rule.bounds(places)[1]
         classes.append((rule, residues, places, low, np.where(padded < rule.rows, high - low, 0)))
     width = max(int((low[:, -1] - low[:, 0]).max()) for *_, low, _ in classes) + geometry.window[axis]
     cuts, dilation = [], geometry.dilation[axis]
     for rule, residues, places, low, seen in classes:
-        halo = np.minimum(low[:, :1] + np.arange(width), rule.columns - 1)
-        cuts += [
-            _Cut(places * dilation + r, halo * dilation + r, low - low[:, :1], places - low, seen) for r in residues
-        ]
+        halo = clamp(low[:, :1] + np.arange(width), 0, rule.columns - 1)
+        slots = low - low[:, :1], places - low, np.maximum(-low, 0), seen
+        cuts += [_Cut(places * dilation + r, halo * dilation + r, *slots) for r in residues]
     return _Cut(*map(np.concatenate, zip(*cuts, strict=True)))

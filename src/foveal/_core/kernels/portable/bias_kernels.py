@@ -157,8 +157,9 @@ def _store_sums(total: tl.tensor, sums: tl.tuple, frame: Frame, box: Box, cfg: t
         within = tl.arange(0, cfg.rows)[:, None] * cfg.columns + box.indices[None, :]
         tl.store(sums[0] + tl.program_id(0).to(tl.int64) * (cfg.rows * cfg.columns) + within, total)
     else:
-        pairs, strides = pairs_in(frame, box, cfg, MASKED), sums.strides
-        at = sums.data + (pairs.batch * strides.batch + pairs.head * strides.head)
+        grad, overlaps = sums
+        pairs, strides = pairs_in(frame, box, cfg, MASKED), grad.strides
+        at = grad.data + (pairs.batch * strides.batch + pairs.head * strides.head)
         if cfg.pair_unit > 1:
             at = tl.multiple_of(at, 16)
         if cfg.pair_unit > 0:
@@ -166,7 +167,10 @@ def _store_sums(total: tl.tensor, sums: tl.tuple, frame: Frame, box: Box, cfg: t
         else:
             at += pairs.query * strides.query + pairs.key
             inside = is_inside(box.origin, box.offsets, frame.schedule.columns)[None, :]
-        tl.store(at, total, rows_inside(frame)[:, None] & inside)
+        if overlaps != 0:  # The zeros of masked pairs would overwrite what another box has stored there.
+            tl.store(at, total, rows_inside(frame)[:, None] & inside & (total != 0.0))
+        else:
+            tl.store(at, total, rows_inside(frame)[:, None] & inside)
 
 
 @triton.jit
@@ -185,8 +189,8 @@ def box_sums_kernel(
 ) -> None:
     """Write the logits' gradients of a box, summed over a job's visits and over the batch-heads that share a bias.
 
-    For a table, `sums` is `[chunks of batch_heads, jobs, heads, rows, columns]`; otherwise it is the bias's gradient.
-    Lone boxes can give the query's gradient too, as a third operand of the rows.
+    For a table, `sums` is `[chunks of batch_heads, jobs, heads, rows, columns]`; otherwise it is the bias's gradient
+    and whether boxes overlap. Lone boxes can give the query's gradient too, as a third operand of the rows.
     """
     table, visits, job_count = jobs
     program, operands = tl.program_id(0), (rows, columns, stats)

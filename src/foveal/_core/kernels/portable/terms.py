@@ -203,12 +203,13 @@ def _job_tables(problem: Problem, launches: Launches, most_visits: int) -> list[
 def _of_tensor(call: Backward, bias: Buffer, number: int) -> Buffer:
     """Return a tensor bias's gradient, written once and in the bias's dtype."""
     problem, launches = call.problem, call.prepare("tensor")
+    overlaps = problem.geometry.wraps  # A tile's boxes from both ends of an axis may share keys.
     is_covered = problem.pairs == problem.queries * problem.keys and not (problem.rule and problem.rule.neighbors)
-    grad = bias.new_empty(bias.shape) if is_covered else bias.new_full(bias.shape, 0)
+    grad = bias.new_empty(bias.shape) if is_covered and not overlaps else bias.new_full(bias.shape, 0)
     batch, heads = bias.shape[:2]
     batch_heads, step = (problem.batch // batch) * (problem.heads // heads), heads if batch == 1 else 1
     config, planner = launches.variant(bias=number).config, launches.planner
-    tables, sums = _job_tables(problem, launches, 1), Bias(grad, pair_strides(grad), 0)
+    tables, sums = _job_tables(problem, launches, 1), (Bias(grad, pair_strides(grad), 0), int(overlaps))
     for schedule, jobs, visits in zip(launches.schedules, tables[::2], tables[1::2], strict=True):
         arguments = call.stats, problem.group, (jobs, visits, len(jobs)), sums
         rest = schedule, launches.gather(batch_heads, step), call.score_mod, scale_of(problem)

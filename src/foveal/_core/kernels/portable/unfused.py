@@ -31,7 +31,7 @@ def _window(problem: Problem) -> Triple:
 
 def _starts(tiling: Tiling, are_rows_keys: bool) -> list[np.ndarray]:
     geometry = tiling.geometry.transposed() if are_rows_keys else tiling.geometry
-    return [axis.bounds(np.arange(axis.rows))[0] for part in geometry.parts for axis in part.axes]
+    return [axis.window_starts(np.arange(axis.rows)) for part in geometry.parts for axis in part.axes]
 
 
 def _run(

@@ -35,7 +35,8 @@ def _slots(operands: tl.tuple, frame: Frame, box: Box, cfg: tl.constexpr) -> tup
     x, y, z = class_steps(slotted.strides, frame.schedule)
     if cfg.flat:
         along, x, y, z = along.to(tl.int32), x.to(tl.int32), y.to(tl.int32), z.to(tl.int32)
-    first = dot3(_window_start(starts, query_origin, query_offsets, frame.schedule.rows), steps)
+    extent = frame.schedule.columns if cfg.rows_are_keys else frame.schedule.rows
+    first = dot3(_window_start(starts, query_origin, query_offsets, extent), steps)
     queries = dot3(query_offsets, (x, y, z)) + (dot3(key_origin, steps) - first) * along
     keys = dot3(key_offsets, steps) * along
     bias = sum_biases(frame.score_mod, pairs_in(frame, box, cfg, LONE), None, cfg, -1) if len(cfg.biases) > 0 else ()
