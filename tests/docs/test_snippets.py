@@ -40,6 +40,7 @@ NOT_RUN = {
     (BENCHMARKS, "benchmarks/record.py"): "it rewrites the recorded figures; bench/test_turns.py runs it",
     (BENCHMARKS, "benchmarks/sweep.py"): "it needs a GPU to itself; bench/test_scripts.py runs small shapes",
     (BENCHMARKS, "benchmarks/models.py"): "it needs a GPU to itself; bench/test_scripts.py runs small models",
+    (BENCHMARKS, "benchmarks/gym.py"): "it needs a GPU to itself, and attention-gym",
     ("distributed.md", "torchrun --standalone"): "it listens beyond loopback; distributed/test_example.py uses files",
 }
 

@@ -374,6 +374,34 @@ def _heads_first(mask):
     return make
 
 
+def _function(draw):
+    inputs = draw.operands() | {"distances": draw.normal(draw.heads, 9)}
+
+    def options(t):
+        return {"score_mod": lambda s, b, h, i, j: s + t["distances"][h, (i - j).clamp(-4, 4) + 4]}
+
+    case = _attending(draw, inputs, lambda t: Causal("end"), options)
+    # Without a visible pair, the reference would not use the table.
+    return case._replace(plain=lambda t: tuple(each + t["distances"][:0].sum() for each in case.plain(t)))
+
+
+def _flex(draw):
+    inputs, scale = {name: x.transpose(1, 2).contiguous() for name, x in draw.operands().items()}, draw.scale
+
+    def causal(s, b, h, i, j):
+        return torch.where(j <= i, s, -math.inf)
+
+    def ours(t):
+        out = foveal.flex_attention(t["query"], t["key"], t["value"], causal, None, scale, True)
+        return out.transpose(1, 2).contiguous()
+
+    def plain(t):
+        operands = (t[name].transpose(1, 2) for name in ("query", "key", "value"))
+        return dense_attention(*operands, Causal("start"), scale)[0]
+
+    return Case(inputs, ours, plain)
+
+
 def _additive(draw):
     visible = _visible(draw, draw.batch)
     return draw.normal(*visible.shape).masked_fill(~visible, -math.inf)
@@ -420,8 +448,12 @@ _FURTHER_ATTENTION = [
         "predicate",
         _by_shape(Predicate(lambda b, h, i, j: (i > 0) & ((i + j + h) % 3 > 0))),
         "Predicate",
-        _BY_SHAPE | {Part.TRACING: "traced code needs it prepared"},
+        _BY_SHAPE,
     ),
+    _attention("score_mod", _function, "attention", _BY_SHAPE, shared="distances", unchecked="distances")._replace(
+        has_every_derivative=False
+    ),
+    _attention("flex", _flex, "flex_attention", _BY_SHAPE | _ALL_SEE, unchecked="key value"),  # It casts them.
     _attention(
         "dropout",
         _dropout,

@@ -102,7 +102,7 @@ def _flash(row: Row, name: str) -> Attend:
         given["softcap"] = float(row.softcap)
     if row.is_decoding:
         given["num_splits"] = 0  # It then chooses.
-    if row.is_deterministic:
+    if row.is_deterministic and not row.is_decoding:
         given["deterministic"] = True
     if isinstance(mask, Cache | Padded) and name == "flash3" and (row.is_decoding or not has_backward(name)):
         call, given["cache_seqlens"] = module.flash_attn_with_kvcache, mask.filled(row)
