@@ -53,7 +53,9 @@ def test_between_shapes(pattern, queries, keys):
     assert check(inputs, pattern, queries, keys=keys, bias=Alibi(doubles(2).abs(), "end")).kinds == {"all"}
 
 
-def test_heads_are_exchanged_where_halos_cannot_wrap():
+def test_heads_are_exchanged_where_halos_cannot_serve():
     inputs, pattern = randn((12,), heads=2, kv_heads=2), Neighborhood(7, edge="wrap")
+    dilated = Neighborhood(3, dilation=2)
+    assert check([inputs[0][:, :5], *inputs[1:]], dilated, (2, 3), keys=(6, 6)).kinds == {"all"}
     assert check(inputs, pattern, (11, 1)).kinds == {"all"}
     assert check(inputs, pattern, (6, 6), bias=torch.randn(12, 12).to(inputs[0])).kinds == {"all"}

@@ -159,6 +159,21 @@ def test_forward_mode_and_second_derivatives(target, case):
         compare_derivative(derivative, inputs, pattern, backend=target.backend, **options)
 
 
+@pytest.mark.sample("eager-cpu-float32")
+def test_a_dilated_axis_between_shapes(target):
+    """It runs as a rule: in a repeated call too, and prepared or compiled."""
+    pattern, shapes = Neighborhood((3, 2), dilation=(2, 3), edge=("cut", "wrap")), ((9, 4), (5, 9))
+    inputs, mask = target.inputs(*shapes, heads=1), visible_pairs(pattern, *shapes)
+    assert torch.equal(pattern.to_dense(*shapes)[0, 0], mask)
+    assert foveal.explain(*inputs, pattern).pairs_wanted == mask.sum() <= most_pairs(pattern, *shapes)
+    for given in pattern, pattern, foveal.prepare(pattern, *inputs[:2]):
+        call = functools.partial(foveal.attention, pattern=given, return_lse=True, backend=target.backend)
+        compare(inputs, pattern, call=call)
+    if target.backend == "eager":
+        attend = torch.compile(foveal.attention, fullgraph=True, backend="aot_eager")
+        compare(inputs, pattern, call=functools.partial(attend, pattern=pattern, return_lse=True))
+
+
 def test_a_table_around_a_long_axis():
     query, key, value = torch.randn(3, 1, 9000, 1, 4, dtype=torch.float64)
     table, pattern = torch.randn(1, 9, dtype=torch.float64, requires_grad=True), Neighborhood(5, edge="wrap")
@@ -280,7 +295,9 @@ ERRORS = {
     r"kernel_size \+ stride - 1 to fit": lambda: attend(Neighborhood(8, stride=2, edge="wrap"), (8,), table=(15,)),
     r"here \(1, 5\), got shape \(1, 15\)": lambda: attend(Neighborhood(3, edge="wrap"), (8,), table=(15,)),
     "one length on their axis, got stride=2": lambda: attend(Neighborhood(3, stride=2), (8,), (4,)),
-    "one length on their axis.*dilation=2": lambda: attend(Neighborhood(2, dilation=2), (8,), (4,)),
+    "one length on a dilated axis": lambda: foveal.neighborhood_scores(
+        torch.zeros(1, 8, 1, 8), torch.zeros(1, 4, 1, 8), Neighborhood(2, dilation=2)
+    ),
     "one length on their axis.*causal=True": lambda: attend(Neighborhood(3, causal=True), (8,), (4,)),
     "RelativeBias needs query and key of one token shape": lambda: attend(Neighborhood(3), (8,), (4,), (5,)),
     "equally many token axes": lambda: attend(Partition(3), (2, 4), (8,)),

@@ -189,6 +189,8 @@ def attention(
     problem = _validated.get(signature)
     if problem is None:
         call = checked_paged_call(query, key, value, pattern, scale, return_lse, backend, page_table)
+        if call[3]._has_geometry != (pattern is None or pattern._has_geometry):
+            signature = None  # These shapes need a rule, which a later call would not get from its own pattern.
         query, key, value, pattern, scale = call
         # `is_any_autocast_enabled` overlooks some other devices, such as MPS.
         if signature and (query.is_cuda or query.is_cpu) and value.shape[-1] <= widest_value(query.shape[-1]):
@@ -345,6 +347,8 @@ def checked_call(
     pattern, scale = checked_pattern(pattern), checked_scale(scale)
     query, key, value = autocast(query, key, value)
     check_together(query, key, value, pattern)
+    if pattern._is_spatial:
+        pattern = pattern._for_shapes(tuple(query.shape[1:-2]), tuple(key.shape[1:-2]))
     if not pattern._has_geometry:
         pattern = pattern._evaluated(call_of(query, key))
         pattern = pattern if torch.compiler.is_compiling() else as_in_forward(pattern)

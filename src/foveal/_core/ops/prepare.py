@@ -42,7 +42,7 @@ def prepare(pattern: Pattern | None, query: Tensor, key: Tensor) -> Pattern:
         raise ValueError("prepare needs data, but query is on the meta device")
     if not is_capturing(call.device):
         pattern._check_values(call)
-    pattern = as_in_forward(pattern)
+    pattern = as_in_forward(pattern._for_shapes(call.queries, call.keys))
     check_unedited(pattern._tensors())
     return _take_snapshot(pattern, call)
 

@@ -99,10 +99,15 @@ class AxisWindow(NamedTuple):
     def split(self, queries: int, keys: int) -> list[tuple[Axis, range]]:
         """Split an axis into residue classes. Return an `Axis` for each size of class, with its residues.
 
-        The first `keys % dilation` classes have one more member than the others. Lengths that differ are not dilated.
+        The first `keys % dilation` classes have one more member than the others.
         """
         kind = _WrappedAxis if self.edge == "wrap" else _WindowAxis
         if queries != keys:
+            if self.dilation > 1:
+                raise ValueError(
+                    f"this operation needs query and key of one length on a dilated axis, got {queries} and {keys} "
+                    f"with dilation {self.dilation}"
+                )
             return [(kind(queries, keys, self), range(1))]
         members, longer = keys // self.dilation, keys % self.dilation
         groups = [(members + 1, range(longer)), (members, range(longer, self.dilation))]

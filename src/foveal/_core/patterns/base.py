@@ -110,7 +110,8 @@ class Pattern:
         self._check(queries, keys)
         check_tokens("query_shape", queries)
         check_tokens("key_shape", keys)
-        if self._has_geometry and not exceeds(math.prod(queries) * math.prod(keys), _MOST_PAIRS_IN_ONE_PIECE):
+        has_geometry = self._for_shapes(queries, keys)._has_geometry
+        if has_geometry and not exceeds(math.prod(queries) * math.prod(keys), _MOST_PAIRS_IN_ONE_PIECE):
             return torch.as_tensor(geometry_to_dense(self._geometry(queries, keys)), device=device)[None, None]
         home = (self._tensors() or [torch.empty(0, device=device)])[0].device
         call = Call(batch, heads, queries, keys, home)
@@ -124,6 +125,10 @@ class Pattern:
 
     def _check(self, queries: Shape, keys: Shape) -> None:
         """Raise if the pattern cannot apply to these token shapes, whose sizes may be symbolic."""
+
+    def _for_shapes(self, queries: Shape, keys: Shape) -> Pattern:
+        """Return an equal pattern that has no geometry, if its own does not cover these checked shapes."""
+        return self
 
     def _check_tensors(self, call: Call) -> None:
         """Raise if the shapes or devices of its tensors do not fit the call."""

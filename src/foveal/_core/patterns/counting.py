@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 
@@ -23,6 +24,7 @@ def most_pairs(pattern: Pattern, queries: Shape, keys: Shape) -> int:
     """
     if 0 in (*queries, *keys):
         return 0
+    pattern = pattern._for_shapes(queries, keys)
     if pattern._has_geometry:
         return pattern._geometry(queries, keys).pairs()
     sizes = math.prod(queries), math.prod(keys), len(keys)
@@ -30,8 +32,15 @@ def most_pairs(pattern: Pattern, queries: Shape, keys: Shape) -> int:
     pairs = _count_in_intervals(pattern, *sizes, windows_see=True)
     if not windows:
         return pairs
-    inside = sum(window._geometry(queries, keys).pairs() for window in windows)
+    inside = sum(_count_in_windows(window, queries, keys) for window in windows)
     return min(pairs, inside + _count_in_intervals(pattern, *sizes, windows_see=False))
+
+
+def _count_in_windows(pattern: Any, queries: Shape, keys: Shape) -> int:
+    """Count a spatial pattern's pairs. Where it has no geometry, every window counts as whole."""
+    if pattern._for_shapes(queries, keys) is pattern:
+        return pattern._geometry(queries, keys).pairs()
+    return math.prod(queries) * math.prod(window.size for window in pattern._windows(len(keys)))
 
 
 def _is_on_axes(pattern: Pattern, rank: int) -> bool:

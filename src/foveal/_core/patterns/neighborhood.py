@@ -14,6 +14,7 @@ from .base import Pattern, Shape
 from .checks import integer
 from .limits import MOST_TOKENS
 from .registry import register_pattern
+from .sequence import Prefix
 from .windowed import Windowed, decode_per_axis, encode_per_axis, on_each_axis
 
 
@@ -89,12 +90,19 @@ class Neighborhood(Windowed):
                 )
             if window.edge == "wrap" and keys[axis] % dilation != 0:
                 raise ValueError(f"dilation must divide an axis that wraps, got {dilation} on axis {axis} of {keys}")
-            if (window.stride > 1 or dilation > 1 or window.causal) and queries[axis] != keys[axis]:
+            if (window.stride > 1 or window.causal) and queries[axis] != keys[axis]:
                 raise ValueError(
-                    f"stride, dilation and causal need query and key of one length on their axis, got stride="
-                    f"{window.stride}, dilation={dilation}, causal={window.causal} "
-                    f"on axis {axis} of {queries} and {keys}"
+                    f"stride and causal need query and key of one length on their axis, got stride={window.stride}, "
+                    f"causal={window.causal} on axis {axis} of {queries} and {keys}"
                 )
+
+    def _for_shapes(self, queries: Shape, keys: Shape) -> Pattern:
+        """Where a dilated axis has two lengths, its queries fall into no regular classes. A rule needs none."""
+        if self.dilation != 1:
+            for axis, window in enumerate(self._windows(len(keys))):
+                if window.dilation > 1 and queries[axis] != keys[axis]:
+                    return self & Prefix(MOST_TOKENS)
+        return self
 
     def _numbers(self) -> list[int]:
         """The default `edge` is left out, as in the programs that were exported before there was one."""
