@@ -237,8 +237,9 @@ def test_empty_axes(pattern):
         assert foveal.neighborhood_scores(full, empty, pattern).isneginf().all()
 
 
-@pytest.mark.sample("eager-cpu-float32-globe")
-@pytest.mark.parametrize("case", ["swin", "chunks-end", "up", "cut", "globe"])
+@pytest.mark.parametrize(
+    "case", ["globe", *(pytest.param(case, marks=pytest.mark.thorough) for case in ("swin", "chunks-end", "up", "cut"))]
+)
 def test_compiled(native, case):
     torch.compiler.reset()
     inputs, pattern = inputs_for(native, case)
