@@ -226,6 +226,23 @@ def _digest(item):
     return hashlib.sha256(item.name.encode()).digest()
 
 
+TOO_SLOW_FOR_CI = (
+    "test_each_family_compiles[extra-tokens]",
+    "test_each_family_compiles[latent]",
+    "test_each_family_compiles[portable-on-amd]",
+    "test_each_family_compiles[unfused-and-dilation]",
+    "test_what_is_not_finite_stays_in_its_sequence[portable-cpu-float16-Lengths-plann",
+    "test_the_flash_backends_of_diffusers[cpu",
+    "test_ring_flash_attn[",
+    "test_a_broken_need_is_excused_only_if_there_is_nothing_to_write",
+    "test_a_launcher_is_copied_as_a_function_is",
+    "test_many_processes_start_at_once",
+    "test_attention_at_random_lengths[sm_80]",
+    "test_a_mask_from_compiled_code_may_be_edited_between_calls[compiled",
+)
+"""The starts of names that count as marked `thorough`."""
+
+
 def pytest_collection_modifyitems(items):
     """Leaves about three in four of `portable`'s interpreted cases to a thorough run, as the interpreter is slow.
 
@@ -234,6 +251,8 @@ def pytest_collection_modifyitems(items):
     """
     tests = collections.defaultdict(list)
     for item in items:
+        if item.name.startswith(TOO_SLOW_FOR_CI):
+            item.add_marker(pytest.mark.thorough)
         if "portable-cpu" not in item.name or item.get_closest_marker("thorough") or item.get_closest_marker("skip"):
             continue
         if item.get_closest_marker("sample"):
