@@ -6,9 +6,9 @@ import ast
 from typing import Any
 
 from ..._core.ops.checks import checked_pattern
-from ..._core.patterns import Causal, Neighborhood, Pattern, Prefix, Window
+from ..._core.patterns import Causal, Neighborhood, Partition, Pattern, Prefix, Window
 
-_PATTERNS = {each.__name__: each for each in (Causal, Window, Prefix, Neighborhood)}
+_PATTERNS = {each.__name__: each for each in (Causal, Window, Prefix, Neighborhood, Partition)}
 _LONGEST = 4000  # Characters. Python's parser recurses, and is not safe with text of any length.
 
 

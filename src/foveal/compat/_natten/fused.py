@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from ..._core.ops.attention import attention
-from ..._core.patterns import Pattern, RelativeBias
+from ..._core.patterns import Neighborhood, Pattern, RelativeBias
 from . import hints
 from .arguments import (
     ArgumentError,
@@ -37,6 +37,9 @@ def attend(
     keeps_zero_scale: bool = False,
 ) -> Any:
     """`foveal.attention` with NATTEN's errors, where a zero scale stands for the default unless it is kept."""
+    are_dense = isinstance(query, Tensor) and isinstance(key, Tensor) and not (query.is_nested or key.is_nested)
+    if isinstance(pattern, Neighborhood) and are_dense and key.shape[1:-2] != query.shape[1:-2]:
+        raise ArgumentError(f"key must have query's tokens {tuple(query.shape[1:-2])}, got shape {tuple(key.shape)}")
     try:
         return attention(
             query,

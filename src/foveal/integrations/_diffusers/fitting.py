@@ -15,15 +15,18 @@ def fitted(pattern: Pattern, grid: Grid) -> Pattern:
         return pattern if is_same else pattern._of(*parts)
     if not isinstance(pattern, Neighborhood):
         return pattern
-    fields = pattern.kernel_size, pattern.stride, pattern.dilation, pattern.causal
+    fields = pattern.kernel_size, pattern.stride, pattern.dilation, pattern.causal, pattern.edge
     if any([isinstance(field, tuple) and len(field) != len(grid) for field in fields]):  # noqa: C419
         return pattern  # Its own check says what is wrong.
     sizes, strides, dilations, has_shrunk = [], [], [], False
-    for length, (size, stride, dilation, _) in zip(grid, pattern._per_axis(len(grid)), strict=True):
-        if size * dilation > length > 0:
+    for length, window in zip(grid, pattern._windows(len(grid)), strict=True):
+        size, stride, dilation = window.size, window.stride, window.dilation
+        if size * dilation > length > 0 and window.edge != "cut":
             dilation = min(dilation, length)
             size, has_shrunk = length // dilation, True
         sizes.append(size)
         strides.append(min(stride, size))
         dilations.append(dilation)
-    return Neighborhood(sizes, stride=strides, dilation=dilations, causal=pattern.causal) if has_shrunk else pattern
+    if not has_shrunk:
+        return pattern
+    return Neighborhood(sizes, stride=strides, dilation=dilations, causal=pattern.causal, edge=pattern.edge)
