@@ -19,7 +19,6 @@ from .._runtime.cache import PlanCache
 from .._runtime.kernel import blame_triton
 from ..tile._lowering.functions import KernelError
 from .planning.problem import Hardware, Problem
-from .tracing import Replay
 
 BACKENDS = "hopper", "portable", "eager"
 """From the fastest."""
@@ -100,7 +99,7 @@ class KernelTable:
             reason = self._objection(name, problem, is_asked_for=first is not None)
             if reason is None:
                 if name == "eager" and not first and isinstance(problem, Problem) and problem.hardware is not None:
-                    _warn_of_eager(problem, self._table["portable"].cannot_serve(problem))
+                    _warn_of_eager(self._table["portable"].cannot_serve(problem))
                 kernel = next(each for each in self._table[name].kernels if not each.applies or each.applies(problem))
                 try:
                     return Choice(name, kernel.name, kernel.module and _import(kernel.module), declined)
@@ -154,9 +153,9 @@ def _warn_once(key: tuple[str, str], message: str) -> None:
         warnings.warn(f"foveal: {message}", RuntimeWarning, stacklevel=2)
 
 
-def _warn_of_eager(problem: Problem, reason: str | None) -> None:
-    """Warn that no GPU kernel supports a call. One that failed to compile, or a `Replay`, has had its warning."""
-    if reason is not None and not isinstance(problem.scoring.function, Replay):
+def _warn_of_eager(reason: str | None) -> None:
+    """Warn that no GPU kernel supports a call. Without a reason one failed to compile, which has had its warning."""
+    if reason is not None:
         rule = reason.partition(", got")[0]
         _warn_once(("eager", rule), f"this call runs in PyTorch's operations, which is slow: a GPU kernel {reason}")
 
