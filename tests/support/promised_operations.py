@@ -211,6 +211,12 @@ def _neighborhood(draw):
     return _attending(draw, inputs, lambda t: Neighborhood(window), lambda t: {"bias": RelativeBias(t["table"])})
 
 
+def _partition(draw):
+    tokens = _image(draw)[0]
+    inputs = draw.operands(tokens, tokens) | {"table": draw.normal(draw.heads, 5, 5)}
+    return _attending(draw, inputs, lambda t: foveal.Partition(3, 1), lambda t: {"bias": RelativeBias(t["table"])})
+
+
 def _strided(draw):
     size, dilation = min(draw.queries, 4), 1 + (draw.queries >= 8)
     pattern = Neighborhood(size, stride=min(size, 2), dilation=dilation, causal=True)
@@ -442,6 +448,7 @@ _ATTENTION = [
 ]
 _FURTHER_ATTENTION = [
     _attention("volume", _volume, "Neighborhood", _BY_SHAPE | _ALL_SEE | _WINDOW_FITS),
+    _attention("partition", _partition, "Partition", _BY_SHAPE | _ALL_SEE, shared="table"),
     _attention("volume blocks", _volume_blocks, "Blocks", _BY_SHAPE),
     _attention("union", _by_shape(Prefix(2) | Window(5, 2, "start")), "Prefix", _BY_SHAPE | _ALL_SEE),
     _attention(
