@@ -81,6 +81,7 @@ _FORWARD, _BACKWARD = functools.partial(_count_attention, 1, 1), functools.parti
 _FORMULAS: dict[Any, Callable[[dict[str, Any]], int]] = {
     operators.attention_forward: _FORWARD,
     operators.attention_with_max: _FORWARD,
+    operators.attention_8bit: _FORWARD,
     operators.paged_attention: _count_paged,
     operators.attention_gradients: _BACKWARD,
     derivative_operators.attention_with_tangents: functools.partial(_count_attention, 3, 3),

@@ -85,9 +85,9 @@ def attention(
             order of the ranks. Slices may be unequal or empty.
         pattern: of the whole tensors, and the same on every rank.
         group: the process group. `None` is the default one.
-        options: those of `foveal.attention`, but for `page_table` and `return_max`. They too speak of the whole tensors
-            and are the same on every rank. The gradient of a tensor among them is this rank's part: the parts of all
-            ranks add up to the whole.
+        options: those of `foveal.attention`, but for `page_table`, `return_max` and `precision`. They too speak of the
+            whole tensors and are the same on every rank. The gradient of a tensor among them is this rank's part: the
+            parts of all ranks add up to the whole.
 
     Returns:
         This rank's slice of the output, and with `return_lse` of the lse.

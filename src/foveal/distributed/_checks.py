@@ -24,7 +24,7 @@ from ._wire import Wire
 _DEFAULTS = {
     name: p.default
     for name, p in inspect.signature(attention).parameters.items()
-    if p.kind == p.KEYWORD_ONLY and name not in ("page_table", "return_max")
+    if p.kind == p.KEYWORD_ONLY and name not in ("page_table", "return_max", "precision")
 }
 _SCORES = "bias", "softcap", "sink", "extra_key", "extra_value", "extra_mask", "dropout_p"
 _OF_NUMBERS = "scale", "softcap", "dropout_p", "return_lse", "backend"

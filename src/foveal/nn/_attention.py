@@ -2,11 +2,13 @@
 
 from __future__ import annotations
 
+from typing import Literal
+
 import torch
 from torch import Tensor, nn
 
 from .._core.ops.attention import attention
-from .._core.ops.checks import autocast, checked_pattern, checked_scale
+from .._core.ops.checks import autocast, check_precision, checked_pattern, checked_scale
 from .._core.ops.relative_bias import only_windowed
 from .._core.ops.terms import checked_dropout
 from .._core.patterns import Packed, Pattern, RelativeBias
@@ -31,6 +33,7 @@ class Attention(nn.Module):
             that says how many token axes there are, such as `Neighborhood((7, 7))`.
         scale: multiplies `q·k`. Defaults to `head_dim ** -0.5`.
         dropout: the chance that an attention weight is dropped, in training mode.
+        precision: `"8bit"` allows attention's products in 8 bits. The module then runs only without gradients.
 
     Attributes:
         qkv: the linear map to all query heads, then all key heads, then all value heads.
@@ -39,6 +42,7 @@ class Attention(nn.Module):
     """
 
     rpb: nn.Parameter | None
+    precision: Literal["8bit"] | None = None  # A module that was pickled without one gets this.
 
     def __init__(
         self,
@@ -51,6 +55,7 @@ class Attention(nn.Module):
         relative_bias: bool = False,
         scale: float | None = None,
         dropout: float = 0.0,
+        precision: Literal["8bit"] | None = None,
         device: torch.device | str | None = None,
         dtype: torch.dtype | None = None,
     ) -> None:
@@ -67,6 +72,8 @@ class Attention(nn.Module):
         self.pattern = pattern
         self.scale = checked_scale(scale)
         self.dropout = checked_dropout(dropout, "dropout")
+        check_precision(precision)
+        self.precision = precision
         offsets = _size_table(pattern) if relative_bias else None
 
         options = factory_kwargs(device, dtype)
@@ -103,6 +110,7 @@ class Attention(nn.Module):
             scale=self.scale,
             bias=None if self.rpb is None else RelativeBias(self.rpb),
             dropout_p=self.dropout if self.training else 0.0,
+            precision=self.precision,
         )
         return self.proj(out.flatten(-2))
 
@@ -142,6 +150,7 @@ class Attention(nn.Module):
             ("relative_bias", self.rpb is not None, False),
             ("scale", self.scale, None),
             ("dropout", self.dropout, 0.0),
+            ("precision", self.precision, None),
         )
 
 

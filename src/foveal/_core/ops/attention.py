@@ -29,10 +29,12 @@ from .checks import (
     call_of,
     check_flag,
     check_options,
+    check_precision,
     check_tensor,
     check_together,
     checked_pattern,
     checked_scale,
+    refuse_8bit_gradients,
 )
 from .functions import with_score_mod
 from .operators import select
@@ -57,6 +59,7 @@ class _Options(TypedDict, total=False):
     dropout_p: float
     backend: str | None
     score_mod: Callable[..., Any] | None
+    precision: Literal["8bit"] | None
 
 
 @overload
@@ -134,6 +137,7 @@ def attention(
     page_table: Tensor | None = None,
     return_max: bool = False,
     score_mod: Callable[..., Any] | None = None,
+    precision: Literal["8bit"] | None = None,
 ) -> Tensor | tuple[Tensor, ...]:
     """Softmax attention over the pairs that `pattern` keeps.
 
@@ -161,6 +165,8 @@ def attention(
         return_max: also return each query's largest logit over the keys that it sees, without a gradient.
         score_mod: a function of one pair's logit, batch entry, head, query and key, as FlexAttention takes it. It is
             traced into the kernels. The tensors that it captures get gradients. Extra tokens and the sink go without.
+        precision: `"8bit"` allows both products in 8 bits, which is faster and errs by a few percent. There are no
+            gradients. A call that no 8-bit kernel takes runs in full precision, and `explain` says which.
 
     Returns:
         The contiguous `[batch, *tokens, heads, value_dim]` output, and with `return_lse` a `[batch, *tokens, heads]`
@@ -170,7 +176,7 @@ def attention(
     Raises:
         ValueError, TypeError: an argument is wrong; nothing has been launched.
         UnsupportedError: the named backend cannot serve the call.
-        NotImplementedError: a call with `page_table` needs gradients.
+        NotImplementedError: a call with `page_table` or `precision` needs gradients.
     """
     if return_max is not False:
         check_flag("return_max", return_max)
@@ -178,7 +184,7 @@ def attention(
         check_flag("return_lse", return_lse)
         shared: Any = {"scale": scale, "bias": bias, "softcap": softcap, "backend": backend, "page_table": page_table}
         shared = {**shared, "extra_key": extra_key, "extra_value": extra_value, "extra_mask": extra_mask}
-        shared["score_mod"] = score_mod
+        shared = {**shared, "score_mod": score_mod, "precision": precision}
         out, lse = attention(query, key, value, pattern, sink=sink, dropout_p=dropout_p, return_lse=True, **shared)
         with torch.no_grad():
             _, largest = attention(query, key, value, pattern, return_max=True, **shared)
@@ -202,6 +208,11 @@ def attention(
     scored = gather_scores(query, keys, pattern, bias, softcap, sink, extra_key, extra_value, extra_mask, dropout_p)
     if score_mod is not None:
         scored = with_score_mod(scored, score_mod, (query, key), backend)
+    is_8bit = False
+    if precision is not None:
+        check_precision(precision)
+        refuse_8bit_gradients(query, key, value, *(() if scored is None else scored.terms))
+        is_8bit = page_table is None and not return_max
 
     is_usual = problem is not None and (extra_key is None or problem.rule is None)
     if problem is not None and is_usual and (scored is None or are_plain_tensors(scored.terms)):
@@ -211,6 +222,7 @@ def attention(
             terms = scored.terms
         selection = None if problem.rule is None else select(pattern, held, problem)
         inputs = Inputs(query, key, value, terms, selection, page_table)
+        problem = problem.in_8_bits if is_8bit else problem
         results = attend_plain(problem, inputs, pattern, scale, backend, scored, return_lse)
     else:  # Traced calls, patterns without an outline, and values that run in slices.
         if scored is not None:
@@ -220,7 +232,8 @@ def attention(
         unpadded = None if extra_key is None else _unpadded(query, pattern)
         if unpadded is not None:
             query = torch.where(unpadded[..., None], query, 0)
-        results = attend_checked(query, key, value, pattern, scale, backend, scored, return_lse, page_table, return_max)
+        options = scale, backend, scored, return_lse, page_table, return_max, is_8bit
+        results = attend_checked(query, key, value, pattern, *options)
         if unpadded is not None:
             results = _hide_padded(results if return_max else results[: 1 + return_lse], unpadded, sink)
     return results if return_lse else (results[0], results[2]) if return_max else results[0]
@@ -315,11 +328,12 @@ def attend_checked(
     is_lse_used: bool = False,
     page_table: Tensor | None = None,
     return_max: bool = False,
+    is_8bit: bool = False,
 ) -> tuple[Tensor, ...]:
     """Return a validated call's results, as `attend` does. Wide values run in slices."""
     widest = widest_value(query.shape[-1])
     if value.shape[-1] <= widest:
-        return attend(query, key, value, pattern, scale, backend, scored, is_lse_used, page_table, return_max)
+        return attend(query, key, value, pattern, scale, backend, scored, is_lse_used, page_table, return_max, is_8bit)
     results = []
     for index, part in enumerate(value.split(widest, -1)):
         own, is_used = None if scored is None else slice_terms(scored, index, widest), is_lse_used and index == 0

@@ -22,10 +22,12 @@ from ..planning.problem import Problem, varied
 from ..planning.scoring import Scoring
 from . import stored  # noqa: F401  Importing it defines its operators.
 from .autograd import Derivatives, Operation, apply_dispatched, apply_plain, in_grad_mode, is_plain
+from .checks import refuse_8bit_gradients
 from .derivative_autograd import Attended, record_tangents
 from .derivative_operators import CALL_LENGTH, attention_with_tangents
 from .mergeable import remember_residual, widen_query
 from .operators import (
+    attention_8bit,
     attention_forward,
     attention_with_max,
     describe_call,
@@ -51,6 +53,7 @@ def attend(
     is_lse_used: bool,
     page_table: Tensor | None = None,
     return_max: bool = False,
+    is_8bit: bool = False,
 ) -> tuple[Any, ...]:
     """Return the output, the lse, and with `return_max` the largest logits. An lse that is not used may be None.
 
@@ -61,6 +64,8 @@ def attend(
         call = query, key, value, list(terms), *encode(pattern), *_options(scale, backend, scored)
         if page_table is not None:
             return tuple(paged_attention(*call, page_table, return_max))
+        if is_8bit:
+            return attention_8bit(*call)
         if not return_max:
             return attention_forward(*call, is_lse_used, False)[:2]
         out, lse, _, _, largest = attention_with_max(*call)
@@ -70,7 +75,7 @@ def attend(
     inputs = Inputs(query, key, value, terms, None, page_table)
     scoring = () if scored is None else (scored.describe(),)
     problem, inputs = describe_plain(inputs, pattern, scale, return_max, *scoring)
-    return attend_plain(problem, inputs, pattern, scale, backend, scored, is_lse_used)
+    return attend_plain(problem.in_8_bits if is_8bit else problem, inputs, pattern, scale, backend, scored, is_lse_used)
 
 
 def _options(scale: float | None, backend: str | None, scored: Scored | None) -> tuple[Any, ...]:
@@ -186,6 +191,13 @@ def _paged_autograd_kernel(keys: Any, *arguments: Any) -> Any:
     return list(apply_dispatched(_PAGED, (keys, *arguments), *tensors))
 
 
+def _8bit_autograd_kernel(keys: Any, *arguments: Any) -> Any:
+    """Do as `_paged_autograd_kernel`."""
+    tensors = *arguments[:3], *arguments[3]
+    refuse_8bit_gradients(*tensors)
+    return apply_dispatched(_8BIT, (keys, *arguments), *tensors)
+
+
 def _operator_forward(ctx: Any, call: tuple[Any, ...], wide_query: Tensor | None, *tensors: Tensor) -> Any:
     """Run an operator. `call` holds that, the dispatch keys, and then its arguments that follow the terms."""
     operator, keys, *options = call
@@ -248,6 +260,8 @@ _DIRECT = Operation(_NAME, _forward, _backward)
 _DISPATCHED = Operation(_NAME, _operator_forward, _backward, _jvp)
 _COMPUTED = Operation(_NAME, _adopt_outputs, _backward, _hand_over_tangents)
 _PAGED = Operation("paged attention", lambda _ctx, call, *_: tuple(redispatch_below_autograd(paged_attention, *call)))
+_8BIT = Operation("8-bit attention", lambda _ctx, call, *_: redispatch_below_autograd(attention_8bit, *call))
+implement(attention_8bit, _8bit_autograd_kernel, "Autograd", with_keyset=True)
 implement(attention_forward, _autograd_kernel, "Autograd", with_keyset=True)
 implement(attention_with_max, _autograd_kernel_with_max, "Autograd", with_keyset=True)
 implement(attention_with_tangents, _tangents_kernel, "Autograd", with_keyset=True)

@@ -181,6 +181,20 @@ def check_flag(name: str, flag: Any) -> None:
         raise TypeError(f"{name} must be a bool, got {flag!r}")
 
 
+def check_precision(precision: Any) -> None:
+    if precision is not None and not (isinstance(precision, str) and precision == "8bit"):
+        error = ValueError if isinstance(precision, str) else TypeError
+        raise error(f"precision must be None or '8bit', got {precision!r}")
+
+
+def refuse_8bit_gradients(*inputs: Any) -> None:
+    """Raise if autograd would record a call on these. One that is no tensor is left to its own check."""
+    if torch.is_grad_enabled() and any(isinstance(each, Tensor) and each.requires_grad for each in inputs):
+        raise NotImplementedError(
+            "attention with precision='8bit' has no gradients, but an input requires one: call it under torch.no_grad()"
+        )
+
+
 def check_options(return_lse: Any, backend: Any) -> None:
     check_flag("return_lse", return_lse)
     if backend is not None and not isinstance(backend, str):

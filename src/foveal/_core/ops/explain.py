@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Literal
 
 from torch import Tensor
 
@@ -24,7 +24,7 @@ from ..planning.plan import Tiling, size_of
 from ..planning.problem import Problem, varied
 from ..planning.selected import Census, box_counts, census, follows_formula, planes_of, tiles_of
 from .attention import checked_paged_call, checked_scores, slice_terms
-from .checks import call_of, check_flag
+from .checks import call_of, check_flag, check_precision
 from .functions import with_score_mod
 from .operators import describe_call
 from .pages import without_pages
@@ -95,12 +95,14 @@ def explain(
     page_table: Tensor | None = None,
     return_max: bool = False,
     score_mod: Callable[..., Any] | None = None,
+    precision: Literal["8bit"] | None = None,
 ) -> Explanation:
     """Say how `attention` would run with these arguments, without compiling or launching a kernel of its own.
 
     It reads the pattern's tensors, and so waits for their device.
     """
     check_flag("return_max", return_max)
+    check_precision(precision)
     call = checked_paged_call(query, key, value, pattern, scale, return_lse, backend, page_table)
     query, pool, value, pattern, scale = call
     key, value = without_pages(pool, pattern, page_table), without_pages(value, pattern, page_table)
@@ -120,6 +122,8 @@ def explain(
     problem, inputs = describe_call(Inputs(query, key, value[..., :widest]), pattern, scale, *scoring)
     if page_table is not None or return_max:
         problem = varied(problem, 0 if page_table is None else pool.shape[1], return_max and sink is None)
+    if precision is not None and not (problem.page_size or problem.needs_max):
+        problem = problem.in_8_bits
     if page_table is not None and not (problem.is_empty or query.is_meta):
         check_pages(problem, inputs._replace(key=pool, page_table=page_table))
     geometry = problem.geometry

@@ -226,6 +226,32 @@ def _(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> list[Tensor]:
 
 
 @define
+def attention_8bit(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    terms: Sequence[Tensor],
+    kind: str,
+    numbers: Sequence[int],
+    tensors: Sequence[Tensor],
+    scale: float | None,
+    backend: str | None,
+    roles: str,
+    softcap: float | None,
+    dropout_p: float,
+) -> tuple[Tensor, Tensor]:
+    """Return the output and the lse, from products that may be in 8 bits. It has no derivative."""
+    scored, pattern = Scored(roles, terms, softcap, dropout_p), (kind, numbers, tensors)
+    problem, inputs = checked_problem(Inputs(query, key, value, terms), pattern, scale, backend, scored)
+    return passes.forward(problem.in_8_bits, backend, inputs)[:2]
+
+
+@torch.library.register_fake(attention_8bit, lib=LIBRARY)
+def _(query: Tensor, key: Tensor, value: Tensor, *options: Any) -> tuple[Tensor, ...]:
+    return _fake_forward(query, key, value, False)[:2]
+
+
+@define
 def attention_gradients(
     query: Tensor,
     key: Tensor,
@@ -313,5 +339,5 @@ def _fold_into_batch(operator: Callable[..., Sequence[Tensor]]) -> Callable[...,
 
 
 torch.library.register_vmap(paged_attention, vmap_by_loop(paged_attention), lib=LIBRARY)
-for _operator in attention_forward, attention_with_max, attention_gradients:
+for _operator in attention_forward, attention_with_max, attention_8bit, attention_gradients:
     torch.library.register_vmap(_operator, _fold_into_batch(_operator), lib=LIBRARY)

@@ -87,6 +87,13 @@ class Problem:
     """Whether the maximum in `Outputs.row_stats` must be exact."""
     is_latent: bool = False
     """Whether the value is known to be the key's first channels, so that forward need not read it."""
+    is_8bit: bool = False
+    """Whether forward may multiply in 8 bits. It then has neither pages nor `needs_max`, and saves nothing."""
+
+    @functools.cached_property
+    def in_8_bits(self) -> Problem:
+        """The problem under `precision="8bit"`."""
+        return replace(self, is_8bit=True)
 
     @functools.cached_property
     def latent(self) -> Problem:
@@ -149,7 +156,7 @@ class Problem:
         terms = tuple([(term.role, len(term.shape), term.dtype) for term in scoring.terms])
         heads = self.heads, self.kv_heads, self.dim, self.value_dim, self.dtype, self.device, self.hardware
         options = self.scale, scoring.softcap, scoring.dropout, scoring.extras, self.page_size, self.needs_max
-        return heads, ranks, self.is_invariant, mask, options, terms, self.is_latent, scoring.function
+        return heads, ranks, self.is_invariant, mask, options, terms, self.is_latent, self.is_8bit, scoring.function
 
     @property
     def sizes(self) -> list[int]:
