@@ -52,33 +52,59 @@ def check(ours, eager, tolerance=1e-4, **options):
             torch.testing.assert_close(got, want, rtol=0, atol=tolerance)
 
 
-def test_decoding_reads_the_pages(tables):
-    check(*twins("llama"))
-    assert {table is None for table in tables} == {True, False}
+@pytest.fixture
+def copies(tables, monkeypatch):
+    """For each copy that transformers makes of cached keys, the kind of layer and the step's longest query."""
+    from transformers.generation.continuous_batching import PagedAttentionCache
+
+    seen, update = [], PagedAttentionCache.update
+
+    def updating(self, key, value, layer_idx, kwargs):
+        result = update(self, key, value, layer_idx, kwargs)
+        if result[0].data_ptr() != key.data_ptr():
+            seen.append((self.layer_to_allocator[layer_idx].layer_type, kwargs["max_length_q"]))
+        return result
+
+    monkeypatch.setattr(PagedAttentionCache, "update", updating)
+    return seen
 
 
-def test_padded_requests_write_to_no_page_in_use(tables, monkeypatch):
+@pytest.mark.parametrize("options", [{}, {"max_blocks_per_request": 2}], ids=["block-table", "longer-than-the-table"])
+def test_every_step_reads_the_pages(options, tables, copies):
+    check(*twins("llama"), **options)
+    assert any(table is not None for table in tables)
+    assert not copies
+
+
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_padded_requests_write_to_no_page_in_use(model_type, tables, monkeypatch):
     """Steps are padded for CUDA graphs and compiled code."""
     from transformers.generation.continuous_batching.model_runner import ModelRunner
 
     monkeypatch.setattr(ModelRunner, "pad_inputs", property(lambda _: True, lambda *_: None), raising=False)
     monkeypatch.setattr(ModelRunner, "warmup", lambda *_, **__: None)
-    check(*twins("llama"), max_requests_per_batch=8)
+    check(*twins(model_type), max_requests_per_batch=8)
     assert any(table is not None and len(table) == 4 for table in tables)
 
 
 @pytest.mark.parametrize("model_type", ["mistral", "gemma2", "gpt_oss"])
-def test_windows_softcaps_and_sinks(model_type, tables):
-    """transformers keeps no block table for a model with a window."""
+def test_windows_softcaps_and_sinks(model_type, copies):
+    """Only a window's ring is copied, and only in steps with prompts."""
     check(*twins(model_type))
-    assert tables
+    assert {(kind, queries > 1) for kind, queries in copies} == {("sliding_attention", True)}
+
+
+@pytest.mark.parametrize("model_type", ["jetmoe", pytest.param("diffllama", marks=pytest.mark.thorough)])
+def test_a_model_that_changes_cached_keys_gets_their_copy(model_type, copies):
+    check(*twins(model_type))
+    assert copies
 
 
 @pytest.mark.thorough
 def test_compiled_steps(tables):
     torch.compiler.reset()
     config = registered().CompileConfig(backend="aot_eager", mode=None, dynamic=True)
-    check(*twins("llama", num_hidden_layers=1), decode_compile_config=config)
+    check(*twins("llama", num_hidden_layers=1), decode_compile_config=config, varlen_compile_config=config)
     assert any(table is not None for table in tables)
 
 
@@ -93,6 +119,7 @@ def test_other_implementations_are_left_alone():
 
 
 @pytest.mark.gpu
-def test_in_cuda_graphs(tables):
-    check(*(model.to("cuda", torch.float16) for model in twins("llama", head_dim=64)), tolerance=0.05)
+@pytest.mark.parametrize("model_type", ["llama", "gemma2"])
+def test_in_cuda_graphs(model_type, tables):
+    check(*(model.to("cuda", torch.float16) for model in twins(model_type, head_dim=64)), tolerance=0.05)
     assert any(table is not None for table in tables)

@@ -1,5 +1,6 @@
 """`page_table=`, against the float64 reference on the keys and values that the pages hold."""
 
+import dataclasses
 import random
 import subprocess
 import sys
@@ -13,9 +14,13 @@ import foveal
 from foveal import Alibi, Causal, Lengths, Mask, Neighborhood, Packed, Prefix, Window
 from foveal._core import passes
 from foveal._core.kernels import pages as copying
+from foveal._core.kernels import support
 from foveal._core.kernels.common import paging
+from foveal._core.kernels.contract import Inputs
 from foveal._core.ops import attention as validation
+from foveal._core.ops.attention_autograd import describe_plain
 from foveal._core.patterns import encode
+from foveal._core.planning.problem import Hardware
 from foveal._runtime import calls
 from foveal._runtime.launch_plan import Launch
 from tests.support.graphs import captured
@@ -228,6 +233,17 @@ def test_a_large_copy_ends_with_the_keys_in_use(target, kind, pattern, monkeypat
     torch.testing.assert_close(got, want)
     is_in_place = target.backend != "eager" and pattern == Causal("end")
     assert [key.shape[1] <= 64 for key in copied] == ([] if is_in_place else [True])
+
+
+def test_a_tables_room_does_not_count_as_rows():
+    """A server pads its steps to the most requests and to its longest one."""
+    query, pool = torch.empty(1, 1024, 64, 64, device="meta"), torch.empty(9, 256, 8, 64, device="meta")
+    offsets, table = (torch.empty(shape, dtype=torch.int32, device="meta") for shape in (1025, (1024, 256)))
+    pattern = Packed(offsets, offsets.clone()) & Causal("end")
+    problem, _ = describe_plain(Inputs(query, pool, pool, page_table=table), pattern, None, False)
+    problem = dataclasses.replace(problem, hardware=Hardware("sm_80", 108, 163 << 10))
+    assert support.portable_cannot_serve(problem) is None
+    assert "cannot number" in support.portable_cannot_serve(problem.unpaged)
 
 
 @pytest.mark.parametrize("kind", [Packed, Lengths])

@@ -39,6 +39,8 @@ def _beyond_kernels(problem: Problem, widest: int) -> str | None:
     tokens = max(problem.queries, problem.keys)
     if tokens > _MOST_ITEMS:
         return f"takes at most {_MOST_ITEMS} tokens, got {tokens}"
+    if problem.page_size and problem.reach is not None:  # Only the room in a table is that large, and has no rows.
+        tokens = problem.queries
     if problem.batch * problem.heads * tokens > MOST_ROWS:
         return f"cannot number {problem.batch} * {problem.heads} * {tokens} (batch * heads * tokens) rows"
     return None

@@ -78,11 +78,11 @@ def watch(model_class: type) -> None:
 
     @functools.wraps(forward)
     def watched(self: Any, *args: Any, **kwargs: Any) -> Any:
-        if not _uses_foveal(self.config):
+        if (not args and _is_one_token(kwargs)) or not _uses_foveal(self.config):
             return forward(self, *args, **kwargs)
         if continuous.is_step(kwargs):
             if continuous.KEYWORD not in kwargs:
-                kwargs[continuous.KEYWORD] = continuous.start_step(kwargs)
+                kwargs.update(continuous.start_step(kwargs))
             return forward(self, *args, **kwargs)
         outer = current()
         documents = _find(self, {**dict(zip(names, args, strict=False)), **kwargs}, "decoder_input_ids" in names, outer)
@@ -102,6 +102,14 @@ def watch(model_class: type) -> None:
         return result
 
     model_class.forward = watched  # type: ignore[attr-defined]
+
+
+def _is_one_token(kwargs: dict[str, Any]) -> bool:
+    """Whether a call is a step of `generate`, which holds no documents. This is faster than reading a config."""
+    if torch.compiler.is_compiling() or "cu_seq_lens_q" in kwargs or "cu_seq_lens_k" in kwargs:
+        return False
+    tokens = kwargs.get("input_ids") if kwargs.get("inputs_embeds") is None else kwargs["inputs_embeds"]
+    return type(tokens) is Tensor and not torch_compat.is_jit_tracing() and tokens.shape[1:2] == (1,)
 
 
 def _uses_foveal(config: Any) -> bool:
