@@ -7,8 +7,9 @@ import torch
 from torch.nn.functional import pad
 
 import foveal
-from foveal import Causal, Lengths, Neighborhood, Packed, Predicate, Prefix, Window
+from foveal import Alibi, Blocks, Causal, Lengths, Mask, Neighborhood, Packed, Predicate, Prefix, Window
 from tests.support.pages import paged
+from tests.support.reference import compare
 from tests.support.score_options import check, slow_in_the_interpreter
 from tests.support.targets import on
 
@@ -70,6 +71,71 @@ def test_a_padded_sequence_under_a_predicate(target):
     lengths = Lengths(_ints(target, [400, 7]), _ints(target, [50, 7]))
     padded = foveal.attention(query, key, value, lengths & pattern, backend=target.backend)
     assert torch.equal(padded[:1, :50], foveal.attention(*inputs, pattern, backend=target.backend))
+
+
+def _numbered(name, target, sizes, firsts, shape):
+    """Options that read tokens' numbers, and mean the same to the sequence of `sizes` wherever its `firsts` lie."""
+    generator, (row, column) = torch.Generator().manual_seed(0), firsts
+    own = torch.randn(2, *sizes, generator=generator).to(target.device)
+    table = torch.randn(2, *shape, device=target.device)
+    table[:, row : row + sizes[0], column : column + sizes[1]] = own
+    planned = Window(150, 0, "end") | Prefix(70)
+    if name == "Blocks":  # Blocks of 5 by 3 tokens, so the sequence must start on one.
+        layout = torch.rand(2, -(-shape[0] // 5), -(-shape[1] // 3), device=target.device) < 0.5
+        layout[:, row // 5 :, column // 3 :][:, : sizes[0] // 5, : sizes[1] // 3] = own[:, ::5, ::3] > 0
+        return Blocks(layout, 5, key_block_shape=3), {}
+    firsts = _ints(target, firsts)
+    return {
+        "Mask": (Mask(table > 0), {}),
+        "Predicate": (Predicate(lambda b, h, i, j: j - firsts[1] < 3 * (i - firsts[0]) + 40), {}),
+        "bias": (
+            planned,
+            {"bias": (table.to(target.dtype), Alibi(torch.full((2,), 0.02, device=target.device), "end"))},
+        ),
+        "score_mod": (planned, {"score_mod": lambda s, b, h, i, j: s * table[h, i, j]}),
+    }[name]
+
+
+@pytest.mark.parametrize("name", ["Mask", "Blocks", "Predicate", "bias", "score_mod"])
+@pytest.mark.parametrize("kind", ["Packed", "Lengths"])
+@pytest.mark.parametrize("target", [on("eager", "cpu", "float32"), on("portable", "cpu", "float16"), *GPUS])
+def test_a_moved_sequence_with_options_that_read_token_numbers(target, kind, name, request):
+    slow_in_the_interpreter(target, request, (kind, name) != ("Packed", "score_mod"))
+    sizes, results = (70, 270), []
+    sequence = target.inputs(sizes[:1], sizes[1:], batch=1, dim=64)
+    for firsts in (0, 0), (15, 39):
+        ends = [first + size for first, size in zip(firsts, sizes, strict=True)]
+        shape = [end + first for end, first in zip(ends, firsts, strict=True)]
+        inputs = target.inputs(shape[:1], shape[1:], batch=1, dim=64)
+        for tensor, own, side in zip(inputs, sequence, (0, 1, 1), strict=True):
+            tensor[:, firsts[side] : ends[side]] = own
+        if kind == "Packed":
+            sequences = Packed(*(_ints(target, [0, *each]) for each in zip(firsts, ends, shape, strict=True)))
+        else:
+            lengths, starts = _ints(target, sizes)[:, None], _ints(target, firsts)[:, None]
+            sequences = Lengths(lengths[1], lengths[0], query_starts=starts[0], key_starts=starts[1])
+        pattern, options = _numbered(name, target, sizes, firsts, shape)
+        out = foveal.attention(*inputs, sequences & pattern, backend=target.backend, **options)
+        if any(firsts):
+            compare(inputs, sequences & pattern, backend=target.backend, **options)
+        results.append(out[0, firsts[0] : ends[0]])
+    assert torch.equal(*results)
+
+
+@pytest.mark.parametrize("case", ["listed", "boxes", "bias", "predicate"])
+@pytest.mark.parametrize("target", [on("portable", "cpu", "float16"), *GPUS])
+def test_realigned_sequences_read_grids_and_biases_by_their_old_numbers(target, case, request):
+    """Against float64, with gradients. Blocks are large enough to settle boxes, and several sequences share one."""
+    slow_in_the_interpreter(target, request, case != "listed")
+    tokens, packed = ((18, 20) if case == "boxes" else (360,)), Packed(_ints(target, [0, 3, 3, 50, 355]))
+    pattern = {
+        "listed": lambda: Blocks.from_indices(_ints(target, [0, 1, 2])[:, None], 160),
+        "boxes": lambda: Blocks(torch.rand(6, 6, device=target.device) < 0.6, (8, 16)),
+        "bias": lambda: Window(150, 0) | Prefix(2),
+        "predicate": lambda: Predicate(lambda b, h, i, j: i // 128 >= j // 128),
+    }[case]()
+    inputs = target.inputs(tokens, batch=1, heads=1 if target.is_interpreted else 2, dim=64)
+    check(target, inputs, packed & pattern, "tensor alibi extras" * (case == "bias"))
 
 
 @pytest.mark.parametrize("kind", ["Packed", pytest.param("Lengths", marks=pytest.mark.thorough)])

@@ -6,8 +6,8 @@ Flags:
 
 - `deterministic`, `misaligned`, `negative` (scale), `odd` (length) and `tf32`
 - `inference` saves nothing for backward, `merged` saves for a merge, and `wide` asks for a float32 query gradient
-- the patterns `map`, `small` and `dilated`, and the rules `cache`, `prefix`, `blocks`, `cubes` and `mask`; otherwise
-  it is causal, and may be `long` or `short`
+- the patterns `map`, `small` and `dilated`, and the rules `cache`, `prefix`, `blocks`, `cubes`, `moved` and `mask`;
+  otherwise it is causal, and may be `long` or `short`
 - `decode` for four queries, `many` for a batch of 32, and `latent` for a value that is part of the key
 - `paged` for inference over pages, one for each batch entry
 - the options `bias`, `compressed` (a bias), `padding`, `table`, `alibi`, `softcap`, `sink`, `dropout` and `extras`
@@ -54,6 +54,10 @@ PATTERNS = {
     "prefix": ((1000,), (foveal.Causal("end") | foveal.Prefix(9)) & foveal.Lengths(torch.tensor([5, 900]))),
     "blocks": ((1024,), foveal.Blocks(torch.ones(2, 8, 8, dtype=torch.bool), 128)),
     "cubes": ((8, 8, 16), foveal.Blocks.from_indices(torch.arange(32).view(16, 2) % 16, (4, 4, 4))),
+    "moved": (
+        (1000,),
+        foveal.Lengths(torch.tensor([5, 9]), key_starts=torch.tensor([3, 0])) & foveal.Mask(torch.eye(1000).bool()),
+    ),
     "mask": ((1000,), foveal.Predicate(lambda b, h, i, j: i > j) | foveal.Mask(torch.eye(1000).bool())),
 }
 UPPER_WORD = r"0x[48c]00000[1-4]0|0x[37b]fffff[b-f][0f]"  # Of a wgmma's descriptor, also negated.

@@ -207,7 +207,7 @@ def _plan_forward(buffers: list[Buffer], problem: Problem, backend: str, kernels
     inputs, handle = _inputs_of(problem, buffers)
     outputs = empty_outputs(kernels, problem, buffers[0], save)
     _add_forward(kernels, problem, inputs, outputs)
-    if save:
+    if save and (problem.rule is None or problem.rule.original is None):  # Backward is not realigned.
         saved = [each for each in (*outputs[:3], outputs.out, outputs.residual) if each is not None]
         given = *buffers[: len(buffers) - len(handle)], *saved, *handle
         buffers[0].planner.expect(_plan_usual_backward, given, problem, backend, outputs.residual is not None)

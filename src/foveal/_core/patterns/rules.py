@@ -155,6 +155,8 @@ class Rule:
     """The sequences that the whole pattern lies within, if there are any."""
     neighbors: tuple[Neighbors, ...]
     """The axes of the first neighborhood that the whole pattern lies within, if there is one."""
+    original: Rule | None = None
+    """If its sequences were realigned: the rule before that. Grids and scores still go by that rule's token numbers."""
 
     def __hash__(self) -> int:
         return self._hash

@@ -113,22 +113,26 @@ def _max_cells_met(length: int, step: int, size: int) -> int:
     return (size - math.gcd(step, size) + length - 1) // size + 1
 
 
-def _make_lookup(block: Block, side: Side) -> Lookup:
-    counts, (_, width, depth) = block_counts(block, side.shape), side.shape
+def _make_lookup(block: Block, side: Side, original: Triple | None) -> Lookup:
+    """Return one side's lookup. With the `original` shape of a realigned side, a box is any run of its tokens."""
+    side = side if original is None else side._replace(shape=original)
+    counts, (_, width, depth), is_flat = block_counts(block, side.shape), side.shape, side.shape[:-1] == (1, 1)
     box = tuple(map(min, side.box, side.shape))
     numbers = ((box[0] - 1) * width + box[1] - 1) * depth + box[2]
-    steps = *side.box, side.box[2] if side.shape[:-1] == (1, 1) else 1
+    steps = (*side.box, side.box[2] if is_flat else 1) if original is None else (1,) * (NUMBER + 1)
     reach = tuple(
         min(_max_cells_met(length, step, size), count) if size else 1
         for length, step, size, count in zip((*box, numbers), steps, block, counts, strict=True)
     )
     strides = tuple(math.prod(counts[a + 1 :]) for a in range(NUMBER + 1))
-    return Lookup(tuple(size or ENDLESS for size in block), strides, reach, math.prod(reach))
+    touched = math.prod(reach) if is_flat or original is None else _MOST_LOOKUPS + 1
+    return Lookup(tuple(size or ENDLESS for size in block), strides, reach, touched)
 
 
-def _make_lookups(grid: Grid, queries: Side, keys: Side) -> tuple[Lookup, Lookup]:
+def _make_lookups(grid: Grid, queries: Side, keys: Side, original: Rule | None) -> tuple[Lookup, Lookup]:
     """Return a grid's lookups for queries and keys. If boxes touch too many blocks, all pairs are left unsure."""
-    query, key = _make_lookup(grid.query_block, queries), _make_lookup(grid.key_block, keys)
+    shapes = (None, None) if original is None else (original.query_shape, original.key_shape)
+    query, key = map(_make_lookup, (grid.query_block, grid.key_block), (queries, keys), shapes)
     if query.touched * key.touched > _MOST_LOOKUPS:
         return query._replace(touched=0), key._replace(touched=0)
     return query, key
@@ -158,17 +162,19 @@ def _boxes_per_block(block: Block, side: Side) -> int:
     )
 
 
-def _bound_box_pairs(node: Node, queries: Side, keys: Side) -> tuple[int, int]:
+def _bound_box_pairs(node: Node, queries: Side, keys: Side, original: Rule | None) -> tuple[int, int]:
     """Return upper bounds on the pairs of boxes in a plane that are visited, and on those that are unsure."""
     everything = math.prod(queries.counts) * math.prod(keys.counts)
     if isinstance(node, Join):
-        somes, unsures = zip(*(_bound_box_pairs(part, queries, keys) for part in node.parts), strict=True)
+        somes, unsures = zip(*(_bound_box_pairs(part, queries, keys, original) for part in node.parts), strict=True)
         some = min(sum(somes), everything) if node.is_union else min(somes)
         if not node.is_union:  # Spans on different axes multiply.
             per_axis = {p.coordinate: n for p, n in zip(node.parts, somes, strict=True) if isinstance(p, Neighbors)}
             some = min(some, everything * math.prod(per_axis.values()) // everything ** len(per_axis))
         return some, min(sum(unsures), some)
     if isinstance(node, Neighbors):
+        if original is not None:
+            return everything, everything
         a, met = node.coordinate, _find_key_boxes(node, queries, keys, 2 * node.dilation * (node.dilation > 1))[1]
         some = everything // (queries.counts[a] * keys.counts[a]) * int(met.sum())
         return some, some
@@ -181,8 +187,13 @@ def _bound_box_pairs(node: Node, queries: Side, keys: Side) -> tuple[int, int]:
             return everything, unsure
         widest = min(widths if node.prefix is None else [*widths, node.prefix])
         return min(unsure + math.prod(queries.counts) * (widest // keys.box[2] + 1), everything), unsure
-    query, key = _make_lookups(node, queries, keys)
-    some, spread = everything, _boxes_per_block(node.query_block, queries) * _boxes_per_block(node.key_block, keys)
+    (query, key), some = _make_lookups(node, queries, keys, original), everything
+    if original is not None:  # Only the boxes of a query's own sequence count, and those may start anywhere in a block.
+        if node.listed is not None and query.touched:
+            per_block = _max_cells_met(min(key.sizes[2:]), 1, keys.box[2])
+            some = min(math.prod(queries.counts) * query.touched * node.listed * per_block, some)
+        return some, some
+    spread = _boxes_per_block(node.query_block, queries) * _boxes_per_block(node.key_block, keys)
     if node.listed is not None and query.touched:
         some = min(math.prod(block_counts(node.query_block, queries.shape)) * node.listed * spread, some)
     if query.touched * key.touched != 1:
@@ -213,7 +224,7 @@ def layout_for(problem: Problem, tiling: Tiling, rows_are_keys: bool) -> Layout:
     assert rule is not None
     planes = problem.batch if rule.by_batch else 1, problem.heads if rule.by_head else 1
     tiles, boxes = (math.prod(side.counts) for side in ((keys, queries) if rows_are_keys else (queries, keys)))
-    runs, masks = _bound_box_pairs(rule.root, queries, keys)
+    runs, masks = _bound_box_pairs(rule.root, queries, keys, rule.original)
     joins = has_long_runs(rule) and not problem.is_invariant
     if joins:  # Besides the unsure and the ragged boxes, each span and chunk can start a run.
         runs = min(runs, masks + boxes + tiles * (1 + len(rule.spans) + -(-boxes // CHUNK)))
@@ -221,7 +232,7 @@ def layout_for(problem: Problem, tiling: Tiling, rows_are_keys: bool) -> Layout:
     return Layout(
         queries,
         keys,
-        tuple(_make_lookups(grid, queries, keys) for grid in rule.grids),
+        tuple(_make_lookups(grid, queries, keys, rule.original) for grid in rule.grids),
         tuple(map(int, _compile(rule, rule.root))),
         planes,
         tiles,

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import itertools
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -22,11 +23,12 @@ from ...patterns.selection import Selection
 from ...planning.device_plan import FIXED_MASKS, Layout, envelope, layout_for, sides_of
 from ...planning.plan import Run, Tile, Tiling
 from ...planning.problem import Problem
+from ..realigning import original_numbers
 from ..selection_input import SelectionInput
 from .device_plan_kernels import Form, Lists, arrange_kernel, find_kernel, mask_kernel
 from .device_tables import LOOKAHEAD, BlockSchedule, Encoder, Planes, tail_batch_heads
 from .rule import Table, Tests
-from .score_mod import pair_strides, score_mod_fields
+from .score_mod import originals_of, pair_strides, score_mod_fields
 
 _find, _mask, _arrange = Kernel(find_kernel), Kernel(mask_kernel), Kernel(arrange_kernel)
 
@@ -55,6 +57,7 @@ class Order(NamedTuple):
 class _Config:
     rows_are_keys: bool
     cells: tuple[bool, ...]
+    is_realigned: bool
     rows: int = 0
     columns: int = 0
     interleaved: bool = False
@@ -80,7 +83,8 @@ class _Config:
 def _settle(problem: Problem, order: Order, repeats: bool) -> tuple[Layout, _Config, _Config]:
     """Return the plan's layout, and the configs of the kernels that take boxes and of the one that takes pairs."""
     assert problem.rule is not None
-    common = order.rows_are_keys, tuple(grid.cells is not None for grid in problem.rule.grids)
+    cells = tuple(grid.cells is not None for grid in problem.rule.grids)
+    common = order.rows_are_keys, cells, problem.rule.original is not None
     rows, columns = map(math.prod, order.tiling.boxes)
     for_pairs = _Config(*common, rows, columns, order.interleaved, repeats, score_mod_fields(problem)["ptx"])
     layout = layout_for(problem, order.tiling, order.rows_are_keys)._replace(mask_words=for_pairs.words)
@@ -92,13 +96,18 @@ def _as_table(words: tuple[int, ...]) -> list[np.ndarray]:
 
 
 def _sources(selection: Selection) -> tuple[Any, ...]:
-    """Return the tensors that the kernels read: the spans, each grid's table, and the bits of those with cells."""
+    """Return the tensors that the kernels read: the spans, each grid's table, any cells' bits, and any old numbers."""
     bits = [selection.tensors[grid.place + 1] for grid in selection.rule.grids if grid.cells is not None]
-    return selection.spans, list(selection.tables), bits
+    return selection.spans, list(selection.tables), bits, original_numbers(selection)
 
 
 def _tests(
-    problem: Problem, layout: Layout, spans: Buffer, tables: tuple[Buffer, ...], bits: tuple[Buffer, ...]
+    problem: Problem,
+    layout: Layout,
+    spans: Buffer,
+    tables: Sequence[Buffer],
+    bits: Sequence[Buffer],
+    numbers: Sequence[Buffer],
 ) -> Tests:
     assert problem.rule is not None
     unused, grids = iter(bits), []
@@ -108,8 +117,8 @@ def _tests(
         else:
             grids.append(Table(table, pair_strides(table), *lookups, next(unused), grid.cells))
     (program,) = spans.planner.read(make_tables(_as_table, layout.program))
-    sides = layout.queries, layout.keys
-    return Tests(program, len(program), spans, spans.shape[1], tuple(grids), *sides, layout.planes[1])
+    sides, originals = (layout.queries, layout.keys), originals_of(problem.rule, numbers)
+    return Tests(program, len(program), spans, spans.shape[1], tuple(grids), *sides, layout.planes[1], originals)
 
 
 def _lists(like: Buffer, tiles: int, runs: int, masks: int) -> Lists:

@@ -13,6 +13,7 @@ from ...._runtime.kernel import may_be_misaligned
 from ...patterns.rules import CELL
 from ...planning.device_plan import ENDLESS, Lookup, Op, Side
 from .operands import PairStrides
+from .score_mod import Original
 
 _AND, _SPAN, _GRID = (tl.constexpr(int(op)) for op in (Op.AND, Op.SPAN, Op.GRID))
 _CELL, _ENDLESS = tl.constexpr(CELL), tl.constexpr(ENDLESS)
@@ -40,6 +41,8 @@ class Tests(NamedTuple):
     keys: Side
     heads: int
     """Planes per batch entry."""
+    originals: tuple[Original, ...] = ()
+    """Of the queries and of the keys, if they were realigned."""
 
 
 @triton.jit
@@ -89,6 +92,17 @@ def _ends(tests: Tests, span: tl.tensor, plane: tl.tensor, query: tl.tuple) -> t
 @triton.jit
 def _plane_of(table: Table, tests: Tests, plane: tl.tensor) -> tl.tensor:
     return table.data + (plane // tests.heads * table.strides.batch + plane % tests.heads * table.strides.head)
+
+
+@triton.jit
+def _in_grids(tests: Tests, plane: tl.tensor, token: tl.tuple, IS_KEY: tl.constexpr) -> tuple:
+    """Return the coordinates by which grids know a token. A realigned one goes by those that it had before."""
+    if len(tests.originals) > 0:
+        original = tests.originals[IS_KEY]
+        number = tl.load(original.numbers + (plane // tests.heads).to(tl.int64) * original.stride + token[3])
+        _, wide, deep = original.shape
+        token = number // (wide * deep), number // deep % wide, number % deep, number
+    return token
 
 
 @triton.jit
@@ -147,7 +161,9 @@ def judge(tests: Tests, plane: tl.tensor, query_box: tl.tensor, key_box: tl.tens
         for grid in tl.static_range(len(cfg.cells)):
             if op == _GRID + grid:
                 table = tests.tables[grid]
-                judged = _judge_grid(table, _plane_of(table, tests, plane), query, key, cfg.cells[grid])
+                rows = _in_grids(tests, plane, query[0], 0), _in_grids(tests, plane, query[1], 0)
+                columns = _in_grids(tests, plane, key[0], 1), _in_grids(tests, plane, key[1], 1)
+                judged = _judge_grid(table, _plane_of(table, tests, plane), rows, columns, cfg.cells[grid])
                 some, every = 2 * some + judged[0], 2 * every + judged[1]
     return some != 0, every != 0
 
@@ -181,5 +197,6 @@ def evaluate(tests: Tests, plane: tl.tensor, query: tl.tuple, key: tl.tuple, cfg
         for grid in tl.static_range(len(cfg.cells)):
             if op == _GRID + grid:
                 table = tests.tables[grid]
-                stack = 2 * stack + _look_up(table, _plane_of(table, tests, plane), query, key, cfg.cells[grid])
+                rows, columns = _in_grids(tests, plane, query, 0), _in_grids(tests, plane, key, 1)
+                stack = 2 * stack + _look_up(table, _plane_of(table, tests, plane), rows, columns, cfg.cells[grid])
     return stack

@@ -5,7 +5,7 @@ from __future__ import annotations
 import contextlib
 import math
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from enum import IntFlag
 from typing import Any, ClassVar, NamedTuple
 
@@ -17,12 +17,15 @@ from ...._runtime.expressions import gcd, where
 from ...._runtime.kernel import may_be_misaligned
 from ...._runtime.torch_compat import assert_async
 from ...patterns.geometry import RANK, Triple
+from ...patterns.rules import Rule
+from ...patterns.selection import Selection
 from ...planning import scoring as roles
 from ...planning.problem import PLAIN, Problem
 from ...planning.scoring import Scoring, Term
 from ...tracing.evaluation import OUT_OF_RANGE
 from .. import dropout
 from ..contract import Inputs
+from ..realigning import original_numbers
 from ..selection_input import SelectionInput
 from .function_source import Setting, Source, score_source
 from .functions import Compiled, FunctionInputs, compiled, function_inputs, has_ptx, types_of
@@ -131,6 +134,15 @@ class Bias(NamedTuple):
     """Of Alibi's queries, or with `aligns_slopes` whether they line up at the end. Or a compressed bias's blocks."""
 
 
+class Original(NamedTuple):
+    """Where realigned queries or keys lay before."""
+
+    numbers: Buffer
+    """`[batch, tokens]`. Within a box they count up from the first, as far as its sequence goes."""
+    stride: int
+    shape: Triple
+
+
 @may_be_misaligned
 class ScoreMod(NamedTuple):
     """What a call does not use is an empty tuple."""
@@ -155,6 +167,30 @@ class ScoreMod(NamedTuple):
     table_dilation: Triple | tuple[()]
     """Under a rule, whose plan has no residue classes."""
     function: FunctionInputs | tuple[()] = ()
+    originals: tuple[Original, ...] = ()
+    """Of the queries and of the keys, if they were realigned."""
+
+
+def originals_of(rule: Rule, numbers: Sequence[Buffer]) -> tuple[Original, ...]:
+    """Return the kernels' argument for a rule's `original_numbers`."""
+    shapes = () if rule.original is None else (rule.original.query_shape, rule.original.key_shape)
+    return tuple(Original(each, each.shape[1], shape) for each, shape in zip(numbers, shapes, strict=True))
+
+
+def _original_rule(problem: Problem) -> Rule | None:
+    """Return the rule whose token numbers biases and the function go by, if the problem was realigned from one."""
+    return problem.rule.original if problem.rule is not None and problem.scoring.is_positional else None
+
+
+def _numbered_tokens(problem: Problem) -> tuple[int, int]:
+    """Return how many queries and keys biases and the function know of."""
+    if (original := _original_rule(problem)) is None:
+        return problem.queries, problem.keys
+    return math.prod(original.query_shape), math.prod(original.key_shape)
+
+
+def _original_numbers(selection: Selection, side: int) -> torch.Tensor:
+    return original_numbers(selection)[side]
 
 
 def _kind(term: Term) -> Kind:
@@ -180,7 +216,7 @@ def setting_of(problem: Problem) -> Setting:
     """Return what the source of a problem's function depends on. The sizes must be concrete."""
     shapes, ptx = (tuple(problem.scoring.terms[at].shape) for at in problem.scoring.captured), has_ptx(problem.hardware)
     return Setting(
-        (problem.batch, problem.heads, problem.queries, problem.keys), tuple(shapes), ptx, ptx and problem.is_half
+        (problem.batch, problem.heads, *_numbered_tokens(problem)), tuple(shapes), ptx, ptx and problem.is_half
     )
 
 
@@ -217,6 +253,8 @@ def score_mod_fields(problem: Problem, *, rows_are_keys: bool = False) -> dict[s
     types = [*(str(term.dtype) for term in biases if term.role in _AS_GIVEN), *_carried(scoring)]
     if problem.rule is not None and Kind.SLOPES in map(_kind, biases) and not _aligns_slopes(problem):
         types.append("shifts")
+    if _original_rule(problem) is not None:
+        types.append("originals")
     if scoring.function is not None:
         types.append(types_of(scoring.program, [scoring.terms[place] for place in scoring.captured]))
     has_function = scoring.function is not None and not extra_rows
@@ -276,7 +314,7 @@ def pair_strides(tensor: Buffer) -> PairStrides:
 
 def _keys_unit(problem: Problem) -> int:
     geometry = problem.geometry
-    if not geometry.is_sequence or geometry.dilation != (1,) * RANK:
+    if not geometry.is_sequence or geometry.dilation != (1,) * RANK or _original_rule(problem) is not None:
         return 0
     if problem.reach is not None and (problem.sequences.start_anywhere or problem.reach.left is not None):
         return 1
@@ -311,6 +349,11 @@ def score_mod_for(problem: Problem, terms: Sequence[Buffer], selection: Selectio
     if scoring is PLAIN:
         return ()
     aligns_slopes, biases = _aligns_slopes(problem), []
+    originals: tuple[Original, ...] = ()
+    if selection is not None and (original := _original_rule(problem)) is not None:
+        handle, shapes = selection.handle, ((problem.batch, problem.queries), (problem.batch, problem.keys))
+        numbers = [handle.planner.compute_new(shapes[n], torch.int32, _original_numbers, handle, n) for n in range(2)]
+        originals, selection = originals_of(selection.rule, numbers), replace(selection, rule=original)
     for place in scoring.biases:
         role, data = scoring.terms[place].role, terms[place]
         if role == roles.BLOCKS:
@@ -325,7 +368,7 @@ def score_mod_for(problem: Problem, terms: Sequence[Buffer], selection: Selectio
         if aligns_slopes:
             shift = int(role == roles.END_SLOPES)
         elif selection is not None and role in (roles.SLOPES, roles.END_SLOPES):
-            shifts = selection.shifts(problem.queries, role == roles.END_SLOPES)
+            shifts = selection.shifts(_numbered_tokens(problem)[0], role == roles.END_SLOPES)
             shift = Shifts(shifts, pair_strides(shifts[:, None]))
         biases.append(Bias(data, strides, shift))
     places, captured = scoring.places, [terms[place] for place in scoring.captured]
@@ -336,4 +379,4 @@ def score_mod_for(problem: Problem, terms: Sequence[Buffer], selection: Selectio
         terms[places[roles.SEED]] if roles.SEED in places else (),
         terms[places[roles.EXTRA_MASK]].view(torch.uint8) if roles.EXTRA_MASK in places and scoring.extras else (),
         *_numbers(problem),
-    )._replace(function=function)
+    )._replace(function=function, originals=originals)

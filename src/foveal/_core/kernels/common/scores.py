@@ -43,13 +43,19 @@ class Pairs(NamedTuple):
 def _numbered(
     score_mod: tl.tuple,
     schedule: tl.tuple,
-    residue: tl.tuple,
+    batch_head: tl.tuple,
     box: tl.tuple,
     extent: tl.tuple,
-    steps: tl.tuple,
     cfg: tl.constexpr,
+    IS_KEY: tl.constexpr,
 ) -> tuple:
     origin, offsets = box
+    steps, residue = score_mod.key_steps if IS_KEY else score_mod.query_steps, batch_head[2]
+    if len(score_mod.originals) > 0:  # A realigned box holds a run of the tokens that there were before.
+        original = score_mod.originals[IS_KEY]
+        first = original.numbers + batch_head[0].to(tl.int64) * original.stride + tl.minimum(origin[2], extent[2] - 1)
+        origin = origin[0], origin[1], tl.load(first)
+        extent = extent[0], extent[1], original.shape[0] * original.shape[1] * original.shape[2]
     x = tl.minimum(origin[0] + opaque(offsets[0], cfg.ptx), extent[0] - 1)
     y = tl.minimum(origin[1] + opaque(offsets[1], cfg.ptx), extent[1] - 1)
     z = tl.minimum(origin[2] + opaque(offsets[2], cfg.ptx), extent[2] - 1)
@@ -77,13 +83,11 @@ def pairs_of(
 
     `rows` and `columns` are each a box's origin and offsets. `batch_head` has the query's head.
     """
-    batch, head, residue = batch_head
+    batch, head, _residue = batch_head
     if cfg.is_biased or (cfg.dropout or (cfg.extra_rows or EXTRA_COLUMNS)):
         if ROWS_ARE_KEYS:
-            query, query_place = _numbered(
-                score_mod, schedule, residue, columns, schedule.columns, score_mod.query_steps, cfg
-            )
-            key, key_place = _numbered(score_mod, schedule, residue, rows, schedule.rows, score_mod.key_steps, cfg)
+            query, query_place = _numbered(score_mod, schedule, batch_head, columns, schedule.columns, cfg, 0)
+            key, key_place = _numbered(score_mod, schedule, batch_head, rows, schedule.rows, cfg, 1)
             if cfg.extra_rows:
                 key = score_mod.keys + rows[0][2] + rows[1][2]
             pairs = Pairs(
@@ -97,12 +101,8 @@ def pairs_of(
                 schedule.band,
             )
         else:
-            query, query_place = _numbered(
-                score_mod, schedule, residue, rows, schedule.rows, score_mod.query_steps, cfg
-            )
-            key, key_place = _numbered(
-                score_mod, schedule, residue, columns, schedule.columns, score_mod.key_steps, cfg
-            )
+            query, query_place = _numbered(score_mod, schedule, batch_head, rows, schedule.rows, cfg, 0)
+            key, key_place = _numbered(score_mod, schedule, batch_head, columns, schedule.columns, cfg, 1)
             if EXTRA_COLUMNS:
                 key = score_mod.keys + columns[0][2] + columns[1][2]
             pairs = Pairs(

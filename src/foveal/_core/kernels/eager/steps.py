@@ -124,6 +124,8 @@ def cuts_sequences(problem: Problem) -> bool:
     rule = problem.rule
     if rule is None or rule.sequences is None or not skips_keys(problem.device):
         return False
+    if problem.is_invariant and (rule.sequences.start_anywhere or rule.geometry.is_sequence):
+        return True
     return rule.sequences.is_packed or isinstance(rule.root, Stretch)
 
 

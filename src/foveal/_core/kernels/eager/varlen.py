@@ -72,7 +72,7 @@ class VarlenBatches:
         """Yield each batch with the planes that it is for."""
         problem, tiles = self._problem, self._tiles
         may_share = self._is_fused if self._is_invariant else len(tiles.rows) > _FEW_TILES
-        if not may_share:
+        if not may_share or not (self._is_interval or problem.sequences.is_packed):  # Masks may differ by entry.
             large, groups = tiles, []
         else:
             is_lone = self._count_elements(tiles.rows, tiles.columns) * problem.heads > LONE_SHARE * self._budget
