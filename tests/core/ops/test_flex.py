@@ -113,6 +113,15 @@ def test_a_mask_is_converted_again_only_once_it_changes(native, monkeypatch):
     assert len(conversions) == 3
 
 
+def test_writes_that_leave_the_version_are_seen():
+    x, last = torch.randn(1, 1, 9, 8), torch.tensor(2)
+    mask = create_block_mask(lambda b, h, i, j: j <= last, None, None, 9, 9, "cpu")
+    for write in int, lambda: last.numpy().fill(4), lambda: setattr(last, "data", torch.tensor(6)):
+        write()
+        seen = x[:, :, : last + 1]
+        torch.testing.assert_close(foveal.flex_attention(x, x, x, None, mask), foveal.flex_attention(x, seen, seen))
+
+
 def test_one_key_for_the_whole_batch(native):
     query, key, value = _heads_first(native)
     mask = create_block_mask(causal, 2, None, 150, 200, native.device)
@@ -143,6 +152,10 @@ X = torch.zeros(2, 4, 5, 8)
         ((X, X[:1], X[:1]), {}, ValueError, "batch of 1"),
         ((X, X, X), {"return_lse": True, "return_aux": AuxRequest()}, ValueError, "return_aux"),
         ((X, X, X), {"kernel_options": {"BACKEND": "CUTE"}}, ValueError, "BACKEND"),
+        ((X, X, X), {"kernel_options": [1]}, TypeError, "kernel_options must be a dict"),
+        ((X, X, X), {"return_aux": True}, TypeError, "return_aux must be an AuxRequest"),
+        ((X, X, X), {"block_mask": create_block_mask(causal, 3, 4, 5, 5, "cpu")}, ValueError, "block_mask's batch"),
+        ((X, X, X), {"block_mask": create_block_mask(causal, 2, 2, 5, 5, "cpu")}, ValueError, "block_mask's heads"),
         ((X, X, X), {"block_mask": X}, TypeError, "block_mask must be a BlockMask"),
         ((X, X, X), {"block_mask": create_block_mask(causal, None, None, 5, 6, "cpu")}, RuntimeError, "seq_lengths"),
     ],

@@ -3,8 +3,10 @@
 import functools
 import threading
 
+import numpy as np
 import pytest
 import torch
+from torch.nn import functional
 
 import foveal
 from foveal._core.ops.functions import with_score_mod
@@ -94,6 +96,14 @@ def _adds_to_zeros(s, b, h, i, j):
     return total
 
 
+def _halves_a_weight(s, b, h, i, j):
+    weight = torch.ones(())
+    for distance in range(3):
+        s = s + weight * (i - j == distance)
+        weight *= 0.5
+    return s
+
+
 def _without_grad(s, b, h, i, j):
     with torch.no_grad():
         gate = s.sigmoid()
@@ -121,6 +131,14 @@ PLACES = torch.randn(2, 6, 4, generator=torch.Generator().manual_seed(1))
 FUNCTIONS = {
     "in place": _in_place,
     "adds to zeros": _adds_to_zeros,
+    "halves a weight": _halves_a_weight,
+    "inplace flag": lambda s, b, h, i, j: functional.relu(s / 2, inplace=True) + s / 2,
+    "functional in place": lambda s, b, h, i, j: functional.leaky_relu_(s / 3) + s / 3,
+    "copied": lambda s, b, h, i, j: (s / 4).copy_(s * j / 8) + s / 4,
+    "as_tensor": lambda s, b, h, i, j: s * torch.as_tensor(j, dtype=torch.float32),
+    "buckets": lambda s, b, h, i, j: s * torch.bucketize(j - i, torch.tensor([-2, 0, 2])),
+    "unravelled": lambda s, b, h, i, j: s * torch.unravel_index(j, (2, 3))[1],
+    "p-norm": lambda s, b, h, i, j: (s * PLACES[b, j]).norm(1.5),
     "without grad": _without_grad,
     "own derivative": lambda s, b, h, i, j: Reversed.apply(s, -2.0),
     "other derivative": lambda s, b, h, i, j: Reversed.apply(s, 3.0),
@@ -142,6 +160,46 @@ def test_python_and_autograd_in_a_function(name):
     for _ in range(2):
         outs = foveal.attention(x, x, x, score_mod=function), dense_attention(x, x, x, score_mod=function)[0]
         torch.testing.assert_close(*((out, *torch.autograd.grad(out.square().sum(), x)) for out in outs))
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_a_write_changes_no_other_function(mode):
+    with mode():
+        _same(lambda s, b, h, i, j: functional.relu(s, inplace=True))
+        _same(lambda s, b, h, i, j: s * 7)
+        _same(_halves_a_weight)
+        assert not torch.is_grad_enabled()
+
+
+@pytest.mark.filterwarnings("ignore:There is a performance drop", "ignore:foveal. score_mod runs under")
+@pytest.mark.parametrize(
+    "function",
+    [
+        lambda s, b, h, i, j: s + PLACES.take(j),
+        lambda s, b, h, i, j: s + torch.exp(1j * j).real,
+        lambda s, b, h, i, j: s + torch.linalg.inv(PLACES[b, j].view(2, 2) + 9 * torch.eye(2)).flatten()[h],
+    ],
+    ids=["an index in a decomposition", "complex", "other strides"],
+)
+def test_rarer_operations(function):
+    with torch.no_grad():
+        _same(function)
+
+
+@pytest.mark.parametrize(
+    ("function", "message"),
+    [
+        (lambda s, b, h, i, j: s * torch.equal(i, j), "data-dependent"),
+        (lambda s, b, h, i, j: s * [1.0, 2.0][h], "tensors in place of lists"),
+        (lambda s, b, h, i, j: torch.zeros(()).add_(s), "a tensor that all pairs share"),
+        (lambda s, b, h, i, j: s + np.arange(6.0)[j], "NumPy"),
+        (lambda s, b, h, i, j: (s * np.arange(6.0)).sum(), "NumPy"),
+        (lambda s, b, h, i, j: functional.dropout(s), "the random aten"),
+    ],
+)
+def test_what_has_no_meaning_for_many_pairs_raises(function, message):
+    with pytest.raises(ValueError, match=f"score_mod must take one pair.*{message}"):
+        foveal.attention(X, X, X, score_mod=function)
 
 
 @pytest.mark.parametrize("is_recorded", [False, True])

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import zlib
 from typing import Any, NamedTuple
 
 import torch
@@ -60,8 +61,23 @@ def _check(mask: Any, query: Tensor, key: Tensor) -> None:
     if mask.seq_lengths[0] != query.shape[1] or mask.seq_lengths[1] != key.shape[1]:
         lengths = query.shape[1], key.shape[1]
         raise MismatchedMask(f"block_mask's seq_lengths must be the call's {lengths}, got {tuple(mask.seq_lengths)}")
+    for size, own, what in zip(
+        list(mask.kv_num_blocks.shape)[-2::-1], (query.shape[2], query.shape[0]), ("heads", "batch"), strict=False
+    ):
+        if size != 1 and size != own:
+            raise MismatchedMask(f"block_mask's {what} must be 1 or the query's {own}, got {size}")
+    if not callable(mask.mask_mod):
+        raise TypeError(f"block_mask's mask_mod must be a function of (b, h, i, j), got {type(mask.mask_mod).__name__}")
     if getattr(mask.mask_mod, "__name__", "") == "_sliced_mask_mod_error":
         raise MismatchedMask("block_mask is a slice of another, and needs a mask_mod for its own rows assigned")
+
+
+def _state_of(tensor: Tensor) -> tuple[int, ...]:
+    """Return what changes when a tensor does. Writes through NumPy or `.data` leave its version, so a CPU's is read."""
+    state = id(tensor), tensor_version(tensor), tensor.data_ptr()
+    if not tensor.is_cpu:
+        return state
+    return *state, zlib.crc32(tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy().data)
 
 
 def pattern_of(mask: Any, query: Tensor, key: Tensor) -> Pattern:
@@ -79,7 +95,7 @@ def pattern_of(mask: Any, query: Tensor, key: Tensor) -> Pattern:
     if captured is None or not is_plain(*captured) or any(map(Tensor.is_inference, tensors)):
         return _convert(mask, query.shape[1], key.shape[1])
     call = call_of(query, key)
-    state = text, tuple(mask.BLOCK_SIZE), call, *[(id(each), tensor_version(each)) for each in tensors]
+    state = text, tuple(mask.BLOCK_SIZE), call, *map(_state_of, tensors)
     known = _converted.get(mask)
     if known is None or known.key != state:
         pattern = prepare(_convert(mask, query.shape[1], key.shape[1])._evaluated(call), query, key)

@@ -73,6 +73,10 @@ def _check_options(query: Tensor, key: Tensor, enable_gqa: Any, return_lse: Any,
     check_flag("return_lse", return_lse)
     if not enable_gqa and query.shape[1] != key.shape[1]:
         raise ValueError(f"key must have query's {query.shape[1]} heads unless enable_gqa=True, got {key.shape[1]}")
+    if hints is not None and not isinstance(hints, Mapping):
+        raise TypeError(f"kernel_options must be a dict or None, got {type(hints).__name__}")
+    if return_aux is not None and not hasattr(return_aux, "max_scores"):
+        raise TypeError(f"return_aux must be an AuxRequest or None, got {type(return_aux).__name__}")
     if hints is not None and hints.get("BACKEND", "AUTO") not in _BACKENDS:
         raise ValueError(f"kernel_options['BACKEND'] must be one of {_BACKENDS}, got {hints['BACKEND']!r}")
     if return_lse and return_aux is not None:

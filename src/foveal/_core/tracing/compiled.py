@@ -7,26 +7,18 @@ its graph are then run on symbols, and removed.
 from __future__ import annotations
 
 import contextlib
-import operator
+import functools
 from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.fx import Node, map_arg
-from torch.overrides import TorchFunctionMode
 
-from ..._runtime.torch_compat import assume_constant_result
+from ..._runtime.torch_compat import assume_constant_result, tensor_version
 from .functions import Signature, dtype_of, run
-from .indexing import subscript
+from .indexing import Subscripts
 from .torch_compat import graph_attribute, pop_traced_mode, push_traced_mode, set_traced_tensors, traced_nodes
-
-
-class _Subscripts(TorchFunctionMode):
-    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        return (subscript if function is Tensor.__getitem__ or function is operator.getitem else function)(
-            *args, **(kwargs or {})
-        )
 
 
 def trace_in_dynamo(
@@ -39,7 +31,7 @@ def trace_in_dynamo(
         for source in [each for each in sources if each.requires_grad][:1]:
             score = score + source[None][:0].sum().to(signature.score)
         ends = [score, *ends]
-    mode = _Subscripts()  # noqa: F841  The next call reads it.
+    mode = Subscripts()  # noqa: F841  The next call reads it.
     _enter_mode()
     try:
         result = fn(*ends)
@@ -72,35 +64,47 @@ def _lower_nodes(*fields: Any) -> str:
         raise NotImplementedError(f"{fields[0]} cannot be compiled in pieces: remove its graph break")
     device, values, sources = markers[0].meta["example_value"].device, dict[Node, Any](), {}
 
-    def read(node: Node) -> Any:
+    nodes = [max(markers)]
+    while nodes[-1].next.op != "root":
+        nodes.append(nodes[-1].next)
+
+    def read(node: Node, user: Node | None = None) -> Any:
         if node in values:
             return values[node]
         example = graph_attribute(node) if node.op == "get_attr" else None
         example = node.meta.get("example_value", example)
-        sources[id(example)] = node
+        if isinstance(example, Tensor) and not example.is_inference() and tensor_version(example):
+            example = example.clone()  # The function may write to it again, so this user gets a copy.
+        else:
+            user = None
+        sources[id(example)] = node, user, example
         return example
 
     def interpret(*arguments: Any) -> Any:
         values.update(zip(markers, arguments, strict=True))
-        node = max(markers).next
-        while node.op != "root":
+        for node in nodes[1:]:
             is_switch = getattr(node.target, "__name__", "") == "_set_grad_enabled"
             if is_switch or any(each in values for each in node.all_input_nodes):
-                args, kwargs = map_arg(node.args, read), map_arg(node.kwargs, read)
+                args, kwargs = map_arg((node.args, node.kwargs), functools.partial(read, user=node))
                 is_method = node.op == "call_method"
                 function: Any = getattr(args[0], node.target) if is_method else node.target  # type: ignore[arg-type]
                 values[node] = function(*args[is_method:], **kwargs)  # type: ignore[index]
-            node = node.next
         return read(result)
 
     text, captured = run(interpret, Signature(*fields), device, shares=False)
     calls: list[Any] = []
     for each in captured:
-        if isinstance(each, Tensor):
-            calls.append((torch.ops.aten.alias.default, (sources[id(each)],), {}))
+        if id(each) not in sources:  # A constant from `new_tensor`.
+            calls.append((torch.tensor, (each.tolist(),), {"dtype": each.dtype, "device": device}))
+        elif isinstance(each, Tensor):
+            calls.append(
+                (torch.clone if sources[id(each)][1] else torch.ops.aten.alias.default, (sources[id(each)][0],), {})
+            )
         else:
-            calls.append((torch.full, ((), sources[id(each)]), {"dtype": dtype_of(each), "device": device}))
-    set_traced_tensors("captured", calls)
+            calls.append((torch.full, ((), sources[id(each)][0]), {"dtype": dtype_of(each), "device": device}))
+    for each, copy in zip(captured, set_traced_tensors("captured", calls), strict=True):
+        if id(each) in sources and (user := sources[id(each)][1]):
+            user.prepend(copy)
     for node in reversed([each for each in values if each not in markers and each.all_input_nodes]):
         with contextlib.suppress(RuntimeError):  # A tensor that the function has stored somewhere is still in use.
             node.graph.erase_node(node)

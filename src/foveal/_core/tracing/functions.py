@@ -17,7 +17,7 @@ from .program import BATCH, MOST_STEPS, SCORE, Program, Scalar, TooLong, program
 from .recording import Recorder, Untraceable, value_of
 from .replay import Replay, replay_of
 from .scalars import cast, is_constant, widened
-from .symbols import Aliased, Symbol, Trace, in_isolation
+from .symbols import Aliased, Overwritten, Symbol, Trace, in_isolation
 from .torch_compat import set_grad_enabled
 
 Function = Program | Replay
@@ -105,11 +105,16 @@ def finish(trace: Trace, result: Any, signature: Signature) -> str:
     return known[0]
 
 
-def _for_derivatives() -> contextlib.ExitStack:
-    """Turn autograd on, and keep a checkpoint from taking the symbols that an `autograd.Function` saves."""
+def _tracing_state(differentiates: bool) -> contextlib.ExitStack:
+    """Turn autograd on if needed, and keep a checkpoint from taking the symbols that an `autograd.Function` saves.
+
+    Inference mode is left, so that the tensors which the function makes have versions, and its writes show.
+    """
     stack = contextlib.ExitStack()
     stack.callback(set_grad_enabled, torch.is_grad_enabled())
-    set_grad_enabled(True)
+    if torch.is_inference_mode_enabled():
+        stack.enter_context(torch.inference_mode(False))
+    set_grad_enabled(differentiates)
     if innermost_saving_hooks() is not None:
         stack.enter_context(torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda tensor: tensor))
     return stack
@@ -126,22 +131,28 @@ def run(fn: Callable[..., Any], signature: Signature, device: torch.device, shar
     return (FAILED + replay.parse(text).obstacle, []) if text.startswith(replay.PREFIX) else (text, captured)
 
 
-def _run(fn: Callable[..., Any], signature: Signature, device: torch.device, shares: bool) -> tuple[str, list[Any]]:
-    trace = Trace(device, signature.score or torch.float32, signature.differentiates, shares)
+def _run(
+    fn: Callable[..., Any], signature: Signature, device: torch.device, shares: bool, copies: bool = False
+) -> tuple[str, list[Any]]:
+    trace = Trace(device, signature.score or torch.float32, signature.differentiates, shares, copies)
     arguments = trace.arguments if signature.score else trace.arguments[BATCH:]
     try:
-        if signature.differentiates and (not torch.is_grad_enabled() or innermost_saving_hooks() is not None):
-            with _for_derivatives():
+        if torch.is_inference_mode_enabled() or (
+            signature.differentiates and (not torch.is_grad_enabled() or innermost_saving_hooks() is not None)
+        ):
+            with _tracing_state(signature.differentiates):
                 result = trace.run(fn, arguments)
         else:
             result = trace.run(fn, arguments)
         return finish(trace, result, signature), trace.tensors
     except Aliased:
-        return _run(fn, signature, device, shares=False)
+        return _run(fn, signature, device, False, copies)
+    except Overwritten:
+        return _run(fn, signature, device, shares, copies=True)
     except Untraceable as error:
         raise ValueError(
             f"{signature.name} must take one pair, as tensors without axes, and run under torch.vmap: "
-            f"use &, | and torch.where in place of `and`, `or` and `if`. But {error} cannot be traced"
+            f"{error} cannot be traced"
         ) from error
 
 

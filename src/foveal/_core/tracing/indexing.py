@@ -2,10 +2,12 @@
 
 from __future__ import annotations
 
+import operator
 from typing import Any
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 
 
 def _is_position(index: Any) -> bool:
@@ -30,6 +32,15 @@ def subscript(tensor: Tensor, indices: Any) -> Tensor:
             rest.append(index)
             axis += skipped if index is ... else 0 if index is None else 1
     return tensor[tuple(rest)] if rest else tensor
+
+
+class Subscripts(TorchFunctionMode):
+    """Has `subscript` serve all subscripts."""
+
+    def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        return (subscript if function is Tensor.__getitem__ or function is operator.getitem else function)(
+            *args, **(kwargs or {})
+        )
 
 
 def isin(elements: Any, test_elements: Any, *, assume_unique: bool = False, invert: bool = False) -> Tensor:

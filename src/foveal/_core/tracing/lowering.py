@@ -274,6 +274,7 @@ _POINTWISE: dict[str, Callable[..., Scalar]] = {
     **{op: functools.partial(_add, op) for op in ("add", "sub")},
     **dict.fromkeys(("__lshift__", "shift_left"), functools.partial(apply, "bitwise_left_shift")),
     **dict.fromkeys(("__rshift__", "shift_right_arithmetic"), functools.partial(apply, "bitwise_right_shift")),
+    **{f"__{op}__": functools.partial(apply, f"bitwise_{op}") for op in ("and", "or", "xor")},
     "div": _divide,
     "reciprocal": lambda dtype, value: apply("div", dtype, 1, value),
     "pow": _power,

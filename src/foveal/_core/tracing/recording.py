@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime.torch_compat import pytree
+from .indexing import Subscripts
 from .lowering import KEEP_SIZES, LOWERINGS, Elements, Position, Value
 from .program import Scalar, TooLong
 from .scalars import cast, checked_index, widened
@@ -18,6 +19,10 @@ from .torch_compat import DispatchMode, decomposition_of, is_mutating, operator_
 
 _INDICES = torch.int32, torch.int64
 _MOST_ON_CPU = 1 << 16  # Elements.
+_NEEDS_A_VALUE = (
+    "use &, | and torch.where in place of `and`, `or` and `if`, and tensors in place of lists and `math`, "
+    "since data-dependent control flow or .item()"
+)
 _NAMESAKES = {("approx", "tanh")}
 """Custom operators that mean what `aten`'s of that name do. This is attention-gym's softcap."""
 
@@ -58,7 +63,9 @@ def value_of(tensor: Tensor) -> Traced:
     if tensor.is_meta and (known := _values_in(tensor).get(_view(tensor))):
         return known
     if not tensor.is_cpu or tensor.ndim:
-        raise Untraceable(f"a tensor of shape {tuple(tensor.shape)} in a backward pass")
+        raise Untraceable(
+            f"a tensor of shape {tuple(tensor.shape)} inside one of PyTorch's functions or a backward pass"
+        )
     number = tensor.item()
     value = Traced(tensor, lambda _: cast(number, tensor.dtype))
     value.origin = Call(torch.ops.aten.scalar_tensor.default, (number,), {"dtype": tensor.dtype}, 0)
@@ -133,10 +140,13 @@ class Recorder(DispatchMode):
 
     def __torch_dispatch__(self, operator: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs, (_, name, _) = kwargs or {}, operator_name(operator)
-        if name in ("_local_scalar_dense", "is_nonzero") and args[0].is_meta:
-            raise Untraceable("data-dependent control flow or .item()")
+        reads_values = name in ("item", "is_nonzero") or torch.Tag.data_dependent_output in operator.tags
+        if reads_values and any(getattr(each, "is_meta", False) for each in args):
+            raise Untraceable(_NEEDS_A_VALUE)
         if name == "_is_any_true":  # Autograd's anomaly mode, which all threads share, is looking for a NaN.
             return torch.zeros((), dtype=torch.bool, device="cpu")
+        if torch.Tag.nondeterministic_seeded in operator.tags:
+            raise Untraceable(f"the random {operator.overloadpacket} (capture a tensor of random numbers instead)")
         if is_mutating(operator):
             return self._mutate(operator, args, kwargs)
         if "device" in kwargs:
@@ -165,9 +175,10 @@ class Recorder(DispatchMode):
 
     def _mutate(self, operator: Any, args: Any, kwargs: Any) -> Tensor:
         """Give a tensor a new value. Only PyTorch's own definitions do that, to tensors that they have just made."""
-        namespace, name, overload = operator_name(operator)
-        functional = getattr(getattr(getattr(torch.ops, namespace), name.removesuffix("_"), None), overload, None)
-        if not name.endswith("_") or functional is None or len(_values_in(args[0])) != 1:
+        namespace, name, _ = operator_name(operator)
+        functional = getattr(getattr(torch.ops, namespace), name.removesuffix("_"), None)
+        is_new = len(_values_in(args[0])) == 1 and "token" not in vars(args[0].untyped_storage())  # Not a symbol's.
+        if not name.endswith("_") or functional is None or not is_new:
             raise Untraceable(f"the write of {operator.overloadpacket}")
         with self:
             result = functional(*args, **kwargs).to(args[0].dtype)
@@ -184,9 +195,10 @@ class Recorder(DispatchMode):
         is_known = name in LOWERINGS and (namespace in ("aten", "prims") or (namespace, name) in _NAMESAKES)
         if is_known and len(outs) == 1 and (name, overload) != ("view", "dtype"):
             return [LOWERINGS[name](outs[0], *values[0], **values[1])]
-        try:
-            with self:
-                results = decomposition_of(operator)(*given[0], **given[1])
+        decompose = decomposition_of(operator)
+        try:  # Under a function mode, `operator.decompose` would call the operator again.
+            with self, contextlib.nullcontext() if decompose == operator.decompose else Subscripts():
+                results = decompose(*given[0], **given[1])
         except (RuntimeError, Untraceable) as error:
             raise NotImplementedError from error
         if results is NotImplemented:

@@ -40,6 +40,8 @@ class Replay:
         def read(item: Any) -> Any:
             if not isinstance(item, dict):
                 return [read(each) for each in item] if isinstance(item, list) else item
+            if "complex" in item:
+                return complex(*item["complex"])
             if "torch" in item:
                 return getattr(torch, item["torch"])
             return results[item["call"]] if "call" in item else arguments[0].device
@@ -51,6 +53,7 @@ class Replay:
             if name == "subscript":
                 results.append(read(given[0])[tuple(read(given[1:]))])
                 continue
+            name = "aten.reshape.default" if name == "aten.view.default" else name  # Strides differ from the trace's.
             options = {key: read(item) for key, item in options.items()}
             result = functools.reduce(getattr, name.split("."), torch.ops)(*read(given), **options)  # type: ignore[operator]
             results.append(result if isinstance(result, Tensor) else result[output])
@@ -87,6 +90,8 @@ def replay_of(result: Traced, obstacle: str) -> Replay:
     def written(item: Any) -> Any:
         if isinstance(item, (list, tuple)):
             return [written(each) for each in item]
+        if isinstance(item, complex):
+            return {"complex": [item.real, item.imag]}
         if isinstance(item, _NAMED):
             return {"torch": str(item).removeprefix("torch.")}
         return {"call": number(item)} if isinstance(item, Traced) else {} if isinstance(item, torch.device) else item

@@ -7,11 +7,13 @@ runs under the `Recorder` in a thread of its own, where none of the caller's mod
 
 from __future__ import annotations
 
+import math
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any, TypeVar
+from typing import Any, NoReturn, TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.nn.functional import embedding
@@ -19,7 +21,13 @@ from torch.overrides import TorchFunctionMode
 
 from ..._runtime import memoize
 from ..._runtime.cache import PlanCache
-from ..._runtime.torch_compat import disable_subclass_functions, is_function_mode_enabled, make_subclass, pytree
+from ..._runtime.torch_compat import (
+    disable_subclass_functions,
+    is_function_mode_enabled,
+    make_subclass,
+    pytree,
+    tensor_version,
+)
 from .indexing import isin, subscript
 from .program import SCORE
 from .recording import Recorder, Untraceable, new_argument, new_captured
@@ -132,8 +140,16 @@ def _without_writing(function: Any) -> Any:
     if name.startswith("__i") and name[3:-2] in _ARITHMETIC:
         return getattr(Tensor, f"__{name[3:]}")
     if name.endswith("_") and not name.endswith("__"):
-        return {"fill_": torch.fill, "zero_": torch.zeros_like}.get(name) or getattr(Tensor, name[:-1], None)
+        found = _FUNCTIONAL.get(name) or getattr(Tensor, name[:-1], None) or getattr(torch.ops.aten, name[:-1], None)
+        return found if callable(found) else None
     return None
+
+
+_FUNCTIONAL: dict[str, Any] = {
+    "fill_": torch.fill,
+    "zero_": torch.zeros_like,
+    "copy_": lambda target, source, *_, **__: source.expand_as(target).clone(),
+}
 
 
 def _is_member(elements: Any, test_elements: Any, **options: Any) -> Tensor:
@@ -149,11 +165,28 @@ def _new_tensor(like: Symbol, data: Any, **options: Any) -> Tensor:
     return torch.tensor(data, **options)
 
 
-_REWRITTEN: dict[Any, Any] = {torch.isin: _is_member, Tensor.new_tensor: _new_tensor}
+def _unravel(indices: Symbol, shape: Any) -> tuple[Tensor, ...]:
+    sizes = [shape] if isinstance(shape, int) else shape
+    return tuple(indices // math.prod(sizes[axis + 1 :]) % size for axis, size in enumerate(sizes))
+
+
+def _refuse_numpy(*_: Any, **__: Any) -> NoReturn:
+    raise Untraceable("a NumPy array (capture a tensor instead)")
+
+
+_REWRITTEN: dict[Any, Any] = {
+    torch.isin: _is_member,
+    torch.unravel_index: _unravel,
+    Tensor.new_tensor: _new_tensor,
+    Tensor.__array__: _refuse_numpy,
+}
 
 
 class _SymbolsFirst(TorchFunctionMode):
-    """Keeps operations on symbols from the modes below, such as those of `torch.export`."""
+    """Keeps operations on symbols from the modes below, such as those of `torch.export`.
+
+    It also gets those that ask no subclass, such as `torch.as_tensor`.
+    """
 
     def __init__(self, trace: Trace) -> None:
         super().__init__()
@@ -166,14 +199,21 @@ class _SymbolsFirst(TorchFunctionMode):
 
 
 class Aliased(Exception):
-    """A shared symbol was written to and then used again, which only a trace that shares nothing can follow."""
+    """The function has done what only a trace that shares nothing can follow, such as writing to a shared symbol."""
+
+
+class Overwritten(Exception):
+    """The function has written to a tensor that it had captured, which only a trace that copies those can follow."""
 
 
 class Trace:
     """One run of a function on symbols. It collects the tensors that the function captures."""
 
-    def __init__(self, device: torch.device, dtype: torch.dtype, differentiates: bool, shares: bool = True) -> None:
-        self.device, self.differentiates, self._shares = device, differentiates, shares
+    def __init__(
+        self, device: torch.device, dtype: torch.dtype, differentiates: bool, shares: bool, copies: bool
+    ) -> None:
+        self.device, self.differentiates, self._shares, self._copies = device, differentiates, shares, copies
+        self._versions: list[tuple[Tensor, int]] = []
         self.arguments = self._make(_arguments, dtype, differentiates)
         self.tensors: list[Any] = []
         """They may be symbolic numbers too."""
@@ -189,7 +229,7 @@ class Trace:
         """Return the function's result, as a symbol if it is a tensor."""
         outer, _local.trace = getattr(_local, "trace", None), self
         try:
-            if is_function_mode_enabled():
+            if not self._shares or is_function_mode_enabled():
                 with _SymbolsFirst(self):
                     return self._result_of(function(*arguments))
             return self._result_of(function(*arguments))
@@ -197,6 +237,9 @@ class Trace:
             _local.trace = outer
 
     def _result_of(self, result: Any) -> Any:
+        for tensor, version in self._versions:
+            if tensor_version(tensor) != version:
+                raise Overwritten
         if type(result) in (bool, int, float):
             result = self.arguments[SCORE].new_full((), result, dtype=torch.bool if type(result) is bool else None)
         return self._resolve(result, []) if isinstance(result, Tensor) else result
@@ -214,6 +257,11 @@ class Trace:
             kinds = torch.int64, self._default_dtype, torch.bool
             shape, dtype = (), kinds[_SYMBOLIC.index(type(tensor))]
         else:
+            if self._shares and tensor.is_meta and self.device.type != "meta":
+                raise Aliased  # It was made from a symbol, by a function that only a mode sees.
+            tensor = tensor.clone() if self._copies else tensor
+            if not tensor.is_inference():
+                self._versions.append((tensor, tensor_version(tensor)))
             shape, dtype = tensor.shape, tensor.dtype
             if type(tensor) is not Tensor or torch.compiler.is_compiling():
                 shape = tuple(map(size_hint, shape))
@@ -235,6 +283,8 @@ class Trace:
                 if kind is slice:
                     key.append(kind)
                     return slice(*self._resolve((item.start, item.stop, item.step), key))
+                if kind is np.ndarray:
+                    _refuse_numpy()
                 key.append((kind, repr(item) if isinstance(item, float) else item))  # -0.0 equals 0.0.
                 return item
             leaf = self._leaves.get(id(item))
@@ -269,6 +319,8 @@ class Trace:
             return known[0]
         if function in _PROPERTIES:
             return _PROPERTIES[function](self, args[0])
+        if kwargs and kwargs.get("inplace"):
+            return self._write(args[0], self.call(function, args, kwargs | {"inplace": False}))
         if (functional := _without_writing(function)) is not None:
             return self._write(args[0], self.call(functional, args, kwargs))
         if function is Tensor.__setitem__ or (kwargs and kwargs.get("out") is not None):
@@ -284,6 +336,8 @@ class Trace:
 
     def _write(self, target: Symbol, result: Any) -> Symbol:
         """Note that `target` now holds `result`."""
+        if any(target is leaf for leaf in self._leaves.values()):
+            raise Untraceable("a write of a pair's number to a tensor that all pairs share")
         result = result if result.dtype == target.dtype else result.to(target.dtype)
         self._written[target.memory] = target.token, result
         return result

@@ -55,8 +55,8 @@ def traced_nodes(name: str) -> list[torch.fx.Node]:
     return [each.as_proxy().node for each in _traced_frame().symbolic_locals[name].items]
 
 
-def set_traced_tensors(name: str, calls: Sequence[tuple[Any, tuple[Any, ...], dict[str, Any]]]) -> None:
-    """Add these calls to Dynamo's graph, and make the list of their results a local variable of the frame it traces."""
+def set_traced_tensors(name: str, calls: Sequence[tuple[Any, tuple[Any, ...], dict[str, Any]]]) -> list[torch.fx.Node]:
+    """Add these calls to Dynamo's graph and return their nodes. The results become a list in the frame it traces."""
     from torch._dynamo.variables import ListVariable
     from torch._dynamo.variables.builder import wrap_fx_proxy
 
@@ -66,6 +66,7 @@ def set_traced_tensors(name: str, calls: Sequence[tuple[Any, tuple[Any, ...], di
         proxies = torch.fx.map_arg(arguments, as_proxy)
         results.append(wrap_fx_proxy(frame, frame.output.create_proxy("call_function", function, proxies, options)))
     frame.symbolic_locals[name] = ListVariable(results)
+    return traced_nodes(name)
 
 
 def push_traced_mode(name: str) -> None:
