@@ -1,10 +1,10 @@
-"""Rows for Swin's windows, windows that wrap around a globe, and attention across scales."""
+"""Rows for Swin's windows, small maps, windows that wrap around a globe, and attention across scales."""
 
 from __future__ import annotations
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -86,6 +86,42 @@ class SwinWindows(Operation):
 
 
 @dataclass(frozen=True, kw_only=True)
+class SmallMap(SwinWindows):
+    """A sliding window on a map so small that PyTorch takes all pairs, with the table and the mask as one bias."""
+
+    def problem(self) -> str:
+        batch, *tokens, heads, dim = self.sizes
+        return f"{batch} × {_by(tokens)}, {heads} heads, dim {dim}, window {self.window}, a learned RelativeBias"
+
+    def _pairs(self, chosen: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """Return which keys the chosen queries see, and the table's row and column for each."""
+        size, tokens = self.window, self.sizes[1:3]
+        places = _coordinates(chosen, tokens, tokens)
+        down, along = (_in_shifted_window(*pair, size, length) for pair, length in zip(places, tokens, strict=True))
+        rows, columns = ((key - query + size - 1).clamp(0, 2 * size - 2) for query, key in places)
+        return down & along, rows, columns
+
+    def contenders(self) -> dict[str, Callable[..., Tensor]]:
+        pattern = Neighborhood(self.window)
+        visible, rows, columns = self._pairs(torch.arange(math.prod(self.sizes[1:3]), device=self.device))
+
+        def masked(query: Tensor, key: Tensor, value: Tensor, table: Tensor) -> Tensor:
+            q, k, v = (tensor.flatten(1, 2).transpose(1, 2) for tensor in (query, key, value))
+            bias = torch.where(visible, table[None, :, rows, columns], -math.inf)
+            return scaled_dot_product_attention(q, k, v, bias).transpose(1, 2).unflatten(1, self.sizes[1:3])
+
+        return {
+            "foveal": lambda query, key, value, table: attention(query, key, value, pattern, bias=RelativeBias(table)),
+            self.peer: masked,
+        }
+
+    def on_a_slice(self, out: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        chosen = self._spread(math.prod(self.sizes[1:3]))
+        visible, rows, columns = self._pairs(chosen)
+        return _last_head(out)[chosen], _exact(chosen, inputs, visible, inputs[3][-1].double()[rows, columns])
+
+
+@dataclass(frozen=True, kw_only=True)
 class Globe(Operation):
     """`sizes` are the batch, levels, latitudes, longitudes, heads and dim.
 
@@ -156,8 +192,14 @@ class Upsample(Operation):
         return _last_head(out)[chosen], _exact(chosen, inputs, down & along)
 
 
-GRID_ROWS = [
+_BACKBONE = [
     SwinWindows("swin", (128, 56, 56, 4, 32), torch.bfloat16, "pytorch", 2, backward_target=2, window=7),
+    SmallMap("small-map", (64, 14, 14, 16, 32), torch.bfloat16, "pytorch", 2.5, backward_target=2.5, window=7),
+    SmallMap("last-stage", (256, 7, 7, 32, 32), torch.bfloat16, "pytorch", 2, backward_target=2, window=7),
+]
+GRID_ROWS = [
+    *_BACKBONE,
+    *(replace(row, name=f"{row.name}-float32", dtype=torch.float32) for row in _BACKBONE),
     Globe("wrap", (1, 8, 90, 180, 8, 64), torch.bfloat16, "shift", 0.9, backward_target=0.9, window=(5, 7, 7)),
     Upsample("upsample", (4, 448, 448, 4, 64), torch.bfloat16, "copy", 1 / 2, keys=(32, 32), window=9),
 ]

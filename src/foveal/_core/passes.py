@@ -22,6 +22,7 @@ from .kernels.terms import prepared, restored
 from .planning.halos import halos_beat_tiles
 from .planning.problem import Problem, lse_dtype
 from .planning.shared_halos import halo_kernel_pays, use_halo_kernel, use_halo_kernel_in_backward
+from .planning.whole_windows import takes_whole_windows
 
 
 def _outgrows_halo_kernel(problem: Problem) -> bool:
@@ -32,6 +33,8 @@ def _outgrows_halo_kernel(problem: Problem) -> bool:
 def _hopper_is_slower(problem: Problem) -> str | None:
     if problem.scoring.has_many_loads:
         return "has too few registers for this score_mod's loads"
+    if takes_whole_windows(problem):
+        return "is slower than portable's kernel for whole windows"
     is_small = halos_beat_tiles(problem) and not halo_kernel_pays(problem) and not pages.can_read_in_place(problem)
     return "is slower than portable's kernel for small windows" if is_small else None
 
@@ -46,6 +49,7 @@ def _hopper_forward_is_slower(problem: Problem) -> str | None:
 
 _EAGER = Backend([Candidate("eager", "_core.kernels.eager")])
 _DECODING = Candidate("portable decoding", "_core.kernels.portable.decoding", support.is_decoding)
+_WHOLE_WINDOWS = Candidate("portable whole-window", "_core.kernels.portable.whole_windows", takes_whole_windows)
 FORWARD = KernelTable(
     {
         "hopper": Backend(
@@ -60,6 +64,7 @@ FORWARD = KernelTable(
         "portable": Backend(
             [
                 _DECODING,
+                _WHOLE_WINDOWS,
                 Candidate("portable small-window", "_core.kernels.portable.forward", pages.takes_halos),
                 Candidate("portable tiled", "_core.kernels.portable.forward"),
             ],
@@ -81,6 +86,7 @@ BACKWARD = KernelTable(
         ),
         "portable": Backend(
             [
+                _WHOLE_WINDOWS,
                 Candidate("portable small-window", "_core.kernels.portable.backward", pages.takes_halos),
                 Candidate("portable tiled", "_core.kernels.portable.backward"),
             ],

@@ -61,6 +61,8 @@ class Tiling:
     """The rows and columns that a kernel computes for a pair of boxes, if the boxes may not fill them."""
     cached: int | None = None
     """How many columns fit in the L2 cache. If it is given, the tiles of a 2-D or 3-D map are ordered to reuse them."""
+    size: Size | None = None
+    """What `size_of` gives, for a kernel that makes a plan of its own."""
 
     def __hash__(self) -> int:
         return self._hash
@@ -149,6 +151,8 @@ class Size(NamedTuple):
 
 def size_of(tiling: Tiling) -> Size:
     """Return the size of the plans that `make_plans` would give, without making them."""
+    if tiling.size is not None:
+        return tiling.size
     sizes = [_size(part, _cuts(part, tiling), tiling)[0] for part in tiling.geometry.parts]
     return Size(*map(sum, zip(*sizes, strict=True)))
 
