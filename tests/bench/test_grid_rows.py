@@ -9,6 +9,7 @@ from foveal._bench.grid_rows import GRID_ROWS
 from foveal._bench.measure import _checked_runs
 
 SMALL = {"swin": (2, 14, 21, 2, 8), "wrap": (1, 6, 9, 12, 2, 8), "upsample": (1, 40, 70, 2, 8)}
+SMALL["on-grid"] = 2, 17, 20, 2, 8
 
 
 @pytest.mark.parametrize("row", GRID_ROWS, ids=lambda row: row.name)

@@ -62,6 +62,8 @@ def joined(pattern, *kinds):
 def _holds_data(pattern):
     if hasattr(pattern, "parts"):
         return any(map(_holds_data, pattern.parts))
+    if type(pattern).__name__ == "OnGrid":
+        return _holds_data(pattern.pattern)
     return type(pattern).__name__ in ("Packed", "Lengths", "Blocks", "Mask", "Predicate")
 
 
@@ -134,8 +136,13 @@ def visible_pairs(pattern, queries, keys, entry=0, head=0, device="cpu", sequenc
     rows, columns, kind = math.prod(queries), math.prod(keys), type(pattern).__name__
     own = _sequences(pattern, entry, rows, columns)
     sequences = sequences if own is None else own
-    if pattern is None:
+    if pattern is None or kind == "Everything":
         return torch.ones(rows, columns, dtype=torch.bool)
+    if kind == "OnGrid":
+        visible, cells = torch.ones(rows, columns, dtype=torch.bool), math.prod(pattern.shape)
+        grid = slice(pattern.start, pattern.start + cells)
+        visible[grid, grid] = visible_pairs(pattern.pattern, pattern.shape, pattern.shape, entry, head, device)
+        return visible
     if kind in ("Intersection", "Union"):
         parts = [visible_pairs(part, queries, keys, entry, head, device, sequences) for part in pattern.parts]
         return functools.reduce(torch.logical_or if kind == "Union" else torch.logical_and, parts)
@@ -213,6 +220,10 @@ def _table_bias(table, pattern, tokens):
 
 def dense_bias(bias, pattern, batch, queries, keys):
     """One part of a `bias` as a tensor that broadcasts to `[batch, heads, queries, keys]`, given the token shapes."""
+    if isinstance(bias, foveal.RelativeBias) and (grids := joined(pattern, "OnGrid")):
+        inner, shape, start = grids[0].pattern, grids[0].shape, grids[0].start
+        rows, columns = (tokens[0] - start - math.prod(shape) for tokens in (queries, keys))
+        return torch.nn.functional.pad(dense_bias(bias, inner, batch, shape, shape), (start, columns, start, rows))
     if isinstance(bias, foveal.RelativeBias):
         (neighborhood,) = joined(pattern, "Neighborhood", "Partition")
         return _table_bias(bias.table, neighborhood, queries)

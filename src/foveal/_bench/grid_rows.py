@@ -1,4 +1,4 @@
-"""Rows for Swin's windows, small maps, windows that wrap around a globe, and attention across scales."""
+"""Rows for Swin's windows, small maps, class tokens, a globe, and attention across scales."""
 
 from __future__ import annotations
 
@@ -8,10 +8,12 @@ from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from .._core.ops.attention import attention
 from .._core.patterns import Neighborhood, Partition, RelativeBias
+from .._core.patterns.on_grid import OnGrid
 from .operations import Operation
 
 
@@ -192,6 +194,46 @@ class Upsample(Operation):
         return _last_head(out)[chosen], _exact(chosen, inputs, down & along)
 
 
+@dataclass(frozen=True, kw_only=True)
+class ClassTokens(Operation):
+    """`sizes` are the batch, height, width, heads and dim. This many `others` come before the image's tokens.
+
+    The peer attends densely, and returns its tokens under a further axis.
+    """
+
+    others: int
+    window: int
+
+    def problem(self) -> str:
+        batch, *tokens, heads, dim = self.sizes
+        return f"{batch} × ({self.others} + {_by(tokens)}), {heads} heads, dim {dim}, window {self.window}"
+
+    def inputs(self) -> list[Tensor]:
+        batch, height, width, heads, dim = self.sizes
+        return self._random(*[(batch, self.others + height * width, heads, dim)] * 3)
+
+    def contenders(self) -> dict[str, Callable[..., Tensor]]:
+        def windowed(query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+            return attention(query, key, value, OnGrid(Neighborhood(self.window), self.sizes[1:3], self.others))
+
+        def dense(*inputs: Tensor) -> Tensor:
+            query, key, value = (tensor.transpose(1, 2) for tensor in inputs)
+            with sdpa_kernel(SDPBackend.CUDNN_ATTENTION if query.is_cuda else SDPBackend.MATH):
+                return scaled_dot_product_attention(query, key, value).transpose(1, 2).unsqueeze(1)
+
+        return {"foveal": windowed, self.peer: dense}
+
+    def on_a_slice(self, out: Tensor, *inputs: Tensor) -> tuple[Tensor, Tensor]:
+        tokens, count = self.sizes[1:3], inputs[0].shape[1]
+        chosen = self._spread(count)
+        visible = torch.ones(len(chosen), count, dtype=torch.bool, device=self.device)
+        if out.ndim == inputs[0].ndim:
+            places = _coordinates((chosen - self.others).clamp_min(0), tokens, tokens)
+            down, along = (_in_shifted_window(*places[a], self.window, tokens[a]) for a in range(2))
+            visible[:, self.others :] = (down & along) | (chosen < self.others)[:, None]
+        return _last_head(out)[chosen], _exact(chosen, inputs, visible)
+
+
 _BACKBONE = [
     SwinWindows("swin", (128, 56, 56, 4, 32), torch.bfloat16, "pytorch", 2, backward_target=2, window=7),
     SmallMap("small-map", (64, 14, 14, 16, 32), torch.bfloat16, "pytorch", 2.5, backward_target=2.5, window=7),
@@ -200,6 +242,7 @@ _BACKBONE = [
 GRID_ROWS = [
     *_BACKBONE,
     *(replace(row, name=f"{row.name}-float32", dtype=torch.float32) for row in _BACKBONE),
+    ClassTokens("on-grid", (8, 74, 74, 16, 64), torch.bfloat16, "cudnn", 4, backward_target=4, others=5, window=15),
     Globe("wrap", (1, 8, 90, 180, 8, 64), torch.bfloat16, "shift", 0.9, backward_target=0.9, window=(5, 7, 7)),
     Upsample("upsample", (4, 448, 448, 4, 64), torch.bfloat16, "copy", 1 / 2, keys=(32, 32), window=9),
 ]

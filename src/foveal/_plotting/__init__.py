@@ -12,9 +12,12 @@ import numpy as np
 from .._core.ops.checks import checked_pattern
 from .._core.patterns import Pattern
 from .._core.patterns.checks import integer, token_shape
+from .._core.patterns.on_grid import OnGrid
+from .._core.patterns.prepared import Prepared
 from .geometry_scene import GeometryScene
 from .names import name_of
 from .rule_scene import RuleScene
+from .scene import Scene
 
 if TYPE_CHECKING:
     from matplotlib.figure import Figure
@@ -29,7 +32,8 @@ def plot(pattern: Pattern | None, shape: int | Sequence[int], query: int | Seque
     Args:
         pattern: as for `attention`. Batch entry 0 and head 0 are drawn.
         shape: the one to three token axes, of queries and keys alike.
-        query: a token's row-major number, or its coordinates. Defaults to the central token.
+        query: a token's row-major number, or its coordinates. Defaults to the central token. For one on the grid of
+            an `OnGrid`, boxes and keys are drawn on that grid.
 
     Returns:
         A Matplotlib figure that pyplot does not know of. A notebook displays it, and `savefig` writes it.
@@ -54,9 +58,19 @@ def plot(pattern: Pattern | None, shape: int | Sequence[int], query: int | Seque
         raise ImportError("foveal.plot needs Matplotlib: pip install 'foveal[plot]'", name="matplotlib") from error
     from .figure import draw
 
-    if checked._has_geometry:
-        return draw(GeometryScene(checked._geometry(sizes, sizes), sizes, coordinates), name_of(checked))
-    return draw(RuleScene(checked, sizes, coordinates), name_of(checked))
+    grid = checked.pattern if isinstance(checked, Prepared) else checked
+    if not isinstance(grid, OnGrid) or (query is not None and not 0 <= coordinates[0] - grid.start < grid._cells):
+        return draw(_make_scene(checked, sizes, coordinates), name_of(checked))
+    place = _check_query(None if query is None else coordinates[0] - grid.start, grid.shape)
+    scene = _make_scene(grid.pattern, grid.shape, place)
+    scene.first, scene.others = grid.start, sizes[0] - grid._cells
+    return draw(scene, name_of(checked), RuleScene(checked, sizes, (grid.start + scene.number,)))
+
+
+def _make_scene(pattern: Pattern, shape: tuple[int, ...], query: tuple[int, ...]) -> Scene:
+    if pattern._has_geometry:
+        return GeometryScene(pattern._geometry(shape, shape), shape, query)
+    return RuleScene(pattern, shape, query)
 
 
 def _check_query(query: Any, shape: tuple[int, ...]) -> tuple[int, ...]:

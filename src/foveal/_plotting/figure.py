@@ -53,8 +53,12 @@ class _Picture(Figure):
             self.write(left, top - 0.04 - 0.17 * (len(lines) - index), line, color=MUTED, fontsize=8.5)
 
 
-def draw(scene: Scene, name: str) -> Figure:
-    """Draw a scene's three panels: the mask, the boxes that a kernel visits, and the query's keys."""
+def draw(scene: Scene, name: str, whole: Scene | None = None) -> Figure:
+    """Draw a scene's three panels: the mask, the boxes that a kernel visits, and the query's keys.
+
+    If the scene is a grid among other tokens, the mask is that of the `whole`.
+    """
+    whole = scene if whole is None else whole
     is_flat, top = len(scene.shape) == 1, _HEADING + _CAPTION
     lefts = [_GUTTER + index * (_SIDE + _GUTTER) for index in range(2 if is_flat else 3)]
     strip_top = top + _SIDE + _NUMBERS + _CAPTION - 0.1
@@ -62,12 +66,12 @@ def draw(scene: Scene, name: str) -> Figure:
     size = lefts[-1] + _SIDE + _RIGHT, bottom + _NUMBERS + _LEGEND
     figure = _Picture(figsize=size, dpi=100, facecolor=panels.PAPER)
     figure.set_layout_engine("none")
-    heading = f"{textwrap.shorten(name, _LONGEST_NAME, placeholder=' …')} on {_format_shape(scene.shape)} tokens"
+    heading = f"{textwrap.shorten(name, _LONGEST_NAME, placeholder=' …')} on {_format_shape(whole.shape)} tokens"
     heading += ", batch entry 0, head 0" * scene.has_planes
     figure.write(_GUTTER, 0.15, heading, color=INK, fontsize=min(13, 115 * (size[0] - _GUTTER) / len(heading)))
 
     keys = scene.keys()
-    _draw_mask(figure, lefts[0], top, scene)
+    _draw_mask(figure, lefts[0], top, whole)
     if scene.is_sequence:
         _draw_sequence_boxes(figure, lefts[1], top, scene, keys)
         view = _choose_view(scene, keys)
@@ -154,9 +158,12 @@ def _draw_map_boxes(figure: _Picture, left: float, top: float, scene: Scene) -> 
 
 
 def _caption_keys(figure: _Picture, left: float, top: float, scene: Scene, keys: NDArray[np.bool_]) -> None:
-    lines = [f"It sees {np.count_nonzero(keys):,} of {scene.tokens:,} keys"]
+    lines = [
+        f"It sees {np.count_nonzero(keys):,} of {scene.tokens:,} keys"
+        + f", and {scene.others:,} others" * (scene.others > 0)
+    ]
     if len(scene.shape) == 2:
-        lines.append(f"Its number is {scene.number:,}")
+        lines.append(f"Its number is {scene.first + scene.number:,}")
     elif len(scene.shape) == 3:
         lines.append(f"Above: frame {scene.query[0]}. Below: row {scene.query[1]} of each frame")
     figure.caption(left, top, f"Keys of query {scene.query if len(scene.shape) > 1 else f'{scene.number:,}'}", *lines)

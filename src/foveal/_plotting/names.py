@@ -34,6 +34,8 @@ def name_of(pattern: Pattern) -> str:
 def _format_argument(field: dataclasses.Field[Any], value: Any) -> str | None:
     if isinstance(value, Tensor):
         return field.name
+    if isinstance(value, Pattern):
+        return "None" if isinstance(value, Everything) else name_of(value)
     if callable(value):
         return getattr(value, "__name__", field.name)
     if field.default is dataclasses.MISSING:

@@ -7,7 +7,7 @@ the queries.
 from __future__ import annotations
 
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -15,10 +15,13 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from .._core.patterns import Call, Lengths, Packed, Pattern
+from .._core.patterns.base import Lowering
 from .._core.patterns.cells import Cells
 from .._core.patterns.geometry import RANK, Indices, Triple, padded
 from .._core.patterns.joins import Joined
+from .._core.patterns.on_grid import OnGrid
 from .._core.patterns.prepared import Prepared
+from .._core.patterns.rules import Grid, Node, Sequences
 from .._core.patterns.selection import Selection, block_of
 from .._core.planning.selected import box_counts, census, has_narrow_blocks, rule_boxes
 from .density import Density, sample_places
@@ -30,12 +33,23 @@ _SAMPLED_PAIRS = 1 << 28
 _FEWEST_TILES = 8
 
 
+@dataclass(frozen=True, init=False)
+class _Tested(OnGrid):
+    """An `OnGrid` that tests only the pairs which are drawn, and compresses no mask."""
+
+    def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
+        test, token = self._tester(lowering.call), (*(0,) * RANK, 1)
+        return Grid(lowering.add(lambda rows, columns, _: test(rows, columns)), (1, 1), token, token, is_computed=True)
+
+
 def _slice_first_plane(pattern: Pattern) -> Pattern:
     """Return the pattern with its tensors cut down to batch entry 0 and head 0."""
     if isinstance(pattern, Prepared):
         return _slice_first_plane(pattern.pattern)
     if isinstance(pattern, Joined):
         return replace(pattern, parts=tuple(map(_slice_first_plane, pattern.parts)))
+    if isinstance(pattern, OnGrid):
+        return _Tested(_slice_first_plane(pattern.pattern), pattern.shape, pattern.start)
     if isinstance(pattern, Cells):
         return replace(pattern, ids=pattern.ids[_PLANE], batch=0, heads=0)
     if isinstance(pattern, Packed) or not pattern._tensors():

@@ -37,6 +37,8 @@ class Scene(abc.ABC):
     """Whether the counts of pairs come from a sample."""
     has_planes = False
     """Whether other batch entries or heads may look different."""
+    first = others = 0
+    """For a grid among other tokens: the number of its first token, and how many others there are."""
 
     def __init__(
         self, shape: tuple[int, ...], query: tuple[int, ...], is_sequence: bool, gpu_box: int = GPU_BOX

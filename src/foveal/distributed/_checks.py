@@ -15,6 +15,7 @@ from .._core.ops.checks import autocast, call_of, check_tensor, checked_pattern
 from .._core.ops.terms import Scored, checked_dropout, checked_softcap
 from .._core.patterns import Everything, Pattern, Predicate
 from .._core.patterns.joins import list_members
+from .._core.patterns.on_grid import OnGrid
 from .._core.planning.problem import describe
 from .._runtime.torch_compat import are_transforms_active
 from ._agreement import Claim, agree
@@ -52,7 +53,7 @@ def check_call(wire: Wire, inputs: tuple[Any, ...], pattern: Any, options: dict[
         tensor.new_empty(()).expand(len(tensor), sum(lengths), *tensor.shape[2:])
         for tensor, lengths in zip(inputs, (queries, keys, keys), strict=True)
     )
-    if not any(isinstance(member, Predicate) for member in list_members(pattern)):
+    if not any(isinstance(member, (Predicate, OnGrid)) for member in list_members(pattern)):
         return Checked(inputs, wholes, (queries, keys), *_check_whole(wholes, pattern, options), options)
 
     def evaluate() -> Claim[tuple[Pattern, Scored | None]]:

@@ -19,6 +19,7 @@ from .._core.kernels.contract import GradOutputs, Outputs
 from .._core.patterns import Blocks, Mask, Pattern
 from .._core.patterns.cells import Cells
 from .._core.patterns.joins import Joined
+from .._core.patterns.on_grid import OnGrid
 from .._core.patterns.prepared import Prepared
 from .._core.planning.problem import lse_dtype
 from ._pieces import Job, Kernels, Piece, Trio, along
@@ -68,6 +69,8 @@ def _slice_heads(pattern: Pattern, heads: range) -> Pattern:
     if isinstance(pattern, Prepared):
         own = _slice_heads(pattern.pattern, heads)
         return pattern if own is pattern.pattern else own
+    if isinstance(pattern, OnGrid):
+        return pattern._around(_slice_heads(pattern.pattern, heads))
     if isinstance(pattern, Joined):
         parts = tuple(_slice_heads(part, heads) for part in pattern.parts)
         return pattern if all(a is b for a, b in zip(parts, pattern.parts, strict=True)) else type(pattern)(parts)

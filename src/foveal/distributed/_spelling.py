@@ -15,6 +15,7 @@ from .._core.patterns import Alibi, Pattern, Predicate, RelativeBias
 from .._core.patterns.blocks import unexpanded
 from .._core.patterns.checks import check_device
 from .._core.patterns.joins import Joined
+from .._core.patterns.on_grid import OnGrid
 from .._core.patterns.prepared import Prepared
 
 _WORDS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -38,6 +39,8 @@ def spell_pattern(pattern: Pattern, device: torch.device) -> str:
         return f"({f' {pattern._sign} '.join([spell_pattern(part, device) for part in pattern.parts])})"
     if isinstance(pattern, Prepared):
         return f"prepare({spell_pattern(pattern.pattern, device)}, {pattern.queries}, {pattern.keys})"
+    if isinstance(pattern, OnGrid):
+        return f"OnGrid({spell_pattern(pattern.pattern, device)}, {pattern.shape}, {pattern.start})"
     if isinstance(pattern, Predicate):
         return "Predicate"
     if not pattern._tensors():

@@ -14,6 +14,7 @@ from .._core.ops.terms import checked_dropout
 from .._core.patterns import Packed, Pattern, RelativeBias
 from .._core.patterns.checks import integer
 from .._core.patterns.joins import sequences_in
+from .._core.patterns.on_grid import grid_in
 from .._morphology.attention import zero_padding
 from ._shared import check_tokens, checked_heads, factory_kwargs, format_options, join_patterns
 
@@ -30,7 +31,7 @@ class Attention(nn.Module):
         kv_heads: key and value heads, which divide `num_heads`. Defaults to `num_heads`.
         qkv_bias: whether `qkv` has a bias.
         relative_bias: learn a `RelativeBias`. `pattern` must be, or join by `&`, one `Neighborhood` or `Partition`
-            that says how many token axes there are, such as `Neighborhood((7, 7))`.
+            that says how many token axes there are, such as `Neighborhood((7, 7))`. It may lie in an `OnGrid`.
         scale: multiplies `q·k`. Defaults to `head_dim ** -0.5`.
         dropout: the chance that an attention weight is dropped, in training mode.
         precision: `"8bit"` allows attention's products in 8 bits. The module then runs only without gradients.
@@ -159,8 +160,9 @@ def _size_table(given: Pattern | None) -> list[int]:
 
     A table shaped by the first input would be missed by whatever wraps, shards, counts or copies parameters before it.
     """
-    pattern = only_windowed(checked_pattern(given), "relative_bias=True")
-    rank = pattern._named_rank()
+    grid = grid_in(given)
+    pattern = only_windowed(checked_pattern(given) if grid is None else grid.pattern, "relative_bias=True")
+    rank = pattern._named_rank() if grid is None else len(grid.shape)
     if rank == 0:
         name, size = pattern._fields[0], pattern._windows(1)[0].size
         raise ValueError(

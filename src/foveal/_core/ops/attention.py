@@ -14,8 +14,10 @@ from ..._runtime.cache import PlanCache
 from ..._runtime.torch_compat import is_any_autocast_enabled
 from ..kernels.contract import Inputs
 from ..kernels.support import widest_value
-from ..patterns import Bias, Pattern
+from ..patterns import Bias, Pattern, RelativeBias
+from ..patterns.checks import can_read
 from ..patterns.joins import sequences_in
+from ..patterns.on_grid import grid_in
 from ..patterns.prepared import Prepared
 from ..patterns.recomputing import as_in_forward
 from ..planning import scoring as roles
@@ -36,7 +38,8 @@ from .checks import (
     checked_scale,
     refuse_8bit_gradients,
 )
-from .functions import with_score_mod
+from .functions import check_score_mod, with_score_mod
+from .on_grid import Part, attend_on_grid, list_biases
 from .operators import select
 from .pages import check_paged, without_pages
 from .seed import draw_seed
@@ -193,6 +196,11 @@ def attention(
     held: list[Tensor] = []
     signature = _signature(query, key, value, pattern, scale, return_lse, backend, page_table, return_max, held)
     problem = _validated.get(signature)
+    if signature is None and page_table is None and grid_in(pattern) is not None:
+        given: Any = {"scale": scale, "bias": bias, "softcap": softcap, "sink": sink, "dropout_p": dropout_p}
+        given |= {"extra_key": extra_key, "extra_value": extra_value, "extra_mask": extra_mask, "backend": backend}
+        given |= {"return_lse": return_lse, "return_max": return_max, "score_mod": score_mod, "precision": precision}
+        return _attend_on_grid(checked_on_grid(query, key, value, pattern, given))
     if problem is None:
         call = checked_paged_call(query, key, value, pattern, scale, return_lse, backend, page_table)
         if call[3]._has_geometry != (pattern is None or pattern._has_geometry):
@@ -237,6 +245,13 @@ def attention(
         if unpadded is not None:
             results = _hide_padded(results if return_max else results[: 1 + return_lse], unpadded, sink)
     return results if return_lse else (results[0], results[2]) if return_max else results[0]
+
+
+def _attend_on_grid(call: Part) -> Any:
+    results = attend_on_grid(attention, call)
+    if (unpadded := _unpadded(call.query, call.pattern)) is not None:
+        results = _hide_padded(results, unpadded, call.options["sink"])
+    return results[0] if len(results) == 1 else tuple(results)
 
 
 def _hide_padded(results: Sequence[Tensor], unpadded: Tensor, sink: Tensor | None) -> Any:
@@ -383,6 +398,21 @@ def checked_paged_call(
     unpaged = without_pages(key, pattern, page_table), without_pages(value, pattern, page_table)
     *_, pattern, scale = checked_call(query, *unpaged, pattern, scale, return_lse, backend)
     return query, key, value, pattern, scale
+
+
+def checked_on_grid(query: Any, key: Any, value: Any, pattern: Any, options: dict[str, Any]) -> Part:
+    """Validate a call that runs in parts, as a whole. The grid's own part checks a `RelativeBias`."""
+    rest = options["scale"], options["return_lse"], options["backend"]
+    query, key, value, _, _ = checked_paged_call(query, key, value, None, *rest, None)
+    check_together(query, key, value, pattern)
+    if not torch.compiler.is_compiling() and all(map(can_read, tensors := pattern._tensors())):
+        pattern._check_before_reading(tensors, call_of(query, key))
+    if options["score_mod"] is not None:
+        check_score_mod(options["score_mod"])
+    biases = [each for each in list_biases(options) if not isinstance(each, RelativeBias)]
+    scores = [options[name] for name in ("softcap", "sink", "extra_key", "extra_value", "extra_mask", "dropout_p")]
+    checked_scores(query, key, value, pattern, biases if biases else None, *scores)
+    return Part(query, key, value, pattern, options)
 
 
 def checked_scores(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern, *options: Any) -> Scored | None:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Literal
 
 from torch import Tensor
@@ -17,15 +17,17 @@ from ..kernels.pages import check_pages
 from ..kernels.support import widest_value
 from ..patterns import Bias, Pattern
 from ..patterns.limits import check_pairs
+from ..patterns.on_grid import grid_in
 from ..patterns.rules import Stretch
 from ..patterns.selection import Selection, pairs_at_once
 from ..planning.device_plan import layout_for
 from ..planning.plan import Tiling, size_of
 from ..planning.problem import Problem, varied
 from ..planning.selected import Census, box_counts, census, follows_formula, planes_of, tiles_of
-from .attention import checked_paged_call, checked_scores, slice_terms
+from .attention import checked_on_grid, checked_paged_call, checked_scores, slice_terms
 from .checks import call_of, check_flag, check_precision
 from .functions import with_score_mod
+from .on_grid import Parts, split
 from .operators import describe_call
 from .pages import without_pages
 from .sequence_boxes import Boxes, in_eager, in_kernels, visible_pairs
@@ -103,6 +105,11 @@ def explain(
     """
     check_flag("return_max", return_max)
     check_precision(precision)
+    if page_table is None and grid_in(pattern) is not None:
+        given: Any = {"scale": scale, "bias": bias, "softcap": softcap, "sink": sink, "dropout_p": dropout_p}
+        given |= {"extra_key": extra_key, "extra_value": extra_value, "extra_mask": extra_mask, "backend": backend}
+        given |= {"return_lse": return_lse, "return_max": return_max, "score_mod": score_mod, "precision": precision}
+        return _explain_parts(split(checked_on_grid(query, key, value, pattern, given)))
     call = checked_paged_call(query, key, value, pattern, scale, return_lse, backend, page_table)
     query, pool, value, pattern, scale = call
     key, value = without_pages(pool, pattern, page_table), without_pages(value, pattern, page_table)
@@ -160,6 +167,13 @@ def explain(
         pairs_wanted=round(pairs),
         plan_bytes=nbytes,
     )
+
+
+def _explain_parts(parts: Parts) -> Explanation:
+    """Return the kernel and the box shapes of an `OnGrid`'s grid, with the counts of all its regions."""
+    found = [part.call(explain) for part in (parts.within, parts.beside, parts.others) if part is not None]
+    counts = "boxes", "masked_boxes", "pairs_computed", "pairs_wanted", "plan_bytes"
+    return replace(found[0], **{name: sum(getattr(each, name) for each in found) for name in counts})
 
 
 def _check_axes(tiling: Tiling) -> None:

@@ -20,12 +20,16 @@ _SIGNATURES = [
 ]
 
 
+def check_score_mod(score_mod: Any) -> None:
+    if not callable(score_mod):
+        raise TypeError(f"score_mod must be a function of (score, b, h, i, j) or None, got {type(score_mod).__name__}")
+
+
 def with_score_mod(
     scored: Scored | None, score_mod: Any, sources: Sequence[Tensor], backend: str | None
 ) -> Scored | None:
     """Add the function to the other options, unless it changes nothing. `sources` are the query and the key."""
-    if not callable(score_mod):
-        raise TypeError(f"score_mod must be a function of (score, b, h, i, j) or None, got {type(score_mod).__name__}")
+    check_score_mod(score_mod)
     query, terms = sources[0], () if scored is None else scored.terms
     differentiates = torch.is_grad_enabled() or is_intercepted()  # A graph may be differentiated later.
     signature = _SIGNATURES[1 if query.dtype == torch.float64 else 0][1 if differentiates else 0]

@@ -10,9 +10,11 @@ from ..._runtime.cache import PlanCache
 from ..patterns import Call, Pattern
 from ..patterns.checks import is_capturing
 from ..patterns.edits import check_unedited
+from ..patterns.on_grid import grid_in
 from ..patterns.prepared import Prepared
 from ..patterns.recomputing import as_in_forward
 from .checks import call_of, check_tensor, check_together, checked_pattern
+from .on_grid import patterns_of
 
 _cache: PlanCache[Prepared] = PlanCache(most_entries=64, least_entries=4)
 
@@ -44,7 +46,22 @@ def prepare(pattern: Pattern | None, query: Tensor, key: Tensor) -> Pattern:
         pattern._check_values(call)
     pattern = as_in_forward(pattern._for_shapes(call.queries, call.keys))
     check_unedited(pattern._tensors())
-    return _take_snapshot(pattern, call)
+    return _take_snapshot(pattern, call) if grid_in(pattern) is None else _take_snapshots_on_grid(pattern, call)
+
+
+def _take_snapshots_on_grid(pattern: Pattern, call: Call) -> Prepared:
+    """Prepare the pattern of each region that has pairs, since `attention` makes a call for each."""
+    prepared = Prepared(as_in_forward(pattern._snapshot(call)), call.queries, call.keys)
+    grid, (queries,), (keys,) = grid_in(prepared), call.queries, call.keys
+    assert grid is not None
+    shapes = (grid.shape, grid.shape), (grid.shape, (keys - grid._cells,)), ((queries - grid._cells,), call.keys)
+    regions = []
+    for own, (rows, columns) in zip(patterns_of(grid, prepared.pattern, queries, keys), shapes, strict=True):
+        is_idle = own._has_geometry or 0 in (*rows, *columns)
+        take = _take_snapshot if grid_in(own) is None else _take_snapshots_on_grid
+        regions.append(own if is_idle else take(own, call._replace(queries=rows, keys=columns)))
+    prepared._keep_regions(tuple(regions))
+    return prepared
 
 
 def _take_snapshot(pattern: Pattern, call: Call) -> Prepared:

@@ -5,6 +5,7 @@ from .biases import Alibi, Bias, RelativeBias
 from .blocks import Blocks, Mask
 from .encoding import decode, encode
 from .neighborhood import Neighborhood
+from .on_grid import OnGrid
 from .partition import Partition
 from .predicate import Predicate
 from .sequence import Causal, Prefix, Window
@@ -20,6 +21,7 @@ __all__ = [
     "Lengths",
     "Mask",
     "Neighborhood",
+    "OnGrid",
     "Packed",
     "Partition",
     "Pattern",

@@ -55,6 +55,14 @@ class Prepared(Pattern):
         selection.keep()
         self.__dict__["_kept"] = selection
 
+    @property
+    def _regions(self) -> tuple[Pattern, ...]:
+        """The prepared pattern of each region of an `OnGrid`, which it keeps in place of a selection, or none."""
+        return self.__dict__.get("_kept_regions", ())
+
+    def _keep_regions(self, regions: tuple[Pattern, ...]) -> None:
+        self.__dict__["_kept_regions"] = regions
+
     def _outline(self, held: list[Tensor]) -> None:
         """It has none, since a cache would keep it alive."""
 
