@@ -22,6 +22,7 @@ from ._core.ops.prepare import prepare
 from ._core.ops.sdpa import scaled_dot_product_attention
 from ._core.ops.unfused import neighborhood_apply, neighborhood_scores
 from ._core.patterns import (
+    Adaptive,
     Alibi,
     Blocks,
     Causal,
@@ -48,6 +49,7 @@ from ._plotting import plot
 
 __version__ = "0.1.0"
 __all__ = [
+    "Adaptive",
     "Alibi",
     "Blocks",
     "Causal",
@@ -83,6 +85,7 @@ __all__ = [
 
 # Pickles name a class by its module, and must not depend on the private ones.
 _DATA: list[type] = [
+    Adaptive,
     Alibi,
     Blocks,
     Causal,

@@ -306,6 +306,32 @@ def _listed_blocks(draw):
     return _attending(draw, inputs, lambda t: Blocks.from_indices(t["indices"], BLOCK), bad_values={"indices": bad})
 
 
+def _choosing(draw, inputs, pattern, **rest):
+    """The definition takes foveal's choice, which `test_adaptive` checks: near ties depend on the dtype."""
+
+    def frozen(t):
+        query, key = (t[name].detach().to(draw.dtype) for name in ("query", "key"))
+        return foveal.prepare(pattern(t), query, key, scale=draw.scale).pattern
+
+    return _attending(draw, inputs, pattern, plain_pattern=frozen, **rest)
+
+
+def _adaptive(draw):
+    return _choosing(draw, draw.operands(), lambda t: foveal.Adaptive(8, keep=0.4))
+
+
+def _padded_adaptive(draw):
+    inputs = draw.operands() | {"key_lengths": draw.lengths(draw.keys)}
+    keys = _past(inputs["key_lengths"], draw.keys)
+    return _choosing(
+        draw,
+        inputs,
+        lambda t: foveal.Adaptive(8, mass=0.6) & Lengths(t["key_lengths"]),
+        unused={"key": keys, "value": keys},
+        bad_values={"key_lengths": draw.listed([2**31 - 1] * draw.batch)},
+    )
+
+
 def _visible(draw, batch):
     """The second query sees nothing, and the third only the last key."""
     visible = draw.bools(batch, draw.heads, draw.queries, draw.keys)
@@ -436,6 +462,8 @@ _ATTENTION = [
     _attention("lengths", _lengths, "Lengths", _NO_BIAS),
     _attention("blocks", _blocks, "Blocks", _BY_SHAPE),
     _attention("listed blocks", _listed_blocks, "Blocks", _ALL_USED | _NO_BIAS),
+    _attention("adaptive", _adaptive, "Adaptive", _BY_SHAPE | _ALL_SEE),
+    _attention("padded adaptive", _padded_adaptive, "Adaptive", _NO_BIAS, is_thorough=True),
     _attention("mask", _mask, "Mask", _BY_SHAPE),
     _attention("prepare", _preparing, "prepare", _BY_SHAPE | {Part.TRACING: "prepare is called outside traced code"}),
     _attention("prepared", _prepared, "prepare", _BY_SHAPE | {Part.ONE_GRAPH: "a snapshot has one token shape"}),

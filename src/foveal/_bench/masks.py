@@ -28,6 +28,15 @@ def offsets_of(row: Row, lengths: Sequence[int]) -> Tensor:
     return torch.tensor([0, *itertools.accumulate(lengths)], dtype=torch.int32, device=row.device)
 
 
+def block_numbers(shape: Sequence[int], block: Sequence[int], device: str) -> Tensor:
+    """Return the number of each token's block."""
+    tokens = torch.arange(math.prod(shape), device=device)
+    numbers = torch.zeros_like(tokens)
+    for a, (length, side) in enumerate(zip(shape, block, strict=True)):
+        numbers = numbers * -(-length // side) + tokens // math.prod(shape[a + 1 :]) % length // side
+    return numbers
+
+
 @dataclass(frozen=True)
 class Sequences(RowMask):
     """Sequences of different lengths. A timed call builds their pattern, as a program does for each batch."""
@@ -184,12 +193,7 @@ class BlockSparse(RowMask):
         return math.prod(self.shape)
 
     def blocks(self, row: Row) -> Tensor:
-        """The number of each token's block."""
-        tokens = torch.arange(math.prod(row.tokens), device=row.device)
-        block = torch.zeros_like(tokens)
-        for a, (length, side) in enumerate(zip(row.tokens, self.shape, strict=True)):
-            block = block * (length // side) + tokens // math.prod(row.tokens[a + 1 :]) % length // side
-        return block
+        return block_numbers(row.tokens, self.shape, row.device)
 
     def rule(self, row: Row) -> Rule:
         layout, block = self.layout(row)[0, -1], self.blocks(row)

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 
 from .._core.patterns import Causal, Neighborhood, Window
+from .adaptive_rows import ADAPTIVE_ROWS
 from .first_call import FirstCalls
 from .grid_rows import GRID_ROWS
 from .jvp import ForwardMode
@@ -96,6 +97,7 @@ _ROWS: list[AnyRow] = [
     Row("small-bias", *_SMALL, Neighborhood((7, 7), dilation=4), ("copy",), (0.25, 0.80), "ms", bias="table"),
     Row("unfused", *_SMALL, Neighborhood((7, 7)), ("copy",), (1 / 2, None), call="unfused"),
     *GRID_ROWS,
+    *ADAPTIVE_ROWS,
     ForwardMode("jvp", (4, 4096, 16, 128), torch.bfloat16, "cudnn", 1 / 3),
     TileMatmul("tile-matmul", (4096, 4096, 4096), torch.float16, "cublas", 1.0),
     TileAttention("tile-attention", (4, 16, 8192, 128), torch.float16, "pytorch", 0.85),

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from .._core.ops.adaptive import with_blocks_chosen
 from .._core.ops.attention import attend_checked, checked_call
 from .._core.ops.autograd import is_plain
 from .._core.ops.checks import autocast, check_tensor, checked_number, checked_pattern, checked_scale
@@ -70,6 +71,7 @@ def morphological_attention(
     query, key, value, baseline = project_heads(*tensors, projection)
     taus = tau.to(wide).expand(heads) if isinstance(tau, Tensor) else baseline.new_ones(heads) * tau
     shift = baseline.squeeze(-1) * (-scale / 2)
+    pattern = with_blocks_chosen(pattern, query, key, scale / 2)
     return dilate(query, key, value, shift, taus, pattern, scale / 2, aggregate == "erosion").flatten(-2)
 
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -14,10 +14,12 @@ from .._core import passes
 from .._core.kernels.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
 from .._core.kernels.dropout import SPREAD
 from .._core.kernels.support import WIDEST
+from .._core.ops.adaptive import with_blocks_chosen
 from .._core.ops.operators import describe_call
 from .._core.ops.prepare import prepare_cached
 from .._core.ops.terms import Scored
 from .._core.patterns import Pattern
+from .._core.patterns.adaptive import is_adaptive
 from .._core.patterns.base import Shape
 from .._core.planning import scoring as roles
 from .._core.planning.problem import Problem, lse_dtype
@@ -46,6 +48,8 @@ class Job:
     softcap: float | None
     dropout_p: float
     return_lse: bool
+    chosen: dict[int, Pattern] = field(default_factory=dict, compare=False)
+    """By a piece's number, the pattern with the blocks that an `Adaptive` chose in forward."""
 
 
 class Piece(NamedTuple):
@@ -142,7 +146,10 @@ class Kernels:
         terms = [self._slice_term(job.roles[at], self._terms[at], piece, channels) for at in places]
         scored = Scored(" ".join([job.roles[at] for at in places]), terms, job.softcap, job.dropout_p)
         scoring = [scored.describe()] if terms or job.softcap is not None else []
-        pattern = piece.pattern if piece.pattern._has_geometry else prepare_cached(piece.pattern, query, key)
+        if piece.number not in job.chosen and is_adaptive(piece.pattern):  # The piece holds all tokens of its heads.
+            job.chosen[piece.number] = with_blocks_chosen(piece.pattern, query, key, job.scale)
+        pattern = job.chosen.get(piece.number, piece.pattern)
+        pattern = pattern if pattern._has_geometry else prepare_cached(pattern, query, key)
         return describe_call(Inputs(query, key, along(value, -1, channels), terms), pattern, job.scale, *scoring)
 
     def _slice_term(self, role: str, term: Tensor, piece: Piece, channels: range) -> Tensor:

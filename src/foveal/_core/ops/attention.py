@@ -23,6 +23,7 @@ from ..patterns.recomputing import as_in_forward
 from ..planning import scoring as roles
 from ..planning.problem import Problem
 from . import predicates  # noqa: F401  Importing it lets patterns evaluate them.
+from .adaptive import with_blocks_chosen
 from .attention_autograd import attend, attend_plain, describe_plain
 from .autograd import are_plain_tensors, is_intercepted
 from .checks import (
@@ -346,7 +347,7 @@ def attend_checked(
     is_8bit: bool = False,
 ) -> tuple[Tensor, ...]:
     """Return a validated call's results, as `attend` does. Wide values run in slices."""
-    widest = widest_value(query.shape[-1])
+    pattern, widest = with_blocks_chosen(pattern, query, key, scale, page_table), widest_value(query.shape[-1])
     if value.shape[-1] <= widest:
         return attend(query, key, value, pattern, scale, backend, scored, is_lse_used, page_table, return_max, is_8bit)
     results = []

@@ -21,9 +21,11 @@ from ..patterns.on_grid import grid_in
 from ..patterns.rules import Stretch
 from ..patterns.selection import Selection, pairs_at_once
 from ..planning.device_plan import layout_for
+from ..planning.overlay import is_overlay, plan_bytes
 from ..planning.plan import Tiling, size_of
 from ..planning.problem import Problem, varied
 from ..planning.selected import Census, box_counts, census, follows_formula, planes_of, tiles_of
+from .adaptive import with_blocks_chosen
 from .attention import checked_on_grid, checked_paged_call, checked_scores, slice_terms
 from .checks import call_of, check_flag, check_precision
 from .functions import with_score_mod
@@ -99,9 +101,9 @@ def explain(
     score_mod: Callable[..., Any] | None = None,
     precision: Literal["8bit"] | None = None,
 ) -> Explanation:
-    """Say how `attention` would run with these arguments, without compiling or launching a kernel of its own.
+    """Say how `attention` would run with these arguments, without compiling or launching attention's kernels.
 
-    It reads the pattern's tensors, and so waits for their device.
+    It reads the pattern's tensors, and so waits for their device. An `Adaptive` chooses its blocks first.
     """
     check_flag("return_max", return_max)
     check_precision(precision)
@@ -123,7 +125,7 @@ def explain(
         scored = with_score_mod(scored, score_mod, (query, key), backend)
         if scored is not None:
             scored.check(query, key, value, pattern)
-    widest = widest_value(query.shape[-1])
+    pattern, widest = with_blocks_chosen(pattern, query, key, scale, page_table), widest_value(query.shape[-1])
     # Exactly as `attention` calls it, or the cache would hold a second Problem.
     scoring = () if scored is None else (slice_terms(scored, 0, widest).describe(),)
     problem, inputs = describe_call(Inputs(query, key, value[..., :widest]), pattern, scale, *scoring)
@@ -153,8 +155,9 @@ def explain(
         else:
             count, pairs = _count_selection(problem, inputs, tiling, choice.backend == "eager")
             query_box = query_box if len(query_box) > 1 else (count.rows,)
-            has_no_plan = choice.backend == "eager" or follows_formula(problem, tiling)
-            nbytes = 0 if has_no_plan else layout_for(problem, tiling, False).nbytes
+            if choice.backend != "eager" and not follows_formula(problem, tiling):
+                layout = layout_for(problem, tiling, False)
+                nbytes = plan_bytes(layout) if is_overlay(problem, tiling, False) else layout.nbytes
     return Explanation(
         backend=choice.backend,
         kernel=choice.kernel,

@@ -16,6 +16,7 @@ from ..patterns import Alibi, Everything, Lengths, Mask, Pattern, RelativeBias
 from ..patterns.joins import Intersection, sequences_in
 from ..patterns.on_grid import OnGrid, Region, Restriction, grid_in
 from ..patterns.prepared import Prepared
+from .adaptive import with_blocks_chosen
 from .checks import autocast
 from .merge import merge
 
@@ -84,15 +85,23 @@ def _separate(tokens: Tensor, grid: OnGrid) -> tuple[Tensor, Tensor]:
     return on_grid.unflatten(1, grid.shape), others
 
 
+def without_padding(pattern: Pattern, query: Tensor, *keys: Tensor) -> Sequence[Tensor]:
+    """Return the tensors with zeros where `Lengths` has padding. A mask hides that, but a weight of 0 hides no NaN."""
+    sequences = sequences_in(pattern)
+    if not isinstance(sequences, Lengths):
+        return query, *keys
+    is_query, is_key = _mark_sequences(sequences, query.shape[1], keys[0].shape[1])
+    query = query if is_query is None else torch.where(is_query[:, :, None, None], query, 0)
+    return query, *[torch.where(is_key[:, :, None, None], tensor, 0) for tensor in keys]
+
+
 def split(call: Part) -> Parts:
     """Return the calls that make up a validated one, whose pattern is or joins an `OnGrid`."""
     query, key, value, pattern, _ = call
-    grid, sequences = grid_in(pattern), sequences_in(pattern)
+    grid = grid_in(pattern)
     assert grid is not None
-    if isinstance(sequences, Lengths):  # A mask hides the padding, but a weight of 0 does not hide a NaN.
-        is_query, is_key = _mark_sequences(sequences, query.shape[1], key.shape[1])
-        query = query if is_query is None else torch.where(is_query[:, :, None, None], query, 0)
-        key, value = (torch.where(is_key[:, :, None, None], tensor, 0) for tensor in (key, value))
+    query, key, value = without_padding(pattern, query, key, value)
+    pattern = with_blocks_chosen(pattern, query, key, call.options["scale"])
     patterns = patterns_of(grid, pattern, query.shape[1], key.shape[1])
     regions = grid._regions(query.shape[1], key.shape[1])
     own = [_options_in(region, call, index == 0) for index, region in enumerate(regions)]

@@ -7,19 +7,21 @@ from torch import Tensor
 
 from ..._runtime import torch_compat
 from ..._runtime.cache import PlanCache
-from ..patterns import Call, Pattern
+from ..patterns import Blocks, Call, Pattern
+from ..patterns.adaptive import is_adaptive
 from ..patterns.checks import is_capturing
 from ..patterns.edits import check_unedited
 from ..patterns.on_grid import grid_in
 from ..patterns.prepared import Prepared
 from ..patterns.recomputing import as_in_forward
-from .checks import call_of, check_tensor, check_together, checked_pattern
-from .on_grid import patterns_of
+from .adaptive import with_blocks_chosen
+from .checks import autocast, call_of, check_tensor, check_together, checked_pattern, checked_scale
+from .on_grid import patterns_of, without_padding
 
 _cache: PlanCache[Prepared] = PlanCache(most_entries=64, least_entries=4)
 
 
-def prepare(pattern: Pattern | None, query: Tensor, key: Tensor) -> Pattern:
+def prepare(pattern: Pattern | None, query: Tensor, key: Tensor, *, scale: float | None = None) -> Pattern:
     """Return a snapshot of `pattern` for these token shapes and this device, to share between layers and steps.
 
     Later changes to the pattern's tensors do not reach it. Predicates are evaluated now, masks are compressed, and
@@ -27,7 +29,8 @@ def prepare(pattern: Pattern | None, query: Tensor, key: Tensor) -> Pattern:
 
     Args:
         pattern: as for `attention`.
-        query, key: as for `attention`. Only their shapes and device matter.
+        query, key: as for `attention`. Only their shapes and device matter, unless an `Adaptive` chooses from them.
+        scale: as for `attention`. Only an `Adaptive` uses it.
 
     Raises:
         ValueError, TypeError: an argument is wrong, or an offset, length or index is out of range.
@@ -36,7 +39,7 @@ def prepare(pattern: Pattern | None, query: Tensor, key: Tensor) -> Pattern:
         raise ValueError("prepare cannot be compiled: call it outside, and pass in the pattern that it returns")
     check_tensor("query", query)
     check_tensor("key", key)
-    pattern = checked_pattern(pattern)
+    pattern, scale = checked_pattern(pattern), checked_scale(scale)
     like_query = query.new_empty(()).expand(key.shape) if key.device == query.device else key
     check_together(query, like_query, like_query, pattern)
     call = call_of(query, key)
@@ -46,6 +49,11 @@ def prepare(pattern: Pattern | None, query: Tensor, key: Tensor) -> Pattern:
         pattern._check_values(call)
     pattern = as_in_forward(pattern._for_shapes(call.queries, call.keys))
     check_unedited(pattern._tensors())
+    if is_adaptive(pattern):
+        query, key = autocast(query, key)
+        check_together(query, key, key, pattern)
+        query, key = (query, key) if grid_in(pattern) is None else without_padding(pattern, query, key)
+        pattern = with_blocks_chosen(pattern, query, key, scale, kind=Blocks)
     return _take_snapshot(pattern, call) if grid_in(pattern) is None else _take_snapshots_on_grid(pattern, call)
 
 

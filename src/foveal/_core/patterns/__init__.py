@@ -1,5 +1,6 @@
 """Patterns, which say which keys each query sees, and biases by position. Private: import them from `foveal`."""
 
+from .adaptive import Adaptive
 from .base import Call, Everything, Pattern
 from .biases import Alibi, Bias, RelativeBias
 from .blocks import Blocks, Mask
@@ -12,6 +13,7 @@ from .sequence import Causal, Prefix, Window
 from .varlen import Lengths, Packed
 
 __all__ = [
+    "Adaptive",
     "Alibi",
     "Bias",
     "Blocks",

@@ -21,7 +21,7 @@ BlockShape = int | Sequence[int]
 _WHOLE: Block = (0,) * (RANK + 1)
 
 
-def _check_block_shape(name: str, value: Any) -> int | tuple[int, ...]:
+def check_block_shape(name: str, value: Any) -> int | tuple[int, ...]:
     if not isinstance(value, (tuple, list)):
         return integer(name, value, 1)
     if not 1 <= len(value) <= RANK:
@@ -29,7 +29,7 @@ def _check_block_shape(name: str, value: Any) -> int | tuple[int, ...]:
     return tuple([integer(name, size, 1) for size in value])
 
 
-def _count_blocks(name: str, block: Any, tokens: Shape) -> int:
+def count_blocks(name: str, block: Any, tokens: Shape) -> int:
     """Return how many blocks of this shape cover the tokens."""
     if not isinstance(block, tuple):
         return (math.prod(tokens) + block - 1) // block
@@ -87,10 +87,10 @@ class Blocks(Pattern):
             raise ValueError(
                 f"{name} must broadcast to [batch, heads, query blocks, {last}], got shape {tuple(table.shape)}"
             )
-        keys = None if key_block_shape is None else _check_block_shape("key_block_shape", key_block_shape)
+        keys = None if key_block_shape is None else check_block_shape("key_block_shape", key_block_shape)
         object.__setattr__(self, "layout", None if listed else table)
         object.__setattr__(self, "indices", table if listed else None)
-        object.__setattr__(self, "block_shape", _check_block_shape("block_shape", block_shape))
+        object.__setattr__(self, "block_shape", check_block_shape("block_shape", block_shape))
         object.__setattr__(self, "key_block_shape", keys)
 
     @classmethod
@@ -112,7 +112,7 @@ class Blocks(Pattern):
     def _count_both_sides(self, queries: Shape, keys: Shape) -> tuple[int, int]:
         """Return the number of query blocks and of key blocks."""
         name = "block_shape" if self.key_block_shape is None else "key_block_shape"
-        return _count_blocks("block_shape", self.block_shape, queries), _count_blocks(name, self._key_block, keys)
+        return count_blocks("block_shape", self.block_shape, queries), count_blocks(name, self._key_block, keys)
 
     def _check(self, queries: Shape, keys: Shape) -> None:
         self._count_both_sides(queries, keys)

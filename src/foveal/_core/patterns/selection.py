@@ -272,6 +272,21 @@ class Selection:
         is_real = (numbers >= start) & (numbers < end) if isinstance(start, Tensor) else numbers < end
         return torch.where(is_real.view(*tokens.shape[:-2], 1, 1), tokens, 0)
 
+    def owners(self, queries: tuple[int, ...], keys: tuple[int, ...]) -> list[Tensor]:
+        """Return for both token shapes `[batch, tokens]` int32: each token's sequence, or -1 for padding."""
+        assert self.rule.sequences is not None
+        sides = []
+        for of_keys, tokens in enumerate((queries, keys)):
+            if self.rule.has_padding:
+                ones = torch.ones((self.rule.sequences.total, *tokens, 1, 1), dtype=torch.int32, device=self.device)
+                sides.append(self.cleared(ones, of_keys=bool(of_keys)).flatten(1) - 1)
+                continue
+            ends = self.sequence_ends()[of_keys][1].contiguous()
+            numbers = torch.arange(math.prod(tokens), device=self.device)[None]
+            owners = torch.searchsorted(ends, numbers, right=True, out_int32=True)
+            sides.append(owners.where(owners < ends.shape[1], -1))
+        return sides
+
     def visible(self, planes: Planes, queries: Tensor, keys: Tensor) -> Tensor:
         """Return the `[batch entries or 1, heads or 1, queries, keys]` mask for these token numbers."""
         return self._test(self.rule.root, planes, queries, keys, "each")

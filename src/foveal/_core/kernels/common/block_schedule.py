@@ -1,4 +1,4 @@
-"""Reading a block schedule on the device, from a plan's tables or a band's formula.
+"""A block schedule on the device: reading a plan's tables or a band's formula, and writing those tables.
 
 These functions inline into Triton and Gluon kernels alike.
 """
@@ -128,6 +128,32 @@ def mask_number(schedule: tl.tuple, run: tl.tensor) -> tl.tensor:
 def run_mask(schedule: tl.tuple, run: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
     """Return the number of a run's mask, or in a band its first column, which `band_interval` takes."""
     return run_origin(schedule, run, cfg)[2] if cfg.banded else mask_number(schedule, run)
+
+
+@triton.jit
+def store_run(
+    runs: tl.tensor, run: tl.tensor, origin: tl.tuple, length: tl.tensor, mask: tl.tensor, wanted: tl.tensor
+) -> None:
+    at = runs + run.to(tl.int64) * _RUN_WIDTH
+    for axis in tl.static_range(3):
+        tl.store(at + _RUN_ORIGIN + axis, origin[axis], wanted)
+    tl.store(at + _RUN_LENGTH, length, wanted)
+    tl.store(at + _RUN_MASK, mask, wanted)
+
+
+@triton.jit
+def store_tile(
+    tiles: tl.tensor, tile: tl.tensor, origin: tl.tuple, first_run: tl.tensor, masked: tl.tensor, boxes: tl.tensor
+) -> None:
+    """Write a tile that has no residues, and whose runs are one box each."""
+    at = tiles + tile.to(tl.int64) * _TILE_WIDTH
+    for axis in tl.static_range(3):
+        tl.store(at + _TILE_ORIGIN + axis, origin[axis])
+        tl.store(at + _TILE_RESIDUE + axis, 0)
+    tl.store(at + _TILE_FIRST_RUN, first_run)
+    tl.store(at + _TILE_MASKED_RUNS, masked)
+    tl.store(at + _TILE_RUNS, boxes)
+    tl.store(at + _TILE_BOXES, boxes)
 
 
 @triton.jit

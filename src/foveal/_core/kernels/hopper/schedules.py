@@ -6,8 +6,9 @@ from ...._runtime import Planner
 from ...._runtime.expressions import minimum
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
-from ..common.device_plan import Order, device_schedule
+from ..common.device_plan import Order
 from ..common.device_tables import BlockSchedule, band_schedule, schedules, varlen_schedule
+from ..common.overlay_plan import rule_schedule
 from ..selection_input import SelectionInput
 from ..support import can_skip_padding
 from .config import Backward, Forward
@@ -33,5 +34,5 @@ def schedules_for(
     else:
         skips_padding = isinstance(config, Forward) and can_skip_padding(problem)
         order = Order(tiling, by_key, encode_masks, True, skips_padding, by_key)
-        parts = [device_schedule(problem, selection, order, most, config.by_head)]
+        parts = [rule_schedule(problem, selection, order, most, config.by_head)]
     return [(schedule, minimum(schedule.items, most)) for schedule in parts]

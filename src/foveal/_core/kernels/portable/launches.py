@@ -14,9 +14,10 @@ from ...._runtime.buffers import VECTOR_BYTES
 from ...._runtime.expressions import all_of, ceil_div, maximum, minimum
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
-from ..common.device_plan import Order, device_schedule, envelope_schedule
+from ..common.device_plan import Order, envelope_schedule
 from ..common.device_tables import BlockSchedule, band_schedule, schedules, varlen_schedule
 from ..common.operands import Operand, are_aligned, operand, token_stride
+from ..common.overlay_plan import rule_schedule
 from ..common.pages import pages_of, pools_of
 from ..common.score_mod import Kind, scale_of
 from ..contract import Inputs
@@ -127,7 +128,7 @@ def prepare(
         if config.enveloped:
             parts = [envelope_schedule(problem, selection, order)]
         else:
-            parts = [device_schedule(problem, selection, order, programs)]
+            parts = [rule_schedule(problem, selection, order, programs)]
     in_units = tuple(each.in_units(unit) for each in operands)
     return Launches(planner, problem, config, tiling, (in_units[: len(rows)], in_units[len(rows) :]), parts)
 
