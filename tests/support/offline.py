@@ -9,6 +9,7 @@ Flags:
 - the patterns `map`, `small` and `dilated`, and the rules `cache`, `prefix`, `blocks`, `cubes`, `moved` and `mask`;
   otherwise it is causal, and may be `long` or `short`
 - `decode` for four queries, `many` for a batch of 32, and `latent` for a value that is part of the key
+- `float8` for such keys and values, with `inference` or `paged`
 - `paged` for inference over pages, one for each batch entry
 - the options `bias`, `compressed` (a bias), `padding`, `table`, `alibi`, `softcap`, `sink`, `dropout` and `extras`
 - a `score_mod` that is `timed`, `learned`, `tanh` or `gathered`
@@ -33,6 +34,7 @@ from foveal._core import dispatch, passes
 from foveal._core.kernels.contract import GradOutputs, Inputs, NeedsGrad, Save
 from foveal._core.ops import predicates, unfused_passes
 from foveal._core.ops.attention import checked_scores
+from foveal._core.ops.checks import FLOAT8
 from foveal._core.ops.functions import with_score_mod
 from foveal._core.ops.operators import describe_call
 from foveal._core.ops.terms import Scored
@@ -226,6 +228,10 @@ def _call(backend, dtype, dim, value_dim, flags):
     query, key, value = (
         torch.zeros(batch, *tokens, 2, d + skip, dtype=dtype)[..., skip:] for d in (dim, dim, value_dim)
     )
+    if "float8" in flags:
+        key, value = (
+            each.new_zeros(batch, *tokens, 2, each.shape[-1] + skip, dtype=FLOAT8)[..., skip:] for each in (key, value)
+        )
     if "latent" in flags:
         value = key[..., :value_dim]
     if "decode" in flags:

@@ -14,7 +14,7 @@ from torch import Tensor
 from .._runtime import Buffer, run
 from .._runtime.torch_compat import is_deterministic
 from .dispatch import Backend, Candidate, Choice, KernelTable
-from .kernels import nonfinite, pages, realigning, support
+from .kernels import float8, nonfinite, pages, realigning, support
 from .kernels.contract import Gradients, GradOutputs, Inputs, Kernels, NeedsGrad, Outputs, Save
 from .kernels.keyless import is_keyless, with_a_hidden_key
 from .kernels.selection_input import SelectionInput
@@ -40,10 +40,12 @@ def _hopper_is_slower(problem: Problem) -> str | None:
 
 
 def _hopper_leaves_decoding(problem: Problem) -> bool:
-    return support.is_decoding(problem) and not support.is_grouped_chunk(problem)
+    return support.is_decoding(problem) and (float8.is_read_in_place(problem) or not support.is_grouped_chunk(problem))
 
 
 def _hopper_forward_is_slower(problem: Problem) -> str | None:
+    if float8.is_read_in_place(problem):
+        return "has no kernel of its own for float8 keys and values"
     return "has no kernel of its own for decoding" if _hopper_leaves_decoding(problem) else _hopper_is_slower(problem)
 
 
@@ -55,6 +57,7 @@ FORWARD = KernelTable(
         "hopper": Backend(
             [
                 _DECODING._replace(applies=_hopper_leaves_decoding),
+                Candidate("portable tiled", "_core.kernels.portable.forward", float8.is_read_in_place),
                 Candidate("hopper halo", "_core.kernels.hopper.halos", use_halo_kernel),
                 Candidate("hopper tiled", "_core.kernels.hopper.forward"),
             ],
@@ -118,6 +121,8 @@ def forward(problem: Problem, named: str | None, inputs: Inputs, save: Save = Sa
         inputs = Inputs(*inputs[:3], prepared(problem, inputs.terms), inputs.selection)
     if is_deterministic():
         problem = problem.invariant
+    if problem.is_float8 and not float8.is_read_in_place(problem):
+        problem, inputs = float8.widened(problem, inputs)
     return FORWARD.serve(problem, named, _run_forward if problem.rule is None else _isolate_forward, inputs, save)
 
 
@@ -149,16 +154,10 @@ def _isolate_backward(choice: Choice, problem: Problem, *arguments: Any) -> Grad
     return _run_backward(choice, problem, *arguments)
 
 
-def _is_latent(inputs: Inputs) -> bool:
-    """Whether the value is a view of the key's first channels."""
-    key, value = inputs.key, inputs.value
-    return key.data_ptr() == value.data_ptr() and key.stride() == value.stride() and value.shape[-1] <= key.shape[-1]
-
-
 def _run_forward(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -> Outputs:
     if choice.backend == "eager" or problem.is_empty:
         return _eager_forward(choice, problem, inputs, save)
-    if problem.dim > support.WIDEST and _is_latent(inputs):
+    if problem.dim > support.WIDEST and inputs.is_latent():
         problem = problem.latent
     if inputs.selection is not None and problem.reach is None and not support.can_skip_padding(problem):
         inputs = inputs.cleared()
@@ -182,6 +181,8 @@ def _list_inputs(problem: Problem, inputs: Inputs) -> tuple[list[Any], tuple[Any
 
 
 def _eager_forward(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -> Outputs:
+    if problem.is_float8:
+        problem, inputs = float8.widened(problem, inputs)
     outputs = empty_outputs(choice.module, problem, inputs.query, save)
     if not problem.is_empty:
         choice.module.forward(problem, inputs, outputs)
@@ -261,7 +262,7 @@ def _run_paged(choice: Choice, problem: Problem, inputs: Inputs, save: Save) -> 
     assert page_table is not None
     tensors, layouts = _list_inputs(problem, inputs)
     tensors.append(page_table)
-    planned = problem.latent if problem.dim > support.WIDEST and _is_latent(inputs) else problem
+    planned = problem.latent if problem.dim > support.WIDEST and inputs.is_latent() else problem
     layouts = choice, save, planned.is_latent, layouts, key.shape, page_table.stride(), page_table.dtype
     results = run(layouts, tensors, _plan_paged, planned, choice.module, save, extra=selection)
     if _gathers_apart(problem):
@@ -276,7 +277,8 @@ def _plan_paged(buffers: list[Buffer], problem: Problem, kernels: Kernels, save:
     inputs = inputs._replace(page_table=page_table)
     if _gathers_apart(problem):
         return paging.gathered(problem, inputs)[1:3]
-    if not (getattr(kernels, "READS_PAGES", False) and pages.can_read_in_place(problem)):
+    is_readable = float8.is_read_in_place(problem) if problem.is_float8 else pages.can_read_in_place(problem)
+    if not (getattr(kernels, "READS_PAGES", False) and is_readable):
         problem, inputs = problem.unpaged, paging.gathered(problem, inputs)
     outputs = empty_outputs(kernels, problem, inputs.query, save)
     _add_forward(kernels, problem, inputs, outputs)

@@ -30,6 +30,12 @@ class Inputs(NamedTuple, Generic[_T]):
     page_table: _T | None = None
     """`[sequences, most pages]`, int32 or int64, if the problem has a `page_size`. Key and value are then pools."""
 
+    def is_latent(self: Inputs[Any]) -> bool:
+        """Whether the value is a view of the key's first channels."""
+        key, value = self.key, self.value
+        starts_alike = key.data_ptr() == value.data_ptr() and key.stride() == value.stride()
+        return bool(starts_alike and value.shape[-1] <= key.shape[-1])
+
     def cleared(self) -> Inputs:
         """Return the tensors with zeros for padded keys and values."""
         if self.selection is None or not self.selection.rule.has_padding:

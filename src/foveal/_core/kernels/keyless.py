@@ -26,6 +26,7 @@ def _with_a_key(problem: Problem) -> Problem:
         geometry=Geometry.sequence(Band(problem.queries, 1, 1, 0)),
         scoring=dataclasses.replace(problem.scoring, terms=terms),
         rule=None,
+        is_float8=False,
     )
 
 

@@ -121,8 +121,8 @@ def gathered(problem: Problem, inputs: Inputs) -> Inputs:
     rows = torch.where(is_used, numbers if share_a_batch_entry else sequence * problem.keys + token, room)
 
     def copy(pool: Tensor, shape: tuple[int, ...]) -> Tensor:
-        target = (pool.new_zeros if pool.is_cuda else pool.new_empty)((room + 1, *shape[2:]))
-        return target.index_copy_(0, rows, pool[page, token % size])[:room].view(shape)
+        target = (inputs.query.new_zeros if pool.is_cuda else inputs.query.new_empty)((room + 1, *shape[2:]))
+        return target.index_copy_(0, rows, pool[page, token % size].to(target.dtype))[:room].view(shape)
 
     key, value = map(copy, inputs[1:3], problem.shapes[1:])
     return inputs._replace(key=key, value=value, page_table=None)

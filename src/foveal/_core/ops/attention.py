@@ -28,9 +28,11 @@ from .attention_autograd import attend, attend_plain, describe_plain
 from .autograd import are_plain_tensors, is_intercepted
 from .checks import (
     EVERYTHING,
+    FLOAT8,
     autocast,
     call_of,
     check_flag,
+    check_operands,
     check_options,
     check_precision,
     check_tensor,
@@ -150,7 +152,8 @@ def attention(
     Args:
         query: `[batch, *tokens, heads, dim]`, with one to three token axes and any strides.
         key: `[batch, *key tokens, kv_heads, dim]`. Query head `h` reads key head `h // (heads // kv_heads)`.
-        value: `[batch, *key tokens, kv_heads, value_dim]`.
+        value: `[batch, *key tokens, kv_heads, value_dim]`. Under a half-precision query, key and value may both be
+            `float8_e4m3fn`. They count at face value, and there are no gradients.
         pattern: which keys each query sees. `None` means all of them.
         scale: multiplies `q·k`. Defaults to `dim ** -0.5`.
         bias: a tensor that broadcasts to `[batch, heads, queries, keys]`, a `RelativeBias`, an `Alibi`, or a tuple of
@@ -180,7 +183,7 @@ def attention(
     Raises:
         ValueError, TypeError: an argument is wrong; nothing has been launched.
         UnsupportedError: the named backend cannot serve the call.
-        NotImplementedError: a call with `page_table` or `precision` needs gradients.
+        NotImplementedError: a call with `page_table`, `precision` or float8 keys needs gradients.
     """
     if return_max is not False:
         check_flag("return_max", return_max)
@@ -288,7 +291,7 @@ def _signature(
         return None
     try:
         kinds = query.dtype, key.dtype, value.dtype, query.device, key.device, value.device
-        if is_any_autocast_enabled() and kinds[:3] != (torch.get_autocast_dtype(query.device.type),) * 3:
+        if is_any_autocast_enabled() and {*kinds[:3]} - {FLOAT8} != {torch.get_autocast_dtype(query.device.type)}:
             return None
         table = None if page_table is None else (page_table.shape, page_table.dtype, page_table.device)
         return query.shape, key.shape, value.shape, kinds, outline, scale, backend, table, return_max
@@ -367,12 +370,17 @@ def slice_terms(scored: Scored, index: int, widest: int) -> Scored:
 
 
 def checked_call(
-    query: Any, key: Any, value: Any, pattern: Any, scale: Any, return_lse: Any, backend: Any
+    query: Any,
+    key: Any,
+    value: Any,
+    pattern: Any,
+    scale: Any,
+    return_lse: Any,
+    backend: Any,
+    takes_float8: bool = False,
 ) -> tuple[Tensor, Tensor, Tensor, Pattern, float | None]:
     """Validate a call, and cast its tensors as autocast asks."""
-    check_tensor("query", query)
-    check_tensor("key", key)
-    check_tensor("value", value)
+    check_operands(query, key, value, takes_float8)
     check_options(return_lse, backend)
     pattern, scale = checked_pattern(pattern), checked_scale(scale)
     query, key, value = autocast(query, key, value)
@@ -390,14 +398,14 @@ def checked_call(
 def checked_paged_call(
     query: Any, key: Any, value: Any, pattern: Any, scale: Any, return_lse: Any, backend: Any, page_table: Any
 ) -> tuple[Tensor, Tensor, Tensor, Pattern, float | None]:
-    """Do as `checked_call` for a call that may have a page table."""
+    """Do as `checked_call` for a call that may have a page table, and float8 keys and values."""
     if page_table is None:
-        return checked_call(query, key, value, pattern, scale, return_lse, backend)
+        return checked_call(query, key, value, pattern, scale, return_lse, backend, takes_float8=True)
     pattern = checked_pattern(pattern)
     check_paged(query, key, value, pattern, page_table)
     query, key, value = autocast(query, key, value)
     unpaged = without_pages(key, pattern, page_table), without_pages(value, pattern, page_table)
-    *_, pattern, scale = checked_call(query, *unpaged, pattern, scale, return_lse, backend)
+    *_, pattern, scale = checked_call(query, *unpaged, pattern, scale, return_lse, backend, takes_float8=True)
     return query, key, value, pattern, scale
 
 

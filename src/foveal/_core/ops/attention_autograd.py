@@ -22,7 +22,7 @@ from ..planning.problem import Problem, varied
 from ..planning.scoring import Scoring
 from . import stored  # noqa: F401  Importing it defines its operators.
 from .autograd import Derivatives, Operation, apply_dispatched, apply_plain, in_grad_mode, is_plain
-from .checks import refuse_8bit_gradients
+from .checks import FLOAT8, refuse_8bit_gradients, refuse_float8_derivatives
 from .derivative_autograd import Attended, record_tangents
 from .derivative_operators import CALL_LENGTH, attention_with_tangents
 from .mergeable import remember_residual, widen_query
@@ -114,6 +114,8 @@ def attend_plain(
         return passes.infer(problem, backend, inputs)
     if problem.page_size:
         refuse_gradients()
+    if problem.is_float8:
+        refuse_float8_derivatives()
     is_lse_used = is_lse_used or problem.needs_max
     call = problem, inputs, pattern, _options(scale, backend, scored), is_lse_used
     if is_lse_used:
@@ -157,10 +159,16 @@ def _backward(
     return (dq, None, dk, dv, *term_grads) if is_wide else (None, dq, dk, dv, *term_grads)
 
 
+def _check_differentiable(tensors: Sequence[Tensor]) -> None:
+    if tensors[1].dtype == FLOAT8 and torch.is_grad_enabled() and any_requires_grad(*tensors):
+        refuse_float8_derivatives()
+
+
 def _autograd_kernel(keys: Any, query: Tensor, key: Tensor, value: Tensor, terms: list[Tensor], *rest: Any) -> Any:
     """Record a call of the operator. It saves for backward whenever autograd needs that, whatever the caller asked."""
     *options, is_lse_used, for_backward = rest
     tensors = query, key, value, *terms
+    _check_differentiable(tensors)
     saves = for_backward or (torch.is_grad_enabled() and any_requires_grad(*tensors))
     wide_query = widen_query(query) if is_lse_used and torch.is_grad_enabled() else None
     outputs = _attend_duals((query, key, value, terms, *options), wide_query)
@@ -176,6 +184,7 @@ def _autograd_kernel(keys: Any, query: Tensor, key: Tensor, value: Tensor, terms
 def _autograd_kernel_with_max(
     keys: Any, query: Tensor, key: Tensor, value: Tensor, terms: list[Tensor], *options: Any
 ) -> Any:
+    _check_differentiable((query, key, value, *terms))
     wide_query = widen_query(query) if torch.is_grad_enabled() else None
     call = in_grad_mode(attention_with_max), keys, *options
     outputs = apply_dispatched(_DISPATCHED, call, wide_query, query, key, value, *terms)

@@ -6,7 +6,7 @@ import functools
 import math
 import numbers
 import sys
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 import torch
@@ -20,6 +20,7 @@ from ..patterns.limits import MOST_CHANNELS, check_room, check_tokens, exceeds
 from ..patterns.prepared import Prepared
 
 _DTYPES = (torch.float16, torch.bfloat16, torch.float32, torch.float64)
+FLOAT8 = torch.float8_e4m3fn
 _NUMBERS: Any = (float, int, numbers.Real)
 EVERYTHING = Everything()
 _MOST_PAIRS_ON_HOST = 1 << 46  # Each tile of queries looks at every key.
@@ -37,6 +38,28 @@ def check_tensor(name: str, tensor: Any, dtype: torch.dtype | None = None) -> No
         raise TypeError(f"{name} must be {dtype or 'float16, bfloat16, float32 or float64'}, got {tensor.dtype}")
 
 
+def check_operands(query: Any, key: Any, value: Any, takes_float8: bool) -> None:
+    """Do as `check_tensor` for all three. If the operation `takes_float8`, key and value may both be that."""
+    check_tensor("query", query)
+    dtypes = getattr(key, "dtype", None), getattr(value, "dtype", None)
+    is_8_bits = isinstance(key, Tensor) and isinstance(value, Tensor) and (_is_float8(key) or _is_float8(value))
+    if takes_float8 and is_8_bits and (dtypes != (FLOAT8, FLOAT8)):
+        raise TypeError(f"key and value in 8 bits must both be {FLOAT8}, got {dtypes[0]} and {dtypes[1]}")
+    for name, tensor in ("key", key), ("value", value):
+        check_tensor(name, tensor, FLOAT8 if takes_float8 and is_8_bits else None)
+
+
+def _is_float8(tensor: Tensor) -> bool:
+    return tensor.dtype.is_floating_point and tensor.dtype.itemsize == 1
+
+
+def refuse_float8_derivatives() -> NoReturn:
+    raise NotImplementedError(
+        "attention with float8 keys and values has no derivatives, but an input requires one: "
+        "call it under torch.no_grad()"
+    )
+
+
 def is_causal_bias(mask: Any) -> bool:
     """Whether it is PyTorch's `CausalBias`. This does not import that class's module, which takes seconds."""
     if mask is None or type(mask) is Tensor:
@@ -52,15 +75,18 @@ def autocast(*tensors: Tensor) -> tuple[Tensor, ...]:
     has_autocast = kind != "meta" if torch.compiler.is_compiling() else torch.amp.is_autocast_available(kind)
     if has_autocast and torch.is_autocast_enabled(kind):
         dtype = torch.get_autocast_dtype(kind)
-        return tuple(t if t.dtype == torch.float64 else t.to(dtype) for t in tensors)
+        return tuple(t if t.dtype in (torch.float64, FLOAT8) else t.to(dtype) for t in tensors)
     return tensors
 
 
 def check_together(query: Tensor, key: Tensor, value: Tensor, pattern: Pattern) -> None:
     """Require dtypes, devices and shapes that fit each other and the pattern."""
     dtype, device = query.dtype, query.device
+    is_float8 = key.dtype == value.dtype == FLOAT8
+    if is_float8 and dtype not in (torch.float16, torch.bfloat16):
+        raise TypeError(f"query must be float16 or bfloat16 when key and value are {FLOAT8}, got {dtype}")
     for name, tensor in (("key", key), ("value", value)):
-        if tensor.dtype != dtype:
+        if tensor.dtype != dtype and not is_float8:
             raise TypeError(f"{name} must have query's dtype {dtype}, got {tensor.dtype}")
         if tensor.device != device:
             raise ValueError(f"{name} must be on query's device {device}, got {tensor.device}")

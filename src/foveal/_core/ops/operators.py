@@ -24,7 +24,15 @@ from ..patterns.selection import Selection
 from ..planning import scoring
 from ..planning.problem import Problem, describe, lse_dtype, varied
 from ..planning.scoring import Scoring
-from .checks import call_of, check_options, check_tensor, check_together, checked_scale
+from .checks import (
+    FLOAT8,
+    call_of,
+    check_operands,
+    check_options,
+    check_together,
+    checked_scale,
+    refuse_float8_derivatives,
+)
 from .pages import check_paged, unpaged_inputs
 from .terms import Scored, check_terms, checked_dropout, checked_softcap
 
@@ -69,6 +77,13 @@ def implement(operator: Any, kernel: Callable[..., Any], key: str, with_keyset: 
 
 def describe_call(inputs: Inputs, pattern: Pattern, scale: float | None, *scoring: Scoring) -> tuple[Problem, Inputs]:
     """Return the problem of a validated call, and its inputs with their selection if they need one."""
+    problem, inputs = _describe_shapes(inputs, pattern, scale, *scoring)
+    return problem.with_float8 if inputs.value.dtype == FLOAT8 else problem, inputs
+
+
+def _describe_shapes(
+    inputs: Inputs, pattern: Pattern, scale: float | None, *scoring: Scoring
+) -> tuple[Problem, Inputs]:
     query, value = inputs.query, inputs.value
     if pattern._has_geometry:
         return describe(query.shape, value.shape, query.dtype, query.device, pattern, scale, *scoring), inputs
@@ -87,12 +102,18 @@ def select(pattern: Pattern, tensors: list[Tensor], problem: Problem) -> Selecti
 
 
 def checked_problem(
-    inputs: Inputs, pattern: tuple[Any, ...], scale: float | None, backend: str | None, scored: Scored | None = None
+    inputs: Inputs,
+    pattern: tuple[Any, ...],
+    scale: float | None,
+    backend: str | None,
+    scored: Scored | None = None,
+    is_forward: bool = False,
 ) -> tuple[Problem, Inputs]:
     """Validate an operator's arguments and describe the call. An exported program skips the public checks."""
     query, key, value = inputs[:3]
-    for name, tensor in zip(inputs._fields, (query, key, value), strict=False):
-        check_tensor(name, tensor)
+    if key.dtype == FLOAT8 and not is_forward:
+        refuse_float8_derivatives()
+    check_operands(query, key, value, is_forward)
     decoded = decode(*pattern)
     check_together(query, key, value, decoded)
     check_options(False, backend)
@@ -129,7 +150,7 @@ def attention_forward(
     Callers pass False for that, and the autograd kernel turns it on when it records the call.
     """
     scored, pattern = Scored(roles, terms, softcap, dropout_p), (kind, numbers, tensors)
-    problem, inputs = checked_problem(Inputs(query, key, value, terms), pattern, scale, backend, scored)
+    problem, inputs = checked_problem(Inputs(query, key, value, terms), pattern, scale, backend, scored, True)
     return _forward_outputs(problem, backend, inputs, is_lse_used, for_backward)
 
 
@@ -174,7 +195,7 @@ def attention_with_max(
 ) -> tuple[Tensor, Tensor, Tensor, Tensor, Tensor]:
     """Return the fields of `Outputs`, as backward needs them, and then each query's largest logit. It takes no sink."""
     scored, pattern = Scored(roles, terms, softcap, dropout_p), (kind, numbers, tensors)
-    problem, inputs = checked_problem(Inputs(query, key, value, terms), pattern, scale, backend, scored)
+    problem, inputs = checked_problem(Inputs(query, key, value, terms), pattern, scale, backend, scored, True)
     problem = _with_max(problem, 0, True)
     outputs = _forward_outputs(problem, backend, inputs, True, True)
     return *outputs, passes.largest_logits(problem, Outputs(*outputs))
@@ -214,7 +235,7 @@ def paged_attention(
     decoded = decode(*pattern)
     check_paged(query, key, value, decoded, page_table)
     unpaged = unpaged_inputs(Inputs(query, key, value, terms, None, page_table), decoded)
-    problem, inputs = checked_problem(unpaged, pattern, scale, backend, scored)
+    problem, inputs = checked_problem(unpaged, pattern, scale, backend, scored, True)
     inputs = inputs._replace(key=key, value=value, page_table=page_table)
     return list(passes.infer(_with_max(problem, key.shape[1], return_max), backend, inputs))
 
@@ -242,7 +263,7 @@ def attention_8bit(
 ) -> tuple[Tensor, Tensor]:
     """Return the output and the lse, from products that may be in 8 bits. It has no derivative."""
     scored, pattern = Scored(roles, terms, softcap, dropout_p), (kind, numbers, tensors)
-    problem, inputs = checked_problem(Inputs(query, key, value, terms), pattern, scale, backend, scored)
+    problem, inputs = checked_problem(Inputs(query, key, value, terms), pattern, scale, backend, scored, True)
     return passes.forward(problem.in_8_bits, backend, inputs)[:2]
 
 

@@ -11,13 +11,12 @@ from ..kernels.contract import Inputs
 from ..patterns import Packed, Pattern
 from ..patterns.checks import check_device, check_held
 from ..patterns.joins import sequences_in
-from .checks import check_tensor
+from .checks import check_operands
 
 
 def check_paged(query: Any, key: Any, value: Any, pattern: Pattern, page_table: Any) -> None:
     """Require pools of pages, and a table with a row for each sequence. Sizes may be symbolic."""
-    for name, tensor in ("query", query), ("key", key), ("value", value):
-        check_tensor(name, tensor)
+    check_operands(query, key, value, takes_float8=True)
     check_held("page_table", page_table, (torch.int32, torch.int64))
     check_device("page_table", page_table, query.device)
     k, v, table = tuple(key.shape), tuple(value.shape), tuple(page_table.shape)

@@ -89,6 +89,18 @@ class Problem:
     """Whether the value is known to be the key's first channels, so that forward need not read it."""
     is_8bit: bool = False
     """Whether forward may multiply in 8 bits. It then has neither pages nor `needs_max`, and saves nothing."""
+    is_float8: bool = False
+    """Whether keys and values are `float8_e4m3fn`. `dtype` is the query's."""
+
+    @functools.cached_property
+    def with_float8(self) -> Problem:
+        """The problem with float8 keys and values."""
+        return replace(self, is_float8=True)
+
+    @functools.cached_property
+    def widened(self) -> Problem:
+        """The problem once keys and values are in the query's dtype."""
+        return replace(self, is_float8=False)
 
     @functools.cached_property
     def in_8_bits(self) -> Problem:
@@ -102,8 +114,8 @@ class Problem:
 
     @functools.cached_property
     def unpaged(self) -> Problem:
-        """The problem once keys and values are copied out of their pages."""
-        return replace(self, page_size=0)
+        """The problem once keys and values are copied out of their pages, into the query's dtype."""
+        return replace(self, page_size=0, is_float8=False)
 
     @functools.cached_property
     def invariant(self) -> Problem:
@@ -155,6 +167,7 @@ class Problem:
         scoring, ranks = self.scoring, (len(self.shapes[0]), len(self.shapes[1]))
         terms = tuple([(term.role, len(term.shape), term.dtype) for term in scoring.terms])
         heads = self.heads, self.kv_heads, self.dim, self.value_dim, self.dtype, self.device, self.hardware
+        heads = *heads, self.is_float8
         options = self.scale, scoring.softcap, scoring.dropout, scoring.extras, self.page_size, self.needs_max
         return heads, ranks, self.is_invariant, mask, options, terms, self.is_latent, self.is_8bit, scoring.function
 

@@ -11,6 +11,7 @@ from ...._runtime.buffers import VECTOR_BYTES
 from ...._runtime.expressions import ceil_div, maximum, minimum
 from ...planning.problem import Problem, width_of
 from ..contract import Inputs
+from .float8 import as_bytes, from_bytes, has_conversion
 from .operands import Operand, operand
 from .pages import Pages, locate_tokens, pages_of, pools_of
 from .sequence_bounds import Bounds, add_check, as_checked, check_of, padding_before, paged_bounds, sequence_span
@@ -29,6 +30,8 @@ class _Config:
     value_width: int
     rows: int
     unit: int
+    is_float8: bool
+    converts_float8: bool
 
     @property
     def aligned(self) -> bool:
@@ -42,15 +45,16 @@ class _Config:
 def gathered(problem: Problem, inputs: Inputs) -> Inputs:
     """Add the launches that check the table and copy the tokens in use, and return the inputs of `problem.unpaged`.
 
-    Their padding is left unwritten.
+    Their padding is left unwritten. float8 takes the query's dtype.
     """
     add_check(check_of(problem, inputs))
-    pools = [operand(pool, (1, 1, pool.shape[1])) for pool in pools_of(inputs)]
-    key, value = (inputs.key.new_empty(shape) for shape in problem.shapes[1:])
+    pools = [operand(as_bytes(pool) if problem.is_float8 else pool, (1, 1, pool.shape[1])) for pool in pools_of(inputs)]
+    key, value = (inputs.query.new_empty(shape) for shape in problem.shapes[1:])
     vector, dims = VECTOR_BYTES // problem.dtype.itemsize, (problem.dim, problem.value_dim)
     unit = vector if all(pool.is_aligned for pool in pools) and not any(dim % vector for dim in dims) else 1
     widths = [width_of(dim) for dim in dims]
-    config = _Config(problem.dtype, dims[0], widths[0], dims[1], widths[1], _ELEMENTS // max(*widths, 64), unit)
+    rows, float8 = _ELEMENTS // max(*widths, 64), (problem.is_float8, has_conversion(problem.hardware))
+    config = _Config(problem.dtype, dims[0], widths[0], dims[1], widths[1], rows, unit, *float8)
     pages, bounds = pages_of(problem, inputs), paged_bounds(problem, inputs)
     batch_heads, capacity = bounds.total * problem.kv_heads, pages.entries * pages.size
     room = _PROGRAMS * (problem.hardware.multiprocessors if problem.hardware else 1) // batch_heads
@@ -74,6 +78,8 @@ def _copy(
     )
     is_copied = is_wanted[:, None] & (dims < DIM)
     values = tl.load(starts + (dims if cfg.unit > 1 else dims * strides.dim), is_copied)
+    if cfg.is_float8:
+        values = from_bytes(values, cfg.converts_float8).to(tl.float32)
     tl.store(target + row[:, None] * DIM + dims, values, is_copied)
 
 

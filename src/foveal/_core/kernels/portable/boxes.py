@@ -150,13 +150,15 @@ def row_pointers(
 
 
 @triton.jit
-def channels_in(cfg: tl.constexpr, PART: tl.constexpr) -> tl.tensor:
+def channels_in(cfg: tl.constexpr, PART: tl.constexpr, EACH: tl.constexpr = 1) -> tl.tensor:
+    """Number a part's elements, which hold `EACH` channels."""
+    WIDTH: tl.constexpr = (cfg.value_width if PART == VALUE else cfg.width) // EACH
     if PART == TAIL:
-        channels = tl.arange(cfg.width, cfg.width + cfg.tail)
+        channels = tl.arange(WIDTH, WIDTH + cfg.tail // EACH)
     elif PART == VALUE and cfg.value_slices > 1:
-        channels = tl.program_id(0) % cfg.value_slices * cfg.value_width + tl.arange(0, cfg.value_width)
+        channels = tl.program_id(0) % cfg.value_slices * WIDTH + tl.arange(0, WIDTH)
     else:
-        channels = tl.arange(0, cfg.value_width if PART == VALUE else cfg.width)
+        channels = tl.arange(0, WIDTH)
     return channels
 
 
@@ -249,14 +251,15 @@ def load_columns(
 ) -> tl.tensor:
     """Load a box's columns of one of the `tensors`: a Q/K input, a dO/V input, and then those of any extra tokens.
 
-    If they are paged, they come from `enter_pages`. Only a full box cannot hold padding.
+    If they are paged, they come from `enter_pages`. Only a full box cannot hold padding. float8 comes as its bits.
     """
-    DIM: tl.constexpr = cfg.value_dim if PART == VALUE else cfg.dim
+    EACH: tl.constexpr = max(cfg.planes, 1)
+    DIM: tl.constexpr = (cfg.value_dim if PART == VALUE else cfg.dim) // EACH
     END: tl.constexpr = (
         cfg.value_width * cfg.value_slices if PART == VALUE else cfg.width + (cfg.tail if PART == TAIL else 0)
-    )
+    ) // EACH
     tensor = tensors[(1 if PART == VALUE else 0) + (2 if KIND == EXTRA else 0)]
-    dims = channels_in(cfg, PART)[None, :]
+    dims = channels_in(cfg, PART, EACH)[None, :]
     if KIND == EXTRA:
         extra = box.origin[2] + box.offsets[2]
         starts = (

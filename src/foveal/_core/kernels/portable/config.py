@@ -188,6 +188,10 @@ class Config(ScoreModConfig):
     """Whether the columns lie in pages."""
     has_near_pages: bool = False
     """Whether a token lies at the same offset in both pools, and a uint32 holds that."""
+    planes: int = 0
+    """If the columns are float8, the channels in one of their elements: 1 in a byte, or 2 in an int16."""
+    converts_float8: bool = False
+    """Whether the GPU has an instruction that converts float8."""
     wide_query: bool = False
     """Whether the query's gradient is written in float32."""
     partials: Compiled | None = None
@@ -214,6 +218,10 @@ class Config(ScoreModConfig):
     def shares_rows(self) -> bool:
         """Whether several warps hold parts of a row of scores, so that a sum along it takes barriers."""
         return self.splits_columns or (self.decodes and self.rows < 64)
+
+    @property
+    def is_float8(self) -> bool:
+        return self.planes > 0
 
     @property
     def loop_stages(self) -> int | None:
@@ -311,7 +319,8 @@ def _decoding_step(problem: Problem) -> _Step:
         return tiled
     rows = width_of(packed_heads(problem) * problem.queries, 16)
     is_small = rows == 16 and problem.is_half and problem_width(problem) <= 128
-    return _Step(rows, tiled.columns, 4, tiled.stages, _THREE_PROGRAMS if is_small else None)
+    stages = 2 * tiled.stages - 1 if problem.is_float8 and rows < 64 else tiled.stages  # As many bytes in flight.
+    return _Step(rows, tiled.columns, 4, stages, _THREE_PROGRAMS if is_small else None)
 
 
 def _halo_step(problem: Problem, rows: int, columns: int, which: Pass) -> _Step:

@@ -15,7 +15,8 @@ from ..common.combining import Partials, partial_places, store_numbers
 from ..common.device_tables import BlockSchedule
 from ..common.softmax import Scale
 from .boxes import FULL, MASKED, QK, TAIL, VALUE, Frame, channels_in
-from .forward_kernel import attend_box, initial_softmax, row_sum_of
+from .float8 import scaled_queries
+from .forward_kernel import acc_of, attend_box, initial_softmax, row_sum_of
 from .mainloop import box_at, whole_box
 from .paged_columns import enter_pages
 
@@ -70,7 +71,8 @@ def split_kv_kernel(
     frame = Frame(schedule, score_mod, scale, origin, residue, (0 * row, 0 * row, offsets), (), runs, ())
     if cfg.is_paged:
         columns = enter_pages(columns, whole_schedule, schedule, sequence, cfg)
-    fixed, whole, state = ((rows, columns), queries, ()), whole_box(frame, cfg), initial_softmax(cfg)
+    held = scaled_queries(queries, cfg) if cfg.is_float8 else queries
+    fixed, whole, state = ((rows, columns), held, ()), whole_box(frame, cfg), initial_softmax(cfg)
     first, first_full, end, boxes = runs
     masked, key_head, heads = first_full - first, first_head // group, head[:, None]
     low, high = _split_range(boxes, split, split_kv)
@@ -101,5 +103,5 @@ def split_kv_kernel(
         is_real &= query < schedule.rows[2]
     channels = channels_in(cfg, VALUE)[None, :]
     at = partials.sums + places[:, None] * cfg.value_dim + channels
-    tl.store(at, state[0], is_real[:, None] & (channels < cfg.value_dim))
+    tl.store(at, acc_of(state, cfg), is_real[:, None] & (channels < cfg.value_dim))
     store_numbers(partials, places, (state[1], row_sum_of(state, cfg), tl.sum(state[3], 1)), is_real)

@@ -11,6 +11,7 @@ from ..common.saving import RowOutputs, residual_of, residual_places, rounding_c
 from ..common.scores import boosted, kept, sink_of
 from ..common.softmax import PARTIALS, Scale, finish, online_softmax_step, partial_row_sums
 from .boxes import VALUE, Box, Frame, channels_in, load_columns, load_qk_columns, load_qk_rows, rows_inside, store_rows
+from .float8 import empty_sums, joined, scaled_queries, with_keys, with_values
 from .mainloop import Gather, after_loads, mainloop
 from .pairs import box_scores, hoist_shift, pairs_in
 from .products import facing, over_channels, over_tokens
@@ -24,7 +25,8 @@ def initial_softmax(cfg: tl.constexpr) -> tuple:
 
     If several warps share a row, both sums are kept for each column, which saves barriers in every step.
     """
-    acc, row_max = tl.zeros([cfg.rows, cfg.value_width], tl.float32), tl.full([cfg.rows], _NEG_INF, tl.float32)
+    acc = empty_sums(cfg) if cfg.is_float8 else tl.zeros([cfg.rows, cfg.value_width], tl.float32)
+    row_max = tl.full([cfg.rows], _NEG_INF, tl.float32)
     partials = tl.zeros([cfg.rows, cfg.columns if cfg.shares_rows else PARTIALS], tl.float32)
     return acc, row_max, partials if cfg.shares_rows else tl.zeros([cfg.rows], tl.float32), partials
 
@@ -35,13 +37,19 @@ def _add_partials(sums: tl.tensor, acc_scale: tl.tensor, weights: tl.tensor, cfg
 
 
 @triton.jit
+def acc_of(state: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
+    return joined(state[0], cfg) if cfg.is_float8 else state[0]
+
+
+@triton.jit
 def row_sum_of(state: tl.tuple, cfg: tl.constexpr) -> tl.tensor:
     return tl.sum(state[2], 1) if cfg.shares_rows else state[2]
 
 
 @triton.jit
 def _hold(operands: tl.tuple, frame: Frame, batch: tl.tensor, head: tl.tensor, cfg: tl.constexpr) -> tuple:
-    return load_qk_rows(operands[0][0], frame, batch, head, cfg)
+    queries = load_qk_rows(operands[0][0], frame, batch, head, cfg)
+    return scaled_queries(queries, cfg) if cfg.is_float8 else queries
 
 
 @triton.jit
@@ -58,18 +66,21 @@ def _attend(
     acc, row_max, row_sum, rounded_sum = state
     operands, queries, shift = fixed
     keys, pairs = loaded[0], pairs_in(frame, box, cfg, KIND)
-    scores = box_scores(over_channels(queries, keys, cfg), frame, box, pairs, shift, cfg, KIND)
+    products = with_keys(queries, keys, cfg) if cfg.is_float8 else over_channels(queries, keys, cfg)
+    scores = box_scores(products, frame, box, pairs, shift, cfg, KIND)
     p, row_max, acc_scale = online_softmax_step(scores, row_max, frame.scale, cfg.explicit)
     values = loaded[1] if cfg.loads_first else _values(keys, operands[1], frame, box, cfg, KIND)
     used = tl.where(kept(frame.score_mod, pairs), p, 0.0) if cfg.dropout else p
-    if cfg.has_residual:
+    if cfg.is_float8:  # No backward reads its residual.
+        acc = with_values(acc, acc_scale, used, values, cfg)
+    elif cfg.has_residual:
         half, rounded = to_half(used, values.dtype, cfg.ptx)
         if cfg.dropout:  # Dropped weights meet no value, and so count as they are.
             rounded += p - used
         rounded_sum = _add_partials(rounded_sum, acc_scale, rounded, cfg)
+        acc = over_tokens(half, values, acc * acc_scale[:, None], cfg)
     else:
-        half = used.to(values.dtype)
-    acc = over_tokens(half, values, acc * acc_scale[:, None], cfg)
+        acc = over_tokens(used.to(values.dtype), values, acc * acc_scale[:, None], cfg)
     if cfg.shares_rows:
         row_sum = _add_partials(row_sum, acc_scale, p, cfg)
     else:
@@ -84,7 +95,7 @@ def attend_box(
     columns = fixed[0][1]
     keys = load_qk_columns(columns, frame, box, cfg, KIND)
     if cfg.loads_first:
-        loaded = facing(keys, cfg), _values(keys, columns, frame, box, cfg, KIND)
+        loaded = keys if cfg.is_float8 else facing(keys, cfg), _values(keys, columns, frame, box, cfg, KIND)
         if after_loads():
             state = _attend(state, fixed, loaded, frame, box, cfg, KIND)
     else:
@@ -102,7 +113,7 @@ def _finish(
     head: tl.tensor,
     cfg: tl.constexpr,
 ) -> None:
-    acc, row_max, row_sum, rounded_sum = state[0], state[1], row_sum_of(state, cfg), state[3]
+    acc, row_max, row_sum, rounded_sum = acc_of(state, cfg), state[1], row_sum_of(state, cfg), state[3]
     out, outputs = operands[0][1], operands[2]
     sink = sink_of(frame.score_mod, head) if cfg.sink else None
     factor, lse = finish(row_max, row_sum, sink, frame.scale, cfg.explicit)

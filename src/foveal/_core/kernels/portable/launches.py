@@ -11,12 +11,13 @@ import torch
 
 from ...._runtime import Buffer, Kernel, Planner
 from ...._runtime.buffers import VECTOR_BYTES
-from ...._runtime.expressions import all_of, ceil_div, maximum, minimum
+from ...._runtime.expressions import all_of, ceil_div, gcd, is_multiple, maximum, minimum
 from ...planning.plan import Tiling
 from ...planning.problem import Problem
 from ..common.device_plan import Order, envelope_schedule
 from ..common.device_tables import BlockSchedule, band_schedule, schedules, varlen_schedule
-from ..common.operands import Operand, are_aligned, operand, token_stride
+from ..common.float8 import as_bytes, as_words, has_conversion
+from ..common.operands import Operand, are_aligned, broadcast_strides, operand, token_stride
 from ..common.overlay_plan import rule_schedule
 from ..common.pages import pages_of, pools_of
 from ..common.score_mod import Kind, scale_of
@@ -133,6 +134,12 @@ def prepare(
     return Launches(planner, problem, config, tiling, (in_units[: len(rows)], in_units[len(rows) :]), parts)
 
 
+def _has_whole_vectors(buffer: Buffer) -> int:
+    """Whether each token of a float8 buffer is contiguous, and starts and ends on a multiple of 16 bytes."""
+    *outer, last = broadcast_strides(buffer.shape, buffer.strides)
+    return all_of(buffer.is_aligned, last == 1, is_multiple(gcd(buffer.shape[-1], *outer), VECTOR_BYTES))
+
+
 def prepare_forward(
     problem: Problem,
     which: Pass,
@@ -143,7 +150,12 @@ def prepare_forward(
 ) -> Launches:
     """Do as `prepare` for a pass whose columns are the inputs' keys and values, which may lie in pages."""
     columns = (inputs.key, inputs.value) if inputs.page_table is None else pools_of(inputs)
+    if problem.is_float8:
+        has_words = min(problem.dim, problem.value_dim) > 16 and bool(all_of(*map(_has_whole_vectors, columns)))
+        columns = [as_words(each) if has_words else as_bytes(each) for each in columns]
     launches = prepare(problem, which, rows, columns, extras, unit_of_pairs=unit_of_pairs, selection=inputs.selection)
+    if problem.is_float8:
+        launches = launches.variant(planes=1 + has_words, converts_float8=has_conversion(problem.hardware))
     if inputs.page_table is None:
         return launches
     config, (of_rows, of_columns) = launches.config, launches.operands
