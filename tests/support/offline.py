@@ -5,9 +5,10 @@ of JSON per kernel.
 Flags:
 
 - `deterministic`, `misaligned`, `negative` (scale), `odd` (length) and `tf32`
+- `8bit` for that precision
 - `inference` saves nothing for backward, `merged` saves for a merge, and `wide` asks for a float32 query gradient
-- the patterns `map`, `small` and `dilated`, and the rules `cache`, `prefix`, `blocks`, `cubes`, `moved` and `mask`;
-  otherwise it is causal, and may be `long` or `short`
+- the patterns `map`, `small`, `dilated` and `swin`, and the rules `cache`, `prefix`, `blocks`, `cubes`, `moved` and
+  `mask`; otherwise it is causal, and may be `long` or `short`
 - `decode` for four queries, `many` for a batch of 32, and `latent` for a value that is part of the key
 - `float8` for such keys and values, with `inference` or `paged`
 - `paged` for inference over pages, one for each batch entry
@@ -39,6 +40,7 @@ from foveal._core.ops.functions import with_score_mod
 from foveal._core.ops.operators import describe_call
 from foveal._core.ops.terms import Scored
 from foveal._core.patterns import Call
+from foveal._core.patterns.slots import window
 from foveal._core.tracing import Signature, parse, trace
 from foveal._morphology import dilation_passes
 from foveal._morphology.kernels import portable as dilation
@@ -52,6 +54,7 @@ PATTERNS = {
     "map": ((8, 32, 32), foveal.Neighborhood((8, 17, 17))),
     "small": ((56, 56), foveal.Neighborhood((7, 7))),
     "dilated": ((56, 56), foveal.Neighborhood((7, 7), dilation=4)),
+    "swin": ((56, 56), foveal.Partition((7, 7), 3)),
     "cache": ((1000,), foveal.Causal("end") & foveal.Lengths(torch.tensor([5, 900]))),
     "prefix": ((1000,), (foveal.Causal("end") | foveal.Prefix(9)) & foveal.Lengths(torch.tensor([5, 900]))),
     "blocks": ((1024,), foveal.Blocks(torch.ones(2, 8, 8, dtype=torch.bool), 128)),
@@ -62,7 +65,7 @@ PATTERNS = {
     ),
     "mask": ((1000,), foveal.Predicate(lambda b, h, i, j: i > j) | foveal.Mask(torch.eye(1000).bool())),
 }
-UPPER_WORD = r"0x[48c]00000[1-4]0|0x[37b]fffff[b-f][0f]"  # Of a wgmma's descriptor, also negated.
+UPPER_WORD = r"0x[48c]00000[0-4]0|0x[37b]fffff[b-f][0f]"  # Of a wgmma's descriptor, also negated.
 
 
 def dump(compiled, flag):
@@ -116,12 +119,12 @@ def stray_descriptors(sass):
             wide = ".64" in name or ".WIDE" in name or name == "CS2R"
             sources = {f"{kind}{int(each) + wide}" for kind, each in re.findall(r"(U?R)(\d+)", rest)}
             is_upper = re.search(UPPER_WORD, rest) or sources & held or name[:3] == "LDL"
-            if not name.startswith(("ST", "HGMMA", "SYNCS", "UTMA")):
+            if not name.startswith(("ST", "HGMMA", "IGMMA", "QGMMA", "SYNCS", "UTMA")):
                 held = held - {f"{file}{number}", f"{file}{number + wide}"}
                 held |= {f"{file}{number + wide}"} if is_upper else set()
         todo += [(each, held) for each in successors[place]]
     for place, (address, text) in enumerate(code):
-        if product := re.search(r"HGMMA\S* R\d+, (R\d+, )?gdesc\[UR(\d+)\]", text):
+        if product := re.search(r"[HIQ]GMMA\S* R\d+, (R\d+, )?gdesc\[UR(\d+)\]", text):
             needed = {f"UR{int(product[2]) + word}" for word in ((3,) if product[1] else (1, 3))}
             if not needed <= known[place]:
                 yield address
@@ -134,7 +137,7 @@ def hot_loops(sass):
         jump = re.search(r"BRA.* 0x([0-9a-f]+)", text)
         if jump and (start := int(jump[1], 16)) < end and not any(start <= inner for inner in ends):
             mix = Counter(re.sub(r"^@!?U?P\d+ ", "", t).split()[0].split(".")[0] for a, t in code if start <= a <= end)
-            if mix["HGMMA"] or mix["HMMA"]:
+            if mix["HGMMA"] or mix["IGMMA"] or mix["HMMA"]:
                 ends.append(end)
                 yield mix
 
@@ -163,7 +166,9 @@ def scores_for(flags, query, value, pattern):
     biases = {
         "bias": lambda: query.new_zeros(2, query.shape[1:-2].numel(), tokens),
         "padding": lambda: torch.zeros(2, 1, 1, tokens),
-        "table": lambda: foveal.RelativeBias(torch.zeros(2, *(2 * size - 1 for size in pattern.kernel_size))),
+        "table": lambda: foveal.RelativeBias(
+            torch.zeros(2, *(2 * size - 1 for size in window(pattern, query.ndim - 3)))
+        ),
         "alibi": lambda: foveal.Alibi(floats, "end"),
     }
     bias = tuple(make() for flag, make in biases.items() if flag in flags)
@@ -245,6 +250,8 @@ def _call(backend, dtype, dim, value_dim, flags):
     scoring = () if scored is None else (scored.describe(),)
     problem, inputs = describe_call(Inputs(query, key, value), pattern, scale, *scoring)
     inputs = inputs._replace(terms=() if scored is None else scored.terms)
+    if "8bit" in flags:
+        return passes.forward(problem.in_8_bits, backend, inputs)
     if "dilation" in flags:
         return _compile_dilation(problem, inputs, flags)
     if "unfused" in flags:

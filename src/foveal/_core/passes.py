@@ -59,6 +59,7 @@ FORWARD = KernelTable(
                 _DECODING._replace(applies=_hopper_leaves_decoding),
                 Candidate("portable tiled", "_core.kernels.portable.forward", float8.is_read_in_place),
                 Candidate("hopper halo", "_core.kernels.hopper.halos", use_halo_kernel),
+                Candidate("hopper 8-bit", "_core.kernels.hopper.eight_bit", support.takes_8_bits),
                 Candidate("hopper tiled", "_core.kernels.hopper.forward"),
             ],
             support.hopper_cannot_serve,

@@ -33,6 +33,12 @@ FAMILIES = {  # A backend, a target, and calls with the kernels that each must l
     ),
     "varlen": ("hopper", "sm_90", {"bfloat16 128 cache": f"{PASSES} check_bounds_kernel"}),
     "portable": ("portable", "sm_89", {"float16 128 bias": f"{PASSES} box_sums_kernel"}),
+    "8-bit": ("hopper", "sm_90", {"bfloat16 128 8bit": "quantise_queries quantise_boxes eight_bit_kernel"}),
+    "float8-and-windows": (
+        "portable",
+        "sm_90",
+        {"bfloat16 128 cache decode float8 inference": "split_kv_kernel", "bfloat16 32 swin table": PASSES},
+    ),
     "latent": ("portable", "sm_90", {"bfloat16 576 512 latent decode forward": "split_kv_kernel"}),
     "portable-on-amd": ("portable", "gfx942", {"float16 32": PASSES}),
     "unfused-and-dilation": (
@@ -63,6 +69,9 @@ RULES = ["float16 64 mask", "bfloat16 256 cache decode alibi forward"]
 DILATION = ["bfloat16 32 dilated dilation", "float16 256 cache dilation", "bfloat16 256 dilation"]
 WIDE = ["bfloat16 576 512 bias", "float32 576 512", "float16 576 512 latent mask forward"]
 PAGED = [f"{call} paged forward" for call in ("bfloat16 256 cache", "float32 128", "bfloat16 576 512 latent")]
+FLOAT8 = [f"{call} float8 forward inference" for call in ("float16 128 cache decode", "bfloat16 256 paged decode")]
+FLOAT8 += ["bfloat16 576 512 latent decode float8 forward inference", "float16 72 misaligned paged float8 forward"]
+WINDOWS = ["bfloat16 128 swin table", "float32 64 swin table"]
 # Most boxes are the same on every target, so those with the least shared memory stand for all.
 VARIANTS = {
     "hopper": ("hopper", "sm_90", HOPPER),
@@ -78,6 +87,9 @@ VARIANTS = {
         ["bfloat16 128 timed bias", "float16 64 learned deterministic", "bfloat16 128 tanh"],
     ),
     "portable-functions": ("portable", "sm_80", ["float32 60 functions", "float32 1 predicate", "float16 64 gathered"]),
+    "8-bit": ("hopper", "sm_90", ["float16 64 map extras sink 8bit", "bfloat16 128 64 cache 8bit", f"{CUBES[0]} 8bit"]),
+    **{f"float8-{target}": ("portable", target, FLOAT8) for target in ("sm_80", "sm_90", "gfx942")},
+    **{f"windows-{target}": ("portable", target, WINDOWS) for target in ("sm_89", "gfx942")},
     "scored": ("hopper", "sm_90", SCORED),
     "cubes": ("hopper", "sm_90", CUBES),
     "sm_80": ("portable", "sm_80", PORTABLE[:2]),
@@ -136,6 +148,8 @@ def test_each_family_compiles(family):
 def _kernels_of(backend, call):
     if "functions" in call or "predicate" in call:
         return "_apply" if "functions" in call else "predicate_kernel"
+    if "8bit" in call:
+        return "eight_bit_kernel"
     if "dilation" in call:
         return "dilation_kernel dilation_query_kernel dilation_key_kernel"
     if backend == "hopper" and ("small" in call or "dilated" in call):

@@ -24,6 +24,8 @@ _HALF = (torch.float16, torch.bfloat16)
 _MOST_PACKED_HEADS = 8
 _FEW_QUERIES, _MANY_KEYS = 16, 512  # Of decoding.
 _CHUNK_QUERIES, _CHUNK_KEYS = 64, 2048  # Of speculative decoding and chunked prefill.
+_8BIT_DIMS = 64, 128
+_FEW_KEYS = 16  # In the average packed sequence.
 
 
 def widest_value(dim: int) -> int:
@@ -106,6 +108,26 @@ def is_decoding(problem: Problem) -> bool:
     return is_chunk and 2 * problem.batch * problem.heads <= (
         problem.hardware.multiprocessors if problem.hardware else 4
     )
+
+
+def takes_8_bits(problem: Problem) -> bool:
+    """Whether `hopper` multiplies in 8 bits.
+
+    Decoding would spend longer on the copies than on its products, and very short packed sequences would each fill a
+    box of them. In deterministic mode a result must not depend on pages, which are read in full precision.
+    """
+    scoring, sequences = problem.scoring, problem.rule and problem.rule.sequences
+    if not problem.is_8bit or problem.is_invariant or is_decoding(problem):
+        return False
+    if scoring.is_positional or scoring.softcap is not None or scoring.dropout:
+        return False
+    if (
+        sequences
+        and sequences.is_packed
+        and not (problem.geometry.is_sequence and 0 < sequences.total * _FEW_KEYS <= problem.keys)
+    ):
+        return False
+    return problem.dim in _8BIT_DIMS and problem.value_dim in _8BIT_DIMS
 
 
 def heads_per_tile(problem: Problem) -> int:

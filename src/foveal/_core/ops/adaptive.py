@@ -121,7 +121,7 @@ def with_blocks_chosen(
         return pattern
     if page_table is not None:
         raise ValueError("Adaptive takes no page_table, since it needs the means of all keys: pass them without pages")
-    query, key = query.detach(), key.detach()
+    query, key = query.detach(), key.detach().to(query.dtype)
 
     def choose(adaptive: Adaptive | OnGrid, sequences: Varlen | None) -> Pattern:
         if isinstance(adaptive, OnGrid):

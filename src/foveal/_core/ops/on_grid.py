@@ -200,7 +200,7 @@ def hides_only_keys(pattern: Pattern) -> bool:
 
 def _as_extras(beside: Part) -> Options:
     """Return the options that pass its keys as extra tokens, followed by the caller's own."""
-    key, value, mask = beside.key, beside.value, None
+    key, value, mask = beside.key.to(beside.query.dtype), beside.value.to(beside.query.dtype), None  # From float8.
     for part in beside.pattern._conjuncts():
         if isinstance(part, Mask):
             visible = part.visible.expand(key.shape[0], 1, 1, key.shape[1])[:, 0, 0]

@@ -15,7 +15,7 @@ from ..patterns.on_grid import grid_in
 from ..patterns.prepared import Prepared
 from ..patterns.recomputing import as_in_forward
 from .adaptive import with_blocks_chosen
-from .checks import autocast, call_of, check_tensor, check_together, checked_pattern, checked_scale
+from .checks import autocast, call_of, check_operands, check_together, checked_pattern, checked_scale
 from .on_grid import patterns_of, without_padding
 
 _cache: PlanCache[Prepared] = PlanCache(most_entries=64, least_entries=4)
@@ -37,8 +37,7 @@ def prepare(pattern: Pattern | None, query: Tensor, key: Tensor, *, scale: float
     """
     if torch.compiler.is_compiling():
         raise ValueError("prepare cannot be compiled: call it outside, and pass in the pattern that it returns")
-    check_tensor("query", query)
-    check_tensor("key", key)
+    check_operands(query, key, key, takes_float8=True)
     pattern, scale = checked_pattern(pattern), checked_scale(scale)
     like_query = query.new_empty(()).expand(key.shape) if key.device == query.device else key
     check_together(query, like_query, like_query, pattern)

@@ -56,6 +56,9 @@ def in_kernels(problem: Problem, selection: Selection, tiling: Tiling) -> Boxes:
     bottom = np.minimum(top + rows, end[own]) - 1
     spans = selection.spans[0].cpu().numpy()
     (first, shared_end), (shared_start, last) = (spans[entry[own], :, row].T.astype(np.int64) for row in (top, bottom))
+    if tiling.on_grid:
+        key_starts = selection.sequence_ends()[1][0].flatten().cpu().numpy()
+        first = np.where(first < last, first - (first - key_starts[own]) % columns, first)
     boxes = np.maximum(-((first - last) // columns), 1)
     full = np.maximum((shared_end - first) // columns + (first - shared_start) // columns, 0)
     has_padding = np.minimum(top + rows, stop[own]) > end[own]

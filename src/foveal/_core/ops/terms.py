@@ -123,7 +123,7 @@ def check_terms(terms: Sequence[tuple[str, Any]], query: Tensor, key: Tensor, va
         _expect("seed", singles[roles.SEED], "two words", (2,))
     if blocks or roles.BLOCK_SLOTS in singles:
         _check_blocks(blocks, singles.get(roles.BLOCK_SLOTS), query, key)
-    _check_extras(singles, key, value)
+    _check_extras(singles, query.dtype, key, value)
     if captured and not torch.compiler.is_dynamo_compiling():
         _function_in([role for role, _ in terms]).check_tensors(captured)  # type: ignore[union-attr]
 
@@ -162,7 +162,7 @@ def _check_blocks(blocks: Sequence[Tensor], slots: Tensor | None, query: Tensor,
         raise ValueError(f"bias: {tuple(slots.shape)} blocks of {(height, size)} do not cover {pairs} pairs")
 
 
-def _check_extras(singles: dict[str, Tensor], key: Tensor, value: Tensor) -> None:
+def _check_extras(singles: dict[str, Tensor], dtype: torch.dtype, key: Tensor, value: Tensor) -> None:
     given = [role for role in (roles.EXTRA_KEY, roles.EXTRA_VALUE, roles.EXTRA_MASK) if role in singles]
     if not given:
         return
@@ -175,8 +175,8 @@ def _check_extras(singles: dict[str, Tensor], key: Tensor, value: Tensor) -> Non
             if role in singles:
                 raise ValueError(f"{role} must be {meaning}, here {shape}, got shape {tuple(singles[role].shape)}")
             raise ValueError(f"{given[0]} needs {role} as well, which must be {meaning}, here {shape}")
-        if singles[role].dtype != like.dtype:
-            raise TypeError(f"{role} must have query's dtype {like.dtype}, got {singles[role].dtype}")
+        if singles[role].dtype != dtype:
+            raise TypeError(f"{role} must have query's dtype {dtype}, got {singles[role].dtype}")
         _expect(role, singles[role], meaning, (like.shape[0], count, like.shape[-2], like.shape[-1]))
         check_tokens(role, (count,))
     check_gathered("extra_key and extra_value", singles[roles.EXTRA_KEY].shape[1], key, value)

@@ -34,7 +34,7 @@ def _default_box(tokens: int, geometry: Geometry) -> Triple:
 
 
 @functools.lru_cache(maxsize=256)
-def fixed_boxes(geometry: Geometry, rows: int, columns: int) -> tuple[Triple, Triple]:
+def fixed_boxes(geometry: Geometry, rows: int, columns: int, on_grid: bool = False) -> tuple[Triple, Triple]:
     """Return the cheapest row box and column box for a kernel whose step is `rows` by `columns` tokens."""
     if geometry.is_sequence:
         return (1, 1, rows), (1, 1, columns)
@@ -45,7 +45,7 @@ def fixed_boxes(geometry: Geometry, rows: int, columns: int) -> tuple[Triple, Tr
         widths = np.array(column_boxes)[:, a, None]
         for height in {box[a] for box in row_boxes}:
             reach, weight = Reach.sampled(axis, height, hide_padding=False)
-            count, _, unmasked = reach.boxes(widths)
+            count, _, unmasked = (reach.on_grid(widths) if on_grid else reach).boxes(widths)
             chosen = np.array(row_boxes)[:, a] == height
             visited[chosen] *= count.sum(1) * weight
             full[chosen] *= unmasked.sum(1) * weight

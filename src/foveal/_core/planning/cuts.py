@@ -61,6 +61,11 @@ class Reach(NamedTuple):
         shared_end = np.where(origin + row_box > axis.rows, 0, high[0]) if hide_padding else high[0]
         return Reach(origin, (low[0], high[1]), (low[1], shared_end))
 
+    def on_grid(self, column_box: int | Indices) -> Reach:
+        """Return the reach with each first column moved back to a multiple of `column_box`."""
+        start, end = self.some
+        return self._replace(some=(np.where(start < end, start - start % column_box, start), end))
+
     def boxes(self, column_box: int | Indices) -> tuple[Indices, Indices, Indices]:
         """Return for each row box how many column boxes it visits, the first full one, and how many are full."""
         start, end = self.some
@@ -88,20 +93,22 @@ UNUSED = Cut(_ZERO, _ONE, _ZERO, _ONE, _ZERO, np.array([[[0], [1]]], np.int32))
 """The cut of an axis of length 1 that only pads the rank."""
 
 
-def cut(axis: Axis, row_box: int, column_box: int, *, hide_padding: bool, join: bool) -> Cut:
+def cut(axis: Axis, row_box: int, column_box: int, *, hide_padding: bool, join: bool, on_grid: bool = False) -> Cut:
     """Cut an axis into row boxes, and list the column boxes that each one visits.
 
-    Column boxes start at the first column that the row box sees, not on a fixed grid, so fewer are needed. With `join`,
-    consecutive full boxes form one run.
+    Column boxes start at the first column that the row box sees, so fewer are needed, unless they must lie `on_grid`.
+    With `join`, consecutive full boxes form one run.
     """
     if row_box == column_box == 1 and axis == Band.whole(1, 1):
         return UNUSED
     if axis.wraps:
-        laps = [cut(lap, row_box, column_box, hide_padding=hide_padding, join=join) for lap in axis.laps()]
+        options = {"hide_padding": hide_padding, "join": join, "on_grid": on_grid}
+        laps = [cut(lap, row_box, column_box, **options) for lap in axis.laps()]
         return _join_laps(laps, axis.columns)
     if axis.rows > _MOST_ROW_BOXES * row_box:
         raise ValueError(f"a plan has at most 2**23 boxes on an axis, got {axis.rows:,} tokens in boxes of {row_box}")
     reach = Reach.of(axis, row_box, hide_padding)
+    reach = reach.on_grid(column_box) if on_grid else reach
     count, first_full, full = reach.boxes(column_box)
     saved = np.maximum(full - 1, 0) * join
     check_entries(int((count - saved).sum()))

@@ -63,13 +63,16 @@ class Tiling:
     """How many columns fit in the L2 cache. If it is given, the tiles of a 2-D or 3-D map are ordered to reuse them."""
     size: Size | None = None
     """What `size_of` gives, for a kernel that makes a plan of its own."""
+    on_grid: bool = False
+    """Whether boxes of columns start on multiples of their size, counted within a sequence or a residue class."""
 
     def __hash__(self) -> int:
         return self._hash
 
     @functools.cached_property
     def _hash(self) -> int:
-        return hash((self.geometry, *self.boxes, self.hide_padding, self.shortest_run, self.step, self.cached))
+        options = self.hide_padding, self.shortest_run, self.step, self.cached, self.on_grid
+        return hash((self.geometry, *self.boxes, *options))
 
     @property
     def boxes(self) -> tuple[Triple, Triple]:
@@ -159,8 +162,9 @@ def size_of(tiling: Tiling) -> Size:
 
 def _cuts(part: Part, tiling: Tiling) -> list[Cut]:
     """Cut each axis of a part into boxes. Only the last axis joins full boxes into runs."""
+    options = {"hide_padding": tiling.hide_padding, "on_grid": tiling.on_grid}
     return [
-        cut(axis, tiling.row_box[a], tiling.column_box[a], hide_padding=tiling.hide_padding, join=a == RANK - 1)
+        cut(axis, tiling.row_box[a], tiling.column_box[a], join=a == RANK - 1, **options)
         for a, axis in enumerate(part.axes)
     ]
 

@@ -167,9 +167,9 @@ class Problem:
         scoring, ranks = self.scoring, (len(self.shapes[0]), len(self.shapes[1]))
         terms = tuple([(term.role, len(term.shape), term.dtype) for term in scoring.terms])
         heads = self.heads, self.kv_heads, self.dim, self.value_dim, self.dtype, self.device, self.hardware
-        heads = *heads, self.is_float8
         options = self.scale, scoring.softcap, scoring.dropout, scoring.extras, self.page_size, self.needs_max
-        return heads, ranks, self.is_invariant, mask, options, terms, self.is_latent, self.is_8bit, scoring.function
+        formats = self.is_latent, self.is_8bit, self.is_float8
+        return heads, ranks, self.is_invariant, mask, options, terms, formats, scoring.function
 
     @property
     def sizes(self) -> list[int]:

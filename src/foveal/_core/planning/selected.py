@@ -65,10 +65,12 @@ def rule_boxes(rule: Rule, queries: int, keys: int) -> tuple[Triple, Triple]:
     return _choose_box(rule, queries, False), _choose_box(rule, keys, True)
 
 
-def fitted_boxes(problem: Problem, rows: int, columns: int, *, rows_are_keys: bool = False) -> tuple[Triple, Triple]:
+def fitted_boxes(
+    problem: Problem, rows: int, columns: int, *, rows_are_keys: bool = False, on_grid: bool = False
+) -> tuple[Triple, Triple]:
     """Return the row box and column box for a kernel whose step is `rows` by `columns`, for any problem."""
     if problem.rule is None:
-        return fixed_boxes(problem.geometry.transposed() if rows_are_keys else problem.geometry, rows, columns)
+        return fixed_boxes(problem.geometry.transposed() if rows_are_keys else problem.geometry, rows, columns, on_grid)
     if not rows_are_keys:
         return rule_boxes(problem.rule, rows, columns)
     query_box, key_box = rule_boxes(problem.rule, columns, rows)

@@ -14,6 +14,7 @@ from ..._core.kernels.dropout import kept
 from ..._core.kernels.support import WIDEST
 from ..._core.ops.attention import attention
 from ..._core.ops.autograd import is_plain
+from ..._core.ops.checks import FLOAT8
 from ..._core.ops.seed import draw_seed
 from ..._core.ops.shards import Options, attend_with_seed, make_deterministic, shard_gradients
 from ..._core.patterns import Alibi, Pattern
@@ -104,7 +105,12 @@ def _is_recast(q: Tensor, k: Tensor, v: Tensor) -> bool:
     kind = "cuda" if q.is_cuda else "cpu"
     if not torch.is_autocast_enabled(kind) or (kind == "cpu" and not q.is_cpu):
         return False
-    return q.dtype in _HALF and q.dtype == k.dtype == v.dtype != torch.get_autocast_dtype(kind)
+    return (
+        q.dtype in _HALF
+        and k.dtype == v.dtype
+        and k.dtype in (q.dtype, FLOAT8)
+        and q.dtype != torch.get_autocast_dtype(kind)
+    )
 
 
 def _may_add_in_any_order(q: Tensor, v: Tensor) -> bool:

@@ -8,15 +8,14 @@ import torch
 from torch import Tensor
 
 from ..._core.ops.autograd import is_plain
+from ..._core.ops.checks import FLOAT8
 from .._errors import ArgumentError
 from .arguments import check_rank, translated
 from .sequences import Sequences
 
-FLOAT8 = torch.float8_e4m3fn
-
 
 def dequantized(q: Any, k: Any, v: Any, qv: Any, descales: tuple[Any, ...], sequences: Sequences) -> tuple[Any, ...]:
-    """Return `q, k, v, qv` in bfloat16, which holds float8 exactly.
+    """Return `q, k, v, qv`, with the queries in bfloat16. Keys and values stay in float8.
 
     A cache's pages belong to no one sequence, so the scales of keys and values go into the queries and the output.
     """
@@ -37,7 +36,7 @@ def dequantized(q: Any, k: Any, v: Any, qv: Any, descales: tuple[Any, ...], sequ
                     f"got shape {tuple(scales.shape)} on {scales.device}"
                 )
     qv = None if qv is None else _scaled(qv, (descales[0], descales[2]), sequences)
-    return _scaled(q, descales[:2], sequences), k.bfloat16(), v.bfloat16(), qv
+    return _scaled(q, descales[:2], sequences), k, v, qv
 
 
 def with_value_scales(out: Tensor, v_descale: Tensor | None, sequences: Sequences) -> Tensor:

@@ -47,20 +47,27 @@ def _count_tiles(rows: tl.tensor, cfg: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def sequence_at(bounds: tl.tuple, side: tl.tuple, slot: tl.tensor, tokens: tl.tensor, SIZE: tl.constexpr) -> tuple:
+    """Return the packed sequence that owns a slot, and its first. Sequence `s` starts at `offset // SIZE + s`."""
+    low, high, first_slot = slot * 0, bounds.total * bounds.is_packed, slot * 0
+    while low < high:
+        middle = (low + high + 1) >> 1
+        start = sequence_start(side, middle, tokens)
+        its_slot = (start.to(tl.uint32) // SIZE).to(tl.int32) + middle
+        is_before = its_slot <= slot
+        low, high = tl.where(is_before, middle, low), tl.where(is_before, high, middle - 1)
+        first_slot = tl.where(is_before, its_slot, first_slot)
+    return low, first_slot
+
+
+@triton.jit
 def find_sequence(schedule: BlockSchedule, slot: tl.tensor, batch: tl.tensor, cfg: tl.constexpr) -> tuple:
     """Return the number of a slot's tile within its sequence, that sequence, and whether it has such a tile.
 
     The tiles of the padding before a sequence are numbered after its own.
     """
     bounds, tokens = schedule.band.bounds, schedule.rows[2]
-    low, high, first_slot = slot * 0, bounds.total * bounds.is_packed, slot * 0
-    while low < high:
-        middle = (low + high + 1) >> 1
-        start = sequence_start(bounds.rows, middle, tokens)
-        its_slot = (start.to(tl.uint32) // cfg.tile_rows).to(tl.int32) + middle
-        is_before = its_slot <= slot
-        low, high = tl.where(is_before, middle, low), tl.where(is_before, high, middle - 1)
-        first_slot = tl.where(is_before, its_slot, first_slot)
+    low, first_slot = sequence_at(bounds, bounds.rows, slot, tokens, cfg.tile_rows)
     start, _end, stop = sequence_span(bounds, bounds.rows, low + batch, tokens)
     count = _count_tiles(stop - start, cfg) + _count_tiles(padding_before(bounds, start), cfg)
     return slot - first_slot, low + batch, slot - first_slot < count
@@ -131,6 +138,8 @@ def band_span(schedule: BlockSchedule, cfg: tl.constexpr) -> Span:
     bottom = tl.minimum(top + cfg.tile_rows, band.rows_end) - 1
     start, end = _column(top, band.first, schedule), _column(bottom, band.end, schedule)
     shared_start, shared_end = _column(bottom, band.first, schedule), _column(top, band.end, schedule)
+    if cfg.boxes_on_grid:
+        start -= tl.where(start < end, (start - band.columns_start) & (cfg.columns - 1), 0)
     if cfg.rows_are_keys:  # Rows past the end see nothing.
         shared_end = tl.where(top + cfg.tile_rows > band.rows_end, 0, shared_end)
     has_padding = False

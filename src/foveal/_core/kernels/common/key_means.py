@@ -84,6 +84,8 @@ def _most_samples(problem: Problem) -> int:
 
     The more keys a query averages, the smaller its gradient, and the nearer the estimate must come.
     """
+    if problem.is_8bit:  # Its results follow the estimate, so other sequences must have no say.
+        return 256
     seen = problem.pairs // problem.queries
     return minimum(maximum(seen // 16, 64), 256)
 

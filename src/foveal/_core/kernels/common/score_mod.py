@@ -56,6 +56,8 @@ class ScoreModConfig:
     """Whether the pattern is a rule, whose plan the device makes."""
     banded: bool = False
     """Whether there is no plan, and the kernel follows a band's formula."""
+    boxes_on_grid: ClassVar[bool] = False
+    """As `Tiling.on_grid`, for a band."""
     capped: bool = False
     biases: tuple[int, ...] = ()
     """A `Kind` each."""

@@ -29,7 +29,7 @@ _MOST_PAIRS_FOR_THREE = 2**48
 """A pipeline of three stages loses its place if a program's count of boxes passes 2**32."""
 
 
-def _split(box: Triple, pieces: int) -> tuple[Triple, Triple]:
+def split_box(box: Triple, pieces: int) -> tuple[Triple, Triple]:
     """Split a box into equal pieces of consecutive tokens. Return a piece's shape and the step between pieces."""
     axis = next(a for a, size in enumerate(box) if size > 1)
     piece = tuple(size // pieces if a == axis else size for a, size in enumerate(box))
@@ -43,7 +43,7 @@ def channel_pieces(dim: int, narrowest: int) -> tuple[int, ...]:
     return (width // 2, rest) if width > 64 and rest < width // 2 else (width,)
 
 
-def _cached(problem: Problem, heads: int = 1, is_summed: bool = False) -> int | None:
+def cached_columns(problem: Problem, heads: int = 1, is_summed: bool = False) -> int | None:
     """Return how many columns fit the L2 cache, with these heads each and perhaps a float32 sum of their gradient."""
     if problem.geometry.is_sequence or problem.rule is not None:  # They have one order, so dims share their plans.
         return None
@@ -80,7 +80,7 @@ NOT_STREAMED = Streaming(-1, False)
 
 
 @dataclass(frozen=True)
-class _Shared(ScoreModConfig):
+class Shared(ScoreModConfig):
     least_pair_unit = 1
 
     dtype: torch.dtype
@@ -138,7 +138,7 @@ class _Shared(ScoreModConfig):
 
 
 @dataclass(frozen=True)
-class Forward(_Shared):
+class Forward(Shared):
     value_pieces: tuple[int, ...]
     chunks: int
     """The buffers that a box of queries or keys lies in: see `channels`."""
@@ -254,7 +254,7 @@ def forward_for(
     config = Forward(
         problem.dtype,
         warpgroups,
-        *_split(row_box, warpgroups),
+        *split_box(row_box, warpgroups),
         column_box,
         columns,
         width,
@@ -280,7 +280,7 @@ def forward_for(
         is_paged=bool(problem.page_size),
         **score_mod_fields(problem),
     )
-    return config, Tiling(problem.geometry, row_box, column_box, cached=_cached(problem))
+    return config, Tiling(problem.geometry, row_box, column_box, cached=cached_columns(problem))
 
 
 Pass = Literal["all", "key and value", "key", "value", "query", "wide query"]
@@ -289,7 +289,7 @@ QUERY_PASSES = "query", "wide query"
 
 
 @dataclass(frozen=True)
-class Backward(_Shared):
+class Backward(Shared):
     """`width` holds either head dim. `value_width` is that of the columns' dO or V alone."""
 
     dp_pieces: tuple[int, ...]
@@ -389,11 +389,11 @@ def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[B
     rows_are_keys = which not in QUERY_PASSES
     geometry = problem.geometry.transposed() if rows_are_keys else problem.geometry
     row_box, column_box = fitted_boxes(problem, warpgroups * _ROWS, columns, rows_are_keys=rows_are_keys)
-    partial_dq_box, partial_dq_step = _split(column_box, 2) if columns == 128 else (column_box, (0, 0, 0))
+    partial_dq_box, partial_dq_step = split_box(column_box, 2) if columns == 128 else (column_box, (0, 0, 0))
     config = Backward(
         problem.dtype,
         warpgroups,
-        *_split(row_box, warpgroups),
+        *split_box(row_box, warpgroups),
         column_box,
         columns,
         width,
@@ -424,6 +424,6 @@ def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[B
     )
     if not _is_heavy(problem) and not (config.column_grad and columns == 128):  # Those would spill.
         config = replace(config, in_registers=_rows_in_registers(config))
-    cached = _cached(problem, problem.group if config.rows_are_keys else 1, config.column_grad)
+    cached = cached_columns(problem, problem.group if config.rows_are_keys else 1, config.column_grad)
     # Padded keys must see nothing: their scores of 0 would overflow against a very negative lse.
     return config, Tiling(geometry, row_box, column_box, hide_padding=config.rows_are_keys, cached=cached)

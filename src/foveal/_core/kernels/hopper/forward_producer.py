@@ -18,7 +18,7 @@ from .pipelines import fetch, start_loading, stepped, wait_empty
 from .score_mod import Where, fetch_bias, fetch_extras
 from .tile_scheduler import announce, next_work_tile, receive
 
-_LEAD = gl.constexpr(4)  # The boxes that are still to be loaded when a tile is ending.
+LEAD = gl.constexpr(4)  # The boxes that are still to be loaded when a tile is ending.
 
 
 @gluon.jit
@@ -77,7 +77,7 @@ def load_keys(
         key_batch_head = class_offset(placements.key, batch, head // group, residue)
         value_batch_head = class_offset(placements.value, batch, head // group, residue)
         row = table_row(program.schedule, work[1], cfg) if cfg.is_paged else ()
-        signal_at = position + gl.maximum(boxes - _LEAD, 0)
+        signal_at = position + gl.maximum(boxes - LEAD, 0)
         for run in range(first, end):
             x, y, z = run_origin(schedule, run, cfg)
             for _box in range(run_length(schedule, run, cfg)):

@@ -11,7 +11,7 @@ from ..common.device_tables import BlockSchedule, band_schedule, schedules, varl
 from ..common.overlay_plan import rule_schedule
 from ..selection_input import SelectionInput
 from ..support import can_skip_padding
-from .config import Backward, Forward
+from .config import Forward, Shared
 from .masks import encode_masks
 
 
@@ -20,7 +20,7 @@ def schedules_for(
     problem: Problem,
     selection: SelectionInput | None,
     tiling: Tiling,
-    config: Forward | Backward,
+    config: Shared,
     heads: int,
 ) -> list[tuple[BlockSchedule, int]]:
     """Return the block schedule of each part over this many heads, and the number of programs to start for it."""
