@@ -23,7 +23,7 @@ def _neighbors(length, size, stride, dilation, causal):
             seen = members[max(last - size + 1, 0) : place + 1]
         else:
             centre = min(group + stride // 2, len(members) - 1)
-            start = min(max(centre - size // 2, 0), len(members) - size)
+            start = max(min(centre - size // 2, len(members) - size), 0)
             seen = members[start : start + size]
         visible[i, seen] = True
     return visible
@@ -128,12 +128,48 @@ def _blocks(pattern, queries, keys, entry, head):
     return _matrix(pattern.layout, entry, head).expand(counts)[rows][:, columns]
 
 
+def _extents(pattern, entry, queries, keys):
+    """The queries' and the keys' extents, if the outermost `&` has a `Lengths` with any."""
+    for part in joined(pattern, "Lengths"):
+        if part.key_lengths.ndim == 2:
+            columns = part.key_lengths[entry].tolist()
+            if part.query_lengths is None:
+                return columns if tuple(queries) == tuple(keys) else list(queries), columns
+            return part.query_lengths[entry].tolist(), columns
+    return None
+
+
+def _corner(shape, extents):
+    """The numbers of the tokens within these extents."""
+    return torch.arange(math.prod(shape)).view(shape)[tuple(map(slice, extents))].flatten()
+
+
+def _within_extents(pattern, extents, queries, keys, *plane):
+    """Windows apply to the image alone, and tensors and functions to the padded one."""
+
+    def own(part):
+        if hasattr(part, "parts"):
+            join = torch.logical_or if type(part).__name__ == "Union" else torch.logical_and
+            return functools.reduce(join, map(own, part.parts))
+        if type(part).__name__ in ("Blocks", "Mask", "Predicate"):
+            return visible_pairs(part, queries, keys, *plane)[rows][:, columns]
+        return visible_pairs(None if type(part).__name__ == "Lengths" else part, *extents)
+
+    rows, columns = map(_corner, (queries, keys), extents)
+    visible = torch.zeros(math.prod(queries), math.prod(keys), dtype=torch.bool)
+    if len(rows) and len(columns):
+        visible[rows[:, None], columns] = own(pattern)
+    return visible
+
+
 def visible_pairs(pattern, queries, keys, entry=0, head=0, device="cpu", sequences=None):
     """The `[queries, keys]` mask of one batch entry and head, on the CPU, from the pattern's public attributes.
 
     A `Predicate` is called with indices on `device`. `sequences` are those of the nearest enclosing `&` that sets any.
     """
     rows, columns, kind = math.prod(queries), math.prod(keys), type(pattern).__name__
+    if extents := _extents(pattern, entry, queries, keys):
+        return _within_extents(pattern, extents, queries, keys, entry, head, device)
     own = _sequences(pattern, entry, rows, columns)
     sequences = sequences if own is None else own
     if pattern is None or kind == "Everything":
@@ -187,7 +223,9 @@ def unpadded(pattern, query, key):
         return [torch.ones(len(query), count, dtype=torch.bool, device=query.device) for count in counts]
     rows, columns = (torch.zeros(len(query), count, dtype=torch.bool) for count in counts)
     for entry in range(len(query)):
-        for queries, keys in _sequences(pattern, entry, *counts):
+        shapes = query.shape[1:-2], key.shape[1:-2]
+        extents = _extents(pattern, entry, *shapes)
+        for queries, keys in [map(_corner, shapes, extents)] if extents else _sequences(pattern, entry, *counts):
             rows[entry, queries], columns[entry, keys] = True, True
     return rows.to(query.device), columns.to(query.device)
 

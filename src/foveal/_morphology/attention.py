@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import Any
 
 import torch
@@ -86,7 +85,7 @@ def _checked_pattern_for(x: Tensor, heads: int, given: Any) -> Pattern:
 def zero_padding(x: Tensor, pattern: Pattern) -> Tensor:
     """Zero the tokens that are neither queries nor keys, whose NaN would reach the weights' gradients."""
     sequences = sequences_in(pattern)
-    used = None if sequences is None else sequences._used(math.prod(x.shape[1:-1]))
+    used = None if sequences is None else sequences._used(tuple(x.shape[1:-1]))
     return x if used is None else torch.where(used.view(*x.shape[:-1], 1), x, 0)
 
 

@@ -106,7 +106,7 @@ def attention(
     if kind is Halos and not is_flat and not can_exchange_halos(job):
         kind = Heads
     query, key, value = (tensor.flatten(1, -3) if is_flat else tensor for tensor in call.inputs)
-    unpadded = None if call.options["extra_key"] is None else _unpadded(call.wholes[0], call.pattern)
+    unpadded = None if call.options["extra_key"] is None else _unpadded(call.wholes[0], call.wholes[1], call.pattern)
     if unpadded is not None:  # Kernels would show padded queries the extra tokens.
         unpadded = along(unpadded, 1, job.query_slices[wire.rank])
         query = torch.where(unpadded[..., None], query, 0)

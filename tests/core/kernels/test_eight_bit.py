@@ -160,7 +160,11 @@ def _copies(problem, query, key, value):
     return narrow, rows.rates, rows.shifts, *boxes[:3]
 
 
-def test_the_copies_give_the_logits_and_the_values(device):
+def test_the_copies_give_the_logits_and_the_values(device, monkeypatch):
+    def to_float8(numbers, *_):  # The interpreter's own rounding drops a carry into the exponent.
+        return torch.from_numpy(numbers).to(torch.float8_e4m3fn).view(torch.uint8).numpy()
+
+    monkeypatch.setattr("triton.runtime.interpreter._convert_float", to_float8)
     query, key, value = Target("portable", device, torch.float16).inputs((3, 5), (7, 16), batch=1, heads=1, dim=64)
     key += 5
     problem = describe_call(Inputs(query, key, value), Neighborhood(3), -0.125)[0].in_8_bits

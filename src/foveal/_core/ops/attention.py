@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from collections.abc import Callable, Sequence
 from types import NoneType
 from typing import Any, Literal, TypedDict, Unpack, overload
@@ -241,7 +240,7 @@ def attention(
             unpaged = without_pages(key, pattern, page_table), without_pages(value, pattern, page_table)
             scored.check(query, *unpaged, pattern)
             scored = _seeded(scored, query)
-        unpadded = None if extra_key is None else _unpadded(query, pattern)
+        unpadded = None if extra_key is None else _unpadded(query, unpaged[0], pattern)
         if unpadded is not None:
             query = torch.where(unpadded[..., None], query, 0)
         options = scale, backend, scored, return_lse, page_table, return_max, is_8bit
@@ -253,7 +252,7 @@ def attention(
 
 def _attend_on_grid(call: Part) -> Any:
     results = attend_on_grid(attention, call)
-    if (unpadded := _unpadded(call.query, call.pattern)) is not None:
+    if (unpadded := _unpadded(call.query, call.key, call.pattern)) is not None:
         results = _hide_padded(results, unpadded, call.options["sink"])
     return results[0] if len(results) == 1 else tuple(results)
 
@@ -326,13 +325,13 @@ def _seeded(scored: Scored, query: Tensor) -> Scored:
     return scored.with_term(roles.SEED, draw_seed(query.device)) if scored.dropout_p > 0 else scored
 
 
-def _unpadded(query: Tensor, pattern: Pattern) -> Tensor | None:
+def _unpadded(query: Tensor, key: Tensor, pattern: Pattern) -> Tensor | None:
     """Return `[batch, *tokens, 1]` bools that are false for padded queries, or None if there can be none.
 
     Kernels would show the extra tokens to padded queries too, so `attention` hides them itself.
     """
     sequences = sequences_in(pattern)
-    unpadded = None if sequences is None else sequences._unpadded(math.prod(query.shape[1:-2]))
+    unpadded = None if sequences is None else sequences._unpadded(tuple(query.shape[1:-2]), tuple(key.shape[1:-2]))
     return None if unpadded is None else unpadded.view(*query.shape[:-2], 1)
 
 

@@ -150,17 +150,15 @@ def _find_ends(starts: Tensor | None, lengths: Tensor | None, tokens: int, like:
 
 def _ends_of(lengths: Lengths, queries: int, keys: int) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
     """Return the ends of the sequences' queries, and of their keys."""
-    of_queries = _find_ends(lengths.query_starts, lengths.query_lengths, queries, lengths.key_lengths)
+    rows = lengths._extents((queries,), (keys,))[0] if lengths._has_extents else lengths.query_lengths
+    of_queries = _find_ends(lengths.query_starts, rows, queries, lengths.key_lengths)
     return of_queries, _find_ends(lengths.key_starts, lengths.key_lengths, keys, lengths.key_lengths)
 
 
 def _mark_sequences(lengths: Lengths, queries: int, keys: int) -> tuple[Tensor | None, Tensor]:
     """Return `[batch, tokens]` bools for the queries that are not padding, or None if all are not, and for the keys."""
-    marks = []
-    for (first, end), tokens in zip(_ends_of(lengths, queries, keys), (queries, keys), strict=True):
-        numbers = torch.arange(tokens, device=first.device)
-        marks.append((first[:, None] <= numbers) & (numbers < end[:, None]))
-    return None if lengths.query_starts is None and lengths.query_lengths is None else marks[0], marks[1]
+    (first, end), numbers = _ends_of(lengths, queries, keys)[1], torch.arange(keys, device=lengths.key_lengths.device)
+    return lengths._unpadded((queries,), (keys,)), (first[:, None] <= numbers) & (numbers < end[:, None])
 
 
 def _options_in(region: Region, call: Part, is_within_grid: bool) -> Options:

@@ -43,6 +43,8 @@ def check_table(
                 "bias: a Partition takes no RelativeBias if it is joined to Packed, to Lengths with starts, or to "
                 "Lengths with align='end'; a score_mod can read the table"
             )
+    if windowed._wraps and getattr(sequences_in(pattern), "_has_extents", False):
+        raise ValueError("bias: a window that wraps takes no RelativeBias if it is joined to Lengths with extents")
     expected = [query.shape[-2]]
     for axis, window in enumerate(windowed._windows(len(tokens))):
         members = tokens[axis] // window.dilation

@@ -72,6 +72,7 @@ def bias_terms(bias: Any, query: Tensor, key: Tensor, pattern: Pattern | None = 
             check_lengths(part.align, tuple(query.shape[1:-2]), tuple(key.shape[1:-2]))
             if pattern is not None and (sequences := sequences_in(pattern)) is not None:
                 sequences._check_align(part.align)
+                sequences._check_numbered("Alibi")
             terms.append((roles.END_SLOPES if part.align == "end" else roles.SLOPES, part.slopes))
         else:
             raise TypeError(

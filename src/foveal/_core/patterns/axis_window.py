@@ -1,7 +1,7 @@
 """The one formula for a window on one axis, and the `Axis` that the planner makes of it.
 
 The formula takes NumPy arrays for plans on the host, and tensors on any device for rules and the unfused operations.
-With tensors, the axis's length may be symbolic.
+With tensors, the axis's length may be symbolic, or a tensor too.
 """
 
 from __future__ import annotations

@@ -13,7 +13,7 @@ from .base import JOINS, Call, Everything, Lowering, Pattern, Shape
 from .geometry import Band, Geometry
 from .prepared import Prepared
 from .registry import register_pytree
-from .rules import Join, Node, Reach, Sequences, Stretch
+from .rules import Join, Node, Reach, Sequences, Stretch, with_extents
 from .varlen import Varlen
 
 MOST_PARTS = 64
@@ -183,7 +183,8 @@ class Intersection(Joined):
         others = [node for node in nodes if not isinstance(node, Stretch)]
         parts = [each for n in others for each in (n.parts if isinstance(n, Join) and not n.is_union else [n])]
         if stretches or own is not None:
-            parts.insert(0, _intersect_stretches(stretches, sequences))
+            stretch = _intersect_stretches(stretches, sequences)
+            parts[:0] = [stretch] if own is None else with_extents(stretch, lowering.call[2:4])
         return Join(False, tuple(parts)) if len(parts) > 1 else parts[0]
 
 

@@ -33,6 +33,8 @@ class Sequences(NamedTuple):
     """How many sequences there are."""
     query_starts: int | None = None
     key_starts: int | None = None
+    extents: tuple[int | None, int] | None = None
+    """Those of the queries' and the keys' `[batch, RANK]` extents. The lengths then end with a side's last token."""
 
     @property
     def tensor_count(self) -> int:
@@ -77,6 +79,8 @@ class Neighbors:
 
     coordinate: int
     window: AxisWindow
+    within: Sequences | None = None
+    """The sequences whose extents it takes for its axis, if they have any."""
 
     @property
     def size(self) -> int:
@@ -87,7 +91,16 @@ class Neighbors:
         return self.window.dilation
 
 
-Span = Stretch | Neighbors
+@dataclass(frozen=True)
+class Extent:
+    """A span over one token axis: the keys within their sequence's extent, for the queries within theirs."""
+
+    coordinate: int
+    within: Sequences
+    dilation = 1
+
+
+Span = Stretch | Neighbors | Extent
 Block = tuple[int, ...]
 """A block's size along each of the four coordinates, or 0 along those that do not divide it."""
 
@@ -122,6 +135,14 @@ class Join:
 
 
 Node = Span | Grid | Join
+
+
+def with_extents(stretch: Stretch, shapes: tuple[tuple[int, ...], ...]) -> list[Node]:
+    """Return the stretch of a `Lengths` or `Packed`, and the tests of any extents on these token shapes."""
+    sequences = stretch.sequences
+    if sequences is None or sequences.extents is None:
+        return [stretch]
+    return [stretch, *(Extent(axis, sequences) for axis in range(RANK - max(map(len, shapes)), RANK))]
 
 
 def leaves(node: Node) -> Iterator[Span | Grid]:
@@ -217,7 +238,7 @@ def make_rule(root: Node, query_shape: tuple[int, ...], key_shape: tuple[int, ..
     for leaf in leaves(root):
         if isinstance(leaf, Grid):
             uses_axes = [uses_axes[0] or any(leaf.query_block[:-1]), uses_axes[1] or any(leaf.key_block[:-1])]
-        elif isinstance(leaf, Neighbors):
+        elif not isinstance(leaf, Stretch):
             uses_axes = [True, True]
     queries, keys = (
         padded(shape if used else (math.prod(shape),), 1)

@@ -8,7 +8,7 @@ from __future__ import annotations
 import functools
 import math
 from collections.abc import Hashable, Sequence
-from typing import Any, Literal, NamedTuple
+from typing import Any, Literal, NamedTuple, cast
 
 import torch
 from torch import Tensor
@@ -18,7 +18,21 @@ from ..._runtime.torch_compat import pytree
 from .axis_window import on_keys
 from .geometry import Triple
 from .limits import check_room
-from .rules import CELL, NUMBER, Block, Grid, Join, Neighbors, Node, Rule, Sequences, Stretch, block_counts
+from .rules import (
+    CELL,
+    NUMBER,
+    Block,
+    Extent,
+    Grid,
+    Join,
+    Neighbors,
+    Node,
+    Rule,
+    Sequences,
+    Span,
+    Stretch,
+    block_counts,
+)
 
 Planes = tuple[slice, slice]
 """A slice of the batch entries and a slice of the heads."""
@@ -102,6 +116,25 @@ def _check_side(starts: Tensor | None, lengths: Tensor | None, tokens: int) -> t
         return start, tokens
     end = checked(lengths)
     return start, end if starts is None else checked((start + end)[:, 0])
+
+
+def _check_same_extents(queries: Tensor, keys: Tensor) -> None:
+    if not keys.is_cuda and len(wrong := (queries != keys).nonzero()):
+        at = int(wrong[0])
+        raise ValueError(
+            "on an axis where query and key have one length, a window needs the same extent in query_lengths and "
+            f"key_lengths, got {int(queries[at])} and {int(keys[at])} at index {at}"
+        )
+    assert_up_to(queries - keys, 0)
+
+
+def mark_extents(extents: Tensor, shape: tuple[int, ...]) -> Tensor:
+    """Return `[batch, tokens]` bools that mark the tokens within `[batch, axes]` extents."""
+    is_real = torch.ones((len(extents), 1), dtype=torch.bool, device=extents.device)
+    for axis, size in enumerate(shape):
+        along = torch.arange(size, device=extents.device) < extents[:, axis, None]
+        is_real = (is_real[:, :, None] & along[:, None]).flatten(1)
+    return is_real
 
 
 def _check_offsets(offsets: Tensor, tokens: int) -> Tensor:
@@ -203,8 +236,29 @@ class Selection:
     def _compute_neighbors(self, span: Neighbors) -> tuple[Tensor, Tensor]:
         """Return the interval on the span's axis that each query sees."""
         shape, keys = self.rule.query_shape, self.rule.key_shape[span.coordinate]
-        places = on_keys(coordinate(self._numbers, shape, span.coordinate), shape[span.coordinate], keys)
-        return span.window.bounds(places, keys)
+        queries, places = shape[span.coordinate], coordinate(self._numbers, shape, span.coordinate)
+        if span.within is None:
+            return span.window.bounds(on_keys(places, queries, keys), keys)
+        rows, columns = (each[:, span.coordinate, None] for each in self._extents(span.within))
+        if queries == keys:
+            _check_same_extents(rows[:, 0], columns[:, 0])
+        rows, length = rows.clamp_min(1), cast(int, columns.clamp_min(1))  # Padded queries repeat the last real one.
+        return span.window.bounds((2 * places.minimum(rows - 1) + 1) * length // (2 * rows), length)
+
+    def _extents(self, sequences: Sequences) -> list[Tensor]:
+        """Return the `[batch or 1, RANK]` extents of the queries and of the keys."""
+        assert sequences.extents is not None
+        rows, columns = sequences.extents
+        if rows is None:
+            whole = torch.stack([self._numbers.new_full((1,), size) for size in self.rule.query_shape], 1)
+            return [whole, self.tensors[columns]]
+        return [self.tensors[rows], self.tensors[columns]]
+
+    def _compute_span(self, span: Span) -> tuple[Tensor | int, Tensor | int]:
+        if not isinstance(span, Extent):
+            return self._compute_stretch(span) if isinstance(span, Stretch) else self._compute_neighbors(span)
+        rows, columns = (each[:, span.coordinate, None] for each in self._extents(span.within))
+        return columns * (coordinate(self._numbers, self.rule.query_shape, span.coordinate) >= rows), columns
 
     @functools.cached_property
     def spans(self) -> Tensor:
@@ -215,9 +269,7 @@ class Selection:
         check_room(f"the plan of a pattern over {batch} by {self.queries:,} queries", nbytes, self.device)
         table = torch.empty((len(self.rule.spans), batch, 2, self.queries), dtype=torch.int32, device=self.device)
         for index, span in enumerate(self.rule.spans):
-            for side, end in enumerate(
-                self._compute_stretch(span) if isinstance(span, Stretch) else self._compute_neighbors(span)
-            ):
+            for side, end in enumerate(self._compute_span(span)):
                 target = table[index, :, side]
                 target.copy_(end) if isinstance(end, Tensor) else target.fill_(end)
         return table
@@ -268,8 +320,12 @@ class Selection:
         start, end = sequence[2:] if of_keys else sequence[:2]
         if not self.rule.has_padding or not (isinstance(start, Tensor) or isinstance(end, Tensor)):
             return tokens
-        numbers = torch.arange(self.keys if of_keys else self.queries, device=self.device)
-        is_real = (numbers >= start) & (numbers < end) if isinstance(start, Tensor) else numbers < end
+        if self.rule.sequences is not None and self.rule.sequences.extents is not None:
+            shape = self.rule.key_shape if of_keys else self.rule.query_shape
+            is_real = mark_extents(self._extents(self.rule.sequences)[of_keys], shape)
+        else:
+            numbers = torch.arange(self.keys if of_keys else self.queries, device=self.device)
+            is_real = (numbers >= start) & (numbers < end) if isinstance(start, Tensor) else numbers < end
         return torch.where(is_real.view(*tokens.shape[:-2], 1, 1), tokens, 0)
 
     def owners(self, queries: tuple[int, ...], keys: tuple[int, ...]) -> list[Tensor]:

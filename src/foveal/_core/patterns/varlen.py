@@ -9,12 +9,15 @@ from dataclasses import KW_ONLY, dataclass
 import torch
 from torch import Tensor
 
-from .base import Call, Lowering, Pattern
+from .base import Call, Lowering, Pattern, Shape
 from .checks import Align, check_device, check_held
+from .geometry import RANK
 from .interval import Interval
 from .limits import MOST_TOKENS, check_room, exceeds
 from .registry import register_pattern
-from .rules import Node, Sequences, Stretch
+from .rules import Join, Node, Sequences, Stretch, with_extents
+from .selection import assert_up_to, mark_extents
+from .sequence import Causal, Prefix, Window
 
 _OFFSET_BYTES = 32  # For each offset, while it is checked and searched.
 _OF_LENGTHS = "key_lengths", "query_lengths", "key_starts", "query_starts"
@@ -49,7 +52,8 @@ class Varlen(Pattern):
         return [tensor for _, tensor in self._named_tensors()]
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
-        return Stretch(self._sequences(lowering))
+        parts = with_extents(Stretch(self._sequences(lowering)), lowering.call[2:4])
+        return Join(False, tuple(parts)) if len(parts) > 1 else parts[0]
 
     def _snapshot(self, call: Call) -> Pattern:
         return self._from_numbers(self._numbers(), *(tensor.clone() for tensor in self._tensors()))
@@ -66,15 +70,18 @@ class Varlen(Pattern):
         """Raise if `&` cannot join it to the pattern of this name, which is defined on the token axes."""
         raise NotImplementedError
 
+    def _check_numbered(self, name: str) -> None:
+        """Raise if the pattern or bias of this name, which counts tokens row-major, would count padding too."""
+
     def _check_align(self, align: Align) -> None:
         """Raise if queries and keys start at places of their own, and `align` does not say how they line up."""
         raise NotImplementedError
 
-    def _unpadded(self, queries: int) -> Tensor | None:
+    def _unpadded(self, queries: Shape, keys: Shape) -> Tensor | None:
         """Return `[batch, queries]` bools that mark the queries which are not padding, or None if that is all."""
         raise NotImplementedError
 
-    def _used(self, tokens: int) -> Tensor | None:
+    def _used(self, tokens: Shape) -> Tensor | None:
         """Do as `_unpadded` for the tokens that are queries or keys, where both sides have the same shape."""
         raise NotImplementedError
 
@@ -146,12 +153,12 @@ class Packed(Varlen):
         places = [lowering.add(tensor) for tensor in self._tensors()]
         return Sequences(True, None if self.key_offsets is None else places[0], places[-1], len(self.query_offsets) - 1)
 
-    def _unpadded(self, queries: int) -> Tensor | None:
-        return torch.arange(queries, device=self.query_offsets.device)[None] < self.query_offsets.amax()
+    def _unpadded(self, queries: Shape, keys: Shape) -> Tensor | None:
+        return torch.arange(math.prod(queries), device=self.query_offsets.device)[None] < self.query_offsets.amax()
 
-    def _used(self, tokens: int) -> Tensor | None:
+    def _used(self, tokens: Shape) -> Tensor | None:
         end = torch.cat([offsets for _, offsets in self._named_tensors()]).amax()
-        return torch.arange(tokens, device=end.device)[None] < end
+        return torch.arange(math.prod(tokens), device=end.device)[None] < end
 
 
 @register_pattern(*_OF_LENGTHS)
@@ -161,6 +168,9 @@ class Lengths(Varlen):
 
     Starts default to 0, and the queries run to the end without `query_lengths`. The padding on either side may hold
     anything. Patterns that are joined to it by `&` count within each sequence.
+
+    Lengths of shape `[batch, axes]` are *extents*: each image's or clip's own size, from the corner of the token axes.
+    Queries of the keys' token shape then have the keys' extents by default, and a `Neighborhood` keeps within them.
     """
 
     key_lengths: Tensor
@@ -171,7 +181,23 @@ class Lengths(Varlen):
 
     def __post_init__(self) -> None:
         for name, tensor in self._named_tensors():
-            _check_vector(name, tensor)
+            check_held(name, tensor, (torch.int32, torch.int64))
+            if not self._has_extents:
+                _check_vector(name, tensor)
+            elif name.endswith("starts") or tensor.ndim != 2:
+                raise ValueError(
+                    "with key_lengths of shape [batch, axes], query_lengths must be [batch, axes] too and there are no "
+                    f"starts, got {name} of shape {tuple(tensor.shape)}"
+                )
+
+    @property
+    def _has_extents(self) -> bool:
+        return self.key_lengths.ndim == 2
+
+    def _extents(self, queries: Shape, keys: Shape) -> tuple[Tensor | None, Tensor]:
+        """Return the extents of the queries, if they have any, and of the keys."""
+        is_shared = self.query_lengths is None and tuple(queries) == tuple(keys)
+        return self.key_lengths if is_shared else self.query_lengths, self.key_lengths
 
     def _named_tensors(self) -> list[tuple[str, Tensor]]:
         named = [("key_lengths", self.key_lengths)]
@@ -184,6 +210,8 @@ class Lengths(Varlen):
         return named
 
     def _outline(self, held: list[Tensor]) -> Hashable:
+        if self._has_extents:  # Its rule reads tensors that are made from them.
+            return None
         lengths = _hold(self.key_lengths, held), _hold(self.query_lengths, held)
         return Lengths, lengths, _hold(self.key_starts, held), _hold(self.query_starts, held)
 
@@ -200,6 +228,18 @@ class Lengths(Varlen):
         names = [name for name, is_given in zip(_OF_LENGTHS, (1, *numbers), strict=True) if is_given]
         return cls(**dict(zip(names, tensors, strict=True)))
 
+    def _check_joined(self, members: list[Pattern], numbered: list[Pattern]) -> None:
+        super()._check_joined(members, numbered)
+        for member in numbered if self._has_extents else ():
+            if isinstance(member, (Window, Prefix)) or (isinstance(member, Causal) and self.query_lengths is not None):
+                self._check_numbered(type(member).__name__)
+            if member._wraps and getattr(member, "dilation", 1) not in (1, (1,), (1, 1), (1, 1, 1)):
+                raise ValueError(f"Lengths with extents takes no dilation where a window wraps, got {member!r}")
+
+    def _check_numbered(self, name: str) -> None:
+        if self._has_extents and self.key_lengths.shape[1] > 1:
+            raise ValueError(f"Lengths with extents on several axes & {name} is undefined: padding lies between rows")
+
     def _check_spatial(self, name: str) -> None:
         if self.key_starts is not None or self.query_starts is not None:
             raise ValueError(f"Lengths with starts & {name} is undefined: its sequences have no shape; use Window")
@@ -214,28 +254,65 @@ class Lengths(Varlen):
     def _check_tensors(self, call: Call) -> None:
         for name, tensor in self._named_tensors():
             check_device(name, tensor, call.device)
-            if tensor.shape[0] != call.batch:
-                raise ValueError(f"{name} must be [batch], here {(call.batch,)}, got shape {tuple(tensor.shape)}")
+            shape = (call.batch, len(call.keys if name == "key_lengths" else call.queries))[: tensor.ndim]
+            if tuple(tensor.shape) != shape:
+                meaning = "[batch, token axes]" if self._has_extents else "[batch]"
+                raise ValueError(f"{name} must be {meaning}, here {shape}, got shape {tuple(tensor.shape)}")
 
     def _check_values(self, call: Call) -> None:
+        if self._has_extents:
+            for (name, extents), shape in zip(self._named_tensors(), (call.keys, call.queries), strict=False):
+                if len(wrong := ((extents < 0) | (extents > extents.new_tensor(shape))).any(1).nonzero()):
+                    at = int(wrong[0])
+                    raise ValueError(
+                        f"{name} must be from 0 to the shape {shape}, got {extents[at].tolist()} at index {at}"
+                    )
+            return
         _check_side("key", self.key_starts, self.key_lengths, math.prod(call.keys))
         _check_side("query", self.query_starts, self.query_lengths, math.prod(call.queries))
 
     def _sequences(self, lowering: Lowering) -> Sequences:
+        if self._has_extents:
+            rows, columns = self._extents(*lowering.call[2:4])
+            keys = _add_extents(lowering, columns, lowering.call.keys)
+            queries = (
+                (None, None)
+                if rows is None
+                else keys
+                if rows is columns
+                else _add_extents(lowering, rows, lowering.call.queries)
+            )
+            return Sequences(False, queries[0], keys[0], len(columns), extents=(queries[1], keys[1]))
         places = {name: lowering.add(tensor) for name, tensor in self._named_tensors()}
         starts = places.get("query_starts"), places.get("key_starts")
         return Sequences(False, places.get("query_lengths"), places["key_lengths"], len(self.key_lengths), *starts)
 
-    def _unpadded(self, queries: int) -> Tensor | None:
+    def _unpadded(self, queries: Shape, keys: Shape) -> Tensor | None:
+        if self._has_extents:
+            extents = self._extents(queries, keys)[0]
+            return None if extents is None else mark_extents(extents, queries)
         if self.query_starts is None and self.query_lengths is None:
             return None
-        return _mark_within(self.query_starts, self.query_lengths, queries, self.key_lengths.device)
+        return _mark_within(self.query_starts, self.query_lengths, math.prod(queries), self.key_lengths.device)
 
-    def _used(self, tokens: int) -> Tensor | None:
-        queries = self._unpadded(tokens)
+    def _used(self, tokens: Shape) -> Tensor | None:
+        queries = self._unpadded(tokens, tokens)
         if queries is None:
             return None
-        return queries | _mark_within(self.key_starts, self.key_lengths, tokens, queries.device)
+        if self._has_extents:
+            return queries | mark_extents(self.key_lengths, tokens)
+        return queries | _mark_within(self.key_starts, self.key_lengths, math.prod(tokens), queries.device)
+
+
+def _add_extents(lowering: Lowering, extents: Tensor, shape: Shape) -> tuple[int, int]:
+    """Assert that extents are in range. Add the lengths up to their last tokens, and themselves on all `RANK` axes."""
+    extents = extents.long()
+    last = torch.zeros_like(extents[:, 0])
+    for axis, size in enumerate(shape):
+        assert_up_to(extents[:, axis], size)
+        last = last * size + (extents[:, axis] - 1)
+    lengths = (last + 1) * extents.all(1)
+    return lowering.add(lengths), lowering.add(torch.constant_pad_nd(extents, (RANK - len(shape), 0), 1))
 
 
 def _check_side(side: str, starts: Tensor | None, lengths: Tensor | None, tokens: int) -> None:

@@ -93,10 +93,11 @@ class Windowed(Pattern):
         """Test each axis. One that wraps is a window over the whole axis, narrowed to the keys of any one lap."""
         keys = lowering.call.keys
         tests: list[Node] = []
+        within = None if sequences is None or sequences.extents is None else sequences
         for axis, (window, length) in enumerate(zip(self._windows(len(keys)), keys, strict=True), RANK - len(keys)):
             if window.edge != "wrap":
-                tests.append(Neighbors(axis, window.within(length)))
+                tests.append(Neighbors(axis, window.within(length), within))
                 continue
             tests.append(Neighbors(axis, AxisWindow(length // window.dilation, 1, window.dilation, False)))
-            tests.append(Join(True, tuple(Neighbors(axis, window._replace(lap=lap)) for lap in (-1, 0, 1))))
+            tests.append(Join(True, tuple(Neighbors(axis, window._replace(lap=lap), within) for lap in (-1, 0, 1))))
         return Join(False, tuple(tests))

@@ -16,7 +16,7 @@ import numpy as np
 
 from ..patterns.axis_window import on_keys
 from ..patterns.geometry import RANK, Indices, Triple
-from ..patterns.rules import NUMBER, Block, Grid, Join, Neighbors, Node, Rule, block_counts
+from ..patterns.rules import NUMBER, Block, Extent, Grid, Join, Neighbors, Node, Rule, block_counts
 from .cuts import ragged
 from .plan import Run, Tile, Tiling
 from .problem import Problem
@@ -145,7 +145,12 @@ def _find_key_boxes(span: Neighbors, queries: Side, keys: Side, slack: int) -> t
     """
     a = span.coordinate
     length, starts = keys.shape[a], np.arange(0, queries.shape[a], queries.box[a])
-    low, high = span.window.bounds(on_keys(np.arange(queries.shape[a]), queries.shape[a], length), length)
+    places = on_keys(np.arange(queries.shape[a]), queries.shape[a], length)
+    low, high = span.window.bounds(places, length)
+    if span.within is not None:  # An extent may shift a window back. Across scales or around a seam it lies anywhere.
+        is_near = queries.shape[a] == length and span.window.edge != "wrap"
+        low = np.minimum(low, places - (span.size - 1) * span.dilation) * is_near
+        high = high if is_near else np.full_like(high, length)
     first = np.maximum(np.minimum.reduceat(low, starts) - slack, 0) // keys.box[a]
     last = np.minimum(np.maximum.reduceat(high, starts) - 1 + slack, length - 1) // keys.box[a]
     return first, np.maximum(last + 1 - first, 1)
@@ -178,6 +183,8 @@ def _bound_box_pairs(node: Node, queries: Side, keys: Side, original: Rule | Non
         a, met = node.coordinate, _find_key_boxes(node, queries, keys, 2 * node.dilation * (node.dilation > 1))[1]
         some = everything // (queries.counts[a] * keys.counts[a]) * int(met.sum())
         return some, some
+    if isinstance(node, Extent):  # One layer of boxes on each side is cut.
+        return everything, min(sum(everything // side.counts[node.coordinate] for side in (queries, keys)), everything)
     if not isinstance(node, Grid):
         # Boxes form layers with disjoint numbers. Each end of a span climbs through pairs of layers like a staircase.
         layers = [next((n for n, size in zip(s.counts, s.shape, strict=True) if size > 1), 1) for s in (queries, keys)]
