@@ -291,6 +291,32 @@ def _lengths(draw):
     )
 
 
+def _extents(draw):
+    tokens, window = _image(draw)
+    extents = torch.stack([draw.lengths(tokens[0]), draw.listed([tokens[1] - tokens[1] // 3] * draw.batch)], 1)
+    padding = _past(extents[:, 0], tokens[0])[:, :, None] | _past(extents[:, 1], tokens[1])[:, None]
+    return _attending(
+        draw,
+        draw.operands(tokens, tokens) | {"key_lengths": extents},
+        lambda t: Lengths(t["key_lengths"]) & Neighborhood(window),
+        unused=dict.fromkeys(("query", "key", "value"), padding),
+        bad_values={"key_lengths": extents + draw.listed([0, 2**30])},
+    )
+
+
+def _on_grid(draw):
+    """Two tokens come before the grid, and one after it."""
+    tokens, window = _image(draw)
+    inputs = draw.operands(*[(math.prod(tokens) + 3,)] * 2)
+    inputs["table"] = draw.normal(draw.heads, *(2 * size - 1 for size in window))
+    return _attending(
+        draw,
+        inputs,
+        lambda t: foveal.OnGrid(Neighborhood(window), ((t["query"].shape[1] - 3) // tokens[1], tokens[1]), 2),
+        lambda t: {"bias": RelativeBias(t["table"])},
+    )
+
+
 def _blocks(draw):
     layout = draw.layout(heads=[draw.heads]).mask.clone()
     return _attending(draw, draw.operands() | {"layout": layout}, lambda t: Blocks(t["layout"], BLOCK))
@@ -477,6 +503,14 @@ _ATTENTION = [
 _FURTHER_ATTENTION = [
     _attention("volume", _volume, "Neighborhood", _BY_SHAPE | _ALL_SEE | _WINDOW_FITS),
     _attention("partition", _partition, "Partition", _BY_SHAPE | _ALL_SEE, shared="table"),
+    _attention("extents", _extents, "Lengths", _NO_BIAS | _WINDOW_FITS),
+    _attention(
+        "on a grid",
+        _on_grid,
+        "OnGrid",
+        _BY_SHAPE | _ALL_SEE | _WINDOW_FITS | {Part.ONE_GRAPH: "its pattern names the grid's shape"},
+        shared="table",
+    ),
     _attention("volume blocks", _volume_blocks, "Blocks", _BY_SHAPE),
     _attention("union", _by_shape(Prefix(2) | Window(5, 2, "start")), "Prefix", _BY_SHAPE | _ALL_SEE),
     _attention(

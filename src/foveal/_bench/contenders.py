@@ -175,6 +175,8 @@ def names_for(row: Row) -> list[str]:
 
 def arranged(row: Row, name: str, inputs: Sequence[Tensor]) -> Sequence[Tensor]:
     """The inputs as a contender takes them. Arranging them is not timed."""
+    if row.is_float8 and name in ("foveal", "portable"):
+        return [inputs[0], *(tensor.to(torch.float8_e4m3fn) for tensor in inputs[1:])]
     if row.page_size and name in ("foveal", "portable"):
         return [inputs[0], *(as_pool(row, tensor) for tensor in inputs[1:])]
     if name == CONTIGUOUS:

@@ -31,6 +31,8 @@ def random_inputs(row: Row) -> list[Tensor]:
     if row.extras:
         shapes += [(row.batch, row.extras, row.heads, row.dim)] * 2
     inputs = [_random(row, shapes[0]).mul_(row.spread), *(_random(row, shape) for shape in shapes[1:])]
+    if row.is_float8:
+        inputs[1:3] = [tensor.to(torch.float8_e4m3fn).to(tensor.dtype) for tensor in inputs[1:3]]
     if row.is_latent:
         inputs[2] = inputs[1][..., : row.value_dim]
     return inputs

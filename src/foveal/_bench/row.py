@@ -69,6 +69,8 @@ class Row:
     """Whether the values are the first channels of the keys."""
     page_size: int | None = None
     """Gives foveal the keys and values in shuffled pages. Peers get them contiguous."""
+    is_float8: bool = False
+    """Gives foveal the keys and values in float8. Peers get the same numbers in the row's dtype."""
     gpu_dtype: torch.dtype = torch.bfloat16
     dropout_p: float = 0
     is_deterministic: bool = False
@@ -147,6 +149,7 @@ class Row:
             "heads first": self.is_heads_first,
             "values within the keys": self.is_latent,
             f"in shuffled pages of {self.page_size}": self.page_size is not None,
+            "keys and values in float8": self.is_float8,
             f"dropout {self.dropout_p}": self.dropout_p > 0,
             "in deterministic mode": self.is_deterministic,
             "in a CUDA graph": self.is_graphed,

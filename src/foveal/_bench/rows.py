@@ -8,10 +8,10 @@ from typing import Any
 import torch
 
 from .._core.patterns import Causal, Neighborhood, Window
-from .adaptive_rows import ADAPTIVE_ROWS
 from .first_call import FirstCalls
 from .grid_rows import GRID_ROWS
 from .jvp import ForwardMode
+from .lossy_rows import LOSSY_ROWS
 from .masks import Cache, DenseCausal, DocumentIds, Documents, Padded, RandomBlocks, TopCubes, drawn
 from .model import TrainingStep
 from .morphology import Dilation, Morph
@@ -64,10 +64,10 @@ _ROWS: list[AnyRow] = [
     _everyday("dropout", 32, 1024, 12, 64, dropout_p=0.1, peers=("pytorch", "cudnn", "flash2"), target=(1.2, 1.1)),
     _everyday("float32", 8, 2048, 12, 64, gpu_dtype=torch.float32, peers=("pytorch",), target=(1.3, 1.0)),
     Row("window", 1, (32768,), 16, 128, Window(4095, 0), ("flex", "flash4"), (1.65, 1.6)),
-    Row("image", *_IMAGE, Neighborhood((80, 80)), _LOCAL, (9.3, 25), "ms"),
+    Row("image", *_IMAGE, Neighborhood((80, 80)), _LOCAL, (8.5, 25), "ms"),
     Row("image-strided", *_IMAGE, Neighborhood((80, 80), stride=(16, 16)), _LOCAL, (7.4, 21.5), "ms"),
-    Row("video", *_VIDEO, Neighborhood((18, 24, 24)), _LOCAL, (37, 110), "ms"),
-    Row("video-strided", *_VIDEO, _STRIDED, _LOCAL, (21.3, 62), "ms"),
+    Row("video", *_VIDEO, Neighborhood((18, 24, 24)), _LOCAL, (32, 95), "ms"),
+    Row("video-strided", *_VIDEO, _STRIDED, _LOCAL, (20.5, 60), "ms"),
     Row("causal-softcap", 4, (8192,), 16, 128, Causal(), ("flex", *FLASH), (1.0, 1.0), softcap=50),
     Row("dense-bias", 4, (2048,), 16, 128, None, ("flex",), (1.0, 1.0), bias="tensor"),
     Row("video-extra", *_VIDEO, _STRIDED, ("flex",), (1.0, 1.0), extras=256),
@@ -87,6 +87,7 @@ _ROWS: list[AnyRow] = [
     replace(_DECODE_RAGGED, name="invariant-ragged", is_deterministic=True, target=(None,)),
     replace(_DECODE_RAGGED, name="paged-16", page_size=16, target=(0.97,)),
     replace(_DECODE_RAGGED, name="paged-1", page_size=1, target=(0.9,)),
+    replace(_DECODE_RAGGED, name="float8-cache", is_float8=True, target=(1.7,)),
     cached("paged-prefill", Cache((4096, 8192, 12288, 16384)), 16384, 2048, page_size=16, target=(1.0,)),
     Row("latent-decode", 32, (4096,), 128, 576, None, ("bmm", "flash3"), (3,), **_LATENT),
     Row("dim512", 1, (16384,), 1, 512, None, ("pytorch",), (3, 8)),
@@ -97,7 +98,7 @@ _ROWS: list[AnyRow] = [
     Row("small-bias", *_SMALL, Neighborhood((7, 7), dilation=4), ("copy",), (0.25, 0.80), "ms", bias="table"),
     Row("unfused", *_SMALL, Neighborhood((7, 7)), ("copy",), (1 / 2, None), call="unfused"),
     *GRID_ROWS,
-    *ADAPTIVE_ROWS,
+    *LOSSY_ROWS,
     ForwardMode("jvp", (4, 4096, 16, 128), torch.bfloat16, "cudnn", 1 / 3),
     TileMatmul("tile-matmul", (4096, 4096, 4096), torch.float16, "cublas", 1.0),
     TileAttention("tile-attention", (4, 16, 8192, 128), torch.float16, "pytorch", 0.85),

@@ -119,7 +119,7 @@ def _call(*extents, joined=None, **options):
     ("make", "message"),
     [
         (lambda: _call([[5]]), r"key_lengths must be \[batch, token axes\], here \(1, 2\)"),
-        (lambda: _call([[5, 7]]), r"key_lengths must be from 0 to the shape \(5, 6\), got \[5, 7\]"),
+        (lambda: _call([[5, 7]]), "key_lengths must be from 0 to the 6 tokens of axis 1, got 7"),
         (lambda: _call([[5, 6]], [[-1, 2]]), "query_lengths must be from 0"),
         (lambda: _call([[5, 6]], [4]), r"query_lengths must be \[batch, axes\] too"),
         (lambda: _call([4], [[5, 6]]), "query_lengths must have one axis"),

@@ -261,12 +261,12 @@ class Lengths(Varlen):
 
     def _check_values(self, call: Call) -> None:
         if self._has_extents:
-            for (name, extents), shape in zip(self._named_tensors(), (call.keys, call.queries), strict=False):
-                if len(wrong := ((extents < 0) | (extents > extents.new_tensor(shape))).any(1).nonzero()):
-                    at = int(wrong[0])
-                    raise ValueError(
-                        f"{name} must be from 0 to the shape {shape}, got {extents[at].tolist()} at index {at}"
-                    )
+            for side, extents, shape in (
+                ("key", self.key_lengths, call.keys),
+                ("query", self.query_lengths, call.queries),
+            ):
+                for axis, tokens in enumerate(() if extents is None else shape):
+                    _check_side(side, None, extents[:, axis], tokens, f" of axis {axis}")  # type: ignore[index]
             return
         _check_side("key", self.key_starts, self.key_lengths, math.prod(call.keys))
         _check_side("query", self.query_starts, self.query_lengths, math.prod(call.queries))
@@ -315,7 +315,7 @@ def _add_extents(lowering: Lowering, extents: Tensor, shape: Shape) -> tuple[int
     return lowering.add(lengths), lowering.add(torch.constant_pad_nd(extents, (RANK - len(shape), 0), 1))
 
 
-def _check_side(side: str, starts: Tensor | None, lengths: Tensor | None, tokens: int) -> None:
+def _check_side(side: str, starts: Tensor | None, lengths: Tensor | None, tokens: int, of_axis: str = "") -> None:
     """Raise unless each of one side's sequences lies within its tokens."""
     checked = [(f"{side}_starts", starts), (f"{side}_lengths", lengths)]
     if starts is not None and lengths is not None:
@@ -323,7 +323,9 @@ def _check_side(side: str, starts: Tensor | None, lengths: Tensor | None, tokens
     for name, values in checked:
         if values is not None and len(wrong := ((values < 0) | (values > tokens)).nonzero()):
             at = int(wrong[0])
-            raise ValueError(f"{name} must be from 0 to the {tokens} tokens, got {int(values[at])} at index {at}")
+            raise ValueError(
+                f"{name} must be from 0 to the {tokens} tokens{of_axis}, got {int(values[at])} at index {at}"
+            )
 
 
 def _mark_within(starts: Tensor | None, lengths: Tensor | None, tokens: int, device: torch.device) -> Tensor:
