@@ -1,4 +1,4 @@
-"""Rows for 8 bits and for blocks that each call chooses. They are set against dense attention, which they approximate."""
+"""Rows for 8 bits and for blocks that each call chooses, set against the dense attention that they approximate."""
 
 from __future__ import annotations
 
