@@ -119,9 +119,12 @@ def test_hard_inputs(regime):
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("junk", [math.nan, 1e30])
-@pytest.mark.parametrize("more", [Causal(), Causal() | Prefix(20)], ids=["band", "plan"])
+@pytest.mark.parametrize("more", [Causal("start"), Causal("start") | Prefix(20)], ids=["band", "plan"])
 def test_padding_and_other_sequences_change_no_bit(more, junk):
-    for pattern in Packed(_numbers(0, 300, 1000, 1400)) & more, Lengths(_numbers(700), key_starts=_numbers(300)) & more:
+    for pattern in (
+        Packed(_numbers(0, 300, 1000, 1400)) & more,
+        Lengths(_numbers(700), key_starts=_numbers(300), query_starts=_numbers(300)) & more,
+    ):
         inputs = HOPPER.inputs((1500,), batch=1, dim=128)
         before = _in_8_bits(inputs, pattern)[0][:, 300:1000]
         for tensor in inputs:

@@ -55,6 +55,7 @@ def test_a_mixed_step_with_options(half, page_size):
 
 @pytest.mark.parametrize("page_size", [None, 16])
 def test_a_latent_cache(half, page_size):
+    half = half._replace(backend=half.backend.replace("hopper", "portable"))  # Only that takes wide heads.
     query, key, _ = half.inputs((1,), (528,), batch=1, heads=16, kv_heads=1, dim=576)
     _check(half, (query, key, key[..., :512]), _cache(half, 70), page_size, lambda key, _: (key, key[..., :512]))
 

@@ -1,7 +1,7 @@
 """The 8-bit copies of queries, keys and values that `precision="8bit"` multiplies.
 
 Queries and keys become int8, with a scale for each query and for each box of keys. The keys first lose their
-sequence's mean, which changes no weight. Both are rotated by a Hadamard matrix, which changes no product but spreads an
+sequence's mean, which changes no weight. Both are rotated, which changes no product but spreads an
 outlier channel over all channels. Values become e4m3, with a scale for each box.
 
 Keys and values are stored box by box, in *slots*, so a plan's boxes of keys must lie on a grid. The slots hold any
@@ -12,10 +12,12 @@ packed sequences do share boxes. They are *mixed*: only their scales lie `s` slo
 Padding and numbers that are not finite are stored as zeros. The latter make their box's scale NaN.
 """
 
+import functools
 import math
 from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import triton
 import triton.language as tl
@@ -23,6 +25,7 @@ import triton.language as tl
 from ...._runtime import Buffer, Kernel
 from ...._runtime.expressions import ceil_div
 from ...._runtime.kernel import may_be_misaligned
+from ...._runtime.tables import make_tables
 from ...patterns.geometry import Band, Geometry, Triple
 from ...patterns.selection import Selection
 from ...planning.problem import PLAIN, Problem
@@ -38,6 +41,7 @@ from .softmax import LOG2_E
 
 _QUERIES = tl.constexpr(128)  # For each program.
 _INT8, _E4M3 = tl.constexpr(127.0), tl.constexpr(448.0)  # Their largest numbers.
+_STRETCH, _GOLDEN = 1.12, (5**0.5 - 1) / 2
 _TINY = tl.constexpr(1e-30)
 _ROUNDER = tl.constexpr(1.5 * 2**23)  # Adding it leaves the nearest integer in a float32's low bits.
 
@@ -107,7 +111,7 @@ class _Config:
 
     @property
     def options(self) -> dict[str, int]:
-        return {"num_warps": 4 if self.columns == 64 else 8}
+        return {"num_warps": 4 if self.columns == 64 else 8, "maxnreg": 128}
 
 
 def _is_packed(problem: Problem) -> bool:
@@ -122,6 +126,21 @@ def is_mixed(problem: Problem) -> bool:
 def _in_vectors(tensor: Buffer, tokens: Triple) -> Operand:
     given = operand(tensor, tokens)
     return (given if given.is_aligned else operand(tensor.clone(), tokens)).in_units(VECTOR.value)
+
+
+def _rotation_table(dim: int, dtype: torch.dtype, of_keys: bool) -> list[np.ndarray]:
+    """Return a Hadamard matrix as words, with its columns stretched for keys and shrunk alike for queries.
+
+    Without that, a key with one large channel would have one size in all, and their rounding errors would add up.
+    """
+    signs = functools.reduce(np.kron, [np.array([[1, 1], [1, -1]])] * (dim.bit_length() - 1))
+    stretch = torch.from_numpy(_STRETCH ** (np.arange(dim) * _GOLDEN % 1 * 2 - 1)).to(dtype).double()
+    return [(torch.from_numpy(signs) * stretch ** (1 if of_keys else -1)).to(dtype).view(torch.int32).numpy()]
+
+
+def _rotation(problem: Problem, like: Buffer, of_keys: bool) -> Buffer:
+    (words,) = like.planner.read(make_tables(_rotation_table, problem.dim, problem.dtype, of_keys))
+    return replace(words, dtype=problem.dtype).as_strided((problem.dim, problem.dim), (problem.dim, 1))
 
 
 def _mark_real_keys(selection: Selection, shape: tuple[int, ...]) -> torch.Tensor:
@@ -170,9 +189,8 @@ def _add_boxes(
     }
     config = _Config(problem.dtype, problem.dim, _is_packed(problem), problem.value_dim, box, **kinds)
     tensors, programs = (_in_vectors(each, shape) for each in inputs[1:3]), problem.batch * problem.kv_heads * span[1]
-    inputs.key.planner.launch(
-        _boxes, programs, config, *tensors, shape, problem.geometry.dilation, real, means, boxes, span
-    )
+    arguments = _rotation(problem, inputs.key, of_keys=True), shape, problem.geometry.dilation, real, means, boxes, span
+    inputs.key.planner.launch(_boxes, 2 * programs, config, *tensors, *arguments)
     return means
 
 
@@ -201,7 +219,8 @@ def quantise(problem: Problem, inputs: Inputs, box: Triple) -> tuple[Buffer, Row
     narrow, shape = query.new_empty(query.shape, torch.int8), problem.geometry.row_shape
     config = _Config(problem.dtype, problem.dim, _is_packed(problem), has_extras=has_extras)
     programs = problem.batch * problem.heads * ceil_div(problem.queries, _QUERIES.value)
-    arguments = _in_vectors(query, shape), shape, problem.heads, problem.scale, means, extra_means, narrow, *rows[:3]
+    tensors = _in_vectors(query, shape), _rotation(problem, query, of_keys=False)
+    arguments = *tensors, shape, problem.heads, problem.scale, means, extra_means, narrow, *rows[:3]
     query.planner.launch(_queries, programs, config, *arguments)
     return narrow, rows, boxes
 
@@ -231,28 +250,36 @@ def _vectors(
 
 
 @triton.jit
-def _rotated(vectors: tl.tensor) -> tl.tensor:
-    """Multiply half-precision rows with the matrix of ±1 whose entry (i, j) is negative if `i & j` has odd parity."""
+def _rotated(vectors: tl.tensor, rotation: tl.tensor) -> tl.tensor:
     channels = tl.arange(0, vectors.shape[1])
-    shared = channels[:, None] & channels[None, :]
-    is_odd = (0x6996 >> ((shared ^ shared >> 4) & 15)) & 1
-    return tl.dot(vectors, tl.where(is_odd != 0, -1.0, 1.0).to(vectors.dtype))
+    return tl.dot(vectors, tl.load(rotation + channels[:, None] * vectors.shape[1] + channels[None, :]))
 
 
 @triton.jit
 def _sizes(values: tl.tensor) -> tl.tensor:
-    """Return absolute values, and infinity for NaN, which a maximum would pass over."""
-    return tl.where(values == values, tl.abs(values), float("inf"))
+    """Return the bits of float32 values without their sign. Their maximum, unlike that of floats, shows a NaN."""
+    return values.to(tl.int32, bitcast=True) & 0x7FFFFFFF
 
 
 @triton.jit
 def _scale_of(largest: tl.tensor, TOP: tl.constexpr) -> tl.tensor:
+    largest = largest.to(tl.float32, bitcast=True)
     return tl.where(largest < float("inf"), tl.maximum(largest, _TINY) * (1.0 / TOP), float("nan"))
 
 
 @triton.jit
 def _to_int8(values: tl.tensor, factors: tl.tensor) -> tl.tensor:
-    return tl.fma(values, factors, _ROUNDER).to(tl.int32, bitcast=True).to(tl.int8)
+    """Return words of four int8, with the channels in `_value_order`, so that none changes threads."""
+    bits = tl.fma(values, factors, _ROUNDER).to(tl.int32, bitcast=True) & 255
+    even, odd = bits.reshape([bits.shape[0], bits.shape[1] // 16, 2, 4, 2]).permute((0, 1, 3, 2, 4)).split()
+    low, high = (even | odd << 8).split()
+    return (low | high << 16).reshape([bits.shape[0], bits.shape[1] // 4])
+
+
+@triton.jit
+def _store_words(start: tl.tensor, rows: tl.tensor, words: tl.tensor, wanted: tl.tensor) -> None:
+    at = start.to(tl.pointer_type(tl.int32)) + rows[:, None] * words.shape[1] + tl.arange(0, words.shape[1])[None, :]
+    tl.store(at, words, wanted[:, None])
 
 
 @triton.jit
@@ -276,6 +303,7 @@ def _product_with_mean(
 @triton.jit
 def quantise_queries(
     query: Operand,
+    rotation: tl.tensor,
     shape: tl.tuple,
     heads: tl.tensor,
     scale: tl.tensor,
@@ -305,12 +333,11 @@ def quantise_queries(
         tl.store(jumps + rows, (own - shift) * LOG2_E, exists)
     tl.store(shifts + rows, shift, exists)
 
-    rotated = _rotated(vectors)
+    rotated = _rotated(vectors, rotation)
     unit = _scale_of(tl.max(_sizes(rotated), 1), _INT8)
     # Two rotations multiply a product by the head dim.
     tl.store(rates + rows, unit * (tl.abs(scale) * (LOG2_E / cfg.dim)), exists)
-    at = narrow + rows.to(tl.int64)[:, None] * cfg.dim + tl.arange(0, cfg.dim)[None, :]
-    tl.store(at, _to_int8(rotated, (tl.where(scale < 0, -1.0, 1.0) / unit)[:, None]), exists[:, None])
+    _store_words(narrow, rows.to(tl.int64), _to_int8(rotated, (tl.where(scale < 0, -1.0, 1.0) / unit)[:, None]), exists)
 
 
 class _Source(NamedTuple):
@@ -386,6 +413,7 @@ def _keys_of(
 def quantise_boxes(
     key: Operand,
     value: Operand,
+    rotation: tl.tensor,
     shape: tl.tuple,
     dilation: tl.tuple,
     real: _Real,
@@ -394,33 +422,31 @@ def quantise_boxes(
     span: tl.tuple,
     cfg: tl.constexpr,
 ) -> None:
-    """Quantise the keys and values of one slot. `span` is the launch's first slot, and how many it has."""
-    head, rest = tl.program_id(0) % boxes.heads, tl.program_id(0) // boxes.heads
+    """Quantise the keys or the values of one slot. `span` is the launch's first slot, and how many it has."""
+    head, rest = tl.program_id(0) // 2 % boxes.heads, tl.program_id(0) // 2 // boxes.heads
     batch, number, columns = rest // span[1], rest % span[1], tl.arange(0, cfg.columns)
     source = _source_of(number, batch, shape, dilation, real, boxes.slots, cfg)
-    place, is_real, is_own = _keys_of(columns, source, batch, shape, dilation, real, cfg)
-    value_place, has_value, owns_value = _keys_of(_value_order(columns), source, batch, shape, dilation, real, cfg)
-    keys = _vectors(key, batch, head, place, is_real, cfg.dim)
-    values = _vectors(value, batch, head, value_place, has_value, cfg.value_dim)
     plane, slot = (batch * boxes.heads + head).to(tl.int64), span[0] + number
     scales = boxes.scales + (plane * boxes.scale_slots + slot) * 2
     start = (plane * boxes.slots.total + (slot - source.sequence if cfg.is_mixed else slot)) * cfg.columns
-
-    channels = tl.arange(0, cfg.dim)[None, :]
-    mean = tl.load(mean_start(means, batch, tl.minimum(source.sequence, means.sequences - 1), head) + channels)
-    halves = (keys.to(tl.float32) - mean.to(tl.float32)) * 0.5  # The whole difference might not fit in float16.
-    rotated = _rotated(tl.where(is_real[:, None], halves, 0.0).to(keys.dtype))
-    unit = _scale_of(tl.max(_sizes(rotated)), _INT8)
-    tl.store(scales, unit * 2.0)
-    at = boxes.key + start * cfg.dim + (columns[:, None] * cfg.dim + channels)
-    tl.store(at, _to_int8(rotated, 1.0 / unit), is_own[:, None])
-
-    wide = values.to(tl.float32)
-    unit = _scale_of(tl.max(_sizes(wide)), _E4M3)
-    tl.store(scales + 1, unit)
-    narrow = tl.where(unit == unit, wide * (1.0 / unit), 0.0).to(tl.float8e4nv)
-    at = boxes.value + start * cfg.value_dim + (tl.arange(0, cfg.value_dim)[:, None] * cfg.columns + columns[None, :])
-    tl.store(at, narrow.T, owns_value[None, :])
+    if tl.program_id(0) % 2 == 0:
+        place, is_real, is_own = _keys_of(columns, source, batch, shape, dilation, real, cfg)
+        keys = _vectors(key, batch, head, place, is_real, cfg.dim)
+        at = mean_start(means, batch, tl.minimum(source.sequence, means.sequences - 1), head)
+        mean = tl.load(at + tl.arange(0, cfg.dim)[None, :]).to(tl.float32)
+        halves = tl.fma(keys.to(tl.float32), 0.5, mean * -0.5)  # The whole difference might not fit in float16.
+        rotated = _rotated(tl.where(is_real[:, None], halves, 0.0).to(keys.dtype), rotation)
+        unit = _scale_of(tl.max(_sizes(rotated)), _INT8)
+        tl.store(scales, unit * 2.0)
+        _store_words(boxes.key + start * cfg.dim, columns, _to_int8(rotated, 1.0 / unit), is_own)
+    else:
+        place, is_real, is_own = _keys_of(_value_order(columns), source, batch, shape, dilation, real, cfg)
+        values = _vectors(value, batch, head, place, is_real, cfg.value_dim).to(tl.float32)
+        unit = _scale_of(tl.max(_sizes(values)), _E4M3)
+        tl.store(scales + 1, unit)
+        narrow = tl.where(unit == unit, values * (1.0 / unit), 0.0).to(tl.float8e4nv)
+        within = tl.arange(0, cfg.value_dim)[:, None] * cfg.columns + columns[None, :]
+        tl.store(boxes.value + start * cfg.value_dim + within, narrow.T, is_own[None, :] if cfg.is_mixed else None)
 
 
 _queries, _boxes = Kernel(quantise_queries), Kernel(quantise_boxes)

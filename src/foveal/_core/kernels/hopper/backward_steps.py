@@ -18,7 +18,7 @@ from ..common.block_schedule import (
 from ..common.bwd_preprocess import DELTA, DS_SUM, OFFSET, ROW_MAX
 from ..common.centering import add_ds_sums, typical_square
 from ..common.saving import to_half
-from ..common.scores import cap, hide_extras, through_cap, through_slope
+from ..common.scores import are_kept, cap, hide_extras, through_cap, through_slope
 from ..common.softmax import exponents
 from .backward_state import Memory, Program, partial_dq_buffer
 from .bwd_postprocess import evens_first
@@ -48,7 +48,7 @@ from .score_mod import (
     box_modified,
     box_pairs,
     box_scores,
-    box_survivors,
+    box_words,
     release_bias,
 )
 
@@ -183,6 +183,8 @@ def step(
         publish_step(memory, position - 1, first_position, ME, position != first_position)
     pairs = box_pairs(score_mod, program.schedule, where, cfg, EXTRA)
     columns = box_columns(score_mod, program.schedule, where, cfg, EXTRA)
+    if cfg.dropout:
+        hashed = box_words(score_mod, program.schedule, where, cfg, EXTRA)
     capped = cap(warpgroup_mma_wait(len(cfg.dp_pieces) if EARLY else 0, deps=(scores,)), score_mod, cfg)
     scores = box_scores(capped, score_mod, program.scale, pairs, program.stream, position, ME, cfg, EXTRA)
     scores, slope = box_modified(scores, score_mod, pairs, columns, cfg, EXTRA, False)
@@ -215,7 +217,7 @@ def step(
     wait_full(memory.dov_inputs, position)
 
     if cfg.dropout:
-        survives = box_survivors(score_mod, program.schedule, where, cfg, EXTRA)
+        survives = are_kept(score_mod, hashed)
         if cfg.dov_grad:
             p = pinned(gl.where(survives, p, gl.zeros_like(p)))
     if cfg.qk_grad:

@@ -422,7 +422,8 @@ def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[B
         with_remainder=which == "wide query",
         **score_mod_fields(problem, rows_are_keys=rows_are_keys),
     )
-    if not _is_heavy(problem) and not (config.column_grad and columns == 128):  # Those would spill.
+    is_crowded = problem.scoring.is_positional or problem.scoring.softcap is not None or (config.dropout and width > 64)
+    if not is_crowded and not (config.column_grad and columns == 128):  # Those would spill.
         config = replace(config, in_registers=_rows_in_registers(config))
     cached = cached_columns(problem, problem.group if config.rows_are_keys else 1, config.column_grad)
     # Padded keys must see nothing: their scores of 0 would overflow against a very negative lse.

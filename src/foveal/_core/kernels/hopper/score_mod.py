@@ -123,14 +123,22 @@ def box_pairs(
 
 
 @gluon.jit
-def box_survivors(
+def box_words(
     score_mod: gl.tuple, schedule: BlockSchedule, where: Where, cfg: gl.constexpr, EXTRA: gl.constexpr
 ) -> gl.tensor:
-    """Return which of a box's pairs dropout keeps. Each thread hashes one column, and they exchange the words."""
+    """Return dropout's words for a box's rows and columns. Each thread hashes one column, and they exchange them."""
     ROWS: gl.constexpr = 1 if cfg.rows_are_keys else 0
     rows = token_words(score_mod, box_pairs(score_mod, schedule, where, cfg, EXTRA))[ROWS]
     columns = token_words(score_mod, _pairs_in(score_mod, schedule, where, cfg, EXTRA, _SPREAD))[1 - ROWS]
-    return are_kept(score_mod, (rows, gl.convert_layout(pinned(columns), rows.type.layout)))
+    return rows, gl.convert_layout(pinned(columns), rows.type.layout)
+
+
+@gluon.jit
+def box_survivors(
+    score_mod: gl.tuple, schedule: BlockSchedule, where: Where, cfg: gl.constexpr, EXTRA: gl.constexpr
+) -> gl.tensor:
+    """Return which of a box's pairs dropout keeps."""
+    return are_kept(score_mod, box_words(score_mod, schedule, where, cfg, EXTRA))
 
 
 @gluon.jit

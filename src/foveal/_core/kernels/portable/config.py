@@ -319,8 +319,8 @@ def _decoding_step(problem: Problem) -> _Step:
         return tiled
     rows = width_of(packed_heads(problem) * problem.queries, 16)
     is_small = rows == 16 and problem.is_half and problem_width(problem) <= 128
-    stages = 2 * tiled.stages - 1 if problem.is_float8 and rows < 64 else tiled.stages  # As many bytes in flight.
-    return _Step(rows, tiled.columns, 4, stages, _THREE_PROGRAMS if is_small else None)
+    columns = tiled.columns * (2 if problem.is_float8 and is_small else 1)  # As many bytes in flight.
+    return _Step(rows, columns, 4, tiled.stages, _THREE_PROGRAMS if is_small else None)
 
 
 def _halo_step(problem: Problem, rows: int, columns: int, which: Pass) -> _Step:
