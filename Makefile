@@ -28,6 +28,8 @@ bench: $(ENVIRONMENT)
 	$(BIN)/python benchmarks/replaced.py benchmarks/results
 	$(BIN)/python benchmarks/sweep.py benchmarks/results
 	$(BIN)/python benchmarks/models.py benchmarks/results
+	$(BIN)/python benchmarks/vision.py benchmarks/results
+	$(BIN)/python benchmarks/wan.py benchmarks/results
 	$(BIN)/python benchmarks/render.py
 
 # Each worker holds a copy of PyTorch, and on a GPU a CUDA context. `make test THOROUGH=1` adds the slowest tests,

@@ -63,6 +63,27 @@ def test_continuous_batching_is_recorded_in_tokens_per_second(tmp_path, capsys):
     assert capsys.readouterr().out.count("tokens per second") == 2
 
 
+@pytest.mark.thorough
+@pytest.mark.parametrize("name", ["swin-t", "dinat-mini"])
+def test_a_vision_model_is_checked_and_recorded(name, tmp_path):
+    pytest.importorskip("transformers")
+    row = dataclasses.replace(
+        importlib.import_module("vision").ROWS[name], sizes=(1, 224), dtype=torch.float32, clock="cpu"
+    )
+    importlib.import_module("record").record(tmp_path, row, lambda: None)
+    assert results.load(next(tmp_path.glob("*.json")))[name]["forward"]["ms"].keys() == {"foveal", "pytorch"}
+
+
+@pytest.mark.thorough
+def test_each_mode_of_wan_is_recorded(tmp_path, monkeypatch):
+    pytest.importorskip("diffusers")
+    wan = importlib.import_module("wan")
+    monkeypatch.setattr(wan, "LATENTS", {"720p": (3, 18, 20)})
+    monkeypatch.setattr(wan, "SIZES", {"num_attention_heads": 1, "ffn_dim": 8, "num_layers": 2})
+    wan.main(tmp_path, "cpu")
+    assert _figures(tmp_path).count("| `wan-720p-") == 4
+
+
 def test_the_sweep_records_and_renders_shapes_with_one_pass_or_two(tmp_path):
     sweep = importlib.import_module("sweep")
     assert len({str(row) for rows in sweep.PARTS.values() for row in rows}) == sum(map(len, sweep.PARTS.values()))

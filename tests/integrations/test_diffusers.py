@@ -16,6 +16,7 @@ from torch.utils._pytree import tree_map_only
 
 import foveal
 from foveal import Neighborhood
+from foveal.integrations._diffusers import product
 from foveal.integrations._diffusers.product import Takeover, Tokens
 from foveal.integrations.diffusers import PatternProcessor, apply, remove
 
@@ -28,6 +29,8 @@ TEXT = 7
 """The tokens of a prompt. No grid here has as many, so the count tells a product over the grid from any other."""
 IMAGE, VIDEO = (4, 6), (3, 4, 5)
 SMALL = {"num_attention_heads": 2, "attention_head_dim": 16, "in_channels": 4, "out_channels": 4, "num_layers": 2}
+_WAN = {"text_dim": 8, "freq_dim": 8, "ffn_dim": 16, "rope_max_seq_len": 32}
+_FLUX = {"num_layers": 1, "num_single_layers": 1, "joint_attention_dim": 8, "axes_dims_rope": (4, 6, 6)}
 MODELS = {
     "dit": ("DiTTransformer2DModel", {"sample_size": 8, "num_embeds_ada_norm": 4}),
     "pixart": ("PixArtTransformer2DModel", {"sample_size": 8, "cross_attention_dim": 32, "caption_channels": 8}),
@@ -41,7 +44,7 @@ MODELS = {
         {"num_layers": 1, "num_single_layers": 1, "joint_attention_dim": 8, "pooled_projection_dim": 8}
         | {"axes_dims_rope": (4, 6, 6)},
     ),
-    "wan": ("WanTransformer3DModel", {"text_dim": 8, "freq_dim": 8, "ffn_dim": 16, "rope_max_seq_len": 32}),
+    "wan": ("WanTransformer3DModel", _WAN),
     "cogvideox": (
         "CogVideoXTransformer3DModel",
         {"time_embed_dim": 8, "text_embed_dim": 8, "patch_size_t": 2, "use_rotary_positional_embeddings": True},
@@ -52,10 +55,52 @@ MODELS = {
         | {"pooled_projection_dim": 8, "rope_axes_dim": (4, 6, 6), "guidance_embeds": False},
     ),
     "ltx": ("LTXVideoTransformer3DModel", {"cross_attention_dim": 32, "caption_channels": 8}),
+    "ltx2": (
+        "LTX2VideoTransformer3DModel",
+        {"cross_attention_dim": 32, "caption_channels": 8, "audio_in_channels": 4, "audio_out_channels": 4}
+        | {"audio_num_attention_heads": 2, "audio_attention_head_dim": 8, "audio_cross_attention_dim": 16}
+        | {"perturbed_attn": True},
+    ),
+    "flux2": ("Flux2Transformer2DModel", _FLUX | {"axes_dims_rope": (4,) * 4, "guidance_embeds": False}),
+    "chroma": ("ChromaTransformer2DModel", _FLUX | {"approximator_hidden_dim": 8, "approximator_layers": 1}),
+    "qwen": ("QwenImageTransformer2DModel", {"joint_attention_dim": 8, "axes_dims_rope": (4, 6, 6)}),
+    "hunyuan15": (
+        "HunyuanVideo15Transformer3DModel",
+        {"num_refiner_layers": 1, "text_embed_dim": 8, "text_embed_2_dim": 8, "image_embed_dim": 8, "patch_size": 2}
+        | {"rope_axes_dim": (4, 6, 6)},
+    ),
+    "mochi": ("MochiTransformer3DModel", {"pooled_projection_dim": 16, "text_embed_dim": 8, "time_embed_dim": 8}),
+    "cosmos": (
+        "CosmosTransformer3DModel",
+        {"text_embed_dim": 8, "adaln_lora_dim": 4, "max_size": (4, 16, 16), "concat_padding_mask": False},
+    ),
+    "vace": ("WanVACETransformer3DModel", _WAN | {"vace_layers": [0], "vace_in_channels": 4}),
+    "animate": (
+        "WanAnimateTransformer3DModel",
+        _WAN
+        | {"in_channels": 12, "latent_channels": 4, "image_dim": None, "motion_encoder_size": 8, "motion_dim": 4}
+        | {"motion_encoder_channel_sizes": {"4": 8, "8": 8}, "motion_style_dim": 8, "motion_encoder_dim": 8}
+        | {"face_encoder_hidden_dim": 8, "face_encoder_num_heads": 2, "inject_face_latents_blocks": 2},
+    ),
+    "skyreels": ("SkyReelsV2Transformer3DModel", _WAN),
+    "chronoedit": ("ChronoEditTransformer3DModel", _WAN),
+    "z-image": (
+        "ZImageTransformer2DModel",
+        {"dim": 32, "n_layers": 1, "n_refiner_layers": 1, "n_heads": 2, "n_kv_heads": 2, "cap_feat_dim": 8}
+        | {"in_channels": 4, "axes_dims": [4, 6, 6], "axes_lens": [64, 16, 16]},
+    ),
+    "aura": (
+        "AuraFlowTransformer2DModel",
+        {"num_mmdit_layers": 1, "num_single_dit_layers": 1, "joint_attention_dim": 8, "caption_projection_dim": 32}
+        | {"num_attention_heads": 2, "attention_head_dim": 16, "sample_size": 16, "pos_embed_max_size": 64},
+    ),
 }
-KNOWN = [name for name in MODELS if name != "ltx"]
-GRIDS = {"dit": (5, 5), "pixart": IMAGE, "sd3": IMAGE, "flux": IMAGE}
-TEXT_FIRST = {"flux", "cogvideox"}
+USUAL = "dit", "pixart", "sd3", "flux", "wan", "cogvideox", "hunyuan", "mochi", "z-image"
+KNOWN = [name for name in MODELS if name != "aura"]
+GRIDS = {"dit": (5, 5), "z-image": (5, 7)} | dict.fromkeys(
+    ("pixart", "sd3", "flux", "flux2", "chroma", "qwen", "aura"), IMAGE
+)
+TEXT_FIRST = {"flux", "flux2", "chroma", "qwen", "cogvideox"}
 
 
 @functools.cache
@@ -64,9 +109,10 @@ def built(name):
 
     torch.manual_seed(0)
     cls, options = MODELS[name]
-    model = getattr(diffusers, cls)(**SMALL | options).eval()
+    model = getattr(diffusers, cls)(**(options if name in ("z-image", "aura") else SMALL | options)).eval()
     with torch.no_grad():  # As initialised, attention is nearly uniform and its gates nearly shut.
         for parameter in model.parameters():
+            parameter.nan_to_num_().clamp_(-3, 3)  # Some are left unset.
             parameter += 0.1 * torch.randn_like(parameter)
     return model
 
@@ -84,15 +130,32 @@ def inputs_for(name, grid):
     if name == "dit":
         return inputs | {"class_labels": torch.tensor([0, 3])}
     inputs["encoder_hidden_states"] = torch.randn(2, TEXT, 8)
-    if name in ("flux", "ltx"):
+    if name == "z-image":
+        captions = [torch.randn(TEXT, 8), torch.randn(3, 8)]
+        return {"x": list(latents[:, :, None]), "t": torch.tensor([0.1, 0.2]), "cap_feats": captions}
+    if name in ("flux", "flux2", "chroma", "qwen", "ltx", "ltx2"):
         inputs["hidden_states"] = torch.randn(2, math.prod(grid), 4)
-    if name in ("pixart", "hunyuan", "ltx"):
+    if name in ("pixart", "hunyuan", "hunyuan15", "ltx", "ltx2", "mochi"):
         inputs["encoder_attention_mask"] = unpadded
     if name in ("sd3", "flux", "hunyuan"):
         inputs["pooled_projections"] = pooled
-    if name == "flux":
-        inputs |= {"img_ids": ids_of(grid), "txt_ids": torch.zeros(TEXT, 3)}
-    if name == "ltx":
+    if name in ("flux", "flux2", "chroma"):
+        ids = {"img_ids": ids_of(grid), "txt_ids": torch.zeros(TEXT, 3)}
+        inputs |= {key: F.pad(each, (0, name == "flux2")) for key, each in ids.items()}
+    if name == "qwen":
+        inputs |= {"img_shapes": [[(1, *grid)]] * 2, "encoder_hidden_states_mask": unpadded}
+    if name == "hunyuan15":
+        inputs |= {"encoder_hidden_states_2": torch.randn(2, 2, 8), "encoder_attention_mask_2": unpadded[:, 2:4]}
+        inputs |= {"image_embeds": torch.randn(2, 2, 8), "timestep": torch.tensor([1.0, 2.0])}
+    if name == "vace":
+        inputs["control_hidden_states"] = torch.randn_like(latents)
+    if name == "animate":
+        inputs |= {"hidden_states": latents.repeat(1, 3, 1, 1, 1), "pose_hidden_states": latents[:, :, 1:]}
+        inputs["face_pixel_values"] = torch.randn(2, 3, 4 * grid[0] - 7, 8, 8)
+    if name == "ltx2":
+        inputs |= {"audio_hidden_states": torch.randn(2, 5, 4), "audio_encoder_hidden_states": torch.randn(2, TEXT, 8)}
+        inputs |= {"audio_num_frames": 5, "spatio_temporal_guidance_blocks": [1]}
+    if name in ("ltx", "ltx2"):
         inputs |= {"num_frames": grid[0], "height": height, "width": width}
     if name == "cogvideox":
         angles = torch.randn(math.prod(grid), 8).repeat_interleave(2, 1)
@@ -110,7 +173,8 @@ class Case:
         self.inputs = tree_map_only(torch.Tensor, lambda tensor: tensor.to(device), inputs_for(name, self.grid))
 
     def output(self, model=None):
-        return (self.model if model is None else model)(**self.inputs).sample
+        sample = (self.model if model is None else model)(**self.inputs).sample
+        return torch.stack(sample) if isinstance(sample, list) else sample
 
     def gradients(self, output):
         weights = torch.linspace(-1, 1, output.numel(), device=output.device).view(output.shape)
@@ -128,7 +192,7 @@ class Case:
 
         def product(query, key, value, attn_mask=None, **options):
             total = key.shape[2]
-            if total >= cells:
+            if total >= cells and query.shape[2] == total:
                 pattern = turns.pop(0) if len(turns) > 1 else turns[0]
                 seen = torch.ones(total, total, dtype=torch.bool, device=key.device)
                 grid = slice(total - cells, None) if self.name in TEXT_FIRST else slice(cells)
@@ -147,6 +211,15 @@ class Case:
     def under_mask(self, *patterns):
         with self.masked(*patterns):
             return self.results()
+
+
+def reloaded(case, folder):
+    case.model.save_pretrained(folder)
+    if case.model._keep_in_fp32_modules:  # Its `from_pretrained` needs accelerate.
+        model = type(case.model).from_config(type(case.model).load_config(folder))
+        model.load_state_dict(case.model.state_dict())
+        return model.eval()
+    return type(case.model).from_pretrained(folder)
 
 
 def assert_same(got, want):
@@ -173,7 +246,7 @@ def test_a_full_window_is_the_stock_model(name, place):
     assert_same(case.results(), want)
 
 
-@pytest.mark.parametrize("name", KNOWN)
+@pytest.mark.parametrize("name", [pytest.param(n, marks=() if n in USUAL else pytest.mark.thorough) for n in KNOWN])
 def test_a_small_window_is_the_stock_model_under_a_mask(name, place):
     case = Case(name, place)
     pattern = Neighborhood((2, 3, 2)[-len(case.grid) :], dilation=(1, 1, 2)[-len(case.grid) :])
@@ -181,6 +254,50 @@ def test_a_small_window_is_the_stock_model_under_a_mask(name, place):
     apply(case.model, pattern)
     assert_same(case.results(), want)
     assert_different(want["output"], dense)
+
+
+@pytest.mark.parametrize("name", ["aura", "flux", "pixart"])
+def test_any_model_may_be_dense_in_8_bits(name, monkeypatch, tmp_path):
+    """A CPU computes in full precision. Flux has two images here, as in Kontext."""
+    case, asked = Case(name), []
+    if name == "flux":
+        case.inputs["img_ids"] = torch.cartesian_prod(*map(torch.arange, (2, 3, 4)))
+    monkeypatch.setattr(product, "attention", lambda *a, **k: asked.append(k["precision"]) or foveal.attention(*a, **k))
+    with torch.no_grad():
+        want = case.output()
+        apply(case.model, precision="8bit")
+        for model in case.model, copy.deepcopy(case.model), reloaded(case, tmp_path):
+            assert_same(case.output(model), want)
+    assert asked == ["8bit"] * 6
+
+
+@torch.no_grad()
+@pytest.mark.parametrize("name", ["wan", "z-image"])
+def test_the_first_steps_stay_dense(name, tmp_path):
+    case, steps, window = Case(name), [900, 900, 700, 700, 500, 100, 900, 800, 800, 300], Neighborhood(3)
+
+    def outputs(model=None):
+        for step in steps:
+            case.inputs |= (
+                {"t": torch.full((2,), 1 - step / 1000)} if "t" in case.inputs else {"timestep": torch.full((2,), step)}
+            )
+            yield case.output(model)
+
+    dense = list(outputs())
+    with case.masked(window):
+        want = [each if step > 500 else own for step, each, own in zip(steps, dense, outputs(), strict=True)]
+    apply(case.model, window, dense_steps=2)
+    for model in case.model, reloaded(case, tmp_path):
+        assert_same(list(outputs(model)), want)
+
+
+def test_adaptive_blocks_beside_text():
+    case = Case("flux")
+    dense = case.results()
+    apply(case.model, foveal.Adaptive((2, 2), keep=1))
+    assert_same(case.results(), dense)
+    apply(case.model, foveal.Adaptive((2, 2), keep=0.1))
+    assert_different(case.output(), dense["output"])
 
 
 def test_half_precision_errs_like_the_stock_model(place):
@@ -442,7 +559,9 @@ def test_a_processor_is_told_where_the_text_lies(name, grid, text, message):
 @pytest.mark.parametrize(
     ("name", "arguments", "error", "message"),
     [
-        ("ltx", {}, TypeError, "must be one of .* got LTXVideoTransformer3DModel"),
+        ("aura", {}, TypeError, "must be one of .* got AuraFlowTransformer2DModel"),
+        ("wan", {"precision": "fp8"}, ValueError, "precision must be"),
+        ("wan", {"dense_steps": -1}, ValueError, "dense_steps must be at least 0"),
         ("wan", {"model": types.SimpleNamespace(transformer=None)}, TypeError, "pass its transformer"),
         ("wan", {"pattern": 3}, TypeError, "pattern must be"),
         ("wan", {"pattern": Neighborhood}, TypeError, "the class Neighborhood"),
@@ -499,8 +618,17 @@ def test_what_cannot_be_wrapped():
         ("flux", Neighborhood(3), (6, 4), {}, ValueError, r"form the grid \(4, 6\), but apply was given"),
         ("flux", Neighborhood(3), None, {"img_ids": ids_of(IMAGE).flip(0)}, ValueError, "row by row"),
         ("flux", Neighborhood(3), None, {"img_ids": torch.zeros(24, 3)}, ValueError, "row by row"),
-        ("flux", None, None, {"img_ids": torch.cartesian_prod(*map(torch.arange, (2, 3, 4)))}, ValueError, "2 images"),
-        ("flux", None, None, {"img_ids": None}, TypeError, "read from the tensor img_ids"),
+        ("qwen", Neighborhood(3), None, {"img_shapes": [[(1, 3, 4)] * 2]}, ValueError, "one image of one frame"),
+        ("ltx", Neighborhood(3), None, {"height": None}, ValueError, "pass grid= to apply"),
+        (
+            "flux",
+            Neighborhood(3),
+            None,
+            {"img_ids": torch.cartesian_prod(*map(torch.arange, (2, 3, 4)))},
+            ValueError,
+            "2 images",
+        ),
+        ("flux", Neighborhood(3), None, {"img_ids": None}, TypeError, "read from the tensor img_ids"),
     ],
 )
 def test_calls_that_do_not_fit(name, pattern, grid, changes, error, message):

@@ -10,16 +10,14 @@ import torch
 
 from foveal import Blocks, Mask, Neighborhood, Predicate, Prefix
 from foveal.integrations.diffusers import PatternProcessor, apply, remove
-from tests.integrations.test_diffusers import KNOWN, VIDEO, Case, assert_different, assert_same, place, pytestmark  # noqa: F401
-
-
-def reloaded(case, folder):
-    case.model.save_pretrained(folder)
-    if case.name == "wan":  # Its `from_pretrained` needs accelerate.
-        model = type(case.model).from_config(type(case.model).load_config(folder))
-        model.load_state_dict(case.model.state_dict())
-        return model.eval()
-    return type(case.model).from_pretrained(folder)
+from tests.integrations.test_diffusers import (
+    KNOWN,
+    VIDEO,
+    Case,
+    assert_different,
+    assert_same,
+    reloaded,
+)
 
 
 @torch.no_grad()
@@ -37,7 +35,7 @@ def test_each_layer_gets_its_pattern_back(name, tmp_path):
     assert_same(other.output(loaded), other.output(case.model))
 
 
-def test_tensors_are_saved_and_follow_the_model(place, tmp_path):  # noqa: F811
+def test_tensors_are_saved_and_follow_the_model(place, tmp_path):
     case = Case("wan", place)
     visible = (torch.rand(60, 60) > 0.5) | torch.eye(60, dtype=torch.bool)
     layout = torch.ones(3, 3, dtype=torch.bool).tril()

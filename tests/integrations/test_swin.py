@@ -46,6 +46,27 @@ def test_it_cuts_no_windows_and_equals_eager(native, size):
     assert_close(*grads, rtol=1e-4, atol=1e-4)
 
 
+@pytest.mark.thorough
+@torch.no_grad()
+def test_a_pretrained_swin_gives_the_same_logits():
+    """It downloads Swin-T."""
+    from sklearn.datasets import load_sample_image
+
+    photo = torch.tensor(load_sample_image("flower.jpg")).permute(2, 0, 1)[None] / 64 - 2
+    images, kind = (
+        torch.nn.functional.interpolate(photo, (224, 224), mode="area"),
+        registered().SwinForImageClassification,
+    )
+    model, twin = (
+        kind.from_pretrained("microsoft/swin-tiny-patch4-window7-224", attn_implementation=name)
+        for name in ("foveal", "eager")
+    )
+    with without_windows():
+        logits = model(images).logits
+    assert_close(logits, twin(images).logits, rtol=0, atol=2e-5)
+    assert logits.softmax(-1).max() > 0.1
+
+
 def test_the_backbone_shifts_windows_on_a_map_smaller_than_they_are():
     (model, twin), images = swins("AutoBackbone"), torch.randn(1, 3, 16, 40)
     with without_windows():

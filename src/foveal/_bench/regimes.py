@@ -31,3 +31,21 @@ def in_regime(regime: str, query: Tensor, key: Tensor, value: Tensor) -> list[Te
         key *= 0.9 * (128 / dim) ** 0.25
         query = key.repeat_interleave(group, -2)
     return [tensor.to(dtype) for tensor in (query, key, value)]
+
+
+HARD_FOR_8_BITS = "normal", "key mean", "value mean", "outlier channel", "heavy key"
+
+
+def hard_for_8_bits(regime: str) -> tuple[Tensor, Tensor, Tensor]:
+    """Return 256 queries over 30,001 keys and values, on the GPU."""
+    query, key, value = (torch.randn(1, tokens, 2, 128, device="cuda") for tokens in (256, 30001, 30001))
+    if regime == "key mean":
+        key += 8 * torch.randn_like(key[:, :1])
+    elif regime == "value mean":
+        value += 8 * torch.randn_like(value[:, :1])
+    elif regime == "outlier channel":
+        query[..., 5], key[..., 5], value[..., 9] = query[..., 5] / 10, key[..., 5] * 10, value[..., 9] * 100
+    elif regime == "heavy key":  # It takes half of the weight. The others' values have a mean, so a loss of them shows.
+        query[..., 0], key[..., 0], value[:, 1:] = 8, 0, value[:, 1:] + 1
+        key[:, 0], key[:, 0, :, 0] = 0, 15.25
+    return query.bfloat16(), key.bfloat16(), value.bfloat16()

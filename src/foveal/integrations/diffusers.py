@@ -13,17 +13,20 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .._core.ops.checks import checked_pattern
-from .._core.patterns import Pattern
+from .._core.ops.checks import EVERYTHING, check_precision, checked_pattern
+from .._core.patterns import Everything, Pattern
 from .._core.patterns.checks import integer
 from .._core.patterns.encoding import decode, encode
 from ._diffusers import saving
-from ._diffusers.calls import Watch, current_grid, unwatch, watch_of
+from ._diffusers.calls import Watch, current_grid, is_dense_step, unwatch, watch_of
 from ._diffusers.families import Grid, layers_of, named_modules, recognised
 from ._diffusers.fitting import fitted
 from ._diffusers.product import Takeover, Tokens
 
 __all__ = ["PatternProcessor", "apply", "register", "remove"]
+
+_Precision = Literal["8bit"] | None
+_TRIMMING = "MochiAttnProcessor2_0"  # It drops the padding of each prompt, and so has a product for each.
 
 
 class PatternProcessor:
@@ -39,6 +42,7 @@ class PatternProcessor:
             row-major.
         text: `"before"` or `"after"`, if the product has other tokens on that side of the grid. They see every token,
             and every token sees them, as far as the layer's own mask allows.
+        precision: as for `attention`.
 
     Raises:
         ValueError, TypeError: an argument is wrong. A call raises ValueError if its tokens do not fit the grid, or if
@@ -56,10 +60,11 @@ class PatternProcessor:
         grid: Sequence[int],
         *,
         text: Literal["before", "after"] | None = None,
+        precision: _Precision = None,
     ) -> None:
         if text not in (None, "before", "after"):
             raise ValueError(f"text must be None, 'before' or 'after', got {text!r}")
-        self._wrap(stock, pattern, _checked_grid(grid), text, False)
+        self._wrap(stock, pattern, _checked_grid(grid), text, False, None, precision)
 
     def _wrap(
         self,
@@ -69,9 +74,11 @@ class PatternProcessor:
         text: str | None,
         masks_only_text: bool,
         copies: dict[torch.device, Pattern] | None = None,
+        precision: _Precision = None,
     ) -> None:
         """Without a grid, it takes that of the model's call. Layers with one loaded pattern share its `copies`."""
-        self._copies = copies
+        check_precision(precision)
+        self._copies, self._precision = copies, precision
         self._stock: Any = stock._stock if isinstance(stock, PatternProcessor) else stock
         self._native = _on_native_backend(_checked_stock(self._stock))
         self._pattern, self._grid = checked_pattern(pattern), grid
@@ -90,9 +97,32 @@ class PatternProcessor:
         _check_not_parallel(config)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return _processor, (self._stock, self._pattern, self._grid, self._text, self._masks_only_text, self._copies)
+        tokens = self._grid, self._text, self._masks_only_text
+        return _processor, (self._stock, self._pattern, *tokens, self._copies, self._precision)
+
+    @property
+    def _needs_no_grid(self) -> bool:
+        return self._grid is None and isinstance(self._pattern, Everything)
 
     def __call__(self, attn: Module, hidden_states: Tensor, *args: Any, **kwargs: Any) -> Any:
+        is_dense = self._needs_no_grid or is_dense_step()
+        takeover = (
+            Takeover(EVERYTHING, None, self._precision) if is_dense else self._on_grid(hidden_states, args, kwargs)
+        )
+        with takeover:
+            result = self._native(attn, hidden_states, *args, **kwargs)
+        is_once = (
+            takeover.products == 1 or takeover.entries == hidden_states.shape[0] or (is_dense and takeover.products)
+        )
+        is_skipped = kwargs.get("all_perturbed") or kwargs.get("perturbation_mask") is not None  # In LTX-2's guidance.
+        if not (is_once or (is_skipped and takeover.products == 0)):
+            raise ValueError(
+                f"the pattern cannot be applied: {type(self._stock).__name__} must call scaled_dot_product_attention "
+                f"once, but did so {takeover.products} times"
+            )
+        return result
+
+    def _on_grid(self, hidden_states: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Takeover:
         context = args[0] if args else kwargs.get("encoder_hidden_states")
         has_context = isinstance(context, Tensor) and context is not hidden_states
         if has_context and self._text is None:
@@ -106,17 +136,9 @@ class PatternProcessor:
                 "the grid is unknown, because the layer runs outside a call of its model. Call the model itself rather "
                 "than its forward or a block, and checkpoint with enable_gradient_checkpointing; or pass grid= to apply"
             )
-        text_length = context.shape[1] if has_context else None  # type: ignore[union-attr]
-        pattern = fitted(self._pattern_on(hidden_states.device), grid)
-        takeover = Takeover(pattern, Tokens(grid, self._text, text_length, self._masks_only_text))
-        with takeover:
-            result = self._native(attn, hidden_states, *args, **kwargs)
-        if takeover.products != 1:
-            raise ValueError(
-                f"the pattern cannot be applied: {type(self._stock).__name__} must call scaled_dot_product_attention "
-                f"once, but did so {takeover.products} times"
-            )
-        return result
+        is_whole = has_context and type(self._stock).__name__ != _TRIMMING
+        tokens = Tokens(grid, self._text, context.shape[1] if is_whole else None, self._masks_only_text)  # type: ignore[union-attr]
+        return Takeover(fitted(self._pattern_on(hidden_states.device), grid), tokens, self._precision)
 
     def _pattern_on(self, device: torch.device) -> Pattern:
         """Return the pattern. A loaded one follows the model to its device, since nobody else holds its tensors."""
@@ -154,20 +176,28 @@ def _taking(names: tuple[str, ...]) -> Any:
 
 
 def apply(
-    model: Module, pattern: Pattern | Callable[[str], Pattern | None] | None, *, grid: Sequence[int] | None = None
+    model: Module,
+    pattern: Pattern | Callable[[str], Pattern | None] | None = None,
+    *,
+    grid: Sequence[int] | None = None,
+    precision: _Precision = None,
+    dense_steps: int = 0,
 ) -> None:
     """Give a `PatternProcessor` to each layer of a transformer that attends over the grid, in place of any earlier one.
 
     Args:
-        model: a DiT, PixArt, SD3, Flux, Wan, CogVideoX or HunyuanVideo transformer, or a module that wraps one.
+        model: a transformer, or a module that wraps one. One whose order of tokens is unknown takes only `None`.
         pattern: over `(height, width)` or `(frames, height, width)`, counted in patches. It may also be a function
             that gives the pattern for a layer's name, such as `"blocks.0.attn1"`.
         grid: the only grid that calls may have. Left out, each call's own is used.
+        precision: as for `attention`.
+        dense_steps: how many denoising steps at the start of each generation go without the pattern.
 
     Raises:
         ValueError, TypeError: an argument is wrong; the model is unchanged.
     """
-    transformer, family = recognised(_checked_model(model))
+    transformer, family = recognised(_checked_model(model), is_dense=pattern is None and grid is None)
+    dense_steps = integer("dense_steps", dense_steps, 0)
     given = None if grid is None else _checked_grid(grid)
     layers = layers_of(transformer, family)
     if not layers:
@@ -176,11 +206,11 @@ def apply(
     for name, layer in layers.items():
         _check_not_skipped(name, layer)
         own: Any = pattern(name) if callable(pattern) and not isinstance(pattern, type) else pattern
-        processors.append(_processor(layer.processor, own, given, family.text, family.masks_only_text))
+        processors.append(_processor(layer.processor, own, given, family.text, family.masks_only_text, None, precision))
     _release(transformer)
     for layer, processor in zip(layers.values(), processors, strict=True):
-        layer.set_processor(processor)
-    Watch(transformer, family, layers, given, PatternProcessor)
+        layer.processor = processor
+    Watch(transformer, family, layers, given, PatternProcessor).dense_steps = dense_steps
 
 
 def remove(model: Module) -> None:
@@ -189,7 +219,7 @@ def remove(model: Module) -> None:
     for module in _checked_model(model).modules():
         _release(module)
         if isinstance(processor := vars(module).get("processor"), PatternProcessor):
-            module.set_processor(processor._stock)
+            module.processor = processor._stock
 
 
 def register() -> None:
@@ -213,11 +243,12 @@ def _describe(model: Module) -> saving.Record | None:
         warnings.warn("foveal cannot save a Predicate: call apply again after loading this model", stacklevel=2)
     layers = {
         name: {"pattern": distinct.index(records[id(each._pattern)]), "grid": each._grid}
-        | {"text": each._text, "masks_only_text": each._masks_only_text}
+        | {"text": each._text, "masks_only_text": each._masks_only_text, "precision": each._precision}
         for name, each in processors.items()
     }
     watch = watch_of(model)
-    return {"patterns": distinct, "layers": layers, "apply": None if watch is None else {"grid": watch.given}}
+    applied = None if watch is None else {"grid": watch.given, "dense_steps": watch.dense_steps}
+    return {"patterns": distinct, "layers": layers, "apply": applied}
 
 
 def _restore(model: Module, record: saving.Record) -> None:
@@ -229,7 +260,7 @@ def _restore(model: Module, record: saving.Record) -> None:
     patterns, modules = [saving.from_record(each) for each in record["patterns"]], named_modules(model)
     copies: list[Any] = [{} if pattern._tensors() else None for pattern in patterns]
     if record["apply"] is not None:
-        apply(model, None, grid=record["apply"]["grid"])
+        apply(model, None, **record["apply"])
     for name, layer in record["layers"].items():
         if name in modules:  # `from_pretrained` may have been told to build fewer layers.
             grid = None if layer["grid"] is None else _checked_grid(layer["grid"])
@@ -239,8 +270,9 @@ def _restore(model: Module, record: saving.Record) -> None:
                 layer["text"],
                 layer["masks_only_text"],
                 copies[layer["pattern"]],
+                layer.get("precision"),
             )
-            modules[name].set_processor(_processor(modules[name].processor, *options))
+            modules[name].processor = _processor(modules[name].processor, *options)
 
 
 def _release(model: Module) -> None:

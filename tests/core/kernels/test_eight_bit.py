@@ -8,6 +8,7 @@ import torch
 
 import foveal
 from foveal import Adaptive, Blocks, Causal, Lengths, Mask, Neighborhood, OnGrid, Packed, Partition, Prefix, Window
+from foveal._bench.regimes import HARD_FOR_8_BITS, hard_for_8_bits
 from foveal._core.kernels.contract import Inputs
 from foveal._core.ops.operators import describe_call
 from foveal._core.planning.plan import Run, Tiling, make_plans
@@ -102,19 +103,10 @@ def test_adaptive_blocks():
 
 
 @pytest.mark.hopper
-@pytest.mark.parametrize("regime", ["key mean", "value mean", "outlier channel", "heavy key"])
+@pytest.mark.parametrize("regime", HARD_FOR_8_BITS)
 def test_hard_inputs(regime):
-    query, key, value = HOPPER.inputs((256,), (30001,), batch=1, dim=128)
-    if regime == "key mean":
-        key += 8 * HOPPER.randn(128)
-    elif regime == "value mean":
-        value += 8 * HOPPER.randn(128)
-    elif regime == "outlier channel":
-        query[..., 5], key[..., 5], value[..., 9] = query[..., 5] / 10, key[..., 5] * 10, value[..., 9] * 100
-    else:  # It takes about half of the weight. The light keys' values have a mean, so that losing them would show.
-        query[..., 0], key[..., 0], value[:, 1:] = 8, 0, value[:, 1:] + 1
-        key[:, 0], key[:, 0, :, 0] = 0, 15.25
-    assert _error(_in_8_bits((query, key, value))[0], _exact((query, key, value))[0]) < MOST_ERROR
+    inputs = hard_for_8_bits(regime)
+    assert _error(_in_8_bits(inputs)[0], _exact(inputs)[0]) < MOST_ERROR
 
 
 @pytest.mark.hopper

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 import inspect
+import math
 import threading
 from collections.abc import Callable
 from typing import Any
 
+import torch
 from torch import Tensor
 from torch.nn import Module
 
-from .families import Family, Grid
+from .families import OTHER, Family, Grid
 
 _WATCH = "_foveal_watch"
 _CHECKPOINT = "_gradient_checkpointing_func"
@@ -23,13 +25,20 @@ def current_grid() -> Grid | None:
     return getattr(_thread, "grid", None)
 
 
+def is_dense_step() -> bool:
+    """Whether that call is one of the first denoising steps, which `apply` keeps dense."""
+    return getattr(_thread, "is_dense", False)
+
+
 class Watch:
     """The hooks around a model's calls. It is an object so that a copy of the model gets hooks on its own layers."""
+
+    dense_steps, _step, _noise = 0, 0, -math.inf
 
     def __init__(self, model: Module, family: Family, layers: dict[str, Any], given: Grid | None, kind: type) -> None:
         """Each of `layers` must keep a processor of this `kind`."""
         self.family, self.layers, self.given, self.kind = family, layers, given, kind
-        self.places = sorted({(name.split(".")[0], name.split(".")[-1]) for name in layers})
+        self.places = sorted({(name.split(".")[0], name.split(".")[-1]) for name in layers if family is not OTHER})
         """The model's lists of blocks, and the names of those blocks' layers."""
         self.parameters = list(inspect.signature(type(model).forward).parameters)[1:]
         self.handles = [
@@ -41,6 +50,10 @@ class Watch:
     def enter(self, model: Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
         self._check_layers(model)
         arguments = {**dict(zip(self.parameters, args, strict=False)), **kwargs}
+        if self.dense_steps:
+            _thread.is_dense = not torch.is_grad_enabled() and self._count_steps(arguments) < self.dense_steps
+        if all([layer.processor._needs_no_grid for layer in self.layers.values()]):  # noqa: C419
+            return
         for name in self.family.needs:
             if not isinstance(arguments.get(name), Tensor):
                 raise TypeError(f"the grid is read from the tensor {name}, which this call of the model does not have")
@@ -53,6 +66,16 @@ class Watch:
         if checkpoint is not None and not isinstance(checkpoint, _Checkpoint):
             setattr(model, _CHECKPOINT, _Checkpoint(checkpoint))
         _thread.grid = grid
+
+    @torch.compiler.disable(reason="foveal reads the timestep for dense_steps; use compile_repeated_blocks")
+    def _count_steps(self, arguments: dict[str, Any]) -> int:
+        """Return the number of this call's step. Guidance repeats a timestep, and a noisier one starts a generation."""
+        name, sign = self.family.timestep
+        if arguments.get(name) is None:
+            raise TypeError(f"dense_steps counts the values of {name}, which this call of the model does not have")
+        noise = (sign * torch.as_tensor(arguments[name])).max().item()
+        self._step, self._noise = 0 if noise > self._noise else self._step + (noise < self._noise), noise
+        return self._step
 
     def _check_layers(self, model: Module) -> None:
         for name, layer in self.layers.items():
@@ -71,6 +94,8 @@ class Watch:
                     )
 
     def leave(self, model: Module, args: Any, output: Any) -> None:
+        if self.dense_steps:
+            _thread.is_dense = False
         if self.given is None:
             _thread.grid = None
 
