@@ -11,6 +11,7 @@ from torch import Tensor
 
 from ..._runtime.cache import PlanCache
 from ..._runtime.torch_compat import is_any_autocast_enabled
+from .. import onnx
 from ..kernels.contract import Inputs
 from ..kernels.support import widest_value
 from ..patterns import Bias, Pattern, RelativeBias
@@ -349,6 +350,15 @@ def attend_checked(
     is_8bit: bool = False,
 ) -> tuple[Tensor, ...]:
     """Return a validated call's results, as `attend` does. Wide values run in slices."""
+    if onnx.is_exporting():
+        if page_table is not None or return_max:
+            raise NotImplementedError("ONNX export takes no page_table or return_max")
+        softcap, terms = (
+            (None, [])
+            if scored is None
+            else (scored.softcap, list(zip(scored.roles.split(), scored.terms, strict=True)))
+        )
+        return onnx.attend((query, key, value), pattern, scale, softcap, terms)
     pattern, widest = with_blocks_chosen(pattern, query, key, scale, page_table), widest_value(query.shape[-1])
     if value.shape[-1] <= widest:
         return attend(query, key, value, pattern, scale, backend, scored, is_lse_used, page_table, return_max, is_8bit)

@@ -77,6 +77,7 @@ def _widen(table: Tensor, pattern: Windowed, tokens: Sequence[int]) -> Tensor:
         if window.edge == "wrap":
             members = tokens[axis] // window.dilation
             behind = window.size // 2 + (window.stride - 1) // 2  # How far back a query may see.
-            offsets = torch.arange(1 - members + behind, members + behind, device=table.device) % members
+            offsets = torch.arange(1 - members + behind, members + behind, device=table.device)
+            offsets = offsets - offsets // members * members  # ONNX export takes no `%` by a symbolic size.
             table = table.index_select(1 + axis, (offsets + (window.size - 1 - behind)).clamp(max=2 * window.size - 2))
     return table
