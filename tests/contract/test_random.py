@@ -17,14 +17,29 @@ KINDS = [
     Kind("hopper", "bfloat16", 2, 32, 32),
     Kind("hopper", "float16", 2, 80, 80),
     Kind("hopper", "bfloat16", 3, 32, 32),
+    Kind("hopper", "bfloat16", 2, 64, 64, "grids"),
+    Kind("hopper", "float16", 2, 32, 32, "grids table"),
+    Kind("hopper", "bfloat16", 3, 96, 96, "grids sink"),
+    Kind("hopper", "bfloat16", 1, 128, 128, "paged"),
+    Kind("hopper", "float16", 1, 64, 64, "paged softcap sink alibi"),
+    Kind("hopper", "bfloat16", 1, 64, 64, "mod-timed"),
+    Kind("hopper", "float16", 1, 32, 32, "mod-learned extras"),
+    Kind("hopper", "bfloat16", 1, 128, 128, "jvp"),
+    Kind("hopper", "float16", 1, 64, 64, "jvp softcap sink"),
+    Kind("hopper", "bfloat16", 1, 512, 512),
     Kind("portable", "bfloat16", 1, 64, 32),
     Kind("portable", "float32", 1, 16, 16),
     Kind("portable", "float16", 1, 20, 12, "softcap sink alibi"),
     Kind("portable", "bfloat16", 2, 32, 32),
     Kind("portable", "float16", 2, 16, 16, "table"),
     Kind("portable", "bfloat16", 3, 16, 16),
+    Kind("portable", "bfloat16", 2, 32, 32, "grids table"),
+    Kind("portable", "float32", 2, 16, 16, "grids"),
+    Kind("portable", "float32", 1, 40, 24, "paged"),
+    Kind("portable", "float16", 1, 16, 16, "mod-gated"),
+    Kind("portable", "float32", 1, 16, 16, "twice"),
 ]
-CALLS_OF_A_KIND, AT_A_TIME = 128, 32
+CALLS_OF_A_KIND, AT_A_TIME = 176, 16
 
 
 def _check_all(target, kind, seeds, longest):

@@ -51,6 +51,15 @@ def test_a_compiler_that_swaps_warning_filters_does_not_outlive_the_call(monkeyp
     assert warnings.filters == before
 
 
+def test_the_interpreter_waits_at_exit_for_a_sequel_that_a_daemon_started(monkeypatch):
+    seen = []
+    arguments = monkeypatch, lambda: seen.append(threading.current_thread().daemon), True
+    caller = threading.Thread(target=compile_with_a_sequel, args=arguments, daemon=True)
+    caller.start()
+    caller.join()
+    assert seen == [False]
+
+
 @pytest.mark.skipif(not hasattr(os, "fork"), reason="needs fork")
 @pytest.mark.filterwarnings("ignore:.*multi-threaded:DeprecationWarning")
 def test_a_fork_waits_for_the_sequel_and_the_call_does_not(monkeypatch):

@@ -55,6 +55,38 @@ def _decoding():
     return foveal.attention(_randn(2, 1, 4, 64), _randn(2, 1500, 2, 64), _randn(2, 1500, 2, 64), pattern)
 
 
+def _paged(queries, dim=64, value_dim=64, dtype=torch.bfloat16):
+    """The last page of the pool is in use. A narrower value is a part of the key."""
+    keys, table = _randn(40, 16, 1, dim).detach().to(dtype), torch.randperm(40).view(2, 20).cuda()
+    pattern = Causal("end") & Lengths(torch.tensor([307, 320]).cuda())
+    with torch.no_grad():
+        return foveal.attention(_randn(2, queries, 16, dim), keys, keys[..., :value_dim], pattern, page_table=table)
+
+
+def _in_8_bits(tokens, pattern):
+    with torch.no_grad():
+        return _attention(tokens, 128, pattern, None, precision="8bit")
+
+
+def _with_tangents(backend, dim):
+    primals, tangents = ((*(_randn(1, 300, 2, dim).detach() for _ in range(3)),) for _ in range(2))
+    return torch.func.jvp(lambda *inputs: foveal.attention(*inputs, Causal(), backend=backend), primals, tangents)[1]
+
+
+def _twice():
+    inputs = [_randn(1, 150, 2, 40) for _ in range(3)]
+    return sum(torch.autograd.grad(foveal.attention(*inputs, Causal()).square().sum(), inputs, create_graph=True))
+
+
+def _learned(backend):
+    table = _randn(2, 41, dtype=torch.float32)
+
+    def score_mod(score, b, h, i, j):
+        return score + table[h, (i - j).clamp(-20, 20) + 20]
+
+    return _attention((300,), 64, foveal.Predicate(lambda b, h, i, j: j <= 2 * i), backend, score_mod=score_mod)
+
+
 def _halves():
     query, key, value = (_randn(2, 13, 15, 2, 32) for _ in range(3))
     return foveal.neighborhood_apply(foveal.neighborhood_scores(query, key, Neighborhood(7)), value, Neighborhood(7))
@@ -96,6 +128,23 @@ FAMILIES = {
     ),
     "key means": _key_means,
     "decoding": _decoding,
+    "packed": lambda: _attention((300,), 72, Packed(torch.tensor([0, 90, 90, 300]).cuda()) & Causal(), "hopper"),
+    "paged": lambda: _paged(150),
+    "paged-decoding": lambda: _paged(1),
+    "latent": lambda: _paged(1, 576, 512),
+    "float8": lambda: _paged(1, dtype=torch.float8_e4m3fn),
+    "dim-512": lambda: _attention((150,), 512, None, None),
+    "hopper-function": lambda: _learned("hopper"),
+    "portable-function": lambda: _learned("portable"),
+    "hopper-tangents": lambda: _with_tangents("hopper", 128),
+    "portable-tangents": lambda: _with_tangents("portable", 40),
+    "second derivatives": _twice,
+    "whole windows": lambda: _attention(
+        (13, 15), 32, foveal.Partition(7, 3), None, bias=foveal.RelativeBias(_randn(2, 13, 13))
+    ),
+    "on a grid": lambda: _attention((5 + 23 * 25,), 64, foveal.OnGrid(Neighborhood(15), (23, 25), 5), "hopper"),
+    "8-bit": lambda: _in_8_bits((700,), Causal()),
+    "8-bit-adaptive": lambda: _in_8_bits((9, 12, 15), foveal.Adaptive((4, 4, 4), keep=0.3)),
     "halves": _halves,
     "merge": lambda: foveal.merge(_randn(2, 1, 77, 2, 40).unbind(), _randn(2, 1, 77, 2, dtype=torch.float32).unbind())[
         0
@@ -112,6 +161,7 @@ if __name__ == "__main__":
     binding.SCRATCH_ALIGNMENT = 0
     for name in sys.argv[1:] or FAMILIES:
         out = FAMILIES[name]()
-        out.backward(torch.ones_like(out))
+        if out.requires_grad:
+            out.backward(torch.ones_like(out))
         torch.cuda.synchronize()
         print(name, "ran", flush=True)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 import torch
 from hypothesis import strategies as st
 
-from foveal import Blocks, Causal, Lengths, Mask, Neighborhood, Packed, Predicate, Prefix, Window
+from foveal import Blocks, Causal, Lengths, Mask, Neighborhood, Packed, Partition, Predicate, Prefix, Window
 
 TOKENS = 333
 VIDEO = (6, 9, 10)
@@ -155,6 +155,26 @@ class Grower:
     def union(self, depth, is_packed=False):
         parts = [self.intersection(depth, is_packed) for _ in range(2)]
         return functools.reduce(operator.or_, parts)
+
+
+def random_window(random, keys, may_resample=True):
+    """A `Partition`, or a `Neighborhood` with any edges, over keys of this shape. Also the shape of its queries."""
+    if random.random() < 0.25:
+        return Partition([random.randint(1, 9) for _ in keys], [random.randint(-9, 9) for _ in keys]), keys
+    axes = []
+    for length in keys:
+        edge = random.choice(["shift", "cut", "wrap"])
+        queries = random.choice([length, length, random.randint(1, 12)]) if may_resample else length
+        steps = [
+            step for step in (1, 2, 3) if edge == "cut" or (length % step == 0 if edge == "wrap" else step <= length)
+        ]
+        dilation = random.choice(steps) if queries == length else 1
+        size = random.randint(1, length // dilation + 4 * (edge == "cut"))
+        stride = random.choice([1, random.randint(1, size)]) if queries == length else 1
+        is_causal = queries == length and edge != "wrap" and random.random() < 0.3
+        axes.append((queries, size, stride, dilation, is_causal, edge))
+    queries, size, stride, dilation, causal, edge = zip(*axes, strict=True)
+    return Neighborhood(size, stride=stride, dilation=dilation, causal=causal, edge=edge), queries
 
 
 def random_tree(random, device="cpu", ranks=(1, 1, 2, 3)):

@@ -436,7 +436,10 @@ def _results(function, tensors, options, grads, wanted):
     if wanted:
         pairs = [(o, grad.to(o.dtype)) for grad, o in zip(grads, (out, lse), strict=False) if o.requires_grad]
         outputs, incoming = zip(*pairs, strict=True)
-        results |= zip(wanted, torch.autograd.grad(outputs, [leaves[name] for name in wanted], incoming), strict=True)
+        inputs, is_reference = [leaves[name] for name in wanted], getattr(function, "func", None) is dense_attention
+        results |= zip(
+            wanted, torch.autograd.grad(outputs, inputs, incoming, materialize_grads=is_reference), strict=True
+        )
     return results
 
 

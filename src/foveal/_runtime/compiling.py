@@ -34,7 +34,8 @@ class _Compilation(threading.Thread):
     """
 
     def __init__(self, device: torch.device, launch: Launch, turn: threading.Event | None) -> None:
-        super().__init__(name="foveal-compile")
+        # Started from a daemon thread, as autograd's are, it would be one too, and be killed at exit inside LLVM.
+        super().__init__(name="foveal-compile", daemon=False)
         self._job: tuple[torch.device, Launch] | None = device, launch
         self._turn, self.traced = turn, threading.Event()
 

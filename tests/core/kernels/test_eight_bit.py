@@ -35,6 +35,7 @@ CASES = {  # The batch, the tokens and the pattern.
     "causal": (2, (777,), Causal),
     "window": (1, (1500,), lambda: Window(300, 41)),
     "image": (2, (37, 50), lambda: Neighborhood((21, 33))),
+    "large image": (1, (64, 64), lambda: Neighborhood((57, 64))),
     "dilated": (1, (45, 61), lambda: Neighborhood((21, 19), dilation=(2, 3))),
     "globe": (1, (5, 22, 45), lambda: Neighborhood((3, 19, 31), edge=("shift", "cut", "wrap"))),
     "chunks": (1, (900,), lambda: Partition(300, 70)),

@@ -22,6 +22,7 @@ from foveal._plotting.geometry_scene import GeometryScene
 from tests.core.planning.test_planner import _walk
 from tests.morphology import test_dilation
 from tests.support.derivatives import compare_derivative, forward_mode, reverse_twice
+from tests.support.mask_cases import random_window
 from tests.support.reference import compare, dense_attention, visible_pairs
 from tests.support.score_options import check, make_options
 
@@ -53,22 +54,7 @@ def inputs_for(target, case, **sizes):
 def random_case(random):
     rank = random.randint(1, 3)
     keys = tuple(random.randint(1, [60, 15, 6][rank - 1]) for _ in range(rank))
-    if random.random() < 0.25:
-        return Partition([random.randint(1, 9) for _ in keys], [random.randint(-9, 9) for _ in keys]), keys, keys
-    axes = []
-    for length in keys:
-        edge, queries = random.choice(["shift", "cut", "wrap"]), random.choice([length, length, random.randint(1, 12)])
-        steps = [
-            step for step in (1, 2, 3) if edge == "cut" or (length % step == 0 if edge == "wrap" else step <= length)
-        ]
-        dilation = random.choice(steps) if queries == length else 1
-        size = random.randint(1, length // dilation + 4 * (edge == "cut"))
-        stride = random.choice([1, random.randint(1, size)]) if queries == length else 1
-        axes.append(
-            (queries, size, stride, dilation, queries == length and edge != "wrap" and random.random() < 0.3, edge)
-        )
-    queries, size, stride, dilation, causal, edge = zip(*axes, strict=True)
-    return Neighborhood(size, stride=stride, dilation=dilation, causal=causal, edge=edge), queries, keys
+    return *random_window(random, keys), keys
 
 
 @pytest.mark.parametrize("seed", [0, pytest.param(1, marks=pytest.mark.thorough)])

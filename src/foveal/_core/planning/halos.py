@@ -182,13 +182,19 @@ def _bias_cost(problem: Problem) -> float:
     return _BIAS_COST if problem.scoring.biases else 1
 
 
-def tiled_cost(problem: Problem, backend: str) -> float:
-    """Estimate a backend's tiled kernel in picoseconds, for one residue class of one batch entry and head."""
-    geometry, (rows, columns), rates = problem.geometry, _TILED_STEP[backend], _TILED[backend][problem_width(problem)]
+@functools.lru_cache(maxsize=1024)
+def count_steps(geometry: Geometry, rows: int, columns: int) -> tuple[int, int]:
+    """Return the numbers of tiles and of boxes in one residue class, for a tiled kernel with a step of this size."""
     row_box, column_box = fixed_boxes(geometry, rows, columns)
     spans = [spans_of(axis, (row_box[a],)) for a, axis in enumerate(geometry.parts[0].axes)]
-    tiles = math.prod(each.size for each in spans)
     boxes = math.prod(int(-(-each // side).sum()) for each, side in zip(spans, column_box, strict=True))
+    return math.prod(each.size for each in spans), boxes
+
+
+def tiled_cost(problem: Problem, backend: str) -> float:
+    """Estimate a backend's tiled kernel in picoseconds, for one residue class of one batch entry and head."""
+    (rows, columns), rates = _TILED_STEP[backend], _TILED[backend][problem_width(problem)]
+    tiles, boxes = count_steps(problem.geometry, rows, columns)
     steps = boxes * _bias_cost(problem) + tiles * -(-problem.scoring.extras // columns)
     return tiles * rows * rates.row + steps * rows * columns * rates.pair
 

@@ -68,7 +68,7 @@ def _passes(problem: Problem, needs_grad: NeedsGrad, is_deterministic: bool) -> 
     if not (needs_grad.key or needs_grad.value):
         return query
     # Partial dQs take two warpgroups, and room.
-    is_apart = is_narrow(problem) or is_deterministic or backward_width(problem) == 256
+    is_apart = is_narrow(problem, True) or is_deterministic or backward_width(problem) == 256
     return ["all"] if query and not is_apart and _can_center_keys(problem) else [*query, "key and value"]
 
 

@@ -13,6 +13,7 @@ import torch
 from ...._runtime import memoize
 from ...patterns.geometry import Triple
 from ...planning.cuts import Reach
+from ...planning.halos import count_steps
 from ...planning.plan import Tiling
 from ...planning.problem import Problem, width_of
 from ...planning.selected import fitted_boxes, has_narrow_blocks
@@ -23,6 +24,7 @@ _ROWS = 64
 _NARROWEST = 32
 _NARROWEST_SUMMED = 16  # Of a piece whose channels a product sums over.
 _SHORT_ROW = 400  # Keys that the average query sees, up to which narrow programs are faster on an H200.
+_NARROW_GAINS = 1.2, 1.35  # The factors on a window's pairs that pay for narrow programs: forward, and backward.
 _MOST_HELD = 192  # Of a thread's registers, for matrices.
 _CACHE = 50 << 20  # Bytes of L2.
 _MOST_PAIRS_FOR_THREE = 2**48
@@ -56,16 +58,27 @@ def _has_short_rows(problem: Problem) -> bool:
     return typical.pairs <= _SHORT_ROW * typical.queries
 
 
-def is_narrow(problem: Problem) -> bool:
+def _wastes_less_in_small_boxes(problem: Problem, gain: float) -> bool:
+    return 4 * count_steps(problem.geometry, 128, 128)[1] >= gain * count_steps(problem.geometry, 64, 64)[1]
+
+
+def is_narrow(problem: Problem, is_backward: bool = False) -> bool:
     """Whether each warpgroup gets a program of its own, with boxes of 64.
 
-    That pays if two would see different keys, and for short sequences: they waste less of a small tile, and one
-    program's start and end run under the other's products. Dense calls go without, so that new lengths compile nothing.
+    That pays if two would see different keys, and for short sequences and modest windows on a map: they waste less of
+    a small tile, and one program's start and end run under the other's products. Dense calls go without, so that new
+    lengths compile nothing.
     """
-    if problem.reach is None:
-        return problem.rule is not None and has_narrow_blocks(problem.rule)
-    is_plain = not _is_heavy(problem) and not problem.scoring.extras and max(problem.dim, problem.value_dim) <= 128
-    return is_plain and problem.decide(_has_short_rows)
+    scoring, geometry, is_slim = problem.scoring, problem.geometry, max(problem.dim, problem.value_dim) <= 128
+    if problem.reach is not None:
+        return is_slim and not _is_heavy(problem) and not scoring.extras and problem.decide(_has_short_rows)
+    if problem.rule is not None:
+        return has_narrow_blocks(problem.rule)
+    if geometry.is_split:  # The pass for the gradients of extra tokens.
+        return is_slim and bool(scoring.extras <= _ROWS)
+    is_window = not geometry.is_sequence and geometry.window is not None and not problem.is_empty
+    gain = _NARROW_GAINS[is_backward]
+    return is_window and is_slim and problem.decide(lambda each: _wastes_less_in_small_boxes(each, gain))
 
 
 class Streaming(NamedTuple):
@@ -369,7 +382,7 @@ def backward_width(problem: Problem) -> int:
 
 def holds_both_gradients(problem: Problem) -> bool:
     """Whether registers hold those of the key and the value at once."""
-    is_lean = not _is_heavy(problem) and not is_narrow(problem)
+    is_lean = not _is_heavy(problem) and not is_narrow(problem, True)
     return backward_width(problem) < 256 or (is_lean and problem.dim <= 192 and problem.value_dim <= 128)
 
 
@@ -383,7 +396,7 @@ def _rows_in_registers(config: Backward) -> tuple[bool, bool]:
 
 def backward_for(problem: Problem, which: Pass, streaming: Streaming) -> tuple[Backward, Tiling]:
     width, value_width = backward_width(problem), width_of(problem.value_dim, _NARROWEST)
-    warpgroups = 1 if is_narrow(problem) else 2
+    warpgroups = 1 if which != "all" and is_narrow(problem, True) else 2
     has_registers = width <= (128 if which in QUERY_PASSES else 64)  # For two products of 128 columns.
     columns = 128 if has_registers and not _is_heavy(problem) and warpgroups == 2 else 64
     rows_are_keys = which not in QUERY_PASSES

@@ -1,15 +1,15 @@
 """The tangent kernel: persistent programs of one producer warp and two warpgroups of 64 queries each.
 
 A tensor and its tangent lie in buffers of their own, but share a pipeline's barriers. The producer loads the boxes
-in the order in which the warpgroups take them, and the warpgroups never wait for each other.
-A box has six products, which is time enough for the other warpgroup to rescale its sums in every step.
+in the order in which the warpgroups take them. The warpgroups start their products in turn, so that each one's softmax
+runs under the other's six products.
 """
 
 from typing import NamedTuple
 
 from triton.experimental import gluon
 from triton.experimental.gluon import language as gl
-from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, tma, warpgroup_mma_wait
+from triton.experimental.gluon.language.nvidia.hopper import fence_async_shared, mbarrier, tma, warpgroup_mma_wait
 
 from ..common.band_schedule import enter_tile, rows_read
 from ..common.block_schedule import (
@@ -27,7 +27,7 @@ from ..common.block_schedule import (
 from ..common.device_tables import BlockSchedule
 from ..common.saving import RowOutputs, store_row_stats
 from ..common.scores import cap, product_scale, sink_of, through_cap
-from ..common.softmax import Scale, online_softmax_step, score
+from ..common.softmax import LOG2_E, Scale, online_softmax_step_to, score
 from ..common.tangent_softmax import RowSums, add_tangents, finish_tangents, no_row_sums
 from .channels import per_row, scaled, start_over_channels, start_over_tokens, zero_sums
 from .descriptors import box_coordinates
@@ -35,6 +35,8 @@ from .forward_steps import Four
 from .masks import apply_mask, load_mask, product_layout
 from .pipelines import (
     Pipeline,
+    arrive,
+    barriers,
     boxes_for,
     fetch,
     make_pipeline,
@@ -45,8 +47,9 @@ from .pipelines import (
     store_box,
     wait_full,
 )
-from .ptx import paired, pinned, unpack
+from .ptx import any_above, paired, prepare_votes, unpack
 from .residual import store_residual
+from .softmax import thread_sums
 from .tile_scheduler import announce, make_queue, next_work_tile, receive
 
 _QUERY, _KEY, _VALUE = (gl.constexpr(place) for place in range(3))
@@ -72,6 +75,7 @@ class _Program(NamedTuple):
     vectors: gl.tensor
     """The values' head dim, in groups of eight."""
     scale: Scale
+    turns: gl.shared_memory_descriptor
 
 
 class _State(NamedTuple):
@@ -166,6 +170,14 @@ def _logit_tangents(
 
 
 @gluon.jit
+def _lazy_max(scores: gl.tensor, row_max: gl.tensor, scale: Scale, cfg: gl.constexpr) -> gl.tensor:
+    """Return each row's maximum, which stays unless a weight would exceed 4. Few steps then rescale the sums."""
+    margin = 2.0 / LOG2_E if cfg.explicit else gl.where(gl.abs(row_max) < scale.limit, 2.0 / scale.rate, 0.0)
+    top = gl.max(scores, 1)
+    return gl.where(top - row_max > margin, top, row_max)
+
+
+@gluon.jit
 def _step(
     state: _State,
     program: _Program,
@@ -185,6 +197,7 @@ def _step(
     HALF: gl.constexpr = primals.out.dtype
     queries, keys = pieces_at(primals.query, own, cfg.pieces), pieces_at(primals.key, position, cfg.pieces)
     wait_full(primals.key, position)
+    mbarrier.wait(program.turns.index(ME), position & 1 ^ (1 - ME))
     if state is None:
         qk = start_over_channels(queries, keys, unused, False)
         sums = no_row_sums(gl.zeros([64], gl.float32, gl.SliceLayout(1, unused.type.layout)))
@@ -197,23 +210,22 @@ def _step(
     products = start_over_channels(rows, keys + pieces_at(tangents.key, position, cfg.pieces), unused, False)
     if state is not None:
         release(primals.value, position - 1)
+    arrive(program.turns.index(1 - ME))
     capped = cap(warpgroup_mma_wait(2 * len(cfg.pieces), deps=(qk,)), score_mod, cfg)
-    if cfg.capped:  # There are no registers to keep the tanh beside P.
-        logit_tangents = _logit_tangents(products, capped, program, position, cfg)
+    logit_tangents = _logit_tangents(products, capped, program, position, cfg)
     scores = score(capped, None, program.scale, cfg.explicit)
     if run[1]:
         scores = apply_mask(scores, load_mask(schedule, run_mask(schedule, run[0], cfg), ME, cfg))
-    p, row_max, acc_scale = online_softmax_step(scores, sums.row_max, program.scale, cfg.explicit)
-    if not cfg.capped:  # ptxas hoists the wait for the products above the exponentials, unless a branch stands between.
-        p = pinned(p)
-        wait_full(primals.key, position)
-        logit_tangents = _logit_tangents(products, capped, program, position, cfg)
+    new_max = _lazy_max(scores, sums.row_max, program.scale, cfg)
+    p, row_max, acc_scale = online_softmax_step_to(scores, sums.row_max, new_max, program.scale, cfg.explicit)
     weights, deviations, sums, shift = add_tangents(sums, (p, row_max, acc_scale), logit_tangents, None, HALF, cfg)
     if state is None:
         acc, acc_tangent = zero_sums(cfg.value_pieces), zero_sums(cfg.value_pieces)
     else:
-        acc = scaled(acc, acc_scale)
-        acc_tangent = _shifted(acc_tangent, acc_scale, acc, shift)
+        zeros = gl.zeros_like(thread_sums(p))
+        if any_above(per_row(gl.abs(shift) + (1.0 - acc_scale), zeros) + zeros, zeros):
+            acc = scaled(acc, acc_scale)
+            acc_tangent = _shifted(acc_tangent, acc_scale, acc, shift)
     return _State(acc, acc_tangent, paired(weights), paired(deviations), sums)
 
 
@@ -310,6 +322,7 @@ def tangent_kernel(
     tangent_mod: gl.tuple,
     cfg: gl.constexpr,
 ) -> None:
+    prepare_votes()
     pipelines = Four(
         make_pipeline(boxes_for(query, cfg.warpgroups), 2, 1),
         make_pipeline(boxes_for(key, cfg.stages), 2, cfg.warpgroups),
@@ -329,7 +342,9 @@ def tangent_kernel(
         ),
         tangent_mod,
     )
-    program = _Program(primals, tangents, make_queue(cfg.warpgroups), schedule, outputs, lse_tangent, vectors, scale)
+    program = _Program(
+        primals, tangents, make_queue(cfg.warpgroups), schedule, outputs, lse_tangent, vectors, scale, barriers(2, 1)
+    )
     fence_async_shared()
     gl.warp_specialize(
         [
