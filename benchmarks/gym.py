@@ -9,16 +9,19 @@ gradients with uncompiled FlexAttention in float64, on any device.
 
 import argparse
 import functools
+import sys
 import warnings
 
 import torch
 from attn_gym import masks, mods
 from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
+from turns import Turn, in_turns
 
 import foveal
 from foveal._bench import timing
 
 BATCH, HEADS = 2, 8
+SIDE, CHECKED_SIDE = 64, 16  # Of a square of tokens.
 
 
 def cases(side: int, device: str) -> dict:
@@ -115,32 +118,37 @@ def check(case, tokens: int, device: str) -> str:
     return f"largest error {error:.1e}" + (" WRONG" if not error < 1e-4 else "")
 
 
-def time(case, tokens: int) -> str:
+def time(name: str, turn: Turn) -> None:
     torch.compiler.reset()
-    leaves, make, mask = prepare(case, tokens, 128, torch.bfloat16, "cuda")
+    torch.manual_seed(0)
+    leaves, make, mask = prepare(cases(SIDE, "cuda")[name], SIDE * SIDE, 128, torch.bfloat16, "cuda")
     sides = {"foveal": foveal.flex_attention, "flex": torch.compile(flex_attention, dynamic=False)}
     score_mod, grad = make(*leaves[3:]), torch.randn_like(leaves[0])
-    forward = {name: functools.partial(side, *leaves[:3], score_mod, mask) for name, side in sides.items()}
-    outs = {name: call() for name, call in forward.items()}
-    backward = {name: functools.partial(differentiate, out, leaves, grad) for name, out in outs.items()}
+    forward = {side: functools.partial(call, *leaves[:3], score_mod, mask) for side, call in sides.items()}
+    outs = {side: call() for side, call in forward.items()}
+    backward = {side: functools.partial(differentiate, out, leaves, grad) for side, out in outs.items()}
+    for call in backward.values():
+        call()
+    turn()
     times = [timing.race(calls, "gpu") for calls in (forward, backward)]
     apart = ((outs["foveal"] - outs["flex"]).float().norm() / outs["flex"].float().norm()).item()
     passes = (f"{each['foveal']:8.3f} {each['flex']:8.3f} ms {each['flex'] / each['foveal']:6.2f}×" for each in times)
-    return f"{'   '.join(passes)}   outputs {apart:.0e} apart"
+    print(f"{name:18} {'   '.join(passes)}   outputs {apart:.0e} apart", flush=True)
 
 
-def main() -> None:
+def main() -> int:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--check", action="store_true")
     parser.add_argument("names", nargs="*")
     options, device = parser.parse_args(), "cuda" if torch.cuda.is_available() else "cpu"
-    side = 16 if options.check else 64
-    every = cases(side, device)
+    every = cases(CHECKED_SIDE, device)
+    if not options.check:
+        return in_turns(time, options.names or list(every))
     for name in options.names or every:
         torch.manual_seed(0)
-        line = check(every[name], side * side, device) if options.check else time(every[name], side * side)
-        print(f"{name:18} {line}", flush=True)
+        print(f"{name:18} {check(every[name], CHECKED_SIDE**2, device)}", flush=True)
+    return 0
 
 
 if __name__ == "__main__":
-    main()
+    sys.exit(main())
