@@ -107,7 +107,7 @@ def stray_descriptors(sass):
     """
     code = _instructions(sass)
     successors, known = list(_successors(code)), {}
-    todo = [(place, frozenset()) for place, (_, text) in enumerate(code) if "USETMAXREG" in text]
+    todo = [(place, frozenset()) for place, (_, text) in enumerate(code) if "USETMAXREG" in text or place == 0]
     while todo:
         place, held = todo.pop()
         if place in known and known[place] <= held:
@@ -130,6 +130,23 @@ def stray_descriptors(sass):
                 yield address
 
 
+def unset_uniforms(sass):
+    """The addresses of additions that read an unset uniform register, in the default warps. See `assembler`."""
+    code = _instructions(sass)
+    successors, known, todo = list(_successors(code)), {}, [(0, frozenset())]
+    while todo:
+        place, held = todo.pop()
+        if place not in known or not known[place] <= held:
+            held = known[place] = held & known.get(place, held)
+            if written := re.match(r"(?:@!?U?P\d+ )?(\S+) (?:U?P[\dT], )?UR(\d+)", code[place][1]):
+                held |= {int(written[2]), int(written[2]) + (".64" in written[1] or ".WIDE" in written[1])}
+            todo += [(each, held) for each in successors[place]]
+    for place, held in known.items():
+        address, text = code[place]
+        if text.startswith("UIADD3") and not {int(each) for each in re.findall(r", UR(\d+)", text)} <= held:
+            yield address
+
+
 def hot_loops(sass):
     """The instruction mix of each innermost loop that holds a matrix product."""
     code, ends = _instructions(sass), []
@@ -148,8 +165,8 @@ def summary(compiled, seconds, with_loops):
     facts["packed_shifts"] = len(re.findall(r"shl n[su]w[ a-z]* <\d+ x i32> \S+ <i32", compiled.asm["llir"]))
     if "pred ballot, ballot" in compiled.asm.get("ptx", ""):
         facts["barriers_by_vote"] = list(barriers_by_vote(dump(compiled, "-sass")))
-    if "wgmma" in compiled.asm.get("ptx", "") and "setmaxnreg" in compiled.asm["ptx"]:
-        facts["stray_descriptors"] = list(stray_descriptors(dump(compiled, "-sass")))
+    if "wgmma" in compiled.asm.get("ptx", ""):
+        facts["stray_descriptors"] = [*stray_descriptors(sass := dump(compiled, "-sass")), *unset_uniforms(sass)]
     if compiled.name == "halo_kernel":  # Its warps take different numbers of lines.
         ptx = compiled.asm["ptx"]
         facts["barriers_among_lines"] = len(re.findall(r"\bbar(rier)?\.", ptx[ptx.find("mma.") : ptx.rfind("mma.")]))

@@ -7,6 +7,7 @@ from contextlib import AbstractContextManager
 from typing import Any
 
 from .._errors import UnsupportedError
+from .._runtime.assembler import repaired
 from .._runtime.kernel import compiler_knobs
 from .._runtime.parameters import SCRATCH_POINTERS, parameters_of
 from .architecture import Architecture
@@ -52,7 +53,7 @@ def compile_kernel(
     hints = {(names.index(name),): [["tt.divisibility", 16]] for name in multiples_of_16 if name not in constants}
     with without_paths():
         source = ASTSource(function, signature, dict(constants), hints)
-        return embed(triton.compile(source, target=architecture.target, options=options), architecture)
+        return embed(repaired(triton.compile(source, target=architecture.target, options=options)), architecture)
 
 
 def embed(compiled: Any, architecture: Architecture) -> Kernel:

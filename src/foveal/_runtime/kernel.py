@@ -17,6 +17,7 @@ from typing import Any, Protocol, TypeVar
 import torch
 
 from .._errors import CompileError
+from .assembler import repaired
 from .buffers import VECTOR_BYTES, Buffer, Descriptor, NoData
 from .expressions import Expression
 
@@ -176,7 +177,7 @@ class Kernel:
         Fusing is off because the softmax relies on which products are rounded; kernels ask for each FMA they want.
         """
         placeholders = *_placeholder(arguments, config.aligned), _Constants(config)
-        return self.function.warmup(*placeholders, grid=(1,), enable_fp_fusion=False, **config.options)
+        return repaired(self.function.warmup(*placeholders, grid=(1,), enable_fp_fusion=False, **config.options))
 
     def warm(self, config: Config, arguments: tuple[Any, ...], tracing: Callable[[], Any]) -> None:
         """Do all of `load` that leaves the GPU alone. Triton 3.6 also runs a C compiler, for the kernel's launcher.

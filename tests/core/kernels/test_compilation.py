@@ -39,6 +39,7 @@ FAMILIES = {  # A backend, a target, and calls with the kernels that each must l
         "sm_90",
         {"bfloat16 128 cache decode float8 inference": "split_kv_kernel", "bfloat16 32 swin table": PASSES},
     ),
+    "two-layouts-at-one-address": ("portable", "sm_90", {"float32 64 32 inference": "forward_kernel"}),
     "latent": ("portable", "sm_90", {"bfloat16 576 512 latent decode forward": "split_kv_kernel"}),
     "portable-on-amd": ("portable", "gfx942", {"float16 32": PASSES}),
     "unfused-and-dilation": (

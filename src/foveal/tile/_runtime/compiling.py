@@ -14,6 +14,7 @@ from triton.compiler import ASTSource
 from triton.compiler.errors import CompilationError
 from triton.runtime.jit import JITFunction
 
+from ..._runtime.assembler import repaired
 from ..._runtime.kernel import compiler_knobs
 from .. import _cache
 from .._algebra.expressions import Kind
@@ -143,10 +144,10 @@ class Compiler:
         try:
             source = ASTSource(JITFunction(loaded.function), types, constants, attributes)
             try:
-                return _whole(triton.compile(source, self._target, options))
+                return _whole(repaired(triton.compile(source, self._target, options)))
             except (OSError, ValueError, LookupError, TypeError, AttributeError):  # What a corrupt entry raises.
                 with compiler_knobs(always_compile=True):
-                    return triton.compile(source, self._target, options)
+                    return repaired(triton.compile(source, self._target, options))
         except CompilationError as error:
             raise loaded.compiler_error(error) from error
         except (RuntimeError, AssertionError, triton.TritonError) as error:
