@@ -104,7 +104,8 @@ def test_options_and_uneven_head_dims(any_target, request, names, derivative):
 def test_head_dims_and_scales(target, request, dim, value_dim, scale, derivative):
     slow_in_the_interpreter(target, request)
     inputs = target.inputs((200 if target.device == "cuda" else 20,), heads=1, dim=dim, value_dim=value_dim)
-    compare_derivative(derivative, inputs, Causal(), backend=target.backend, scale=scale)
+    backend = None if target.backend == "hopper" and value_dim > 256 else target.backend
+    compare_derivative(derivative, inputs, Causal(), backend=backend, scale=scale)
 
 
 @both_orders

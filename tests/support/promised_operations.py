@@ -309,10 +309,15 @@ def _on_grid(draw):
     tokens, window = _image(draw)
     inputs = draw.operands(*[(math.prod(tokens) + 3,)] * 2)
     inputs["table"] = draw.normal(draw.heads, *(2 * size - 1 for size in window))
+
+    def pattern(t):
+        count = getattr(t["query"], "shape", inputs["query"].shape)[1]  # The query may be longer, or no tensor.
+        return foveal.OnGrid(Neighborhood(window), ((count - 3) // tokens[1], tokens[1]), 2)
+
     return _attending(
         draw,
         inputs,
-        lambda t: foveal.OnGrid(Neighborhood(window), ((t["query"].shape[1] - 3) // tokens[1], tokens[1]), 2),
+        pattern,
         lambda t: {"bias": RelativeBias(t["table"])},
     )
 
