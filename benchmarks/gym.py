@@ -8,19 +8,22 @@ gradients with uncompiled FlexAttention in float64, on any device.
 """
 
 import argparse
+import contextlib
 import functools
 import sys
 import warnings
 
 import torch
 from attn_gym import masks, mods
+from torch._dynamo.exc import BackendCompilerFailed
+from torch._inductor.exc import InductorError
 from torch.nn.attention.flex_attention import create_block_mask, create_mask, flex_attention
 from turns import Turn, in_turns
 
 import foveal
 from foveal._bench import timing
 
-BATCH, HEADS = 2, 8
+BATCH, HEADS = 2, 16
 SIDE, CHECKED_SIDE = 64, 16  # Of a square of tokens.
 
 
@@ -124,16 +127,22 @@ def time(name: str, turn: Turn) -> None:
     leaves, make, mask = prepare(cases(SIDE, "cuda")[name], SIDE * SIDE, 128, torch.bfloat16, "cuda")
     sides = {"foveal": foveal.flex_attention, "flex": torch.compile(flex_attention, dynamic=False)}
     score_mod, grad = make(*leaves[3:]), torch.randn_like(leaves[0])
-    forward = {side: functools.partial(call, *leaves[:3], score_mod, mask) for side, call in sides.items()}
-    outs = {side: call() for side, call in forward.items()}
-    backward = {side: functools.partial(differentiate, out, leaves, grad) for side, out in outs.items()}
-    for call in backward.values():
-        call()
+    forward, outs, backward = {}, {}, {}
+    for side, attend in sides.items():
+        call = functools.partial(attend, *leaves[:3], score_mod, mask)
+        with contextlib.suppress(BackendCompilerFailed, InductorError):  # FlexAttention cannot compile a few.
+            out = call()
+            differentiate(out, leaves, grad)
+            forward[side], outs[side], backward[side] = call, out, functools.partial(differentiate, out, leaves, grad)
     turn()
     times = [timing.race(calls, "gpu") for calls in (forward, backward)]
-    apart = ((outs["foveal"] - outs["flex"]).float().norm() / outs["flex"].float().norm()).item()
-    passes = (f"{each['foveal']:8.3f} {each['flex']:8.3f} ms {each['flex'] / each['foveal']:6.2f}×" for each in times)
-    print(f"{name:18} {'   '.join(passes)}   outputs {apart:.0e} apart", flush=True)
+    if "flex" not in outs:
+        passes, remark = (f"{each['foveal']:8.3f} {'':8} ms {'':7}" for each in times), "FlexAttention fails"
+    else:
+        apart = ((outs["foveal"] - outs["flex"]).float().norm() / outs["flex"].float().norm()).item()
+        passes = (f"{t['foveal']:8.3f} {t['flex']:8.3f} ms {t['flex'] / t['foveal']:6.2f}×" for t in times)
+        remark = f"outputs {apart:.0e} apart"
+    print(f"{name:18} {'   '.join(passes)}   {remark}", flush=True)
 
 
 def main() -> int:

@@ -40,3 +40,15 @@ def test_a_device_whose_autocast_pytorch_does_not_report(monkeypatch):
     for is_on in False, True, True, False:
         with torch.autocast("cpu", enabled=is_on):
             assert _dtype_of(*[torch.float32] * 3) == (torch.bfloat16 if is_on else torch.float32)
+
+
+def test_prepared_patterns_of_one_form_share_a_validation_and_keep_their_own_pairs(monkeypatch):
+    query = torch.randn(2, 40, 3, 8)
+    masks = torch.rand(2, 2, 1, 40, 40) < 0.5
+    want = [foveal.attention(query, query, query, foveal.Mask(mask)) for mask in masks]
+    first, second = (foveal.prepare(foveal.Mask(mask), query, query) for mask in masks)
+    foveal.attention(query, query, query, first)
+    with pytest.raises(ValueError, match="broadcast"):
+        foveal.attention(*[torch.randn(3, 40, 3, 8)] * 3, second)
+    monkeypatch.setattr(module, "checked_call", lambda *_, **__: pytest.fail("validated again"))
+    torch.testing.assert_close([foveal.attention(query, query, query, each) for each in (first, second)], want)

@@ -284,7 +284,10 @@ def _signature(
     """
     if is_intercepted():
         return None
-    outline = () if pattern is None else pattern._outline(held) if isinstance(pattern, Pattern) else None
+    if type(pattern) is Prepared:
+        outline = pattern._kept_outline
+    else:
+        outline = () if pattern is None else pattern._outline(held) if isinstance(pattern, Pattern) else None
     if outline is None or not are_plain_tensors((query, key, value, page_table, *held)):
         return None
     if type(return_lse) is not bool or type(scale) not in _USUAL_SCALES or type(backend) not in _USUAL_BACKENDS:

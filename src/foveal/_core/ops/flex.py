@@ -51,7 +51,9 @@ def flex_attention(
             raise NotImplementedError(f"{name} must be [batch, heads, tokens, dim], got shape {tuple(tensor.shape)}")
     _check_options(query, key, enable_gqa, return_lse, kernel_options, return_aux)
     (query,), batch = autocast(query), query.shape[0]
-    q, k, v = [each.to(query.dtype).transpose(1, 2) for each in (query, key, value)]
+    q, k, v = [
+        (each if each.dtype == query.dtype else each.to(query.dtype)).transpose(1, 2) for each in (query, key, value)
+    ]
     if k.shape[0] != batch and k.shape[0] == v.shape[0] == 1:
         if block_mask is None or block_mask.kv_num_blocks.shape[0] != batch:
             raise ValueError(f"a key with a batch of 1 needs a block_mask with the query's batch of {batch}")
@@ -88,8 +90,10 @@ def _check_options(query: Tensor, key: Tensor, enable_gqa: Any, return_lse: Any,
 
 def _in_order_of(query: Tensor, out: Tensor) -> Tensor:
     """Lay the output out as the query is. That copies it unless the query's heads lie within its tokens."""
-    order = [0, 1, 2]
+    order, strides = [0, 1, 2], query.stride()
     for first, second in (0, 1), (1, 2), (0, 1):  # Dynamo cannot sort by symbolic strides.
-        if query.stride(order[first]) < query.stride(order[second]):
+        if strides[order[first]] < strides[order[second]]:
             order[first], order[second] = order[second], order[first]
+    if order[0] == 0:
+        return out if order[1] == 2 else out.contiguous()
     return out.permute(*order, 3).contiguous().permute(*[order.index(axis) for axis in range(3)], 3)

@@ -19,6 +19,7 @@ from ..._runtime.lifetimes import use
 from .. import passes
 from ..kernels.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
 from ..patterns import Pattern, decode
+from ..patterns.prepared import Prepared
 from ..patterns.recomputing import as_in_forward
 from ..patterns.selection import Selection
 from ..planning import scoring
@@ -96,6 +97,10 @@ def _describe_shapes(
 def select(pattern: Pattern, tensors: list[Tensor], problem: Problem) -> Selection:
     """Return the selection of a pattern with these tensors, given the problem of an earlier call with its outline."""
     assert problem.rule is not None
+    if type(pattern) is Prepared:
+        selection = pattern._selection(problem.call)
+        use(selection.kept or selection.tensors)
+        return selection
     pattern._check_before_reading(tensors, problem.call)
     use(tensors)
     return Selection(problem.rule, tensors, problem.device)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 from ..._runtime import torch_compat
 from ..._runtime.cache import PlanCache
-from ..patterns import Blocks, Call, Pattern
+from ..patterns import Blocks, Call, Pattern, encode
 from ..patterns.adaptive import is_adaptive
 from ..patterns.checks import is_capturing
 from ..patterns.edits import check_unedited
@@ -15,6 +15,7 @@ from ..patterns.on_grid import grid_in
 from ..patterns.prepared import Prepared
 from ..patterns.recomputing import as_in_forward
 from .adaptive import with_blocks_chosen
+from .autograd import are_plain_tensors
 from .checks import autocast, call_of, check_operands, check_together, checked_pattern, checked_scale
 from .on_grid import patterns_of, without_padding
 
@@ -75,7 +76,10 @@ def _take_snapshot(pattern: Pattern, call: Call) -> Prepared:
     # A predicate has tensors only once it is evaluated.
     prepared = Prepared(as_in_forward(pattern._snapshot(call)), call.queries, call.keys)
     if not prepared._has_geometry:
-        prepared._keep(prepared._selection(call))
+        selection, (kind, numbers, tensors) = prepared._selection(call), encode(prepared)
+        forms = [(each.shape, each.dtype, each.device) for each in tensors]
+        outline = selection.rule, call.queries, call.keys, call.device, kind, *numbers, *forms
+        prepared._keep(selection, outline if are_plain_tensors(tensors) else None)
     return prepared
 
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import Any
 
@@ -50,10 +51,10 @@ class Prepared(Pattern):
     def _geometry(self, queries: Shape, keys: Shape) -> Geometry:
         return self.pattern._geometry(queries, keys)
 
-    def _keep(self, selection: Selection) -> None:
+    def _keep(self, selection: Selection, outline: Hashable) -> None:
         """Keep this selection for all later calls on its device."""
         selection.keep()
-        self.__dict__["_kept"] = selection
+        self.__dict__.update(_kept=selection, _outlined=outline)
 
     @property
     def _regions(self) -> tuple[Pattern, ...]:
@@ -64,7 +65,12 @@ class Prepared(Pattern):
         self.__dict__["_kept_regions"] = regions
 
     def _outline(self, held: list[Tensor]) -> None:
-        """It has none, since a cache would keep it alive."""
+        """It has none as a part of a join, whose rule would read its tensors. Alone it has `_kept_outline`."""
+
+    @property
+    def _kept_outline(self) -> Hashable:
+        """All that the checks and the rule of calls with its kept selection depend on, or None. It holds no tensors."""
+        return self.__dict__.get("_outlined")
 
     def _selection(self, call: Call) -> Selection:
         kept = self.__dict__.get("_kept")
