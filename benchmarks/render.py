@@ -1,8 +1,9 @@
-"""Write every figure of benchmarks/results into the pages that show it, and draw the chart."""
+"""Write every figure of benchmarks/results into the pages that show it, and draw the charts."""
 
 import json
 import math
 import re
+import statistics
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -13,6 +14,7 @@ from foveal._bench.rows import ROWS
 
 ROOT = Path(__file__).resolve().parent.parent
 RESULTS, CHART = ROOT / "benchmarks" / "results", ROOT / "docs" / "speed.svg"
+TRADE_OFF = ROOT / "docs" / "pictures" / "adaptive.svg"
 _SECTION = re.compile(r"(<!-- benchmarks/render\.py writes the ([a-z ]+)\. -->\n).*?(<!-- To here\. -->)", re.DOTALL)
 
 _PASSES = "forward", "backward"
@@ -71,10 +73,18 @@ _SUMMARY = {
     "float32": ("float32",),
     "Windows, documents, blocks, masks": ("window", "documents", "blocks", "cubes", "causal-mask"),
     "Images and video": ("image", "image-strided", "video", "video-strided", "video-extra", "small"),
+    "Swin's windows and small maps": ("swin", "small-map", "last-stage"),
+    "The same in float32": ("swin-float32", "small-map-float32", "last-stage-float32"),
+    "A window beside class tokens, against dense": ("on-grid",),
+    "8 bits, against bfloat16": ("8bit",),
+    "8 bits, against a float8 kernel alone": ("8bit-kernel",),
+    "A fifth of the blocks, against dense": ("adaptive", "adaptive-8bit"),
     "Softcap, tensor bias": ("causal-softcap", "dense-bias"),
     "Short packed sequences": ("fine-tune", "encoder"),
     "Decoding and chunks": ("decode", "decode-cache", "decode-one", "decode-graph", "decode-ragged", "chunk"),
     "Paged caches, beside contiguous ones": ("paged-16", "paged-1", "paged-prefill"),
+    "A float8 cache, beside bfloat16": ("float8-cache",),
+    "Forward with tangents, beside a plain one": ("jvp",),
     "Head dims above 256": ("latent-decode", "dim512"),
     "Scores and masks as functions": ("score-mod", "score-table", "predicate"),
     "A training step": ("model",),
@@ -150,12 +160,17 @@ def headline() -> str:
     return text + (f"\nThese runs did not include {', '.join(untimed)}.\n" if untimed else "")
 
 
+def _rows_in(folder: str) -> list[tuple[str, dict[str, Any]]]:
+    return [item for path in sorted(RESULTS.glob(f"{folder}/*.json")) for item in results.load(path).items()]
+
+
 def summary() -> str:
     """Return the manual's table: for each kind of row, the range of foveal's speed over the fastest peer's."""
     latest = _latest()
     kinds = {kind: [latest[name] for name in names if name in latest] for kind, names in _SUMMARY.items()}
-    for kind, folder in ("Whole models in transformers", "models"), ("Other shapes", "sweep"):
-        kinds[kind] = [row for path in sorted(RESULTS.glob(f"{folder}/*.json")) for row in results.load(path).values()]
+    models, shapes = (_rows_in(folder) for folder in ("models", "sweep"))
+    kinds["Whole models in transformers"] = [row for name, row in models if not name.startswith("wan-")]
+    kinds["Other shapes"] = [row for _, row in shapes]
     lines = []
     for kind, rows in kinds.items():
         peers, ranges = set(), []
@@ -213,9 +228,9 @@ def figures() -> str:
     return "\n".join([*sections, "## Other costs\n\n" + _table(("Cost", "Measured", "On"), costs)])
 
 
-def _accuracy_records() -> list[dict[str, Any]]:
+def _accuracy_records(folder: str = "accuracy") -> list[dict[str, Any]]:
     """Return the records of errors, the newest last."""
-    records = [json.loads(path.read_text(encoding="utf-8")) for path in sorted(RESULTS.glob("accuracy/*.json"))]
+    records = [json.loads(path.read_text(encoding="utf-8")) for path in sorted(RESULTS.glob(f"{folder}/*.json"))]
     return sorted(records, key=lambda record: record["setting"]["date"])
 
 
@@ -249,19 +264,68 @@ def headline_of_errors() -> str:
     return f"{title}\n\n{_table(('Inputs', *names), lines)}"
 
 
+def lossy_errors() -> str:
+    """Return the errors in 8 bits. For a model they are the range over its layers."""
+    record = _accuracy_records("lossy")[-1]
+
+    def cell(errors: list[float]) -> str:
+        return " to ".join(dict.fromkeys(f"{error:.1f}%" for error in (min(errors), max(errors))))
+
+    lines = ((case, cell(each["foveal"]), cell(each["flash3"])) for case, each in record["8bit"].items())
+    return _table(("Inputs", "foveal", "FlashAttention 3's float8"), lines)
+
+
+def denoising_steps() -> str:
+    rows, modes = dict(_rows_in("models")), ("dense", "8bit", "adaptive", "adaptive-8bit")
+    lines = []
+    for size in "480p", "720p":
+        steps = [rows[f"wan-{size}-{mode}"]["forward"] for mode in modes]
+        lines.append((size, f"{steps[0]['ms']['pytorch']:.0f} ms", *(f"{each['ratio']:.2f}×" for each in steps)))
+    return _table(("81 frames at", "Stock", "Dense", "8 bits", "`Adaptive`", "Both"), lines)
+
+
 def pages() -> dict[Path, str]:
     """Return each page with its marked sections filled in. A mark names the function that writes its section."""
-    writers = {each.__name__: each for each in (headline, headline_of_errors, summary, figures, errors)}
+    functions = headline, headline_of_errors, summary, figures, errors, lossy_errors, denoising_steps
+    writers = {each.__name__: each for each in functions}
 
     def fill(section: re.Match[str]) -> str:
         return f"{section[1]}\n{writers[section[2].replace(' ', '_')]()}\n{section[3]}"
 
-    paths = (ROOT / name for name in ("README.md", "docs/performance.md", "benchmarks/README.md"))
+    names = "README.md", "docs/performance.md", "docs/lossy.md", "docs/diffusers.md", "benchmarks/README.md"
+    paths = (ROOT / name for name in names)
     return {path: _SECTION.sub(fill, path.read_text(encoding="utf-8")) for path in paths}
 
 
-def draw_chart() -> None:
+def _save(figure: Any, path: Path) -> None:
     import matplotlib
+
+    with matplotlib.rc_context({"svg.hashsalt": "foveal", "svg.fonttype": "none"}):
+        figure.savefig(path, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+
+
+def draw_trade_off() -> None:
+    """Draw `Adaptive`'s error against its speed: the mean over the layers, and their range."""
+    from matplotlib.figure import Figure
+
+    record, figure = _accuracy_records("lossy")[-1], Figure(figsize=(6.5, 3.8), layout="constrained")
+    axes = figure.subplots()
+    for name, colour, offset in ("keep", _COLOURS["foveal"], (-14, 7)), ("mass", _COLOURS["cudnn"], (4, -12)):
+        points = {key.split()[1]: each for key, each in record["adaptive"].items() if key.startswith(name)}
+        speeds, errors = ([each[field] for each in points.values()] for field in ("speed", "errors"))
+        means = [statistics.mean(each) for each in errors]
+        axes.plot(speeds, means, "o-", color=colour, label=name)
+        axes.fill_between(speeds, list(map(min, errors)), list(map(max, errors)), color=colour, alpha=0.12, linewidth=0)
+        for share, *place in zip(points, speeds, means, strict=True):
+            axes.annotate(share, place, offset, textcoords="offset points", color=colour, fontsize=8)
+    speed = f"speed over dense cuDNN, on an {record['setting']['device']}"
+    axes.set(xlabel=speed, ylabel="error of the output, %", xlim=1, ylim=0)
+    axes.spines[["top", "right"]].set_visible(False)
+    axes.legend(frameon=False)
+    _save(figure, TRADE_OFF)
+
+
+def draw_chart() -> None:
     from matplotlib.figure import Figure
 
     # An arithmetic rate says little of rows that are bound by memory.
@@ -287,11 +351,11 @@ def draw_chart() -> None:
     legend = {label: bar for bar, label in zip(*axes.get_legend_handles_labels(), strict=True)}
     figure.legend(legend.values(), legend, loc="outside lower center", ncols=len(legend), frameon=False)
     figure.suptitle(f"{' or '.join(_devices(rows.values()))}, bfloat16")
-    with matplotlib.rc_context({"svg.hashsalt": "foveal", "svg.fonttype": "none"}):
-        figure.savefig(CHART, metadata=dict.fromkeys(("Date", "Creator", "Format", "Type")))
+    _save(figure, CHART)
 
 
 if __name__ == "__main__":
     for path, text in pages().items():
         path.write_text(text, encoding="utf-8")
     draw_chart()
+    draw_trade_off()

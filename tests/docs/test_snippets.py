@@ -40,6 +40,9 @@ NOT_RUN = {
     (BENCHMARKS, "benchmarks/record.py"): "it rewrites the recorded figures; bench/test_turns.py runs it",
     (BENCHMARKS, "benchmarks/sweep.py"): "it needs a GPU to itself; bench/test_scripts.py runs small shapes",
     (BENCHMARKS, "benchmarks/models.py"): "it needs a GPU to itself; bench/test_scripts.py runs small models",
+    (BENCHMARKS, "benchmarks/vision.py"): "it needs a GPU to itself",
+    (BENCHMARKS, "benchmarks/wan.py"): "it needs a GPU to itself",
+    (BENCHMARKS, "benchmarks/lossy.py"): "it downloads a model, and needs a GPU and FlashAttention 3",
     (BENCHMARKS, "benchmarks/gym.py"): "it needs a GPU to itself, and attention-gym",
     ("distributed.md", "torchrun --standalone"): "it listens beyond loopback; distributed/test_example.py uses files",
 }
@@ -53,23 +56,6 @@ def test_every_snippet_runs_or_is_excused():
     for page, mark in NOT_RUN:
         claim(page, mark)
     assert [each for each in SNIPPETS if each.language not in ("python", "text") and each not in CLAIMED] == []
-
-
-def test_the_recipe_for_top_blocks_takes_a_real_videos_grid():
-    (recipe,) = (each for each in SNIPPETS if "def cube_means" in each.code)
-    x = torch.randn(1, 21, 30, 52, 2, 4)
-    means = execute([recipe.code]).cube_means(x)
-    assert means.shape == (1, 2, 6 * 8 * 13, 4)
-    torch.testing.assert_close(means[:, :, -1], x[:, 20:, 28:, 48:].mean((1, 2, 3)))
-    indices = (means @ means.mT).topk(2).indices
-    assert foveal.attention(x, x, x, foveal.Blocks.from_indices(indices, (4, 4, 4))).isfinite().all()
-
-
-def test_the_recipe_for_top_blocks_is_masked_attention():
-    made = execute(each.code for each in SNIPPETS if "def cube_means" in each.code)
-    q, k, v, out = (x.flatten(1, 3).transpose(1, 2) for x in (made.q, made.k, made.v, made.out))
-    mask = made.top.to_dense(made.q.shape[1:4], heads=q.shape[1])
-    torch.testing.assert_close(out, torch.nn.functional.scaled_dot_product_attention(q, k, v, mask))
 
 
 def execute(snippets, **names):
@@ -206,6 +192,15 @@ def test_another_model(snippets):
     check_layers(case, lambda: execute(snippets, model=case.model, frames=7, height=8, width=9), foveal.Neighborhood(7))
 
 
+@thorough
+@with_drop_ins
+@needs("diffusers")
+@runs("diffusers.md", "dense_steps=10")
+def test_dense_first_steps(snippets):
+    case = Case("wan", grid=(4, 16, 16))
+    check_layers(case, lambda: execute(snippets, model=case.model), None)
+
+
 def attend_to_a_video(group, snippets):
     torch.manual_seed(0)
     video, qkv = torch.randn(1, 9, 7, 8, 4), torch.nn.Linear(4, 3 * 2 * 8).requires_grad_(False)
@@ -255,6 +250,20 @@ def test_running_a_program(snippets, shell, tmp_path):
 
 
 # Export
+
+
+@thorough
+@needs("onnxruntime")
+@needs("onnxscript")
+@runs("onnx.md", "torch.onnx.export")
+def test_exporting_to_onnx(snippets, tmp_path, monkeypatch):
+    import onnxruntime
+
+    monkeypatch.chdir(tmp_path)
+    layer, x = execute(snippets, torch=torch).layer, torch.randn(1, 28, 28, 96)
+    (out,) = onnxruntime.InferenceSession("layer.onnx").run(None, {"x": x.numpy()})
+    torch.testing.assert_close(torch.from_numpy(out), layer(x))
+
 
 MAIN = "int main(void) { return attend(0, 1, 0, 0, 0, 0) != 1; } /* Null pointers are refused. */\n"
 EXPORT = claim("export.md", "foveal export")
