@@ -150,14 +150,33 @@ def test_options_in_onnx_runtime():
     torch.testing.assert_close(_run(_Calling(attend), (x,))(x), attend(x))
 
 
+GRID = OnGrid(Neighborhood(3), (8, 9), 2)
+
+
+@pytest.mark.parametrize("is_real", [False, pytest.param(True, marks=thorough)], ids=["operations", "runtime"])
+@pytest.mark.parametrize("name", ["causal", "prefix", "chunks", "prepared"])
+def test_joins_with_a_grid_and_prepared_masks(request, name, is_real):
+    x = torch.randn(2, 77, 2, 8)
+    pattern = {"causal": GRID & Causal(), "prefix": GRID | Prefix(5), "chunks": GRID & Partition(30)}.get(name)
+    pattern = foveal.prepare(Mask(torch.rand(2, 77, 77) < 0.5), x, x) if pattern is None else pattern
+    model = _Calling(lambda x: foveal.attention(x, x, x, pattern))
+    want = model(x)
+    if not is_real:
+        request.getfixturevalue("exporting")
+    torch.testing.assert_close((_run(model, (x,)) if is_real else model)(x), want)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [
         ({"pattern": Lengths(torch.tensor([3]))}, "hold no tensor or function, got Lengths"),
-        ({"dropout_p": 0.5}, "no score_mod, dropout"),
-        ({"return_max": True}, "no page_table or return_max"),
+        pytest.param({"pattern": foveal.Predicate(lambda b, h, i, j: i > j)}, "once it is prepared", marks=thorough),
+        pytest.param({"pattern": foveal.Adaptive(2, keep=0.5)}, "got Adaptive", marks=thorough),
+        pytest.param({"score_mod": lambda s, b, h, i, j: 2 * s}, "no score_mod, dropout", marks=thorough),
+        pytest.param({"dropout_p": 0.5}, "no score_mod, dropout", marks=thorough),
+        pytest.param({"return_max": True}, "no page_table or return_max", marks=thorough),
     ],
 )
-def test_what_is_not_exported_raises(exporting, options, message):
-    with pytest.raises(NotImplementedError, match=message):
-        foveal.attention(*torch.randn(3, 1, 5, 2, 8), **options)
+def test_the_exporters_error_says_what_is_not_exported(options, message):
+    with pytest.raises(torch.onnx.OnnxExporterError, match=message):
+        _run(_Calling(lambda x: foveal.attention(x, x, x, **options)), (torch.randn(1, 5, 2, 8),))

@@ -323,3 +323,18 @@ def test_calls_that_cannot_choose():
     huge = query[:, :1].expand(1, 2**20, 1, 8)
     with pytest.raises(ValueError, match="use larger blocks"):
         foveal.attention(huge, huge, huge, Adaptive(1, keep=0.5))
+
+
+@pytest.mark.parametrize("is_prepared", [False, True])
+@pytest.mark.parametrize(("first", "shape"), [(0, (32,)), (0, (8, 4)), (12, (8, 4))])
+def test_padding_within_a_grid_is_neither_chosen_nor_counted(native, first, shape, is_prepared):
+    """Of four tokens beside the grid and 32 on it, the sequence has 20 from `first` on."""
+    inputs, adaptive = native.inputs((36,), batch=1), foveal.Adaptive(4 if len(shape) == 1 else (1, 4), keep=0.25)
+    count, start = (torch.tensor([each], device=native.device) for each in (20, first))
+    pattern = foveal.OnGrid(adaptive, shape, 4) & foveal.Lengths(count, count, key_starts=start, query_starts=start)
+    pattern = foveal.prepare(pattern, *inputs[:2]) if is_prepared else pattern
+    beside = max(4 - first, 0)
+    alone = foveal.OnGrid(foveal.Adaptive(4, keep=0.25), 20 - beside, beside)
+    want = foveal.attention(*(each[:, first : first + 20] for each in inputs), alone)
+    tolerance = {} if native.dtype == torch.float32 else {"atol": 2 * torch.finfo(native.dtype).eps, "rtol": 0.02}
+    torch.testing.assert_close(foveal.attention(*inputs, pattern)[:, first : first + 20], want, **tolerance)

@@ -130,3 +130,12 @@ def test_bad_calls():
     for call in lambda: attend(query.clone().requires_grad_()), lambda: torch.func.jvp(attend, (query,), (query,)):
         with pytest.raises(NotImplementedError, match="float8 keys and values has no derivatives"):
             call()
+
+
+@pytest.mark.parametrize("bias", [None, torch.zeros(24, 24)], ids=["plain", "merged"])
+def test_tokens_on_both_sides_of_a_grid_under_autocast(bias):
+    query, pattern = torch.randn(2, 24, 2, 8).bfloat16(), foveal.OnGrid(foveal.Neighborhood(3), (4, 5), 2)
+    key = query.to(FLOAT8)
+    with torch.autocast("cpu"):
+        got = foveal.attention(query, key, key, pattern, bias=bias)
+    assert torch.equal(got, foveal.attention(query, key.bfloat16(), key.bfloat16(), pattern, bias=bias))

@@ -13,7 +13,9 @@ from collections.abc import Sequence
 import torch
 from torch import Tensor
 
-from ..patterns import Pattern
+from ..._runtime.torch_compat import assume_constant_result
+from ..patterns import Pattern, Predicate
+from ..patterns.joins import list_members
 from ..patterns.windowed import Windowed
 from ..planning import scoring as roles
 from .tiles import Pairs, Tiles, covering_parts, sees, tiles_for
@@ -24,9 +26,19 @@ _EXPORTED = roles.TENSOR, roles.TABLE, roles.SLOPES, roles.END_SLOPES, roles.SIN
 _EXTRAS = roles.EXTRA_KEY, roles.EXTRA_VALUE, roles.EXTRA_MASK
 
 
+@assume_constant_result
 def is_exporting() -> bool:
-    """Whether `torch.onnx.export` is tracing. This does not import its package."""
+    """Whether `torch.onnx.export` is tracing. This does not import its package.
+
+    After an error the exporter tries again through Dynamo, which would take the answer to be no, and hide that error.
+    """
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()
+
+
+def check_pattern(pattern: Pattern) -> None:
+    """Refuse a `Predicate` before it becomes a mask, through an operator that ONNX lacks."""
+    if any(isinstance(member, Predicate) for member in list_members(pattern)):
+        raise NotImplementedError("ONNX export takes a Predicate only once it is prepared")
 
 
 def attend(
@@ -35,7 +47,9 @@ def attend(
     """Return the output and the lse of a validated call."""
     named, dtype = dict(terms), inputs[0].dtype
     if not all(role in _EXPORTED + _EXTRAS for role in named):
-        raise NotImplementedError("ONNX export takes no score_mod, dropout or block-sparse bias")
+        raise NotImplementedError("ONNX export takes no score_mod, dropout, block-sparse bias, or Alibi under OnGrid")
+    if torch.jit.is_tracing():
+        raise NotImplementedError("ONNX export of foveal needs dynamo=True, which is the default")
     shapes, sums = (inputs[0].shape[1:-2], inputs[1].shape[1:-2]), torch.promote_types(dtype, torch.float32)
     query, key, value = (tensor.flatten(1, -3).to(sums) for tensor in inputs)
     query = query * (query.shape[-1] ** -0.5 if scale is None else scale)

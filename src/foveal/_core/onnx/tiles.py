@@ -13,7 +13,9 @@ from torch import Tensor
 
 from ..patterns import Causal, Everything, Mask, Partition, Pattern, Prefix, Window
 from ..patterns.axis_window import AxisWindow, on_keys
+from ..patterns.cells import CELL, Cells
 from ..patterns.joins import Intersection, Joined, Union
+from ..patterns.on_grid import Cropped, Span
 from ..patterns.prepared import Prepared
 from ..patterns.windowed import Windowed
 
@@ -74,6 +76,8 @@ def covering_parts(pattern: Pattern) -> list[Pattern]:
     """Return windows and prefixes that hold all of a pattern's pairs between them, or else just `Everything`."""
     if isinstance(pattern, Prepared):
         return covering_parts(pattern.pattern)
+    if isinstance(pattern, Cropped) and isinstance(pattern.pattern, Prefix):  # Cropping only lowers the keys' numbers.
+        return [pattern.pattern]
     if not isinstance(pattern, Joined):
         return [pattern if _is_bounded(pattern) else Everything()]
     covers = [covering_parts(_within(part, pattern)) for part in pattern.parts]
@@ -178,8 +182,15 @@ def sees(pattern: Pattern, pairs: Pairs) -> Tensor:
     if isinstance(pattern, Joined):
         tests = (sees(part, pairs) for part in pattern.parts)
         return functools.reduce(operator.or_ if isinstance(pattern, Union) else operator.and_, tests)
+    if isinstance(pattern, Cropped):
+        rows, columns = Span(*pattern.rows).numbers(pairs.rows), Span(*pattern.columns).numbers(pairs.columns)
+        return sees(pattern.pattern, Pairs(rows, columns, (pattern.queries,), (pattern.keys,)))
     if isinstance(pattern, Mask):
         return pairs.look_up(pattern.visible)
+    if isinstance(pattern, Cells):
+        cells = pairs._replace(rows=pairs.rows // CELL, columns=pairs.columns // CELL).look_up(pattern.ids).long()
+        byte = pattern.bits.flatten().long()[((cells * CELL + pairs.rows % CELL) * CELL + pairs.columns % CELL) // 8]
+        return byte // byte.new_tensor([1 << bit for bit in range(8)])[pairs.columns % 8] % 2 == 1
     if isinstance(pattern, (Everything, Prefix)):
         return pairs.columns < min(getattr(pattern, "n", _ENDLESS), _ENDLESS)
     if isinstance(pattern, (Causal, Window)):

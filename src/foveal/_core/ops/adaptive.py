@@ -18,7 +18,7 @@ from ..patterns.blocks import count_blocks
 from ..patterns.limits import check_pairs, check_room
 from ..patterns.on_grid import OnGrid
 from ..patterns.recomputing import as_in_forward
-from ..patterns.varlen import Varlen
+from ..patterns.varlen import Lengths, Varlen
 from ..planning.choice import SHARE_BITS, BlockChoice, Blocking
 from ..planning.problem import Hardware
 from .autograd import is_plain
@@ -112,10 +112,11 @@ def with_blocks_chosen(
     scale: float | None,
     page_table: Tensor | None = None,
     kind: type[Blocks] = Chosen,
+    around: Varlen | None = None,
 ) -> Pattern:
     """Return a checked call's pattern, with each `Adaptive` replaced by its blocks as a pattern of this `kind`.
 
-    A checkpoint's recomputation gets the blocks of its forward pass.
+    A checkpoint's recomputation gets the blocks of its forward pass. `around` stands in where it has no sequences.
     """
     if pattern._has_geometry or not is_adaptive(pattern):
         return pattern
@@ -124,11 +125,18 @@ def with_blocks_chosen(
     query, key = query.detach(), key.detach().to(query.dtype)
 
     def choose(adaptive: Adaptive | OnGrid, sequences: Varlen | None) -> Pattern:
+        sequences = around if sequences is None else sequences
         if isinstance(adaptive, OnGrid):
+            if not is_adaptive(adaptive):
+                return adaptive
+            if isinstance(sequences, Lengths):
+                sequences = adaptive._lengths_within(sequences, query.shape[1], key.shape[1])
             grids = [
                 each.narrow(1, adaptive.start, adaptive._cells).unflatten(1, adaptive.shape) for each in (query, key)
             ]
-            return adaptive._around(with_blocks_chosen(adaptive.pattern, grids[0], grids[1], scale, kind=kind))
+            return adaptive._around(
+                with_blocks_chosen(adaptive.pattern, grids[0], grids[1], scale, None, kind, sequences)
+            )
         shape, by_mass = adaptive.block_shape, adaptive.mass is not None
         block, within = (
             list(shape) if isinstance(shape, tuple) else [shape],

@@ -400,6 +400,8 @@ def checked_call(
     if pattern._is_spatial:
         pattern = pattern._for_shapes(tuple(query.shape[1:-2]), tuple(key.shape[1:-2]))
     if not pattern._has_geometry:
+        if onnx.is_exporting():
+            onnx.check_pattern(pattern)
         pattern = pattern._evaluated(call_of(query, key))
         pattern = pattern if torch.compiler.is_compiling() else as_in_forward(pattern)
     elif isinstance(pattern, Prepared):

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from ..patterns import Alibi, Everything, Lengths, Mask, Pattern, RelativeBias
 from ..patterns.joins import Intersection, sequences_in
-from ..patterns.on_grid import OnGrid, Region, Restriction, grid_in
+from ..patterns.on_grid import OnGrid, Region, Restriction, ends_of, grid_in
 from ..patterns.prepared import Prepared
 from .adaptive import with_blocks_chosen
 from .checks import autocast
@@ -78,10 +78,12 @@ def _join(on_grid: Tensor, others: Tensor, start: int) -> Tensor:
     return torch.cat([before, on_grid, after], 1)
 
 
-def _separate(tokens: Tensor, grid: OnGrid) -> tuple[Tensor, Tensor]:
+def _separate(tokens: Tensor, grid: OnGrid, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """Return a view of the grid, and the other tokens. The gradient of one `split` is a single copy."""
     before, on_grid, after = tokens.split([grid.start, grid._cells, tokens.shape[1] - grid.start - grid._cells], 1)
-    others = before if after.shape[1] == 0 else after if grid.start == 0 else torch.cat([before, after], 1)
+    if grid.start == 0 or after.shape[1] == 0:
+        return on_grid.unflatten(1, grid.shape), after if grid.start == 0 else before
+    others = torch.cat([before.to(dtype), after.to(dtype)], 1)  # Under autocast, `cat` refuses float8.
     return on_grid.unflatten(1, grid.shape), others
 
 
@@ -106,7 +108,7 @@ def split(call: Part) -> Parts:
     regions = grid._regions(query.shape[1], key.shape[1])
     own = [_options_in(region, call, index == 0) for index, region in enumerate(regions)]
     (queries, other_queries), (keys, other_keys), (values, other_values) = (
-        _separate(tensor, grid) for tensor in (query, key, value)
+        _separate(tensor, grid, query.dtype) for tensor in (query, key, value)
     )
     within = Part(queries, keys, values, patterns[0], own[0])
     others = Part(other_queries, key, value, patterns[2], own[2]) if other_queries.shape[1] > 0 else None
@@ -138,26 +140,9 @@ def patterns_of(grid: OnGrid, pattern: Pattern, queries: int, keys: int) -> Sequ
     return [Restriction(grid, region, index == 0, queries, keys).of(pattern, sequences) for index, region in regions]
 
 
-def _find_ends(starts: Tensor | None, lengths: Tensor | None, tokens: int, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Return where each batch entry's sequence starts and ends. `gather` asserts that they are in range."""
-    numbers, zeros = torch.arange(tokens + 1, device=like.device), like.new_zeros(like.shape[0], dtype=torch.int64)
-    first = zeros if starts is None else numbers.gather(0, starts.long())
-    if lengths is None:
-        return first, zeros + tokens
-    count = numbers.gather(0, lengths.flatten().long())
-    return first, count if starts is None else numbers.gather(0, first + count)
-
-
-def _ends_of(lengths: Lengths, queries: int, keys: int) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
-    """Return the ends of the sequences' queries, and of their keys."""
-    rows = lengths._extents((queries,), (keys,))[0] if lengths._has_extents else lengths.query_lengths
-    of_queries = _find_ends(lengths.query_starts, rows, queries, lengths.key_lengths)
-    return of_queries, _find_ends(lengths.key_starts, lengths.key_lengths, keys, lengths.key_lengths)
-
-
 def _mark_sequences(lengths: Lengths, queries: int, keys: int) -> tuple[Tensor | None, Tensor]:
     """Return `[batch, tokens]` bools for the queries that are not padding, or None if all are not, and for the keys."""
-    (first, end), numbers = _ends_of(lengths, queries, keys)[1], torch.arange(keys, device=lengths.key_lengths.device)
+    (first, end), numbers = ends_of(lengths, queries, keys)[1], torch.arange(keys, device=lengths.key_lengths.device)
     return lengths._unpadded((queries,), (keys,)), (first[:, None] <= numbers) & (numbers < end[:, None])
 
 
@@ -182,7 +167,7 @@ def _slopes_and_shifts(alibi: Alibi, call: Part) -> tuple[Tensor, Tensor]:
     """Return `[batch, heads]` slopes, and each batch entry's distance from a query to the key that it lines up with."""
     (batch, queries, heads, _), keys, side = call.query.shape, call.key.shape[1], int(alibi.align == "end")
     if isinstance(lengths := sequences_in(call.pattern), Lengths):
-        of_queries, of_keys = _ends_of(lengths, queries, keys)
+        of_queries, of_keys = ends_of(lengths, queries, keys)
         return alibi.slopes.expand(batch, heads), of_keys[side] - of_queries[side]
     return alibi.slopes.expand(batch, heads), call.query.new_full((batch,), side * (keys - queries), dtype=torch.int64)
 

@@ -23,7 +23,7 @@ from .predicate import Predicate
 from .prepared import Prepared
 from .registry import register_pattern
 from .rules import Node, Sequences
-from .varlen import Packed, Varlen
+from .varlen import Lengths, Packed, Varlen
 
 _ALL_PLANES = slice(None), slice(None)
 _MOST_NESTED = 8
@@ -160,6 +160,14 @@ class OnGrid(Wrapper):
         rows, columns = (Span(tokens - self._cells, self.start, self._cells) for tokens in (queries, keys))
         return Region(grid, grid), Region(grid, columns), Region(rows, whole)
 
+    def _lengths_within(self, lengths: Lengths, queries: int, keys: int) -> Lengths:
+        """Return the part of each sequence that lies on the grid, in the grid's row-major numbers."""
+        sides = ends_of(lengths, queries, keys)
+        (row, row_end), (column, column_end) = (
+            [(end - self.start).clamp(0, self._cells) for end in side] for side in sides
+        )
+        return Lengths(column_end - column, row_end - row, key_starts=column, query_starts=row)
+
     def _numbers(self) -> list[int]:
         return [self.start, *self.shape]
 
@@ -222,6 +230,23 @@ def grid_in(pattern: Any) -> OnGrid | None:
         if isinstance(member, OnGrid):
             return member
     return None
+
+
+def _find_ends(starts: Tensor | None, lengths: Tensor | None, tokens: int, like: Tensor) -> tuple[Tensor, Tensor]:
+    """Return where each batch entry's sequence starts and ends. `gather` asserts that they are in range."""
+    numbers, zeros = torch.arange(tokens + 1, device=like.device), like.new_zeros(like.shape[0], dtype=torch.int64)
+    first = zeros if starts is None else numbers.gather(0, starts.long())
+    if lengths is None:
+        return first, zeros + tokens
+    count = numbers.gather(0, lengths.flatten().long())
+    return first, count if starts is None else numbers.gather(0, first + count)
+
+
+def ends_of(lengths: Lengths, queries: int, keys: int) -> tuple[tuple[Tensor, Tensor], tuple[Tensor, Tensor]]:
+    """Return the ends of the sequences' queries, and of their keys."""
+    rows = lengths._extents((queries,), (keys,))[0] if lengths._has_extents else lengths.query_lengths
+    of_queries = _find_ends(lengths.query_starts, rows, queries, lengths.key_lengths)
+    return of_queries, _find_ends(lengths.key_starts, lengths.key_lengths, keys, lengths.key_lengths)
 
 
 class Restriction(NamedTuple):
