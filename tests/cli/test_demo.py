@@ -110,7 +110,7 @@ def test_kinds_of_image(capsys, tmp_path, photo, name):
     mode, convert = KINDS[name]
     convert(photo).save(name)
     pixels, notices = images.read(tmp_path / name)
-    expected = values(photo.convert(mode))
+    expected = values((convert(photo) if name == "palette.gif" else photo).convert(mode))  # A palette loses colours.
     assert (pixels.shape, pixels.dtype, notices) == (expected.shape, np.float32, [])
     assert np.abs(pixels - expected).mean() < 0.01
     assert gain(run_demo(capsys, name)) > 5

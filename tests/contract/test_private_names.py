@@ -12,6 +12,7 @@ HOMES = "_runtime/torch_compat.py", "_runtime/triton_compat.py", "_core/tracing/
 OF_OTHER_LIBRARIES = {
     *("_asdict", "_fields", "_getframe", "_make", "_replace"),  # Python's.
     *("_attention_backend", "_attn_implementation", "_diffusers_hook", "_parallel_config"),  # Hugging Face's.
+    "_kv_page_views",
 }
 
 

@@ -230,12 +230,6 @@ def assert_different(got, other):
     assert (got - other).abs().max() > 1e-2
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def place(request, monkeypatch):
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    return request.param
-
-
 @pytest.mark.parametrize(
     "name", [pytest.param(name, marks=() if name in ("flux", "wan") else pytest.mark.thorough) for name in KNOWN]
 )

@@ -40,7 +40,6 @@ from foveal._core.ops.functions import with_score_mod
 from foveal._core.ops.operators import describe_call
 from foveal._core.ops.terms import Scored
 from foveal._core.patterns import Call
-from foveal._core.patterns.slots import window
 from foveal._core.tracing import Signature, parse, trace
 from foveal._morphology import dilation_passes
 from foveal._morphology.kernels import portable as dilation
@@ -184,7 +183,7 @@ def scores_for(flags, query, value, pattern):
         "bias": lambda: query.new_zeros(2, query.shape[1:-2].numel(), tokens),
         "padding": lambda: torch.zeros(2, 1, 1, tokens),
         "table": lambda: foveal.RelativeBias(
-            torch.zeros(2, *(2 * size - 1 for size in window(pattern, query.ndim - 3)))
+            torch.zeros(2, *(2 * each.size - 1 for each in pattern._windows(query.ndim - 3)))
         ),
         "alibi": lambda: foveal.Alibi(floats, "end"),
     }

@@ -52,6 +52,7 @@ def test_the_formula_agrees_with_the_plan(seed):
     tiles, runs = torch.zeros(count, 4, dtype=torch.int32), torch.zeros(count, MOST_RUNS, 2, dtype=torch.int32)
     intervals = torch.zeros(count, MOST_RUNS, 2, height, 1, dtype=torch.int32)
     cfg = SimpleNamespace(banded=True, varlen=False, tile_rows=height, columns=width, rows_are_keys=tiling.hide_padding)
+    cfg.boxes_on_grid = tiling.on_grid
     dump[count,](tiles, runs, intervals, schedule, cfg, MOST_RUNS)
     listed = {int(tile[Tile.ORIGIN + 2]): tile for tile in plan.tiles}
     assert sorted(tiles[:, 0].tolist()) == sorted(listed)

@@ -33,7 +33,7 @@ PATTERNS = [
     (lambda: Lengths(6), TypeError, "key_lengths must be a tensor, got int"),
     (lambda: Lengths(bools(2)), TypeError, "key_lengths must .*bool"),
     (lambda: Lengths(LENGTHS, LENGTHS.double()), TypeError, "query_lengths must .*float64"),
-    (lambda: Lengths(LENGTHS[None]), ValueError, r"key_lengths must .*\(1, 2\)"),
+    (lambda: Lengths(LENGTHS[None, None]), ValueError, r"key_lengths must .*\(1, 1, 2\)"),
     (lambda: Prefix(-1), ValueError, "n must be at least 0, got -1"),
     (lambda: Prefix(2.0), TypeError, "n must be an integer, got 2.0"),
     (lambda: Prefix(LENGTHS), TypeError, "n must be an integer"),

@@ -112,7 +112,7 @@ def takes_whole_windows(problem: Problem) -> bool:
     """Return whether the kernel for whole windows serves a problem. Where it can, it is the fastest."""
     scoring, geometry = problem.scoring, problem.geometry
     is_plain = scoring.softcap is None and [term.role for term in scoring.terms] in ([], [TABLE])
-    if not is_plain or problem.rule is not None or problem.page_size or problem.group > 1 or problem.is_empty:
+    if not is_plain or problem.rule is not None or problem.page_size or problem.is_empty or problem.group > 1:
         return False
     if problem.is_invariant or max(problem.dim, problem.value_dim) > _WIDEST[problem.dtype.itemsize]:
         return False

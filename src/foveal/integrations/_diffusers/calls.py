@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.nn import Module
 
+from ..._runtime.torch_compat import disable_dynamo
 from .families import OTHER, Family, Grid
 
 _WATCH = "_foveal_watch"
@@ -67,7 +68,7 @@ class Watch:
             setattr(model, _CHECKPOINT, _Checkpoint(checkpoint))
         _thread.grid = grid
 
-    @torch.compiler.disable(reason="foveal reads the timestep for dense_steps; use compile_repeated_blocks")
+    @disable_dynamo
     def _count_steps(self, arguments: dict[str, Any]) -> int:
         """Return the number of this call's step. Guidance repeats a timestep, and a noisier one starts a generation."""
         name, sign = self.family.timestep
