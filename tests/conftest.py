@@ -239,6 +239,19 @@ TOO_SLOW_FOR_CI = (
     "test_many_processes_start_at_once",
     "test_attention_at_random_lengths[sm_80]",
     "test_a_mask_from_compiled_code_may_be_edited_between_calls[compiled",
+    "test_a_table_and_extra_tokens[eager-cpu-float32-s",
+    "test_one_launch_plans_the_blocks_and_windows[portable-cpu",
+    "test_cpu_memory[grouped-heads]",
+    "test_a_moved_sequence_with_options_that_read_token_numbers[portable-cpu",
+    "test_causal_builders_and_patterns_agree[portable-cpu",
+    "test_a_module_in_onnx_runtime[partition-static]",
+    "test_what_is_not_finite_stays_in_its_sequence[portable-cpu-float16-Lengths-alone]",
+    "test_each_document_has_its_own_means[portable-cpu",
+    "test_of_processes_that_build_at_once_one_compiles",
+    "test_a_kernel_that_needs_32_bits_refuses_larger_tensors",
+    "test_the_morphological_classifier_learns_digits",
+    "test_a_home_that_cannot_be_written",
+    "test_compile_before_any_layout_is_derived",
 )
 """The starts of names that count as marked `thorough`."""
 
