@@ -237,7 +237,12 @@ TOO_SLOW_FOR_CI = (
     "test_a_broken_need_is_excused_only_if_there_is_nothing_to_write",
     "test_a_launcher_is_copied_as_a_function_is",
     "test_many_processes_start_at_once",
-    "test_attention_at_random_lengths[sm_80]",
+    "test_attention_at_random_lengths",
+    "test_a_package_gives_the_eager_results",
+    "test_sources_compile_as_c_and_as_cpp_with_the_shared_header",
+    "test_the_default_is_in_the_home_and_is_made_private",
+    "test_a_table_and_extra_tokens[eager-cpu-float32-window]",
+    "test_each_family_compiles[decoding-and-listing]",
     "test_a_mask_from_compiled_code_may_be_edited_between_calls[compiled",
     "test_a_table_and_extra_tokens[eager-cpu-float32-s",
     "test_one_launch_plans_the_blocks_and_windows[portable-cpu",
@@ -257,7 +262,7 @@ TOO_SLOW_FOR_CI = (
 
 
 def pytest_collection_modifyitems(items):
-    """Leaves about three in four of `portable`'s interpreted cases to a thorough run, as the interpreter is slow.
+    """Leaves most of `portable`'s interpreted cases to a thorough run, as the interpreter is slow.
 
     The digest of a case's name decides, so other cases and their order do not matter, except that a test always keeps
     the case with its lowest digest. A test that names a `sample` keeps that instead.
@@ -274,7 +279,7 @@ def pytest_collection_modifyitems(items):
             tests[item.path, item.originalname].append(item)
     for cases in tests.values():
         for item in sorted(cases, key=_digest)[1:]:
-            if _digest(item)[0] >= 256 // 4 and item.name not in _ALWAYS_INTERPRETED:
+            if _digest(item)[0] >= 256 // 16 and item.name not in _ALWAYS_INTERPRETED:
                 item.add_marker(pytest.mark.thorough)
 
 
