@@ -27,6 +27,7 @@ bench: $(ENVIRONMENT)
 	$(BIN)/python benchmarks/costs.py benchmarks/results
 	$(BIN)/python benchmarks/replaced.py benchmarks/results
 	$(BIN)/python benchmarks/sweep.py benchmarks/results
+	$(BIN)/python benchmarks/interfaces.py benchmarks/results
 	$(BIN)/python benchmarks/models.py benchmarks/results
 	$(BIN)/python benchmarks/vision.py benchmarks/results
 	$(BIN)/python benchmarks/wan.py benchmarks/results

@@ -17,9 +17,9 @@ from typing import Any
 
 import torch
 import transformers
-from record import record
+from record import record, record_some
 from torch import Tensor
-from turns import Turn, in_turns
+from turns import Turn
 
 from foveal._bench import results
 from foveal._bench.contenders import installed
@@ -265,15 +265,5 @@ _ROWS = [
 ROWS = {row.name: row for row in _ROWS}
 
 
-def main(folder: str, *names: str) -> int | str:
-    if others := [name for name in names if name not in ROWS]:
-        return f"there is no row {', '.join(others)}; the rows are {', '.join(ROWS)}"
-    if not torch.cuda.is_available():
-        print("PyTorch finds no GPU, so the models do not run.")
-        return 0
-    results.check_folder(Path(folder, "models"), {"cuda"})
-    return in_turns(functools.partial(_record, Path(folder, "models")), [ROWS[name] for name in names or ROWS])
-
-
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]) if sys.argv[1:] else __doc__)
+    sys.exit(record_some("models", ROWS, *sys.argv[1:], job=_record) if sys.argv[1:] else __doc__)

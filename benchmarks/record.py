@@ -6,6 +6,7 @@ the exit status is 1.
 
 import functools
 import sys
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import torch
@@ -24,6 +25,19 @@ def record(folder: Path, row: AnyRow, turn: Turn) -> None:
         print(*line, sep=" | ", flush=True)
     if result["missing"]:
         raise RuntimeError(f"the row is recorded without some contenders: {result['missing']}")
+
+
+def record_some(
+    part: str, rows: Mapping[str, AnyRow], folder: str, *names: str, job: Callable[..., None] = record
+) -> int | str:
+    """Record another script's rows, or those that are named, in its `part` of the results."""
+    if others := [name for name in names if name not in rows]:
+        return f"there is no row {', '.join(others)}; the rows are {', '.join(rows)}"
+    if not torch.cuda.is_available():
+        print(f"PyTorch finds no GPU, so the {part} do not run.")
+        return 0
+    results.check_folder(Path(folder, part), {"cuda"})
+    return in_turns(functools.partial(job, Path(folder, part)), [rows[name] for name in names or rows])
 
 
 def main(folder: str, *names: str) -> int | str:

@@ -9,17 +9,14 @@ import functools
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
-from record import record
+from record import record_some
 from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
-from turns import in_turns
 
-from foveal._bench import results
 from foveal._bench.operations import Operation
 from foveal.integrations.transformers import register
 
@@ -148,15 +145,5 @@ ROWS = {
 }
 
 
-def main(folder: str, *names: str) -> int | str:
-    if others := [name for name in names if name not in ROWS]:
-        return f"there is no row {', '.join(others)}; the rows are {', '.join(ROWS)}"
-    if not torch.cuda.is_available():
-        print("PyTorch finds no GPU, so the models do not run.")
-        return 0
-    results.check_folder(Path(folder, "models"), {"cuda"})
-    return in_turns(functools.partial(record, Path(folder, "models")), [ROWS[name] for name in names or ROWS])
-
-
 if __name__ == "__main__":
-    sys.exit(main(*sys.argv[1:]) if sys.argv[1:] else __doc__)
+    sys.exit(record_some("models", ROWS, *sys.argv[1:]) if sys.argv[1:] else __doc__)
