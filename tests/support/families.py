@@ -11,6 +11,7 @@ import torch
 
 import foveal
 from foveal import Blocks, Causal, Lengths, Neighborhood, Packed, sparse
+from foveal._core import dispatch
 from foveal._core.kernels.hopper import halos
 from foveal._runtime import binding
 
@@ -87,9 +88,11 @@ def _learned(backend):
     return _attention((300,), 64, foveal.Predicate(lambda b, h, i, j: j <= 2 * i), backend, score_mod=score_mod)
 
 
-def _halves():
+def _halves(backend):
     query, key, value = (_randn(2, 13, 15, 2, 32) for _ in range(3))
-    return foveal.neighborhood_apply(foveal.neighborhood_scores(query, key, Neighborhood(7)), value, Neighborhood(7))
+    with dispatch.override(backend):
+        scores = foveal.neighborhood_scores(query, key, Neighborhood(7))
+        return torch.autograd.grad(foveal.neighborhood_apply(scores, value, Neighborhood(7)).sum(), key)[0]
 
 
 def _morphological(aggregate):
@@ -126,6 +129,9 @@ FAMILIES = {
     "small-window": lambda: _attention(
         (13, 15), 32, Neighborhood(7), None, bias=foveal.RelativeBias(_randn(2, 13, 13))
     ),
+    "float32": lambda: foveal.attention(
+        *(_randn(1, 23, 25, 2, 32, dtype=torch.float32) for _ in range(3)), Neighborhood(3)
+    ),
     "key means": _key_means,
     "decoding": _decoding,
     "packed": lambda: _attention((300,), 72, Packed(torch.tensor([0, 90, 90, 300]).cuda()) & Causal(), "hopper"),
@@ -145,7 +151,8 @@ FAMILIES = {
     "on a grid": lambda: _attention((5 + 23 * 25,), 64, foveal.OnGrid(Neighborhood(15), (23, 25), 5), "hopper"),
     "8-bit": lambda: _in_8_bits((700,), Causal()),
     "8-bit-adaptive": lambda: _in_8_bits((9, 12, 15), foveal.Adaptive((4, 4, 4), keep=0.3)),
-    "halves": _halves,
+    "hopper-halves": lambda: _halves("hopper"),
+    "portable-halves": lambda: _halves("portable"),
     "merge": lambda: foveal.merge(_randn(2, 1, 77, 2, 40).unbind(), _randn(2, 1, 77, 2, dtype=torch.float32).unbind())[
         0
     ],

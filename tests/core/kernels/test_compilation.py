@@ -61,7 +61,12 @@ HOPPER += [
     "bfloat16 64 long cache",
     "bfloat16 192 128 deterministic",
 ]
-HALOS = ["bfloat16 32 small", "float16 64 dilated table many", "float16 24 64 small negative"]
+HALOS = [
+    "bfloat16 32 small",
+    "float16 64 dilated unfused",
+    "float16 64 dilated table many",
+    "float16 24 64 small negative",
+]
 SCORED = ["float16 32 softcap sink dropout extras", "float16 32 alibi softcap extras"]
 CUBES = ["bfloat16 128 cubes", "bfloat16 256 cubes forward", "float16 64 cubes compressed"]
 PORTABLE = ["float16 128 bias", "bfloat16 256", "float32 250 misaligned"]

@@ -7,7 +7,20 @@ import pytest
 import torch
 
 import foveal
-from foveal import Adaptive, Blocks, Causal, Lengths, Mask, Neighborhood, OnGrid, Packed, Partition, Prefix, Window
+from foveal import (
+    Adaptive,
+    Blocks,
+    Causal,
+    Lengths,
+    Mask,
+    Neighborhood,
+    OnGrid,
+    Packed,
+    Partition,
+    Prefix,
+    Window,
+    _runtime,
+)
 from foveal._bench.regimes import HARD_FOR_8_BITS, hard_for_8_bits
 from foveal._core.kernels.contract import Inputs
 from foveal._core.ops.operators import describe_call
@@ -174,3 +187,14 @@ def test_the_copies_give_the_logits_and_the_values(device, monkeypatch):
     in_order = (values[0, 0] * value_scales).mT.reshape(8, 4, 2, 2, 64).transpose(1, 2).reshape(128, 64)
     assert _error(in_order[:112], value.view(112, 64)) < 0.04
     assert not in_order[112:].any()
+
+
+def test_programs_that_take_several_heads_make_the_same_copies(device, monkeypatch):
+    inputs = Target("portable", device, torch.float16).inputs((3, 5), (4, 9), batch=1, heads=3, dim=64)
+    problem, copies = describe_call(Inputs(*inputs), Neighborhood(3), None)[0].in_8_bits, []
+    for share in 1, 2:
+        monkeypatch.setattr(quantising, "minimum", lambda *_, share=share: share)
+        _runtime.clear()
+        copies.append([each.view(torch.uint8) for each in _copies(problem, *inputs)])
+    _runtime.clear()
+    torch.testing.assert_close(*copies)

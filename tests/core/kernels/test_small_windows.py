@@ -9,6 +9,7 @@ from foveal._core.planning import problem as problems
 from foveal._core.planning.halos import halo_for
 from foveal._core.planning.plan import Tile, Tiling, make_plans
 from tests.support.score_options import EVERYTHING, check, make_options, skip_the_interpreter
+from tests.support.targets import Target
 
 pytest.importorskip("triton")
 
@@ -43,6 +44,16 @@ def test_windows(portable, force, case, names):
     force(True)
     pattern, tokens = WINDOWS[case]
     check(portable, portable.inputs(tokens, heads=1 if portable.is_interpreted else 2), pattern, names)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("gathered", [True, False])
+@pytest.mark.parametrize(("case", "dim"), [("7x7", 32), ("7x7-dilated", 24), ("3x3x3-mixed", 64)])
+def test_float32_on_a_gpu(force, gathered, case, dim):
+    """On Hopper both forms multiply it in parts."""
+    force(gathered)
+    target, (pattern, tokens) = Target("portable", "cuda", torch.float32), WINDOWS[case]
+    check(target, target.inputs(tokens, batch=5, dim=dim), pattern, "table")
 
 
 @pytest.mark.parametrize("case", ["band", "3x3x3-mixed"])

@@ -16,7 +16,7 @@ from foveal._errors import CompileError
 from tests import conftest
 from tests.support.paths import STORED
 from tests.support.peaks import peak_bytes
-from tests.support.targets import Target
+from tests.support.targets import Target, on
 from tests.support.unfused_reference import hold, kernel_sizes, plain_apply, plain_scores, results, slots
 
 VECTORS = STORED / "natten"
@@ -25,7 +25,7 @@ MIXED = (5, 7), Neighborhood((3, 2), stride=(2, 1), dilation=(1, 2), causal=(Tru
 
 
 def _targets(params, interpreted=True):
-    """`hopper` has no kernels of its own for the halves."""
+    """`hopper` takes only a few windows, and has tests of its own."""
     kept = [param for param in params if param.values[0].backend in ("eager", "portable")]
 
     @pytest.fixture(params=[param for param in kept if interpreted or not param.values[0].is_interpreted])
@@ -119,6 +119,34 @@ def test_sizes_beyond_the_kernels(fast_target, sizes, deterministic):
     _compare(fast_target, *MIXED, **sizes)
 
 
+@pytest.fixture(params=[on("hopper", "cuda", "bfloat16"), on("hopper", "cuda", "float16")])
+def hopper(request, serve_by, monkeypatch):
+    """A program takes several batch-heads, and the last one fewer."""
+    monkeypatch.setattr("foveal._core.kernels.hopper.halos.batch_heads_per_program", lambda *_: 5)
+    serve_by("hopper", halves.KERNELS)
+    return request.param
+
+
+@pytest.mark.parametrize(
+    ("tokens", "pattern", "dim"),
+    [
+        ((27, 20), Neighborhood(7), 32),
+        ((27, 20), Neighborhood(7), 56),
+        ((17, 9), Neighborhood(3), 8),
+        ((29, 22), Neighborhood(7, dilation=(2, 3)), 32),
+        ((19, 26), Neighborhood((6, 8), causal=True), 24),
+        ((21, 24), Neighborhood((8, 6), stride=(4, 2)), 32),
+        ((24, 24), Neighborhood((9, 8)), 32),
+        ((27, 5), Neighborhood(7, edge="cut"), 32),
+        ((3, 11, 13), Neighborhood((1, 5, 5), dilation=(2, 1, 1)), 32),
+    ],
+    ids=str,
+)
+def test_in_hoppers_halo_kernel(hopper, tokens, pattern, dim, deterministic):
+    assert halves.backend_name(*hopper.inputs(tokens, dim=dim)[:2], pattern) == "hopper"
+    _compare(hopper, tokens, pattern, batch=7, heads=3, dim=dim)
+
+
 def test_work_in_small_pieces(monkeypatch):
     halos = eager.halos
     monkeypatch.setattr(eager, "halos", lambda geometry, dim, budget, *rest: halos(geometry, 1 << 30, budget, *rest))
@@ -139,13 +167,22 @@ VIEWS = {
 }
 
 
+def _compare_views(target, view):
+    tokens, pattern = MIXED
+    query, key, value = map(view, target.inputs(tokens))
+    weights = view(target.randn(*query.shape[:-1], 6))
+    _compare_scores(pattern, query, key, _table(target, pattern, 2, 2).mT.contiguous().mT, weights)
+    _compare_apply(pattern, weights, value, query)
+
+
 @pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
 def test_views(fast_target, view):
-    tokens, pattern = MIXED
-    query, key, value = map(view, fast_target.inputs(tokens))
-    weights = view(fast_target.randn(*query.shape[:-1], 6))
-    _compare_scores(pattern, query, key, _table(fast_target, pattern, 2, 2).mT.contiguous().mT, weights)
-    _compare_apply(pattern, weights, value, query)
+    _compare_views(fast_target, view)
+
+
+@pytest.mark.parametrize("view", VIEWS.values(), ids=VIEWS)
+def test_views_in_hoppers_halo_kernel(hopper, view):
+    _compare_views(hopper, view)
 
 
 @pytest.mark.parametrize("shape", [(2, 2, 35, 35), (2, 35, 35), (2, 1, 1, 35), (35, 1), ()], ids=str)

@@ -11,16 +11,35 @@ from collections.abc import Sequence
 
 from torch import Tensor
 
-from ..dispatch import portable_or_eager
+from ..dispatch import Backend, Candidate, KernelTable
 from ..kernels.eager.table_gradient import table_gradient
-from ..kernels.support import narrow_cannot_serve
+from ..kernels.support import hopper_cannot_serve, narrow_cannot_serve
 from ..patterns import Neighborhood
 from ..patterns.slots import window
-from ..planning.problem import describe, lse_dtype
+from ..planning.problem import Problem, describe, lse_dtype
+from ..planning.shared_halos import can_run_unfused, halo_kernel_pays
 
 __all__ = ["apply", "backend_name", "scores", "spread", "table_gradient"]
 
-KERNELS = portable_or_eager("_core.kernels.portable.unfused", "_core.kernels.eager.unfused", narrow_cannot_serve)
+
+def _hopper_cannot_serve(problem: Problem) -> str | None:
+    return hopper_cannot_serve(problem) or (None if can_run_unfused(problem) else "takes only small windows on a map")
+
+
+def _hopper_is_slower(problem: Problem) -> str | None:
+    return None if halo_kernel_pays(problem) else "is slower than portable's kernel"
+
+
+KERNELS = KernelTable(
+    {
+        "hopper": Backend(
+            [Candidate("hopper halo", "_core.kernels.hopper.halos.unfused")], _hopper_cannot_serve, _hopper_is_slower
+        ),
+        "portable": Backend([Candidate("portable", "_core.kernels.portable.unfused")], narrow_cannot_serve),
+        "eager": Backend([Candidate("eager", "_core.kernels.eager.unfused")]),
+    },
+    name="unfused",
+)
 
 
 def scores(query: Tensor, key: Tensor, table: Tensor | None, pattern: Neighborhood, zero_masked: bool) -> Tensor:

@@ -38,11 +38,13 @@ _BIAS_COST = 1.4  # The factor on a pair's cost, unless its bias is hoisted.
 _TOKEN_COST = 8  # Picoseconds to read a column. Among boxes that fit one step, this favours the smaller.
 # The small-window kernel may be a little slower than hopper's: its backward is deterministic and needs no dq_accum.
 _PREFERENCE = {"hopper": 1.2, "portable": 1}
+_BY_PARTS = {32: 1.25, 64: 1.25, 128: math.inf}
+"""The factor on its cost where float32 is multiplied in parts, by the widest head dim. Few rows share their making."""
 _LARGEST_WINDOW = 512  # No halo beyond it pays, so larger windows skip the search.
 
 # Rows and columns of a step. Registers and shared memory set the largest.
 _LOOPED_STEPS = {32: (16, 64), 64: (16, 32), 128: (32, 64), 256: (32, 32)}
-_SINGLE_STEPS = {32: (16, 64), 64: (16, 32), 128: (16, 32), 256: (16, 16)}  # For float32, lone or not.
+_SINGLE_STEPS = {32: (16, 32), 64: (16, 32), 128: (16, 32), 256: (16, 16)}  # For float32, lone or not.
 _LONE_STEPS: dict[int, dict[int, dict[int, float]]] = {
     32: {16: {32: 400, 64: 420, 96: 500, 128: 590, 160: 760, 192: 900}},
     64: {16: {32: 570, 64: 655, 96: 1000, 128: 1330}},
@@ -162,6 +164,12 @@ def problem_width(problem: Problem) -> int:
     return width_of(max(problem.dim, problem.value_dim), 32)
 
 
+def multiplies_parts(problem: Problem) -> bool:
+    """Return whether float32 runs on the tensor cores, as `portable`'s `products` does it. That pays on Hopper."""
+    is_hopper = problem.hardware is not None and problem.hardware.architecture == "sm_90"
+    return problem.dtype == torch.float32 and is_hopper and problem_width(problem) in _BY_PARTS
+
+
 def may_hoist(problem: Problem) -> bool:
     """Return whether biases can move out of the loop over the batch: they are the same for all entries, and small."""
     return all(problem.scoring.terms[place].role == TABLE for place in problem.scoring.biases)
@@ -222,7 +230,8 @@ def halos_pay(problem: Problem, rival: str) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def _halos_cost_less(problem: Problem, rival: str) -> bool:
-    return halo_cost(problem) < tiled_cost(problem, rival) * _PREFERENCE[rival]
+    factor = _BY_PARTS[problem_width(problem)] if multiplies_parts(problem) else 1
+    return halo_cost(problem) * factor < tiled_cost(problem, rival) * _PREFERENCE[rival]
 
 
 def halos_beat_tiles(problem: Problem) -> bool:

@@ -28,7 +28,8 @@ _LARGEST, _SHARE_UNIT = tl.constexpr(numbers.LARGEST_PRODUCT), tl.constexpr(2.0*
 _HEAVIEST = tl.constexpr(2.0**numbers.WEIGHT_BITS)
 _LOWEST, _HIGHEST = tl.constexpr(-(2**31)), tl.constexpr(2**31 - 1)
 _VECTOR = 8  # Elements, which are 16 bytes or more.
-_ELEMENTS_AT_ONCE = 8192  # Of a program of `means`: eight loads of each thread are in flight.
+_ELEMENTS_AT_ONCE = 16384  # Of a program of `means`: 16 loads of each thread are in flight.
+_PARTS = tl.constexpr(8)  # Tokens that threads load side by side, whose sums meet only at the end.
 _TILE, _DEPTH = tl.constexpr(64), tl.constexpr(32)  # Of a product.
 
 
@@ -115,7 +116,12 @@ def _pool(side: Side, program: tl.tensor, BLOCK: tl.constexpr, cfg: tl.constexpr
     channels = piece * cfg.width + tl.arange(0, cfg.width)
     start = side.vectors.data + (batch * strides.batch + head * strides.head) * cfg.unit
     start += channels if cfg.aligned else channels * strides.dim
-    sums, size, first, last = tl.zeros([cfg.width], tl.float32), 0 * block, 0 * block + _HIGHEST, 0 * block + _EMPTY
+    sums, size, first, last = (
+        tl.zeros([_PARTS, cfg.width], tl.float32),
+        0 * block,
+        0 * block + _HIGHEST,
+        0 * block + _EMPTY,
+    )
     for done in range(0, BLOCK[0] * BLOCK[1] * BLOCK[2], cfg.rows):
         within = opaque(done + tl.arange(0, cfg.rows), cfg.ptx)
         offsets = within // (BLOCK[1] * BLOCK[2]), within // BLOCK[2] % BLOCK[1], within % BLOCK[2]
@@ -128,13 +134,16 @@ def _pool(side: Side, program: tl.tensor, BLOCK: tl.constexpr, cfg: tl.constexpr
             first, last = tl.minimum(first, tl.min(tl.where(is_real, ids, _HIGHEST))), tl.maximum(last, tl.max(ids))
             size += tl.sum(is_real.to(tl.int32))
         at = start[None, :] + (dot3(place, (strides.x, strides.y, strides.z)) * cfg.unit)[:, None]
-        sums += tl.sum(tl.load(at, is_real[:, None] & (channels < cfg.dim)[None, :], 0.0).to(tl.float32), 0)
+        vectors = tl.load(at, is_real[:, None] & (channels < cfg.dim)[None, :], 0.0).to(tl.float32)
+        sums += tl.sum(vectors.reshape([cfg.rows // _PARTS, _PARTS, cfg.width]), 0)
     if not cfg.has_sequences:
         size, last = size + 1, 0 * block
         for axis in tl.static_range(3):
             size *= tl.minimum(side.tokens[axis] - origin[axis], BLOCK[axis])
     row = (batch * side.heads + head) * blocks + block
-    tl.store(side.means + row * (cfg.pieces * cfg.width) + channels, sums / tl.maximum(size, 1).to(tl.float32))
+    tl.store(
+        side.means + row * (cfg.pieces * cfg.width) + channels, tl.sum(sums, 0) / tl.maximum(size, 1).to(tl.float32)
+    )
     if (head == 0) & (piece == 0):
         facts = side.facts + 2 * batch_block.to(tl.int64)
         tl.store(facts, tl.where(first >= last, last, _SHARED))

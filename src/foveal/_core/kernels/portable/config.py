@@ -10,7 +10,7 @@ import torch
 from ...._runtime import memoize
 from ...patterns.geometry import Triple
 from ...planning.device_plan import has_long_runs
-from ...planning.halos import halo_for, lone_reach, may_hoist, problem_width
+from ...planning.halos import halo_for, lone_reach, may_hoist, multiplies_parts, problem_width
 from ...planning.plan import EACH_ALONE, Tiling
 from ...planning.problem import Hardware, Problem, width_of
 from ...planning.selected import fitted_boxes, follows_formula
@@ -92,8 +92,9 @@ _SINGLE_BY_PARTS: dict[str, dict[int, _Step]] = {
     "forward": {64: _Step(128, 64, 8, 2), 128: _Step(128, 32, 8, 2)},
     "keys": {64: _Step(64, 64, 4, 1), 128: _Step(64, 64, 8, 1, splits_columns=True)},
     "queries": {64: _Step(64, 64, 4, 1), 128: _Step(64, 64, 8, 1, splits_columns=True)},
-    "tensor": _SINGLE["tensor"],
+    "tensor": {**_SINGLE["tensor"], 64: _Step(64, 64, 4, 1)},
 }
+_MAP_BY_PARTS = _Step(64, 64, 4, 2)  # Forward, up to dim 64. On a map, taller tiles would see far more keys.
 # Wide heads on Hopper. A sum of 64 x 512 takes half of all registers, and each warpgroup holds half of its channels.
 _WIDE_HOPPER = {
     "forward": _Step(64, 32, 8, 2, splits_columns=True),
@@ -250,13 +251,7 @@ class Cut(NamedTuple):
     step: _Step
     gathered: bool
     lone: bool
-    by_parts: bool = False
-
-
-def _multiplies_parts(problem: Problem) -> bool:
-    """Whether float32 runs on the tensor cores, as `products` does it. Only wgmma has the registers for that."""
-    is_fast = (problem.hardware or INTERPRETER).architecture == "sm_90" and problem_width(problem) <= 128
-    return problem.dtype == torch.float32 and is_fast and not takes_halos(problem)
+    by_parts: bool
 
 
 def is_wide(problem: Problem) -> bool:
@@ -300,7 +295,8 @@ def _tiled_step(problem: Problem, which: Pass, by_parts: bool = False) -> _Step:
     is_vast = table is _HALF_ROOMY and room >= _VAST and width <= 128
     if which == "tensor" and is_vast and len(problem.scoring.biases) == 1:
         return _HALF_VAST
-    step = table[_LIKE.get(which, which)][width]
+    is_on_map = by_parts and which == "forward" and width == 64 and not problem.geometry.is_sequence
+    step = _MAP_BY_PARTS if is_on_map else table[_LIKE.get(which, which)][width]
     is_crowded = which == "captured" or problem.scoring.has_many_loads
     return step._replace(columns=min(step.columns, _MOST_CROWDED)) if is_crowded else step
 
@@ -323,9 +319,9 @@ def _decoding_step(problem: Problem) -> _Step:
     return _Step(rows, columns, 4, tiled.stages, _THREE_PROGRAMS if is_small else None)
 
 
-def _halo_step(problem: Problem, rows: int, columns: int, which: Pass) -> _Step:
+def _halo_step(problem: Problem, rows: int, columns: int, which: Pass, by_parts: bool) -> _Step:
     if problem.dtype == torch.float32:
-        return _Step(rows, columns, 4, 1)
+        return _Step(rows, columns, rows // 16 if by_parts else 4, 1)
     if which in ("apply", "spread") and problem_width(problem) == 32:
         # Weights are too narrow to load ahead, so more warps must take turns.
         return _Step(rows, columns, rows // 16, 2, 168)
@@ -336,13 +332,13 @@ def _halo_step(problem: Problem, rows: int, columns: int, which: Pass) -> _Step:
 def cut_for(problem: Problem, which: Pass, allows_parts: bool = True) -> Cut:
     """Choose a pass's boxes. A kernel `allows_parts` if it multiplies through `products`."""
     geometry = problem.geometry.transposed() if which in TRANSPOSED else problem.geometry
+    by_parts = allows_parts and multiplies_parts(problem)
     if which in _UNFUSED or (which != "decode" and takes_halos(problem)):
         hoist = may_hoist(problem) and problem.scoring.function is None
         hoist = hoist and (which not in KEY_PASSES or problem.group == 1)
         halo = halo_for(geometry, problem_width(problem), problem.dtype, hoist)
         tiling = Tiling(geometry, halo.row_box, halo.column_box, True, EACH_ALONE, (halo.rows, halo.columns))
-        return Cut(tiling, _halo_step(problem, halo.rows, halo.columns, which), True, halo.is_lone)
-    by_parts = allows_parts and _multiplies_parts(problem)
+        return Cut(tiling, _halo_step(problem, halo.rows, halo.columns, which, by_parts), True, halo.is_lone, by_parts)
     step = _decoding_step(problem) if which == "decode" else _tiled_step(problem, which, by_parts)
     sums_boxes = which in BOX_SUMS
     tiling = Tiling(

@@ -31,7 +31,8 @@ from ...common.block_schedule import (
 )
 from ...common.device_tables import BlockSchedule
 from ...common.operands import Operand
-from ...common.quantising import Boxes, Rows, box_slot, first_slot
+from ...common.quantising import Rows
+from ...common.quantising_kernels import Boxes, box_slot, first_slot
 from ...common.scores import hide_extras, sink_of
 from ...common.softmax import finish
 from ..channels import scaled

@@ -52,10 +52,10 @@ def _assign(planner: Planner, problem: Problem, which: Pass) -> Iterator[tuple[B
         yield schedule, Assignment(batch_heads, step), lanes * -(-(schedule.items // lanes) // batch_heads)
 
 
-def _add_pass(
-    problem: Problem, config: Config, buffers: Sides, numbers: Any, score_mod: ScoreMod | tuple[()], sums: Any = None
+def add_pass(
+    problem: Problem, config: Config, buffers: Sides, numbers: Any, score_mod: ScoreMod | tuple[()], by_part: Any = None
 ) -> None:
-    """Add a pass's launch for each part. `sums` has a buffer for each part, if the pass is for a table."""
+    """Add a pass's launch for each part. `by_part` has each one's sums for a table, or its slots."""
     planner, geometry = buffers.row_qk.planner, config_for(problem, config.which)[1].geometry
     vectors = (problem.value_dim // 8,) if config.has_residual else ()
     for at, (schedule, assignment, programs) in enumerate(_assign(planner, problem, config.which)):
@@ -63,7 +63,7 @@ def _add_pass(
         columns = geometry.column_shape, schedule.columns, geometry.dilation, STRIP, config.width
         sides = zip(buffers, (rows, rows, columns, columns, rows, rows), strict=True)
         descriptors, placements = zip(*(_UNUSED if b is None else describe(b, *side) for b, side in sides), strict=True)
-        rest = numbers, (sums[at],) if sums else vectors, schedule, assignment, scale_of(problem), score_mod
+        rest = numbers, (by_part[at],) if by_part else vectors, schedule, assignment, scale_of(problem), score_mod
         planner.launch(_kernel, programs, config, *descriptors, Sides(*placements), *rest)
 
 
@@ -72,7 +72,7 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     numbers = RowOutputs.of(outputs, problem.geometry.row_shape)
     buffers, score_mod = Sides(query, None, key, value, outputs.out, None), score_mod_for(problem, inputs.terms, None)
     config, _ = config_for(problem, "forward", False, outputs.row_stats is not None, outputs.residual is not None)
-    _add_pass(problem, config, buffers, numbers, score_mod)
+    add_pass(problem, config, buffers, numbers, score_mod)
 
 
 def _table_sums(problem: Problem, table: Buffer) -> list[Buffer]:
@@ -103,11 +103,11 @@ def backward(
     dq, dk, dv, score_mod = query.new_empty(query.shape), None, None, score_mod_for(problem, inputs.terms, None)
     config, _ = config_for(problem, "table and queries" if sums else "queries", grad_outputs.lse is not None)
     sources = _sources(problem, outputs, grad_outputs, stats)
-    _add_pass(problem, config, Sides(query, grad, key, value, dq, None), sources, score_mod, sums)
+    add_pass(problem, config, Sides(query, grad, key, value, dq, None), sources, score_mod, sums)
     if needs_grad.key or needs_grad.value:
         dk, dv = key.new_empty(key.shape), value.new_empty(value.shape)
         config, _ = config_for(problem, "keys")
-        _add_pass(problem, config, Sides(key, value, query, grad, dk, dv), stats, score_mod)
+        add_pass(problem, config, Sides(key, value, query, grad, dk, dv), stats, score_mod)
     if sums:
         return Gradients(dq, dk, dv, [table_gradient(inputs.terms[0], sums)])
     return Gradients(dq, dk, dv, term_gradients(Backward(problem, inputs, outputs, grad, stats, score_mod), needs_grad))

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, Literal
+from typing import ClassVar, Literal, get_args
 
 import torch
 
@@ -13,9 +13,11 @@ from ....planning.plan import Tiling
 from ....planning.problem import Problem
 from ....planning.shared_halos import ROW_BOX, STRIP, lines_seen, shared_tiling
 from ...common.score_mod import ScoreModConfig, score_mod_fields
+from ...common.slots import Unfused
 
-Pass = Literal["forward", "keys", "queries", "table and queries"]
+Pass = Literal["forward", "keys", "queries", "table and queries"] | Unfused
 """Those of backward are named after their rows."""
+_TRANSPOSED = "keys", "spread"
 
 PROGRAMS = 2  # Per multiprocessor.
 ROWS = math.prod(ROW_BOX)
@@ -47,7 +49,11 @@ class Config(ScoreModConfig):
 
     @property
     def rows_are_keys(self) -> bool:
-        return self.which == "keys"
+        return self.which in _TRANSPOSED
+
+    @property
+    def is_unfused(self) -> bool:
+        return self.which in get_args(Unfused)
 
     @property
     def for_table(self) -> bool:
@@ -55,15 +61,20 @@ class Config(ScoreModConfig):
 
     @property
     def row_tensors(self) -> int:
-        return 1 if self.which == "forward" else 2
+        """That are read."""
+        return {"apply": 0, "spread": 0, "scores": 1, "forward": 1}.get(self.which, 2)
+
+    @property
+    def column_tensors(self) -> int:
+        return 2 - self.is_unfused
 
     @property
     def results(self) -> int:
-        return 1 + self.rows_are_keys
+        return 1 + (self.which == "keys")
 
     @property
     def statistics(self) -> int:
-        return 0 if self.which == "forward" else 3
+        return 0 if self.which == "forward" or self.is_unfused else 3
 
     @property
     def columns(self) -> int:
@@ -76,33 +87,33 @@ class Config(ScoreModConfig):
     @property
     def stage_bytes(self) -> int:
         """That TMA brings for a batch-head."""
-        return (self.row_tensors * ROWS + 2 * self.columns) * self.width * self.dtype.itemsize
+        return (self.row_tensors * ROWS + self.column_tensors * self.columns) * self.width * self.dtype.itemsize
 
     @property
     def producer_registers(self) -> int:
         """The addresses of a halo's statistics need more, which only the lightest pass can spare."""
-        return 40 if self.rows_are_keys and not self.biases and self.width == 32 else 24
+        return 40 if self.which == "keys" and not self.biases and self.width == 32 else 24
 
     @property
     def stages(self) -> int:
         results = self.results * ROWS * self.width * self.dtype.itemsize
         numbers = self.statistics * 4 * (self.columns if self.rows_are_keys else ROWS)
-        return min((_ROOM - results) // (self.stage_bytes + numbers), _MOST_STAGES)
+        return min((_ROOM - results) // (self.stage_bytes + numbers), _MOST_STAGES + self.is_unfused)
 
 
 def config_for(
     problem: Problem, which: Pass, has_grad_lse: bool = False, saves: bool = False, has_residual: bool = False
 ) -> tuple[Config, Tiling]:
-    tiling = shared_tiling(problem.geometry.transposed() if which == "keys" else problem.geometry)
+    tiling = shared_tiling(problem.geometry.transposed() if which in _TRANSPOSED else problem.geometry)
     assert tiling is not None, "the caller has checked that the halos fit"
     usual, most = lines_seen(tiling.geometry)
     config = Config(
-        **score_mod_fields(problem, rows_are_keys=which == "keys"),
+        **score_mod_fields(problem, rows_are_keys=which in _TRANSPOSED),
         dtype=problem.dtype,
         which=which,
         width=problem_width(problem),
         strips=tiling.column_box[1] // STRIP[1],
-        usual_lines=usual if which == "keys" else most,
+        usual_lines=usual if which in _TRANSPOSED else most,
         most_lines=most,
         explicit=not problem.folds_scale,
         has_grad_lse=has_grad_lse,

@@ -63,6 +63,6 @@ def attend(program: Program, cfg: gl.constexpr) -> None:
         if cfg.has_residual:
             HALF: gl.constexpr = program.buffers.result.dtype
             precise = acc * (factor * rounding_correction(row_sum, rounded_sum, HALF))[:, None]
-            store_residual(outputs.residual, precise, gl.where(inside, at.to(gl.int32), -1), program.sums[0], HALF)
+            store_residual(outputs.residual, precise, gl.where(inside, at.to(gl.int32), -1), program.by_part[0], HALF)
         batch, head = next_batch_head(program, batch, head)
     tma.store_wait(0)

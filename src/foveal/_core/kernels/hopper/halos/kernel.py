@@ -11,12 +11,17 @@ from .forward import attend
 from .keys import differentiate_keys
 from .producer import load
 from .queries import differentiate_queries
+from .slots import weigh_columns, write_scores
 from .state import LINE, LINES, Assignment, Program, Sides
 
 
 @gluon.jit
 def _compute(program: Program, cfg: gl.constexpr) -> None:
-    if cfg.rows_are_keys:
+    if cfg.which == "scores":
+        write_scores(program, cfg)
+    elif cfg.is_unfused:
+        weigh_columns(program, cfg)
+    elif cfg.rows_are_keys:
         differentiate_keys(program, cfg)
     elif cfg.statistics > 0:
         differentiate_queries(program, cfg)
@@ -34,7 +39,7 @@ def halo_kernel(
     second_result: gl.base_value,
     placements: Sides,
     numbers: gl.tuple,
-    sums: gl.tuple,
+    by_part: gl.tuple,
     schedule: BlockSchedule,
     assignment: Assignment,
     scale: Scale,
@@ -43,11 +48,12 @@ def halo_kernel(
 ) -> None:
     """Allocate shared memory and start the warps. A descriptor that the pass does not use is None."""
     rows, results = boxes_for(row_qk, cfg.stages), boxes_for(result, 1)
+    columns = boxes_for(qk_input, cfg.stages * cfg.strips)
     buffers = Sides(
         rows,
         rows if row_dov is None else boxes_for(row_dov, cfg.stages),
-        boxes_for(qk_input, cfg.stages * cfg.strips),
-        boxes_for(dov_input, cfg.stages * cfg.strips),
+        columns,
+        columns if dov_input is None else boxes_for(dov_input, cfg.stages * cfg.strips),
         results,
         results if second_result is None else boxes_for(second_result, 1),
     )
@@ -55,7 +61,7 @@ def halo_kernel(
         row_qk,
         row_qk if row_dov is None else row_dov,
         qk_input,
-        dov_input,
+        qk_input if dov_input is None else dov_input,
         result,
         result if second_result is None else second_result,
     )
@@ -69,6 +75,8 @@ def halo_kernel(
         stats = rows
     WRITERS: gl.constexpr = 1 + 32 * (cfg.statistics > 0)  # Each lane of the producer arrives for its statistics.
     pipeline = Pipeline(stats, barriers(cfg.stages, WRITERS), barriers(cfg.stages, 1))
-    program = Program(descriptors, placements, buffers, pipeline, numbers, sums, schedule, assignment, scale, score_mod)
+    program = Program(
+        descriptors, placements, buffers, pipeline, numbers, by_part, schedule, assignment, scale, score_mod
+    )
     fence_async_shared()
     gl.warp_specialize([(_compute, (program, cfg)), (load, (program, cfg))], [1], [cfg.producer_registers])

@@ -42,6 +42,8 @@ class Own(NamedTuple):
     """Of its lines. It takes at least the usual number."""
     shifts: gl.tuple
     """For each, the biases and the mask as one thing to add."""
+    seen: gl.tuple
+    """The masks alone."""
 
 
 @gluon.jit
@@ -64,15 +66,15 @@ def own_lines(program: Program, work: Work, cfg: gl.constexpr) -> Own:
     mask = schedule.masks + mask_number(schedule, work.run).to(gl.int64) * (2 * _WARPS + HEIGHT * _ROWS)
     first = gl.minimum(gl.load(mask + warp), HEIGHT - cfg.usual_lines)
     words = mask + 2 * _WARPS + gl.arange(0, _ROWS, gl.SliceLayout(1, PRODUCT))
-    along, shifts = gl.arange(0, LINE, gl.SliceLayout(0, PRODUCT)), ()
+    along, shifts, masks = gl.arange(0, LINE, gl.SliceLayout(0, PRODUCT)), (), ()
     for at in gl.static_range(cfg.most_lines):
         line = first + at
         seen = (gl.load(words + line * _ROWS, line < HEIGHT, 0)[:, None] >> pinned(along)[None, :] & 1) != 0
         bias = (
             sum_biases(score_mod, line_pairs(program, work, line, cfg), None, cfg, -1) if len(cfg.biases) > 0 else 0.0
         )
-        shifts = shifts + (pinned(gl.where(seen, bias, float("-inf"))),)
-    return Own(first, gl.load(mask + _WARPS + warp) - first, shifts)
+        shifts, masks = shifts + (pinned(gl.where(seen, bias, float("-inf"))),), masks + (seen,)
+    return Own(first, gl.load(mask + _WARPS + warp) - first, shifts, masks)
 
 
 @gluon.jit

@@ -8,7 +8,7 @@ from ....._runtime.triton_compat import copy_to_shared, tma_load
 from ...common.block_schedule import box_offsets, class_offset, class_steps, is_inside, row_places
 from ...common.bwd_preprocess import DELTA, OFFSET, ROW_MAX, statistics_at
 from ..pipelines import stage_of, wait_empty
-from .state import LINES, QK_INPUT, RESULT, ROW_BOX, STRIP, Program, Work, line_origin, next_batch_head, work_of
+from .state import LINES, QK_INPUT, ROW_BOX, STRIP, Program, Work, line_origin, next_batch_head, work_of
 
 _LANES = gl.constexpr(gl.BlockedLayout([1], [32], [1], [0]))
 
@@ -67,7 +67,7 @@ def load(program: Program, cfg: gl.constexpr) -> None:
         mbarrier.expect(pipeline.full.index(stage), cfg.stage_bytes)
         for side in gl.static_range(cfg.row_tensors):
             _fetch(program, side, batch_head, work.origin, stage, stage)
-        for side in gl.static_range(QK_INPUT, RESULT):
+        for side in gl.static_range(QK_INPUT, QK_INPUT + cfg.column_tensors):
             for strip in gl.static_range(cfg.strips):
                 _fetch(program, side, batch_head, line_origin(work, strip * LINES), stage, stage * cfg.strips + strip)
         batch, head = next_batch_head(program, batch, head)

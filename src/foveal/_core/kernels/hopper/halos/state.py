@@ -25,7 +25,10 @@ ROW_QK, ROW_DOV, QK_INPUT, DOV_INPUT, RESULT = (gl.constexpr(place) for place in
 
 
 class Sides(NamedTuple):
-    """One thing for each tensor. The rows of forward have no dO, and only keys have a second result."""
+    """One thing for each tensor. The rows of forward have no dO, and only keys have a second result.
+
+    An unfused operation has one tensor of columns. Its rows stand both for an input and for the result.
+    """
 
     row_qk: gl.base_value
     row_dov: gl.base_value
@@ -62,9 +65,9 @@ class Program(NamedTuple):
     """A stage is all that one batch-head reads. The pipeline's own buffers hold the queries' `numbers`."""
     numbers: gl.tuple
     """`RowOutputs` in forward, `Sources` in the queries' pass, and the statistics in the keys'."""
-    sums: gl.tuple
+    by_part: gl.tuple
     """For a table, the tensor of each program's sums of the logits' gradients. For a residual, its row's length in
-    groups of eight channels."""
+    groups of eight channels. For an unfused operation, its `Slots`."""
     schedule: BlockSchedule
     assignment: Assignment
     scale: Scale

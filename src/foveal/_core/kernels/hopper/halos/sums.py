@@ -23,7 +23,7 @@ def _upper_and_lower(pairs: gl.tensor) -> tuple:
 @gluon.jit
 def _own_sums(program: Program) -> gl.tensor:
     """Return the address of this program's `[entries of the table, rows]` sums."""
-    return program.sums[0] + gl.program_id(0).to(gl.int64) * program.score_mod.table_size * _ROWS
+    return program.by_part[0] + gl.program_id(0).to(gl.int64) * program.score_mod.table_size * _ROWS
 
 
 @gluon.jit
