@@ -2,17 +2,17 @@
 
 from __future__ import annotations
 
+import weakref
 import zlib
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
-from torch.utils.weak import WeakIdKeyDictionary
 
 from ..._runtime.torch_compat import tensor_version
 from ..patterns import Blocks, Pattern, Predicate
 from ..patterns.checks import is_capturing
-from .autograd import is_plain
+from .autograd import are_plain_tensors, is_intercepted
 from .checks import call_of
 from .prepare import prepare
 
@@ -22,13 +22,16 @@ class MismatchedMask(ValueError, RuntimeError):
 
 
 class _Converted(NamedTuple):
-    key: tuple[Any, ...]
+    fields: list[Any]
+    function: list[Any]
+    """The states of the mask's fields, and of its `mask_mod`."""
     tensors: list[Tensor]
-    """Those whose ids are in the key."""
+    """Those whose ids are in the states."""
     pattern: Pattern
 
 
-_converted = WeakIdKeyDictionary()
+_converted: dict[int, _Converted] = {}
+"""By the id of a mask, for as long as that lives."""
 
 
 def _layout(counts: Tensor, indices: Tensor, rows: int, columns: int) -> Tensor:
@@ -72,12 +75,36 @@ def _check(mask: Any, query: Tensor, key: Tensor) -> None:
         raise MismatchedMask("block_mask is a slice of another, and needs a mask_mod for its own rows assigned")
 
 
-def _state_of(tensor: Tensor) -> tuple[int, ...]:
+def _lists_of(mask: Any) -> tuple[Tensor | None, ...]:
+    return mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
+
+
+def _state_of(tensor: Tensor | None) -> tuple[int, ...]:
     """Return what changes when a tensor does. Writes through NumPy or `.data` leave its version, so a CPU's is read."""
+    if tensor is None:
+        return ()
     state = id(tensor), tensor_version(tensor), tensor.data_ptr()
     if not tensor.is_cpu:
         return state
     return *state, zlib.crc32(tensor.new_empty(0, dtype=torch.uint8).set_(tensor.untyped_storage()).numpy().data)
+
+
+def _fields_of(mask: Any, query: Tensor, key: Tensor) -> list[Any]:
+    """Return all that a mask's checks and conversion depend on, short of what its `mask_mod` computes."""
+    batch, queries, heads, _ = query.shape
+    call = batch, queries, heads, key.shape[1], query.device
+    return [call, callable(mask.mask_mod), *mask.BLOCK_SIZE, *mask.seq_lengths, *map(_state_of, _lists_of(mask))]
+
+
+def _is_current(known: _Converted, mask: Any, query: Tensor, key: Tensor) -> bool:
+    """Whether nothing has changed since a mask was converted. It then passes the same checks too."""
+    try:
+        if _fields_of(mask, query, key) != known.fields:
+            return False
+        text, captured = Predicate(mask.mask_mod)._trace(query.device)
+        return captured is not None and [text, *map(_state_of, captured)] == known.function
+    except RuntimeError:  # A new tensor has no version, or no memory.
+        return False
 
 
 def pattern_of(mask: Any, query: Tensor, key: Tensor) -> Pattern:
@@ -86,18 +113,20 @@ def pattern_of(mask: Any, query: Tensor, key: Tensor) -> Pattern:
     It is prepared and kept until the mask's fields, or the tensors that its `mask_mod` captures, change. Where versions
     would not show that, in a CUDA graph and for inference tensors, each call converts it.
     """
+    may_keep = not is_intercepted() and not is_capturing(query.device)
+    known = _converted.get(id(mask)) if may_keep else None
+    if known is not None and _is_current(known, mask, query, key):
+        return known.pattern
     _check(mask, query, key)
-    lists = mask.kv_num_blocks, mask.kv_indices, mask.full_kv_num_blocks, mask.full_kv_indices
-    if not is_plain(query, key, *lists) or is_capturing(query.device):
+    if not may_keep or not are_plain_tensors((query, key, *_lists_of(mask))):
         return _convert(mask, query.shape[1], key.shape[1])
     text, captured = Predicate(mask.mask_mod)._trace(query.device)
-    tensors = [each for each in (*lists, *(captured or ())) if each is not None]
-    if captured is None or not is_plain(*captured) or any(map(Tensor.is_inference, tensors)):
+    tensors = [each for each in (*_lists_of(mask), *(captured or ())) if each is not None]
+    if captured is None or not are_plain_tensors(captured) or any(map(Tensor.is_inference, tensors)):
         return _convert(mask, query.shape[1], key.shape[1])
-    call = call_of(query, key)
-    state = text, tuple(mask.BLOCK_SIZE), call, *map(_state_of, tensors)
-    known = _converted.get(mask)
-    if known is None or known.key != state:
-        pattern = prepare(_convert(mask, query.shape[1], key.shape[1])._evaluated(call), query, key)
-        known = _converted[mask] = _Converted(state, tensors, pattern)
-    return known.pattern
+    states = _fields_of(mask, query, key), [text, *map(_state_of, captured)]
+    pattern = prepare(_convert(mask, query.shape[1], key.shape[1])._evaluated(call_of(query, key)), query, key)
+    if known is None:
+        weakref.finalize(mask, _converted.pop, id(mask), None)
+    _converted[id(mask)] = _Converted(*states, tensors, pattern)
+    return pattern

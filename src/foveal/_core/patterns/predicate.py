@@ -27,7 +27,7 @@ from .rules import Grid, Node, Sequences
 from .selection import Planes
 
 NAME = "Predicate's fn"
-_SIGNATURE = Signature(NAME, None)
+_SIGNATURE = Signature(NAME, None, must_lower=True)
 
 EVALUATORS: dict[str, Any] = {}
 """The function that turns a traced predicate into "cells". It launches a kernel, so `ops/predicates.py` enters it."""

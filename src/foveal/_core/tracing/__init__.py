@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime.torch_compat import assume_constant_result, disable_dynamo, is_dynamo_imported, never_compile_alone
+from ..._runtime.torch_compat import assume_constant_result, disable_dynamo, never_compile_alone
 from .compiled import trace_in_dynamo
 from .functions import FAILED, Function, Signature, on_device, parse, run
 from .program import Program
 from .replay import PREFIX, Replay
+from .torch_compat import frame_callback
 
 __all__ = [
     "Function",
@@ -43,8 +44,8 @@ def trace(
         text, captured = trace_in_dynamo(fn, signature, device, sources)
     else:  # Where Dynamo has given up on the caller, it would still compile `fn`.
         shares = not torch.compiler.is_compiling()
-        text, captured = (_run_uncompiled if is_dynamo_imported() else run)(fn, signature, device, shares)
-    return text, on_device(captured, device)
+        text, captured = (run if frame_callback() is None else _run_uncompiled)(fn, signature, device, shares)
+    return text, on_device(captured, device) if captured else captured
 
 
 @assume_constant_result
@@ -54,11 +55,11 @@ def _keep_whole() -> None:
 
 
 def try_to_lower(fn: Callable[..., Any], signature: Signature, device: torch.device) -> tuple[str, list[Tensor] | None]:
-    """Do as `trace` for a function that becomes a `Program`. For any other, return the reason and None.
+    """Do as `trace` with a signature that `must_lower`. If the function is no `Program`, return the reason and None.
 
     The caller then maps the function itself over the pairs, which raises again if the fault is the function's.
     """
-    text, tensors = trace(fn, Signature(signature.name, signature.score, signature.differentiates, True), device)
+    text, tensors = trace(fn, signature, device)
     return (text[len(FAILED) :], None) if text.startswith(FAILED) else (text, tensors)
 
 

@@ -9,7 +9,7 @@ from __future__ import annotations
 
 import math
 import threading
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import Any, NoReturn, TypeVar
 
@@ -29,17 +29,25 @@ from ..._runtime.torch_compat import (
     tensor_version,
 )
 from .indexing import isin, subscript
-from .program import SCORE
+from .lowering import LOWERINGS
+from .program import COMPARISONS, SCORE
 from .recording import Recorder, Untraceable, new_argument, new_captured
 from .torch_compat import size_hint
 
 _T = TypeVar("_T")
 _META = torch.device("meta")
 _SYMBOLIC = torch.SymInt, torch.SymFloat, torch.SymBool
+_CAPTURED = Tensor, *_SYMBOLIC
 _READS: tuple[Any, ...] = subscript, torch.ops.aten.index.Tensor, torch.ops.aten.index, embedding
 _READS += torch.gather, Tensor.gather, torch.index_select, Tensor.index_select, torch.select, Tensor.select
 _results: PlanCache[tuple[Any]] = PlanCache(most_entries=4096)
-_local = threading.local()
+
+
+class _Local(threading.local):
+    trace: Trace | None = None
+
+
+_local = _Local()
 
 
 class Symbol(Tensor):
@@ -54,7 +62,7 @@ class Symbol(Tensor):
 
     @classmethod
     def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        trace = getattr(_local, "trace", None)
+        trace = _local.trace
         if trace is None:
             with disable_subclass_functions():
                 return function(*args, **(kwargs or {}))
@@ -64,22 +72,39 @@ class Symbol(Tensor):
         return "<a traced tensor>"
 
 
-def _forward(name: str) -> None:
-    """Let a method skip PyTorch's search for `__torch_function__`, which takes longer than the look-up."""
-    function = getattr(Tensor, name)
+def _method(function: Any) -> Callable[..., Any]:
+    """Return a method that skips PyTorch's search for `__torch_function__`, which takes longer than the look-up."""
 
-    def method(*args: Any) -> Any:
-        trace = getattr(_local, "trace", None)
-        return function(*args) if trace is None else trace.call(function, args, None)
+    def method(*args: Any, **kwargs: Any) -> Any:
+        trace = _local.trace
+        return function(*args, **kwargs) if trace is None else trace.call(function, args, kwargs)
 
-    setattr(Symbol, name, method)
+    return method
+
+
+def _operator(function: Any) -> Callable[..., Any]:
+    """Do the same for a binary operator. With a symbol or an int, as most have, it makes `Trace.call`'s key itself."""
+
+    def operator(left: Symbol, right: Any) -> Any:
+        trace, kind = _local.trace, type(right)
+        if trace is None:
+            return function(left, right)
+        if (kind is Symbol or kind is int) and not trace.written:
+            is_tracked, other = trace.differentiates and torch.is_grad_enabled(), right if kind is int else right.token
+            if known := _results.get((function, is_tracked, trace.default_dtype, left.token, other)):
+                return known[0]
+        return trace.call(function, (left, right), None)
+
+    return operator
 
 
 _ARITHMETIC = "add", "sub", "mul", "truediv", "floordiv", "mod", "pow", "and", "or", "xor", "lshift", "rshift"
-for _name in *_ARITHMETIC, *(f"r{each}" for each in _ARITHMETIC), "lt", "le", "gt", "ge", "eq", "ne", "neg", "invert":
-    _forward(f"__{_name}__")
-for _name in "__abs__", "abs", "__getitem__", *(f"__i{each}__" for each in _ARITHMETIC):
-    _forward(_name)
+_BINARY = *(side + each for side in ("", "r", "i") for each in _ARITHMETIC), *COMPARISONS, "getitem"
+for _name in *LOWERINGS, "__neg__", "__invert__", "__abs__", "to", "bool", "int", "long", "float":
+    if hasattr(Tensor, _name):
+        setattr(Symbol, _name, _method(getattr(Tensor, _name)))
+for _name in _BINARY:
+    setattr(Symbol, f"__{_name}__", _operator(getattr(Tensor, f"__{_name}__")))
 
 
 def in_isolation(function: Callable[..., _T], *arguments: Any) -> _T:
@@ -218,16 +243,16 @@ class Trace:
         self.tensors: list[Any] = []
         """They may be symbolic numbers too."""
         self._leaves: dict[int, Symbol] = {}
-        self._written: dict[object, tuple[object, Symbol]] = {}
+        self.written: dict[object, tuple[object, Symbol]] = {}
         """By memory that was written to: the token of the symbol that wrote, and what that now holds."""
-        self._default_dtype = torch.get_default_dtype()
+        self.default_dtype = torch.get_default_dtype()
 
     def _make(self, make: Callable[..., _T], *description: Any) -> _T:
         return _shared(make, *description) if self._shares else in_isolation(make, *description)
 
     def run(self, function: Callable[..., Any], arguments: Sequence[Any]) -> Any:
         """Return the function's result, as a symbol if it is a tensor."""
-        outer, _local.trace = getattr(_local, "trace", None), self
+        outer, _local.trace = _local.trace, self
         try:
             if not self._shares or is_function_mode_enabled():
                 with _SymbolsFirst(self):
@@ -242,7 +267,7 @@ class Trace:
                 raise Overwritten
         if type(result) in (bool, int, float):
             result = self.arguments[SCORE].new_full((), result, dtype=torch.bool if type(result) is bool else None)
-        return self._resolve(result, []) if isinstance(result, Tensor) else result
+        return self._resolve((result,), [])[0] if isinstance(result, Tensor) else result
 
     def fix_sizes(self, lengths: Any) -> None:
         """Have a compiler guard those of the captured tensors' symbolic sizes that have these lengths."""
@@ -254,7 +279,7 @@ class Trace:
     def _capture(self, tensor: Any) -> Symbol:
         shape: tuple[int, ...]
         if isinstance(tensor, _SYMBOLIC):
-            kinds = torch.int64, self._default_dtype, torch.bool
+            kinds = torch.int64, self.default_dtype, torch.bool
             shape, dtype = (), kinds[_SYMBOLIC.index(type(tensor))]
         else:
             if self._shares and tensor.is_meta and self.device.type != "meta":
@@ -269,51 +294,55 @@ class Trace:
         leaf = self._leaves[id(tensor)] = self._make(_captured, len(self._leaves), shape, dtype, self.differentiates)
         return leaf
 
-    def _resolve(self, item: Any, key: list[Any]) -> Any:
-        """Return an argument with symbols for its tensors, and add to `key` what tells it from others."""
-        kind = type(item)
-        if kind is not Symbol:
-            if kind is int or item is None:
+    def _resolve(self, items: Iterable[Any], key: list[Any]) -> list[Any]:
+        """Return arguments with symbols for their tensors, and add to `key` what tells them from others."""
+        resolved = []
+        for item in items:
+            kind = type(item)
+            if kind is Symbol:
+                item = self._latest(item) if self.written else item
+                key.append(item.token)
+            elif kind is int or item is None:
                 key.append(item)
-                return item
-            if kind is tuple or kind is list:
+            elif kind is tuple or kind is list:
                 key.append((kind, len(item)))
-                return kind([self._resolve(each, key) for each in item])
-            if not isinstance(item, (Tensor, *_SYMBOLIC)):
-                if kind is slice:
-                    key.append(kind)
-                    return slice(*self._resolve((item.start, item.stop, item.step), key))
-                if kind is np.ndarray:
-                    _refuse_numpy()
-                key.append((kind, repr(item) if isinstance(item, float) else item))  # -0.0 equals 0.0.
-                return item
-            leaf = self._leaves.get(id(item))
-            item = self._capture(item) if leaf is None else leaf
-        while item.memory in self._written:
-            token, successor = self._written[item.memory]
+                item = kind(self._resolve(item, key))
+            elif kind is slice:
+                key.append(kind)
+                item = slice(*self._resolve((item.start, item.stop, item.step), key))
+            elif issubclass(kind, _CAPTURED):
+                leaf = self._leaves.get(id(item))
+                item = self._capture(item) if leaf is None else leaf
+                item = self._latest(item) if self.written else item
+                key.append(item.token)
+            elif kind is np.ndarray:
+                _refuse_numpy()
+            else:
+                key.append((kind, item.hex() if isinstance(item, float) else item))  # -0.0 equals 0.0.
+            resolved.append(item)
+        return resolved
+
+    def _latest(self, symbol: Symbol) -> Symbol:
+        """Return what a symbol holds after the function's writes."""
+        while symbol.memory in self.written:
+            token, successor = self.written[symbol.memory]
             if self._shares:
                 raise Aliased
-            if token is not item.token:
+            if token is not symbol.token:
                 raise Untraceable("a write to a tensor that has views")
-            item = successor
-        key.append(item.token)
-        return item
+            symbol = successor
+        return symbol
 
     def call(self, function: Any, args: Sequence[Any], kwargs: dict[str, Any] | None) -> Any:
         """Apply one of PyTorch's functions to arguments that include a symbol."""
         if function in _REWRITTEN:
             return _REWRITTEN[function](*args, **(kwargs or {}))
         is_tracked = self.differentiates and torch.is_grad_enabled()
-        key = [function, is_tracked, self._default_dtype]
-        args = list(args)
-        for place, each in enumerate(args):
-            if type(each) is Symbol and not self._written:  # The usual case, without a call.
-                key.append(each.token)
-            else:
-                args[place] = self._resolve(each, key)
+        key = [function, is_tracked, self.default_dtype]
+        args = self._resolve(args, key)
         if kwargs:
             key += kwargs
-            kwargs = {name: self._resolve(each, key) for name, each in kwargs.items()}
+            kwargs = dict(zip(kwargs, self._resolve(kwargs.values(), key), strict=True))
         known = _results.get(tuple(key))
         if known is not None:
             return known[0]
@@ -339,7 +368,7 @@ class Trace:
         if any(target is leaf for leaf in self._leaves.values()):
             raise Untraceable("a write of a pair's number to a tensor that all pairs share")
         result = result if result.dtype == target.dtype else result.to(target.dtype)
-        self._written[target.memory] = target.token, result
+        self.written[target.memory] = target.token, result
         return result
 
 

@@ -11,6 +11,9 @@ from torch.utils import _python_dispatch
 
 _C: Any = torch._C
 
+frame_callback = _C._dynamo.eval_frame.get_eval_frame_callback
+"""What Dynamo does with each function that this thread calls. It is None outside compiled code."""
+
 
 class DispatchMode(_python_dispatch.TorchDispatchMode):
     """A dispatch mode for a thread of its own, which Dynamo never sees."""
