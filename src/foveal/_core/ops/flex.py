@@ -51,9 +51,9 @@ def flex_attention(
             raise NotImplementedError(f"{name} must be [batch, heads, tokens, dim], got shape {tuple(tensor.shape)}")
     _check_options(query, key, enable_gqa, return_lse, kernel_options, return_aux)
     (query,), batch = autocast(query), query.shape[0]
-    q, k, v = [
-        (each if each.dtype == query.dtype else each.to(query.dtype)).transpose(1, 2) for each in (query, key, value)
-    ]
+    if not query.dtype == key.dtype == value.dtype:
+        key, value = key.to(query.dtype), value.to(query.dtype)
+    q, k, v = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
     if k.shape[0] != batch and k.shape[0] == v.shape[0] == 1:
         if block_mask is None or block_mask.kv_num_blocks.shape[0] != batch:
             raise ValueError(f"a key with a batch of 1 needs a block_mask with the query's batch of {batch}")
@@ -61,10 +61,12 @@ def flex_attention(
     pattern = None if block_mask is None else pattern_of(block_mask, q, k)
     wants_lse, wants_max = (return_lse, False) if return_aux is None else (return_aux.lse, return_aux.max_scores)
     results = attention(q, k, v, pattern, scale=scale, score_mod=score_mod, return_lse=wants_lse, return_max=wants_max)
+    if return_aux is None and not return_lse:
+        return _in_order_of(query, results.transpose(1, 2))
     out, *per_row = results if wants_lse or wants_max else (results,)
     out, per_row = _in_order_of(query, out.transpose(1, 2)), [each.mT.contiguous() for each in per_row]
     if return_aux is None:
-        return (out, per_row[0]) if return_lse else out
+        return out, per_row[0]
     from torch.nn.attention.flex_attention import AuxOutput  # Its module imports Dynamo, as the caller has done.
 
     return out, AuxOutput(per_row[0] if wants_lse else None, per_row[-1] if wants_max else None)

@@ -12,8 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ..._runtime.torch_compat import disable_dynamo, is_dynamo_imported
-from ..tracing import Program, Signature, try_to_lower, warn_untraced
+from ..._runtime.torch_compat import disable_dynamo
+from ..tracing import Program, Signature, frame_callback, try_to_lower, warn_untraced
 from ..tracing.evaluation import Evaluation
 from ..tracing.program import BATCH, HEAD
 from .base import Call, Lowering, Pattern
@@ -86,8 +86,8 @@ class Predicate(Pattern):
         if any([size == 0 for size in sizes]):  # noqa: C419
             return Mask(torch.zeros((), dtype=torch.bool, device=call.device))
         if not torch.compiler.is_dynamo_compiling():
-            # Where Dynamo has given up on `fn`, it would still compile the steps. Importing it takes seconds.
-            cells = disable_dynamo(Predicate._compress) if is_dynamo_imported() else Predicate._compress
+            # Where Dynamo has given up on `fn`, it would still compile the steps.
+            cells = Predicate._compress if frame_callback() is None else disable_dynamo(Predicate._compress)
             return cells(self, call, may_wait=False)
         text, tensors = self._trace(call.device)
         if tensors is not None:

@@ -11,7 +11,8 @@ from torch import Tensor
 
 from ..._runtime.torch_compat import assume_constant_result, disable_dynamo, never_compile_alone
 from .compiled import trace_in_dynamo
-from .functions import FAILED, Function, Signature, on_device, parse, run
+from .functions import FAILED, Function, Signature, on_device, parse
+from .guards import run_unless_known
 from .program import Program
 from .replay import PREFIX, Replay
 from .torch_compat import frame_callback
@@ -21,6 +22,7 @@ __all__ = [
     "Program",
     "Replay",
     "Signature",
+    "frame_callback",
     "parse",
     "trace",
     "try_to_lower",
@@ -28,7 +30,7 @@ __all__ = [
     "warn_untraced",
 ]
 
-_run_uncompiled = disable_dynamo(run)
+_run_uncompiled = disable_dynamo(run_unless_known)
 _warned: set[tuple[object, str]] = set()
 
 
@@ -44,7 +46,8 @@ def trace(
         text, captured = trace_in_dynamo(fn, signature, device, sources)
     else:  # Where Dynamo has given up on the caller, it would still compile `fn`.
         shares = not torch.compiler.is_compiling()
-        text, captured = (run if frame_callback() is None else _run_uncompiled)(fn, signature, device, shares)
+        run = run_unless_known if frame_callback() is None else _run_uncompiled
+        text, captured = run(fn, signature, device, shares)
     return text, on_device(captured, device) if captured else captured
 
 

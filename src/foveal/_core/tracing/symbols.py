@@ -1,8 +1,8 @@
 """Calling a user's function on `Symbol`s, which stand for one pair's numbers.
 
-The function runs at every call, so no Python value is ever stale, and whatever does not depend on the pair is simply
-computed. That is quick because symbols are remembered: an operation that was seen before costs one look-up. A new one
-runs under the `Recorder` in a thread of its own, where none of the caller's modes, hooks or transforms applies.
+Whatever does not depend on the pair is simply computed. A function that `guards` cannot vouch for runs at every call.
+That is quick because symbols are remembered: an operation that was seen before costs one look-up. A new one runs under
+the `Recorder` in a thread of its own, where none of the caller's modes, hooks or transforms applies.
 """
 
 from __future__ import annotations
@@ -207,6 +207,10 @@ _REWRITTEN: dict[Any, Any] = {
 }
 
 
+def has_symbol(args: Any, kwargs: Any) -> bool:
+    return any(type(each) is Symbol for each in pytree.tree_leaves((args, kwargs)))
+
+
 class _SymbolsFirst(TorchFunctionMode):
     """Keeps operations on symbols from the modes below, such as those of `torch.export`.
 
@@ -218,7 +222,7 @@ class _SymbolsFirst(TorchFunctionMode):
         self._trace = trace
 
     def __torch_function__(self, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if any(type(each) is Symbol for each in pytree.tree_leaves((args, kwargs))):
+        if has_symbol(args, kwargs):
             return self._trace.call(function, args, kwargs)
         return function(*args, **(kwargs or {}))
 
