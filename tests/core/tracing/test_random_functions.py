@@ -78,6 +78,23 @@ def test_the_source_of_kernels(device, batch, monkeypatch):
         case.check(slope, case.slope, tolerance)
 
 
+@pytest.mark.filterwarnings("ignore::RuntimeWarning:triton")
+def test_the_rough_erf_keeps_its_bounds(device, monkeypatch):
+    from foveal._core.kernels.common import function_math
+    from tests.support.function_kernel import exact_in_place_of_approximate, run_source
+
+    if device == "cpu":
+        monkeypatch.setattr(function_math, "approximate", exact_in_place_of_approximate)
+    ends = torch.tensor([0, 1e-30, 1e-10, 10, 1e4, 1e30, torch.inf, torch.nan])
+    sizes = torch.cat([ends, torch.logspace(-4, 0, 248), torch.linspace(0, 5, 256)])
+    scores = torch.cat([sizes, -sizes]).view(1, 1, 32, 32).to(device)
+    program = parse(trace(lambda s, b, h, i, j: s.erf(), SIGNATURE, scores.device)[0])
+    got, want = run_source(program, scores, [], rough=True)[0].double(), scores.double().erf()
+    torch.testing.assert_close(got, want, rtol=0, atol=2e-6, equal_nan=True)
+    torch.testing.assert_close(got, want, rtol=5e-5, atol=0, equal_nan=True)
+    assert torch.equal(got[scores.abs() >= 4], scores[scores.abs() >= 4].sign().double())
+
+
 def _random_bounded(chooser, kind, depth):
     """An expression of the operations that have a rule for intervals."""
     leaves = {

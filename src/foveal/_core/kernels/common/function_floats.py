@@ -106,6 +106,8 @@ class Floats:
         elif op == "log" or (op == "log1p" and self._gains[number] <= _MOST_GAIN):
             first = first if op == "log" else self._lines.line("{0} + 1.0", "float32", first)
             return times(approximate("lg2", first), math.log(2))
+        elif op == "erf":
+            return self._lines.line("approximate_erf({0})", "float32", first)
         elif op in _APPROXIMATE:
             return approximate(_APPROXIMATE[op], first)
         return None

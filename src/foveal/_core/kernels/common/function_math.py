@@ -65,6 +65,20 @@ def approximate(x: tl.tensor, NAME: tl.constexpr) -> tl.tensor:
 
 
 @triton.jit
+def approximate_erf(x: tl.tensor) -> tl.tensor:
+    """Compute erf to within 2e-6, and 5e-5 of its value. libdevice's spends most of its time choosing coefficients.
+
+    The polynomial is a minimax fit of `log2(erfc(a)) / a`. It keeps falling, so large arguments give exactly 1.
+    """
+    a = tl.abs(x)
+    fit = tl.fma(tl.fma(tl.fma(tl.fma(a, -0.0027904366, 0.02907427), a, -0.14810814), a, -0.9187276), a, -1.6278656)
+    size = 1.0 - approximate(fit * a, "ex2")
+    size = tl.where(a < 0.0078125, a * 1.1283792, size)  # Near 0 that difference cancels, and the tangent is closer.
+    sign = x.to(tl.uint32, bitcast=True) & 0x80000000
+    return (size.to(tl.uint32, bitcast=True) | sign).to(tl.float32, bitcast=True)
+
+
+@triton.jit
 def _has_other_sign(rest: tl.tensor, divisor: tl.tensor) -> tl.tensor:
     return (rest != 0) & ((rest < 0) != (divisor < 0))
 
