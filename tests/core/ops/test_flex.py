@@ -122,6 +122,24 @@ def test_writes_that_leave_the_version_are_seen():
         torch.testing.assert_close(foveal.flex_attention(x, x, x, None, mask), foveal.flex_attention(x, seen, seen))
 
 
+def test_a_kept_mask_is_checked_again_and_goes_with_its_owner():
+    x, last = torch.randn(1, 1, 9, 8), torch.tensor(2)
+    mask = create_block_mask(lambda b, h, i, j: j <= last, None, None, 9, 9, "cpu")
+    foveal.flex_attention(x, x, x, None, mask)
+    with pytest.raises(ValueError, match="seq_lengths"):
+        foveal.flex_attention(x[:, :, :8], x, x, None, mask)
+    with torch.inference_mode():
+        last = torch.tensor(8)
+    torch.testing.assert_close(foveal.flex_attention(x, x, x, None, mask), foveal.flex_attention(x, x, x))
+    mask.mask_mod = None
+    with pytest.raises(TypeError, match="mask_mod must be a function"):
+        foveal.flex_attention(x, x, x, None, mask)
+    place = id(mask)
+    assert place in block_masks._converted
+    del mask
+    assert place not in block_masks._converted
+
+
 def test_one_key_for_the_whole_batch(native):
     query, key, value = _heads_first(native)
     mask = create_block_mask(causal, 2, None, 150, 200, native.device)

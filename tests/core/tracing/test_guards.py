@@ -85,7 +85,7 @@ def test_a_change_is_seen(name, runs):
     start, _, change = (REUSED | RUN_AGAIN)[name].rpartition("; ")
     exec(start, scope)
     with torch.enable_grad():
-        assert _limit(scope["fn"]) == 2
+        assert _limit(scope["fn"]) == _limit(scope["fn"]) == 2
         runs.clear()
         assert _limit(scope["fn"]) == 2
         assert len(runs) == (name in RUN_AGAIN)
@@ -111,11 +111,11 @@ def test_side_effects_happen_in_every_call():
         steps.add_(1)
         return j < steps
 
-    for calls in [], []:
+    for calls in [], [], []:
         _limit(counting(calls))
         assert calls == [0]
     count, steps = 0, torch.tensor(0)
-    assert [(_limit(in_cell), _limit(in_tensor)) for _ in range(3)] == [(1, 1), (2, 2), (3, 3)]
+    assert [(_limit(in_cell), _limit(in_tensor)) for _ in range(4)] == [(1, 1), (2, 2), (3, 3), (4, 4)]
 
 
 def test_a_tensor_is_told_from_an_object_that_holds_one():
@@ -124,7 +124,7 @@ def test_a_tensor_is_told_from_an_object_that_holds_one():
 
     visible = torch.ones(6, 6, dtype=torch.bool).tril()
     owner = types.SimpleNamespace(T=visible)
-    assert _limit(fn) == 1
+    assert _limit(fn) == _limit(fn) == 1
     owner = visible
     assert _limit(fn) == 6
 
@@ -135,7 +135,7 @@ def test_new_closures_share_a_trace_that_keeps_no_tensor(runs):
         assert trace(lambda b, h, i, j: torch.abs(table[j]) > math.pi, SIGNATURE, CPU)[1][0] is table
         return weakref.ref(table)
 
-    references = attend(), attend()
-    assert len(runs) == 1
+    references = attend(), attend(), attend()
+    assert len(runs) == 2
     runs.clear()
-    assert [each() for each in references] == [None, None]
+    assert [each() for each in references] == [None] * 3

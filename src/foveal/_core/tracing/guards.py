@@ -2,11 +2,12 @@
 
 Each call collects the function's guards: its code, and every value that this code can read, through the functions that
 it calls too. A tensor counts by its shape, dtype and device. Equal guards give an equal trace unless the function
-computes something from real tensors, which its first run under those guards shows. Any other function runs each time.
+computes something from real tensors, which a watched run under those guards shows. Any other function runs each time.
 """
 
 from __future__ import annotations
 
+import enum
 import functools
 import itertools
 import math
@@ -38,14 +39,17 @@ _PLAIN_LOOKUPS = object.__getattribute__, SimpleNamespace.__getattribute__
 
 
 class _Traced(NamedTuple):
-    text: str | None
-    """None if the function must run each time."""
-    places: tuple[int, ...] = ()
+    text: str
+    places: tuple[int, ...]
     """Of the captured tensors, among the guards' objects."""
 
 
-_MUST_RUN = _Traced(None)
-_traces: PlanCache[_Traced] = PlanCache(most_entries=1024)
+class _Untraced(enum.Enum):
+    SEEN_ONCE = enum.auto()
+    MUST_RUN = enum.auto()
+
+
+_traces: PlanCache[_Traced | _Untraced] = PlanCache(most_entries=1024)
 
 
 def _name_of(function: Any) -> str:
@@ -173,11 +177,13 @@ def run_unless_known(
 ) -> tuple[str, list[Any]]:
     """Return what `run` would. A trace that shares nothing is always run."""
     guards, objects = _guards_of(fn, signature, device) if shares else (None, [])
-    known = _MUST_RUN if guards is None else _traces.get(guards)
-    if known is not None:
-        if known.text is None:
-            return run(fn, signature, device, shares)
+    known = _Untraced.MUST_RUN if guards is None else _traces.get(guards)
+    if type(known) is _Traced:
         return known.text, [objects[place] for place in known.places]
+    if known is None:  # A watched run is slow, and these guards may hold a count that never comes again.
+        _traces.put(guards, _Untraced.SEEN_ONCE)
+    if known is not _Untraced.SEEN_ONCE:
+        return run(fn, signature, device, shares)
     with _Watcher() as watcher:
         watcher.has_computed = not is_function_mode_enabled()  # The caller may have turned all modes off.
         text, captured = run(fn, signature, device, shares)
@@ -186,5 +192,5 @@ def run_unless_known(
     if is_pure and _guards_of(fn, signature, device)[0] == guards:  # It may have changed a list.
         _traces.put(guards, _Traced(text, tuple(places[id(each)] for each in captured)))
     else:
-        _traces.put(guards, _MUST_RUN)
+        _traces.put(guards, _Untraced.MUST_RUN)
     return text, captured
