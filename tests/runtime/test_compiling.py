@@ -7,14 +7,16 @@ import subprocess
 import sys
 import threading
 import time
+import types
 import warnings
 
 import pytest
 import torch
 
 from foveal._runtime import Kernel, Planner, compiling
+from foveal._runtime.kernel import hash_of
 
-pytest.importorskip("triton")
+triton = pytest.importorskip("triton")
 
 
 def test_sequels_and_configs_on_a_pretended_gpu():
@@ -145,3 +147,26 @@ def test_this_triton_traces_within_the_context(tmp_path):
     paths = {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_CACHE_DIR": str(tmp_path)}
     environment = os.environ | paths | {"TRITON_INTERPRET": "0"}
     subprocess.run([sys.executable, "-c", _TRACED], env=environment, check=True)
+
+
+def test_a_kernels_hash_does_not_depend_on_the_kernels_before_it():
+    def kernels():
+        names = {"SIZE": triton.language.constexpr(3)}
+        for function in _helper, _first, _second:
+            own = types.FunctionType(function.__code__, names)
+            names[function.__name__] = triton.JITFunction(own)
+        return names["_first"], names["_second"]
+
+    assert list(map(hash_of, kernels())) == list(map(hash_of, kernels()[::-1]))[::-1]
+
+
+def _helper():
+    return SIZE  # noqa: F821
+
+
+def _first():
+    return _helper()
+
+
+def _second():
+    return _helper() + 1

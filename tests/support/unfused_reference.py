@@ -9,7 +9,7 @@ import torch
 import foveal
 
 
-def _axis(length, size, stride, dilation, causal):
+def _axis(length, size, stride, dilation, causal, edge):
     """Per query and slot: the key's coordinate, its place in a table, and whether the slot is masked."""
     rows = []
     for i in range(length):
@@ -19,8 +19,10 @@ def _axis(length, size, stride, dilation, causal):
         if causal:
             start = max(min(group + stride - 1, len(members) - 1) - size + 1, 0)
         else:
-            start = min(max(min(group + stride // 2, len(members) - 1) - size // 2, 0), len(members) - size)
-        rows.append([(members[t], t - place + size - 1, causal and t > place) for t in range(start, start + size)])
+            start = min(group + stride // 2, len(members) - 1) - size // 2
+            start = start if edge == "cut" else min(max(start, 0), len(members) - size)
+        keys = [(t, min(max(t, 0), len(members) - 1)) for t in range(start, start + size)]
+        rows.append([(members[key], t - place + size - 1, key != t or (causal and t > place)) for t, key in keys])
     return torch.tensor(rows)
 
 
@@ -31,7 +33,7 @@ def kernel_sizes(pattern, rank):
 @functools.lru_cache(maxsize=2)
 def slots(pattern, tokens, device):
     """`[queries, K]` each: the key's number, the entry of a flattened table, and the masked slots."""
-    values = pattern.kernel_size, pattern.stride, pattern.dilation, pattern.causal
+    values = pattern.kernel_size, pattern.stride, pattern.dilation, pattern.causal, pattern.edge
     per_axis = [value if isinstance(value, tuple) else (value,) * len(tokens) for value in values]
     joined = torch.zeros(1, 1, 3, dtype=torch.long)
     for length, size, *rule in zip(tokens, *per_axis, strict=True):

@@ -133,6 +133,20 @@ def _is_tritons(module: object) -> bool:
     return str(module).partition(".")[0] == "triton"
 
 
+def hash_of(function: Any) -> str:
+    """Return the hash of a jitted function's source, by which Triton's cache finds its binaries.
+
+    Triton 3.6 counts a helper's constants only if it has hashed that helper before. A process that met its kernels in
+    another order would compile them all again, so helpers are hashed first here.
+    """
+    if function.hash is None:
+        for name in function.fn.__code__.co_names:
+            helper = function.fn.__globals__.get(name)
+            if helper is not function and hasattr(type(helper), "cache_key"):
+                hash_of(helper)
+    return function.cache_key
+
+
 def _get_ready(function: Any) -> None:
     """Do side by side what Triton does before a kernel's first compile: hash itself, and build its driver's module."""
     from triton.runtime import cache, driver
@@ -140,7 +154,7 @@ def _get_ready(function: Any) -> None:
     hashing = threading.Thread(target=cache.triton_key, name="foveal-hash")
     hashing.start()
     try:
-        _ = function.device_caches[driver.active.get_current_device()], function.cache_key
+        _ = function.device_caches[driver.active.get_current_device()], hash_of(function)
     finally:
         hashing.join()
 
@@ -176,6 +190,7 @@ class Kernel:
 
         Fusing is off because the softmax relies on which products are rounded; kernels ask for each FMA they want.
         """
+        hash_of(self.function)
         placeholders = *_placeholder(arguments, config.aligned), _Constants(config)
         return repaired(self.function.warmup(*placeholders, grid=(1,), enable_fp_fusion=False, **config.options))
 

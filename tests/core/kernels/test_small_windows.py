@@ -30,7 +30,7 @@ WINDOWS = {
 @pytest.fixture
 def force(monkeypatch):
     def force(gathered):
-        monkeypatch.setattr(config, "takes_halos", lambda problem: gathered and problem.geometry.window is not None)
+        monkeypatch.setattr(config, "takes_halos", lambda problem, _: gathered and problem.geometry.window is not None)
         _runtime.clear()
 
     yield force

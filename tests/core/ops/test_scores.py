@@ -187,6 +187,15 @@ def test_distances_do_not_magnify_the_outputs_rounding_in_the_slopes_gradient(ta
     assert got["dbias"].abs().max() <= 1e-3
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("pattern", [None, Causal("end"), Window(96, 5, "start")], ids=str)
+@pytest.mark.parametrize("leading", [(), (2, 2)], ids=str)
+def test_a_bias_whose_rows_are_copied_to_align_them(monkeypatch, leading, pattern):
+    monkeypatch.setattr("foveal._core.kernels.hopper.terms._MANY_PAIRS", 0)
+    target = Target("hopper", "cuda", torch.bfloat16)
+    check(target, target.inputs((203,), (277,)), pattern, bias=target.randn(*leading, 203, 277))
+
+
 def test_biases_of_one_kind_add_up(target):
     skip_the_interpreter(target)
     tables = [RelativeBias(target.randn(2, 13, 13)) for _ in range(2)]

@@ -24,9 +24,9 @@ def can_read_in_place(problem: Problem) -> bool:
     return problem.page_size > 0 and (problem.band or problem.reach) is not None
 
 
-def takes_halos(problem: Problem) -> bool:
+def takes_halos(problem: Problem, allows_parts: bool = True) -> bool:
     """Whether `portable` takes its form for small windows. That reads no pages, so it yields to one that can."""
-    return not can_read_in_place(problem) and halos_pay(problem, "portable")
+    return not can_read_in_place(problem) and halos_pay(problem, "portable", allows_parts)
 
 
 def _find_runs(problem: Problem, inputs: Inputs) -> tuple[Tensor, Tensor]:

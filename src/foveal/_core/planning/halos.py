@@ -38,13 +38,14 @@ _BIAS_COST = 1.4  # The factor on a pair's cost, unless its bias is hoisted.
 _TOKEN_COST = 8  # Picoseconds to read a column. Among boxes that fit one step, this favours the smaller.
 # The small-window kernel may be a little slower than hopper's: its backward is deterministic and needs no dq_accum.
 _PREFERENCE = {"hopper": 1.2, "portable": 1}
-_BY_PARTS = {32: 1.25, 64: 1.25, 128: math.inf}
+_BY_PARTS = {32: 1.15, 64: 1.4, 128: math.inf}
 """The factor on its cost where float32 is multiplied in parts, by the widest head dim. Few rows share their making."""
 _LARGEST_WINDOW = 512  # No halo beyond it pays, so larger windows skip the search.
 
 # Rows and columns of a step. Registers and shared memory set the largest.
 _LOOPED_STEPS = {32: (16, 64), 64: (16, 32), 128: (32, 64), 256: (32, 32)}
-_SINGLE_STEPS = {32: (16, 32), 64: (16, 32), 128: (16, 32), 256: (16, 16)}  # For float32, lone or not.
+_SINGLE_STEPS = {32: (16, 64), 64: (16, 32), 128: (16, 32), 256: (16, 16)}  # For float32, lone or not.
+_COLUMNS_BY_PARTS = 32  # Parts need the registers.
 _LONE_STEPS: dict[int, dict[int, dict[int, float]]] = {
     32: {16: {32: 400, 64: 420, 96: 500, 128: 590, 160: 760, 192: 900}},
     64: {16: {32: 570, 64: 655, 96: 1000, 128: 1330}},
@@ -176,10 +177,10 @@ def may_hoist(problem: Problem) -> bool:
 
 
 @functools.lru_cache(maxsize=1024)
-def halo_for(geometry: Geometry, width: int, dtype: torch.dtype, may_be_lone: bool) -> Halo:
+def halo_for(geometry: Geometry, width: int, dtype: torch.dtype, may_be_lone: bool, by_parts: bool = False) -> Halo:
     """Choose the small-window kernel's boxes for a geometry that has a window. A lone box is preferred."""
     rows, columns = (_SINGLE_STEPS if dtype == torch.float32 else _LOOPED_STEPS)[width]
-    rates = _LOOPED[width]
+    columns, rates = _COLUMNS_BY_PARTS if by_parts else columns, _LOOPED[width]
     steps = {rows: {columns: rates.row + columns * rates.pair}} if dtype == torch.float32 else _LONE_STEPS[width]
     may_be_lone = may_be_lone and not geometry.wraps  # A tile at the seam has a box on each side of it.
     lone = [halo for step in steps.items() if may_be_lone and (halo := _choose_lone_halo(geometry, *step))]
@@ -207,15 +208,16 @@ def tiled_cost(problem: Problem, backend: str) -> float:
     return tiles * rows * rates.row + steps * rows * columns * rates.pair
 
 
-def halo_cost(problem: Problem) -> float:
+def halo_cost(problem: Problem, by_parts: bool = False) -> float:
     """Estimate the small-window kernel, in the unit of `tiled_cost`."""
     geometry, width = problem.geometry, problem_width(problem)
-    halo = halo_for(geometry, width, problem.dtype, may_hoist(problem))
+    halo = halo_for(geometry, width, problem.dtype, may_hoist(problem), by_parts)
     for_extras = math.prod(geometry.parts[0].rows) * problem.scoring.extras * _LOOPED[width].pair
-    return halo.cost * (1 if halo.is_lone else _bias_cost(problem)) + for_extras
+    cost = halo.cost * (1 if halo.is_lone else _bias_cost(problem)) + for_extras
+    return cost * _BY_PARTS[width] if by_parts else cost
 
 
-def halos_pay(problem: Problem, rival: str) -> bool:
+def halos_pay(problem: Problem, rival: str, allows_parts: bool = True) -> bool:
     """Return whether the small-window kernel should beat the tiled kernel of the backend `rival`."""
     if problem.is_invariant and problem.band is not None:  # As in a batch of several lengths.
         return False
@@ -224,14 +226,15 @@ def halos_pay(problem: Problem, rival: str) -> bool:
     return (
         is_small
         and problem_width(problem) in _LOOPED
-        and problem.decide(lambda each: _halos_cost_less(each.rounded, rival))
+        and problem.decide(lambda each: _halos_cost_less(each.rounded, rival, allows_parts))
     )
 
 
 @functools.lru_cache(maxsize=1024)
-def _halos_cost_less(problem: Problem, rival: str) -> bool:
-    factor = _BY_PARTS[problem_width(problem)] if multiplies_parts(problem) else 1
-    return halo_cost(problem) * factor < tiled_cost(problem, rival) * _PREFERENCE[rival]
+def _halos_cost_less(problem: Problem, rival: str, allows_parts: bool) -> bool:
+    return (
+        halo_cost(problem, allows_parts and multiplies_parts(problem)) < tiled_cost(problem, rival) * _PREFERENCE[rival]
+    )
 
 
 def halos_beat_tiles(problem: Problem) -> bool:

@@ -48,11 +48,6 @@ def _fits(geometry: Geometry, most_lines: int) -> bool:
     return shared_tiling(geometry) is not None and lines_seen(geometry)[1] <= most_lines
 
 
-def keys_fit(geometry: Geometry) -> bool:
-    """Return whether the keys' halos fit. Windows shift at the edges, so those can be larger than any query's."""
-    return _fits(geometry.transposed(), _MOST_KEY_LINES)
-
-
 def _count_tiles(geometry: Geometry) -> int:
     return math.prod(-(-rows // side) for rows, side in zip(geometry.parts[0].rows, ROW_BOX, strict=True))
 
@@ -81,8 +76,11 @@ def use_halo_kernel(problem: Problem) -> bool:
 
 @functools.lru_cache(maxsize=1024)
 def use_halo_kernel_in_backward(problem: Problem) -> bool:
-    """Return whether `hopper` runs its halo kernel in backward too."""
-    return use_halo_kernel(problem) and keys_fit(problem.geometry)
+    """Return whether `hopper` runs its halo kernel in backward too.
+
+    Windows shift at the edges, so keys there can have larger halos than any query.
+    """
+    return use_halo_kernel(problem) and _fits(problem.geometry.transposed(), _MOST_KEY_LINES)
 
 
 def can_run_unfused(problem: Problem) -> bool:

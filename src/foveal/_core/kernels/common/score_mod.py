@@ -16,7 +16,7 @@ from ...._runtime import Buffer, memoize
 from ...._runtime.expressions import gcd, where
 from ...._runtime.kernel import may_be_misaligned
 from ...._runtime.torch_compat import assert_async
-from ...patterns.geometry import RANK, Triple
+from ...patterns.geometry import RANK, Band, Triple
 from ...patterns.rules import Rule
 from ...patterns.selection import Selection
 from ...planning import scoring as roles
@@ -314,6 +314,11 @@ def pair_strides(tensor: Buffer) -> PairStrides:
     return PairStrides(*[*broadcast_strides(tensor.shape, tensor.strides), 0, 0][:4])
 
 
+def starts_on_vectors(band: Band) -> bool:
+    """Whether the first key of each of a band's boxes lies a multiple of 16 bytes into a row of half precision."""
+    return bool(band.first + band.rows <= 0 or band.first % _PAIR_VECTOR == 0)
+
+
 def _keys_unit(problem: Problem) -> int:
     geometry = problem.geometry
     if not geometry.is_sequence or geometry.dilation != (1,) * RANK or _original_rule(problem) is not None:
@@ -323,8 +328,7 @@ def _keys_unit(problem: Problem) -> int:
     if problem.reach is not None:
         return 1 if problem.keys % _PAIR_VECTOR else _PAIR_VECTOR
     if (band := problem.band) is not None:
-        starts_on_vectors = band.first + band.rows <= 0 or band.first % _PAIR_VECTOR == 0
-        return _PAIR_VECTOR if starts_on_vectors and problem.keys % _PAIR_VECTOR == 0 else 1
+        return _PAIR_VECTOR if starts_on_vectors(band) and problem.keys % _PAIR_VECTOR == 0 else 1
     starts = geometry.parts[0].axes[-1].bounds(np.arange(0, problem.queries, _SHORTEST_TILE))[0]
     return 1 if problem.keys % _PAIR_VECTOR or (starts % _PAIR_VECTOR).any() else _PAIR_VECTOR
 

@@ -22,7 +22,7 @@ from .descriptors import addressable, all_addressable, describe, has_adjacent_he
 from .forward_kernel import forward_kernel
 from .paged_boxes import Paged, Pool
 from .schedules import schedules_for
-from .terms import described, streaming
+from .terms import described, streaming_in_forward
 
 READS_PAGES = True
 _kernel = Kernel(forward_kernel)
@@ -54,7 +54,8 @@ def forward(problem: Problem, inputs: Inputs[Buffer], outputs: Outputs[Buffer]) 
     """Add one launch for each part of the geometry."""
     if inputs.page_table is not None and _is_worth_gathering(problem):
         problem, inputs = problem.unpaged, paging.gathered(problem, inputs)
-    geometry, terms, planner = problem.geometry, inputs.terms, inputs.query.planner
+    geometry, planner = problem.geometry, inputs.query.planner
+    streaming, terms = streaming_in_forward(problem, inputs.terms)
     paged: Paged | tuple[()] = ()
     if inputs.page_table is None:
         query, key, value = all_addressable(geometry, *inputs[:3])
@@ -63,7 +64,7 @@ def forward(problem: Problem, inputs: Inputs[Buffer], outputs: Outputs[Buffer]) 
     if problem.is_invariant and heads_per_tile(problem) > 1 and not has_adjacent_heads(query):
         query = query.clone()  # Packing changes the order of a row's boxes, so the batch's stride must not decide it.
     may_pack = problem.group > 1 and not planner.is_exported and has_adjacent_heads(query)
-    config, tiling = forward_for(problem, streaming(problem, terms), outputs.row_stats is not None, may_pack)
+    config, tiling = forward_for(problem, streaming, outputs.row_stats is not None, may_pack)
     row_outputs, score_mod = RowOutputs.of(outputs, geometry.row_shape), score_mod_for(problem, terms, inputs.selection)
     scoring = problem.group, scale_of(problem), score_mod, *described(problem, terms, config)
     heads, splits = problem.heads // config.packed_heads, 1

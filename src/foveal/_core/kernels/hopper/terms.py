@@ -5,16 +5,21 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
+from torch import Tensor
+
 from ...._runtime import Buffer
+from ...._runtime.expressions import ceil_div
 from ...planning.halos import problem_width
 from ...planning.problem import Problem
 from ...planning.scoring import TENSOR
 from ..common.extras import extra_tensors
-from ..common.score_mod import pair_strides, pair_unit
+from ..common.score_mod import pair_strides, pair_unit, starts_on_vectors
 from .config import Backward, Forward, Streaming
 from .descriptors import Placement, addressable, can_address, describe
 
 _UNDILATED = (1, 1, 1)
+_VECTOR = 8  # Elements in 16 bytes.
+_MANY_PAIRS = 1 << 24  # From which a copy of the bias is worth its launch.
 
 
 class Described(NamedTuple):
@@ -36,17 +41,42 @@ def _as_tokens(problem: Problem, bias: Buffer) -> Buffer:
     return bias.as_strided((problem.batch, problem.queries, problem.heads, problem.keys), (batch, query, head, key))
 
 
+def _streamable(problem: Problem, terms: Sequence[Buffer]) -> list[tuple[int, Buffer]]:
+    """Return the biases that TMA could bring if they were aligned, with their numbers."""
+    if problem_width(problem) > 128 or problem.scoring.extras:  # Extra tokens would put pipelines out of step.
+        return []
+    places = enumerate(problem.scoring.biases)
+    tensors = [(number, terms[place]) for number, place in places if problem.scoring.terms[place].role == TENSOR]
+    return [(number, bias) for number, bias in tensors if bias.itemsize == 2 and 1 not in bias.shape[2:]]
+
+
 def streaming(problem: Problem, terms: Sequence[Buffer]) -> Streaming:
     unit = pair_unit(problem, terms)
-    # Extra tokens would put pipelines out of step.
-    has_room = problem_width(problem) <= 128 and not problem.scoring.extras
-    for number, place in enumerate(problem.scoring.biases if unit > 1 and has_room else ()):
-        bias = terms[place]
-        if problem.scoring.terms[place].role == TENSOR and bias.itemsize == 2 and 1 not in bias.shape[2:]:
-            rows = _as_tokens(problem, bias)
-            if can_address(rows, problem.geometry.row_shape, _UNDILATED):
-                return Streaming(number, bool(rows.strides[0] == 0), unit)
+    for number, bias in _streamable(problem, terms) if unit > 1 else ():
+        rows = _as_tokens(problem, bias)
+        if can_address(rows, problem.geometry.row_shape, _UNDILATED):
+            return Streaming(number, bool(rows.strides[0] == 0), unit)
     return Streaming(-1, False, unit)
+
+
+def streaming_in_forward(problem: Problem, terms: Sequence[Buffer]) -> tuple[Streaming, Sequence[Buffer]]:
+    """Do as `streaming`, and return the terms too. Among them, a lone bias may be a copy whose rows are aligned.
+
+    Forward takes about four times as long if it reads a bias number by number.
+    """
+    found, band, biases = streaming(problem, terms), problem.band, _streamable(problem, terms)
+    if found.bias >= 0 or band is None or len(problem.scoring.biases) != 1 or not biases:
+        return found, terms
+    bias, planner = biases[0][1], terms[0].planner
+    if planner.is_exported or problem.is_invariant or 0 in bias.strides or not starts_on_vectors(band):
+        return found, terms
+    pairs = problem.batch * problem.heads * problem.pairs
+    if pairs < _MANY_PAIRS or 2 * pairs < bias.numel():
+        return found, terms
+    room = bias.new_empty((*bias.shape[:3], ceil_div(bias.shape[3], _VECTOR) * _VECTOR))
+    copy = room.as_strided(bias.shape, room.strides)
+    planner.compute(Tensor.copy_, copy, bias)
+    return Streaming(0, bool(bias.shape[0] == 1), _VECTOR), [copy if each is bias else each for each in terms]
 
 
 def _sequence(buffer: Buffer, tokens: int, width: int) -> tuple[Any, Placement]:

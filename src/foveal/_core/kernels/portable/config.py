@@ -333,10 +333,10 @@ def cut_for(problem: Problem, which: Pass, allows_parts: bool = True) -> Cut:
     """Choose a pass's boxes. A kernel `allows_parts` if it multiplies through `products`."""
     geometry = problem.geometry.transposed() if which in TRANSPOSED else problem.geometry
     by_parts = allows_parts and multiplies_parts(problem)
-    if which in _UNFUSED or (which != "decode" and takes_halos(problem)):
+    if which in _UNFUSED or (which != "decode" and takes_halos(problem, allows_parts)):
         hoist = may_hoist(problem) and problem.scoring.function is None
         hoist = hoist and (which not in KEY_PASSES or problem.group == 1)
-        halo = halo_for(geometry, problem_width(problem), problem.dtype, hoist)
+        halo = halo_for(geometry, problem_width(problem), problem.dtype, hoist, by_parts)
         tiling = Tiling(geometry, halo.row_box, halo.column_box, True, EACH_ALONE, (halo.rows, halo.columns))
         return Cut(tiling, _halo_step(problem, halo.rows, halo.columns, which, by_parts), True, halo.is_lone, by_parts)
     step = _decoding_step(problem) if which == "decode" else _tiled_step(problem, which, by_parts)

@@ -19,7 +19,7 @@ from ...common.score_mod import ScoreMod, scale_of, score_mod_for
 from ...contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
 from ...portable.terms import Backward, term_gradients
 from ..descriptors import Placement, all_addressable, describe
-from .config import PROGRAMS, ROWS, Config, Pass, batch_heads_per_program, config_for
+from .config import ROWS, Config, Pass, batch_heads_per_program, config_for
 from .kernel import halo_kernel
 from .lines import encode_masks
 from .state import Assignment, Sides, Sources
@@ -45,7 +45,7 @@ def _assign(planner: Planner, problem: Problem, which: Pass) -> Iterator[tuple[B
     """Yield each part's schedule, assignment and number of programs. A program's batch-heads share their biases."""
     assert problem.hardware is not None
     config, cut = config_for(problem, which)
-    at_once, step = problem.hardware.multiprocessors * PROGRAMS, problem.heads if config.biases else 1
+    at_once, step = problem.hardware.multiprocessors * config.programs, problem.heads if config.biases else 1
     for schedule in schedules(planner, cut, encode_masks, problem.batch, problem.heads, at_once):
         lanes = schedule.tile_count * step
         batch_heads = batch_heads_per_program(schedule.items // lanes, lanes, at_once)

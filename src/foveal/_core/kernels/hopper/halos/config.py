@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import math
 from dataclasses import dataclass
-from typing import ClassVar, Literal, get_args
+from typing import ClassVar, Literal
 
 import torch
 
@@ -13,17 +13,15 @@ from ....planning.plan import Tiling
 from ....planning.problem import Problem
 from ....planning.shared_halos import ROW_BOX, STRIP, lines_seen, shared_tiling
 from ...common.score_mod import ScoreModConfig, score_mod_fields
-from ...common.slots import Unfused
 
-Pass = Literal["forward", "keys", "queries", "table and queries"] | Unfused
+Pass = Literal["forward", "keys", "queries", "table and queries", "scores", "apply"]
 """Those of backward are named after their rows."""
-_TRANSPOSED = "keys", "spread"
 
-PROGRAMS = 2  # Per multiprocessor.
 ROWS = math.prod(ROW_BOX)
 SUMMED_ROWS = ROWS // 2  # In a program's sums for a table.
-_ROOM = 112 << 10  # Bytes of shared memory for each.
+_ROOM = 224 << 10  # Bytes of shared memory, for all of a multiprocessor's programs.
 _MOST_STAGES = 2
+_FEW_LINES = 8
 _MOST_BATCH_HEADS = 32  # Per program.
 _START = 2  # A program takes about as long to start as for that many batch-heads.
 
@@ -45,15 +43,23 @@ class Config(ScoreModConfig):
     """Whether forward writes the rows' statistics, and the residual too."""
 
     aligned: ClassVar[bool] = True
-    options: ClassVar[dict[str, int]] = {"num_warps": 4, "maxnreg": 256 // PROGRAMS}
+
+    @property
+    def programs(self) -> int:
+        """Per multiprocessor. `apply` waits for its weights, and with narrow heads needs few registers."""
+        return 3 if self.which == "apply" and self.width == 32 and self.most_lines <= _FEW_LINES else 2
+
+    @property
+    def options(self) -> dict[str, int]:
+        return {"num_warps": 4, "maxnreg": 32 // self.programs * 8}
 
     @property
     def rows_are_keys(self) -> bool:
-        return self.which in _TRANSPOSED
+        return self.which == "keys"
 
     @property
     def is_unfused(self) -> bool:
-        return self.which in get_args(Unfused)
+        return self.which in ("scores", "apply")
 
     @property
     def for_table(self) -> bool:
@@ -62,7 +68,7 @@ class Config(ScoreModConfig):
     @property
     def row_tensors(self) -> int:
         """That are read."""
-        return {"apply": 0, "spread": 0, "scores": 1, "forward": 1}.get(self.which, 2)
+        return {"apply": 0, "scores": 1, "forward": 1}.get(self.which, 2)
 
     @property
     def column_tensors(self) -> int:
@@ -70,7 +76,7 @@ class Config(ScoreModConfig):
 
     @property
     def results(self) -> int:
-        return 1 + (self.which == "keys")
+        return 1 + self.rows_are_keys
 
     @property
     def statistics(self) -> int:
@@ -92,28 +98,28 @@ class Config(ScoreModConfig):
     @property
     def producer_registers(self) -> int:
         """The addresses of a halo's statistics need more, which only the lightest pass can spare."""
-        return 40 if self.which == "keys" and not self.biases and self.width == 32 else 24
+        return 40 if self.rows_are_keys and not self.biases and self.width == 32 else 24
 
     @property
     def stages(self) -> int:
         results = self.results * ROWS * self.width * self.dtype.itemsize
         numbers = self.statistics * 4 * (self.columns if self.rows_are_keys else ROWS)
-        return min((_ROOM - results) // (self.stage_bytes + numbers), _MOST_STAGES + self.is_unfused)
+        return min((_ROOM // self.programs - results) // (self.stage_bytes + numbers), _MOST_STAGES + self.is_unfused)
 
 
 def config_for(
     problem: Problem, which: Pass, has_grad_lse: bool = False, saves: bool = False, has_residual: bool = False
 ) -> tuple[Config, Tiling]:
-    tiling = shared_tiling(problem.geometry.transposed() if which in _TRANSPOSED else problem.geometry)
+    tiling = shared_tiling(problem.geometry.transposed() if which == "keys" else problem.geometry)
     assert tiling is not None, "the caller has checked that the halos fit"
     usual, most = lines_seen(tiling.geometry)
     config = Config(
-        **score_mod_fields(problem, rows_are_keys=which in _TRANSPOSED),
+        **score_mod_fields(problem, rows_are_keys=which == "keys"),
         dtype=problem.dtype,
         which=which,
         width=problem_width(problem),
         strips=tiling.column_box[1] // STRIP[1],
-        usual_lines=usual if which in _TRANSPOSED else most,
+        usual_lines=usual if which == "keys" else most,
         most_lines=most,
         explicit=not problem.folds_scale,
         has_grad_lse=has_grad_lse,

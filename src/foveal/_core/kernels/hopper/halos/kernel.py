@@ -11,7 +11,7 @@ from .forward import attend
 from .keys import differentiate_keys
 from .producer import load
 from .queries import differentiate_queries
-from .slots import weigh_columns, write_scores
+from .slots import apply_weights, write_scores
 from .state import LINE, LINES, Assignment, Program, Sides
 
 
@@ -19,8 +19,8 @@ from .state import LINE, LINES, Assignment, Program, Sides
 def _compute(program: Program, cfg: gl.constexpr) -> None:
     if cfg.which == "scores":
         write_scores(program, cfg)
-    elif cfg.is_unfused:
-        weigh_columns(program, cfg)
+    elif cfg.which == "apply":
+        apply_weights(program, cfg)
     elif cfg.rows_are_keys:
         differentiate_keys(program, cfg)
     elif cfg.statistics > 0:

@@ -46,18 +46,26 @@ def _folded(line: gl.tensor, is_high: gl.tensor) -> gl.tensor:
 
 
 @gluon.jit
-def _offsets(program: Program, work: Work, line: gl.tensor, cfg: gl.constexpr) -> tuple:
-    """Return what the queries and the keys add to the address of a line's slots, shaped to broadcast."""
+def _offsets(program: Program, work: Work, line: gl.tensor, cfg: gl.constexpr) -> gl.tensor:
+    """Return how far the slots of a line's pairs lie from the tile's first."""
     x, y, z = box_offsets(gl.arange(0, LINE, gl.SliceLayout(0, PRODUCT)), STRIP)
     rows, columns = (work.origin, tile_offsets()), (work.corner, (x, y + line, z))
     queries, keys = slot_offsets(program.by_part[0], program.schedule, rows, columns, cfg, True)
-    return (queries[None, :], keys[:, None]) if cfg.rows_are_keys else (queries[:, None], keys[None, :])
+    return queries[:, None] + keys[None, :]
 
 
 @gluon.jit
-def _first_slot(program: Program, work: Work, batch: gl.tensor, head: gl.tensor, cfg: gl.constexpr) -> gl.tensor:
-    origin = work.corner if cfg.rows_are_keys else work.origin
-    return first_slot(program.by_part[0], program.schedule, (batch, head, work.residue), origin)
+def _places(program: Program, work: Work, own: Own, is_high: gl.tensor, cfg: gl.constexpr) -> tuple:
+    """Return the offsets of a warp's folded lines, with -1 for a hidden pair."""
+    places: gl.tuple = ()
+    for at in gl.static_range(cfg.most_lines):
+        places = places + (_folded(gl.where(own.seen[at], _offsets(program, work, own.first + at, cfg), -1), is_high),)
+    return places
+
+
+@gluon.jit
+def _first_slot(program: Program, work: Work, batch: gl.tensor, head: gl.tensor) -> gl.tensor:
+    return first_slot(program.by_part[0], program.schedule, (batch, head, work.residue), work.origin)
 
 
 @gluon.jit
@@ -75,14 +83,8 @@ def _by_query(lines: gl.tuple) -> tuple:
 def write_scores(program: Program, cfg: gl.constexpr) -> None:
     work = work_of(program, cfg)
     own = own_lines(program, work, cfg)
-    places: gl.tuple = ()
-    biases: gl.tuple = ()
     is_high = _is_high(own)
-    for at in gl.static_range(cfg.most_lines):
-        of_queries, of_keys = _offsets(program, work, own.first + at, cfg)
-        places = places + (_folded(gl.where(own.seen[at], of_queries + of_keys, -1), is_high),)
-        biases = biases + (_folded(own.shifts[at], is_high),)
-    groups = _by_query(places)
+    groups = _by_query(_places(program, work, own, is_high, cfg))
     batch, head = work.first
     for turn in range(work.count):
         stage, first = await_batch_head(program, own, turn, cfg)
@@ -90,8 +92,10 @@ def write_scores(program: Program, cfg: gl.constexpr) -> None:
         lines: gl.tuple = ()
         for at in gl.static_range(cfg.most_lines):
             scores = _folded(products(queries, line_of(program, QK_INPUT, first + at, cfg), None), is_high)
-            lines = lines + ((scores + biases[at] if len(cfg.biases) > 0 else scores).to(queries.dtype),)
-        start, results = _first_slot(program, work, batch, head, cfg), _by_query(lines)
+            lines = lines + (
+                (scores + _folded(own.shifts[at], is_high) if len(cfg.biases) > 0 else scores).to(queries.dtype),
+            )
+        start, results = _first_slot(program, work, batch, head), _by_query(lines)
         for at in gl.static_range(len(groups)):
             gl.store(moved(start, groups[at], True), results[at], groups[at] >= 0)
         release(program.pipeline, turn)
@@ -99,65 +103,38 @@ def write_scores(program: Program, cfg: gl.constexpr) -> None:
 
 
 @gluon.jit
-def _places(program: Program, work: Work, own: Own, is_high: gl.tensor, cfg: gl.constexpr) -> tuple:
-    """Return for each line two offsets, whose sum finds its slots, and which of those count.
-
-    Keys near an edge are seen by more than eight queries of a line, so their lines are not folded.
-    """
-    places: gl.tuple = ()
-    for at in gl.static_range(cfg.most_lines):
-        of_queries, of_keys = _offsets(program, work, own.first + at, cfg)
-        if cfg.rows_are_keys:
-            places = places + ((of_keys, of_queries, own.seen[at]),)
-        else:
-            places = places + ((0, _folded(of_queries + of_keys, is_high), _folded(own.seen[at], is_high)),)
-    return places
-
-
-@gluon.jit
-def _load(start: gl.tensor, place: gl.tuple) -> gl.tensor:
-    return gl.load(moved(start + place[0], place[1], True), place[2], 0.0)
-
-
-@gluon.jit
-def _load_usual(start: gl.tensor, places: gl.tuple, cfg: gl.constexpr) -> tuple:
+def _load(start: gl.tensor, places: gl.tuple) -> tuple:
     lines: gl.tuple = ()
-    for at in gl.static_range(cfg.usual_lines):
-        lines = lines + (_load(start, places[at]),)
+    for at in gl.static_range(len(places)):
+        lines = lines + (gl.load(moved(start, places[at], True), places[at] >= 0, 0.0),)
     return lines
 
 
 @gluon.jit
-def _add_line(
-    sums: gl.tensor, weights: gl.tensor, is_high: gl.tensor, program: Program, line: gl.tensor, cfg: gl.constexpr
-) -> gl.tensor:
-    if not cfg.rows_are_keys:
-        zeros = gl.zeros_like(weights)
-        weights = _side_by_side(gl.where(is_high, zeros, weights), gl.where(is_high, weights, zeros))
-    operand = gl.convert_layout(weights, gl.DotOperandLayout(0, PRODUCT, 2), assert_trivial=True)
-    return mma_v2(operand, line_of(program, QK_INPUT, line, cfg).load(gl.DotOperandLayout(1, PRODUCT, 2)), sums)
+def _unfolded(weights: gl.tensor, is_high: gl.tensor) -> gl.tensor:
+    zeros = gl.zeros_like(weights)
+    line = _side_by_side(gl.where(is_high, zeros, weights), gl.where(is_high, weights, zeros))
+    return gl.convert_layout(line, gl.DotOperandLayout(0, PRODUCT, 2), assert_trivial=True)
 
 
 @gluon.jit
-def weigh_columns(program: Program, cfg: gl.constexpr) -> None:
-    """Sum the columns, weighted by the slots. Those are loaded a batch-head ahead."""
+def apply_weights(program: Program, cfg: gl.constexpr) -> None:
+    """Sum the values, whose weights are loaded a batch-head ahead."""
     work = work_of(program, cfg)
     own = own_lines(program, work, cfg)
     is_high = _is_high(own)
     places = _places(program, work, own, is_high, cfg)
     batch, head = work.first
-    start = _first_slot(program, work, batch, head, cfg)
-    weights = _load_usual(start, places, cfg)
+    start = _first_slot(program, work, batch, head)
+    weights = _load(start, places)
     for turn in range(work.count):
         next_batch, next_head = next_batch_head(program, batch, head)
-        next_start = _first_slot(program, work, next_batch, next_head, cfg) if turn + 1 < work.count else start
-        coming = _load_usual(next_start, places, cfg)
+        start = _first_slot(program, work, next_batch, next_head) if turn + 1 < work.count else start
+        coming = _load(start, places)
         first, sums = await_batch_head(program, own, turn, cfg)[1], gl.zeros([64, cfg.width], gl.float32, PRODUCT)
-        for at in gl.static_range(cfg.usual_lines):
-            sums = _add_line(sums, weights[at], is_high, program, first + at, cfg)
-        for at in gl.static_range(cfg.usual_lines, cfg.most_lines):
-            if at < own.count:
-                sums = _add_line(sums, _load(start, places[at]), is_high, program, first + at, cfg)
+        for at in gl.static_range(cfg.most_lines):
+            values = line_of(program, QK_INPUT, first + at, cfg).load(gl.DotOperandLayout(1, PRODUCT, 2))
+            sums = mma_v2(_unfolded(weights[at], is_high), values, sums)
         end_batch_head((sums,), program, work, turn, (batch, head), False)
-        batch, head, start, weights = next_batch, next_head, next_start, coming
+        batch, head, weights = next_batch, next_head, coming
     tma.store_wait(0)

@@ -1,10 +1,12 @@
-"""Planning the unfused operations in the halo kernel."""
+"""Planning the unfused operations in the halo kernel.
+
+`spread` stays with `portable`. Its lines cannot be folded, and it took half as long again here.
+"""
 
 from __future__ import annotations
 
 from ....._runtime import Buffer
 from ....planning.problem import Problem
-from ....planning.shared_halos import keys_fit
 from ...common.score_mod import score_mod_for
 from ...common.slots import Unfused, are_near, operations_of, slots_by_part
 from ...portable import unfused as portable
@@ -17,7 +19,7 @@ from .state import Sides
 def _launch(
     problem: Problem, which: Unfused, rows: Buffer, columns: Buffer, slots: Buffer, terms: tuple[Buffer, ...]
 ) -> None:
-    if not are_near(problem, slots) or (which == "spread" and not keys_fit(problem.geometry)):
+    if which == "spread" or not are_near(problem, slots):
         portable.launch(problem, which, rows, columns, slots, terms)
         return
     config, tiling = config_for(problem, which)
