@@ -210,7 +210,7 @@ def _cut(row: Call) -> Use:
     return Use(lambda *inputs: attention(*inputs, Neighborhood(_WINDOW, edge="cut")), _in_a_window(row, True))
 
 
-def _extents(row: Call) -> Use:
+def _extents(is_prepared: bool, row: Call) -> Use:
     (batch, height, width), window = row.sizes[:3], _in_a_window(row, True)
     heights = height - row.numbers(batch) * 7 % (height // 2)
     extents = torch.stack([heights, torch.full_like(heights, width)], 1)
@@ -218,7 +218,9 @@ def _extents(row: Call) -> Use:
     def visible(b: Tensor, h: Tensor, i: Tensor, j: Tensor) -> Tensor:
         return window(b, h, i, j) & ((j // width < heights[b]) | (i == j))
 
-    return Use(lambda *inputs: attention(*inputs, Neighborhood(_WINDOW, edge="cut") & foveal.Lengths(extents)), visible)
+    pattern = Neighborhood(_WINDOW, edge="cut") & foveal.Lengths(extents)
+    pattern = foveal.prepare(pattern, *row.inputs()[:2]) if is_prepared else pattern
+    return Use(lambda *inputs: attention(*inputs, pattern), visible)
 
 
 def _alibi(row: Call) -> Use:
@@ -262,7 +264,12 @@ _USES: dict[str, tuple[str, Any, tuple[tuple[int, ...], ...]]] = {
     "natten": (f"`natten.na2d`, window {_WINDOW}", _natten, _MAPS),
     "natten-unfused": (f"`natten2dqkrpb`, softmax and `natten2dav`, window {_WINDOW}", _natten_unfused, _MAPS),
     "cut": (f"`Neighborhood({_WINDOW})` with cut edges", _cut, _MAPS),
-    "extents": ("The same within `Lengths` of images", _extents, _MAPS),
+    "extents": (f"`Neighborhood({_WINDOW})` within `Lengths` of images", functools.partial(_extents, False), _MAPS),
+    "extents-prepared": (
+        f"`Neighborhood({_WINDOW})` within `Lengths` of images, prepared",
+        functools.partial(_extents, True),
+        _MAPS,
+    ),
     "alibi": ("`Alibi`, causal", _alibi, _SEQUENCES),
     "prefix": ("`Causal` or a `Prefix` of a fifth", _prefix, _SEQUENCES),
     "chunks": (f"`Causal` within `Partition({_CHUNK})`", _chunks, _SEQUENCES),

@@ -14,6 +14,7 @@ from torch import Tensor
 from .._core.kernels.contract import Inputs
 from .._core.kernels.support import WIDEST
 from .._core.ops.autograd import Derivatives, Operation, apply_plain, is_plain, refuse_derivatives, register_autograd
+from .._core.ops.checks import call_of
 from .._core.ops.operators import LIBRARY, checked_problem, define, describe_call, vmap_by_loop
 from .._core.ops.prepare import prepare_cached
 from .._core.ops.saving import load_direct_call, load_operator_call, save_direct_call, save_operator_call
@@ -112,7 +113,7 @@ def dilate(
     if not is_plain(*tensors, *pattern._tensors()):
         return dilation(*tensors, *encode(pattern), scale, erodes)[0]
     if not pattern._has_geometry:
-        pattern = prepare_cached(pattern, query, key)
+        pattern = prepare_cached(pattern, call_of(query, key))
     problem, inputs = describe_call(Inputs(query, key, value), pattern, scale)
     if torch.is_grad_enabled() and any(tensor.requires_grad for tensor in tensors):
         return apply_plain(_DIRECT, (problem, inputs, pattern, scale, erodes), *tensors)

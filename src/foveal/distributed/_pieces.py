@@ -15,6 +15,7 @@ from .._core.kernels.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Sa
 from .._core.kernels.dropout import SPREAD
 from .._core.kernels.support import WIDEST
 from .._core.ops.adaptive import with_blocks_chosen
+from .._core.ops.checks import call_of
 from .._core.ops.operators import describe_call
 from .._core.ops.prepare import prepare_cached
 from .._core.ops.terms import Scored
@@ -149,7 +150,7 @@ class Kernels:
         if piece.number not in job.chosen and is_adaptive(piece.pattern):  # The piece holds all tokens of its heads.
             job.chosen[piece.number] = with_blocks_chosen(piece.pattern, query, key, job.scale)
         pattern = job.chosen.get(piece.number, piece.pattern)
-        pattern = pattern if pattern._has_geometry else prepare_cached(pattern, query, key)
+        pattern = pattern if pattern._has_geometry else prepare_cached(pattern, call_of(query, key))
         return describe_call(Inputs(query, key, along(value, -1, channels), terms), pattern, job.scale, *scoring)
 
     def _slice_term(self, role: str, term: Tensor, piece: Piece, channels: range) -> Tensor:

@@ -5,6 +5,7 @@ import torch
 
 import foveal
 from foveal._core.ops import attention as module
+from tests.support.reference import compare
 
 
 def _dtype_of(*dtypes):
@@ -52,3 +53,35 @@ def test_prepared_patterns_of_one_form_share_a_validation_and_keep_their_own_pai
         foveal.attention(*[torch.randn(3, 40, 3, 8)] * 3, second)
     monkeypatch.setattr(module, "checked_call", lambda *_, **__: pytest.fail("validated again"))
     torch.testing.assert_close([foveal.attention(query, query, query, each) for each in (first, second)], want)
+
+
+LENGTHS = foveal.Lengths(torch.tensor([40, 17]))
+MASKED = {
+    "mask": foveal.Mask,
+    "expanded": lambda mask: foveal.Mask(mask[:1, :, :1].expand(mask.shape)),
+    "blocks": lambda mask: foveal.Blocks(mask[..., :5, :5], 8),
+    "lists": lambda mask: foveal.Blocks.from_indices(mask[..., :5, :2].long() * 3 - 1, 8),
+    "before lengths": lambda mask: foveal.Mask(mask) & LENGTHS,
+    "after lengths": lambda mask: LENGTHS & (foveal.Mask(mask) | foveal.Prefix(3)),
+    "two": lambda mask: foveal.Mask(mask) | (foveal.Mask(mask[:, :, :1]) & foveal.Causal()),
+}
+
+
+@pytest.mark.parametrize("make", MASKED.values(), ids=MASKED)
+def test_masks_of_one_form_share_a_validation_and_keep_their_own_pairs(monkeypatch, make):
+    inputs, masks = torch.randn(3, 2, 40, 3, 8).unbind(), torch.rand(2, 2, 1, 40, 40) < 0.5
+    compare(inputs, make(masks[0]))
+    monkeypatch.setattr(module, "checked_call", lambda *_, **__: pytest.fail("validated again"))
+    compare(inputs, make(masks[1]))
+
+
+def test_an_expanded_mask_does_not_stand_for_a_full_one():
+    inputs, mask = torch.randn(3, 2, 40, 3, 8).unbind(), torch.rand(2, 1, 40, 40) < 0.5
+    for each in mask[:1].expand(mask.shape), mask:
+        compare(inputs, foveal.Mask(each))
+
+
+def test_a_union_does_not_stand_for_an_intersection():
+    inputs = torch.randn(3, 2, 40, 3, 8).unbind()
+    for pattern in foveal.Causal() | foveal.Prefix(9), foveal.Causal() & foveal.Prefix(9):
+        compare(inputs, pattern)

@@ -43,8 +43,8 @@ from .checks import (
 )
 from .functions import check_score_mod, with_score_mod
 from .on_grid import Part, attend_on_grid, list_biases
-from .operators import select
 from .pages import check_paged, without_pages
+from .prepare import select
 from .seed import draw_seed
 from .terms import Scored, bias_terms, checked_dropout, checked_softcap
 

@@ -21,8 +21,8 @@ from ..patterns import Pattern, encode
 from ..planning.problem import Problem, varied
 from ..planning.scoring import Scoring
 from . import stored  # noqa: F401  Importing it defines its operators.
-from .autograd import Derivatives, Operation, apply_dispatched, apply_plain, in_grad_mode, is_plain
-from .checks import FLOAT8, refuse_8bit_gradients, refuse_float8_derivatives
+from .autograd import Derivatives, Operation, apply_dispatched, apply_plain, in_grad_mode, is_plain, needs_node
+from .checks import FLOAT8, call_of, refuse_8bit_gradients, refuse_float8_derivatives
 from .derivative_autograd import Attended, record_tangents
 from .derivative_operators import CALL_LENGTH, attention_with_tangents
 from .mergeable import remember_residual, widen_query
@@ -71,7 +71,7 @@ def attend(
         out, lse, _, _, largest = attention_with_max(*call)
         return out, lse, largest
     if not pattern._has_geometry:
-        pattern = prepare_cached(pattern, query, without_pages(key, pattern, page_table))
+        pattern = prepare_cached(pattern, call_of(query, without_pages(key, pattern, page_table)))
     inputs = Inputs(query, key, value, terms, None, page_table)
     scoring = () if scored is None else (scored.describe(),)
     problem, inputs = describe_plain(inputs, pattern, scale, return_max, *scoring)
@@ -116,10 +116,9 @@ def attend_plain(
         refuse_gradients()
     if problem.is_float8:
         refuse_float8_derivatives()
-    is_lse_used = is_lse_used or problem.needs_max
     call = problem, inputs, pattern, _options(scale, backend, scored), is_lse_used
-    if is_lse_used:
-        return apply_plain(_DIRECT, call, widen_query(query), query, key, value, *terms)
+    if is_lse_used or problem.needs_max:
+        return apply_plain(_DIRECT, call, widen_query(query) if is_lse_used else None, query, key, value, *terms)
     return apply_plain(_DIRECT, call, None, query, key, value, *terms), None
 
 
@@ -129,11 +128,10 @@ def _forward(ctx: Any, call: tuple[Any, ...], wide_query: Tensor | None, *tensor
     outputs = passes.forward(problem, options[1], inputs, Save.FOR_MERGE if is_lse_used else Save.FOR_BACKWARD)
     save_direct_call(ctx, outputs + tensors, pattern, problem, inputs.selection)
     ctx.options, ctx.wide_query, ctx.is_merged = options, wide_query, False
-    if not is_lse_used:
-        return outputs.out
-    remember_residual(outputs.out, outputs.residual)
+    if is_lse_used:
+        remember_residual(outputs.out, outputs.residual)
     if not problem.needs_max:
-        return outputs[:2]
+        return outputs[:2] if is_lse_used else outputs.out
     largest = passes.largest_logits(problem, outputs)
     ctx.mark_non_differentiable(largest)
     return outputs.out, outputs.lse, largest
@@ -169,6 +167,8 @@ def _autograd_kernel(keys: Any, query: Tensor, key: Tensor, value: Tensor, terms
     *options, is_lse_used, for_backward = rest
     tensors = query, key, value, *terms
     _check_differentiable(tensors)
+    if not (is_lse_used or needs_node(*tensors)):
+        return redispatch_below_autograd(attention_forward, keys, query, key, value, terms, *rest)
     saves = for_backward or (torch.is_grad_enabled() and any_requires_grad(*tensors))
     wide_query = widen_query(query) if is_lse_used and torch.is_grad_enabled() else None
     outputs = _attend_duals((query, key, value, terms, *options), wide_query)

@@ -110,6 +110,13 @@ class Dispatched(torch_compat.SingleLevelFunction):
             return ctx.operation.jvp(ctx, saved, *tangents)
 
 
+def needs_node(*tensors: Tensor | None) -> bool:
+    """Whether an operator's autograd kernel has anything to record. In a compiled program it has not."""
+    if torch_compat.are_transforms_active() or torch_compat.forward_ad_level() >= 0:
+        return True
+    return torch.is_grad_enabled() and torch_compat.any_requires_grad(*tensors)
+
+
 def apply_dispatched(operation: Operation, options: Any, *tensors: Tensor | None) -> Any:
     """Run an operation from an operator's autograd kernel, and record it with `Dispatched`."""
     with torch_compat.allow_single_level_functions():

@@ -20,7 +20,7 @@ import torch
 from torch import Tensor
 
 from ..._runtime.torch_compat import redispatch_below_autograd
-from .autograd import Derivatives, Operation, add_optional, apply_dispatched, in_grad_mode
+from .autograd import Derivatives, Operation, add_optional, apply_dispatched, in_grad_mode, needs_node
 from .derivative_operators import (
     CALL_LENGTH,
     attention_hessian,
@@ -113,6 +113,8 @@ def _gradients_kernel(keys: Any, *arguments: Any) -> list[Tensor]:
     *outputs, grad, grad_lse, _is_wide, needs_grad = arguments[CALL_LENGTH:]
     grads = redispatch_below_autograd(in_grad_mode(attention_gradients), keys, *arguments)
     attended = Attended.of(arguments, outputs)
+    if not needs_node(*attended.inputs, grad, grad_lse):
+        return grads
     call = grads, attended, (grad, grad_lse), needs_grad
     return list(apply_dispatched(_GRADIENTS, call, *attended.inputs, grad, grad_lse))
 

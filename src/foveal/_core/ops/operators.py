@@ -15,13 +15,12 @@ import torch
 from torch import Tensor
 
 from ..._runtime import torch_compat
+from ..._runtime.cache import PlanCache
 from ..._runtime.lifetimes import use
 from .. import passes
 from ..kernels.contract import GradOutputs, Inputs, NeedsGrad, Outputs, Save
 from ..patterns import Pattern, decode
-from ..patterns.prepared import Prepared
 from ..patterns.recomputing import as_in_forward
-from ..patterns.selection import Selection
 from ..planning import scoring
 from ..planning.problem import Problem, describe, lse_dtype, varied
 from ..planning.scoring import Scoring
@@ -41,6 +40,7 @@ NAMESPACE = re.sub(r"\W", "_", __name__.rsplit(".", 3)[0])
 """The package's own name, so that a copy loaded under another name does not clash with this one."""
 
 LIBRARY = torch.library.Library(NAMESPACE, "DEF")
+_validated: PlanCache[Problem] = PlanCache(most_entries=1024)
 
 
 def define(function: Callable[..., Any], kernel: Callable[..., Any] | None = None) -> Any:
@@ -94,18 +94,6 @@ def _describe_shapes(
     return problem, inputs._replace(selection=selection)
 
 
-def select(pattern: Pattern, tensors: list[Tensor], problem: Problem) -> Selection:
-    """Return the selection of a pattern with these tensors, given the problem of an earlier call with its outline."""
-    assert problem.rule is not None
-    if type(pattern) is Prepared:
-        selection = pattern._selection(problem.call)
-        use(selection.kept or selection.tensors)
-        return selection
-    pattern._check_before_reading(tensors, problem.call)
-    use(tensors)
-    return Selection(problem.rule, tensors, problem.device)
-
-
 def checked_problem(
     inputs: Inputs,
     pattern: tuple[Any, ...],
@@ -115,6 +103,26 @@ def checked_problem(
     is_forward: bool = False,
 ) -> tuple[Problem, Inputs]:
     """Validate an operator's arguments and describe the call. An exported program skips the public checks."""
+    query, key, value = inputs[:3]
+    if pattern[2] or scored is None or scored.terms:
+        return _check_and_describe(inputs, pattern, scale, backend, scored, is_forward)
+    kinds = query.dtype, key.dtype, value.dtype, query.device, key.device, value.device
+    options = pattern[0], tuple(pattern[1]), scale, backend, scored.roles, *scored[2:], is_forward
+    signature = query.shape, key.shape, value.shape, kinds, options
+    if problem := _validated.get(signature):
+        return problem, inputs
+    problem, inputs = _check_and_describe(inputs, pattern, scale, backend, scored, is_forward)
+    return _validated.put(signature, problem) if problem.rule is None else problem, inputs
+
+
+def _check_and_describe(
+    inputs: Inputs,
+    pattern: tuple[Any, ...],
+    scale: float | None,
+    backend: str | None,
+    scored: Scored | None,
+    is_forward: bool,
+) -> tuple[Problem, Inputs]:
     query, key, value = inputs[:3]
     if key.dtype == FLOAT8 and not is_forward:
         refuse_float8_derivatives()

@@ -7,6 +7,7 @@ from torch import Tensor
 
 from ..._runtime import torch_compat
 from ..._runtime.cache import PlanCache
+from ..._runtime.lifetimes import use
 from ..patterns import Blocks, Call, Pattern, encode
 from ..patterns.adaptive import is_adaptive
 from ..patterns.checks import is_capturing
@@ -14,12 +15,14 @@ from ..patterns.edits import check_unedited
 from ..patterns.on_grid import grid_in
 from ..patterns.prepared import Prepared
 from ..patterns.recomputing import as_in_forward
+from ..patterns.selection import Selection
+from ..planning.problem import Problem
 from .adaptive import with_blocks_chosen
 from .autograd import are_plain_tensors
 from .checks import autocast, call_of, check_operands, check_together, checked_pattern, checked_scale
 from .on_grid import patterns_of, without_padding
 
-_cache: PlanCache[Prepared] = PlanCache(most_entries=64, least_entries=4)
+_cache: PlanCache[tuple[Prepared, int]] = PlanCache(most_entries=64, least_entries=4)
 
 
 def prepare(pattern: Pattern | None, query: Tensor, key: Tensor, *, scale: float | None = None) -> Pattern:
@@ -83,17 +86,28 @@ def _take_snapshot(pattern: Pattern, call: Call) -> Prepared:
     return prepared
 
 
-def prepare_cached(pattern: Pattern, query: Tensor, key: Tensor) -> Pattern:
+def prepare_cached(pattern: Pattern, call: Call) -> Pattern:
     """Prepare a pattern that has no geometry once, and reuse that. One that holds tensors is returned as it is.
 
     Only plain calls may use this: memory that a compiled program's CUDA graphs allocate must not outlive them.
     """
-    if isinstance(pattern, Prepared) or pattern._tensors() or is_capturing(query.device):
+    device = call.device
+    if isinstance(pattern, Prepared) or pattern._tensors() or is_capturing(device):
         return pattern
-    stream = torch_compat.current_raw_stream(query.device.index) if query.is_cuda else None
-    call = call_of(query, key)
-    prepared = _cache.get((pattern, call, stream))
-    if prepared is None:
-        prepared = _take_snapshot(pattern, call)
-    _cache.put((pattern, call, stream), prepared, prepared._selection(call).nbytes)  # It grows with each plan.
+    key = pattern, call, torch_compat.current_raw_stream(device.index) if device.type == "cuda" else None
+    prepared, nbytes = _cache.get(key) or (_take_snapshot(pattern, call), None)
+    if nbytes != (grown := prepared._selection(call).nbytes):  # It grows with each plan.
+        _cache.put(key, (prepared, grown), grown)
     return prepared
+
+
+def select(pattern: Pattern, tensors: list[Tensor], problem: Problem) -> Selection:
+    """Return the selection of a pattern with these tensors, given the problem of an earlier call with its outline."""
+    assert problem.rule is not None
+    if tensors:
+        pattern._check_before_reading(tensors, problem.call)
+        use(tensors)
+        return Selection(problem.rule, tensors, problem.device)
+    selection = prepare_cached(pattern, problem.call)._selection(problem.call)
+    use(selection.kept or selection.tensors)
+    return selection

@@ -1,12 +1,13 @@
 """Keeping a call's pattern for backward.
 
 A pattern's own tensors are kept only as saved tensors, which hooks may move and copy, and which refuse a change in
-place. Backward makes its selection from those. Unless they are just offsets or lengths, it goes through the operator,
-which builds the problem again.
+place. Backward makes its selection from those. If the rule reads other tensors, it goes through the operator, which
+builds the problem again.
 """
 
 from __future__ import annotations
 
+import operator
 from collections.abc import Sequence
 from typing import Any
 
@@ -33,7 +34,10 @@ def save_direct_call(ctx: Any, tensors: Saved, pattern: Pattern, problem: Proble
         ctx.save_for_backward(*tensors, *_copy_unchecked(ctx, selection.tensors))
         ctx.pattern, ctx.problem, ctx.bounds = pattern, problem, len(selection.tensors)
     else:
-        save_operator_call(ctx, tensors, encode(pattern))
+        save_operator_call(ctx, tensors, encoded := encode(pattern))
+        own = encoded[2]
+        if len(own) == len(selection.tensors) and all(map(operator.is_, own, selection.tensors)):
+            ctx.problem, ctx.bounds = problem, len(own)
 
 
 def save_operator_call(ctx: Any, tensors: Saved, pattern: Encoded) -> None:
@@ -56,7 +60,7 @@ def load_direct_call(ctx: Any) -> tuple[Sequence[Any], Selection | None]:
 def load_operator_call(ctx: Any, saved: Sequence[Any] | None = None) -> tuple[Sequence[Any], Encoded]:
     """Return the tensors that either function saved, or else these in their place, and the encoded pattern."""
     saved = ctx.saved_tensors if saved is None else saved
-    if ctx.problem is not None:
+    if isinstance(ctx.pattern, Pattern):
         kind, numbers, own = encode(ctx.pattern)
         count = len(saved) - ctx.bounds
         return saved[:count], (kind, numbers, list(saved[count:]) or own)

@@ -15,6 +15,8 @@ from ..patterns.checks import can_read
 from .attention import attention
 from .checks import autocast, check_tensor, is_causal_bias
 
+_CAUSAL = Causal("start")
+
 
 def scaled_dot_product_attention(
     query: Tensor,
@@ -52,7 +54,7 @@ def scaled_dot_product_attention(
             raise TypeError(f"{name} must be a bool, got {flag!r}")
     if isinstance(scale, Tensor) and scale.ndim == 0 and not scale.requires_grad:  # PyTorch reads it as a number.
         scale = float(scale)
-    pattern: Pattern | None = Causal("start") if is_causal else None
+    pattern: Pattern | None = _CAUSAL if is_causal else None
     if isinstance(query, Tensor) and query.layout == torch.jagged:
         return _attend_jagged(query, key, value, attn_mask, pattern, dropout_p, scale, enable_gqa)
     _check_operands(query, key, value)
@@ -62,6 +64,9 @@ def scaled_dot_product_attention(
     elif attn_mask is not None:
         _check_mask(attn_mask, query, key)
 
+    options: Any = {"scale": scale, "dropout_p": dropout_p}
+    if _need_no_broadcast(query, key, value, attn_mask, enable_gqa):
+        return _attend(query, key, value, pattern, None if attn_mask is None else compact(attn_mask), options)
     leading = _broadcast_leading(query, key, value, attn_mask, enable_gqa)
     result_shape = (*leading, query.shape[-2], value.shape[-1])
     leading = [1] * (2 - len(leading)) + leading
@@ -69,24 +74,42 @@ def scaled_dot_product_attention(
     mask = None if attn_mask is None else _pad_rank(compact(attn_mask), len(leading) + 2)
     batch_axes, head_axes = _split_axes(leading, mask)
     key, value = _equalize_heads(key, value, leading[-1])
-
-    bias = None
-    if mask is not None:
-        mask = _fold_to_4d(mask, batch_axes, head_axes)
-        if mask.dtype != torch.bool:
-            bias = mask
-        else:
-            pattern = Mask(mask) if pattern is None else pattern & Mask(mask)
     query, key, value = (
-        _fold_to_4d(_expand_leading(tensor, (*leading[:-1], heads)), batch_axes, head_axes).transpose(1, 2)
+        _fold_to_4d(_expand_leading(tensor, (*leading[:-1], heads)), batch_axes, head_axes)
         for tensor, heads in ((query, leading[-1]), (key, key.shape[-3]), (value, value.shape[-3]))
     )
-    out = attention(query, key, value, pattern, scale=scale, bias=bias, dropout_p=dropout_p).transpose(1, 2)
+    out = _attend(
+        query, key, value, pattern, None if mask is None else _fold_to_4d(mask, batch_axes, head_axes), options
+    )
     if len(result_shape) == 4:
         return out
     order = batch_axes + head_axes
     out = out.view(*[leading[axis] for axis in order], *result_shape[-2:])
     return out.permute(*[order.index(axis) for axis in range(len(order))], -2, -1).view(result_shape)
+
+
+def _need_no_broadcast(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, enable_gqa: bool) -> bool:
+    """Whether the arguments have a batch axis and heads that `attention` takes as they are, as in most calls."""
+    if not query.ndim == key.ndim == value.ndim == 4:
+        return False
+    (batch, heads, _, _), (entries, kv_heads, _, _), values = query.shape, key.shape, value.shape
+    is_grouped = kv_heads == heads or (enable_gqa and kv_heads > 0 and heads % kv_heads == 0)
+    if not (is_grouped and entries == batch and values[0] == batch and values[1] == kv_heads):
+        return False
+    if mask is None:
+        return True
+    sizes = mask.shape
+    return len(sizes) == 4 and (sizes[0] == 1 or sizes[0] == batch) and (sizes[1] == 1 or sizes[1] == heads)
+
+
+def _attend(
+    query: Tensor, key: Tensor, value: Tensor, pattern: Pattern | None, mask: Tensor | None, options: Any
+) -> Tensor:
+    """Attend over tensors with four axes, heads first."""
+    if mask is not None and mask.dtype == torch.bool:
+        pattern, mask = Mask(mask) if pattern is None else pattern & Mask(mask), None
+    query, key, value = query.transpose(1, 2), key.transpose(1, 2), value.transpose(1, 2)
+    return attention(query, key, value, pattern, bias=mask, **options).transpose(1, 2)
 
 
 def compact(mask: Tensor) -> Tensor:

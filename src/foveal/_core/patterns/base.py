@@ -154,7 +154,7 @@ class Pattern:
     def _outline(self, held: list[Tensor]) -> Hashable:
         """Return all that its checks and its rule depend on, or None if that takes more than shapes.
 
-        An outline holds no tensors. Its `_tensors`, which are exactly what its rule reads, are added to `held`.
+        An outline holds no tensors. Those that its rule reads are added to `held`, in the rule's order.
         """
         return self if self._has_geometry else None
 

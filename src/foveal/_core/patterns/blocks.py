@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from .base import Call, Lowering, Pattern, Shape
 from .cells import Cells
+from .checkpoints import may_be_in_checkpoint
 from .checks import check_broadcast, check_device, check_held, integer
 from .geometry import RANK, padded
 from .registry import register_pattern
@@ -57,6 +58,14 @@ def unexpanded(tensor: Tensor) -> Tensor:
 def _as_table(tensor: Tensor) -> Tensor:
     """Return a view with four axes, none of them expanded."""
     return unexpanded(tensor if tensor.ndim == 4 else tensor[(None,) * (4 - tensor.ndim)])
+
+
+def _hold_table(tensor: Tensor, held: list[Tensor], *options: Hashable) -> Hashable:
+    """Return an outline, and add the table to `held`. A checkpoint must see the pattern itself: see `recomputing`."""
+    if type(tensor) is not Tensor or may_be_in_checkpoint():
+        return None
+    held.append(table := _as_table(tensor))
+    return *options, tensor.shape, table.shape, tensor.device
 
 
 @register_pattern("layout", "indices")
@@ -143,6 +152,9 @@ class Blocks(Pattern):
             lowering.add(table), (batch, heads), _make_block(self.block_shape, call.queries, rows), key_block, listed
         )
 
+    def _outline(self, held: list[Tensor]) -> Hashable:
+        return _hold_table(self._tensors()[0], held, Blocks, *self._numbers())
+
     def _snapshot(self, call: Call) -> Pattern:
         return self._from_numbers(self._numbers(), _as_table(self._tensors()[0]).clone())
 
@@ -194,6 +206,9 @@ class Mask(Pattern):
         return Grid(
             lowering.add(table), (batch, heads), _make_block(1, call.queries, rows), _make_block(1, call.keys, columns)
         )
+
+    def _outline(self, held: list[Tensor]) -> Hashable:
+        return _hold_table(self.visible, held, Mask)
 
     def _snapshot(self, call: Call) -> Pattern:
         table = _as_table(self.visible)

@@ -72,6 +72,15 @@ class Joined(Pattern):
     def _evaluated(self, call: Call) -> Pattern:
         return type(self)(tuple([part._evaluated(call) for part in self.parts]))
 
+    def _outline(self, held: list[Tensor]) -> Hashable:
+        outlines: list[Hashable] = [self._sign]
+        own = sequences_in(self)  # `_node` takes it first.
+        for part in self.parts if own is None else (own, *[part for part in self.parts if part is not own]):
+            if (outline := part._outline(held)) is None:
+                return None
+            outlines.append(outline)
+        return tuple(outlines)
+
     def _snapshot(self, call: Call) -> Pattern:
         return type(self)(tuple([part._snapshot(call) for part in self.parts]))
 
@@ -165,14 +174,6 @@ class Intersection(Joined):
         rows, columns = math.prod(queries), math.prod(keys)
         is_bounded = first > -rows and last < columns
         return Geometry.sequence(Band(rows, columns, first, last), last + 1 - first if is_bounded else None)
-
-    def _outline(self, held: list[Tensor]) -> Hashable:
-        outlines = []
-        for part in self.parts:
-            if (outline := part._outline(held)) is None:
-                return None
-            outlines.append(outline)
-        return tuple(outlines) if held or self._has_geometry else None  # `prepare_cached` keeps the others' plans.
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
         """Lower the parts within this join's sequences, flatten nested `&`, and merge all stretches into one."""

@@ -7,8 +7,8 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Hashable, Sequence
-from typing import Any, Literal, NamedTuple, cast
+from collections.abc import Callable, Hashable, Sequence
+from typing import Any, Literal, NamedTuple, TypeVar, cast
 
 import torch
 from torch import Tensor
@@ -41,6 +41,7 @@ _By = Literal["each", "some", "every"]
 
 The single row holds at least the keys that "some" query sees, or at most those that "every" query sees.
 """
+_Method = TypeVar("_Method", bound=Callable[..., Any])
 _BYTES_IN_FLIGHT = 64  # For each query, while a span is worked out.
 
 
@@ -130,11 +131,9 @@ def _check_same_extents(queries: Tensor, keys: Tensor) -> None:
 
 def mark_extents(extents: Tensor, shape: tuple[int, ...]) -> Tensor:
     """Return `[batch, tokens]` bools that mark the tokens within `[batch, axes]` extents."""
-    is_real = torch.ones((len(extents), 1), dtype=torch.bool, device=extents.device)
-    for axis, size in enumerate(shape):
-        along = torch.arange(size, device=extents.device) < extents[:, axis, None]
-        is_real = (is_real[:, :, None] & along[:, None]).flatten(1)
-    return is_real
+    sizes = zip(extents.unsqueeze(2).unbind(1), shape, strict=True)
+    marks = [torch.arange(size, device=extents.device) < along for along, size in sizes]
+    return functools.reduce(lambda outer, inner: (outer.unsqueeze(2) & inner.unsqueeze(1)).flatten(1), marks)
 
 
 def _check_offsets(offsets: Tensor, tokens: int) -> Tensor:
@@ -144,6 +143,18 @@ def _check_offsets(offsets: Tensor, tokens: int) -> Tensor:
     assert_up_to(offsets.diff(), tokens)
     assert_up_to(offsets[-1:], tokens)
     return offsets
+
+
+def _once(method: _Method) -> _Method:
+    """Have a selection keep what a method returns for each of its arguments. On a GPU, each operation is a launch."""
+
+    @functools.wraps(method)
+    def remembering(self: Selection, *arguments: Hashable) -> Any:
+        if (key := (method.__name__, *arguments)) not in self._known:
+            self._known[key] = method(self, *arguments)
+        return self._known[key]
+
+    return cast(_Method, remembering)
 
 
 class Selection:
@@ -162,7 +173,7 @@ class Selection:
 
     def __init__(self, rule: Rule, tensors: Sequence[Any], device: torch.device) -> None:
         self.rule, self.tensors, self.device = rule, tensors, device
-        self._known_bounds: dict[Sequences | None, _SequenceBounds] = {}
+        self._known: dict[Hashable, Any] = {}
 
     @property
     def queries(self) -> int:
@@ -177,6 +188,8 @@ class Selection:
         if self.queries and self.keys:
             _ = self.spans, self.tables, self.rule.has_padding and self.key_ends
             self.nbytes = self.spans.nbytes
+            if self.rule.sequences is not None and self.rule.sequences.extents is not None:
+                _ = self._within_extents(False), self._within_extents(True)
         self.kept = [leaf for leaf in pytree.tree_leaves(vars(self)) if isinstance(leaf, Tensor)]
         self.plans = {}
         own(self.kept)
@@ -185,12 +198,8 @@ class Selection:
     def _numbers(self) -> Tensor:
         return torch.arange(self.queries, device=self.device)
 
+    @_once
     def _sequence_bounds(self, sequences: Sequences | None) -> _SequenceBounds:
-        if sequences not in self._known_bounds:
-            self._known_bounds[sequences] = self._find_sequences(sequences)
-        return self._known_bounds[sequences]
-
-    def _find_sequences(self, sequences: Sequences | None) -> _SequenceBounds:
         """Check the offsets or lengths, and find the bounds of each query's sequence."""
         if sequences is None:
             return _SequenceBounds(0, self.queries, 0, self.keys)
@@ -236,15 +245,23 @@ class Selection:
     def _compute_neighbors(self, span: Neighbors) -> tuple[Tensor, Tensor]:
         """Return the interval on the span's axis that each query sees."""
         shape, keys = self.rule.query_shape, self.rule.key_shape[span.coordinate]
-        queries, places = shape[span.coordinate], coordinate(self._numbers, shape, span.coordinate)
+        queries, places = shape[span.coordinate], self._places(span.coordinate)
         if span.within is None:
             return span.window.bounds(on_keys(places, queries, keys), keys)
-        rows, columns = (each[:, span.coordinate, None] for each in self._extents(span.within))
+        rows, columns = self._extents_along(span.within, span.coordinate)
+        length = columns.clamp_min(1)
+        if rows is columns:
+            return span.window.bounds(places.minimum(length - 1), cast(int, length))  # Padding repeats the last query.
         if queries == keys:
             _check_same_extents(rows[:, 0], columns[:, 0])
-        rows, length = rows.clamp_min(1), cast(int, columns.clamp_min(1))  # Padded queries repeat the last real one.
-        return span.window.bounds((2 * places.minimum(rows - 1) + 1) * length // (2 * rows), length)
+        rows = rows.clamp_min(1)
+        return span.window.bounds((2 * places.minimum(rows - 1) + 1) * length // (2 * rows), cast(int, length))
 
+    @_once
+    def _places(self, which: int) -> Tensor:
+        return coordinate(self._numbers, self.rule.query_shape, which)
+
+    @_once
     def _extents(self, sequences: Sequences) -> list[Tensor]:
         """Return the `[batch or 1, RANK]` extents of the queries and of the keys."""
         assert sequences.extents is not None
@@ -254,11 +271,18 @@ class Selection:
             return [whole, self.tensors[columns]]
         return [self.tensors[rows], self.tensors[columns]]
 
+    @_once
+    def _extents_along(self, sequences: Sequences, axis: int) -> tuple[Tensor, Tensor]:
+        """Return the `[batch or 1, 1]` extents on one axis. Queries and keys that share theirs get one tensor."""
+        rows, columns = self._extents(sequences)
+        along = columns.narrow(1, axis, 1)
+        return along if rows is columns else rows.narrow(1, axis, 1), along
+
     def _compute_span(self, span: Span) -> tuple[Tensor | int, Tensor | int]:
         if not isinstance(span, Extent):
             return self._compute_stretch(span) if isinstance(span, Stretch) else self._compute_neighbors(span)
-        rows, columns = (each[:, span.coordinate, None] for each in self._extents(span.within))
-        return columns * (coordinate(self._numbers, self.rule.query_shape, span.coordinate) >= rows), columns
+        rows, columns = self._extents_along(span.within, span.coordinate)
+        return columns * (self._places(span.coordinate) >= rows), columns
 
     @functools.cached_property
     def spans(self) -> Tensor:
@@ -268,9 +292,8 @@ class Selection:
         nbytes = batch * self.queries * (8 * len(self.rule.spans) + _BYTES_IN_FLIGHT)
         check_room(f"the plan of a pattern over {batch} by {self.queries:,} queries", nbytes, self.device)
         table = torch.empty((len(self.rule.spans), batch, 2, self.queries), dtype=torch.int32, device=self.device)
-        for index, span in enumerate(self.rule.spans):
-            for side, end in enumerate(self._compute_span(span)):
-                target = table[index, :, side]
+        for span, targets in zip(self.rule.spans, table.unbind() if self.rule.spans else (), strict=True):
+            for end, target in zip(self._compute_span(span), targets.unbind(1), strict=True):
                 target.copy_(end) if isinstance(end, Tensor) else target.fill_(end)
         return table
 
@@ -314,6 +337,14 @@ class Selection:
             return torch.atleast_2d(shift.int())
         return torch.full((1, 1), shift, dtype=torch.int32, device=self.device)
 
+    @_once
+    def _within_extents(self, of_keys: bool) -> Tensor:
+        assert self.rule.sequences is not None
+        rows, columns = self._extents(self.rule.sequences)
+        if not of_keys and rows is columns:
+            return self._within_extents(True)
+        return mark_extents(*((columns, self.rule.key_shape) if of_keys else (rows, self.rule.query_shape)))
+
     def cleared(self, tokens: Tensor, *, of_keys: bool) -> Tensor:
         """Zero the padding of `[batch, *tokens, heads, dim]`, since a weight of 0 does not hide a NaN."""
         sequence = self._sequence_bounds(self.rule.sequences)
@@ -321,8 +352,7 @@ class Selection:
         if not self.rule.has_padding or not (isinstance(start, Tensor) or isinstance(end, Tensor)):
             return tokens
         if self.rule.sequences is not None and self.rule.sequences.extents is not None:
-            shape = self.rule.key_shape if of_keys else self.rule.query_shape
-            is_real = mark_extents(self._extents(self.rule.sequences)[of_keys], shape)
+            is_real = self._within_extents(of_keys)
         else:
             numbers = torch.arange(self.keys if of_keys else self.queries, device=self.device)
             is_real = (numbers >= start) & (numbers < end) if isinstance(start, Tensor) else numbers < end

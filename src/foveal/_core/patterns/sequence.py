@@ -6,7 +6,7 @@ They replace the general formula of an `Interval` with closed forms, which plan 
 from __future__ import annotations
 
 import math
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass
 
 from torch import Tensor
@@ -104,6 +104,9 @@ class Prefix(Pattern):
 
     def _node(self, lowering: Lowering, sequences: Sequences | None) -> Node:
         return Stretch(sequences, prefix=self.n)
+
+    def _outline(self, held: list[Tensor]) -> Hashable:
+        return self
 
     def _cover(self, rows: Indices, queries: int, keys: int) -> tuple[Indices, Indices]:
         return super()._cover(rows, queries, min(self.n, keys))

@@ -307,11 +307,11 @@ class Lengths(Varlen):
 def _add_extents(lowering: Lowering, extents: Tensor, shape: Shape) -> tuple[int, int]:
     """Assert that extents are in range. Add the lengths up to their last tokens, and themselves on all `RANK` axes."""
     extents = extents.long()
-    last = torch.zeros_like(extents[:, 0])
-    for axis, size in enumerate(shape):
-        assert_up_to(extents[:, axis], size)
-        last = last * size + (extents[:, axis] - 1)
-    lengths = (last + 1) * extents.all(1)
+    last, least = None, 0
+    for along, size in zip(extents.unbind(1), shape, strict=True):
+        assert_up_to(along, size)
+        last, least = along if last is None else along.add(last, alpha=size), least * size + 1
+    lengths = (last - (least - 1)) * extents.all(1)  # type: ignore[operator]
     return lowering.add(lengths), lowering.add(torch.constant_pad_nd(extents, (RANK - len(shape), 0), 1))
 
 

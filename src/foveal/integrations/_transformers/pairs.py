@@ -51,7 +51,8 @@ class Pairs:
         if call not in self._prepared:
             pattern = self._pattern(query, key, given)
             assert pattern is not None
-            if not query.is_cuda or pattern._outline([]) is None:  # GPU kernels read lengths and offsets themselves.
+            if not query.is_cuda or any(isinstance(part, (Mask, Predicate)) for part in pattern._conjuncts()):
+                # GPU kernels read lengths and offsets themselves.
                 pattern = prepare(pattern, query, key)
             self._prepared[call] = pattern, given  # Keeps the ids taken.
         return self._prepared[call][0]
