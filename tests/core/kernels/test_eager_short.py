@@ -36,7 +36,7 @@ def test_random_batches(seed, passes, monkeypatch):
     inputs = target.inputs(
         (queries,), (keys,), batch=batch, heads=heads, kv_heads=kv_heads, dim=dim, value_dim=value_dim
     )
-    budget = draw.choice([12_000, 1 << 20])
+    budget = draw.choice([40_000, 1 << 20])
     monkeypatch.setattr(steps, "_budget", lambda device: budget)
     lengths = torch.randint(1, keys + 1, (batch,))
     starts = draw.choice([None, (torch.rand(batch) * (keys + 1 - lengths)).long()])

@@ -6,9 +6,10 @@ import contextlib
 
 import torch
 
-from ...planning.problem import PLAIN, Problem
+from ...planning.problem import PLAIN, Problem, varied
 from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
 from . import plain, scored, steps
+from .arithmetic import can_fuse, is_large
 from .steps import cuts_sequences, tiling
 
 __all__ = ["backward", "cuts_sequences", "forward", "reads_padding", "reads_residual", "tiling"]
@@ -16,7 +17,7 @@ __all__ = ["backward", "cuts_sequences", "forward", "reads_padding", "reads_resi
 
 def without_autocast(device: torch.device) -> contextlib.AbstractContextManager[object]:
     """Return a context that turns autocast off, so that products keep the dtype they are given."""
-    if torch.amp.is_autocast_available(device.type):
+    if torch.amp.is_autocast_available(device.type) and torch.is_autocast_enabled(device.type):
         return torch.autocast(device.type, enabled=False)
     return contextlib.nullcontext()
 
@@ -40,7 +41,16 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
             inputs = inputs.cleared()
     run = (plain if problem.scoring is PLAIN else scored).forward
     with without_autocast(problem.device):
-        run(problem, inputs, outputs)
+        if outputs.row_stats is None or not can_fuse(problem):
+            run(problem, inputs, outputs)
+            return
+        run(problem, inputs, outputs._replace(row_stats=None))
+        if is_large(outputs.lse).any():  # Only the statistics are taken, so no row's output depends on another's size.
+            unused = torch.empty_like(outputs.out), torch.empty_like(outputs.lse)
+            run(varied(problem, problem.page_size, True), inputs, Outputs(*unused, outputs.row_stats))
+        else:  # PyTorch's fused kernel gives no maximum, but a modest lse serves as one.
+            row_max = outputs.lse.nan_to_num(torch.nan, torch.inf, 0).div_(problem.score_scale)
+            torch.stack([row_max, torch.zeros_like(row_max)], -1, out=outputs.row_stats)
 
 
 def backward(

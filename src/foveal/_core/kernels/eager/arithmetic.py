@@ -8,8 +8,9 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
+from ...._runtime.cache import memoize
 from ...._runtime.torch_compat import flash_attention_for_cpu, softmax_backward
-from ...planning.problem import Problem
+from ...planning.problem import PLAIN, Problem
 
 LANES = 16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else 8
 """The float32 numbers in one of the CPU's SIMD vectors."""
@@ -30,10 +31,16 @@ class Softmax(NamedTuple):
         return Softmax(self.out.masked_fill(rows, 0), self.row_max.masked_fill(rows, -torch.inf), self.log_sum)
 
 
+@memoize
 def can_fuse(problem: Problem) -> bool:
     """Return whether PyTorch's fused CPU kernel can compute this problem's tiles. It gives no row's maximum."""
     only_adds = problem.scoring.softcap is None and problem.scoring.function is None and not problem.scoring.dropout
     return problem.device.type == "cpu" and problem.value_dim == problem.dim > 0 and only_adds and not problem.needs_max
+
+
+def streams(problem: Problem, is_forward: bool) -> bool:
+    """Return whether tiles go straight to that kernel, which never holds all their logits."""
+    return is_forward and problem.scoring is PLAIN and can_fuse(problem)
 
 
 def should_fuse(problem: Problem, columns: int) -> bool:
@@ -49,8 +56,8 @@ def _make_vectors_contiguous(tensor: Tensor) -> Tensor:
 
     PyTorch's CPU kernel assumes both, and does not check.
     """
-    dim = tensor.shape[-1]
-    if tensor.stride(-1) == 1 and all(stride >= dim for stride in tensor.stride()[:-1]):
+    *strides, step = tensor.stride()
+    if step == 1 and min(strides) >= tensor.shape[-1]:
         return tensor
     return tensor.clone(memory_format=torch.contiguous_format)
 
@@ -58,42 +65,47 @@ def _make_vectors_contiguous(tensor: Tensor) -> Tensor:
 def stack_groups(rows: Tensor, kv_heads: int) -> Tensor:
     """Stack the rows of the query heads that share a key head."""
     tiles, heads, tokens, dim = rows.shape
-    return rows.reshape(tiles, kv_heads, heads // kv_heads * tokens, dim)
+    return rows if heads == kv_heads else rows.reshape(tiles, kv_heads, heads // kv_heads * tokens, dim)
+
+
+def multiply(left: Tensor, right: Tensor, scale: float = 1.0) -> Tensor:
+    """Return `scale * left @ right` for `[tiles, heads, ·, ·]` matrices. The scale takes no pass of its own."""
+    result = left.new_empty((*left.shape[:3], right.shape[3]))
+    result.flatten(0, 1).baddbmm_(left.flatten(0, 1), right.flatten(0, 1), beta=0, alpha=scale)
+    return result
 
 
 def scaled_logits(query: Tensor, key: Tensor, mask: Tensor | None, scale: float) -> Tensor:
     """Return `scale * q @ k.T + mask` as `[tiles, heads, queries, keys]`."""
-    logits = (stack_groups(query, key.shape[1]) @ key.mT).view(*query.shape[:3], key.shape[2]).mul_(scale)
-    return logits if mask is None else logits.add_(mask)
+    logits = (stack_groups(query, key.shape[1]) @ key.mT).view(*query.shape[:3], key.shape[2])
+    return logits.mul_(scale) if mask is None else torch.add(mask, logits, alpha=scale, out=logits)
 
 
-def attend_fused(query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float) -> Softmax:
+def attend_fused(
+    query: Tensor, key: Tensor, value: Tensor, mask: Tensor | None, scale: float, is_causal: bool = False
+) -> Softmax:
     """Run PyTorch's CPU kernel, which needs `can_fuse`. A row that sees nothing gives 0 and any lse."""
 
     def run(rows: Tensor) -> tuple[Tensor, Tensor]:
-        out, lse = flash_attention_for_cpu(_make_vectors_contiguous(rows), *columns, attn_mask=mask, scale=scale)
-        return out.reshape(*shape, -1), lse.reshape(*shape, 1)
+        rows = _make_vectors_contiguous(rows)
+        return flash_attention_for_cpu(rows, *columns, is_causal=is_causal, attn_mask=mask, scale=scale)
 
     shape, columns = query.shape[:3], [_make_vectors_contiguous(key), _make_vectors_contiguous(value)]
     if shape[2] > 1 or shape[1] == key.shape[1] or (mask is not None and mask.shape[1] > 1):
-        return Softmax(*run(query), None)
+        out, lse = run(query)
+        return Softmax(out, lse.unsqueeze(-1), None)
     # In decoding, a group's heads share one product. That rounds large logits worse than a product for each head does.
     out, lse = run(stack_groups(query, key.shape[1]))
-    if (is_large := _is_large(lse)).any():
-        out, lse = (torch.where(is_large, *pair) for pair in zip(run(query), (out, lse), strict=True))
+    out, lse = out.reshape(*shape, -1), lse.reshape(*shape, 1)
+    if (is_redone := is_large(lse)).any():
+        own_out, own_lse = run(query)
+        out, lse = torch.where(is_redone, own_out, out), torch.where(is_redone, own_lse.unsqueeze(-1), lse)
     return Softmax(out, lse, None)
 
 
-def _is_large(lse: Tensor) -> Tensor:
+def is_large(lse: Tensor) -> Tensor:
+    """Mark each lse that is so large that rounding it has lost the log of its row's sum."""
     return lse.nan_to_num(0, 0, 0).abs_() > _MODEST_LSE
-
-
-def has_modest_lse(fused: Softmax) -> bool:
-    """Return whether every lse is small enough that rounding it has not lost the log of its row's sum.
-
-    If not, only the row statistics are computed again, so that no row's output depends on the rest of its step.
-    """
-    return not _is_large(fused.row_max).any()
 
 
 def exponentiate(logits: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -125,15 +137,17 @@ def _has_short_rows(logits: Tensor) -> bool:
 def softmax(logits: Tensor) -> Tensor:
     """Return the softmax of each row, and perhaps overwrite `logits`. A row that sees nothing may give NaN."""
     if not _has_short_rows(logits):
-        return logits.softmax(-1)
+        return torch.softmax(logits, -1, out=logits) if logits.is_cpu else logits.softmax(-1)
     weights, _, row_sum = exponentiate(logits)
     return weights.div_(row_sum)
 
 
 def through_softmax(grad: Tensor, weights: Tensor) -> Tensor:
     """Return the gradient of the logits from that of their softmax `weights`, and perhaps overwrite `grad`."""
-    if not _has_short_rows(weights):
+    if not grad.is_cpu:
         return softmax_backward(grad, weights, -1, weights.dtype)
+    if not _has_short_rows(weights):
+        return softmax_backward(grad, weights, -1, weights.dtype, grad_input=grad)
     return grad.sub_((grad * weights).sum(-1, keepdim=True)).mul_(weights)
 
 
@@ -163,5 +177,5 @@ def differentiate(
 
 def through_logits(query: Tensor, key: Tensor, grad_logits: Tensor, scale: float) -> tuple[Tensor, Tensor]:
     """Return the gradients of query and key from that of the logits, whose rows are as `stack_groups` gives them."""
-    grad_query, grad_key = grad_logits @ key, grad_logits.mT @ stack_groups(query, key.shape[1])
-    return grad_query.view(query.shape).mul_(scale), grad_key.mul_(scale)
+    grad_query = multiply(grad_logits, key, scale).view(query.shape)
+    return grad_query, multiply(grad_logits.mT, stack_groups(query, key.shape[1]), scale)

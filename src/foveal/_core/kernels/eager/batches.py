@@ -17,7 +17,8 @@ from ...patterns.rules import Join, Node, Stretch
 from ...patterns.selection import Planes, Selection, slice_leading
 from ...planning.cuts import ragged
 from ...planning.plan import Plan, Run, Tile, Tiling
-from .arithmetic import LANES
+from ...planning.problem import Problem
+from .arithmetic import LANES, streams
 from .tokens import Tokens
 
 # In multiply-adds: the cost of a logit beyond its two products, and that of a logit outside any whole SIMD vector.
@@ -34,12 +35,16 @@ class Batch:
     rows: Tokens
     columns: Tokens
     mask: Tensor | None
-    """`[tiles, 1, rows or 1, columns]`: bools for the visible pairs, or 0 for them and -inf for the others. It is None
-    if every pair is visible."""
+    """`[tiles, heads or 1, rows or 1, columns]`: bools for the visible pairs, or 0 for them and -inf for the others. It
+    is None if every pair is visible."""
     cost: int
     """Elements in flight per batch entry and head."""
     fully_masked: Tensor | None = None
     """Beside a mask of floats, `[tiles, 1, rows or 1, 1]` bools for the rows that see nothing, if there are any."""
+    owns_keys: bool = False
+    """Whether no two tiles of the call see the same key, so that a tile's gradients for its keys are complete."""
+    is_causal: bool = False
+    """Whether PyTorch's fused kernel must hide the columns past a row's own number. Then there is no mask."""
 
     @property
     def nbytes(self) -> int:
@@ -53,6 +58,25 @@ def most_pairs(keys: Any, is_fused: bool = True) -> Any:
     PyTorch's fused kernel cuts a tile again by itself, and gains from a tall one.
     """
     return np.minimum(np.maximum(128 * keys, 1 << (21 if is_fused else 19)), 1 << 23)
+
+
+def most_rows(problem: Problem, keys: Any, is_fused: bool) -> Any:
+    """Return how many queries a tile with so many keys may hold. Both are at least 1."""
+    return np.maximum(most_pairs(keys, is_fused) // (keys * problem.group), 1)
+
+
+def count_elements(problem: Problem, rows: Any, columns: Any) -> Any:
+    """Count the logits and operands of a tile, per query head."""
+    return rows * columns + (rows + columns // problem.group) * max(problem.dim + problem.value_dim, 1)
+
+
+def count_lone_elements(problem: Problem, rows: int, columns: int, is_forward: bool, is_copied: bool) -> int:
+    """Count what a tile by itself holds, per query head. Its operands count only if they are gathered or converted."""
+    if not streams(problem, is_forward):
+        return count_elements(problem, rows, columns)
+    if is_copied or problem.is_half:
+        return count_elements(problem, rows, columns) - rows * columns
+    return rows * problem.value_dim
 
 
 def make_batches(
@@ -134,14 +158,15 @@ def make_rule_batch(
     return Batch(rows, columns, None if is_full else visible, max(columns.length, 1) * (len(queries) + dims))
 
 
-def make_entry_batches(selection: Selection, planes: Planes, queries: Tensor, dims: int) -> Iterator[Batch]:
+def make_entry_batches(problem: Problem, among: slice, queries: Tensor, visible: Tensor) -> Iterator[Batch]:
     """Yield the batches of one small tile in several batch entries, whose masks differ. It waits for the device.
 
-    A key that an entry does not see is never read: one that it sees stands in. Entries that see none get no columns.
+    The heads of the `[entries or 1, heads or 1, queries or 1, keys]` mask must all see the same keys. A key that an
+    entry does not see is never read: one that it sees stands in. Entries that see none get no columns.
     """
-    keys = torch.arange(selection.keys, device=queries.device)
-    entries = torch.arange(planes[0].start, planes[0].stop, device=queries.device)
-    visible = selection.visible(planes, queries, keys).expand(len(entries), -1, -1, -1)
+    keys, dims = torch.arange(problem.keys, device=queries.device), problem.dim + problem.value_dim
+    entries = torch.arange(among.start, among.stop, device=queries.device)
+    visible = visible.expand(len(entries), -1, -1, -1)
     is_seen = visible.view(torch.uint8).amax(2)[:, 0]
     sees_any, first_seen = is_seen.max(1, keepdim=True)
     numbers = torch.where(is_seen.bool(), keys, first_seen)
@@ -152,11 +177,11 @@ def make_entry_batches(selection: Selection, planes: Planes, queries: Tensor, di
     if not sees_any.all():
         has_keys = sees_any[:, 0].bool()
         idle, entries, visible, numbers = entries[~has_keys], entries[has_keys], visible[has_keys], numbers[has_keys]
-        rows = own(idle, queries, selection.queries)
-        yield Batch(rows, own(idle, keys[:0], selection.keys), None, len(idle) * (len(queries) + dims))
+        rows = own(idle, queries, problem.queries)
+        yield Batch(rows, own(idle, keys[:0], problem.keys), None, len(idle) * (len(queries) + dims))
     if len(entries):
-        rows, columns = own(entries, queries, selection.queries), own(entries, numbers, selection.keys)
-        yield Batch(rows, columns, visible, len(entries) * selection.keys * (len(queries) + dims))
+        rows, columns = own(entries, queries, problem.queries), own(entries, numbers, problem.keys)
+        yield Batch(rows, columns, visible, len(entries) * problem.keys * (len(queries) + dims))
 
 
 def _wrap_ascending(numbers: Tensor) -> Tokens:
@@ -165,13 +190,14 @@ def _wrap_ascending(numbers: Tensor) -> Tokens:
     return Tokens(1, slice(first, last + 1) if last + 1 - first == len(numbers) else numbers)
 
 
-def spare_columns(columns: int, dims: int) -> int:
+def spare_columns(columns: int, dims: int, toll: float = 0) -> int:
     """Return how many masked columns are worth adding, so that a row of logits fills whole SIMD vectors.
 
-    PyTorch's CPU kernel takes the exponentials past the last whole vector one at a time.
+    PyTorch's CPU kernel takes the exponentials past the last whole vector one at a time. `toll` is what adding any
+    costs each row, in multiply-adds.
     """
     spare = -columns % LANES
-    return spare if spare * (dims + _COLUMN_COST) < columns % LANES * _STRAGGLER_COST else 0
+    return spare if toll + spare * (dims + _COLUMN_COST) < columns % LANES * _STRAGGLER_COST else 0
 
 
 def _make_batch(

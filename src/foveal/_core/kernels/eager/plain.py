@@ -11,7 +11,7 @@ from ...planning.problem import Problem, lse_dtype
 from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
 from . import short
 from .accumulators import Accumulators
-from .arithmetic import attend, attend_fused, differentiate, has_modest_lse, should_fuse
+from .arithmetic import attend, attend_fused, differentiate, should_fuse
 from .results import write_fully_masked, write_results
 from .steps import Step, flat, make_steps
 
@@ -34,9 +34,10 @@ def masked_steps(
 
 def _make_masks(visible: Tensor, entries: int, dtype: torch.dtype) -> tuple[Tensor, Tensor | None]:
     """Turn a bool mask into an additive one, and find its fully masked rows. Both repeat for each batch entry."""
-    if visible.is_cpu:  # Its loops over bools are not vectorised, and 1 - 1 / x is several times faster.
-        mask = visible.view(torch.uint8).to(dtype).reciprocal_().neg_().add_(1)
-        fully_masked = mask.amax(-1, keepdim=True) < 0
+    if visible.is_cpu:  # Its loops over bools are not vectorised. As bits, -inf is the integer -1 shifted to the left.
+        integer, shift = (torch.int64, 52) if dtype == torch.float64 else (torch.int32, 23)
+        hidden = visible.view(torch.int8) - 1
+        mask, fully_masked = hidden.to(integer).mul_(1 << shift).view(dtype), hidden.amax(-1, keepdim=True) < 0
     else:
         mask = torch.zeros_like(visible, dtype=dtype).masked_fill_(~visible, -torch.inf)
         fully_masked = ~visible.any(-1, keepdim=True)
@@ -55,9 +56,10 @@ def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
             continue
         is_fused = should_fuse(problem, step.batch.columns.length)
         tiles = step.gather(sources, outputs.lse.dtype, by_head=not is_fused)
-        result = (attend_fused if is_fused else attend)(*tiles, mask, problem.scale)
-        if is_fused and outputs.row_stats is not None and not has_modest_lse(result):
-            result = attend(*tiles, mask, problem.scale)._replace(out=result.out)
+        if is_fused:
+            result = attend_fused(*tiles, mask, problem.scale, step.batch.is_causal)
+        else:
+            result = attend(*tiles, mask, problem.scale)
         write_results(problem, step, result if fully_masked is None else result.hide(fully_masked), outputs)
 
 

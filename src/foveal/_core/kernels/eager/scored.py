@@ -17,7 +17,6 @@ from .arithmetic import (
     Softmax,
     attend_fused,
     exponentiate,
-    has_modest_lse,
     scaled_logits,
     should_fuse,
     softmax,
@@ -75,20 +74,21 @@ def _drop(problem: Problem, weights: Tensor, dropped: Tensor | None) -> Tensor:
     return weights.masked_fill_(dropped.view(weights.shape), 0).mul_(boost(problem.scoring.dropout))
 
 
-def _attend_fused(problem: Problem, step: Step, tiles: _Tiles) -> Softmax | None:
-    """Run a step through PyTorch's fused CPU kernel, or return None if that cannot serve it."""
+def _find_fully_masked(offsets: Tensor | None) -> Tensor | None:
+    """Mark the rows that these offsets hide altogether, or return None if there are none. It waits for the device."""
+    rows = None if offsets is None else offsets.amax(-1, keepdim=True) == -torch.inf
+    return rows if rows is not None and rows.any() else None
+
+
+def _attend_fused(problem: Problem, step: Step, tiles: _Tiles, fully_masked: Tensor | None) -> Softmax:
+    """Run a step through PyTorch's fused CPU kernel."""
     query, key, value, offsets, _ = tiles
-    if not should_fuse(problem, key.shape[2]):
-        return None
     mask = None
     if offsets is not None:
         mask = offsets if offsets.stride(-1) == 1 else offsets.contiguous()
         mask = mask.expand(*step.shape[:2], -1, -1, -1).flatten(0, 1)
     result = attend_fused(query, key, value, mask, problem.scale)
-    if offsets is None:
-        return result
-    fully_masked = (offsets.amax(-1, keepdim=True) == -torch.inf).expand(*step.shape, -1, -1).flatten(0, 1)
-    return result.hide(fully_masked) if fully_masked.any() else result
+    return result if fully_masked is None else result.hide(fully_masked.expand(*step.shape, -1, -1).flatten(0, 1))
 
 
 def _attend_unfused(problem: Problem, step: Step, tiles: _Tiles, terms: Terms) -> Softmax:
@@ -102,17 +102,18 @@ def _attend_unfused(problem: Problem, step: Step, tiles: _Tiles, terms: Terms) -
 def forward(problem: Problem, inputs: Inputs, outputs: Outputs) -> None:
     sources, terms = [flat(tensor) for tensor in inputs[:3]], Terms(problem, inputs, [False] * len(inputs.terms))
     for alike in terms.group_steps(is_forward=True):
-        offsets = terms.gather_offsets(alike[0])
-        for step in alike:
-            if not terms.count_columns(step):
+        if not (columns := terms.count_columns(alike[0])):
+            for step in alike:
                 write_fully_masked(step, outputs)
-                continue
+            continue
+        offsets, is_fused = terms.gather_offsets(alike[0]), should_fuse(problem, columns)
+        fully_masked = _find_fully_masked(offsets) if is_fused else None
+        for step in alike:
             tiles = _gather(step, sources, terms, offsets)
-            result = _attend_fused(problem, step, tiles)
-            if result is None:
+            if is_fused:
+                result = _attend_fused(problem, step, tiles, fully_masked)
+            else:
                 result = _attend_unfused(problem, step, tiles, terms)
-            elif outputs.row_stats is not None and not has_modest_lse(result):
-                result = _attend_unfused(problem, step, tiles, terms)._replace(out=result.out)
             write_results(problem, step, result, outputs)
 
 

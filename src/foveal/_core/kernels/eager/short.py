@@ -21,6 +21,7 @@ from ..contract import Gradients, GradOutputs, Inputs, NeedsGrad, Outputs
 from ..residual import residual_of
 from . import steps
 from .arithmetic import exponentiate
+from .batches import LONE_SHARE
 from .tokens import _widen_elements
 
 _MOST_KEYS = 128  # Beyond, the general steps are as fast, and skip more of a band.
@@ -61,11 +62,14 @@ def serves(problem: Problem, inputs: Inputs) -> bool:
     rule = problem.rule
     if rule is None or not rule.has_padding or not isinstance(rule.root, Stretch) or problem.device.type != "cpu":
         return False
-    is_short = problem.keys <= _MOST_KEYS and _count_elements(problem, problem.keys) <= steps._budget(problem.device)
+    most = LONE_SHARE * steps._budget(problem.device)
+    is_short = problem.keys <= _MOST_KEYS and _count_elements(problem, problem.keys) <= most
     has_vectors = problem.queries * problem.group >= _LEAST_ROWS and min(problem.dim, problem.value_dim) > 0
     if not (is_short and has_vectors) or torch.are_deterministic_algorithms_enabled():
         return False
     low, high = inputs.selection.spans[0].numpy().swapaxes(0, 1)
+    if problem.keys >= _FEW_ROWS and not low.any() and high.min() == problem.keys:  # They are read in place.
+        return False
     return all(tensor.is_contiguous() for tensor in inputs[:3]) and bool((low < high).all())
 
 

@@ -3,19 +3,21 @@
 from __future__ import annotations
 
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from ...._runtime.cache import PlanCache
+from ...._runtime.cache import PlanCache, memoize
 from ...patterns.rules import Stretch
 from ...patterns.selection import Planes, Selection, slice_leading
 from ...planning.boxes import gathered_boxes
 from ...planning.plan import Plan, Tiling, make_plans
 from ...planning.problem import Problem
 from ...planning.selected import has_narrow_blocks, planes_of, rule_boxes, tiles_of
+from .bands import make_band_batches, tile_height, wide_band
 from .batches import LONE_SHARE, Batch, list_candidates, make_batches, make_entry_batches, make_rule_batch, most_pairs
+from .masks import find_table, make_table_batches
 from .varlen import VarlenBatches
 
 _plans: PlanCache[tuple[Plan, ...]] = PlanCache()
@@ -93,14 +95,18 @@ class Step(NamedTuple):
 
 def flat(tensor: Tensor) -> Tensor:
     """Flatten the token axes into one."""
-    return tensor.flatten(1, -3)
+    return tensor if tensor.ndim == 4 else tensor.flatten(1, -3)
 
 
+@memoize
 def tiling(problem: Problem) -> Tiling:
     """Choose the boxes that this backend cuts a problem into."""
     if problem.rule is not None:  # A tile takes each key that it sees, by itself.
         rows = 64 if has_narrow_blocks(problem.rule) else 128
         return Tiling(problem.geometry, rule_boxes(problem.rule, rows, 1)[0], (1, 1, 1), hide_padding=True)
+    if (band := wide_band(problem)) is not None:  # PyTorch's kernel cuts a taller tile by itself.
+        rows, columns = min(tile_height(problem, band, True), 256), band.columns if band.columns <= 256 else 128
+        return Tiling(problem.geometry, (1, 1, rows), (1, 1, columns), hide_padding=True)
     pairs = int(most_pairs(problem.keys)) if problem.device.type == "cpu" else 1 << 23
     return Tiling(problem.geometry, *gathered_boxes(problem.geometry, pairs // problem.group), hide_padding=True)
 
@@ -133,6 +139,9 @@ def _make_rule_batches(
     problem: Problem, selection: Selection, budget: int, is_forward: bool
 ) -> Iterator[tuple[Planes, Batch]]:
     """Yield the batches of a rule, each with the planes that it is for."""
+    if (table := find_table(problem, selection, is_forward)) is not None and skips_keys(problem.device):
+        yield from make_table_batches(problem, table, budget, is_forward)
+        return
     box, device = tiling(problem).row_box, problem.device
     if cuts_sequences(problem):
         yield from VarlenBatches(problem, selection, box[-1], budget, is_forward)
@@ -146,7 +155,8 @@ def _make_rule_batches(
         if may_share and skips_keys(device) and cost <= LONE_SHARE * budget:
             for _, heads in planes_of(selection.rule, 1, problem.heads):
                 for entries in _split(problem.batch, budget // cost):
-                    for batch in make_entry_batches(selection, (entries, heads), queries, dims):
+                    visible = selection.visible((entries, heads), queries, keys)
+                    for batch in make_entry_batches(problem, entries, queries, visible):
                         yield (slice(0, problem.batch), heads), batch
             continue
         for planes in planes_of(selection.rule, problem.batch, problem.heads):
@@ -154,19 +164,18 @@ def _make_rule_batches(
             yield planes, make_rule_batch(selection, planes, queries, among, dims, skips_keys(device))
 
 
-def _make_rule_steps(problem: Problem, selection: Selection, is_forward: bool) -> Iterator[list[Step]]:
-    """Yield the steps of a rule, for one batch of tiles at a time."""
-    budget, group = _budget(problem.device), problem.group
-    for (entries, heads), batch in _make_rule_batches(problem, selection, budget, is_forward):
-        if selection.rule.by_head:
-            most_heads = max(budget // batch.cost, 1)
-            head_slices = [(heads, slice(heads.start // group, heads.start // group + 1))]
-        else:
-            some = max(budget // (batch.cost * group), 1)
-            most_heads = max(some // problem.kv_heads, 1)
-            head_slices = [(slice(s.start * group, s.stop * group), s) for s in _split(problem.kv_heads, some)]
-        parts = [entries] if selection.rule.by_batch else _split(problem.batch, most_heads)
-        yield [Step(batch, part, *both) for both in head_slices for part in parts]
+def _split_planes(
+    problem: Problem, batch: Batch, entries: slice, budget: int, heads: slice | None = None
+) -> list[Step]:
+    """Cut a batch into steps that fit the budget. Any `heads` that it is for stay together."""
+    group, most = problem.group, budget // max(batch.cost, 1)
+    if heads is None:
+        slices = [slice(s.start * group, s.stop * group) for s in _split(problem.kv_heads, max(most // group, 1))]
+    else:
+        slices = [heads]
+    is_whole = entries.stop - entries.start == 1 or batch.rows.entries is not None
+    parts = [entries] if is_whole else _split(problem.batch, max(most // (slices[0].stop - slices[0].start), 1))
+    return [Step(batch, part, s, slice(s.start // group, -(-s.stop // group))) for s in slices for part in parts]
 
 
 def _plan_batches(cut: Tiling, dims: int, extras: int, budget: int, device: torch.device) -> Iterator[Batch]:
@@ -179,14 +188,20 @@ def _plan_batches(cut: Tiling, dims: int, extras: int, budget: int, device: torc
         yield from make_batches(plan, cut, dims, extras, budget, device)
 
 
-def _get_batches(problem: Problem, budget: int) -> Iterator[Batch]:
+def _get_batches(problem: Problem, budget: int, is_forward: bool) -> Iterator[Batch]:
     """Yield a problem's batches. A CPU caches small ones, because one thread makes them while the others wait."""
-    key = tiling(problem), problem.dim + problem.value_dim, problem.scoring.extras, budget, problem.device
+    key: tuple[Any, ...]
+    if (band := wide_band(problem)) is not None:
+        key, batches = (problem, is_forward), make_band_batches(problem, band, is_forward)
+    else:
+        dims = problem.dim + problem.value_dim
+        key = tiling(problem), dims, problem.scoring.extras, budget // problem.heads, problem.device
+        batches = _plan_batches(*key)
     if (known := _kept.get(key)) is not None:
         yield from known
         return
     made, nbytes, room = [], 0, _MOST_KEPT_BYTES if problem.device.type == "cpu" else 0
-    for batch in _plan_batches(*key):
+    for batch in batches:
         nbytes += batch.nbytes
         if nbytes < room:
             made.append(batch)
@@ -201,14 +216,10 @@ def make_steps(problem: Problem, selection: Selection | None, is_forward: bool) 
     In each list the first step has the most batch entries, and entries change fastest. Only forward may use
     PyTorch's fused CPU kernel, which prefers other tiles.
     """
-    if selection is not None:
-        yield from _make_rule_steps(problem, selection, is_forward)
+    budget = _budget(problem.device)
+    if selection is None:
+        for batch in _get_batches(problem, budget, is_forward):
+            yield _split_planes(problem, batch, slice(0, problem.batch), budget)
         return
-    budget, group = _budget(problem.device), problem.group
-    for batch in _get_batches(problem, budget // problem.heads):
-        most_heads = max(budget // (batch.cost * group), 1)
-        yield [
-            Step(batch, entries, slice(heads.start * group, heads.stop * group), heads)
-            for heads in _split(problem.kv_heads, most_heads)
-            for entries in _split(problem.batch, max(most_heads // problem.kv_heads, 1))
-        ]
+    for (entries, heads), batch in _make_rule_batches(problem, selection, budget, is_forward):
+        yield _split_planes(problem, batch, entries, budget, heads if selection.rule.by_head else None)

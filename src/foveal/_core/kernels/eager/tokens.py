@@ -31,6 +31,11 @@ class Tokens:
         numbers = self.numbers
         return (numbers.stop - numbers.start if isinstance(numbers, slice) else len(numbers)) // self.tiles
 
+    @property
+    def _is_one_run(self) -> bool:
+        """Whether it is a single slice of each entry. Such steps are many, so they get by on the fewest views."""
+        return self.tiles == 1 and self.entries is None and isinstance(self.numbers, slice)
+
     def take(self, tiles: slice) -> Tokens:
         """Return the tokens of these tiles."""
         if tiles.stop - tiles.start == self.tiles:
@@ -64,6 +69,8 @@ class Tokens:
         `by_head` prefers a contiguous result. That is slower to gather, but saves a batched product from making its own
         copy.
         """
+        if self._is_one_run and not (by_head and len(source) > 1):
+            return source[:, self.numbers].transpose(1, 2).to(dtype)
         if self.entries is not None and source.stride(0) != self.stride * source.stride(1):
             return self._gather_from_entries(source, by_head).to(dtype)
         source = self._fold(source)
@@ -93,7 +100,7 @@ class Tokens:
         """Scatter `values`, shaped as `gather` returns them, into `target`. Padding is skipped."""
         target, numbers = self._fold(target), self.numbers
         if isinstance(numbers, slice):
-            self._view_tiles(target[:, numbers]).copy_(self._split(values))
+            Tensor.copy_(*self._line_up(target[:, numbers], values))
             return
         values = self._split(values).to(target.dtype).flatten(1, 2)
         if self.real is not None:
@@ -112,7 +119,7 @@ class Tokens:
         """Add `values`, shaped as `gather` returns them, to `target`. They must be 0 at padding."""
         target = self._fold(target)
         if isinstance(self.numbers, slice):
-            self._view_tiles(target[:, self.numbers]).add_(self._split(values))
+            Tensor.add_(*self._line_up(target[:, self.numbers], values))
             return
         # One batch entry at a time: PyTorch is several times faster along the first axis.
         for entry, part in zip(target, self._split(values).flatten(1, 2), strict=True):
@@ -122,9 +129,12 @@ class Tokens:
         """View `tensor` as `numbers` count its tokens: as a batch of 1, if tiles have their own entries."""
         return tensor if self.entries is None else tensor.view(1, len(tensor) * self.stride, *tensor.shape[2:])
 
-    def _view_tiles(self, tokens: Tensor) -> Tensor:
+    def _line_up(self, tokens: Tensor, values: Tensor) -> tuple[Tensor, Tensor]:
+        """View its slice of a target, and gathered values, in one shape."""
+        if self.tiles == 1:
+            return tokens, values.transpose(1, 2)
         batch, _, heads, dim = tokens.shape
-        return tokens.view(batch, self.tiles, self.length, heads, dim)
+        return tokens.view(batch, self.tiles, self.length, heads, dim), self._split(values)
 
     def _split(self, values: Tensor) -> Tensor:
         """View gathered values as `[batch, tiles, tokens of a tile, heads, dim]`."""

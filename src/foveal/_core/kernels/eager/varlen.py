@@ -22,13 +22,12 @@ from ...patterns.selection import Planes, Selection
 from ...planning.cuts import ragged
 from ...planning.problem import Problem
 from ...planning.selected import planes_of
-from .arithmetic import FEW_COLUMNS, LANES, can_fuse
-from .batches import LONE_SHARE, Batch, make_rule_batch, most_pairs, spare_columns
+from .arithmetic import FEW_COLUMNS, LANES, can_fuse, streams
+from .bands import LONG_CAUSAL, NARROW_BAND, can_skip_future, make_lone_batch, make_masks, most_streamed_rows
+from .batches import LONE_SHARE, Batch, count_elements, make_rule_batch, most_rows
 from .tokens import Tokens
 
-_NARROW_BAND = 512  # Keys. Up to here, tiles of half the height save more masked pairs than they cost.
 _STEP_WORK = 6  # The host time of a step, in multiply-adds per element of the budget.
-_WORTH_A_COPY = 64  # The queries that must share a lone tile's keys, before those are copied to be padded.
 _FEW_TILES = 2  # Up to here, a step for each costs less than grouping them.
 _PAIRS_PER_TEST = 1 << 15
 
@@ -57,7 +56,7 @@ class VarlenBatches:
 
     def __init__(self, problem: Problem, selection: Selection, height: int, budget: int, is_forward: bool) -> None:
         self._problem, self._selection, self._budget = problem, selection, budget
-        self._is_fused = is_forward and can_fuse(problem)
+        self._is_forward, self._is_fused = is_forward, is_forward and can_fuse(problem)
         self._is_invariant = is_forward and torch.are_deterministic_algorithms_enabled()
         self._dims = problem.dim + problem.value_dim
         self._is_interval = isinstance(selection.rule.root, Stretch)
@@ -67,6 +66,7 @@ class VarlenBatches:
         self._is_band = self._differ(start, start + count - 1)
         self._has_bands = bool(self._is_band.any())
         self._tiles = self._cut_tiles(start, count, height)
+        self._owns_keys = len(self._tiles.rows) == len(start) and self._is_interval
 
     def __iter__(self) -> Iterator[tuple[Planes, Batch]]:
         """Yield each batch with the planes that it is for."""
@@ -75,7 +75,7 @@ class VarlenBatches:
         if not may_share or not (self._is_interval or problem.sequences.is_packed):  # Masks may differ by entry.
             large, groups = tiles, []
         else:
-            is_lone = self._count_elements(tiles.rows, tiles.columns) * problem.heads > LONE_SHARE * self._budget
+            is_lone = count_elements(problem, tiles.rows, tiles.columns) * problem.heads > LONE_SHARE * self._budget
             large, groups = tiles.take(is_lone), self._group_tiles(tiles.take(~is_lone))
         lone = list(zip(*(field.tolist() for field in large), strict=True))
         for _, heads in planes_of(self._selection.rule, 1, problem.heads):
@@ -115,12 +115,17 @@ class VarlenBatches:
         """Cut each sequence into tiles, from its start."""
         problem, low, high = self._problem, self._low, self._high
         keys = np.maximum(high[start + count - 1] - low[start], 1, dtype=np.int64)
-        heights = np.maximum(most_pairs(keys, self._is_fused) // (keys * problem.group), 1)
+        heights = most_rows(problem, keys, self._is_fused)
         if not self._is_interval:
             heights = np.minimum(heights, height)
         elif self._has_bands:
-            most = np.where(np.maximum.reduceat(high - low, start) > _NARROW_BAND, height, height // 2)
+            most = np.where(np.maximum.reduceat(high - low, start) > NARROW_BAND, height, height // 2)
             heights = np.where(self._is_band, np.minimum(heights, most), heights)
+        if self._is_interval and streams(problem, self._is_forward):  # A sequence that needs no mask stays whole.
+            is_whole = ~self._is_band
+            if problem.reach is not None and problem.reach[:2] == (None, 0) and can_skip_future(problem, True):
+                is_whole |= (keys > LONG_CAUSAL) & (high[start] == low[start] + 1)
+            heights = np.where(is_whole & (count <= most_streamed_rows(problem)), count, heights)
         if (count > heights).any():
             sequence, place = ragged(-(-count // heights))
             skipped = place * heights[sequence]
@@ -129,10 +134,6 @@ class VarlenBatches:
         columns = np.maximum(high[start + count - 1] - first_column, 0)
         entry, first_row = np.divmod(start, problem.queries)
         return _Tiles(entry, first_row, count, first_column, columns)
-
-    def _count_elements(self, rows: Any, columns: Any) -> Any:
-        """Count the logits and operands of a tile, per query head."""
-        return rows * columns + (rows + columns // self._problem.group) * max(self._dims, 1)
 
     def _count_work(self, tiles: int, rows: int, columns: int) -> int:
         """Estimate multiply-adds. The constants stand for the cost of a key, a query and a logit by themselves."""
@@ -165,29 +166,26 @@ class VarlenBatches:
         return result
 
     def _make_lone_batch(self, planes: Planes, first_row: int, rows: int, first_column: int, columns: int) -> Batch:
-        """Return the batch of one tile by itself, which reads its tokens in place unless its keys are worth padding."""
+        """Return the batch of one tile by itself."""
         problem, device = self._problem, self._problem.device
         queries, keys = slice(first_row, first_row + rows), slice(first_column, first_column + columns)
         if columns and not self._is_interval:
             numbers, among = (torch.arange(run.start, run.stop, device=device) for run in (queries, keys))
             return make_rule_batch(self._selection, planes, numbers, among, self._dims, skip=True)
-        width, padded = columns, Tokens(1, keys)
-        if self._is_fused and rows * problem.group >= _WORTH_A_COPY and (spare := spare_columns(columns, self._dims)):
-            width += spare
-            padded = Tokens(1, to_device(np.minimum(np.arange(width), columns - 1) + first_column, device))
         first = planes[0].start * problem.queries + first_row
-        own = slice(first, first + (rows if self._differ(first, first + rows - 1) else 1))
-        masks = self._make_masks(self._low[None, own] - first_column, self._high[None, own] - first_column, width)
-        return Batch(Tokens(1, queries), padded, masks[0], self._count_elements(rows, width), masks[1])
+        low, high = self._low[first : first + rows], self._high[first : first + rows]
+        return make_lone_batch(problem, queries, low, high, self._is_forward, self._owns_keys)
 
     def _make_padded_batches(self, planes: Planes, tiles: _Tiles, height: int, width: int) -> Iterator[Batch]:
         """Yield the batches of tiles that are padded to one shape, by repeating their last query and key.
 
         Token numbers and masks are made for as many batches at once as the budget allows, which saves host time.
         """
-        problem, cost = self._problem, self._count_elements(height, width)
-        step = max(self._budget // (cost * problem.heads), 1)
+        problem, cost = self._problem, count_elements(self._problem, height, width)
         mask_rows = height if self._has_bands or not self._is_interval else 1
+        if streams(problem, self._is_forward) and width > FEW_COLUMNS:  # It holds one mask, and no logits.
+            cost -= height * width - mask_rows * width // problem.heads
+        step = max(self._budget // (cost * problem.heads), 1)
         at_once = step * max(self._budget // (4 * step * (mask_rows * width + height + width)), 1)
         for start in range(0, len(tiles.rows), at_once):
             some = _Tiles._make(field[start : start + at_once] for field in tiles)
@@ -203,7 +201,8 @@ class VarlenBatches:
             for at in range(0, rows.tiles, step):
                 part = slice(at, min(at + step, rows.tiles))
                 mask, fully_masked = (None if each is None else each[part] for each in masks)
-                yield Batch(rows.take(part), columns.take(part), mask, (part.stop - at) * cost, fully_masked)
+                tokens = rows.take(part), columns.take(part)
+                yield Batch(*tokens, mask, (part.stop - at) * cost, fully_masked, self._owns_keys)
 
     def _make_tokens(self, first: Indices, count: Indices, length: int) -> Tokens:
         """Pad runs of tokens to one length. They stay a slice if they have that length, and follow each other."""
@@ -222,25 +221,7 @@ class VarlenBatches:
         first = tiles.entry * self._problem.queries + tiles.first_row
         queries = _pad_runs(first, tiles.rows, rows.length) if self._has_bands else first[:, None]
         start = tiles.first_column[:, None]
-        return self._make_masks(self._low[queries] - start, self._high[queries] - start, width)
-
-    def _make_masks(self, low: Indices, high: Indices, columns: int) -> tuple[Tensor | None, Tensor | None]:
-        """Return an additive mask and its fully masked rows. Either is None if it is not needed.
-
-        Its `[tiles, rows]` queries see the columns from `low` to `high`. Each row is a window of one line, which holds
-        zeros between two runs of -inf: copying those is several times faster than comparing.
-        """
-        has_low, device = low[:, -1].any(), self._problem.device
-        if not columns or (not has_low and high[:, 0].min() == columns):
-            return None, None
-        line = np.full(3 * columns, -np.inf, np.float64 if self._problem.dtype == torch.float64 else np.float32)
-        line[columns : 2 * columns] = 0
-        windows = np.ndarray((2 * columns + 1, columns), line.dtype, line, strides=line.strides * 2)
-        mask = windows[2 * columns - np.maximum(high, 0)]
-        if has_low:
-            mask += windows[columns - np.minimum(low, columns)]
-        is_empty = (high <= low)[:, None, :, None]
-        return to_device(mask[:, None], device), to_device(is_empty, device) if is_empty.any() else None
+        return make_masks(self._problem, self._low[queries] - start, self._high[queries] - start, width)
 
 
 def _round_up(sizes: Indices, unit: int) -> Indices:
