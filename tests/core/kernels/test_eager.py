@@ -115,7 +115,8 @@ def test_tiles_that_are_read_off_a_table(name, budget, monkeypatch):
 def test_row_statistics_keep_the_log_of_the_sum(size):
     """All 16 keys tie. A large lse rounds their number away, and another backend's backward needs it."""
     query, key = torch.full((1, 3, 1, 4), size * 1.0, requires_grad=True), torch.ones(1, 16, 1, 4)
-    row_max, log_sum = foveal.attention(query, key, key, return_lse=True)[0].grad_fn.saved_tensors[2].unbind(-1)
+    out, _ = foveal.attention(query, key, key, return_lse=True)
+    row_max, log_sum = out.grad_fn.saved_tensors[2].unbind(-1)
     torch.testing.assert_close((2 * size - row_max - log_sum).exp(), torch.full((1, 3, 1), 1 / 16))
 
 

@@ -1,4 +1,4 @@
-"""Tiles in which each query sees one interval of keys. They are slices of the inputs, and need no plan."""
+"""Make tiles in which each query sees one interval of keys. They are slices of the inputs, and need no plan."""
 
 from __future__ import annotations
 

@@ -57,7 +57,8 @@ class _Step(NamedTuple):
 def serves(problem: Problem, inputs: Inputs) -> bool:
     """Return whether a call without score options is computed here. Every query must see a key.
 
-    Deterministic mode is left out, because a tile's shape depends on the other entries.
+    A batch without padding is left to the general steps, which read it in place. Deterministic mode is left out,
+    because a tile's shape depends on the other entries.
     """
     rule = problem.rule
     if rule is None or not rule.has_padding or not isinstance(rule.root, Stretch) or problem.device.type != "cpu":
@@ -68,7 +69,7 @@ def serves(problem: Problem, inputs: Inputs) -> bool:
     if not (is_short and has_vectors) or torch.are_deterministic_algorithms_enabled():
         return False
     low, high = inputs.selection.spans[0].numpy().swapaxes(0, 1)
-    if problem.keys >= _FEW_ROWS and not low.any() and high.min() == problem.keys:  # They are read in place.
+    if problem.keys >= _FEW_ROWS and not low.any() and high.min() == problem.keys:
         return False
     return all(tensor.is_contiguous() for tensor in inputs[:3]) and bool((low < high).all())
 
