@@ -192,10 +192,17 @@ def _errors(function, tensors, grad, **options):
 
 
 def _hold_to_the_definition_near_0(call, tensors, mean, **options):
-    """Above 1/2 plain PyTorch loses everything, so the bound is its error on the mirror image, `1 - phi`."""
-    grad, mirrored = torch.randn_like(tensors[0]), [tensors[0], tensors[1] * (-1 if mean > 0 else 1), *tensors[2:]]
-    errors, plain = _errors(call, tensors, grad, **options), _errors(definition, mirrored, grad, **options)
-    rounding = torch.finfo(grad.dtype).eps / 4 + 16 * torch.finfo(torch.float32).eps
+    """Above 1/2 plain PyTorch loses everything, so the bound is its error on the mirror image, `1 - phi`.
+
+    Errors are pooled over three incoming gradients. `tau` has two numbers, which either side may get right by chance.
+    """
+    grads = [torch.randn_like(tensors[0]) for _ in range(3)]
+    mirrored = [tensors[0], tensors[1] * (-1 if mean > 0 else 1), *tensors[2:]]
+    errors, plain = (
+        torch.stack([_errors(*side, grad, **options) for grad in grads]).square().mean(0).sqrt()
+        for side in ((call, tensors), (definition, mirrored))
+    )
+    rounding = torch.finfo(tensors[0].dtype).eps / 4 + 16 * torch.finfo(torch.float32).eps
     assert (errors <= 2 * plain + rounding).all(), (errors, plain)
 
 

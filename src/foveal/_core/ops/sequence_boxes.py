@@ -15,6 +15,8 @@ from ..planning.cuts import ragged
 from ..planning.plan import Tiling
 from ..planning.problem import PLAIN, Problem
 
+_SKIPPED = 512  # PyTorch's fused kernel skips the future by so many keys.
+
 
 class Boxes(NamedTuple):
     """What a forward pass computes, on average per batch entry and head."""
@@ -75,7 +77,11 @@ def _list_eager_tiles(problem: Problem, inputs: Inputs) -> Iterator[tuple[int, i
     for alike in steps.make_steps(problem, inputs.selection, is_forward=True):
         for step in alike:
             batch, (entries, tiles, heads) = step.batch, step.shape
-            yield entries * tiles * heads, batch.rows.length, batch.columns.length, batch.mask is not None
+            count, rows, columns = entries * tiles * heads, batch.rows.length, batch.columns.length
+            if not batch.is_causal:
+                yield count, rows, columns, batch.mask is not None
+            for top in range(0, rows * batch.is_causal, _SKIPPED):
+                yield count, min(rows - top, _SKIPPED), min(top + _SKIPPED, columns), True
 
 
 def in_eager(problem: Problem, inputs: Inputs) -> Boxes:

@@ -430,10 +430,15 @@ class Selection:
             return table[:, :, rows.unique()].ne(0).any(2, keepdim=True)[..., columns]
         if by == "every":
             return table[:, :, rows.unique()].eq(1).all(2, keepdim=True)[..., columns]
-        values = table[:, :, rows[:, None], columns]
         if grid.cells is None:
-            return values
-        octets = self.tensors[grid.place + 1][
-            values.clamp(0, grid.cells - 1), queries[:, None] % CELL, keys % CELL // 8
-        ]
+            return table[:, :, rows[:, None], columns]
+        bits = self.tensors[grid.place + 1]
+        if keys.is_cpu:  # Indexing goes element by element there, so each query takes whole rows of its cells.
+            columns, place = columns.unique(return_inverse=True)
+            cells = table[:, :, rows[:, None], columns].clamp(0, grid.cells - 1)
+            lines = bits[cells, queries[:, None] % CELL].flatten(3)
+            octets = lines.gather(3, (place * (CELL // 8) + keys % CELL // 8).expand(*lines.shape[:3], -1))
+        else:
+            cells = table[:, :, rows[:, None], columns].clamp(0, grid.cells - 1)
+            octets = bits[cells, queries[:, None] % CELL, keys % CELL // 8]
         return (octets >> (keys % 8).to(torch.uint8) & 1).bool()
