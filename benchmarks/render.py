@@ -171,6 +171,9 @@ def summary() -> str:
     models, shapes = (_rows_in(folder) for folder in ("models", "sweep"))
     kinds["Whole models in transformers"] = [row for name, row in models if not name.startswith("wan-")]
     kinds["Other shapes"] = [row for _, row in shapes]
+    for size in "large", "small":
+        calls = [row for name, row in _rows_in("interfaces") if name.endswith(size)]
+        kinds[f"Other interfaces and options, in {size} calls"] = calls
     lines = []
     for kind, rows in kinds.items():
         peers, ranges = set(), []
@@ -207,6 +210,20 @@ def _sweep(shapes: results.Results) -> str:
     return f"## Other shapes on an {device}\n\n{_provenance(shapes)} The worst come first.\n\n{table}"
 
 
+def _interfaces(rows: results.Results) -> str:
+    def cell(name: str) -> str:
+        timed = [rows[name][which] for which in _PASSES]
+        ratios = (f"**{each['ratio']:.2f}**" if each["ratio"] < 0.9 else f"{each['ratio']:.2f}" for each in timed)
+        peers = dict.fromkeys(results.LABELS[each["peer"]] for each in timed)
+        times = " / ".join(f"{each['ms']['foveal']:#.3g}" for each in timed)
+        return f"{times} ms, {' / '.join(ratios)}× {' / '.join(peers)}"
+
+    names = [name.removesuffix("-small") for name in rows if name.endswith("-small")]
+    lines = ((rows[f"{n}-small"]["problem"].rsplit(", ", 4)[0], cell(f"{n}-small"), cell(f"{n}-large")) for n in names)
+    table = _table(("Call", "Small", "Large"), lines)
+    return f"## Interfaces and options on an {_devices(rows.values())[0]}\n\n{_provenance(rows)}\n\n{table}"
+
+
 def _models(rows: results.Results) -> str:
     lines = ((f"`{name}`: {rows[name]['problem']}", ms, *rest) for name, _, ms, _, _, *rest in results.cells(rows))
     table = _table(("Row", "foveal, ms", *results.COLUMNS[5:]), lines)
@@ -222,6 +239,7 @@ def figures() -> str:
         table = _table(results.COLUMNS, results.cells(rows))
         sections.append(f"## {_devices(rows.values())[0]}\n\n{_provenance(rows)}\n\n{table}")
     sections += [_models(results.load(path)) for path in sorted(RESULTS.glob("models/*.json"))]
+    sections += [_interfaces(results.load(path)) for path in sorted(RESULTS.glob("interfaces/*.json"))]
     sections += [_sweep(results.load(path)) for path in sorted(RESULTS.glob("sweep/*.json"))]
     records = [json.loads(path.read_text(encoding="utf-8")) for path in sorted(RESULTS.glob("costs/*.json"))]
     costs = ((name, value, each["setting"]["device"]) for each in records for name, value in each["costs"].items())

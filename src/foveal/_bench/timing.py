@@ -12,7 +12,7 @@ import torch
 
 Run = Callable[[], object]
 _ROUNDS = 7
-_TURN_MS = 60
+_TURN_MS = 30
 _HOST_CALLS = 200  # Few enough for the GPU's queue, so that no call waits.
 
 
