@@ -243,6 +243,16 @@ def test_compiled(native, backend):
     assert_close(*(torch.autograd.grad(each[0].sum(), x) for each in (got, want)), **tolerance)
 
 
+def test_a_level_of_forward_mode_that_compiled_code_opens():
+    def tangent_of(x):
+        with forward_ad.dual_level():
+            dual = forward_ad.make_dual(x, x.cos())
+            return forward_ad.unpack_dual(foveal.attention(dual, x, x) + dual).tangent
+
+    x = torch.randn(1, 9, 2, 8)
+    assert_close(torch.compile(tangent_of, fullgraph=True, backend="aot_eager")(x), tangent_of(x))
+
+
 @pytest.mark.thorough
 def test_opcheck():
     query, key, value, tangent = (_small().requires_grad_() for _ in range(4))

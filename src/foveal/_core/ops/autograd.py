@@ -111,10 +111,17 @@ class Dispatched(torch_compat.SingleLevelFunction):
 
 
 def needs_node(*tensors: Tensor | None) -> bool:
-    """Whether an operator's autograd kernel has anything to record. In a compiled program it has not."""
-    if torch_compat.are_transforms_active() or torch_compat.forward_ad_level() >= 0:
+    """Whether an operator's autograd kernel may have anything to record. In a compiled program it seldom has."""
+    if is_intercepted() or (torch.is_grad_enabled() and torch_compat.any_requires_grad(*tensors)):
         return True
-    return torch.is_grad_enabled() and torch_compat.any_requires_grad(*tensors)
+    # A level of forward mode that compiled code has opened shows only in the tensors.
+    return torch_compat.is_forward_ad_enabled() and any(map(_may_be_dual, tensors))
+
+
+def _may_be_dual(tensor: Tensor | None) -> bool:
+    if tensor is None or type(tensor) not in _PLAIN_TYPES:
+        return tensor is not None
+    return not tensor.is_inference() and forward_ad.unpack_dual(tensor, level=0).tangent is not None
 
 
 def apply_dispatched(operation: Operation, options: Any, *tensors: Tensor | None) -> Any:
