@@ -94,3 +94,13 @@ def test_the_sweep_records_and_renders_shapes_with_one_pass_or_two(tmp_path):
     (saved,) = (tmp_path / "sweep").iterdir()
     assert ["backward" in shape for shape in results.load(saved).values()] == [True, False]
     assert _figures(tmp_path).count("× PyTorch") == 3
+
+
+@pytest.mark.parametrize("name", ["module", "sdpa-padded", "extents"])
+def test_an_interface_is_checked_recorded_and_rendered(name, tmp_path):
+    small = dataclasses.replace(importlib.import_module("interfaces").ROWS[f"{name}-small"], clock="cpu")
+    small = dataclasses.replace(small, sizes=(2, *(size // 2 for size in small.sizes[1:-2]), 2, 16))
+    (tmp_path / "interfaces").mkdir()
+    for row in small, dataclasses.replace(small, name=f"{name}-large"):
+        importlib.import_module("record").record(tmp_path / "interfaces", row, lambda: None)
+    assert _figures(tmp_path).count("× PyTorch") == 2

@@ -40,6 +40,7 @@ NOT_RUN = {
     (BENCHMARKS, "benchmarks/record.py"): "it rewrites the recorded figures; bench/test_turns.py runs it",
     (BENCHMARKS, "benchmarks/sweep.py"): "it needs a GPU to itself; bench/test_scripts.py runs small shapes",
     (BENCHMARKS, "benchmarks/models.py"): "it needs a GPU to itself; bench/test_scripts.py runs small models",
+    (BENCHMARKS, "benchmarks/interfaces.py"): "it needs a GPU to itself; bench/test_scripts.py runs small calls",
     (BENCHMARKS, "benchmarks/vision.py"): "it needs a GPU to itself",
     (BENCHMARKS, "benchmarks/wan.py"): "it needs a GPU to itself",
     (BENCHMARKS, "benchmarks/lossy.py"): "it downloads a model, and needs a GPU and FlashAttention 3",

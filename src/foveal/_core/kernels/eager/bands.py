@@ -19,6 +19,7 @@ from .tokens import Tokens
 NARROW_BAND = 512
 """Keys. Up to here, low tiles save more masked pairs than they cost."""
 _HEIGHT = 128
+_MOST_ROWS = 1 << 23  # A longer band gets a plan, whose limits refuse what would run for days.
 _MOST_COPIED = 1 << 24  # Elements.
 LONG_CAUSAL = 1024
 """Keys. PyTorch's fused kernel skips hidden ones only 512 at a time, so shorter causal sequences are cut into tiles."""
@@ -30,7 +31,7 @@ _COPY_COST, _MASK_COST, _PADDING_COST = 16, 4, 4e6
 def wide_band(problem: Problem) -> Band | None:
     """Return the band of a CPU's problem, unless it is a narrow window, whose many small tiles a plan batches."""
     band = problem.band
-    if band is None or problem.device.type != "cpu":
+    if band is None or problem.device.type != "cpu" or band.rows > _MOST_ROWS:
         return None
     width = min(band.last - band.first, band.columns)
     is_narrow = width < NARROW_BAND and band.rows > max(_HEIGHT, 2 * width)
