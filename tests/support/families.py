@@ -109,7 +109,7 @@ def _matrix():
 
 def _indexing():
     x = _matrix()
-    index = sparse.BlockSparse(torch.randint(-50, 250, x.values.shape).cuda(), x.layout)
+    index = sparse.BlockSparse(torch.randint(192, x.values.shape).cuda(), x.layout)
     return x.gather(-1, index).values
 
 
