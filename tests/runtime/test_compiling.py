@@ -160,6 +160,15 @@ def test_a_kernels_hash_does_not_depend_on_the_kernels_before_it():
     assert list(map(hash_of, kernels())) == list(map(hash_of, kernels()[::-1]))[::-1]
 
 
+def test_no_kernel_has_two_constants_of_one_name():
+    """Triton would hash them in the order of their modules' addresses, and so miss its cache in some processes."""
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TRITON_INTERPRET": "0"}
+    result = subprocess.run(
+        [sys.executable, "-m", "tests.support.hashes"], env=environment, capture_output=True, text=True
+    )
+    assert (result.returncode, result.stdout) == (0, ""), result.stderr[-4000:]
+
+
 def _helper():
     return SIZE  # noqa: F821
 

@@ -19,7 +19,7 @@ from .masks import product_layout
 from .pipelines import Pipeline, boxes_for, make_pipeline, matrix_at, release, stage_of, wait_empty, wait_full
 from .ptx import pinned
 
-_SPREAD = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0]))
+_BY_COLUMN = gl.constexpr(gl.BlockedLayout([1, 1], [1, 32], [1, 4], [1, 0]))
 """One column for each thread. In a product's layout a thread holds many columns, and only two rows."""
 
 
@@ -129,7 +129,7 @@ def box_words(
     """Return dropout's words for a box's rows and columns. Each thread hashes one column, and they exchange them."""
     ROWS: gl.constexpr = 1 if cfg.rows_are_keys else 0
     rows = token_words(score_mod, box_pairs(score_mod, schedule, where, cfg, EXTRA))[ROWS]
-    columns = token_words(score_mod, _pairs_in(score_mod, schedule, where, cfg, EXTRA, _SPREAD))[1 - ROWS]
+    columns = token_words(score_mod, _pairs_in(score_mod, schedule, where, cfg, EXTRA, _BY_COLUMN))[1 - ROWS]
     return rows, gl.convert_layout(pinned(columns), rows.type.layout)
 
 
@@ -178,7 +178,7 @@ def box_columns(
     Call it before the wait for the scores, which then hides its loads.
     """
     if cfg.has_function and not EXTRA:
-        columns = column_values(score_mod, _pairs_in(score_mod, schedule, where, cfg, False, _SPREAD), cfg)
+        columns = column_values(score_mod, _pairs_in(score_mod, schedule, where, cfg, False, _BY_COLUMN), cfg)
     else:
         columns = ()
     return columns

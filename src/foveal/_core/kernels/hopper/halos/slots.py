@@ -15,7 +15,7 @@ from ..pipelines import release
 from .lines import PRODUCT, Own, await_batch_head, held_rows, line_of, own_lines, products, tile_offsets
 from .state import LINE, QK_INPUT, ROW_QK, STRIP, Program, Work, end_batch_head, next_batch_head, work_of
 
-_BY_QUERY = gl.constexpr(gl.BlockedLayout([16, 1], [1, 32], [4, 1], [1, 0]))
+_FOR_STORES = gl.constexpr(gl.BlockedLayout([16, 1], [1, 32], [4, 1], [1, 0]))
 """A warp stores four folded lines of one query at a time."""
 
 
@@ -75,7 +75,7 @@ def _by_query(lines: gl.tuple) -> tuple:
     filled = lines + (gl.full(lines[0].shape, -1, lines[0].dtype, PRODUCT),) * 3
     for at in gl.static_range(0, len(lines), 4):
         group = _side_by_side(_side_by_side(filled[at], filled[at + 1]), _side_by_side(filled[at + 2], filled[at + 3]))
-        groups = groups + (gl.convert_layout(group, _BY_QUERY),)
+        groups = groups + (gl.convert_layout(group, _FOR_STORES),)
     return groups
 
 

@@ -11,7 +11,7 @@ from .config import SUMMED_ROWS
 from .lines import PRODUCT, Own, line_pairs
 from .state import LINE, Program, Work
 
-_ROWS = gl.constexpr(SUMMED_ROWS)
+_SUMMED = gl.constexpr(SUMMED_ROWS)
 
 
 @gluon.jit
@@ -23,7 +23,7 @@ def _upper_and_lower(pairs: gl.tensor) -> tuple:
 @gluon.jit
 def _own_sums(program: Program) -> gl.tensor:
     """Return the address of this program's `[entries of the table, rows]` sums."""
-    return program.by_part[0] + gl.program_id(0).to(gl.int64) * program.score_mod.table_size * _ROWS
+    return program.by_part[0] + gl.program_id(0).to(gl.int64) * program.score_mod.table_size * _SUMMED
 
 
 @gluon.jit
@@ -32,7 +32,7 @@ def start_sums(program: Program, cfg: gl.constexpr) -> tuple:
 
     Each batch-head's barriers order these stores before the later ones.
     """
-    size, along = program.score_mod.table_size * _ROWS, gl.arange(0, 512, gl.BlockedLayout([4], [32], [4], [0]))
+    size, along = program.score_mod.table_size * _SUMMED, gl.arange(0, 512, gl.BlockedLayout([4], [32], [4], [0]))
     for start in range(0, size, 512):
         gl.store(_own_sums(program) + start + along, 0.0, start + along < size)
     sums = ()
@@ -55,7 +55,7 @@ def _store_diagonal(sums: gl.tensor, entries: gl.tensor, program: Program) -> No
     rows = gl.arange(0, 64, gl.SliceLayout(1, PRODUCT))[:, None].broadcast_to([64, LINE])
     rows = _upper_and_lower(rows // 16 * 8 + rows % 8)[0]
     counts = (entries >= 0) & (entries < program.score_mod.table_size)
-    gl.store(_own_sums(program) + (entries * _ROWS + rows), sums, counts)
+    gl.store(_own_sums(program) + (entries * _SUMMED + rows), sums, counts)
 
 
 @gluon.jit
