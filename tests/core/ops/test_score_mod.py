@@ -9,7 +9,7 @@ from foveal._core.kernels.eager import steps
 from tests.support.reference import ScoreMod, compare, dense_attention
 from tests.support.score_mods import NAMES, score_mod_named
 from tests.support.score_options import EVERYTHING, check, skip_the_interpreter, slow_in_the_interpreter
-from tests.support.targets import Target
+from tests.support.targets import Target, on
 
 CPU = Target("eager", "cpu", torch.float32)
 
@@ -163,3 +163,17 @@ def test_it_raises_for_a_named_backend(portable):
 def test_errors(score_mod, error, message):
     with pytest.raises(error, match=message):
         foveal.attention(*CPU.inputs((5,)), score_mod=score_mod)
+
+
+@pytest.mark.parametrize("half", [on("portable", "cpu", "float16"), on("hopper", "cuda", "bfloat16")])
+def test_what_a_rows_scores_share_cancels_in_a_captured_gradient(half):
+    """The keys lie far away, which multiplies any rounding of the deltas in the slope's gradient."""
+    inputs, grad = half.inputs((140,), (9,), heads=1, dim=16), half.randn(1, 140, 1, 16)
+
+    def slopes_gradient(tensors, backend):
+        slope = torch.full((), 2.0**-12, device=half.device, requires_grad=True)
+        out = foveal.attention(*tensors, score_mod=lambda s, b, h, i, j: s + slope * (j - 1000), backend=backend)
+        return torch.autograd.grad(out, slope, grad.to(out).expand_as(out))[0]
+
+    exact = slopes_gradient([each.double() for each in inputs], "eager")
+    torch.testing.assert_close(slopes_gradient(inputs, half.backend), exact, rtol=0, atol=0.1)

@@ -28,12 +28,13 @@ from ..contract import Inputs, NeedsGrad, Outputs
 from .bias_kernels import block_gradients_kernel, box_sums_kernel, row_sums_kernel, table_kernel
 from .captured_kernel import FLOATS, INTEGERS, PEAKS, Sums, captured_kernel
 from .config import INTERPRETER, Config, Pass, cut_for
+from .delta_kernel import delta_kernel
 from .launches import Launches, prepare
 from .slopes_kernel import slopes_kernel
 
 _row_sums, _box_sums, _table = Kernel(row_sums_kernel), Kernel(box_sums_kernel), Kernel(table_kernel)
 _block_gradients, _slopes = Kernel(block_gradients_kernel), Kernel(slopes_kernel)
-_captured = Kernel(captured_kernel)
+_captured, _deltas = Kernel(captured_kernel), Kernel(delta_kernel)
 _MOST_COPIES, _MOST_COPIED = 256, 1 << 20  # Of a captured tensor's gradient, and the elements of all of them.
 _WARPS = 32  # Per multiprocessor, among which a table's work is divided. More would add sums and gain no speed.
 
@@ -120,6 +121,8 @@ def _of_captured(call: Backward, needs_grad: NeedsGrad) -> dict[int, Buffer]:
         return {}
     targets = tuple(at for at, number in enumerate(wanted) for _ in problem.scoring.program.partials_by(number))
     source = problem.decide(lambda each: partials_source(each.scoring.program, setting_of(each), wanted))
+    if problem.is_half:  # Like the slopes' pass, it needs the extra tokens too.
+        call.prepare("slopes").add(_deltas, (call.stats, problem.group), call.score_mod)
     launches = call.prepare("captured").variant(partials=compiled(source), targets=targets)
     is_deterministic = launches.planner.is_deterministic
     bits = 62 - (problem.batch * problem.heads * problem.pairs * len(targets)).bit_length()
