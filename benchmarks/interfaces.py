@@ -91,7 +91,7 @@ class Call(Operation):
             options = {"attn_mask": shifts[(None,) * (4 - shifts.ndim)]}
         pytorch = _heads_first(functools.partial(scaled_dot_product_attention, **options))
         found = {"foveal": use.attend, "pytorch": torch.compile(pytorch) if "compiled" in self.name else pytorch}
-        if self.device == "cuda" and not is_plain:
+        if self.device == "cuda" and not is_plain and self.name.endswith("large"):  # Its host time loses small calls.
             found["flex"] = _heads_first(self._flex(use))
         if self.name.startswith("flash") and (module := installed("flash4")):
             found["flash4"] = lambda *inputs: importlib.import_module(module).flash_attn_func(*inputs, causal=True)[0]

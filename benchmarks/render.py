@@ -218,6 +218,8 @@ def _interfaces(rows: results.Results) -> str:
         times = " / ".join(f"{each['ms']['foveal']:#.3g}" for each in timed)
         return f"{times} ms, {' / '.join(ratios)}× {' / '.join(peers)}"
 
+    for row in rows.values():
+        row["setting"].pop("natten", None)  # It is the drop-in's.
     names = [name.removesuffix("-small") for name in rows if name.endswith("-small")]
     lines = ((rows[f"{n}-small"]["problem"].rsplit(", ", 4)[0], cell(f"{n}-small"), cell(f"{n}-large")) for n in names)
     table = _table(("Call", "Small", "Large"), lines)
